@@ -1,0 +1,67 @@
+"""The error for bad input, and the finding and warning for a doubtful fit."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Literal
+
+type Kind = Literal[
+    "not_converged",
+    "no_finite_optimum",
+    "boundary",
+    "not_identified",
+    "non_regular",
+    "multimodal",
+    "approximation",
+    "improper_posterior",
+]
+
+
+class ModelError(ValueError):
+    """The model, its data or an argument cannot be used. The message says why and what to do."""
+
+
+class FitWarning(UserWarning):
+    """A result was returned but is doubtful. The message says why and what to do."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason to doubt a fit.
+
+    Attributes
+    ----------
+    kind : str
+        What is wrong, such as ``"boundary"`` or ``"not_identified"``.
+    parameters : tuple of str
+        The labels of the parameters concerned.
+    message : str
+        The cause and the remedy.
+    """
+
+    kind: Kind
+    parameters: tuple[str, ...]
+    message: str
+
+
+def warn(message: str) -> None:
+    """Raise a FitWarning that points at the user's line, however deep the call."""
+    warnings.warn(message, FitWarning, skip_file_prefixes=(str(Path(__file__).parent),))
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Join names as a sentence would, cutting a long list short."""
+    words = [str(name) for name in names]
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} others"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def unknown_name(name: object, known: Iterable[str], where: str) -> ModelError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    known = list(known)
+    nearest = get_close_matches(str(name), known, n=1, cutoff=0.0)
+    hint = f"Did you mean {nearest[0]!r}? The names are {listing(known)}." if nearest else "There are none."
+    return ModelError(f"Unknown name {name!r} in {where}. {hint}")
