@@ -1,0 +1,203 @@
+"""Columns as people have them become plain numbers, booleans or categories, or are refused by name.
+
+Every Series here is indexed by position in the user's data, so that a message can give the row.
+"""
+
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from mapfit.errors import ModelError, listing, unknown_name
+
+# Digits with any separators, and perhaps a sign, currency, percent or exponent: 1.234,5 or $ 12 or (40%).
+NUMBER = r"[-+\u2212(<>~]?\s*[$€£¥]?\s*[-+\u2212]?[.,]?\d[\d\s.,'\u2019_]*([eE][-+]?\d+)?\s*[%$€£¥]?[-)]?"
+DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d)?"
+
+# Text with more levels than this is suspect if the levels start with digits or are nearly one a row.
+MANY_LEVELS = 20
+
+YES_NO = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("failure", "success"), ("0", "1")]
+EVENTS = [*YES_NO, ("censored", "event"), ("alive", "dead")]
+
+
+def as_frame(data: Any) -> pd.DataFrame:
+    """A DataFrame from one, from a dict of columns, or from a Polars or Arrow table."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if hasattr(data, "to_pandas"):
+        return data.to_pandas()
+    if isinstance(data, Mapping):
+        try:
+            return pd.DataFrame(data, index=[0] if all(map(np.isscalar, data.values())) else None)
+        except ValueError as error:
+            raise ModelError(f"The data cannot be made into a DataFrame: {error}.") from error
+    raise ModelError(f"The data must be a pandas DataFrame or a dict of columns, not {type(data).__name__}.")
+
+
+def _spelling(name: object) -> str:
+    """A name without what the eye cannot see: outer spaces, and how its accents are encoded."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).lstrip("\ufeff").split())
+
+
+def find(frame: pd.DataFrame, name: str) -> pd.Series | None:
+    """The column or index level with this name, if there is one."""
+    labels = list(frame.columns)
+    places = [i for i, label in enumerate(labels) if label == name]
+    places = places or [i for i, label in enumerate(labels) if _spelling(label) == _spelling(name)]
+    if len(places) > 1:
+        raise ModelError(f"The data has {len(places)} columns named {name!r}. Rename or drop all but one.")
+    if places:
+        return frame.iloc[:, places[0]].reset_index(drop=True)
+    return pd.Series(frame.index.get_level_values(name)) if name in frame.index.names else None
+
+
+def column(frame: pd.DataFrame, name: str) -> pd.Series:
+    """The column with this name, or the likeliest reason why there is none."""
+    if (found := find(frame, name)) is not None:
+        return found
+    labels = [str(label) for label in frame.columns]
+    top = [labels, *frame.head(10).reset_index().astype(str).to_numpy().tolist()]
+    for row, cells in enumerate(top):
+        cause = []
+        for separator in ";\t|,":
+            if any(separator in cell and name in _parts(cell, separator) for cell in map(str, cells)):
+                cause = [f"its fields are separated by {separator!r}, so read it with sep={separator!r}"]
+        if row and (cause or name in map(_spelling, cells)):
+            cause.append(f"the names are in row {row - 1}, under a title, so read it with header={row}")
+        if cause:
+            raise ModelError(f"The data has no column {name!r}. The file was misread: {'; '.join(cause)}.")
+    for label in labels:
+        if not label.isidentifier() and label.startswith(name):
+            raise ModelError(f"The data has no column {name!r}. For {label!r}, write `{label}` in backticks.")
+    raise unknown_name(name, labels, "the data's columns")
+
+
+def _parts(cell: str, separator: str) -> list[str]:
+    return [_spelling(part).strip("\"'") for part in cell.split(separator)]
+
+
+def plain(values: pd.Series) -> pd.Series:
+    """Any column as NumPy numbers, nullable booleans, times, or categories. Blank text is missing."""
+    dtype = values.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return values if dtype.categories.inferred_type != "string" else _tidy(values, sort=False)
+    if dtype.kind in "OU":
+        values = values.astype(object) if isinstance(dtype, pd.ArrowDtype | pd.SparseDtype) else values
+        kind = types.infer_dtype(values, skipna=True)
+        if kind in ("datetime", "date", "timedelta", "period"):
+            return values.infer_objects() if kind in ("timedelta", "period") else pd.to_datetime(values)
+        if kind == "boolean":
+            return values.astype("boolean")
+        if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty") or values.isna().all():
+            return pd.Series(values.to_numpy(dtype=float, na_value=np.nan), index=values.index)
+        return _tidy(values.astype("category") if kind == "string" else values.map(str, "ignore"), sort=True)
+    if dtype.kind == "b":
+        return values.astype("boolean")
+    if dtype.kind in "iu" and not values.isna().any():
+        return pd.Series(values.to_numpy(dtype="int64"), index=values.index)
+    if dtype.kind in "iuf":
+        return pd.Series(values.to_numpy(dtype=float, na_value=np.nan), index=values.index)
+    return values
+
+
+def _tidy(values: pd.Series, sort: bool) -> pd.Series:
+    """Text as categories, merging those that differ only in spacing or in the encoding of accents."""
+    values = values.astype("category")
+    labels = [" ".join(unicodedata.normalize("NFC", label).split()) for label in values.cat.categories]
+    levels = [label for label in (sorted(set(labels)) if sort else dict.fromkeys(labels)) if label]
+    codes = np.append(pd.Index(levels, dtype=object).get_indexer(labels), -1)[values.cat.codes]
+    return pd.Series(pd.Categorical.from_codes(codes, levels, values.cat.ordered), index=values.index)
+
+
+def is_categorical(values: pd.Series) -> bool:
+    return isinstance(values.dtype, pd.CategoricalDtype)
+
+
+def refuse_disguised(values: pd.Series, name: str, advice: str = "") -> None:
+    """Refuse text that holds numbers, dates or identifiers, which would become one dummy for each value."""
+    counts = values.value_counts(sort=False)
+    counts = counts[counts > 0]
+    levels = pd.Series(counts.index.astype(str), dtype=object)
+    numeric, dates = levels.str.fullmatch(NUMBER).to_numpy(), levels.str.fullmatch(DATE).to_numpy()
+    if dates.mean() > 0.5:
+        raise ModelError(
+            f"{name} holds dates or times as text, such as {levels[dates].iloc[0]!r}. Convert it to a "
+            f"number, such as the days since a start.{advice}"
+        )
+    if numeric.mean() > 0.5 or counts[numeric].sum() > counts.sum() / 2:
+        raise _text_for_numbers(values, name, advice)
+    if len(levels) > MANY_LEVELS and levels.str.match(r"\W*\d").mean() > 0.5:
+        raise _text_for_numbers(values, name, advice)
+    if len(levels) > max(MANY_LEVELS, len(values) / 2):
+        raise ModelError(
+            f"{name} is text with {len(levels)} different values in {len(values)} rows, such as "
+            f"{levels.iloc[0]!r}, and each would get a coefficient. Leave it out or convert it.{advice}"
+        )
+
+
+def _text_for_numbers(values: pd.Series, name: str, advice: str = "") -> ModelError:
+    text = values.dropna().astype(str).astype(object)
+    words, odd = text[~text.str.fullmatch(NUMBER)], text[pd.to_numeric(text, errors="coerce").isna()]
+    if len(words):
+        example, remedy = words, "Correct it, or if it marks a missing value read the file with na_values="
+    elif len(odd):
+        example = odd
+        remedy = (
+            "Remove any symbols, or read the file with the decimal= and thousands= that it was saved with"
+        )
+    else:
+        example, remedy = text, "Convert it with pd.to_numeric"
+    shown = f"{example.iloc[0]!r} in row {example.index[0]}"
+    return ModelError(f"{name} holds text in place of numbers, such as {shown}. {remedy}.{advice}")
+
+
+def as_numbers(values: pd.Series, name: str) -> np.ndarray:
+    """A column that must be numeric, as a new float array with NaN where it is missing."""
+    values = plain(values)
+    if is_categorical(values):
+        if values.cat.categories.dtype.kind not in "biuf" and values.notna().any():
+            raise _text_for_numbers(values, name)
+        return values.astype(float).to_numpy(copy=True)
+    if values.dtype.kind not in "biuf":
+        raise not_numbers(values, name)
+    return values.to_numpy(dtype=float, na_value=np.nan, copy=True)
+
+
+def not_numbers(values: pd.Series, name: str) -> ModelError:
+    return ModelError(
+        f"{name} holds {values.dtype} values. Convert it to real numbers in units that you choose, "
+        "such as `(dates - start).dt.days` for dates."
+    )
+
+
+def no_and_yes(levels: Iterable[object], pairs: list[tuple[str, str]]) -> tuple[str, str] | None:
+    """The pair of words, if any, that these levels are spellings of."""
+    words = {str(level).casefold() for level in levels}
+    return next((pair for pair in pairs if words <= set(pair)), None)
+
+
+def as_flags(values: pd.Series, name: str) -> np.ndarray:
+    """An event indicator as 1, 0 and NaN."""
+    values = plain(values)
+    rule = "it must be 1 (or true, or yes) for an event and 0 (or false, or no) for a censored row."
+    if is_categorical(values) and values.cat.categories.dtype.kind not in "biuf":
+        levels = values.cat.remove_unused_categories().cat.categories
+        if (pair := no_and_yes(levels, EVENTS)) is None:
+            raise ModelError(f"{name} holds {listing(map(repr, levels))}, but {rule}")
+        values = values.astype(object).map(lambda level: float(level.casefold() == pair[1]), "ignore")
+    flags = as_numbers(values, name)
+    require(np.isnan(flags) | (flags == 0) | (flags == 1), name, flags, rule, values.index)
+    return flags
+
+
+def require(valid: Any, name: str, values: Any, rule: str, rows: Any = None) -> None:
+    """Refuse the first value that is not valid. `rows` holds each value's position in the user's data."""
+    if not np.all(valid):
+        first = int(np.argmin(valid))
+        value = np.asarray(values)[first]
+        shown = repr(value.item() if isinstance(value, np.generic) else value).removesuffix(".0")
+        raise ModelError(f"{name} is {shown} in row {first if rows is None else rows[first]}, but {rule}")

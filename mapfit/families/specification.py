@@ -1,0 +1,235 @@
+"""What a regression model remembers of its formulas, so that it can read new data as it read the old."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError
+from mapfit.families import columns, responses
+from mapfit.families.censoring import check_intervals, windows
+from mapfit.families.columns import require
+from mapfit.families.formulas import Design, Expression
+from mapfit.families.frames import Reader
+from mapfit.families.table import FAMILIES, Family
+
+MAIN = ""
+RESPONSE = "response"
+
+# The arguments that describe the response's censoring, and so are not needed to predict it.
+ABOUT_RESPONSE = ("event", "upper")
+
+
+def suffixed(stem: str, parameter: str) -> str:
+    """The name of a parameter's coefficients, matrix or dimension: `beta`, then `beta_sigma` and so on."""
+    return f"{stem}_{parameter}" if parameter else stem
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A DataFrame as the model's data.
+
+    Attributes
+    ----------
+    arrays : dict
+        The value of each `pm.Data` by name, for the complete rows.
+    rows : numpy.ndarray
+        The positions of those rows in the frame.
+    frame : pandas.DataFrame
+        The frame, safe from later changes to the user's.
+    """
+
+    arrays: dict[str, np.ndarray]
+    rows: np.ndarray
+    frame: pd.DataFrame
+
+    @property
+    def left_out(self) -> int:
+        """How many rows were incomplete."""
+        return len(self.frame) - len(self.rows)
+
+    def by_row(self, keyword: str, values: Any) -> Any:
+        """`weights` or `cluster` for the complete rows, from a column's name or a value for every row."""
+        if values is None:
+            return None
+        if isinstance(values, str):
+            name, series = f"The column {values!r}", columns.column(self.frame, values)
+        else:
+            name, series = f"`{keyword}`", aligned(values, self.frame, keyword)
+        series = columns.plain(series.iloc[self.rows])
+        rule = f"every row that is used needs a value for `{keyword}`. Fill it in or leave the row out."
+        require(series.notna().to_numpy(), name, series, rule, self.rows)
+        if keyword == "cluster":
+            return pd.factorize(series)[0]
+        weights = columns.as_numbers(series, name)
+        require(np.isfinite(weights) & (weights >= 0), name, weights, "a weight is from 0 up.", self.rows)
+        return weights
+
+
+def aligned(values: Any, frame: pd.DataFrame, keyword: str) -> pd.Series:
+    """One value for each row of the frame. A Series in another order is matched by its index."""
+    if np.ndim(values) != 1 or len(values) != len(frame):
+        raise ModelError(
+            f"`{keyword}` has shape {np.shape(values)}, but the data has {len(frame)} rows. Give one value "
+            "for each, incomplete rows included, or the name of a column."
+        )
+    if isinstance(values, pd.Series) and values.index.is_unique and frame.index.is_unique:
+        order = values.index.get_indexer(frame.index)
+        values = values.iloc[order] if (order >= 0).all() else values
+    return pd.Series(values).reset_index(drop=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """A regression's formulas, with the centring, knots and levels that they learnt from its data.
+
+    Attributes
+    ----------
+    formula, family, link : str
+        As given to `regression`, with the default link filled in.
+    response : Expression
+        The left side of the formula.
+    designs : mapping
+        The right side for each parameter that has a formula. The main one has the key "".
+    arguments : mapping
+        The offset, exposure, trials, event flags, interval ends and censoring limits that were given.
+    levels : tuple
+        The response's levels in the order of their codes, if it has levels.
+    data : Encoded
+        The data that the model was built on.
+    """
+
+    formula: str
+    family: str
+    link: str
+    response: Expression
+    designs: Mapping[str, Design]
+    arguments: Mapping[str, Expression]
+    reader: Reader
+    levels: responses.Levels = ()
+    data: Encoded = None  # type: ignore[assignment]
+
+    @property
+    def entry(self) -> Family:
+        """The family's entry in the table."""
+        return FAMILIES[self.family]
+
+    @property
+    def is_censored(self) -> bool:
+        return any(key in self.arguments for key in (*ABOUT_RESPONSE, "floor", "ceiling"))
+
+    @property
+    def event_level(self) -> Any:
+        """The level of a two-level response whose probability is modelled, or None."""
+        is_binary = self.entry.support is responses.BINARY or self.entry.has_trials
+        return self.levels[1] if self.levels and is_binary else None
+
+    def labels(self, parameter: str) -> tuple[str, ...]:
+        """The labels of a parameter's coefficients. Cutpoints take the place of an intercept."""
+        return self.designs[parameter].labels[self.entry.has_cutpoints :]
+
+    def notes(self) -> list[str]:
+        """What a reader of the coefficients needs to know, as sentences."""
+        notes = [f"{self.formula.strip()}: {self.family} family, {self.link} link."]
+        if self.event_level is not None:
+            notes.append(f"The event is {self.response.text} = {self.event_level!r}.")
+        if self.entry.has_equation_per_level:
+            notes.append(f"The reference level is {self.response.text} = {self.levels[0]!r}.")
+        return notes
+
+    def encode(self, data: Any, response: bool = True) -> Encoded:
+        """A DataFrame as values for the model's data. Without `response`, only what prediction needs."""
+        return self._read(columns.as_frame(data), response).data
+
+    def on(self, data: Any) -> "Specification":
+        """This specification with other data, and with whatever it had yet to learn taken from them."""
+        return self._read(columns.as_frame(data), response=True)
+
+    def _read(self, source: pd.DataFrame, response: bool) -> "Specification":
+        arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
+        needed = [e for design in self.designs.values() for e in design.expressions()]
+        needed += [e for key, e in arguments.items() if key not in ("upper", "floor", "ceiling")]
+        edges = [e for key, e in arguments.items() if key in ("upper", "floor", "ceiling")]
+        # A gap in one end of an interval means that it is open there. Such a row is censored, not incomplete.
+        (edges if "upper" in arguments else needed).extend([self.response] if response else [])
+        read = self.reader.read(source, [*edges, *needed])
+        optional = set(read) - set(self.reader.needs(needed))
+        if "upper" in arguments:
+            ends = self.reader.needs([self.response, arguments["upper"]])
+            either = pd.concat([read[name] for name in ends], axis=1).notna().any(axis=1)
+            frame, rows = self.reader.complete(read, len(source), optional, {"both ends": either.to_numpy()})
+        else:
+            frame, rows = self.reader.complete(read, len(source), optional, {})
+
+        def evaluate(expression: Expression) -> pd.Series:
+            return expression.evaluate(frame, self.reader.context, rows)
+
+        given = {
+            key: _argument(key, expression, evaluate(expression)) for key, expression in arguments.items()
+        }
+        arrays = {key: values for key, values in given.items() if key in ("trials", "floor", "ceiling")}
+        designs = {}
+        for parameter, design in self.designs.items():
+            designs[parameter], matrix = design.matrix(frame, self.reader.context, rows)
+            arrays[suffixed("X", parameter)] = np.ascontiguousarray(matrix[:, self.entry.has_cutpoints :])
+            offsets = [_argument("offset", e, evaluate(e)) for e in design.offsets]
+            if parameter == MAIN:
+                offsets += [given[key] for key in ("offset", "exposure") if key in given]
+            if offsets:
+                arrays[suffixed("offset", parameter)] = np.sum(offsets, axis=0)
+
+        levels = self.levels
+        if response:
+            values, name = columns.plain(evaluate(self.response)), f"The response {self.response.text!r}"
+            levels = levels if self.data else self.entry.support.levels(values, name)
+            arrays |= self._observations(responses.as_codes(values, name, levels), name, given, rows)
+        elif any(key in self.arguments for key in ABOUT_RESPONSE):
+            unseen = [name for name in ("window_start", "window_end") if name in self.data.arrays]
+            arrays |= {name: np.full(len(rows), np.inf) for name in unseen}
+        return replace(self, designs=designs, levels=levels, data=Encoded(arrays, rows, source.copy()))
+
+    def _observations(
+        self, y: np.ndarray, name: str, given: Mapping[str, np.ndarray], rows: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """The checked response, with its censoring windows."""
+        support, event, upper = self.entry.support, given.get("event"), given.get("upper")
+        open_below = np.zeros(len(y), bool)
+        if upper is not None:
+            open_below = np.isnan(y) | (y == support.lowest)
+            check_intervals(f"`upper` ({self.arguments['upper'].text})", y, event, upper, rows)
+            rule = f"the {self.family} family needs {support.rule}."
+            require(~open_below | ~(upper <= support.lowest), "`upper`", upper, rule, rows)
+            y = np.where(open_below, -np.inf, y)
+        elif event is not None:
+            open_below = (event == 0) & (y == support.lowest)
+        valid = (np.isfinite(y) & support.holds(y)) | open_below
+        require(valid, name, y, f"the {self.family} family needs {support.rule}.", rows)
+        if "trials" in given:
+            rule = "it cannot exceed the number of trials, which is given by `trials=` and is 1 by default."
+            require(y <= given["trials"], name, y, rule, rows)
+        for key, outside in (("floor", np.less), ("ceiling", np.greater)):
+            if key in given:
+                rule = "it lies beyond its limit in `censored`. A censored value is recorded as the limit."
+                require(~outside(y, given[key]), name, y, rule, rows)
+        if event is None and upper is None:
+            return {RESPONSE: y}
+        start, end = windows(y, event, upper)
+        return {RESPONSE: y, "window_start": start} | ({} if end is None else {"window_end": end})
+
+
+def _argument(key: str, expression: Expression, series: pd.Series) -> np.ndarray:
+    """The checked values of an argument such as `exposure`, on the scale on which the model uses them."""
+    name, rows = f"`{'censored' if key in ('floor', 'ceiling') else key}` ({expression.text})", series.index
+    values = columns.as_flags(series, name) if key == "event" else columns.as_numbers(series, name)
+    if key in ("floor", "ceiling"):
+        return np.where(np.isnan(values), -np.inf if key == "floor" else np.inf, values)
+    if key != "upper":
+        require(np.isfinite(values), name, values, "it must be finite.", rows)
+    if key == "trials":
+        require(responses.COUNT.holds(values), name, values, f"it must be {responses.COUNT.rule}.", rows)
+    if key == "exposure":
+        require(values > 0, name, values, "it must be above 0. Leave out rows that were not at risk.", rows)
+        return np.log(values)
+    return values

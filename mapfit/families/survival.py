@@ -1,0 +1,128 @@
+"""A survival model from its cumulative hazard."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import convert_dims, shape_from_dims
+from pytensor.graph import Variable
+from pytensor.tensor import TensorVariable
+
+from mapfit.errors import ModelError
+from mapfit.families.censoring import check_intervals, windowed, windows
+from mapfit.families.columns import as_flags, as_numbers, require
+from mapfit.families.hazard import time_to_event, trace
+from mapfit.families.symbolic import Function
+
+
+def Survival(
+    name: str,
+    cumulative_hazard: Function,
+    *,
+    event: Any = None,
+    upper: Any = None,
+    entry: Any = None,
+    observed: Any = None,
+    dims: Any = None,
+) -> TensorVariable:
+    """Add times to an event to the enclosing model, given only their cumulative hazard.
+
+    The hazard is the derivative of `cumulative_hazard`, taken on the graph.
+
+    Parameters
+    ----------
+    name : str
+        The name of the variable.
+    cumulative_hazard : callable
+        Takes a tensor with one time for each row, and returns the cumulative hazard of each row. It
+        must start at 0 and never decrease.
+    event : array_like, optional
+        1 where the event was seen at the observed time, and 0 where the row was censored then.
+    upper : array_like, optional
+        For left and interval censoring: the event came after the observed time and by `upper`. An
+        observed time of 0 is left censoring, a missing or infinite `upper` is right censoring, and
+        equal ends are an exact time.
+    entry : array_like, optional
+        For delayed entry: the time at which each row came under observation.
+    observed : array_like
+        The times. These and the three above may be `pm.Data`.
+    dims : str, optional
+        The dimension of the rows.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> with pm.Model() as model:
+    ...     rate = pm.HalfFlat("rate")
+    ...     time = Survival("time", lambda t: rate * t, event=[1, 1, 1, 0], observed=[2, 3, 5, 10])
+    >>> float(model.compile_logp(mode="FAST_COMPILE")({"rate_log__": 0.0}))
+    -20.0
+    """
+    model = pm.modelcontext(None)
+    given = {"observed": observed, "event": event, "upper": upper, "entry": entry}
+    given = {key: value for key, value in given.items() if value is not None}
+    if observed is None and (event is not None or upper is not None):
+        raise ModelError(f"{name!r} is censored but has no times. Pass them as `observed`.")
+    arrays = _checked(name, given) if observed is not None else given
+    tensors = {
+        key: (value if isinstance(value, Variable) else pt.as_tensor(arrays[key])).astype("float64")
+        for key, value in given.items()
+        if key != "observed"
+    }
+    if observed is not None and not isinstance(observed, Variable):
+        observed = arrays["observed"]
+
+    size = shape_from_dims(convert_dims(dims), model) if observed is None and dims else ()
+    size = size if observed is None else tuple(observed.shape)
+    variable = time_to_event(*trace(name, cumulative_hazard, len(size)), tensors.get("entry"), size)
+    if event is not None or upper is not None:
+        if any(isinstance(given.get(key), Variable) for key in ("observed", "event", "upper")):
+            edges = _symbolic_windows(observed, tensors.get("event"), tensors.get("upper"))
+        else:
+            edges = windows(observed, arrays.get("event"), arrays.get("upper"), arrays.get("entry"))
+        variable = windowed(variable, *edges)
+    return model.register_rv(variable, name, observed=observed, dims=dims)
+
+
+def _symbolic_windows(time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
+    """Windows that follow their data when that is replaced."""
+    exact = np.array(False) if event is None else pt.neq(event, 0)
+    if upper is None:
+        return pt.switch(exact, np.inf, time), None
+    exact = exact | pt.eq(upper, time)
+    return pt.switch(exact, np.inf, time), pt.switch(exact | pt.isnan(upper), np.inf, upper)
+
+
+def _checked(name: str, given: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The times, flags, ends and entries as float arrays of one length."""
+    what = {key: f"`{key}` of {name!r}" for key in given}
+    arrays: dict[str, np.ndarray] = {}
+    for key, value in given.items():
+        value = value.eval(mode="FAST_COMPILE") if isinstance(value, Variable) else value
+        if np.ndim(value) > 1 or (key == "observed" and np.ndim(value) == 0):
+            raise ModelError(f"{what[key]} has shape {np.shape(value)}, but it needs one value a row.")
+        length = len(arrays.get("observed", value))
+        column = pd.Series(np.full(length, value) if np.ndim(value) == 0 else value).reset_index(drop=True)
+        if len(column) != length:
+            raise ModelError(f"{what[key]} has {len(column)} values for {length} times.")
+        arrays[key] = as_flags(column, what[key]) if key == "event" else as_numbers(column, what[key])
+
+    time, event, upper, entry = (arrays.get(key) for key in ("observed", "event", "upper", "entry"))
+    assert time is not None
+    start = np.zeros_like(time) if entry is None else entry
+    if upper is not None:
+        time = arrays["observed"] = np.where(np.isnan(time) & np.isfinite(upper), start, time)
+        check_intervals(what["upper"], time, event, upper)
+    missing = "every row needs one. Leave out the incomplete rows, and censor one that had no event."
+    for key in ("observed", "event", "entry"):
+        if key in arrays:
+            require(np.isfinite(arrays[key]), what[key], arrays[key], missing)
+    require(time >= 0, what["observed"], time, "a time cannot be negative.")
+    if entry is not None:
+        require((entry >= 0) & (entry <= time), what["entry"], entry, "it must lie between 0 and the time.")
+    exact = (upper is None and event is None) | (event == 1) | (upper == time)
+    rule = "an event must come after time 0 and after entry. If it came within a first interval, use `upper`."
+    require(~exact | (time > start), what["observed"], time, rule)
+    return arrays
