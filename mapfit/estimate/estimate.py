@@ -1,0 +1,159 @@
+"""The estimate: a maximum, its covariance, and whatever is doubtful about it."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mapfit.errors import Finding, ModelError
+from mapfit.estimate.findings import judge, moved
+from mapfit.estimate.scipy_methods import run_method
+from mapfit.estimate.starts import Starts, first_start
+from mapfit.estimate.target import Target
+from mapfit.hessian.chart import Chart
+from mapfit.hessian.function import Function
+from mapfit.hessian.objective import ChartedDensity
+from mapfit.solve.maximize import Solution, maximize
+from mapfit.solve.newton import MOST_ITERATIONS, Log, approach
+
+# A fit to this many rows, or to 40 for each parameter, starts Newton's method within three steps of the end.
+PILOT_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Search:
+    """How to look for the maximum. Without `restarts` it stays with the first ordinary maximum it finds."""
+
+    method: str = "newton"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    seed: Any = 0
+    restarts: bool = True
+    report: Callable[[float], None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """`theta` is the parameter vector, and ``root @ root.T`` its covariance given the doubtful directions.
+
+    Only the `valid` parameters have a standard error. `x` is the point in the target's declared chart.
+    """
+
+    target: Target
+    theta: np.ndarray
+    x: np.ndarray
+    value: float
+    root: np.ndarray
+    valid: np.ndarray
+    findings: tuple[Finding, ...]
+    witnesses: tuple[tuple[np.ndarray, np.ndarray], ...]
+    n_params: int
+    method: str
+    iterations: int
+    evaluations: int
+    gradient: np.ndarray
+    path: np.ndarray
+    seconds: float
+
+    @property
+    def converged(self) -> bool:
+        return not any(finding.kind in ("not_converged", "no_finite_optimum") for finding in self.findings)
+
+    @property
+    def at_maximum(self) -> bool:
+        """Whether `value` is the supremum, even if it is only reached in a limit."""
+        return self.converged or bool(self.witnesses)
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return np.where(self.valid, np.linalg.norm(self.root, axis=1), np.nan)
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        return np.where(np.outer(self.valid, self.valid), self.root @ self.root.T, np.nan)
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def llf(self) -> float:
+        density = self.target.density
+        if all(addend.role == "likelihood" for addend in density.addends):
+            return self.value
+        return density.likelihood.evaluate(self.theta, 0).value
+
+    @np.errstate(all="ignore")
+    def delta(self, function: Function) -> tuple[np.ndarray, np.ndarray]:
+        """A function's values, and a factor of their covariance whose row is NaN where there is none."""
+        values, root = function.values(self.theta), function.jacobian(self.theta, self.root)
+        errors, doubtful = np.linalg.norm(root, axis=1), np.full(len(values), not self.at_maximum)
+        for here, there in self.witnesses:
+            doubtful |= moved(function.values(here), function.values(there), errors)
+        return values, np.where(doubtful[:, None], np.nan, root)
+
+
+@np.errstate(all="ignore")
+def estimate(target: Target, initvals: np.ndarray | None = None, search: Search | None = None) -> Estimate:
+    """Maximise a target. `initvals` has NaN for each parameter that has no start value."""
+    began, search = time.perf_counter(), search or Search()
+    initvals = np.full(len(target.held), np.nan) if initvals is None else initvals
+    chart, x = target.chart_at(first_start(target, initvals))
+    log = Log(search.report)
+    solution = solve(target, chart, x, ~np.isnan(initvals[chart.owners]), search, log)
+    root = chart.push(solution.x, solution.root)
+    verdict = judge(target, chart, solution, np.linalg.norm(root, axis=1))
+    return Estimate(
+        target,
+        verdict.theta,
+        x=solution.x if chart is target.declared else chart.whole(solution.x),  # type: ignore[attr-defined]
+        value=solution.value,
+        root=root,
+        valid=verdict.valid,
+        findings=tuple(verdict.findings),
+        witnesses=tuple(verdict.witnesses),
+        n_params=chart.size,
+        method=search.method,
+        iterations=log.iterations,
+        evaluations=log.evaluations,
+        gradient=solution.gradient,
+        path=np.array([chart.natural(x) for x in solution.path]),
+        seconds=time.perf_counter() - began,
+    )
+
+
+def solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search: Search, log: Log) -> Solution:
+    """The maximum of a target's density in any chart, from `x`, of which the `given` coordinates are meant."""
+    iterations, random = _iterations(search), np.random.default_rng(search.seed)
+    objective = ChartedDensity(target.density, chart)
+    pilot = ChartedDensity(target.density.thinned(max(PILOT_ROWS, 40 * chart.size)), chart)
+    if not pilot.evaluate(x, 2 if not given.all() else 0).finite:
+        x = Starts(pilot, x, given, random).usable()
+    starts, before = Starts(pilot, x, given, random), []
+    others = starts.others if search.restarts and iterations >= MOST_ITERATIONS else None
+    if search.method != "newton" and len(x):
+        *before, x = run_method(objective, x, search.method, search.options, int(random.integers(2**30)), log)
+    elif pilot.density is not target.density and len(x) and iterations >= MOST_ITERATIONS:
+        rough = approach(pilot, x, 50, 1.0, log)
+        x, before = rough.x, rough.path[:-1]
+        if others is not None and (rough.status != "stationary" or pilot.may_have_rivals(x)):
+            best = maximize(pilot, x, more_starts=others, log=log)
+            x, others = (best.x, None) if best.ordinary else (x, others)
+    for _ in range(3):
+        solution = maximize(objective, x, more_starts=others, iterations=iterations, log=log)
+        if solution.value == -math.inf:  # a row that the pilot did not see, or a start with no derivatives
+            x = Starts(objective, x, given, random).usable()
+        elif not objective.density.distrust_wrong_rules(chart.natural(solution.x)):
+            break
+    return replace(solution, path=before + solution.path)
+
+
+def _iterations(search: Search) -> int:
+    if search.method != "newton":
+        return MOST_ITERATIONS
+    if unknown := set(search.options) - {"maxiter"}:
+        raise ModelError(f"method='newton' has one option, 'maxiter', and not {sorted(unknown)}.")
+    limit = search.options.get("maxiter", MOST_ITERATIONS)
+    if not isinstance(limit, int | np.integer) or limit < 0:
+        raise ModelError(f"options['maxiter'] must be a whole number that is not negative, not {limit!r}.")
+    return int(limit)

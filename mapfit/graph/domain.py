@@ -1,0 +1,132 @@
+"""Where a traced expression is defined: the inequalities it needs, and the rows that no value can save."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from mapfit.graph import algebra as a
+from mapfit.graph.codegen import evaluate_on_data
+from mapfit.graph.expression import MINUS_INFINITY, ZERO, Node, walk
+from mapfit.graph.program import Program, Rows
+
+# Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
+DEEPEST_CASE = 4
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`condition` must hold in the rows where `mask` does.
+
+    It comes from a parameter ``"check"``, from a ``"support"`` outside which the value is minus infinity,
+    from the ``"argument"`` of a logarithm or a root, or from a data column that must be a ``"number"``.
+    """
+
+    stage: Rows
+    mask: Node
+    condition: Node
+    origin: Literal["check", "support", "argument", "number"]
+    words: str = ""
+
+    @property
+    def slack(self) -> Node | None:
+        """An expression that is positive where the condition holds, if it is an inequality."""
+        negated = self.condition.op == "not"
+        inner = self.condition.args[0] if negated else self.condition
+        if inner.op not in ("less", "less_equal"):
+            return None
+        return a.subtract(*(inner.args if negated else inner.args[::-1]))
+
+    def on_data(self, x: Node) -> np.ndarray:
+        return np.broadcast_to(evaluate_on_data(x, self.stage.data), self.stage.size)
+
+    def failing_rows(self) -> np.ndarray:
+        """The rows that break a condition on the data alone."""
+        return np.flatnonzero(self.on_data(a.connect("and", self.mask, a.invert(self.condition))))
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """If the condition limits single parameters: their columns, the limits, and which are lower ones."""
+        if (slack := self.slack) is None:
+            return None
+        inputs = [x for x in walk([slack]) if x.op == "input"]
+        if len(inputs) != 1 or (linear := self.stage.inputs[inputs[0].payload]).source:
+            return None
+        moving = [(term, weight) for term, weight in a.terms_of(slack)[1] if term.varies]
+        slope = a.divide(a.combination(moving), inputs[0])
+        if slope.varies:
+            return None
+        rate, level = self.on_data(slope), self.on_data(a.subtract(slack, a.combination(moving)))
+        columns = np.broadcast_to(linear.columns[0], rate.shape)
+        if linear.matrix is not None:
+            if not inputs[0].rows or ((linear.matrix != 0).sum(axis=1) != 1).any():
+                return None
+            columns = linear.columns[linear.matrix.nonzero()[1]]
+            rate = rate * linear.matrix.sum(axis=1)
+        elif not slack.rows and not self.mask.rows:
+            columns, rate, level = columns[:1], rate[:1], level[:1]
+        used = self.on_data(self.mask)[: len(rate)].astype(bool) & (rate != 0) & np.isfinite(level)
+        return columns[used], -level[used] / rate[used] + 0.0, rate[used] > 0
+
+
+def requirements(program: Program, position: int = -1, additive: bool = True) -> Iterator[Requirement]:
+    """What must hold for the program's output to be a number above minus infinity."""
+    stage = program[position]
+    if not isinstance(stage, Rows):
+        return
+    for check, words in stage.checks:
+        yield from (Requirement(stage, a.TRUE, part, "check", words) for part in _conjuncts(check))
+    pending, seen = [(stage.expression, a.TRUE, additive, 0)], set()
+    while pending:
+        x, mask, summed, depth = case = pending.pop()
+        if case in seen or mask is a.FALSE:
+            continue
+        seen.add(case)
+        for condition, origin in _needs(x, summed):
+            yield from (Requirement(stage, mask, part, origin) for part in _conjuncts(condition))
+        if x.op == "input" and mask is a.TRUE and (source := stage.inputs[x.payload].source):
+            yield from requirements(program, source - 1, summed)
+        elif x.op == "add":
+            pending += [(term, mask, summed and weight > 0, depth) for term, weight in a.terms_of(x)[1]]
+        elif x.op != "switch":
+            pending += [(arg, mask, False, depth) for arg in x.args]
+        elif summed and MINUS_INFINITY in x.args[1:]:
+            pending += [(arg, mask, True, depth) for arg in x.args[1:] if arg is not MINUS_INFINITY]
+        elif not x.args[0].varies and depth < DEEPEST_CASE:
+            for branch, case_mask in zip(x.args[1:], (x.args[0], a.invert(x.args[0])), strict=True):
+                pending.append((branch, a.connect("and", mask, case_mask), summed, depth + 1))
+
+
+def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "argument", "number"]]]:
+    if summed and x is MINUS_INFINITY:
+        yield a.FALSE, "support"
+    elif summed and x.op == "switch" and MINUS_INFINITY in x.args[1:]:
+        yield (x.args[0] if x.args[2] is MINUS_INFINITY else a.invert(x.args[0])), "support"
+    elif x.op in ("log", "log1p") and x.varies:
+        yield a.less(ZERO, a.scale(x.args[0], 1.0, float(x.op == "log1p")), strict=False), "argument"
+    elif x.op in ("data", "constant") and not x.finite:
+        yield a.call("equal", x, x), "number"
+    elif x.op == "mul":
+        for base, power in a.factors_of(x):
+            if base.varies and not power.is_integer():
+                yield a.less(ZERO, base, strict=False), "argument"
+            elif base.op == "data" and not base.finite and power > 0 and x.varies:
+                yield a.call("less", a.call("abs", base), a.negate(MINUS_INFINITY)), "number"
+
+
+def _conjuncts(condition: Node) -> Iterator[Node]:
+    parts = walk([condition], stop=lambda x: x.op != "and")
+    return (x for x in parts if x.op != "and" and x is not a.TRUE)
+
+
+def has_kinks(program: Program) -> bool:
+    """Whether the output may have a corner or a step where it is finite."""
+    return any(
+        not isinstance(stage, Rows)
+        or any(
+            (x.varies and x.op in ("abs", "sign"))
+            or (x.op == "switch" and x.args[0].varies and MINUS_INFINITY not in x.args)
+            for x in walk([stage.expression])
+        )
+        for stage in program
+    )

@@ -1,0 +1,160 @@
+"""Special functions on arrays, in forms that are fast and keep their digits in the tails."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+# Above this, six terms of Stirling's series give every digit of log-gamma and its derivatives.
+STIRLING_FROM = 12.0
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
+# Eighth-order central differences at -4 ... 4 steps, for the first and the second derivative.
+_STENCILS = {
+    1: (1 / 280, -4 / 105, 1 / 5, -4 / 5, 0.0, 4 / 5, -1 / 5, 4 / 105, -1 / 280),
+    2: (-1 / 560, 8 / 315, -1 / 5, 8 / 5, -205 / 72, 8 / 5, -1 / 5, 8 / 315, -1 / 560),
+}
+# With those stencils, this share of an argument's scale leaves truncation and rounding near 1e-11.
+DIFFERENCE_STEP = 0.02
+
+
+def sigmoid(x: Any) -> Any:
+    return 1.0 / (1.0 + np.exp(-x))
+
+
+def softplus(x: Any) -> Any:
+    return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def log1mexp(x: Any) -> Any:
+    return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def odds(log_p: Any) -> Any:
+    """p / (1 - p), from log p."""
+    return 1.0 / np.expm1(0.0 - log_p)
+
+
+def logsumexp(*terms: Any) -> Any:
+    top = reduce(np.maximum, terms)
+    top = np.where(np.isinf(top), 0.0, top)
+    return np.log(sum(np.exp(term - top) for term in terms)) + top
+
+
+def mills(x: Any) -> Any:
+    """The normal density over the normal distribution function."""
+    return math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
+
+
+def _log_probability(probability: Callable, complement: Callable) -> Callable:
+    def log_probability(*args: Any) -> Any:
+        p = np.asarray(probability(*args))
+        result, large = np.asarray(np.log(p)), p > 0.9
+        if large.any():
+            result[large] = np.log1p(-complement(*(np.broadcast_to(a, p.shape)[large] for a in args)))
+        return result
+
+    return log_probability
+
+
+log_gammainc = _log_probability(special.gammainc, special.gammaincc)
+log_gammaincc = _log_probability(special.gammaincc, special.gammainc)
+log_betainc = _log_probability(special.betainc, lambda a, b, x: special.betainc(b, a, 1.0 - x))
+
+
+def _stirling_tail(order: int, x: Any) -> Any:
+    """The `order`-th derivative of gammaln(x) - (x - 1/2) log x + x - log(2 pi) / 2, for large x."""
+    inverse = 1.0 / x
+    square, total = inverse * inverse, 0.0
+    for k in range(len(_BERNOULLI), 0, -1):
+        rising = math.prod(range(2 * k - 1, 2 * k - 1 + order))
+        total = total * square + _BERNOULLI[k - 1] / (2 * k * (2 * k - 1)) * rising
+    return (-1) ** order * total * inverse ** (order + 1)
+
+
+def log_gamma(order: int, x: Any) -> Any:
+    """The `order`-th derivative of gammaln."""
+    if order < 2:
+        return (special.gammaln, special.psi)[order](x)
+    if order > 2 or np.size(x) < 256:
+        return (-1) ** order * math.factorial(order - 1) * special.zeta(order, x)
+    # SciPy's trigamma takes five times as long as the recurrence up to Stirling's series.
+    total = 0.0
+    for _ in range(int(STIRLING_FROM)):
+        total, x = total + 1.0 / (x * x), x + 1.0
+    return total + (1.0 + 0.5 / x) / x + _stirling_tail(2, x)
+
+
+def log_rising(order: int, x: Any, step: Any) -> Any:
+    """The `order`-th derivative in x of gammaln(x + step) - gammaln(x), with no cancellation at large x."""
+    if np.ndim(x) == 0 and np.size(step) > 256:
+        counts = step.astype(np.intp)
+        if counts.min() >= 0 and (top := counts.max()) < counts.size // 4 and (counts == step).all():
+            return log_rising(order, x, np.arange(top + 1.0))[counts]
+    end = x + step
+    large = np.minimum(x, end) > 4 * STIRLING_FROM
+    if order > 2 or not large.any():
+        return log_gamma(order, end) - log_gamma(order, x)
+    if order == 0:
+        leading = (x - 0.5) * np.log1p(step / x) + step * (np.log(end) - 1.0)
+    elif order == 1:
+        leading = np.log1p(step / x) + 0.5 * step / x / end
+    else:
+        leading = -step / x / end * (1.0 + 0.5 / x + 0.5 / end)
+    series = leading + (_stirling_tail(order, end) - _stirling_tail(order, x))
+    return series if large.all() else np.where(large, series, log_gamma(order, end) - log_gamma(order, x))
+
+
+def difference(function: Callable, position: int, order: int, *args: Any) -> Any:
+    """A derivative of an elementwise function in one argument, where no formula for it is known."""
+    if order > 2:
+        return difference(lambda *a: difference(function, position, 2, *a), position, order - 2, *args)
+    # Such arguments are shapes, on which a function moves as a relative change, or as a standard deviation.
+    size = np.abs(args[position])
+    step = DIFFERENCE_STEP * np.where(size == 0, 1.0, np.minimum(size, np.sqrt(size)))
+    total = sum(
+        weight * function(*args[:position], args[position] + k * step, *args[position + 1 :])
+        for k, weight in enumerate(_STENCILS[order], start=-4)
+        if weight
+    )
+    return total / step**order
+
+
+def multiply_keeping_zeros(a: Any, b: Any) -> Any:
+    """A product in which zero times infinity is zero, as the limit is for a dose or an exposure of 0."""
+    return np.where((a == 0) | (b == 0), 0.0, a * b)
+
+
+# What each operation of an expression computes. One with a payload takes it as its first argument.
+FUNCTIONS: dict[str, Callable] = {
+    "exp": np.exp,
+    "log": np.log,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "pow": np.power,
+    "abs": np.abs,
+    "sign": np.sign,
+    "sigmoid": sigmoid,
+    "softplus": softplus,
+    "log1mexp": log1mexp,
+    "odds": odds,
+    "logsumexp": logsumexp,
+    "ndtr": special.ndtr,
+    "log_ndtr": special.log_ndtr,
+    "erf": special.erf,
+    "mills": mills,
+    "log_gamma": log_gamma,
+    "log_rising": log_rising,
+    "log_gammainc": log_gammainc,
+    "log_gammaincc": log_gammaincc,
+    "log_betainc": log_betainc,
+    "switch": np.where,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+}

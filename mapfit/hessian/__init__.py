@@ -1,0 +1,1 @@
+"""A problem becomes an objective: its value, gradient, Hessian and row scores, all taken on the graph."""

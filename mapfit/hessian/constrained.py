@@ -1,0 +1,140 @@
+"""Coordinates on the surface where some functions of the parameters have given values.
+
+Some coordinates are solved for, given the others, and the implicit function theorem supplies the
+derivatives. This fixes one element of a simplex, and it profiles a derived quantity.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy import linalg
+
+from mapfit.hessian.chart import Chart
+from mapfit.solve.objective import Evaluation
+
+# A constraint holds once Newton's correction is this small beside the coordinates it corrects.
+SOLVED = 1e-13
+
+
+class Constraint(Protocol):
+    """The part of `Function` that a constraint needs."""
+
+    def values(self, theta: np.ndarray) -> np.ndarray: ...
+
+    def jacobian(self, theta: np.ndarray) -> np.ndarray: ...
+
+    def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation: ...
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of the parameters themselves."""
+
+    positions: np.ndarray
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        return theta[self.positions]
+
+    def jacobian(self, theta: np.ndarray) -> np.ndarray:
+        return (self.positions[:, None] == np.arange(len(theta))).astype(float)
+
+    def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
+        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), np.zeros((len(theta),) * 2))
+
+
+class ConstrainedChart:
+    """The points of `chart` where `constraint` equals `targets`, around the point nearest to `x`.
+
+    Nearness is measured in units of `spread`, such as standard errors. `anchor` is that point, and
+    is NaN if none was found.
+    """
+
+    def __init__(
+        self, chart: Chart, constraint: Constraint, targets: np.ndarray, x: np.ndarray, spread: np.ndarray
+    ) -> None:
+        self.chart, self.constraint, self.targets = chart, constraint, targets
+        self.anchor = self._solve(x, np.diag(spread))
+        slopes = np.nan_to_num(self._slopes(self.anchor if np.isfinite(self.anchor).all() else x) * spread)
+        _, triangle, order = linalg.qr(
+            slopes / np.abs(slopes).max(axis=1, keepdims=True, initial=1e-300), pivoting=True
+        )
+        rank = int((np.abs(triangle.diagonal()) > 1e-10).sum())
+        self.solved, self.kept = order[:rank], np.sort(order[rank:])
+        self.size, self.owners, self.scales = len(self.kept), chart.owners[self.kept], chart.scales[self.kept]
+        self._moves = np.diag(spread)[:, self.solved]
+        self._last = (self.anchor[self.kept].tobytes(), self.anchor)
+
+    def _slopes(self, x: np.ndarray) -> np.ndarray:
+        return self.chart.pull(x, self.constraint.jacobian(self.chart.natural(x)).T).T
+
+    def _solve(self, x: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        """Damped Gauss-Newton along the columns of `moves`."""
+
+        def miss(x: np.ndarray) -> np.ndarray:
+            return self.targets - self.constraint.values(self.chart.natural(x))
+
+        gap = first_gap = miss(x)
+        for _ in range(200):
+            slopes = self._slopes(x) @ moves
+            if not (np.isfinite(slopes).all() and np.isfinite(gap).all()):
+                break
+            size = np.abs(slopes).max(axis=1, initial=1e-300)
+            step = moves @ np.linalg.lstsq(slopes / size[:, None], gap / size)[0]
+            # The second test ends the approach to a target on an edge, which no coordinate reaches.
+            if (np.abs(gap) <= 1e-16 * np.abs(first_gap)).all():
+                return x
+            if (np.abs(step) <= SOLVED * (np.abs(x) + np.abs(moves).sum(axis=1))).all():
+                return x + step if (np.abs(gap / size) < 1e-6 * (1 + np.abs(self.targets / size))).all() else x * np.nan
+            for _ in range(60):
+                if np.linalg.norm((trial := miss(x + step)) / size) < np.linalg.norm(gap / size):
+                    break
+                step = step / 2
+            else:
+                return x if (np.abs(gap) <= 1e-9 * np.maximum(np.abs(self.targets), size)).all() else x * np.nan
+            x, gap = x + step, trial
+        return x * np.nan
+
+    def whole(self, z: np.ndarray) -> np.ndarray:
+        """The point of the unconstrained chart."""
+        key, x = self._last
+        if key != z.tobytes():
+            x = (x if np.isfinite(x).all() else self.anchor).copy()
+            x[self.kept] = z
+            x = self._solve(x, self._moves)
+            self._last = (z.tobytes(), x)
+        return x
+
+    def _tangents(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The directions along the surface, and the inverse of the constraint's slopes in the solved coordinates."""
+        slopes = self._slopes(x)
+        usable = np.isfinite(slopes).all()
+        inverse = np.linalg.pinv(slopes[:, self.solved], rtol=0.0) if usable else slopes[:, self.solved].T * np.nan
+        tangents = np.eye(len(x))[:, self.kept]
+        tangents[self.solved] = -inverse @ slopes[:, self.kept]
+        return tangents, inverse
+
+    def natural(self, z: np.ndarray) -> np.ndarray:
+        return self.chart.natural(self.whole(z))
+
+    def coordinates(self, theta: np.ndarray) -> np.ndarray:
+        return self.chart.coordinates(theta)[self.kept]
+
+    def push(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self.chart.push(x := self.whole(z), self._tangents(x)[0] @ directions)
+
+    def pull(self, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        return self._tangents(x := self.whole(z))[0].T @ self.chart.pull(x, slopes)
+
+    def curvature(self, z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        tangents, inverse = self._tangents(x := self.whole(z))
+        multipliers = self.chart.pull(x, gradient)[self.solved] @ inverse
+        _, slope, bend = self.constraint.total(self.chart.natural(x), 2, weights=multipliers)
+        bend = self.chart.pull(x, self.chart.pull(x, bend).T)
+        return tangents.T @ (self.chart.curvature(x, gradient - slope) - bend) @ tangents
+
+    def resolution(self, z: np.ndarray) -> np.ndarray:
+        return self.chart.resolution(self.whole(z))[self.kept]
+
+    def exhausted(self, z: np.ndarray) -> np.ndarray:
+        return self.chart.exhausted(self.whole(z))[self.kept]

@@ -1,0 +1,111 @@
+"""Design matrices: how a predictor depends on the parameters, and the products X'g and X'WX."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mapfit.graph.codegen import evaluate_on_data
+from mapfit.graph.expression import ONE
+from mapfit.graph.program import Rows
+from mapfit.graph.slots import SMALL_MATRIX
+from mapfit.hessian.kernels import Predictor
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """``matrix @ source[columns]``. A `shared` part is the same in every row, as for `Linear`."""
+
+    source: int
+    columns: np.ndarray
+    matrix: Any
+    shared: bool = False
+
+    @cached_property
+    def where(self) -> slice | np.ndarray:
+        """`columns`, as a slice if they are consecutive, which is much quicker."""
+        first, count = int(self.columns[0]), len(self.columns)
+        consecutive = count == 1 or np.array_equal(self.columns, np.arange(first, first + count))
+        return slice(first, first + count) if consecutive else self.columns
+
+    @cached_property
+    def transposed(self) -> Any:
+        return self.matrix.T
+
+    def rows(self, rows: slice) -> "Part":
+        return self if self.shared else Part(self.source, self.columns, self.matrix[rows])
+
+    def times(self, source: np.ndarray) -> Any:
+        """The part's value, given its source; or its Jacobian, given the source's."""
+        if self.matrix is None:
+            return source[self.columns[0]]
+        product = self.matrix @ source[self.where]
+        return product[0] if self.shared else product
+
+    def pull(self, slopes: Any, count: int) -> Any:
+        """X'g, for `count` rows."""
+        if not self.shared:
+            return self.transposed @ (slopes if slopes.ndim else np.full(count, slopes))
+        total = np.add.reduce(slopes) if slopes.ndim else slopes * count
+        return total if self.matrix is None else total * self.matrix[0]
+
+
+def parts_of(predictor: Predictor, stage: Rows) -> tuple[Part, ...]:
+    """The matrices that make up a predictor. A large one is used where it lies; small ones are joined."""
+    if not predictor.node.rows:
+        linear = stage.inputs[predictor.node.payload]
+        return (Part(linear.source, linear.columns, linear.matrix, shared=True),)
+    parts, narrow = [], []
+    for slot, coefficient in predictor.terms:
+        linear = stage.inputs[slot.payload]
+        matrix = linear.matrix
+        if coefficient is not ONE or not slot.rows:
+            factor = np.broadcast_to(evaluate_on_data(coefficient, stage.data), stage.size)[:, None]
+            matrix = factor if matrix is None else matrix * factor
+        if sparse.issparse(matrix):
+            parts.append(Part(linear.source, linear.columns, sparse.csr_array(matrix)))
+        elif linear.source == 0 and (matrix.shape[1] == 1 or matrix.size <= SMALL_MATRIX):
+            narrow.append(Part(0, linear.columns, matrix))
+        else:
+            parts.append(Part(linear.source, linear.columns, matrix))
+    if narrow:
+        narrow.sort(key=lambda part: part.columns[0])
+        joined = np.concatenate([part.matrix.T for part in narrow], dtype=float).T
+        parts.append(Part(0, np.concatenate([part.columns for part in narrow]), np.asfortranarray(joined)))
+    return tuple(parts)
+
+
+def cross(left: Part, weights: Any, right: Part, count: int) -> Any:
+    """X'WZ for two parts, where a shared part is a column of ones."""
+    if left.shared:
+        return np.reshape(right.pull(weights, count), (1, -1))
+    if right.shared:
+        return left.pull(weights, count)[:, None]
+    if sparse.issparse(left.matrix):
+        weighted = left.transposed.copy()  # the columns of the transpose are rows
+        weighted.data *= np.repeat(weights, np.diff(weighted.indptr)) if weights.ndim else weights
+        return weighted @ right.matrix
+    if sparse.issparse(right.matrix):
+        return cross(right, weights, left, count).T
+    if not weights.ndim:
+        return weights * (left.transposed @ right.matrix)
+    return (left.transposed * weights) @ right.matrix
+
+
+def scatter(target: np.ndarray, part: Part, values: Any) -> None:
+    if isinstance(part.where, slice):
+        target[part.where] += values
+    else:
+        np.add.at(target, part.columns, values)
+
+
+def scatter_block(target: np.ndarray, left: Part, right: Part, block: Any) -> None:
+    if sparse.issparse(block):
+        entries = block.tocoo()
+        np.add.at(target, (left.columns[entries.row], right.columns[entries.col]), entries.data)
+    elif isinstance(left.where, slice) and isinstance(right.where, slice):
+        target[left.where, right.where] += block
+    else:
+        np.add.at(target, (left.columns[:, None], right.columns), block)

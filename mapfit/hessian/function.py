@@ -1,0 +1,121 @@
+"""A traced tensor as a function of the parameter vector, with exact first and second derivatives."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mapfit.graph.program import Address, Linear, Program, Rows
+from mapfit.hessian.rowwise import RowStage
+from mapfit.hessian.sweep import Sweep
+from mapfit.hessian.whole import WholeStage
+from mapfit.solve.objective import Evaluation
+
+
+class Function:
+    """The flattened elements of a tensor. Log densities, transforms and derived quantities are all these.
+
+    A result that is not finite is computed once more with zero times infinity taken as zero.
+    Callers silence NumPy's floating-point warnings, once, around a whole solve.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        *earlier, last = program
+        assert isinstance(last, Rows)
+        self.earlier = tuple(RowStage(s) if isinstance(s, Rows) else WholeStage(s) for s in earlier)
+        self.last = RowStage(last)
+        self.size = last.size
+
+    def sweep(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Sweep:
+        sweep = Sweep(self.earlier, [theta], basis, keep_zeros)
+        for stage in self.earlier:
+            sweep.values.append(stage.values(sweep))
+        return sweep
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        values = self.last.values(self.sweep(theta))
+        return self.last.values(self.sweep(theta, keep_zeros=True)) if np.isnan(values).any() else values
+
+    def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
+        """The rows of the Jacobian, a block at a time, along the parameters or the columns of `basis`."""
+        done = 0
+        for keep_zeros in (False, True):
+            for rows, block in self.last.jacobian_blocks(self.sweep(theta, basis, keep_zeros)):
+                if not keep_zeros and not np.isfinite(block).all():
+                    break
+                if rows.stop > done or not self.size:
+                    done = rows.stop
+                    yield rows, block
+            else:
+                return
+
+    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
+
+    def total(
+        self,
+        theta: np.ndarray,
+        order: int,
+        basis: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
+    ) -> Evaluation:
+        """The weighted sum of the elements, with its gradient, and its Hessian along `basis`."""
+        for keep_zeros in (False, True):
+            sweep = self.sweep(theta, basis, keep_zeros)
+            if order > 1:
+                sweep.hessian = np.zeros((sweep.width, sweep.width))
+            value = self.last.accumulate(sweep, weights, order)
+            for source in range(len(self.earlier), 0, -1):
+                if source in sweep.slopes and np.isfinite(value):
+                    self.earlier[source - 1].accumulate(sweep, sweep.slopes[source], order)
+            result = Evaluation(float(value), sweep.slope(0) if order else None, sweep.hessian)
+            if value == -np.inf or result.finite:
+                break
+        return result
+
+    def select(self, rows: np.ndarray) -> "Function":
+        """The function of some of the elements only."""
+        stage = self.last.stage
+        inputs = tuple(
+            x if x.matrix is None or x.matrix.shape[0] == 1 else Linear(x.source, x.columns, x.matrix[rows])
+            for x in stage.inputs
+        )
+        chosen = replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
+        return Function((*self.program[:-1], chosen))
+
+    def involves(self, parameters: np.ndarray) -> bool:
+        """Whether the function reads any of the marked parameters."""
+        return any(
+            x.source == 0 and parameters[x.columns].any()
+            for stage in self.program
+            for x in stage.inputs
+            if isinstance(x, Linear | Address)
+        )
+
+    def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
+        """Judged on the first block, for the predictors that involve a parameter that is not `exempt`."""
+        sweep = self.sweep(theta)
+        for stage in (*self.earlier, self.last):
+            if isinstance(stage, WholeStage):
+                return False
+            code = stage.kernel(sweep, 2)
+            second = stage.run(code, stage.blocks[0], sweep)[1 + len(code.first) :]
+            for (i, j), curvature in zip(code.second, second, strict=True):
+                judged = any(part.source or not exempt[part.columns].all() for part in stage.parts[i])
+                if i == j and judged and np.max(curvature) > 1e-8 * np.abs(curvature).max():
+                    return False
+        return True
+
+    def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
+        """Check PyTensor's derivatives of whole operations here. True if any was wrong, and is now differenced."""
+        wholes = [stage for stage in self.earlier if isinstance(stage, WholeStage)]
+        sweep = self.sweep(theta) if wholes else None
+        return sum(stage.distrust_if_wrong(sweep) for stage in wholes if sweep) > 0
+
+    def is_differenced(self, theta: np.ndarray) -> bool:
+        sweep = self.sweep(theta)
+        return any(
+            stage.differenced if isinstance(stage, WholeStage) else stage.kernel(sweep, 2).differenced
+            for stage in (*self.earlier, self.last)
+        )

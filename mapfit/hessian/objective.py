@@ -1,0 +1,50 @@
+"""A density seen through a chart: the function that the solver maximises."""
+
+import math
+
+import numpy as np
+
+from mapfit.hessian.chart import Chart
+from mapfit.hessian.density import Density
+from mapfit.solve.objective import Evaluation, Objective
+
+
+class ChartedDensity(Objective):
+    def __init__(self, density: Density, chart: Chart) -> None:
+        self.density, self.chart = density, chart
+
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        chart = self.chart
+        theta = chart.natural(x)
+        if math.isnan(np.add.reduce(theta)):
+            width = len(x) if basis is None else basis.shape[1]
+            return Evaluation(*(math.nan, np.full(len(x), np.nan), np.full((width, width), np.nan))[: order + 1])
+        value, gradient, hessian = self.density.evaluate(theta, order, None if basis is None else chart.push(x, basis))
+        if order > 1:
+            bend = chart.curvature(x, gradient)
+            hessian = (
+                chart.pull(x, chart.pull(x, hessian).T) + bend if basis is None else hessian + basis.T @ bend @ basis
+            )
+        return Evaluation(value, chart.pull(x, gradient) if order else None, hessian)
+
+    def scales(self, x: np.ndarray) -> np.ndarray:
+        return self.chart.scales
+
+    def resolution(self, x: np.ndarray) -> np.ndarray:
+        return self.chart.resolution(x)
+
+    def exhausted(self, x: np.ndarray) -> np.ndarray:
+        return self.chart.exhausted(x)
+
+    def has_kinks(self) -> bool:
+        return self.density.has_kinks
+
+    def barrier(self) -> Objective | None:
+        return ChartedDensity(barrier, self.chart) if (barrier := self.density.barrier) else None
+
+    def may_have_rivals(self, x: np.ndarray) -> bool:
+        return not self.density.looks_concave(self.chart.natural(x))
+
+    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
+        here, there = (self.density.by_element(self.chart.natural(point)) for point in (x, other))
+        return bool(np.abs(here - there).max() < 1e-2)

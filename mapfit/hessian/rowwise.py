@@ -1,0 +1,163 @@
+"""A stage with rows: per-row derivatives in a few predictors, put together as X'WX in blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mapfit.graph.algebra import connect
+from mapfit.graph.codegen import evaluate_on_data
+from mapfit.graph.program import Rows
+from mapfit.graph.special import multiply_keeping_zeros
+from mapfit.hessian.design import Part, cross, parts_of, scatter, scatter_block
+from mapfit.hessian.kernels import Kernel, form, kernel
+from mapfit.hessian.sweep import Sweep
+from mapfit.hessian.threads import map_blocks
+
+# Long enough that NumPy's calls outweigh the interpreter, short enough that a block stays in cache.
+BLOCK_ROWS = 16_384
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    rows: slice
+    count: int
+    parts: tuple[tuple[Part, ...], ...]  # by predictor
+    columns: dict[Kernel, list[np.ndarray]] = field(default_factory=dict)
+
+
+class RowStage:
+    def __init__(self, stage: Rows) -> None:
+        self.stage, self.size = stage, stage.size
+        self.form = form(stage.expression, connect("and", *(check for check, _ in stage.checks)))
+        self.parts = tuple(parts_of(predictor, stage) for predictor in self.form.predictors)
+        self._shared = [parts[0] for parts in self.parts if parts[0].shared]
+        self._columns: dict[Any, np.ndarray] = {}
+        if self.size <= 2 * BLOCK_ROWS:
+            self.blocks = [Block(slice(0, self.size), self.size, self.parts)]
+        else:
+            cuts = [slice(start, min(start + BLOCK_ROWS, self.size)) for start in range(0, self.size, BLOCK_ROWS)]
+            self.blocks = [
+                Block(
+                    cut,
+                    cut.stop - cut.start,
+                    tuple(tuple(p.rows(cut) for p in parts) for parts in self.parts),
+                )
+                for cut in cuts
+            ]
+
+    def kernel(self, sweep: Sweep, order: int) -> Kernel:
+        guards: tuple[bool, ...] = ()
+        if self.form.guards:
+            shared = (part.times(sweep.values[part.source]) for part in self._shared)
+            guards = tuple(map(bool, self.form.evaluate_guards(*shared)))
+        code = kernel(self.form, order, guards, sweep.keep_zeros)
+        if code not in self.blocks[-1].columns:
+            for column in code.columns:
+                if column not in self._columns:
+                    self._columns[column] = evaluate_on_data(column, self.stage.data)
+            for block in self.blocks:
+                block.columns[code] = [self._columns[column][block.rows] for column in code.columns]
+        return code
+
+    def run(self, code: Kernel, block: Block, sweep: Sweep) -> tuple[Any, ...]:
+        """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
+        predictors = []
+        for parts in block.parts:
+            total = parts[0].times(sweep.values[parts[0].source])
+            for part in parts[1:]:
+                total += part.times(sweep.values[part.source])
+            predictors.append(total)
+        return code.function(*predictors, *block.columns[code])
+
+    def values(self, sweep: Sweep) -> np.ndarray:
+        code, result = self.kernel(sweep, 0), np.empty(self.size)
+
+        def fill(block: Block) -> None:
+            result[block.rows] = self.run(code, block, sweep)[0]
+
+        map_blocks(fill, self.blocks)
+        return result
+
+    def jacobian_blocks(self, sweep: Sweep) -> Iterator[tuple[slice, np.ndarray]]:
+        code = self.kernel(sweep, 1)
+        times = multiply_keeping_zeros if sweep.keep_zeros else np.multiply
+        for block in self.blocks:
+            result = np.zeros((block.count, sweep.width))
+            for i, slopes in zip(code.first, self.run(code, block, sweep)[1:], strict=True):
+                result += times(np.reshape(slopes, (-1, 1)), _design(block.parts[i], sweep))
+            yield block.rows, result
+
+    def jacobian(self, sweep: Sweep) -> np.ndarray:
+        return np.concatenate([result for _, result in self.jacobian_blocks(sweep)])
+
+    def accumulate(self, sweep: Sweep, weights: np.ndarray | None, order: int) -> float:
+        code = self.kernel(sweep, order)
+        curved = {i for pair in code.second for i in pair}
+        for source in {part.source for i in curved for part in self.parts[i]} - {0}:
+            sweep.jacobian(source)  # before the threads start, so that it is computed once
+
+        def summarise(block: Block) -> tuple[float, list, list]:
+            outputs, count = self.run(code, block, sweep), block.count
+            if weights is not None:
+                times = multiply_keeping_zeros if sweep.keep_zeros else np.multiply
+                outputs = tuple(times(output, weights[block.rows]) for output in outputs)
+            value = np.add.reduce(outputs[0]) if outputs[0].ndim else outputs[0] * count
+            slopes = [
+                (part, part.pull(outputs[position], count))
+                for position, i in enumerate(code.first, start=1)
+                for part in block.parts[i]
+            ]
+            return value, slopes, _products(code, block, sweep, outputs, curved) if curved else []
+
+        total = 0.0
+        for value, slopes, products in map_blocks(summarise, self.blocks):
+            total += value
+            for part, slope in slopes:
+                scatter(sweep.slope(part.source), part, slope)
+            for left, right, product, mirrored in products:
+                scatter_block(sweep.hessian, left, right, product)
+                if mirrored:
+                    scatter_block(sweep.hessian.T, left, right, product)
+        return total
+
+
+def _design(parts: tuple[Part, ...], sweep: Sweep) -> np.ndarray:
+    """A predictor's dense Jacobian."""
+    return np.atleast_2d(sum(part.times(sweep.jacobian(part.source)) for part in parts))
+
+
+def _sides(block: Block, predictor: int, sweep: Sweep) -> tuple[Part, ...]:
+    """A predictor's Jacobian as parts whose columns are those of the Hessian."""
+    parts = block.parts[predictor]
+    if sweep.basis is None and all(not p.source and not (p.shared and p.matrix is not None) for p in parts):
+        return parts
+    # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
+    design = _design(parts, sweep)
+    used = np.flatnonzero(design.any(axis=0))
+    return (Part(0, used, np.broadcast_to(design[:, used], (block.count, len(used)))),) if len(used) else ()
+
+
+def _products(code: Kernel, block: Block, sweep: Sweep, outputs: tuple, curved: set[int]) -> list[tuple]:
+    sides, products = {i: _sides(block, i, sweep) for i in curved}, []
+    for (i, j), weights in zip(code.second, outputs[1 + len(code.first) :], strict=True):
+        for position, left in enumerate(sides[i]):
+            for right in sides[j][position if i == j else 0 :]:
+                if sweep.keep_zeros and not np.isfinite(weights).all():
+                    product = _product_keeping_zeros(left, weights, right, block.count)
+                else:
+                    product = cross(left, weights, right, block.count)
+                products.append((left, right, product, i != j or left is not right))
+    return products
+
+
+def _product_keeping_zeros(left: Part, weights: Any, right: Part, count: int) -> Any:
+    """An infinite weight, as at the edge of a support, spoils only the entries that its row reaches."""
+    weights = np.broadcast_to(weights, count)
+    finite = np.isfinite(weights)
+    product = cross(left, np.where(finite, weights, 0.0), right, count)
+    left, right = (p if p.shared else Part(0, p.columns, abs(p.matrix)) for p in (left, right))
+    spoiled = cross(left, 1.0 - finite, right, count)
+    product, spoiled = (m.toarray() if hasattr(m, "toarray") else m for m in (product, spoiled))
+    return np.where(spoiled > 0, np.nan, product)

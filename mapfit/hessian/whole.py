@@ -1,0 +1,203 @@
+"""A stage without rows: one operation, differentiated by PyTensor, or by differences where that fails."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from pytensor.gradient import pullback
+from pytensor.graph.basic import Apply, Constant
+
+from mapfit.graph.arrays import as_function, implementation
+from mapfit.graph.calculus import NO_DERIVATIVE
+from mapfit.graph.program import Address, Whole
+from mapfit.hessian import differences
+from mapfit.hessian.sweep import Sweep
+
+# Differences are good to about 1e-8, and a wrong rule is wrong in its first digits.
+RULE_AGREEMENT = 1e-4
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """Functions of the operation's inputs, then of slopes for its outputs or tangents for its inputs."""
+
+    backward: Callable | None = None
+    forward: Callable | None = None
+    second: Callable | None = None
+
+
+_known: WeakKeyDictionary[Apply, dict[tuple[int, ...], _Rules]] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def _is_real(x: Any) -> bool:
+    return getattr(x.type, "dtype", "").startswith("float")
+
+
+def _flattened(function: Callable) -> Callable[..., np.ndarray]:
+    """A function's outputs as one vector, which is NaN outside its domain, as at a singular matrix."""
+
+    def run(*values: Any) -> np.ndarray:
+        try:
+            return _flat(function(*values))
+        except (ValueError, ArithmeticError):
+            return np.array([np.nan])
+
+    return run
+
+
+def _rules(step: Apply, moving: tuple[int, ...]) -> _Rules:
+    arguments = [x.type() for x in step.inputs]
+    inputs = [x if isinstance(x, Constant) else new for x, new in zip(step.inputs, arguments, strict=True)]
+    outputs = Apply(step.op, inputs, [x.type() for x in step.outputs]).outputs
+    outputs, wrt = list(filter(_is_real, outputs)), [inputs[i] for i in moving]
+    slopes, tangents = [x.type() for x in outputs], [x.type() for x in wrt]
+    back = partial(pullback, disconnected_inputs="ignore")
+    found: dict[str, Callable] = {}
+    with warnings.catch_warnings(action="ignore"):  # about how a user's Op spells its gradient
+        try:
+            pulled = back(outputs, wrt, slopes)
+            found["backward"] = _flattened(as_function([*arguments, *slopes], pulled))
+            # The pullback is linear in the slopes, so pulling back through it pushes forward.
+            for name, variables in (("forward", slopes), ("second", wrt)):
+                graphs = back(pulled, variables, tangents)
+                found[name] = _flattened(as_function([*arguments, *slopes, *tangents], graphs))
+        except NO_DERIVATIVE:
+            pass
+    return _Rules(**found)
+
+
+class WholeStage:
+    def __init__(self, stage: Whole) -> None:
+        self.stage, self.size, step = stage, stage.size, stage.step
+        run = implementation(step)
+        self._run = _flattened(run if len(step.outputs) > 1 else lambda *values: [run(*values)])
+        self._moving = tuple(
+            i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and _is_real(step.inputs[i])
+        )
+        self._ends = np.cumsum([stage.inputs[i].columns.size for i in self._moving], dtype=int)
+        self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
+        self._constant = not self._moving or not self._real.any()
+        with _lock:
+            by_inputs = _known.setdefault(step, {})
+            if self._moving not in by_inputs:
+                by_inputs[self._moving] = _Rules() if self._constant else _rules(step, self._moving)
+        self._rules = by_inputs[self._moving]
+
+    @property
+    def differenced(self) -> bool:
+        return not self._constant and self._rules.second is None
+
+    def _inputs(self, sweep: Sweep) -> list[Any]:
+        return [
+            np.asarray(sweep.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
+            if isinstance(x, Address)
+            else x
+            for x, variable in zip(self.stage.inputs, self.stage.step.inputs, strict=True)
+        ]
+
+    def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
+        pieces = zip(np.split(flat, self._ends[:-1]), self._moving, strict=True)
+        return [piece.reshape(self.stage.inputs[i].columns.shape) for piece, i in pieces]
+
+    def _as_outputs(self, flat: np.ndarray) -> list[np.ndarray]:
+        pieces = np.split(flat, np.cumsum([np.prod(s, dtype=int) for s in self.stage.shapes])[:-1])
+        outputs = zip(pieces, self.stage.shapes, self.stage.step.outputs, strict=True)
+        return [piece.reshape(shape) for piece, shape, x in outputs if _is_real(x)]
+
+    def _evaluate(self, inputs: list[Any], shift: np.ndarray | None = None) -> np.ndarray:
+        if shift is not None:
+            inputs = list(inputs)
+            for i, piece in zip(self._moving, self._as_inputs(shift), strict=True):
+                inputs[i] = inputs[i] + piece
+        return np.broadcast_to(self._run(*inputs), self.size)
+
+    def _tangents(self, sweep: Sweep) -> tuple[np.ndarray, np.ndarray]:
+        """How the inputs move along each direction of the sweep, and the directions that move them."""
+        addresses = [self.stage.inputs[i] for i in self._moving]
+        tangents = np.concatenate([sweep.jacobian(x.source)[x.columns.ravel()] for x in addresses])
+        used = np.flatnonzero(tangents.any(axis=0))
+        return tangents[:, used], used
+
+    def _line(self, inputs: list[Any], tangent: np.ndarray) -> tuple[differences.Line, float]:
+        def line(t: float) -> np.ndarray:
+            return self._evaluate(inputs, t * tangent)
+
+        size = np.abs(_flat([inputs[i] for i in self._moving])[tangent != 0]).max()
+        return line, differences.best_step(line, max(size, 1.0) / np.abs(tangent).max())
+
+    def _push(self, inputs: list[Any], tangent: np.ndarray) -> np.ndarray:
+        if self._rules.forward is not None:
+            result = np.zeros(self.size)
+            result[self._real] = self._rules.forward(*inputs, *self._as_outputs(result), *self._as_inputs(tangent))
+            if np.isfinite(result).all():
+                return result
+        return differences.slope(*self._line(inputs, tangent))
+
+    def _curve(self, inputs: list[Any], weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        if (second := self._rules.second) is not None:
+            slopes = self._as_outputs(weights)
+            rows = [second(*inputs, *slopes, *self._as_inputs(tangent)) for tangent in tangents.T]
+            if all(np.isfinite(row).all() for row in rows):
+                return np.array(rows) @ tangents
+        steps = np.array([self._line(inputs, tangent)[1] for tangent in tangents.T])
+        scaled = differences.hessian(lambda shift: weights @ self._evaluate(inputs, shift), tangents * steps)
+        return scaled / np.outer(steps, steps)
+
+    def values(self, sweep: Sweep) -> np.ndarray:
+        return self._evaluate(self._inputs(sweep))
+
+    def jacobian(self, sweep: Sweep) -> np.ndarray:
+        result = np.zeros((self.size, sweep.width))
+        if not self._constant:
+            inputs, (tangents, used) = self._inputs(sweep), self._tangents(sweep)
+            for column, tangent in zip(used, tangents.T, strict=True):
+                result[:, column] = self._push(inputs, tangent)
+        return result
+
+    def accumulate(self, sweep: Sweep, weights: Any, order: int) -> float:
+        if self._constant:
+            return 0.0
+        inputs, backward = self._inputs(sweep), self._rules.backward
+        pulled = backward(*inputs, *self._as_outputs(weights)) if backward else np.array(np.nan)
+        if not np.isfinite(pulled).all():
+            units = np.eye(self._ends[-1])
+            pulled = np.array([weights @ differences.slope(*self._line(inputs, unit)) for unit in units])
+        for i, piece in zip(self._moving, self._as_inputs(pulled), strict=True):
+            np.add.at(sweep.slope(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
+        if order > 1:
+            tangents, used = self._tangents(sweep)
+            if len(used):
+                sweep.hessian[np.ix_(used, used)] += self._curve(inputs, weights, tangents)
+        return 0.0
+
+    def distrust_if_wrong(self, sweep: Sweep) -> bool:
+        """Compare PyTensor's rules with differences along one direction, and give them up if they differ."""
+        if self._constant or self._rules.backward is None:
+            return False
+        random, inputs = np.random.default_rng(0), self._inputs(sweep)
+        tangents, used = self._tangents(sweep)
+        if not len(used):
+            return False
+        tangent = tangents @ (random.uniform(0.5, 1, len(used)) / np.abs(tangents).max(axis=0))
+        (line, step), weights = self._line(inputs, tangent), random.normal(size=self.size) * self._real
+        slope, curve = differences.slope(line, step), differences.curvature(line, step)
+        pulled = np.sum(self._rules.backward(*inputs, *self._as_outputs(weights)) * tangent)
+        size = np.linalg.norm(slope)
+        wrong = abs(pulled - weights @ slope) > RULE_AGREEMENT * size
+        if self._rules.second is not None:
+            rounding = 1e-12 * np.linalg.norm(line(0.0)) / step**2
+            gap = abs(self._curve(inputs, weights, tangent[:, None]).item() - weights @ curve)
+            wrong |= gap > RULE_AGREEMENT * np.linalg.norm(curve) + rounding
+        if wrong:
+            self._rules = _Rules()
+        return bool(wrong)
+
+
+def _flat(arrays: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(array) for array in arrays], dtype=float)

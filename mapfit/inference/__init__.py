@@ -1,0 +1,1 @@
+"""Intervals, profiles, derived quantities, tests, prediction, resampling and coverage."""

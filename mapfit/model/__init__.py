@@ -1,0 +1,1 @@
+"""A PyMC model becomes a `Problem`: terms, rows, data checks, and the one map from labels to positions."""

@@ -1,0 +1,277 @@
+"""A model's structure, bound to a private copy of its data."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
+from scipy import sparse
+
+from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.graph.facts import Facts
+from mapfit.graph.rewrite import copy_graph, plain
+from mapfit.graph.scalar_ops import wide
+from mapfit.model.layout import Coords, Layout
+from mapfit.model.responses import check_response, imputed_variables, present_elements
+from mapfit.model.rows import RowMap, map_rows
+from mapfit.model.structure import Parameter, Structure, size_input, structure_of
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One addend of the log density. `elements` lists those of its elements that count, if not all do."""
+
+    name: str
+    role: Literal["likelihood", "penalty", "prior"]
+    graph: Variable
+    elements: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Everything about a model that a fit needs. Later changes to the user's model do not reach it."""
+
+    structure: Structure
+    data: dict[Variable, Any]  # for each of the structure's inputs
+    dims: Mapping[str, tuple[str | None, ...]]
+    coords: Coords
+    dim_lengths: Mapping[str, Variable]  # the input that holds a dim's length, where there is one
+    initvals: Mapping[str, Any] = field(default_factory=dict)  # as declared in the model
+    penalties: tuple[str, ...] = ()
+    discrete: dict[str, np.ndarray] = field(default_factory=dict)  # the values they are fixed at
+    weights: np.ndarray | None = None  # frequency weights, one for each row before any is left out
+    specification: Any = None  # the formula, for a model that was built from one
+
+    @cached_property
+    def imputed(self) -> dict[str, str]:
+        """The variables that PyMC made for missing responses and nothing else uses, with their responses."""
+        return imputed_variables(self.structure)
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(p for p in self.structure.parameters if p.name not in self.imputed)
+
+    @cached_property
+    def _starts(self) -> dict[Parameter, np.ndarray]:
+        """PyMC's own initial point."""
+        starts: dict[Parameter, np.ndarray] = {}
+        for parameter in self.structure.parameters:
+            with explained(parameter.name):
+                start = Facts(self.data | {p.value: x for p, x in starts.items()}).value(parameter.start)
+            given = self.discrete.get(parameter.name, self.initvals.get(parameter.name))
+            starts[parameter] = np.asarray(start) if given is None else np.broadcast_to(given, np.shape(start))
+        return starts
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout({p.name: self._starts[p].shape for p in self.parameters}, self.dims, self.coords)
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        return np.concatenate([self._starts[p].ravel() for p in self.parameters], dtype=float)
+
+    @cached_property
+    def support(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper edge that each parameter's transform implies, whatever the others are."""
+        lower, upper = np.full(self.layout.size, -np.inf), np.full(self.layout.size, np.inf)
+        for p in self.parameters:
+            columns = self.layout.columns[p.name]
+            if p.maps is not None and p.boxed:
+                for edge in (lower, upper):
+                    edge[columns] = Facts(self.data | {p.maps[0]: edge[columns]}).value(p.maps[1])
+            elif p.maps is not None:
+                chain = [t.name for t in getattr(p.transform, "transform_list", [p.transform])]
+                if chain[0] in ("simplex", "logodds", "log") or getattr(p.transform, "positive", False):
+                    lower[columns], upper[columns] = (
+                        0.0,
+                        1.0 if chain[0] in ("simplex", "logodds") else np.inf,
+                    )
+        return lower, upper
+
+    def facts(self, sample: np.ndarray | None = None) -> Facts:
+        """A fresh view of the data and the parameters, for tracing graphs."""
+        columns = {p.value: self.layout.columns[p.name] for p in self.parameters if not p.discrete}
+        held = {p.value: x for p, x in self._starts.items() if p.value not in columns}
+        return Facts(self.data | held, columns, self.start if sample is None else sample)
+
+    def terms(self, facts: Facts) -> tuple[tuple[Term, ...], RowMap]:
+        """The addends of the log density, and the rows of those that are likelihood."""
+        terms, shapes = [], []
+        for density in self.structure.densities:
+            name, graph = density.name, density.graph
+            if name in self.imputed:
+                continue
+            with explained(name):
+                facts.learn([graph])
+            if density.kind == "prior" or name in self.penalties:
+                terms.append(Term(name, "prior" if density.kind == "prior" else "penalty", graph))
+                continue
+            shape, present, elements = facts.shapes[graph], None, None
+            if density.response is not None:
+                check_response(density, facts)
+                name, shape, present, elements = present_elements(density, self.structure, facts)
+            dims = self.dims.get(name, ()) if shape else ()
+            shapes.append((name, density.kind == "potential", shape, present, dims[0] if dims else None))
+            terms.append(Term(name, "likelihood", graph, elements))
+        return tuple(terms), map_rows(shapes)
+
+    def graph(self, what: str | Variable) -> Variable:
+        """The graph for a name in the model, or for an expression of the model's variables."""
+        named = self.structure.named
+        if isinstance(what, str):
+            if what not in named:
+                raise unknown_name(what, named, "the model")
+            known = self.structure.deterministic_graphs
+            return known[what] if what in known else self.structure.lower([named[what]])[0]
+        # The user's variables are matched by name, as the problem holds copies of them.
+        matched = {x: named[x.name] for x in ancestors([what]) if x.name in named and x.ndim == named[x.name].ndim}
+        return self.structure.lower(copy_graph([what], matched))[0]
+
+    def values_at(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        """The free variables and the Deterministics at a parameter vector."""
+        point = self.layout.point(theta) | self.discrete
+        held = {p.value: point.get(p.name, np.full(x.shape, np.nan)) for p, x in self._starts.items()}
+        facts = Facts(self.data | held)
+        return point | {name: np.array(facts.value(x)) for name, x in self.structure.deterministic_graphs.items()}
+
+    def free_values(self, point: Any) -> dict[str, Any]:
+        """The free variables' part of a point from PyMC, which may be a DataTree or hold transformed values."""
+        if hasattr(point, "children"):
+            point = {name: x.values[0, 0] for name, x in point["posterior"].data_vars.items()}
+        point = {getattr(key, "name", key): value for key, value in point.items()}
+        for p in self.structure.parameters:
+            if p.maps is not None and (unconstrained := point.pop(p.maps[0].name, None)) is not None:
+                known = {q.value: np.asarray(point[q.name]) for q in self.parameters if q.name in point}
+                point.setdefault(
+                    p.name, Facts(self.data | known | {p.maps[0]: np.asarray(unconstrained)}).value(p.maps[1])
+                )
+        extra = {*self.structure.deterministics, *self.imputed}
+        return {name: value for name, value in point.items() if name not in extra}
+
+    def with_weights(self, weights: Any) -> "Problem":
+        """The problem in which each row counts `weights` times."""
+        if weights is None:
+            return replace(self, weights=None)
+        weights = self.terms(self.facts())[1].per_row(_numbers("weights=", weights), "weights").astype(float)
+        for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf))):
+            raise ModelError(f"weights= must be finite and not negative, but it is {weights[row]:g} in row {row}.")
+        if not weights.any():
+            raise ModelError("weights= is zero in every row, so there are no data.")
+        return replace(self, weights=weights)
+
+    def with_data(self, values: Mapping[str, Any]) -> "Problem":
+        """The problem with new values, by name, for `pm.Data` and observed variables."""
+        structure, data, coords = self.structure, dict(self.data), dict(self.coords)
+        holders = {name: x for name, x in structure.named.items() if x in data}
+        for name, response in structure.responses.items():
+            holders.update((name, x) for x in ancestors([response]) if x in data)
+        for name, value in values.items():
+            if name not in holders:
+                raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
+            holder = holders[name]
+            data[holder] = new = _numbers(name, value)
+            if new.ndim != holder.ndim:
+                raise ModelError(f"The new {name!r} has shape {new.shape}, but it needs {holder.ndim} axes.")
+            for dim, length in zip(self.dims.get(name, ()), new.shape, strict=False):
+                if dim in self.dim_lengths and data[self.dim_lengths[dim]] != length:
+                    data[self.dim_lengths[dim]], coords[dim] = np.array(length), None
+            for observed, response in structure.responses.items():
+                size = size_input(structure.named[observed])
+                if size in data and holder in ancestors([response]):
+                    data[size] = np.array(new.shape[: len(data[size])])
+        return replace(self, data=data, coords=coords)
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turns NumPy's complaint about shapes or indices into one that names the variable."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (ValueError, IndexError, AssertionError) as error:
+        raise ModelError(
+            f"The arrays in {name!r} do not fit together: {error}. Check that its data have the same number of "
+            "rows, that indices are in range, and that no column of shape (n, 1) meets a vector of shape (n,)."
+        ) from error
+
+
+def _numbers(name: str, value: Any) -> Any:
+    """A private copy, in double precision, with NaN for what is missing."""
+    if sparse.issparse(value):
+        return value.astype(float)
+    try:
+        if isinstance(value, pd.Series | pd.DataFrame) and np.asarray(value[:1]).dtype.kind not in "iub":
+            value = value.to_numpy(float, na_value=np.nan)
+        array = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else np.asarray(value)
+        return array.astype(wide(array.dtype) if array.dtype.kind in "fiub" else float)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"The data for {name!r} must be numbers: {error}.") from None
+
+
+def _current(x: Variable) -> Any:
+    return x.data if isinstance(x, Constant) else x.get_value(borrow=True)
+
+
+def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapping[Any, Any] | None = None) -> Problem:
+    """Read a model, or the enclosing ``with`` block. `fixed` supplies the values of discrete variables."""
+    if model is None and pm.Model.get_context(error_if_none=False) is None:
+        raise ModelError("There is no model: pass one, or call this inside its `with` block.")
+    model = pm.modelcontext(model)
+    if not isinstance(model, pm.BaseModel):
+        raise ModelError(f"Expected a PyMC model, but got {type(model).__name__}.")
+    if not model.free_RVs:
+        raise ModelError("The model has no free variable to estimate. Declare one, with pm.Flat for example.")
+    if not model.observed_RVs and not model.potentials:
+        raise ModelError("The model has no data. Give a variable observed=, or add a pm.Potential.")
+    structure, holders = structure_of(model)
+    inputs = dict(zip(holders, structure.inputs, strict=True))
+    given = {getattr(key, "name", key): value for key, value in (fixed or {}).items()}
+    problem = Problem(
+        structure,
+        data={inputs[x]: _numbers(x.name or "a constant", _current(x)) for x in holders},
+        dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items()},
+        coords=dict(model.coords),
+        dim_lengths={dim: inputs[x] for dim, x in model.dim_lengths.items() if x in inputs},
+        initvals={
+            rv.name: np.array(Facts({}).value(plain(value)) if isinstance(value, Variable) else value, float)
+            for rv, value in model.rvs_to_initial_values.items()
+            if value is not None and not isinstance(value, str)
+        },
+        penalties=_penalties(structure, penalties),
+        specification=getattr(model, "specification", None),
+        discrete={p.name: np.array(given[p.name], int) for p in structure.parameters if p.discrete and p.name in given},
+    )
+    if not problem.parameters:
+        raise ModelError("The model has no free variable to estimate. Declare one, with pm.Flat for example.")
+    for p in problem.parameters:
+        if p.discrete and not np.array_equal(problem.discrete.get(p.name, np.nan), given.get(p.name)):
+            raise ModelError(
+                f"{p.name!r} is discrete and unobserved, so the likelihood has no derivative in it. Marginalise it "
+                f"out, with pm.Mixture for example, or hold it at a whole number with fixed={{{p.name!r}: ...}}."
+            )
+    return problem
+
+
+def _penalties(structure: Structure, names: Collection[str] | None) -> tuple[str, ...]:
+    potentials = {d.name: d.graph for d in structure.densities if d.kind == "potential"}
+    if names is None:
+        scalars = [name for name, graph in potentials.items() if all(graph.type.broadcastable)]
+        if scalars and len(potentials) + len(structure.responses) > 1:
+            raise ModelError(
+                f"The scalar Potential {listing(map(repr, scalars))} could be data or a prior. Pass "
+                f"penalties={scalars!r} if it is a prior or a penalty, or penalties=() if it is part of the likelihood."
+            )
+    chosen: Sequence[str] = [names] if isinstance(names, str) else [getattr(x, "name", x) for x in names or ()]
+    for name in chosen:
+        if name not in potentials:
+            raise unknown_name(name, potentials, "penalties=, which names Potentials")
+    if len(set(chosen)) == len(potentials) and not structure.responses:
+        raise ModelError("The model has no data: every Potential is named in penalties=, and nothing is observed.")
+    return tuple(chosen)

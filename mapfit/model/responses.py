@@ -1,0 +1,87 @@
+"""Checks on observed values, and the rows whose response is missing."""
+
+import math
+
+import numpy as np
+from pytensor.graph.traversal import ancestors
+
+from mapfit.errors import ModelError
+from mapfit.graph.facts import Facts
+from mapfit.model.structure import Density, Structure
+
+
+def _base_name(name: str, structure: Structure) -> str | None:
+    """PyMC splits a `y` with missing values into `y_observed` and `y_unobserved`, and joins them as `y`."""
+    base = name.rpartition("_")[0]
+    split = base in structure.deterministics and f"{base}_observed" in structure.responses
+    return base if split and f"{base}_unobserved" in structure.named else None
+
+
+def imputed_variables(structure: Structure) -> dict[str, str]:
+    imputed = {}
+    for parameter in structure.parameters:
+        if (base := _base_name(parameter.name, structure)) is not None:
+            own = (parameter.name, f"{base}_observed")
+            if parameter.value not in ancestors([d.graph for d in structure.densities if d.name not in own]):
+                imputed[parameter.name] = base
+    return imputed
+
+
+def _given_values(density: Density, facts: Facts) -> np.ndarray:
+    """The response as the user gave it, before PyMC casts it to the distribution's type."""
+    response = density.response
+    while (
+        response.owner is not None
+        and len(response.owner.inputs) == 1
+        and response.owner.inputs[0].ndim == response.ndim
+    ):
+        response = response.owner.inputs[0]
+    return np.asarray(facts.value(response))
+
+
+def check_response(density: Density, facts: Facts) -> None:
+    values, shape = _given_values(density, facts), facts.shapes[density.graph]
+    if not values.size:
+        raise ModelError(f"The model has no data: {density.name!r} has no observed value.")
+    if math.prod(shape) > values.size:
+        raise ModelError(
+            f"The response {density.name!r} has shape {values.shape}, but it broadcasts against its parameters to "
+            f"{shape}, so each value would count many times. Give both the same shape, with .ravel() for example."
+        )
+    if values.dtype.kind == "f":
+        wrong = np.isinf(values)
+        if not density.response.dtype.startswith("float"):
+            wrong |= np.mod(values, 1) > 0
+        if wrong.any():
+            first = tuple(np.argwhere(np.atleast_1d(wrong))[0])
+            raise ModelError(
+                f"The response {density.name!r} is {np.atleast_1d(values)[first]} in row {first[0]}, which its "
+                "distribution cannot produce. Correct that value, or set it to NaN to leave the row out."
+            )
+
+
+def present_elements(
+    density: Density, structure: Structure, facts: Facts
+) -> tuple[str, tuple[int, ...], np.ndarray | None, np.ndarray | None]:
+    """An observed term's name and shape as declared, which elements are present, and which to evaluate."""
+    name, shape = density.name, facts.shapes[density.graph]
+    if (base := _base_name(name, structure)) is not None:
+        mask = structure.named[base].owner.inputs[0].owner.inputs[2]
+        present = np.asarray(facts.value(structure.lower([mask])[0]))
+        if present.sum() != shape[0]:
+            raise _partly_missing(base)
+        return base, (*present.shape, *shape[1:]), np.repeat(present, math.prod(shape[1:])), None
+    values = _given_values(density, facts)
+    if values.dtype.kind != "f" or not (missing := np.isnan(values)).any():
+        return name, shape, None, None
+    missing = missing.reshape(math.prod(shape), -1)
+    if (missing.any(axis=1) != missing.all(axis=1)).any() or missing.all():
+        raise _partly_missing(name)
+    return name, shape, ~missing[:, 0], np.flatnonzero(~missing[:, 0])
+
+
+def _partly_missing(name: str) -> ModelError:
+    return ModelError(
+        f"{name!r} is missing altogether, or in part of a multivariate row, so rows cannot simply be left out. "
+        "Remove the incomplete rows, or give their observed parts a marginal distribution of their own."
+    )

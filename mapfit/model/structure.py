@@ -1,0 +1,255 @@
+"""A model's graphs with its data taken out. Building them is slow, so models of one form share them."""
+
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from cachetools import LRUCache
+from pymc.distributions.distribution import PartialObservedRV, support_point
+from pymc.logprob.basic import conditional_logp
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+
+from mapfit.errors import ModelError
+from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+
+# An entry holds graphs but no data, and takes some tens of kilobytes.
+_structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
+_lock = threading.Lock()
+_BOX_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A free variable. `value` stands for it, on the scale declared, in every graph.
+
+    If it has a transform, `maps` holds the unconstrained variable, the graph from that to the value,
+    and the graph back. It is `boxed` if each element has a range of its own.
+    """
+
+    name: str
+    value: Variable
+    start: Variable
+    parents: tuple[str, ...]
+    transform: Any
+    boxed: bool = True
+    maps: tuple[Variable, Variable, Variable] | None = None
+
+    @property
+    def discrete(self) -> bool:
+        return not self.value.dtype.startswith("float")
+
+
+@dataclass(frozen=True)
+class Density:
+    """One addend of the model's log density. An observed one also has its `response`."""
+
+    name: str
+    kind: Literal["observed", "potential", "prior"]
+    graph: Variable
+    response: Variable | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """`named` is a copy of the model's own variables, in which `inputs` stand for the data."""
+
+    named: Mapping[str, Variable]
+    inputs: tuple[Variable, ...]
+    responses: Mapping[str, Variable]
+    values: Mapping[Variable, Variable]  # what replaces each random variable: a parameter or a response
+    parameters: tuple[Parameter, ...]
+    densities: tuple[Density, ...]
+    deterministics: tuple[str, ...]
+
+    def lower(self, graphs: Sequence[Variable]) -> list[Variable]:
+        """Graphs of the variables in `named`, as graphs of the parameters and the data."""
+        return simplest_form(graphs, self.values)
+
+    @cached_property
+    def deterministic_graphs(self) -> dict[str, Variable]:
+        graphs = self.lower([self.named[name] for name in self.deterministics])
+        return dict(zip(self.deterministics, graphs, strict=True))
+
+
+def _is_data(x: Variable) -> bool:
+    """Single numbers and short shapes stay in the graph, because PyMC reads some of them while it builds."""
+    if isinstance(x, SharedVariable):
+        return not isinstance(x.type, RandomType)
+    if not isinstance(x, Constant) or not hasattr(x.data, "shape"):
+        return False
+    return x.data.size > (4 if x.data.ndim == 1 and x.data.dtype.kind == "i" else 1)
+
+
+def _data_and_key(model: Any, outputs: list[Variable]) -> tuple[list[Variable], Hashable | None]:
+    """The variables that hold data, and what identifies the model apart from them."""
+    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    always = {x for x in ancestors(observed) if x.owner is None and np.ndim(getattr(x, "data", 0))}
+    always |= {x for x in observed if x.owner is None} | set(map(size_input, model.observed_RVs))
+    numbers: dict[Variable, int] = {}
+    data, parts, reusable = [], list[Hashable](), True
+
+    def number(x: Variable) -> int:
+        if x not in numbers:
+            numbers[x] = len(numbers)
+            if x.owner is None:
+                if x in always or _is_data(x):
+                    data.append(x)
+                    parts.append(("data", x.type))
+                else:
+                    parts.append((x.type, _constant_key(x)))
+        return numbers[x]
+
+    for step in toposort(outputs):
+        parts.append((step.op, *map(number, step.inputs), *map(number, step.outputs)))
+        # A user's function may read variables that have changed since it was last called.
+        reusable &= not type(step.op).__name__.startswith(("CustomDist", "CustomSymbolic", "Interpolated"))
+    parts.append(tuple(map(number, outputs)))
+    transforms = [_transform_key(model.rvs_to_transforms[rv]) for rv in model.free_RVs]
+    groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
+    key = (
+        tuple(parts),
+        tuple(transforms),
+        tuple(model.named_vars),
+        tuple(tuple(x.name for x in g) for g in groups),
+    )
+    return data, key if reusable else None
+
+
+def size_input(rv: Variable) -> Variable | None:
+    """The input that sets a variable's size. Held as data, it can follow a response of a new length."""
+    op = getattr(rv.owner.op, "base_rv_op", rv.owner.op)  # a Truncated begins with its base's inputs
+    if not (isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)):
+        return None
+    size = op.size_param(rv.owner)
+    return size if getattr(size, "ndim", None) == 1 else None
+
+
+def _constant_key(x: Variable) -> Hashable:
+    if not isinstance(x, Constant):
+        return None
+    return (x.data.shape, x.data.tobytes()) if hasattr(x.data, "shape") else repr(x.data)
+
+
+def _transform_key(transform: Any) -> Hashable:
+    if transform is None:
+        return None
+    function = getattr(transform, "args_fn", None)
+    if function is not None and function.__qualname__.startswith("bounded_cont_transform"):
+        return "bounds of the distribution"
+    settings = tuple(vars(transform).items())
+    simple = all(isinstance(value, bool | int | str | tuple) for _, value in settings)
+    return (type(transform), settings) if simple else transform
+
+
+def structure_of(model: Any) -> tuple[Structure, list[Variable]]:
+    """The model's structure, and its own variables that hold the data for the structure's inputs."""
+    responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    outputs = [*model.named_vars.values(), *responses]
+    data, key = _data_and_key(model, outputs)
+    with _lock:
+        structure = _structures.get(key)
+    if structure is None:
+        structure = _build(model, outputs, data)
+        if key is not None:
+            with _lock:
+                _structures[key] = structure
+    return structure, data
+
+
+def _build(model: Any, outputs: list[Variable], data: list[Variable]) -> Structure:
+    inputs = {x: x.type(name=x.name) for x in data}
+    # Interpolated reads its table while it builds, so that stays a constant.
+    tables = [x for step in toposort(outputs) if "Interpolated" in type(step.op).__name__ for x in step.inputs]
+    kept = (x for x in ancestors(outputs) if isinstance(x, Constant) and (x not in inputs or x in tables))
+    copies = {x: type(x)(x.type, x.data.copy(), x.name) for x in kept if isinstance(x.data, np.ndarray)}
+    copied = copy_graph(outputs, inputs | copies)
+    named = dict(zip(model.named_vars, copied, strict=False))
+    responses = dict(zip((rv.name for rv in model.observed_RVs), copied[len(named) :], strict=True))
+    free = {rv.name: plain(rv).type(name=rv.name) for rv in model.free_RVs}
+    values = {named[name]: _like(named[name], x) for name, x in free.items()}
+    values |= {named[name]: response for name, response in responses.items()}
+
+    informative = [x for x in values if not isinstance(x.owner.op, pm.Flat) or x.name in responses]
+    logps = _log_densities(informative, values)
+    terms = [(x.name, "observed" if x.name in responses else "prior", logps[x]) for x in informative]
+    terms += [(x.name, "potential", named[x.name]) for x in model.potentials]
+    terms.sort(key=lambda term: list(named).index(term[0]))
+    graphs = simplest_form([graph for *_, graph in terms] + list(responses.values()), values)
+    lowered = dict(zip(responses, graphs[len(terms) :], strict=True))
+    densities = tuple(
+        Density(name, kind, graph, lowered.get(name))  # type: ignore[arg-type]
+        for (name, kind, _), graph in zip(terms, graphs, strict=False)
+    )
+    _refuse_random(densities)
+    transforms = {rv.name: model.rvs_to_transforms[rv] for rv in model.free_RVs}
+    parameters = tuple(_parameter(named[name], free, transforms[name], values) for name in free)
+    deterministics = tuple(x.name for x in model.deterministics)
+    return Structure(named, tuple(inputs.values()), responses, values, parameters, densities, deterministics)
+
+
+def _like(rv: Variable, x: Variable) -> Variable:
+    """`x` with the named dims of `rv`, if that has any."""
+    if not has_named_dims(rv):
+        return x
+    from pytensor.xtensor import as_xtensor
+
+    return as_xtensor(x, dims=rv.dims)
+
+
+def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> dict[Variable, Variable]:
+    stand_ins = {rv: rv.type(name=rv.name) for rv in values}
+    # PyMC would spend its time on the flat priors' densities, which are zero.
+    flat = {rv: stand_ins[rv] for rv in values if rv not in rvs}
+    copies = copy_graph(rvs, flat)
+    try:
+        logps = conditional_logp({c: stand_ins[rv] for c, rv in zip(copies, rvs, strict=True)}, warn_rvs=False)
+    except (NotImplementedError, RuntimeError, TypeError) as error:
+        names = ", ".join(rv.name for rv in rvs)
+        raise ModelError(f"PyMC cannot write down the log density of this model ({names}): {error}") from error
+    graphs = copy_graph([logps[stand_ins[rv]] for rv in rvs], {stand_ins[rv]: values[rv] for rv in values})
+    return dict(zip(rvs, graphs, strict=True))
+
+
+def _refuse_random(densities: Iterable[Density]) -> None:
+    for density in densities:
+        for x in ancestors([density.graph]):
+            if x.owner and isinstance(x.owner.op, RandomVariable):
+                raise ModelError(
+                    f"The log density of {density.name!r} involves a random draw ({x.name or x.owner.op}), so it "
+                    "has no maximum. Use the full data rather than a Minibatch, and variables of this model only."
+                )
+
+
+def _parameter(
+    rv: Variable, free: Mapping[str, Variable], transform: Any, values: Mapping[Variable, Variable]
+) -> Parameter:
+    name, value, arguments = rv.name, free[rv.name], rv.owner.inputs
+    if isinstance(rv.owner.op, PartialObservedRV):
+        return Parameter(name, value, pt.zeros(rv.owner.inputs[1].sum()), (), None)
+    (start,) = simplest_form([_support_point(rv)], {x: v for x, v in values.items() if x is not rv})
+    others = [x for x in values if x is not rv]
+    parents = tuple(x.name for x in ancestors([rv], others) if x in others and x.name in free)
+    if transform is None:
+        return Parameter(name, value, start, parents, None)
+    forward = transform.forward(values[rv], *arguments)
+    unconstrained = plain(forward).type(name=f"{name}_{transform.name}__")
+    backward = transform.backward(_like(forward, unconstrained), *arguments)
+    backward, forward = simplest_form([backward, forward], values)
+    box = transform.name in _BOX_TRANSFORMS and not set(ancestors([backward])) & set(free.values())
+    return Parameter(name, value, start, parents, transform, box, (unconstrained, backward, forward))
+
+
+def _support_point(rv: Variable) -> Variable:
+    try:
+        return support_point(rv)
+    except NotImplementedError:
+        return pt.zeros(plain(rv).shape)

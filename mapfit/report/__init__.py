@@ -1,0 +1,1 @@
+"""Text, HTML, plots and the DataTree. Nothing here computes a statistic."""

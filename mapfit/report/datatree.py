@@ -1,0 +1,58 @@
+"""An estimate as an ArviZ DataTree, which is how results are stored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mapfit.estimate.estimate import Estimate
+from mapfit.model.layout import axis_values
+from mapfit.model.problem import Problem
+
+
+def dataset(problem: Problem, arrays: Mapping[str, Any], leading: tuple[str, ...] = ()) -> xr.Dataset:
+    """Arrays named as in the model, under its dims and coords. They start with the `leading` axes."""
+    variables = {}
+    for name, array in arrays.items():
+        shape = np.shape(array)[len(leading) :]
+        declared = (*problem.dims.get(name, ()), *[None] * len(shape))[: len(shape)]
+        dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(declared)]
+        values = [*map(range, np.shape(array)[: len(leading)]), *axis_values(shape, declared, problem.coords)]
+        coords = {dim: _coordinate(axis) for dim, axis in zip([*leading, *dims], values, strict=True)}
+        variables[name] = xr.DataArray(np.array(array), coords, [*leading, *dims])
+    return xr.Dataset(variables)
+
+
+def _coordinate(values: Any) -> Any:
+    if isinstance(values, range):
+        return np.arange(len(values))
+    index = xr.Variable("axis", np.fromiter(values, object, len(values))).to_index().infer_objects()
+    # netCDF holds numbers, dates and text, but not tuples or a mixture.
+    return index.to_numpy() if index.dtype.kind in "iufbM" else np.array(list(map(str, values)))
+
+
+def datatree(estimate: Estimate, covariance: np.ndarray, statistics: Mapping[str, float]) -> xr.DataTree:
+    problem, findings = estimate.target.problem, estimate.findings
+    labels, facts = list(problem.layout.labels), problem.facts()
+    named = np.array([np.isin(labels, finding.parameters) for finding in findings], bool)
+    fit = xr.Dataset(
+        {
+            "estimate": ("label", estimate.theta.copy()),
+            "std_error": ("label", np.sqrt(covariance.diagonal())),
+            "covariance": (("label", "other_label"), covariance.copy()),
+            "finding_kind": ("finding", np.array([finding.kind for finding in findings], str)),
+            "finding_message": ("finding", np.array([finding.message for finding in findings], str)),
+            "finding_names": (("finding", "label"), named.reshape(len(findings), len(labels))),
+        },
+        {"label": labels, "other_label": labels},
+        {
+            "format_version": 1,
+            "estimator": "MAP" if estimate.target.prior_names else "MLE",
+            "converged": int(estimate.converged),
+            **statistics,
+        },
+    )
+    observed = {d.name: facts.value(d.response) for d in problem.structure.densities if d.response is not None}
+    groups = {"fit": fit, "point": dataset(problem, problem.layout.point(estimate.theta))}
+    return xr.DataTree.from_dict(groups | ({"observed_data": dataset(problem, observed)} if observed else {}))

@@ -1,0 +1,77 @@
+"""`Fit` itself: its members by topic, and how it shows and stores itself."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.inference.wald import wald_table
+from mapfit.model.layout import labels_of
+from mapfit.report import verdict
+from mapfit.report.summary import Summary
+from mapfit.result.inference import Inference
+from mapfit.result.plots import Plots
+from mapfit.result.posterior import Posterior
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Fit(Inference, Posterior, Plots):
+    """The result of `mapfit.fit`. It is immutable, and later changes to the model or its data do not reach it.
+
+    Store a result as its `idata`. A pickled Fit is for passing between processes that run the same
+    versions of mapfit and PyMC, and not for keeping.
+    """
+
+    @property
+    def statistics(self) -> pd.Series:
+        """``llf, aic, bic, nobs, n_params`` and ``df_resid``."""
+        return pd.Series(self._statistics, dtype=float)
+
+    @property
+    def idata(self) -> "xr.DataTree":
+        """An ArviZ DataTree with the groups ``fit``, ``point`` and ``observed_data``."""
+        from mapfit.report.datatree import datatree
+
+        return datatree(self._estimate, self._estimate.covariance, self._statistics)
+
+    def summary(self, var_names: str | Sequence[str] | None = None, alpha: float = 0.05) -> Summary:
+        """The verdict, then the table. `var_names` may name variables, labels and Deterministics."""
+        table, estimate = self.to_frame(alpha), self._estimate
+        if var_names is not None:
+            names = [var_names] if isinstance(var_names, str) else var_names
+            table = pd.concat([self._rows(name, table, alpha) for name in names])
+        notes = verdict.notes(estimate, self._statistics)
+        return Summary(verdict.verdict(estimate), tuple(verdict.concerns(estimate)), table, tuple(notes))
+
+    def _rows(self, name: str, table: pd.DataFrame, alpha: float) -> pd.DataFrame:
+        target, problem = self._estimate.target, self._estimate.target.problem
+        if name not in problem.structure.deterministics:
+            return table.iloc[problem.layout.find(name, "var_names").ravel()]
+        graph, facts = problem.graph(name), problem.facts()
+        facts.learn([graph])
+        labels = labels_of(name, facts.shapes[graph], problem.dims.get(name, ()), problem.coords)
+        values, root = self._estimate.delta(target.full.function(graph))
+        return wald_table(labels, values, np.linalg.norm(root, axis=1), alpha, not target.prior_names)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A Fit is immutable.")
+
+    def __reduce__(self) -> tuple:
+        import cloudpickle  # a model may hold lambdas, and classes that PyMC made on the spot
+
+        return _unpickled, (cloudpickle.dumps([getattr(self, field.name) for field in fields(self)]),)
+
+
+def _unpickled(state: bytes) -> Fit:
+    return Fit(*pickle.loads(state))

@@ -1,0 +1,7 @@
+"""The members of `Fit` for intervals, tests, predictions and resampling."""
+
+from mapfit.result.base import Estimates
+
+
+class Inference(Estimates):
+    pass

@@ -1,0 +1,131 @@
+"""What the solver needs to know about a function."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Evaluation(NamedTuple):
+    """A value, with its gradient from order 1 and its Hessian from order 2."""
+
+    value: float
+    gradient: Any = None
+    hessian: Any = None
+
+    @property
+    def finite(self) -> bool:
+        return (
+            math.isfinite(self.value)
+            and (self.gradient is None or math.isfinite(np.add.reduce(self.gradient)))
+            and (self.hessian is None or math.isfinite(np.add.reduce(self.hessian, axis=None)))
+        )
+
+    def plus(self, other: "Evaluation", weight: float = 1.0) -> "Evaluation":
+        return Evaluation._make(None if a is None else a + weight * b for a, b in zip(self, other, strict=True))
+
+
+class Objective(ABC):
+    """A function of unconstrained coordinates. Only `evaluate` is required; the rest are hints."""
+
+    @abstractmethod
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        """The gradient is along the coordinates. With a basis B, the Hessian is B'HB."""
+
+    def value(self, x: np.ndarray) -> float:
+        """The value, with anything that is not a finite number as minus infinity."""
+        value = self.evaluate(x, 0).value
+        return value if math.isfinite(value) else -math.inf
+
+    def scales(self, x: np.ndarray) -> np.ndarray:
+        """Which coordinates are logarithms of a distance from a bound, as a scale's is."""
+        return np.zeros(len(x), bool)
+
+    def resolution(self, x: np.ndarray) -> np.ndarray:
+        """The smallest change of each coordinate that survives rounding."""
+        return np.spacing(np.abs(x))
+
+    def exhausted(self, x: np.ndarray) -> np.ndarray:
+        """Which coordinates have gone about as far as floating point lets them."""
+        return np.abs(x) > 1e100
+
+    def has_kinks(self) -> bool:
+        return False
+
+    def barrier(self) -> "Objective | None":
+        """A function that falls to minus infinity at the walls beyond which this one is undefined."""
+        return None
+
+    def may_have_rivals(self, x: np.ndarray) -> bool:
+        """False if the function looks concave, so that other starts would lead to this maximum."""
+        return False
+
+    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
+        """Whether two maxima are the same solution under other names."""
+        return False
+
+
+class Restricted(Objective):
+    """An objective in some of its coordinates, with the others held at `anchor`."""
+
+    def __init__(self, objective: Objective, anchor: np.ndarray, free: np.ndarray) -> None:
+        self.objective, self.anchor, self.free = objective, anchor, free
+
+    def whole(self, x: np.ndarray) -> np.ndarray:
+        result = self.anchor.copy()
+        result[self.free] = x
+        return result
+
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        if basis is not None:
+            embedded = np.zeros((len(self.anchor), basis.shape[1]))
+            embedded[self.free] = basis
+            basis = embedded
+        value, gradient, hessian = self.objective.evaluate(self.whole(x), order, basis)
+        if hessian is not None and basis is None:
+            hessian = hessian[self.free][:, self.free]
+        return Evaluation(value, None if gradient is None else gradient[self.free], hessian)
+
+    def resolution(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.resolution(self.whole(x))[self.free]
+
+    def exhausted(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.exhausted(self.whole(x))[self.free]
+
+
+class Blend(Objective):
+    """One objective plus a multiple of another."""
+
+    def __init__(self, main: Objective, extra: Objective, weight: float) -> None:
+        self.main, self.extra, self.weight = main, extra, weight
+
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        return self.main.evaluate(x, order, basis).plus(self.extra.evaluate(x, order, basis), self.weight)
+
+    def exhausted(self, x: np.ndarray) -> np.ndarray:
+        return self.main.exhausted(x)
+
+
+class Plain(Objective):
+    """An objective from functions for the value, the gradient and the Hessian."""
+
+    def __init__(self, value: Callable, gradient: Callable, hessian: Callable) -> None:
+        self.functions = value, gradient, hessian
+
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        result = Evaluation(*(function(x) for function in self.functions[: order + 1]))
+        return result if basis is None or order < 2 else result._replace(hessian=basis.T @ result.hessian @ basis)
+
+
+def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
+    """How much the value jitters when the point moves by no more than rounding."""
+    signs = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (4, len(x)))
+    nearby = np.array([objective.value(x + step) for step in signs * objective.resolution(x)])
+    return max(np.abs(nearby[np.isfinite(nearby)] - value).max(initial=0.0), least_noise(value))
+
+
+def least_noise(value: float) -> float:
+    """The rounding error of a sum whose terms are exact."""
+    return 1e-15 * (10 + abs(value))
