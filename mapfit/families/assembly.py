@@ -57,7 +57,7 @@ def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Mode
         if "floor" in arrays or "ceiling" in arrays:
             variable = pm.Censored.dist(variable, *map(model.named_vars.get, ("floor", "ceiling")))
         name = _free_name(specification.response.text, model)
-        model.register_rv(variable, name, observed=model[RESPONSE], dims=ROW)
+        model.register_rv(variable, name, observed=model[RESPONSE], dims=(ROW,))
 
     declared = [variable.name for variable in model.free_RVs]
     for name in priors.keys() - set(declared):

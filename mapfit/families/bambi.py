@@ -37,9 +37,9 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
     backend = PyMCModel()
     # Bambi's own inverse links are clipped near 0 and 1, which would hide separation.
     backend.INVLINKS = PyMCModel.INVLINKS | INVERSE_LINKS
-    with pm.model.core.BlockModelAccess():
+    # Bambi's model nests in the enclosing one, which must not be the user's.
+    with pm.Model(model=None) as model:
         backend.build(declared)
-    with backend.model as model:
         for component, prior in centred:
             if prior.name != "Flat":
                 name = component.intercept_term.alias or component.intercept_term.name

@@ -71,6 +71,8 @@ def column(frame: pd.DataFrame, name: str) -> pd.Series:
         if cause:
             raise ModelError(f"The data has no column {name!r}. The file was misread: {'; '.join(cause)}.")
     for label in labels:
+        if _spelling(label).casefold() == name.casefold():
+            raise ModelError(f"The data has no column {name!r}. It has {label!r}, and case matters.")
         if not label.isidentifier() and label.startswith(name):
             raise ModelError(f"The data has no column {name!r}. For {label!r}, write `{label}` in backticks.")
     raise unknown_name(name, labels, "the data's columns")

@@ -166,7 +166,7 @@ class Design:
 
 
 def _as_python_spells(text: str) -> str:
-    """Quoted names inside calls in the Unicode form that Python gives them. Otherwise formulaic loses them."""
+    """Quoted names inside calls in the Unicode form that Python gives them, or formulaic loses them."""
 
     def respell(quoted: re.Match[str]) -> str:
         before = re.sub(r"`[^`]*`", "", text[: quoted.start()])

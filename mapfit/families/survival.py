@@ -60,7 +60,7 @@ def Survival(
     >>> float(model.compile_logp(mode="FAST_COMPILE")({"rate_log__": 0.0}))
     -20.0
     """
-    model = pm.modelcontext(None)
+    model, dims = pm.modelcontext(None), convert_dims(dims)
     given = {"observed": observed, "event": event, "upper": upper, "entry": entry}
     given = {key: value for key, value in given.items() if value is not None}
     if observed is None and (event is not None or upper is not None):
@@ -74,7 +74,7 @@ def Survival(
     if observed is not None and not isinstance(observed, Variable):
         observed = arrays["observed"]
 
-    size = shape_from_dims(convert_dims(dims), model) if observed is None and dims else ()
+    size = shape_from_dims(dims, model) if observed is None and dims else ()
     size = size if observed is None else tuple(observed.shape)
     variable = time_to_event(*trace(name, cumulative_hazard, len(size)), tensors.get("entry"), size)
     if event is not None or upper is not None:

@@ -6,6 +6,7 @@ from tests.families.support import PYTHON, simulated
 
 bambi = pytest.importorskip("bambi")
 DATA = simulated().assign(x=lambda d: d.x + 5, level=lambda d: d.rating.astype(str))
+DATA = DATA.astype({"group": "category", "level": "category"})
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ def test_an_ordered_level_keeps_its_probability_far_into_both_tails():
 @pytest.mark.parametrize("family", ["ordered", "gev", "hurdlenegativebinomial"])
 def test_pymc_has_a_finite_start_and_gradient(family):
     model = build(family)
+    assert model.named_vars_to_dims[CASES[family][0]] == ("row",)
     with np.errstate(all="ignore"), pm.pytensorf.pytensor.config.change_flags(mode=PYTHON, cxx=""):
         assert np.isfinite(model.compile_dlogp(mode=PYTHON)(model.initial_point())).all()
 
