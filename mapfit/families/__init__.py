@@ -1,4 +1,4 @@
-"""Distributions that PyMC lacks, and formulas. They build PyMC models and have no fitting code."""
+"""Distributions that PyMC lacks, formulas and Bambi. They build PyMC models and have no fitting code."""
 
 from mapfit.families.extremes import GEV, GenPareto
 from mapfit.families.regressions import regression

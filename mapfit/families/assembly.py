@@ -86,9 +86,7 @@ class _Declarer:
 
 def _sized(name: str, prior: Any, shape: tuple[int, ...]) -> TensorVariable:
     """A copy of the user's prior, broadcast to its variable's shape."""
-    if not isinstance(prior, TensorVariable) or not isinstance(
-        prior.owner and prior.owner.op, pm.Distribution
-    ):
+    if not isinstance(prior, TensorVariable) or not isinstance(prior.owner and prior.owner.op, pm.Distribution):
         raise ModelError(
             f"The prior for {name!r} must be a PyMC distribution made with .dist, such as "
             "pm.Normal.dist(0, 10). To hold a parameter at a value, pass `fixed` to mapfit.fit."
@@ -119,9 +117,7 @@ def _cutpoints(specification: Specification, declare: _Declarer) -> TensorVariab
     declare.model.add_coord("cutpoint", [f"{below}|{above}" for below, above in pairwise(levels)])
     # PyMC would start them all at the same value, where no ordered variable can be.
     start = logit(np.arange(1, len(levels)) / len(levels))
-    return declare(
-        "cutpoints", dims=("cutpoint",), transform=pm.distributions.transforms.ordered, initval=start
-    )
+    return declare("cutpoints", dims=("cutpoint",), transform=pm.distributions.transforms.ordered, initval=start)
 
 
 def _free_name(name: str, model: pm.Model) -> str:

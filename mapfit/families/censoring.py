@@ -1,11 +1,11 @@
 """Right, left and interval censoring, as one distribution.
 
 Each row has a window (start, end]. A value that falls inside is reported as the start, and any other
-value as it is. Right censoring is a window with no end. Because a reported value shows whether it was
-censored, a simulated response is a complete data set.
+value as it is. Right censoring is a window with no end, and left censoring one with no start, which is
+reported as its end. Because a reported value shows whether it was censored, a simulated response is a
+complete data set.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from pymc.logprob.abstract import _logcdf, _logprob
 from pytensor.tensor import TensorVariable
 
 from mapfit.families.columns import require
+from mapfit.families.empirical import kaplan_meier
 from mapfit.families.symbolic import log_between
 
 # Multiples of this, modulo 1, are spread evenly over (0, 1): stand-ins for uniform draws that need no seed.
@@ -30,76 +31,54 @@ class WindowedRV(SymbolicRandomVariable):
     _print_name = ("Censored", "\\operatorname{Censored}")
 
 
+def reported(start: Any, end: Any) -> TensorVariable:
+    """The value that stands for a window: its start, or its end if it is open below."""
+    return pt.switch(pt.isneginf(start), end, start)
+
+
 def windowed(latent: TensorVariable, start: Any, end: Any = None) -> TensorVariable:
-    """The variable that is `start` where `latent` falls in (start, end], and otherwise `latent`."""
+    """The variable that is `latent`, except where that falls in (start, end]."""
     outer = [latent, *(pt.as_tensor(edge) for edge in (start, end) if edge is not None)]
     inner = value, first, *last = [variable.type() for variable in outer]
-    hidden = (value > first) & (value <= last[0]) if last else value > first
-    signature = ",".join(["()"] * len(outer)) + "->()"
-    return WindowedRV(inner, [pt.switch(hidden, first, value)], extended_signature=signature)(*outer)
+    if last:
+        result = pt.switch((value > first) & (value <= last[0]), reported(first, last[0]), value)
+    else:
+        result = pt.minimum(value, first)
+    return WindowedRV(inner, [result], extended_signature=",".join(["()"] * len(outer)) + "->()")(*outer)
 
 
 @_logprob.register(WindowedRV)
 def _windowed_logp(op: Any, values: Any, latent: Any, start: Any, end: Any = None, **_: Any) -> Any:
     [value] = values
-    censored = pt.eq(value, start)
     if end is None:
         exact = pt.switch(value > start, -np.inf, pm.logp(latent, value))
-        return pt.switch(censored, pm.logccdf(latent, value), exact)
+        return pt.switch(pt.eq(value, start), pm.logccdf(latent, value), exact)
 
-    # Rows that do not use a branch get harmless stand-ins in it, to keep reverse-mode gradients finite.
-    open_above, open_below = pt.isinf(end), pt.isneginf(start)
-    lower = pt.switch(pt.isneginf(value), end - pt.abs(end) - 1, value)
-    upper = pt.switch(open_above | ~censored, lower + pt.abs(lower) + 1, end)
-    between = log_between(lambda x: pm.logcdf(latent, x), lambda x: pm.logccdf(latent, x), lower, upper)
-    window = pt.switch(open_below, pm.logcdf(latent, upper), between)
-    window = pt.switch(open_above, pm.logccdf(latent, lower), window)
-    exact = pm.logp(latent, pt.switch(censored, upper, value))
+    censored, open_above, open_below = pt.eq(value, reported(start, end)), pt.isinf(end), pt.isneginf(start)
+    # Rows that do not use a branch get a harmless stand-in there, to keep reverse-mode gradients finite.
+    upper = pt.switch(censored & ~open_above & ~open_below, end, value + pt.abs(value) + 1)
+    window = log_between(lambda x: pm.logcdf(latent, x), lambda x: pm.logccdf(latent, x), value, upper)
+    window = pt.switch(open_below, pm.logcdf(latent, value), window)
+    window = pt.switch(open_above, pm.logccdf(latent, value), window)
+    exact = pm.logp(latent, pt.switch(censored & ~open_above & ~open_below, end, value))
     return pt.switch(censored, window, pt.switch((value > start) & (value <= end), -np.inf, exact))
 
 
 @_logcdf.register(WindowedRV)
 def _windowed_logcdf(op: Any, value: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
-    reach = pt.switch(value >= start, pt.maximum(value, end), value)
-    return pt.switch(pt.isposinf(reach), 0.0, pm.logcdf(latent, reach))
+    reach = pt.switch(value >= reported(start, end), pt.maximum(value, end), pt.minimum(value, start))
+    return pt.switch(pt.isinf(reach), pt.minimum(reach, 0), pm.logcdf(latent, reach))
 
 
 @_support_point.register(WindowedRV)
-def _windowed_support_point(op: Any, rv: Any, latent: Any, start: Any, *end: Any) -> TensorVariable:
-    return pt.minimum(support_point(latent), start)
+def _windowed_support_point(op: Any, rv: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
+    return pt.minimum(support_point(latent), reported(start, end))
 
 
 @_change_dist_size.register(WindowedRV)
 def _resize_windowed(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
     latent, *edges = rv.owner.inputs
     return windowed(change_dist_size(latent, new_size, expand), *edges)
-
-
-@dataclass(frozen=True)
-class KaplanMeier:
-    """The product-limit estimate: `survival[i]` is the share that outlasts `times[i]`."""
-
-    times: np.ndarray
-    survival: np.ndarray
-
-    def at(self, times: np.ndarray, side: Any = "right") -> np.ndarray:
-        """The share that outlasts each time, or with side="left" the share that reaches it."""
-        return np.append(1.0, self.survival)[np.searchsorted(self.times, times, side=side)]
-
-
-def kaplan_meier(time: np.ndarray, event: np.ndarray, entry: Any = None, weights: Any = None) -> KaplanMeier:
-    """The estimate for right-censored times, of which each is at risk from just after its entry."""
-    weights = np.ones(len(time)) if weights is None else weights
-    if entry is not None:
-        weights = weights * (time > entry)
-    times = np.unique(time[event & (weights > 0)])
-
-    def count(moments: np.ndarray, weight: np.ndarray, side: Any = "right") -> np.ndarray:
-        return np.bincount(np.searchsorted(times, moments, side=side), weight, len(times) + 1)[:-1]
-
-    entered = weights.sum() if entry is None else count(entry, weights).cumsum()
-    at_risk = entered - count(time, weights).cumsum()
-    return KaplanMeier(times, np.cumprod(1 - count(time[event], weights[event], "left") / at_risk))
 
 
 def _follow_up(time: np.ndarray, censored: np.ndarray, entry: Any) -> np.ndarray:

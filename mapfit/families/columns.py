@@ -148,9 +148,7 @@ def _text_for_numbers(values: pd.Series, name: str, advice: str = "") -> ModelEr
         example, remedy = words, "Correct it, or if it marks a missing value read the file with na_values="
     elif len(odd):
         example = odd
-        remedy = (
-            "Remove any symbols, or read the file with the decimal= and thousands= that it was saved with"
-        )
+        remedy = "Remove any symbols, or read the file with the decimal= and thousands= that it was saved with"
     else:
         example, remedy = text, "Convert it with pd.to_numeric"
     shown = f"{example.iloc[0]!r} in row {example.index[0]}"

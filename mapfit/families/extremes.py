@@ -38,7 +38,7 @@ def _over_argument(function: Function, series: Sequence[float], u: TensorVariabl
     return pt.switch(near, polynomial, function(far) / far)
 
 
-def _to_reduced(value: Any, mu: Any, sigma: Any, xi: Any) -> tuple[TensorVariable, TensorVariable]:
+def to_reduced(value: Any, mu: Any, sigma: Any, xi: Any) -> tuple[TensorVariable, TensorVariable]:
     """The reduced variate of a value, and whether it has one."""
     z = (value - mu) / sigma
     return z * _over_argument(pt.log1p, LOG1P_SERIES, xi * z), 1 + xi * z > 0
@@ -69,9 +69,17 @@ def _checked_quantile(reduced: Any, value: Any, mu: Any, sigma: Any, xi: Any) ->
     return check_icdf_parameters(quantile, sigma > 0, msg="sigma > 0")
 
 
-class GEVRV(DrawnRV):
-    name = "gev"
+class ExtremeRV(DrawnRV):
     extended_signature = "[rng],[size],(),(),()->[rng],()"
+
+    def regularity(self, node: Any) -> list[tuple[TensorVariable, str]]:
+        """The expected information is finite only above this shape, as the upper end then has little density."""
+        cause = "its shape xi is at or below -0.5, where the data press against the upper end of the support"
+        return [(node.inputs[-1] > -0.5, cause)]
+
+
+class GEVRV(ExtremeRV):
+    name = "gev"
     _print_name = ("GEV", "\\operatorname{GEV}")
 
     @staticmethod
@@ -114,16 +122,16 @@ class GEV(Continuous):
         return resized(from_reduced(-math.log(math.log(2)), mu, sigma, xi), size)
 
     def logp(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        reduced, inside = _to_reduced(value, mu, sigma, xi)
+        reduced, inside = to_reduced(value, mu, sigma, xi)
         density = -pt.log(sigma) - (1 + xi) * reduced - pt.exp(-reduced)
         return _checked(pt.switch(inside, density, -np.inf), sigma)
 
     def logcdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        reduced, inside = _to_reduced(value, mu, sigma, xi)
+        reduced, inside = to_reduced(value, mu, sigma, xi)
         return _checked(_tail(-pt.exp(-reduced), inside, value > mu, value, (-np.inf, 0.0)), sigma)
 
     def logccdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        reduced, inside = _to_reduced(value, mu, sigma, xi)
+        reduced, inside = to_reduced(value, mu, sigma, xi)
         inner = pt.log1mexp(-pt.exp(-reduced))
         return _checked(_tail(inner, inside, value > mu, value, (0.0, -np.inf)), sigma)
 
@@ -138,9 +146,8 @@ def _gev_mean(op: Any, rv: Any, rng: Any, size: Any, mu: Any, sigma: Any, xi: An
     return maybe_resize(pt.switch(xi < 1, from_reduced(reduced, mu, sigma, xi), np.inf), size)
 
 
-class GenParetoRV(DrawnRV):
+class GenParetoRV(ExtremeRV):
     name = "genpareto"
-    extended_signature = "[rng],[size],(),(),()->[rng],()"
     _print_name = ("GenPareto", "\\operatorname{GenPareto}")
 
     @staticmethod
@@ -182,17 +189,17 @@ class GenPareto(Continuous):
         return resized(from_reduced(math.log(2), mu, sigma, xi), size)
 
     def logp(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        reduced, inside = _to_reduced(value, mu, sigma, xi)
+        reduced, inside = to_reduced(value, mu, sigma, xi)
         density = pt.switch(inside, -pt.log(sigma) - (1 + xi) * reduced, -np.inf)
         return _checked(pt.switch(value >= mu, density, -np.inf), sigma)
 
     def logcdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        reduced, inside = _to_reduced(value, mu, sigma, xi)
+        reduced, inside = to_reduced(value, mu, sigma, xi)
         above = value > mu
         return _checked(_tail(pt.log1mexp(-reduced), inside & above, above, value, (-np.inf, 0.0)), sigma)
 
     def logccdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        reduced, inside = _to_reduced(value, mu, sigma, xi)
+        reduced, inside = to_reduced(value, mu, sigma, xi)
         above = value > mu
         return _checked(_tail(-reduced, inside & above, above, value, (0.0, -np.inf)), sigma)
 

@@ -66,9 +66,7 @@ class Expression:
         return Names(
             values=tuple(value for value in values if value is not None and value not in bound),
             functions=tuple(filter(None, map(name, functions))),
-            labels=tuple(
-                filter(None, (name(operand) for node in nodes for operand in _used_as_labels(node)))
-            ),
+            labels=tuple(filter(None, (name(operand) for node in nodes for operand in _used_as_labels(node)))),
         )
 
 
@@ -119,9 +117,7 @@ class Design:
         factors = [factor for term in self.terms.formula for factor in term.factors]
         return [*(_expression(f) for f in factors if f.eval_method.value != "literal"), *self.offsets]
 
-    def matrix(
-        self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray
-    ) -> tuple["Design", Any]:
+    def matrix(self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray) -> tuple["Design", Any]:
         """The design as learnt, and its matrix for a clean frame."""
         from formulaic.materializers import PandasMaterializer
 
@@ -160,9 +156,7 @@ class Design:
             cause = str(warning).split(". They")[0]
             raise ModelError(f"In {str(self.terms.formula)!r}: {cause}. Add them to `levels`.") from None
         except (FormulaicError, ValueError, TypeError) as error:
-            raise ModelError(
-                f"The formula {str(self.terms.formula)!r} fails on this data: {error}"
-            ) from error
+            raise ModelError(f"The formula {str(self.terms.formula)!r} fails on this data: {error}") from error
 
 
 def _as_python_spells(text: str) -> str:

@@ -54,9 +54,7 @@ class Reader:
         present |= also
         rows = np.flatnonzero(np.logical_and.reduce([np.ones(length, bool), *present.values()]))
         if not len(rows):
-            gaps = [
-                f"{name!r} is missing in {(~has).sum()}" for name, has in present.items() if not has.all()
-            ]
+            gaps = [f"{name!r} is missing in {(~has).sum()}" for name, has in present.items() if not has.all()]
             cause = f"None of the {length} rows is complete: {listing(gaps)}." if gaps else ""
             raise ModelError(cause or "The data has no rows.")
         kept = {name: self._settled(values, rows, name) for name, values in read.items()}
@@ -84,9 +82,7 @@ def reader(
     context: dict[str, Any] = {}
     for expression in [*others, *predictors]:
         names = expression.names()
-        context |= {
-            name: caller[name] for name in names.functions if name not in TRANSFORMS and name in caller
-        }
+        context |= {name: caller[name] for name in names.functions if name not in TRANSFORMS and name in caller}
         for name in names.columns + names.values:
             if name in names.values and columns.find(frame, name) is None:
                 if name in TRANSFORMS:

@@ -11,6 +11,7 @@ from pymc.distributions.dist_math import check_icdf_value, check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph import Constant, Variable, ancestors, vectorize_graph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import truncated_graph_inputs
@@ -27,7 +28,16 @@ JUST_BEFORE = 1 - 1e-13
 SEARCH_LIMIT = 7.2
 BISECTIONS = 56
 
-NOT_DECREASING = "the cumulative hazard must not be negative or decrease"
+# Between the data the hazard is inspected at about this many points in all, and at most 50 for each row.
+INSPECTIONS = 50_000
+# Relative to the cumulative hazard at a row's own time, a smaller fault than this may be rounding.
+ROUNDING = 1e-9
+
+# Newton's method for log H against log t is exact for a Weibull. From the estimate's own root, this many
+# steps also follow other hazards to the ends of a confidence interval.
+NEWTON_STEPS = 5
+
+NOT_DECREASING = "a cumulative hazard that is not negative and does not decrease"
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,22 @@ class Hazard:
         )[-1]
         return pt.switch(z > SEARCH_LIMIT * JUST_BEFORE, np.inf, pt.exp(pt.sinh(z)))
 
+    def inverse_near(self, root: Any, target: Any, parameters: Sequence[Variable]) -> TensorVariable:
+        """As `inverse`, but differentiable, for parameters near those at which `root` is the answer."""
+        for _ in range(NEWTON_STEPS):
+            total, rate = self.at(root, parameters)
+            root = root * pt.exp(pt.log(target / total) * total / (rate * root))
+        return root
+
+
+def _without_checks(graph: TensorVariable, time: TensorVariable) -> TensorVariable:
+    """PyMC's checks, as in pm.logccdf, cannot be vectorised. Parameters that fail them give no valid hazard."""
+    for x in ancestors([graph]):
+        if x.owner and isinstance(x.owner.op, CheckParameterValue) and time in ancestors([x]):
+            checked = x.owner.inputs[0]
+            return _without_checks(checked if x is graph else graph_replace(graph, {x: checked}), time)
+    return graph
+
 
 def trace(name: str, cumulative_hazard: Function, ndim: int) -> tuple[Hazard, list[Variable]]:
     """Call the user's function once. Returns it as a Hazard, with the variables that it closes over."""
@@ -96,8 +122,9 @@ def trace(name: str, cumulative_hazard: Function, ndim: int) -> tuple[Hazard, li
             f"The cumulative hazard of {name!r} has {cumulative.ndim} dimensions and the times have {ndim}. "
             "It must return one value for each time."
         )
+    cumulative = _without_checks(cumulative, time)
     closed = [v for v in truncated_graph_inputs([cumulative], [time]) if v is not time]
-    closed = [v for v in closed if not isinstance(v, Constant)]
+    closed = [v for v in closed if not isinstance(v, Constant) or np.size(v.data) > 1]
     stand_ins = tuple(variable.type() for variable in closed)
     cumulative = graph_replace(cumulative, dict(zip(closed, stand_ins, strict=True)))
     # Each row depends on its own time alone, so one gradient gives every row's derivative.
@@ -119,6 +146,26 @@ class HazardRV(SymbolicRandomVariable):
         """The entry time or None, and the hazard's parameters."""
         return (inputs[2], inputs[3:]) if self.delayed else (None, inputs[2:])
 
+    def requirements(self, node: Any, time: Any) -> list[tuple[TensorVariable, str]]:
+        """What the density cannot see, as it looks only at the observed times."""
+        entry, parameters = self.split(node.inputs)
+        start = pt.zeros_like(time) if entry is None else entry
+        count = pt.clip(INSPECTIONS // time.shape[0], 1, 50)
+        between = start + (time - start) * ((pt.arange(count) + 0.5) / count)[:, None]
+        total, _ = self.hazard.at(time, parameters)
+        at_zero, _ = self.hazard.at(pt.zeros_like(time), parameters)
+        earlier, rate = self.hazard.at(between, parameters)
+        slack = ROUNDING * total
+        falls = (time > start) & ((rate * time < -slack) | (earlier > total + slack) | (earlier < -slack))
+        return [
+            (
+                ~(pt.eq(start, 0) & (time > 0) & (pt.abs(at_zero) > slack)),
+                "a cumulative hazard that is 0 at time 0 and does not decrease. Subtract its value at 0, or "
+                "if it is a survival function, give minus its logarithm",
+            ),
+            (~falls.any(axis=0), f"{NOT_DECREASING}. Constrain its parameters so that the hazard is positive"),
+        ]
+
 
 def time_to_event(hazard: Hazard, parameters: Sequence[Variable], entry: Any, size: Any) -> TensorVariable:
     """The random time with this hazard, given that it exceeds `entry`."""
@@ -126,9 +173,7 @@ def time_to_event(hazard: Hazard, parameters: Sequence[Variable], entry: Any, si
     outer = [pt.random.shared_rng(seed=None), size, *([] if entry is None else [entry]), *parameters]
     inner = [variable.type() for variable in outer]
     rng, exposure = pt.random.exponential(1.0, size=inner[1], rng=inner[0], return_next_rng=True)
-    time = hazard.inverse(
-        None if entry is None else inner[2], exposure, inner[len(inner) - len(parameters) :]
-    )
+    time = hazard.inverse(None if entry is None else inner[2], exposure, inner[len(inner) - len(parameters) :])
     op = HazardRV(inner, [rng, time])
     op.hazard, op.delayed = hazard, entry is not None
     return op(*outer)

@@ -108,9 +108,7 @@ def regression(
     others = [name for name in names if name not in taken]
     # Again, so that "y ~ ." leaves out the columns that have another role.
     designs = {MAIN: parse(formula, others, intercept=entry.has_cutpoints)[1]}
-    designs |= {
-        key: _other_design(family, key, text, others) for key, text in formulas.items() if text is not None
-    }
+    designs |= {key: _other_design(family, key, text, others) for key, text in formulas.items() if text is not None}
 
     caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
     predictors = [expression for design in designs.values() for expression in design.expressions()]
@@ -126,9 +124,7 @@ def _check_arguments(family: str, link: str, given: Mapping[str, Any], design: D
         raise ModelError(f"`trials` is for the binomial families, and the family is {family}.")
     if "exposure" in given and link != "log":
         raise ModelError(f"`exposure` needs a log link, and the link is {link}. Use `offset` instead.")
-    if entry.has_equation_per_level and (
-        "offset" in given or design.offsets or not len(design.terms.formula)
-    ):
+    if entry.has_equation_per_level and ("offset" in given or design.offsets or not len(design.terms.formula)):
         raise ModelError("The categorical family needs at least one term, and takes no offset.")
     if has_window and has_limit:
         raise ModelError("Describe the censoring either by `event` and `upper`, or by `censored`.")

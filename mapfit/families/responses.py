@@ -81,9 +81,7 @@ POSITIVE = Support("a number above 0", lambda y: y > 0, lowest=0.0)
 NOT_NEGATIVE = Support("a number from 0 up", lambda y: y >= 0, lowest=0.0)
 PROPORTION = Support("a number strictly between 0 and 1", lambda y: (y > 0) & (y < 1), lowest=0.0)
 COUNT = Support("a whole number from 0 up", _is_count)
-SUCCESSES = Support(
-    "a whole number of successes, with the number of trials in `trials=`", _is_count, _two_levels
-)
+SUCCESSES = Support("a whole number of successes, with the number of trials in `trials=`", _is_count, _two_levels)
 BINARY = Support("0 or 1, or one of two text labels", lambda y: (y == 0) | (y == 1), _two_levels)
 UNORDERED = Support("a level", _is_count, _unordered_levels)
 ORDERED = Support("a level", _is_count, _ordered_levels)

@@ -50,22 +50,28 @@ class Encoded:
         """How many rows were incomplete."""
         return len(self.frame) - len(self.rows)
 
-    def by_row(self, keyword: str, values: Any) -> Any:
-        """`weights` or `cluster` for the complete rows, from a column's name or a value for every row."""
+    def series(self, keyword: str, values: Any) -> pd.Series:
+        """An argument for the complete rows, from a column's name or a value for every row."""
+        whole = columns.column(self.frame, values) if isinstance(values, str) else aligned(values, self.frame, keyword)
+        series = columns.plain(whole.iloc[self.rows])
+        rule = "every row that is used needs a value. Fill it in or leave the row out."
+        require(series.notna().to_numpy(), _argument_name(keyword, values), series, rule, self.rows)
+        return series
+
+    def by_row(self, keyword: str, values: Any) -> np.ndarray | None:
+        """`weights` as numbers or `cluster` as codes, for the complete rows."""
         if values is None:
             return None
-        if isinstance(values, str):
-            name, series = f"The column {values!r}", columns.column(self.frame, values)
-        else:
-            name, series = f"`{keyword}`", aligned(values, self.frame, keyword)
-        series = columns.plain(series.iloc[self.rows])
-        rule = f"every row that is used needs a value for `{keyword}`. Fill it in or leave the row out."
-        require(series.notna().to_numpy(), name, series, rule, self.rows)
+        series, name = self.series(keyword, values), _argument_name(keyword, values)
         if keyword == "cluster":
             return pd.factorize(series)[0]
         weights = columns.as_numbers(series, name)
         require(np.isfinite(weights) & (weights >= 0), name, weights, "a weight is from 0 up.", self.rows)
         return weights
+
+
+def _argument_name(keyword: str, values: Any) -> str:
+    return f"`{keyword}` ({values})" if isinstance(values, str) else f"`{keyword}`"
 
 
 def aligned(values: Any, frame: pd.DataFrame, keyword: str) -> pd.Series:
@@ -137,6 +143,8 @@ class Specification:
             notes.append(f"The event is {self.response.text} = {self.event_level!r}.")
         if self.entry.has_equation_per_level:
             notes.append(f"The reference level is {self.response.text} = {self.levels[0]!r}.")
+        if left_out := self.data.left_out:
+            notes.append(f"{left_out:,} of {len(self.data.frame):,} rows were left out for a missing value.")
         return notes
 
     def encode(self, data: Any, response: bool = True) -> Encoded:
@@ -166,9 +174,7 @@ class Specification:
         def evaluate(expression: Expression) -> pd.Series:
             return expression.evaluate(frame, self.reader.context, rows)
 
-        given = {
-            key: _argument(key, expression, evaluate(expression)) for key, expression in arguments.items()
-        }
+        given = {key: _argument(key, expression, evaluate(expression)) for key, expression in arguments.items()}
         arrays = {key: values for key, values in given.items() if key in ("trials", "floor", "ceiling")}
         designs = {}
         for parameter, design in self.designs.items():
@@ -195,17 +201,18 @@ class Specification:
     ) -> dict[str, np.ndarray]:
         """The checked response, with its censoring windows."""
         support, event, upper = self.entry.support, given.get("event"), given.get("upper")
-        open_below = np.zeros(len(y), bool)
+        rule = f"the {self.family} family needs {support.rule}."
+        start, end, uninformative = None, None, False
         if upper is not None:
-            open_below = np.isnan(y) | (y == support.lowest)
             check_intervals(f"`upper` ({self.arguments['upper'].text})", y, event, upper, rows)
-            rule = f"the {self.family} family needs {support.rule}."
-            require(~open_below | ~(upper <= support.lowest), "`upper`", upper, rule, rows)
-            y = np.where(open_below, -np.inf, y)
+            open_below = (np.isnan(y) | (y == support.lowest)) & np.isfinite(upper)
+            start, end = windows(np.where(open_below, -np.inf, y), event, upper)
+            y = np.where(open_below, upper, y)
         elif event is not None:
-            open_below = (event == 0) & (y == support.lowest)
-        valid = (np.isfinite(y) & support.holds(y)) | open_below
-        require(valid, name, y, f"the {self.family} family needs {support.rule}.", rows)
+            start, end = windows(y, event, None)
+        if start is not None:
+            uninformative = (y == support.lowest) & (y == start)
+        require(np.isfinite(y) & (support.holds(y) | uninformative), name, y, rule, rows)
         if "trials" in given:
             rule = "it cannot exceed the number of trials, which is given by `trials=` and is 1 by default."
             require(y <= given["trials"], name, y, rule, rows)
@@ -213,10 +220,8 @@ class Specification:
             if key in given:
                 rule = "it lies beyond its limit in `censored`. A censored value is recorded as the limit."
                 require(~outside(y, given[key]), name, y, rule, rows)
-        if event is None and upper is None:
-            return {RESPONSE: y}
-        start, end = windows(y, event, upper)
-        return {RESPONSE: y, "window_start": start} | ({} if end is None else {"window_end": end})
+        arrays = {RESPONSE: y, "window_start": start, "window_end": end}
+        return {key: values for key, values in arrays.items() if values is not None}
 
 
 def _argument(key: str, expression: Expression, series: pd.Series) -> np.ndarray:

@@ -55,9 +55,7 @@ class Family:
 
 
 def _binomial_deviance(y: Any, mean: Any, trials: Any = 1.0) -> np.ndarray:
-    return 2 * (
-        xlogy(y, y) - xlogy(y, mean) + xlogy(trials - y, trials - y) - xlogy(trials - y, trials - mean)
-    )
+    return 2 * (xlogy(y, y) - xlogy(y, mean) + xlogy(trials - y, trials - y) - xlogy(trials - y, trials - mean))
 
 
 def _binomial_variance(mean: Any, trials: Any = 1.0) -> np.ndarray:
@@ -105,9 +103,7 @@ FAMILIES = {
         deviance=lambda y, mean, alpha: 2 * ((y - mean) / mean - np.log(y / mean)),
         variance=lambda mean, alpha: mean**2,
     ),
-    "beta": Family(
-        lambda mu, **rest: pm.Beta.dist(mu=mu, **rest), responses.PROPORTION, PROBABILITY, {"nu": "log"}
-    ),
+    "beta": Family(lambda mu, **rest: pm.Beta.dist(mu=mu, **rest), responses.PROPORTION, PROBABILITY, {"nu": "log"}),
     "weibull": Family(
         lambda scale, alpha, size: pm.Weibull.dist(alpha, scale, size=size),
         responses.POSITIVE,

@@ -69,9 +69,7 @@ def test_same_as_clean(variant):
     np.testing.assert_allclose(read(DATA).encode(VARIANTS[variant](DATA), False).arrays["X"], expected.rhs)
 
 
-@pytest.mark.parametrize(
-    "name", ["body mass", "âge", "µg/l", "Sepal.Length", "class", "scale", "beta", "row"]
-)
+@pytest.mark.parametrize("name", ["body mass", "âge", "µg/l", "Sepal.Length", "class", "scale", "beta", "row"])
 def test_odd_names(name):
     data = DATA.rename(columns={"x": unicodedata.normalize("NFD", name)})
     np.testing.assert_array_equal(read(data, f"binary ~ `{name}`").data.arrays["X"][:, 1], DATA.x)
@@ -113,9 +111,7 @@ def test_weights_and_clusters_follow_the_rows():
     encoded = read(data).data
     assert encoded.left_out == len(DATA)
     np.testing.assert_array_equal(encoded.by_row("weights", "count"), DATA["count"])
-    np.testing.assert_array_equal(
-        encoded.by_row("cluster", data.group.to_numpy()), pd.factorize(DATA.group)[0]
-    )
+    np.testing.assert_array_equal(encoded.by_row("cluster", data.group.to_numpy()), pd.factorize(DATA.group)[0])
     with pytest.raises(ModelError, match="120 rows"):
         encoded.by_row("weights", np.ones(60))
 

@@ -9,7 +9,7 @@ from statsmodels.duration.survfunc import SurvfuncRight
 
 from mapfit.errors import ModelError
 from mapfit.families import Survival
-from mapfit.families.censoring import kaplan_meier
+from mapfit.families.empirical import kaplan_meier, turnbull
 from tests.families.support import PYTHON, at, draw, evaluate, log_likelihoods
 
 POINT = {"lam": 4.0, "rho": 1.5}
@@ -107,6 +107,8 @@ def test_kaplan_meier_matches_statsmodels():
     entry[time > 10] += 5
     curve, peer = kaplan_meier(time, event, entry), SurvfuncRight(time, event, entry)
     np.testing.assert_allclose(curve.at(peer.surv_times), peer.surv_prob, atol=1e-12)
+    general = turnbull(time, np.where(event, time, np.inf), entry, np.ones(60))
+    np.testing.assert_allclose(general.at(peer.surv_times), peer.surv_prob, atol=1e-5)
 
 
 def test_flags_as_people_have_them():

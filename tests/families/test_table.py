@@ -92,9 +92,7 @@ def test_draws_and_distribution_function_follow_the_density(family):
     np.testing.assert_allclose(np.exp(evaluate(pm.logcdf(variable, 2))), masses[:3].sum(axis=0))
 
 
-@pytest.mark.parametrize(
-    ("link", "cdf"), [("probit", special.ndtr), ("cloglog", lambda x: -np.expm1(-np.exp(x)))]
-)
+@pytest.mark.parametrize(("link", "cdf"), [("probit", special.ndtr), ("cloglog", lambda x: -np.expm1(-np.exp(x)))])
 def test_links(link, cdf):
     got = log_likelihoods(build("bernoulli", link=link), beta=BETA)
     np.testing.assert_allclose(got, stats.bernoulli(cdf(ETA)).logpmf(DATA.binary))
@@ -147,15 +145,11 @@ def test_right_censoring():
 def test_censoring_at_limits():
     data, peer = DATA.assign(real=DATA.real.clip(0, 2)), stats.norm(ETA, 2)
     got = log_likelihoods(build("normal", data, censored=(0, 2)), beta=BETA, sigma=2)
-    expected = np.select(
-        [data.real == 0, data.real == 2], [peer.logcdf(0), peer.logsf(2)], peer.logpdf(data.real)
-    )
+    expected = np.select([data.real == 0, data.real == 2], [peer.logcdf(0), peer.logsf(2)], peer.logpdf(data.real))
     np.testing.assert_allclose(got, expected)
 
 
-@pytest.mark.parametrize(
-    ("family", "peer"), [("normal", stats.norm(1, 2)), ("lognormal", stats.lognorm(2, 0, np.e))]
-)
+@pytest.mark.parametrize(("family", "peer"), [("normal", stats.norm(1, 2)), ("lognormal", stats.lognorm(2, 0, np.e))])
 def test_a_missing_end_of_an_interval_is_open(family, peer):
     data = {"low": [np.nan, 1, 2, 3, np.nan], "high": [2, 4, 2, np.nan, np.nan]}
     model = regression("low ~ 1", data, family, upper="high")

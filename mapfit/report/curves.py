@@ -1,0 +1,85 @@
+"""The return-level plot and the survival plot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.families.empirical import Steps
+
+BAND_OPACITY = 0.2
+# Beyond this many observations, points in the bulk only overprint one another.
+MOST_POINTS = 2000
+
+
+@dataclass(frozen=True)
+class SurvivalCurves:
+    """One group's fitted curve with its limits, and its nonparametric estimate up to its last time."""
+
+    label: str
+    times: np.ndarray
+    table: pd.DataFrame
+    estimator: str
+    steps: Steps
+    last: float
+
+
+def _axes(ax: Any) -> Any:
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _band(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}% limits"
+
+
+def draw_return_levels(
+    periods: np.ndarray, table: pd.DataFrame, observed: tuple[np.ndarray, np.ndarray], name: str, alpha: float, ax: Any
+) -> Any:
+    """`observed` has the data's periods and levels, from the largest down."""
+    ax = _axes(ax)
+    [line] = ax.plot(periods, table.estimate, label="Fitted")
+    shown = np.arange(count := len(observed[0]))
+    if count > MOST_POINTS:
+        shown = np.unique(np.geomspace(1, count, MOST_POINTS).round().astype(int)) - 1
+    ax.scatter(observed[0][shown], observed[1][shown], s=14, color="0.25", zorder=3, label="Observed")
+    low, high = ax.get_ylim()
+    # A heavy tail's upper limit may be huge or infinite. It runs off the top and does not squash the data.
+    reach = (2 * low - high, 2 * high - low)
+    lower, upper = table.lower.clip(*reach), table.upper.clip(*reach)
+    ax.fill_between(periods, lower, upper, color=line.get_color(), alpha=BAND_OPACITY, lw=0, label=_band(alpha))
+    ax.set_ylim(np.clip(ax.get_ylim(), *reach))
+    ax.set(xscale="log", xlabel="Return period", ylabel=f"Return level of {_literal(name)}")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.legend(frameon=False, loc="upper left")
+    return ax.figure
+
+
+def draw_survival(groups: Sequence[SurvivalCurves], name: str, alpha: float, ax: Any) -> Any:
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+
+    ax, handles = _axes(ax), []
+    for group in groups:
+        [line] = ax.plot(group.times, group.table.estimate, lw=2, label=_literal(group.label))
+        colour = line.get_color()
+        ax.fill_between(group.times, group.table.lower, group.table.upper, color=colour, alpha=BAND_OPACITY, lw=0)
+        times = np.concatenate([group.times[:1], group.steps.times, [group.last]])
+        ax.step(times, group.steps.at(times), where="post", color=colour, lw=0.9)
+        handles += [line] if group.label else []
+    key = "0.35" if handles else colour
+    handles += [
+        Line2D([], [], color=key, lw=2, label="Fitted"),
+        Patch(color=key, alpha=BAND_OPACITY, lw=0, label=_band(alpha)),
+        Line2D([], [], color=key, lw=0.9, label=" or ".join(dict.fromkeys(group.estimator for group in groups))),
+    ]
+    ax.set(xlabel=_literal(name), ylabel="Survival", ylim=(0, 1.02))
+    ax.legend(handles=handles, frameon=False)
+    return ax.figure

@@ -1,0 +1,126 @@
+"""Return levels of a fitted extreme value distribution."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError
+from mapfit.families.extremes import GEVRV, ExtremeRV, from_reduced, to_reduced
+from mapfit.families.latent import Latent, chosen_rows, evaluate, latent_of, numbers, response_name, uncensored
+from mapfit.result import Fit
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# The plot runs to this many times the length of the record, and has this many points on its curve.
+EXTRAPOLATION, CURVE_POINTS = 10, 20
+
+
+def return_level(
+    fit: Fit,
+    periods: Any,
+    *,
+    rate: float = 1.0,
+    data: Any = None,
+    rows: Any = None,
+    alpha: float = 0.05,
+    method: str = "profile",
+    var_name: str | None = None,
+) -> pd.DataFrame:
+    """The level that is exceeded once in each period, on average.
+
+    Parameters
+    ----------
+    fit : Fit
+        Of a model whose response is a `GEV` or a `GenPareto`.
+    periods : float or array_like
+        Return periods.
+    rate : float
+        How many observations there are in one unit of `periods`: 12 for monthly maxima and periods in
+        years, or for a `GenPareto` the mean number of exceedances a year. It is taken as known. By default
+        periods are counted in observations.
+    data, rows : optional
+        Where the parameters depend on covariates: new data as for `Fit.predict`, or the positions of
+        fitted rows. The table then has a level for each row and period.
+    alpha, method
+        As for `Fit.derived`. The likelihood of a high level is far from symmetric, hence the default.
+    var_name : str, optional
+        The observed variable, if the model has several.
+
+    Returns
+    -------
+    pandas.DataFrame
+        With the columns of every table of estimates.
+
+    Examples
+    --------
+    >>> import mapfit, scipy.stats
+    >>> maxima = scipy.stats.gumbel_r(10, 2).ppf([(i + 0.5) / 50 for i in range(50)])
+    >>> fit = mapfit.fit(mapfit.regression("y ~ 1", {"y": maxima}, "gev"))
+    >>> mapfit.return_level(fit, 100)[["estimate", "lower", "upper"]].round().to_numpy()
+    array([[19., 17., 26.]])
+    """
+    latent, [rate] = _extreme(fit, var_name, data), numbers(rate, "rate", 0)[:1]
+    chosen, periods, index = latent.crossed(
+        chosen_rows(latent, data, rows), numbers(periods, "periods", 1 / rate), "period"
+    )
+    level = from_reduced(_reduced(latent, periods * rate), *latent.at(chosen))
+    table = fit.derived({"return_level": level}, alpha=alpha, method=method)
+    return table.set_axis(index).assign(z=np.nan, p_value=np.nan)
+
+
+def plot_return_level(
+    fit: Fit,
+    *,
+    rate: float = 1.0,
+    data: Any = None,
+    rows: Any = None,
+    alpha: float = 0.05,
+    method: str = "profile",
+    var_name: str | None = None,
+    ax: Any = None,
+) -> "Figure":
+    """Plot the return level against the period, with its band and the data.
+
+    The arguments are those of `return_level`, for a single row. With covariates, each observation is
+    moved to the value that is equally rare in that row.
+
+    Examples
+    --------
+    >>> import mapfit, scipy.stats
+    >>> from matplotlib.figure import Figure
+    >>> maxima = scipy.stats.gumbel_r(10, 2).ppf([(i + 0.5) / 50 for i in range(50)])
+    >>> fit = mapfit.fit(mapfit.regression("y ~ 1", {"y": maxima}, "gev"))
+    >>> mapfit.plot_return_level(fit, method="wald", ax=Figure().subplots()).axes[0].get_xlabel()
+    'Return period'
+    """
+    from mapfit.report.curves import draw_return_levels
+
+    problem = fit._estimate.target.problem
+    latent, fitted = _extreme(fit, var_name, data), _extreme(fit, var_name, None)
+    if len(row := chosen_rows(latent, data, rows)) != 1:
+        raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
+    reduced, _ = to_reduced(problem.structure.responses[latent.name], *fitted.parameters)
+    [observed] = evaluate(fit._estimate, from_reduced(reduced, *latent.at(row)))
+    weights = np.ones(len(observed)) if problem.weights is None else problem.weights[: len(observed)]
+    order = np.array([i for i in np.argsort(-observed) if weights[i] > 0 and np.isfinite(observed[i])])
+    # Weibull's plotting positions: the k-th largest of n is exceeded once in (n + 1) / k observations.
+    count, [rate] = weights[order].sum(), numbers(rate, "rate", 0)[:1]
+    empirical = (count + 1) / (weights[order].cumsum() - (weights[order] - 1) / 2) / rate
+    periods = (1 + np.geomspace(1 / count, EXTRAPOLATION * count, CURVE_POINTS)) / rate
+    table = return_level(fit, periods, rate=rate, data=data, rows=rows, alpha=alpha, method=method, var_name=var_name)
+    return draw_return_levels(periods, table, (empirical, observed[order]), latent.name, alpha, ax)
+
+
+def _extreme(fit: Fit, var_name: str | None, data: Any) -> Latent:
+    problem = fit._estimate.target.problem
+    name = response_name(problem, var_name)
+    if not isinstance(uncensored(problem.structure.named[name]).owner.op, ExtremeRV):
+        raise ModelError(f"Return levels need a mapfit.GEV or mapfit.GenPareto response, and {name!r} is neither.")
+    return latent_of(fit._estimate, name, data)
+
+
+def _reduced(latent: Latent, observations: np.ndarray) -> np.ndarray:
+    """The reduced variate that is exceeded once in so many observations."""
+    return -np.log(-np.log1p(-1 / observations)) if isinstance(latent.op, GEVRV) else np.log(observations)
