@@ -2,6 +2,26 @@
 
 from mapfit.api import find_hessian, find_MAP, fit
 from mapfit.errors import Finding, FitWarning, ModelError
+from mapfit.families import GEV, GenPareto, Survival, regression
+from mapfit.lifetimes import plot_survival, survival_curve, survival_quantile
 from mapfit.result import Fit
+from mapfit.return_levels import plot_return_level, return_level
 
-__all__ = ["Finding", "Fit", "FitWarning", "ModelError", "find_MAP", "find_hessian", "fit"]
+__all__ = [
+    "GEV",
+    "Finding",
+    "Fit",
+    "FitWarning",
+    "GenPareto",
+    "ModelError",
+    "Survival",
+    "find_MAP",
+    "find_hessian",
+    "fit",
+    "plot_return_level",
+    "plot_survival",
+    "regression",
+    "return_level",
+    "survival_curve",
+    "survival_quantile",
+]

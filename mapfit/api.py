@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapfit.bayes.nuts import settings_of
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, Search, estimate
 from mapfit.estimate.target import Target, target_of
+from mapfit.families.adapters import as_pymc, by_row
 from mapfit.hessian.information import information
+from mapfit.inference.robust import cluster_codes, with_covariance
+from mapfit.model.effects import with_effects
 from mapfit.model.problem import problem_of
 from mapfit.report.progress import progress
 from mapfit.result import Fit
@@ -36,11 +40,16 @@ def _estimate(
 def fit(
     model: Any = None,
     *,
+    mcmc: bool | Mapping[str, Any] = False,
     priors: bool = True,
     penalties: Collection[str] | None = None,
+    random: str | Collection[str] = "auto",
+    quadrature: int = 1,
     initvals: Mapping[Any, Any] | None = None,
     fixed: Mapping[Any, Any] | None = None,
     weights: Any = None,
+    cov_type: str | None = None,
+    cluster: Any = None,
     method: str = "newton",
     options: Mapping[str, Any] | None = None,
     random_seed: Any = None,
@@ -50,25 +59,39 @@ def fit(
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         By default the enclosing ``with`` block. It is never changed.
+    mcmc : bool or dict
+        Also sample the posterior of the model as declared. A dict gives ``draws``, ``tune``, ``chains``,
+        ``target_accept`` or ``log_likelihood``, as for `Fit.sample`.
     priors : bool
         Priors that are constant on their support, such as Flat and Uniform, give the MLE. Others give
         the posterior mode. False drops the priors' densities and the penalties, and keeps the supports.
     penalties : collection of str, optional
         The Potentials that are priors and not data. A scalar Potential beside other data must be
         named here, or declared to be likelihood with ``penalties=()``.
+    random : "auto" or collection of str
+        The variables to integrate out; ``()`` asks for the joint mode. ``"auto"`` takes a Normal or
+        MvNormal vector that has a free scale, or that is a standardised effect times one, and raises
+        an error in any doubtful case.
+    quadrature : int
+        Adaptive Gauss-Hermite nodes, for independent scalar effects. 1 is Laplace's approximation.
     initvals, fixed : dict, optional
         Start values, and values to hold, on the declared scale, by variable (``"beta"``) or by label
         (``"beta[x]"``). A fixed value may be an edge of the support.
-    weights : array, optional
-        Frequency weights, one a row: in every result, a weight of 2 is that row twice.
+    weights : array or str, optional
+        Frequency weights, one a row or a column of a formula's data: in every result, a weight of 2 is that row twice.
+    cov_type : {"observed", "robust", "cluster"}, optional
+        The inverse of the observed information, which is the default; the sandwich (HC0); or the
+        sandwich with the scores summed by cluster, times G / (G - 1).
+    cluster : array, optional
+        One group label a row. It implies ``cov_type="cluster"``.
     method : str
         ``"newton"``, or any method of `pymc.find_MAP`, whose result is then polished and judged.
     options : dict, optional
         ``maxiter`` for Newton's method, or the keywords of the SciPy method.
     random_seed : int or numpy.random.Generator, optional
-        Seeds the restarts.
+        Seeds the restarts and the sampler.
     progressbar : bool
         Show progress, on jobs that take over a second.
 
@@ -96,8 +119,15 @@ def fit(
     >>> print(f"{fit.params['p']:.3f} ({fit.bse['p']:.3f})")
     0.700 (0.102)
     """
-    target = target_of(problem_of(model, penalties, fixed).with_weights(weights), priors, fixed)
-    return Fit(_estimate(target, initvals, method, options, random_seed, progressbar), _progressbar=progressbar)
+    sampling = settings_of(mcmc)
+    problem = problem_of(*as_pymc(model, penalties), fixed)
+    problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
+    problem = with_effects(problem, random, quadrature)
+    target = target_of(problem, priors, fixed)
+    covariance = cluster_codes(target, cov_type, by_row(model, problem.specification, "cluster", cluster))
+    result = _estimate(target, initvals, method, options, random_seed, progressbar)
+    result = Fit(with_covariance(result, *covariance), _progressbar=progressbar)
+    return result._sampling(sampling, random_seed) if sampling else result
 
 
 def find_MAP(
@@ -127,6 +157,7 @@ def find_MAP(
     >>> print(point["mu"].round(4))
     1.3333
     """
+    model, penalties = as_pymc(model, penalties)
     problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
     result = _estimate(target_of(problem, priors, fixed), initvals, method, options, random_seed, progressbar)
     return problem.values_at(result.theta)
@@ -156,6 +187,7 @@ def find_hessian(
           rate
     rate   1.5
     """
+    model, penalties = as_pymc(model, penalties)
     problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
     target = target_of(problem, priors, fixed)
     theta = np.where(np.isnan(target.held), target.checked(problem.free_values(point), "the point"), target.held)

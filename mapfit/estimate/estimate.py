@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import Finding, ModelError
+from mapfit.estimate.approximation import approximation_findings
+from mapfit.estimate.conditions import review
 from mapfit.estimate.findings import judge, moved
 from mapfit.estimate.scipy_methods import run_method
 from mapfit.estimate.starts import Starts, first_start
@@ -17,6 +19,7 @@ from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import ChartedDensity
+from mapfit.laplace.quantities import AtModes
 from mapfit.solve.maximize import Solution, maximize
 from mapfit.solve.newton import MOST_ITERATIONS, Log, approach
 
@@ -57,6 +60,8 @@ class Estimate:
     gradient: np.ndarray
     path: np.ndarray
     seconds: float
+    cov_type: str = "observed"
+    cluster: np.ndarray | None = None  # each row's group, counted from 0, and -1 in a row that is left out
 
     @property
     def converged(self) -> bool:
@@ -90,6 +95,8 @@ class Estimate:
         errors, doubtful = np.linalg.norm(root, axis=1), np.full(len(values), not self.at_maximum)
         for here, there in self.witnesses:
             doubtful |= moved(function.values(here), function.values(there), errors)
+        if isinstance(function, AtModes):
+            root = np.column_stack([root, function.conditional_errors(self.theta)])
         return values, np.where(doubtful[:, None], np.nan, root)
 
 
@@ -103,6 +110,9 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: Search 
     solution = solve(target, chart, x, ~np.isnan(initvals[chart.owners]), search, log)
     root = chart.push(solution.x, solution.root)
     verdict = judge(target, chart, solution, np.linalg.norm(root, axis=1))
+    review(target, verdict, np.linalg.norm(root, axis=1))
+    if target.random and verdict.valid.any():
+        verdict.findings += approximation_findings(target, verdict.theta, root, verdict.valid)
     return Estimate(
         target,
         verdict.theta,

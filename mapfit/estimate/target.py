@@ -11,6 +11,7 @@ from mapfit.errors import ModelError, listing
 from mapfit.hessian.chart import Chart, DeclaredChart
 from mapfit.hessian.constrained import ConstrainedChart, Selection
 from mapfit.hessian.density import Density, density_of
+from mapfit.laplace.density import marginal_density_of
 from mapfit.model.problem import Problem
 
 # The Hessian is dense: at this size it takes 200 MB, and one factorisation takes about a second.
@@ -31,6 +32,21 @@ class Target:
     @property
     def problem(self) -> Problem:
         return self.full.problem
+
+    @property
+    def random(self) -> tuple[str, ...]:
+        """The variables that are integrated out."""
+        return self.problem.random
+
+    @cached_property
+    def joint(self) -> "Target":
+        """The target with its random effects as parameters. There may be too many for a dense Hessian."""
+        if not self.random:
+            return self
+        held = np.full(self.problem.joint.layout.size, np.nan)
+        for name, values in self.problem.layout.point(self.held).items():
+            held[self.problem.joint.layout.columns[name]] = values
+        return Target(density_of(self.problem.joint), self.priors, held)
 
     @cached_property
     def density(self) -> Density:
@@ -76,14 +92,21 @@ class Target:
 
     def with_data(self, values: Mapping[str, Any]) -> "Target":
         """The same target on new values of `pm.Data` and observed variables."""
-        problem = self.problem.with_data(values)
+        return self.on(self.problem.with_data(values))
+
+    def on(self, problem: Problem) -> "Target":
+        """The same target on a problem that differs in its data or its weights."""
         if problem.layout.shapes != self.problem.layout.shapes:
             raise ModelError("The new data change the shape of a parameter. Declare and fit a new model instead.")
-        return replace(self, full=density_of(problem))
+        return replace(self, full=_density(problem))
+
+
+def _density(problem: Problem) -> Density:
+    return marginal_density_of(problem) if problem.random else density_of(problem)
 
 
 def _rebuilt(problem: Problem, priors: bool, held: np.ndarray) -> Target:
-    return Target(density_of(problem), priors, held)
+    return Target(_density(problem), priors, held)
 
 
 def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | None = None) -> Target:
@@ -92,4 +115,4 @@ def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | 
             f"The model has {size:,} parameters, and the limit is {MOST_PARAMETERS:,}. "
             "If most of them are group effects, give them a distribution and integrate them out with random=."
         )
-    return Target(density_of(problem), bool(priors), np.full(size, np.nan)).holding(fixed)
+    return Target(_density(problem), bool(priors), np.full(size, np.nan)).holding(fixed)

@@ -18,7 +18,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from mapfit.graph.arrays import PASS_THROUGH, implementation, widened
 
 ELEMENTWISE = (Elemwise, ScalarOp, special.LogAddExp, special.XLogY, special.XLog1PY)
-_MOVE_ONE = (
+MOVES = (
     DimShuffle,
     basic.Alloc,
     basic.ExtractDiag,
@@ -88,7 +88,7 @@ class Facts:
         op = step.op
         if isinstance(op, basic.Join | basic.MakeVector):
             return len(step.inputs)
-        count = 1 if isinstance(op, _MOVE_ONE) else 2 if getattr(op, "set_instead_of_inc", False) else 0
+        count = 1 if isinstance(op, MOVES) else 2 if getattr(op, "set_instead_of_inc", False) else 0
         return 0 if any(map(self.varies, step.inputs[count:])) else count
 
     def run(self, step: Apply, leading: Sequence[Any]) -> list[Any]:

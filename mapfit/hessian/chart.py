@@ -44,7 +44,7 @@ class Chart(Protocol):
     def exhausted(self, x: np.ndarray) -> np.ndarray: ...
 
 
-class _Box:
+class Box:
     """Each coordinate is a parameter itself, the log of its distance from its edge, or a logit."""
 
     def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
@@ -148,7 +148,7 @@ class DeclaredChart:
             boxed[self.joint.columns] = False
         self.tied = self.joint.columns[~free[self.joint.columns]] if self.joint else np.array([], int)
         self.held, self.columns = held, np.flatnonzero(boxed)
-        self.box = _Box(bounds.lower[boxed], bounds.upper[boxed])
+        self.box = Box(bounds.lower[boxed], bounds.upper[boxed])
         self.cut = len(self.columns)
         self.plain = self.cut == len(held)
         self.size = self.cut + (self.joint.size if self.joint else 0)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -52,6 +53,8 @@ class Density:
     rows: RowMap
     bounds: Bounds
     walls: tuple[tuple[Program, Requirement], ...]
+    # Whether each column of the Hessian costs a pass, so that it should be taken along free directions only.
+    differenced_hessian: ClassVar[bool] = False
 
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The gradient is along the parameters, and the Hessian along the columns of `basis`."""

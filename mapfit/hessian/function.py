@@ -66,13 +66,18 @@ class Function:
             if order > 1:
                 sweep.hessian = np.zeros((sweep.width, sweep.width))
             value = self.last.accumulate(sweep, weights, order)
-            for source in range(len(self.earlier), 0, -1):
-                if source in sweep.slopes and np.isfinite(value):
-                    self.earlier[source - 1].accumulate(sweep, sweep.slopes[source], order)
+            if self.earlier and np.isfinite(value):
+                self.carry_back(sweep, order)
             result = Evaluation(float(value), sweep.slope(0) if order else None, sweep.hessian)
             if value == -np.inf or result.finite:
                 break
         return result
+
+    def carry_back(self, sweep: Sweep, order: int) -> None:
+        """Take the slopes that the last stage left on earlier stages back to the parameters."""
+        for source in range(len(self.earlier), 0, -1):
+            if source in sweep.slopes:
+                self.earlier[source - 1].accumulate(sweep, sweep.slopes[source], order)
 
     def select(self, rows: np.ndarray) -> "Function":
         """The function of some of the elements only."""

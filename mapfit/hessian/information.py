@@ -14,19 +14,20 @@ def information(density: Density, chart: Chart, theta: np.ndarray, x: np.ndarray
 
     Where parameters are tied, as in a simplex, the first ones are free and the last follow from them.
     """
-    _, gradient, hessian = density.evaluate(theta, 2)
     jacobian = chart.push(np.nan_to_num(x, posinf=0.0, neginf=0.0), np.eye(chart.size))
     if ((jacobian != 0).sum(axis=0) <= 1).all() and ((jacobian != 0).sum(axis=1) <= 1).all():
         free = np.sort(chart.owners)
-        return free, -hessian[np.ix_(free, free)]
+        if density.differenced_hessian:
+            return free, -density.evaluate(theta, 2, np.eye(len(theta))[:, free]).hessian
+        return free, -density.evaluate(theta, 2).hessian[np.ix_(free, free)]
     free, moving = _independent_rows(jacobian), jacobian.any(axis=1)
     inverse = np.linalg.pinv(jacobian[free], rtol=0.0)
-    follow = jacobian[moving] @ inverse
+    _, gradient, hessian = density.evaluate(theta, 2, follow := jacobian @ inverse)
     # Only the bending of the tied parameters around the free ones counts, not that of the chart.
     tied_gradient = np.where(moving, gradient, 0.0)
-    tied_gradient[free] -= gradient[moving] @ follow
+    tied_gradient[free] -= gradient[moving] @ follow[moving]
     bend = inverse.T @ chart.curvature(x, tied_gradient) @ inverse
-    return free, -(follow.T @ hessian[np.ix_(moving, moving)] @ follow + bend)
+    return free, -(hessian + bend)
 
 
 def _independent_rows(jacobian: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """From a row's expression to code for its derivatives in a few predictors. No data is seen here."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -95,17 +95,30 @@ def _replace_terms(roots: list[Node], replacements: dict[Node, Node]) -> list[No
     return a.substitute(roots, kept | replacements)
 
 
+def specialised(form: Form, guards: tuple[bool, ...]) -> list[Node]:
+    """The expression and its validity for one setting of the guards, so that a branch no row takes costs nothing."""
+    settings = {guard: a.TRUE if holds else a.FALSE for guard, holds in zip(form.guards, guards, strict=True)}
+    return a.substitute([form.expression, form.valid], settings)
+
+
+def data_columns(outputs: Sequence[Node], given: Sequence[Node] = ()) -> tuple[Node, ...]:
+    """The largest parts that depend on the stage's data alone. Each is computed once, ahead of any pass."""
+    moving = set(given)
+    for x in walk(outputs):
+        if x.varies or not moving.isdisjoint(x.args):
+            moving.add(x)
+    return tuple(x for x in walk(outputs, stop=lambda x: x not in moving) if x.rows and x not in moving)
+
+
 @lru_cache(maxsize=512)
 def kernel(form: Form, order: int, guards: tuple[bool, ...], keep_zeros: bool) -> Kernel:
-    """The code for one setting of the guards, so that a branch no row takes costs nothing."""
-    settings = {guard: a.TRUE if holds else a.FALSE for guard, holds in zip(form.guards, guards, strict=True)}
-    expression, valid = a.substitute([form.expression, form.valid], settings)
+    expression, valid = specialised(form, guards)
     nodes = tuple(predictor.node for predictor in form.predictors)
     by = [Derivative(x) for x in nodes]
     first = {i: d for i in range(len(nodes) if order else 0) if (d := by[i](expression)) is not ZERO}
     pairs = [(i, j) for i in first for j in first if j >= i] if order > 1 else []
     second = {(i, j): d for i, j in pairs if (d := by[j](first[i])) is not ZERO}
     outputs = (a.switch(valid, expression, NAN), *first.values(), *second.values())
-    columns = tuple(x for x in walk(outputs, stop=lambda x: not x.varies) if x.rows and not x.varies)
+    columns = data_columns(outputs)
     function = generate((*nodes, *columns), outputs, keep_zeros)
     return Kernel(function, columns, tuple(first), tuple(second), is_differenced(outputs))

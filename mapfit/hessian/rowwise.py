@@ -8,6 +8,7 @@ import numpy as np
 
 from mapfit.graph.algebra import connect
 from mapfit.graph.codegen import evaluate_on_data
+from mapfit.graph.expression import Node
 from mapfit.graph.program import Rows
 from mapfit.graph.special import multiply_keeping_zeros
 from mapfit.hessian.design import Part, cross, parts_of, scatter, scatter_block
@@ -47,29 +48,36 @@ class RowStage:
                 for cut in cuts
             ]
 
+    def guards(self, sweep: Sweep) -> tuple[bool, ...]:
+        if not self.form.guards:
+            return ()
+        return tuple(map(bool, self.form.evaluate_guards(*(p.times(sweep.values[p.source]) for p in self._shared))))
+
+    def column(self, x: Node) -> np.ndarray:
+        if x not in self._columns:
+            self._columns[x] = evaluate_on_data(x, self.stage.data)
+        return self._columns[x]
+
     def kernel(self, sweep: Sweep, order: int) -> Kernel:
-        guards: tuple[bool, ...] = ()
-        if self.form.guards:
-            shared = (part.times(sweep.values[part.source]) for part in self._shared)
-            guards = tuple(map(bool, self.form.evaluate_guards(*shared)))
-        code = kernel(self.form, order, guards, sweep.keep_zeros)
+        code = kernel(self.form, order, self.guards(sweep), sweep.keep_zeros)
         if code not in self.blocks[-1].columns:
-            for column in code.columns:
-                if column not in self._columns:
-                    self._columns[column] = evaluate_on_data(column, self.stage.data)
             for block in self.blocks:
-                block.columns[code] = [self._columns[column][block.rows] for column in code.columns]
+                block.columns[code] = [self.column(x)[block.rows] for x in code.columns]
         return code
 
-    def run(self, code: Kernel, block: Block, sweep: Sweep) -> tuple[Any, ...]:
-        """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
+    @staticmethod
+    def predictors(by_predictor: tuple[tuple[Part, ...], ...], sweep: Sweep) -> list[Any]:
         predictors = []
-        for parts in block.parts:
+        for parts in by_predictor:
             total = parts[0].times(sweep.values[parts[0].source])
             for part in parts[1:]:
                 total += part.times(sweep.values[part.source])
             predictors.append(total)
-        return code.function(*predictors, *block.columns[code])
+        return predictors
+
+    def run(self, code: Kernel, block: Block, sweep: Sweep) -> tuple[Any, ...]:
+        """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
+        return code.function(*self.predictors(block.parts, sweep), *block.columns[code])
 
     def values(self, sweep: Sweep) -> np.ndarray:
         code, result = self.kernel(sweep, 0), np.empty(self.size)

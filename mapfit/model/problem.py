@@ -47,6 +47,13 @@ class Problem:
     discrete: dict[str, np.ndarray] = field(default_factory=dict)  # the values they are fixed at
     weights: np.ndarray | None = None  # frequency weights, one for each row before any is left out
     specification: Any = None  # the formula, for a model that was built from one
+    random: tuple[str, ...] = ()  # the variables that are integrated out, and so are not among the parameters
+    quadrature: int = 1
+
+    @cached_property
+    def joint(self) -> "Problem":
+        """The problem with its random effects as parameters."""
+        return replace(self, random=(), quadrature=1) if self.random else self
 
     @cached_property
     def imputed(self) -> dict[str, str]:
@@ -55,7 +62,7 @@ class Problem:
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(p for p in self.structure.parameters if p.name not in self.imputed)
+        return tuple(p for p in self.structure.parameters if p.name not in (*self.imputed, *self.random))
 
     @cached_property
     def _starts(self) -> dict[Parameter, np.ndarray]:
@@ -98,6 +105,8 @@ class Problem:
         """A fresh view of the data and the parameters, for tracing graphs."""
         columns = {p.value: self.layout.columns[p.name] for p in self.parameters if not p.discrete}
         held = {p.value: x for p, x in self._starts.items() if p.value not in columns}
+        # Random effects have no value of their own here. What depends on them goes through the marginal density.
+        held |= {p.value: x * np.nan for p, x in self._starts.items() if p.name in self.random}
         return Facts(self.data | held, columns, self.start if sample is None else sample)
 
     def terms(self, facts: Facts) -> tuple[tuple[Term, ...], RowMap]:

@@ -74,6 +74,13 @@ class Structure:
         """Graphs of the variables in `named`, as graphs of the parameters and the data."""
         return simplest_form(graphs, self.values)
 
+    def log_jacobian(self, parameter: Parameter) -> Variable:
+        """The log Jacobian of a parameter's transform, as a graph of its unconstrained variable."""
+        assert parameter.maps is not None
+        rv = self.named[parameter.name]
+        like = parameter.transform.forward(rv, *rv.owner.inputs)
+        return self.lower([parameter.transform.log_jac_det(_like(like, parameter.maps[0]), *rv.owner.inputs)])[0]
+
     @cached_property
     def deterministic_graphs(self) -> dict[str, Variable]:
         graphs = self.lower([self.named[name] for name in self.deterministics])

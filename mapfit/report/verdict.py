@@ -27,6 +27,15 @@ def notes(estimate: Estimate, statistics: dict[str, float]) -> list[str]:
         count = "one sum" if term.first is None else f"{term.count:,}"
         terms.append(f"{name} {count}" + (f" ({left_out:,} left out for a missing response)" if left_out else ""))
     lines.append(f"Rows: {'; '.join(terms)}")
+    if estimate.cluster is not None:
+        lines.append(f"Standard errors: clustered, in {estimate.cluster.max() + 1:,} clusters")
+    elif estimate.cov_type == "robust":
+        lines.append("Standard errors: robust (HC0)")
+    if target.random:
+        counts = listing(f"{name} ({target.problem.joint.layout.columns[name].size:,})" for name in target.random)
+        nodes = target.problem.quadrature
+        way = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
+        lines.append(f"Random effects, integrated out by {way}: {counts}")
     if target.prior_names:
         lines.append(f"Priors or penalties move this estimate: {listing(target.prior_names)}. priors=False drops them.")
     if not (free := np.isnan(target.held)).all():

@@ -3,18 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mapfit.bayes.sampling import Sample
 from mapfit.errors import Finding
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.information import information
+from mapfit.inference.effects import effects_table
 from mapfit.inference.wald import wald_table
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +45,7 @@ class Estimates:
     """The state of a `Fit`, and the members that read it directly. Each returns a copy."""
 
     _estimate: Estimate
-    _posterior: "xr.DataTree | None" = None
+    _posterior: Sample | None = None
     _progressbar: bool = True
 
     @cached_property
@@ -80,6 +79,11 @@ class Estimates:
     def point(self) -> dict[str, np.ndarray]:
         """The estimates by variable, each in its own shape."""
         return self._estimate.target.problem.layout.point(self._estimate.theta)
+
+    @property
+    def random_effects(self) -> pd.DataFrame:
+        """The effects' conditional modes, with their standard errors given the estimated parameters."""
+        return effects_table(self._estimate)
 
     def cov_params(self) -> pd.DataFrame:
         """The covariance of the estimates, labelled on both axes."""

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import pandas as pd
 
 from mapfit.inference.wald import wald_table
 from mapfit.model.layout import labels_of
-from mapfit.report import verdict
+from mapfit.report import sampler, verdict
 from mapfit.report.summary import Summary
+from mapfit.result.formula import formula_notes, formula_statistics
 from mapfit.result.inference import Inference
 from mapfit.result.plots import Plots
 from mapfit.result.posterior import Posterior
@@ -27,17 +29,28 @@ class Fit(Inference, Posterior, Plots):
     versions of mapfit and PyMC, and not for keeping.
     """
 
+    @cached_property
+    def _formula_statistics(self) -> dict[str, float]:
+        return formula_statistics(self._estimate)
+
     @property
     def statistics(self) -> pd.Series:
-        """``llf, aic, bic, nobs, n_params`` and ``df_resid``."""
-        return pd.Series(self._statistics, dtype=float)
+        """``llf, aic, bic, nobs, n_params`` and ``df_resid``.
+
+        A `regression` also has, where they are defined, ``df_model, llnull, llr_pvalue, prsquared,
+        rsquared, deviance`` and ``pearson_chi2``.
+        """
+        return pd.Series(self._statistics | self._formula_statistics, dtype=float)
 
     @property
     def idata(self) -> "xr.DataTree":
-        """An ArviZ DataTree with the groups ``fit``, ``point`` and ``observed_data``."""
+        """An ArviZ DataTree with the groups ``fit``, ``point`` and the data, and the posterior once sampled.
+
+        Each access gives a new one, so keep it in a variable to add groups to it.
+        """
         from mapfit.report.datatree import datatree
 
-        return datatree(self._estimate, self._estimate.covariance, self._statistics)
+        return datatree(self._estimate, self._estimate.covariance, self._statistics, self._posterior)
 
     def summary(self, var_names: str | Sequence[str] | None = None, alpha: float = 0.05) -> Summary:
         """The verdict, then the table. `var_names` may name variables, labels and Deterministics."""
@@ -45,8 +58,15 @@ class Fit(Inference, Posterior, Plots):
         if var_names is not None:
             names = [var_names] if isinstance(var_names, str) else var_names
             table = pd.concat([self._rows(name, table, alpha) for name in names])
-        notes = verdict.notes(estimate, self._statistics)
-        return Summary(verdict.verdict(estimate), tuple(verdict.concerns(estimate)), table, tuple(notes))
+        notes = (
+            verdict.notes(estimate, self._statistics)
+            + formula_notes(estimate, self._formula_statistics)
+            + sampler.notes(self._posterior)
+        )
+        concerns = verdict.concerns(estimate) + sampler.concerns(self._posterior)
+        return Summary(
+            sampler.verdict(verdict.verdict(estimate), self._posterior), tuple(concerns), table, tuple(notes)
+        )
 
     def _rows(self, name: str, table: pd.DataFrame, alpha: float) -> pd.DataFrame:
         target, problem = self._estimate.target, self._estimate.target.problem

@@ -1,0 +1,1 @@
+"""A density with random effects becomes a density without them."""

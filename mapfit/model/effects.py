@@ -1,0 +1,160 @@
+"""Which variables are random effects. In doubt it asks, because the answer changes the estimates."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.extra_ops import CumOp
+
+from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.graph.arrays import PASS_THROUGH
+from mapfit.graph.facts import MOVES, Facts, is_matmul
+from mapfit.graph.rewrite import copy_graph
+from mapfit.model.problem import Problem
+from mapfit.model.structure import Parameter
+
+_POSITIVE = ("Exp", "Softplus", "Abs", "Sqrt")
+_SCALES = ("log", "interval", "cholesky")  # the transforms that scales have
+
+
+def with_effects(problem: Problem, random: str | Collection[Any] | None, quadrature: int = 1) -> Problem:
+    """The problem with the variables in `random` integrated out."""
+    known = [p.name for p in problem.parameters if not p.discrete]
+    if isinstance(random, str) and random == "auto":
+        names = _detected(problem)
+    else:
+        given = [random] if isinstance(random, str | Variable) else () if random is None else random
+        names = [getattr(x, "name", x) for x in given]
+    for name in names:
+        if name not in known:
+            raise unknown_name(name, known, "random=, which names continuous free variables")
+    if not isinstance(quadrature, int | np.integer) or not 1 <= quadrature <= 200:
+        raise ModelError(f"quadrature= must be a whole number of nodes from 1 to 200, not {quadrature!r}.")
+    if not names:
+        if quadrature > 1:
+            raise ModelError("quadrature= integrates out random effects, and this fit has none. Name them in random=.")
+        return problem
+    if set(names) == set(known):
+        raise ModelError("Every free variable is a random effect, so there is nothing left to estimate.")
+    return replace(problem, random=tuple(name for name in known if name in names), quadrature=int(quadrature))
+
+
+def _detected(problem: Problem) -> list[str]:
+    with_priors = {density.name for density in problem.structure.densities if density.kind == "prior"}
+    effects, doubtful = [], []
+    for p in problem.parameters:
+        several = problem.layout.columns[p.name].size > 1
+        if p.discrete or not (p.parents or (several and p.name in with_priors)):
+            continue
+        step = _distribution(problem, p).owner
+        family = getattr(step.op, "name", None)
+        normal = family in ("normal", "multivariate_normal") and p.transform is None
+        moments = problem.structure.lower(step.op.dist_params(step)) if normal else []
+        if p.parents:
+            certain = several and normal and _has_own_scale(problem, moments[1])
+        elif family in ("half_flat", "uniform", "dirichlet") or not (uses := _uses(problem, p)) - {"other"}:
+            continue
+        else:
+            standard = normal and _is_standard(problem, moments)
+            if "scaled" not in uses and (not standard or "other" in uses):
+                continue
+            certain = standard and uses == {"scaled"}
+        (effects if certain else doubtful).append(p.name)
+    if doubtful:
+        raise ModelError(
+            f"It is not clear whether {listing(map(repr, doubtful))} is a random effect, because its distribution or "
+            f"its scale involves another free variable. Pass random={[*effects, *doubtful]!r} to integrate it out, or "
+            f"random={effects or ()!r} to treat it as a parameter with a prior."
+        )
+    return effects
+
+
+def _distribution(problem: Problem, p: Parameter) -> Variable:
+    rv = problem.structure.named[p.name]
+    while isinstance(rv.owner.op, (DimShuffle, *PASS_THROUGH)):
+        rv = rv.owner.inputs[0]
+    return rv
+
+
+def _has_own_scale(problem: Problem, scale: Variable) -> bool:
+    """Whether the scale is free, and not merely the data's own, as in a conjugate prior on coefficients."""
+    free = {q.value for q in problem.parameters} & set(ancestors([scale]))
+    observed = [d.graph for d in problem.structure.densities if d.kind == "observed"]
+    return bool(free - set(ancestors(observed)))
+
+
+def _is_standard(problem: Problem, moments: list[Variable]) -> bool:
+    mean, scale = map(Facts(problem.data).value, moments)
+    unit = np.all(scale == 1) or (np.ndim(scale) > 1 and np.all(scale == np.eye(scale.shape[-1])))
+    return bool(not np.any(mean) and unit)
+
+
+def _operation(step: Apply) -> str:
+    return "Mul" if is_matmul(step.op) else type(getattr(step.op, "scalar_op", step.op)).__name__
+
+
+def _uses(problem: Problem, p: Parameter) -> set[str]:
+    """How the model uses a variable, once indexed or multiplied by data.
+
+    It is ``"scaled"`` by a free scale, ``"multiplied"`` by some other free quantity, or put to an ``"other"`` use.
+    """
+    structure, owners = problem.structure, {q.value: q for q in problem.parameters}
+    ends = [x for rv in structure.values for x in rv.owner.inputs if hasattr(x.type, "dtype")]
+    ends = structure.lower(ends + [structure.named[d.name] for d in structure.densities if d.kind == "potential"])
+    sizes = {x: problem.layout.columns[q.name].size for x, q in owners.items()}
+    carriers, free, uses = {p.value}, set(owners), set()
+    for step in toposort(ends):
+        if _operation(step) in ("Shape", "Shape_i") or free.isdisjoint(step.inputs):
+            continue
+        free.update(step.outputs)
+        if carriers.isdisjoint(step.inputs):
+            continue
+        partners = [x for x in step.inputs if x in free and x not in carriers]
+        linear = isinstance(step.op, (*MOVES, CumOp)) or _operation(step) in ("Mul", "Dot", "StructuredDot")
+        if linear and not partners and step.outputs[0].ndim:
+            carriers.update(step.outputs)
+        elif _operation(step) == "Mul" and all(sizes.get(x, 0) <= sizes[p.value] for x in ancestors(partners)):
+            made_positive = [x for x in ancestors(partners) if x.owner and _operation(x.owner) in _POSITIVE]
+            bare = (owners[x] for x in ancestors(partners, made_positive) if x in owners)
+            uses.add(
+                "scaled" if all(getattr(q.transform, "name", "").startswith(_SCALES) for q in bare) else "multiplied"
+            )
+        else:
+            uses.add("other")
+    return uses if carriers.isdisjoint(ends) else uses | {"other"}
+
+
+def on_unconstrained_scale(problem: Problem, names: Collection[str]) -> tuple[Problem, dict[Variable, Variable]]:
+    """The problem with the named variables replaced by their transforms, and each in terms of its replacement.
+
+    The Jacobians join their densities, so the integral is the same, but it is now over all real numbers.
+    """
+    structure, natural, jacobians, parameters = problem.structure, {}, {}, []
+    for p in structure.parameters:
+        if p.name in names and p.maps is not None:
+            unconstrained, natural[p.value], forward = p.maps
+            jacobians[p.name] = structure.log_jacobian(p)
+            p = replace(
+                p,
+                value=unconstrained,
+                start=copy_graph([forward], {p.value: p.start})[0],
+                transform=None,
+                boxed=True,
+                maps=None,
+            )
+        parameters.append(p)
+    if not natural:
+        return problem, {}
+    densities = []
+    for density in structure.densities:
+        graph, jacobian = density.graph, jacobians.get(density.name)
+        if jacobian is not None:
+            graph = graph + jacobian if graph.ndim == jacobian.ndim else graph.sum() + jacobian.sum()
+        densities.append(replace(density, graph=copy_graph([graph], natural)[0]))
+    initvals = {name: value for name, value in problem.initvals.items() if name not in jacobians}
+    changed = replace(structure, parameters=tuple(parameters), densities=tuple(densities))
+    return replace(problem, structure=changed, initvals=initvals), natural
