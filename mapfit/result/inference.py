@@ -1,7 +1,9 @@
 """The members of `Fit` for intervals, tests, predictions and resampling."""
 
-from mapfit.result.base import Estimates
+from mapfit.result.hypotheses import Hypotheses
+from mapfit.result.intervals import Intervals
+from mapfit.result.prediction import Prediction
 
 
-class Inference(Estimates):
+class Inference(Intervals, Hypotheses, Prediction):
     pass

@@ -1,0 +1,50 @@
+"""Tables of quantities, with limits by each method."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError, listing
+from mapfit.hessian.chart import Box
+from mapfit.inference.profile import profile_limits
+from mapfit.inference.quantities import Quantities
+from mapfit.inference.wald import critical_value, wald_table
+
+
+@np.errstate(all="ignore")
+def transformed_limits(
+    values: np.ndarray, errors: np.ndarray, lower: np.ndarray, upper: np.ndarray, alpha: float
+) -> np.ndarray:
+    """Wald limits on the log or logit scale of each value's range, brought back to its own scale."""
+    box = Box(lower, upper)
+    centre = box.coordinates(values)
+    margin = critical_value(alpha) * errors / box.slope(centre)
+    limits = np.column_stack([box.natural(centre - margin), box.natural(centre + margin)])
+    # A value that has rounded to its edge has no logit, and its error is as small as that rounding.
+    for row in np.flatnonzero(~np.isfinite(centre)):
+        limits[row] = np.clip(
+            values[row] + critical_value(alpha) * errors[row] * np.array([-1, 1]), lower[row], upper[row]
+        )
+    return limits
+
+
+def interval_table(
+    blocks: list[Quantities], alpha: float = 0.05, method: str = "wald", advance: Callable[[], None] | None = None
+) -> pd.DataFrame:
+    """The table of estimates, with ``"wald"``, ``"transformed"`` or ``"profile"`` limits."""
+    check_method(method, ("wald", "transformed", "profile"))
+    parts = [(block.values, block.errors, *block.span) for block in blocks]
+    values, errors, lower, upper = map(np.concatenate, zip(*parts, strict=True))
+    testable = (lower < 0) & (upper > 0) & (not blocks[0].estimate.target.prior_names)
+    table = wald_table([label for block in blocks for label in block.labels], values, errors, alpha, testable)
+    if method == "transformed":
+        table[["lower", "upper"]] = transformed_limits(values, errors, lower, upper, alpha)
+    elif method == "profile":
+        table[["lower", "upper"]] = profile_limits(blocks, alpha, advance)
+    return table
+
+
+def check_method(given: object, known: tuple[str, ...], keyword: str = "method") -> None:
+    if not isinstance(given, str) or given not in known:
+        raise ModelError(f"{keyword}= cannot be {given!r}. The choices are {listing(map(repr, known))}.")

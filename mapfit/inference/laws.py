@@ -1,0 +1,163 @@
+"""A model's random variable as a distribution of any size, which is drawn from and evaluated on NumPy."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import PartialObservedRV
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from mapfit.errors import ModelError
+from mapfit.graph.arrays import as_function
+from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+from mapfit.model.problem import Problem, explained
+from mapfit.model.structure import Structure
+
+type Known = Mapping[Variable, Any]
+
+
+def runner(graph: Variable) -> Callable[..., np.ndarray]:
+    """A graph as a function of the values of its inputs, and of a generator if it draws."""
+    inputs = [x for x in ancestors([graph]) if x.owner is None and not isinstance(x, Constant)]
+    run = as_function(inputs, [graph])
+
+    def value(x: Variable, known: Known, random: np.random.Generator | None) -> Any:
+        if not isinstance(x.type, RandomType):
+            return known[x]
+        # PyTensor draws from a copy of its generator, so each must be a stream that no other is.
+        return np.random.default_rng(0 if random is None else random.integers(2**63))
+
+    return lambda known, random=None: np.asarray(run(*(value(x, known, random) for x in inputs))[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Law:
+    """A distribution whose batch shape is the input `size`. It holds graphs and no data."""
+
+    name: str
+    declared: Variable
+    others: Mapping[Variable, Variable]  # what stands for each of the model's random variables
+    built: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def ndim_supp(self) -> int:
+        return self.declared.owner.op.ndim_supp
+
+    @property
+    def discrete(self) -> bool:
+        return not self.declared.dtype.startswith("float")
+
+    @cached_property
+    def size(self) -> Variable:
+        return pt.tensor("size", shape=(self.declared.ndim - self.ndim_supp,), dtype="int64")
+
+    def size_for(self, shape: tuple[int, ...]) -> dict[Variable, np.ndarray]:
+        return {self.size: np.array(shape[: len(shape) - self.ndim_supp], int)}
+
+    @cached_property
+    def rv(self) -> Variable:
+        return change_dist_size(self.declared, tuple(self.size))
+
+    @cached_property
+    def value(self) -> Variable:
+        """Several values of the variable, stacked along a first axis."""
+        return pt.tensor("value", shape=(None,) * (self.declared.ndim + 1), dtype=self.declared.dtype)
+
+    @cached_property
+    def uncensored(self) -> "Law | None":
+        """The distribution that this one censors, if it is a censored one."""
+        step = self.declared.owner
+        censored = getattr(step.op, "_print_name", ("",))[0] == "Censored"
+        return Law(self.name, step.inputs[0], self.others) if censored else None
+
+    def lower(self, graph: Variable) -> Variable:
+        return simplest_form([graph], self.others)[0]
+
+    def once[Built](self, key: Any, build: Callable[[], Built]) -> Built:
+        """Graphs take milliseconds to build, so each is kept for as long as its model's structure is."""
+        if key not in self.built:
+            self.built[key] = build()
+        return self.built[key]
+
+    def graph(self, method: str) -> Variable | None:
+        """PyMC's ``logp``, ``logcdf``, ``logccdf`` or ``icdf`` of `value`, or None if it has none."""
+
+        def build() -> Variable | None:
+            stacked = change_dist_size(self.declared, (self.value.shape[0], *self.size))
+            try:
+                with warnings.catch_warnings(action="ignore"):  # that the parameters are random variables
+                    # Lowered first, or PyMC would take the other random variables for part of this one.
+                    return self.lower(getattr(pm, method)(copy_graph([stacked], self.others)[0], self.value))
+            except NotImplementedError:
+                return None
+
+        return self.once(method, build)
+
+    def evaluate(self, method: str, known: Known, values: np.ndarray) -> np.ndarray:
+        run = self.once(("run", method), lambda: runner(self.graph(method)))
+        with explained(self.name):
+            return run({**known, self.value: values.astype(int if self.discrete else float, copy=False)})
+
+    def draw(self, known: Known, random: np.random.Generator) -> np.ndarray:
+        try:
+            with explained(self.name):
+                return self.once("draw", lambda: runner(self.lower(self.rv)))(known, random)
+        except NotImplementedError:
+            raise CannotDraw(
+                f"{self.name!r} cannot be simulated, because its distribution has a density and no way to draw. "
+                "Give pm.CustomDist a random= or a dist= function."
+            ) from None
+
+
+class CannotDraw(ModelError):
+    """The distribution has no random generator."""
+
+
+_laws: WeakKeyDictionary[Structure, dict[str, Law]] = WeakKeyDictionary()
+
+
+def law_of(problem: Problem, name: str) -> Law:
+    """The law of a random variable. A response that PyMC split for its missing values is whole again."""
+    structure = problem.structure
+    known = _laws.setdefault(structure, {})
+    if name not in known:
+        split = name in problem.imputed.values()
+        rv, others = structure.named[f"{name}_observed" if split else name], structure.values
+        if has_named_dims(rv):
+            (copied,) = copy_graph([plain(rv)], {x: value for x, value in others.items() if x is not rv})
+            rv, others = rewrite_graph(copied, include=("lower_xtensor", "useless")), {}
+        while isinstance(rv.owner.op, SpecifyShape):
+            rv = rv.owner.inputs[0]
+        if getattr(rv.owner.op, "ndim_supp", None) is None:
+            raise ModelError(
+                f"{name!r} is a transformation of a distribution, which cannot be given a new size. Declare it with "
+                "pm.CustomDist(..., dist=), or with its dims in the order that its parameters have."
+            )
+        known[name] = Law(name, _whole(rv) if split else rv, others)
+    return known[name]
+
+
+def _whole(part: Variable) -> Variable:
+    """The distribution of which `part` is the observed elements."""
+    step = part.owner
+    if isinstance(step.op, PartialObservedRV):
+        return step.inputs[0]
+
+    def unmasked(x: Variable) -> Variable:
+        masked = x.owner and isinstance(x.owner.op, AdvancedSubtensor) and x.owner.inputs[1].dtype == "bool"
+        return x.owner.inputs[0] if masked else x
+
+    parameters = map(unmasked, step.op.dist_params(step))
+    return step.op(*parameters, rng=pt.random.shared_rng(seed=0), return_next_rng=True)[1]

@@ -1,0 +1,191 @@
+"""A response's distribution at the estimate, in the fitted rows or in new ones."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from mapfit.errors import ModelError
+from mapfit.estimate.estimate import Estimate
+from mapfit.graph.rewrite import copy_graph
+from mapfit.inference.laws import Law, runner
+from mapfit.inference.newdata import by_name, is_frame
+from mapfit.inference.responses import Response, at_theta, responses_of
+from mapfit.laplace.quantities import AtModes
+from mapfit.model.layout import axis_values
+from mapfit.model.problem import Problem, explained
+
+# Results that use random numbers only as a device are the same each time. No user is likely to share this seed.
+FIXED_SEED = 0x6D6170666974
+
+
+@dataclass(frozen=True, eq=False)
+class Predictive:
+    """`problem` holds the data, and `shape` is the response's there. Random effects are at their modes."""
+
+    fitted: Estimate
+    response: Response
+    law: Law
+    problem: Problem
+    shape: tuple[int, ...]
+    index: pd.Index | None = None  # of the user's rows, if they have labels of their own
+    complete: np.ndarray | None = None  # the positions of the rows in `index`, if some were left out
+
+    def known_at(self, theta: np.ndarray) -> dict[Variable, Any]:
+        density: Any = self.fitted.target.density
+        effects = density.modes(theta) if self.problem.random else None
+        return at_theta(self.problem, theta, effects) | self.law.size_for(self.shape)
+
+    @cached_property
+    def known(self) -> dict[Variable, Any]:
+        return self.known_at(self.fitted.theta)
+
+    def evaluate(self, method: str, values: np.ndarray) -> np.ndarray:
+        """PyMC's ``logp``, ``logcdf`` and so on, at a stack of values."""
+        return self.law.evaluate(method, self.known, values)
+
+    def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
+        return np.stack([self.law.draw(self.known, random) for _ in range(count)])
+
+    def function(self, graph: Variable, extra: Mapping[Variable, Any] | None = None) -> Any:
+        """A graph of the law as a function of the parameter vector, given values for its other inputs."""
+        density: Any = self.fitted.target.density
+        data = self.problem.data | self.law.size_for(self.shape) | dict(extra or {})
+        with explained(self.law.name):
+            if not self.problem.random:
+                return replace(density, problem=replace(self.problem, data=data)).function(graph)
+            joint = density.marginal.joint
+            joint = replace(joint, problem=replace(joint.problem, data=joint.problem.data | data))
+            return AtModes(joint.function(copy_graph([graph], density.natural)[0]), density.marginal)
+
+    @cached_property
+    def axes(self) -> list[pd.Index]:
+        """The labels along each axis, for the complete rows."""
+        dims = self.problem.dims.get(self.response.name, ())
+        values = axis_values(self.shape, dims, self.problem.coords)
+        names = [*dims, *[None] * len(values)]
+        axes = [pd.Index(axis, name=name, tupleize_cols=False) for axis, name in zip(values, names, strict=False)]
+        if self.index is not None:
+            axes[0] = self.index if self.complete is None else self.index[self.complete]
+        return axes
+
+    def labelled(self, table: pd.DataFrame, levels: pd.Index | None = None) -> pd.DataFrame:
+        """A table of the flattened elements, indexed by them. Incomplete rows of the user's frame are NaN."""
+        axes = [*self.axes, *([] if levels is None else [levels])] or [pd.RangeIndex(1)]
+        if self.complete is not None and self.index is not None:
+            axes[0], width = self.index, len(table) // len(self.complete)
+            positions = (self.complete[:, None] * width + np.arange(width)).ravel()
+            table = table.set_axis(positions).reindex(range(len(self.index) * width))
+        if len(axes) == 1:
+            return table.set_axis(axes[0])
+        return table.set_axis(pd.MultiIndex.from_product([axis.to_flat_index() for axis in axes]))
+
+
+def fitted_index(problem: Problem, length: int) -> pd.Index | None:
+    """The labels that a regression's rows have in the user's frame."""
+    data = problem.specification.data if problem.specification is not None else None
+    return data.frame.index[data.rows] if data is not None and len(data.rows) == length else None
+
+
+def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Predictive]:
+    """Each response in the fitted rows, with its censoring."""
+    problem = fitted.target.problem
+    if not fitted.at_maximum:
+        raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
+    return [
+        Predictive(fitted, x, x.law, problem, x.values.shape, fitted_index(problem, len(np.atleast_1d(x.values))))
+        for x in responses_of(problem, purpose, var_name)
+    ]
+
+
+def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> list[Predictive]:
+    """Each response as it would be in new rows, or in the fitted ones if `data` is None."""
+    old, index, complete = fitted.target.problem, None, None
+    if data is not None and is_frame(old, data):
+        encoded = old.specification.encode(data, response=False)
+        data, index, complete = encoded.arrays, encoded.frame.index, encoded.rows if encoded.left_out else None
+    elif isinstance(data, pd.DataFrame):
+        index = data.index
+    values = {} if data is None else by_name(data)
+    new = old.with_data(values) if values else old
+    if values and new.joint.layout.shapes != old.joint.layout.shapes:
+        raise ModelError("The new data change the shape of a parameter, for which the fit has no estimate.")
+    changed = {x for x, value in new.data.items() if value is not old.data[x]}
+    found = []
+    for base in as_observed(fitted, purpose, var_name):
+        law = _for_new_rows(base, changed)
+        inputs = set(ancestors([law.rv, old.structure.responses[base.response.term]]))
+        shape = _new_shape(base, new, changed & inputs) if values else base.shape
+        _check_finite(new, changed & inputs, base)
+        labels = base.index if data is None else index if complete is not None or _fits(index, shape) else None
+        problem = _stretched(new, inputs - changed, base.shape, shape)
+        found.append(replace(base, law=law, problem=problem, shape=shape, index=labels, complete=complete))
+    return found
+
+
+def _fits(index: pd.Index | None, shape: tuple[int, ...]) -> bool:
+    return index is not None and shape[:1] == (len(index),)
+
+
+def _check_finite(new: Problem, changed: set[Variable], base: Predictive) -> None:
+    if new.specification is None and any(not np.prod(np.shape(new.data[x])) for x in changed):
+        raise ModelError(f"The new data for {base.response.name!r} have no rows.")
+
+
+def _for_new_rows(base: Predictive, changed: set[Variable]) -> Law:
+    """Without censoring that records how long each row was followed, which is no part of a prediction.
+
+    Limits that all rows share, as in a Tobit model, belong to the response. So do limits that are named
+    as such: in the new data, or to `regression`.
+    """
+    law, step = base.law, base.law.declared.owner
+    if law.uncensored is None:
+        return law
+    if type(step.op).__name__ != "CensoredRV":
+        return law.uncensored
+    if base.problem.specification is not None:
+        return law
+    for position, limit in enumerate(step.inputs[1:]):
+        run: Callable = law.once(("limit", position), lambda limit=limit: runner(law.lower(limit)))  # type: ignore[misc]
+        values = np.atleast_1d(run(base.known))
+        if np.isinf(values).any() and (values != values[:1]).any() and not changed & set(ancestors([limit])):
+            return law.uncensored
+    return law
+
+
+def _new_shape(base: Predictive, new: Problem, changed: set[Variable]) -> tuple[int, ...]:
+    """Each axis of the response follows the data whose axis of that length has changed."""
+    name, old = base.response.name, base.problem
+    pairs = {
+        (before, after)
+        for x in changed
+        for before, after in zip(np.shape(old.data[x]), np.shape(new.data[x]), strict=True)
+        if before != after
+    }
+    shape = list(base.shape)
+    for axis, length in enumerate(base.shape):
+        lengths = {after for before, after in pairs if before == length}
+        if not axis and not lengths:  # a series that is one longer than its lags
+            lengths = {length + after - before for before, after in pairs if 0 < before - length <= length / 2}
+        if len(lengths) > 1:
+            raise ModelError(f"The new data for {name!r} have different lengths: {sorted(lengths)}.")
+        if lengths:
+            shape[axis] = lengths.pop()
+            pairs = {pair for pair in pairs if pair[0] != length}
+    return tuple(shape)
+
+
+def _stretched(problem: Problem, kept: set[Variable], before: tuple[int, ...], after: tuple[int, ...]) -> Problem:
+    """Data that are the same in every row, such as a number of trials, carry over to any number of rows."""
+    if before[:1] == after[:1]:
+        return problem
+    data = dict(problem.data)
+    for x in kept & set(data):
+        if isinstance(value := data[x], np.ndarray) and value.shape[:1] == before[:1] and (value == value[0]).all():
+            data[x] = np.broadcast_to(value[0], (after[0], *value.shape[1:]))
+    return replace(problem, data=data)

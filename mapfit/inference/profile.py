@@ -1,0 +1,230 @@
+"""The profile likelihood of parameters and derived quantities, and the limits that it gives."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError, listing, warn
+from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.starts import first_start
+from mapfit.hessian.chart import Box
+from mapfit.hessian.objective import ChartedDensity
+from mapfit.inference.contour import Peak, extreme
+from mapfit.inference.quantities import Parameters, Quantities
+from mapfit.inference.wald import critical_value
+from mapfit.inference.walk import Better, Linked, NotReached, Walk, retreat
+from mapfit.solve.quadratic import Quadratic
+
+# The default grid reaches this signed root on each side, which is past the 99% limits.
+GRID_ROOT, GRID_POINTS = 2.8, 41
+# Each better maximum restarts the profile. A likelihood that offers more than this many has no top in sight.
+MOST_RESTARTS = 5
+
+
+class Profiler:
+    """What the profiles around one maximum share."""
+
+    def __init__(self, best: Estimate) -> None:
+        self.best = best
+        chart, self.x = best.target.chart_at(best.x)
+        self.objective = ChartedDensity(best.target.density, chart)
+
+    @cached_property
+    def peak(self) -> Peak | None:
+        objective, x = self.objective, self.x
+        if self.best.findings or not len(x) or not (at := objective.evaluate(x, 2)).finite:
+            return None
+        model = Quadratic(at, lambda basis: objective.evaluate(x, 2, basis).hessian)
+        return Peak(objective, x, at.value, model.root) if model.concave else None
+
+    @cached_property
+    def _fresh(self) -> np.ndarray:
+        target = self.best.target
+        x = self.objective.chart.coordinates(target.declared.natural(first_start(target, target.held * np.nan)))
+        return np.where(np.isfinite(x), x, self.x)
+
+    @cached_property
+    def _origin(self) -> np.ndarray:
+        if not self.best.witnesses:
+            return self.x
+        return retreat(self.objective, self.x, self._fresh, self.best.value, 1e-3 / len(self.x))
+
+    def walk(self, function: Any, lower: float, upper: float) -> Walk:
+        chart, x = self.objective.chart, self._origin
+        quantity, theta = Linked(function, Box(np.array([lower]), np.array([upper]))), chart.natural(x)
+        slopes = chart.pull(x, quantity.jacobian(theta)[0])
+        if self.peak is not None:
+            spread, step = np.linalg.norm(self.peak.root, axis=1), np.linalg.norm(slopes @ self.peak.root)
+        else:
+            curvature = np.abs(self.objective.evaluate(x, 2).hessian.diagonal())
+            spread = np.fmin(curvature**-0.5, np.maximum(np.abs(x), 1.0))
+            step = np.linalg.norm(slopes * spread)
+        step = min(float(step) if 0 < step < math.inf else 1.0, math.inf if -lower == upper == math.inf else 1.0)
+        return Walk(self.objective, quantity, self.best.value, x, spread, step, self._fresh, bool(self.best.findings))
+
+    def is_constant(self, function: Any) -> bool:
+        free = np.isnan(self.best.target.held)
+        if isinstance(function, Parameters):
+            return not free[function.positions].any()
+        theta, chart = self.best.theta, self.objective.chart
+        elsewhere = (chart.natural(self.x + shift * np.cos(np.arange(len(self.x)))) for shift in (0.0, 1.0, -40.0))
+        same = all(function.values(other) == function.values(theta) for other in elsewhere)
+        return same and not self.best.witnesses
+
+    def limit(self, quantities: Quantities, element: int, z: float) -> float:
+        function = quantities.function.select(np.array([element]))
+        if self.peak is not None and (found := extreme(self.peak, function, z)) is not None:
+            return found
+        if self.is_constant(function):
+            return math.nan if isinstance(function, Parameters) else float(function.values(self.best.theta)[0])
+        lower, upper = (float(edge[element]) for edge in quantities.span)
+        if isinstance(function, Parameters) and self._heads(int(function.positions[0]), z, upper if z > 0 else lower):
+            return upper if z > 0 else lower
+        return self.walk(function, lower, upper).limit(z)
+
+    def _heads(self, position: int, z: float, edge: float) -> bool:
+        """Whether the maximum itself is at this end of a parameter's range."""
+        best = self.best
+        label = best.target.problem.layout.labels[position]
+        runs = any(f.kind == "no_finite_optimum" and label in f.parameters for f in best.findings)
+        ways = {np.sign(there[position] - here[position]) for here, there in best.witnesses}
+        return best.theta[position] == edge or (runs and ways - {0.0} == {np.sign(z)})
+
+
+def from_the_top[Result](start: Estimate, work: Callable[[Profiler], Result]) -> Result | None:
+    """Do some profiling from the best maximum that it meets. None, with a warning, if there is no maximum."""
+    best, result = start, None
+    trusts_the_model(start, "A profile")
+    if not best.at_maximum:
+        best = estimate(best.target, best.theta, Search(restarts=False))
+    for _ in range(MOST_RESTARTS):
+        if not best.at_maximum:
+            break
+        try:
+            result = work(Profiler(best))
+            break
+        except Better as better:
+            best = estimate(best.target, better.theta, Search(restarts=False))
+    if result is None:
+        cause = best.findings[0].message if best.findings else "It kept meeting higher maxima."
+        warn(f"The profile is NaN, because there is no maximum to measure it from. {cause}")
+    elif best is not start:
+        labels = best.target.problem.layout.labels
+        where = listing(f"{label} = {value:.6g}" for label, value in zip(labels, best.theta, strict=True))
+        warn(
+            f"The profile met a better maximum than this fit's, higher by {best.value - start.value:.3g} on the log "
+            f"scale, at {where}. It is measured from that one. Fit again with those values as initvals=."
+        )
+    return result
+
+
+def trusts_the_model(fitted: Estimate, subject: str) -> None:
+    if (cov_type := fitted.cov_type) != "observed":
+        warn(
+            f"{subject} trusts the model's likelihood, and so ignores this fit's {cov_type} standard errors. "
+            "For an answer that does not, use Wald limits, wald_test or the bootstrap."
+        )
+
+
+@np.errstate(all="ignore")
+def profile_limits(blocks: list[Quantities], alpha: float, advance: Callable[[], None] | None = None) -> np.ndarray:
+    """The lower and upper limit of each quantity. One that was not reached is NaN, with a warning."""
+    z = critical_value(alpha)
+    elements = [(block, element) for block in blocks for element in range(len(block.labels))]
+
+    def work(profiler: Profiler) -> tuple[np.ndarray, list[str]]:
+        limits, reasons = np.full((len(elements), 2), np.nan), []
+        for row, (block, element) in enumerate(elements):
+            for side, name in enumerate(("lower", "upper")):
+                try:
+                    limits[row, side] = profiler.limit(block, element, z if side else -z)
+                except NotReached as reason:
+                    reasons.append(f"The {name} profile limit of {block.labels[element]} is NaN: {reason}.")
+            if advance:
+                advance()
+        return limits, reasons
+
+    limits, reasons = from_the_top(blocks[0].estimate, work) or (np.full((len(elements), 2), np.nan), [])
+    for reason in reasons:
+        warn(f"{reason} Look at profile(), or use the bootstrap or the posterior.")
+    return limits
+
+
+@np.errstate(all="ignore")
+def profile_curve(blocks: list[Quantities], grid: Any = None) -> pd.DataFrame:
+    """The profile of one quantity: its `value`, the `loglike` there, and twice the drop as `statistic`."""
+    labels = [label for block in blocks for label in block.labels]
+    if len(labels) != 1:
+        raise ModelError(f"A profile is of one quantity, but this has {len(labels)}: {listing(labels)}. Name one.")
+    (quantity,) = (block for block in blocks if len(block.labels))
+    if Profiler(quantity.estimate).is_constant(quantity.function):
+        raise ModelError(f"{labels[0]!r} is fixed or depends on no free parameter, so it has no profile.")
+    given = None if grid is None or isinstance(grid, int | np.integer) else _checked_grid(grid)
+    count = GRID_POINTS if grid is None else grid
+    if given is None and count < 2:
+        raise ModelError(f"grid= is the values to profile at, or how many of them, which cannot be {grid}.")
+
+    def work(profiler: Profiler) -> pd.DataFrame:
+        walk = profiler.walk(quantity.function, *(float(edge[0]) for edge in quantity.span))
+        values = _default_grid(profiler, quantity, walk, count) if given is None else given
+        positions = np.array([_position(walk, value) for value in values])
+        heights = np.full(len(values), -np.inf)
+        for i in np.argsort(np.abs(positions - walk.met[0].u)):
+            if not np.isnan(positions[i]):
+                point = walk.at(positions[i])
+                heights[i] = point.value if point.settled else np.nan
+        return pd.DataFrame({"value": values, "loglike": heights, "statistic": np.maximum(2 * (walk.top - heights), 0)})
+
+    table = from_the_top(quantity.estimate, work)
+    if table is None:
+        values = quantity.values if given is None else given
+        return pd.DataFrame({"value": values, "loglike": np.nan, "statistic": np.nan})
+    if len(failed := table["value"][table["loglike"].isna()]):
+        where = listing(f"{value:.6g}" for value in failed)
+        warn(f"The profile of {labels[0]} is NaN at {where}, where the other parameters could not be maximised.")
+    return table
+
+
+def _checked_grid(grid: Any) -> np.ndarray:
+    try:
+        values = np.array(grid, float, ndmin=1)
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    if values.ndim != 1 or not np.isfinite(values).all():
+        raise ModelError(f"grid= must be a list of finite numbers, or how many to choose, but it is {grid!r}.")
+    return values
+
+
+def _position(walk: Walk, value: float) -> float:
+    """NaN outside the range. An edge is taken as a point within rounding of it."""
+    box = walk.quantity.box
+    u = float(box.coordinates(np.array([value]))[0])
+    if math.isinf(u):
+        nearly = value + (walk.natural(walk.met[0].u) - value) * 1e-14
+        nearly = nearly if nearly != value else np.nextafter(value, walk.natural(walk.met[0].u))
+        return float(box.coordinates(np.array([nearly]))[0])
+    return u
+
+
+def _default_grid(profiler: Profiler, quantity: Quantities, walk: Walk, count: int) -> np.ndarray:
+    """Evenly spaced on each side of the estimate. A side with no limit is three times as long as the other."""
+    centre = (
+        walk.natural(walk.met[0].u) if profiler.best.witnesses else quantity.function.values(profiler.best.theta)[0]
+    )
+    ends = np.full(2, np.nan)
+    for side, z in enumerate((-GRID_ROOT, GRID_ROOT)):
+        try:
+            ends[side] = profiler.limit(quantity, 0, z)
+        except NotReached:
+            continue
+    reach = np.abs(ends - centre)
+    usual = 3 * (reach[np.isfinite(reach)].max(initial=0.0) or max(abs(centre), walk.step))
+    ends = np.clip(np.where(np.isfinite(ends), ends, centre + usual * np.array([-1, 1])), *quantity.span)
+    if profiler.best.witnesses or count < 3:
+        return np.linspace(*ends, count)
+    below = np.linspace(ends[0], centre, count // 2, endpoint=False)
+    return np.concatenate([below, np.linspace(centre, ends[1], count - count // 2)])

@@ -1,0 +1,183 @@
+"""Sums and integrals over a response's own density, for what PyMC has no formula for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special
+
+from mapfit.errors import ModelError
+from mapfit.inference.laws import CannotDraw
+from mapfit.inference.predictive import FIXED_SEED, Predictive
+
+# The range ends where the log density has fallen this far, which leaves 1e-8 of a t(3)'s variance outside.
+TAIL = 80.0
+# The probabilities must add up to 1 this closely before refining stops, and to be used at all.
+EXACT, USABLE = 1e-9, 1e-5
+# The tanh-sinh rule goes out to this abscissa, where its nodes are 1e-23 of a panel from the end.
+REACH = 3.5
+# Elements evaluated at once: 8 MB an array.
+CHUNK = 2**20
+_SIGN = np.int64(-(2**63))
+
+
+class NoMoment(ModelError):
+    """The moment does not exist, or cannot be computed."""
+
+
+def _ordinal(x: np.ndarray) -> np.ndarray:
+    """Floats as integers in the same order, and back again."""
+    bits = x.view(np.int64)
+    return np.where(bits < 0, _SIGN - bits, bits)
+
+
+def boundary(holds: Callable, inside: np.ndarray, step: np.ndarray, discrete: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The last value at which a condition holds, going from `inside` in the direction of `step`, and the next."""
+    inside, step = inside.astype(float), np.sign(step) * np.ceil(np.abs(step)) if discrete else step
+    outside, searching = inside + step, np.ones(inside.shape, bool)
+    for turn in range(16 if discrete else 40):
+        if not (searching := searching & holds(outside)).any():
+            break
+        step = np.where(searching, step * (4 if discrete or turn < 10 else 1e4), step)
+        inside, outside = np.where(searching, outside, inside), np.where(searching, outside + step, outside)
+    for _ in range(64):
+        if discrete:
+            middle = np.floor((inside + outside) / 2)
+        else:  # halving the count of floats between the two finds an atom exactly, at any scale
+            a, b = _ordinal(inside), _ordinal(outside)
+            middle = _ordinal(((a >> 1) + (b >> 1) + (a & b & 1)).view(float)).view(float)
+        if not (between := (middle != inside) & (middle != outside) & ~searching & ~np.isnan(middle)).any():
+            break
+        good = holds(middle)
+        inside, outside = np.where(between & good, middle, inside), np.where(between & ~good, middle, outside)
+    return np.where(searching, step * np.inf, inside), np.where(searching, step * np.inf, outside)
+
+
+def landmarks(predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
+    """A low, a middling and a high value of each element, and a scale."""
+    try:
+        seeds = predictive.draws(15, np.random.default_rng(FIXED_SEED)).astype(float)
+    except CannotDraw:
+        observed = np.nanquantile(predictive.response.values, np.linspace(0, 1, 33), method="nearest")
+        seeds = np.broadcast_to(observed.reshape(-1, *[1] * len(predictive.shape)), (33, *predictive.shape)).astype(
+            float
+        )
+        heights = np.nan_to_num(predictive.evaluate("logp", seeds), nan=-np.inf, neginf=-np.inf)
+        best = np.take_along_axis(seeds, heights.argmax(axis=0)[None], 0)
+        seeds = np.where(heights > heights.max(axis=0) - 3, seeds, best)
+    seeds = np.sort(seeds, axis=0)
+    marks = seeds[[0, len(seeds) // 2, -1]]
+    spread = (marks[2] - marks[0]) / 3
+    return marks, np.where(spread > 0, spread, np.where(marks[1] == 0, 1.0, np.abs(marks[1]) / 10))
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Nodes and weights for each element. `edges` bound the panels; `hard` marks ends where the support stops."""
+
+    predictive: Predictive
+    edges: np.ndarray
+    scale: np.ndarray
+    hard: np.ndarray
+    atoms: np.ndarray
+    level: int = 0
+
+    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Stacks of nodes, with the weights by which their densities become probabilities."""
+        size, nodes, weights = max(CHUNK // max(self.scale.size, 1), 1), [], []
+        for node, weight in self._counts() if self.predictive.law.discrete else self._reals():
+            nodes.append(np.where(weight > 0, node, self.edges[len(self.edges) // 2]))
+            weights.append(weight)
+            if len(nodes) == size:
+                yield np.stack(nodes), np.stack(weights)
+                nodes, weights = [], []
+        if nodes:
+            yield np.stack(nodes), np.stack(weights)
+
+    def _counts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Every value, or in a very long range every value at first and then ever fewer."""
+        low, high = self.edges[0], self.edges[-1]
+        count = int(min(np.nanmax(high - low, initial=0) + 1, 1000 * 4**self.level))
+        extra = np.maximum(high - low + 1 - count, 0)
+
+        def at(k: int) -> np.ndarray:
+            return low + k + np.floor(extra * (max(k, 0) / count) ** 4)
+
+        for k in range(count):
+            yield at(k), np.where(at(k) <= high, (at(k + 1) - at(k - 1)) / 2, 0.0)
+
+    def _reals(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        yield from ((edge, atom) for edge, atom in zip(self.edges, self.atoms, strict=True) if atom.any())
+        spacing, middle = 0.5 ** (3 + self.level), len(self.edges) // 2
+        for panel in range(len(self.edges) - 1):
+            near, far = self.edges[[panel + 1, panel] if panel < middle else [panel, panel + 1]]
+            # Even steps in the logarithm of the distance from the middle suit a tail of any weight.
+            width, way = np.abs(far - near), np.sign(far - near)
+            length = np.log1p(width / self.scale)
+            for t in np.arange(-REACH, REACH + spacing / 2, spacing) if width.any() else ():
+                done, left = special.expit(np.pi * np.sinh([t, -t]))
+                onward = self.scale * np.expm1(length * done)
+                node = near + way * onward if t < 0 else far + way * (width + self.scale) * np.expm1(-length * left)
+                weight = (onward + self.scale) * length * done * left * np.pi * np.cosh(t) * spacing
+                yield node, np.where((node == near) | (node == far), 0.0, weight)
+
+    def total(self, *integrands: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The total probability, then the expectation of each integrand."""
+        totals = np.zeros((1 + len(integrands), *self.scale.shape))
+        for nodes, weights in self.chunks():
+            mass = np.where(weights > 0, weights * np.exp(self.predictive.evaluate("logp", nodes)), 0.0)
+            totals += [mass.sum(axis=0), *((mass * integrand(nodes)).sum(axis=0) for integrand in integrands)]
+        return totals
+
+    def refined(self, *integrands: Callable[[np.ndarray], np.ndarray]) -> tuple["Rule", np.ndarray]:
+        """The first rule whose probabilities add up to 1, and the expectations by it."""
+        rule, last = self, np.inf
+        while True:
+            mass, *totals = rule.total(*integrands)
+            error = np.where(np.isnan(self.scale), 0.0, np.nan_to_num(np.abs(mass - 1), nan=np.inf))
+            if error.max() < EXACT or error.max() > last / 2 or rule.level == 4:
+                break
+            rule, last = replace(rule, level=rule.level + 1), error.max()
+        if error.max() > USABLE:
+            worst = int(error.argmax())
+            raise NoMoment(
+                f"PyMC has no formula for the moments of {self.predictive.law.name!r}, and its density adds up to "
+                f"{mass.ravel()[worst]:.6g} and not 1 in element {worst}, so they cannot be integrated. It may lack a "
+                "constant, or never end for some rows."
+            )
+        return rule, np.array(totals) / mass
+
+    def require_finite(self, power: int, size: np.ndarray) -> None:
+        """Refuse a moment, of about this `size`, to which the far tail still adds."""
+        ends, centre = self.edges[[0, -1]], self.edges[len(self.edges) // 2]
+        beyond = np.abs(ends - centre) ** (power + 1) * np.exp(self.predictive.evaluate("logp", ends))
+        if (~self.hard & (beyond > USABLE * size)).any():
+            raise NoMoment(
+                f"{self.predictive.law.name!r} has tails too heavy for a {'mean' if power == 1 else 'variance'}."
+            )
+
+
+def rule_for(predictive: Predictive, through: np.ndarray | None = None) -> Rule:
+    """A rule for a univariate response. No panel has a value of `through` inside it."""
+    law = predictive.law
+    if law.ndim_supp:
+        raise NoMoment(f"PyMC has no formula for the moments of the multivariate {law.name!r}.")
+    marks, scale = landmarks(predictive)
+    if np.isinf(marks).any():
+        raise NoMoment(f"{law.name!r} is infinite with some probability, as when a share is cured, so it has no mean.")
+    floor = predictive.evaluate("logp", marks).min(axis=0) - TAIL
+    steps = np.stack([-scale, scale])
+    ends, past = boundary(lambda y: predictive.evaluate("logp", y) > floor, marks[[0, 2]], steps, law.discrete)
+    if np.isinf(ends).any():
+        raise NoMoment(f"{law.name!r} has tails too heavy for a mean.")
+    # A density that ends above the floor was cut off. One that falls to zero at zero has an edge there too.
+    hard = (predictive.evaluate("logp", ends) > floor + 1) & ~np.isfinite(predictive.evaluate("logp", past))
+    edges = np.concatenate([ends[:1], marks, ends[1:]])
+    if through is not None:
+        edges = np.sort(np.concatenate([edges, np.clip(through, *ends)[None]]), axis=0)
+    atoms = np.zeros(edges.shape)
+    if not law.discrete and law.graph("logcdf") is not None:
+        upto, before = (np.exp(predictive.evaluate("logcdf", y)) for y in (edges, np.nextafter(edges, -np.inf)))
+        density, first = np.exp(predictive.evaluate("logp", edges)), np.diff(edges, axis=0, prepend=-np.inf) > 0
+        atoms = (first & (np.abs(upto - before - density) < 1e-6 * density + 1e-15) & (upto - before > 1e-13)) * 1.0
+    return Rule(predictive, edges, scale, hard, atoms)
