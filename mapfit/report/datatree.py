@@ -1,11 +1,15 @@
-"""An estimate as an ArviZ DataTree, which is how results are stored."""
+"""An estimate and its posterior as an ArviZ DataTree, which is how results are stored."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from pytensor.graph.traversal import ancestors
+from scipy import sparse
 
+from mapfit.bayes import draws
+from mapfit.bayes.sampling import Sample
 from mapfit.estimate.estimate import Estimate
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem
@@ -32,7 +36,9 @@ def _coordinate(values: Any) -> Any:
     return index.to_numpy() if index.dtype.kind in "iufbM" else np.array(list(map(str, values)))
 
 
-def datatree(estimate: Estimate, covariance: np.ndarray, statistics: Mapping[str, float]) -> xr.DataTree:
+def datatree(
+    estimate: Estimate, covariance: np.ndarray, statistics: Mapping[str, float], sample: Sample | None = None
+) -> xr.DataTree:
     problem, findings = estimate.target.problem, estimate.findings
     labels, facts = list(problem.layout.labels), problem.facts()
     named = np.array([np.isin(labels, finding.parameters) for finding in findings], bool)
@@ -54,5 +60,38 @@ def datatree(estimate: Estimate, covariance: np.ndarray, statistics: Mapping[str
         },
     )
     observed = {d.name: facts.value(d.response) for d in problem.structure.densities if d.response is not None}
-    groups = {"fit": fit, "point": dataset(problem, problem.layout.point(estimate.theta))}
-    return xr.DataTree.from_dict(groups | ({"observed_data": dataset(problem, observed)} if observed else {}))
+    constant = {name: problem.data[x] for name, x in problem.structure.named.items() if x in problem.data}
+    responses = set(ancestors(problem.structure.responses.values()))
+    constant = {name: x for name, x in constant.items() if problem.structure.named[name] not in responses}
+    groups = {
+        "fit": fit,
+        "point": dataset(problem, problem.layout.point(estimate.theta)),
+        "observed_data": dataset(problem, observed),
+        "constant_data": dataset(problem, {name: x for name, x in constant.items() if not sparse.issparse(x)}),
+    }
+    groups |= _sampled_groups(sample) if sample else {}
+    return xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
+
+
+def _sampled_groups(sample: Sample) -> dict[str, xr.Dataset]:
+    problem, chains, leading = sample.target.problem, sample.chains, ("chain", "draw")
+    attributes = {
+        "inference_library": "nutpie",
+        "modeling_interface": "pymc",
+        "sampling_time": sample.seconds,
+        "tuning_steps": int(chains.tuning.tune),
+    }
+    posterior = dataset(problem, draws.variables(sample), leading).assign_attrs(attributes)
+    statistics = {name: (leading, x.copy()) for name, x in chains.statistics.items()}
+    groups = {
+        "posterior": posterior,
+        "sample_stats": xr.Dataset(statistics, {dim: posterior[dim] for dim in leading}, attributes),
+    }
+    if sample.settings.log_likelihood:
+        values, rows = draws.log_likelihood(sample)
+        if rows is None:
+            groups["log_likelihood"] = dataset(problem, values, leading)
+        else:
+            coords = {dim: posterior[dim] for dim in leading} | {"case": np.arange(len(rows)), "row": ("case", rows)}
+            groups["log_likelihood"] = xr.Dataset({name: ((*leading, "case"), x) for name, x in values.items()}, coords)
+    return groups

@@ -1,0 +1,54 @@
+"""A grid of Matplotlib axes with one legend, and the colours that all the plots share."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from mapfit.errors import ModelError
+
+# Okabe and Ito's colours, which stay apart for colour-blind viewers. Each also has a line style of its own.
+POSTERIOR, WALD, PROFILE, PRIOR, GUIDE = "#56B4E9", "#D55E00", "#005A8E", "#009E73", "0.45"
+# Beyond this many panels nothing can be read.
+MOST_PANELS = 36
+
+
+def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
+    """A figure and `count` of its axes: the user's, or those of a new grid."""
+    if not 0 < count <= MOST_PANELS:
+        raise ModelError(f"A figure has 1 to {MOST_PANELS} panels, and this would have {count}. Choose with params=.")
+    if ax is not None:
+        axes = list(np.ravel(ax))
+        if len(axes) < count:
+            raise ModelError(f"This plot has {count} panels, and ax= has {len(axes)}. Choose fewer with params=.")
+        return axes[0].get_figure(root=True), axes[:count]
+    from matplotlib import pyplot
+
+    columns = count if count <= 3 else math.ceil(math.sqrt(count))
+    rows, width = math.ceil(count / columns), 6.4 if count == 1 else 4.4 if count <= 4 else 3.4 if count <= 9 else 2.7
+    size = (columns * width, rows * width * (0.8 if square else 0.68) + 0.5)
+    figure = pyplot.figure(figsize=size, layout="constrained")
+    axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.locator_params(nbins=5 if count <= 4 else 4)
+    return figure, axes
+
+
+def label(axis: Any, x: str | None = None, y: str | None = None) -> None:
+    """Axis labels that stay text, whatever dollar signs they have."""
+    for text, put in ((x, axis.set_xlabel), (y, axis.set_ylabel)):
+        if text is not None:
+            put(text, parse_math=False, usetex=False, fontsize="large")
+
+
+def legend(figure: Any, axes: Iterable[Any], own_figure: bool) -> None:
+    """One legend for all the panels: above a figure of ours, or inside the first of the user's axes."""
+    axes = list(axes)
+    entries = {name: handle for axis in axes for handle, name in zip(*axis.get_legend_handles_labels(), strict=True)}
+    if entries and own_figure:
+        columns = len(entries) if figure.get_figwidth() > 8 else 2
+        figure.legend(entries.values(), entries, loc="outside upper center", ncols=columns, frameon=False)
+    elif entries:
+        axes[0].legend(entries.values(), entries, frameon=False, fontsize="small")
