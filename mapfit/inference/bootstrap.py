@@ -1,138 +1,26 @@
 """The parametric, row and cluster bootstrap."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mapfit.errors import ModelError, listing, warn
-from mapfit.estimate.estimate import Estimate, Search
+from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.findings import moved
-from mapfit.estimate.target import Target
-from mapfit.hessian.objective import ChartedDensity
 from mapfit.inference.intervals import check_method
+from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import Parameters, Quantities
-from mapfit.inference.refit import estimate_near, warm_start
-from mapfit.inference.replicates import replicate
+from mapfit.inference.refit import warm_start
+from mapfit.inference.replicates import checked_count, replicate
+from mapfit.inference.resampling import Replicate, Resampling
 from mapfit.inference.responses import value_of
-from mapfit.inference.robust import by_rows, codes_of, row_weights
+from mapfit.inference.robust import by_rows, codes_of
 from mapfit.inference.simulation import Simulator
 from mapfit.inference.wald import critical_value, wald_table
-from mapfit.solve.curvature import predicts
-from mapfit.solve.newton import climb
-
-# Newton's last step is then 1e-4 standard errors, and taking it leaves an error of its square.
-TOLERANCE = 1e-8
-# From the estimate, an ordinary replicate needs three or four steps.
-MOST_STEPS = 25
-
-
-@dataclass(frozen=True, eq=False)
-class Replicate:
-    """One refit. `failure` is the kind of finding that left it without a finite maximum, or the refusal."""
-
-    theta: np.ndarray
-    failure: str | None = None
-    witnesses: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # along the directions that it does not determine
-    runaway: np.ndarray | None = None  # the edge that each parameter runs off to, or NaN
-
-
-@dataclass(frozen=True, eq=False)
-class Resampling:
-    """The work of one replicate. `start` is the estimate, if it is a good start."""
-
-    target: Target
-    kind: str
-    theta: np.ndarray
-    start: np.ndarray | None
-    cluster: np.ndarray | None
-
-    def __reduce__(self) -> tuple:
-        return Resampling, (self.target, self.kind, self.theta, self.start, self.cluster)
-
-    @cached_property
-    def _simulator(self) -> Simulator:
-        return Simulator(self.target)
-
-    @cached_property
-    def _weights(self) -> np.ndarray:
-        return row_weights(self.target)
-
-    @cached_property
-    def samples(self) -> list[np.ndarray]:
-        """The rows of each sample. Terms that have rows of their own are resampled apart, so each keeps its size."""
-        spans = dict.fromkeys((term.first, term.length) for term in self.target.full.rows.terms.values())
-        return [first + np.flatnonzero(self._weights[first : first + length]) for first, length in spans]
-
-    def _resampled(self, random: np.random.Generator) -> np.ndarray:
-        if self.cluster is not None:
-            groups = self.cluster.max() + 1
-            return self._weights * np.bincount(random.integers(groups, size=groups), minlength=groups)[self.cluster]
-        weights = np.zeros(len(self._weights))
-        for rows in self.samples:
-            if self.target.problem.weights is None:
-                weights[rows] = np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows))
-            elif len(rows):
-                total = self._weights[rows].sum()
-                count = max(round(total), 1)
-                weights[rows] = random.multinomial(count, self._weights[rows] / total) * (total / count)
-        return weights
-
-    def __call__(self, random: np.random.Generator) -> Replicate:
-        target = self.target
-        try:
-            if self.kind == "parametric":
-                target = self._simulator.simulated(self.theta, random)
-                found = self._nearby(target, target.density)
-            else:
-                weights, density = self._resampled(random), target.density
-                # Where the data set the support, a row that is left out must take its wall with it.
-                walled = density.walls or density.bounds.set_by_data.any()
-                if not walled and (found := self._nearby(target, _reweighted(density, weights))):
-                    return found
-                target, found = target.on(replace(target.problem, weights=weights)), None
-            return found or _judged(estimate_near(target, self.start, Search(restarts=False)))
-        except ModelError as refusal:
-            return Replicate(self.theta * np.nan, str(refusal))
-
-    def _nearby(self, target: Target, density: Any) -> Replicate | None:
-        """The maximum, if it is an ordinary one that Newton's method reaches at once."""
-        chart = target.declared
-        if self.start is None or len(chart.tied) or not chart.size:
-            return None
-        objective = ChartedDensity(density, chart)
-        end = climb(objective, chart.coordinates(self.start), MOST_STEPS, TOLERANCE)
-        if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.root):
-            return Replicate(chart.natural(end.x + end.model.newton / end.model.scale))
-        return None
-
-
-def _reweighted(density: Any, weights: np.ndarray) -> Any:
-    """Unlike `Density.weighted`, this keeps the rows of weight zero, which is quicker than copying the rest."""
-    addends = (
-        replace(x, weights=weights[density.rows_of(x)]) if x.role == "likelihood" else x for x in density.addends
-    )
-    return replace(density, addends=tuple(addends))
-
-
-def _judged(found: Estimate) -> Replicate:
-    kinds = {finding.kind for finding in found.findings}
-    if not found.at_maximum:
-        return Replicate(found.theta * np.nan, found.findings[0].kind)
-    layout, bounds, runaway = found.target.problem.layout, found.target.density.bounds, found.theta * np.nan
-    named = {kind: {p for f in found.findings if f.kind == kind for p in f.parameters} for kind in kinds}
-    running = np.isin(layout.labels, list(named.get("no_finite_optimum", ())))
-    settled = np.isin(layout.labels, [*named.get("boundary", ()), *named.get("non_regular", ())]) | running
-    flat = []
-    for here, there in found.witnesses:
-        moving = moved(here, there, np.linalg.norm(found.root, axis=1))
-        runaway = np.where(moving & running, np.where(there > here, bounds.upper, bounds.lower), runaway)
-        flat += [] if (moving & settled).any() else [(here, there)]
-    return Replicate(found.theta, None if found.converged else "no_finite_optimum", tuple(flat), runaway)
 
 
 def _records_follow_up(simulator: Simulator) -> bool:
@@ -184,10 +72,14 @@ def resample(
     codes = None if kind != "cluster" else fitted.cluster if cluster is None else codes_of(target, cluster)
     if kind == "cluster" and codes is None:
         raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
-    work = Resampling(target, kind, fitted.theta, warm_start(fitted), codes)
+    profiler, n = Profiler(fitted), checked_count(n)
+    root = None if profiler.peak is None else profiler.objective.chart.push(profiler.x, profiler.peak.root)
+    work = Resampling(target, kind, fitted.theta, warm_start(fitted), root, codes, n)
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
-    return replicate(work, n, random_seed, executor, advance)
+    report = None if advance is None else lambda steps: advance(steps=steps * work.size)
+    batches = replicate(work, math.ceil(n / work.size), random_seed, executor, report)
+    return [one for batch in batches for one in batch][:n]
 
 
 def _values(replicates: list[Replicate], block: Quantities) -> np.ndarray:

@@ -14,7 +14,7 @@ from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, Search, estimate
 from mapfit.estimate.target import Target
 from mapfit.hessian.information import information
-from mapfit.inference.profile import trusts_the_model
+from mapfit.inference.profile import around_singularity, trusts_the_model
 from mapfit.inference.quantities import Parameters, Quantities, quantities
 from mapfit.inference.refit import estimate_near, warm_start
 from mapfit.inference.responses import responses_of
@@ -24,6 +24,8 @@ from mapfit.inference.robust import meat, row_weights
 SAME = 1e-4
 # Restrictions whose estimates are this nearly collinear say the same thing twice.
 REDUNDANT = 1e-10
+# A statistic below this is the solver's rounding of an estimate that lies on the null's edge.
+NO_GAIN = 1e-6
 
 
 def _result(statistic: float, df: int, p_value: float | None = None) -> pd.Series:
@@ -61,6 +63,14 @@ def _on_edge(target: Target, values: np.ndarray) -> np.ndarray:
 def _under(fitted: Estimate, values: np.ndarray) -> Estimate:
     target = replace(fitted.target, held=np.where(np.isnan(values), fitted.target.held, values))
     return estimate_near(target, warm_start(fitted))
+
+
+def _limit_under(fitted: Estimate, values: np.ndarray) -> Estimate:
+    """`_under`, also where the formula breaks down at the null and the likelihood does not."""
+    if (shift := around_singularity(fitted, values)) is None:
+        return _under(fitted, values)
+    below, above = _under(fitted, values - shift), _under(fitted, values + shift)
+    return replace(below, value=(below.value + above.value) / 2)
 
 
 def _flat(fitted: Estimate) -> set[str]:
@@ -135,7 +145,7 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
         edges = _edges_reached(full, null)
     else:
         values = _null_values(full.target, null)
-        null, edges = _under(full, values), _on_edge(full.target, values)
+        null, edges = _limit_under(full, values), _on_edge(full.target, values)
         _require_mle(null, "Under the null, lr_test")
         if null.llf > full.llf + SAME:
             full, gain = max(full, estimate_near(full.target, null.theta), key=lambda e: e.value), null.llf - full.llf
@@ -155,8 +165,8 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
         return _result(statistic, df, math.nan)
     if edges.sum() == 1:
         # Half the time the estimate is on the edge too, and then that parameter adds nothing to the statistic.
-        fewer = special.chdtrc(df - 1, statistic) if df > 1 else float(statistic < 1e-8)
-        return _result(statistic, df, (fewer + special.chdtrc(df, statistic)) / 2 if statistic >= 1e-8 else 1.0)
+        fewer = special.chdtrc(df - 1, statistic) if df > 1 else 0.0
+        return _result(statistic, df, (fewer + special.chdtrc(df, statistic)) / 2 if statistic > NO_GAIN else 1.0)
     if edges.any():
         names = listing(full.target.problem.layout.names(edges))
         warn(f"The null puts {names} on their edges, so the chi-squared p-value is only an upper bound.")
@@ -209,7 +219,9 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     """Uses the observed information under the null, and the fit's own kind of sandwich if it has one."""
     target = fitted.target
     _require_mle(fitted, "score_test")
-    restricted = _under(fitted, _interior(target, null, "score_test"))
+    if around_singularity(fitted, values := _interior(target, null, "score_test")) is not None:
+        raise ModelError("The likelihood's formula breaks down exactly at the null, so it has no score. Use lr_test.")
+    restricted = _under(fitted, values)
     if not restricted.converged or restricted.witnesses:
         raise ModelError(f"score_test needs an ordinary maximum under the null. {restricted.findings[0].message}")
     theta, df = restricted.theta, fitted.n_params - restricted.n_params

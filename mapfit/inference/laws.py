@@ -1,6 +1,5 @@
 """A model's random variable as a distribution of any size, which is drawn from and evaluated on NumPy."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV
-from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
@@ -21,7 +19,12 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.errors import ModelError
 from mapfit.graph.arrays import as_function
+from mapfit.graph.facts import Facts
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+from mapfit.graph.trace import trace
+from mapfit.hessian.density import Density
+from mapfit.hessian.function import Function
+from mapfit.inference.repairs import has_custom, resized, without_rejection
 from mapfit.model.problem import Problem, explained
 from mapfit.model.structure import Structure
 
@@ -42,6 +45,13 @@ def runner(graph: Variable) -> Callable[..., np.ndarray]:
     return lambda known, random=None: np.asarray(run(*(value(x, known, random) for x in inputs))[0])
 
 
+def traced(density: Density, graph: Variable, data: Mapping[Variable, Any]) -> Function:
+    """`Density.function` on other data. The likelihood is not traced again, as it may not fit those."""
+    old = density.problem.facts()
+    facts = Facts(old.values | data, old.columns, density.problem.start)
+    return Function(trace(facts, graph, density.bounds.lower >= 0))
+
+
 @dataclass(frozen=True, eq=False)
 class Law:
     """A distribution whose batch shape is the input `size`. It holds graphs and no data."""
@@ -59,21 +69,28 @@ class Law:
     def discrete(self) -> bool:
         return not self.declared.dtype.startswith("float")
 
-    @cached_property
+    @property
     def size(self) -> Variable:
-        return pt.tensor("size", shape=(self.declared.ndim - self.ndim_supp,), dtype="int64")
+        return self.once("size", lambda: pt.tensor(shape=(self.declared.ndim - self.ndim_supp,), dtype="int64"))
 
     def size_for(self, shape: tuple[int, ...]) -> dict[Variable, np.ndarray]:
         return {self.size: np.array(shape[: len(shape) - self.ndim_supp], int)}
 
     @cached_property
     def rv(self) -> Variable:
-        return change_dist_size(self.declared, tuple(self.size))
+        return resized(self.declared, tuple(self.size), self.others)
 
-    @cached_property
+    @property
     def value(self) -> Variable:
         """Several values of the variable, stacked along a first axis."""
-        return pt.tensor("value", shape=(None,) * (self.declared.ndim + 1), dtype=self.declared.dtype)
+        return self.once(
+            "value", lambda: pt.tensor(shape=(None,) * (self.declared.ndim + 1), dtype=self.declared.dtype)
+        )
+
+    @cached_property
+    def _stacked(self) -> Variable:
+        """With values for the other random variables, which PyMC would otherwise take for part of this one."""
+        return copy_graph([resized(self.declared, (self.value.shape[0], *self.size), self.others)], self.others)[0]
 
     @cached_property
     def uncensored(self) -> "Law | None":
@@ -87,19 +104,15 @@ class Law:
 
     def once[Built](self, key: Any, build: Callable[[], Built]) -> Built:
         """Graphs take milliseconds to build, so each is kept for as long as its model's structure is."""
-        if key not in self.built:
-            self.built[key] = build()
-        return self.built[key]
+        # Of two threads that build at once, both take the first one's result.
+        return self.built[key] if key in self.built else self.built.setdefault(key, build())
 
     def graph(self, method: str) -> Variable | None:
         """PyMC's ``logp``, ``logcdf``, ``logccdf`` or ``icdf`` of `value`, or None if it has none."""
 
         def build() -> Variable | None:
-            stacked = change_dist_size(self.declared, (self.value.shape[0], *self.size))
             try:
-                with warnings.catch_warnings(action="ignore"):  # that the parameters are random variables
-                    # Lowered first, or PyMC would take the other random variables for part of this one.
-                    return self.lower(getattr(pm, method)(copy_graph([stacked], self.others)[0], self.value))
+                return self.lower(getattr(pm, method)(self._stacked, self.value, warn_rvs=False))
             except NotImplementedError:
                 return None
 
@@ -113,12 +126,22 @@ class Law:
     def draw(self, known: Known, random: np.random.Generator) -> np.ndarray:
         try:
             with explained(self.name):
-                return self.once("draw", lambda: runner(self.lower(self.rv)))(known, random)
+                return self.once("draw", lambda: runner(self.lower(without_rejection(self.rv, self.others))))(
+                    known, random
+                )
         except NotImplementedError:
             raise CannotDraw(
                 f"{self.name!r} cannot be simulated, because its distribution has a density and no way to draw. "
                 "Give pm.CustomDist a random= or a dist= function."
             ) from None
+
+    def draws(self, known: Known, count: int, random: np.random.Generator) -> np.ndarray:
+        # A user's own generator was written for the size that it is given in the model.
+        if self.once("custom", lambda: has_custom(self.rv)):
+            return np.stack([self.draw(known, random) for _ in range(count)])
+        run = self.once("draws", lambda: runner(self.lower(without_rejection(self._stacked, self.others))))
+        with explained(self.name):
+            return run({**known, self.value: np.empty((count, *[0] * self.declared.ndim))}, random)
 
 
 class CannotDraw(ModelError):

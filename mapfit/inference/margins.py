@@ -57,7 +57,8 @@ def _levels(values: pd.Series, is_category: bool) -> list[Any] | None:
 def _of_formula(base: Predictive) -> Predictors:
     specification = base.problem.specification
     reader, frame, rows = specification.reader, specification.data.frame, specification.data.rows
-    if len(rows) != base.shape[0]:
+    held = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
+    if not all(np.array_equal(held[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
         raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
     designs = list(specification.designs.values())
     terms = [x for design in designs for x in design.expressions() if x not in design.offsets]
@@ -70,7 +71,9 @@ def _of_formula(base: Predictive) -> Predictors:
 
 def _of_model(base: Predictive) -> Predictors:
     problem, columns, levels, homes = base.problem, {}, {}, dict[str, tuple[str, int | None]]()
-    graph = list(ancestors([base.law.lower(base.law.rv)]))
+    law = base.law.uncensored or base.law
+    trials = set(ancestors([x for x in law.rv.owner.inputs if getattr(x, "dtype", "").startswith("int")]))
+    graph = set(ancestors([law.lower(law.rv)])) - trials
     picks = [x.owner.inputs[1:] for x in graph if x.owner and isinstance(x.owner.op, AdvancedSubtensor)]
     indices = set(ancestors(list(itertools.chain.from_iterable(picks))))
     for name, x in problem.structure.named.items():

@@ -16,7 +16,7 @@ def is_frame(problem: Problem, data: Any) -> bool:
     if not isinstance(data, Mapping):
         return True
     own = {*specification.data.arrays, *problem.structure.responses}
-    return not set(data) <= own or bool(data) and set(data) >= set(specification.reader.kinds)
+    return not set(data) <= own or (bool(data) and set(data) >= set(specification.reader.kinds))
 
 
 def by_name(data: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Predicted means with confidence limits, prediction intervals, and simulated responses."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.inference.intervals import check_method, transformed_limits
 from mapfit.inference.moments import draws_for, expected, mean_of, variance
 from mapfit.inference.predictive import FIXED_SEED, Predictive, as_observed, on_data
-from mapfit.inference.quadrature import NoMoment, boundary, landmarks
+from mapfit.inference.quadrature import NoMoment, landmarks
 from mapfit.inference.replicates import checked_count, generator
+from mapfit.inference.search import least_reaching
 from mapfit.inference.simulation import draw_responses
 from mapfit.inference.wald import critical_value, wald_table
 
@@ -109,14 +111,8 @@ def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
         np.where(np.isfinite(marks[1]), marks[1], np.nan_to_num(marks[0], posinf=1.0)), scores.shape
     )
     scale, wanted = np.where(np.isfinite(scale), scale, np.abs(start)), special.log_ndtr(scores)
-    below = predictive.evaluate("logcdf", start) < wanted
-
-    def same_side(y: np.ndarray) -> np.ndarray:
-        heights = predictive.evaluate("logcdf", y)
-        return np.where(below, heights < wanted, heights >= wanted)
-
-    last, first = boundary(same_side, start, np.where(below, scale, -scale), law.discrete)
-    return np.where(np.isnan(marks[1]), np.nan, np.where(below, first, last))
+    found = least_reaching(partial(predictive.evaluate, "logcdf"), wanted, start, scale, law.discrete)
+    return np.where(np.isnan(marks[1]), np.nan, found)
 
 
 def _draws_with_error(predictive: Predictive) -> np.ndarray:

@@ -10,10 +10,10 @@ import pandas as pd
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
-from mapfit.inference.laws import Law, runner
+from mapfit.inference.laws import Law, runner, traced
 from mapfit.inference.newdata import by_name, is_frame
 from mapfit.inference.responses import Response, at_theta, responses_of
 from mapfit.laplace.quantities import AtModes
@@ -50,7 +50,7 @@ class Predictive:
         return self.law.evaluate(method, self.known, values)
 
     def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
-        return np.stack([self.law.draw(self.known, random) for _ in range(count)])
+        return self.law.draws(self.known, count, random)
 
     def function(self, graph: Variable, extra: Mapping[Variable, Any] | None = None) -> Any:
         """A graph of the law as a function of the parameter vector, given values for its other inputs."""
@@ -58,10 +58,10 @@ class Predictive:
         data = self.problem.data | self.law.size_for(self.shape) | dict(extra or {})
         with explained(self.law.name):
             if not self.problem.random:
-                return replace(density, problem=replace(self.problem, data=data)).function(graph)
-            joint = density.marginal.joint
-            joint = replace(joint, problem=replace(joint.problem, data=joint.problem.data | data))
-            return AtModes(joint.function(copy_graph([graph], density.natural)[0]), density.marginal)
+                return traced(density, graph, data)
+            return AtModes(
+                traced(density.marginal.joint, copy_graph([graph], density.natural)[0], data), density.marginal
+            )
 
     @cached_property
     def axes(self) -> list[pd.Index]:
@@ -113,15 +113,18 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
         index = data.index
     values = {} if data is None else by_name(data)
     new = old.with_data(values) if values else old
-    if values and new.joint.layout.shapes != old.joint.layout.shapes:
-        raise ModelError("The new data change the shape of a parameter, for which the fit has no estimate.")
+    for name in old.joint.layout.shapes:
+        for dim in set(old.dims.get(name, ())) & set(old.dim_lengths):
+            if new.data[old.dim_lengths[dim]] != old.data[old.dim_lengths[dim]]:
+                raise ModelError(f"The new data change the length of {dim!r}, and {name!r} has no estimates for that.")
     changed = {x for x, value in new.data.items() if value is not old.data[x]}
     found = []
     for base in as_observed(fitted, purpose, var_name):
-        law = _for_new_rows(base, changed)
-        inputs = set(ancestors([law.rv, old.structure.responses[base.response.term]]))
+        inputs = set(ancestors([base.law.rv, old.structure.responses[base.response.term]]))
         shape = _new_shape(base, new, changed & inputs) if values else base.shape
-        _check_finite(new, changed & inputs, base)
+        if 0 in shape:
+            raise ModelError(f"The new data for {base.response.name!r} have no rows.")
+        law = _for_new_rows(base, changed, shape)
         labels = base.index if data is None else index if complete is not None or _fits(index, shape) else None
         problem = _stretched(new, inputs - changed, base.shape, shape)
         found.append(replace(base, law=law, problem=problem, shape=shape, index=labels, complete=complete))
@@ -132,16 +135,10 @@ def _fits(index: pd.Index | None, shape: tuple[int, ...]) -> bool:
     return index is not None and shape[:1] == (len(index),)
 
 
-def _check_finite(new: Problem, changed: set[Variable], base: Predictive) -> None:
-    if new.specification is None and any(not np.prod(np.shape(new.data[x])) for x in changed):
-        raise ModelError(f"The new data for {base.response.name!r} have no rows.")
-
-
-def _for_new_rows(base: Predictive, changed: set[Variable]) -> Law:
+def _for_new_rows(base: Predictive, changed: set[Variable], shape: tuple[int, ...]) -> Law:
     """Without censoring that records how long each row was followed, which is no part of a prediction.
 
-    Limits that all rows share, as in a Tobit model, belong to the response. So do limits that are named
-    as such: in the new data, or to `regression`.
+    Such a limit is infinite wherever the event was seen. Any other, as in a Tobit model, belongs to the response.
     """
     law, step = base.law, base.law.declared.owner
     if law.uncensored is None:
@@ -153,7 +150,15 @@ def _for_new_rows(base: Predictive, changed: set[Variable]) -> Law:
     for position, limit in enumerate(step.inputs[1:]):
         run: Callable = law.once(("limit", position), lambda limit=limit: runner(law.lower(limit)))  # type: ignore[misc]
         values = np.atleast_1d(run(base.known))
-        if np.isinf(values).any() and (values != values[:1]).any() and not changed & set(ancestors([limit])):
+        if (values == values[:1]).all() or changed & set(ancestors([limit])):
+            continue
+        if np.isinf(values).any():
+            return law.uncensored
+        if shape != base.shape:
+            warn(
+                f"Each fitted row of {law.name!r} has its own censoring limit and the new rows have none, so they are "
+                "taken as uncensored. To give them limits, declare those with pm.Data and put them in the new data."
+            )
             return law.uncensored
     return law
 

@@ -23,6 +23,8 @@ from mapfit.solve.quadratic import Quadratic
 GRID_ROOT, GRID_POINTS = 2.8, 41
 # Each better maximum restarts the profile. A likelihood that offers more than this many has no top in sight.
 MOST_RESTARTS = 5
+# In standard errors. The mean of two values this far to either side misses the one between by 5e-9.
+BESIDE = 1e-4
 
 
 class Profiler:
@@ -122,6 +124,18 @@ def from_the_top[Result](start: Estimate, work: Callable[[Profiler], Result]) ->
     return result
 
 
+def around_singularity(fitted: Estimate, values: np.ndarray) -> np.ndarray | None:
+    """A small move of the parameters that have `values`, if the likelihood is smooth there and its formula is not.
+
+    A GEV written with 1 / xi is like that at xi = 0. The mean of the two sides is then the value between them.
+    """
+    given = ~np.isnan(values)
+    theta, shift = np.where(given, values, fitted.theta), np.where(given, BESIDE * fitted.errors, 0.0)
+    below, at, above = (fitted.target.density.evaluate(theta + side * shift, 0).value for side in (-1, 0, 1))
+    smooth = math.isfinite(below + above) and not abs(at - (below + above) / 2) < 1e-4 + abs(above - below)
+    return shift if smooth else None
+
+
 def trusts_the_model(fitted: Estimate, subject: str) -> None:
     if (cov_type := fitted.cov_type) != "observed":
         warn(
@@ -175,8 +189,8 @@ def profile_curve(blocks: list[Quantities], grid: Any = None) -> pd.DataFrame:
         heights = np.full(len(values), -np.inf)
         for i in np.argsort(np.abs(positions - walk.met[0].u)):
             if not np.isnan(positions[i]):
-                point = walk.at(positions[i])
-                heights[i] = point.value if point.settled else np.nan
+                points = [walk.at(u) for u in _sides(profiler.best, quantity.function, walk, values[i])]
+                heights[i] = np.mean([point.value if point.settled else np.nan for point in points])
         return pd.DataFrame({"value": values, "loglike": heights, "statistic": np.maximum(2 * (walk.top - heights), 0)})
 
     table = from_the_top(quantity.estimate, work)
@@ -208,6 +222,15 @@ def _position(walk: Walk, value: float) -> float:
         nearly = nearly if nearly != value else np.nextafter(value, walk.natural(walk.met[0].u))
         return float(box.coordinates(np.array([nearly]))[0])
     return u
+
+
+def _sides(best: Estimate, function: Any, walk: Walk, value: float) -> list[float]:
+    """The position of a value, or two around it if a formula divides by it."""
+    if value == 0 and isinstance(function, Parameters):
+        at = np.where(np.arange(len(best.theta)) == function.positions[0], 0.0, np.nan)
+        if (shift := around_singularity(best, at)) is not None:
+            return [_position(walk, side * shift.max()) for side in (-1, 1)]
+    return [_position(walk, value)]
 
 
 def _default_grid(profiler: Profiler, quantity: Quantities, walk: Walk, count: int) -> np.ndarray:

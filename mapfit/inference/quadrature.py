@@ -9,48 +9,22 @@ from scipy import special
 from mapfit.errors import ModelError
 from mapfit.inference.laws import CannotDraw
 from mapfit.inference.predictive import FIXED_SEED, Predictive
+from mapfit.inference.search import boundary
 
 # The range ends where the log density has fallen this far, which leaves 1e-8 of a t(3)'s variance outside.
 TAIL = 80.0
+# Counts are summed one by one, and seldom have such tails, so theirs ends sooner.
+COUNT_TAIL = 30.0
 # The probabilities must add up to 1 this closely before refining stops, and to be used at all.
 EXACT, USABLE = 1e-9, 1e-5
 # The tanh-sinh rule goes out to this abscissa, where its nodes are 1e-23 of a panel from the end.
 REACH = 3.5
 # Elements evaluated at once: 8 MB an array.
 CHUNK = 2**20
-_SIGN = np.int64(-(2**63))
 
 
 class NoMoment(ModelError):
     """The moment does not exist, or cannot be computed."""
-
-
-def _ordinal(x: np.ndarray) -> np.ndarray:
-    """Floats as integers in the same order, and back again."""
-    bits = x.view(np.int64)
-    return np.where(bits < 0, _SIGN - bits, bits)
-
-
-def boundary(holds: Callable, inside: np.ndarray, step: np.ndarray, discrete: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The last value at which a condition holds, going from `inside` in the direction of `step`, and the next."""
-    inside, step = inside.astype(float), np.sign(step) * np.ceil(np.abs(step)) if discrete else step
-    outside, searching = inside + step, np.ones(inside.shape, bool)
-    for turn in range(16 if discrete else 40):
-        if not (searching := searching & holds(outside)).any():
-            break
-        step = np.where(searching, step * (4 if discrete or turn < 10 else 1e4), step)
-        inside, outside = np.where(searching, outside, inside), np.where(searching, outside + step, outside)
-    for _ in range(64):
-        if discrete:
-            middle = np.floor((inside + outside) / 2)
-        else:  # halving the count of floats between the two finds an atom exactly, at any scale
-            a, b = _ordinal(inside), _ordinal(outside)
-            middle = _ordinal(((a >> 1) + (b >> 1) + (a & b & 1)).view(float)).view(float)
-        if not (between := (middle != inside) & (middle != outside) & ~searching & ~np.isnan(middle)).any():
-            break
-        good = holds(middle)
-        inside, outside = np.where(between & good, middle, inside), np.where(between & ~good, middle, outside)
-    return np.where(searching, step * np.inf, inside), np.where(searching, step * np.inf, outside)
 
 
 def landmarks(predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
@@ -101,10 +75,13 @@ class Rule:
         extra = np.maximum(high - low + 1 - count, 0)
 
         def at(k: int) -> np.ndarray:
-            return low + k + np.floor(extra * (max(k, 0) / count) ** 4)
+            return low + k + np.floor(extra * (max(k, 0) / max(count - 1, 1)) ** 4)
 
+        before, here = at(-1), at(0)
         for k in range(count):
-            yield at(k), np.where(at(k) <= high, (at(k + 1) - at(k - 1)) / 2, 0.0)
+            after = at(k + 1)
+            yield here, np.where(here <= high, (after - before) / 2, 0.0)
+            before, here = here, after
 
     def _reals(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield from ((edge, atom) for edge, atom in zip(self.edges, self.atoms, strict=True) if atom.any())
@@ -165,7 +142,7 @@ def rule_for(predictive: Predictive, through: np.ndarray | None = None) -> Rule:
     marks, scale = landmarks(predictive)
     if np.isinf(marks).any():
         raise NoMoment(f"{law.name!r} is infinite with some probability, as when a share is cured, so it has no mean.")
-    floor = predictive.evaluate("logp", marks).min(axis=0) - TAIL
+    floor = predictive.evaluate("logp", marks).min(axis=0) - (COUNT_TAIL if law.discrete else TAIL)
     steps = np.stack([-scale, scale])
     ends, past = boundary(lambda y: predictive.evaluate("logp", y) > floor, marks[[0, 2]], steps, law.discrete)
     if np.isinf(ends).any():

@@ -14,6 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.constrained import Selection
+from mapfit.laplace.quantities import AtModes
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
 
@@ -104,6 +105,15 @@ def span_of(least: np.ndarray, greatest: np.ndarray) -> tuple[np.ndarray, np.nda
     positive = least >= -rounding * np.where(unit, np.abs(greatest), 0.0)
     lower = np.where(positive, 0.0, np.where(unit, -1.0, -np.inf))
     return lower, np.where((greatest <= 0) & ~positive, 0.0, np.where(unit, 1.0, np.inf))
+
+
+def refuse_effects(blocks: Sequence[Quantities], method: str) -> None:
+    for block in blocks:
+        if isinstance(block.function, AtModes):
+            raise ModelError(
+                f"{block.labels[0]!r} depends on the random effects, which are integrated out, so it has no {method}. "
+                "Use method='wald' or method='posterior'."
+            )
 
 
 def parameters(estimate: Estimate, names: Any = None, where: str = "params=") -> Quantities:

@@ -47,7 +47,7 @@ def cluster_codes(target: Target, cov_type: str | None, cluster: Any) -> tuple[s
 
 def codes_of(target: Target, cluster: Any) -> np.ndarray:
     if isinstance(cluster, str):
-        raise ModelError(f"cluster= can name a column only for a regression model. Pass the values of {cluster!r}.")
+        raise ModelError(f"cluster={cluster!r} names a column, but this model has no DataFrame. Pass the values.")
     if isinstance(cluster, list | tuple):
         cluster = pd.Series(cluster, dtype=object)  # NumPy would turn 1 and '1' and NaN into text
     elif np.ma.isMaskedArray(cluster):

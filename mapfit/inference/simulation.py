@@ -78,9 +78,13 @@ class Simulator:
         """The target on a new data set, with the same rows missing."""
         if self.target.problem.weights is not None:
             return self._with_copies(theta, random)
-        return self._on(self.draw(theta, random), None)
+        return self.on(self.draw(theta, random))
 
-    def _on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None) -> Target:
+    def known(self, theta: np.ndarray, response: Response) -> dict:
+        """What a response that depends on no other draw is drawn from."""
+        return at_theta(self.target.problem, theta) | response.law.size_for(response.values.shape)
+
+    def on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None = None) -> Target:
         problem = self.target.problem
         data = {response.holder: response.as_held(drawn[response.name]) for response in self.responses}
         return self.target.on(replace(problem, data=problem.data | data, weights=weights))
@@ -99,7 +103,7 @@ class Simulator:
             layer, mine = values.copy(), rank == k
             layer[rows[mine]] = distinct[mine, 1:]
             repeats = np.bincount(rows[mine], counts[mine], len(weights))
-            targets.append(self._on({response.name: layer.reshape(shape)}, repeats))
+            targets.append(self.on({response.name: layer.reshape(shape)}, repeats))
         first, *others = (target.full for target in targets)
         every = [target.full.bounds for target in targets]
         bounds = Bounds(

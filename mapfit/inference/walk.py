@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from mapfit.hessian.chart import Chart, Box
+from mapfit.hessian.chart import Box, Chart
 from mapfit.hessian.constrained import ConstrainedChart
 from mapfit.hessian.objective import ChartedDensity
 from mapfit.solve.maximize import maximize

@@ -5,19 +5,28 @@ from typing import Any
 import pandas as pd
 
 from mapfit.errors import ModelError, listing
-from mapfit.inference.bootstrap import Replicate, percentile_table, replicate_table, resample
+from mapfit.inference.bootstrap import percentile_table, replicate_table, resample
 from mapfit.inference.intervals import check_method, interval_table
 from mapfit.inference.profile import profile_curve
-from mapfit.inference.quantities import Quantities, parameters, quantities
+from mapfit.inference.quantities import Quantities, parameters, quantities, refuse_effects
 from mapfit.inference.replicates import checked_count
+from mapfit.inference.resampling import Replicate
 from mapfit.inference.wald import critical_value
 from mapfit.report.progress import progress
-from mapfit.result.base import Estimates
+from mapfit.result.posterior import Posterior
 
 METHODS = ("wald", "transformed", "profile", "bootstrap")
 
 
-class Intervals(Estimates):
+def _checked(method: str, options: dict[str, Any], known: tuple[str, ...] = (*METHODS, "posterior")) -> str:
+    check_method(method, known)
+    allowed = ("n", "kind", "executor", "random_seed", "cluster", "progressbar") if method == "bootstrap" else ()
+    if unknown := [f"{name}=" for name in options if name not in allowed]:
+        raise ModelError(f"method={method!r} takes no {listing(unknown)}.")
+    return method
+
+
+class Intervals(Posterior):
     def conf_int(self, alpha: float = 0.05, method: str = "wald", params: Any = None, **options: Any) -> pd.DataFrame:
         """Confidence limits for the parameters, in the columns ``lower`` and ``upper``.
 
@@ -25,10 +34,10 @@ class Intervals(Estimates):
         ----------
         alpha : float
             0.05 gives 95% limits.
-        method : {"wald", "transformed", "profile", "bootstrap"}
+        method : {"wald", "transformed", "profile", "bootstrap", "posterior"}
             The estimate plus or minus z standard errors; the same on the log or logit scale of a bounded
-            parameter; where the profile likelihood has fallen by z**2 / 2; or percentiles of `bootstrap`.
-            A profile limit on an edge is that edge, and an unbounded one is infinite.
+            parameter; where the profile likelihood has fallen by z**2 / 2; percentiles of `bootstrap`;
+            or those of the posterior. A profile limit on an edge is that edge, and an unbounded one is infinite.
         params : str or list of str, optional
             Variables or labels. By default all.
         **options
@@ -44,7 +53,10 @@ class Intervals(Estimates):
            lower  upper
         p  0.483  0.868
         """
-        return self._table([parameters(self._estimate, params)], alpha, method, options)[["lower", "upper"]]
+        block = parameters(self._estimate, params)
+        if _checked(method, options) == "posterior":
+            return self._posterior_table(list(block.labels), alpha)[["lower", "upper"]]
+        return self._table([block], alpha, method, options)[["lower", "upper"]]
 
     def derived(self, expr: Any, alpha: float = 0.05, method: str = "wald", **options: Any) -> pd.DataFrame:
         """The table of estimates for functions of the parameters, with delta-method standard errors.
@@ -69,15 +81,17 @@ class Intervals(Estimates):
               estimate  std_error  lower  upper
         odds      2.33       1.14   0.94   6.59
         """
+        if _checked(method, options) == "posterior":
+            return self._posterior_table(expr, alpha)
         return self._table(quantities(self._estimate, expr), alpha, method, options)
 
     def _table(self, blocks: list[Quantities], alpha: float, method: str, options: dict[str, Any]) -> pd.DataFrame:
-        check_method(method, METHODS)
+        _checked(method, options, METHODS)
         critical_value(alpha)
+        if method in ("profile", "bootstrap"):
+            refuse_effects(blocks, method)
         if method == "bootstrap":
             return percentile_table(self._replicates(**options), blocks, alpha)
-        if options:
-            raise ModelError(f"method={method!r} takes no {listing(f'{name}=' for name in options)}.")
         count = sum(len(block.labels) for block in blocks)
         if method != "profile":
             return interval_table(blocks, alpha, method)
@@ -112,7 +126,8 @@ class Intervals(Estimates):
         1    2.0   -2.088        0.0
         2    4.0   -6.088        8.0
         """
-        return profile_curve(quantities(self._estimate, what), grid)
+        refuse_effects(blocks := quantities(self._estimate, what), "profile")
+        return profile_curve(blocks, grid)
 
     def bootstrap(
         self,

@@ -44,3 +44,19 @@ def test_profile_limits_and_derived_quantities(name, solver, monkeypatch):
         expected, row = case["derived"][key], fit.derived({key: expression}, method="profile").loc[key]
         np.testing.assert_allclose(row[["estimate", "std_error"]], [expected["estimate"], expected["se"]], case["rtol"])
         assert_limits(row[["lower", "upper"]], expected["profile_ci"], expected["se"], case)
+
+
+@pytest.mark.parametrize("name", reference_models.MODELS)
+def test_robust_errors_and_likelihood_ratio_tests(name):
+    case, data, model, fit, labels = fitted(name)
+    if "robust_se" in case:
+        expected = [case["robust_se"][key] for key in labels]
+        np.testing.assert_allclose(mapfit.fit(model, cov_type="robust").bse, expected, case["rtol"])
+    if "cluster_se" in case:
+        expected = [case["cluster_se"][key] for key in labels]
+        np.testing.assert_allclose(mapfit.fit(model, cluster=data[case["cluster_by"]]).bse, expected, case["rtol"])
+    if stored := case.get("lr_test"):
+        result = fit.lr_test({labels[key]: value for key, value in stored["null"].items()})
+        np.testing.assert_allclose(result, [stored[key] for key in ("statistic", "df", "p_value")], case["rtol"])
+    assert len(fit.llf_obs) == case["nobs"]
+    assert fit.llf_obs.sum() == pytest.approx(case["loglik"], rel=case["rtol"])
