@@ -14,7 +14,17 @@ from mapfit.families import columns
 from mapfit.families.censoring import WindowedRV, reported
 from mapfit.families.empirical import kaplan_meier, turnbull
 from mapfit.families.hazard import HazardRV
-from mapfit.families.latent import Latent, chosen_rows, evaluate, latent_of, numbers, response_name, uncensored
+from mapfit.families.latent import (
+    Latent,
+    chosen_rows,
+    evaluate,
+    latent_of,
+    numbers,
+    response_of,
+    uncensored,
+    weights_of,
+)
+from mapfit.inference.responses import Response
 from mapfit.result import Fit
 
 if TYPE_CHECKING:
@@ -24,6 +34,8 @@ CURVE_POINTS = 60
 # A mean curve over this many evenly spaced rows is within the width of a line of the mean over all.
 AVERAGED_ROWS = 2000
 MOST_GROUPS = 10
+# From a quantile's estimate, one Newton step has the right slope. This many follow it to the ends of its interval.
+NEWTON_STEPS = 4
 
 
 def survival_curve(
@@ -108,7 +120,8 @@ def survival_quantile(
         hazard, target = latent.op.hazard, -np.log1p(-q)
         [times] = evaluate(fit._estimate, hazard.inverse(None, pt.as_tensor(target), latent.at(chosen)))
         kept = np.isfinite(times)
-        quantile = hazard.inverse_near(times[kept], target[kept], latent.at(chosen[kept]))
+        steps = 1 if method in ("wald", "transformed") else NEWTON_STEPS
+        quantile = hazard.inverse_near(times[kept], target[kept], latent.at(chosen[kept]), steps)
     else:
         try:
             quantile = pm.icdf(latent.variable(chosen), pt.as_tensor(q))
@@ -156,10 +169,10 @@ def plot_survival(
     """
     from mapfit.report.curves import SurvivalCurves, draw_survival
 
-    latent, problem = _latent(fit, var_name, None), fit._estimate.target.problem
-    lower, upper, entry = _intervals(fit, latent.name)
-    weights = np.ones(len(lower)) if problem.weights is None else problem.weights[: len(lower)]
-    weights = weights * (upper > entry)
+    response = response_of(fit._estimate, var_name, "A survival curve")
+    latent, problem = latent_of(fit._estimate, response), response.problem
+    lower, upper, entry = _intervals(fit, response)
+    weights = weights_of(fit._estimate, response) * (upper > entry)
     ends = np.concatenate([lower, upper])
     times = np.linspace(min(ends[np.isfinite(ends)].min(), 0), ends[np.isfinite(ends)].max(), CURVE_POINTS)
     curves = []
@@ -176,7 +189,7 @@ def plot_survival(
 
 
 def _latent(fit: Fit, var_name: str | None, data: Any) -> Latent:
-    return latent_of(fit._estimate, response_name(fit._estimate.target.problem, var_name), data)
+    return latent_of(fit._estimate, response_of(fit._estimate, var_name, "A survival curve"), data)
 
 
 def _derived(fit: Fit, graph: Any, alpha: float, method: str) -> pd.DataFrame:
@@ -220,10 +233,9 @@ def _mean_curve(latent: Latent, rows: np.ndarray, weights: np.ndarray, times: np
     return log_survival
 
 
-def _intervals(fit: Fit, name: str) -> list[np.ndarray]:
+def _intervals(fit: Fit, response: Response) -> list[np.ndarray]:
     """For each row, the ends of the interval that holds its time, and its entry."""
-    structure = fit._estimate.target.problem.structure
-    node, time = structure.named[name].owner, structure.responses[name]
+    node, time = response.law.declared.owner, pt.as_tensor(response.values)
     lower = upper = time
     if isinstance(node.op, WindowedRV):
         start, end = (*node.inputs[1:], np.inf)[:2]
@@ -231,7 +243,7 @@ def _intervals(fit: Fit, name: str) -> list[np.ndarray]:
         lower, upper = pt.switch(censored, start, time), pt.switch(censored, end, time)
     elif isinstance(node.op, CensoredRV):
         lower, upper = pt.switch(time <= node.inputs[1], -np.inf, time), pt.switch(time >= node.inputs[2], np.inf, time)
-    latent = uncensored(structure.named[name]).owner
+    latent = uncensored(response.law.declared).owner
     entry = latent.op.split(latent.inputs)[0] if isinstance(latent.op, HazardRV) else None
     return list(np.broadcast_arrays(*evaluate(fit._estimate, lower, upper, -np.inf if entry is None else entry)))
 

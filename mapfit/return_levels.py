@@ -7,7 +7,17 @@ import pandas as pd
 
 from mapfit.errors import ModelError
 from mapfit.families.extremes import GEVRV, ExtremeRV, from_reduced, to_reduced
-from mapfit.families.latent import Latent, chosen_rows, evaluate, latent_of, numbers, response_name, uncensored
+from mapfit.families.latent import (
+    Latent,
+    chosen_rows,
+    evaluate,
+    latent_of,
+    numbers,
+    response_of,
+    uncensored,
+    weights_of,
+)
+from mapfit.inference.responses import Response
 from mapfit.result import Fit
 
 if TYPE_CHECKING:
@@ -59,9 +69,9 @@ def return_level(
     >>> maxima = scipy.stats.gumbel_r(10, 2).ppf([(i + 0.5) / 50 for i in range(50)])
     >>> fit = mapfit.fit(mapfit.regression("y ~ 1", {"y": maxima}, "gev"))
     >>> mapfit.return_level(fit, 100)[["estimate", "lower", "upper"]].round().to_numpy()
-    array([[19., 17., 26.]])
+    array([[19., 16., 27.]])
     """
-    latent, [rate] = _extreme(fit, var_name, data), numbers(rate, "rate", 0)[:1]
+    latent, [rate] = latent_of(fit._estimate, _extreme(fit, var_name), data), numbers(rate, "rate", 0)[:1]
     chosen, periods, index = latent.crossed(
         chosen_rows(latent, data, rows), numbers(periods, "periods", 1 / rate), "period"
     )
@@ -97,14 +107,15 @@ def plot_return_level(
     """
     from mapfit.report.curves import draw_return_levels
 
-    problem = fit._estimate.target.problem
-    latent, fitted = _extreme(fit, var_name, data), _extreme(fit, var_name, None)
+    response = _extreme(fit, var_name)
+    latent, fitted = latent_of(fit._estimate, response, data), latent_of(fit._estimate, response)
     if len(row := chosen_rows(latent, data, rows)) != 1:
         raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
-    reduced, _ = to_reduced(problem.structure.responses[latent.name], *fitted.parameters)
+    reduced, _ = to_reduced(response.values, *fitted.parameters)
     [observed] = evaluate(fit._estimate, from_reduced(reduced, *latent.at(row)))
-    weights = np.ones(len(observed)) if problem.weights is None else problem.weights[: len(observed)]
-    order = np.array([i for i in np.argsort(-observed) if weights[i] > 0 and np.isfinite(observed[i])])
+    weights = weights_of(fit._estimate, response)
+    order = np.argsort(-observed)
+    order = order[weights[order] > 0]
     # Weibull's plotting positions: the k-th largest of n is exceeded once in (n + 1) / k observations.
     count, [rate] = weights[order].sum(), numbers(rate, "rate", 0)[:1]
     empirical = (count + 1) / (weights[order].cumsum() - (weights[order] - 1) / 2) / rate
@@ -113,12 +124,11 @@ def plot_return_level(
     return draw_return_levels(periods, table, (empirical, observed[order]), latent.name, alpha, ax)
 
 
-def _extreme(fit: Fit, var_name: str | None, data: Any) -> Latent:
-    problem = fit._estimate.target.problem
-    name = response_name(problem, var_name)
-    if not isinstance(uncensored(problem.structure.named[name]).owner.op, ExtremeRV):
-        raise ModelError(f"Return levels need a mapfit.GEV or mapfit.GenPareto response, and {name!r} is neither.")
-    return latent_of(fit._estimate, name, data)
+def _extreme(fit: Fit, var_name: str | None) -> Response:
+    response = response_of(fit._estimate, var_name, "A return level")
+    if not isinstance(uncensored(response.law.declared).owner.op, ExtremeRV):
+        raise ModelError(f"A return level needs a mapfit.GEV or mapfit.GenPareto, and {response.name!r} is neither.")
+    return response
 
 
 def _reduced(latent: Latent, observations: np.ndarray) -> np.ndarray:

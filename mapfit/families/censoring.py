@@ -55,12 +55,14 @@ def _windowed_logp(op: Any, values: Any, latent: Any, start: Any, end: Any = Non
         return pt.switch(pt.eq(value, start), pm.logccdf(latent, value), exact)
 
     censored, open_above, open_below = pt.eq(value, reported(start, end)), pt.isinf(end), pt.isneginf(start)
-    # Rows that do not use a branch get a harmless stand-in there, to keep reverse-mode gradients finite.
-    upper = pt.switch(censored & ~open_above & ~open_below, end, value + pt.abs(value) + 1)
-    window = log_between(lambda x: pm.logcdf(latent, x), lambda x: pm.logccdf(latent, x), value, upper)
+    closed = censored & ~open_above & ~open_below
+    # Other rows get a stand-in interval, to keep reverse-mode gradients finite. It ends at their own value,
+    # because the distribution need not be valid beyond the data.
+    lower, upper = pt.switch(closed, value, value - pt.abs(value) / 2 - pt.eq(value, 0)), pt.switch(closed, end, value)
+    window = log_between(lambda x: pm.logcdf(latent, x), lambda x: pm.logccdf(latent, x), lower, upper)
     window = pt.switch(open_below, pm.logcdf(latent, value), window)
     window = pt.switch(open_above, pm.logccdf(latent, value), window)
-    exact = pm.logp(latent, pt.switch(censored & ~open_above & ~open_below, end, value))
+    exact = pm.logp(latent, upper)
     return pt.switch(censored, window, pt.switch((value > start) & (value <= end), -np.inf, exact))
 
 
@@ -100,9 +102,12 @@ def windows(time: np.ndarray, event: Any, upper: Any, entry: Any = None) -> tupl
     A row without an event lies in (time, upper]. If `event` is None, it is true where upper == time.
     """
     if upper is None:
-        return _follow_up(time, event == 0, entry), None
+        start, seen = np.full(len(time), np.inf), ~np.isnan(time)
+        start[seen] = _follow_up(time[seen], event[seen] == 0, None if entry is None else entry[seen])
+        return start, None
     upper = np.where(np.isnan(upper), np.inf, upper)
     exact = (upper == time) if event is None else (event != 0) | (upper == time)
+    exact |= np.isnan(time)
     return np.where(exact, np.inf, time), np.where(exact, np.inf, upper)
 
 

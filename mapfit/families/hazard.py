@@ -33,10 +33,6 @@ INSPECTIONS = 50_000
 # Relative to the cumulative hazard at a row's own time, a smaller fault than this may be rounding.
 ROUNDING = 1e-9
 
-# Newton's method for log H against log t is exact for a Weibull. From the estimate's own root, this many
-# steps also follow other hazards to the ends of a confidence interval.
-NEWTON_STEPS = 5
-
 NOT_DECREASING = "a cumulative hazard that is not negative and does not decrease"
 
 
@@ -91,9 +87,9 @@ class Hazard:
         )[-1]
         return pt.switch(z > SEARCH_LIMIT * JUST_BEFORE, np.inf, pt.exp(pt.sinh(z)))
 
-    def inverse_near(self, root: Any, target: Any, parameters: Sequence[Variable]) -> TensorVariable:
-        """As `inverse`, but differentiable, for parameters near those at which `root` is the answer."""
-        for _ in range(NEWTON_STEPS):
+    def inverse_near(self, root: Any, target: Any, parameters: Sequence[Variable], steps: int) -> TensorVariable:
+        """As `inverse`, but differentiable: Newton's method on log H against log t, from a nearby `root`."""
+        for _ in range(steps):
             total, rate = self.at(root, parameters)
             root = root * pt.exp(pt.log(target / total) * total / (rate * root))
         return root

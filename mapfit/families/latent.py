@@ -12,13 +12,15 @@ from pymc.distributions.censored import CensoredRV
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
-from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.errors import ModelError, listing
 from mapfit.estimate.conditions import facts_at
 from mapfit.estimate.estimate import Estimate
 from mapfit.families.censoring import WindowedRV
 from mapfit.families.hazard import HazardRV
 from mapfit.graph.rewrite import copy_graph
-from mapfit.model.problem import Problem, explained
+from mapfit.inference.newdata import by_name, is_frame
+from mapfit.inference.responses import Response, responses_of
+from mapfit.model.problem import explained
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,31 +67,35 @@ def evaluate(estimate: Estimate, *graphs: Any) -> list[np.ndarray]:
     return [np.asarray(facts.value(graph)) for graph in structure.lower([pt.as_tensor(x) for x in graphs])]
 
 
-def response_name(problem: Problem, var_name: str | None) -> str:
-    names = list(problem.structure.responses)
-    if var_name is None and len(names) != 1:
-        found = f"{listing(map(repr, names))}. Choose one with var_name=" if names else "none"
-        raise ModelError(f"This needs one observed variable, and the model has {found}.")
-    if var_name is not None and var_name not in names:
-        raise unknown_name(var_name, names, "var_name=, which names an observed variable")
-    return var_name or names[0]
+def response_of(estimate: Estimate, var_name: str | None, purpose: str) -> Response:
+    responses = responses_of(estimate.target.problem, purpose, var_name)
+    if len(responses) > 1:
+        names = listing(repr(response.name) for response in responses)
+        raise ModelError(f"{purpose} is for one observed variable, and the model has {names}. Choose with var_name=.")
+    return responses[0]
+
+
+def weights_of(estimate: Estimate, response: Response) -> np.ndarray:
+    """How many times each of a response's rows counts: not at all if it is missing."""
+    weights, term = estimate.target.problem.weights, estimate.target.full.rows.terms[response.name]
+    return ~np.isnan(response.values) * (1.0 if weights is None else weights[term.first :][: term.length])
 
 
 def uncensored(variable: Variable) -> Variable:
     return uncensored(variable.owner.inputs[0]) if isinstance(variable.owner.op, WindowedRV | CensoredRV) else variable
 
 
-def latent_of(estimate: Estimate, name: str, data: Any = None) -> Latent:
+def latent_of(estimate: Estimate, observed: Response, data: Any = None) -> Latent:
     """The distribution of an observed variable in the fitted rows, or in those of `data`."""
-    problem = estimate.target.problem
-    node = uncensored(problem.structure.named[name]).owner
+    problem, name, response = estimate.target.problem, observed.name, observed.values
+    node = uncensored(observed.law.declared).owner
     if isinstance(node.op, HazardRV):
         parameters = list(node.op.split(node.inputs)[1])
     elif isinstance(node.op, RandomVariable) or getattr(node.op, "extended_signature", None):
         parameters = list(node.op.dist_params(node))
     else:
         raise ModelError(f"The distribution of {name!r} does not have plain parameters for each row.")
-    response, *values = evaluate(estimate, problem.structure.responses[name], *parameters)
+    values = evaluate(estimate, *parameters)
     if response.ndim != 1:
         raise ModelError(f"{name!r} has shape {response.shape}, but this needs one value a row.")
     by_row = tuple(value.shape[:1] == response.shape for value in values)
@@ -102,20 +108,21 @@ def latent_of(estimate: Estimate, name: str, data: Any = None) -> Latent:
             labels = specification.data.frame.index[specification.data.rows]
         return Latent(name, node.op, tuple(parameters), by_row, labels)
 
-    if specification is not None:
+    labels = None
+    if is_frame(problem, data):
         encoded = specification.encode(data, response=False)
         if encoded.left_out:
             row = np.setdiff1d(np.arange(len(encoded.frame)), encoded.rows)[0]
             raise ModelError(f"Row {row} of `data` lacks a value that the model needs.")
-        data = encoded.arrays
-    new = problem.with_data(dict(data.items()))
+        data, labels = encoded.arrays, encoded.frame.index
+    new = problem.with_data(by_name(data))
     changed = {x: pt.as_tensor(value) for x, value in new.data.items() if value is not problem.data[x]}
     parameters = copy_graph(parameters, changed | {x: x for x in problem.structure.values})
     with explained(name):
         lengths = set(map(len, evaluate(estimate, *compress(parameters, by_row))))
     if len(lengths) > 1:
         raise ModelError(f"The new data give the parameters of {name!r} {listing(sorted(lengths))} rows.")
-    labels = encoded.frame.index if specification is not None else pd.RangeIndex(max(lengths, default=1))
+    labels = pd.RangeIndex(max(lengths, default=1)) if labels is None else labels
     return Latent(name, node.op, tuple(parameters), by_row, labels)
 
 
@@ -141,6 +148,6 @@ def numbers(values: Any, name: str, above: float, below: float = np.inf) -> np.n
     except (TypeError, ValueError):
         raise ModelError(f"`{name}` must be numbers, not {values!r}.") from None
     if array.ndim != 1 or not len(array) or not ((array > above) & (array < below)).all():
-        limits = f"between {above:g} and {below:g}" if below < np.inf else f"above {above:g}"
-        raise ModelError(f"`{name}` must be one or more finite numbers{f' {limits}' * (above > -np.inf)}: {values!r}.")
+        limits = [f" {word} {limit:g}" for word, limit in (("above", above), ("below", below)) if np.isfinite(limit)]
+        raise ModelError(f"`{name}` must be one or more finite numbers{' and'.join(limits)}, not {values!r}.")
     return array

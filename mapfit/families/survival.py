@@ -47,7 +47,8 @@ def Survival(
     entry : array_like, optional
         For delayed entry: the time at which each row came under observation.
     observed : array_like
-        The times. These and the three above may be `pm.Data`.
+        The times, of which a fit leaves out any that are missing. These and the three above may
+        be `pm.Data`.
     dims : str, optional
         The dimension of the rows.
 
@@ -83,7 +84,8 @@ def Survival(
         else:
             edges = windows(observed, arrays.get("event"), arrays.get("upper"), arrays.get("entry"))
         variable = windowed(variable, *edges)
-    return model.register_rv(variable, name, observed=observed, dims=dims)
+    # As a tensor, missing times stay NaN. Given an array, PyMC would try to impute them.
+    return model.register_rv(variable, name, observed=None if observed is None else pt.as_tensor(observed), dims=dims)
 
 
 def _symbolic_windows(time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
@@ -115,14 +117,19 @@ def _checked(name: str, given: dict[str, Any]) -> dict[str, np.ndarray]:
     if upper is not None:
         time = arrays["observed"] = np.where(np.isnan(time) & np.isfinite(upper), start, time)
         check_intervals(what["upper"], time, event, upper)
-    missing = "every row needs one. Leave out the incomplete rows, and censor one that had no event."
-    for key in ("observed", "event", "entry"):
-        if key in arrays:
-            require(np.isfinite(arrays[key]), what[key], arrays[key], missing)
-    require(time >= 0, what["observed"], time, "a time cannot be negative.")
+    # A row that lacks its flag or its entry has no usable response either, and the fit leaves it out.
+    missing = np.any([np.isnan(x) for x in (time, event, start) if x is not None], axis=0)
+    if isinstance(given["observed"], Variable):
+        rule = "`event` or `entry` is missing there. Set the time to NaN too, or leave the row out."
+        require(~missing | np.isnan(time), what["observed"], time, rule)
+    time = arrays["observed"] = np.where(missing, np.nan, time)
+    require(~np.isinf(time) & ~(time < 0), what["observed"], time, "a time must be finite and not negative.")
     if entry is not None:
-        require((entry >= 0) & (entry <= time), what["entry"], entry, "it must lie between 0 and the time.")
+        valid = missing | ((entry >= 0) & (entry <= time))
+        require(valid, what["entry"], entry, "it must lie between 0 and the time.")
     exact = (upper is None and event is None) | (event == 1) | (upper == time)
     rule = "an event must come after time 0 and after entry. If it came within a first interval, use `upper`."
-    require(~exact | (time > start), what["observed"], time, rule)
+    require(missing | ~exact | (time > start), what["observed"], time, rule)
+    if entry is not None:
+        arrays["entry"] = np.where(missing, 0.0, entry)
     return arrays

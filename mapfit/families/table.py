@@ -119,7 +119,7 @@ FAMILIES = {
         variance=_binomial_variance,
     ),
     "binomial": Family(
-        lambda p, trials, size: pm.Binomial.dist(trials, p, size=size),
+        lambda p, trials, size: pm.Binomial.dist(trials.astype("int64"), p, size=size),
         responses.SUCCESSES,
         (*PROBABILITY, "log", "identity"),
         deviance=_binomial_deviance,
@@ -150,7 +150,7 @@ FAMILIES = {
         {"psi": "logit", "alpha": "log"},
     ),
     "zeroinflatedbinomial": Family(
-        lambda p, trials, **rest: pm.ZeroInflatedBinomial.dist(n=trials, p=p, **rest),
+        lambda p, trials, **rest: pm.ZeroInflatedBinomial.dist(n=trials.astype("int64"), p=p, **rest),
         responses.SUCCESSES,
         PROBABILITY,
         {"psi": "logit"},

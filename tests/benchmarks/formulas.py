@@ -108,7 +108,7 @@ def jobs():
     negative_binomial = peers(smf.negativebinomial, "count", ["bfgs", "newton"])
     yield Job("formula: negative binomial", ours("count", "negativebinomial"), negative_binomial, **loose)
     inflated = peers(ZeroInflatedPoisson.from_formula, "inflated", ["bfgs"])
-    # statsmodels leaves the cross terms out of this Hessian, which moves its errors by a few percent.
+    # statsmodels' errors here are about 1% from those of its own differenced likelihood, which match ours.
     yield Job("formula: zero-inflated Poisson", ours("inflated", "zeroinflatedpoisson"), inflated, atol=1e-4, **loose)
     ordered = peers(lambda *given: OrderedModel.from_formula(*given, distr="logit"), "rating", ["bfgs"])
     yield Job("formula: ordered logit", ours("rating", "ordered"), ordered, **loose)

@@ -43,7 +43,7 @@ def test_return_levels_with_covariates():
     peer = stats.genextreme(-beta[4], beta[0] + beta[1] * x, np.exp(beta[2] + beta[3] * z))
     assert table.estimate[3, 50] == pytest.approx(peer.isf(1 / 50))
     pd.testing.assert_frame_equal(mapfit.return_level(fit, [5, 50], rows=[7, 3], method="wald"), table)
-    with pytest.raises(mapfit.ModelError, match="data=.*rows="):
+    with pytest.raises(mapfit.ModelError, match=r"data=.*rows="):
         mapfit.return_level(fit, 50)
     with pytest.raises(mapfit.ModelError, match="above 1"):
         mapfit.return_level(fit, 1, rows=0)
@@ -152,7 +152,7 @@ def test_a_cumulative_hazard_must_rise_from_zero(cumulative_hazard):
     with pm.Model():
         b = pm.Flat("b")
         mapfit.Survival("T", lambda t: cumulative_hazard(t, b), observed=[0.5, 1, 5.5, 6, 7])
-        with pytest.raises(mapfit.ModelError, match="'T'.*cumulative hazard.*decrease"):
+        with pytest.raises(mapfit.ModelError, match=r"'T'.*cumulative hazard.*decrease"):
             mapfit.fit()
 
 
@@ -164,3 +164,31 @@ def test_the_parametric_bootstrap_repeats_the_censoring(build):
     replicates = fit.bootstrap(300, kind="parametric", random_seed=0)
     np.testing.assert_allclose(replicates.std(), fit.bse, rtol=0.15)
     assert (np.abs(replicates.mean() - fit.params) < 0.3 * fit.bse).all()
+
+
+def test_a_missing_maximum_is_left_out_of_the_return_level():
+    with pytest.warns(pm.exceptions.ImputationWarning):
+        gappy = maxima(np.append(np.nan, DATA.maximum))
+    levels = [mapfit.return_level(mapfit.fit(model), 10) for model in (gappy, maxima(DATA.maximum))]
+    pd.testing.assert_frame_equal(*levels)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "arguments"),
+    [
+        ("successes ~ center(x) + group", "binomial", {"trials": "n"}),
+        ("count ~ center(x) + group", "poisson", {"exposure": "n"}),
+        ("positive ~ center(x) + group", "weibull", {"event": "binary"}),
+    ],
+)
+def test_predict_and_refit_take_a_frame(formula, family, arguments):
+    fit = mapfit.fit(mapfit.regression(formula, DATA, family, **arguments))
+    new = DATA.loc[[9, 4], ["x", "group", "n"]]
+    pd.testing.assert_frame_equal(fit.predict(new), fit.predict().loc[[9, 4]])
+    with pytest.raises(mapfit.ModelError, match="'group' is 'd'"):
+        fit.predict(new.assign(group="d"))
+    again, fresh = fit.refit(DATA[:200]), mapfit.fit(mapfit.regression(formula, DATA[:200], family, **arguments))
+    shift = (DATA.x.mean() - DATA.x[:200].mean()) * fresh.params.iloc[1]
+    np.testing.assert_allclose(again.params.iloc[:2], fresh.params.iloc[:2] + np.array([shift, 0]), rtol=1e-6)
+    np.testing.assert_allclose(again.statistics, fresh.statistics, rtol=1e-6)
+    assert dict(fit.simulate(2).sizes)["row"] == len(DATA)

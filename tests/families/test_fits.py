@@ -114,3 +114,10 @@ def test_delayed_entry():
         Survival("time", lambda t: rate * t, entry=[0, 0, 1, 4], observed=[2, 3, 5, 10])
     fit = mapfit.fit(model)
     np.testing.assert_allclose([fit.params["rate"], fit.bse["rate"]], [4 / 15, 2 / 15])
+
+
+def test_incomplete_rows_are_left_out():
+    case, data = load("lung_weibull")
+    fit = mapfit.fit(weibull(np.append([np.nan, 5], data.time), np.append([1, np.nan], data.event)))
+    assert_matches(case, fit.params, fit.bse, fit.llf)
+    assert fit.nobs == case["nobs"]

@@ -66,7 +66,7 @@ def test_levels():
     assert_like(fit, peer, "llf", "llnull", "df_model", "prsquared")
     np.testing.assert_allclose(fit.bse, peer.bse.to_numpy().ravel(), rtol=1e-6)
     assert fit.params.index[1] == "beta[Intercept, 2]"
-    peer = OrderedModel(DATA.rating, DATA[["x", "z"]], distr="probit").fit("bfgs", disp=0)
+    peer = OrderedModel(DATA.rating, DATA[["x", "z"]], distr="probit").fit(method="bfgs", disp=0)
     assert_like(fitted("rating ~ x + z", "ordered", link="probit"), peer, "llf", "llnull")
 
 
