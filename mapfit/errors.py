@@ -1,7 +1,9 @@
 """The error for bad input, and the finding and warning for a doubtful fit."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -46,9 +48,25 @@ class Finding:
     message: str
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Yields a list that receives this thread's warnings, which are then not raised."""
+    token = _collected.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
+
+
 def warn(message: str) -> None:
     """Raise a FitWarning that points at the user's line, however deep the call."""
-    warnings.warn(message, FitWarning, skip_file_prefixes=(str(Path(__file__).parent),))
+    if (messages := _collected.get()) is not None:
+        messages.append(message)
+    else:
+        warnings.warn(message, FitWarning, skip_file_prefixes=(str(Path(__file__).parent),))
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -19,6 +19,7 @@ from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.threads import blas_for
 from mapfit.laplace.quantities import AtModes
 from mapfit.solve.maximize import Solution, maximize
 from mapfit.solve.newton import MOST_ITERATIONS, Log, approach
@@ -134,10 +135,15 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: Search 
 
 def solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search: Search, log: Log) -> Solution:
     """The maximum of a target's density in any chart, from `x`, of which the `given` coordinates are meant."""
+    with blas_for(chart.size):
+        return _solve(target, chart, x, given, search, log)
+
+
+def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search: Search, log: Log) -> Solution:
     iterations, random = _iterations(search), np.random.default_rng(search.seed)
     objective = ChartedDensity(target.density, chart)
     pilot = ChartedDensity(target.density.thinned(max(PILOT_ROWS, 40 * chart.size)), chart)
-    if not pilot.evaluate(x, 2 if not given.all() else 0).finite:
+    if not pilot.evaluate(x, 1 if not given.all() else 0).finite:
         x = Starts(pilot, x, given, random).usable()
     starts, before = Starts(pilot, x, given, random), []
     others = starts.others if search.restarts and iterations >= MOST_ITERATIONS else None

@@ -16,7 +16,6 @@ from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, Ten
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
-from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import SpecifyShape
 
@@ -100,7 +99,7 @@ def _reduction(op: Any, step: Apply) -> Callable:
     ufunc = {"Add": np.add, "Mul": np.multiply, "AND": np.logical_and, "OR": np.logical_or}.get(name)
     if ufunc is None:
         return _implementation.dispatch(object)(op, step)
-    return lambda x: ufunc.reduce(x, axis=op.axis, dtype=wide(step.outputs[0].dtype))
+    return lambda x: ufunc.reduce(x, axis=op.axis if np.ndim(x) else None, dtype=wide(step.outputs[0].dtype))
 
 
 @_implementation.register(Alloc)
@@ -139,21 +138,15 @@ def _blockwise(op: Any, step: Apply) -> Callable:
     core, batch_ndim = implementation(core_step), op.batch_ndim(step)
     if batch_ndim == 0:
         return core
-    looped = np.vectorize(
-        lambda *values: core(*values) if len(step.outputs) == 1 else tuple(core(*values)),
-        signature=op.signature,
-    )
-    if not isinstance(op.core_op, SolveTriangular) or op.core_op.b_ndim != 1:
-        return looped
+    single = len(step.outputs) == 1
+    looped = np.vectorize(lambda *values: core(*values) if single else tuple(core(*values)), signature=op.signature)
 
-    def solve(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        if matrix.size != matrix.shape[-1] ** 2:
-            return looped(matrix, vectors)
-        # One matrix for every row, as in a multivariate normal: a single call solves them all.
-        columns = vectors.reshape(-1, vectors.shape[-1]).T
-        return core(matrix.reshape(matrix.shape[-2:]), columns).T.reshape(vectors.shape)
+    def run(*values: Any) -> Any:
+        if not single or any(np.shape(value)[:batch_ndim] != (1,) * batch_ndim for value in values):
+            return looped(*values)
+        return np.asarray(core(*(value[(0,) * batch_ndim] for value in values)))[(None,) * batch_ndim]
 
-    return solve
+    return run
 
 
 @_implementation.register(Cholesky)

@@ -40,7 +40,7 @@ def is_matmul(op: Any) -> bool:
 
 def reduced_axes(step: Apply) -> tuple[int, ...]:
     ndim = step.inputs[0].ndim
-    return tuple(range(ndim)) if step.op.axis is None else tuple(axis % ndim for axis in step.op.axis)
+    return tuple(range(ndim)) if step.op.axis is None or not ndim else tuple(axis % ndim for axis in step.op.axis)
 
 
 def blank(shape: tuple[int, ...], value: Any = 0) -> np.ndarray:

@@ -9,6 +9,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
 
 # These wrap a graph too, but mean more whole than opened.
@@ -46,6 +47,12 @@ def simplest_form(outputs: Sequence[Variable], replacements: Mapping[Variable, V
     return open_wrapped(outputs, {})
 
 
+def _solves_rows_with_one_matrix(step: Apply) -> bool:
+    core = getattr(step.op, "core_op", None)
+    solves_vectors = isinstance(core, SolveBase) and core.b_ndim == 1
+    return solves_vectors and step.inputs[1].ndim == 2 and step.inputs[0].type.broadcastable[0]
+
+
 def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     new = dict(replacements)
     for step in toposort(outputs, blockers=list(replacements)):
@@ -58,6 +65,10 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
             batched = [x.type() for x in inputs]
             vectorised = vectorize_graph(inner, dict(zip(cores, batched, strict=True)))
             opened = open_wrapped(vectorised, dict(zip(batched, inputs, strict=True)))
+        elif _solves_rows_with_one_matrix(step):
+            # As in a multivariate normal. One solve with many columns replaces a loop over the rows.
+            core = type(op.core_op)(**(op.core_op._props_dict() | {"b_ndim": 2}))
+            opened = [core(inputs[0].squeeze(0), inputs[1].T).T]
         else:
             opened = _copy_node(step, inputs)
         new.update(zip(step.outputs, opened, strict=True))

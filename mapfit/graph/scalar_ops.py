@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -70,7 +70,7 @@ _MEANINGS: dict[str, Callable[..., Node | None]] = {
     "Sign": _sign,
     "Maximum": _maximum,
     "Minimum": _minimum,
-    "Clip": lambda x, low, high: _minimum(_maximum(x, low), high),
+    "Clip": lambda x, low, high: a.switch(a.less(x, low), low, _minimum(x, high)),
     "Identity": lambda x: x,
     "Second": lambda _, x: x,
     "LT": a.less,
@@ -134,13 +134,14 @@ _VECTORISED: dict[str, Callable] = {
     "Mul": lambda *factors: reduce(np.multiply, factors),
     "Identity": lambda x: x,
     "Second": lambda like, x: np.broadcast_to(x, np.broadcast_shapes(np.shape(like), np.shape(x))),
-    "Clip": np.clip,
+    "Clip": lambda x, low, high: np.where(x < low, low, np.minimum(x, high)),  # PyMC censors below by clip(x, low, x)
     "Softplus": special.softplus,
     "Log1mexp": special.log1mexp,
     "TriGamma": partial(special.log_gamma, 2),
 }
 
 
+@cache
 def wide(dtype: Any) -> np.dtype:
     """The type in which values of `dtype` are computed: small types would lose digits or overflow."""
     dtype = np.dtype(dtype)

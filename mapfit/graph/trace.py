@@ -24,7 +24,7 @@ from mapfit.graph import algebra as a
 from mapfit.graph import small_matrices
 from mapfit.graph.arrays import PASS_THROUGH, is_parameter_check
 from mapfit.graph.codegen import evaluate_on_data
-from mapfit.graph.expression import ZERO, Node, Sign
+from mapfit.graph.expression import ONE, ZERO, Node, Sign
 from mapfit.graph.facts import ELEMENTWISE, UPDATES, Facts, blank, is_matmul, reduced_axes
 from mapfit.graph.program import Address, Program, Rows, Whole
 from mapfit.graph.rewrite import open_wrapped
@@ -168,7 +168,7 @@ class _RowTracer:
         if isinstance(op, UPDATES) and not any(map(self.facts.varies, step.inputs[2:])):
             return (yield from self._incremented(step, index))
         if type(op).__name__ in ("Dot", "StructuredDot") and sparse.issparse(self.facts.values.get(first)):
-            return self._sparse_product(step, index)
+            return (yield from self._sparse_product(step, index))
         return (yield from small_matrices.element(step, index, self.facts.shapes))
 
     def _conditions(self, condition: Variable) -> Iterator[tuple[Variable, Index]]:
@@ -264,14 +264,14 @@ class _RowTracer:
         length = self.facts.shapes[left][-1]
         fixed = next((x for x in step.inputs if not self.facts.varies(x)), None)
         moving = right if fixed is left else left
-        if fixed is not None and (moving in self.facts.columns or length > SHORT_SCALAR_AXIS) and length:
+        if fixed is not None and length and (self._scaled_parameters(moving) or length > SHORT_SCALAR_AXIS):
 
             def line(x: Variable, array: np.ndarray) -> np.ndarray:
                 return take(array, (*batch, row)) if x is left else take(array.mT, (*batch, column))
 
-            address = self.stages.address(moving)
+            address, factor = yield from self._factored(moving)
             weights = line(fixed, self.facts.values[fixed])
-            return self.slots.weighted_sum(address.source, line(moving, address.columns), weights)
+            return a.multiply(factor, self.slots.weighted_sum(address.source, line(moving, address.columns), weights))
         if length > SHORT_AXIS:
             return None
         terms = []
@@ -280,15 +280,37 @@ class _RowTracer:
             terms.append(a.multiply(*map(a.number, factors)))
         return a.add(*terms)
 
-    def _sparse_product(self, step: Apply, index: Index) -> Node | None:
+    def _sparse_product(self, step: Apply, index: Index) -> Rule:
         row, *column = index
         if not isinstance(row, Positions) or any(isinstance(i, Positions) for i in column):
             return None
-        address, matrix = (
-            self.stages.address(step.inputs[1]),
-            sparse.csr_array(self.facts.values[step.inputs[0]]),
-        )
-        return self.slots.sparse_sum(address.source, take(address.columns.T, tuple(column)), matrix[row.array])
+        address, factor = yield from self._factored(step.inputs[1])
+        matrix = sparse.csr_array(self.facts.values[step.inputs[0]])[row.array]
+        return a.multiply(factor, self.slots.sparse_sum(address.source, take(address.columns.T, tuple(column)), matrix))
+
+    def _scaled_parameters(self, x: Variable) -> tuple[np.ndarray, list[Variable]] | None:
+        """If `x` is some parameters times scalars: their columns, and the scalars."""
+        facts, step = self.facts, x.owner
+        if x in facts.columns:
+            return facts.columns[x], []
+        if step is None or not facts.varies(x):
+            return None
+        if facts.moved_inputs(step) == 1 and (inner := self._scaled_parameters(step.inputs[0])):
+            return facts.run(step, [inner[0]])[x.index], inner[1]
+        scalars = [part for part in step.inputs if math.prod(facts.shapes[part]) == 1]
+        if type(getattr(step.op, "scalar_op", None)).__name__ == "Mul" and len(scalars) == len(step.inputs) - 1:
+            inner = self._scaled_parameters(next(part for part in step.inputs if part not in scalars))
+            return inner and (inner[0], inner[1] + scalars)
+        return None
+
+    def _factored(self, x: Variable) -> Generator[Any, Node, tuple[Address, Node]]:
+        """`x` as stored elements times a scalar, so that ``Z @ (scale * z)`` stays linear in z."""
+        if (found := self._scaled_parameters(x)) is None:
+            return self.stages.address(x), ONE
+        factors = []
+        for scalar in found[1]:
+            factors.append(a.number((yield scalar, (0,) * scalar.ndim)))
+        return Address(0, found[0]), a.multiply(*factors)
 
     def _moved(self, step: Apply, x: Variable, index: Index, count: int) -> Rule:
         """Runs the operation on the coordinates of its inputs, to see where each element came from."""

@@ -1,15 +1,23 @@
 """A traced tensor as a function of the parameter vector, with exact first and second derivatives."""
 
+import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 
 from mapfit.graph.program import Address, Linear, Program, Rows
+from mapfit.graph.slots import SMALL_MATRIX
+from mapfit.hessian import differences
 from mapfit.hessian.rowwise import RowStage
 from mapfit.hessian.sweep import Sweep
-from mapfit.hessian.whole import WholeStage
+from mapfit.hessian.threads import blas_for
+from mapfit.hessian.whole import WholeStage, differenced
 from mapfit.solve.objective import Evaluation
+
+# Differences are good to about 1e-7, and a wrong rule is wrong in its first digits.
+RULE_AGREEMENT = 1e-4
 
 
 class Function:
@@ -20,17 +28,26 @@ class Function:
     """
 
     def __init__(self, program: Program) -> None:
+        self._load(program)
+
+    def _load(self, program: Program) -> None:
         self.program = program
         *earlier, last = program
         assert isinstance(last, Rows)
         self.earlier = tuple(RowStage(s) if isinstance(s, Rows) else WholeStage(s) for s in earlier)
         self.last = RowStage(last)
         self.size = last.size
+        wholes = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, Rows)]
+        widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
+        uses_threads = wholes or self.size * sum(widths) > SMALL_MATRIX / 10
+        self._threads = blas_for(max([*wholes, *widths])) if uses_threads else nullcontext()
 
     def sweep(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Sweep:
         sweep = Sweep(self.earlier, [theta], basis, keep_zeros)
-        for stage in self.earlier:
-            sweep.values.append(stage.values(sweep))
+        if self.earlier:
+            with self._threads:
+                for stage in self.earlier:
+                    sweep.values.append(stage.values(sweep))
         return sweep
 
     def values(self, theta: np.ndarray) -> np.ndarray:
@@ -65,9 +82,10 @@ class Function:
             sweep = self.sweep(theta, basis, keep_zeros)
             if order > 1:
                 sweep.hessian = np.zeros((sweep.width, sweep.width))
-            value = self.last.accumulate(sweep, weights, order)
-            if self.earlier and np.isfinite(value):
-                self.carry_back(sweep, order)
+            with self._threads:
+                value = self.last.accumulate(sweep, weights, order)
+                if self.earlier and np.isfinite(value):
+                    self.carry_back(sweep, order)
             result = Evaluation(float(value), sweep.slope(0) if order else None, sweep.hessian)
             if value == -np.inf or result.finite:
                 break
@@ -89,14 +107,13 @@ class Function:
         chosen = replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
         return Function((*self.program[:-1], chosen))
 
+    def columns(self) -> np.ndarray:
+        """The parameters that the function reads."""
+        reads = (x for stage in self.program for x in stage.inputs if isinstance(x, Linear | Address))
+        return np.unique(np.concatenate([np.zeros(0, int), *(x.columns.ravel() for x in reads if not x.source)]))
+
     def involves(self, parameters: np.ndarray) -> bool:
-        """Whether the function reads any of the marked parameters."""
-        return any(
-            x.source == 0 and parameters[x.columns].any()
-            for stage in self.program
-            for x in stage.inputs
-            if isinstance(x, Linear | Address)
-        )
+        return bool(parameters[self.columns()].any())
 
     def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
         """Judged on the first block, for the predictors that involve a parameter that is not `exempt`."""
@@ -113,10 +130,28 @@ class Function:
         return True
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
-        """Check PyTensor's derivatives of whole operations here. True if any was wrong, and is now differenced."""
+        """Compare derivatives that rest on PyTensor's rules for whole operations with differences, along one line.
+
+        Some are finite and wrong, as at repeated eigenvalues. The function is then differenced from here on.
+        """
         wholes = [stage for stage in self.earlier if isinstance(stage, WholeStage)]
-        sweep = self.sweep(theta) if wholes else None
-        return sum(stage.distrust_if_wrong(sweep) for stage in wholes if sweep) > 0
+        if not wholes or (len(self.earlier) == 1 and wholes[0].differenced):
+            return False
+        columns, (_, gradient, hessian), move = self.columns(), self.total(theta, 2), np.zeros(len(theta))
+        spread = np.fmin(np.abs(hessian.diagonal()[columns]) ** -0.5, np.maximum(np.abs(theta[columns]), 1.0))
+        move[columns] = np.random.default_rng(0).uniform(0.5, 1, len(columns)) * spread
+
+        def line(t: float) -> np.ndarray:
+            return np.array([self.total(theta + t * move, 0).value])
+
+        step = differences.best_step(line, 0.1)
+        measured = np.concatenate([differences.slope(line, step), differences.curvature(line, step)])
+        gap = np.abs(measured - [gradient @ move, move @ hessian @ move]).max()
+        if not np.isfinite(measured).all() or gap <= RULE_AGREEMENT * np.abs(measured).max(initial=1e-2):
+            return False
+        exact, width = Function(self.program), len(theta)
+        self._load(differenced(lambda x: exact.values(np.bincount(columns, x, width)), columns, self.size))
+        return True
 
     def is_differenced(self, theta: np.ndarray) -> bool:
         sweep = self.sweep(theta)

@@ -3,9 +3,9 @@
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -14,34 +14,52 @@ from threadpoolctl import ThreadpoolController
 
 # NumPy holds the interpreter's lock between calls, so more threads than this mostly wait for it.
 MOST_THREADS = 8
-
-_lock = threading.Lock()
-_limits: list[Any] = []
+WIDE_MATRIX = 300
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> tuple[list[Any], int]:
+    """The BLAS libraries, and our own number of threads: whoever limited theirs meant to limit numerical work."""
+    libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+    return libraries, min([MOST_THREADS, os.cpu_count() or 1, *(library.num_threads for library in libraries)])
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    # Whoever limited BLAS's threads meant to limit numerical work, so that limit is ours too.
-    allowed = min((library["num_threads"] for library in _blas().info()), default=os.cpu_count() or 1)
-    return ThreadPoolExecutor(min(allowed, MOST_THREADS), thread_name_prefix="mapfit")
+    return ThreadPoolExecutor(_blas()[1], thread_name_prefix="mapfit")
 
 
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """The limit is process-wide, so the first fit to arrive sets it and the last to leave lifts it."""
-    with _lock:
-        _limits.append(None if _limits else _blas().limit(limits=1))
-    try:
-        yield
-    finally:
-        with _lock:
-            if (limit := _limits.pop()) is not None:
-                limit.restore_original_limits()
+class _OneBlasThread:
+    """BLAS wakes its threads even for small products, and on a busy machine then waits milliseconds for them.
+
+    The limit is process-wide, so the first fit to arrive sets it and the last to leave lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._before = threading.Lock(), 0, list[int]()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._before = [library.num_threads for library in _blas()[0]]
+                for library in _blas()[0]:
+                    library.set_num_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for library, count in zip(_blas()[0], self._before, strict=True):
+                    library.set_num_threads(count)
+
+
+one_blas_thread = _OneBlasThread()
+
+
+def blas_for(width: int) -> AbstractContextManager:
+    """BLAS keeps its threads only for matrices this wide, which they do speed up."""
+    return one_blas_thread if width < WIDE_MATRIX else nullcontext()
 
 
 def map_blocks[Block, Result](work: Callable[[Block], Result], blocks: Sequence[Block]) -> list[Result]:
@@ -54,5 +72,5 @@ def map_blocks[Block, Result](work: Callable[[Block], Result], blocks: Sequence[
             return work(block)
 
     pool = _pool()
-    with _one_blas_thread():
+    with one_blas_thread:
         return list(pool.map(quietly, blocks))

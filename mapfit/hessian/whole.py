@@ -1,25 +1,27 @@
 """A stage without rows: one operation, differentiated by PyTensor, or by differences where that fails."""
 
+import itertools
+import math
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from pytensor.gradient import pullback
+from pytensor.gradient import grad
 from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.op import Op
+from pytensor.tensor import dvector
 
 from mapfit.graph.arrays import as_function, implementation
 from mapfit.graph.calculus import NO_DERIVATIVE
-from mapfit.graph.program import Address, Whole
+from mapfit.graph.expression import Sign
+from mapfit.graph.program import Address, Program, Rows, Whole
+from mapfit.graph.slots import Slots
 from mapfit.hessian import differences
 from mapfit.hessian.sweep import Sweep
-
-# Differences are good to about 1e-8, and a wrong rule is wrong in its first digits.
-RULE_AGREEMENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,12 @@ def _rules(step: Apply, moving: tuple[int, ...]) -> _Rules:
     outputs = Apply(step.op, inputs, [x.type() for x in step.outputs]).outputs
     outputs, wrt = list(filter(_is_real, outputs)), [inputs[i] for i in moving]
     slopes, tangents = [x.type() for x in outputs], [x.type() for x in wrt]
-    back = partial(pullback, disconnected_inputs="ignore")
+
+    def back(ends: list[Any], variables: list[Any], weights: list[Any]) -> list[Any]:
+        # Through one scalar, because `pullback` would ignore that one end may depend on another.
+        total = sum((end * weight).sum() for end, weight in zip(ends, weights, strict=True))
+        return grad(total, variables, disconnected_inputs="ignore")
+
     found: dict[str, Callable] = {}
     with warnings.catch_warnings(action="ignore"):  # about how a user's Op spells its gradient
         try:
@@ -80,7 +87,8 @@ class WholeStage:
         self._moving = tuple(
             i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and _is_real(step.inputs[i])
         )
-        self._ends = np.cumsum([stage.inputs[i].columns.size for i in self._moving], dtype=int)
+        self._input_pieces = _pieces([stage.inputs[i].columns.shape for i in self._moving])
+        self._output_pieces = [p for p, x in zip(_pieces(stage.shapes), step.outputs, strict=True) if _is_real(x)]
         self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
         self._constant = not self._moving or not self._real.any()
         with _lock:
@@ -102,13 +110,10 @@ class WholeStage:
         ]
 
     def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
-        pieces = zip(np.split(flat, self._ends[:-1]), self._moving, strict=True)
-        return [piece.reshape(self.stage.inputs[i].columns.shape) for piece, i in pieces]
+        return [flat[where].reshape(shape) for where, shape in self._input_pieces]
 
     def _as_outputs(self, flat: np.ndarray) -> list[np.ndarray]:
-        pieces = np.split(flat, np.cumsum([np.prod(s, dtype=int) for s in self.stage.shapes])[:-1])
-        outputs = zip(pieces, self.stage.shapes, self.stage.step.outputs, strict=True)
-        return [piece.reshape(shape) for piece, shape, x in outputs if _is_real(x)]
+        return [flat[where].reshape(shape) for where, shape in self._output_pieces]
 
     def _evaluate(self, inputs: list[Any], shift: np.ndarray | None = None) -> np.ndarray:
         if shift is not None:
@@ -166,7 +171,7 @@ class WholeStage:
         inputs, backward = self._inputs(sweep), self._rules.backward
         pulled = backward(*inputs, *self._as_outputs(weights)) if backward else np.array(np.nan)
         if not np.isfinite(pulled).all():
-            units = np.eye(self._ends[-1])
+            units = np.eye(self._input_pieces[-1][0].stop)
             pulled = np.array([weights @ differences.slope(*self._line(inputs, unit)) for unit in units])
         for i, piece in zip(self._moving, self._as_inputs(pulled), strict=True):
             np.add.at(sweep.slope(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
@@ -176,27 +181,32 @@ class WholeStage:
                 sweep.hessian[np.ix_(used, used)] += self._curve(inputs, weights, tangents)
         return 0.0
 
-    def distrust_if_wrong(self, sweep: Sweep) -> bool:
-        """Compare PyTensor's rules with differences along one direction, and give them up if they differ."""
-        if self._constant or self._rules.backward is None:
-            return False
-        random, inputs = np.random.default_rng(0), self._inputs(sweep)
-        tangents, used = self._tangents(sweep)
-        if not len(used):
-            return False
-        tangent = tangents @ (random.uniform(0.5, 1, len(used)) / np.abs(tangents).max(axis=0))
-        (line, step), weights = self._line(inputs, tangent), random.normal(size=self.size) * self._real
-        slope, curve = differences.slope(line, step), differences.curvature(line, step)
-        pulled = np.sum(self._rules.backward(*inputs, *self._as_outputs(weights)) * tangent)
-        size = np.linalg.norm(slope)
-        wrong = abs(pulled - weights @ slope) > RULE_AGREEMENT * size
-        if self._rules.second is not None:
-            rounding = 1e-12 * np.linalg.norm(line(0.0)) / step**2
-            gap = abs(self._curve(inputs, weights, tangent[:, None]).item() - weights @ curve)
-            wrong |= gap > RULE_AGREEMENT * np.linalg.norm(curve) + rounding
-        if wrong:
-            self._rules = _Rules()
-        return bool(wrong)
+
+class _Opaque(Op):
+    """A vector function with no rule for its derivatives."""
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.function = function
+
+    def perform(self, node: Apply, inputs: list, outputs: list) -> None:
+        outputs[0][0] = self.function(inputs[0])
+
+    def make_node(self, x: Any) -> Apply:
+        return Apply(self, [x], [x.type()])
+
+
+def differenced(function: Callable[[np.ndarray], np.ndarray], columns: np.ndarray, size: int) -> Program:
+    """The program for a function of some parameters whose derivatives are all taken by differences."""
+    whole = Whole(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
+    slots = Slots(size)
+    expression = slots.element(1, np.arange(size), Sign.UNKNOWN, finite=False)
+    return whole, Rows(size, expression, (), (), tuple(slots.inputs))
+
+
+def _pieces(shapes: Sequence[tuple[int, ...]]) -> list[tuple[slice, tuple[int, ...]]]:
+    """Where arrays of these shapes lie once they are flattened and joined."""
+    ends = itertools.accumulate(map(math.prod, shapes))
+    return [(slice(end - math.prod(shape), end), shape) for end, shape in zip(ends, shapes, strict=True)]
 
 
 def _flat(arrays: Any) -> np.ndarray:

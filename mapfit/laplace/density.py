@@ -70,7 +70,7 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
                 "their integral. Name it in random= if it is an effect too, or leave it out of penalties=."
             )
     joint = replace(joint, addends=tuple(inside), walls=())
-    marginal = Marginal(joint, _integrand(joint, effects, problem), others, problem.quadrature)
+    marginal = Marginal(joint, integrand_of(joint, effects, problem), others, problem.quadrature)
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
     graphs, facts = {d.name: d.graph for d in problem.structure.densities}, problem.facts()
     priors = [replace(x, function=Function(trace(facts, graphs[x.name], bounds.lower >= 0))) for x in outside]
@@ -80,7 +80,7 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
     )
 
 
-def _integrand(joint: Density, effects: np.ndarray, problem: Problem) -> RowIntegrand | CoupledIntegrand:
+def integrand_of(joint: Density, effects: np.ndarray, problem: Problem) -> RowIntegrand | CoupledIntegrand:
     numbers = np.full(joint.problem.layout.size, -1)
     numbers[effects] = np.arange(len(effects))
     integrand: RowIntegrand | CoupledIntegrand

@@ -137,8 +137,8 @@ class RowIntegrand:
 class CoupledIntegrand:
     """Effects that a matrix operation ties all together, as in a Gaussian process. Their Hessian is full anyway."""
 
-    # Of the log determinant's differences, in conditional standard errors: its error is then near 1e-10.
-    STEP = 1e-2
+    # Of the log determinant's differences, in conditional standard errors: its error is then near 1e-8.
+    STEP = 2e-4
     gaussian, groups = False, None
 
     def __init__(self, density: Density, effects: np.ndarray) -> None:
@@ -159,7 +159,7 @@ class CoupledIntegrand:
         for j in np.setdiff1d(np.flatnonzero(hessian.any(axis=0)), self.effects):
             move = np.zeros(len(gradient))
             move[j], move[self.effects] = 1.0, mode.factor.solve(hessian[self.effects, j])
-            step = self.STEP * min(abs(hessian[j, j]) ** -0.5, room[j] / 4, 1 + abs(mode.point[j]))
-            traces = [spread @ self.expand(mode.point + t * step * move)[2] for t in (-2, -1, 1, 2)]
-            gradient[j] = gradient @ move - np.dot(traces, [1, -8, 8, -1]) / (12 * step)
+            step = self.STEP * min(abs(hessian[j, j]) ** -0.5, room[j], 1 + abs(mode.point[j]))
+            traces = [spread @ self.expand(mode.point + t * step * move)[2] for t in (-1, 1)]
+            gradient[j] = gradient @ move - (traces[1] - traces[0]) / (2 * step)
         return mode.laplace, gradient

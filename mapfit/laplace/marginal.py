@@ -30,14 +30,15 @@ class Marginal:
 
     def __init__(self, joint: Density, integrand: RowIntegrand | CoupledIntegrand, others: np.ndarray, nodes: int):
         self.joint, self.integrand, self.others, self.nodes = joint, integrand, others, nodes
-        self._lower, self._upper = joint.bounds.lower[others], joint.bounds.upper[others]
+        edges = joint.bounds.lower[others], joint.bounds.upper[others]
+        margins = np.where(np.isfinite(edges), NEARLY_ZERO + 1e-12 * np.abs(edges), 0.0)
+        self._lower, self._upper = edges[0] + margins[0], edges[1] - margins[1]
         self._latest: Mode | None = None
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
         """The joint vector, with `theta` moved just off any edge."""
-        point, lower, upper = self.joint.problem.start.copy(), self._lower, self._upper
-        inwards = 1.0 * (theta == lower) - (theta == upper)
-        point[self.others] = theta + inwards * np.where(theta == 0, NEARLY_ZERO, 1e-12 * np.abs(theta))
+        point = self.joint.problem.start.copy()
+        point[self.others] = np.clip(theta, self._lower, self._upper)
         if effects is not None:
             point[self.integrand.effects] = effects
         return point
@@ -86,7 +87,9 @@ class Marginal:
         if (mode := self.mode(theta, near)) is None:
             return Evaluation(math.nan, np.full(len(theta), np.nan) if order else None)
         value, gradient = self.integrand.integral(mode, nodes, order)
-        return Evaluation(value, gradient[self.others] if order else None)
+        return Evaluation(
+            value, np.where(mode.point[self.others] == theta, gradient[self.others], 0.0) if order else None
+        )
 
     def total(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: Any = None) -> Evaluation:
         here = self.first_order(theta, min(order, 1), self.nodes)
@@ -115,7 +118,7 @@ class Marginal:
         embedded, theta = np.zeros((len(mode.point), basis.shape[1])), mode.point[self.others]
         embedded[self.others] = basis
         metric = np.nan_to_num(self.joint.evaluate(mode.point, 2, embedded).hessian, posinf=0.0, neginf=0.0)
-        room = np.minimum(theta - self._lower, self._upper - theta)
+        room = np.minimum(mode.point - self.joint.bounds.lower, self.joint.bounds.upper - mode.point)[self.others]
         # Near an edge it is the distance that limits a move, and a centred scale's curvature says nothing.
         nearness = (np.abs(basis) / room[:, None]).max(axis=0)
         scale = np.where(nearness > 0, np.maximum(nearness, np.sqrt(np.abs(metric.diagonal())) * 1e-2), 0.0)

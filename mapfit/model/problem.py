@@ -18,9 +18,9 @@ from mapfit.graph.facts import Facts
 from mapfit.graph.rewrite import copy_graph, plain
 from mapfit.graph.scalar_ops import wide
 from mapfit.model.layout import Coords, Layout
-from mapfit.model.responses import check_response, imputed_variables, present_elements
+from mapfit.model.responses import check_response, imputed_variables, present_elements, split_values
 from mapfit.model.rows import RowMap, map_rows
-from mapfit.model.structure import Parameter, Structure, size_input, structure_of
+from mapfit.model.structure import Parameter, Structure, size_inputs, structure_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +181,9 @@ class Problem:
         for name, response in structure.responses.items():
             holders.update((name, x) for x in ancestors([response]) if x in data)
         for name, value in values.items():
+            if name in self.imputed.values():
+                masks, value = split_values(structure, self.data, name, _numbers(name, value))
+                data, name = data | masks, f"{name}_observed"
             if name not in holders:
                 raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
             holder = holders[name]
@@ -191,9 +194,11 @@ class Problem:
                 if dim in self.dim_lengths and data[self.dim_lengths[dim]] != length:
                     data[self.dim_lengths[dim]], coords[dim] = np.array(length), None
             for observed, response in structure.responses.items():
-                size = size_input(structure.named[observed])
-                if size in data and holder in ancestors([response]):
-                    data[size] = np.array(new.shape[: len(data[size])])
+                if holder in ancestors([response]) and (before := np.shape(self.data[holder])) != new.shape:
+                    for size in set(size_inputs(structure.named[observed], structure.values)) & set(data):
+                        shared = min(len(data[size]), new.ndim)
+                        if tuple(self.data[size][:shared]) == before[:shared]:
+                            data[size] = np.array([*new.shape[:shared], *data[size][shared:]])
         return replace(self, data=data, coords=coords)
 
 

@@ -7,7 +7,7 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError
 from mapfit.graph.facts import Facts
-from mapfit.model.structure import Density, Structure
+from mapfit.model.structure import Density, Structure, size_inputs
 
 
 def _base_name(name: str, structure: Structure) -> str | None:
@@ -85,3 +85,23 @@ def _partly_missing(name: str) -> ModelError:
         f"{name!r} is missing altogether, or in part of a multivariate row, so rows cannot simply be left out. "
         "Remove the incomplete rows, or give their observed parts a marginal distribution of their own."
     )
+
+
+def split_values(structure: Structure, data: dict, name: str, values: np.ndarray) -> tuple[dict, np.ndarray]:
+    """New values for a response that PyMC split: the inputs that say which are missing, and the rest."""
+    joined = structure.named[name]
+    mask = joined.owner.inputs[0].owner.inputs[2]
+    before = np.asarray(Facts(data).value(structure.lower([mask])[0]))
+    if values.shape[: before.ndim] != before.shape:
+        raise ModelError(
+            f"{name!r} was declared with missing values, so PyMC fixed its shape at {before.shape}, and the new one is "
+            f"{values.shape}. Declare it from the complete rows, or as a pm.Data, to refit it to any length."
+        )
+    present = ~np.isnan(values.reshape(*before.shape, -1)).all(axis=-1)
+    inputs = [x for x in ancestors([joined]) if x in data and x.dtype == "bool" and x.name is None]
+    masks = {x: present for x in inputs if np.array_equal(data[x], before)}
+    masks |= {x: ~present for x in inputs if np.array_equal(data[x], ~before)}
+    for size in set(size_inputs(structure.named[f"{name}_unobserved"], structure.values)) & set(data):
+        if data[size].tolist() == [(~before).sum()]:
+            masks[size] = np.array([(~present).sum()])
+    return masks, values[present]

@@ -17,6 +17,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
@@ -100,7 +101,9 @@ def _data_and_key(model: Any, outputs: list[Variable]) -> tuple[list[Variable], 
     """The variables that hold data, and what identifies the model apart from them."""
     observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     always = {x for x in ancestors(observed) if x.owner is None and np.ndim(getattr(x, "data", 0))}
-    always |= {x for x in observed if x.owner is None} | set(map(size_input, model.observed_RVs))
+    always |= {x for x in observed if x.owner is None}
+    sized = [*model.observed_RVs, *(rv for rv in model.free_RVs if rv.name.endswith("_unobserved"))]
+    always |= {size for rv in sized for size in size_inputs(rv, model.basic_RVs)}
     numbers: dict[Variable, int] = {}
     data, parts, reusable = [], list[Hashable](), True
 
@@ -131,10 +134,19 @@ def _data_and_key(model: Any, outputs: list[Variable]) -> tuple[list[Variable], 
     return data, key if reusable else None
 
 
-def size_input(rv: Variable) -> Variable | None:
-    """The input that sets a variable's size. Held as data, it can follow a response of a new length."""
+def size_inputs(rv: Variable, variables: Iterable[Variable]) -> list[Variable]:
+    """The sizes of a response and of its components. Held as data, they can follow a response of a new length."""
+    others = {x for x in variables if x is not rv}
+    sizes = (_size_input(x) for x in ancestors([rv], others) if x.owner and x not in others)
+    found = [size for size in sizes if size is not None]
+    measured = [x for x in ancestors(found) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
+    roots = (x for x in ancestors(found, measured) if x.owner is None and x.name is None)
+    return [x for x in roots if getattr(x, "ndim", None) == 1 and x.dtype.startswith("int")]
+
+
+def _size_input(rv: Variable) -> Variable | None:
     op = getattr(rv.owner.op, "base_rv_op", rv.owner.op)  # a Truncated begins with its base's inputs
-    if not (isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)):
+    if not (isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)) or not hasattr(op, "size_param"):
         return None
     size = op.size_param(rv.owner)
     return size if getattr(size, "ndim", None) == 1 else None

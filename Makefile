@@ -1,0 +1,42 @@
+# PyMC 6 needs Python 3.12 or later, which `python3` may not be. Set PYTHON= to choose one.
+CANDIDATES = python3 python3.14 python3.13 python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin/python)
+PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
+BIN = .venv/bin
+
+.PHONY: demo test lint bench docs notebooks
+
+demo: .venv/runtime
+	$(BIN)/python -m mapfit
+
+test: .venv/dev
+	$(BIN)/pytest -n auto
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# These two variables, where set, hold OpenBLAS to a slower kernel.
+bench: .venv/dev
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m tests.benchmarks $(ONLY)
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
+
+# Runs the lessons again and stores their outputs.
+notebooks: .venv/dev
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "mapfit needs Python 3.12 or later, and none was found. Install one, or run: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/runtime: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
+	@touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable . --group dev
+	@touch $@ .venv/runtime

@@ -1,0 +1,89 @@
+"""Ways of writing a predictor, each against PyTensor's own value and against differences."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.sparse
+import pytensor.tensor as pt
+import pytest
+from pytensor.compile.ops import wrap_py
+from scipy import sparse
+
+from mapfit.hessian import rowwise
+from tests.hessian.test_distributions import check
+
+N = 90
+random = np.random.default_rng(0)
+X, WIDE, GROUP = random.normal(size=(N, 4)), random.normal(size=(N, 12)), random.integers(4, size=N)
+DOSE = np.abs(X[:, 0]) * (GROUP > 0)
+
+
+def recursion(t):
+    return pytensor.scan(
+        lambda x, last, a, b: pt.tanh(a * last + b * x),
+        [pt.as_tensor(X[:, 0])],
+        [t[2]],
+        [t[0], t[1]],
+        return_updates=False,
+    )
+
+
+def two_lags(t):
+    start = {"initial": t[2:], "taps": [-2, -1]}
+    return pytensor.scan(
+        lambda x, u, v, a: a[0] * u - a[1] * v + x, [pt.as_tensor(X[:, 0])], [start], [t], return_updates=False
+    )
+
+
+def unrolled(t):
+    states = [t[2]]
+    for x in X[1:, 0]:
+        states.append(t[0] * states[-1] + t[1] * x)
+    return pt.stack(states)
+
+
+MEANS = {
+    "matrix": lambda t: X @ t,
+    "reversed product": lambda t: pt.dot(t, X.T),
+    "summed product": lambda t: (X * t).sum(axis=1),
+    "einsum": lambda t: pt.einsum("ij,j->i", X, t),
+    "sparse": lambda t: pytensor.sparse.dot(sparse.csr_matrix(X * (X > 0)), t[:, None])[:, 0],
+    "structured": lambda t: pytensor.sparse.structured_dot(sparse.csc_matrix(X * (X > 0)), t[:, None]).ravel(),
+    "scaled": lambda t: X @ (t * t[1]),
+    "nonlinear coefficients": lambda t: WIDE @ pt.tile(pt.exp(t), 3),
+    "repeated coefficients": lambda t: WIDE @ t[np.arange(12) % 4],
+    "two matrices": lambda t: X[:, :2] @ t[:2] - 2 * (X[:, 2:] @ t[2:]) + t[0],
+    "indexed": lambda t: t[GROUP] + pt.exp(t)[3 - GROUP] * X[:, 1],
+    "reference level": lambda t: pt.concatenate([[0.0], t[1:]])[GROUP] + t[0],
+    "set": lambda t: pt.zeros(N)[GROUP == 1].set(t[0])[::2].inc(t[1] ** 2),
+    "segment sums": lambda t: pt.zeros(4)[GROUP].inc(pt.exp(X @ t))[GROUP] / 20,
+    "chosen column": lambda t: (X[:, :2] @ t.reshape((2, 2)))[np.arange(N), GROUP % 2],
+    "centred": lambda t: pt.exp(X @ t) - pt.exp(X @ t).mean(),
+    "long softmax": lambda t: pt.special.softmax(X @ t),
+    "cumulative": lambda t: pt.log(pt.cumsum(pt.exp(X @ t))) + pt.cumsum(t)[GROUP],
+    "product": lambda t: pt.prod(t) + pt.prod(1 + X * t / 9, axis=1),
+    "maximum": lambda t: pt.max(X * t, axis=1) + pt.max(X @ t) + pt.clip(X @ t, -5, 5),
+    "sorted": lambda t: pt.sort(t)[GROUP],
+    "zero dose": lambda t: t[0] / (1 + (DOSE / t[1]) ** t[2]) + DOSE ** t[1],
+    "unused root": lambda t: pt.switch(X[:, 0] > 0, pt.sqrt(t[0] * X[:, 0]), 0),
+    "powers of zero": lambda t: ((t[0] - 0.31) ** np.arange(4))[GROUP],
+    "trigonometry": lambda t: pt.arctan2(t[0], X[:, 0]) + pt.sin(t[1] * X[:, 1]) * pt.tanh(t[2]) + pt.arcsinh(t[3]),
+    "special": lambda t: pt.i0(t[0] * X[:, 0]) + pt.erfinv(t[1]) + pt.gamma(t[2]) + pt.owens_t(t[3], t[0]),
+    "bessel order": lambda t: pt.kv(t[0] + 1, t[1] + 1) * X[:, 0],
+    "solve": lambda t: X @ pt.linalg.solve(pt.diag(t) + 2, t) / 9 + pt.linalg.det(pt.outer(t, t) + np.eye(4)),
+    "scan": recursion,
+    "scan with two lags": two_lags,
+    "unrolled loop": unrolled,
+    "black box": lambda t: wrap_py([pt.dvector], [pt.dvector])(lambda v: np.sin(X @ v))(pt.specify_shape(t, [None])),
+    "ifelse": lambda t: pytensor.ifelse(t[0] > 0, X @ t, -X @ t),
+    "interpolation": lambda t: pt.interp(X[:, 0], np.linspace(-4, 4, 4), t),
+}
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_mean(name, monkeypatch):
+    monkeypatch.setattr(rowwise, "BLOCK_ROWS", 32)
+    with pm.Model() as model:
+        t = pm.Flat("t", shape=4)
+        pm.StudentT("y", nu=5, mu=MEANS[name](t), sigma=pt.exp(t[1]), observed=X[:, 3])
+    check(model, rtol=1e-5 if name == "black box" else 1e-6)
