@@ -1,34 +1,33 @@
-"""The solver's directions, in a statistician's words and under the parameters' own labels."""
+"""From the solver's directions, which are in its own coordinates, to findings about the declared parameters."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
-from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import Finding, Kind, listing
+from mapfit.errors import Finding
+from mapfit.estimate.messages import Messages
 from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
 from mapfit.solve.directions import Direction
-from mapfit.solve.maximize import Solution
+from mapfit.solve.maximize import RIVAL_GAP, Solution
 
 # A quantity that moves less than this share of its standard error along a direction is constant along it.
 CONSTANT = 1e-4
-
-# By distribution: the argument that can run off, and the simpler model that it then approaches.
-_LIMITS = {
-    "negative_binomial": (0, "The counts are no more dispersed than a Poisson's: use a Poisson."),
-    "t": (0, "The tails are no heavier than a Normal's: use a Normal."),
-    "betabinom": (1, "The counts are no more dispersed than a Binomial's: use a Binomial."),
-}
-_SEPARATION = (
-    "With a binary or count response this is separation: the predictors tell some rows' responses exactly. "
-    "Drop or merge those predictors, add a prior or a penalty such as Firth's, or report a one-sided profile limit."
-)
+# Nor has it moved if the change is this share of its value, which is rounding.
+ROUNDING = 1e-12
+# A parameter that approaches an edge has all but arrived after one move to a witness, and has after three.
+# One that runs off goes on: after fifty it is more than ten times as far.
+ARRIVED, FARTHEST, GOING_ON = 3, 50, 10
+# A part of a simplex or of an ordered vector that is this near an edge, or its neighbour, is on it.
+ON_EDGE = 1e-9
+# A rival maximum is described by the parameters that differ there by this share of a standard error.
+DIFFERENT = 0.1
 
 
 def moved(here: np.ndarray, there: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """Which quantities differ between the estimate and a witness, by more than the solver's precision."""
-    return ~(np.abs(there - here) <= CONSTANT * errors + 1e-12 * np.abs(here))
+    return ~(np.abs(there - here) <= CONSTANT * errors + ROUNDING * np.abs(here))
 
 
 @dataclass
@@ -43,140 +42,96 @@ class Verdict:
 
 def judge(target: Target, chart: Chart, solution: Solution, errors: np.ndarray) -> Verdict:
     """`errors` are the standard errors given the doubtful coordinates."""
-    theta, layout = chart.natural(solution.x), target.problem.layout
     free = np.isnan(target.held)
-    verdict = Verdict(np.where(free, theta, target.held), free.copy())
-    subject = "posterior density" if target.prior_names else "likelihood"
-
-    def report(kind: Kind, named: np.ndarray, message: str) -> None:
-        verdict.findings.append(Finding(kind, layout.names(named), message))
-
-    if solution.status != "maximum":
-        verdict.valid[:] = False
-        named = np.isin(np.arange(layout.size), chart.owners[list(solution.culprits)])
-        if solution.status == "unbounded":
-            report("no_finite_optimum", named, _unbounded(target, theta, named))
-        else:
-            report("not_converged", free, _not_converged(subject, layout.names(free), len(solution.path) - 1))
-        return verdict
-
-    groups: dict[str, np.ndarray] = {}
-    heading = np.zeros(layout.size)
-    for direction in solution.directions:
-        witness = chart.natural(direction.witness)
-        named = free & moved(theta, witness, errors)
-        owners = chart.owners[list(direction.positions)]
-        named[owners if not named.any() else np.intersect1d(owners, target.declared.columns)] = True
-        verdict.valid &= ~named
-        verdict.witnesses.append((theta, witness))
-        kind: str = direction.kind
-        if kind == "rising":
-            heading[named] = (witness - theta)[named]
-            kind = _limit(target, chart, solution, direction, named, verdict)
-        groups[kind] = groups.get(kind, False) | named
-    if "runaway" not in groups and "loose" in groups:
-        groups["flat"] = groups.get("flat", False) | groups.pop("loose")
-
-    for kind, named in groups.items():
-        names = listing(layout.names(named))
-        edges = listing(f"{layout.labels[j]} = {verdict.theta[j]:.6g}" for j in np.flatnonzero(named))
-        if kind == "runaway":
-            loose = groups.get("loose", np.zeros_like(named)) & ~named
-            report("no_finite_optimum", named, _runaway(target, subject, named, heading, loose, theta))
-        elif kind == "edge":
-            message = (
-                f"The {subject} is highest on the edge of the parameter space, at {edges}. A standard error means "
-                "nothing there, and the others are conditional on it. Use a profile interval, or fix it at the edge."
-            )
-            report("boundary", named, message)
-        elif kind == "flat":
-            message = (
-                f"The data cannot determine {names}: the {subject} is flat along a direction in "
-                f"{'it' if named.sum() == 1 else 'them'}, so the values shown are only one of many that fit equally "
-                "well. Remove a redundant predictor or parameter, fix one with fixed=, or ask derived() for a "
-                "combination that is determined."
-            )
-            report("not_identified", named, message)
-        elif kind in ("data_edge", "walled", "kinked"):
-            place = (
-                "at a kink or where it has no curvature" if kind == "kinked" else "where the support of the data ends"
-            )
-            message = (
-                f"The {subject} is highest {place}, at {edges}, so its curvature says nothing about the uncertainty "
-                f"of {names}. Use the bootstrap or the posterior, or a smooth likelihood."
-            )
-            report("non_regular", named, message)
-
-    for x, value in solution.rivals[:1]:
-        rival = chart.natural(x)
-        named = free & (np.abs(rival - theta) >= 0.1 * errors)
-        where = listing(f"{layout.labels[j]} = {rival[j]:.6g}" for j in np.flatnonzero(named))
-        message = (
-            f"The {subject} has another maximum, only {max(solution.value - value, 0):.3g} lower on the log scale, at "
-            f"{where}. The standard errors describe the best one alone. Look at the profile or the posterior."
-        )
-        report("multimodal", named, message)
+    theta = np.where(free, chart.natural(solution.x), target.held)
+    messages = Messages(target, theta)
+    if solution.status == "not_converged":
+        return Verdict(theta, np.zeros_like(free), [messages.not_converged(free, len(solution.path) - 1)])
+    if solution.status == "unbounded":
+        named = np.isin(np.arange(len(theta)), chart.owners[list(solution.culprits)])
+        return Verdict(theta, np.zeros_like(free), [messages.unbounded(named)])
+    if solution.directions:
+        return _Reading(target, chart, solution, errors, Verdict(theta, free)).verdict_on_directions()
+    verdict = Verdict(theta, free)
+    if solution.rivals and (gap := solution.value - solution.rivals[0][1]) < RIVAL_GAP:
+        rival = chart.natural(solution.rivals[0][0])
+        distances = np.where(free, np.abs(rival - theta) / errors, 0.0)
+        named = distances >= min(DIFFERENT, distances.max())
+        verdict.findings.append(messages.multimodal(named, rival, gap))
     return verdict
 
 
-def _limit(
-    target: Target, chart: Chart, solution: Solution, way: Direction, named: np.ndarray, verdict: Verdict
-) -> str:
-    """Whether rising for ever in the coordinates means an infinite parameter or an edge, which is then taken."""
-    bounds, step = target.full.bounds, way.witness - solution.x
-    here, there, beyond, far = (chart.natural(solution.x + t * step) for t in (0, 1, 3, 50))
-    if not (np.abs(far - there) <= 10 * np.abs(there - here) + 1e-12 * np.abs(here))[named].all():
-        return "runaway"
-    edges = np.array([bounds.lower, bounds.upper])
-    side, positions = np.abs(edges - beyond).argmin(axis=0), np.arange(len(here))
-    boxed = np.isin(positions, target.declared.columns)
-    on_edge = named & (boxed | (np.abs(edges[side, positions] - beyond) < 1e-9))
-    verdict.theta = np.where(on_edge, edges[side, positions], np.where(named, beyond, verdict.theta))
-    return "data_edge" if bounds.set_by_data[side, positions][on_edge].any() else "edge"
+@dataclass
+class _Reading:
+    """Sorts the parameters by what is wrong with them, one direction at a time."""
 
+    target: Target
+    chart: Chart
+    solution: Solution
+    errors: np.ndarray
+    verdict: Verdict
 
-def _runaway(
-    target: Target, subject: str, named: np.ndarray, heading: np.ndarray, loose: np.ndarray, theta: np.ndarray
-) -> str:
-    layout, bounds = target.problem.layout, target.full.bounds
-    ends = np.where(heading > 0, bounds.upper, bounds.lower)
-    ways = listing(
-        f"{layout.labels[j]} goes to {ends[j]:+g}".replace("inf", "infinity").replace("+0", "0")
-        for j in np.flatnonzero(named)
-    )
-    also = f" Out there it no longer depends on {listing(layout.names(loose))}." if loose.any() else ""
-    return (
-        f"The {subject} keeps rising as {ways}, so no finite estimate exists and the value shown is only the last "
-        f"one tried.{also} {_remedy(target, named)}"
-    )
+    def __post_init__(self) -> None:
+        self.here, self.free = self.chart.natural(self.solution.x), np.isnan(self.target.held)
+        self.boxed = np.isin(np.arange(len(self.here)), self.target.declared.columns)
+        self.heading = np.zeros(len(self.here))
+        self.named: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.here), bool))
 
+    def verdict_on_directions(self) -> Verdict:
+        for direction in self.solution.directions:
+            self._read(direction)
+        named, verdict = self.named, self.verdict
+        verdict.valid = self.free & ~np.any(list(named.values()), axis=0)
+        loose = named["loose"] & ~(named["runaway"] | named["edge"])
+        if not named["runaway"].any():
+            named["flat"] |= loose
+        messages, irregular = Messages(self.target, verdict.theta), named["walled"] | named["kinked"]
+        if named["runaway"].any():
+            verdict.findings.append(messages.runaway(named["runaway"], self.heading, loose))
+        if named["edge"].any():
+            verdict.findings.append(messages.boundary(named["edge"]))
+        if named["flat"].any():
+            verdict.findings.append(messages.flat(named["flat"]))
+        if irregular.any():
+            verdict.findings.append(messages.non_regular(irregular, named["walled"].any()))
+        return verdict
 
-def _remedy(target: Target, named: np.ndarray) -> str:
-    problem = target.problem
-    graphs = problem.structure.named
-    running = {graphs[name] for name, columns in problem.layout.columns.items() if named[columns].any()}
-    observed = [graphs[name] for name in problem.structure.responses]
-    for rv in ancestors(observed, [graphs[name] for name in problem.layout.columns]):
-        if rv.owner and (limit := _LIMITS.get(getattr(rv.owner.op, "name", ""))):
-            if running <= set(ancestors([rv.owner.op.dist_params(rv.owner)[limit[0]]])):
-                return limit[1]
-    if any(not rv.dtype.startswith("float") for rv in observed):
-        return _SEPARATION
-    return "The data favour a limiting case of the model, as under separation: fit that simpler model, or add a prior."
+    def _read(self, direction: Direction) -> None:
+        there = self.chart.natural(direction.witness)
+        self.verdict.witnesses.append((self.here, there))
+        movers = self.free & moved(self.here, there, self.errors)
+        owners = np.zeros_like(movers)
+        owners[self.chart.owners[list(direction.positions)]] = True
+        # A coordinate of a joint transform is only roughly one parameter's, so what moved is the better guide.
+        named = movers | (owners & (self.boxed | ~movers.any()))
+        if direction.kind != "rising":
+            self.named[direction.kind] |= named
+            return
+        farthest = self._along(direction, FARTHEST)
+        if (movers & ~(np.abs(farthest - self.here) <= GOING_ON * np.abs(there - self.here))).any():
+            self.named["runaway"] |= named
+            self.heading[named] = (there - self.here)[named]
+        else:
+            self._take_edge(named, self._along(direction, ARRIVED))
 
+    def _along(self, direction: Direction, multiple: float) -> np.ndarray:
+        return self.chart.natural(self.solution.x + multiple * (direction.witness - self.solution.x))
 
-def _unbounded(target: Target, theta: np.ndarray, named: np.ndarray) -> str:
-    layout = target.problem.layout
-    where = listing(f"{layout.labels[j]} nears {theta[j]:.6g}" for j in np.flatnonzero(named))
-    return (
-        f"The likelihood grows without limit as {where}, so it has no maximum and nothing has a standard error. "
-        "This happens when a scale collapses onto data that are fitted exactly, or a threshold meets an observation. "
-        "Bound or fix that parameter, give it a prior, or treat the data as rounded (interval censored)."
-    )
+    def _take_edge(self, named: np.ndarray, limit: np.ndarray) -> None:
+        """Put the parameters that approach an edge onto it."""
+        bounds, positions = self.target.full.bounds, np.arange(len(limit))
+        edges = np.array([bounds.lower, bounds.upper])
+        side = np.abs(edges - limit).argmin(axis=0)
+        edge = edges[side, positions]
+        on_edge = np.where(self.boxed, named & np.isfinite(edge), self.free & (np.abs(edge - limit) < ON_EDGE))
+        tied = self._ties(named & ~self.boxed & ~on_edge, limit)
+        if not (on_edge | tied).any():
+            tied = named
+        self.verdict.theta = np.where(on_edge, edge, np.where(tied, limit, self.verdict.theta))
+        self.named["walled" if bounds.set_by_data[side, positions][on_edge].any() else "edge"] |= on_edge | tied
 
-
-def _not_converged(subject: str, labels: tuple[str, ...], iterations: int) -> str:
-    return (
-        f"No maximum of the {subject} in {listing(labels)} was reached after {iterations} iterations, so the values "
-        "shown are not estimates. Give initvals= nearer the answer, raise options={'maxiter': ...}, or simplify the model."
-    )
+    def _ties(self, named: np.ndarray, limit: np.ndarray) -> np.ndarray:
+        """The named elements that have met a neighbour, as those of an ordered vector can, and those neighbours."""
+        meets = ~self.boxed[1:] & ~self.boxed[:-1] & (np.abs(np.diff(limit)) <= ON_EDGE * self.errors[1:])
+        meets &= named[1:] | named[:-1]
+        return self.free & (np.append(meets, False) | np.append(False, meets))

@@ -1,18 +1,28 @@
-"""Start values, from the model and the magnitudes in its data. Nothing here knows a family."""
+"""Start values: the first one, one that has a density at all, and a supply of others."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import count
 
 import numpy as np
 
 from mapfit.errors import ModelError, listing
+from mapfit.estimate.guesses import Group, Guesses
+from mapfit.estimate.roles import roles
 from mapfit.estimate.target import Target
 from mapfit.hessian.objective import ChartedDensity
+from mapfit.solve.maximize import Draw
+from mapfit.solve.quadratic import is_concave
 
 # A longer variable, such as a set of dummies, is moved as a whole and not element by element.
 SEARCHED_ELEMENTS = 20
+# Random points to try, before concluding that no parameter values make the data possible.
 RANDOM_TRIES = 300
+# Moves off a singular point, such as a shape of exactly zero. The first that serves is taken.
+NUDGES = (0.0, 1e-3)
+# A draw that is impossible is brought back towards the best point, to these shares of its distance.
+RETREATS = (1.0, 0.5, 0.2, 0.05)
 
 
 def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
@@ -36,6 +46,14 @@ def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(x), x, 0.0)
 
 
+def meant(target: Target, initvals: np.ndarray) -> np.ndarray:
+    """Which parameters have a start value from the user, in `initvals` or in their declaration."""
+    problem, given = target.problem, ~np.isnan(initvals)
+    for name in problem.initvals.keys() & problem.layout.columns.keys():
+        given[problem.layout.columns[name]] = True
+    return given
+
+
 @dataclass
 class Starts:
     """Looks for starts in the objective's own coordinates. Those marked `given` came from the user."""
@@ -44,50 +62,81 @@ class Starts:
     origin: np.ndarray
     given: np.ndarray
     random: np.random.Generator
+    _overruled: bool = False  # the start that the data suggest has been tried in place of the user's
 
     @cached_property
-    def _sample(self) -> np.ndarray:
-        """The responses, or the data of the Potentials where nothing is observed."""
-        problem = self.objective.density.problem
-        facts = problem.facts()
-        arrays = [facts.value(d.response) for d in problem.structure.densities if d.response is not None]
-        arrays = arrays or [x for x in problem.data.values() if isinstance(x, np.ndarray) and x.ndim == 1]
-        arrays = [np.ravel(x)[:: 1 + np.size(x) // 2000].astype(float) for x in arrays]
-        arrays = [x[np.isfinite(x)] for x in arrays]
-        return max((x for x in arrays if len(x)), key=lambda x: len(np.unique(x)), default=np.zeros(1))
+    def _guesses(self) -> Guesses:
+        return Guesses(self.objective)
+
+    def usable(self) -> np.ndarray:
+        """A point where the density and its derivatives are finite: the origin, or better for what is not given."""
+        return self._first
 
     @cached_property
-    def _candidates(self) -> list[np.ndarray]:
-        """For each coordinate, the values worth trying."""
-        sample, bounds, chart = self._sample, self.objective.density.bounds, self.objective.chart
-        middle, spread = np.median(sample), sample.std() or abs(sample[0]) or 1.0
-        size = abs(middle) or spread
-        logs = np.log([size, spread, 1 / size, 1 / spread])
-        scales = np.array([*logs, logs[1] + 2, 2 * logs[1], -2 * logs[1], 0.0, -2.0, 2.0])
-        locations = np.array(
-            [
-                middle,
-                sample.min() - spread,
-                sample.max() + spread,
-                spread,
-                1 / size,
-                *logs[:3],
-                0,
-                0.1,
-                -0.1,
-                1,
-                -1,
-            ]
-        )
-        confined = np.isfinite(bounds.lower[chart.owners]) | np.isfinite(bounds.upper[chart.owners])
-        shares = np.array([0.0, -1.0, 1.0, -3.0, 3.0])
-        return [scales if s else shares if c else locations for s, c in zip(chart.scales, confined, strict=True)]
+    def _first(self) -> np.ndarray:
+        x = self.origin
+        if self._will_do(x):
+            return x
+        for movable in (~self.given, np.ones(len(x), bool)):
+            if (found := self._guessed(x, movable)) is not None:
+                return found
+            if (found := self._guessed(x := self._searched(x, movable), movable)) is not None:
+                return found
+        return self._stumbled_on(x)
 
-    @cached_property
-    def _variables(self) -> list[np.ndarray]:
-        """The coordinates of each variable."""
-        columns, owners = self.objective.density.problem.layout.columns, self.objective.chart.owners
-        return [mine for c in columns.values() if len(mine := np.flatnonzero(np.isin(owners, c)))]
+    @property
+    def needed(self) -> bool:
+        """A knot, a change point or a peak's centre can settle anywhere among the data."""
+        return any(role.kind == "threshold" for role in roles(self.objective.density.problem.structure).values())
+
+    def others(self, best: np.ndarray) -> Iterator[Draw]:
+        """An endless supply of ways to draw a start: from the data, around the best point, and around the origin."""
+        if self.given.any() and not self._overruled:
+            self._overruled, guess = True, self._guessed(np.zeros(len(best)), np.ones(len(best), bool))
+            yield from () if guess is None else (guess.copy,)
+        # The best point's scales suit its own locations only, so wholly new ones go with the first start's.
+        bases = [(self._first, self._reach(self._first)), *[(best, self._reach(best))] * 2]
+        yield from (partial(self._draw, *bases[turn % 3], turn) for turn in count())
+
+    def _draw(self, best: np.ndarray, reach: np.ndarray, turn: int) -> np.ndarray:
+        boldness = min(0.6 + turn / 20, 2.0)
+        x = best + boldness * reach * self.random.normal(size=len(best))
+        if turn % 3 == 2:
+            x = np.where(self.given, self._around_origin(boldness), x)
+        for number, group in enumerate(self._guesses.groups):
+            if (turn % 3 != 1 or (number + turn // 3) % 2) and self._is_redrawn(group, best, turn):
+                x = self._guesses.redrawn(x, group, self.random)
+        retreats = (best + share * (x - best) for share in RETREATS)
+        return next((point for point in retreats if self.objective.value(point) > -np.inf), x)
+
+    def _will_do(self, x: np.ndarray) -> bool:
+        """Whether a start is the user's own, or one from which Newton's method needs no help."""
+        if self.given.all():
+            return self.objective.evaluate(x, 0).finite
+        if self.objective.chart.scales.any() or not (at := self.objective.evaluate(x, 2)).finite:
+            return False
+        # A model that promises to gain more than the whole log-likelihood is far from its data.
+        return is_concave(at.hessian) and (at.gradient**2 / -at.hessian.diagonal()).max() < 2 * abs(at.value)
+
+    def _guessed(self, x: np.ndarray, movable: np.ndarray) -> np.ndarray | None:
+        """The best way to put one variable on the data's centre, with the scales at its spread or where they are."""
+        scales = self._guesses.scales
+        ways = [(x, self._guesses.response.spread), *self._guesses.locations(x)]
+        if self.given[~scales].any() and not movable.all():
+            ways = ways[:1]
+        points = [x]
+        for centred, spread in ways:
+            points += [centred] * (centred is not x)
+            points += [np.where(scales & (centred == x), np.log(spread), centred)] * bool(scales.any() and spread)
+        points = [np.where(movable, point, x) for point in points]
+        for nudge in NUDGES:
+            nudged = (point + nudge * (movable & (point == 0)) for point in points)
+            if self._is_smooth(best := max(nudged, key=self.objective.value)):
+                return best
+        return None
+
+    def _is_smooth(self, x: np.ndarray) -> bool:
+        return self.objective.evaluate(x, 1 if self.objective.density.differenced_hessian else 2).finite
 
     def _merit(self, x: np.ndarray) -> tuple[int, float]:
         """Fewer impossible rows are better, and then a higher density of the rest."""
@@ -95,24 +144,21 @@ class Starts:
         finite = np.isfinite(values)
         return -int((~finite).sum()), float(values[finite].sum())
 
-    def _usable(self, x: np.ndarray) -> bool:
-        return self.objective.evaluate(x, 2).finite
-
     def _moves(self, movable: np.ndarray) -> Iterator[tuple[np.ndarray, list]]:
         """Sets of coordinates, each with the values to try for it. Scales come first: a wide one forgives all else."""
-        scales, variables = self.objective.chart.scales, self._variables
-        for group in sorted(variables, key=lambda group: not scales[group].all()):
-            if len(group := group[movable[group]]) > 1:
-                shares = (np.arange(len(group)) + 0.5) / len(group)
-                patterns = [np.quantile(self._sample, shares), 2 * shares - 1, 1 - 2 * shares]
-                yield group, [*self._candidates[group[0]], *patterns]
-            if len(group) <= SEARCHED_ELEMENTS:
-                yield from ((np.array([j]), list(self._candidates[j])) for j in group)
+        scales, guesses = self._guesses.scales, self._guesses
+        for group in sorted(guesses.groups, key=lambda group: not scales[group.coordinates].all()):
+            mine, values = group.coordinates[movable[group.coordinates]], list(guesses.candidates(group))
+            if len(mine) > 1:
+                steps = np.linspace(-1, 1, len(mine))
+                yield mine, [*values, guesses.response.spaced(len(mine)), steps, -steps, np.full(len(mine), 1 / 99)]
+            if len(mine) <= SEARCHED_ELEMENTS:
+                yield from ((np.array([j]), values) for j in mine)
         if len(rest := np.flatnonzero(movable & ~scales)) > 1:  # cut points that were declared one by one
             yield rest, [step * np.arange(1, len(rest) + 1) for step in (1e-3, -1e-3, 1.0)]
 
-    def searched(self, x: np.ndarray, movable: np.ndarray) -> np.ndarray:
-        """Improve a start by trying the candidates for one variable at a time."""
+    def _searched(self, x: np.ndarray, movable: np.ndarray) -> np.ndarray:
+        """Make more rows possible, by trying the candidates for one variable at a time."""
         best = self._merit(x)
         for _ in range(3):
             before = x
@@ -120,34 +166,27 @@ class Starts:
                 for value in values:
                     trial = x.copy()
                     trial[group] = value
-                    if (merit := self._merit(trial)) > best and (merit[0] < 0 or self._usable(trial)):
+                    if (merit := self._merit(trial)) > best and (merit[0] or self._is_smooth(trial)):
                         x, best = trial, merit
-            if x is before:
+            if x is before or not best[0]:
                 break
         return x
 
-    def _drawn(self) -> np.ndarray:
-        x = np.array([self.random.choice(values) for values in self._candidates])
-        return x * self.random.uniform(0.8, 1.25, len(x))
-
-    def usable(self) -> np.ndarray:
-        """The origin if the density and its derivatives are finite there, and otherwise a point where they are."""
-        x, everything = self.origin, np.ones(len(self.origin), bool)
-        if not len(x) and self._usable(x):
-            return x
-        for movable in (~self.given, everything):
-            if self._usable(x := self.searched(x, movable)):
-                return x
-            for size in (1e-6, 1e-2):  # off a singular point, such as a shape of exactly zero
-                if self._usable(nudged := x + size * movable * self.random.uniform(0.5, 1, len(x))):
-                    return nudged
-        best = x
+    def _stumbled_on(self, x: np.ndarray) -> np.ndarray:
+        """A usable point, from a random walk over the candidates that never makes fewer rows possible."""
+        best, groups = self._merit(x)[0], self._guesses.groups
+        candidates = [self._guesses.candidates(group) for group in groups]
         for _ in range(RANDOM_TRIES if len(x) else 0):
-            trial = np.where(self.random.random(len(x)) < self.random.random(), self._drawn(), best)
-            if self._merit(trial)[0] >= self._merit(best)[0]:
-                if self._merit(best := trial)[0] == 0 and self._usable(trial):
-                    return self.searched(trial, everything)
-        raise self._refusal(best)
+            drawn = x.copy()
+            for group, values in zip(groups, candidates, strict=True):
+                drawn[group.coordinates] = self.random.choice(values, len(group.coordinates))
+            changed = self.random.random(len(x)) < self.random.random()
+            trial = np.where(changed, drawn * self.random.uniform(0.8, 1.25, len(x)), x)
+            if (merit := self._merit(trial)[0]) >= best:
+                x, best = trial, merit
+                if not best and self._is_smooth(x):
+                    return self._searched(x, np.ones(len(x), bool))
+        raise self._refusal(x)
 
     def _refusal(self, x: np.ndarray) -> ModelError:
         density, theta = self.objective.density, self.objective.chart.natural(x)
@@ -162,27 +201,30 @@ class Starts:
                 )
         return ModelError("The log density has no finite derivatives at any point that was tried. Give initvals=.")
 
-    def others(self, best: np.ndarray) -> Iterator[np.ndarray]:
-        """An endless supply of different starts, around the origin, the best point so far, and the data."""
-        scales, random, count = self.objective.chart.scales, self.random, len(best)
-        yield self.searched(self.origin, np.ones(count, bool))
-        curvature = np.abs(np.nan_to_num(self.objective.evaluate(best, 2).hessian).diagonal())
-        errors = np.minimum(1 / np.sqrt(curvature), np.maximum(np.abs(best), 1.0))
-        low, high = self._sample.min(), self._sample.max()
-        located = ~scales & (low <= best) & (best <= high) & (high - low > 1)
-        for turn in range(10**6):
-            reach = 0.5 + turn / 12
-            if turn % 3 == 0 and located.any():
-                yield np.where(
-                    located, random.choice(self._sample, count), best + scales * random.normal(size=count) / 2
-                )
-            elif turn % 3 == 1:
-                yield best + 10 * reach * errors * random.normal(size=count) / np.where(scales, 5, 1)
-            else:
-                base = np.where(
-                    self.origin == 0, np.where(scales, best, errors * random.normal(size=count)), self.origin
-                )
-                factor = np.exp(reach * random.normal(size=count))
-                yield np.where(
-                    scales, base + np.log(factor), base * factor * random.choice([1, -1], count, p=[0.9, 0.1])
-                )
+    def _reach(self, best: np.ndarray) -> np.ndarray:
+        """Moves that together change each row's density by about a factor of e, but no value beyond recognition."""
+        at = self.objective.evaluate(best, 2)
+        rows = max(len(self._guesses.response.values), abs(at.value) / 10)
+        errors = 1 / np.sqrt(np.abs(np.nan_to_num(at.hessian.diagonal())))
+        limits = np.where(self._guesses.scales, 1.0, np.maximum(np.abs(best), 1.0))
+        return np.minimum(errors * np.sqrt(max(2 * rows / len(best), 25)), limits)
+
+    def _around_origin(self, boldness: float) -> np.ndarray:
+        logs = boldness / 2 * self.random.normal(size=len(self.origin))
+        return np.where(self._guesses.scales, self.origin + logs, self.origin * np.exp(logs))
+
+    def _is_redrawn(self, group: Group, best: np.ndarray, turn: int) -> bool:
+        """Whether a variable is drawn afresh from the data in this turn, rather than moved from where it is."""
+        if group.role.kind == "coefficients" or not (group.open or group.boxed):
+            return False
+        if turn % 3 == 2 and self.given[group.coordinates].all():
+            return False
+        if group.role.kind == "argument":
+            # Those of a distribution's arguments that lie among the data are taken for locations.
+            values, ends = (
+                self.objective.chart.natural(best)[self.objective.chart.owners],
+                self._guesses.response.values,
+            )
+            among = (ends[0] <= values) & (values <= ends[-1])
+            return turn % 3 != 1 and group.open and bool(among[group.coordinates].any())
+        return True

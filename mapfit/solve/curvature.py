@@ -1,6 +1,7 @@
 """Which coordinates have a curvature that describes the objective.
 
-No eigenvalue decides this. The curvature predicts what a small move does, and the move is made.
+No eigenvalue decides this. The curvature predicts what a small move does, and the move is made. If the
+prediction holds over a distance well beyond Newton's step, there is a strict maximum within it.
 """
 
 import math
@@ -9,41 +10,50 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from mapfit.solve.newton import Climb, Log, climb
-from mapfit.solve.objective import Objective, Restricted
+from mapfit.solve.newton import NOISE_MARGIN, Climb
+from mapfit.solve.objective import Objective
 from mapfit.solve.quadratic import ILL_CONDITIONED, NO_CURVATURE
 
-# A move of this many standard errors is local for any regular likelihood. Along a direction that is
-# flat or runs off, the standard error is so vast that the move is anything but local.
-PROBE = 1e-3
+# Moves in standard errors. The first is local for nearly any regular likelihood, and the second for one whose
+# maximum is next to an edge, or on a sharply bent ridge. Along a direction that is flat or runs off, the
+# standard error is so vast that neither is.
+PROBES = (1e-3, 1e-5)
 # The share by which the gradient may then miss its prediction.
 AGREEMENT = 0.05
+# A first sorting of single coordinates only has to tell a curvature from none.
+ROUGH_AGREEMENT = 0.5
+
+
+def _probes(end: Climb) -> list[float]:
+    """No shorter than it takes to show through the rounding noise."""
+    least = min(NOISE_MARGIN * end.noise, 3 * end.noise**0.5)
+    return sorted({max(probe, least) for probe in PROBES}, reverse=True)
+
+
+def bending(objective: Objective, end: Climb, directions: np.ndarray) -> float:
+    """By what share the curvature changes over a standard error, along directions of unit curvature.
+
+    All are probed in one move. The result is infinite unless they are stationary and truly curved.
+    """
+    slopes = end.at.gradient @ directions
+    for probe in _probes(end):
+        if np.abs(slopes).max() > probe:
+            break
+        # Uphill, since that is the side on which a likelihood that runs off has no curvature left.
+        move = np.where(slopes < 0, -probe, probe)
+        if not (there := objective.evaluate(end.x + directions @ move, 1)).finite:
+            continue
+        miss = np.abs((there.gradient @ directions - slopes) / move + 1).max()
+        loss, surprise = move @ move / 2, there.value - end.value - slopes @ move + move @ move / 2
+        blurred = min(5 * end.noise / probe, ROUGH_AGREEMENT)
+        if miss < AGREEMENT + blurred and abs(surprise) < loss / 4 + NOISE_MARGIN * end.noise:
+            return 2 * miss / probe
+    return math.inf
 
 
 def predicts(objective: Objective, end: Climb, directions: np.ndarray) -> bool:
-    """Whether directions of unit curvature, all probed in one move, are stationary and truly curved."""
-    slopes = end.at.gradient @ directions
-    if np.abs(slopes).max() > max(PROBE * AGREEMENT, 10 * math.sqrt(end.noise)):
-        return False
-    # Uphill, since that is the side on which a likelihood that runs off has no curvature left.
-    move = np.where(slopes < 0, -1.0, 1.0) * max(PROBE, 100 * math.sqrt(end.noise) if end.noise > 1e-8 else 0.0)
-    there = objective.evaluate(end.x + directions @ move, 1)
-    if not there.finite:
-        return False
-    promised = slopes @ move - move @ move / 2
-    return bool(
-        np.abs((there.gradient @ directions - slopes) / move + 1).max() < AGREEMENT
-        and abs(there.value - end.value - promised) < abs(promised) / 4 + 100 * end.noise
-    )
-
-
-def best_given(objective: Objective, x: np.ndarray, free: np.ndarray, log: Log) -> tuple[np.ndarray, float]:
-    """The maximum over the `free` coordinates, from `x`."""
-    if not len(free):
-        return x, objective.value(x)
-    part = Restricted(objective, x, free)
-    end = climb(part, x[free], 60, 1e-12, log)
-    return part.whole(end.x), end.value
+    """Whether directions of unit curvature are stationary and truly curved."""
+    return bending(objective, end, directions) < math.inf
 
 
 @dataclass
@@ -62,19 +72,17 @@ class Split:
         return directions
 
 
-def split(objective: Objective, end: Climb, log: Log) -> Split:
+def split(objective: Objective, end: Climb) -> Split:
     """Take on coordinates for as long as the curvature stays true, many at a time where it does."""
-    alone = _curved_alone(objective, end)
-    result = Split([], np.zeros((len(end.x), 0)), [], alone)
-    pending = [[int(j)] for j in np.flatnonzero(~alone)[::-1]] + [np.flatnonzero(alone).tolist()]
+    alone = end.at.hessian.diagonal() < 0
+    alone[_uncurved(objective, end, np.flatnonzero(alone))] = False
+    result = Split([], np.zeros((len(end.x), 0)), np.flatnonzero(~alone).tolist(), alone)
+    pending = [np.flatnonzero(alone).tolist()]
     while pending:
         if not (batch := pending.pop()):
             continue
         directions = _whitened(objective, end, result.following(end, batch), batch)
-        if directions is not None and (
-            predicts(objective, end, directions)
-            or (len(batch) == 1 and _profile_agrees(objective, end, directions[:, 0], result.sound, log))
-        ):
+        if directions is not None and predicts(objective, end, directions):
             result.sound += batch
             result.root = np.hstack([result.root, directions])
         elif len(batch) == 1:
@@ -84,33 +92,25 @@ def split(objective: Objective, end: Climb, log: Log) -> Split:
     return result
 
 
-def _curved_alone(objective: Objective, end: Climb) -> np.ndarray:
-    gradient, hessian = end.at.gradient, end.at.hessian
-    alone = hessian.diagonal() < 0
-    scale = np.sqrt(np.abs(hessian.diagonal()))
-
-    def failures(group: np.ndarray) -> list[int]:
-        move = np.zeros(len(scale))
-        move[group] = np.where(gradient[group] < 0, -PROBE, PROBE) / scale[group] / math.sqrt(len(group))
-        there = objective.evaluate(end.x + move, 1)
-        miss = np.abs((there.gradient - gradient - hessian @ move)[group] / move[group] / scale[group] ** 2)
-        if there.finite and (miss < 0.5).all():
-            return []
-        if len(group) == 1:
-            return [group[0]]
-        return failures(group[: len(group) // 2]) + failures(group[len(group) // 2 :])
-
-    if alone.any():
-        alone[failures(np.flatnonzero(alone))] = False
-    return alone
+def _uncurved(objective: Objective, end: Climb, group: np.ndarray) -> list[int]:
+    """Those of a group of coordinates whose own curvature is false, found by halving the group."""
+    if not len(group):
+        return []
+    gradient, hessian = end.at.gradient[group], end.at.hessian[np.ix_(group, group)]
+    scale, x = np.sqrt(-hessian.diagonal()), end.x.copy()
+    x[group] += (move := np.where(gradient < 0, -1.0, 1.0) * _probes(end)[-1] / scale)
+    there = objective.evaluate(x, 1)
+    miss = np.abs((there.gradient[group] - gradient - hessian @ move) / move / scale**2)
+    if there.finite and (miss < ROUGH_AGREEMENT).all():
+        return []
+    if len(group) == 1:
+        return [group[0]]
+    return [j for half in np.array_split(group, 2) for j in _uncurved(objective, end, half)]
 
 
 def _whitened(objective: Objective, end: Climb, directions: np.ndarray, batch: list[int]) -> np.ndarray | None:
     """The directions scaled to unit curvature, or None if they have none that can be relied on."""
-    own = -end.at.hessian.diagonal()[batch]
-    if not (own > 0).all():
-        return None
-    directions = directions / np.sqrt(own)
+    directions = directions / np.sqrt(-end.at.hessian.diagonal()[batch])
     curvature, least = -directions.T @ end.at.hessian @ directions, ILL_CONDITIONED
     if len(batch) == 1 and curvature.item() < least:
         curvature, least = -objective.evaluate(end.x, 2, directions).hessian, NO_CURVATURE
@@ -118,19 +118,3 @@ def _whitened(objective: Objective, end: Climb, directions: np.ndarray, batch: l
     if failed or not factor.diagonal().min() ** 2 > least:
         return None
     return directions @ lapack.dtrtri(factor, lower=True)[0].T
-
-
-def _profile_agrees(objective: Objective, end: Climb, direction: np.ndarray, sound: list[int], log: Log) -> bool:
-    """The slower test, for a ridge that bends: move, maximise again, and compare the loss."""
-    slope = end.at.gradient @ direction
-    distance = max(0.03, 10 * math.sqrt(end.noise))
-    if abs(slope) > distance / 10:
-        return False
-    for move in (math.copysign(distance, slope), -math.copysign(distance, slope)):
-        expected, there = move**2 / 2 - slope * move, end.x + move * direction
-        loss = end.value - objective.value(there)
-        if loss > 2 * expected:
-            loss = end.value - best_given(objective, there, np.array(sound, int), log)[1]
-        if not expected / 2 < loss < 2 * expected:
-            return False
-    return True

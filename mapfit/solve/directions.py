@@ -1,24 +1,24 @@
 """What the objective does along the coordinates whose curvature cannot be trusted."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from mapfit.solve.curvature import Split, best_given
+from mapfit.solve.curvature import Split
+from mapfit.solve.line import FAR, Line
 from mapfit.solve.newton import Climb, Log
 from mapfit.solve.objective import Objective
 
-# A change in log-likelihood below this is none. Converged solves agree far better.
-LEVEL = 1e-8
-# A loss this many times larger is a clear one, with digits enough to show its shape.
-CLEAR = 100
-# Moves, as multiples of a coordinate's own size. None lands on zero, where products degenerate.
-FAR, NEAR = (0.3, 0.7, 1.3, 2.9), (3e-2, 1e-3, 1e-5)
-# loss * loss'' / loss'^2 is 1 for a curve that levels off exponentially, and at most 1/2 where a
-# plateau ends.
-ASYMPTOTE = 0.7
+# Moves for a ridge that may be short, as multiples of a coordinate's own size.
+NEAR = (FAR[0], 3e-2, 1e-3, 1e-5)
+# A ridge must be level over a move that, with the others held, would lose this many times what counts as nothing.
+FELT = 1e4
+# A model has few change points. More coordinates with no slope than this are something else, such as medians.
+MOST_SCANNED = 4
+# A coordinate smaller than this is zero, and has no size of its own.
+ZERO = 1e-100
 
 type Kind = Literal["rising", "flat", "kinked", "walled", "loose"]
 
@@ -28,8 +28,8 @@ class Direction:
     """A way in which the maximum is not ordinary.
 
     ``"rising"``: the objective gains for ever, towards a limit. ``"flat"``: it does not change.
-    ``"kinked"``: it has a corner, or no curvature. ``"walled"``: it ends. ``"loose"``: it has stopped
-    mattering, because another direction rose. `witness` is a point along the way.
+    ``"kinked"``: it has a corner, a step, or no curvature. ``"walled"``: it ends. ``"loose"``: it has
+    stopped mattering, because another direction rose. `witness` is a point along the way.
     """
 
     kind: Kind
@@ -37,143 +37,97 @@ class Direction:
     witness: np.ndarray
 
 
-class Improved(Exception):
-    """A probe met a better point, so the solve is not over."""
-
-    def __init__(self, x: np.ndarray) -> None:
-        self.x = x
+def classify(objective: Objective, end: Climb, split: Split, log: Log) -> list[Direction]:
+    """A direction for each doubtful coordinate, or for several that only rise together."""
+    survey = _Survey(objective, end, split, log)
+    endless = {j: survey.endless(j) for j in split.doubtful}
+    found = [direction for direction in endless.values() if direction]
+    bounded = [j for j, direction in endless.items() if not direction]
+    rising = [direction.positions[0] for direction in found if direction.kind == "rising"]
+    # Under separation, coefficients that each fall on both sides may rise for ever together.
+    joint = survey.rising_together(bounded + rising) if bounded and len(bounded + rising) > 1 else None
+    if joint is None:
+        found += map(survey.bounded, bounded)
+    else:
+        found += [Direction("loose", (j,), joint.witness) for j in bounded] if rising else [joint]
+    if not rising and joint is None:
+        return found
+    faded = survey.faded()
+    return [replace(d, kind="loose") if d.kind in ("flat", "kinked") and faded[d.positions[0]] else d for d in found]
 
 
 @dataclass
-class _Line:
-    """The loss of value along a direction, with the coordinates in `free` maximised again if it is large."""
-
+class _Survey:
     objective: Objective
     end: Climb
-    direction: np.ndarray
-    free: np.ndarray
+    split: Split
     log: Log
 
     def __post_init__(self) -> None:
-        self.level = max(LEVEL, 100 * self.end.noise)
-        self.points = {0.0: self.end.x}
+        end, split = self.end, self.split
+        self.moves = dict(zip(split.doubtful, split.following(end, split.doubtful).T, strict=True))
+        self.curvatures = -end.at.hessian.diagonal()
+        errors = np.where(split.curved_alone, self.curvatures, 1.0) ** -0.5
+        sizes = np.maximum(np.abs(end.x), np.abs(end.x - end.path[0]))
+        self.sizes = np.where(split.curved_alone | (sizes < ZERO), np.maximum(sizes, errors), sizes)
+        self._profiles: dict[int, Line] = {}
 
-    def loss(self, t: float) -> float:
-        x = self.end.x + t * self.direction
-        value = self.objective.value(x)
-        if self.end.value - value > self.level and len(self.free):
-            # A bending ridge is followed from the nearest point already on it.
-            nearest = min(self.points, key=lambda known: abs(known - t))
-            tangent = self.points[nearest] + (t - nearest) * self.direction
-            held = x.copy()
-            held[self.free] = self.points[nearest][self.free]
-            start = max((x, tangent, held), key=self.objective.value)
-            x, value = best_given(self.objective, start, self.free, self.log)
-        if value > self.end.value + self.level:
-            raise Improved(x)
-        self.points[t] = x
-        return self.end.value - value
+    def _straight(self, direction: np.ndarray) -> Line:
+        return Line(self.objective, self.end, direction, np.array([], int), self.log)
 
-    def reach(self, side: float) -> tuple[float, float | None]:
-        """The farthest move on one side that costs nothing, and the next one, which does."""
-        level = 0.0
-        for t in FAR:
-            if self.loss(side * t) > CLEAR * self.level:
-                return level, side * t
-            level = side * t
-        return level, None
+    def _profile(self, j: int) -> Line:
+        if j not in self._profiles:
+            sound = np.array(self.split.sound, int)
+            self._profiles[j] = Line(self.objective, self.end, self.moves[j] * self.sizes[j], sound, self.log)
+        return self._profiles[j]
 
-    def levels_off(self, level: float, fallen: float) -> bool:
-        """Whether the loss fades away between two moves, rather than coming to an end."""
-        for _ in range(40):
-            t = (level + fallen) / 2
-            loss = self.loss(t)
-            if loss < CLEAR * self.level:
-                level = t
-            elif loss > CLEAR**3 * self.level * 10:
-                fallen = t
-            else:
-                step = (fallen - level) * 1e-2
-                before, after = self.loss(t - step), self.loss(t + step)
-                return 4 * loss * (before + after - 2 * loss) > ASYMPTOTE * (after - before) ** 2
-        return False
+    def endless(self, j: int) -> Direction | None:
+        """The direction of a coordinate that can go on for ever, along a straight line or else a bending one."""
+        return _endless(self._straight(self.moves[j] * self.sizes[j]), (j,)) or _endless(self._profile(j), (j,))
 
+    def rising_together(self, positions: list[int]) -> Direction | None:
+        """Tries the ways that the climb came: from its start, from zero, and from halfway."""
+        x, path = self.end.x, self.end.path
+        for origin in (path[0], np.zeros(len(x)), path[len(path) // 2]):
+            line = self._straight(sum(self.moves[j] * (x - origin)[j] for j in positions))
+            if (joint := _endless(line, tuple(positions))) and joint.kind == "rising":
+                return joint
+        return None
 
-def classify(objective: Objective, end: Climb, split: Split, start: np.ndarray, log: Log) -> list[Direction]:
-    """A direction for each doubtful coordinate, or for several that only rise together."""
-    sound, none = np.array(split.sound, int), np.array([], int)
-    sizes = np.maximum(np.abs(end.x), np.abs(end.x - start))
-    with np.errstate(divide="ignore"):
-        own_error = np.where(split.curved_alone, np.abs(end.at.hessian.diagonal()) ** -0.5, 1.0)
-    sizes = np.where(split.curved_alone | (sizes < 1e-100), np.maximum(sizes, own_error), sizes)
-    moves = split.following(end, split.doubtful)
-
-    def examine(direction: np.ndarray, positions: tuple[int, ...], bends: bool) -> Direction | None:
-        line = _Line(objective, end, direction, sound if bends else none, log)
-        (up, up_fallen), (down, down_fallen) = line.reach(1.0), line.reach(-1.0)
-        if up_fallen is None and down_fallen is None:
-            return Direction("flat", positions, line.points[FAR[0]])
-        if up_fallen is not None and down_fallen is not None:
-            return None
-        side, level, fallen = (1, down, down_fallen) if up_fallen is None else (-1, up, up_fallen)
-        kind: Kind = "rising" if line.levels_off(level, fallen or 0.0) else "flat"
-        return Direction(kind, positions, line.points[side * FAR[0]])
-
-    found, bounded = [], []
-    for j, move in zip(split.doubtful, moves.T, strict=True):
-        direction = examine(move * sizes[j], (j,), False) or examine(move * sizes[j], (j,), True)
-        if direction is None:
-            bounded.append(j)
-        else:
-            found.append(direction)
-
-    # Under separation, coefficients that each fall on both sides may rise for ever together.
-    together = bounded + [j for d in found if d.kind == "rising" for j in d.positions]
-    columns = moves[:, [split.doubtful.index(j) for j in together]]
-    if bounded and len(together) > 1:
-        for origin in (start, np.zeros(len(start)), end.path[len(end.path) // 2]):
-            joint = examine(columns @ (end.x - origin)[together], tuple(together), False)
-            if joint is not None and joint.kind == "rising":
-                if len(bounded) == len(together):
-                    found.append(joint)
-                else:
-                    found += [Direction("loose", (j,), joint.witness) for j in bounded]
-                bounded = []
-                break
-
-    for j in bounded:
-        line = _Line(objective, end, moves[:, split.doubtful.index(j)] * sizes[j], sound, log)
-        found.append(_nearby(line, j, bool(split.curved_alone[j])))
-    if any(direction.kind == "rising" for direction in found):
-        found = [
-            Direction("loose", d.positions, d.witness)
-            if d.kind in ("flat", "kinked") and _faded(objective, end, split, d.positions[0], start)
-            else d
-            for d in found
-        ]
-    return found
-
-
-def _nearby(line: _Line, position: int, curved_alone: bool) -> Direction:
-    """The kind of a maximum that falls away on both sides."""
-    for size in (FAR[0], *NEAR):
-        losses = {t: line.loss(t) for t in (size, -size)}
-        level = [t for t, loss in losses.items() if loss <= line.level]
-        # A ridge must be level over a move that its own coordinate's curvature would notice.
-        felt = -line.end.at.hessian[position, position] * (size * line.direction[position]) ** 2
-        if level and curved_alone and felt > 1e4 * line.level:
-            return Direction("flat", (position,), line.points[level[0]])
-    kind: Kind = "walled" if math.inf in losses.values() else "kinked"
-    curvature = -line.end.at.hessian[position, position]
-    if kind == "kinked" and curvature > 0:
+    def bounded(self, j: int) -> Direction:
+        """The direction of a coordinate along which the objective falls away on both sides."""
+        line, x, curvature = self._profile(j), self.end.x, self.curvatures[j]
+        for size in NEAR if self.split.curved_alone[j] else ():
+            for t in (size, -size):
+                if curvature * (t * self.sizes[j]) ** 2 > FELT * line.level and line.loss(t) <= line.level:
+                    # A ridge may bend too sharply to follow far, and still be seen to rise from behind.
+                    behind = line.reach(-math.copysign(1, t))
+                    rises = behind[1] is not None and line.levels_off(behind[0], behind[1])
+                    return Direction("rising" if rises else "flat", (j,), line.points[t])
+        if curvature == 0 and self.end.at.gradient[j] == 0 and len(self.split.doubtful) <= MOST_SCANNED:
+            line.scan()
+        if math.inf in (line.loss(NEAR[-1]), line.loss(-NEAR[-1])):
+            return Direction("walled", (j,), x)
         # Curved between its corners, like a broken stick's knot: what is correlated with it is in doubt too.
-        return Direction(kind, (position,), line.end.x + line.direction / line.direction[position] / curvature**0.5)
-    return Direction(kind, (position,), line.end.x)
+        return Direction("kinked", (j,), x + self.moves[j] / math.sqrt(curvature) if curvature > 0 else x)
+
+    def faded(self) -> np.ndarray:
+        """Which coordinates have no curvature here, but had some before others ran off."""
+        start, faded = self.end.path[0], np.zeros(len(self.end.x), bool)
+        for x in (start, (start + self.end.x) / 2):
+            faded |= self.objective.evaluate(x, 2).hessian.diagonal() != 0
+        return faded & ~self.split.curved_alone
 
 
-def _faded(objective: Objective, end: Climb, split: Split, position: int, start: np.ndarray) -> bool:
-    """Whether a coordinate that has no curvature here had some before the others ran off."""
-    if split.curved_alone[position]:
-        return False
-    unit = np.eye(len(start), 1, -position)
-    return any(objective.evaluate(x, 2, unit).hessian.item() != 0 for x in (start, (start + end.x) / 2))
+def _endless(line: Line, positions: tuple[int, ...]) -> Direction | None:
+    reaches = {side: line.reach(side) for side in (1.0, -1.0)}
+    for side, (level, fallen) in reaches.items():
+        other_level, other_fallen = reaches[-side]
+        # Far out on a level stretch, a value that is suddenly not finite is an overflow and not a loss.
+        overflowed = fallen is not None and level != 0 and line.loss(fallen) == math.inf
+        if fallen is None or overflowed:
+            if other_fallen is not None and line.levels_off(other_level, other_fallen):
+                return Direction("rising", positions, line.points[side * FAR[0]])
+            if fallen is None:
+                return Direction("flat", positions, line.points[side * FAR[0]])
+    return None

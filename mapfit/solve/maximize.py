@@ -1,180 +1,258 @@
-"""The whole solve: climb from one start or several, then say what kind of point was reached."""
+"""The whole solve: climb from one start, or from several if there may be several maxima, and keep the best."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from itertools import islice, product
+from typing import Protocol
 
 import numpy as np
 
-from mapfit.solve.curvature import predicts, split
-from mapfit.solve.directions import Direction, Improved, classify
-from mapfit.solve.newton import MOST_ITERATIONS, TOLERANCE, UNBOUNDED_SLOPE, Climb, Log, approach, climb
-from mapfit.solve.nonsmooth import across_kinks, along_walls
-from mapfit.solve.objective import Objective, rounding_noise
+from mapfit.solve.linear import MOST_TESTED, Projected, Separation, separation
+from mapfit.solve.newton import MOST_ITERATIONS, NOISE_MARGIN, TOLERANCE, Climb, Log, approach, climb
+from mapfit.solve.objective import Evaluation, Objective
+from mapfit.solve.quadratic import Quadratic
+from mapfit.solve.settle import VARIANCE_ERROR, Solution, failure, settle
 
 # Half of the 95% point of chi-squared on one degree of freedom: such a maximum is inside the interval.
 RIVAL_GAP = 1.92
-# Further starts to try when the objective is not concave, and when no ordinary maximum has been found.
-FEW_STARTS, MANY_STARTS = 6, 30
-# A trial start that needs more steps than this is seldom on its way to the best maximum.
-TRIAL_ITERATIONS = 100
-# If rounding alone moves a log-likelihood this much, it has become a spike narrower than a float.
-SPIKE = 0.5
+# The search ends when this many trials in a row have come back to the best maximum. Each that ends elsewhere
+# shows a more rugged objective, and asks for one more return. A doubtful maximum needs twice as many.
+RETURNS, MOST_RETURNS, MOST_TRIALS = 3, 6, 30
+# Where amplitudes can be solved for, a start costs two evaluations to judge, so each trial takes the best of these.
+SCREENED = 8
+# A first climb that needs more steps than this waits until other starts have been tried.
+FIRST_ITERATIONS = 100
+# A trial that needs more steps than this is seldom on its way to the best maximum.
+TRIAL_ITERATIONS = 60
+# A trial is given up when its last few steps gained less than this share of what it lacks to be a rival.
+RECENT_STEPS, HOPELESS = 5, 0.02
+# Values closer than this belong to one maximum or to a relabelling of it. Trials are run to this precision.
+SAME_VALUE = 1e-6
+# A limit is only ever approached, and a corner is found less exactly, so their values are compared more loosely.
+SAME_LIMIT = 1e-3
+# Points closer than a tenth of a standard error are one maximum.
+SAME_POINT = 1e-2
+# A trial is in a known maximum's basin when Newton's step leaves this share of its squared distance from it.
+CAPTURED = 0.05
+# Below this decrement, Newton's last step is no longer than the probe that checks the curvature.
+LAST_STEP = 1e-6
 
-type Starts = Callable[[np.ndarray], Iterator[np.ndarray]]
+type Draw = Callable[[], np.ndarray]
 
 
-@dataclass(frozen=True)
-class Solution:
-    """The point reached. ``root @ root.T`` is its covariance, given the positions that `directions` name.
-
-    `culprits` are the coordinates that were still moving, if the status is not ``"maximum"``.
-    """
-
-    x: np.ndarray
-    value: float
-    status: Literal["maximum", "not_converged", "unbounded"]
-    root: np.ndarray
-    gradient: np.ndarray
-    hessian: np.ndarray
-    path: list[np.ndarray]
-    directions: tuple[Direction, ...] = ()
-    culprits: tuple[int, ...] = ()
-    rivals: tuple[tuple[np.ndarray, float], ...] = ()
+class Restarts(Protocol):
+    """Where further starts come from."""
 
     @property
-    def ordinary(self) -> bool:
-        return self.status == "maximum" and not self.directions
+    def needed(self) -> bool:
+        """Whether the objective is known to be of a kind that can have several maxima."""
+
+    def others(self, best: np.ndarray) -> Iterator[Draw]:
+        """One way after another of drawing a start, given the best point so far."""
 
 
 def maximize(
     objective: Objective,
     start: np.ndarray,
     *,
-    more_starts: Starts | None = None,
+    more_starts: Restarts | None = None,
     iterations: int = MOST_ITERATIONS,
     log: Log | None = None,
 ) -> Solution:
-    """The best maximum that can be found. `more_starts` is given the best point so far."""
+    """The best maximum that can be found."""
     log = log or Log()
     if not len(start):
         return Solution(start, objective.value(start), "maximum", np.eye(0), start, np.eye(0), [start])
-    best = settle(objective, approach(objective, start, iterations, TOLERANCE, log), iterations, log)
-    if more_starts is None or (best.status == "maximum" and not objective.may_have_rivals(best.x)):
-        return best
-    met = [best]
-    for tried, x in enumerate(islice(more_starts(best.x), MANY_STARTS)):
-        if tried >= (FEW_STARTS if best.ordinary else 2 * FEW_STARTS if best.status == "maximum" else MANY_STARTS):
-            break
-        end = approach(objective, x, min(iterations, TRIAL_ITERATIONS), 1e-6, log)
-        if not _worth_settling(objective, end, best, met):
-            continue
-        rest = climb(objective, end.x, iterations, TOLERANCE, log, end.at)
-        met.append(found := settle(objective, replace(rest, path=end.path + rest.path[1:]), iterations, log))
-        if _beats(found, best):
-            best = found
-    rivals = [s for s in met if s.ordinary and s.value > best.value - RIVAL_GAP and _distinct(objective, s.x, best)]
-    rivals.sort(key=lambda rival: -rival.value)
-    return replace(best, rivals=tuple((rival.x, rival.value) for rival in rivals if best.ordinary))
+    steps = iterations if more_starts is None or iterations < MOST_ITERATIONS else FIRST_ITERATIONS
+    end = approach(objective, start, steps, TOLERANCE, log, _Converged())
+    if end.status == "out_of_iterations" and iterations < MOST_ITERATIONS:
+        return failure(objective, end)
+    best = settle(objective, end, log)
+    if more_starts is not None and (end.bent or _may_be_bettered(objective, best, start, more_starts)):
+        best = _Search(objective, start, best, more_starts, log).run()
+    if best.status == "not_converged" and steps < iterations:
+        best = settle(objective, climb(objective, best.x, iterations - steps, log=log).after(best.path), log)
+    return best
 
 
-def _margin(value: float) -> float:
-    """Values closer than this are one maximum, or a relabelling of it."""
-    return 1e-6 + 1e-12 * abs(value)
+@dataclass
+class _Converged:
+    """Ends a climb a pass early, when the last step shows that the next would not change the covariance."""
+
+    hessian: np.ndarray | None = None
+    decrement: float = math.inf
+
+    def __call__(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> bool:
+        before, shrinkage = self.hessian, math.sqrt(abs(model.decrement) / (self.decrement or math.inf))
+        self.hessian, self.decrement = at.hessian, abs(model.decrement)
+        if before is None or not model.concave or model.decrement > LAST_STEP or shrinkage > 0.1:
+            return False
+        change = model.root.T @ (at.hessian - before) @ model.root
+        return bool(np.abs(change).max() * shrinkage < VARIANCE_ERROR)
 
 
-def _distinct(objective: Objective, x: np.ndarray, known: Solution) -> bool:
-    step = x - known.x
-    return bool(abs(step @ known.hessian @ step) > 1e-2) and not objective.is_relabelling(x, known.x)
-
-
-def _worth_settling(objective: Objective, end: Climb, best: Solution, met: list[Solution]) -> bool:
-    if end.status in ("invalid", "unbounded"):
+def _may_be_bettered(objective: Objective, first: Solution, start: np.ndarray, more_starts: Restarts) -> bool:
+    if first.status != "maximum" or more_starts.needed or objective.may_have_rivals(first.x):
+        return True
+    if first.ordinary:
         return False
-    if end.value > best.value + _margin(best.value) and best.status != "unbounded":
-        return best.ordinary or end.status == "stationary" or end.value > best.value + 1e-2 * (1 + abs(best.value))
-    if end.status != "stationary" or not end.model.concave:
-        return False
-    if best.status != "maximum":
-        return best.status == "unbounded" or end.value > best.value - _margin(best.value)
-    near = best.ordinary and end.value > best.value - RIVAL_GAP
-    return near and all(_distinct(objective, end.x, known) for known in met if known.ordinary)
+    # A plateau looks concave whatever surrounds it, and so does each piece between kinks.
+    for draw in islice(more_starts.others(start), RETURNS):
+        x = np.where(objective.scales(first.x), first.x, drawn := draw())
+        if objective.may_have_rivals(drawn) or _sags(objective, first, x):
+            return True
+    return False
 
 
-def _beats(found: Solution, best: Solution) -> bool:
-    # A mixture's likelihood is always unbounded somewhere; its answer is the best ordinary maximum.
-    if found.status == "unbounded":
-        return False
-    if best.status == "unbounded":
-        return found.ordinary
-    if abs(found.value - best.value) <= _margin(best.value) + 1e-3 * (not found.ordinary):
-        return found.status == "maximum" and best.status != "maximum"
-    return found.value > best.value and not (found.ordinary and best.ordinary and not _apart(found, best))
+def _sags(objective: Objective, first: Solution, x: np.ndarray) -> bool:
+    """Whether the objective falls below its chord between a maximum and another point, which no concave one does."""
+    far = objective.value(x)
+    chords = ((first.x + share * (x - first.x), first.value + share * (far - first.value)) for share in (0.2, 0.7))
+    return far > first.value + SAME_LIMIT or any(objective.value(y) < chord - SAME_LIMIT for y, chord in chords)
 
 
-def _apart(found: Solution, best: Solution) -> bool:
-    return bool(abs((step := found.x - best.x) @ best.hessian @ step) > 1e-2)
+def _distance(step: np.ndarray, known: Solution) -> float:
+    """A squared length in the standard errors of a known maximum."""
+    return abs(float(step @ known.hessian @ step))
 
 
-def settle(objective: Objective, end: Climb, iterations: int, log: Log) -> Solution:
-    """Finish a climb: confirm an ordinary maximum in one evaluation, or find out what it is instead."""
-    start, path = end.path[0], list(end.path)
-    for _ in range(12):
-        if end.status in ("stalled", "out_of_iterations") and iterations >= MOST_ITERATIONS:
-            end = _without_smoothness(objective, end, start, log)
-            path += end.path[1:]
-        regular = end.status == "stationary" and end.model.concave and end.noise < SPIKE
-        if regular and predicts(objective, end, end.model.root):
-            x = end.x + end.model.newton / end.model.scale if end.noise < 1e-9 else end.x
-            return Solution(x, end.value, "maximum", end.model.root, end.at.gradient, end.at.hessian, path)
-        if end.status in ("invalid", "unbounded"):
-            break
-        end = replace(end, noise=rounding_noise(objective, end.x, end.value), path=path)
-        if end.noise > SPIKE or (np.abs(end.at.gradient[objective.exhausted(end.x)]) > UNBOUNDED_SLOPE).any():
-            end = replace(end, status="unbounded")
-            break
-        if end.status == "out_of_iterations" and (iterations < MOST_ITERATIONS or end.model.decrement > 1e-2):
-            break
-        parts = split(objective, end, log)
-        try:
-            directions = tuple(classify(objective, end, parts, start, log))
-        except Improved as better:
-            end = climb(objective, better.x, iterations, TOLERANCE, log)
-            path += end.path
-            continue
-        cornered = any(direction.kind == "kinked" for direction in directions)
-        if cornered and end.status != "stationary" and not objective.has_kinks():
-            break
-        return Solution(end.x, end.value, "maximum", parts.root, end.at.gradient, end.at.hessian, path, directions)
-    return _failure(objective, end, start, path)
+def _apart(x: np.ndarray, known: Solution) -> bool:
+    return _distance(x - known.x, known) > SAME_POINT + NOISE_MARGIN * known.noise
 
 
-def _without_smoothness(objective: Objective, end: Climb, start: np.ndarray, log: Log) -> Climb:
-    x = end.x
-    if (barrier := objective.barrier()) is not None:
-        x = max(x, along_walls(objective, barrier, x, start, log), key=objective.value)
-    if objective.has_kinks():
-        for _ in range(2):
-            x = across_kinks(objective, x, 1e-2 * np.where(x == 0, 1.0, np.abs(x)), log)
-    if x is end.x:
-        return end
-    again = climb(objective, x, 20, TOLERANCE, log)
-    status = "stalled" if again.status == "out_of_iterations" else again.status
-    return replace(again, status=status, path=[end.x, *again.path]) if again.value >= end.value else end
+@dataclass
+class _Watch:
+    """Ends a trial that has been `captured` by the best maximum, or that is creeping far below it."""
+
+    best: Solution
+    captured: bool = False
+    values: list[float] = field(default_factory=list)
+
+    def __call__(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> bool:
+        best = self.best
+        if best.ordinary and model.concave and at.value <= best.value:
+            self.captured = _distance(x + model.full_step - best.x, best) < CAPTURED * _distance(x - best.x, best)
+        self.values.append(at.value)
+        if self.captured or best.status != "maximum" or len(self.values) <= RECENT_STEPS:
+            return self.captured
+        return at.value - self.values[-1 - RECENT_STEPS] < HOPELESS * (best.value - RIVAL_GAP - at.value)
 
 
-def _failure(objective: Objective, end: Climb, start: np.ndarray, path: list[np.ndarray]) -> Solution:
-    culprits = np.ones(len(end.x), bool)
-    if end.status == "unbounded":
-        culprits = objective.exhausted(end.x) & (np.abs(end.at.gradient) > UNBOUNDED_SLOPE)
-        if not culprits.any():
-            travel = np.abs(end.x - start) * (objective.scales(end.x) if objective.scales(end.x).any() else 1)
-            culprits = travel >= travel.max() / 2
-    status: Literal["unbounded", "not_converged"] = "unbounded" if end.status == "unbounded" else "not_converged"
-    value = end.value if math.isfinite(end.value) else -math.inf
-    positions = tuple(np.flatnonzero(culprits).tolist())
-    return Solution(
-        end.x, value, status, np.zeros((len(end.x), 0)), end.at.gradient, end.at.hessian, path, (), positions
-    )
+@dataclass
+class _Search:
+    """Climbs from further starts. `known` holds the ordinary maxima that were met."""
+
+    objective: Objective
+    origin: np.ndarray
+    best: Solution
+    more_starts: Restarts
+    log: Log
+    known: list[Solution] = field(default_factory=list)
+
+    def run(self) -> Solution:
+        self.known += [self.best] * self.best.ordinary
+        starts, returns, misses = self._starts(), 0, 0
+        parts = separation(self.objective, self.best.x if self.best.ordinary else self.origin)
+        for _ in range(MOST_TRIALS):
+            if (draw := next(starts, None)) is None:
+                break
+            if not self.best.ordinary and misses + returns < RETURNS:  # a degenerate point hides the structure
+                parts = max(parts, separation(self.objective, draw()), key=lambda parts: np.sum(~parts.shape))
+            before, watch = self.best, _Watch(self.best)
+            x = self._screened(draw, parts, min(1 + misses, MOST_RETURNS) * SCREENED)
+            end = approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
+            returned = watch.captured or self._is_like_best(end)
+            returns, misses = returns + returned, misses + (not returned)
+            self._consider(end)
+            if self.best is not before and not self._ties(before.value):
+                starts, returns = self._starts(), 0
+            if returns >= min(RETURNS + misses, MOST_RETURNS) * (1 if self.best.ordinary else 2):
+                break
+        self._relabel(parts)
+        return replace(self.best, rivals=self._rivals())
+
+    def _starts(self) -> Iterator[Draw]:
+        """A doubtful point may be far out on a plateau, where nothing around it is any use."""
+        return self.more_starts.others(self.best.x if self.best.ordinary else self.origin)
+
+    def _screened(self, draw: Draw, parts: Separation, count: int) -> np.ndarray:
+        if not parts.useful:
+            return draw()
+        starts = [draw() for _ in range(count)]
+        projected = Projected(self.objective, parts, starts[0])
+        return max(starts, key=lambda start: projected.value(start[parts.shape]))
+
+    def _relabel(self, parts: Separation) -> None:
+        """Undo the changes of sign and of order since the first start, where they make no difference."""
+        shape = np.flatnonzero(parts.shape) if self.best.ordinary and len(self.origin) <= MOST_TESTED else []
+        for j, k in product(shape, repeat=2):
+            x, origin = self.best.x.copy(), self.origin
+            if j == k and (x[j] < 0) != (origin[j] < 0) and not self.objective.scales(x)[j]:
+                x[j] = -x[j]
+            elif parts.useful and origin[j] < origin[k] and x[j] > x[k]:
+                x[[j, k]] = x[[k, j]]
+            else:
+                continue
+            x = Projected(self.objective, parts, x).whole(x[parts.shape]) if parts.useful else x
+            if self._ties(self.objective.value(x)):
+                found = settle(self.objective, climb(self.objective, x, log=self.log).after(self.best.path), self.log)
+                self.best = found if found.ordinary else self.best
+
+    def _margin(self) -> float:
+        return min(NOISE_MARGIN * self.best.noise, RIVAL_GAP) + (10 * SAME_VALUE if self.best.ordinary else SAME_LIMIT)
+
+    def _ties(self, value: float) -> bool:
+        return abs(value - self.best.value) <= self._margin()
+
+    def _is_like_best(self, end: Climb) -> bool:
+        if self.best.status == "unbounded":
+            return end.status in ("unbounded", "out_of_iterations")
+        short_of_a_corner = end.status == "stalled" and not self.best.ordinary
+        return self._ties(end.value) or (short_of_a_corner and end.value > self.best.value - RIVAL_GAP)
+
+    def _consider(self, end: Climb) -> None:
+        if not self._is_promising(end):
+            return
+        rest = climb(self.objective, end.x, FIRST_ITERATIONS, TOLERANCE, self.log, end.at)
+        found = settle(self.objective, rest.after(end.path), self.log)
+        self.known += [found] * found.ordinary
+        if self._beats(found):
+            self.best = found
+
+    def _is_promising(self, end: Climb) -> bool:
+        """Whether a trial may be a better maximum or a rival, which makes it worth finishing."""
+        best, peak = self.best, end.status == "stationary" and end.model.concave
+        if end.status in ("invalid", "unbounded", "stopped"):
+            return False
+        if best.status == "unbounded":
+            return peak
+        if end.value > best.value + self._margin():
+            return True
+        if best.status == "not_converged":
+            return peak and self._ties(end.value)
+        new = all(_apart(end.x, known) for known in self.known)
+        return peak and new and best.ordinary
+
+    def _beats(self, found: Solution) -> bool:
+        # A mixture's likelihood is always unbounded somewhere; its answer is the best ordinary maximum.
+        if "unbounded" in (found.status, self.best.status):
+            return found.ordinary
+        if not self._ties(found.value):
+            return found.value > self.best.value
+        if found.ordinary and self.best.ordinary:
+            return self._remoteness(found) < self._remoteness(self.best)
+        return found.status == "maximum" and self.best.status != "maximum"
+
+    def _remoteness(self, solution: Solution) -> float:
+        """How far a point is from the first start, with each coordinate counted in proportion to its size."""
+        sizes = np.abs(solution.x) + np.abs(self.origin)
+        return float(np.sqrt(np.abs(solution.x - self.origin) / np.where(sizes > 0, sizes, 1.0)).sum())
+
+    def _rivals(self) -> tuple[tuple[np.ndarray, float], ...]:
+        best = self.best
+        return tuple(
+            (other.x, other.value)
+            for other in sorted(self.known, key=lambda other: -other.value)
+            if best.ordinary and _apart(other.x, best) and not self.objective.is_relabelling(other.x, best.x)
+        )

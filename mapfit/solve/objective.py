@@ -2,10 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# A logarithm has no units, so a step in one can be too long: this one multiplies a scale by 150.
+LONGEST_LOG_STEP = 5.0
+# Moves of a few units in the last place, in patterns that do not cancel along any simple direction.
+_JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (4, 61))
 
 
 class Evaluation(NamedTuple):
@@ -42,6 +46,10 @@ class Objective(ABC):
     def scales(self, x: np.ndarray) -> np.ndarray:
         """Which coordinates are logarithms of a distance from a bound, as a scale's is."""
         return np.zeros(len(x), bool)
+
+    def longest_steps(self, x: np.ndarray) -> np.ndarray:
+        """How far each coordinate may move at once, whatever the curvature says."""
+        return np.where(self.scales(x), LONGEST_LOG_STEP, np.inf)
 
     def resolution(self, x: np.ndarray) -> np.ndarray:
         """The smallest change of each coordinate that survives rounding."""
@@ -88,6 +96,13 @@ class Restricted(Objective):
             hessian = hessian[self.free][:, self.free]
         return Evaluation(value, None if gradient is None else gradient[self.free], hessian)
 
+    def part(self, at: Evaluation) -> Evaluation:
+        """This objective's share of an evaluation of the whole one, of order 2."""
+        return Evaluation(at.value, at.gradient[self.free], at.hessian[self.free][:, self.free])
+
+    def scales(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.scales(self.anchor)[self.free]
+
     def resolution(self, x: np.ndarray) -> np.ndarray:
         return self.objective.resolution(self.whole(x))[self.free]
 
@@ -104,24 +119,16 @@ class Blend(Objective):
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         return self.main.evaluate(x, order, basis).plus(self.extra.evaluate(x, order, basis), self.weight)
 
+    def scales(self, x: np.ndarray) -> np.ndarray:
+        return self.main.scales(x)
+
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         return self.main.exhausted(x)
 
 
-class Plain(Objective):
-    """An objective from functions for the value, the gradient and the Hessian."""
-
-    def __init__(self, value: Callable, gradient: Callable, hessian: Callable) -> None:
-        self.functions = value, gradient, hessian
-
-    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        result = Evaluation(*(function(x) for function in self.functions[: order + 1]))
-        return result if basis is None or order < 2 else result._replace(hessian=basis.T @ result.hessian @ basis)
-
-
 def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
     """How much the value jitters when the point moves by no more than rounding."""
-    signs = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (4, len(x)))
+    signs = _JITTER.take(range(len(x)), axis=1, mode="wrap")
     nearby = np.array([objective.value(x + step) for step in signs * objective.resolution(x)])
     return max(np.abs(nearby[np.isfinite(nearby)] - value).max(initial=0.0), least_noise(value))
 

@@ -1,0 +1,185 @@
+"""Maxima at kinks and walls, against linear programming and grids, and likelihoods with several maxima."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from pytest import approx  # noqa: PT013
+from scipy import optimize, stats
+
+from tests.estimate.support import assert_agrees, design, elements, fitted, least_squares
+
+
+def least_check_loss(X, y, q):
+    return -optimize.linprog(-y, A_eq=X.T, b_eq=np.zeros(X.shape[1]), bounds=(q - 1, q)).fun
+
+
+def best_over(grid, columns, y):
+    """The highest Normal log-likelihood of y on `columns(value)` over a grid."""
+    squares = min(np.sum((y - (X := columns(value)) @ np.linalg.lstsq(X, y)[0]) ** 2) for value in grid)
+    return -len(y) / 2 * (np.log(2 * np.pi * squares / len(y)) + 1)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("rows", [21, 20])
+def test_the_median(random, rows, unit):
+    y = random.laplace(5, 2, rows) * unit
+    with pm.Model():
+        pm.Laplace("y", pm.Flat("mu"), pm.HalfFlat("b"), observed=y)
+        fit = fitted({"non_regular": ["mu"]})
+    spread = np.abs(y - np.median(y)).mean()
+    assert_agrees(fit, ["b"], [spread], [spread / rows**0.5])
+
+
+@pytest.mark.parametrize(("rows", "columns", "unit"), [(51, 2, 1e6), (200, 4, 1), (2000, 10, 1e-6)])
+@pytest.mark.parametrize("q", [0.5, 0.9])
+def test_quantile_regression(random, rows, columns, unit, q):
+    X = design(random, rows, columns)
+    y = X @ random.normal(size=columns) + random.standard_t(4, rows)
+    with pm.Model():
+        mu, b = X @ pm.Flat("beta", shape=columns), pm.HalfFlat("b")
+        if q == 0.5:
+            pm.Laplace("y", mu, b, observed=y * unit)
+        else:
+            pm.AsymmetricLaplace("y", mu=mu, b=b, q=q, observed=y * unit)
+        fit = fitted({"non_regular": elements("beta", range(columns))})
+    residuals = y - X @ fit.point["beta"] / unit
+    assert np.sum(residuals * (q - (residuals < 0))) == approx(least_check_loss(X, y, q), rel=1e-9)
+    assert fit.bse["b"] == approx(fit.params["b"] / rows**0.5, rel=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("form", ["ends", "centre"])
+def test_both_ends_of_a_uniform(random, unit, form):
+    y = random.uniform(3, 8, 30) * unit
+    with pm.Model():
+        a, b = pm.Flat("a"), pm.Flat("b")
+        pm.Uniform("y", *((a, b) if form == "ends" else (a - b, a + b)), observed=y)
+        fit = fitted({"non_regular": ["a", "b"]})
+    assert fit.llf == approx(-30 * np.log(np.ptp(y)), abs=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_a_shifted_exponential(random, unit):
+    y = (10 + random.exponential(2, 40)) * unit
+    with pm.Model():
+        pm.Potential("y", pm.logp(pm.Exponential.dist(pm.HalfFlat("rate")), y - pm.Flat("shift")))
+        fit = fitted({"non_regular": ["shift"]})
+    assert fit.params["shift"] == approx(y.min())
+    assert_agrees(fit, ["rate"], [rate := 1 / (y - y.min()).mean()], [rate / 40**0.5])
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_a_pareto(random, unit):
+    y = 3 * (1 + random.pareto(2.5, 40)) * unit
+    with pm.Model():
+        pm.Pareto("y", pm.HalfFlat("alpha"), pm.HalfFlat("m"), observed=y)
+        fit = fitted({"non_regular": ["m"]})
+    assert fit.params["m"] == approx(y.min())
+    assert_agrees(fit, ["alpha"], [alpha := 1 / np.log(y / y.min()).mean()], [alpha / 40**0.5])
+
+
+@pytest.mark.parametrize(("columns", "unit"), [(2, 1e6), (3, 1), (6, 1e-6)])
+def test_regression_with_one_sided_errors(random, columns, unit):
+    X = design(random, 100, columns)
+    y = X @ random.normal(size=columns) + random.exponential(1, 100)
+    with pm.Model():
+        errors = y * unit - X @ pm.Flat("b", shape=columns)
+        pm.Potential("y", pm.logp(pm.Exponential.dist(pm.HalfFlat("rate")), errors))
+        fit = fitted({"non_regular": elements("b", range(columns))})
+    frontier = optimize.linprog(-X.sum(axis=0), A_ub=X, b_ub=y, bounds=(None, None)).x
+    assert fit.point["b"] / unit == approx(frontier, abs=1e-6)
+    assert_agrees(fit, ["rate"], [rate := 1 / (y - X @ frontier).mean() / unit], [rate / 10])
+
+
+@pytest.mark.parametrize("origin", [0, 1990])
+def test_a_broken_stick(random, origin):
+    x = origin + np.linspace(0, 10, 60)
+    y = 100 + 0.5 * (x - origin) - 2 * np.maximum(x - origin - 6, 0) + random.normal(0, 0.4, 60)
+    with pm.Model():
+        mu = pm.Flat("a") + pm.Flat("b") * x + pm.Flat("c") * pt.maximum(x - pm.Flat("knot"), 0)
+        pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=y)
+        fit = fitted(allow=("non_regular", "multimodal"))
+    grid = np.append(x[1:-1], origin + np.linspace(5, 7, 2001))
+    best = best_over(grid, lambda knot: np.column_stack([x**0, x, np.maximum(x - knot, 0)]), y)
+    assert fit.llf == approx(best, abs=1e-3)
+
+
+@pytest.mark.parametrize("declare", [pm.Flat, lambda name: pm.Uniform(name, 1900, 1999)])
+def test_a_change_point(random, declare):
+    year = np.arange(1900, 2000)
+    y = random.poisson(np.where(year < 1930, 6, 2))
+    with pm.Model():
+        pm.Poisson("y", pt.switch(year < declare("change"), pm.HalfFlat("early"), pm.HalfFlat("late")), observed=y)
+        fit = fitted({"non_regular": ["change"]})
+    splits = [sum(stats.poisson.logpmf(part, part.mean()).sum() for part in np.split(y, [k])) for k in range(1, 100)]
+    assert fit.llf == approx(max(splits))
+
+
+@pytest.mark.parametrize("start", [None, 1.0, 2.6])
+def test_a_sinusoid(random, start):
+    t = np.sort(random.uniform(0, 20, 80))
+    y = 2 * np.sin(2.1 * t + 0.4) + random.normal(0, 0.5, 80)
+    with pm.Model():
+        w = pm.Uniform("w", 0.1, 5)
+        pm.Normal("y", pm.Flat("a") * pt.sin(w * t) + pm.Flat("b") * pt.cos(w * t), pm.HalfFlat("sigma"), observed=y)
+        fit = fitted(initvals=start and {"w": start})
+    best = best_over(np.linspace(2, 2.2, 2001), lambda w: np.column_stack([np.sin(w * t), np.cos(w * t)]), y)
+    assert fit.llf == approx(best, abs=1e-3)
+
+
+def test_a_narrow_peak_with_no_start(random):
+    x = np.linspace(400, 700, 300)
+    y = 2 + 5 * np.exp(-(((x - 610) / 6) ** 2) / 2) + random.normal(0, 0.3, 300)
+    with pm.Model():
+        peak = pm.Flat("height") * pt.exp(-(((x - pm.Flat("centre")) / pm.HalfFlat("width")) ** 2) / 2)
+        pm.Normal("y", pm.Flat("base") + peak, pm.HalfFlat("sigma"), observed=y)
+        fit = fitted()
+    expected = optimize.curve_fit(lambda x, h, c, w, b: b + h * np.exp(-(((x - c) / w) ** 2) / 2), x, y, [5, 610, 6, 2])
+    assert list(fit.params.iloc[:4]) == approx(expected[0], rel=1e-5)
+
+
+CURVES = {
+    "logistic": (lambda x, a, b, c, m: a / (1 + m.exp(-(x - b) / c)), (1900, 2000), (300, 1960, 8)),
+    "decay": (lambda x, a, b, c, m: a * m.exp(-b * x) + c, (0, 5000), (80, 1e-3, 20)),
+    "hill": (lambda x, a, b, c, m: a * x**c / (b**c + x**c), (1e-7, 1e-5), (100, 2e-6, 2)),
+    "power": (lambda x, a, b, c, m: a * x**b + c, (1, 100), (3, 0.7, 10)),
+    "gompertz": (lambda x, a, b, c, m: a * m.exp(-b * m.exp(-c * x)), (0, 100), (200, 5, 0.08)),
+    "growth": (lambda x, a, b, c, m: a * (1 - m.exp(-b * (x - c))), (1, 15), (90, 0.25, -1)),
+}
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_common_curves_with_no_start(random, name):
+    curve, ends, truth = CURVES[name]
+    x = np.linspace(*ends, 80)
+    y = curve(x, *truth, np) + random.normal(0, 2, 80)
+    with pm.Model():
+        pm.Normal("y", curve(x, *map(pm.Flat, "abc"), pt), pm.HalfFlat("sigma"), observed=y)
+        fit = fitted()
+    best = optimize.least_squares(lambda b: curve(x, *b * truth, np) - y, np.ones(3), xtol=1e-14, ftol=1e-14)
+    assert fit.params["sigma"] == approx(np.mean(best.fun**2) ** 0.5, rel=1e-8)
+
+
+def test_three_components_with_no_start(random):
+    parts = [random.normal(mean, 1, size) for mean, size in ((100, 150), (112, 40), (125, 90))]
+    with pm.Model():
+        w, mu, sigma = pm.Dirichlet("w", np.ones(3)), pm.Flat("mu", shape=3), pm.HalfFlat("sigma", shape=3)
+        pm.NormalMixture("y", w=w, mu=mu, sigma=sigma, observed=np.concatenate(parts))
+        fit = fitted()
+    assert sorted(fit.point["mu"]) == approx([part.mean() for part in parts], abs=1e-4)
+
+
+def test_two_equal_maxima_that_are_not_a_relabelling():
+    with pm.Model():
+        pm.Cauchy("y", pm.Flat("location"), 1, observed=[-4.0, 4.0])
+        assert abs(fitted({"multimodal": ["location"]}).params["location"]) == approx(15**0.5)
+
+
+def test_the_sign_of_a_square_follows_the_start(random):
+    y = random.normal(0, 2, 30)
+    with pm.Model():
+        pm.Normal("y", 0, pt.sqrt(pm.Flat("s") ** 2), observed=y)
+        fit = fitted(initvals={"s": -30})
+    estimates, errors = least_squares(np.zeros((30, 0)), y)
+    assert_agrees(fit, None, -estimates, errors)
