@@ -13,8 +13,9 @@ from mapfit.errors import Finding, ModelError
 from mapfit.estimate.approximation import approximation_findings
 from mapfit.estimate.conditions import review
 from mapfit.estimate.findings import judge, moved
+from mapfit.estimate.pilot import pilot_of, rehearse
 from mapfit.estimate.scipy_methods import run_method
-from mapfit.estimate.starts import Starts, first_start
+from mapfit.estimate.starts import Starts, first_start, meant
 from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
 from mapfit.hessian.function import Function
@@ -22,10 +23,7 @@ from mapfit.hessian.objective import ChartedDensity
 from mapfit.hessian.threads import blas_for
 from mapfit.laplace.quantities import AtModes
 from mapfit.solve.maximize import Solution, maximize
-from mapfit.solve.newton import MOST_ITERATIONS, Log, approach
-
-# A fit to this many rows, or to 40 for each parameter, starts Newton's method within three steps of the end.
-PILOT_ROWS = 16_384
+from mapfit.solve.newton import MOST_ITERATIONS, Log
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: Search 
     initvals = np.full(len(target.held), np.nan) if initvals is None else initvals
     chart, x = target.chart_at(first_start(target, initvals))
     log = Log(search.report)
-    solution = solve(target, chart, x, ~np.isnan(initvals[chart.owners]), search, log)
+    solution = solve(target, chart, x, meant(target, initvals)[chart.owners], search, log)
     root = chart.push(solution.x, solution.root)
     verdict = judge(target, chart, solution, np.linalg.norm(root, axis=1))
     review(target, verdict, np.linalg.norm(root, axis=1))
@@ -142,23 +140,17 @@ def solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search
 def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search: Search, log: Log) -> Solution:
     iterations, random = _iterations(search), np.random.default_rng(search.seed)
     objective = ChartedDensity(target.density, chart)
-    pilot = ChartedDensity(target.density.thinned(max(PILOT_ROWS, 40 * chart.size)), chart)
-    if not pilot.evaluate(x, 1 if not given.all() else 0).finite:
-        x = Starts(pilot, x, given, random).usable()
-    starts, before = Starts(pilot, x, given, random), []
-    others = starts.others if search.restarts and iterations >= MOST_ITERATIONS else None
+    pilot, before = pilot_of(objective), list[np.ndarray]()
+    starts = Starts(pilot, x, given, random)
+    x, others = starts.usable(), starts if search.restarts else None
     if search.method != "newton" and len(x):
         *before, x = run_method(objective, x, search.method, search.options, int(random.integers(2**30)), log)
-    elif pilot.density is not target.density and len(x) and iterations >= MOST_ITERATIONS:
-        rough = approach(pilot, x, 50, 1.0, log)
-        x, before = rough.x, rough.path[:-1]
-        if others is not None and (rough.status != "stationary" or pilot.may_have_rivals(x)):
-            best = maximize(pilot, x, more_starts=others, log=log)
-            x, others = (best.x, None) if best.ordinary else (x, others)
+    elif len(x) and iterations >= MOST_ITERATIONS:
+        (*before, x), others = rehearse(objective, pilot, x, others, log)
     for _ in range(3):
         solution = maximize(objective, x, more_starts=others, iterations=iterations, log=log)
         if solution.value == -math.inf:  # a row that the pilot did not see, or a start with no derivatives
-            x = Starts(objective, x, given, random).usable()
+            x = Starts(objective, x, np.zeros_like(given), random).usable()
         elif not objective.density.distrust_wrong_rules(chart.natural(solution.x)):
             break
     return replace(solution, path=before + solution.path)

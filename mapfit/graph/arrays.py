@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import TypeCastingOp
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
@@ -122,6 +123,15 @@ def _check(op: Any, step: Apply) -> Callable:
     if not is_parameter_check(op):
         return _implementation.dispatch(object)(op, step)
     return lambda value, *conditions: value if all(conditions) else np.full(np.shape(value), np.nan)
+
+
+@_implementation.register(IfElse)
+def _if_else(op: Any, step: Apply) -> Callable:
+    def choose(condition: Any, *branches: Any) -> Any:
+        chosen = branches[: op.n_outs] if condition else branches[op.n_outs :]
+        return chosen if op.n_outs > 1 else chosen[0]
+
+    return choose
 
 
 @_implementation.register(OpFromGraph)

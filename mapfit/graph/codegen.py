@@ -1,7 +1,7 @@
 """Expressions become one straight-line Python function of NumPy calls."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,33 +40,48 @@ def _sum(x: Node, names: dict[Node, str]) -> str:
     return "+".join(f"({''.join(group).removeprefix('+')})" for group in groups)
 
 
-def _product(x: Node, names: dict[Node, str], keep_zeros: bool) -> str:
-    factors = sorted(factors_of(x), key=lambda pair: (pair[0].rows, pair[1] < 0))
-    pieces = [
-        ("/" if power < 0 else "*", _POWERS.get(abs(power), f"{{0}}**{abs(power)!r}").format(names[base]))
-        for base, power in factors
-    ]
-    if keep_zeros:
-        return f"zero_product([{', '.join(f'1.0{operator}{text}' for operator, text in pieces)}])"
-    text = "".join(operator + text for operator, text in pieces)
-    return text[1:] if text[0] == "*" else f"1.0{text}"
+def _never(_: Node) -> bool:
+    return False
+
+
+def _always(_: Node) -> bool:
+    return True
+
+
+def _is_data(x: Node) -> bool:
+    return not x.varies
+
+
+def _product(x: Node, names: dict[Node, str], absorbs: Callable[[Node], bool]) -> str:
+    """A zero in a factor that `absorbs` makes the product zero, whatever the rest is."""
+    text, absorbing = "1.0", []
+    for base, power in sorted(factors_of(x), key=lambda pair: (pair[0].rows, pair[1] < 0)):
+        raised = _POWERS.get(abs(power), f"{{0}}**{abs(power)!r}").format(names[base])
+        text += f"{'/' if power < 0 else '*'}{raised}"
+        if absorbs(base):
+            absorbing.append(f"({raised}==0)" if power > 0 else f"isinf({raised})")
+    text = text.removeprefix("1.0*")
+    return f"where({'|'.join(absorbing)}, 0.0, {text})[()]" if absorbing else text
 
 
 @lru_cache(maxsize=512)
-def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: bool = False) -> Callable:
+def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: Node | None = None) -> Callable:
     """A function from the values of `inputs` to a tuple of the values of `outputs`.
 
-    With `keep_zeros`, which is slower, zero times anything is zero.
+    With `keep_zeros`, which is slower, zero times anything is zero, as the limit is in a derivative at
+    a dose of 0. It names the value, in which only data may absorb: a shape of 0 over itself is undefined.
     """
     scope: dict[str, Any] = {
         "inf": np.inf,
         "nan": np.nan,
         "sqrt": np.sqrt,
         "square": np.square,
-        "zero_product": partial(reduce, special.multiply_keeping_zeros),
+        "where": np.where,
+        "isinf": np.isinf,
     }
     names = {x: f"i{i}" for i, x in enumerate(inputs)}
     steps = [x for x in walk(outputs, stop=names.__contains__) if x not in names]
+    in_value = set(walk([keep_zeros] if keep_zeros else []))
     last_use = {arg: x for x in steps for arg in x.args}
     lines, spare = [f"def kernel({', '.join(f'i{i}' for i in range(len(inputs)))}):"], list[str]()
     for i, x in enumerate(steps):
@@ -77,7 +92,7 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: bo
         if x.op == "add":
             text = _sum(x, names)
         elif x.op == "mul":
-            text = _product(x, names, keep_zeros)
+            text = _product(x, names, _never if keep_zeros is None else _is_data if x in in_value else _always)
         else:
             scope[f"f{i}"] = _function(x)
             text = f"f{i}({', '.join(names[arg] for arg in x.args)})"

@@ -8,7 +8,7 @@ import numpy as np
 
 from mapfit.graph import algebra as a
 from mapfit.graph.codegen import evaluate_on_data
-from mapfit.graph.expression import MINUS_INFINITY, ZERO, Node, walk
+from mapfit.graph.expression import INFINITY, MINUS_INFINITY, ZERO, Node, walk
 from mapfit.graph.program import Program, Rows
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
@@ -95,6 +95,19 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
         elif not x.args[0].varies and depth < DEEPEST_CASE:
             for branch, case_mask in zip(x.args[1:], (x.args[0], a.invert(x.args[0])), strict=True):
                 pending.append((branch, a.connect("and", mask, case_mask), summed, depth + 1))
+        if summed and x.op in ("mul", "switch"):
+            for product in (x,) if x.op == "mul" else x.args[1:] if x.args[0].varies else ():
+                yield from (Requirement(stage, mask, need, "support") for need in _off_the_edge(product))
+
+
+def _off_the_edge(x: Node) -> Iterator[Node]:
+    """``(shape - 1) * log(y)`` at y = 0 is infinite one way or the other, so such a row has no density."""
+    moving = [base for base in x.args if base.varies] if x.op == "mul" else []
+    unused = [a.equal(base, ZERO) for base in x.args if not base.varies] if moving else []
+    for base, power in a.factors_of(x) if moving else ():
+        fixed = a.combination(pair for pair in a.terms_of(base)[1] if not pair[0].varies)
+        if power > 0 and not fixed.finite and moving != [base]:
+            yield a.connect("or", a.invert(a.call("equal", a.call("abs", fixed), INFINITY)), *unused)
 
 
 def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "argument", "number"]]]:
@@ -111,7 +124,7 @@ def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "ar
             if base.varies and not power.is_integer():
                 yield a.less(ZERO, base, strict=False), "argument"
             elif base.op == "data" and not base.finite and power > 0 and x.varies:
-                yield a.call("less", a.call("abs", base), a.negate(MINUS_INFINITY)), "number"
+                yield a.call("less", a.call("abs", base), INFINITY), "number"
 
 
 def _conjuncts(condition: Node) -> Iterator[Node]:

@@ -14,6 +14,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
+from pytensor.tensor.utils import _parse_gufunc_signature
 
 from mapfit.graph.arrays import PASS_THROUGH, implementation, widened
 
@@ -147,6 +148,18 @@ class Facts:
             return [(*np.broadcast_shapes(tuple(batch_a), tuple(batch_b)), rows, columns)]
         if count := self.moved_inputs(step):
             return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]
+        if signature := getattr(op, "signature", None) or getattr(op, "gufunc_signature", None):
+            # A matrix operation may fail at the sample, which is often singular.
+            ins, outs = _parse_gufunc_signature(signature)
+            lengths = {
+                d: n for core, s in zip(ins, shapes, strict=False) for d, n in zip(core[::-1], s[::-1], strict=False)
+            }
+            if len(ins) == len(shapes) and all(d in lengths for core in outs for d in core):
+                batch = np.broadcast_shapes(*(s[: len(s) - len(core)] for core, s in zip(ins, shapes, strict=True)))
+                return [(*batch, *(lengths[d] for d in core)) for core in outs]
+        return self._sampled_shapes(step)
+
+    def _sampled_shapes(self, step: Apply) -> list[tuple[int, ...]]:
         for earlier in toposort(step.outputs, blockers=[*self._samples, *self.values]):
             values = [self._samples[x] if self.varies(x) else self.values[x] for x in earlier.inputs]
             self._samples.update(zip(earlier.outputs, self.run(earlier, values), strict=True))

@@ -17,6 +17,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import special
 from pytensor.tensor.basic import Alloc, MakeVector
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import All
 from scipy import sparse
 
@@ -37,6 +38,8 @@ type Rule = Generator[tuple[Variable, Index], Node, Node | None]
 # Up to these lengths an axis is written out: within rows, where each copy works on whole columns,
 # and outside them, where the axis is more likely to be the rows themselves.
 SHORT_AXIS, SHORT_SCALAR_AXIS = 64, 8
+
+LARGEST_TRIANGLE = 1_000_000
 
 _REDUCTIONS = {
     "Add": a.add,
@@ -138,10 +141,17 @@ class _RowTracer:
         return found or self._read(self.stages.whole(x), index)
 
     def _read(self, address: Address, index: Index) -> Node:
-        columns, sign, finite = take(address.columns, index), int(Sign.UNKNOWN), address.source == 0
-        if finite and self.stages.positive[columns].all():
-            sign = Sign.POSITIVE
-        return self.slots.element(address.source, columns, sign, finite)
+        columns = take(address.columns, index)
+        return (
+            self.slots.element(address.source, columns, Sign.UNKNOWN, False)
+            if address.source
+            else self._parameters(columns)
+        )
+
+    def _parameters(self, columns: np.ndarray) -> Node:
+        return self.slots.element(
+            0, columns, Sign.POSITIVE if self.stages.positive[columns].all() else Sign.UNKNOWN, True
+        )
 
     def _operation(self, step: Apply, x: Variable, index: Index) -> Rule:
         op, first = step.op, step.inputs[0]
@@ -169,7 +179,18 @@ class _RowTracer:
             return (yield from self._incremented(step, index))
         if type(op).__name__ in ("Dot", "StructuredDot") and sparse.issparse(self.facts.values.get(first)):
             return (yield from self._sparse_product(step, index))
-        return (yield from small_matrices.element(step, index, self.facts.shapes))
+        found = yield from small_matrices.element(step, index, self.facts.shapes)
+        return self._running_total(step, index) if found is None and isinstance(op, CumOp) else found
+
+    def _running_total(self, step: Apply, index: Index) -> Node | None:
+        """A cumulative sum of a vector is a triangular matrix times it."""
+        shape = self.facts.shapes[step.inputs[0]]
+        if step.op.mode != "add" or len(shape) != 1 or self.slots.size * shape[0] > LARGEST_TRIANGLE:
+            return None
+        address, positions = self.stages.address(step.inputs[0]), np.arange(shape[0])
+        return self.slots.weighted_sum(
+            address.source, address.columns, 1.0 * (positions <= take(positions, index)[..., None])
+        )
 
     def _conditions(self, condition: Variable) -> Iterator[tuple[Variable, Index]]:
         """The elements that make up a check. One over the rows is checked row by row, in the same pass."""
@@ -325,18 +346,23 @@ class _RowTracer:
 
         origin = follow(list(range(count))) if count > 1 else np.zeros((), np.intp)
         present = np.flatnonzero(np.bincount(origin.ravel()))
-        if len(present) > SHORT_SCALAR_AXIS and isinstance(step.op, MakeVector):
-            return self._read(self.stages.address(x), index)
+        direct = [part for part in present if step.inputs[part] in self.facts.columns]
+        choices = []
+        if len(direct) > 1:  # parameters that were declared one by one are read together
+            here = np.isin(origin, direct)
+            columns = follow([self.facts.columns.get(part, 0) for part in step.inputs[:count]])
+            choices.append((here, self._parameters(np.where(here, columns, columns[here][0]))))
+            present = np.setdiff1d(present, direct)
         axes = range(-max(map(len, shapes)), 0)
         coordinates = [follow([coordinate(shape, axis) for shape in shapes]) for axis in axes]
-        result = None
         for part in present:
-            here = origin == part
             # Rows that come from another input ask for any valid element, and the switch ignores it.
             inner = [np.minimum(c, n - 1) for c, n in zip(coordinates[::-1], shapes[part][::-1], strict=False)]
-            found = yield step.inputs[part], tuple(map(self.slots.positions, inner[::-1]))
-            result = found if result is None else a.switch(self.slots.column(here), found, result)
-        return result
+            choices.append((origin == part, (yield step.inputs[part], tuple(map(self.slots.positions, inner[::-1])))))
+        while len(choices) > 1:  # a balanced tree, so that the depth stays small
+            (first, left), (second, right), *choices = choices
+            choices.append((first | second, a.switch(self.slots.column(second), right, left)))
+        return choices[0][1]
 
     def _incremented(self, step: Apply, index: Index) -> Rule:
         base, increment = step.inputs[:2]

@@ -97,6 +97,7 @@ class _Joint:
 
     def __init__(self, problem: Problem, parameters: Sequence[Parameter]) -> None:
         self.problem, self.parameters = problem, parameters
+        self._latest: dict[str, tuple[bytes | None, np.ndarray]] = {}
         self.columns = np.concatenate([problem.layout.columns[p.name].ravel() for p in parameters])
         pieces, self.slots, values, size = self._forward(problem.start), {}, {}, 0
         owners = []
@@ -119,11 +120,19 @@ class _Joint:
     def coordinates(self, theta: np.ndarray) -> np.ndarray:
         return np.concatenate([piece.ravel() for piece in self._forward(theta)])
 
+    def _remembered(self, what: str, x: np.ndarray) -> np.ndarray:
+        """One evaluation of an objective asks for the same point several times."""
+        key, result = self._latest.get(what, (None, x))
+        if key != x.tobytes():
+            result = np.concatenate([getattr(function, what)(x) for function in self.functions])
+            self._latest[what] = x.tobytes(), result
+        return result
+
     def natural(self, x: np.ndarray) -> np.ndarray:
-        return np.concatenate([function.values(x) for function in self.functions])
+        return self._remembered("values", x)
 
     def jacobian(self, x: np.ndarray) -> np.ndarray:
-        return np.concatenate([function.jacobian(x) for function in self.functions])
+        return self._remembered("jacobian", x)
 
     def curvature(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         pairs = zip(self.functions, np.split(gradient, self.cuts), strict=True)

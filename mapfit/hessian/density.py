@@ -19,6 +19,10 @@ from mapfit.model.problem import Problem, Term, explained
 from mapfit.model.rows import RowMap
 from mapfit.solve.objective import Evaluation
 
+# So many positive parameters are more than a distribution's own and fewer than a factor's levels: they may be a
+# mixture's rates or a curve's amplitudes, which can have several maxima.
+SCALES_OF_A_MIXTURE = range(3, 13)
+
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
@@ -120,6 +124,7 @@ class Density:
     def looks_concave(self, theta: np.ndarray) -> bool:
         """Whether each row is concave here in each predictor. Scales are let off: a Normal is not, in sigma."""
         bounded = np.isfinite(self.bounds.lower) ^ np.isfinite(self.bounds.upper)
+        bounded &= bounded.sum() not in SCALES_OF_A_MIXTURE
         return all(x.function.rows_are_concave(theta, bounded) for x in self.addends if x.role != "prior")
 
     @cached_property
@@ -226,6 +231,6 @@ def _bad_row(term: Term, need: Requirement, element: int, program: Program, rows
     if need.origin == "check":
         return f"{term.name!r} needs {need.words}, and that fails{place} whatever the parameters are. Check its inputs."
     return (
-        f"The value of {term.name!r}{place} is impossible under its distribution, whatever the parameters are. "
+        f"The value of {term.name!r}{place} has no finite density under its distribution, whatever the parameters are. "
         "Correct that value, or choose a distribution whose support includes it."
     )

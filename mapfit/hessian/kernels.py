@@ -120,5 +120,5 @@ def kernel(form: Form, order: int, guards: tuple[bool, ...], keep_zeros: bool) -
     second = {(i, j): d for i, j in pairs if (d := by[j](first[i])) is not ZERO}
     outputs = (a.switch(valid, expression, NAN), *first.values(), *second.values())
     columns = data_columns(outputs)
-    function = generate((*nodes, *columns), outputs, keep_zeros)
+    function = generate((*nodes, *columns), outputs, expression if keep_zeros else None)
     return Kernel(function, columns, tuple(first), tuple(second), is_differenced(outputs))

@@ -120,7 +120,8 @@ class WholeStage:
             inputs = list(inputs)
             for i, piece in zip(self._moving, self._as_inputs(shift), strict=True):
                 inputs[i] = inputs[i] + piece
-        return np.broadcast_to(self._run(*inputs), self.size)
+        result = self._run(*inputs)
+        return result if len(result) == self.size else np.full(self.size, np.nan)
 
     def _tangents(self, sweep: Sweep) -> tuple[np.ndarray, np.ndarray]:
         """How the inputs move along each direction of the sweep, and the directions that move them."""

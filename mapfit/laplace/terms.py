@@ -46,7 +46,7 @@ def _code(form: Form, guards: tuple[bool, ...], keys: tuple[Key, ...], weighted:
         outputs[0] = a.switch(valid, outputs[0], NAN)
     columns = data_columns(outputs, given=weights)
     inputs = (*(predictor.node for predictor in form.predictors), *weights, *columns)
-    return _Code(generate(inputs, tuple(outputs), keep_zeros), columns)
+    return _Code(generate(inputs, tuple(outputs), expression if keep_zeros else None), columns)
 
 
 class NotRowwise(Exception):

@@ -56,7 +56,9 @@ def _detected(problem: Problem) -> list[str]:
         moments = problem.structure.lower(step.op.dist_params(step)) if normal else []
         if p.parents:
             certain = several and normal and _has_own_scale(problem, moments[1])
-        elif family in ("half_flat", "uniform", "dirichlet") or not (uses := _uses(problem, p)) - {"other"}:
+        elif family in ("half_flat", "uniform") or not (p.boxed or p.transform.name == "zerosum"):
+            continue
+        elif not (uses := _uses(problem, p)) - {"other"}:
             continue
         else:
             standard = normal and _is_standard(problem, moments)

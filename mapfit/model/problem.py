@@ -90,8 +90,8 @@ class Problem:
         for p in self.parameters:
             columns = self.layout.columns[p.name]
             if p.maps is not None and p.boxed:
-                for edge in (lower, upper):
-                    edge[columns] = Facts(self.data | {p.maps[0]: edge[columns]}).value(p.maps[1])
+                ends = [Facts(self.data | {p.maps[0]: edge[columns]}).value(p.maps[1]) for edge in (lower, upper)]
+                lower[columns], upper[columns] = np.minimum(*ends), np.maximum(*ends)
             elif p.maps is not None:
                 chain = [t.name for t in getattr(p.transform, "transform_list", [p.transform])]
                 if chain[0] in ("simplex", "logodds", "log") or getattr(p.transform, "positive", False):

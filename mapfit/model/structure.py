@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from pymc.distributions.distribution import PartialObservedRV, support_point
 from pymc.logprob.basic import conditional_logp
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
@@ -255,6 +255,13 @@ def _parameter(
     if isinstance(rv.owner.op, PartialObservedRV):
         return Parameter(name, value, pt.zeros(rv.owner.inputs[1].sum()), (), None)
     (start,) = simplest_form([_support_point(rv)], {x: v for x, v in values.items() if x is not rv})
+    # A support point may ask a variable for its shape, which must not need a draw.
+    drawn = [
+        x for x in ancestors([start]) if x.owner and isinstance(x.owner.op, RandomVariable) and hasattr(x, "dtype")
+    ]
+    (start,) = copy_graph(
+        [start], {x: pt.zeros(x.owner.op.infer_shape(x.owner, _shapes(x.owner))[1], x.dtype) for x in drawn}
+    )
     others = [x for x in values if x is not rv]
     parents = tuple(x.name for x in ancestors([rv], others) if x in others and x.name in free)
     if transform is None:
@@ -265,6 +272,10 @@ def _parameter(
     backward, forward = simplest_form([backward, forward], values)
     box = transform.name in _BOX_TRANSFORMS and not set(ancestors([backward])) & set(free.values())
     return Parameter(name, value, start, parents, transform, box, (unconstrained, backward, forward))
+
+
+def _shapes(step: Apply) -> list[tuple | None]:
+    return [tuple(x.shape) if hasattr(x, "ndim") else None for x in step.inputs]
 
 
 def _support_point(rv: Variable) -> Variable:
