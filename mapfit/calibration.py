@@ -1,6 +1,7 @@
 """`coverage`: how often each kind of interval contains the truth."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -128,7 +129,8 @@ def coverage(
 
 def _bare(target: Target) -> Estimate:
     """An estimate with nothing in it but its target, which is all that naming quantities takes."""
-    return Estimate(target, *[None] * 13)  # type: ignore[arg-type]
+    blank: dict[str, Any] = dict.fromkeys(field.name for field in fields(Estimate))
+    return Estimate(**blank | {"target": target})
 
 
 def _subject(labels: Sequence[str], derived: Any, fitted: Estimate) -> list[Quantities]:

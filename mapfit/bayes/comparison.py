@@ -22,7 +22,7 @@ COLUMNS = ["estimate", "std_error", "lower", "upper"]
 # In Monte Carlo standard errors. With twenty parameters, one of forty limits passes this by chance once in fifty.
 BEYOND_CHANCE = 3.5
 
-type Reason = Literal["no_mle", "prior", "boundary", "robust", "skew", "wider", "narrower"]
+type Reason = Literal["no_mle", "prior", "boundary", "robust", "skew", "shift", "wider", "narrower"]
 type Subject = Callable[[Estimate], list[Quantities]]
 
 
@@ -91,13 +91,21 @@ def _reasons(
     moved = np.abs(limits.get("map", wald) - wald).max(axis=1)
     edges = [f for f in mle.findings if f.kind in ("boundary", "non_regular")]
     on_edge = labels.isin([label for f in edges for label in f.parameters]) | (len(edges) == len(mle.findings))
+    displaced = np.abs(gap.sum(axis=1)) > np.abs(gap[:, 1] - gap[:, 0])
+    # Skew shows in the profile too, or else in the posterior's own limits around its mean.
+    lean = [
+        (limits["profile"] - wald).sum(axis=1),
+        posterior.sum(axis=1) - 2 * tables["posterior"]["estimate"].to_numpy(),
+    ]
+    explained = np.fmax(*np.abs(lean)) > np.abs(gap.sum(axis=1)) / 3
     # The first that applies is the reason.
     causes: dict[Reason, np.ndarray] = {
         "no_mle": undefined & ~on_edge,
         "prior": moved > size / 2,
         "boundary": undefined | (wald[:, 0] < lower) | (wald[:, 1] > upper),
         "robust": np.full(len(size), mle.cov_type != "observed"),
-        "skew": np.abs(gap.sum(axis=1)) > np.abs(gap[:, 1] - gap[:, 0]),
+        "skew": displaced & (explained | (len(mle.x) + len(mle.target.random) == 1)),
+        "shift": displaced,
         "wider": gap[:, 1] > gap[:, 0],
         "narrower": differs,
     }

@@ -17,7 +17,7 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import sparse
 
-from mapfit.bayes.whitening import Frame, Whitened
+from mapfit.bayes.whitening import Frame, Whitened, first_order
 from mapfit.errors import ModelError
 from mapfit.estimate.target import Target
 from mapfit.hessian.function import Function
@@ -185,7 +185,8 @@ def _joint(
     back: Map,
 ) -> Whitened:
     marginal, chart, root, size = density.marginal, frame.chart, frame.root, len(frame.centre)
-    effects, others, priors = marginal.integrand.effects, marginal.others, density.addends[1:]
+    effects, others = marginal.integrand.effects, marginal.others
+    inside, priors = first_order(marginal.joint), first_order(replace(density, addends=density.addends[1:]))
     length, everything = len(effects) + len(others), np.ones(len(effects) + len(others), bool)
     moving = [centre for centre in centres if centre.function.involves(everything)]
     still = _at_centres(tuple(c for c in centres if c not in moving), np.zeros(length), len(effects))
@@ -206,19 +207,16 @@ def _joint(
     def log_density(both: np.ndarray) -> tuple[float, np.ndarray]:
         z, x = both[:size], frame.centre + root.dot(both[:size])
         theta, (share, spread, factor, mean, scatter) = chart.natural(x), offsets(z, both[size:])
-        value, gradient, _ = marginal.joint.evaluate(point := place(theta, mean + scatter), 1)
+        (value, gradient), (prior, by_theta) = inside(point := place(theta, mean + scatter)), priors(theta)
         for centre in reversed(moving):
             gradient += centre.function.total(point, 1, weights=gradient[centre.columns]).gradient
-        by_theta, by_effect = gradient[others], gradient[effects]
-        for addend in priors:
-            part = addend.function.total(theta, 1)
-            value, by_theta = value + part.value, by_theta + part.gradient
+        by_theta, by_effect = by_theta + gradient[others], gradient[effects]
         volume, slope, _ = frame.jacobian.evaluate(x, 1)
         by_z = (chart.pull(x, by_theta) + slope).dot(root) + (by_effect * factor).dot(pull.slopes)
         if shrinkage:
             value += np.log(spread).sum()
             by_z += shrinkage.pull_back(share, by_effect * scatter + 1, by_effect * mean)
-        return value + volume, np.concatenate([by_z, back(by_effect * spread)])
+        return value + prior + volume, np.concatenate([by_z, back(by_effect * spread)])
 
     def natural(both: np.ndarray) -> np.ndarray:
         *_, mean, scatter = offsets(both[:size], both[size:])

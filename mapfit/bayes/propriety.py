@@ -78,13 +78,15 @@ def _tail(mode: Estimate, coordinate: int, side: int) -> Tail:
     for x, value, mass in _walk(mode, coordinate, side):
         drops.append(mode.value - value)
         masses.append(mass)
-        if not drops[-1] < OUT_OF_REACH:
+        # Far out there is room for much probability even where the density is low.
+        valley = (np.maximum.accumulate(masses) - masses).max()
+        if not (drops[-1] < OUT_OF_REACH or valley < WITHIN_REACH):
             return "remote" if math.isfinite(value) and _levels_off(mode, x, coordinate, side) else "falls"
-    if drops[-1] < drops[-2] + LEVEL:
+    if max(drops) < OUT_OF_REACH and drops[-1] < drops[-2] + LEVEL:
         return "level"
     if not masses[-1] > masses[-2] - LEVEL:
         return "falls"
-    return "heavy" if (np.maximum.accumulate(masses) - masses).max() < WITHIN_REACH else "remote"
+    return "heavy" if valley < WITHIN_REACH else "remote"
 
 
 def _stops(mode: Estimate, coordinate: int) -> np.ndarray:

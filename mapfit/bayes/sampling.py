@@ -15,16 +15,20 @@ from mapfit.bayes.whitening import frame_of, whiten
 from mapfit.errors import Finding, ModelError
 from mapfit.estimate.estimate import Estimate, Search, estimate
 from mapfit.estimate.target import Target, target_of
+from mapfit.hessian.threads import one_blas_thread
 from mapfit.inference.replicates import generator
 from mapfit.model.effects import with_effects
 
 # For a posterior that is nearly normal once whitened, little but the step size is left to tune.
 BRIEF = Tuning(150, 0.8)
-ORDINARY = Tuning(400, 0.9)
+ORDINARY = Tuning(300, 0.9)
 # For one whose correlations the curvature could not tell.
 BLIND = Tuning(800, 0.85, "low_rank")
-# The second attempt, after divergences or poor mixing.
-CAREFUL = Tuning(1000, 0.99)
+# The second attempt, after divergences. Its steps are about a quarter as long, and nutpie's trees stop at depth 10.
+CAREFUL = Tuning(500, 0.99)
+DEEP_TREES = 8
+# That takes three times as long as the first. A share of divergences below this is only reported.
+FEW_DIVERGENCES = 0.002
 # Below this departure from a normal, brief tuning and long steps have not been seen to diverge.
 NEARLY_NORMAL = 0.7
 # Chains start within this many standard deviations of the centre, and further out if another mode is known.
@@ -76,12 +80,15 @@ def sample(
         tuning = replace(
             tuning, tune=settings.tune or tuning.tune, target_accept=settings.target_accept or tuning.target_accept
         )
-        with progress((tuning.tune + settings.draws) * settings.chains) as report:
+        # Waking BLAS's threads for each gradient takes longer than its products do.
+        with progress((tuning.tune + settings.draws) * settings.chains) as report, one_blas_thread:
             return run(posterior, settings, tuning, spread, random, report)
 
     first = BLIND if not frame.curved else BRIEF if posterior.departure < NEARLY_NORMAL else ORDINARY
     chains = attempt(first)
-    if settings.target_accept is None and chains.divergences:
+    diverged = chains.divergences > FEW_DIVERGENCES * chains.walled.size
+    # Shorter steps cure divergences, but not in chains whose paths are already as long as they may be.
+    if settings.target_accept is None and diverged and chains.statistics["tree_depth"].mean() < DEEP_TREES:
         chains = attempt(replace(CAREFUL, adaptation=first.adaptation))
     fixed = ~np.isnan(held := target.joint.held)
     chains.theta[..., fixed] = held[fixed]  # one that was solved for is only right to rounding

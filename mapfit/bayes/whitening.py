@@ -12,7 +12,9 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.starts import Starts, first_start
 from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
+from mapfit.hessian.density import Density
 from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.sweep import Sweep
 from mapfit.solve.newton import climb
 from mapfit.solve.objective import Blend, Objective
 
@@ -52,13 +54,34 @@ class Whitened:
         return spread if math.isfinite(spread) else math.inf
 
 
+def first_order(density: Density) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """`Density.evaluate` at order 1, for thousands of calls: the terms of one stage share a sweep and one check."""
+    simple = [(x.function.last.accumulate, x.weights) for x in density.addends if not x.function.earlier]
+    staged = [x for x in density.addends if x.function.earlier]
+
+    def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = 0.0, np.zeros(len(theta))
+        sweep = Sweep((), [theta], None, False, slopes={0: gradient})
+        for accumulate, weights in simple:
+            value += accumulate(sweep, weights, 1)
+        for addend in staged:
+            part = addend.function.total(theta, 1, None, addend.weights)
+            value += part.value
+            gradient += part.gradient
+        if value == -math.inf or math.isfinite(value + gradient.dot(gradient)):
+            return value, gradient
+        return density.evaluate(theta, 1)[:2]
+
+    return evaluate
+
+
 def whiten(target: Target, frame: Frame) -> Whitened:
     centre, root, natural, pull = frame.centre, frame.root, frame.chart.natural, frame.chart.pull
-    density, jacobian = target.density.evaluate, frame.jacobian.evaluate
+    density, jacobian = first_order(target.density), frame.jacobian.evaluate
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
         x = centre + root.dot(z)
-        (value, gradient, _), (volume, slope, _) = density(natural(x), 1), jacobian(x, 1)
+        (value, gradient), (volume, slope, _) = density(natural(x)), jacobian(x, 1)
         return value + volume, (pull(x, gradient) + slope).dot(root)
 
     return Whitened(len(centre), log_density, frame.natural)
@@ -72,6 +95,8 @@ def frame_of(target: Target, mode: Estimate) -> Frame:
     chart, centre = target.chart_at(mode.x)
     jacobian, density = log_jacobian(target.declared, chart), ChartedDensity(target.density, chart)
     posterior = Blend(density, jacobian, 1.0)
+    if not chart.size:  # only random effects are left
+        return Frame(chart, jacobian, centre, np.eye(0), True)
 
     def plain_start() -> np.ndarray:
         """The estimate, with each parameter that has no standard error back at the model's initial value."""

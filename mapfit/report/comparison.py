@@ -14,6 +14,7 @@ _WHY = {
     "boundary": "a boundary is near, which the Wald interval ignores and the profile and the posterior respect",
     "robust": "the Wald limits use robust errors, while the posterior trusts the model",
     "skew": "the likelihood or the posterior is skewed, and a Wald interval is always symmetric",
+    "shift": "the posterior averages over the other parameters, where the MLE and its profile maximise over them",
     "wider": "the posterior is wider, as it averages over the other parameters and has heavier tails than a normal",
     "narrower": "the posterior is narrower, as it falls off faster than the curvature at the maximum suggests",
 }
@@ -51,7 +52,8 @@ def comparison(compared: Compared, alpha: float, concerns: list[str]) -> Compari
 
 def _remarks(compared: Compared) -> list[str]:
     lines = [
-        f"For {listing(labels)} the posterior and Wald limits differ by more than Monte Carlo error. Likely reason: {why}."
+        f"For {listing(labels)} the posterior and Wald limits differ by more than Monte Carlo error. "
+        f"Likely reason: {why}."
         for reason, why in _WHY.items()
         if (labels := [label for label, given in compared.reasons.items() if given == reason])
     ]

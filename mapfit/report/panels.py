@@ -12,6 +12,7 @@ from mapfit.errors import ModelError
 POSTERIOR, WALD, PROFILE, PRIOR, GUIDE = "#56B4E9", "#D55E00", "#005A8E", "#009E73", "0.45"
 # Beyond this many panels nothing can be read.
 MOST_PANELS = 36
+INCHES_AN_ENTRY = 2.0  # of a legend
 
 
 def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
@@ -28,7 +29,8 @@ def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
     columns = count if count <= 3 else math.ceil(math.sqrt(count))
     rows, width = math.ceil(count / columns), 6.4 if count == 1 else 4.4 if count <= 4 else 3.4 if count <= 9 else 2.7
     size = (columns * width, rows * width * (0.8 if square else 0.68) + 0.5)
-    figure = pyplot.figure(figsize=size, layout="constrained")
+    figure = pyplot.figure(figsize=size)
+    figure.set_layout_engine("constrained", wspace=0.05, hspace=0.05)
     axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)
@@ -48,7 +50,7 @@ def legend(figure: Any, axes: Iterable[Any], own_figure: bool) -> None:
     axes = list(axes)
     entries = {name: handle for axis in axes for handle, name in zip(*axis.get_legend_handles_labels(), strict=True)}
     if entries and own_figure:
-        columns = len(entries) if figure.get_figwidth() > 8 else 2
+        columns = math.ceil(len(entries) / math.ceil(len(entries) * INCHES_AN_ENTRY / figure.get_figwidth()))
         figure.legend(entries.values(), entries, loc="outside upper center", ncols=columns, frameon=False)
     elif entries:
         axes[0].legend(entries.values(), entries, frameon=False, fontsize="small")

@@ -34,7 +34,7 @@ def profile_panel(axis: Any, quantity: Quantities, alpha: float) -> None:
             (limits,) = profile_limits([quantity], alpha)
         axis.vlines(limits[np.isfinite(limits)], floor, -depth, color=PROFILE, lw=1, label="profile limits")
     axis.set_ylim(floor, 0.25)
-    label(axis, quantity.labels[0], "drop from the maximum" if _starts_a_row(axis) else None)
+    label(axis, quantity.labels[0], "log ratio" if _starts_a_row(axis) else None)
 
 
 def _starts_a_row(axis: Any) -> bool:
@@ -62,7 +62,8 @@ def compare_panel(axis: Any, quantity: Quantities, draws: np.ndarray | None) -> 
         prior = curves.prior_density(mle.target, mle.theta, int(quantity.function.positions[0]), grid)
         if prior is not None:
             name = "flat prior (any height)" if np.isinf(prior).sum() > 2 else "prior"
-            axis.plot(grid, np.where(np.isinf(prior), top / 12, prior), color=PRIOR, ls="-.", lw=1.6, label=name)
+            prior = np.where(np.isinf(prior), top / 12, np.where(prior > 0, prior, np.nan))
+            axis.plot(grid, prior, color=PRIOR, ls="-.", lw=1.6, label=name)
     for edge in (lower, upper):
         if low < edge < high:
             axis.axvspan(edge, low if edge == lower else high, color="0.92", zorder=0, label="outside the support")

@@ -72,9 +72,9 @@ class Posterior(Sampled):
         draws, chains : int
             The draws kept from each chain, and the number of chains.
         tune : int, optional
-            Warm-up steps in each chain. By default 150 to 1,000, as the posterior is more or less normal.
+            Warm-up steps in each chain. By default 150 to 800, as the posterior is more or less normal.
         target_accept : float, optional
-            By default 0.8 to 0.9, and then 0.99 in a second run if the first one diverges.
+            By default 0.8 to 0.9, and then 0.99 in a second run if over 0.2% of the first one's draws diverge.
         log_likelihood : bool
             Add the group that `arviz.loo` needs to `idata`.
         random_seed : int or numpy.random.Generator, optional
