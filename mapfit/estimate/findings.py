@@ -10,7 +10,7 @@ from mapfit.estimate.messages import Messages
 from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
 from mapfit.solve.directions import Direction
-from mapfit.solve.maximize import RIVAL_GAP, Solution
+from mapfit.solve.maximize import Solution
 
 # A quantity that moves less than this share of its standard error along a direction is constant along it.
 CONSTANT = 1e-4
@@ -53,11 +53,11 @@ def judge(target: Target, chart: Chart, solution: Solution, errors: np.ndarray) 
     if solution.directions:
         return _Reading(target, chart, solution, errors, Verdict(theta, free)).verdict_on_directions()
     verdict = Verdict(theta, free)
-    if solution.rivals and (gap := solution.value - solution.rivals[0][1]) < RIVAL_GAP:
-        rival = chart.natural(solution.rivals[0][0])
+    for x, value in solution.rivals[:1]:
+        rival = chart.natural(x)
         distances = np.where(free, np.abs(rival - theta) / errors, 0.0)
         named = distances >= min(DIFFERENT, distances.max())
-        verdict.findings.append(messages.multimodal(named, rival, gap))
+        verdict.findings.append(messages.multimodal(named, rival, solution.value - value))
     return verdict
 
 

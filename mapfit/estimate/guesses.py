@@ -10,8 +10,8 @@ from pytensor.graph.basic import Variable
 from mapfit.estimate.roles import Role, roles
 from mapfit.hessian.objective import ChartedDensity
 
-# Quantiles and a rough regression need no more rows than these.
-SAMPLED_ROWS = 2_000
+# Quantiles and a rough regression need no more rows than a pilot fit has.
+SAMPLED_ROWS = 16_384
 # Least squares is skipped for a matrix wider than this, where it costs more than the steps it would save.
 WIDEST_REGRESSION = 100
 
@@ -89,7 +89,7 @@ class Guesses:
     def _rows(self, data: Variable) -> np.ndarray:
         array = self._facts.value(data)
         array = np.atleast_1d(array) if isinstance(array, np.ndarray | np.number) else np.zeros(1)
-        return array[:: 1 + len(array) // SAMPLED_ROWS].astype(float)
+        return np.ascontiguousarray(array[:: 1 + len(array) // SAMPLED_ROWS], float)
 
     @cached_property
     def _responses(self) -> np.ndarray:
@@ -124,24 +124,34 @@ class Guesses:
         result[mine] = np.where(np.isfinite(coordinates), coordinates, x[mine])
         return result
 
+    def shaped(self, x: np.ndarray) -> np.ndarray:
+        """`x` with each threshold amid its data, and with each divisor as wide as they are."""
+        for group in self.groups:
+            if group.role.kind == "threshold":
+                x = self.placed(x, group, self.partner(group).spaced(len(group.coordinates)))
+            elif group.role.kind == "divisor":
+                x = self.placed(x, group, self.partner(group).spread)
+        return x
+
     def locations(self, x: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
         """Ways to put the model's centre on the data by moving one variable, each with the spread that is left."""
-        response = self.response
-        logged = _sample(np.log(response.values))
-        for coordinates, X in self._designs():
+        designs, response = list(self._designs()), self.response
+        for coordinates, X in designs:
             for coefficients, spread in self._regressions(X):
                 fitted = x.copy()
                 fitted[coordinates] = coefficients
                 yield fitted, spread
+        kinds = ("argument", "threshold") if designs else ("argument", "threshold", "intercept")
         for group in self.groups:
             count = len(group.coordinates)
-            if group.role.kind in ("argument", "offset", "threshold") and (group.open or group.boxed):
+            if group.role.kind in kinds and (group.open or group.boxed):
                 if count > 1:
                     yield self.placed(x, group, response.spaced(count)), response.spread / count
                     yield self.placed(x, group, np.linspace(-1, 1, count)), response.spread
                 if group.boxed and (group.open or group.scale):
                     yield self.placed(x, group, response.middle), response.spread
                 if group.boxed and group.open and response.values[0] >= 0:
+                    logged = _sample(np.log(response.values))
                     yield self.placed(x, group, logged.middle), logged.spread
 
     def _designs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -151,7 +161,7 @@ class Guesses:
             mine, kind = group.coordinates, group.role.kind
             if not (group.open and group.boxed) or len(mine) > WIDEST_REGRESSION:
                 continue
-            if kind == "offset" and len(mine) == 1:
+            if kind == "intercept" and len(mine) == 1:
                 intercepts.append((mine, np.ones(rows)))
             elif kind == "factor" and len(mine) == 1 and (column := self._rows(group.role.data)).shape == (rows,):
                 slopes.append((mine, column))
@@ -164,14 +174,14 @@ class Guesses:
     def _regressions(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
         """Least squares on the response and on its logarithm, which stand for any link."""
         y = self._responses
-        if not (kept := np.isfinite(y + X.sum(axis=1))).any():
+        if not (kept := np.isfinite(y + X @ np.ones(X.shape[1]))).all():
+            X, y = X[kept], y[kept]
+        if not len(y) or not np.isfinite(squares := X.T @ X).all():
             return
-        X, y = X[kept], y[kept]
-        targets = np.column_stack([y, np.log(y + 0.5 * (y.min() == 0))] if y.min() >= 0 else [y])
-        sizes = np.abs(X).max(axis=0) + np.finfo(float).tiny
-        fitted = np.linalg.lstsq(X / sizes, targets)[0] / sizes[:, None]
-        spreads = np.sqrt(np.mean((targets - X @ fitted) ** 2, axis=0))
-        yield from zip(fitted.T, spreads, strict=True)
+        targets = np.array([y, np.log(y + 0.5 * (y.min() == 0))] if y.min() >= 0 else [y])
+        sizes = np.sqrt(np.where(squares.diagonal() > 0, squares.diagonal(), 1.0))
+        fitted = np.linalg.lstsq(squares / sizes / sizes[:, None], (targets @ X / sizes).T)[0].T / sizes
+        yield from zip(fitted, np.sqrt(np.mean((targets - fitted @ X.T) ** 2, axis=1)), strict=True)
 
     def candidates(self, group: Group) -> np.ndarray:
         """Coordinates worth trying when there is no better idea."""
@@ -200,8 +210,10 @@ class Guesses:
         sample, count, kind = self.partner(group), len(group.coordinates), group.role.kind
         scale = not group.open and kind == "argument"
         signs = random.choice([1.0, -1.0], count, p=[0.7, 0.3]) if group.open else 1.0
-        if kind in ("threshold", "offset", "argument") and not scale:
+        if kind in ("threshold", "argument") and not scale:
             return random.choice(sample.values, count) + sample.spread / 20 * random.normal(size=count)
+        if kind == "amplitude":
+            return signs * self.response.spread * 10 ** random.uniform(-0.5, 0.5, count)
         if kind == "other":
             return signs * 10 ** random.uniform(-0.7, 0.7, count)
         # A feature may span all of the data, or a hundredth of it.

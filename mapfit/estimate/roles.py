@@ -11,16 +11,19 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from mapfit.graph.facts import is_matmul
 from mapfit.model.structure import Structure
 
-type Kind = Literal["threshold", "offset", "factor", "divisor", "coefficients", "argument", "other"]
+type Kind = Literal["threshold", "intercept", "factor", "amplitude", "divisor", "coefficients", "argument", "other"]
 
+_ARITHMETIC = (None, "add", "sub", "mul", "neg", "cast")
 _COMPARISONS = ("sub", "lt", "le", "gt", "ge", "maximum", "minimum")
 
 
 @dataclass(frozen=True)
 class Role:
-    """The variable is compared with `data`, is added to it, multiplies it, divides it, or multiplies it as a matrix.
+    """How a variable meets `data`.
 
-    One that meets no data before it reaches a distribution is an ``"argument"`` of that.
+    A ``"threshold"`` is compared with it, a ``"factor"`` multiplies it, a ``"divisor"`` divides it, and
+    ``"coefficients"`` multiply it as a matrix. An ``"intercept"`` is added to a term made of it, and an
+    ``"amplitude"`` multiplies a curve in it. An ``"argument"`` reaches a distribution without meeting any.
     """
 
     kind: Kind
@@ -36,15 +39,18 @@ def roles(structure: Structure) -> dict[str, Role]:
     pure: dict[Variable, set[str]] = {variable: {name} for variable, name in free.items()}
     source: dict[Variable, Variable] = {x: x for x in structure.inputs if getattr(x, "ndim", 0)}
     varying, logged, found = set(free), set[str](), dict[str, Role]()
+    curves: set[Variable] = set()
     for step in toposort(structure.named.values(), blockers=free):
         inputs = step.inputs[:1] if isinstance(step.op, Subtensor | AdvancedSubtensor) else step.inputs
         names = {name for x in inputs for name in pure.get(x, ())}
         data = next((source[x] for x in inputs if x in source), None)
         moves = not varying.isdisjoint(step.inputs)
         varying.update(step.outputs if moves else ())
-        if data is not None and (kind := _kind(step, pure, varying)) is not None:
+        if data is not None and (kind := _kind(step, pure, varying, curves)) is not None:
             found = {name: Role(kind, data, name in logged) for name in names} | found
             source |= {x: data if moves else x for x in step.outputs}
+            if moves and (_operation(step) not in _ARITHMETIC or not curves.isdisjoint(inputs)):
+                curves.update(step.outputs)
         elif names:
             pure |= dict.fromkeys(step.outputs, names)
             logged |= names if _operation(step) == "exp" else set()
@@ -56,7 +62,7 @@ def _operation(step: Apply) -> str | None:
     return type(step.op.scalar_op).__name__.lower() if hasattr(step.op, "scalar_op") else None
 
 
-def _kind(step: Apply, pure: dict[Variable, set[str]], varying: set[Variable]) -> Kind | None:
+def _kind(step: Apply, pure: dict[Variable, set[str]], varying: set[Variable], curves: set[Variable]) -> Kind | None:
     """None for an operation that only passes a variable on, such as a distribution or a change of shape."""
     if is_matmul(step.op):
         return "coefficients"
@@ -65,6 +71,8 @@ def _kind(step: Apply, pure: dict[Variable, set[str]], varying: set[Variable]) -
         return None if any(x in pure for x in step.inputs) else "other"
     if operation == "truediv" and step.inputs[1] in pure:
         return "divisor"
-    if operation in _COMPARISONS:
-        return "offset" if varying.issuperset(step.inputs) else "threshold"
-    return "offset" if operation == "add" else "factor" if operation == "mul" else "other"
+    if operation == "mul":
+        return "factor" if curves.isdisjoint(step.inputs) else "amplitude"
+    if operation in _COMPARISONS and not varying.issuperset(step.inputs):
+        return "threshold"
+    return "intercept" if operation in ("add", "sub") else "other"

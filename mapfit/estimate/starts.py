@@ -121,9 +121,10 @@ class Starts:
     def _guessed(self, x: np.ndarray, movable: np.ndarray) -> np.ndarray | None:
         """The best way to put one variable on the data's centre, with the scales at its spread or where they are."""
         scales = self._guesses.scales
-        ways = [(x, self._guesses.response.spread), *self._guesses.locations(x)]
-        if self.given[~scales].any() and not movable.all():
-            ways = ways[:1]
+        bases = [x] if (shaped := self._guesses.shaped(x)) is x else [shaped, x]
+        ways = [(base, self._guesses.response.spread) for base in bases]
+        if movable.all() or not self.given[~scales].any():  # half of a regression's answer is no guess at all
+            ways += [way for base in bases for way in self._guesses.locations(base)]
         points = [x]
         for centred, spread in ways:
             points += [centred] * (centred is not x)
@@ -215,10 +216,12 @@ class Starts:
 
     def _is_redrawn(self, group: Group, best: np.ndarray, turn: int) -> bool:
         """Whether a variable is drawn afresh from the data in this turn, rather than moved from where it is."""
-        if group.role.kind == "coefficients" or not (group.open or group.boxed):
+        if group.role.kind in ("coefficients", "intercept") or not (group.open or group.boxed):
             return False
         if turn % 3 == 2 and self.given[group.coordinates].all():
             return False
+        if group.role.kind == "factor" and self.needed:  # beside a threshold, it is more often a background's slope
+            return turn % 2 == 1
         if group.role.kind == "argument":
             # Those of a distribution's arguments that lie among the data are taken for locations.
             values, ends = (

@@ -15,7 +15,7 @@ from mapfit.solve.objective import Objective
 NEAR = (FAR[0], 3e-2, 1e-3, 1e-5)
 # A ridge must be level over a move that, with the others held, would lose this many times what counts as nothing.
 FELT = 1e4
-# A model has few change points. More coordinates with no slope than this are something else, such as medians.
+# A model has few change points. More doubtful coordinates than this are something else, such as medians.
 MOST_SCANNED = 4
 # A coordinate smaller than this is zero, and has no size of its own.
 ZERO = 1e-100
@@ -83,7 +83,15 @@ class _Survey:
 
     def endless(self, j: int) -> Direction | None:
         """The direction of a coordinate that can go on for ever, along a straight line or else a bending one."""
-        return _endless(self._straight(self.moves[j] * self.sizes[j]), (j,)) or _endless(self._profile(j), (j,))
+        found = _endless(line := self._straight(self.moves[j] * self.sizes[j]), (j,))
+        if found and not (found.kind == "rising" and self._is_recoverable(line)):
+            return found
+        return _endless(self._profile(j), (j,))
+
+    def _is_recoverable(self, line: Line) -> bool:
+        """Whether the sound coordinates could make up most of the loss from which a line seemed to rise."""
+        slopes = self.objective.evaluate(line.points[line.shoulder], 1).gradient @ self.split.root
+        return bool(slopes @ slopes > line.loss(line.shoulder))
 
     def rising_together(self, positions: list[int]) -> Direction | None:
         """Tries the ways that the climb came: from its start, from zero, and from halfway."""
@@ -104,7 +112,7 @@ class _Survey:
                     behind = line.reach(-math.copysign(1, t))
                     rises = behind[1] is not None and line.levels_off(behind[0], behind[1])
                     return Direction("rising" if rises else "flat", (j,), line.points[t])
-        if curvature == 0 and self.end.at.gradient[j] == 0 and len(self.split.doubtful) <= MOST_SCANNED:
+        if self.objective.has_kinks() and len(self.split.doubtful) <= MOST_SCANNED:
             line.scan()
         if math.inf in (line.loss(NEAR[-1]), line.loss(-NEAR[-1])):
             return Direction("walled", (j,), x)
@@ -129,5 +137,8 @@ def _endless(line: Line, positions: tuple[int, ...]) -> Direction | None:
             if other_fallen is not None and line.levels_off(other_level, other_fallen):
                 return Direction("rising", positions, line.points[side * FAR[0]])
             if fallen is None:
-                return Direction("flat", positions, line.points[side * FAR[0]])
+                # Far out, a chart hardly moves its parameter, so the witness is taken on the way back if it can be.
+                inward = -math.copysign(1, (line.direction * line.end.x)[positions[0]])
+                back = min(abs(reaches[inward][0]), FAR[1]) * inward
+                return Direction("flat", positions, line.points[back or side * FAR[0]])
     return None

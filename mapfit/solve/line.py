@@ -40,6 +40,7 @@ class Line:
 
     def __post_init__(self) -> None:
         self.level = max(LEVEL, NOISE_MARGIN * self.end.noise)
+        self.shoulder = 0.0  # the move at which `levels_off` saw the shape of the loss
         self.points, self._losses = {0.0: self.end.x}, {0.0: 0.0}
 
     def loss(self, t: float) -> float:
@@ -87,7 +88,7 @@ class Line:
             elif loss > STEEP * self.level:
                 fallen = t
             else:
-                step = (fallen - level) / 100
+                self.shoulder, step = t, (fallen - level) / 100
                 before, after = self.loss(t - step), self.loss(t + step)
                 return 4 * loss * (before + after - 2 * loss) > ASYMPTOTE * (after - before) ** 2
         return False

@@ -21,6 +21,8 @@ RIVAL_GAP = 1.92
 RETURNS, MOST_RETURNS, MOST_TRIALS = 3, 6, 30
 # Where amplitudes can be solved for, a start costs two evaluations to judge, so each trial takes the best of these.
 SCREENED = 8
+# Each trial that ends elsewhere but within this of the best adds as many again: the best is then one of a crowd.
+RUGGED = 25.0
 # A first climb that needs more steps than this waits until other starts have been tried.
 FIRST_ITERATIONS = 100
 # A trial that needs more steps than this is seldom on its way to the best maximum.
@@ -59,8 +61,9 @@ def maximize(
     more_starts: Restarts | None = None,
     iterations: int = MOST_ITERATIONS,
     log: Log | None = None,
+    gap: float = RIVAL_GAP,
 ) -> Solution:
-    """The best maximum that can be found."""
+    """The best maximum that can be found, with any rivals that were met within `gap` of it."""
     log = log or Log()
     if not len(start):
         return Solution(start, objective.value(start), "maximum", np.eye(0), start, np.eye(0), [start])
@@ -70,7 +73,7 @@ def maximize(
         return failure(objective, end)
     best = settle(objective, end, log)
     if more_starts is not None and (end.bent or _may_be_bettered(objective, best, start, more_starts)):
-        best = _Search(objective, start, best, more_starts, log).run()
+        best = _Search(objective, start, best, more_starts, log, gap).run()
     if best.status == "not_converged" and steps < iterations:
         best = settle(objective, climb(objective, best.x, iterations - steps, log=log).after(best.path), log)
     return best
@@ -118,7 +121,7 @@ def _distance(step: np.ndarray, known: Solution) -> float:
 
 
 def _apart(x: np.ndarray, known: Solution) -> bool:
-    return _distance(x - known.x, known) > SAME_POINT + NOISE_MARGIN * known.noise
+    return _distance(x - known.x, known) > SAME_POINT
 
 
 @dataclass
@@ -126,6 +129,7 @@ class _Watch:
     """Ends a trial that has been `captured` by the best maximum, or that is creeping far below it."""
 
     best: Solution
+    gap: float
     captured: bool = False
     values: list[float] = field(default_factory=list)
 
@@ -136,7 +140,7 @@ class _Watch:
         self.values.append(at.value)
         if self.captured or best.status != "maximum" or len(self.values) <= RECENT_STEPS:
             return self.captured
-        return at.value - self.values[-1 - RECENT_STEPS] < HOPELESS * (best.value - RIVAL_GAP - at.value)
+        return at.value - self.values[-1 - RECENT_STEPS] < HOPELESS * (best.value - self.gap - at.value)
 
 
 @dataclass
@@ -148,22 +152,24 @@ class _Search:
     best: Solution
     more_starts: Restarts
     log: Log
+    gap: float
     known: list[Solution] = field(default_factory=list)
 
     def run(self) -> Solution:
         self.known += [self.best] * self.best.ordinary
-        starts, returns, misses = self._starts(), 0, 0
+        starts, returns, misses, close_misses = self._starts(), 0, 0, 0
         parts = separation(self.objective, self.best.x if self.best.ordinary else self.origin)
         for _ in range(MOST_TRIALS):
             if (draw := next(starts, None)) is None:
                 break
             if not self.best.ordinary and misses + returns < RETURNS:  # a degenerate point hides the structure
                 parts = max(parts, separation(self.objective, draw()), key=lambda parts: np.sum(~parts.shape))
-            before, watch = self.best, _Watch(self.best)
-            x = self._screened(draw, parts, min(1 + misses, MOST_RETURNS) * SCREENED)
+            before, watch = self.best, _Watch(self.best, self.gap)
+            x = self._screened(draw, parts, min(1 + close_misses, MOST_RETURNS) * SCREENED)
             end = approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
             returned = watch.captured or self._is_like_best(end)
             returns, misses = returns + returned, misses + (not returned)
+            close_misses += not returned and end.value > self.best.value - RUGGED
             self._consider(end)
             if self.best is not before and not self._ties(before.value):
                 starts, returns = self._starts(), 0
@@ -208,8 +214,9 @@ class _Search:
     def _is_like_best(self, end: Climb) -> bool:
         if self.best.status == "unbounded":
             return end.status in ("unbounded", "out_of_iterations")
-        short_of_a_corner = end.status == "stalled" and not self.best.ordinary
-        return self._ties(end.value) or (short_of_a_corner and end.value > self.best.value - RIVAL_GAP)
+        # A peak that is off the data leaves the same plateau wherever it is, so ties with that say nothing.
+        plateau = self.more_starts.needed and any(way.kind in ("flat", "loose") for way in self.best.directions)
+        return self._ties(end.value) and not plateau
 
     def _consider(self, end: Climb) -> None:
         if not self._is_promising(end):
@@ -232,7 +239,7 @@ class _Search:
         if best.status == "not_converged":
             return peak and self._ties(end.value)
         new = all(_apart(end.x, known) for known in self.known)
-        return peak and new and best.ordinary
+        return peak and new and best.ordinary and end.value > best.value - self.gap
 
     def _beats(self, found: Solution) -> bool:
         # A mixture's likelihood is always unbounded somewhere; its answer is the best ordinary maximum.
@@ -251,8 +258,8 @@ class _Search:
 
     def _rivals(self) -> tuple[tuple[np.ndarray, float], ...]:
         best = self.best
-        return tuple(
-            (other.x, other.value)
-            for other in sorted(self.known, key=lambda other: -other.value)
-            if best.ordinary and _apart(other.x, best) and not self.objective.is_relabelling(other.x, best.x)
-        )
+        if not best.ordinary or best.noise > SAME_LIMIT:  # rounding would make a relabelling look like a rival
+            return ()
+        near = [other for other in self.known if other.value > best.value - self.gap and _apart(other.x, best)]
+        near.sort(key=lambda other: -other.value)
+        return tuple((other.x, other.value) for other in near if not self.objective.is_relabelling(other.x, best.x))

@@ -200,7 +200,7 @@ class _TrustRegion:
                     return target, trial
             shrink = 3 if failures < 3 else 10 if failures < 10 else 1000
             radius = min(length, radius) / shrink
-            if model.concave and not trial.finite and failures < 3:  # a wall says nothing against the direction
+            if model.concave and not trial.finite and failures < 10:  # a wall says nothing against the direction
                 step, length, promise = step / shrink, length / shrink, abs(model.gain(step / shrink))
             else:
                 step, length, promise = _limited(model, radius, limits)

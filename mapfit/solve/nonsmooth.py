@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from mapfit.solve.newton import PATIENCE, TOLERANCE, Climb, Log, approach, climb
-from mapfit.solve.objective import Blend, Objective, least_noise
+from mapfit.solve.newton import PATIENCE, TOLERANCE, Climb, Log, climb
+from mapfit.solve.objective import Blend, Objective, Restricted, least_noise
 
-# A barrier costs the objective about its own weight, so the last is lost in rounding. The first is heavy
-# enough to push a point well clear of many walls, from where Newton's steps are long.
-BARRIER_WEIGHTS = 10.0 ** np.arange(3, -13, -1)
+# A barrier costs the objective about its own weight, so the last is lost in rounding.
+BARRIER_WEIGHTS = 10.0 ** -np.arange(13)
+# The way to the maximum has been followed if a stage this light converged.
+LIGHT_BARRIER = 1e-6
 # Far from its maximum a barrier is climbed in short steps, each of which gains about its weight.
-BARRIER_ITERATIONS = 60
+BARRIER_ITERATIONS = 100
+# A stage ends at a decrement of this share of its weight.
+CENTRED = 1e-4
 # The shares of the way back to the start at which to look for room between the walls.
 RETREATS = (0.1, 1e-2, 1e-4, 1e-8, 0.0)
 # A step must gain this share of what its slope promises, and leave no more than this share of the slope.
@@ -23,31 +26,45 @@ LINE_SEARCH_STEPS = 60
 
 def without_smoothness(objective: Objective, end: Climb, log: Log) -> Climb:
     """Continue a climb that stalled, if the objective has walls or kinks that would explain it."""
-    x = end.x
+    x, converged = end.x, True
     if (barrier := objective.barrier()) is not None:
-        x = max(x, _along_walls(objective, barrier, x, end.path[0], log), key=objective.value)
+        inside, converged = _along_walls(objective, barrier, x, end.path[0], log)
+        x = max(x, inside, key=objective.value)
     if objective.has_kinks():
+        converged = True
         for _ in range(2):  # the second run forgets a curvature that belonged to other corners
             x = _across_kinks(objective, x, 1e-2 * np.where(x == 0, 1.0, np.abs(x)), log)
-    if x is end.x:
+    if x is not end.x:
+        again = climb(objective, x, PATIENCE, TOLERANCE, log).after([*end.path, x], end.bent)
+        end = again if again.value >= end.value else end
+    elif barrier is None:
         return end
-    again = climb(objective, x, PATIENCE, TOLERANCE, log).after([*end.path, x], end.bent)
-    if again.value < end.value:
-        return end
-    return replace(again, status="stalled") if again.status == "out_of_iterations" else again
+    if end.status in ("stalled", "out_of_iterations"):
+        return replace(end, status="stalled" if converged else "out_of_iterations")
+    return end
 
 
-def _along_walls(objective: Objective, barrier: Objective, x: np.ndarray, start: np.ndarray, log: Log) -> np.ndarray:
-    """The interior-point method: maximise with a barrier at the walls, and weaken it by stages."""
-    # Newton's method left `x` pressed against a wall, and the barrier needs room to work.
+def _along_walls(
+    objective: Objective, barrier: Objective, x: np.ndarray, start: np.ndarray, log: Log
+) -> tuple[np.ndarray, bool]:
+    """The interior-point method: maximise with a barrier at the walls, and weaken it by stages.
+
+    Also says whether that converged, since any point that is pressed against a wall looks like a maximum.
+    """
     inside = (x + share * (start - x) for share in RETREATS)
     x = next((point for point in inside if Blend(objective, barrier, 1.0).value(point) > -math.inf), x)
+    scales, converged = objective.scales(x), False
     for weight in BARRIER_WEIGHTS:
         blend = Blend(objective, barrier, weight)
-        end = approach(blend, x, BARRIER_ITERATIONS, min(weight, 1) * 1e-4, log)
-        # A barrier that outweighs the objective has no maximum, and drives the point away for ever.
-        x = end.x if end.status == "stationary" or weight < 1 else x
-    return x
+        # Off the central path the joint Hessian is a saddle's, whose steps run into the walls.
+        for block in (~scales, scales, ~scales) if scales.any() and not scales.all() else ():
+            part = Restricted(blend, x, np.flatnonzero(block))
+            x = part.whole(climb(part, x[block], BARRIER_ITERATIONS, weight * CENTRED, log).x)
+        end = climb(blend, x, BARRIER_ITERATIONS, weight * CENTRED, log)
+        x, converged = end.x, converged or (end.status == "stationary" and weight <= LIGHT_BARRIER)
+        if end.status == "unbounded":
+            break
+    return x, converged
 
 
 def _across_kinks(objective: Objective, x: np.ndarray, scale: np.ndarray, log: Log) -> np.ndarray:

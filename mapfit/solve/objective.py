@@ -9,7 +9,7 @@ import numpy as np
 # A logarithm has no units, so a step in one can be too long: this one multiplies a scale by 150.
 LONGEST_LOG_STEP = 5.0
 # Moves of a few units in the last place, in patterns that do not cancel along any simple direction.
-_JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (4, 61))
+_JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (3, 61))
 
 
 class Evaluation(NamedTuple):
@@ -129,8 +129,10 @@ class Blend(Objective):
 def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
     """How much the value jitters when the point moves by no more than rounding."""
     signs = _JITTER.take(range(len(x)), axis=1, mode="wrap")
-    nearby = np.array([objective.value(x + step) for step in signs * objective.resolution(x)])
-    return max(np.abs(nearby[np.isfinite(nearby)] - value).max(initial=0.0), least_noise(value))
+    steps = signs * objective.resolution(x)
+    # A step or a wall shows on one side only, and rounding on both.
+    changes = [min(abs(objective.value(x + step) - value), abs(objective.value(x - step) - value)) for step in steps]
+    return max([least_noise(value), *(2 * change for change in changes if math.isfinite(change))])
 
 
 def least_noise(value: float) -> float:

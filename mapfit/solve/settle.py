@@ -28,7 +28,7 @@ class Solution:
     """The point reached. ``root @ root.T`` is its covariance, given the positions that `directions` name.
 
     `culprits` are the coordinates that were still moving, if the status is not ``"maximum"``.
-    `rivals` are the other maxima that were met, each with its value, highest first.
+    `rivals` are other maxima of nearly the same height, each with its value, highest first.
     """
 
     x: np.ndarray

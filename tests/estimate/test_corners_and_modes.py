@@ -183,3 +183,71 @@ def test_the_sign_of_a_square_follows_the_start(random):
         fit = fitted(initvals={"s": -30})
     estimates, errors = least_squares(np.zeros((30, 0)), y)
     assert_agrees(fit, None, -estimates, errors)
+
+
+def test_a_mixture_of_regressions(random):
+    x, first = random.uniform(0, 10, 200), random.random(200) < 0.4
+    y = np.where(first, 20 + 3 * x, 60 - 2 * x) + random.normal(size=200)
+    with pm.Model():
+        mu = pm.Flat("a", shape=2) + pm.Flat("b", shape=2) * x[:, None]
+        pm.NormalMixture("y", w=pm.Dirichlet("w", np.ones(2)), mu=mu, sigma=pm.HalfFlat("sigma"), observed=y)
+        assert sorted(fitted().point["b"]) == approx([-2, 3], abs=0.2)
+
+
+def test_a_mixture_of_poissons(random):
+    y = random.poisson(np.repeat([2, 15, 60], 100))
+    with pm.Model():
+        pm.Mixture("y", pm.Dirichlet("w", np.ones(3)), pm.Poisson.dist(pm.HalfFlat("rate", shape=3)), observed=y)
+        assert sorted(fitted().point["rate"]) == approx(y.reshape(3, 100).mean(axis=1), rel=0.05)
+
+
+@pytest.mark.parametrize("declare", [pm.Flat, pm.HalfFlat])
+def test_two_decays_with_no_start(random, declare):
+    t = np.geomspace(1, 2000, 80)
+    y = (mean := 500 * np.exp(-t / 10) + 100 * np.exp(-t / 400)) + random.normal(0, 2, 80)
+    with pm.Model():
+        mu = sum(declare(f"a{k}") * pt.exp(-declare(f"rate{k}") * t) for k in range(2))
+        pm.Normal("y", mu, pm.HalfFlat("sigma"), observed=y)
+        assert 0 < fitted().llf - stats.norm.logpdf(y, mean, 2).sum() < 12
+
+
+def test_a_peak_in_counts_with_no_start(random):
+    energy = np.linspace(100, 160, 120)
+    y = random.poisson(mean := 200 * np.exp(-energy / 50) + 40 * np.exp(-(((energy - 125) / 2) ** 2) / 2))
+    with pm.Model():
+        peak = pm.HalfFlat("signal") * pt.exp(-(((energy - pm.Flat("mass")) / pm.HalfFlat("width")) ** 2) / 2)
+        pm.Poisson("y", pt.exp(pm.Flat("a") + pm.Flat("b") * energy) + peak, observed=y)
+        assert 0 < fitted().llf - stats.poisson.logpmf(y, mean).sum() < 12
+
+
+def test_a_psychometric_curve_with_no_start(random):
+    level = np.linspace(400, 600, 21)
+    y = random.binomial(200, p := 0.5 + 0.45 * stats.norm.cdf((level - 510) / 15))
+    with pm.Model():
+        seen = pm.math.invprobit((level - pm.Flat("threshold")) / pm.HalfFlat("width"))
+        pm.Binomial("y", 200, 0.5 + (0.5 - pm.Uniform("lapse", 0, 0.5)) * seen, observed=y)
+        assert 0 < fitted().llf - stats.binom.logpmf(y, 200, p).sum() < 10
+
+
+def test_a_skew_normal_leaves_its_stationary_point_at_zero(random):
+    y = stats.skewnorm.rvs(-3, 100, 10, size=400, random_state=random)
+    with pm.Model():
+        pm.SkewNormal("y", mu=pm.Flat("mu"), sigma=pm.HalfFlat("sigma"), alpha=pm.Flat("alpha"), observed=y)
+        assert fitted().llf == approx(stats.skewnorm.logpdf(y, *stats.skewnorm.fit(y, -3)).sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["Weibull", "Gamma", "LogNormal"])
+def test_a_threshold_with_an_interior_maximum(random, family):
+    frozen = {"Weibull": stats.weibull_min(2.5), "Gamma": stats.gamma(4), "LogNormal": stats.lognorm(0.5)}[family]
+    y = 1000 + 30 * (z := frozen.rvs(400, random_state=random))
+    with pm.Model():
+        first = pm.Flat("a") if family == "LogNormal" else pm.HalfFlat("a")
+        pm.Potential("y", pm.logp(getattr(pm, family).dist(first, pm.HalfFlat("b")), y - pm.Flat("shift")))
+        assert 0 < fitted().llf - (frozen.logpdf(z) - np.log(30)).sum() < 10
+
+
+def test_a_triangular_mode(random):
+    y = random.triangular(0, 0.3, 1, 60)
+    with pm.Model():
+        pm.Triangular("y", lower=0, upper=1, c=pm.Uniform("c", 0, 1), observed=y)
+        assert fitted({"non_regular": ["c"]}).llf == approx(max(stats.triang.logpdf(y, c).sum() for c in y))
