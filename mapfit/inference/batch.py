@@ -93,7 +93,8 @@ class Batch:
         steps, identity = np.zeros((self.size, self.basis.shape[1])), np.eye(self.basis.shape[1])
         moving, sound, last = np.ones(self.size, bool), np.zeros(self.size, bool), np.full(self.size, -np.inf)
         for _ in range(MOST_STEPS):
-            value, gradient, hessian = map(sum, zip(*(term.evaluate(steps, w) for term, w in terms), strict=True))
+            parts = zip(*(term.evaluate(steps, weights) for term, weights in terms), strict=True)
+            value, gradient, hessian = (np.sum(part, axis=0) for part in parts)
             finite = np.isfinite(value + gradient.sum(axis=1) + hessian.sum(axis=(1, 2)))
             moving &= finite & (value > last - 1e-6)
             curvatures, axes = np.linalg.eigh(np.where(moving[:, None, None], -hessian, identity))

@@ -134,9 +134,8 @@ def percentile_table(replicates: list[Replicate], blocks: list[Quantities], alph
     summaries = np.array([_summary(column[~np.isnan(column)], alpha) for column in values.T]).reshape(-1, 3)
     summaries[np.concatenate([_is_fixed(block) for block in blocks])] = np.nan
     testable = (lower < 0) & (upper > 0) & (not blocks[0].estimate.target.prior_names)
-    table = wald_table([label for b in blocks for label in b.labels], estimates, summaries[:, 0], alpha, testable)
-    table[["lower", "upper"]] = summaries[:, 1:]
-    return table
+    labels = [label for block in blocks for label in block.labels]
+    return wald_table(labels, estimates, summaries[:, 0], alpha, testable, summaries[:, 1:])
 
 
 def _is_fixed(block: Quantities) -> np.ndarray:

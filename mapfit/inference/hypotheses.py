@@ -93,7 +93,7 @@ def same_data(one: Estimate, other: Estimate) -> bool:
         for response in responses_of(problem, "") if problem.structure.responses else ():
             term, y = rows.terms[response.name], np.ravel(response.values)
             values.append(y)
-            counts.append(np.repeat(weights[term.first : term.first + term.length], len(y) // term.length))
+            counts.append(np.repeat(weights[term.first :][: term.length], len(y) // term.length))
         y, count = np.concatenate(values), np.concatenate(counts)
         distinct, which = np.unique(y[used := (count > 0) & ~np.isnan(y)], return_inverse=True)
         return [np.array([np.nan if rows.summed else weights.sum()]), distinct, np.bincount(which, count[used])]

@@ -37,12 +37,10 @@ def interval_table(
     parts = [(block.values, block.errors, *block.span) for block in blocks]
     values, errors, lower, upper = map(np.concatenate, zip(*parts, strict=True))
     testable = (lower < 0) & (upper > 0) & (not blocks[0].estimate.target.prior_names)
-    table = wald_table([label for block in blocks for label in block.labels], values, errors, alpha, testable)
+    limits = profile_limits(blocks, alpha, advance) if method == "profile" else None
     if method == "transformed":
-        table[["lower", "upper"]] = transformed_limits(values, errors, lower, upper, alpha)
-    elif method == "profile":
-        table[["lower", "upper"]] = profile_limits(blocks, alpha, advance)
-    return table
+        limits = transformed_limits(values, errors, lower, upper, alpha)
+    return wald_table([label for block in blocks for label in block.labels], values, errors, alpha, testable, limits)
 
 
 def check_method(given: object, known: tuple[str, ...], keyword: str = "method") -> None:

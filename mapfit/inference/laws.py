@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV
+from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
@@ -21,10 +22,11 @@ from mapfit.errors import ModelError
 from mapfit.graph.arrays import as_function
 from mapfit.graph.facts import Facts
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+from mapfit.graph.scalar_ops import wide
 from mapfit.graph.trace import trace
 from mapfit.hessian.density import Density
 from mapfit.hessian.function import Function
-from mapfit.inference.repairs import has_custom, resized, without_rejection
+from mapfit.inference.repairs import has_custom, resized, untruncated, without_rejection
 from mapfit.model.problem import Problem, explained
 from mapfit.model.structure import Structure
 
@@ -48,7 +50,7 @@ def runner(graph: Variable) -> Callable[..., np.ndarray]:
 def traced(density: Density, graph: Variable, data: Mapping[Variable, Any]) -> Function:
     """`Density.function` on other data. The likelihood is not traced again, as it may not fit those."""
     old = density.problem.facts()
-    facts = Facts(old.values | data, old.columns, density.problem.start)
+    facts = Facts({**old.values, **data}, old.columns, density.problem.start)
     return Function(trace(facts, graph, density.bounds.lower >= 0))
 
 
@@ -67,7 +69,10 @@ class Law:
 
     @property
     def discrete(self) -> bool:
-        return not self.declared.dtype.startswith("float")
+        return self.uncensored.discrete if self.uncensored else not self.declared.dtype.startswith("float")
+
+    def stack(self, values: np.ndarray) -> dict[Variable, np.ndarray]:
+        return {self.value: values.astype(wide(self.declared.dtype), copy=False)}
 
     @property
     def size(self) -> Variable:
@@ -99,6 +104,11 @@ class Law:
         censored = getattr(step.op, "_print_name", ("",))[0] == "Censored"
         return Law(self.name, step.inputs[0], self.others) if censored else None
 
+    @cached_property
+    def untruncated(self) -> "Law | None":
+        step = self.declared.owner
+        return Law(self.name, untruncated(step), self.others) if isinstance(step.op, TruncatedRV) else None
+
     def lower(self, graph: Variable) -> Variable:
         return simplest_form([graph], self.others)[0]
 
@@ -113,7 +123,7 @@ class Law:
         def build() -> Variable | None:
             try:
                 return self.lower(getattr(pm, method)(self._stacked, self.value, warn_rvs=False))
-            except NotImplementedError:
+            except (NotImplementedError, TypeError):  # the second from a CDF that takes one value at a time
                 return None
 
         return self.once(method, build)
@@ -121,7 +131,7 @@ class Law:
     def evaluate(self, method: str, known: Known, values: np.ndarray) -> np.ndarray:
         run = self.once(("run", method), lambda: runner(self.graph(method)))
         with explained(self.name):
-            return run({**known, self.value: values.astype(int if self.discrete else float, copy=False)})
+            return run({**known, **self.stack(values)})
 
     def draw(self, known: Known, random: np.random.Generator) -> np.ndarray:
         try:

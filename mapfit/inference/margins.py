@@ -14,6 +14,7 @@ from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.moments import mean_of
 from mapfit.inference.predictive import Predictive, as_observed, on_data
+from mapfit.inference.repairs import is_distribution, sources
 from mapfit.inference.robust import row_weights
 from mapfit.inference.wald import critical_value, wald_table
 from mapfit.model.layout import axis_values
@@ -69,19 +70,26 @@ def _of_formula(base: Predictive) -> Predictors:
     return Predictors(base, columns, {name: x for name, x in found.items() if x is not None}, None, read)
 
 
+def _is_count(x: Any) -> bool:
+    """Whether a distribution's input is a number of trials or the like, which is no predictor."""
+    return getattr(x, "dtype", "").startswith("int") and not is_distribution(x)
+
+
 def _of_model(base: Predictive) -> Predictors:
     problem, columns, levels, homes = base.problem, {}, {}, dict[str, tuple[str, int | None]]()
     law = base.law.uncensored or base.law
-    trials = set(ancestors([x for x in law.rv.owner.inputs if getattr(x, "dtype", "").startswith("int")]))
-    graph = set(ancestors([law.lower(law.rv)])) - trials
-    picks = [x.owner.inputs[1:] for x in graph if x.owner and isinstance(x.owner.op, AdvancedSubtensor)]
-    indices = set(ancestors(list(itertools.chain.from_iterable(picks))))
+    graph = sources([law.rv], law.others)
+    graph |= {x for rv in graph & set(law.others) for x in ancestors([law.others[rv]])}
+    counts = [x for rv in graph - set(law.others) if is_distribution(rv) for x in rv.owner.inputs if _is_count(x)]
+    picks = [i for x in graph if x.owner and isinstance(x.owner.op, AdvancedSubtensor) for i in x.owner.inputs[1:]]
+    graph, indices = graph - sources(counts), sources(picks)
     for name, x in problem.structure.named.items():
         values = problem.data.get(x)
         if x not in graph or x is base.response.holder or not isinstance(values, np.ndarray):
             continue
         if values.shape[:1] != base.shape[:1] or values.ndim not in (1, 2):
             continue
+        mine: dict[str, tuple[int | None, np.ndarray]]
         if values.ndim == 1:
             mine = {name: (None, values)}
         else:
@@ -107,7 +115,7 @@ def _contrasts(predictors: Predictors, name: str, column: pd.Series) -> Iterator
             yield label, _constant(column, level), _constant(column, levels[0]), 1.0
         return
     fitted, values = predictors.columns[name].astype(float), column.to_numpy(float)
-    step = STEP * (fitted.std(ddof=0) or abs(fitted.iloc[0]) or 1.0)
+    step: Any = STEP * (fitted.std(ddof=0) or abs(fitted.iloc[0]) or 1.0)
     if (fitted > 0).all():  # it may be inside a logarithm, which bends on the scale of the value itself
         step = np.where(values > 0, np.minimum(step, STEP * values), step)
     # A spline is not defined beyond the data, so at their ends the difference is one-sided.
@@ -152,7 +160,7 @@ def _chosen(predictors: Predictors, variables: Any) -> list[str]:
                 "model with mapfit.regression."
             )
         return varying
-    chosen = []
+    chosen: list[str] = []
     for name in [variables] if isinstance(variables, str) else variables:
         inside = [label for label, (home, _) in homes.items() if home == name and columns[label].nunique() > 1]
         if name not in columns and not inside:
@@ -172,7 +180,7 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
     weights = row_weights(fitted.target)[term.first :][: term.length]
     weights = weights * ~np.isnan(base.response.values.reshape(len(weights), -1)).all(axis=1)
 
-    def average(columns: Mapping[str, pd.Series], factors: np.ndarray) -> tuple[np.ndarray, list[pd.Index]]:
+    def means(columns: Mapping[str, pd.Series], factors: np.ndarray) -> tuple[np.ndarray, list[pd.Index]]:
         (predictive,) = on_data(fitted, predictors.data(columns), "marginal_effects", base.response.name)
         mean = mean_of(predictive)
         both = np.column_stack([mean.values, mean.root[:, : fitted.root.shape[1]]])
@@ -184,7 +192,7 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
         columns = predictors.columns | {key: _constant(predictors.columns[key], x) for key, x in setting.items()}
         for label, high, low, distance in _contrasts(predictors, name, columns[name]):
             factors = weights / weights.sum() / distance
-            (above, axes), (below, _) = (average(columns | {name: side}, factors) for side in (high, low))
+            (above, axes), (below, _) = (means(columns | {name: side}, factors) for side in (high, low))
             parts.append(np.tensordot(factors[weights > 0], (above - below)[weights > 0], 1))
             held = tuple(setting.values()) if len(settings) > 1 else ()
             labels += [(label, *held, *rest) for rest in itertools.product(*axes)]

@@ -19,6 +19,8 @@ from mapfit.inference.quantities import extremes, span_of
 
 # Enough that a simulated standard deviation is good to about 1%, within 160 MB.
 MOST_DRAWS, FEWEST_DRAWS, MOST_DRAWN = 4000, 200, 2 * 10**7
+# Probing the range of this many rows costs little more than probing one.
+SAMPLE = 500
 
 
 def draws_for(predictive: Predictive) -> int:
@@ -75,17 +77,28 @@ class Mean:
             ends, hard = self.rule.edges[[0, -1]].reshape(2, -1), self.rule.hard.reshape(2, -1)
             positive = (ends[0] >= 0) & (ends[0] < 1e-3 * self.values)
             return np.where(hard[0], ends[0], np.where(positive, 0.0, -np.inf)), np.where(hard[1], ends[1], np.inf)
-        least, greatest = extremes(predictive.fitted, self.function, 12 if len(self.values) < 50_000 else 4)
-        lower, upper = span_of(least, greatest)
-        trials = (
-            predictive.law.discrete & (lower == 0) & (greatest % 1 == 0) & (greatest < 1e9) & (greatest > self.values)
-        )
-        return lower, np.where(trials, greatest, upper)
+        fitted, size = predictive.fitted, len(self.values)
+        if size > 4 * SAMPLE:
+            # Nearly always every row has one range. A sample finds it, and one pair of probes tests it on the rest.
+            sample = np.random.default_rng(0).choice(size, SAMPLE, replace=False)
+            lower, upper = map(np.unique, _range(predictive, self.function.select(sample), self.values[sample]))
+            least, greatest = extremes(fitted, self.function, 1)
+            if len(lower) == len(upper) == 1 and not ((least < lower) | (greatest > upper)).any():
+                return np.broadcast_to(lower, size), np.broadcast_to(upper, size)
+        return _range(predictive, self.function, self.values)
+
+
+def _range(predictive: Predictive, function: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of a count that levels off at a whole number has reached its number of trials."""
+    least, greatest = extremes(predictive.fitted, function)
+    lower, upper = span_of(least, greatest)
+    levels_off = (lower == 0) & (greatest == np.floor(greatest)) & (greatest < 1e9) & (greatest > values)
+    return lower, np.where(levels_off & predictive.discrete, greatest, upper)
 
 
 @dataclass(frozen=True, eq=False)
 class _Integral:
-    """The mean near the estimate, as the centre plus the sum of (node - centre) times each node's probability."""
+    """The mean near the estimate, but for a constant: the sum of (node - centre) times each node's probability."""
 
     rule: Rule
     centre: np.ndarray
@@ -94,15 +107,14 @@ class _Integral:
         predictive = self.rule.predictive
         law = predictive.law
         for nodes, weights in self.rule.chunks():
-            factors = (weights * (nodes - self.centre)).reshape(len(nodes), -1)
-            extra = {law.value: nodes.astype(int if law.discrete else float)}
-            yield predictive.function(law.graph("logp"), extra), factors
+            method, factors = ("logcdf", -weights) if self.rule.by_cdf else ("logp", weights * (nodes - self.centre))
+            yield predictive.function(law.graph(method), law.stack(nodes)), factors.reshape(len(nodes), -1)
 
     def values(self, theta: np.ndarray) -> np.ndarray:
         parts = (
             (np.exp(logp.values(theta)).reshape(factors.shape) * factors).sum(0) for logp, factors in self._parts()
         )
-        return self.centre.ravel() + sum(parts)
+        return sum(parts, self.centre.ravel())
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
         total = np.zeros((self.centre.size, basis.shape[1]))
@@ -132,8 +144,7 @@ def mean_of(predictive: Predictive) -> Mean:
 def _integrated_mean(predictive: Predictive) -> tuple[Rule, np.ndarray]:
     rule = rule_for(predictive)
     middle = rule.edges[2]
-    rule.require_finite(1, rule.scale)
-    rule, (shift,) = rule.refined(lambda y: y - middle)
+    rule, shift = rule.moment(middle, 1)
     return rule, middle + shift
 
 
@@ -150,6 +161,4 @@ def variance(predictive: Predictive, centre: np.ndarray) -> np.ndarray:
     if predictive.law.ndim_supp:
         draws = predictive.draws(draws_for(predictive), np.random.default_rng(FIXED_SEED))
         return ((draws - centre) ** 2).mean(axis=0)
-    rule = rule_for(predictive)
-    rule.require_finite(2, rule.scale**2)
-    return rule.refined(lambda y: (y - centre) ** 2)[1][0]
+    return rule_for(predictive).moment(centre, 2)[1]

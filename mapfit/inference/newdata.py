@@ -25,4 +25,4 @@ def by_name(data: Any) -> dict[str, Any]:
             "data must be a dict of new values by name, for pm.Data and observed variables, such as {'x': new_x}, "
             f"but it is a {type(data).__name__}."
         )
-    return {getattr(name, "name", name): values for name, values in data.items()}
+    return {str(getattr(name, "name", name)): values for name, values in data.items()}

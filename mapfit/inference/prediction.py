@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # Beyond this many standard deviations a CDF is within rounding of 1, so its quantiles cannot be found.
 DEEPEST = 7.0
+# A vector or a time series is slow to draw and quick to draw in bulk, so this many share their parameters.
+SERIES_DRAWS = 10
 
 
 def side_by_side(tables: dict[str, Any]) -> Any:
@@ -48,14 +50,13 @@ def _means(predictive: Predictive, alpha: float) -> pd.DataFrame:
         raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
     errors, (lower, upper) = np.sqrt(np.einsum("ij,ij->i", mean.root, mean.root)), mean.span(predictive)
     testable = (lower < 0) & (upper > 0) & (not predictive.fitted.target.prior_names)
-    table = wald_table(None, mean.values, errors, alpha, testable)
-    table[["lower", "upper"]] = transformed_limits(mean.values, errors, lower, upper, alpha)
-    return predictive.labelled(table, mean.levels)
+    limits = transformed_limits(mean.values, errors, lower, upper, alpha)
+    return predictive.labelled(wald_table(None, mean.values, errors, alpha, testable, limits), mean.levels)
 
 
 def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     """The mean, the standard deviation and the quantiles of a new response, allowing for the estimate's error."""
-    law, fitted = predictive.law, predictive.fitted
+    law = predictive.law
     limits = _quantiles(predictive, alpha) if not law.ndim_supp and law.graph("logcdf") is not None else None
     centre = spread = np.full(int(np.prod(predictive.shape)), np.nan)
     if limits is None:
@@ -74,9 +75,7 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
             spread = np.sqrt(variance(predictive, centre.reshape(predictive.shape)).ravel() + doubt)
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
-    table = wald_table(None, centre, spread, alpha, testable=False)
-    table[["lower", "upper"]] = limits.reshape(2, -1).T if fitted.at_maximum else np.nan
-    return predictive.labelled(table)
+    return predictive.labelled(wald_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T))
 
 
 def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
@@ -89,9 +88,9 @@ def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
     values = _quantile(predictive, np.broadcast_to(z, (2, *predictive.shape)))
     for _ in range(2):
         # The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle.
-        inner = np.stack([values[0], values[1] - 1 if law.discrete else np.nextafter(values[1], -np.inf)])
-        inner = np.where(np.isfinite(inner), inner, 0.0).astype(int if law.discrete else float)
-        heights, root = predictive.fitted.delta(predictive.function(law.graph("logcdf"), {law.value: inner}))
+        inner = np.stack([values[0], values[1] - 1 if predictive.discrete else np.nextafter(values[1], -np.inf)])
+        inner = np.where(np.isfinite(inner), inner, 0.0)
+        heights, root = predictive.fitted.delta(predictive.function(law.graph("logcdf"), law.stack(inner)))
         scores = special.ndtri_exp(heights)
         errors = np.linalg.norm(root, axis=1) * np.exp(heights + scores**2 / 2) * np.sqrt(2 * np.pi)
         errors = np.where(np.isfinite(scores), errors, 0.0).reshape(values.shape)
@@ -104,14 +103,14 @@ def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
 def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
     """The least value whose CDF reaches the normal's at each score."""
     law = predictive.law
-    if not law.discrete and law.uncensored is None and law.graph("icdf") is not None:
+    if not predictive.discrete and law.uncensored is None and law.graph("icdf") is not None:
         return np.broadcast_to(predictive.evaluate("icdf", special.ndtr(scores)), scores.shape)
     marks, scale = landmarks(predictive)
     start = np.broadcast_to(
         np.where(np.isfinite(marks[1]), marks[1], np.nan_to_num(marks[0], posinf=1.0)), scores.shape
     )
     scale, wanted = np.where(np.isfinite(scale), scale, np.abs(start)), special.log_ndtr(scores)
-    found = least_reaching(partial(predictive.evaluate, "logcdf"), wanted, start, scale, law.discrete)
+    found = least_reaching(partial(predictive.evaluate, "logcdf"), wanted, start, scale, predictive.discrete)
     return np.where(np.isnan(marks[1]), np.nan, found)
 
 
@@ -124,9 +123,10 @@ def _draws_with_error(predictive: Predictive) -> np.ndarray:
     jacobian = chart.push(x, np.eye(chart.size))
     units = np.abs(jacobian).max(axis=0, initial=1e-300)
     root = np.linalg.lstsq(jacobian / units, fitted.root)[0] / units[:, None]
-    noise = random.normal(size=(draws_for(predictive) // 2, root.shape[1])) @ root.T
+    each = SERIES_DRAWS if predictive.law.ndim_supp else 1
+    noise = random.normal(size=(draws_for(predictive) // (2 * each), root.shape[1])) @ root.T
     points = (chart.natural(x + move) for move in (*noise, *-noise))
-    return np.stack([predictive.law.draw(predictive.known_at(theta), random) for theta in points])
+    return np.concatenate([predictive.law.draws(predictive.known_at(theta), each, random) for theta in points])
 
 
 @np.errstate(all="ignore")

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
-from mapfit.inference.laws import Law, runner, traced
+from mapfit.inference.laws import CannotDraw, Law, runner, traced
 from mapfit.inference.newdata import by_name, is_frame
+from mapfit.inference.repairs import has_custom
 from mapfit.inference.responses import Response, at_theta, responses_of
 from mapfit.laplace.quantities import AtModes
 from mapfit.model.layout import axis_values
@@ -22,6 +25,8 @@ from mapfit.model.problem import Problem, explained
 
 # Results that use random numbers only as a device are the same each time. No user is likely to share this seed.
 FIXED_SEED = 0x6D6170666974
+# A density that needs more whole numbers than this to add up to 1 can as well be integrated.
+MOST_COUNTS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,19 @@ class Predictive:
     @cached_property
     def known(self) -> dict[Variable, Any]:
         return self.known_at(self.fitted.theta)
+
+    @cached_property
+    def discrete(self) -> bool:
+        """A CustomDist for counts is often left with the default dtype, which is float."""
+        y = self.response.values
+        if self.law.discrete or self.law.ndim_supp or not has_custom(self.law.rv) or (y % 1 > 0).any():
+            return self.law.discrete
+        try:
+            return not (self.draws(15, np.random.default_rng(FIXED_SEED)) % 1 > 0).any()
+        except CannotDraw:
+            counts = np.arange(min(np.nanmin(y), 0), min(3 * np.nanmax(y) + 100, MOST_COUNTS))
+            total = sum(np.nan_to_num(np.exp(self.evaluate("logp", np.full((1, *self.shape), k)))) for k in counts)
+            return bool(np.abs(np.median(total) - 1) < 1e-4)
 
     def evaluate(self, method: str, values: np.ndarray) -> np.ndarray:
         """PyMC's ``logp``, ``logcdf`` and so on, at a stack of values."""
@@ -114,7 +132,7 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
     values = {} if data is None else by_name(data)
     new = old.with_data(values) if values else old
     for name in old.joint.layout.shapes:
-        for dim in set(old.dims.get(name, ())) & set(old.dim_lengths):
+        for dim in (dim for dim in old.dim_lengths if dim in old.dims.get(name, ())):
             if new.data[old.dim_lengths[dim]] != old.data[old.dim_lengths[dim]]:
                 raise ModelError(f"The new data change the length of {dim!r}, and {name!r} has no estimates for that.")
     changed = {x for x, value in new.data.items() if value is not old.data[x]}
@@ -124,7 +142,7 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
         shape = _new_shape(base, new, changed & inputs) if values else base.shape
         if 0 in shape:
             raise ModelError(f"The new data for {base.response.name!r} have no rows.")
-        law = _for_new_rows(base, changed, shape)
+        law = _for_new_rows(base, base.law, changed, shape)
         labels = base.index if data is None else index if complete is not None or _fits(index, shape) else None
         problem = _stretched(new, inputs - changed, base.shape, shape)
         found.append(replace(base, law=law, problem=problem, shape=shape, index=labels, complete=complete))
@@ -135,32 +153,33 @@ def _fits(index: pd.Index | None, shape: tuple[int, ...]) -> bool:
     return index is not None and shape[:1] == (len(index),)
 
 
-def _for_new_rows(base: Predictive, changed: set[Variable], shape: tuple[int, ...]) -> Law:
+def _for_new_rows(base: Predictive, law: Law, changed: set[Variable], shape: tuple[int, ...]) -> Law:
     """Without censoring that records how long each row was followed, which is no part of a prediction.
 
     Such a limit is infinite wherever the event was seen. Any other, as in a Tobit model, belongs to the response.
     """
-    law, step = base.law, base.law.declared.owner
-    if law.uncensored is None:
+    step, inner = law.declared.owner, law.uncensored or law.untruncated
+    if inner is None:
         return law
-    if type(step.op).__name__ != "CensoredRV":
-        return law.uncensored
-    if base.problem.specification is not None:
-        return law
-    for position, limit in enumerate(step.inputs[1:]):
-        run: Callable = law.once(("limit", position), lambda limit=limit: runner(law.lower(limit)))  # type: ignore[misc]
-        values = np.atleast_1d(run(base.known))
+    if not isinstance(step.op, CensoredRV | TruncatedRV):
+        return _for_new_rows(base, inner, changed, shape)
+    for position, limit in enumerate(step.inputs[-2:] if base.problem.specification is None else ()):
+        values = np.atleast_1d(law.once(("limit", position), partial(_runner_of, law, limit))(base.known))
         if (values == values[:1]).all() or changed & set(ancestors([limit])):
             continue
-        if np.isinf(values).any():
-            return law.uncensored
+        if law.uncensored and np.isinf(values).any():
+            return _for_new_rows(base, inner, changed, shape)
         if shape != base.shape:
             warn(
-                f"Each fitted row of {law.name!r} has its own censoring limit and the new rows have none, so they are "
-                "taken as uncensored. To give them limits, declare those with pm.Data and put them in the new data."
+                f"Each fitted row of {law.name!r} has its own censoring or truncation limit, and the new rows are "
+                "taken to have none. To give them limits, declare those with pm.Data and put them in the new data."
             )
-            return law.uncensored
+            return _for_new_rows(base, inner, changed, shape)
     return law
+
+
+def _runner_of(law: Law, graph: Variable) -> Callable:
+    return runner(law.lower(graph))
 
 
 def _new_shape(base: Predictive, new: Problem, changed: set[Variable]) -> tuple[int, ...]:

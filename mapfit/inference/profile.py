@@ -248,6 +248,6 @@ def _default_grid(profiler: Profiler, quantity: Quantities, walk: Walk, count: i
     usual = 3 * (reach[np.isfinite(reach)].max(initial=0.0) or max(abs(centre), walk.step))
     ends = np.clip(np.where(np.isfinite(ends), ends, centre + usual * np.array([-1, 1])), *quantity.span)
     if profiler.best.witnesses or count < 3:
-        return np.linspace(*ends, count)
+        return np.linspace(ends[0], ends[1], count)
     below = np.linspace(ends[0], centre, count // 2, endpoint=False)
     return np.concatenate([below, np.linspace(centre, ends[1], count - count // 2)])

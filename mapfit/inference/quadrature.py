@@ -16,9 +16,9 @@ TAIL = 80.0
 # Counts are summed one by one, and seldom have such tails, so theirs ends sooner.
 COUNT_TAIL = 30.0
 # The probabilities must add up to 1 this closely before refining stops, and to be used at all.
-EXACT, USABLE = 1e-9, 1e-5
-# The tanh-sinh rule goes out to this abscissa, where its nodes are 1e-23 of a panel from the end.
-REACH = 3.5
+EXACT, USABLE = 1e-9, 1e-4
+# The tanh-sinh rule goes out to this abscissa, where its nodes are 1e-37 of a panel from the end.
+REACH = 4.0
 # Elements evaluated at once: 8 MB an array.
 CHUNK = 2**20
 
@@ -55,11 +55,12 @@ class Rule:
     hard: np.ndarray
     atoms: np.ndarray
     level: int = 0
+    by_cdf: bool = False  # the weights are then for the CDF, and not for the density
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Stacks of nodes, with the weights by which their densities become probabilities."""
         size, nodes, weights = max(CHUNK // max(self.scale.size, 1), 1), [], []
-        for node, weight in self._counts() if self.predictive.law.discrete else self._reals():
+        for node, weight in self._counts() if self.predictive.discrete else self._reals():
             nodes.append(np.where(weight > 0, node, self.edges[len(self.edges) // 2]))
             weights.append(weight)
             if len(nodes) == size:
@@ -106,7 +107,9 @@ class Rule:
             totals += [mass.sum(axis=0), *((mass * integrand(nodes)).sum(axis=0) for integrand in integrands)]
         return totals
 
-    def refined(self, *integrands: Callable[[np.ndarray], np.ndarray]) -> tuple["Rule", np.ndarray]:
+    def refined(
+        self, *integrands: Callable[[np.ndarray], np.ndarray], within: float = USABLE
+    ) -> tuple["Rule", np.ndarray]:
         """The first rule whose probabilities add up to 1, and the expectations by it."""
         rule, last = self, np.inf
         while True:
@@ -115,7 +118,7 @@ class Rule:
             if error.max() < EXACT or error.max() > last / 2 or rule.level == 4:
                 break
             rule, last = replace(rule, level=rule.level + 1), error.max()
-        if error.max() > USABLE:
+        if error.max() > within:
             worst = int(error.argmax())
             raise NoMoment(
                 f"PyMC has no formula for the moments of {self.predictive.law.name!r}, and its density adds up to "
@@ -124,11 +127,30 @@ class Rule:
             )
         return rule, np.array(totals) / mass
 
-    def require_finite(self, power: int, size: np.ndarray) -> None:
-        """Refuse a moment, of about this `size`, to which the far tail still adds."""
+    def moment(self, centre: np.ndarray, power: int) -> tuple["Rule", np.ndarray]:
+        """The expectation of ``(y - centre) ** power``, and the rule that gave it."""
+        self._require_finite(power)
+        predictive, middle = self.predictive, self.edges[len(self.edges) // 2]
+        has_cdf = not predictive.discrete and predictive.law.graph("logcdf") is not None
+        try:
+            rule, (value,) = self.refined(lambda y: (y - centre) ** power, within=100 * EXACT if has_cdf else USABLE)
+            return rule, value
+        except NoMoment:
+            if not has_cdf or (predictive.evaluate("logcdf", self.edges[-1:]) < -100 * EXACT).any():
+                raise
+        # The density jumps, as under a piecewise hazard. Integrating by parts meets only the CDF, which does not.
+        rule, value = replace(self, level=4, atoms=0 * self.atoms, by_cdf=True), (middle - centre) ** power
+        for nodes, weights in rule.chunks():
+            heights = predictive.evaluate("logcdf", nodes)
+            tails = np.where(nodes > middle, -np.expm1(heights), -np.exp(heights))
+            value = value + (weights * power * (nodes - centre) ** (power - 1) * tails).sum(axis=0)
+        return rule, value
+
+    def _require_finite(self, power: int) -> None:
+        """Refuse a moment to which the far tail still adds."""
         ends, centre = self.edges[[0, -1]], self.edges[len(self.edges) // 2]
         beyond = np.abs(ends - centre) ** (power + 1) * np.exp(self.predictive.evaluate("logp", ends))
-        if (~self.hard & (beyond > USABLE * size)).any():
+        if (~self.hard & (beyond > USABLE * self.scale**power)).any():
             raise NoMoment(
                 f"{self.predictive.law.name!r} has tails too heavy for a {'mean' if power == 1 else 'variance'}."
             )
@@ -142,9 +164,9 @@ def rule_for(predictive: Predictive, through: np.ndarray | None = None) -> Rule:
     marks, scale = landmarks(predictive)
     if np.isinf(marks).any():
         raise NoMoment(f"{law.name!r} is infinite with some probability, as when a share is cured, so it has no mean.")
-    floor = predictive.evaluate("logp", marks).min(axis=0) - (COUNT_TAIL if law.discrete else TAIL)
+    floor = predictive.evaluate("logp", marks).min(axis=0) - (COUNT_TAIL if predictive.discrete else TAIL)
     steps = np.stack([-scale, scale])
-    ends, past = boundary(lambda y: predictive.evaluate("logp", y) > floor, marks[[0, 2]], steps, law.discrete)
+    ends, past = boundary(lambda y: predictive.evaluate("logp", y) > floor, marks[[0, 2]], steps, predictive.discrete)
     if np.isinf(ends).any():
         raise NoMoment(f"{law.name!r} has tails too heavy for a mean.")
     # A density that ends above the floor was cut off. One that falls to zero at zero has an edge there too.
@@ -153,7 +175,7 @@ def rule_for(predictive: Predictive, through: np.ndarray | None = None) -> Rule:
     if through is not None:
         edges = np.sort(np.concatenate([edges, np.clip(through, *ends)[None]]), axis=0)
     atoms = np.zeros(edges.shape)
-    if not law.discrete and law.graph("logcdf") is not None:
+    if not predictive.discrete and law.graph("logcdf") is not None:
         upto, before = (np.exp(predictive.evaluate("logcdf", y)) for y in (edges, np.nextafter(edges, -np.inf)))
         density, first = np.exp(predictive.evaluate("logp", edges)), np.diff(edges, axis=0, prepend=-np.inf) > 0
         atoms = (first & (np.abs(upto - before - density) < 1e-6 * density + 1e-15) & (upto - before > 1e-13)) * 1.0

@@ -149,6 +149,7 @@ def _one(estimate: Estimate, what: Any, title: str | None) -> Quantities:
     layout, named = problem.layout, problem.structure.named
     name = what if isinstance(what, str) else what.name or "derived"
     is_random = isinstance(what, str) or isinstance(what.owner and what.owner.op, RandomVariable)
+    function: Any
     if name in layout.columns and is_random:
         shape, function = layout.shapes[name], Parameters(layout.columns[name].ravel())
     elif isinstance(what, str) and name not in named:

@@ -10,6 +10,7 @@ from mapfit.estimate.estimate import Estimate, Search, estimate
 from mapfit.estimate.target import Target
 from mapfit.inference.newdata import by_name, is_frame
 from mapfit.inference.robust import cluster_codes, with_covariance
+from mapfit.model.problem import Problem
 
 
 def estimate_near(target: Target, theta: np.ndarray | None, search: Search | None = None) -> Estimate:
@@ -43,7 +44,7 @@ def refit(fitted: Estimate, data: Any, weights: Any = None, cluster: Any = None)
     if problem.specification is not None:
         given = {"weights": weights, "cluster": cluster}
         weights, cluster = (problem.specification.data.by_row(*pair) for pair in given.items())
-    old = {"weights": problem.weights, "cluster": fitted.cluster}
+    old: dict[str, Any] = {"weights": problem.weights, "cluster": fitted.cluster}
     for keyword, new in (("weights", weights), ("cluster", cluster)):
         if new is None and old[keyword] is not None and (frame or _rows(problem) != len(old[keyword])):
             raise ModelError(f"This fit has {keyword}=, and the new data have other rows. Pass {keyword}= for them.")
@@ -54,5 +55,5 @@ def refit(fitted: Estimate, data: Any, weights: Any = None, cluster: Any = None)
     return with_covariance(estimate_near(target, warm_start(fitted)), *covariance)
 
 
-def _rows(problem: Any) -> int:
+def _rows(problem: Problem) -> int:
     return problem.terms(problem.facts())[1].total

@@ -1,6 +1,6 @@
-"""Two things that PyMC does to a distribution's graph, done so that they work on a copy and in little memory."""
+"""Resizing and drawing a distribution's graph as PyMC does, but so that they work on a copy and on new rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,18 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.graph.arrays import as_function
 from mapfit.graph.rewrite import copy_graph
 from mapfit.inference.search import least_reaching
 
 
-def _base(step: Apply) -> Variable:
+def untruncated(step: Apply) -> Variable:
     """The distribution that a Truncated truncates."""
     return step.op.base_rv_op.make_node(*step.inputs[:-2]).default_output()
 
@@ -30,7 +32,7 @@ def _custom(rv: Variable, others: Iterable[Variable]) -> Iterator[Variable]:
         if isinstance(step.op, CustomSymbolicDistRV):
             yield step.default_output()
         elif isinstance(step.op, TruncatedRV) and isinstance(step.op.base_rv_op, CustomSymbolicDistRV):
-            yield _base(step)
+            yield untruncated(step)
 
 
 def has_custom(rv: Variable) -> bool:
@@ -48,7 +50,33 @@ def resized(rv: Variable, size: tuple, others: Iterable[Variable]) -> Variable:
             strict=True,
         )
         ours |= {theirs: x for theirs, x in pairs if not isinstance(x.type, RandomType)}
-    return copy_graph([change_dist_size(rv, size)], ours)[0]
+    (new,) = copy_graph([change_dist_size(rv, size)], ours)
+    # A mixture reads its number of components from the shape of the old ones, which may no longer be drawn.
+    shapes = {x: x for x in others}
+    for step in toposort([new], blockers=list(shapes)):
+        if isinstance(step.op, Shape) and (shape := _declared_shape(step.inputs[0])) is not None:
+            shapes[step.out] = shape
+    return copy_graph([new], shapes)[0]
+
+
+def _declared_shape(x: Variable) -> Variable | None:
+    if not is_distribution(x):
+        return None
+    op, support = x.owner.op, x.type.shape[x.ndim - x.owner.op.ndim_supp :]
+    size = op.size_param(x.owner) if isinstance(op, RandomVariable) or op.extended_signature else None
+    if getattr(size, "ndim", None) == 1 and None not in support:
+        return pt.concatenate([size, np.array(support, int)])
+    return None if None in x.type.shape else pt.as_tensor(np.array(x.type.shape, int))
+
+
+def is_distribution(x: Variable) -> bool:
+    return x.owner is not None and getattr(x.owner.op, "ndim_supp", None) is not None and hasattr(x.type, "shape")
+
+
+def sources(graphs: Sequence[Variable], others: Iterable[Variable] = ()) -> set[Variable]:
+    """The variables whose values, and not merely whose shapes, reach these graphs."""
+    shapes = [x for x in ancestors(graphs) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
+    return set(ancestors(graphs, [*shapes, *others]))
 
 
 def without_rejection(rv: Variable, others: Iterable[Variable]) -> Variable:
@@ -79,7 +107,7 @@ def _by_inversion(step: Apply) -> Variable:
 
         return least_reaching(heights, np.log(uniform), start, np.ones(uniform.shape), discrete).astype(rv.dtype)
 
-    base = _base(step)
+    base = untruncated(step)
     size = base.owner.op.size_param(base.owner)
     uniform = pt.random.uniform(size=size, rng=pt.random.shared_rng(seed=0), return_next_rng=True)[1]
     arguments = [uniform, *(step.inputs[k] for k in moving)]

@@ -83,7 +83,7 @@ class Resampling:
     @cached_property
     def samples(self) -> list[np.ndarray]:
         """The rows of each sample. Terms that have rows of their own are resampled apart, so each keeps its size."""
-        spans = dict.fromkeys((term.first, term.length) for term in self.target.full.rows.terms.values())
+        spans = dict.fromkeys((term.first or 0, term.length) for term in self.target.full.rows.terms.values())
         return [first + np.flatnonzero(self._weights[first : first + length]) for first, length in spans]
 
     def _resampled(self, random: np.random.Generator) -> np.ndarray:

@@ -42,10 +42,10 @@ def _normal_scores(predictive: Predictive, y: np.ndarray, random: np.random.Gene
     if law.ndim_supp or law.graph("logcdf") is None:
         return special.ndtri(_without_cdf(predictive, y, share, random))
     # Both sides of the step, from both tails, so that an outlier of any size keeps its digits.
-    sides = np.stack([y - 1 if law.discrete else np.nextafter(y, -np.inf), y])
+    sides = np.stack([y - 1 if predictive.discrete else np.nextafter(y, -np.inf), y])
     below = predictive.evaluate("logcdf", sides)
     above = predictive.evaluate("logccdf", sides) if law.graph("logccdf") is not None else np.log(-np.expm1(below))
-    if law.discrete:
+    if predictive.discrete:
         mass = predictive.evaluate("logp", y[None])[0]
         below = np.stack([below[0], np.logaddexp(below[0], mass)])
         above = np.stack([np.logaddexp(above[1], mass), above[1]])
@@ -56,7 +56,7 @@ def _normal_scores(predictive: Predictive, y: np.ndarray, random: np.random.Gene
 def _without_cdf(predictive: Predictive, y: np.ndarray, share: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """The CDF from the density where that can be integrated, and otherwise the rank among simulated values."""
     try:
-        ties = share if predictive.law.discrete else 0.0
+        ties = share if predictive.discrete else 0.0
         (position,) = rule_for(predictive, y).refined(lambda nodes: (nodes < y) + ties * (nodes == y))[1]
         return np.clip(position, np.finfo(float).tiny, 1 - np.finfo(float).epsneg)
     except NoMoment:

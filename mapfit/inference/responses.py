@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.errors import ModelError, unknown_name
 from mapfit.graph.facts import Facts
 from mapfit.inference.laws import Law, law_of
+from mapfit.inference.repairs import sources
 from mapfit.model.problem import Problem
 
 # Operations that leave a response's values as they are.
@@ -63,9 +62,8 @@ class Response:
     @cached_property
     def feeds_back(self) -> bool:
         """Whether the response's own values also set its distribution, as its lags or its censoring limits."""
-        graph, held = self.law.rv, self.problem.structure.responses[self.term]
-        shapes = [x for x in ancestors([graph]) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-        return any(x in self.problem.data for x in set(ancestors([held])) & set(ancestors([graph], shapes)))
+        held = sources([self.problem.structure.responses[self.term]])
+        return any(x in self.problem.data for x in held & sources([self.law.rv]))
 
 
 def value_of(problem: Problem, graph: Variable) -> Any:

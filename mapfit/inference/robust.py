@@ -51,7 +51,7 @@ def codes_of(target: Target, cluster: Any) -> np.ndarray:
     if isinstance(cluster, list | tuple):
         cluster = pd.Series(cluster, dtype=object)  # NumPy would turn 1 and '1' and NaN into text
     elif np.ma.isMaskedArray(cluster):
-        cluster = cluster.astype(object).filled(np.nan)
+        cluster = np.ma.filled(cluster.astype(object), np.nan)
     values, used = target.full.rows.per_row(cluster, "cluster"), row_weights(target) > 0
     codes = np.full(len(values), -1)
     codes[used], groups = pd.factorize(values[used])

@@ -8,6 +8,8 @@ from scipy import special
 
 from mapfit.errors import ModelError
 
+COLUMNS = pd.Index(["estimate", "std_error", "z", "p_value", "lower", "upper"])
+
 
 def critical_value(alpha: float) -> float:
     """The normal quantile for a two-sided interval of level ``1 - alpha``."""
@@ -17,8 +19,11 @@ def critical_value(alpha: float) -> float:
 
 
 @np.errstate(all="ignore")
-def wald_table(index: Any, values: np.ndarray, errors: np.ndarray, alpha: float, testable: Any = True) -> pd.DataFrame:
-    """Estimates with Wald limits, and with a test of zero for those that are `testable`."""
+def wald_table(
+    index: Any, values: np.ndarray, errors: np.ndarray, alpha: float, testable: Any = True, limits: Any = None
+) -> pd.DataFrame:
+    """Estimates with a test of zero for those that are `testable`, and Wald's limits unless others are given."""
     z, margin = np.where(testable & (errors > 0), values / errors, np.nan), critical_value(alpha) * errors
-    columns = [values, errors, z, 2 * special.ndtr(-np.abs(z)), values - margin, values + margin]
-    return pd.DataFrame(np.column_stack(columns), index, ["estimate", "std_error", "z", "p_value", "lower", "upper"])
+    lower, upper = (values - margin, values + margin) if limits is None else limits.T
+    columns = np.stack([values, errors, z, 2 * special.ndtr(-np.abs(z)), lower, upper])
+    return pd.DataFrame(columns.T, index, COLUMNS.copy(), copy=False)

@@ -68,19 +68,29 @@ def bootstrap(name, X, y, kind, replicates, target=None):
     fit = mapfit.fit(logit_model(X, y), progressbar=False)
     start, n = fit.params.to_numpy(), len(y)
 
+    def spread(found):
+        return np.sqrt(np.mean(((found - start) / fit.bse.to_numpy()) ** 2))
+
     def loop():
         random, p, found = np.random.default_rng(1), special.expit(X @ start), []
         for _ in range(replicates):
             rows = random.integers(n, size=n) if kind == "rows" else slice(None)
             response = y[rows] if kind == "rows" else random.binomial(1, p)
             found.append(sm.Logit(response, X[rows], check_rank=False).fit(start, disp=False).params)
-        return np.std(found, axis=0)
+        return spread(found)
 
     def ours():
-        return fit.bootstrap(replicates, kind, random_seed=1).std().to_numpy()
+        return spread(fit.bootstrap(replicates, kind, random_seed=1).to_numpy())
 
     title = f"{kind} bootstrap, {replicates:,} replicates, {name}"
-    return Job(title, ours, {"loop over statsmodels Logit": loop}, 4 / np.sqrt(replicates), target=target, memory=False)
+    return Job(
+        title,
+        ours,
+        {"loop over statsmodels Logit": loop},
+        5 / np.sqrt(replicates * len(start)),
+        target=target,
+        memory=False,
+    )
 
 
 def refit(n):

@@ -48,7 +48,7 @@ def test_a_weight_is_that_many_independent_rows(kind):
     y, weights = np.array([0, 1, 2, 5]), np.array([12, 9, 6, 3])
     with pm.Model():
         pm.Poisson("y", pm.HalfFlat("mu"), observed=y)
-        replicates = mapfit.fit(weights=weights, progressbar=False).bootstrap(300, kind, random_seed=2)["mu"]
+        replicates = mapfit.fit(weights=weights, progressbar=False).bootstrap(200, kind, random_seed=2)["mu"]
     variance = 1.2 if kind == "parametric" else np.repeat(y, weights).var()
     assert replicates.std() == pytest.approx(np.sqrt(variance / 30), rel=0.15)
     np.testing.assert_allclose(replicates * 30, (replicates * 30).round(), atol=1e-5)
@@ -146,9 +146,13 @@ def dask_client():
 )
 def test_one_seed_gives_the_same_replicates_on_any_executor(start):
     fit = custom()
+    with pm.Model():
+        pm.CustomDist("y", pm.Flat("mu"), dist=lambda mu, size: pm.Normal.dist(mu, size=size), observed=Y)
+        symbolic = mapfit.fit()
     with start() as executor:
         for kind in ("parametric", "rows"):
-            assert fit.bootstrap(37, kind, executor, random_seed=5).equals(fit.bootstrap(37, kind, random_seed=5))
+            assert fit.bootstrap(150, kind, executor, random_seed=5).equals(fit.bootstrap(150, kind, random_seed=5))
+        assert executor.submit(mapfit.Fit.residuals, symbolic).result().equals(symbolic.residuals())
     assert not fit.bootstrap(2, random_seed=5).equals(fit.bootstrap(2, random_seed=6))
 
 

@@ -53,6 +53,18 @@ LIKELIHOODS = {
         lambda eta, s: pm.Mixture.dist(weights(s), [pm.Normal.dist(eta, 0.5), pm.Normal.dist(6, 1)]),
         lambda eta, s: (s * eta + 6) / (1 + s),
     ),
+    "normal mixture": (
+        lambda eta, s: pm.NormalMixture.dist(weights(s), pt.stack([eta, eta + 6], axis=-1), 0.7),
+        lambda eta, s: eta + 6 / (1 + s),
+    ),
+    "beta binomial": (
+        lambda eta, s: pm.BetaBinomial.dist(n=9, alpha=pt.exp(eta), beta=s),
+        lambda eta, s: 9 / (1 + s * np.exp(-eta)),
+    ),
+    "capped count": (
+        lambda eta, s: pm.Censored.dist(pm.NegativeBinomial.dist(mu=pt.exp(eta), alpha=s), None, 2.0),
+        lambda eta, s: sum(stats.nbinom.sf(k, s, s / (s + np.exp(eta))) for k in (0, 1)),
+    ),
     "zero inflated": (
         lambda eta, s: pm.ZeroInflatedPoisson.dist(s / (1 + s), pt.exp(eta + 1)),
         lambda eta, s: s / (1 + s) * np.exp(eta + 1),
@@ -66,8 +78,8 @@ LIKELIHOODS = {
         lambda eta, s: s / (1 + s) * 0.7 * np.exp(eta),
     ),
     "negative binomial": (
-        lambda eta, s: pm.NegativeBinomial.dist(mu=pt.exp(eta + 5), alpha=s),
-        lambda eta, s: np.exp(eta + 5),
+        lambda eta, s: pm.NegativeBinomial.dist(mu=pt.exp(eta + 3), alpha=s),
+        lambda eta, s: np.exp(eta + 3),
     ),
     "custom dist": (
         lambda eta, s: pm.CustomDist.dist(eta, s, dist=lambda m, s, size: pt.exp(pm.Normal.dist(m, s, size=size))),
@@ -110,6 +122,11 @@ def test_the_mean_and_its_error_on_new_rows(name):
     np.testing.assert_allclose(table["estimate"], mean(theta), rtol=1e-7)
     errors = np.sqrt(np.diag(slopes @ fit.cov_params().fillna(0).to_numpy() @ slopes.T))
     np.testing.assert_allclose(table["std_error"], errors, rtol=1e-6)
+    effect = (LIKELIHOODS[name][1](theta[0] + theta[1] * np.add(X, [[1e-5], [-1e-5]]), theta[2])).mean(axis=1) @ [
+        5e4,
+        -5e4,
+    ]
+    assert mapfit.marginal_effects(fit).loc["x", "estimate"] == pytest.approx(effect, rel=1e-5)
     assert (np.abs(fit.params - [0.5, 0.6, 0.8]) < 4 * fit.bse.fillna(1)).all()
 
 
@@ -171,6 +188,14 @@ def test_limits_for_a_probability_are_statsmodels(trials):
     np.testing.assert_allclose(fit.residuals("pearson"), peer.resid_pearson, rtol=1e-6)
 
 
+def test_a_rare_number_of_trials_among_many_rows_keeps_its_own_range():
+    with pm.Model():
+        pm.Binomial("y", pm.Data("n", [9, 9]), logit_p=pm.Flat("a"), observed=[1, 2])
+        fit = mapfit.fit()
+    trials = np.where(np.arange(5000) == 77, 3, 1)
+    np.testing.assert_allclose(fit.predict({"n": trials})["upper"], trials * fit.predict({"n": [1]})["upper"].item())
+
+
 def test_an_ordered_response_has_a_probability_for_each_level():
     y = np.digitize(X + np.random.default_rng(8).logistic(size=N), [-1, 1])
     with pm.Model():
@@ -215,6 +240,16 @@ def test_censoring_that_records_follow_up_is_no_part_of_a_prediction():
     assert fit.bootstrap(2, random_seed=1).equals(fit.bootstrap(2, "rows", random_seed=1))
 
 
+def test_new_rows_have_no_entry_times_and_are_told_so():
+    with pm.Model():
+        latent = pm.Exponential.dist(scale=pt.exp(pm.Flat("b") * pm.Data("x", X)))
+        pm.Truncated("t", latent, lower=np.exp(Y) / 3, observed=np.exp(Y))
+        fit = mapfit.fit()
+    np.testing.assert_allclose(fit.predict()["estimate"], np.exp(Y) / 3 + np.exp(fit.params["b"] * X))
+    with pytest.warns(mapfit.FitWarning, match="taken to have none"):
+        np.testing.assert_allclose(fit.predict({"x": NEW})["estimate"], np.exp(fit.params["b"] * NEW))
+
+
 def test_a_density_alone_gives_a_mean_and_residuals_but_no_draws():
     with pm.Model():
         pm.CustomDist("y", pm.Flat("b") * pm.Data("x", X), pm.HalfFlat("s"), logp=logistic_logp, observed=Y)
@@ -224,6 +259,27 @@ def test_a_density_alone_gives_a_mean_and_residuals_but_no_draws():
     np.testing.assert_allclose(fit.residuals(), stats.norm.ppf(stats.logistic.cdf(Y, b * X, s)), atol=1e-6)
     with pytest.raises(ModelError, match="random= or a dist="):
         fit.simulate()
+
+
+@pytest.mark.parametrize("random", [None, lambda mu, rng, size: rng.poisson(mu, size)])
+def test_a_custom_count_with_the_default_dtype_is_a_count(random):
+    y, fits = np.random.default_rng(2).poisson(np.exp(X / 2)), []
+    custom = {"logp": lambda y, mu: y * pt.log(mu) - mu - pt.gammaln(y + 1), "random": random}
+    for declare, keywords in ((pm.CustomDist, custom), (pm.Poisson, {})):
+        with pm.Model():
+            declare("y", pt.exp(pm.Flat("b") * X), observed=y, **keywords)
+            fits.append(mapfit.fit())
+    np.testing.assert_allclose(*(fit.predict()[["estimate", "std_error"]] for fit in fits), rtol=1e-6)
+    np.testing.assert_allclose(*(fit.residuals() for fit in fits), atol=1e-6)
+
+
+def test_the_mean_of_a_density_that_jumps():
+    with pm.Model():
+        early, late = pm.HalfFlat("early"), pm.HalfFlat("late")
+        mapfit.Survival("t", lambda t: early * pt.minimum(t, 2) + late * pt.maximum(t - 2, 0), observed=np.exp(Y))
+        fit = mapfit.fit()
+    exact = fit.derived(-pt.expm1(-2 * early) / early + pt.exp(-2 * early) / late).iloc[0, :2]
+    np.testing.assert_allclose(fit.predict().iloc[0, :2], exact, rtol=1e-5)
 
 
 def test_a_cauchy_has_limits_and_no_mean():
