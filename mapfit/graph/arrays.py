@@ -18,7 +18,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.math import Dot
-from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.shape import Shape, SpecifyShape
 
 from mapfit.graph.rewrite import open_wrapped
 from mapfit.graph.scalar_ops import vectorised, wide
@@ -41,8 +41,13 @@ def implementation(step: Apply) -> Callable:
     return (lambda x, *_: x) if isinstance(step.op, PASS_THROUGH) else _implementation(step.op, step)
 
 
-def as_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., list[Any]]:
-    """A function from the values of `inputs` to a list of those of `outputs`."""
+def as_function(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], *, static: bool = False
+) -> Callable[..., list[Any]]:
+    """A function from the values of `inputs` to a list of those of `outputs`.
+
+    With `static`, the shapes in the types are exact, and what follows from them and from constants is done now.
+    """
     arguments = [x.type() for x in inputs]
     outputs = open_wrapped(outputs, dict(zip(inputs, arguments, strict=True)))
     names = {x: f"i{i}" for i, x in enumerate(arguments)}
@@ -55,12 +60,22 @@ def as_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Call
                 scope[names[x]] = widened(x.data if isinstance(x, Constant) else x.get_value())
         return names[x]
 
-    lines = [f"def run({', '.join(names.values())}):"]
+    header, lines = f"def run({', '.join(names.values())}):", []
     for i, step in enumerate(toposort(outputs)):
-        scope[f"f{i}"] = implementation(step)
-        lines.append(f"    {', '.join(map(name, step.outputs))} = f{i}({', '.join(map(name, step.inputs))})")
-    lines.append(f"    return [{', '.join(map(name, outputs))}]")
-    exec("\n".join(lines), scope)  # generated names only
+        function, reads, writes = implementation(step), list(map(name, step.inputs)), list(map(name, step.outputs))
+        if static and isinstance(step.op, Shape) and None not in step.inputs[0].type.shape:
+            scope[writes[0]] = np.array(step.inputs[0].type.shape, int)
+        elif static and len(writes) == 1 and all(read in scope for read in reads):
+            scope[writes[0]] = function(*(scope[read] for read in reads))
+        else:
+            scope[f"f{i}"] = function
+            lines.append((writes, reads, f"    {', '.join(writes)} = f{i}({', '.join(reads)})"))
+    needed, body = set(map(name, outputs)), [f"    return [{', '.join(map(name, outputs))}]"]
+    for writes, reads, line in reversed(lines):
+        if not needed.isdisjoint(writes):
+            needed.update(reads)
+            body.append(line)
+    exec("\n".join([header, *reversed(body)]), scope)  # generated names only
     return scope["run"]
 
 
@@ -68,7 +83,7 @@ def as_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Call
 def _implementation(op: Any, step: Apply) -> Callable:
     def perform(*values: Any) -> Any:
         storage: list[list[Any]] = [[None] for _ in step.outputs]
-        op.perform(step, [np.asarray(v) if np.isscalar(v) else v for v in values], storage)
+        op.perform(step, [np.asarray(v) if isinstance(v, np.generic | int | float) else v for v in values], storage)
         return widened(storage[0][0]) if len(storage) == 1 else [widened(cell[0]) for cell in storage]
 
     return perform
@@ -168,7 +183,7 @@ def _cholesky(op: Any, step: Apply) -> Callable:
 @_implementation.register(Scan)
 def _scan(op: Any, step: Apply) -> Callable:
     """A loop over the inner graph. Each state is a ring buffer that its taps read and write."""
-    info, body = op.info, as_function(op.inner_inputs, op.inner_outputs)
+    info, body = op.info, as_function(op.inner_inputs, op.inner_outputs, static=True)
     taps = info.tap_array
     origins = [-min(0, *reads) for reads in taps]
     writes = [*info.mit_mot_out_slices, *[(0,)] * (info.n_mit_sot + info.n_sit_sot)]

@@ -8,6 +8,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor import expand_dims
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
@@ -65,6 +66,11 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
             batched = [x.type() for x in inputs]
             vectorised = vectorize_graph(inner, dict(zip(cores, batched, strict=True)))
             opened = open_wrapped(vectorised, dict(zip(batched, inputs, strict=True)))
+        elif isinstance(op, Blockwise) and all(all(x.type.broadcastable[: op.batch_ndim(step)]) for x in inputs):
+            # There is nothing to loop over, and the derivatives of the bare operation are far simpler.
+            batch = tuple(range(op.batch_ndim(step)))
+            cores = op.core_op(*(x.squeeze(batch) for x in inputs), return_list=True)
+            opened = [expand_dims(core, batch) for core in cores]
         elif _solves_rows_with_one_matrix(step):
             # As in a multivariate normal. One solve with many columns replaces a loop over the rows.
             core = type(op.core_op)(**(op.core_op._props_dict() | {"b_ndim": 2}))

@@ -3,10 +3,12 @@
 from collections.abc import Generator, Mapping
 from typing import Any
 
+import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
 from mapfit.graph import algebra as a
@@ -15,6 +17,7 @@ from mapfit.graph.slots import Index, Positions
 
 # A written-out factorisation has about k^2 inputs, and so k^4 second derivatives.
 LARGEST_MATRIX = 4
+LARGEST_INVERSE = 12
 LONGEST_SUM = 16
 
 
@@ -36,6 +39,19 @@ def element(
     return (
         None if any(isinstance(index[axis], Positions) for axis in axes) else (yield from rule(op, step, index, shape))
     )
+
+
+def is_better_inverted(step: Apply, shapes: Mapping[Variable, tuple[int, ...]]) -> bool:
+    """Whether a solve has a small matrix and many columns, each of which can then be a row."""
+    if not isinstance(step.op, SolveBase) or step.op.b_ndim != 2:
+        return False
+    size, columns = shapes[step.inputs[1]]
+    return size <= LARGEST_INVERSE and columns > size
+
+
+def times_inverse(step: Apply) -> Variable:
+    matrix, right = step.inputs
+    return pt.dot(step.op(matrix, pt.eye(matrix.shape[0])), right)
 
 
 def _cumulative(op: Any, step: Apply, index: Any, shape: tuple[int, ...]) -> Generator[Any, Node, Node]:

@@ -8,7 +8,7 @@ its own, whose output the later stage reads as it would read parameters.
 
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -180,6 +180,8 @@ class _RowTracer:
         if type(op).__name__ in ("Dot", "StructuredDot") and sparse.issparse(self.facts.values.get(first)):
             return (yield from self._sparse_product(step, index))
         found = yield from small_matrices.element(step, index, self.facts.shapes)
+        if found is None and small_matrices.is_better_inverted(step, self.facts.shapes):
+            return (yield self._opened(step, lambda: small_matrices.times_inverse(step)), index)
         return self._running_total(step, index) if found is None and isinstance(op, CumOp) else found
 
     def _running_total(self, step: Apply, index: Index) -> Node | None:
@@ -271,14 +273,19 @@ class _RowTracer:
         (x,), axes, reduces = step.inputs, reduced_axes(step), isinstance(step.op, special.LogSumExp)
         rest = index if reduces else tuple(i for axis, i in enumerate(index) if axis not in axes)
         if (parts := (yield from self._along(x, axes, rest))) is None:
-            if "opened" not in vars(step.tag):
-                (step.tag.opened,) = open_wrapped(step.op.inner_outputs, {step.op.inner_inputs[0]: x})
-            self.facts.learn([step.tag.opened])
-            return (yield step.tag.opened, index)
+            inner = {step.op.inner_inputs[0]: x}
+            return (yield self._opened(step, lambda: open_wrapped(step.op.inner_outputs, inner)[0]), index)
         if reduces:
             return a.logsumexp(*parts)
         logarithm = a.subtract((yield x, index), a.logsumexp(*parts))
         return a.exp(logarithm) if isinstance(step.op, special.Softmax) else logarithm
+
+    def _opened(self, step: Apply, build: Callable[[], Variable]) -> Variable:
+        """Another graph for a node's output, built once and kept with the node."""
+        if "opened" not in vars(step.tag):
+            step.tag.opened = build()
+        self.facts.learn([step.tag.opened])
+        return step.tag.opened
 
     def _matmul(self, step: Apply, index: Index) -> Rule:
         (left, right), (*batch, row, column) = step.inputs, index

@@ -120,6 +120,12 @@ class _Joint:
     def coordinates(self, theta: np.ndarray) -> np.ndarray:
         return np.concatenate([piece.ravel() for piece in self._forward(theta)])
 
+    def logarithms(self) -> np.ndarray:
+        """Which coordinates are the logarithm of one element, as on the diagonal of a Cholesky factor."""
+        x = np.linspace(0.1, 0.9, self.size)
+        jacobian = self.jacobian(x)
+        return ((jacobian != 0).sum(axis=0) == 1) & np.isclose(jacobian.sum(axis=0), np.exp(x), rtol=1e-12, atol=0)
+
     def _remembered(self, what: str, x: np.ndarray) -> np.ndarray:
         """One evaluation of an objective asks for the same point several times."""
         key, result = self._latest.get(what, (None, x))
@@ -164,6 +170,8 @@ class DeclaredChart:
         self.owners = np.concatenate([self.columns, self.joint.owners]) if self.joint else self.columns
         self.scales = np.zeros(self.size, bool)
         self.scales[self.box.one] = True
+        if self.joint:
+            self.scales[self.cut :] = self.joint.logarithms()
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         if self.plain:

@@ -1,4 +1,4 @@
-"""Design matrices: how a predictor depends on the parameters, and the products X'g and X'WX."""
+"""Design matrices: how a predictor depends on the parameters, and the product X'g."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +48,7 @@ class Part:
         """X'g, for `count` rows."""
         if not self.shared:
             return self.transposed @ (slopes if slopes.ndim else np.full(count, slopes))
-        total = np.add.reduce(slopes) if slopes.ndim else slopes * count
+        total = total_of(slopes, count)
         return total if self.matrix is None else total * self.matrix[0]
 
 
@@ -77,21 +77,9 @@ def parts_of(predictor: Predictor, stage: Rows) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def cross(left: Part, weights: Any, right: Part, count: int) -> Any:
-    """X'WZ for two parts, where a shared part is a column of ones."""
-    if left.shared:
-        return np.reshape(right.pull(weights, count), (1, -1))
-    if right.shared:
-        return left.pull(weights, count)[:, None]
-    if sparse.issparse(left.matrix):
-        weighted = left.transposed.copy()  # the columns of the transpose are rows
-        weighted.data *= np.repeat(weights, np.diff(weighted.indptr)) if weights.ndim else weights
-        return weighted @ right.matrix
-    if sparse.issparse(right.matrix):
-        return cross(right, weights, left, count).T
-    if not weights.ndim:
-        return weights * (left.transposed @ right.matrix)
-    return (left.transposed * weights) @ right.matrix
+def total_of(values: Any, count: int) -> Any:
+    """The sum over `count` rows of an array, or of a scalar that they share."""
+    return np.add.reduce(values) if values.ndim else values * count
 
 
 def scatter(target: np.ndarray, part: Part, values: Any) -> None:
@@ -99,13 +87,3 @@ def scatter(target: np.ndarray, part: Part, values: Any) -> None:
         target[part.where] += values
     else:
         np.add.at(target, part.columns, values)
-
-
-def scatter_block(target: np.ndarray, left: Part, right: Part, block: Any) -> None:
-    if sparse.issparse(block):
-        entries = block.tocoo()
-        np.add.at(target, (left.columns[entries.row], right.columns[entries.col]), entries.data)
-    elif isinstance(left.where, slice) and isinstance(right.where, slice):
-        target[left.where, right.where] += block
-    else:
-        np.add.at(target, (left.columns[:, None], right.columns), block)

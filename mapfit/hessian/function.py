@@ -18,6 +18,9 @@ from mapfit.solve.objective import Evaluation
 
 # Differences are good to about 1e-7, and a wrong rule is wrong in its first digits.
 RULE_AGREEMENT = 1e-4
+# A whole operation has no rows to judge by, and costs a pass for each parameter. With this few, as for a
+# kernel's or an ODE's, other maxima are likely and cheap to seek. With more it is a covariance matrix's.
+FEW_PARAMETERS = 6
 
 
 class Function:
@@ -117,10 +120,11 @@ class Function:
 
     def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
         """Judged on the first block, for the predictors that involve a parameter that is not `exempt`."""
+        if any(isinstance(stage, WholeStage) for stage in self.earlier):
+            return len(self.columns()) > FEW_PARAMETERS
         sweep = self.sweep(theta)
         for stage in (*self.earlier, self.last):
-            if isinstance(stage, WholeStage):
-                return False
+            assert isinstance(stage, RowStage)
             code = stage.kernel(sweep, 2)
             second = stage.run(code, stage.blocks[0], sweep)[1 + len(code.first) :]
             for (i, j), curvature in zip(code.second, second, strict=True):

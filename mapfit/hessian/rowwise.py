@@ -11,8 +11,9 @@ from mapfit.graph.codegen import evaluate_on_data
 from mapfit.graph.expression import Node
 from mapfit.graph.program import Rows
 from mapfit.graph.special import multiply_keeping_zeros
-from mapfit.hessian.design import Part, cross, parts_of, scatter, scatter_block
+from mapfit.hessian.design import Part, parts_of, scatter, total_of
 from mapfit.hessian.kernels import Kernel, form, kernel
+from mapfit.hessian.products import add_products, products
 from mapfit.hessian.sweep import Sweep
 from mapfit.hessian.threads import map_blocks
 
@@ -34,6 +35,7 @@ class RowStage:
         self.form = form(stage.expression, connect("and", *(check for check, _ in stage.checks)))
         self.parts = tuple(parts_of(predictor, stage) for predictor in self.form.predictors)
         self._shared = [parts[0] for parts in self.parts if parts[0].shared]
+        self._shared_rank = {i: self._shared.index(parts[0]) for i, parts in enumerate(self.parts) if parts[0].shared}
         self._columns: dict[Any, np.ndarray] = {}
         if self.size <= 2 * BLOCK_ROWS:
             self.blocks = [Block(slice(0, self.size), self.size, self.parts)]
@@ -101,34 +103,47 @@ class RowStage:
         return np.concatenate([result for _, result in self.jacobian_blocks(sweep)])
 
     def accumulate(self, sweep: Sweep, weights: np.ndarray | None, order: int) -> float:
-        code = self.kernel(sweep, order)
+        code, shared = self.kernel(sweep, order), self._shared_rank
         curved = {i for pair in code.second for i in pair}
         for source in {part.source for i in curved for part in self.parts[i]} - {0}:
             sweep.jacobian(source)  # before the threads start, so that it is computed once
 
-        def summarise(block: Block) -> tuple[float, list, list]:
+        def summarise(block: Block) -> tuple[float, list, Any]:
             outputs, count = self.run(code, block, sweep), block.count
             if weights is not None:
                 times = multiply_keeping_zeros if sweep.keep_zeros else np.multiply
                 outputs = tuple(times(output, weights[block.rows]) for output in outputs)
-            value = np.add.reduce(outputs[0]) if outputs[0].ndim else outputs[0] * count
             slopes = [
                 (part, part.pull(outputs[position], count))
                 for position, i in enumerate(code.first, start=1)
                 for part in block.parts[i]
             ]
-            return value, slopes, _products(code, block, sweep, outputs, curved) if curved else []
+            if not curved:
+                return total_of(outputs[0], count), slopes, None
+            sides = {i: _sides(block, i, sweep) for i in curved if i not in shared}
+            second = zip(code.second, outputs[1 + len(code.first) :], strict=True)
+            return total_of(outputs[0], count), slopes, products(second, sides, shared, count, sweep)
 
-        total = 0.0
-        for value, slopes, products in map_blocks(summarise, self.blocks):
+        total, results = 0.0, map_blocks(summarise, self.blocks)
+        for value, slopes, _ in results:
             total += value
             for part, slope in slopes:
                 scatter(sweep.slope(part.source), part, slope)
-            for left, right, product, mirrored in products:
-                scatter_block(sweep.hessian, left, right, product)
-                if mirrored:
-                    scatter_block(sweep.hessian.T, left, right, product)
+        if curved:
+            add_products(sweep, [result[2] for result in results], self._shared_design(curved, sweep))
         return total
+
+    def _shared_design(self, curved: set[int], sweep: Sweep) -> np.ndarray:
+        """The Jacobian of the predictors that all rows share."""
+        design = np.zeros((len(self._shared), sweep.width))
+        for i, rank in self._shared_rank.items():
+            if i in curved:
+                part = self._shared[rank]
+                if sweep.basis is None and not part.source and part.matrix is None:
+                    design[rank, part.columns[0]] = 1.0
+                else:
+                    design[rank] = part.times(sweep.jacobian(part.source))
+        return design
 
 
 def _design(parts: tuple[Part, ...], sweep: Sweep) -> np.ndarray:
@@ -139,33 +154,9 @@ def _design(parts: tuple[Part, ...], sweep: Sweep) -> np.ndarray:
 def _sides(block: Block, predictor: int, sweep: Sweep) -> tuple[Part, ...]:
     """A predictor's Jacobian as parts whose columns are those of the Hessian."""
     parts = block.parts[predictor]
-    if sweep.basis is None and all(not p.source and not (p.shared and p.matrix is not None) for p in parts):
+    if sweep.basis is None and not any(part.source for part in parts):
         return parts
     # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
     design = _design(parts, sweep)
     used = np.flatnonzero(design.any(axis=0))
-    return (Part(0, used, np.broadcast_to(design[:, used], (block.count, len(used)))),) if len(used) else ()
-
-
-def _products(code: Kernel, block: Block, sweep: Sweep, outputs: tuple, curved: set[int]) -> list[tuple]:
-    sides, products = {i: _sides(block, i, sweep) for i in curved}, []
-    for (i, j), weights in zip(code.second, outputs[1 + len(code.first) :], strict=True):
-        for position, left in enumerate(sides[i]):
-            for right in sides[j][position if i == j else 0 :]:
-                if sweep.keep_zeros and not np.isfinite(weights).all():
-                    product = _product_keeping_zeros(left, weights, right, block.count)
-                else:
-                    product = cross(left, weights, right, block.count)
-                products.append((left, right, product, i != j or left is not right))
-    return products
-
-
-def _product_keeping_zeros(left: Part, weights: Any, right: Part, count: int) -> Any:
-    """An infinite weight, as at the edge of a support, spoils only the entries that its row reaches."""
-    weights = np.broadcast_to(weights, count)
-    finite = np.isfinite(weights)
-    product = cross(left, np.where(finite, weights, 0.0), right, count)
-    left, right = (p if p.shared else Part(0, p.columns, abs(p.matrix)) for p in (left, right))
-    spoiled = cross(left, 1.0 - finite, right, count)
-    product, spoiled = (m.toarray() if hasattr(m, "toarray") else m for m in (product, spoiled))
-    return np.where(spoiled > 0, np.nan, product)
+    return (Part(0, used, design[:, used]),) if len(used) else ()

@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 # NumPy holds the interpreter's lock between calls, so more threads than this mostly wait for it.
 MOST_THREADS = 8
-WIDE_MATRIX = 300
+WIDE_MATRIX = 1000
 
 
 @cache

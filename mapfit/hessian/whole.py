@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pytensor.gradient import grad
 from pytensor.graph.basic import Apply, Constant
-from pytensor.graph.op import Op
-from pytensor.tensor import dvector
+from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.tensor import TensorType, dvector
 
 from mapfit.graph.arrays import as_function, implementation
 from mapfit.graph.calculus import NO_DERIVATIVE
@@ -33,7 +33,7 @@ class _Rules:
     second: Callable | None = None
 
 
-_known: WeakKeyDictionary[Apply, dict[tuple[int, ...], _Rules]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Apply, tuple[tuple, _Rules]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -53,10 +53,15 @@ def _flattened(function: Callable) -> Callable[..., np.ndarray]:
     return run
 
 
-def _rules(step: Apply, moving: tuple[int, ...]) -> _Rules:
-    arguments = [x.type() for x in step.inputs]
+def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], ...]) -> _Rules:
+    """`shapes` are those of the inputs and then of the outputs."""
+    variables = zip([*step.inputs, *step.outputs], shapes, strict=True)
+    # A Scan's gradient needs the very types of its inner graph.
+    exact = not isinstance(step.op, HasInnerGraph)
+    types = [x.type.clone(shape=shape) if exact and type(x.type) is TensorType else x.type for x, shape in variables]
+    arguments = [kind() for kind in types[: len(step.inputs)]]
     inputs = [x if isinstance(x, Constant) else new for x, new in zip(step.inputs, arguments, strict=True)]
-    outputs = Apply(step.op, inputs, [x.type() for x in step.outputs]).outputs
+    outputs = Apply(step.op, inputs, [kind() for kind in types[len(inputs) :]]).outputs
     outputs, wrt = list(filter(_is_real, outputs)), [inputs[i] for i in moving]
     slopes, tangents = [x.type() for x in outputs], [x.type() for x in wrt]
 
@@ -69,11 +74,11 @@ def _rules(step: Apply, moving: tuple[int, ...]) -> _Rules:
     with warnings.catch_warnings(action="ignore"):  # about how a user's Op spells its gradient
         try:
             pulled = back(outputs, wrt, slopes)
-            found["backward"] = _flattened(as_function([*arguments, *slopes], pulled))
+            found["backward"] = _flattened(as_function([*arguments, *slopes], pulled, static=exact))
             # The pullback is linear in the slopes, so pulling back through it pushes forward.
             for name, variables in (("forward", slopes), ("second", wrt)):
                 graphs = back(pulled, variables, tangents)
-                found[name] = _flattened(as_function([*arguments, *slopes, *tangents], graphs))
+                found[name] = _flattened(as_function([*arguments, *slopes, *tangents], graphs, static=exact))
         except NO_DERIVATIVE:
             pass
     return _Rules(**found)
@@ -91,11 +96,14 @@ class WholeStage:
         self._output_pieces = [p for p, x in zip(_pieces(stage.shapes), step.outputs, strict=True) if _is_real(x)]
         self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
         self._constant = not self._moving or not self._real.any()
+        shapes = (*(np.shape(x.columns if isinstance(x, Address) else x) for x in stage.inputs), *stage.shapes)
         with _lock:
-            by_inputs = _known.setdefault(step, {})
-            if self._moving not in by_inputs:
-                by_inputs[self._moving] = _Rules() if self._constant else _rules(step, self._moving)
-        self._rules = by_inputs[self._moving]
+            if _known.get(step, (None,))[0] != (self._moving, shapes):
+                _known[step] = (
+                    (self._moving, shapes),
+                    _Rules() if self._constant else _rules(step, self._moving, shapes),
+                )
+            self._rules = _known[step][1]
 
     @property
     def differenced(self) -> bool:

@@ -10,7 +10,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from cachetools import LRUCache
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV, support_point
+from pymc.distributions.distribution import _support_point as _support_point_of
+from pymc.distributions.shape_utils import _change_dist_size
+from pymc.logprob.abstract import _logcdf, _logprob
 from pymc.logprob.basic import conditional_logp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
@@ -70,6 +74,19 @@ class Structure:
     parameters: tuple[Parameter, ...]
     densities: tuple[Density, ...]
     deterministics: tuple[str, ...]
+
+    def __getstate__(self) -> tuple[dict, list]:
+        """With the methods that PyMC registered for each CustomDist's class, which another process would lack."""
+        ops = (getattr(step.op, "base_rv_op", step.op) for step in toposort(list(self.named.values())))
+        kinds = {type(op) for op in ops if isinstance(op, CustomDistRV | CustomSymbolicDistRV)}
+        tables = (_logprob, _logcdf, _support_point_of, _change_dist_size)
+        return vars(self), [(t, kind, t.registry[kind]) for t in tables for kind in kinds if kind in t.registry]
+
+    def __setstate__(self, state: tuple[dict, list]) -> None:
+        vars(self).update(state[0])
+        for table, kind, method in state[1]:
+            if kind not in table.registry:
+                table.register(kind, method)
 
     def lower(self, graphs: Sequence[Variable]) -> list[Variable]:
         """Graphs of the variables in `named`, as graphs of the parameters and the data."""

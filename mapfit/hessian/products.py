@@ -1,0 +1,103 @@
+"""From the rows' second derivatives to the Hessian: the products X'WZ, for each pair of predictors."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mapfit.hessian.design import Part, scatter, total_of
+from mapfit.hessian.sweep import Sweep
+
+# From this many columns, half the multiplications are worth a square root for each row.
+WIDE_ENOUGH_FOR_SYMMETRY = 40
+
+
+@dataclass(frozen=True)
+class Products:
+    """One block's share. `among` is for pairs of shared predictors, and `across` for a shared one and another."""
+
+    among: np.ndarray
+    across: np.ndarray
+    blocks: list[tuple[Part, Part, Any, bool]]
+
+
+def products(
+    second: Iterable[tuple[tuple[int, int], Any]],
+    sides: Mapping[int, tuple[Part, ...]],
+    shared: Mapping[int, int],
+    count: int,
+    sweep: Sweep,
+) -> Products:
+    """`sides` has the parts of the predictors that differ by row, and `shared` numbers the others."""
+    result = Products(np.zeros((len(shared),) * 2), np.zeros((len(shared), sweep.width)), [])
+    for (i, j), weights in second:
+        if i in shared and j in shared:
+            result.among[shared[i], shared[j]] = result.among[shared[j], shared[i]] = total_of(weights, count)
+        elif i in shared or j in shared:
+            one, other = (i, j) if i in shared else (j, i)
+            for part in sides[other]:
+                scatter(result.across[shared[one]], part, part.pull(weights, count))
+        else:
+            for position, left in enumerate(sides[i]):
+                for right in sides[j][position if i == j else 0 :]:
+                    product = (_cross_keeping_zeros if sweep.keep_zeros else _cross)(left, weights, right)
+                    result.blocks.append((left, right, product, i != j or left is not right))
+    return result
+
+
+def add_products(sweep: Sweep, shares: Sequence[Products], design: np.ndarray) -> None:
+    """`design` is the Jacobian of the shared predictors."""
+    hessian = sweep.hessian
+    for left, right, product, mirrored in (block for share in shares for block in share.blocks):
+        _scatter_block(hessian, left, right, product)
+        if mirrored:
+            _scatter_block(hessian.T, left, right, product)
+    if len(design):
+        among, across = (sum(getattr(share, name) for share in shares) for name in ("among", "across"))
+        times = _times_keeping_zeros if sweep.keep_zeros else np.dot
+        used = np.flatnonzero(design.any(axis=0)) if sweep.width > WIDE_ENOUGH_FOR_SYMMETRY else slice(None)
+        half = times(design[:, used].T, times(design.T, among).T / 2 + across)
+        hessian[used] += half
+        hessian[:, used] += half.T
+
+
+def _cross(left: Part, weights: Any, right: Part) -> Any:
+    if sparse.issparse(left.matrix):
+        by_column = left.transposed  # its columns are the rows
+        scaled = by_column.data * (np.repeat(weights, np.diff(by_column.indptr)) if weights.ndim else weights)
+        return sparse.csc_array((scaled, by_column.indices, by_column.indptr), by_column.shape) @ right.matrix
+    if sparse.issparse(right.matrix):
+        return _cross(right, weights, left).T
+    if not weights.ndim:
+        return weights * (left.transposed @ right.matrix)
+    if left is right and len(left.columns) >= WIDE_ENOUGH_FOR_SYMMETRY and weights.max() <= 0:
+        scaled = left.transposed * np.sqrt(-weights)
+        return -(scaled @ scaled.T)
+    return (left.transposed * weights) @ right.matrix
+
+
+def _cross_keeping_zeros(left: Part, weights: Any, right: Part) -> Any:
+    """An infinite weight, as at the edge of a support, spoils only the entries that its row reaches."""
+    if (finite := np.isfinite(weights)).all():
+        return _cross(left, weights, right)
+    product = _cross(left, np.where(finite, weights, 0.0), right)
+    spoiled = _cross(Part(0, left.columns, abs(left.matrix)), 1.0 - finite, Part(0, right.columns, abs(right.matrix)))
+    product, spoiled = (m.toarray() if sparse.issparse(m) else m for m in (product, spoiled))
+    return np.where(spoiled > 0, np.nan, product)
+
+
+def _times_keeping_zeros(design: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    finite = np.isfinite(weights)
+    return np.where((design != 0) @ ~finite, np.nan, design @ np.where(finite, weights, 0.0))
+
+
+def _scatter_block(target: np.ndarray, left: Part, right: Part, block: Any) -> None:
+    if sparse.issparse(block):
+        entries = block.tocoo()
+        np.add.at(target, (left.columns[entries.row], right.columns[entries.col]), entries.data)
+    elif isinstance(left.where, slice) and isinstance(right.where, slice):
+        target[left.where, right.where] += block
+    else:
+        np.add.at(target, (left.columns[:, None], right.columns), block)
