@@ -1,7 +1,7 @@
 """`coverage`: how often each kind of interval contains the truth."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -29,8 +29,9 @@ from mapfit.report import sampler
 from mapfit.report.progress import progress
 
 METHODS = ("wald", "transformed", "robust", "profile", "bootstrap", "posterior")
-# Noise in the limits of single replicates averages out: these sizes move a 95% coverage by well under 0.01.
-BOOTSTRAP_SIZE, SAMPLER = 400, {"draws": 500, "chains": 2}
+# Noise in the limits of single replicates largely averages out, so these can be smaller than for one fit.
+BOOTSTRAP_SIZE = 400
+SAMPLER: dict[str, Any] = {"draws": 500, "chains": 2}
 
 
 def coverage(
@@ -104,10 +105,12 @@ def coverage(
     True
     """
     n, names = checked_count(n), list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
-    for name in names or [methods]:
+    for name in names or [repr(methods)]:
         check_method(name, METHODS, "methods")
     critical_value(alpha)
-    settings = settings_of(SAMPLER | mcmc if isinstance(mcmc, Mapping) else mcmc or SAMPLER)
+    settings = Settings(**SAMPLER)
+    if mcmc is not None and not isinstance(mcmc, bool):
+        settings = settings_of({**SAMPLER, **mcmc} if isinstance(mcmc, Mapping) else mcmc) or settings
     problem = with_effects(problem_of(model, penalties, fixed).with_weights(weights), random, quadrature)
     target = target_of(problem, priors, fixed)
     theta = true_values(target, truth)
@@ -130,7 +133,7 @@ def coverage(
 def _bare(target: Target) -> Estimate:
     """An estimate with nothing in it but its target, which is all that naming quantities takes."""
     blank: dict[str, Any] = dict.fromkeys(field.name for field in fields(Estimate))
-    return Estimate(**blank | {"target": target})
+    return replace(Estimate(**blank), target=target)
 
 
 def _subject(labels: Sequence[str], derived: Any, fitted: Estimate) -> list[Quantities]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
-from scipy import stats
+import pandas as pd
+from scipy import interpolate, stats
 
 from mapfit.errors import ModelError, collecting_warnings
 from mapfit.estimate.estimate import Estimate, Search, estimate
@@ -17,8 +18,8 @@ from mapfit.inference.refit import warm_start
 from mapfit.inference.residuals import residuals
 from mapfit.inference.responses import Response
 
-# Enough points that a curve looks smooth on a slide, and enough draws for a prior's rough shape.
-CURVE_POINTS, REGION_COLUMNS, PRIOR_DRAWS = 61, 21, 2000
+# Enough points that a curve looks smooth once interpolated, and enough draws for a prior's rough shape.
+CURVE_POINTS, REGION_COLUMNS, PRIOR_DRAWS = 25, 21, 2000
 
 
 def elements(blocks: Sequence[Quantities]) -> list[Quantities]:
@@ -48,10 +49,22 @@ def profile_density(quantity: Quantities, low: float, high: float) -> tuple[np.n
     (lower,), (upper,) = quantity.span
     grid = np.linspace(max(low, lower), min(high, upper), CURVE_POINTS)
     if grid[0] < quantity.values[0] < grid[-1]:
-        grid = np.sort(np.append(grid, quantity.values))
+        grid[np.abs(grid[1:-1] - quantity.values).argmin() + 1] = quantity.values[0]
     with collecting_warnings():  # a point that fails is a gap in the curve
-        heights = np.exp(-profile_curve([quantity], grid)["statistic"].to_numpy() / 2)
-    return grid, heights / np.trapezoid(np.nan_to_num(heights), grid)
+        values, drops = smoothed(profile_curve([quantity], grid), quantity.values[0])
+    return values, np.exp(-drops) / np.trapezoid(np.nan_to_num(np.exp(-drops)), values)
+
+
+def smoothed(profile: pd.DataFrame, top: float) -> tuple[np.ndarray, np.ndarray]:
+    """Values and drops of a profile, filled in through its signed root, which is nearly straight. Gaps stay gaps."""
+    values, statistic = profile.drop_duplicates("value")[["value", "statistic"]].to_numpy().T
+    if (finite := np.isfinite(statistic)).sum() < 3:
+        return values, statistic / 2
+    root = interpolate.PchipInterpolator(values[finite], (np.sign(values - top) * np.sqrt(statistic))[finite])
+    fine = np.interp(np.linspace(0, len(values) - 1, 8 * len(values) - 7), range(len(values)), values)
+    # Beside a point that is not finite, interpolating the statistic itself gives NaN or infinity too.
+    plain = np.interp(fine, values, statistic)
+    return fine, np.where(np.isfinite(plain), root(fine) ** 2, plain) / 2
 
 
 @np.errstate(all="ignore")

@@ -1,4 +1,4 @@
-"""Whitened coordinates for random effects, with no dense matrix and no funnel.
+"""Whitened coordinates for random effects, with no dense Hessian and no funnel.
 
 Given the other parameters, an effect is close to normal. Its precision is its prior's, p, plus the data's, w, and
 its mean is the prior's centre plus the share w / (p + w) of a pull from the data. So the sampler moves e in
@@ -18,15 +18,19 @@ import pytensor.tensor as pt
 from scipy import sparse
 
 from mapfit.bayes.whitening import Frame, Whitened, first_order
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, listing
 from mapfit.estimate.target import Target
 from mapfit.hessian.function import Function
 from mapfit.laplace.density import MarginalDensity, integrand_of
-from mapfit.laplace.integrands import Mode
+from mapfit.laplace.integrands import Integrand, Mode
 from mapfit.laplace.terms import EffectTerm, NotRowwise
 
 # A precision below this share of the other one is rounding, and so is how it changes.
 NEGLIGIBLE = 1e-8
+# A funnel's neck lies further out than a departure is measured, so shrinking is given up only if this much worse.
+MUCH_WORSE = 4.0
+# Up to this many, a dense product takes less time than the calls of a sparse solve.
+FEW_EFFECTS = 300
 
 type Map = Callable[[np.ndarray], np.ndarray]
 
@@ -76,6 +80,7 @@ class _Shrinkage:
 class _Centre:
     """The centre of one variable's prior, for the `chosen` effects, which are at `columns` of the joint vector."""
 
+    name: str
     function: Function
     chosen: slice
     columns: np.ndarray
@@ -91,20 +96,29 @@ def whiten_with_effects(target: Target, frame: Frame) -> Whitened:
     if (middle := modes[0]) is None:
         raise ModelError("The random effects have no mode to start sampling from. Fit with random=() and sample that.")
     points = np.array([np.full(len(middle.point), np.nan) if mode is None else mode.point for mode in modes])
+    if (middle.factor.pivots[middle.factor.pattern.place] ** -0.5 < np.spacing(np.abs(middle.point[effects]))).any():
+        raise ModelError(
+            f"The random effects {listing(target.random)} have no spread around their mean, so there is nothing to "
+            "sample in them. Remove them from the model, or fix their scale at a small value and not at zero."
+        )
     noise, back = _correlated_noise(middle)
     linear = _joint(density, frame, (), None, _Line.through(points[:, effects]), noise, back)
 
     centres = _centres(density)
     centred = np.array([_at_centres(centres, point, len(effects)) for point in points])
-    shrinkage = _shrinkage(density, frame, points, centred)
+    nesting = _nesting(centres, middle.point, effects)
+    shrinkage = _shrinkage(frame, *_precisions(density, centres, nesting, points, centred))
     pull = _Line.through((points[:, effects] - centred) / [shrinkage.at(z)[2] for z in stops])
     # The part of an effect's noise that only follows the effects it is centred on comes through its centre.
-    if (nesting := _nesting(centres, middle.point, effects)).nnz:
+    if nesting.nnz:
         own, whole, whole_back = sparse.csr_array(sparse.eye_array(len(effects)) - nesting), noise, back
         noise, back, transposed = lambda e: own @ whole(e), lambda slope: whole_back(transposed @ slope), own.T
+    if len(effects) <= FEW_EFFECTS and not middle.factor.pattern.independent:
+        dense = np.column_stack([noise(unit) for unit in np.eye(len(effects))])
+        noise, back = dense.dot, dense.T.dot
     shrinking = _joint(density, frame, centres, shrinkage, pull, noise, back)
     # Effects that lean on one another, as a random walk's do, do not shrink one by one.
-    return min(shrinking, linear, key=lambda posterior: posterior.departure)
+    return linear if shrinking.departure > MUCH_WORSE * linear.departure else shrinking
 
 
 def _correlated_noise(mode: Mode) -> tuple[Map, Map]:
@@ -124,7 +138,7 @@ def _centres(density: MarginalDensity) -> tuple[_Centre, ...]:
         if p.name in density.problem.random:
             columns = joint.problem.layout.columns[p.name].ravel()
             function = joint.function(pt.broadcast_to(p.start, joint.problem.layout.shapes[p.name]))
-            centres.append(_Centre(function, slice(end, end := end + len(columns)), columns))
+            centres.append(_Centre(p.name, function, slice(end, end := end + len(columns)), columns))
     return tuple(centres)
 
 
@@ -152,18 +166,37 @@ def _nesting(centres: tuple[_Centre, ...], point: np.ndarray, effects: np.ndarra
     return sparse.csr_array(sparse.vstack(blocks))
 
 
-def _shrinkage(density: MarginalDensity, frame: Frame, points: np.ndarray, centred: np.ndarray) -> _Shrinkage:
+def _precisions(
+    density: MarginalDensity,
+    centres: tuple[_Centre, ...],
+    nesting: sparse.csr_array,
+    points: np.ndarray,
+    centred: np.ndarray,
+) -> np.ndarray:
+    """At each point, each effect's precision from its own prior, and from the data."""
     joint, whole = density.marginal.joint, density.marginal.integrand
-    priors = replace(joint, addends=tuple(x for x in joint.addends if x.role != "likelihood"))
-    own = integrand_of(priors, whole.effects, density.problem)
     prior, data = np.full((2, *centred.shape), np.nan)
-    for stop, point in enumerate(points):
-        if np.isfinite(point).all():
-            data[stop] = whole.expand(point)[2][whole.pattern.diagonal] - own.expand(point)[2][own.pattern.diagonal]
+    usable, passed = np.flatnonzero(np.isfinite(points).all(axis=1)), np.zeros(centred.shape)
+    for centre in reversed(centres):
+        mine, terms = centre.chosen, tuple(x for x in joint.addends if x.name == centre.name)
+        own = integrand_of(replace(joint, addends=terms), whole.effects, density.problem)
+        for stop in usable:
+            point = points[stop].copy()
+            total = _diagonal(whole, point)[mine] - passed[stop, mine]
+            data[stop, mine] = total - _diagonal(own, point)[mine]
             # A heavy-tailed prior is only sure to be concave at its centre.
-            point = point.copy()
-            point[whole.effects] = centred[stop]
-            prior[stop] = own.expand(point)[2][own.pattern.diagonal]
+            point[centre.columns] = centred[stop, mine]
+            prior[stop, mine] = _diagonal(own, point)[mine]
+            # These effects follow those that they are centred on, and so hold them less tightly: Schur's complement.
+            passed[stop] += prior[stop, mine] ** 2 / total @ nesting[mine].power(2)
+    return np.array([prior, data])
+
+
+def _diagonal(integrand: Integrand, point: np.ndarray) -> np.ndarray:
+    return integrand.expand(point)[2][integrand.pattern.diagonal]
+
+
+def _shrinkage(frame: Frame, prior: np.ndarray, data: np.ndarray) -> _Shrinkage:
     total = np.maximum(prior[0], 0) + np.maximum(data[0], 0)
     lines = []
     for shares in (prior / total, data / total):

@@ -66,7 +66,8 @@ class ConditionalJacobian(Objective):
         slopes = self.declared.pull(point, self.units.T).T
         if not np.isfinite(slopes).all():
             width = len(x) if basis is None else basis.shape[1]
-            return Evaluation(*(np.nan, np.full(len(x), np.nan), np.full((width, width), np.nan))[: order + 1])
+            undefined = np.full(len(x), np.nan), np.full((width, width), np.nan)
+            return Evaluation(np.nan, *undefined[:order])
         inverse, tangents = np.linalg.pinv(slopes[:, solved], rtol=0.0), np.eye(len(point))[:, kept]
         tangents[solved] = -inverse @ slopes[:, kept]
         value, gradient, hessian = self.whole.evaluate(point, order, tangents if basis is None else tangents @ basis)

@@ -75,12 +75,13 @@ def propriety(mode: Estimate) -> Propriety:
 
 def _tail(mode: Estimate, coordinate: int, side: int) -> Tail:
     drops, masses = [], []
-    for x, value, mass in _walk(mode, coordinate, side):
+    for x, value, mass, e_folds in _walk(mode, coordinate, side):
         drops.append(mode.value - value)
         masses.append(mass)
-        # Far out there is room for much probability even where the density is low.
+        # Far out there is room for much probability where the density is low, but only so much in each dimension.
         valley = (np.maximum.accumulate(masses) - masses).max()
-        if not (drops[-1] < OUT_OF_REACH or valley < WITHIN_REACH):
+        room = len(x) * max(e_folds, 0.0) if valley < WITHIN_REACH else 0.0
+        if not drops[-1] < OUT_OF_REACH + room:
             return "remote" if math.isfinite(value) and _levels_off(mode, x, coordinate, side) else "falls"
     if max(drops) < OUT_OF_REACH and drops[-1] < drops[-2] + LEVEL:
         return "level"
@@ -100,8 +101,8 @@ def _stops(mode: Estimate, coordinate: int) -> np.ndarray:
     return np.array(_LOCATION_STOPS) * (error if error > 0 else max(abs(here), 1.0))
 
 
-def _walk(mode: Estimate, coordinate: int, side: int) -> Iterator[tuple[np.ndarray, float, float]]:
-    """At each stop: the point, the profile, and Laplace's log probability for each e-fold of the distance."""
+def _walk(mode: Estimate, coordinate: int, side: int) -> Iterator[tuple[np.ndarray, float, float, float]]:
+    """At each stop: the point, the profile, Laplace's log probability for each e-fold, and the e-folds gone."""
     target, chart = mode.target, mode.target.declared
     objective, jacobian = ChartedDensity(target.density, chart), DeclaredJacobian(chart)
     tied = np.isin(chart.owners, chart.joint.columns if chart.joint and len(chart.tied) else [])
@@ -114,20 +115,21 @@ def _walk(mode: Estimate, coordinate: int, side: int) -> Iterator[tuple[np.ndarr
     moves = [chart.coordinates(there) - chart.coordinates(here) for here, there in mode.witnesses]
     position, slopes = chart.columns[coordinate], chart.box.slope(x[: chart.cut])
     moves.append(np.pad(mode.root[chart.columns] @ mode.root[position] / slopes, (0, chart.size - chart.cut)))
-    for distance in _stops(mode, coordinate):
+    for distance in (stops := _stops(mode, coordinate)):
         stride = mode.x[coordinate] + side * distance - x[coordinate]
         guesses = [x + stride * move / move[coordinate] for move in (axis, *moves) if move[coordinate]]
         reached = max(guesses, key=objective.value)
         value, volume = objective.value(reached), math.nan if len(others) else 0.0
         if profiled:
             part = Restricted(objective, reached, others)
-            end = climb(part, reached[others], 40, LEVEL / 100)
+            end = climb(part, reached[others], 10 if target.random else 40, LEVEL / 100)
             if end.value >= value:
                 reached, value = part.whole(end.x), end.value
             if end.status == "stationary" and end.model.concave:
                 volume = np.linalg.slogdet(end.model.root)[1]
         x, moves = reached, [reached - x, *moves[-len(mode.witnesses) - 1 :]]
-        yield x, value, value + volume + jacobian.value(x) + (0.0 if chart.scales[coordinate] else math.log(distance))
+        e_folds = distance if chart.scales[coordinate] else math.log(distance / stops[0])
+        yield x, value, value + volume + jacobian.value(x) + (0.0 if chart.scales[coordinate] else e_folds), e_folds
 
 
 def _levels_off(mode: Estimate, x: np.ndarray, coordinate: int, side: int) -> bool:

@@ -21,9 +21,10 @@ MOST_POINTS = 4000
 
 def profile_panel(axis: Any, quantity: Quantities, alpha: float) -> None:
     curve, depth = profile_curve([quantity], curves.CURVE_POINTS), critical_value(alpha) ** 2 / 2
-    (value,), (error,), values = quantity.values, quantity.errors, curve["value"].to_numpy()
+    (value,), (error,) = quantity.values, quantity.errors
+    values, drops = curves.smoothed(curve, value)
     subject = "log posterior" if quantity.estimate.target.prior_names else "log-likelihood"
-    axis.plot(values, -curve["statistic"] / 2, color=PROFILE, lw=2.2, label=f"profile {subject}")
+    axis.plot(values, -drops, color=PROFILE, lw=2.2, label=f"profile {subject}")
     if error > 0:
         grid = np.linspace(value - 2.8 * error, value + 2.8 * error, 200)
         axis.plot(grid, -(((grid - value) / error) ** 2) / 2, color=WALD, ls="--", lw=1.8, label="Wald's quadratic")

@@ -42,6 +42,17 @@ def test_the_joint_mode_of_a_funnel_does_not_spoil_the_posterior():
     assert_follows(fit.idata.posterior["tau"], exact_schools(*SCHOOLS)[0])
 
 
+def test_only_the_effects_are_free():
+    y, errors = SCHOOLS
+    theta = sampled(schools(), 400, fixed={"mu": 0, "tau": 15}).idata.posterior["theta"]
+    assert_follows(theta[..., 0], stats.norm(y[0] / 2, errors[0] / 2**0.5).cdf)
+
+
+def test_a_scale_fixed_at_zero_is_refused():
+    with pytest.raises(mapfit.ModelError, match="no spread"):
+        sampled(schools(), fixed={"tau": 0})
+
+
 def test_positive_effects():
     y, shape = np.array([0, 1, 1, 3, 4, 9, 15]), np.linspace(0.01, 30, 3000)
     with pm.Model() as model:
