@@ -22,7 +22,7 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.objective import ChartedDensity
 from mapfit.hessian.threads import blas_for
 from mapfit.laplace.quantities import AtModes
-from mapfit.solve.maximize import Solution, maximize
+from mapfit.solve.maximize import Restarts, Solution, maximize
 from mapfit.solve.newton import MOST_ITERATIONS, Log
 
 
@@ -142,7 +142,8 @@ def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, searc
     objective = ChartedDensity(target.density, chart)
     pilot, before = pilot_of(objective), list[np.ndarray]()
     starts = Starts(pilot, x, given, random)
-    x, others = starts.usable(), starts if search.restarts else None
+    x = starts.usable()
+    others: Restarts | None = starts if search.restarts else None
     if search.method != "newton" and len(x):
         *before, x = run_method(objective, x, search.method, search.options, int(random.integers(2**30)), log)
     elif len(x) and iterations >= MOST_ITERATIONS:

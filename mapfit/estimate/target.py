@@ -16,6 +16,8 @@ from mapfit.model.problem import Problem
 
 # The Hessian is dense: at this size it takes 200 MB, and one factorisation takes about a second.
 MOST_PARAMETERS = 5_000
+# No coordinate of a joint transform reaches an edge, so a value fixed there is held this far inside.
+NEARLY_ON_EDGE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,9 @@ class Target:
         """Coordinates in which every held parameter stays put, and the point nearest to `x` of `declared`."""
         if not len(tied := self.declared.tied):
             return self.declared, x
-        chart = ConstrainedChart(self.declared, Selection(tied), self.held[tied], x, np.ones(len(x)))
+        bounds = self.full.bounds
+        targets = np.clip(self.held[tied], bounds.lower[tied] + NEARLY_ON_EDGE, bounds.upper[tied] - NEARLY_ON_EDGE)
+        chart = ConstrainedChart(self.declared, Selection(tied), targets, x, np.ones(len(x)))
         if not np.isfinite(chart.anchor).all():
             names = listing(self.problem.layout.names(tied))
             raise ModelError(f"The values fixed for {names} are outside the support of their variable.")

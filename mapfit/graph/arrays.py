@@ -1,6 +1,7 @@
 """Runs PyTensor operations on NumPy arrays, without starting a compiler."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import singledispatch
 from typing import Any
 
@@ -17,11 +18,15 @@ from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, Ten
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape, SpecifyShape
 
+from mapfit.graph.codegen import generate
+from mapfit.graph.expression import input_slot
 from mapfit.graph.rewrite import open_wrapped
-from mapfit.graph.scalar_ops import vectorised, wide
+from mapfit.graph.scalar_ops import translate, vectorised, wide
 
 # Operations that hand on their first input. Static shapes are not enforced, so data may change length.
 PASS_THROUGH = (SpecifyShape, TypeCastingOp, TensorFromScalar, ScalarFromTensor)
@@ -175,15 +180,34 @@ def _blockwise(op: Any, step: Apply) -> Callable:
 
 
 @_implementation.register(Cholesky)
-def _cholesky(op: Any, step: Apply) -> Callable:
+@_implementation.register(MatrixInverse)
+@_implementation.register(SolveBase)
+def _invertible(op: Any, step: Apply) -> Callable:
+    """A singular matrix gives NaN, in the shape of the last input."""
     perform = _implementation.dispatch(object)(op, step)
-    return lambda x: perform(x) if np.isfinite(x).all() else np.full(x.shape, np.nan)
+
+    def run(*values: np.ndarray) -> np.ndarray:
+        with suppress(np.linalg.LinAlgError):
+            if (result := perform(*values)).shape == values[-1].shape:
+                return result
+        return np.full(values[-1].shape, np.nan)
+
+    return run
+
+
+def _loop_body(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable:
+    """A body of scalars becomes plain arithmetic, which takes a tenth of the time of calling NumPy on each."""
+    slots = tuple(input_slot(i, rows=False, finite=False) for i in range(len(inputs)))
+    if all(getattr(x, "ndim", 1) == 0 and x.dtype.startswith("float") for x in (*inputs, *outputs)):
+        with suppress(NotImplementedError):
+            return generate(slots, tuple(translate(x, dict(zip(inputs, slots, strict=True))) for x in outputs))
+    return as_function(inputs, outputs, static=True)
 
 
 @_implementation.register(Scan)
 def _scan(op: Any, step: Apply) -> Callable:
     """A loop over the inner graph. Each state is a ring buffer that its taps read and write."""
-    info, body = op.info, as_function(op.inner_inputs, op.inner_outputs, static=True)
+    info, body = op.info, _loop_body(op.inner_inputs, op.inner_outputs)
     taps = info.tap_array
     origins = [-min(0, *reads) for reads in taps]
     writes = [*info.mit_mot_out_slices, *[(0,)] * (info.n_mit_sot + info.n_sit_sot)]
@@ -198,17 +222,21 @@ def _scan(op: Any, step: Apply) -> Callable:
         )
         reading = [(s, o + tap) for s, o, reads in zip(states, origins, taps, strict=True) for tap in reads]
         writing = [(s, o + tap) for s, o, slots in zip(states, origins, writes, strict=True) for tap in slots]
-        produced, done = [], 0
+        # A result may be a view of a state that is about to be overwritten.
+        produced, done, aliased = [], 0, any(state.ndim > 1 for state in states)
         for t in range(int(n_steps)):
-            past = [state[(t + shift) % len(state)].copy() for state, shift in reading]
+            past = [state[(t + shift) % len(state)] for state, shift in reading]
             results = body(*[sequence[t] for sequence in sequences], *past, *carried, *shared)
+            if aliased:
+                results = [np.array(result) if isinstance(result, np.ndarray) else result for result in results]
             for (state, shift), result in zip(writing, results, strict=False):
                 state[(t + shift) % len(state)] = result
-            rest = results[len(writing) :]
-            produced.append(rest[: info.n_nit_sot])
-            carried, done = tuple(rest[info.n_nit_sot : info.n_nit_sot + len(carried)]), t + 1
-            if info.as_while and results[-1]:
-                break
+            done = t + 1
+            if rest := results[len(writing) :]:
+                produced.append(rest[: info.n_nit_sot])
+                carried = tuple(rest[info.n_nit_sot : info.n_nit_sot + len(carried)])
+                if info.as_while and rest[-1]:
+                    break
         for i in range(info.n_mit_mot, len(states)):
             filled = origins[i] + done
             states[i] = np.roll(states[i], -filled, 0) if filled > len(states[i]) else states[i][:filled]

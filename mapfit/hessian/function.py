@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
+from pytensor.scan.op import Scan
 
-from mapfit.graph.program import Address, Linear, Program, Rows
+from mapfit.graph.program import Address, Linear, Program, Rows, Whole
 from mapfit.graph.slots import SMALL_MATRIX
 from mapfit.hessian import differences
+from mapfit.hessian.recurrence import RecurrenceStage
 from mapfit.hessian.rowwise import RowStage
-from mapfit.hessian.sweep import Sweep
+from mapfit.hessian.sparse_rows import NotRowwise
+from mapfit.hessian.sweep import Stage, Sweep
 from mapfit.hessian.threads import blas_for
 from mapfit.hessian.whole import WholeStage, differenced
 from mapfit.solve.objective import Evaluation
@@ -37,7 +40,7 @@ class Function:
         self.program = program
         *earlier, last = program
         assert isinstance(last, Rows)
-        self.earlier = tuple(RowStage(s) if isinstance(s, Rows) else WholeStage(s) for s in earlier)
+        self.earlier = tuple(map(_runnable, earlier))
         self.last = RowStage(last)
         self.size = last.size
         wholes = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, Rows)]
@@ -120,7 +123,7 @@ class Function:
 
     def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
         """Judged on the first block, for the predictors that involve a parameter that is not `exempt`."""
-        if any(isinstance(stage, WholeStage) for stage in self.earlier):
+        if not all(isinstance(stage, RowStage) for stage in self.earlier):
             return len(self.columns()) > FEW_PARAMETERS
         sweep = self.sweep(theta)
         for stage in (*self.earlier, self.last):
@@ -160,6 +163,15 @@ class Function:
     def is_differenced(self, theta: np.ndarray) -> bool:
         sweep = self.sweep(theta)
         return any(
-            stage.differenced if isinstance(stage, WholeStage) else stage.kernel(sweep, 2).differenced
+            stage.kernel(sweep, 2).differenced if isinstance(stage, RowStage) else getattr(stage, "differenced", False)
             for stage in (*self.earlier, self.last)
         )
+
+
+def _runnable(stage: Rows | Whole) -> Stage:
+    if isinstance(stage, Rows):
+        return RowStage(stage)
+    if isinstance(stage.step.op, Scan):
+        with suppress(NotRowwise):
+            return RecurrenceStage(stage, Function)
+    return WholeStage(stage)

@@ -48,5 +48,5 @@ class ChartedDensity(Objective):
         return not self.density.looks_concave(self.chart.natural(x))
 
     def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
-        here, there = (self.density.by_element(self.chart.natural(point)) for point in (x, other))
+        here, there = (self.density.likelihood.by_element(self.chart.natural(point)) for point in (x, other))
         return bool(np.abs(here - there).max() < 1e-2)

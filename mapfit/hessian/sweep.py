@@ -31,6 +31,7 @@ class Sweep:
     hessian: Any = None
     slopes: dict[int, np.ndarray] = field(default_factory=dict)
     jacobians: dict[int, np.ndarray] = field(default_factory=dict)
+    notes: dict[Stage, Any] = field(default_factory=dict)  # what a stage keeps between its calls
 
     @property
     def width(self) -> int:

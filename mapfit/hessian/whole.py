@@ -84,11 +84,30 @@ def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], 
     return _Rules(**found)
 
 
+class Operation:
+    """Runs the operation on what a sweep has computed so far."""
+
+    def __init__(self, stage: Whole) -> None:
+        self.stage, run = stage, implementation(stage.step)
+        self._run = _flattened(run if len(stage.shapes) > 1 else lambda *values: [run(*values)])
+
+    def inputs(self, sweep: Sweep) -> list[Any]:
+        return [
+            np.asarray(sweep.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
+            if isinstance(x, Address)
+            else x
+            for x, variable in zip(self.stage.inputs, self.stage.step.inputs, strict=True)
+        ]
+
+    def evaluate(self, inputs: list[Any]) -> np.ndarray:
+        result = self._run(*inputs)
+        return result if len(result) == self.stage.size else np.full(self.stage.size, np.nan)
+
+
 class WholeStage:
     def __init__(self, stage: Whole) -> None:
         self.stage, self.size, step = stage, stage.size, stage.step
-        run = implementation(step)
-        self._run = _flattened(run if len(step.outputs) > 1 else lambda *values: [run(*values)])
+        self.operation = Operation(stage)
         self._moving = tuple(
             i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and _is_real(step.inputs[i])
         )
@@ -109,14 +128,6 @@ class WholeStage:
     def differenced(self) -> bool:
         return not self._constant and self._rules.second is None
 
-    def _inputs(self, sweep: Sweep) -> list[Any]:
-        return [
-            np.asarray(sweep.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
-            if isinstance(x, Address)
-            else x
-            for x, variable in zip(self.stage.inputs, self.stage.step.inputs, strict=True)
-        ]
-
     def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[where].reshape(shape) for where, shape in self._input_pieces]
 
@@ -128,8 +139,7 @@ class WholeStage:
             inputs = list(inputs)
             for i, piece in zip(self._moving, self._as_inputs(shift), strict=True):
                 inputs[i] = inputs[i] + piece
-        result = self._run(*inputs)
-        return result if len(result) == self.size else np.full(self.size, np.nan)
+        return self.operation.evaluate(inputs)
 
     def _tangents(self, sweep: Sweep) -> tuple[np.ndarray, np.ndarray]:
         """How the inputs move along each direction of the sweep, and the directions that move them."""
@@ -164,12 +174,12 @@ class WholeStage:
         return scaled / np.outer(steps, steps)
 
     def values(self, sweep: Sweep) -> np.ndarray:
-        return self._evaluate(self._inputs(sweep))
+        return self._evaluate(self.operation.inputs(sweep))
 
     def jacobian(self, sweep: Sweep) -> np.ndarray:
         result = np.zeros((self.size, sweep.width))
         if not self._constant:
-            inputs, (tangents, used) = self._inputs(sweep), self._tangents(sweep)
+            inputs, (tangents, used) = self.operation.inputs(sweep), self._tangents(sweep)
             for column, tangent in zip(used, tangents.T, strict=True):
                 result[:, column] = self._push(inputs, tangent)
         return result
@@ -177,7 +187,7 @@ class WholeStage:
     def accumulate(self, sweep: Sweep, weights: Any, order: int) -> float:
         if self._constant:
             return 0.0
-        inputs, backward = self._inputs(sweep), self._rules.backward
+        inputs, backward = self.operation.inputs(sweep), self._rules.backward
         pulled = backward(*inputs, *self._as_outputs(weights)) if backward else np.array(np.nan)
         if not np.isfinite(pulled).all():
             units = np.eye(self._input_pieces[-1][0].stop)

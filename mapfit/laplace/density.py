@@ -15,10 +15,11 @@ from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.trace import trace
 from mapfit.hessian.density import Addend, Bounds, Density, density_of
 from mapfit.hessian.function import Function
+from mapfit.hessian.sparse_rows import NotRowwise
 from mapfit.laplace.integrands import CoupledIntegrand, RowIntegrand
 from mapfit.laplace.marginal import Marginal
 from mapfit.laplace.quantities import AtModes
-from mapfit.laplace.terms import EffectTerm, NotRowwise
+from mapfit.laplace.terms import EffectTerm
 from mapfit.model.effects import on_unconstrained_scale
 from mapfit.model.problem import Problem
 

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from mapfit.errors import ModelError
 from mapfit.hessian.function import Function
+from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
 from mapfit.laplace.marginal import Marginal
 from mapfit.laplace.sparse_factor import row_pairs
-from mapfit.laplace.terms import EffectTerm, NotRowwise
 from mapfit.solve.objective import Evaluation
 
 
@@ -57,12 +56,11 @@ class AtModes:
         numbers = np.full(len(mode.point), -1)
         numbers[effects] = np.arange(len(effects))
         try:
-            term = EffectTerm(self.function, None, numbers)
+            designs = sparse_designs(self.function.program, self.function.last, numbers)
         except NotRowwise:
             slopes = self.function.jacobian(mode.point)[:, effects]
             return np.sqrt((slopes * mode.factor.solve(slopes.T).T).sum(axis=1))
-        derivatives, empty = term.derivatives(mode.point, 1), sparse.csr_array((self.size, len(effects)))
-        slopes = sparse.csr_array(sum((z * derivatives[i,][:, None] for i, z in term.designs.items()), empty))
+        slopes = sparse_jacobian(self.function.last, designs, len(effects), self.function.sweep(mode.point))
         rows, first, second = row_pairs(slopes, slopes)
         covariances = mode.factor.inverse_at(slopes.indices[first], slopes.indices[second])
         return np.sqrt(np.bincount(rows, covariances * slopes.data[first] * slopes.data[second], self.size))

@@ -6,16 +6,16 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from mapfit.graph import algebra as a
 from mapfit.graph.calculus import Derivative
 from mapfit.graph.codegen import generate
 from mapfit.graph.expression import NAN, ZERO, Node, data_slot
-from mapfit.graph.program import Address, Linear
-from mapfit.hessian.design import Part, scatter
+from mapfit.hessian.design import scatter
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Form, data_columns, specialised
+from mapfit.hessian.sparse_rows import NotRowwise as NotRowwise
+from mapfit.hessian.sparse_rows import sparse_designs
 from mapfit.hessian.sweep import Sweep
 
 type Key = tuple[int, ...]  # the predictors in which a row's value is differentiated: none, one or two
@@ -49,10 +49,6 @@ def _code(form: Form, guards: tuple[bool, ...], keys: tuple[Key, ...], weighted:
     return _Code(generate(inputs, tuple(outputs), expression if keep_zeros else None), columns)
 
 
-class NotRowwise(Exception):
-    """The effects reach this term through something other than linear predictors."""
-
-
 class EffectTerm:
     """`designs` holds, for each predictor that has effects, its sparse matrix in them."""
 
@@ -60,32 +56,12 @@ class EffectTerm:
         """`effects` gives each position of the joint vector its number among the effects, or -1."""
         self.function, self.stage, self.size = function, function.last, function.size
         self.weights = weights
-        tainted = [True]
-        for stage in function.program[:-1]:
-            reads = (x for x in stage.inputs if isinstance(x, Linear | Address))
-            tainted.append(any(tainted[x.source] if x.source else (effects[x.columns] >= 0).any() for x in reads))
-        form, self.designs = self.stage.form, dict[int, sparse.csr_array]()
-        for i, parts in enumerate(self.stage.parts):
-            if _derivative(form.expression, form, (i,)) is ZERO:
-                continue
-            if any(part.source and tainted[part.source] for part in parts):
-                raise NotRowwise
-            if mine := [self._design(p, effects) for p in parts if not p.source and (effects[p.columns] >= 0).any()]:
-                self.designs[i] = sum(mine[1:], mine[0])
+        form, self.designs = self.stage.form, sparse_designs(function.program, function.last, effects)
         pairs = ((i, j) for i in self.designs for j in self.designs if j >= i)
         self.pairs = tuple(pair for pair in pairs if _derivative(form.expression, form, pair) is not ZERO)
         self.transposed = {i: design.T for i, design in self.designs.items()}
         self.quadratic = not any(
             _derivative(form.expression, form, (*p, k)) is not ZERO for p in self.pairs for k in self.designs
-        )
-
-    def _design(self, part: Part, effects: np.ndarray) -> sparse.csr_array:
-        matrix = np.ones((1, 1)) if part.matrix is None else part.matrix
-        entries = sparse.coo_array(sparse.csr_array(matrix)[np.zeros(self.size, int)] if part.shared else matrix)
-        numbers = effects[part.columns[entries.col]]
-        mine = numbers >= 0
-        return sparse.csr_array(
-            (entries.data[mine], (entries.row[mine], numbers[mine])), (self.size, effects.max() + 1)
         )
 
     def _run(self, point: np.ndarray, keys: tuple[Key, ...], weights: list[Any] | None) -> tuple[Sweep, list[Any]]:

@@ -35,6 +35,25 @@ def two_lags(t):
     )
 
 
+def forward_filter(t):
+    """A two-state hidden Markov model: a vector state, and an output that is not fed back."""
+
+    def step(x, belief, moves, means):
+        joint = (belief @ moves) * pt.exp(-((x - means) ** 2) / 2)
+        return joint / joint.sum(), pt.log(joint.sum())
+
+    moves = pt.special.softmax(t.reshape((2, 2)), axis=1)
+    return pytensor.scan(step, [pt.as_tensor(X[:, 0])], [moves[0], None], [moves, t[2:]], return_updates=False)[1]
+
+
+def matrix_state(t):
+    def step(last, shift):
+        return pt.linalg.inv(last + shift)
+
+    start, shift = pt.eye(2) * t[0], pt.diag(t[1:3]) + 0.1
+    return pytensor.scan(step, [], [start], [shift], n_steps=4, return_updates=False)[GROUP, 0, 0]
+
+
 def unrolled(t):
     states = [t[2]]
     for x in X[1:, 0]:
@@ -74,6 +93,8 @@ MEANS = {
     "solve": lambda t: X @ pt.linalg.solve(pt.diag(t + 2) + 1, t) / 9 + pt.linalg.det(pt.outer(t, t) + np.eye(4)),
     "scan": recursion,
     "scan with two lags": two_lags,
+    "scan with a vector": forward_filter,
+    "scan with an inverse": matrix_state,
     "unrolled loop": unrolled,
     "black box": lambda t: wrap_py([pt.dvector], [pt.dvector])(lambda v: np.sin(X @ v))(pt.specify_shape(t, [None])),
     "ifelse": lambda t: pytensor.ifelse(t[0] > 0, X @ t, -X @ t),

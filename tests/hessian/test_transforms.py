@@ -51,6 +51,17 @@ def test_simplex_away_from_the_maximum_and_partly_fixed():
     assert held.bse["p[a]"] == pytest.approx(0.7 * np.sqrt(7 / 64 / 80))
 
 
+@pytest.mark.parametrize("empty", range(3))
+def test_part_of_a_simplex_fixed_on_its_edge(empty):
+    counts = np.roll([0, 1, 5], empty)
+    with pm.Model():
+        pm.Multinomial("y", 6, pm.Dirichlet("p", np.ones(3)), observed=counts)
+        fit = mapfit.fit(fixed={f"p[{empty}]": 0})
+    np.testing.assert_allclose(fit.params, counts / 6)
+    np.testing.assert_allclose(fit.bse.dropna(), [np.sqrt(5 / 6**3)] * 2, rtol=1e-6)
+    assert fit.llf == pytest.approx(5 * np.log(5 / 6))
+
+
 @pytest.mark.parametrize("named_dims", [False, True])
 def test_zero_sum(named_dims):
     with pm.Model(coords={"column": range(3)}):
