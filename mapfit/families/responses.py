@@ -91,10 +91,13 @@ def as_codes(values: pd.Series, name: str, levels: Levels) -> np.ndarray:
     """The response as floats: each value's position among the levels, if there are levels."""
     if not levels:
         return columns.as_numbers(values, name)
-    fold = (lambda level: str(level).casefold()) if columns.no_and_yes(levels, columns.YES_NO) else None
-    position = {fold(level) if fold else level: code for code, level in enumerate(levels)}
-    categories = values.astype("category").cat
-    lookup = [position.get(fold(level) if fold else level, np.nan) for level in categories.categories]
+    yes_or_no = len(levels) == 2 and columns.no_and_yes(levels, columns.YES_NO) is not None
+
+    def spelt(level: Any) -> Any:
+        return level.casefold() if yes_or_no and isinstance(level, str) else level
+
+    position, categories = {spelt(level): code for code, level in enumerate(levels)}, values.astype("category").cat
+    lookup = [position.get(spelt(level), np.nan) for level in categories.categories]
     codes = np.array([*lookup, np.nan], dtype=float)[categories.codes]
     rule = f"the model knows only the levels {listing(map(repr, levels))}."
     columns.require(~np.isnan(codes), name, values, rule, values.index)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, listing
 from mapfit.families import columns, responses
 from mapfit.families.censoring import check_intervals, windows
 from mapfit.families.columns import require
@@ -20,6 +21,10 @@ RESPONSE = "response"
 
 # The arguments that describe the response's censoring, and so are not needed to predict it.
 ABOUT_RESPONSE = ("event", "upper")
+
+# Two halves of this many rows are read again, to see whether a term depends on the rest. The same
+# arithmetic on an array of another length may differ by rounding, which stays well below this share.
+SAMPLED_ROWS, ROUNDING = 20, 1e-10
 
 
 def suffixed(stem: str, parameter: str) -> str:
@@ -149,7 +154,37 @@ class Specification:
 
     def encode(self, data: Any, response: bool = True) -> Encoded:
         """A DataFrame as values for the model's data. Without `response`, only what prediction needs."""
+        if self._unrepeatable:
+            raise ModelError(
+                f"{self._unrepeatable} depends on the other rows of the data, so it would mean something else in new "
+                "data. Use center(x) or scale(x), which remember the fit's values, or make it a column beforehand."
+            )
         return self._read(columns.as_frame(data), response).data
+
+    @cached_property
+    def _unrepeatable(self) -> str | None:
+        """A term, such as I(x - x.mean()), that has other values when some of the fitted rows are read alone."""
+        code = [e.text for design in self.designs.values() for e in design.expressions() if e.is_code]
+        if not code and not any(e.is_code and e.names().values for e in self.arguments.values()):
+            return None
+        for part in np.array_split(np.arange(len(self.data.rows))[:SAMPLED_ROWS], min(2, len(self.data.rows))):
+            try:
+                arrays = self._read(self.data.frame.iloc[self.data.rows[part]], response=False).data.arrays
+            except ModelError:
+                return f"One of {listing(map(repr, code))}"
+            for name, values in arrays.items():
+                fitted = self.data.arrays[name][part]
+                same = np.isclose(
+                    values,
+                    fitted,
+                    rtol=ROUNDING,
+                    atol=ROUNDING * np.abs(np.nan_to_num(fitted, posinf=0, neginf=0)).max(axis=0),
+                )
+                if name.startswith("X") and not same.all():
+                    return f"The term {self.labels(name[2:])[np.argmin(same.all(axis=0))]!r}"
+                if not name.startswith("window") and not same.all():
+                    return f"The {name}"
+        return None
 
     def on(self, data: Any) -> "Specification":
         """This specification with other data, and with whatever it had yet to learn taken from them."""

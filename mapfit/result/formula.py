@@ -8,7 +8,9 @@ import numpy as np
 from pymc.distributions.moments.means import mean
 from scipy.special import chdtrc
 
+from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate, estimate
+from mapfit.estimate.target import Target
 from mapfit.families.specification import RESPONSE, suffixed
 
 # Columns span a constant if they reproduce one this closely, which leaves room for their conditioning.
@@ -29,8 +31,13 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     problem = fitted.target.problem
     if (specification := problem.specification) is None:
         return {}
-    null, [name] = _null(fitted), problem.structure.responses
-    df_model, llnull = fitted.n_params - null.n_params, null.llf if null.at_maximum else np.nan
+    target, [name] = _null_target(fitted), problem.structure.responses
+    try:
+        null: Estimate | None = estimate(target)
+    except ModelError:  # with no constant, a mean of zero may be impossible
+        null = None
+    df_model = int(np.isnan(fitted.target.held).sum() - np.isnan(target.held).sum())
+    llnull = null.llf if null is not None and null.at_maximum else np.nan
     llf = fitted.llf if fitted.at_maximum else np.nan
     result = {"df_model": df_model, "llnull": llnull}
     if df_model and not fitted.target.prior_names:
@@ -41,7 +48,7 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
         result["prsquared"] = 1 - np.divide(llf, llnull)
     if specification.entry.deviance and len(specification.designs) == 1 and not specification.is_censored:
         deviance, pearson = _distances(fitted)
-        if specification.family == "normal":
+        if specification.family == "normal" and null is not None:
             result["rsquared"] = 1 - deviance / _distances(null)[0]
         result |= {"deviance": deviance, "pearson_chi2": pearson}
     return result
@@ -62,8 +69,8 @@ def _data(fitted: Estimate, name: str) -> np.ndarray:
     return problem.data[problem.structure.named[name]]
 
 
-def _null(fitted: Estimate) -> Estimate:
-    """The MLE with each formula cut down to its constant, if it has one. Offsets and fixed values stay."""
+def _null_target(fitted: Estimate) -> Target:
+    """The likelihood with each formula cut down to its constant, if it has one. Offsets and fixed values stay."""
     target, specification = fitted.target, fitted.target.problem.specification
     held, constants = target.held.copy(), {}
     for parameter in specification.designs:
@@ -79,7 +86,7 @@ def _null(fitted: Estimate) -> Estimate:
             else:
                 dropped = columns
         held[dropped] = np.nan_to_num(held[dropped])
-    return estimate(replace(target.with_data(constants) if constants else target, priors=False, held=held))
+    return replace(target.with_data(constants) if constants else target, priors=False, held=held)
 
 
 def _spans_constant(matrix: np.ndarray) -> bool:

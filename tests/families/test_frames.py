@@ -200,3 +200,15 @@ def test_refusals(data, formula, family, message):
 def test_new_data_must_be_like_the_old(change, message):
     with pytest.raises(ModelError, match=message):
         read(DATA).encode(DATA.assign(**change), response=False)
+
+
+@pytest.mark.parametrize("term", ["I(x - x.mean())", "I(x / np.max(x))", "pd.qcut(x, 3)", "offset(x - x.mean())"])
+def test_a_term_that_depends_on_the_other_rows_is_not_recomputed_for_prediction(term):
+    specification = regression(f"binary ~ {term}", DATA, "bernoulli").specification
+    with pytest.raises(ModelError, match="depends on the other rows"):
+        specification.encode(DATA.head(), response=False)
+
+
+@pytest.mark.parametrize("family", ["ordered", "categorical"])
+def test_two_numeric_levels(family):
+    np.testing.assert_array_equal(read(DATA, family=family).data.arrays["response"], DATA.binary)

@@ -96,3 +96,9 @@ def test_weights_and_clusters_follow_the_complete_rows():
     repeated = complete.loc[complete.index.repeat(complete.n)]
     clean = fitted("count ~ x", "poisson", repeated, {"cluster": repeated.group.to_numpy()})
     np.testing.assert_allclose([named.bse, by_value.bse], [clean.bse, clean.bse], rtol=1e-6)
+
+
+def test_a_null_model_that_cannot_produce_the_data_has_no_likelihood():
+    fit = fitted("count ~ 0 + n", "poisson", link="identity")
+    assert fit.params.item() == pytest.approx(DATA["count"].sum() / DATA.n.sum())
+    assert fit.statistics[["llnull", "llr_pvalue"]].isna().all()
