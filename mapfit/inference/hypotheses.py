@@ -196,13 +196,13 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
         gaps = np.concatenate([block.values for block in blocks])
     labels = np.array([label for block in blocks for label in block.labels])
     width = max(block.delta[1].shape[1] for block in blocks)
-    if width > fitted.root.shape[1] and len(gaps) > 1:
+    if fitted.target.random and width > fitted.root.shape[1] and len(gaps) > 1:
         raise ModelError("wald_test can test one quantity that depends on the random effects, but not several at once.")
-    root = np.vstack([block.delta[1] for block in blocks])
-    if np.isnan(errors := np.linalg.norm(root, axis=1)).any():
+    if np.isnan(errors := np.concatenate([block.errors for block in blocks])).any():
         raise ModelError(f"wald_test needs a standard error for {listing(labels[np.isnan(errors)])}. Use lr_test.")
     if not errors.any() or gaps[errors == 0].any():
         raise ModelError(f"{listing(labels[errors == 0])} does not vary with the parameters, so it cannot be tested.")
+    root = np.vstack([block.delta[1] for block in blocks])
     gaps, root = (gaps / errors)[errors > 0], (root / errors[:, None])[errors > 0]
     directions, sizes, _ = np.linalg.svd(root, full_matrices=False)
     directions, sizes = directions[:, sizes > REDUNDANT], sizes[sizes > REDUNDANT]

@@ -183,7 +183,7 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
     def means(columns: Mapping[str, pd.Series], factors: np.ndarray) -> tuple[np.ndarray, list[pd.Index]]:
         (predictive,) = on_data(fitted, predictors.data(columns), "marginal_effects", base.response.name)
         mean = mean_of(predictive)
-        both = np.column_stack([mean.values, mean.root[:, : fitted.root.shape[1]]])
+        both = np.column_stack([mean.values, mean.root[:, : max(fitted.root.shape[1], 1)]])
         axes = [*predictive.axes[1:], *([] if mean.levels is None else [mean.levels])]
         return both.reshape(len(factors), -1, both.shape[1]), axes
 

@@ -23,6 +23,8 @@ from mapfit.solve.quadratic import Quadratic
 GRID_ROOT, GRID_POINTS = 2.8, 41
 # Each better maximum restarts the profile. A likelihood that offers more than this many has no top in sight.
 MOST_RESTARTS = 5
+# A walk from a maximum that is far out or on an edge begins this much lower, where there are slopes again.
+RETREAT = 1e-3
 # In standard errors. The mean of two values this far to either side misses the one between by 5e-9.
 BESIDE = 1e-4
 
@@ -53,10 +55,11 @@ class Profiler:
     def _origin(self) -> np.ndarray:
         if not self.best.witnesses:
             return self.x
-        return retreat(self.objective, self.x, self._fresh, self.best.value, 1e-3 / len(self.x))
+        return retreat(self.objective, self.x, self._fresh, self.best.value, RETREAT / len(self.x))
 
-    def walk(self, function: Any, lower: float, upper: float) -> Walk:
-        chart, x = self.objective.chart, self._origin
+    def walk(self, function: Any, lower: float, upper: float, z: float = math.inf) -> Walk:
+        """A walk that begins inside the cut at `z`."""
+        chart, x = self.objective.chart, self._origin if z**2 / 2 > 4 * RETREAT else self.x
         quantity, theta = Linked(function, Box(np.array([lower]), np.array([upper]))), chart.natural(x)
         slopes = chart.pull(x, quantity.jacobian(theta)[0])
         if self.peak is not None:
@@ -86,7 +89,7 @@ class Profiler:
         lower, upper = (float(edge[element]) for edge in quantities.span)
         if isinstance(function, Parameters) and self._heads(int(function.positions[0]), z, upper if z > 0 else lower):
             return upper if z > 0 else lower
-        return self.walk(function, lower, upper).limit(z)
+        return self.walk(function, lower, upper, z).limit(z)
 
     def _heads(self, position: int, z: float, edge: float) -> bool:
         """Whether the maximum itself is at this end of a parameter's range."""

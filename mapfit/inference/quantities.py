@@ -171,7 +171,7 @@ def _shape(facts: Any, graph: Variable) -> tuple[int, ...]:
 def _element(estimate: Estimate, label: str, title: str | None) -> Quantities:
     """One element of a variable or of a Deterministic, by its label."""
     problem = estimate.target.problem
-    known = [*problem.layout.shapes, *problem.structure.deterministics]
+    known = [*problem.joint.layout.shapes, *problem.structure.deterministics]
     for name in list(known):
         if label.startswith(f"{name}["):
             whole = _one(estimate, name, None)

@@ -1,5 +1,6 @@
 """The table that every set of estimates is shown in."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ COLUMNS = pd.Index(["estimate", "std_error", "z", "p_value", "lower", "upper"])
 
 def critical_value(alpha: float) -> float:
     """The normal quantile for a two-sided interval of level ``1 - alpha``."""
-    if not 0 < alpha < 1:
+    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
         raise ModelError(f"alpha must be between 0 and 1, such as 0.05 for 95% limits, but it is {alpha!r}.")
     return -float(special.ndtri(alpha / 2))
 

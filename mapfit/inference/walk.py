@@ -138,6 +138,8 @@ class Walk:
         if not math.isfinite(inside.u):
             raise NotReached("it is not finite at the estimate, or it is on an edge there")
         way, z = math.copysign(1.0, z) * (-1.0 if (self.quantity.box.side < 0).any() else 1.0), abs(z)
+        if inside.value < self.top - z**2 / 2:
+            raise NotReached("the cut is within rounding of the maximum")
         floor, start, distance = self.top - z**2 / 2, inside.u, self.step * min(z, 1.0)
         bounded = not (np.isinf(self.quantity.box.lower) & np.isinf(self.quantity.box.upper)).all()
         for _ in range(200):

@@ -81,6 +81,8 @@ def test_a_limit_on_an_edge_is_that_edge(unit):
         pm.Normal("y", mu, unit, observed=unit * np.array([-0.9, -0.1, 0.2, -0.4]))
         fit = doubtful()
     np.testing.assert_allclose(limits(fit, "mu"), [0, 0.7249 * unit], rtol=1e-4)
+    narrow = np.sqrt(0.09 + stats.chi2.ppf(0.01, 1) / 4) - 0.3
+    assert fit.conf_int(0.99, "profile").loc["mu", "upper"] == pytest.approx(narrow * unit, rel=1e-4)
     shifted = fit.derived(mu / unit - 3, method="profile")[["lower", "upper"]]
     np.testing.assert_allclose(shifted, [[-3, 0.7249 - 3]], atol=1e-4)
     np.testing.assert_allclose(fit.profile("mu", [-unit, 0, unit])["statistic"], [np.inf, 0, 6.4], atol=1e-6)

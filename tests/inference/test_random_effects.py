@@ -48,6 +48,7 @@ def test_predictions_use_the_modes_and_simulations_draw_new_effects():
     shrunk = Y.mean() + (MEANS - Y.mean()) * (1 - 0.2 / MEANS.var())
     np.testing.assert_allclose(fit.predict({"group": [3, 0]})["estimate"], shrunk[[3, 0]], rtol=1e-6)
     np.testing.assert_allclose(fit.residuals(), Y - shrunk[GROUPS], atol=1e-6)
+    assert fit.derived("u[3]")["estimate"].item() == pytest.approx(shrunk[3] - Y.mean(), rel=1e-6)
     new = fit.predict({"group": [3]}, "observation").iloc[0]
     assert new["upper"] - new["estimate"] == pytest.approx(1.959964 * new["std_error"], rel=1e-5)
     draws = fit.simulate(1000, random_seed=1)["y"].to_numpy()
