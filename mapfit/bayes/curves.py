@@ -20,6 +20,8 @@ from mapfit.inference.responses import Response
 
 # Enough points that a curve looks smooth once interpolated, and enough draws for a prior's rough shape.
 CURVE_POINTS, REGION_COLUMNS, PRIOR_DRAWS = 25, 21, 2000
+# With less than this of a region's drop left to spend, its width is a hundredth of the greatest.
+SPENT = 5e-4
 
 
 def elements(blocks: Sequence[Quantities]) -> list[Quantities]:
@@ -128,9 +130,9 @@ def region(mle: Estimate, across: str, up: str, level: float, shown: tuple[float
                 held = estimate(mle.target.holding({across: x}), _start(mle, across, x), Search(restarts=False))
             except ModelError:
                 continue
-            left = max(cut - 2 * max(mle.value - held.value, 0.0), 1e-4)
+            left = cut - 2 * max(mle.value - held.value, 0.0)
             quantity = parameters(held, up)
-            tied = quantity.errors[0] == 0 or held.n_params == 0
+            tied = left < SPENT or quantity.errors[0] == 0 or held.n_params == 0
             limits = quantity.values.repeat(2) if tied else profile_limits([quantity], _two_sided(math.sqrt(left)))[0]
             rows.append([x, *limits])
     rows = [row for row in rows if not np.isnan(row).any()]

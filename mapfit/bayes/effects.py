@@ -21,9 +21,9 @@ from mapfit.bayes.whitening import Frame, Whitened, first_order
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.target import Target
 from mapfit.hessian.function import Function
+from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
 from mapfit.laplace.density import MarginalDensity, integrand_of
 from mapfit.laplace.integrands import Integrand, Mode
-from mapfit.laplace.terms import EffectTerm, NotRowwise
 
 # A precision below this share of the other one is rounding, and so is how it changes.
 NEGLIGIBLE = 1e-8
@@ -155,13 +155,12 @@ def _nesting(centres: tuple[_Centre, ...], point: np.ndarray, effects: np.ndarra
     numbers[effects] = np.arange(len(effects))
     for centre in centres:
         block = sparse.csr_array((len(centre.columns), len(effects)))
-        if centre.function.involves(numbers >= 0):
+        if (function := centre.function).involves(numbers >= 0):
             try:
-                term = EffectTerm(centre.function, None, numbers)
-                slopes = term.derivatives(point, 1)
-                block = sum((design * slopes[i,][:, None] for i, design in term.designs.items()), block)
+                designs = sparse_designs(function.program, function.last, numbers)
+                block = sparse_jacobian(function.last, designs, len(effects), function.sweep(point))
             except NotRowwise:
-                block = sparse.csr_array(centre.function.jacobian(point)[:, effects])
+                block = sparse.csr_array(function.jacobian(point)[:, effects])
         blocks.append(block)
     return sparse.csr_array(sparse.vstack(blocks))
 

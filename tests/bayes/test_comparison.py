@@ -78,7 +78,7 @@ def test_derived_summarises_the_draws():
 def test_random_effects_are_compared_through_the_marginal_likelihood():
     y = np.array([-12.0, 3, 8, 21, 30, -5])
     fit = sampled(schools(y=y, errors=np.full(6, 5.0)), 400)
-    table = fit.compare(derived="theta[0]")
+    table = fit.compare(derived="theta")
     assert table.loc[("tau", "wald"), "estimate"] == pytest.approx(np.sqrt(y.var() - 25))
     assert table.loc[("theta[0]", "posterior"), "estimate"] == pytest.approx(
         fit.idata.posterior["theta"][..., 0].mean()

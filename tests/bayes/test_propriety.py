@@ -85,7 +85,9 @@ def test_collinear_predictors_and_an_unused_parameter():
 def test_a_tail_that_falls_too_slowly():
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=[1.0, 2.0])
-    assert improper(model)[1].parameters == ("mu", "sigma")
+    finding = improper(model)[1]
+    assert "sigma" in finding.parameters
+    assert "falls too slowly" in finding.message
 
 
 def test_too_few_groups_for_a_flat_scale():

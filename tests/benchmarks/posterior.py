@@ -1,11 +1,14 @@
 """The time for 1,000 effective draws: from the call to the result, over the smallest bulk ESS.
 
 Every contestant runs four chains of 1,000 draws with its own default tuning. A peer's best turn counts, so it has
-its compiled code in the cache.
+its compiled code in the cache. It is also given the estimate to start from, free of charge: from PyMC's jittered
+start a chain gets stuck on the logit and on the GEV.
 """
 
 import logging
+import os
 import time
+from functools import cache
 
 import arviz as az
 import numpy as np
@@ -55,9 +58,17 @@ def job(name, model, target):
         return mapfit.fit(model, mcmc=True, random_seed=1, progressbar=False).idata
 
     def peer(sampler):
-        return lambda: pm.sample(model=model, chains=4, nuts_sampler=sampler, random_seed=1, progressbar=False)
+        still = {"compile_kwargs": {"jitter_rvs": set()}} if sampler == "nutpie" else {"init": "adapt_diag"}
+        keywords = {"chains": 4, "cores": min(4, os.cpu_count()), "random_seed": 1, "progressbar": False, **still}
+        return lambda: pm.sample(model=model, nuts_sampler=sampler, initvals=start(), **keywords)
 
-    spread = matrix(ours()).std(axis=(0, 1))
+    @cache
+    def start():
+        return mapfit.fit(model, progressbar=False).point
+
+    @cache
+    def spread():
+        return matrix(ours()).std(axis=(0, 1))
 
     def timed(sample):
         def call():
@@ -65,7 +76,7 @@ def job(name, model, target):
             draws = matrix(sample())
             seconds = time.perf_counter() - began
             ess = min(az.ess(draws[..., j], method="bulk") for j in range(draws.shape[-1]))
-            return Timed(np.quantile(draws, [0.25, 0.5, 0.75], axis=(0, 1)) / spread, 1000 * seconds / ess)
+            return Timed(np.quantile(draws, [0.25, 0.5, 0.75], axis=(0, 1)) / spread(), 1000 * seconds / ess)
 
         return call
 

@@ -8,7 +8,7 @@ from scipy import stats
 
 import mapfit
 from mapfit.__main__ import main
-from tests.bayes.support import binomial, regression, sampled, schools
+from tests.bayes.support import binomial, regression, sampled
 
 pyplot.switch_backend("agg")
 
@@ -86,7 +86,13 @@ def separated():
     return model
 
 
-@pytest.mark.parametrize("model", [separated, schools])
+def on_an_edge():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", 0, 2) + pm.HalfNormal("b") * np.arange(4), 1, observed=[1.0, 0.5, 0.7, 0])
+    return model
+
+
+@pytest.mark.parametrize("model", [separated, on_an_edge])
 def test_a_doubtful_mle_has_no_normal_approximation(model):
     with pytest.warns(mapfit.FitWarning):
         fit = sampled(model(), 400, priors=False)
