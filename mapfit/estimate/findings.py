@@ -93,7 +93,7 @@ class _Reading:
         if named["flat"].any():
             verdict.findings.append(messages.flat(named["flat"]))
         if irregular.any():
-            verdict.findings.append(messages.non_regular(irregular, named["walled"].any()))
+            verdict.findings.append(messages.non_regular(irregular, bool(named["walled"].any())))
         return verdict
 
     def _read(self, direction: Direction) -> None:

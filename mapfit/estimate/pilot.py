@@ -3,9 +3,10 @@
 import numpy as np
 
 from mapfit.hessian.objective import ChartedDensity
-from mapfit.solve.maximize import Restarts, maximize
+from mapfit.solve.maximize import maximize
 from mapfit.solve.newton import PATIENCE, Log, approach, climb
 from mapfit.solve.objective import Blend, Evaluation, Objective
+from mapfit.solve.restarts import Restarts
 
 # A fit to this many rows starts Newton's method within two steps of the end.
 PILOT_ROWS = 16_384

@@ -12,15 +12,15 @@ from mapfit.estimate.guesses import Group, Guesses
 from mapfit.estimate.roles import roles
 from mapfit.estimate.target import Target
 from mapfit.hessian.objective import ChartedDensity
-from mapfit.solve.maximize import Draw
 from mapfit.solve.quadratic import is_concave
+from mapfit.solve.restarts import Draw
 
 # A longer variable, such as a set of dummies, is moved as a whole and not element by element.
 SEARCHED_ELEMENTS = 20
 # Random points to try, before concluding that no parameter values make the data possible.
 RANDOM_TRIES = 300
-# Moves off a singular point, such as a shape of exactly zero. The first that serves is taken.
-NUDGES = (0.0, 1e-3)
+# Far enough off a singular point for the derivatives to have digits, and too little to matter otherwise.
+NUDGE = 1e-3
 # A draw that is impossible is brought back towards the best point, to these shares of its distance.
 RETREATS = (1.0, 0.5, 0.2, 0.05)
 
@@ -130,11 +130,14 @@ class Starts:
             points += [centred] * (centred is not x)
             points += [np.where(scales & (centred == x), np.log(spread), centred)] * bool(scales.any() and spread)
         points = [np.where(movable, point, x) for point in points]
-        for nudge in NUDGES:
-            nudged = (point + nudge * (movable & (point == 0)) for point in points)
-            if self._is_smooth(best := max(nudged, key=self.objective.value)):
-                return best
-        return None
+        values = [self.objective.value(point) for point in points]
+        if -np.inf not in values and self._is_smooth(best := points[np.argmax(values)]):
+            return best
+        # A zero may be a singular point, like the shape of a hand-written GEV, which must not cost a guess its place.
+        nudged = [point + NUDGE * (movable & (point == 0)) for point in points]
+        values += map(self.objective.value, nudged)
+        ranked = [(points + nudged)[k] for k in np.argsort(np.negative(values), kind="stable") if values[k] > -np.inf]
+        return next(filter(self._is_smooth, ranked), None)
 
     def _is_smooth(self, x: np.ndarray) -> bool:
         return self.objective.evaluate(x, 1 if self.objective.density.differenced_hessian else 2).finite

@@ -10,6 +10,7 @@ from mapfit.solve.curvature import Split
 from mapfit.solve.line import FAR, Line
 from mapfit.solve.newton import Climb, Log
 from mapfit.solve.objective import Objective
+from mapfit.solve.quadratic import ILL_CONDITIONED, is_concave
 
 # Moves for a ridge that may be short, as multiples of a coordinate's own size.
 NEAR = (FAR[0], 3e-2, 1e-3, 1e-5)
@@ -53,7 +54,12 @@ def classify(objective: Objective, end: Climb, split: Split, log: Log) -> list[D
     if not rising and joint is None:
         return found
     faded = survey.faded()
-    return [replace(d, kind="loose") if d.kind in ("flat", "kinked") and faded[d.positions[0]] else d for d in found]
+    return [replace(d, kind="loose") if _may_fade(d, end) and faded[d.positions[0]] else d for d in found]
+
+
+def _may_fade(direction: Direction, end: Climb) -> bool:
+    """A true corner has a slope on either side."""
+    return direction.kind == "flat" or (direction.kind == "kinked" and end.status == "stationary")
 
 
 @dataclass
@@ -97,7 +103,7 @@ class _Survey:
         """Tries the ways that the climb came: from its start, from zero, and from halfway."""
         x, path = self.end.x, self.end.path
         for origin in (path[0], np.zeros(len(x)), path[len(path) // 2]):
-            line = self._straight(sum(self.moves[j] * (x - origin)[j] for j in positions))
+            line = self._straight((x - origin)[positions] @ np.array([self.moves[j] for j in positions]))
             if (joint := _endless(line, tuple(positions))) and joint.kind == "rising":
                 return joint
         return None
@@ -120,11 +126,12 @@ class _Survey:
         return Direction("kinked", (j,), x + self.moves[j] / math.sqrt(curvature) if curvature > 0 else x)
 
     def faded(self) -> np.ndarray:
-        """Which coordinates have no curvature here, but had some before others ran off."""
-        start, faded = self.end.path[0], np.zeros(len(self.end.x), bool)
-        for x in (start, (start + self.end.x) / 2):
-            faded |= self.objective.evaluate(x, 2).hessian.diagonal() != 0
-        return faded & ~self.split.curved_alone
+        """Which coordinates had a curvature of their own before others ran off."""
+        start = self.end.path[0]
+        early, halfway = (self.objective.evaluate(x, 2).hessian for x in (start, (start + self.end.x) / 2))
+        if is_concave(early - ILL_CONDITIONED * np.diag(early.diagonal())):  # then no combination was flat either
+            return np.ones(len(start), bool)
+        return ((early.diagonal() != 0) | (halfway.diagonal() != 0)) & ~self.split.curved_alone
 
 
 def _endless(line: Line, positions: tuple[int, ...]) -> Direction | None:

@@ -17,6 +17,8 @@ FAR = (0.3, 0.7, 1.3, 2.9)
 RUNGS, HIGHEST_RUNGS = np.geomspace(1e-5, 1, 120), 6
 # loss * loss'' / loss'^2 is 1 for a curve that levels off exponentially, and at most 1/2 where a plateau ends.
 ASYMPTOTE = 0.7
+# Enough to find a feature that is a trillionth of the move across it.
+HALVINGS = 40
 # Points on the profile are found to a millionth of a standard error, from starts that are close to them.
 PROFILE_TOLERANCE, PROFILE_ITERATIONS = 1e-12, 40
 
@@ -81,14 +83,24 @@ class Line:
 
     def levels_off(self, level: float, fallen: float) -> bool:
         """Whether the loss fades away between two moves, rather than coming to an end."""
-        for _ in range(40):
+        step = (fallen - level) / 4
+        for _ in range(HALVINGS):
             t = (level + fallen) / 2
             if (loss := self.loss(t)) < CLEAR * self.level:
                 level = t
             elif loss > STEEP * self.level:
                 fallen = t
             else:
-                self.shoulder, step = t, (fallen - level) / 100
-                before, after = self.loss(t - step), self.loss(t + step)
+                self.shoulder = t
+                return self._is_exponential(t, step)
+        return False
+
+    def _is_exponential(self, t: float, step: float) -> bool:
+        """Judged over the longest step that does not double the loss, since a short one would show only noise."""
+        loss = self.loss(t)
+        for _ in range(HALVINGS):
+            if (after := self.loss(t + step)) < 2 * loss:
+                before = self.loss(t - step)
                 return 4 * loss * (before + after - 2 * loss) > ASYMPTOTE * (after - before) ** 2
+            step /= 2
         return False

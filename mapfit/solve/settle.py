@@ -41,7 +41,7 @@ class Solution:
     directions: tuple[Direction, ...] = ()
     culprits: tuple[int, ...] = ()
     rivals: tuple[tuple[np.ndarray, float], ...] = ()
-    noise: float = 0.0  # the rounding error of `value`
+    noise: float = 0.0  # the rounding error of `value`, where it has been measured
 
     @property
     def ordinary(self) -> bool:
@@ -89,7 +89,7 @@ def _ordinary(objective: Objective, end: Climb, bending: float, log: Log) -> Sol
         end = replace(closer, noise=max(closer.noise, end.noise)) if closer.model.concave else end
     step = end.model.full_step * (end.noise < QUIET)
     value, gradient = end.value + float(end.at.gradient @ step) / 2, end.at.gradient + end.at.hessian @ step
-    return Solution(end.x + step, value, "maximum", end.model.root, gradient, end.at.hessian, end.path, noise=end.noise)
+    return Solution(end.x + step, value, "maximum", end.model.root, gradient, end.at.hessian, end.path)
 
 
 def failure(objective: Objective, end: Climb) -> Solution:

@@ -251,3 +251,11 @@ def test_a_triangular_mode(random):
     with pm.Model():
         pm.Triangular("y", lower=0, upper=1, c=pm.Uniform("c", 0, 1), observed=y)
         assert fitted({"non_regular": ["c"]}).llf == approx(max(stats.triang.logpdf(y, c).sum() for c in y))
+
+
+def test_exchangeable_priors_do_not_make_a_relabelling_a_rival(random):
+    y = np.append(random.normal(-2, 1, 40), random.normal(3, 1, 30))
+    with pm.Model():
+        w, mu, sigma = pm.Dirichlet("w", np.ones(2)), pm.Normal("mu", 0, 5, shape=2), pm.HalfNormal("s", 2, shape=2)
+        pm.NormalMixture("y", w=w, mu=mu, sigma=sigma, observed=y)
+        assert sorted(fitted().point["mu"]) == approx([y[:40].mean(), y[40:].mean()], abs=0.2)

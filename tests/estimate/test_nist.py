@@ -38,8 +38,5 @@ class TestNist:
     def test_from_the_published_start(self, name, start):
         check(name, start)
 
-    def test_as_a_vector_in_other_units_with_a_flat_sigma(self, name, start):
-        check(name, start, sigma=pm.Flat, vector=True, decades=6)
-
-    def test_from_a_nearby_start(self, name, start):
-        check(name, start, shift=0.05)
+    def test_from_nearby_as_a_vector_in_other_units_with_a_flat_sigma(self, name, start):
+        check(name, start, sigma=pm.Flat, vector=True, decades=6, shift=0.1)

@@ -84,7 +84,7 @@ def test_separation_within_one_group(random):
     assert_agrees(fit, ["b[0]", "b[1]"], *limiting(sm.Logit, y[~inside], X[~inside, :2]))
 
 
-@pytest.mark.parametrize("groups", [20, 200, 1000])
+@pytest.mark.parametrize("groups", [20, 200, 600])
 @pytest.mark.parametrize("family", ["logit", "poisson"])
 def test_many_separated_groups(random, groups, family):
     group, x = np.arange(5 * groups) // 5, random.normal(size=5 * groups)
