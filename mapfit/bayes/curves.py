@@ -36,6 +36,7 @@ def elements(blocks: Sequence[Quantities]) -> list[Quantities]:
 def window(quantity: Quantities, draws: np.ndarray | None) -> tuple[float, float]:
     """A range that shows the normal approximation, even past the edge of the support, and the bulk of the draws."""
     ends = list(quantity.values + quantity.errors * np.array([-3.3, 3.3]))
+    ends += list(quantity.values) if quantity.estimate.converged else []
     if draws is not None and len(draws := draws[np.isfinite(draws)]):
         low, first, third, high = np.quantile(draws, [0.001, 0.25, 0.75, 0.999])
         reach = 5 * (third - first)  # a heavy tail would squeeze everything else
@@ -62,11 +63,13 @@ def smoothed(profile: pd.DataFrame, top: float) -> tuple[np.ndarray, np.ndarray]
     values, statistic = profile.drop_duplicates("value")[["value", "statistic"]].to_numpy().T
     if (finite := np.isfinite(statistic)).sum() < 3:
         return values, statistic / 2
-    root = interpolate.PchipInterpolator(values[finite], (np.sign(values - top) * np.sqrt(statistic))[finite])
+    # From a maximum on an edge, it is the statistic itself that is nearly straight.
+    power = 2 if values[0] < top < values[-1] else 1
+    root = interpolate.PchipInterpolator(values[finite], (np.sign(values - top) * statistic ** (1 / power))[finite])
     fine = np.interp(np.linspace(0, len(values) - 1, 8 * len(values) - 7), range(len(values)), values)
     # Beside a point that is not finite, interpolating the statistic itself gives NaN or infinity too.
     plain = np.interp(fine, values, statistic)
-    return fine, np.where(np.isfinite(plain), root(fine) ** 2, plain) / 2
+    return fine, np.where(np.isfinite(plain), np.abs(root(fine)) ** power, plain) / 2
 
 
 @np.errstate(all="ignore")

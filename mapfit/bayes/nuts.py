@@ -75,7 +75,7 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Chains:
-    """`theta` is by chain, draw and parameter. `walled` marks the divergences that only left the support."""
+    """`theta` is by chain, draw and parameter. `walled` marks the divergences that only ran into the edge of the support."""
 
     theta: np.ndarray
     statistics: dict[str, np.ndarray]
@@ -176,6 +176,7 @@ def run(
         target_accept=float(tuning.target_accept),
         adaptation=tuning.adaptation,
         save_warmup=False,
+        store_divergences=posterior.walled,
         progress_bar=False,
         blocking=False,
     )
@@ -189,4 +190,8 @@ def run(
     statistics = {ours: raw[theirs].values for theirs, ours in _STATISTICS.items()}
     statistics |= {name: statistics[name].astype(int) for name in ("tree_depth", "n_steps")}
     walled = np.char.find(raw["divergence_message"].values.astype(str), "ogp") >= 0
+    # The density falls so steeply beside a wall that a step which stops just short of one diverges too.
+    for at in map(tuple, np.argwhere(statistics["diverging"] & ~walled & posterior.walled)):
+        before, after = (raw[f"divergence_{end}"].values[at] for end in ("start", "end"))
+        walled[at] = not math.isfinite(log_density(2 * after - before)[0])
     return Chains(theta, statistics, walled & statistics["diverging"], tuning)

@@ -40,11 +40,15 @@ class Frame:
 
 @dataclass(frozen=True)
 class Whitened:
-    """A log posterior with its gradient, and the parameter vector, as functions of `size` coordinates."""
+    """A log posterior with its gradient, and the parameter vector, as functions of `size` coordinates.
+
+    It is `walled` if its support has edges that the coordinates do not remove.
+    """
 
     size: int
     log_density: Callable[[np.ndarray], tuple[float, np.ndarray]]
     natural: Callable[[np.ndarray], np.ndarray]
+    walled: bool = False
 
     @cached_property
     def departure(self) -> float:
@@ -84,7 +88,7 @@ def whiten(target: Target, frame: Frame) -> Whitened:
         (value, gradient), (volume, slope, _) = density(natural(x)), jacobian(x, 1)
         return value + volume, (pull(x, gradient) + slope).dot(root)
 
-    return Whitened(len(centre), log_density, frame.natural)
+    return Whitened(len(centre), log_density, frame.natural, bool(target.density.walls))
 
 
 def frame_of(target: Target, mode: Estimate) -> Frame:
