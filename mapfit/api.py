@@ -126,8 +126,8 @@ def fit(
     target = target_of(problem, priors, fixed)
     covariance = cluster_codes(target, cov_type, by_row(model, problem.specification, "cluster", cluster))
     result = _estimate(target, initvals, method, options, random_seed, progressbar)
-    result = Fit(with_covariance(result, *covariance), _progressbar=progressbar)
-    return result._sampling(sampling, random_seed) if sampling else result
+    fitted = Fit(with_covariance(result, *covariance), _progressbar=progressbar)
+    return fitted._sampling(sampling, random_seed) if sampling else fitted
 
 
 def find_MAP(

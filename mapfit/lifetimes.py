@@ -148,15 +148,13 @@ def plot_survival(
     """Plot the fitted survival curve and its band against the Kaplan-Meier estimate.
 
     With covariates the curve is the mean of the rows' curves. With left or interval censoring, Turnbull's
-    estimate takes the place of Kaplan-Meier.
+    estimate takes the place of Kaplan-Meier. The arguments not listed here are those of `survival_curve`.
 
     Parameters
     ----------
     by : str or array_like, optional
         A group for each row, or for a `regression` the name of a column. Each group gets its own curves.
     ax : matplotlib.axes.Axes, optional
-
-    The other arguments are those of `survival_curve`.
 
     Examples
     --------

@@ -87,6 +87,16 @@ class Estimate:
             return self.value
         return density.likelihood.evaluate(self.theta, 0).value
 
+    def _on_the_way_back(self) -> list[np.ndarray]:
+        """Points along each doubtful direction at which the parameters that it moves are nearer zero."""
+        points = []
+        for here, there in self.witnesses:
+            step = np.where(self.valid, 0.0, there - here)
+            if step.any():
+                lead = np.abs(step).argmax()
+                points += [here - share * here[lead] / step[lead] * step for share in (0.5, 0.99)]
+        return points
+
     @np.errstate(all="ignore")
     def delta(self, function: Function) -> tuple[np.ndarray, np.ndarray]:
         """A function's values, and a factor of their covariance whose row is NaN where there is none."""
@@ -94,9 +104,16 @@ class Estimate:
         errors, doubtful = np.linalg.norm(root, axis=1), np.full(len(values), not self.at_maximum)
         for here, there in self.witnesses:
             doubtful |= moved(function.values(here), function.values(there), errors)
+        if self.at_maximum and not self.converged:
+            # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
+            for point in self._on_the_way_back():
+                doubtful |= np.abs(function.values(point) - values) > 0.01 * errors + 1e-12 * np.abs(values)
+            unsure = np.eye(len(self.theta))[:, ~self.valid & np.isnan(self.target.held)]
+            doubtful |= (errors == 0) & function.jacobian(self.theta, unsure).any(axis=1)
         if isinstance(function, AtModes):
             root = np.column_stack([root, function.conditional_errors(self.theta)])
-        return values, np.where(doubtful[:, None], np.nan, root)
+        # With no sound direction the factor has no column, and needs one to hold its NaN.
+        return values, np.where(doubtful[:, None], np.nan, root if root.shape[1] else 0.0)
 
 
 @np.errstate(all="ignore")

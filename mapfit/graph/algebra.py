@@ -44,7 +44,7 @@ def call(op: str, *args: Node, payload: Any = None) -> Node:
         with np.errstate(all="ignore"):
             return constant(float(FUNCTIONS[op](*leading, *(np.float64(arg.payload) for arg in args))))
     finite = all(arg.finite for arg in args) and (op in _KEEP_FINITE or (op == "log" and args[0].sign == Sign.POSITIVE))
-    sign = _SIGNS.get(op, Sign.UNKNOWN)
+    sign: int = _SIGNS.get(op, Sign.UNKNOWN)
     if not finite and abs(sign) == 2:
         sign //= 2
     return node(op, args, payload, sign=sign, finite=finite, boolean=op in _BOOLEAN)

@@ -97,12 +97,13 @@ def _implementation(op: Any, step: Apply) -> Callable:
 @_implementation.register(Elemwise)
 @_implementation.register(ScalarOp)
 def _elementwise(op: Any, step: Apply) -> Callable:
-    function, dtype = vectorised(getattr(op, "scalar_op", op)), wide(step.outputs[0].dtype)
+    scalar_op, dtype = getattr(op, "scalar_op", op), wide(step.outputs[0].dtype)
+    function, name = vectorised(scalar_op), type(scalar_op).__name__
     if dtype.kind == "b" or all(wide(x.dtype) == dtype for x in step.inputs):
         return function
-    if function is np.where:
-        return lambda condition, a, b: np.where(condition, a, b).astype(dtype, copy=False)
-    if type(getattr(op, "scalar_op", op)).__name__ in ("Cast", "Second"):
+    if name == "Switch":
+        return lambda *values: function(*values).astype(dtype, copy=False)
+    if name in ("Cast", "Second"):
         return function
     return lambda *values: function(*(np.asarray(value, dtype) for value in values))
 

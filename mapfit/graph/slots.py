@@ -1,10 +1,12 @@
 """The data columns and linear inputs of one stage, each stored once."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 from scipy import sparse
 
 from mapfit.graph.algebra import add
@@ -28,6 +30,12 @@ class Positions:
 
 
 type Index = tuple[int | Positions, ...]
+# A rule yields the elements it needs and is sent their expressions, so a deep graph needs no recursion.
+type Rule = Generator[tuple[Variable, Index], Node, Node | None]
+
+# Up to these lengths an axis is written out: within rows, where each copy works on whole columns,
+# and outside them, where the axis is more likely to be the rows themselves.
+SHORT_AXIS, SHORT_SCALAR_AXIS = 64, 8
 
 
 def take(array: Any, index: Index) -> np.ndarray:
@@ -103,7 +111,7 @@ class Slots:
         key = (source, _memory(weights), columns.tobytes() if columns.ndim == 1 else _memory(columns))
         if key not in self._leaves:
             rows, kept = columns.ndim == 2 or weights.ndim == 2, (weights, columns)
-            weights, unusable = np.asarray(weights, float), 0.0
+            weights, unusable = np.asarray(weights, float), np.zeros(())
             if not np.isfinite((weights @ np.ones(weights.shape[-1])).sum()):
                 # The fault moves to a column of its own, where it is reported only if its row uses it.
                 unusable = np.where(np.isfinite(weights).all(axis=-1), 0.0, np.nan)

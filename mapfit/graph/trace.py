@@ -22,24 +22,15 @@ from pytensor.tensor.math import All
 from scipy import sparse
 
 from mapfit.graph import algebra as a
-from mapfit.graph import small_matrices
+from mapfit.graph import linear_maps, movement, small_matrices
 from mapfit.graph.arrays import PASS_THROUGH, is_parameter_check
 from mapfit.graph.codegen import evaluate_on_data
-from mapfit.graph.expression import ONE, ZERO, Node, Sign
+from mapfit.graph.expression import ZERO, Node, Sign
 from mapfit.graph.facts import ELEMENTWISE, UPDATES, Facts, blank, is_matmul, reduced_axes
 from mapfit.graph.program import Address, Program, Rows, Whole
 from mapfit.graph.rewrite import open_wrapped
 from mapfit.graph.scalar_ops import apply
-from mapfit.graph.slots import Index, Positions, Slots, take
-
-# A rule yields the elements it needs and is sent their expressions, so a deep graph needs no recursion.
-type Rule = Generator[tuple[Variable, Index], Node, Node | None]
-
-# Up to these lengths an axis is written out: within rows, where each copy works on whole columns,
-# and outside them, where the axis is more likely to be the rows themselves.
-SHORT_AXIS, SHORT_SCALAR_AXIS = 64, 8
-
-LARGEST_TRIANGLE = 1_000_000
+from mapfit.graph.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Index, Positions, Rule, Slots, take
 
 _REDUCTIONS = {
     "Add": a.add,
@@ -56,7 +47,7 @@ def trace(facts: Facts, output: Variable, positive: np.ndarray, elements: np.nda
     """
     facts.learn([output])
     stages = _Stages(facts, positive)
-    last = _RowTracer(stages, output, elements).stage()
+    last = RowTracer(stages, output, elements).stage()
     return (*stages.done, last)
 
 
@@ -72,7 +63,7 @@ class _Stages:
         if x in self.facts.columns:
             return Address(0, self.facts.columns[x])
         if x not in self._addresses:
-            stage = _RowTracer(self, x).stage()
+            stage = RowTracer(self, x).stage()
             self.done.append(stage)
             self._addresses[x] = Address(len(self.done), np.arange(stage.size).reshape(self.facts.shapes[x]))
         return self._addresses[x]
@@ -97,7 +88,7 @@ class _Stages:
         return np.broadcast_to(evaluate_on_data(stage.expression, stage.data), stage.size)[address.columns]
 
 
-class _RowTracer:
+class RowTracer:
     def __init__(self, stages: _Stages, output: Variable, elements: np.ndarray | None = None) -> None:
         self.stages, self.facts, self.output = stages, stages.facts, output
         self.shape = self.facts.shapes[output]
@@ -145,10 +136,10 @@ class _RowTracer:
         return (
             self.slots.element(address.source, columns, Sign.UNKNOWN, False)
             if address.source
-            else self._parameters(columns)
+            else self.parameters(columns)
         )
 
-    def _parameters(self, columns: np.ndarray) -> Node:
+    def parameters(self, columns: np.ndarray) -> Node:
         return self.slots.element(
             0, columns, Sign.POSITIVE if self.stages.positive[columns].all() else Sign.UNKNOWN, True
         )
@@ -172,27 +163,17 @@ class _RowTracer:
         if isinstance(op, special.LogSumExp | special.Softmax | special.LogSoftmax):
             return (yield from self._normalised(step, index))
         if is_matmul(op):
-            return (yield from self._matmul(step, index))
+            return (yield from linear_maps.matmul(self, step, index))
         if count := self.facts.moved_inputs(step):
-            return (yield from self._moved(step, x, index, count))
+            return (yield from movement.moved(self, step, x, index, count))
         if isinstance(op, UPDATES) and not any(map(self.facts.varies, step.inputs[2:])):
-            return (yield from self._incremented(step, index))
+            return (yield from movement.incremented(self, step, index))
         if type(op).__name__ in ("Dot", "StructuredDot") and sparse.issparse(self.facts.values.get(first)):
-            return (yield from self._sparse_product(step, index))
+            return (yield from linear_maps.sparse_product(self, step, index))
         found = yield from small_matrices.element(step, index, self.facts.shapes)
         if found is None and small_matrices.is_better_inverted(step, self.facts.shapes):
             return (yield self._opened(step, lambda: small_matrices.times_inverse(step)), index)
-        return self._running_total(step, index) if found is None and isinstance(op, CumOp) else found
-
-    def _running_total(self, step: Apply, index: Index) -> Node | None:
-        """A cumulative sum of a vector is a triangular matrix times it."""
-        shape = self.facts.shapes[step.inputs[0]]
-        if step.op.mode != "add" or len(shape) != 1 or self.slots.size * shape[0] > LARGEST_TRIANGLE:
-            return None
-        address, positions = self.stages.address(step.inputs[0]), np.arange(shape[0])
-        return self.slots.weighted_sum(
-            address.source, address.columns, 1.0 * (positions <= take(positions, index)[..., None])
-        )
+        return linear_maps.running_total(self, step, index) if found is None and isinstance(op, CumOp) else found
 
     def _conditions(self, condition: Variable) -> Iterator[tuple[Variable, Index]]:
         """The elements that make up a check. One over the rows is checked row by row, in the same pass."""
@@ -286,99 +267,3 @@ class _RowTracer:
             step.tag.opened = build()
         self.facts.learn([step.tag.opened])
         return step.tag.opened
-
-    def _matmul(self, step: Apply, index: Index) -> Rule:
-        (left, right), (*batch, row, column) = step.inputs, index
-        length = self.facts.shapes[left][-1]
-        fixed = next((x for x in step.inputs if not self.facts.varies(x)), None)
-        moving = right if fixed is left else left
-        if fixed is not None and length and (self._scaled_parameters(moving) or length > SHORT_SCALAR_AXIS):
-
-            def line(x: Variable, array: np.ndarray) -> np.ndarray:
-                return take(array, (*batch, row)) if x is left else take(array.mT, (*batch, column))
-
-            address, factor = yield from self._factored(moving)
-            weights = line(fixed, self.facts.values[fixed])
-            return a.multiply(factor, self.slots.weighted_sum(address.source, line(moving, address.columns), weights))
-        if length > SHORT_AXIS:
-            return None
-        terms = []
-        for k in range(length):
-            factors = (yield left, (*batch, row, k)), (yield right, (*batch, k, column))
-            terms.append(a.multiply(*map(a.number, factors)))
-        return a.add(*terms)
-
-    def _sparse_product(self, step: Apply, index: Index) -> Rule:
-        row, *column = index
-        if not isinstance(row, Positions) or any(isinstance(i, Positions) for i in column):
-            return None
-        address, factor = yield from self._factored(step.inputs[1])
-        matrix = sparse.csr_array(self.facts.values[step.inputs[0]])[row.array]
-        return a.multiply(factor, self.slots.sparse_sum(address.source, take(address.columns.T, tuple(column)), matrix))
-
-    def _scaled_parameters(self, x: Variable) -> tuple[np.ndarray, list[Variable]] | None:
-        """If `x` is some parameters times scalars: their columns, and the scalars."""
-        facts, step = self.facts, x.owner
-        if x in facts.columns:
-            return facts.columns[x], []
-        if step is None or not facts.varies(x):
-            return None
-        if facts.moved_inputs(step) == 1 and (inner := self._scaled_parameters(step.inputs[0])):
-            return facts.run(step, [inner[0]])[x.index], inner[1]
-        scalars = [part for part in step.inputs if math.prod(facts.shapes[part]) == 1]
-        if type(getattr(step.op, "scalar_op", None)).__name__ == "Mul" and len(scalars) == len(step.inputs) - 1:
-            inner = self._scaled_parameters(next(part for part in step.inputs if part not in scalars))
-            return inner and (inner[0], inner[1] + scalars)
-        return None
-
-    def _factored(self, x: Variable) -> Generator[Any, Node, tuple[Address, Node]]:
-        """`x` as stored elements times a scalar, so that ``Z @ (scale * z)`` stays linear in z."""
-        if (found := self._scaled_parameters(x)) is None:
-            return self.stages.address(x), ONE
-        factors = []
-        for scalar in found[1]:
-            factors.append(a.number((yield scalar, (0,) * scalar.ndim)))
-        return Address(0, found[0]), a.multiply(*factors)
-
-    def _moved(self, step: Apply, x: Variable, index: Index, count: int) -> Rule:
-        """Runs the operation on the coordinates of its inputs, to see where each element came from."""
-        shapes = [self.facts.shapes[part] for part in step.inputs[:count]]
-
-        def follow(labels: list[Any]) -> np.ndarray:
-            grids = [blank(shape, label) for shape, label in zip(shapes, labels, strict=True)]
-            return take(self.facts.run(step, grids)[x.index], index).astype(np.intp, copy=False)
-
-        def coordinate(shape: tuple[int, ...], axis: int) -> Any:
-            return np.arange(shape[axis]).reshape(-1, *[1] * (-axis - 1)) if len(shape) >= -axis else 0
-
-        origin = follow(list(range(count))) if count > 1 else np.zeros((), np.intp)
-        present = np.flatnonzero(np.bincount(origin.ravel()))
-        direct = [part for part in present if step.inputs[part] in self.facts.columns]
-        choices = []
-        if len(direct) > 1:  # parameters that were declared one by one are read together
-            here = np.isin(origin, direct)
-            columns = follow([self.facts.columns.get(part, 0) for part in step.inputs[:count]])
-            choices.append((here, self._parameters(np.where(here, columns, columns[here][0]))))
-            present = np.setdiff1d(present, direct)
-        axes = range(-max(map(len, shapes)), 0)
-        coordinates = [follow([coordinate(shape, axis) for shape in shapes]) for axis in axes]
-        for part in present:
-            # Rows that come from another input ask for any valid element, and the switch ignores it.
-            inner = [np.minimum(c, n - 1) for c, n in zip(coordinates[::-1], shapes[part][::-1], strict=False)]
-            choices.append((origin == part, (yield step.inputs[part], tuple(map(self.slots.positions, inner[::-1])))))
-        while len(choices) > 1:  # a balanced tree, so that the depth stays small
-            (first, left), (second, right), *choices = choices
-            choices.append((first | second, a.switch(self.slots.column(second), right, left)))
-        return choices[0][1]
-
-    def _incremented(self, step: Apply, index: Index) -> Rule:
-        base, increment = step.inputs[:2]
-        shape, added = self.facts.shapes[base], self.facts.shapes[increment]
-        hits = self.facts.run(step, [np.zeros(shape), blank(added, 1.0)])[0]
-        if hits.max() > 1:
-            return None
-        numbered = np.arange(1.0, math.prod(added) + 1).reshape(added)
-        origin = take(self.facts.run(step, [np.zeros(shape), numbered])[0], index).astype(np.intp)
-        inner = np.unravel_index(np.maximum(origin - 1, 0), added) if added else ()
-        extra = yield increment, tuple(map(self.slots.positions, inner))
-        return a.add(a.number((yield base, index)), a.switch(self.slots.column(origin > 0), extra, ZERO))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from scipy import special
 
@@ -99,7 +100,8 @@ class _Joint:
         self.problem, self.parameters = problem, parameters
         self._latest: dict[str, tuple[bytes | None, np.ndarray]] = {}
         self.columns = np.concatenate([problem.layout.columns[p.name].ravel() for p in parameters])
-        pieces, self.slots, values, size = self._forward(problem.start), {}, {}, 0
+        pieces, self.slots, size = self._forward(problem.start), {}, 0
+        values: dict[Variable, Variable] = {}
         owners = []
         for p, piece in zip(parameters, pieces, strict=True):
             unconstrained, backward, _ = p.maps or (p.value, p.value, None)
@@ -142,7 +144,7 @@ class _Joint:
 
     def curvature(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         pairs = zip(self.functions, np.split(gradient, self.cuts), strict=True)
-        return sum(function.total(x, 2, weights=weights).hessian for function, weights in pairs)
+        return np.sum([function.total(x, 2, weights=weights).hessian for function, weights in pairs], axis=0)
 
 
 class DeclaredChart:

@@ -163,11 +163,12 @@ def density_of(problem: Problem) -> Density:
         raise ModelError(f"No value of {label!r} is in the support of every term. Check the data against its prior.")
     addends = []
     for term, program in zip(terms, programs, strict=True):
+        function = Function(program)
         transformed = any(p.name == term.name and p.transform is not None for p in problem.parameters)
         unwalled = transformed or all(owner is not program for owner, _ in walls)
-        constant = term.role == "prior" and unwalled and not _inside(program[-1]).varies
+        constant = term.role == "prior" and unwalled and not _inside(function.last.stage).varies
         walls = [(owner, wall) for owner, wall in walls if not (constant and owner is program)]
-        addend = Addend(term.name, term.role, Function(program), constant)
+        addend = Addend(term.name, term.role, function, constant)
         if term.role == "likelihood" and problem.weights is not None:
             weights = problem.weights[rows.terms[term.name].rows]
             addend = replace(addend, weights=weights[weights > 0], kept=np.flatnonzero(weights))

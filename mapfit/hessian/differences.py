@@ -47,9 +47,12 @@ def curvature(line: Line, step: float) -> np.ndarray:
 
 def hessian(function: Callable[[np.ndarray], np.ndarray], moves: np.ndarray) -> np.ndarray:
     """Second derivatives of a scalar function of a displacement, per unit of each column of `moves`."""
-    count = moves.shape[1]
-    result = np.diag([curvature(lambda t, move=move: function(t * move), 1.0) for move in moves.T])
-    for i, j in itertools.combinations(range(count), 2):
-        both = curvature(lambda t, move=moves[:, i] + moves[:, j]: function(t * move), 0.5)
+
+    def along(move: np.ndarray, step: float) -> np.ndarray:
+        return curvature(lambda t: function(t * move), step)
+
+    result = np.diag(np.array([along(move, 1.0) for move in moves.T]))
+    for i, j in itertools.combinations(range(moves.shape[1]), 2):
+        both = along(moves[:, i] + moves[:, j], 0.5)
         result[i, j] = result[j, i] = (both - result[i, i] - result[j, j]) / 2
     return result

@@ -75,8 +75,8 @@ def form(expression: Node, valid: Node) -> Form:
         group.sort(key=lambda pair: not (pair[0].op == "input" and pair[0].rows))
         merged, unit = input_slot(("sum", number), rows=True), group[0][1]
         replacements.update({term: ZERO for term, _ in group} | {group[0][0]: merged})
-        linear = [(*(_as_linear(term) or ()), weight / unit) for term, weight in group]
-        definitions[merged] = tuple((slot, a.scale(data, weight)) for slot, data, weight in linear)
+        linear = [(pair, weight / unit) for term, weight in group if (pair := _as_linear(term))]
+        definitions[merged] = tuple((slot, a.scale(data, weight)) for (slot, data), weight in linear)
     expression, valid = _replace_terms([expression, valid], replacements)
     nodes = list(walk([expression, valid]))
     predictors = tuple(Predictor(x, definitions.get(x, ((x, ONE),))) for x in nodes if x.op == "input")

@@ -18,7 +18,7 @@ class ChartedDensity(Objective):
         theta = chart.natural(x)
         if math.isnan(np.add.reduce(theta)):
             width = len(x) if basis is None else basis.shape[1]
-            return Evaluation(*(math.nan, np.full(len(x), np.nan), np.full((width, width), np.nan))[: order + 1])
+            return Evaluation(math.nan, *(np.full(len(x), np.nan), np.full((width, width), np.nan))[:order])
         if basis is None and order > 1 and self.density.differenced_hessian:
             basis = np.eye(len(x))
         value, gradient, hessian = self.density.evaluate(theta, order, None if basis is None else chart.push(x, basis))

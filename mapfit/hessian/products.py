@@ -1,6 +1,6 @@
 """From the rows' second derivatives to the Hessian: the products X'WZ, for each pair of predictors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ def products(
 ) -> Products:
     """`sides` has the parts of the predictors that differ by row, and `shared` numbers the others."""
     result = Products(np.zeros((len(shared),) * 2), np.zeros((len(shared), sweep.width)), [])
+    cross: Callable = _cross_keeping_zeros if sweep.keep_zeros else _cross
     for (i, j), weights in second:
         if i in shared and j in shared:
             result.among[shared[i], shared[j]] = result.among[shared[j], shared[i]] = total_of(weights, count)
@@ -42,7 +43,7 @@ def products(
         else:
             for position, left in enumerate(sides[i]):
                 for right in sides[j][position if i == j else 0 :]:
-                    product = (_cross_keeping_zeros if sweep.keep_zeros else _cross)(left, weights, right)
+                    product = cross(left, weights, right)
                     result.blocks.append((left, right, product, i != j or left is not right))
     return result
 

@@ -55,10 +55,10 @@ def _flattened(function: Callable) -> Callable[..., np.ndarray]:
 
 def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], ...]) -> _Rules:
     """`shapes` are those of the inputs and then of the outputs."""
-    variables = zip([*step.inputs, *step.outputs], shapes, strict=True)
+    shaped = zip([*step.inputs, *step.outputs], shapes, strict=True)
     # A Scan's gradient needs the very types of its inner graph.
     exact = not isinstance(step.op, HasInnerGraph)
-    types = [x.type.clone(shape=shape) if exact and type(x.type) is TensorType else x.type for x, shape in variables]
+    types = [x.type.clone(shape=shape) if exact and type(x.type) is TensorType else x.type for x, shape in shaped]
     arguments = [kind() for kind in types[: len(step.inputs)]]
     inputs = [x if isinstance(x, Constant) else new for x, new in zip(step.inputs, arguments, strict=True)]
     outputs = Apply(step.op, inputs, [kind() for kind in types[len(inputs) :]]).outputs

@@ -24,7 +24,7 @@ from mapfit.model.effects import on_unconstrained_scale
 from mapfit.model.problem import Problem
 
 # With a full Hessian, a fit of this many effects takes minutes.
-MOST_COUPLED_EFFECTS = 500
+MOST_COUPLED_EFFECTS = 200
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,7 +77,7 @@ class Pattern:
             depth[column] = depth[above] + 1
         depths = np.array(depth)[self.columns[below]]
         below, groups = below[np.argsort(depths, kind="stable")], np.flatnonzero(np.diff(np.sort(depths))) + 1
-        levels = []
+        levels: list[tuple[np.ndarray, ...]] = []
         for entries in np.split(below, groups) if len(below) else ():
             columns, owner = np.unique(self.columns[entries], return_inverse=True)
             layout = sparse.csr_array(

@@ -45,7 +45,7 @@ def with_effects(problem: Problem, random: str | Collection[Any] | None, quadrat
 
 def _detected(problem: Problem) -> list[str]:
     with_priors = {density.name for density in problem.structure.densities if density.kind == "prior"}
-    effects, doubtful = [], []
+    effects, doubtful = list[str](), list[str]()
     for p in problem.parameters:
         several = problem.layout.columns[p.name].size > 1
         if p.discrete or not (p.parents or (several and p.name in with_priors)):
@@ -58,11 +58,9 @@ def _detected(problem: Problem) -> list[str]:
             certain = several and normal and _has_own_scale(problem, moments[1])
         elif family in ("half_flat", "uniform") or not (p.boxed or p.transform.name == "zerosum"):
             continue
-        elif not (uses := _uses(problem, p)) - {"other"}:
-            continue
         else:
-            standard = normal and _is_standard(problem, moments)
-            if "scaled" not in uses and (not standard or "other" in uses):
+            uses, standard = _uses(problem, p), normal and _is_standard(problem, moments)
+            if "scaled" not in uses and not (standard and uses == {"multiplied"}):
                 continue
             certain = standard and uses == {"scaled"}
         (effects if certain else doubtful).append(p.name)

@@ -17,10 +17,11 @@ from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.facts import Facts
 from mapfit.graph.rewrite import copy_graph, plain
 from mapfit.graph.scalar_ops import wide
+from mapfit.model.identity import size_inputs
 from mapfit.model.layout import Coords, Layout
 from mapfit.model.responses import check_response, imputed_variables, present_elements, split_values
 from mapfit.model.rows import RowMap, map_rows
-from mapfit.model.structure import Parameter, Structure, size_inputs, structure_of
+from mapfit.model.structure import Parameter, Structure, structure_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +192,7 @@ class Problem:
             if new.ndim != holder.ndim:
                 raise ModelError(f"The new {name!r} has shape {new.shape}, but it needs {holder.ndim} axes.")
             for dim, length in zip(self.dims.get(name, ()), new.shape, strict=False):
-                if dim in self.dim_lengths and data[self.dim_lengths[dim]] != length:
+                if dim and dim in self.dim_lengths and data[self.dim_lengths[dim]] != length:
                     data[self.dim_lengths[dim]], coords[dim] = np.array(length), None
             for observed, response in structure.responses.items():
                 if holder in ancestors([response]) and (before := np.shape(self.data[holder])) != new.shape:
@@ -265,7 +266,7 @@ def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapp
     if not problem.parameters:
         raise ModelError("The model has no free variable to estimate. Declare one, with pm.Flat for example.")
     for p in problem.parameters:
-        if p.discrete and not np.array_equal(problem.discrete.get(p.name, np.nan), given.get(p.name)):
+        if p.discrete and not np.array_equal(problem.discrete.get(p.name, np.nan), given.get(p.name, np.nan)):
             raise ModelError(
                 f"{p.name!r} is discrete and unobserved, so the likelihood has no derivative in it. Marginalise it "
                 f"out, with pm.Mixture for example, or hold it at a whole number with fixed={{{p.name!r}: ...}}."

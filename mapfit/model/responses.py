@@ -7,7 +7,8 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError
 from mapfit.graph.facts import Facts
-from mapfit.model.structure import Density, Structure, size_inputs
+from mapfit.model.identity import size_inputs
+from mapfit.model.structure import Density, Structure
 
 
 def _base_name(name: str, structure: Structure) -> str | None:

@@ -16,15 +16,13 @@ from pymc.distributions.distribution import _support_point as _support_point_of
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.logprob.abstract import _logcdf, _logprob
 from pymc.logprob.basic import conditional_logp
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+from mapfit.model.identity import data_and_key
 
 # An entry holds graphs but no data, and takes some tens of kilobytes.
 _structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
@@ -60,7 +58,7 @@ class Density:
     name: str
     kind: Literal["observed", "potential", "prior"]
     graph: Variable
-    response: Variable | None = None
+    response: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,92 +103,11 @@ class Structure:
         return dict(zip(self.deterministics, graphs, strict=True))
 
 
-def _is_data(x: Variable) -> bool:
-    """Single numbers and short shapes stay in the graph, because PyMC reads some of them while it builds."""
-    if isinstance(x, SharedVariable):
-        return not isinstance(x.type, RandomType)
-    if not isinstance(x, Constant) or not hasattr(x.data, "shape"):
-        return False
-    return x.data.size > (4 if x.data.ndim == 1 and x.data.dtype.kind == "i" else 1)
-
-
-def _data_and_key(model: Any, outputs: list[Variable]) -> tuple[list[Variable], Hashable | None]:
-    """The variables that hold data, and what identifies the model apart from them."""
-    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    always = {x for x in ancestors(observed) if x.owner is None and np.ndim(getattr(x, "data", 0))}
-    always |= {x for x in observed if x.owner is None}
-    sized = [*model.observed_RVs, *(rv for rv in model.free_RVs if rv.name.endswith("_unobserved"))]
-    always |= {size for rv in sized for size in size_inputs(rv, model.basic_RVs)}
-    numbers: dict[Variable, int] = {}
-    data, parts, reusable = [], list[Hashable](), True
-
-    def number(x: Variable) -> int:
-        if x not in numbers:
-            numbers[x] = len(numbers)
-            if x.owner is None:
-                if x in always or _is_data(x):
-                    data.append(x)
-                    parts.append(("data", x.type))
-                else:
-                    parts.append((x.type, _constant_key(x)))
-        return numbers[x]
-
-    for step in toposort(outputs):
-        parts.append((step.op, *map(number, step.inputs), *map(number, step.outputs)))
-        # A user's function may read variables that have changed since it was last called.
-        reusable &= not type(step.op).__name__.startswith(("CustomDist", "CustomSymbolic", "Interpolated"))
-    parts.append(tuple(map(number, outputs)))
-    transforms = [_transform_key(model.rvs_to_transforms[rv]) for rv in model.free_RVs]
-    groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
-    key = (
-        tuple(parts),
-        tuple(transforms),
-        tuple(model.named_vars),
-        tuple(tuple(x.name for x in g) for g in groups),
-    )
-    return data, key if reusable else None
-
-
-def size_inputs(rv: Variable, variables: Iterable[Variable]) -> list[Variable]:
-    """The sizes of a response and of its components. Held as data, they can follow a response of a new length."""
-    others = {x for x in variables if x is not rv}
-    sizes = (_size_input(x) for x in ancestors([rv], others) if x.owner and x not in others)
-    found = [size for size in sizes if size is not None]
-    measured = [x for x in ancestors(found) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    roots = (x for x in ancestors(found, measured) if x.owner is None and x.name is None)
-    return [x for x in roots if getattr(x, "ndim", None) == 1 and x.dtype.startswith("int")]
-
-
-def _size_input(rv: Variable) -> Variable | None:
-    op = getattr(rv.owner.op, "base_rv_op", rv.owner.op)  # a Truncated begins with its base's inputs
-    if not (isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)) or not hasattr(op, "size_param"):
-        return None
-    size = op.size_param(rv.owner)
-    return size if getattr(size, "ndim", None) == 1 else None
-
-
-def _constant_key(x: Variable) -> Hashable:
-    if not isinstance(x, Constant):
-        return None
-    return (x.data.shape, x.data.tobytes()) if hasattr(x.data, "shape") else repr(x.data)
-
-
-def _transform_key(transform: Any) -> Hashable:
-    if transform is None:
-        return None
-    function = getattr(transform, "args_fn", None)
-    if function is not None and function.__qualname__.startswith("bounded_cont_transform"):
-        return "bounds of the distribution"
-    settings = tuple(vars(transform).items())
-    simple = all(isinstance(value, bool | int | str | tuple) for _, value in settings)
-    return (type(transform), settings) if simple else transform
-
-
 def structure_of(model: Any) -> tuple[Structure, list[Variable]]:
     """The model's structure, and its own variables that hold the data for the structure's inputs."""
     responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     outputs = [*model.named_vars.values(), *responses]
-    data, key = _data_and_key(model, outputs)
+    data, key = data_and_key(model, outputs)
     with _lock:
         structure = _structures.get(key)
     if structure is None:

@@ -108,7 +108,9 @@ def regression_job(family, rows):
         return np.array([fit.params, fit.bse])[:, :width]
 
     def glum():
-        fit = GeneralizedLinearRegressor(family={"logit": "binomial"}.get(family, "poisson"), alpha=0, fit_intercept=False)
+        fit = GeneralizedLinearRegressor(
+            family={"logit": "binomial"}.get(family, "poisson"), alpha=0, fit_intercept=False
+        )
         covariance = fit.fit(X, y[family]).covariance_matrix(X, y[family], robust=False, dispersion=1)
         return np.array([fit.coef_, np.sqrt(np.diag(covariance) * (rows - width) / rows)])
 
@@ -125,10 +127,20 @@ def reference_job(name):
     start = {"initvals": {"xi": 0.1, **({"mu": 4} if "gev" in name else {})}} if name[-3:] in ("gev", "gpd") else {}
 
     def peer():
-        pm.find_MAP(model=model, compute_hessian=True, return_inferencedata=True, jitter=False, progressbar=False, **start)
+        pm.find_MAP(
+            model=model, compute_hessian=True, return_inferencedata=True, jitter=False, progressbar=False, **start
+        )
         return expected
 
-    return Job(f"reference, first fit: {name}", lambda: unseen(model, **keywords)[0], {"pm.find_MAP, repeated": peer}, 1e-5, 1e-7, 1, memory=False)
+    return Job(
+        f"reference, first fit: {name}",
+        lambda: unseen(model, **keywords)[0],
+        {"pm.find_MAP, repeated": peer},
+        1e-5,
+        1e-7,
+        1,
+        memory=False,
+    )
 
 
 def jobs():
@@ -143,7 +155,13 @@ def jobs():
         **loose,
     )
     generic = {"GenericLikelihoodModel": lambda: generic_numbers(x, y)}
-    yield Job(f"new structure: {name}", lambda: unseen(model), {"pm.find_MAP, repeated": lambda: pymc_numbers(model)}, target=10, **loose)
+    yield Job(
+        f"new structure: {name}",
+        lambda: unseen(model),
+        {"pm.find_MAP, repeated": lambda: pymc_numbers(model)},
+        target=10,
+        **loose,
+    )
     yield Job(f"new structure: {name}", lambda: unseen(model), generic, target=2, **loose)
     yield Job(f"cell run again: {name}", lambda: numbers(model), generic, **loose)
     for family in ("logit", "Poisson", "negative binomial"):

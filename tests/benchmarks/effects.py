@@ -42,7 +42,11 @@ def in_r(package, frame, formula, family):
 def simulated(rows, groups, crossed_with=0):
     """A Poisson random intercept, or a logit with two crossed factors: the data, R's formula, and the model."""
     random = np.random.default_rng(rows)
-    x, a, b = random.normal(size=rows), random.integers(groups, size=rows), random.integers(crossed_with or 1, size=rows)
+    x, a, b = (
+        random.normal(size=rows),
+        random.integers(groups, size=rows),
+        random.integers(crossed_with or 1, size=rows),
+    )
     eta = 0.3 + 0.5 * x + random.normal(0, 0.7, groups)[a]
     if crossed_with:
         y = (random.random(rows) < special.expit(eta + random.normal(0, 0.5, crossed_with)[b])).astype(int)
@@ -66,7 +70,9 @@ def as_r_reports(model):
 
 def jobs():
     if not (peers_present := has_r()):
-        print("R with glmmTMB and lme4 is absent, so the random effects have no peer. Debian: r-cran-glmmtmb r-cran-lme4")
+        print(
+            "R with glmmTMB and lme4 is absent, so the random effects have no peer. Debian: r-cran-glmmtmb r-cran-lme4"
+        )
     for name, sizes in [
         ("Poisson random intercept, 50,000 rows, 1,000 groups", (50_000, 1000)),
         ("crossed logit, 20,000 rows, 500 x 100 groups", (20_000, 500, 100)),
