@@ -14,6 +14,7 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, warn
 from mapfit.estimate.estimate import Estimate
+from mapfit.estimate.new_groups import with_new_groups
 from mapfit.graph.rewrite import copy_graph
 from mapfit.inference.laws import CannotDraw, Law, runner, traced
 from mapfit.inference.newdata import by_name, is_frame
@@ -130,6 +131,8 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
     elif isinstance(data, pd.DataFrame):
         index = data.index
     values = {} if data is None else by_name(data)
+    fitted = with_new_groups(fitted, values)
+    old = fitted.target.problem
     new = old.with_data(values) if values else old
     for name in old.joint.layout.shapes:
         for dim in (dim for dim in old.dim_lengths if dim in old.dims.get(name, ())):

@@ -365,3 +365,18 @@ def test_bad_requests_are_refused():
         with pytest.raises(ModelError, match=words):
             call()
     assert fit.predict({"x": [0, np.nan]}, "observation")["lower"].isna().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("x", [[0, 1], [1, 0]])
+def test_under_separation_only_the_determined_rows_have_errors(x):
+    with pm.Model() as model:
+        pm.Bernoulli(
+            "y", logit_p=pm.Flat("a") + pm.Flat("b") * pm.Data("x", np.repeat(x, 8)), observed=np.arange(16) > 4
+        )
+    with pytest.warns(mapfit.FitWarning):
+        fit = mapfit.fit(model)
+    np.testing.assert_allclose(fit.predict({"x": x})["std_error"], [np.sqrt(15 / 512), np.nan], rtol=1e-6)
+    with pytest.warns(mapfit.FitWarning):
+        complete = fit.refit({"x": [-2, -1, 1, 2], "y": [0, 0, 1, 1]})
+    assert complete.predict({"x": [0, 0.5, 3]})[["std_error", "lower"]].isna().all(axis=None)
+    assert np.isnan(mapfit.marginal_effects(complete)["std_error"]).all()
