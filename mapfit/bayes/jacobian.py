@@ -27,7 +27,8 @@ class DeclaredJacobian(Objective):
     """Up to a constant. A boxed parameter follows the chart and not PyMC's transform: a Flat scale has none."""
 
     def __init__(self, chart: DeclaredChart) -> None:
-        self.chart, self.terms, self.logs = chart, _joint_terms(chart), chart.scales.astype(float)
+        self.chart, self.terms, self.logs = chart, _joint_terms(chart), np.zeros(chart.size)
+        self.logs[chart.box.one] = 1.0
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         logits, cut = self.chart.box.two, self.chart.cut
