@@ -193,5 +193,5 @@ def run(
     # The density falls so steeply beside a wall that a step which stops just short of one diverges too.
     for at in map(tuple, np.argwhere(statistics["diverging"] & ~walled & posterior.walled)):
         before, after = (raw[f"divergence_{end}"].values[at] for end in ("start", "end"))
-        walled[at] = not all(math.isfinite(log_density(before + k * (after - before))[0]) for k in (-1, 2, 3))
+        walled[at] = not math.isfinite(log_density(2 * after - before)[0])
     return Chains(theta, statistics, walled & statistics["diverging"], tuning)

@@ -178,7 +178,7 @@ def test_nothing_to_sample():
         mapfit.fit(binomial(), mcmc=True, fixed={"p": 0.5})
 
 
-def test_a_wall_that_moves_with_the_parameters_is_no_cause_for_concern():
+def test_a_wall_that_moves_with_the_parameters_is_noted_and_does_not_force_a_second_run():
     y = stats.genpareto(-0.15).ppf((np.arange(40) + 0.5) / 40)
     with pm.Model() as model:
         mapfit.GenPareto("y", mu=0, sigma=pm.Uniform("sigma", 0, 4), xi=pm.Uniform("xi", -0.8, 1), observed=y)
@@ -187,4 +187,5 @@ def test_a_wall_that_moves_with_the_parameters_is_no_cause_for_concern():
     density = stats.genpareto.pdf(y, xi[:, None, None], 0, sigma[:, None]).prod(axis=-1).sum(axis=1)
     assert_follows(fit.idata.posterior["xi"], grid_cdf(xi, density))
     assert any("edge of the support" in note for note in fit.summary().notes)
-    assert "divergences" not in fit.summary().verdict
+    assert fit.idata.sample_stats["diverging"].mean() > 0.01
+    assert fit.idata.sample_stats["acceptance_rate"].mean() < 0.95
