@@ -217,5 +217,7 @@ class Guesses:
         if kind == "other":
             return signs * 10 ** random.uniform(-0.7, 0.7, count)
         # A feature may span all of the data, or a hundredth of it.
-        lengths = signs * sample.spread * 10 ** random.uniform(-1 if scale else -1.5, 0 if scale else 0.7, count)
+        centred = kind != "factor" or any(other.role.kind == "threshold" for other in self.groups)
+        span = sample.spread if centred else max(sample.spread, abs(sample.middle) / 2)  # as for timestamps
+        lengths = signs * span * 10 ** random.uniform(-1 if scale else -1.5, 0 if scale else 0.7, count)
         return lengths if scale or kind == "divisor" else 1 / lengths

@@ -13,7 +13,7 @@ from mapfit.solve.objective import Objective
 from mapfit.solve.quadratic import ILL_CONDITIONED, is_concave
 
 # Moves for a ridge that may be short, as multiples of a coordinate's own size.
-NEAR = (FAR[0], 3e-2, 1e-3, 1e-5)
+NEAR = (FAR[0], 3e-2, 3e-3, 3e-4, 1e-5)
 # A ridge must be level over a move that, with the others held, would lose this many times what counts as nothing.
 FELT = 1e4
 # A model has few change points. More doubtful coordinates than this are something else, such as medians.
@@ -111,9 +111,10 @@ class _Survey:
     def bounded(self, j: int) -> Direction:
         """The direction of a coordinate along which the objective falls away on both sides."""
         line, x, curvature = self._profile(j), self.end.x, self.curvatures[j]
+        alone = self._straight(self.sizes[j] * (np.arange(len(x)) == j))
         for size in NEAR if self.split.curved_alone[j] else ():
             for t in (size, -size):
-                if curvature * (t * self.sizes[j]) ** 2 > FELT * line.level and line.loss(t) <= line.level:
+                if alone.loss(t) > FELT * line.level and line.loss(t) <= line.level:
                     # A ridge may bend too sharply to follow far, and still be seen to rise from behind.
                     behind = line.reach(-math.copysign(1, t))
                     rises = behind[1] is not None and line.levels_off(behind[0], behind[1])

@@ -11,7 +11,7 @@ import numpy as np
 from mapfit.solve.objective import Evaluation, Objective, Restricted
 
 # Each coordinate costs an evaluation to test, and curves have few.
-MOST_TESTED = 40
+MOST_TESTED = 20
 # A curvature that changes by less than this share over a long move is constant but for rounding.
 UNCHANGED = 1e-9
 # Amplitudes that are collinear to this degree are treated as one.
@@ -33,7 +33,8 @@ class Separation:
 
     @property
     def useful(self) -> bool:
-        return bool(self.linear.any() and self.shape.any())
+        """A curve has a place and a width for each amplitude. With more, as beside a covariance, it is not one."""
+        return bool(self.linear.any() and 0 < self.shape.sum() <= 2 * self.linear.sum() + 1)
 
 
 def separation(objective: Objective, x: np.ndarray) -> Separation:
@@ -47,7 +48,7 @@ def separation(objective: Objective, x: np.ndarray) -> Separation:
         there = objective.evaluate(np.where(linear, 1.7 * x + np.copysign(3, x) / size, x), 2)
         change = (there.hessian - at.hessian) / size / size[:, None]
         linear[j] = there.finite and np.abs(change[linear][:, linear]).max() < UNCHANGED
-    for j in np.flatnonzero(~linear) if linear.any() else ():
+    for j in np.flatnonzero(~linear) if linear.any() and (~linear).sum() <= 2 * linear.sum() + 2 else ():
         moved, others = np.arange(len(x)) == j, (np.arange(len(x)) != j) & (size > 0)
         ratios = (objective.evaluate(x + moved / 2, 2).hessian.diagonal() / at.hessian.diagonal())[others]
         found.noise[j] = not found.noise.any() and len(ratios) > 1 and np.ptp(ratios) < UNCHANGED * abs(ratios[0] - 1)

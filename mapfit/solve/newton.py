@@ -26,6 +26,8 @@ PATIENCE = 30
 CORRECTIONS = 4
 # A turn that takes more steps than this is not the easy problem it was meant to be.
 TURN = 6
+# A scale whose logarithm has less curvature than this is not known to within a factor of five.
+FADED = 0.4
 # Each round of variable projection can shrink the noise a thousandfold.
 ROUNDS, ROUND_TOLERANCE = 6, 1e-6
 # At a slope above this, a coordinate that has run out of floating point was still gaining.
@@ -301,4 +303,8 @@ def _path_by_turns(objective: Objective, x: np.ndarray, at: Evaluation, iteratio
         turn = climb(part, x[block], min(iterations - len(path), TURN), ROUGH, log, None if path else part.part(at))
         path += map(part.whole, turn.path[1:])
         x = part.whole(turn.x)
+        # A variance that the far location has pushed onto its plateau at zero would be slow to come back.
+        if block is scales and (faded := np.abs(turn.at.hessian.diagonal()) < FADED).any() and len(turn.path) > 1:
+            back = part.whole(np.where(faded, turn.path[0], turn.x))
+            x = path[-1] = back if objective.evaluate(back, 1).finite else x
     return path
