@@ -14,6 +14,7 @@ from mapfit.bayes.sampling import sample
 from mapfit.errors import Finding, ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.target import Target, target_of
+from mapfit.families.adapters import as_pymc, by_row
 from mapfit.inference.bootstrap import percentile_table, resample
 from mapfit.inference.coverage import Experiment, coverage_table, replicates_frame, true_values
 from mapfit.inference.intervals import check_method, interval_table
@@ -61,7 +62,7 @@ def coverage(
 
     Parameters
     ----------
-    model : pymc.Model
+    model : pymc.Model or bambi.Model
         Its predictors are kept, and its responses are replaced. Random effects are drawn anew each time.
     truth : dict or "prior"
         The true values, by variable or by label. ``"prior"`` draws new ones for each replicate.
@@ -111,7 +112,9 @@ def coverage(
     settings = Settings(**SAMPLER)
     if mcmc is not None and not isinstance(mcmc, bool):
         settings = settings_of({**SAMPLER, **mcmc} if isinstance(mcmc, Mapping) else mcmc) or settings
-    problem = with_effects(problem_of(model, penalties, fixed).with_weights(weights), random, quadrature)
+    problem = problem_of(*as_pymc(model, penalties), fixed)
+    problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
+    problem = with_effects(problem, random, quadrature)
     target = target_of(problem, priors, fixed)
     theta = true_values(target, truth)
     labels = problem.layout.names(np.isnan(target.held)) if params is None else parameters(_bare(target), params).labels

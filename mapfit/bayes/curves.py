@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 import pandas as pd
-from scipy import interpolate, stats
+import scipy
 
 from mapfit.errors import ModelError, collecting_warnings
 from mapfit.estimate.estimate import Estimate, Search, estimate
@@ -65,7 +65,9 @@ def smoothed(profile: pd.DataFrame, top: float) -> tuple[np.ndarray, np.ndarray]
         return values, statistic / 2
     # From a maximum on an edge, it is the statistic itself that is nearly straight.
     power = 2 if values[0] < top < values[-1] else 1
-    root = interpolate.PchipInterpolator(values[finite], (np.sign(values - top) * statistic ** (1 / power))[finite])
+    root = scipy.interpolate.PchipInterpolator(
+        values[finite], (np.sign(values - top) * statistic ** (1 / power))[finite]
+    )
     fine = np.interp(np.linspace(0, len(values) - 1, 8 * len(values) - 7), range(len(values)), values)
     # Beside a point that is not finite, interpolating the statistic itself gives NaN or infinity too.
     plain = np.interp(fine, values, statistic)
@@ -94,7 +96,7 @@ def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.nda
     except ModelError:
         return None
     # Reflection keeps the height at an edge, and the quartiles keep a heavy tail from widening the kernel.
-    smooth = stats.gaussian_kde(draws, min(1.0, stats.iqr(draws) / 1.35 / draws.std()) * PRIOR_DRAWS**-0.2)
+    smooth = scipy.stats.gaussian_kde(draws, min(1.0, scipy.stats.iqr(draws) / 1.35 / draws.std()) * PRIOR_DRAWS**-0.2)
     mirrored = [smooth(2 * edge - grid) for edge in (lower[position], upper[position]) if math.isfinite(edge)]
     return np.where(inside, smooth(grid) + sum(mirrored), 0.0)
 
@@ -111,7 +113,7 @@ def against(fitted: Estimate, response: Response) -> tuple[np.ndarray, str]:
 
 
 def _two_sided(radius: float) -> float:
-    return 2 * stats.norm.sf(radius)
+    return 2 * scipy.stats.norm.sf(radius)
 
 
 @np.errstate(all="ignore")
@@ -121,7 +123,7 @@ def region(mle: Estimate, across: str, up: str, level: float, shown: tuple[float
     Each row is a profile interval of `up`, with `across` held and the rest of the allowed drop to spend.
     An end of the region that is infinite is cut at `shown`.
     """
-    cut, rows = stats.chi2.ppf(level, 2), []
+    cut, rows = scipy.stats.chi2.ppf(level, 2), []
     with collecting_warnings():
         (ends,) = profile_limits([parameters(mle, across)], _two_sided(math.sqrt(cut)))
         ends = np.where(np.isfinite(ends), ends, np.where(np.isnan(ends), np.nan, shown))
@@ -157,4 +159,6 @@ def ellipse(quantities: Quantities, level: float) -> np.ndarray:
     if not np.isfinite(root).all():
         return np.full((1, 2), np.nan)
     factor, angles = np.linalg.qr(np.pad(root, ((0, 0), (0, 2))).T, mode="r"), np.linspace(0, 2 * np.pi, 200)
-    return values + math.sqrt(stats.chi2.ppf(level, 2)) * np.column_stack([np.cos(angles), np.sin(angles)]) @ factor
+    return (
+        values + math.sqrt(scipy.stats.chi2.ppf(level, 2)) * np.column_stack([np.cos(angles), np.sin(angles)]) @ factor
+    )

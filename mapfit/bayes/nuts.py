@@ -75,7 +75,7 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Chains:
-    """`theta` is by chain, draw and parameter. `walled` marks the divergences that only ran into the edge of the support."""
+    """`theta` is by chain, draw and parameter. `walled` marks the divergences that only met the support's edge."""
 
     theta: np.ndarray
     statistics: dict[str, np.ndarray]
