@@ -27,26 +27,26 @@ EXPM1_SERIES = [1 / math.factorial(k + 1) for k in range(6)]
 LOG_GAMMA_SERIES = [np.euler_gamma, *(float(zeta(k)) / k for k in range(2, 7))]
 
 
-def _over_argument(function: Function, series: Sequence[float], u: TensorVariable) -> TensorVariable:
-    """function(u) / u, with its derivatives right through u = 0."""
-    near = pt.abs(u) < SERIES_RADIUS
+def _over_shape(function: Function, series: Sequence[float], xi: Any, z: Any) -> TensorVariable:
+    """function(xi z) / xi, with its derivatives right through xi = 0."""
+    # The first test is usually one for all rows, and then spares them the series.
+    near = (pt.abs(xi) < SERIES_RADIUS) & (pt.abs(u := xi * z) < SERIES_RADIUS)
     polynomial = series[-1]
     for coefficient in reversed(series[:-1]):
         polynomial = coefficient + u * polynomial
     # A reverse-mode gradient, as in pm.sample, passes through the unused branch too.
-    far = pt.switch(near, SERIES_RADIUS, u)
-    return pt.switch(near, polynomial, function(far) / far)
+    return pt.switch(near, z * polynomial, function(u) / pt.switch(near, 1.0, xi))
 
 
 def to_reduced(value: Any, mu: Any, sigma: Any, xi: Any) -> tuple[TensorVariable, TensorVariable]:
     """The reduced variate of a value, and whether it has one."""
     z = (value - mu) / sigma
-    return z * _over_argument(pt.log1p, LOG1P_SERIES, xi * z), 1 + xi * z > 0
+    return _over_shape(pt.log1p, LOG1P_SERIES, xi, z), 1 + xi * z > 0
 
 
 def from_reduced(reduced: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
     """The value mu + sigma (exp(xi reduced) - 1) / xi of a finite reduced variate."""
-    return mu + sigma * reduced * _over_argument(pt.expm1, EXPM1_SERIES, xi * reduced)
+    return mu + sigma * _over_shape(pt.expm1, EXPM1_SERIES, xi, reduced)
 
 
 def _at_any_reduced(reduced: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
@@ -142,7 +142,7 @@ class GEV(Continuous):
 @_mean.register(GEVRV)
 def _gev_mean(op: Any, rv: Any, rng: Any, size: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
     # (gamma(1 - xi) - 1) / xi is the value of the reduced variate log(gamma(1 - xi)) / xi.
-    reduced = _over_argument(lambda u: pt.gammaln(1 - u), LOG_GAMMA_SERIES, xi)
+    reduced = _over_shape(lambda u: pt.gammaln(1 - u), LOG_GAMMA_SERIES, xi, 1.0)
     return maybe_resize(pt.switch(xi < 1, from_reduced(reduced, mu, sigma, xi), np.inf), size)
 
 

@@ -32,7 +32,7 @@ def products(
 ) -> Products:
     """`sides` has the parts of the predictors that differ by row, and `shared` numbers the others."""
     result = Products(np.zeros((len(shared),) * 2), np.zeros((len(shared), sweep.width)), [])
-    cross: Callable = _cross_keeping_zeros if sweep.keep_zeros else _cross
+    cross: Any = _cross_keeping_zeros if sweep.keep_zeros else _cross
     for (i, j), weights in second:
         if i in shared and j in shared:
             result.among[shared[i], shared[j]] = result.among[shared[j], shared[i]] = total_of(weights, count)

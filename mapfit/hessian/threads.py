@@ -24,11 +24,6 @@ def _blas() -> tuple[list[Any], int]:
     return libraries, min([MOST_THREADS, os.cpu_count() or 1, *(library.num_threads for library in libraries)])
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_blas()[1], thread_name_prefix="mapfit")
-
-
 class _OneBlasThread:
     """BLAS wakes its threads even for small products, and on a busy machine then waits milliseconds for them.
 
@@ -71,6 +66,6 @@ def map_blocks[Block, Result](work: Callable[[Block], Result], blocks: Sequence[
         with np.errstate(all="ignore"):
             return work(block)
 
-    pool = _pool()
-    with one_blas_thread:
+    # Threads start in a fraction of the time that a block takes, so none needs to outlive the pass.
+    with one_blas_thread, ThreadPoolExecutor(_blas()[1], thread_name_prefix="mapfit") as pool:
         return list(pool.map(quietly, blocks))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+import scipy  # which imports its slow optimize module only when it is used
 
 from mapfit.hessian.chart import Box, Chart
 from mapfit.hessian.constrained import ConstrainedChart
@@ -24,6 +24,8 @@ BETTER = 1e-4
 LEVEL = 1e-6
 # A profile that has not begun to fall this many first steps out, or this far on the log scale, never will.
 FAR, FAR_LOG = 1e7, 60.0
+# A value with this much rounding error says nothing, and a profile this level when that happens has no limit.
+DROWNED, NEARLY_LEVEL = 1e-4, 1e-2
 # At a limit the signed root misses its target by rounding only. More than this is a jump in the profile.
 JUMP = 1e-4
 
@@ -108,6 +110,12 @@ class Walk:
         if value == -math.inf or not len(z):
             return Point(u, chart.anchor, value), value > -math.inf
         end = climb(objective, z, 60, 1e-12)
+        if _drowned(objective, end.x, end.value):
+            # The last point that still had its digits is within rounding of where the ridge levels off.
+            clear = (z for z in end.path[::-1] if not _drowned(objective, z, objective.value(z)))
+            if (last := next(clear, None)) is None:
+                return Point(u, chart.anchor, math.nan, settled=False), True
+            return Point(u, chart.whole(last), objective.value(last)), True
         if end.status == "stationary":
             return Point(u, chart.whole(end.x), end.value), end.model.concave
         found = maximize(objective, end.x)
@@ -124,6 +132,8 @@ class Walk:
         point, ordinary = self._best(u, *max((self._on_surface(u, x) for x in starts), key=lambda found: found[2]))
         if point.value < self.top - BETTER and len(self.origin) > 1 and (self.doubtful or not ordinary):
             point = max(point, self._best(u, *self._on_surface(u, self.fresh))[0], key=lambda p: p.value)
+        if math.isnan(point.value):
+            return point
         if point.value > self.top + BETTER + 1e-12 * abs(self.top):
             raise Better(self.objective.chart.natural(point.x))
         self.met.append(point)
@@ -142,8 +152,13 @@ class Walk:
             raise NotReached("the cut is within rounding of the maximum")
         floor, start, distance = self.top - z**2 / 2, inside.u, self.step * min(z, 1.0)
         bounded = not (np.isinf(self.quantity.box.lower) & np.isinf(self.quantity.box.upper)).all()
+        fall = math.inf
         for _ in range(200):
             point = self.at(start + way * distance, floor)
+            if math.isnan(point.value):
+                if fall < NEARLY_LEVEL * (inside.value - floor):
+                    return self.natural(way * math.inf)
+                raise NotReached("the likelihood's formula lost its digits before the profile fell far enough")
             if point.value < floor:
                 inside, point = self._crossing(inside, point, z, floor)
                 if point.value < floor or abs(self._root(point) - z) < JUMP:
@@ -162,12 +177,14 @@ class Walk:
 
         def miss(u: float) -> float:
             point = next((p for p in ends.values() if p.u == u), None) or self.at(u, floor)
+            if math.isnan(point.value):
+                raise NotReached("the likelihood's formula loses its digits near the limit")
             ends[point.value >= floor] = point
             gap = min(self._root(point), 10 * z) - z
             return gap if abs(gap) > 1e-9 else 0.0
 
         width = 1e-11 * abs(outside.u - inside.u)
-        u = optimize.brentq(miss, inside.u, outside.u, xtol=width, rtol=1e-15, maxiter=200, disp=False)
+        u = scipy.optimize.brentq(miss, inside.u, outside.u, xtol=width, rtol=1e-15, maxiter=200, disp=False)
         found = min(ends.values(), key=lambda p: abs(p.u - u))
         return ends[True], found if abs(self._root(found) - z) < JUMP else self.at(ends[False].u, floor)
 
@@ -182,6 +199,13 @@ class Walk:
         if math.isinf(edge):
             return edge if travelled > 1e5 * max(self.step, abs(self.natural(self.met[0].u))) else here
         return edge if abs(edge - here) < 1e-6 * max(travelled, abs(edge)) else here
+
+
+def _drowned(objective: ChartedDensity, x: np.ndarray, value: float) -> bool:
+    """Far along a ridge, a formula may be the difference of two vast terms, and its value mere rounding."""
+    nudges = 1e-11 * np.cos(np.outer([1, 2], np.arange(1, len(x) + 1))) * np.abs(x)
+    pairs = (objective.value(x + nudge) + objective.value(x - nudge) for nudge in nudges)
+    return any(DROWNED < abs(pair - 2 * value) < math.inf for pair in pairs)
 
 
 def retreat(objective: ChartedDensity, x: np.ndarray, fresh: np.ndarray, top: float, drop: float) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 
 from mapfit.errors import ModelError, listing, unknown_name
@@ -17,6 +17,7 @@ from mapfit.graph.rewrite import copy_graph
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
 
+_LINEAR = ("Mul", "Dot", "StructuredDot", "Add", "Sub", "Neg", "Sum", "Join", "IncSubtensor", "AdvancedIncSubtensor")
 _POSITIVE = ("Exp", "Softplus", "Abs", "Sqrt")
 _SCALES = ("log", "interval", "cholesky")  # the transforms that scales have
 
@@ -59,7 +60,8 @@ def _detected(problem: Problem) -> list[str]:
         elif family in ("half_flat", "uniform") or not (p.boxed or p.transform.name == "zerosum"):
             continue
         else:
-            uses, standard = _uses(problem, p), normal and _is_standard(problem, moments)
+            standard = normal and _is_standard(problem, moments)
+            uses = _uses(problem, p, standard)
             if "scaled" not in uses and not (standard and uses == {"multiplied"}):
                 continue
             certain = standard and uses == {"scaled"}
@@ -94,13 +96,14 @@ def _is_standard(problem: Problem, moments: list[Variable]) -> bool:
 
 
 def _operation(step: Apply) -> str:
-    return "Mul" if is_matmul(step.op) else type(getattr(step.op, "scalar_op", step.op)).__name__
+    return "Mul" if is_matmul(step.op) else type(step.op.scalar_op if isinstance(step.op, Elemwise) else step.op).__name__
 
 
-def _uses(problem: Problem, p: Parameter) -> set[str]:
-    """How the model uses a variable, once indexed or multiplied by data.
+def _uses(problem: Problem, p: Parameter, standard: bool) -> set[str]:
+    """How the model uses a variable, once it has been indexed, summed or multiplied by data.
 
     It is ``"scaled"`` by a free scale, ``"multiplied"`` by some other free quantity, or put to an ``"other"`` use.
+    A `standard` normal is followed further, through sums with other variables and a division by a scale.
     """
     structure, owners = problem.structure, {q.value: q for q in problem.parameters}
     ends = [x for rv in structure.values for x in rv.owner.inputs if hasattr(x.type, "dtype")]
@@ -114,17 +117,22 @@ def _uses(problem: Problem, p: Parameter) -> set[str]:
         if carriers.isdisjoint(step.inputs):
             continue
         partners = [x for x in step.inputs if x in free and x not in carriers]
-        linear = isinstance(step.op, (*MOVES, CumOp)) or _operation(step) in ("Mul", "Dot", "StructuredDot")
-        if linear and not partners and step.outputs[0].ndim:
+        name = "Mul" if _operation(step) == "TrueDiv" and step.inputs[1] not in carriers else _operation(step)
+        linear = isinstance(step.op, (*MOVES, CumOp)) or name in _LINEAR
+        if linear and not partners and (step.outputs[0].ndim or not isinstance(step.op, MOVES)):
             carriers.update(step.outputs)
-        elif _operation(step) == "Mul" and all(sizes.get(x, 0) <= sizes[p.value] for x in ancestors(partners)):
+        elif (
+            name == "Mul"
+            and (standard or _operation(step) == "Mul")
+            and all(sizes.get(x, 0) <= sizes[p.value] for x in ancestors(partners))
+        ):
             made_positive = [x for x in ancestors(partners) if x.owner and _operation(x.owner) in _POSITIVE]
             bare = (owners[x] for x in ancestors(partners, made_positive) if x in owners)
-            uses.add(
-                "scaled" if all(getattr(q.transform, "name", "").startswith(_SCALES) for q in bare) else "multiplied"
-            )
+            positive = all(getattr(q.transform, "name", "").startswith(_SCALES) for q in bare)
+            uses.add("scaled" if positive else "multiplied")
         else:
             uses.add("other")
+            carriers.update(step.outputs if standard and name in ("Add", "Sub", "Join") else ())
     return uses if carriers.isdisjoint(ends) else uses | {"other"}
 
 

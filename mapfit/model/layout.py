@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mapfit.errors import ModelError, unknown_name
 
@@ -54,6 +55,10 @@ class Layout:
     def labels(self) -> tuple[str, ...]:
         per_variable = (labels_of(n, s, self.dims.get(n, ()), self.coords) for n, s in self.shapes.items())
         return tuple(itertools.chain.from_iterable(per_variable))
+
+    @cached_property
+    def index(self) -> pd.Index:
+        return pd.Index(self.labels)
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -200,7 +200,10 @@ class Problem:
                         shared = min(len(data[size]), new.ndim)
                         if tuple(self.data[size][:shared]) == before[:shared]:
                             data[size] = np.array([*new.shape[:shared], *data[size][shared:]])
-        return replace(self, data=data, coords=coords)
+        problem = replace(self, data=data, coords=coords)
+        if coords == self.coords and all(data[x] is self.data[x] for x in structure.parameter_inputs):
+            vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})
+        return problem
 
 
 @contextmanager

@@ -98,6 +98,12 @@ class Structure:
         return self.lower([parameter.transform.log_jac_det(_like(like, parameter.maps[0]), *rv.owner.inputs)])[0]
 
     @cached_property
+    def parameter_inputs(self) -> frozenset[Variable]:
+        """The inputs that a parameter's shape, start or support depends on."""
+        graphs = [graph for p in self.parameters for graph in (p.start, *(p.maps or ()))]
+        return frozenset(ancestors(graphs)).intersection(self.inputs)
+
+    @cached_property
     def deterministic_graphs(self) -> dict[str, Variable]:
         graphs = self.lower([self.named[name] for name in self.deterministics])
         return dict(zip(self.deterministics, graphs, strict=True))
@@ -131,7 +137,8 @@ def _build(model: Any, outputs: list[Variable], data: list[Variable]) -> Structu
     values = {named[name]: _like(named[name], x) for name, x in free.items()}
     values |= {named[name]: response for name, response in responses.items()}
 
-    informative = [x for x in values if not isinstance(x.owner.op, pm.Flat) or x.name in responses]
+    transforms = {rv.name: model.rvs_to_transforms[rv] for rv in model.free_RVs}
+    informative = [x for x in values if x.name in responses or not _says_nothing(x, transforms[x.name])]
     logps = _log_densities(informative, values)
     terms = [(x.name, "observed" if x.name in responses else "prior", logps[x]) for x in informative]
     terms += [(x.name, "potential", named[x.name]) for x in model.potentials]
@@ -143,10 +150,15 @@ def _build(model: Any, outputs: list[Variable], data: list[Variable]) -> Structu
         for (name, kind, _), graph in zip(terms, graphs, strict=False)
     )
     _refuse_random(densities)
-    transforms = {rv.name: model.rvs_to_transforms[rv] for rv in model.free_RVs}
     parameters = tuple(_parameter(named[name], free, transforms[name], values) for name in free)
     deterministics = tuple(x.name for x in model.deterministics)
     return Structure(named, tuple(inputs.values()), responses, values, parameters, densities, deterministics)
+
+
+def _says_nothing(rv: Variable, transform: Any) -> bool:
+    """Whether a prior's log density is zero wherever its transform can reach."""
+    logarithmic = getattr(transform, "name", None) == "log"
+    return isinstance(rv.owner.op, pm.Flat) or (isinstance(rv.owner.op, pm.HalfFlat) and logarithmic)
 
 
 def _like(rv: Variable, x: Variable) -> Variable:

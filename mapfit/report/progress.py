@@ -1,24 +1,57 @@
 """A progress bar that appears only once a job has taken long enough to need one."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 SECONDS_BEFORE_SHOWING = 1.0
+
+
+class _NotebookLine:
+    """A file for tqdm that redraws one output of a notebook. Printed bars would stay in the saved notebook."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        content = {"text/plain": text.strip()} if text.strip() else {}
+        if self._handle:
+            self._handle.update(content, raw=True)
+        elif content:
+            self._handle = display(content, raw=True, display_id=True)
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 @contextmanager
 def progress(title: str, show: bool, total: int | None = None) -> Iterator[Callable[..., None]]:
     """Yields a function to call after each step, with the objective's value if there is one."""
-    from tqdm import tqdm
+    began, done, bars = time.perf_counter(), 0, list[Any]()
 
-    # Standard output, because Jupyter paints standard error as a warning.
-    settings = {"delay": SECONDS_BEFORE_SHOWING, "leave": False, "file": sys.stdout, "unit": " steps"}
-    with tqdm(desc=title, total=total, disable=not show, **settings) as bar:
+    def advance(value: float | None = None, steps: int = 1) -> None:
+        nonlocal done
+        done += steps
+        if show and not bars and time.perf_counter() - began >= SECONDS_BEFORE_SHOWING:
+            from tqdm import tqdm  # only now, so that a quick fit pays nothing for it
 
-        def advance(value: float | None = None, steps: int = 1) -> None:
+            quiet = type("Bar", (tqdm,), {"monitor_interval": 0})  # without the thread that would outlive the job
+            file = _NotebookLine() if _in_notebook() else sys.stdout
+            bars.append(quiet(desc=title, total=total, initial=done, leave=False, file=file, unit=" steps", miniters=1))
+        for bar in bars:
             if value is not None:
                 bar.set_postfix_str(f"log density {value:.6g}", refresh=False)
-            bar.update(steps)
+            bar.update(done - bar.n)
 
+    try:
         yield advance
+    finally:
+        for bar in bars:
+            bar.close()

@@ -48,9 +48,9 @@ class Estimates:
     _posterior: Sample | None = None
     _progressbar: bool = True
 
-    @cached_property
+    @property
     def _labels(self) -> pd.Index:
-        return pd.Index(self._estimate.target.problem.layout.labels)
+        return self._estimate.target.problem.layout.index.view()  # a view, so that naming it names no other
 
     def _series(self, values: np.ndarray, name: str) -> pd.Series:
         return pd.Series(values, self._labels, name=name, copy=True)

@@ -9,7 +9,7 @@ from pymc.distributions.moments.means import mean
 from pymc.logprob.utils import ParameterValueError
 from scipy import stats
 
-from mapfit.families import GEV, GenPareto
+from mapfit import GEV, GenPareto
 from tests.families.support import PYTHON, draw, evaluate
 
 PEERS = [

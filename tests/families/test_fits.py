@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 import mapfit
-from mapfit.families import GEV, GenPareto, Survival, regression
+from mapfit import GEV, GenPareto, Survival, regression
 from tests.reference import assert_matches, load
 
 COUNTS = "female + married + kid5 + phd + ment"

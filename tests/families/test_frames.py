@@ -12,8 +12,8 @@ import pymc as pm
 import pytest
 from formulaic import model_matrix
 
+from mapfit import regression
 from mapfit.errors import ModelError
-from mapfit.families import regression
 from tests.families.support import simulated
 
 DATA = simulated(60)[["binary", "x", "n", "group", "count"]].round(3)

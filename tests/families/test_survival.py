@@ -7,8 +7,8 @@ from pymc.logprob.utils import ParameterValueError
 from scipy import stats
 from statsmodels.duration.survfunc import SurvfuncRight
 
+from mapfit import Survival
 from mapfit.errors import ModelError
-from mapfit.families import Survival
 from mapfit.families.empirical import kaplan_meier, turnbull
 from tests.families.support import PYTHON, at, draw, evaluate, log_likelihoods
 

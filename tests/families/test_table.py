@@ -5,8 +5,8 @@ import pymc as pm
 import pytest
 from scipy import special, stats
 
+from mapfit import regression
 from mapfit.errors import ModelError
-from mapfit.families import regression
 from mapfit.families.table import FAMILIES
 from tests.families.support import PYTHON, at, draw, evaluate, log_likelihoods, simulated
 

@@ -11,6 +11,7 @@ from mapfit import FitWarning, ModelError
 from mapfit.estimate.estimate import Search, estimate
 from mapfit.estimate.target import target_of
 from mapfit.model.problem import problem_of
+from tests import reference
 
 Z = stats.norm.ppf(0.975)
 
@@ -238,3 +239,18 @@ def test_bad_requests_are_refused():
     ]:
         with pytest.raises(ModelError, match=words):
             call()
+
+
+def test_a_ridge_along_which_the_formula_loses_its_digits():
+    """As `tau` grows the hazard becomes a straight line, which these data allow."""
+    _, lung = reference.load("lung_weibull")
+    with pm.Model():
+        first, last, tau = pm.HalfFlat("first"), pm.HalfFlat("last"), pm.HalfFlat("tau")
+
+        def cumulative(t):
+            return last * t - (first - last) * tau * pt.expm1(-t / tau)
+
+        mapfit.Survival("months", cumulative, event=lung.event, observed=lung.time / 30.44)
+        limits = mapfit.fit().conf_int(method="profile")
+    assert list(np.isinf(limits["upper"])) == [False, True, True]
+    assert np.isfinite(limits["lower"]).all()
