@@ -15,6 +15,7 @@ from mapfit.hessian.chart import Chart
 from mapfit.hessian.density import Density
 from mapfit.hessian.objective import ChartedDensity
 from mapfit.hessian.sweep import Sweep
+from mapfit.hessian.totals import total_with_gradient
 from mapfit.solve.newton import climb
 from mapfit.solve.objective import Blend, Objective
 
@@ -60,14 +61,14 @@ class Whitened:
 
 def first_order(density: Density) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
     """`Density.evaluate` at order 1, for thousands of calls: the terms of one stage share a sweep and one check."""
-    simple = [(x.function.last.accumulate, x.weights) for x in density.addends if not x.function.earlier]
-    staged = [x for x in density.addends if x.function.earlier]
+    staged = [x for x in density.addends if x.function.earlier or len(x.function.last.blocks) > 1]
+    simple = [total_with_gradient(x.function.last, x.weights) for x in density.addends if x not in staged]
 
     def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = 0.0, np.zeros(len(theta))
-        sweep = Sweep((), [theta], None, False, slopes={0: gradient})
-        for accumulate, weights in simple:
-            value += accumulate(sweep, weights, 1)
+        sweep = Sweep((), [theta], None, False)
+        for add_to in simple:
+            value += add_to(sweep, gradient)
         for addend in staged:
             part = addend.function.total(theta, 1, None, addend.weights)
             value += part.value

@@ -22,8 +22,9 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.objective import ChartedDensity
 from mapfit.hessian.threads import blas_for
 from mapfit.laplace.quantities import AtModes
-from mapfit.solve.maximize import Restarts, Solution, maximize
+from mapfit.solve.maximize import Solution, maximize
 from mapfit.solve.newton import MOST_ITERATIONS, Log
+from mapfit.solve.restarts import Restarts
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,7 @@ def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, searc
             x = Starts(objective, x, np.zeros_like(given), random).usable()
         elif not objective.density.distrust_wrong_rules(chart.natural(solution.x)):
             break
+        objective = ChartedDensity(target.density, chart)  # one that remembers nothing from before
     return replace(solution, path=before + solution.path)
 
 

@@ -39,6 +39,17 @@ class Messages:
         )
 
     def unbounded(self, named: np.ndarray) -> Finding:
+        problem = self.target.problem
+        culprits = {name for name, columns in problem.layout.columns.items() if named[columns].any()}
+        if effects := [p.name for p in problem.parameters if culprits.intersection(p.parents)]:
+            return self._finding(
+                "no_finite_optimum",
+                named,
+                f"The {self._subject} grows without limit as {self._names(named)} shrinks the spread of "
+                f"{listing(effects)} to nothing, so it has no maximum and nothing has a standard error. This is usual "
+                f"for the joint mode of a hierarchical model. Use mapfit.fit with random={effects!r} to integrate the "
+                "effects out, or sample with mcmc=True.",
+            )
         return self._finding(
             "no_finite_optimum",
             named,

@@ -79,7 +79,7 @@ def node(
             found.op, found.args, found.payload = op, args, payload
             found.sign, found.finite, found.boolean = sign, finite, boolean
             found.varies = op == "input" or any(arg.varies for arg in args)
-            found.rows = rows or any(arg.rows for arg in args)
+            found.rows = op not in ("dot", "all") and (rows or any(arg.rows for arg in args))
             found.rank = hash((zlib.crc32(f"{op}{payload}".encode()), *(arg.rank for arg in args)))
     return found
 

@@ -157,4 +157,6 @@ FUNCTIONS: dict[str, Callable] = {
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
+    "dot": np.dot,  # these two reduce over the rows
+    "all": np.logical_and.reduce,
 }

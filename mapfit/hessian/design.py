@@ -26,9 +26,13 @@ class Part:
     @cached_property
     def where(self) -> slice | np.ndarray:
         """`columns`, as a slice if they are consecutive, which is much quicker."""
-        first, count = int(self.columns[0]), len(self.columns)
+        first, count = self.first, len(self.columns)
         consecutive = count == 1 or np.array_equal(self.columns, np.arange(first, first + count))
         return slice(first, first + count) if consecutive else self.columns
+
+    @cached_property
+    def first(self) -> int:
+        return int(self.columns[0])
 
     @cached_property
     def transposed(self) -> Any:
@@ -40,7 +44,7 @@ class Part:
     def times(self, source: np.ndarray) -> Any:
         """The part's value, given its source; or its Jacobian, given the source's."""
         if self.matrix is None:
-            return source[self.columns[0]]
+            return source[self.first]
         product = self.matrix @ source[self.where]
         return product[0] if self.shared else product
 

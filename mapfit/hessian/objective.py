@@ -12,8 +12,17 @@ from mapfit.solve.objective import Evaluation, Objective
 class ChartedDensity(Objective):
     def __init__(self, density: Density, chart: Chart) -> None:
         self.density, self.chart = density, chart
+        self._latest: tuple[bytes, Evaluation] | None = None
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        if order < 2 or basis is not None:
+            return self._evaluate(x, order, basis)
+        # One stage of a solve often begins at the point that another has just judged.
+        if (latest := self._latest) is None or latest[0] != x.tobytes():
+            latest = self._latest = x.tobytes(), self._evaluate(x, order, None)
+        return latest[1]
+
+    def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
         chart = self.chart
         theta = chart.natural(x)
         if math.isnan(np.add.reduce(theta)):

@@ -1,6 +1,6 @@
 """From the rows' second derivatives to the Hessian: the products X'WZ, for each pair of predictors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 

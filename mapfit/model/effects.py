@@ -96,7 +96,9 @@ def _is_standard(problem: Problem, moments: list[Variable]) -> bool:
 
 
 def _operation(step: Apply) -> str:
-    return "Mul" if is_matmul(step.op) else type(step.op.scalar_op if isinstance(step.op, Elemwise) else step.op).__name__
+    return (
+        "Mul" if is_matmul(step.op) else type(step.op.scalar_op if isinstance(step.op, Elemwise) else step.op).__name__
+    )
 
 
 def _uses(problem: Problem, p: Parameter, standard: bool) -> set[str]:

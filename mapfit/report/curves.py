@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.families.empirical import Steps
+from mapfit.report.panels import panels
 
 BAND_OPACITY = 0.2
 # Beyond this many observations, points in the bulk only overprint one another.
@@ -26,12 +27,6 @@ class SurvivalCurves:
     last: float
 
 
-def _axes(ax: Any) -> Any:
-    import matplotlib.pyplot as plt
-
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
-
-
 def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
@@ -44,7 +39,7 @@ def draw_return_levels(
     periods: np.ndarray, table: pd.DataFrame, observed: tuple[np.ndarray, np.ndarray], name: str, alpha: float, ax: Any
 ) -> Any:
     """`observed` has the data's periods and levels, from the largest down."""
-    ax = _axes(ax)
+    figure, [ax] = panels(1, ax)
     [line] = ax.plot(periods, table.estimate, label="Fitted")
     shown = np.arange(count := len(observed[0]))
     if count > MOST_POINTS:
@@ -59,14 +54,15 @@ def draw_return_levels(
     ax.set(xscale="log", xlabel="Return period", ylabel=f"Return level of {_literal(name)}")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.legend(frameon=False, loc="upper left")
-    return ax.figure
+    return figure
 
 
 def draw_survival(groups: Sequence[SurvivalCurves], name: str, alpha: float, ax: Any) -> Any:
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
 
-    ax, handles = _axes(ax), []
+    figure, [ax] = panels(1, ax)
+    handles = []
     for group in groups:
         [line] = ax.plot(group.times, group.table.estimate, lw=2, label=_literal(group.label))
         colour = line.get_color()
@@ -82,4 +78,4 @@ def draw_survival(groups: Sequence[SurvivalCurves], name: str, alpha: float, ax:
     ]
     ax.set(xlabel=_literal(name), ylabel="Survival", ylim=(0, 1.02))
     ax.legend(handles=handles, frameon=False)
-    return ax.figure
+    return figure

@@ -26,10 +26,12 @@ def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
         return axes[0].get_figure(root=True), axes[:count]
     from matplotlib import pyplot
 
+    from mapfit.report.figure import ShownOnce
+
     columns = count if count <= 3 else math.ceil(math.sqrt(count))
     rows, width = math.ceil(count / columns), 6.4 if count == 1 else 4.4 if count <= 4 else 3.4 if count <= 9 else 2.7
     size = (columns * width, rows * width * (0.8 if square else 0.68) + 0.5)
-    figure = pyplot.figure(figsize=size)
+    figure = pyplot.figure(figsize=size, FigureClass=ShownOnce)
     figure.set_layout_engine("constrained", wspace=0.05, hspace=0.05)
     axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
     for axis in axes:

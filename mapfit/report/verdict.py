@@ -25,7 +25,7 @@ def notes(estimate: Estimate, statistics: dict[str, float]) -> list[str]:
     for name, term in target.full.rows.terms.items():
         left_out = term.length - term.count
         count = "one sum" if term.first is None else f"{term.count:,}"
-        terms.append(f"{name} {count}" + (f" ({left_out:,} left out for a missing response)" if left_out else ""))
+        terms.append(f"{count} in {name}" + (f" ({left_out:,} left out for a missing response)" if left_out else ""))
     lines.append(f"Rows: {'; '.join(terms)}")
     if estimate.cluster is not None:
         lines.append(f"Standard errors: clustered, in {estimate.cluster.max() + 1:,} clusters")

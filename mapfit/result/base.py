@@ -1,8 +1,7 @@
 """The estimates, errors and statistics of a fit."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,8 +34,8 @@ class Optimizer:
     method: str
     iterations: int
     evaluations: int
-    gradient: pd.Series
-    path: pd.DataFrame
+    gradient: pd.Series = field(repr=False)
+    path: pd.DataFrame = field(repr=False)
     seconds: float
 
 

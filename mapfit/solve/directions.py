@@ -20,6 +20,8 @@ FELT = 1e4
 MOST_SCANNED = 4
 # A coordinate smaller than this is zero, and has no size of its own.
 ZERO = 1e-100
+# A squared slope, in standard errors, that no stationary point has.
+STILL_SLOPING = 1e-6
 
 type Kind = Literal["rising", "flat", "kinked", "walled", "loose"]
 
@@ -76,6 +78,10 @@ class _Survey:
         errors = np.where(split.curved_alone, self.curvatures, 1.0) ** -0.5
         sizes = np.maximum(np.abs(end.x), np.abs(end.x - end.path[0]))
         self.sizes = np.where(split.curved_alone | (sizes < ZERO), np.maximum(sizes, errors), sizes)
+        # At a corner there is still a slope, which gives a size to a coordinate that rests at zero.
+        sloping = end.at.gradient**2 > STILL_SLOPING * np.abs(self.curvatures)
+        felt = 1 / np.maximum(np.abs(end.at.gradient), np.sqrt(np.abs(self.curvatures)))
+        self.sizes = np.where(sloping & (self.sizes < NEAR[-1] * felt), felt, self.sizes)
         self._profiles: dict[int, Line] = {}
 
     def _straight(self, direction: np.ndarray) -> Line:

@@ -31,9 +31,12 @@ def without_smoothness(objective: Objective, end: Climb, log: Log) -> Climb:
         inside, converged = _along_walls(objective, barrier, x, end.path[0], log)
         x = max(x, inside, key=objective.value)
     if objective.has_kinks():
-        converged = True
+        converged, curvatures = True, -end.at.hessian.diagonal()
+        errors = np.where(curvatures > 0, curvatures, math.inf) ** -0.5
         for _ in range(2):  # the second run forgets a curvature that belonged to other corners
-            x = _across_kinks(objective, x, 1e-2 * np.where(x == 0, 1.0, np.abs(x)), log)
+            x = _across_kinks(
+                objective, x, 1e-2 * np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(errors, 1.0)), log
+            )
     if x is not end.x:
         again = climb(objective, x, PATIENCE, TOLERANCE, log).after([*end.path, x], end.bent)
         end = again if again.value >= end.value else end

@@ -6,7 +6,9 @@ import pytensor.tensor as pt
 import pytest
 from pytest import approx  # noqa: PT013
 from scipy import optimize, stats
+from sklearn.linear_model import Lasso
 
+import mapfit
 from tests.estimate.support import assert_agrees, design, elements, fitted, least_squares
 
 
@@ -259,3 +261,17 @@ def test_exchangeable_priors_do_not_make_a_relabelling_a_rival(random):
         w, mu, sigma = pm.Dirichlet("w", np.ones(2)), pm.Normal("mu", 0, 5, shape=2), pm.HalfNormal("s", 2, shape=2)
         pm.NormalMixture("y", w=w, mu=mu, sigma=sigma, observed=y)
         assert sorted(fitted().point["mu"]) == approx([y[:40].mean(), y[40:].mean()], abs=0.2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lasso_has_corners_at_its_zeros(seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(60, 8))
+    y = X[:, :2] @ [1, 0.5] + random.normal(size=60)
+    with pm.Model(), pytest.warns(mapfit.FitWarning):  # noqa: PT031
+        pm.Normal("y", X @ pm.Laplace("b", 0, 0.1, shape=8), 1, observed=y)
+        fit = mapfit.fit(progressbar=False)
+    expected = Lasso(10 / 60, fit_intercept=False, tol=1e-12).fit(X, y).coef_
+    np.testing.assert_allclose(fit.params, expected, atol=1e-6)
+    assert [finding.kind for finding in fit.diagnostics] == ["non_regular"]
+    assert fit.bse[expected == 0].isna().all()

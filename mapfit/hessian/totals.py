@@ -1,0 +1,86 @@
+"""A sum over rows and its gradient, for a sampler, which asks for little else many thousands of times.
+
+The sum is pushed inwards, past whatever the rows share, and ends in dot products. That saves most of
+the passes over the rows. It gives up a digit or two to cancellation, which an estimate could not afford.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from mapfit.graph import algebra as a
+from mapfit.graph.calculus import Derivative
+from mapfit.graph.codegen import evaluate_on_data, generate
+from mapfit.graph.expression import MINUS_INFINITY, ONE, ZERO, Node, data_slot, node, walk
+from mapfit.hessian.design import scatter
+from mapfit.hessian.kernels import specialised
+from mapfit.hessian.rowwise import RowStage
+from mapfit.hessian.sweep import Sweep
+
+
+def _without_walls(x: Node, conditions: list[Node]) -> Node:
+    """`x` where it is finite. What makes it so joins the `conditions`."""
+    if x.op == "add":
+        offset, terms = a.terms_of(x)
+        return a.combination(((_without_walls(t, conditions) if w > 0 else t, w) for t, w in terms), offset)
+    if x.op == "switch" and MINUS_INFINITY in x.args[1:]:
+        holds = x.args[2] is MINUS_INFINITY
+        conditions.append(x.args[0] if holds else a.invert(x.args[0]))
+        return _without_walls(x.args[1 if holds else 2], conditions)
+    return x
+
+
+def _total(x: Node, count: float, weights: Node, weighted: bool) -> Node:
+    offset, terms = a.terms_of(x)
+    totals = []
+    for term, factor in terms:
+        shared, rows = ([pair for pair in a.factors_of(term) if pair[0].rows == kind] for kind in (False, True))
+        if not rows:
+            totals.append((term, factor * count))
+            continue
+        first, power = max(rows, key=lambda pair: pair[1])
+        left = weights if weighted or power < 1 or rows == [(first, 1)] else first
+        right = a.product(rows if left is weights else [*rows, (first, -1.0)])
+        totals.append((a.product([*shared, (node("dot", (left, right)), 1.0)]), factor))
+    return a.combination(totals, offset * count)
+
+
+def total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callable[[Sweep, np.ndarray], float]:
+    """A function that adds the gradient to its second argument, and returns the value."""
+    form, count = stage.form, stage.size if weights is None else float(weights.sum())
+    data = (*stage.stage.data, np.ones(stage.size) if weights is None else weights)
+    weight, nodes = data_slot(len(data) - 1, finite=True), tuple(predictor.node for predictor in form.predictors)
+
+    @cache
+    def code(guards: tuple[bool, ...]) -> tuple[Callable, list, list]:
+        expression, *conditions = specialised(form, guards)
+        expression = _without_walls(expression, conditions)
+        valid = a.connect("and", *conditions)
+        outputs = [
+            node("all", (valid,)) if valid.rows else valid,
+            _total(expression, count, weight, weights is not None),
+        ]
+        targets = []
+        for x, parts in zip(nodes, stage.parts, strict=True):
+            if (slope := Derivative(x)(expression)) is not ZERO:
+                by_row = a.multiply(slope, ONE if weights is None and slope.rows else weight)
+                outputs.append(by_row if x.rows else _total(slope, count, weight, weights is not None))
+                targets.append(parts)
+        fixed = tuple(x for x in walk(outputs, stop=lambda x: not x.varies) if not x.varies and x.op != "constant")
+        return generate((*nodes, *fixed), tuple(outputs)), [evaluate_on_data(x, data) for x in fixed], targets
+
+    def evaluate(sweep: Sweep, gradient: np.ndarray) -> float:
+        function, fixed, targets = code(stage.guards(sweep))
+        valid, value, *slopes = function(*stage.predictors(stage.parts, sweep), *fixed)
+        if not valid:
+            return -np.inf
+        for parts, slope in zip(targets, slopes, strict=True):
+            for part in parts:
+                if part.matrix is None:
+                    gradient[part.first] += slope
+                else:
+                    scatter(gradient, part, slope * part.matrix[0] if part.shared else part.transposed @ slope)
+        return value
+
+    return evaluate
