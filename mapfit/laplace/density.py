@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import ModelError, listing
+from mapfit.errors import ModelError
 from mapfit.graph.program import Rows
 from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.trace import trace
@@ -20,7 +20,7 @@ from mapfit.laplace.integrands import CoupledIntegrand, RowIntegrand
 from mapfit.laplace.marginal import Marginal
 from mapfit.laplace.quantities import AtModes
 from mapfit.laplace.terms import EffectTerm
-from mapfit.model.effects import on_unconstrained_scale
+from mapfit.laplace.variables import for_integration
 from mapfit.model.problem import Problem
 
 # With a full Hessian, a fit of this many effects takes minutes.
@@ -52,15 +52,10 @@ class MarginalDensity(Density):
 
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:
-    working, natural = on_unconstrained_scale(problem.joint, problem.random)
+    working, natural = for_integration(problem.joint, problem.random)
     joint, columns = density_of(working), working.layout.columns
     effects = np.concatenate([columns[name].ravel() for name in problem.random])
     others = np.setdiff1d(np.arange(working.layout.size), effects)
-    if np.isfinite([joint.bounds.lower[effects], joint.bounds.upper[effects]]).any():
-        raise ModelError(
-            f"The random effects {listing(problem.random)} have a bounded support but no transform, so they cannot "
-            "be integrated out. Declare them with a distribution that has that support, and its default transform."
-        )
     is_effect = np.isin(np.arange(working.layout.size), effects)
     inside = [x for x in joint.addends if x.role == "likelihood" or x.name in problem.random]
     outside = [x for x in joint.addends if x not in inside]

@@ -13,7 +13,6 @@ from pytensor.tensor.extra_ops import CumOp
 from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.arrays import PASS_THROUGH
 from mapfit.graph.facts import MOVES, Facts, is_matmul
-from mapfit.graph.rewrite import copy_graph
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
 
@@ -51,7 +50,7 @@ def _detected(problem: Problem) -> list[str]:
         several = problem.layout.columns[p.name].size > 1
         if p.discrete or not (p.parents or (several and p.name in with_priors)):
             continue
-        step = _distribution(problem, p).owner
+        step = distribution_of(problem, p).owner
         family = getattr(step.op, "name", None)
         normal = family in ("normal", "multivariate_normal") and p.transform is None
         moments = problem.structure.lower(step.op.dist_params(step)) if normal else []
@@ -75,7 +74,7 @@ def _detected(problem: Problem) -> list[str]:
     return effects
 
 
-def _distribution(problem: Problem, p: Parameter) -> Variable:
+def distribution_of(problem: Problem, p: Parameter) -> Variable:
     rv = problem.structure.named[p.name]
     while isinstance(rv.owner.op, (DimShuffle, *PASS_THROUGH)):
         rv = rv.owner.inputs[0]
@@ -108,10 +107,12 @@ def _uses(problem: Problem, p: Parameter, standard: bool) -> set[str]:
     A `standard` normal is followed further, through sums with other variables and a division by a scale.
     """
     structure, owners = problem.structure, {q.value: q for q in problem.parameters}
-    ends = [x for rv in structure.values for x in rv.owner.inputs if hasattr(x.type, "dtype")]
+    children = {q.name for q in problem.parameters if q.parents}
+    users = [rv for rv in structure.values if rv.name in structure.responses or rv.name in children]
+    ends = [x for rv in users for x in rv.owner.inputs if hasattr(x.type, "dtype")]
     ends = structure.lower(ends + [structure.named[d.name] for d in structure.densities if d.kind == "potential"])
     sizes = {x: problem.layout.columns[q.name].size for x, q in owners.items()}
-    carriers, free, uses = {p.value}, set(owners), set()
+    carriers, free, uses, products, scales = {p.value}, set(owners), set(), set(), set()
     for step in toposort(ends):
         if _operation(step) in ("Shape", "Shape_i") or free.isdisjoint(step.inputs):
             continue
@@ -132,39 +133,11 @@ def _uses(problem: Problem, p: Parameter, standard: bool) -> set[str]:
             bare = (owners[x] for x in ancestors(partners, made_positive) if x in owners)
             positive = all(getattr(q.transform, "name", "").startswith(_SCALES) for q in bare)
             uses.add("scaled" if positive else "multiplied")
+            products.update(step.outputs)
+            scales.update(owners.keys() & ancestors(partners))
         else:
             uses.add("other")
             carriers.update(step.outputs if standard and name in ("Add", "Sub", "Join") else ())
-    return uses if carriers.isdisjoint(ends) else uses | {"other"}
-
-
-def on_unconstrained_scale(problem: Problem, names: Collection[str]) -> tuple[Problem, dict[Variable, Variable]]:
-    """The problem with the named variables replaced by their transforms, and each in terms of its replacement.
-
-    The Jacobians join their densities, so the integral is the same, but it is now over all real numbers.
-    """
-    structure, natural, jacobians, parameters = problem.structure, {}, {}, []
-    for p in structure.parameters:
-        if p.name in names and p.maps is not None:
-            unconstrained, natural[p.value], forward = p.maps
-            jacobians[p.name] = structure.log_jacobian(p)
-            p = replace(
-                p,
-                value=unconstrained,
-                start=copy_graph([forward], {p.value: p.start})[0],
-                transform=None,
-                boxed=True,
-                maps=None,
-            )
-        parameters.append(p)
-    if not natural:
-        return problem, {}
-    densities = []
-    for density in structure.densities:
-        graph, jacobian = density.graph, jacobians.get(density.name)
-        if jacobian is not None:
-            graph = graph + jacobian if graph.ndim == jacobian.ndim else graph.sum() + jacobian.sum()
-        densities.append(replace(density, graph=copy_graph([graph], natural)[0]))
-    initvals = {name: value for name, value in problem.initvals.items() if name not in jacobians}
-    changed = replace(structure, parameters=tuple(parameters), densities=tuple(densities))
-    return replace(problem, structure=changed, initvals=initvals), natural
+    # A scale that the data use directly as well, as in a conjugate prior, is not the effects' own.
+    shared = scales and scales <= set(ancestors(ends, products))
+    return uses if carriers.isdisjoint(ends) and not shared else uses | {"other"}

@@ -73,6 +73,7 @@ def test_priors(mean):
         lambda s: pm.StudentT("z", 3, sigma=tau(), shape=6)[GROUP],
         lambda s: pm.HalfNormal("z", shape=24) * tau(),
         lambda s: tau() * (z()[GROUP] - pm.Flat("difficulty")),
+        lambda s: (s * z())[GROUP],
         lambda s: z(sigma=2)[GROUP] * tau(),
         lambda s: z()[GROUP] * pm.Flat("loading"),
         lambda s: (lambda v: v[GROUP] * tau() + v[0])(z()),

@@ -191,3 +191,35 @@ def test_a_stochastic_frontier_against_its_closed_form():
     assert fit.llf == pytest.approx(stats.skewnorm.logpdf(y, *exact).sum(), abs=2e-3)
     assert fit.params["level"] == pytest.approx(exact[1], abs=1e-3)
     assert (fit.random_effects.estimate > 0).all()
+
+
+def test_a_singular_covariance_is_a_boundary_however_it_is_declared():
+    rng, group = np.random.default_rng(5), np.arange(150) % 15
+    X = np.column_stack([np.ones(150), rng.normal(size=150)])
+    noise = rng.normal(size=150)
+    for rows in (group == g for g in range(15)):  # so that every group has exactly the same slope
+        noise[rows] -= X[rows] @ np.linalg.lstsq(X[rows], noise[rows])[0]
+    y, fits = X.sum(axis=1) + rng.normal(size=15)[group] + noise, []
+    for centred in (False, True):
+        with pm.Model(), pytest.warns(mapfit.FitWarning, match="edge"):  # noqa: PT031
+            b, sigma = pm.Flat("b", shape=2), pm.HalfFlat("sigma")
+            chol = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.Exponential.dist(1))[0]
+            if centred:
+                u = pm.MvNormal("u", np.zeros(2), chol=chol, shape=(15, 2))
+            else:
+                u = pm.Normal("z", shape=(15, 2)) @ chol.T
+            pm.Normal("y", ((b + u[group]) * X).sum(axis=1), sigma, observed=y)
+            fits.append(mapfit.fit(priors=False, progressbar=False))
+    assert [[(f.kind, f.parameters) for f in fit.diagnostics] for fit in fits] == [[("boundary", ("chol[2]",))]] * 2
+    np.testing.assert_allclose(*([fit.params, fit.bse] for fit in fits), rtol=1e-4, atol=1e-6)
+
+
+def test_a_normal_effect_as_a_poisson_mean():
+    group = np.arange(100) % 10
+    y = np.random.default_rng(0).poisson(20 + 3 * np.linspace(-2, 2, 10)[group])
+    with pm.Model():
+        pm.Poisson("y", pm.Normal("u", pm.HalfFlat("mean"), pm.HalfFlat("sd"), shape=10)[group], observed=y)
+        fit = mapfit.fit(quadrature=9)
+    u = np.linspace(1, 60, 2000)
+    rows = np.exp(stats.poisson.logpmf(y[:, None], u).reshape(10, 10, -1).sum(axis=0))
+    check_against(fit, lambda t: np.log(integrate.trapezoid(rows * stats.norm.pdf(u, *t), u)).sum())
