@@ -1,6 +1,7 @@
 """The entry points."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mapfit.estimate.estimate import Estimate, Search, estimate
 from mapfit.estimate.target import Target, target_of
 from mapfit.families.adapters import as_pymc, by_row
 from mapfit.hessian.information import information
+from mapfit.inference.replicates import generator
 from mapfit.inference.robust import cluster_codes, with_covariance
 from mapfit.model.effects import with_effects
 from mapfit.model.problem import problem_of
@@ -30,7 +32,7 @@ def _estimate(
     start = target.checked(initvals, "initvals=")
     with progress("Maximising", progressbar) as advance:
         # Without a seed the restarts are still the same each time, so that a fit can be repeated.
-        seed = 0 if random_seed is None else random_seed
+        seed = 0 if random_seed is None else generator(random_seed)
         result = estimate(target, start, Search(method, options or {}, seed, report=advance))
     for finding in result.findings:
         warn(finding.message)
@@ -121,6 +123,8 @@ def fit(
     """
     sampling = settings_of(mcmc)
     problem = problem_of(*as_pymc(model, penalties), fixed)
+    if problem.specification is not None:
+        problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
     problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
     problem = with_effects(problem, random, quadrature)
     target = target_of(problem, priors, fixed)

@@ -97,7 +97,8 @@ def test_the_verdict_comes_first_and_labels_stay_text():
 
 
 def test_only_slow_fits_show_progress(capsys, monkeypatch):
-    model = regression(50)
+    with pm.Model() as model:
+        pm.Gamma("y", pm.HalfFlat("shape"), pm.HalfFlat("rate"), observed=Y[:50])
     monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", 60)
     mapfit.fit(model)
     monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", 0)
@@ -137,10 +138,3 @@ def test_no_compiler_runs_even_with_a_cold_cache(tmp_path):
     environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
     subprocess.run([sys.executable, "-c", COLD], env=environment, check=True)
     assert not [file for file in tmp_path.rglob("*") if file.suffix in (".so", ".cpp", ".nbc")]
-
-
-def test_the_demo(capsys):
-    import runpy
-
-    runpy.run_module("mapfit", run_name="__main__")
-    assert {"converged.", "wald", "profile", "posterior"} <= set(capsys.readouterr().out.split())

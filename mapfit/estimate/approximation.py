@@ -4,11 +4,15 @@ import numpy as np
 
 from mapfit.errors import Finding, listing
 from mapfit.estimate.target import Target
+from mapfit.hessian.objective import ChartedDensity
 from mapfit.laplace.density import MarginalDensity
+from mapfit.solve.objective import Evaluation
 
 # A shift of this many standard errors takes a 95% interval's coverage down to 94%.
 NOTICEABLE = 0.3
 EXTRA_NODES = 10
+# A sound marginal fit takes about ten Hessians, and one with a variance of zero under a hundred.
+MOST_HESSIANS = 150
 
 
 def approximation_findings(target: Target, theta: np.ndarray, root: np.ndarray, valid: np.ndarray) -> list[Finding]:
@@ -29,3 +33,37 @@ def approximation_findings(target: Target, theta: np.ndarray, root: np.ndarray, 
         f"{listing(labels)} by up to {shifts[named].max():.1f} standard errors. Fit again with quadrature={nodes + 10}."
     )
     return [Finding("approximation", labels, message)]
+
+
+class Jagged(Exception):
+    """The search was given up at `x`."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        self.x = x
+
+
+class Watched(ChartedDensity):
+    """A marginal density that gives up a long search, if the effects have shown that they can have several modes.
+
+    Where one mode splits in two its curvature vanishes, and Laplace's formula has a spike that leads nowhere.
+    """
+
+    hessians = 0
+
+    def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
+        assert isinstance(self.density, MarginalDensity)
+        self.hessians += order > 1
+        if self.hessians > MOST_HESSIANS and self.density.marginal.met_a_hollow:
+            raise Jagged(x)
+        return super()._evaluate(x, order, basis)
+
+
+def jagged_findings(target: Target) -> list[Finding]:
+    """The likely cause of a marginal fit that did not converge."""
+    if not (isinstance(target.full, MarginalDensity) and target.full.marginal.met_a_hollow):
+        return []
+    message = (
+        f"Given the data, {listing(target.random)} can have several peaks, as with a heavy-tailed response in small "
+        "groups, and an integral around one of them is then unreliable. Sample the model with pm.sample instead."
+    )
+    return [Finding("approximation", target.problem.layout.names(np.isnan(target.held)), message)]

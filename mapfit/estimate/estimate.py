@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import Finding, ModelError
-from mapfit.estimate.approximation import approximation_findings
+from mapfit.estimate.approximation import Jagged, Watched, approximation_findings, jagged_findings
 from mapfit.estimate.conditions import review
 from mapfit.estimate.findings import judge, moved
 from mapfit.estimate.pilot import pilot_of, rehearse
@@ -23,8 +23,9 @@ from mapfit.hessian.objective import ChartedDensity
 from mapfit.hessian.threads import blas_for
 from mapfit.laplace.quantities import AtModes
 from mapfit.solve.maximize import Solution, maximize
-from mapfit.solve.newton import MOST_ITERATIONS, Log
+from mapfit.solve.newton import MOST_ITERATIONS, Log, climb
 from mapfit.solve.restarts import Restarts
+from mapfit.solve.settle import failure
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: Search 
     review(target, verdict, np.linalg.norm(root, axis=1))
     if target.random and verdict.valid.any():
         verdict.findings += approximation_findings(target, verdict.theta, root, verdict.valid)
+    elif solution.status != "maximum":
+        verdict.findings += jagged_findings(target)
     return Estimate(
         target,
         verdict.theta,
@@ -152,12 +155,16 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: Search 
 def solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search: Search, log: Log) -> Solution:
     """The maximum of a target's density in any chart, from `x`, of which the `given` coordinates are meant."""
     with blas_for(chart.size):
-        return _solve(target, chart, x, given, search, log)
+        try:
+            return _solve(target, chart, x, given, search, log)
+        except Jagged as stopped:
+            objective = ChartedDensity(target.density, chart)
+            return failure(objective, climb(objective, stopped.x, 0))
 
 
 def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, search: Search, log: Log) -> Solution:
     iterations, random = _iterations(search), np.random.default_rng(search.seed)
-    objective = ChartedDensity(target.density, chart)
+    objective = (Watched if target.random else ChartedDensity)(target.density, chart)
     pilot, before = pilot_of(objective), list[np.ndarray]()
     starts = Starts(pilot, x, given, random)
     x = starts.usable()

@@ -1,14 +1,15 @@
 """How each variable first meets the data, which tells what size of value would suit it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.graph.facts import is_matmul
+from mapfit.graph.rewrite import has_named_dims
 from mapfit.model.structure import Structure
 
 type Kind = Literal["threshold", "intercept", "factor", "amplitude", "divisor", "coefficients", "argument", "other"]
@@ -54,6 +55,10 @@ def roles(structure: Structure) -> dict[str, Role]:
         elif names:
             pure |= dict.fromkeys(step.outputs, names)
             logged |= names if _operation(step) == "exp" else set()
+    for name, role in found.items():
+        # An operation of `pymc.dims` can only be evaluated once it is lowered.
+        if role.data is not None and role.data.owner and any(map(has_named_dims, ancestors([role.data]))):
+            found[name] = replace(role, data=structure.lower([role.data])[0])
     return {name: found.get(name, Role("argument", None, name in logged)) for name in free.values()}
 
 

@@ -114,6 +114,8 @@ def _rebuilt(problem: Problem, priors: bool, held: np.ndarray) -> Target:
 
 
 def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | None = None) -> Target:
+    if priors not in (True, False):
+        raise ModelError(f"priors= must be True or False, not {priors!r}. Priors themselves go in the model.")
     if (size := problem.layout.size) > MOST_PARAMETERS:
         raise ModelError(
             f"The model has {size:,} parameters, and the limit is {MOST_PARAMETERS:,}. "

@@ -16,9 +16,12 @@ from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
 from pymc.logprob.abstract import _logcdf, _logprob
 from pytensor.tensor import TensorVariable
 
+from mapfit.errors import ModelError
 from mapfit.families.columns import require
 from mapfit.families.empirical import kaplan_meier
 from mapfit.families.symbolic import log_between
+from mapfit.inference.responses import responses_of, value_of
+from mapfit.model.problem import Problem
 
 # Multiples of this, modulo 1, are spread evenly over (0, 1): stand-ins for uniform draws that need no seed.
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -117,3 +120,24 @@ def check_intervals(what: str, time: np.ndarray, event: Any, upper: np.ndarray, 
     if event is not None:
         rule = "that row's event flag says that its time is exact. Give `upper` alone, without `event`."
         require(~((event != 0) & np.isfinite(upper) & (upper > time)), what, upper, rule, rows)
+
+
+def check_new_times(old: Problem, new: Problem) -> None:
+    """Refuse new times under the old windows, which would turn censored rows into events."""
+    for name, variable in old.structure.named.items():
+        if name not in old.structure.responses or not isinstance(variable.owner.op, WindowedRV):
+            continue
+        before, after = (responses_of(problem, "refit", name)[0].values for problem in (old, new))
+        start, new_start = (value_of(problem, variable.owner.inputs[1]) for problem in (old, new))
+        if np.isinf(start).all() or not np.array_equal(start, new_start, equal_nan=True):
+            continue
+        if before.shape == after.shape:
+            unchanged = np.isnan(after) | (after == before)
+            # Only a simulation censors an event exactly at its row's end of follow-up.
+            simulated = (~unchanged & (after == start)).any() and not (after > start).any()
+            if unchanged.all() or simulated:
+                continue
+        raise ModelError(
+            f"The censoring of {name!r} was worked out from the times it was declared with, so it does not apply to "
+            "new ones. Declare the times and `event` or `upper` as pm.Data, or refit a regression to a DataFrame."
+        )

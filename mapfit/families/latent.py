@@ -20,6 +20,7 @@ from mapfit.families.hazard import HazardRV
 from mapfit.graph.rewrite import copy_graph
 from mapfit.inference.newdata import by_name, is_frame
 from mapfit.inference.responses import Response, responses_of
+from mapfit.inference.summaries import with_fitted_summaries
 from mapfit.model.problem import explained
 
 
@@ -117,6 +118,7 @@ def latent_of(estimate: Estimate, observed: Response, data: Any = None) -> Laten
         data, labels = encoded.arrays, encoded.frame.index
     new = problem.with_data(by_name(data))
     changed = {x: pt.as_tensor(value) for x, value in new.data.items() if value is not problem.data[x]}
+    parameters = with_fitted_summaries(problem, parameters, len(response))
     parameters = copy_graph(parameters, changed | {x: x for x in problem.structure.values})
     with explained(name):
         lengths = set(map(len, evaluate(estimate, *compress(parameters, by_row))))

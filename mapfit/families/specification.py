@@ -1,7 +1,7 @@
 """What a regression model remembers of its formulas, so that it can read new data as it read the old."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -110,6 +110,8 @@ class Specification:
         The response's levels in the order of their codes, if it has levels.
     data : Encoded
         The data that the model was built on.
+    row_columns : mapping
+        The columns that a fit's `weights` and `cluster` named, which a refit reads again.
     """
 
     formula: str
@@ -121,6 +123,7 @@ class Specification:
     reader: Reader
     levels: responses.Levels = ()
     data: Encoded = None  # type: ignore[assignment]
+    row_columns: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def entry(self) -> Family:
@@ -185,6 +188,11 @@ class Specification:
                 if not name.startswith("window") and not same.all():
                     return f"The {name}"
         return None
+
+    def remembering(self, **arguments: Any) -> "Specification":
+        """This specification with those of the arguments that are names of columns."""
+        named = {key: x for key, x in arguments.items() if isinstance(x, str)}
+        return replace(self, row_columns=named)
 
     def on(self, data: Any) -> "Specification":
         """This specification with other data, and with whatever it had yet to learn taken from them."""

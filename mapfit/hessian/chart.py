@@ -164,6 +164,7 @@ class DeclaredChart:
         if self.joint:
             boxed[self.joint.columns] = False
         self.tied = self.joint.columns[~free[self.joint.columns]] if self.joint else np.array([], int)
+        self._positive = bounds.lower[self.joint.columns if self.joint else []] == 0
         self.held, self.columns = held, np.flatnonzero(boxed)
         self.box = Box(bounds.lower[boxed], bounds.upper[boxed])
         self.cut = len(self.columns)
@@ -221,4 +222,10 @@ class DeclaredChart:
         theta = self.box.natural(x[: self.cut])
         room = np.minimum(theta - self.box.lower, self.box.upper - theta)
         spent = (room < np.maximum(1 / EXTREME, 64 * np.spacing(np.abs(theta)))) | (np.abs(theta) > EXTREME)
-        return np.concatenate([spent, np.abs(x[self.cut :]) > EXTREME])
+        if not self.joint:
+            return spent
+        vanished = self.joint.columns[self._positive & (self.joint.natural(x[self.cut :]) < 1 / EXTREME)]
+        owned = np.isin(self.joint.owners, vanished)  # the last element of a simplex has no coordinate of its own
+        return np.concatenate(
+            [spent, (owned if owned.any() else len(vanished) > 0) | (np.abs(x[self.cut :]) > EXTREME)]
+        )

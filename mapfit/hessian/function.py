@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from pytensor.scan.op import Scan
 
+from mapfit.graph.algebra import terms_of
 from mapfit.graph.program import Address, Linear, Program, Rows, Whole
 from mapfit.graph.slots import SMALL_MATRIX
 from mapfit.hessian import differences
@@ -128,6 +129,8 @@ class Function:
         sweep = self.sweep(theta)
         for stage in (*self.earlier, self.last):
             assert isinstance(stage, RowStage)
+            if any(term.op == "logsumexp" and weight > 0 for term, weight in terms_of(stage.form.expression)[1]):
+                return False  # a mixture may be concave in each parameter alone
             code = stage.kernel(sweep, 2)
             second = stage.run(code, stage.blocks[0], sweep)[1 + len(code.first) :]
             for (i, j), curvature in zip(code.second, second, strict=True):

@@ -8,6 +8,9 @@ from mapfit.hessian.chart import Chart
 from mapfit.hessian.density import Density
 from mapfit.solve.objective import Evaluation, Objective
 
+# A longer step can land where a probability has rounded to 1, and no slope leads back.
+LONGEST_LOGIT_STEP = 2.0
+
 
 class ChartedDensity(Objective):
     def __init__(self, density: Density, chart: Chart) -> None:
@@ -40,6 +43,11 @@ class ChartedDensity(Objective):
 
     def scales(self, x: np.ndarray) -> np.ndarray:
         return self.chart.scales
+
+    def longest_steps(self, x: np.ndarray) -> np.ndarray:
+        bounds, owners = self.density.bounds, self.chart.owners
+        logits = np.isfinite(bounds.lower[owners]) & np.isfinite(bounds.upper[owners])
+        return np.where(logits, LONGEST_LOGIT_STEP + np.abs(x) / 2, super().longest_steps(x))
 
     def resolution(self, x: np.ndarray) -> np.ndarray:
         return self.chart.resolution(x)

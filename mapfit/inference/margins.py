@@ -10,7 +10,7 @@ import pandas as pd
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.errors import ModelError, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.moments import mean_of
 from mapfit.inference.predictive import Predictive, as_observed, on_data
@@ -21,6 +21,10 @@ from mapfit.model.layout import axis_values
 
 # The slope is a central difference over this share of the predictor's spread, which is good to about 1e-9.
 STEP = 1e-4
+# Over a tenth of that step a true slope changes by less than this share, and a jump's grows tenfold.
+SMOOTH = 0.01
+# Two means differ by up to this share from rounding alone, which is all there is where the slope is zero.
+ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +111,9 @@ def _constant(column: pd.Series, value: Any) -> pd.Series:
     return pd.Series(value, column.index, dtype=column.dtype if categorical else None)
 
 
-def _contrasts(predictors: Predictors, name: str, column: pd.Series) -> Iterator[tuple[str, Any, Any, Any]]:
+def _contrasts(
+    predictors: Predictors, name: str, column: pd.Series, share: float = 1.0
+) -> Iterator[tuple[str, Any, Any, Any]]:
     """For each effect of a column: its label, the column's two versions, and the distance between them."""
     if (levels := predictors.levels.get(name)) is not None:
         for level in levels[1:]:
@@ -118,6 +124,7 @@ def _contrasts(predictors: Predictors, name: str, column: pd.Series) -> Iterator
     step: Any = STEP * (fitted.std(ddof=0) or abs(fitted.iloc[0]) or 1.0)
     if (fitted > 0).all():  # it may be inside a logarithm, which bends on the scale of the value itself
         step = np.where(values > 0, np.minimum(step, STEP * values), step)
+    step = step * share
     # A spline is not defined beyond the data, so at their ends the difference is one-sided.
     high = np.where(values <= fitted.max(), np.minimum(values + step, fitted.max()), values + step)
     low = np.where(values >= fitted.min(), np.maximum(values - step, fitted.min()), values - step)
@@ -187,13 +194,30 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
         axes = [*predictive.axes[1:], *([] if mean.levels is None else [mean.levels])]
         return both.reshape(len(factors), -1, both.shape[1]), axes
 
+    def change(
+        columns: dict[str, pd.Series], name: str, high: Any, low: Any, distance: Any
+    ) -> tuple[np.ndarray, list[pd.Index], float]:
+        factors = weights / weights.sum() / distance
+        (above, axes), (below, _) = (means(columns | {name: side}, factors) for side in (high, low))
+        used = weights > 0
+        noise = ROUNDING * np.tensordot(factors[used], np.abs(above[used]), 1).max()
+        return np.tensordot(factors[used], (above - below)[used], 1), axes, noise
+
     settings, labels, parts = _settings(predictors, at, weights), [], []
     for setting, name in itertools.product(settings, _chosen(predictors, variables)):
         columns = predictors.columns | {key: _constant(predictors.columns[key], x) for key, x in setting.items()}
         for label, high, low, distance in _contrasts(predictors, name, columns[name]):
-            factors = weights / weights.sum() / distance
-            (above, axes), (below, _) = (means(columns | {name: side}, factors) for side in (high, low))
-            parts.append(np.tensordot(factors[weights > 0], (above - below)[weights > 0], 1))
+            part, axes, _ = change(columns, name, high, low, distance)
+            if name not in predictors.levels:
+                ((_, *nearer),) = _contrasts(predictors, name, columns[name], 0.1)
+                again, _, noise = change(columns, name, *nearer)
+                if np.abs(again - part).max() > SMOOTH * np.abs(part).max() + noise:
+                    part = part * np.nan
+                    warn(
+                        f"The mean has no finite slope in {name!r} in some rows: it jumps there, as with "
+                        f"`{name} > 40`, or is vertical. Its effect is NaN. Give the term a column of its own."
+                    )
+            parts.append(part)
             held = tuple(setting.values()) if len(settings) > 1 else ()
             labels += [(label, *held, *rest) for rest in itertools.product(*axes)]
     if not parts:

@@ -20,6 +20,7 @@ from mapfit.inference.laws import CannotDraw, Law, runner, traced
 from mapfit.inference.newdata import by_name, is_frame
 from mapfit.inference.repairs import has_custom
 from mapfit.inference.responses import Response, at_theta, responses_of
+from mapfit.inference.summaries import law_for_new_data
 from mapfit.laplace.quantities import AtModes
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem, explained
@@ -145,7 +146,7 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
         shape = _new_shape(base, new, changed & inputs) if values else base.shape
         if 0 in shape:
             raise ModelError(f"The new data for {base.response.name!r} have no rows.")
-        law = _for_new_rows(base, base.law, changed, shape)
+        law = _for_new_rows(base, law_for_new_data(base.response) if values else base.law, changed, shape)
         labels = base.index if data is None else index if complete is not None or _fits(index, shape) else None
         problem = _stretched(new, inputs - changed, base.shape, shape)
         found.append(replace(base, law=law, problem=problem, shape=shape, index=labels, complete=complete))

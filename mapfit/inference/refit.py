@@ -1,5 +1,6 @@
 """The same model on other data, which costs a solve and no more."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,9 @@ def warm_start(fitted: Estimate) -> np.ndarray | None:
     return fitted.theta if fitted.converged and not fitted.witnesses else None
 
 
-def refit(fitted: Estimate, data: Any, weights: Any = None, cluster: Any = None) -> Estimate:
+def refit(
+    fitted: Estimate, data: Any, weights: Any, cluster: Any, check: Callable[[Problem, Problem], None]
+) -> Estimate:
     """The fit's own weights and clusters carry over only to values by name that keep the number of rows."""
     problem, frame = fitted.target.problem, is_frame(fitted.target.problem, data)
     if frame:
@@ -41,8 +44,15 @@ def refit(fitted: Estimate, data: Any, weights: Any = None, cluster: Any = None)
         problem = replace(problem.with_data(specification.data.arrays), specification=specification)
     else:
         problem = problem.with_data(by_name(data))
+        check(fitted.target.problem, problem)
     if problem.specification is not None:
+        named = problem.specification.row_columns
         given = {"weights": weights, "cluster": cluster}
+        merged = {key: named.get(key) if x is None else x for key, x in given.items()}
+        problem, given = (
+            replace(problem, specification=problem.specification.remembering(**merged)),
+            merged if frame else given,
+        )
         weights, cluster = (problem.specification.data.by_row(*pair) for pair in given.items())
     old: dict[str, Any] = {"weights": problem.weights, "cluster": fitted.cluster}
     for keyword, new in (("weights", weights), ("cluster", cluster)):

@@ -15,6 +15,9 @@ from mapfit.hessian.density import Density
 from mapfit.hessian.information import information
 from mapfit.inference.intervals import check_method
 
+# Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
+RANK_ROUNDING = 1e-14
+
 
 def by_rows(target: Target, purpose: str) -> Density:
     """The likelihood, if it is a sum over independent rows."""
@@ -112,6 +115,7 @@ def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None)
         # Along the columns of the root the bread is the identity, so the sandwich is its meat.
         inner = meat(fitted.target, fitted.theta, root, cluster)
         values, vectors = np.linalg.eigh(np.nan_to_num(inner))
+        values[values < RANK_ROUNDING * values[-1]] = 0.0
         root = root @ (vectors * np.sqrt(np.maximum(values, 0.0))) if np.isfinite(inner).all() else root * np.nan
     return replace(fitted, root=root, cov_type=cov_type, cluster=cluster)
 

@@ -90,6 +90,11 @@ def integrand_of(joint: Density, effects: np.ndarray, problem: Problem) -> RowIn
                 f"limit for that is {MOST_COUPLED_EFFECTS}. Let each row pick its effects by indexing, as in u[group]."
             ) from None
         integrand = CoupledIntegrand(joint, effects)
+    if isinstance(integrand, RowIntegrand) and any(term.kinked for term in integrand.terms):
+        raise ModelError(
+            f"The density has a corner in the random effects {listing(problem.random)}, as a Laplace distribution "
+            "gives it, so its curvature cannot be used to integrate them out. Use a smooth distribution, or pm.sample."
+        )
     if problem.quadrature > 1 and integrand.groups is None:
         raise ModelError(
             "quadrature= needs independent scalar effects, with at most one in each row. For nested, crossed or "

@@ -34,6 +34,7 @@ class Marginal:
         margins = np.where(np.isfinite(edges), NEARLY_ZERO + 1e-12 * np.abs(edges), 0.0)
         self._lower, self._upper = edges[0] + margins[0], edges[1] - margins[1]
         self._latest: Mode | None = None
+        self.met_a_hollow = False  # a place where the joint density is not concave in the effects
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
         """The joint vector, with `theta` moved just off any edge."""
@@ -60,6 +61,7 @@ class Marginal:
             if not math.isfinite(value):
                 return None
             exact = factor = pattern.factor(entries)
+            self.met_a_hollow |= factor is None and bool(np.isfinite(entries).all())
             for damping in 10.0 ** np.arange(0, 12, 2) if factor is None else ():
                 damped = entries.copy()
                 damped[pattern.diagonal] = np.abs(entries[pattern.diagonal]) * damping + gradient**2

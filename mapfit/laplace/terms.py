@@ -10,7 +10,7 @@ import numpy as np
 from mapfit.graph import algebra as a
 from mapfit.graph.calculus import Derivative
 from mapfit.graph.codegen import generate
-from mapfit.graph.expression import NAN, ZERO, Node, data_slot
+from mapfit.graph.expression import NAN, ZERO, Node, data_slot, walk
 from mapfit.hessian.design import scatter
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Form, data_columns, specialised
@@ -59,6 +59,9 @@ class EffectTerm:
         form, self.designs = self.stage.form, sparse_designs(function.program, function.last, effects)
         pairs = ((i, j) for i in self.designs for j in self.designs if j >= i)
         self.pairs = tuple(pair for pair in pairs if _derivative(form.expression, form, pair) is not ZERO)
+        reads = {form.predictors[i].node for i in self.designs}
+        corners = (x for x in walk([form.expression], stop=lambda x: x.boolean) if x.op in ("abs", "sign"))
+        self.kinked = any(not reads.isdisjoint(walk([x])) for x in corners)
         self.transposed = {i: design.T for i, design in self.designs.items()}
         self.quadratic = not any(
             _derivative(form.expression, form, (*p, k)) is not ZERO for p in self.pairs for k in self.designs

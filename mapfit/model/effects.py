@@ -28,6 +28,8 @@ def with_effects(problem: Problem, random: str | Collection[Any] | None, quadrat
         names = _detected(problem)
     else:
         given = [random] if isinstance(random, str | Variable) else () if random is None else random
+        if not isinstance(given, Collection):
+            raise ModelError(f"random= must be 'auto' or the names of variables, such as ['u'], not {random!r}.")
         names = [getattr(x, "name", x) for x in given]
     for name in names:
         if name not in known:

@@ -32,6 +32,13 @@ def labels_of(name: str, shape: tuple[int, ...], dims: Sequence[str | None], coo
     return [f"{name}[{', '.join(map(str, at))}]" for at in itertools.product(*axis_values(shape, dims, coords))]
 
 
+def by_name(values: Any, where: str) -> dict[str, Any]:
+    """A dict or a Series of values whose keys are names, or variables that have them."""
+    if values is not None and not hasattr(values, "items"):
+        raise ModelError(f"{where} must be a dict of values by name, such as {{'sigma': 1.0}}, not {values!r}.")
+    return {getattr(key, "name", key): value for key, value in ({} if values is None else values).items()}
+
+
 @dataclass(frozen=True)
 class Layout:
     """The free variables in declaration order, each flattened row by row, on the scale declared."""
@@ -75,8 +82,7 @@ class Layout:
     def assign(self, values: Mapping[Any, Any] | None, where: str) -> np.ndarray:
         """A vector with the given values, keyed by variable or by label, and NaN elsewhere."""
         vector = np.full(self.size, np.nan)
-        for key, value in (values or {}).items():
-            name = getattr(key, "name", key)
+        for name, value in by_name(values, where).items():
             columns = self.find(name, where)
             try:
                 vector[columns] = np.broadcast_to(np.asarray(value, float), columns.shape)

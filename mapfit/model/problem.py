@@ -18,7 +18,7 @@ from mapfit.graph.facts import Facts
 from mapfit.graph.rewrite import copy_graph, plain
 from mapfit.graph.scalar_ops import wide
 from mapfit.model.identity import size_inputs
-from mapfit.model.layout import Coords, Layout
+from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.responses import check_response, imputed_variables, present_elements, split_values
 from mapfit.model.rows import RowMap, map_rows
 from mapfit.model.structure import Parameter, Structure, structure_of
@@ -154,7 +154,7 @@ class Problem:
         """The free variables' part of a point from PyMC, which may be a DataTree or hold transformed values."""
         if hasattr(point, "children"):
             point = {name: x.values[0, 0] for name, x in point["posterior"].data_vars.items()}
-        point = {getattr(key, "name", key): value for key, value in point.items()}
+        point = by_name(point, "The point")
         for p in self.structure.parameters:
             if p.maps is not None and (unconstrained := point.pop(p.maps[0].name, None)) is not None:
                 known = {q.value: np.asarray(point[q.name]) for q in self.parameters if q.name in point}
@@ -250,7 +250,7 @@ def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapp
         raise ModelError("The model has no data. Give a variable observed=, or add a pm.Potential.")
     structure, holders = structure_of(model)
     inputs = dict(zip(holders, structure.inputs, strict=True))
-    given = {getattr(key, "name", key): value for key, value in (fixed or {}).items()}
+    given = by_name(fixed, "fixed=")
     problem = Problem(
         structure,
         data={inputs[x]: _numbers(x.name or "a constant", _current(x)) for x in holders},

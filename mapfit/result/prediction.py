@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 
 from mapfit.errors import ModelError, warn
+from mapfit.families.censoring import check_new_times
 from mapfit.inference import margins, prediction, refit, residuals
 from mapfit.result.base import Estimates
 
@@ -32,7 +33,7 @@ class Prediction(Estimates):
         >>> print(fit.refit({"y": [4, 6]}).params["rate"].round(6))
         5.0
         """
-        result = refit.refit(self._estimate, data, weights, cluster)
+        result = refit.refit(self._estimate, data, weights, cluster, check_new_times)
         for finding in result.findings:
             warn(finding.message)
         return type(self)(result, _progressbar=self._progressbar)

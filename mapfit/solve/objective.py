@@ -106,6 +106,9 @@ class Restricted(Objective):
     def resolution(self, x: np.ndarray) -> np.ndarray:
         return self.objective.resolution(self.whole(x))[self.free]
 
+    def longest_steps(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.longest_steps(self.whole(x))[self.free]
+
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         return self.objective.exhausted(self.whole(x))[self.free]
 

@@ -123,7 +123,8 @@ class Search:
             if not self.best.ordinary and misses + returns < RETURNS:  # a degenerate point hides the structure
                 parts = max(parts, separation(self.objective, draw()), key=lambda parts: np.sum(~parts.shape))
             before, watch = self.best, _Watch(self.best, self.gap)
-            x = self._screened(draw, parts, min(1 + close_misses, MOST_RETURNS) * SCREENED)
+            crowd = min(1 + close_misses, MOST_RETURNS) if self.best.ordinary else MOST_RETURNS
+            x = self._screened(draw, parts, crowd * SCREENED)
             end = approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
             returned = watch.captured or self._is_like_best(end)
             returns, misses = returns + returned, misses + (not returned)
@@ -192,7 +193,7 @@ class Search:
         if self.best.status == "unbounded":
             return end.status in ("unbounded", "out_of_iterations")
         # A peak that is off the data leaves the same plateau wherever it is, so ties with that say nothing.
-        plateau = self.more_starts.needed and any(way.kind in ("flat", "loose") for way in self.best.directions)
+        plateau = any(way.kind in ("flat", "loose") for way in self.best.directions)
         return self._ties(end.value) and not plateau
 
     def _consider(self, end: Climb) -> None:

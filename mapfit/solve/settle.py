@@ -11,7 +11,7 @@ from mapfit.solve.directions import Direction, classify
 from mapfit.solve.line import Improved
 from mapfit.solve.newton import PATIENCE, SPIKE, TOLERANCE, Climb, Log, climb, escaping
 from mapfit.solve.nonsmooth import without_smoothness
-from mapfit.solve.objective import Objective, rounding_noise
+from mapfit.solve.objective import Objective, Restricted, rounding_noise
 
 # A climb that ran out of steps while it promised this much was not crawling towards a limit.
 UNFINISHED = 1e-2
@@ -59,7 +59,9 @@ def settle(objective: Objective, end: Climb, log: Log) -> Solution:
         if end.status == "stopped":
             end = climb(objective, end.x, PATIENCE, TOLERANCE, log, end.at).after(end.path)
             continue
-        end = replace(end, noise=rounding_noise(objective, end.x, end.value))
+        # A coordinate with no slope and no curvature can only show a step, which is not noise.
+        smooth = Restricted(objective, end.x, np.flatnonzero((end.at.gradient != 0) | (end.at.hessian.diagonal() != 0)))
+        end = replace(end, noise=rounding_noise(smooth, end.x[smooth.free], end.value))
         if end.noise > SPIKE or escaping(objective, end.x, end.at).any():
             return failure(objective, replace(end, status="unbounded"))
         if end.status == "out_of_iterations" and end.model.decrement > UNFINISHED:

@@ -275,3 +275,39 @@ def test_a_lasso_has_corners_at_its_zeros(seed):
     np.testing.assert_allclose(fit.params, expected, atol=1e-6)
     assert [finding.kind for finding in fit.diagnostics] == ["non_regular"]
     assert fit.bse[expected == 0].isna().all()
+
+
+@pytest.mark.parametrize("seed", [1, 7, 9, 10])
+def test_latent_classes_do_not_stick_where_a_probability_rounds_to_one(seed):
+    random = np.random.default_rng(seed)
+    y = 1 * (np.where(random.random((400, 1)) < 0.4, [0.85, 0.99, 0.85, 0.85], 0.2) > random.random((400, 4)))
+    with pm.Model():
+        p, shares = pm.Uniform("p", shape=(2, 4)), pm.Dirichlet("shares", np.ones(2))
+        pm.Potential("y", pt.logsumexp(pt.log(shares) + y @ pt.log(p).T + (1 - y) @ pt.log1p(-p).T, axis=1))
+        fit = mapfit.fit(progressbar=False)
+    p, shares = np.array([[0.8] * 4, [0.2] * 4]), np.full(2, 0.5)
+    for _ in range(2000):  # EM
+        joint = shares * np.exp(y @ np.log(p).T + (1 - y) @ np.log1p(-p).T)
+        belongs = joint / joint.sum(axis=1, keepdims=True)
+        p, shares = belongs.T @ y / belongs.sum(axis=0)[:, None], belongs.mean(axis=0)
+    assert fit.llf == pytest.approx(np.log(joint.sum(axis=1)).sum())
+
+
+def test_two_change_points():
+    t = np.arange(150.0)
+    y = np.random.default_rng(2).normal(np.select([t < 45.5, t < 105.5], [0, 2], 0.5))
+    with pm.Model(), pytest.warns(mapfit.FitWarning, match="kink"):  # noqa: PT031
+        at, level = pm.Uniform("at", 0, 150, shape=2), pm.Flat("level", shape=3)
+        pm.Normal("y", pt.where(t < at[0], level[0], pt.where(t < at[1], level[1], level[2])), 1, observed=y)
+        fit = mapfit.fit(progressbar=False)
+    pairs = ((i, j) for i in range(1, 149) for j in range(i + 1, 150))
+    least = min(sum(len(part) * part.var() for part in np.split(y, pair)) for pair in pairs)
+    assert fit.llf == pytest.approx(-least / 2 - 75 * np.log(2 * np.pi))
+
+
+@pytest.mark.parametrize("empty", [1, 3])
+def test_a_prior_that_is_infinite_in_an_empty_cell(empty):
+    with pm.Model(), pytest.warns(mapfit.FitWarning):  # noqa: PT031
+        pm.Multinomial("y", 10, pm.Dirichlet("p", np.full(4, 0.5)), observed=np.insert([5, 3, 2], empty, 0))
+        fit = mapfit.fit(progressbar=False)
+    assert [finding.kind for finding in fit.diagnostics] == ["no_finite_optimum"]

@@ -7,7 +7,7 @@ from pymc.logprob.utils import ParameterValueError
 from scipy import stats
 from statsmodels.duration.survfunc import SurvfuncRight
 
-from mapfit import Survival
+from mapfit import Survival, fit
 from mapfit.errors import ModelError
 from mapfit.families.empirical import kaplan_meier, turnbull
 from tests.families.support import PYTHON, at, draw, evaluate, log_likelihoods
@@ -151,3 +151,14 @@ def test_refusals(arguments, message):
 def test_the_cumulative_hazard_must_depend_on_time():
     with pm.Model(), pytest.raises(ModelError, match="does not depend on time"):
         Survival("T", lambda t: pm.HalfFlat("rate"), observed=TIME)
+
+
+def test_new_times_never_lose_their_censoring():
+    time, event = WEIBULL.rvs(60, random_state=1), np.arange(60) % 3 > 0
+    fitted = fit(weibull(observed=time, event=event))
+    for new in (time / 2, time * 2, time[:30]):
+        with pytest.raises(ModelError, match=r"pm\.Data"):
+            fitted.refit({"T": new})
+    assert fitted.refit({"T": fitted.simulate(1, random_seed=1)["T"].values[0]}).converged
+    held = fit(weibull(lambda name, value: pm.Data(name, value), observed=time, event=event))
+    np.testing.assert_allclose(held.refit({"observed": time / 2}).params, fitted.params * [0.5, 1], rtol=1e-6)

@@ -147,3 +147,28 @@ def test_bad_requests_are_refused():
     ]:
         with pytest.raises(ModelError, match=words):
             call()
+
+
+def test_a_refit_reads_weights_and_clusters_from_the_columns_named():
+    def fitted(data):
+        return mapfit.fit(regression("y ~ x", data, "bernoulli"), weights="often", cluster="k")
+
+    first, other = (data.assign(often=1 + np.arange(len(data)) % 3) for data in (DATA, frame(90, 3)))
+    result = fitted(first).refit(other)
+    np.testing.assert_allclose(result.to_frame(), fitted(other).to_frame(), rtol=1e-6)
+    np.testing.assert_allclose(result.refit(first).to_frame(), fitted(first).to_frame(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("term", ["I(dose >= 2)", "C(dose // 2)", "np.sqrt(dose)"])
+def test_a_jump_is_not_reported_as_a_slope(term):
+    data = DATA.assign(dose=np.arange(len(DATA)) % 4)
+    result = mapfit.fit(regression(f"y ~ x + {term}", data, "bernoulli"))
+    with pytest.warns(mapfit.FitWarning, match="no finite slope in 'dose'"):
+        table = marginal_effects(result)
+    assert table.loc["dose"].isna().all()
+    pd.testing.assert_series_equal(table.loc["x"], marginal_effects(result, "x").loc["x"])
+
+
+def test_a_slope_of_zero_is_no_jump():
+    result = mapfit.fit(regression("y ~ I(center(x) ** 2)", DATA, "bernoulli"))
+    assert abs(marginal_effects(result, at="mean").loc["x", "estimate"]) < 1e-8

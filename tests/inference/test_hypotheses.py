@@ -132,3 +132,13 @@ def test_the_table_warns_if_the_data_differ_and_not_for_their_order():
     for other in (counts(X[1:], Y[1:]), counts(X, Y + 1), counts(weights=np.full(80, 2))):
         with pytest.warns(FitWarning, match="differ"):
             table([counts()[1], other[1]])
+
+
+@pytest.mark.parametrize("clusters", [2, 3])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_wald_test_needs_more_clusters_than_restrictions(clusters, seed):
+    _, fit = counts(cluster=np.random.default_rng(seed).integers(clusters, size=80))
+    labels = fit.params.index[:clusters]
+    assert fit.wald_test(dict.fromkeys(labels[:-1], 0))["df"] == clusters - 1
+    with pytest.raises(ModelError, match="too few clusters"):
+        fit.wald_test(dict.fromkeys(labels, 0))

@@ -380,3 +380,39 @@ def test_under_separation_only_the_determined_rows_have_errors(x):
         complete = fit.refit({"x": [-2, -1, 1, 2], "y": [0, 0, 1, 1]})
     assert complete.predict({"x": [0, 0.5, 3]})[["std_error", "lower"]].isna().all(axis=None)
     assert np.isnan(mapfit.marginal_effects(complete)["std_error"]).all()
+
+
+@pytest.mark.parametrize(
+    "shifted",
+    [
+        lambda x: x - x.mean(),
+        lambda x: (x - x.mean()) / x.std(),
+        lambda x: (x - x.min()) / (x.max() - x.min()),
+        lambda x: (x[:, None] - x[:, None].mean(axis=0)) @ np.ones(1),
+    ],
+)
+def test_a_predictor_keeps_the_centre_and_scale_that_were_fitted(shifted):
+    y = X + np.random.default_rng(1).normal(size=N)
+    fits = []
+    for transform in (shifted, lambda x: x):
+        with pm.Model():
+            pm.Normal("y", pm.Flat("a") + pm.Flat("b") * transform(pm.Data("x", X)), pm.HalfFlat("s"), observed=y)
+            fits.append(mapfit.fit())
+    for result in (
+        lambda fit: fit.predict({"x": NEW}),
+        lambda fit: fit.predict({"x": [2.0]}, kind="observation"),
+        lambda fit: fit.simulate(2, {"x": NEW}, random_seed=1)["y"],
+        lambda fit: fit.refit({"x": X[:50] + 3, "y": y[:50]}).predict({"x": NEW}),
+        mapfit.marginal_effects,
+    ):
+        np.testing.assert_allclose(*map(result, fits), rtol=1e-5)
+
+
+def test_a_return_level_keeps_the_centre_that_was_fitted():
+    y, levels = X + np.random.default_rng(1).gumbel(size=N), []
+    for transform in (lambda x: (x - x.mean()) / x.std(), lambda x: x):
+        with pm.Model():
+            mu = pm.Flat("a") + pm.Flat("b") * transform(pm.Data("x", X))
+            mapfit.GEV("y", mu=mu, sigma=pm.HalfFlat("s"), xi=pm.Flat("xi"), observed=y)
+            levels.append(mapfit.return_level(mapfit.fit(), 50, data={"x": NEW}, method="wald"))
+    np.testing.assert_allclose(*levels, rtol=1e-5)

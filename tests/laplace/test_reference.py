@@ -223,3 +223,17 @@ def test_a_normal_effect_as_a_poisson_mean():
     u = np.linspace(1, 60, 2000)
     rows = np.exp(stats.poisson.logpmf(y[:, None], u).reshape(10, 10, -1).sum(axis=0))
     check_against(fit, lambda t: np.log(integrate.trapezoid(rows * stats.norm.pdf(u, *t), u)).sum())
+
+
+def test_effects_with_several_peaks_or_a_corner_get_a_reason_and_not_a_long_wait():
+    rng, group = np.random.default_rng(0), np.arange(100) // 2
+    y = rng.normal(0, 2, 50)[group] + rng.standard_t(2, 100)
+    with pm.Model(), pytest.warns(mapfit.FitWarning):  # noqa: PT031
+        u = pm.Normal("u", pm.Flat("mu"), pm.HalfFlat("tau"), shape=50)
+        pm.StudentT("y", nu=2, mu=u[group], sigma=pm.HalfFlat("sigma"), observed=y)
+        fit = mapfit.fit(progressbar=False)
+    assert [finding.kind for finding in fit.diagnostics] == ["not_converged", "approximation"]
+    with pm.Model():
+        pm.Laplace("y", pm.Normal("u", 0, pm.HalfFlat("tau"), shape=50)[group], 1, observed=y)
+        with pytest.raises(mapfit.ModelError, match="corner"):
+            mapfit.fit()

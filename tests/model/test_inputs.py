@@ -187,6 +187,10 @@ def test_bad_names_and_values(keyword, values, message):
         ({"options": {"tolerance": 1}}, "tolerance"),
         ({"penalties": ["a"]}, "Potentials"),
         ({"random": ["c"]}, "random="),
+        ({"random": True}, "random="),
+        ({"fixed": ["a"]}, "dict"),
+        ({"priors": "no"}, "True or False"),
+        ({"random_seed": "a"}, "random_seed="),
         ({"quadrature": 5}, "has none"),
     ],
 )
@@ -271,3 +275,16 @@ def test_frozen_nested_and_named_dims_models():
     with pm.Model("outer") as named:
         pm.Poisson("y", pt.exp(pm.Flat("a") + pm.Flat("b") * X), observed=Y)
     assert list(mapfit.fit(named).params.index) == ["outer::a", "outer::b"]
+
+
+@pytest.mark.parametrize("term", [lambda x: x - x.mean(), lambda x: x / x.std(), lambda x: x**2, lambda x: 2 * x])
+def test_a_named_dims_predictor_may_be_an_expression_of_data(term):
+    x, noise = np.random.default_rng(1).normal(size=(2, 40))
+    y = term(x) + noise
+    with pm.Model(coords={"row": range(40)}):
+        mu = pmd.Flat("a") + pmd.Flat("b") * term(pmd.Data("x", x, dims=("row",)))
+        pmd.Normal("y", mu, pmd.HalfFlat("s"), observed=pmd.as_xtensor(y, dims=("row",)), dims=("row",))
+        result = mapfit.fit()
+    line = np.polyfit(term(x), y, 1)
+    np.testing.assert_allclose(result.params[["b", "a"]], line, rtol=1e-6)
+    np.testing.assert_allclose(result.predict({"x": x[:3]})["estimate"], np.polyval(line, term(x)[:3]), rtol=1e-6)
