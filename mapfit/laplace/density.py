@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, listing
 from mapfit.graph.program import Rows
 from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.trace import trace

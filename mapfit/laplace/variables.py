@@ -61,7 +61,7 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
 
 
 def _standardised(problem: Problem, p: Parameter) -> Change | None:
-    """Correlated effects as a factor times standard normals, which stay well posed as their covariance turns singular."""
+    """Correlated effects as a factor times standard normals, which stay well posed at a singular covariance."""
     step, shape = distribution_of(problem, p).owner, problem.layout.shapes[p.name]
     if getattr(step.op, "name", None) != "multivariate_normal" or problem.structure.named[p.name].owner is not step:
         return None
