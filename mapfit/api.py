@@ -28,12 +28,14 @@ def _estimate(
     options: Mapping[str, Any] | None,
     random_seed: Any,
     progressbar: bool,
+    covariance: tuple[str, np.ndarray | None] = ("observed", None),
 ) -> Estimate:
     start = target.checked(initvals, "initvals=")
     with progress("Maximising", progressbar) as advance:
         # Without a seed the restarts are still the same each time, so that a fit can be repeated.
         seed = 0 if random_seed is None else generator(random_seed)
         result = estimate(target, start, Search(method, options or {}, seed, report=advance))
+    result = with_covariance(result, *covariance)
     for finding in result.findings:
         warn(finding.message)
     return result
@@ -129,8 +131,8 @@ def fit(
     problem = with_effects(problem, random, quadrature)
     target = target_of(problem, priors, fixed)
     covariance = cluster_codes(target, cov_type, by_row(model, problem.specification, "cluster", cluster))
-    result = _estimate(target, initvals, method, options, random_seed, progressbar)
-    fitted = Fit(with_covariance(result, *covariance), _progressbar=progressbar)
+    result = _estimate(target, initvals, method, options, random_seed, progressbar, covariance)
+    fitted = Fit(result, _progressbar=progressbar)
     return fitted._sampling(sampling, random_seed) if sampling else fitted
 
 

@@ -225,6 +225,8 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     if not restricted.converged or restricted.witnesses:
         raise ModelError(f"score_test needs an ordinary maximum under the null. {restricted.findings[0].message}")
     theta, df = restricted.theta, fitted.n_params - restricted.n_params
+    if fitted.cluster is not None and (clusters := fitted.cluster.max() + 1) <= df:
+        raise ModelError(f"With {clusters} clusters there are too few to test {df} restrictions at once. Test fewer.")
     chart, x = target.chart_at(target.declared.coordinates(theta))
     free, matrix = information(target.density, chart, theta, x)
     jacobian = chart.push(x, np.eye(chart.size))

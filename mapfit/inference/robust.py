@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mapfit.errors import ModelError
+from mapfit.errors import Finding, ModelError, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.target import Target
 from mapfit.hessian.density import Density
@@ -17,6 +17,8 @@ from mapfit.inference.intervals import check_method
 
 # Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
 RANK_ROUNDING = 1e-14
+# A sandwich error this small beside the model's own is what rounding leaves of zero.
+NO_VARIATION = 1e-6
 
 
 def by_rows(target: Target, purpose: str) -> Density:
@@ -117,7 +119,16 @@ def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None)
         values, vectors = np.linalg.eigh(np.nan_to_num(inner))
         values[values < RANK_ROUNDING * values[-1]] = 0.0
         root = root @ (vectors * np.sqrt(np.maximum(values, 0.0))) if np.isfinite(inner).all() else root * np.nan
-    return replace(fitted, root=root, cov_type=cov_type, cluster=cluster)
+    if not (lost := np.linalg.norm(root, axis=1) < NO_VARIATION * fitted.errors).any():
+        return replace(fitted, root=root, cov_type=cov_type, cluster=cluster)
+    labels, unit = fitted.target.problem.layout.names(lost), "row" if cluster is None else "cluster"
+    message = (
+        f"The sandwich has no variance for {listing(labels)}: each rests on a single {unit}, or on {unit}s that are "
+        f"fitted exactly, so nothing shows how {unit}s vary. Use cov_type='observed' for those, or larger groups."
+    )
+    findings = (*fitted.findings, Finding("non_regular", labels, message))
+    root, valid = np.where(lost[:, None], np.nan, root), fitted.valid & ~lost
+    return replace(fitted, root=root, valid=valid, findings=findings, cov_type=cov_type, cluster=cluster)
 
 
 @np.errstate(all="ignore")

@@ -189,6 +189,8 @@ class Problem:
                 raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
             holder = holders[name]
             data[holder] = new = _numbers(name, value)
+            if holder in structure.index_inputs and holder.dtype != "bool":
+                data[holder] = _group_numbers(name, new, self.data[holder])
             if new.ndim != holder.ndim:
                 raise ModelError(f"The new {name!r} has shape {new.shape}, but it needs {holder.ndim} axes.")
             for dim, length in zip(self.dims.get(name, ()), new.shape, strict=False):
@@ -231,6 +233,15 @@ def _numbers(name: str, value: Any) -> Any:
         return array.astype(wide(array.dtype) if array.dtype.kind in "fiub" else float)
     except (TypeError, ValueError) as error:
         raise ModelError(f"The data for {name!r} must be numbers: {error}.") from None
+
+
+def _group_numbers(name: str, new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """pandas codes an unknown category as -1, which as an index would silently mean the last group."""
+    for at in np.argwhere((new % 1 != 0) | ((new < 0) & (old.min(initial=0) >= 0))):
+        raise ModelError(
+            f"{name!r} numbers groups from 0, but it is {new[tuple(at)]:g} in row {at[0] if len(at) else 0}."
+        )
+    return new.astype(np.int64)
 
 
 def _current(x: Variable) -> Any:

@@ -19,6 +19,7 @@ from pymc.logprob.basic import conditional_logp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
@@ -102,6 +103,13 @@ class Structure:
         """The inputs that a parameter's shape, start or support depends on."""
         graphs = [graph for p in self.parameters for graph in (p.start, *(p.maps or ()))]
         return frozenset(ancestors(graphs)).intersection(self.inputs)
+
+    @cached_property
+    def index_inputs(self) -> frozenset[Variable]:
+        """The inputs that pick elements of something, as group numbers do."""
+        steps = toposort([density.graph for density in self.densities])
+        indices = (x for step in steps if isinstance(step.op, AdvancedSubtensor) for x in step.inputs[1:])
+        return frozenset(indices).intersection(self.inputs)
 
     @cached_property
     def deterministic_graphs(self) -> dict[str, Variable]:

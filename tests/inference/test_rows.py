@@ -132,3 +132,17 @@ def test_a_summed_potential_has_no_rows():
         for call in (lambda: mapfit.fit(cov_type="robust"), lambda: mapfit.fit().llf_obs, mapfit.fit().bootstrap):
             with pytest.raises(ModelError, match="one term a row"):
                 call()
+
+
+def test_a_mean_that_rests_on_one_cluster_has_no_clustered_error():
+    group = np.arange(40) % 4
+    with pm.Model():
+        means = pm.Flat("mean", shape=4)[pm.Data("group", group)]
+        pm.Normal("y", means, pm.HalfFlat("sigma"), observed=np.random.default_rng(0).normal(size=40))
+        with pytest.warns(mapfit.FitWarning, match="single cluster"):
+            fit = mapfit.fit(cluster=group)
+    assert list(fit.bse.isna()) == [True, True, True, True, False]
+    with pytest.raises(mapfit.ModelError, match="too few"):
+        fit.score_test({"mean": 0})
+    with pytest.raises(mapfit.ModelError, match=r"'group'.* -1 in row 1"):
+        fit.predict({"group": [0, -1]})
