@@ -2,5 +2,8 @@
 
 import lazy_loader
 
-# The public names are in __init__.pyi. Each is imported when first used, as PyMC does with SciPy.
+# What a fit needs is imported now, so that the first is as quick as any other.
+from mapfit import api as api
+
+# The public names are in __init__.pyi. Those that a plain fit does not need are imported when first used.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

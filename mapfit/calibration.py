@@ -11,13 +11,13 @@ import pandas as pd
 from mapfit.bayes.draws import posterior_table, quantity_draws
 from mapfit.bayes.nuts import Settings, settings_of
 from mapfit.bayes.sampling import sample
-from mapfit.errors import Finding, ModelError, listing, warn
+from mapfit.errors import Finding, ModelError, check_method, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.target import Target, target_of
 from mapfit.families.adapters import as_pymc, by_row
 from mapfit.inference.bootstrap import percentile_table, resample
 from mapfit.inference.coverage import Experiment, coverage_table, replicates_frame, true_values
-from mapfit.inference.intervals import check_method, interval_table
+from mapfit.inference.intervals import interval_table
 from mapfit.inference.prior import draw_parameters
 from mapfit.inference.quantities import Quantities, parameters, quantities
 from mapfit.inference.replicates import checked_count, replicate

@@ -83,3 +83,8 @@ def unknown_name(name: object, known: Iterable[str], where: str) -> ModelError:
     nearest = get_close_matches(str(name), known, n=1, cutoff=0.0)
     hint = f"Did you mean {nearest[0]!r}? The names are {listing(known)}." if nearest else "There are none."
     return ModelError(f"Unknown name {name!r} in {where}. {hint}")
+
+
+def check_method(given: object, known: tuple[str, ...], keyword: str = "method") -> None:
+    if not isinstance(given, str) or given not in known:
+        raise ModelError(f"{keyword}= cannot be {given!r}. The choices are {listing(map(repr, known))}.")

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, listing, warn
+from mapfit.errors import ModelError, check_method, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.findings import moved
-from mapfit.inference.intervals import check_method
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import Parameters, Quantities
 from mapfit.inference.refit import warm_start

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, listing
+from mapfit.errors import check_method
 from mapfit.hessian.chart import Box
 from mapfit.inference.profile import profile_limits
 from mapfit.inference.quantities import Quantities
@@ -41,8 +41,3 @@ def interval_table(
     if method == "transformed":
         limits = transformed_limits(values, errors, lower, upper, alpha)
     return wald_table([label for block in blocks for label in block.labels], values, errors, alpha, testable, limits)
-
-
-def check_method(given: object, known: tuple[str, ...], keyword: str = "method") -> None:
-    if not isinstance(given, str) or given not in known:
-        raise ModelError(f"{keyword}= cannot be {given!r}. The choices are {listing(map(repr, known))}.")

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, check_method
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.intervals import check_method, transformed_limits
+from mapfit.inference.intervals import transformed_limits
 from mapfit.inference.moments import draws_for, expected, mean_of, variance
 from mapfit.inference.predictive import FIXED_SEED, Predictive, as_observed, on_data
 from mapfit.inference.quadrature import NoMoment, landmarks

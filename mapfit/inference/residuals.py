@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, check_method
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.intervals import check_method
 from mapfit.inference.moments import draws_for, expected, variance
 from mapfit.inference.prediction import side_by_side
 from mapfit.inference.predictive import FIXED_SEED, Predictive, as_observed

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mapfit.errors import Finding, ModelError, listing
+from mapfit.errors import Finding, ModelError, check_method, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.target import Target
 from mapfit.hessian.density import Density
 from mapfit.hessian.information import information
-from mapfit.inference.intervals import check_method
 
 # Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
 RANK_ROUNDING = 1e-14

@@ -1,10 +1,15 @@
 """What a summary says about the posterior's draws."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from mapfit.bayes.nuts import HIGH_RHAT, LOW_ESS
-from mapfit.bayes.sampling import Sample
 from mapfit.errors import listing
+
+if TYPE_CHECKING:
+    from mapfit.bayes.sampling import Sample
 
 # Beyond these the draws are probably wrong and not merely few, which deserves a warning as well.
 GRAVE_RHAT, GRAVE_DIVERGENCES = 1.1, 0.01
@@ -12,6 +17,8 @@ GRAVE_RHAT, GRAVE_DIVERGENCES = 1.1, 0.01
 
 def concerns(sample: Sample | None, grave: bool = False) -> list[str]:
     """Each kind of trouble with its remedy, or only the `grave` ones."""
+    from mapfit.bayes.nuts import HIGH_RHAT, LOW_ESS
+
     if sample is None:
         return []
     chains, names, lines = sample.chains, sample.target.problem.layout.names, []

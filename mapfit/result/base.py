@@ -1,18 +1,22 @@
 """The estimates, errors and statistics of a fit."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from mapfit.bayes.sampling import Sample
 from mapfit.errors import Finding
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.information import information
 from mapfit.inference.effects import effects_table
 from mapfit.inference.wald import wald_table
+
+if TYPE_CHECKING:
+    from mapfit.bayes.sampling import Sample
 
 
 @dataclass(frozen=True, eq=False)

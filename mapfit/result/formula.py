@@ -11,7 +11,6 @@ from scipy.special import chdtrc
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate, estimate
 from mapfit.estimate.target import Target
-from mapfit.families.specification import RESPONSE, suffixed
 
 # Columns span a constant if they reproduce one this closely, which leaves room for their conditioning.
 SPANNED = 1e-7
@@ -71,6 +70,8 @@ def _data(fitted: Estimate, name: str) -> np.ndarray:
 
 def _null_target(fitted: Estimate) -> Target:
     """The likelihood with each formula cut down to its constant, if it has one. Offsets and fixed values stay."""
+    from mapfit.families.specification import suffixed
+
     target, specification = fitted.target, fitted.target.problem.specification
     held, constants = target.held.copy(), {}
     for parameter in specification.designs:
@@ -96,6 +97,8 @@ def _spans_constant(matrix: np.ndarray) -> bool:
 
 def _distances(fitted: Estimate) -> tuple[float, float]:
     """The deviance and Pearson's chi-squared, neither divided by a dispersion."""
+    from mapfit.families.specification import RESPONSE
+
     problem = fitted.target.problem
     family, structure, point = problem.specification.entry, problem.structure, problem.layout.point(fitted.theta)
     [name] = structure.responses

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.inference import hypotheses, robust
-from mapfit.inference.predictive import fitted_index
 from mapfit.result.base import Estimates
 
 
@@ -26,9 +24,13 @@ class Hypotheses(Estimates):
         >>> fit.loglike({"rate": 1})
         -5.0
         """
+        from mapfit.inference import hypotheses
+
         return hypotheses.loglike(self._estimate, point)
 
     def _used_rows(self) -> tuple[np.ndarray, pd.Index]:
+        from mapfit.inference.predictive import fitted_index
+
         target = self._estimate.target
         used, index = target.full.rows.used, fitted_index(target.problem, target.full.rows.total)
         return used, (pd.RangeIndex(len(used), name="row") if index is None else index)[used]
@@ -36,12 +38,16 @@ class Hypotheses(Estimates):
     @property
     def llf_obs(self) -> pd.Series:
         """Each row's part of `llf`, times its weight. A row whose response is missing is left out."""
+        from mapfit.inference import robust
+
         values, (used, index) = robust.row_values(self._estimate), self._used_rows()
         return pd.Series(values[used], index, name="llf")
 
     @property
     def score_obs(self) -> pd.DataFrame:
         """The gradient of each row's part of `llf`, in the parameters of `information`."""
+        from mapfit.inference import robust
+
         (free, scores), (used, index) = robust.row_scores(self._estimate), self._used_rows()
         return pd.DataFrame(scores[used], index, self._labels[free])
 
@@ -60,6 +66,8 @@ class Hypotheses(Estimates):
         >>> fit.lr_test({"p": 0.5}).round(4).to_dict()
         {'statistic': 3.2913, 'df': 1.0, 'p_value': 0.0696}
         """
+        from mapfit.inference import hypotheses
+
         return hypotheses.lr_test(self._estimate, null._estimate if isinstance(null, Estimates) else null)
 
     def wald_test(self, null: Any) -> pd.Series:
@@ -77,6 +85,8 @@ class Hypotheses(Estimates):
         >>> fit.wald_test(p[0] - p[1]).round(4).to_dict()
         {'statistic': 4.0, 'df': 1.0, 'p_value': 0.0455}
         """
+        from mapfit.inference import hypotheses
+
         return hypotheses.wald_test(self._estimate, null)
 
     def score_test(self, null: Any) -> pd.Series:
@@ -94,4 +104,6 @@ class Hypotheses(Estimates):
         >>> fit.score_test({"b": 0}).round(4).to_dict()
         {'statistic': 3.2, 'df': 1.0, 'p_value': 0.0736}
         """
+        from mapfit.inference import hypotheses
+
         return hypotheses.score_test(self._estimate, null)

@@ -1,19 +1,21 @@
 """The members of `Fit` for intervals, profiles, derived quantities and the bootstrap."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from mapfit.errors import ModelError, listing
-from mapfit.inference.bootstrap import percentile_table, replicate_table, resample
-from mapfit.inference.intervals import check_method, interval_table
-from mapfit.inference.profile import profile_curve
-from mapfit.inference.quantities import Quantities, parameters, quantities, refuse_effects
+from mapfit.errors import ModelError, check_method, listing
+from mapfit.inference.intervals import interval_table
 from mapfit.inference.replicates import checked_count
-from mapfit.inference.resampling import Replicate
 from mapfit.inference.wald import critical_value
 from mapfit.report.progress import progress
 from mapfit.result.posterior import Posterior
+
+if TYPE_CHECKING:
+    from mapfit.inference.quantities import Quantities
+    from mapfit.inference.resampling import Replicate
 
 METHODS = ("wald", "transformed", "profile", "bootstrap")
 
@@ -53,6 +55,8 @@ class Intervals(Posterior):
            lower  upper
         p  0.483  0.868
         """
+        from mapfit.inference.quantities import parameters
+
         block = parameters(self._estimate, params)
         if _checked(method, options) == "posterior":
             return self._posterior_table(list(block.labels), alpha)[["lower", "upper"]]
@@ -81,11 +85,16 @@ class Intervals(Posterior):
               estimate  std_error  lower  upper
         odds      2.33       1.14   0.94   6.59
         """
+        from mapfit.inference.quantities import quantities
+
         if _checked(method, options) == "posterior":
             return self._posterior_table(expr, alpha)
         return self._table(quantities(self._estimate, expr), alpha, method, options)
 
     def _table(self, blocks: list[Quantities], alpha: float, method: str, options: dict[str, Any]) -> pd.DataFrame:
+        from mapfit.inference.bootstrap import percentile_table
+        from mapfit.inference.quantities import refuse_effects
+
         _checked(method, options, METHODS)
         critical_value(alpha)
         if method in ("profile", "bootstrap"):
@@ -126,6 +135,9 @@ class Intervals(Posterior):
         1    2.0   -2.088        0.0
         2    4.0   -6.088        8.0
         """
+        from mapfit.inference.profile import profile_curve
+        from mapfit.inference.quantities import quantities, refuse_effects
+
         refuse_effects(blocks := quantities(self._estimate, what), "profile")
         return profile_curve(blocks, grid)
 
@@ -170,6 +182,9 @@ class Intervals(Posterior):
         >>> print(f"{fit.bootstrap(500, random_seed=1)['mu'].std():.1f}")
         0.5
         """
+        from mapfit.inference.bootstrap import replicate_table
+        from mapfit.inference.quantities import parameters
+
         replicates = self._replicates(n, kind, executor, random_seed, cluster=cluster, progressbar=progressbar)
         return replicate_table(replicates, parameters(self._estimate))
 
@@ -183,6 +198,8 @@ class Intervals(Posterior):
         cluster: Any = None,
         progressbar: bool | None = None,
     ) -> list[Replicate]:
+        from mapfit.inference.bootstrap import resample
+
         show = self._progressbar if progressbar is None else progressbar
         with progress("Bootstrap", show, checked_count(n)) as advance:
             return resample(self._estimate, n, kind, cluster, executor, random_seed, advance)

@@ -1,25 +1,21 @@
 """The members of `Fit` for plots."""
 
+from __future__ import annotations
+
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mapfit.bayes.comparison import maximum
-from mapfit.bayes.curves import against, elements
-from mapfit.bayes.draws import quantity_draws
-from mapfit.bayes.sampling import Sample
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.quantities import Quantities, parameters, quantities
-from mapfit.inference.residuals import residuals
-from mapfit.inference.responses import responses_of
 from mapfit.inference.wald import critical_value
-from mapfit.report.panels import legend, panels
 from mapfit.result.posterior import Sampled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from mapfit.inference.quantities import Quantities
 
 # The pairs of this many parameters fill two rows of a slide.
 MOST_PAIRED = 4
@@ -27,6 +23,9 @@ MOST_PAIRED = 4
 
 def _chosen(estimate: Estimate, params: Any, fitted: Estimate) -> list[Quantities]:
     """The quantities in `params` one by one, or all the parameters of `fitted`, less those that it fixes."""
+    from mapfit.bayes.curves import elements
+    from mapfit.inference.quantities import parameters, quantities
+
     names, free = fitted.target.problem.layout.names, np.isnan(fitted.target.held)
     blocks = [parameters(estimate, names(free))] if params is None else quantities(estimate, params)
     return [one for one in elements(blocks) if one.labels[0] not in names(~free)]
@@ -34,7 +33,7 @@ def _chosen(estimate: Estimate, params: Any, fitted: Estimate) -> list[Quantitie
 
 class Plots(Sampled):
     @np.errstate(all="ignore")
-    def plot_profile(self, params: Any = None, *, alpha: float = 0.05, ax: Any = None) -> "Figure":
+    def plot_profile(self, params: Any = None, *, alpha: float = 0.05, ax: Any = None) -> Figure:
         """The profile log-likelihood of each parameter, with Wald's quadratic and the profile limits.
 
         Parameters
@@ -55,6 +54,7 @@ class Plots(Sampled):
         >>> figure.axes[0].get_xlabel()
         'rate'
         """
+        from mapfit.report.panels import legend, panels
         from mapfit.report.plots import profile_panel
 
         critical_value(alpha)
@@ -66,7 +66,7 @@ class Plots(Sampled):
         return figure
 
     @np.errstate(all="ignore")
-    def plot_compare(self, params: Any = None, *, ax: Any = None) -> "Figure":
+    def plot_compare(self, params: Any = None, *, ax: Any = None) -> Figure:
         """The posterior, the MLE's normal approximation, the profile likelihood and the prior, on one axis.
 
         A fit that has no draws is sampled first, as for `compare`. The arguments are those of `plot_profile`.
@@ -80,6 +80,8 @@ class Plots(Sampled):
         >>> [text.get_text() for text in figure.legends[0].texts]
         ['posterior', 'profile likelihood', 'normal approximation', 'prior']
         """
+        from mapfit.bayes.comparison import maximum
+        from mapfit.report.panels import legend, panels
         from mapfit.report.plots import compare_panel
 
         chosen = _chosen(maximum(self._estimate, False), params, self._estimate)
@@ -91,7 +93,7 @@ class Plots(Sampled):
         return figure
 
     @np.errstate(all="ignore")
-    def plot_contour(self, params: Any = None, *, alpha: float = 0.05, ax: Any = None) -> "Figure":
+    def plot_contour(self, params: Any = None, *, alpha: float = 0.05, ax: Any = None) -> Figure:
         """For each pair of parameters: likelihood-ratio regions, the MLE's Wald ellipse, and any posterior draws.
 
         The other parameters are profiled out.
@@ -114,6 +116,9 @@ class Plots(Sampled):
         >>> figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel()
         ('mu', 'sigma')
         """
+        from mapfit.bayes.comparison import maximum
+        from mapfit.inference.quantities import parameters
+        from mapfit.report.panels import legend, panels
         from mapfit.report.plots import contour_panel
 
         critical_value(alpha)
@@ -135,7 +140,7 @@ class Plots(Sampled):
 
     def plot_residuals(
         self, kind: str = "quantile", *, var_name: Any = None, random_seed: Any = None, ax: Any = None
-    ) -> "Figure":
+    ) -> Figure:
         """Residuals against normal quantiles, and against the fitted mean, for each observed variable.
 
         Where the fitted mean is constant or does not exist, the second panel is against the row. The arguments are
@@ -150,6 +155,10 @@ class Plots(Sampled):
         >>> [axis.get_xlabel() for axis in figure.axes]
         ['normal quantile', 'row']
         """
+        from mapfit.bayes.curves import against
+        from mapfit.inference.residuals import residuals
+        from mapfit.inference.responses import responses_of
+        from mapfit.report.panels import legend, panels
         from mapfit.report.plots import quantile_panel, trend_panel
 
         responses = responses_of(self._estimate.target.problem, "A residual", var_name)
@@ -169,6 +178,9 @@ class Plots(Sampled):
 
     def _flat_draws(self, drawn: Any, params: Any) -> np.ndarray | None:
         """One column for each quantity that `_chosen` gives."""
+        from mapfit.bayes.draws import quantity_draws
+        from mapfit.bayes.sampling import Sample
+
         if not isinstance(drawn, Sample):
             return None
         draws = quantity_draws(drawn, self._estimate, lambda joint: _chosen(joint, params, self._estimate))[1]

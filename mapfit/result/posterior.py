@@ -1,31 +1,35 @@
 """The members of `Fit` for the posterior."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from mapfit.bayes import draws
-from mapfit.bayes.comparison import compare
-from mapfit.bayes.nuts import Settings
-from mapfit.bayes.sampling import Sample, sample
 from mapfit.errors import Finding, ModelError, warn
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.quantities import Quantities, parameters, quantities
 from mapfit.inference.wald import critical_value
 from mapfit.report import sampler
-from mapfit.report.comparison import comparison
 from mapfit.report.progress import progress
 from mapfit.result.base import Estimates
+
+if TYPE_CHECKING:
+    from mapfit.bayes.nuts import Settings
+    from mapfit.bayes.sampling import Sample
+    from mapfit.inference.quantities import Quantities
 
 
 class Sampled(Estimates):
     """How a fit comes by its draws."""
 
     def _sampling(self, settings: Settings, seed: Any, progressbar: bool | None = None) -> Self:
+        from mapfit.bayes import draws
+        from mapfit.bayes.sampling import sample
+
         @contextmanager
         def bar(total: int) -> Iterator[Callable[[int], None]]:
             with progress("Sampling", self._progressbar if progressbar is None else progressbar, total) as advance:
@@ -45,6 +49,8 @@ class Sampled(Estimates):
     @cached_property
     def _draws(self) -> Sample | Finding:
         """The fit's own draws, or else a seeded default run, or why there are none."""
+        from mapfit.bayes.nuts import Settings
+
         known = self._posterior or any(finding.kind == "improper_posterior" for finding in self.diagnostics)
         fit = self if known else self._sampling(Settings(), 0)
         return fit._posterior or fit.diagnostics[-1]
@@ -95,6 +101,9 @@ class Posterior(Sampled):
         >>> print(f"{fit.idata.posterior['p'].mean():.1f}")
         0.7
         """
+        from mapfit.bayes import draws
+        from mapfit.bayes.nuts import Settings
+
         return self._sampling(Settings(draws, tune, chains, target_accept, log_likelihood), random_seed, progressbar)
 
     def compare(self, derived: Any = None, alpha: float = 0.05, params: Any = None) -> pd.DataFrame:
@@ -126,6 +135,11 @@ class Posterior(Sampled):
         >>> fit.compare().loc["p", "upper"].round(2).to_dict()
         {'wald': 1.03, 'profile': 0.98, 'posterior': 0.97}
         """
+        from mapfit.bayes.comparison import compare
+        from mapfit.bayes.sampling import Sample
+        from mapfit.inference.quantities import parameters, quantities
+        from mapfit.report.comparison import comparison
+
         labels = parameters(self._estimate, params).labels
 
         def subject(estimate: Estimate) -> list[Quantities]:
@@ -139,6 +153,9 @@ class Posterior(Sampled):
         return comparison(compared, alpha, concerns)
 
     def _posterior_table(self, expr: Any, alpha: float) -> pd.DataFrame:
+        from mapfit.bayes import draws
+        from mapfit.inference.quantities import quantities
+
         subject = partial(quantities, what=expr)
         critical_value(alpha), subject(self._estimate)
         if isinstance(drawn := self._draws, Finding):

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 
 from mapfit.errors import ModelError, warn
-from mapfit.families.censoring import check_new_times
-from mapfit.inference import margins, prediction, refit, residuals
 from mapfit.result.base import Estimates
 
 if TYPE_CHECKING:
@@ -33,6 +31,9 @@ class Prediction(Estimates):
         >>> print(fit.refit({"y": [4, 6]}).params["rate"].round(6))
         5.0
         """
+        from mapfit.families.censoring import check_new_times
+        from mapfit.inference import refit
+
         result = refit.refit(self._estimate, data, weights, cluster, check_new_times)
         for finding in result.findings:
             warn(finding.message)
@@ -65,6 +66,8 @@ class Prediction(Estimates):
            estimate  lower  upper
         0       4.0   2.31   6.92
         """
+        from mapfit.inference import prediction
+
         return prediction.predict(self._estimate, data, kind, alpha, var_name)
 
     def simulate(self, n: int = 1, data: Any = None, random_seed: Any = None) -> "xr.Dataset":
@@ -81,6 +84,8 @@ class Prediction(Estimates):
         >>> fit.simulate(100, random_seed=1)["y"].shape
         (100, 3)
         """
+        from mapfit.inference import prediction
+
         return prediction.simulate(self._estimate, n, data, random_seed)
 
     def residuals(self, kind: str = "quantile", var_name: Any = None, random_seed: Any = None) -> pd.Series:
@@ -106,6 +111,8 @@ class Prediction(Estimates):
         >>> fit.residuals().round(6).tolist()
         [-1.0, 1.0]
         """
+        from mapfit.inference import residuals
+
         return residuals.residuals(self._estimate, kind, var_name, random_seed)
 
 
@@ -140,6 +147,8 @@ def marginal_effects(
     >>> marginal_effects(fit)[["estimate", "std_error"]].round(3).to_numpy().tolist()
     [[6.0, 3.0]]
     """
+    from mapfit.inference import margins
+
     if not isinstance(fit, Estimates):
         raise ModelError(f"marginal_effects takes the result of mapfit.fit, not a {type(fit).__name__}.")
     return margins.marginal_effects(fit._estimate, variables, at, alpha, var_name)

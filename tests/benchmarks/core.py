@@ -1,5 +1,6 @@
 """Estimates and standard errors for the common models, from a declared model to the numbers."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -65,13 +66,19 @@ def generic_numbers(x, y):
     return np.array([fit.params, fit.bse])
 
 
+FIRST_FIT = """
+import json, time, warnings, numpy as np, pymc as pm, mapfit
+warnings.simplefilter("ignore")
+{sources}
+model, began = normal_regression()[0], time.perf_counter()
+print(json.dumps([{function}(model).tolist(), time.perf_counter() - began]))
+"""
+
+
 def in_new_process(function):
-    """The time of the first call, after the imports and the model's declaration."""
-    script = (
-        "import json, time, warnings; from tests.benchmarks import core; warnings.simplefilter('ignore')\n"
-        "model = core.normal_regression()[0]; began = time.perf_counter()\n"
-        f"print(json.dumps([core.{function}(model).tolist(), time.perf_counter() - began]))"
-    )
+    """The time of the first call, with whatever it imports, after the model's declaration."""
+    sources = "\n".join(map(inspect.getsource, (normal_regression, numbers, pymc_find_map, pymc_numbers)))
+    script = FIRST_FIT.format(sources=sources, function=function)
     return Timed(*json.loads(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout))
 
 
