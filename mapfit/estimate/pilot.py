@@ -34,7 +34,9 @@ def rehearse(
 ) -> tuple[list[np.ndarray], Restarts | None]:
     """A path from `x` towards the maximum, and `others` unless a subsample showed that there is only one."""
     path = [x]
-    if others and (scout := pilot_of(pilot, SCOUT_ROWS)) is not pilot and (others.needed or scout.may_have_rivals(x)):
+    long = max(addend.function.size for addend in pilot.density.addends) > 2 * SCOUT_ROWS
+    rugged = others and long and (others.needed or pilot.may_have_rivals(x))
+    if others and rugged and (scout := pilot_of(pilot, SCOUT_ROWS)) is not pilot:
         found = maximize(scout, x, more_starts=others, log=log, gap=_blur(objective, SCOUT_ROWS))
         if found.ordinary:
             path, others = list(found.path), others if found.rivals else None

@@ -11,7 +11,9 @@ from mapfit.hessian.design import Part, scatter, total_of
 from mapfit.hessian.sweep import Sweep
 
 # From this many columns, half the multiplications are worth a square root for each row.
-WIDE_ENOUGH_FOR_SYMMETRY = 40
+WIDE_ENOUGH_FOR_SYMMETRY = 12
+# From this many, it pays to find the few columns that the shared predictors reach.
+WIDE_HESSIAN = 40
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def add_products(sweep: Sweep, shares: Sequence[Products], design: np.ndarray) -
     if len(design):
         among, across = (sum(getattr(share, name) for share in shares) for name in ("among", "across"))
         times = _times_keeping_zeros if sweep.keep_zeros else np.dot
-        used = np.flatnonzero(design.any(axis=0)) if sweep.width > WIDE_ENOUGH_FOR_SYMMETRY else slice(None)
+        used = np.flatnonzero(design.any(axis=0)) if sweep.width > WIDE_HESSIAN else slice(None)
         half = times(design[:, used].T, times(design.T, among).T / 2 + across)
         hessian[used] += half
         hessian[:, used] += half.T

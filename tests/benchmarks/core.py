@@ -1,9 +1,11 @@
 """Estimates and standard errors for the common models, from a declared model to the numbers."""
 
+import contextlib
 import inspect
 import json
 import subprocess
 import sys
+import time
 from functools import cache
 
 import numpy as np
@@ -45,8 +47,10 @@ def normal_regression():
     return model, x, y
 
 
-def pymc_find_map(model):
-    return pm.find_MAP(model=model, compute_hessian=True, return_inferencedata=True, jitter=False, progressbar=False)
+def pymc_find_map(model, **keywords):
+    return pm.find_MAP(
+        model=model, compute_hessian=True, return_inferencedata=True, jitter=False, progressbar=False, **keywords
+    )
 
 
 def pymc_numbers(model):
@@ -127,27 +131,23 @@ def regression_job(family, rows):
     return Job(f"fit: {family}, {rows:,} x {width}", lambda: numbers(model)[:, :width], peers, 1e-3, 1e-4, target)
 
 
-def reference_job(name):
-    """A first fit against pm.find_MAP's repeat, whose answer is often wrong and so is not compared."""
+def reference_jobs(name):
+    """Our first fit against pm.find_MAP's first call and its repeat. Its answer is often wrong, and is not compared."""
     case, _, model, keywords = reference_models.build(name)
     expected = np.array(list(case["params"].values()))
-    start = {"initvals": {"xi": 0.1, **({"mu": 4} if "gev" in name else {})}} if name[-3:] in ("gev", "gpd") else {}
+    start = {"portpirie_gev": {"xi": 0.1, "mu": 4}, "rain_gpd": {"xi": 0.1}}.get(name)
 
     def peer():
-        pm.find_MAP(
-            model=model, compute_hessian=True, return_inferencedata=True, jitter=False, progressbar=False, **start
-        )
-        return expected
+        began = time.perf_counter()
+        with contextlib.suppress(Exception):  # on some of these it fails, and its time until then counts
+            pymc_find_map(model, initvals=start)
+        return Timed(expected, time.perf_counter() - began)
 
-    return Job(
-        f"reference, first fit: {name}",
-        lambda: unseen(model, **keywords)[0],
-        {"pm.find_MAP, repeated": peer},
-        1e-5,
-        1e-7,
-        1,
-        memory=False,
-    )
+    def ours():
+        return unseen(model, **keywords)[0]
+
+    for call, timed, target in (("first call", cache(peer), 10), ("repeated", peer, 1)):
+        yield Job(f"reference: {name}", ours, {f"pm.find_MAP, {call}": timed}, 1e-5, 1e-7, target, memory=False)
 
 
 def jobs():
@@ -175,4 +175,5 @@ def jobs():
         for rows in SIZES:
             yield regression_job(family, rows)
     if reference.FOLDER.is_dir():
-        yield from map(reference_job, reference_models.MODELS)
+        for name in reference_models.MODELS:
+            yield from reference_jobs(name)

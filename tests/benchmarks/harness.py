@@ -64,7 +64,7 @@ def run(job):
     best, spent = {}, dict.fromkeys(calls, 0.0)
     for turn in range(MOST_TURNS):
         for name, call in calls.items():
-            if spent[name] < SECONDS or (turn < 2 and spent[name] < 10 * SECONDS):
+            if spent[name] < SECONDS or turn < 2:  # the first turn may have filled a cache
                 with warnings.catch_warnings(action="error" if name == "mapfit" else "ignore"):
                     result, seconds = _once(call)
                 spent[name] += seconds
@@ -81,4 +81,4 @@ def run(job):
     peer = min(best, key=lambda name: best[name].seconds)
     ratio = best[peer].seconds / ours.seconds
     target = "" if job.target is None else f"{job.target:g}x" + ("" if ratio >= job.target else ", missed")
-    return f"| {' | '.join([*cells, peer, _duration(best[peer].seconds), f'{ratio:.1f}x', target])} |"
+    return f"| {' | '.join([*cells, peer, _duration(best[peer].seconds), f'{ratio:.{0 if ratio >= 20 else 1 if ratio >= 0.95 else 2}f}x', target])} |"
