@@ -81,4 +81,6 @@ def run(job):
     peer = min(best, key=lambda name: best[name].seconds)
     ratio = best[peer].seconds / ours.seconds
     target = "" if job.target is None else f"{job.target:g}x" + ("" if ratio >= job.target else ", missed")
-    return f"| {' | '.join([*cells, peer, _duration(best[peer].seconds), f'{ratio:.{0 if ratio >= 20 else 1 if ratio >= 0.95 else 2}f}x', target])} |"
+    digits = 0 if ratio >= 20 else 1 if ratio >= 0.95 else 2
+    cells += [peer, _duration(best[peer].seconds), f"{ratio:.{digits}f}x", target]
+    return f"| {' | '.join(cells)} |"
