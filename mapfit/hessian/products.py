@@ -59,7 +59,7 @@ def add_products(sweep: Sweep, shares: Sequence[Products], design: np.ndarray) -
             _scatter_block(hessian.T, left, right, product)
     if len(design):
         among, across = (sum(getattr(share, name) for share in shares) for name in ("among", "across"))
-        times = _times_keeping_zeros if sweep.keep_zeros else np.dot
+        times: Any = _times_keeping_zeros if sweep.keep_zeros else np.dot
         used = np.flatnonzero(design.any(axis=0)) if sweep.width > WIDE_HESSIAN else slice(None)
         half = times(design[:, used].T, times(design.T, among).T / 2 + across)
         hessian[used] += half

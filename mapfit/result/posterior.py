@@ -101,7 +101,6 @@ class Posterior(Sampled):
         >>> print(f"{fit.idata.posterior['p'].mean():.1f}")
         0.7
         """
-        from mapfit.bayes import draws
         from mapfit.bayes.nuts import Settings
 
         return self._sampling(Settings(draws, tune, chains, target_accept, log_likelihood), random_seed, progressbar)
