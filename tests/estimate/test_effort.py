@@ -1,6 +1,7 @@
 """What a fit costs, counted in evaluations rather than seconds, and stopping one."""
 
 import _thread
+import signal
 import threading
 from collections import Counter
 
@@ -54,6 +55,15 @@ def test_a_wide_fit_needs_no_eigenvalues(random, monkeypatch):
     assert max(sizes) < 50
 
 
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("after", [1, 10, 30])
 def test_an_interrupt_stops_the_fit_and_leaves_it_repeatable(random, monkeypatch, after):
     with pm.Model():
