@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import convert_dims, shape_from_dims
 from pytensor.graph import Variable
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
 from mapfit.errors import ModelError
@@ -80,7 +81,7 @@ def Survival(
     variable = time_to_event(*trace(name, cumulative_hazard, len(size)), tensors.get("entry"), size)
     if event is not None or upper is not None:
         if any(isinstance(given.get(key), Variable) for key in ("observed", "event", "upper")):
-            edges = _symbolic_windows(observed, tensors.get("event"), tensors.get("upper"))
+            edges = _symbolic_windows(name, observed, tensors.get("event"), tensors.get("upper"))
         else:
             edges = windows(observed, arrays.get("event"), arrays.get("upper"), arrays.get("entry"))
         variable = windowed(variable, *edges)
@@ -88,9 +89,13 @@ def Survival(
     return model.register_rv(variable, name, observed=None if observed is None else pt.as_tensor(observed), dims=dims)
 
 
-def _symbolic_windows(time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
+def _symbolic_windows(name: str, time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
     """Windows that follow their data when that is replaced."""
-    exact = np.array(False) if event is None else pt.neq(event, 0)
+    exact = np.array(False)
+    if event is not None:
+        rule = f"`event` of {name!r} must be 1 for an event and 0 for a censored row, in every row that has a time."
+        flags = pt.eq(event, 0) | pt.eq(event, 1) | pt.isnan(time)
+        exact = pt.neq(CheckAndRaise(ModelError, rule)(event, pt.all(flags)), 0)
     if upper is None:
         return pt.switch(exact, np.inf, time), None
     exact = exact | pt.eq(upper, time)

@@ -162,3 +162,14 @@ def test_new_times_never_lose_their_censoring():
     assert fitted.refit({"T": fitted.simulate(1, random_seed=1)["T"].values[0]}).converged
     held = fit(weibull(lambda name, value: pm.Data(name, value), observed=time, event=event))
     np.testing.assert_allclose(held.refit({"observed": time / 2}).params, fitted.params * [0.5, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("flags", [[2, 2, 1, 2, 1], [1, np.nan, 0, 1, 0]])
+def test_new_event_flags_are_checked(flags):
+    with pm.Model():
+        rate, times = pm.HalfFlat("rate"), pm.Data("times", [2.0, 3, 5, 4, 6])
+        Survival("time", lambda t: rate * t, event=pm.Data("event", [1.0, 1, 0, 1, 0]), observed=times)
+        fitted = fit()
+    assert fitted.refit({"event": np.ones(5)}).params["rate"] == pytest.approx(5 / 20)
+    with pytest.raises(ModelError, match="`event` of 'time' must be 1"):
+        fitted.refit({"event": np.array(flags, dtype=float)})
