@@ -1,5 +1,6 @@
 """The error for bad input, and the finding and warning for a doubtful fit."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal
+
+import numpy as np
 
 type Kind = Literal[
     "not_converged",
@@ -66,7 +69,9 @@ def warn(message: str) -> None:
     if (messages := _collected.get()) is not None:
         messages.append(message)
     else:
-        warnings.warn(message, FitWarning, skip_file_prefixes=(str(Path(__file__).parent),))
+        # `np.errstate`, as a decorator, puts a frame of NumPy's between ours.
+        packages = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, np.__file__))
+        warnings.warn(message, FitWarning, skip_file_prefixes=packages)
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -91,6 +91,8 @@ def Survival(
 
 def _symbolic_windows(name: str, time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
     """Windows that follow their data when that is replaced."""
+    if isinstance(time, Variable):
+        time = CheckAndRaise(ModelError, f"The times of {name!r} must not be negative.")(time, ~pt.any(pt.lt(time, 0)))
     exact = np.array(False)
     if event is not None:
         rule = f"`event` of {name!r} must be 1 for an event and 0 for a censored row, in every row that has a time."

@@ -165,7 +165,7 @@ def test_new_times_never_lose_their_censoring():
 
 
 @pytest.mark.parametrize("flags", [[2, 2, 1, 2, 1], [1, np.nan, 0, 1, 0]])
-def test_new_event_flags_are_checked(flags):
+def test_new_times_and_flags_are_checked(flags):
     with pm.Model():
         rate, times = pm.HalfFlat("rate"), pm.Data("times", [2.0, 3, 5, 4, 6])
         Survival("time", lambda t: rate * t, event=pm.Data("event", [1.0, 1, 0, 1, 0]), observed=times)
@@ -173,3 +173,5 @@ def test_new_event_flags_are_checked(flags):
     assert fitted.refit({"event": np.ones(5)}).params["rate"] == pytest.approx(5 / 20)
     with pytest.raises(ModelError, match="`event` of 'time' must be 1"):
         fitted.refit({"event": np.array(flags, dtype=float)})
+    with pytest.raises(ModelError, match="must not be negative"):
+        fitted.refit({"times": np.array([2.0, 3, -5, 4, 6])})

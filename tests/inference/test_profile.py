@@ -254,3 +254,12 @@ def test_a_ridge_along_which_the_formula_loses_its_digits():
         limits = mapfit.fit().conf_int(method="profile")
     assert list(np.isinf(limits["upper"])) == [False, True, True]
     assert np.isfinite(limits["lower"]).all()
+
+
+def test_a_profiles_warning_points_at_the_users_line():
+    with pm.Model():
+        pm.Normal("y", pm.Flat("mu"), 1, observed=[0.3, 1.2, -0.4, 2.0])
+        fit = mapfit.fit(cov_type="robust")
+    with pytest.warns(mapfit.FitWarning, match="robust") as caught:
+        fit.profile("mu")
+    assert caught[0].filename == __file__
