@@ -169,6 +169,24 @@ def predict(n):
     return Job(f"predict with limits, logit, {n:,} new rows", ours, peers, 1e-6)
 
 
+def coverage(n, replicates):
+    """The two sides draw different data sets, so they are compared by the mean width of their intervals."""
+    X, _, model, fit = logit(n)
+    truth = fit.params.to_numpy()
+
+    def loop():
+        random, p = np.random.default_rng(1), special.expit(X @ truth)
+        fits = (sm.Logit(random.binomial(1, p), X, check_rank=False).fit(truth, disp=False) for _ in range(replicates))
+        return np.mean([np.diff(one.conf_int()) for one in fits])
+
+    def ours():
+        table = mapfit.coverage(model, {"b": truth}, replicates, "wald", random_seed=1, progressbar=False)
+        return table["mean_width"].mean()
+
+    name = f"Wald coverage, {replicates:,} replicates, logit {n:,} x 10"
+    return Job(name, ours, {"loop over statsmodels Logit": loop}, 0.02)
+
+
 def jobs():
     yield from map(profile_limits, SIZES[:2])
     if reference.FOLDER.is_dir():
@@ -183,3 +201,4 @@ def jobs():
     for n in SIZES:
         yield from robust(n)
     yield from map(predict, SIZES)
+    yield from map(coverage, SIZES[:2], (500, 100))
