@@ -72,12 +72,7 @@ def return_level(
     array([[19., 16., 27.]])
     """
     latent, [rate] = latent_of(fit._estimate, _extreme(fit, var_name), data), numbers(rate, "rate", 0)[:1]
-    chosen, periods, index = latent.crossed(
-        chosen_rows(latent, data, rows), numbers(periods, "periods", 1 / rate), "period"
-    )
-    level = from_reduced(_reduced(latent, periods * rate), *latent.at(chosen))
-    table = fit.derived({"return_level": level}, alpha=alpha, method=method)
-    return table.set_axis(index).assign(z=np.nan, p_value=np.nan)
+    return _levels(fit, latent, chosen_rows(latent, data, rows), periods, rate, alpha, method)
 
 
 def plot_return_level(
@@ -108,7 +103,8 @@ def plot_return_level(
     from mapfit.report.curves import draw_return_levels
 
     response = _extreme(fit, var_name)
-    latent, fitted = latent_of(fit._estimate, response, data), latent_of(fit._estimate, response)
+    latent = latent_of(fit._estimate, response, data)
+    fitted = latent if data is None else latent_of(fit._estimate, response)
     if len(row := chosen_rows(latent, data, rows)) != 1:
         raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
     reduced, _ = to_reduced(response.values, *fitted.parameters)
@@ -120,8 +116,17 @@ def plot_return_level(
     count, [rate] = weights[order].sum(), numbers(rate, "rate", 0)[:1]
     empirical = (count + 1) / (weights[order].cumsum() - (weights[order] - 1) / 2) / rate
     periods = (1 + np.geomspace(1 / count, EXTRAPOLATION * count, CURVE_POINTS)) / rate
-    table = return_level(fit, periods, rate=rate, data=data, rows=rows, alpha=alpha, method=method, var_name=var_name)
+    table = _levels(fit, latent, row, periods, rate, alpha, method)
     return draw_return_levels(periods, table, (empirical, observed[order]), latent.name, alpha, ax)
+
+
+def _levels(
+    fit: Fit, latent: Latent, rows: np.ndarray, periods: Any, rate: float, alpha: float, method: str
+) -> pd.DataFrame:
+    chosen, periods, index = latent.crossed(rows, numbers(periods, "periods", 1 / rate), "period")
+    level = from_reduced(_reduced(latent, periods * rate), *latent.at(chosen))
+    table = fit.derived({"return_level": level}, alpha=alpha, method=method)
+    return table.set_axis(index).assign(z=np.nan, p_value=np.nan)
 
 
 def _extreme(fit: Fit, var_name: str | None) -> Response:
