@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pymc.distributions.censored import CensoredRV
 
 from mapfit.errors import ModelError, check_method, listing, warn
 from mapfit.estimate.estimate import Estimate
@@ -25,7 +26,7 @@ from mapfit.inference.wald import critical_value, wald_table
 def _records_follow_up(simulator: Simulator) -> bool:
     """Whether a censoring limit is infinite just where the event was seen, and so is an outcome and not the design."""
     for response in simulator.responses:
-        if response.law.uncensored is not None and type(response.law.declared.owner.op).__name__ == "CensoredRV":
+        if isinstance(response.law.declared.owner.op, CensoredRV):
             for limit in response.law.declared.owner.inputs[1:]:
                 if len(np.unique(np.isinf(value_of(response.problem, limit)))) > 1:
                     return True
