@@ -17,11 +17,12 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import sparse
 
-from mapfit.bayes.whitening import Frame, Whitened, first_order
+from mapfit.bayes.whitening import Frame, Whitened
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.target import Target
 from mapfit.hessian.function import Function
 from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
+from mapfit.hessian.totals import first_order
 from mapfit.laplace.density import MarginalDensity, integrand_of
 from mapfit.laplace.integrands import Integrand, Mode
 

@@ -12,10 +12,8 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.starts import Starts, first_start
 from mapfit.estimate.target import Target
 from mapfit.hessian.chart import Chart
-from mapfit.hessian.density import Density
 from mapfit.hessian.objective import ChartedDensity
-from mapfit.hessian.sweep import Sweep
-from mapfit.hessian.totals import total_with_gradient
+from mapfit.hessian.totals import first_order
 from mapfit.solve.newton import climb
 from mapfit.solve.objective import Blend, Objective
 
@@ -57,27 +55,6 @@ class Whitened:
         points = np.random.default_rng(0).normal(size=(40, self.size))
         spread = float(np.std([self.log_density(z)[0] + z @ z / 2 for z in points]))
         return spread if math.isfinite(spread) else math.inf
-
-
-def first_order(density: Density) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-    """`Density.evaluate` at order 1, for thousands of calls: the terms of one stage share a sweep and one check."""
-    staged = [x for x in density.addends if x.function.earlier or len(x.function.last.blocks) > 1]
-    simple = [total_with_gradient(x.function.last, x.weights) for x in density.addends if x not in staged]
-
-    def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = 0.0, np.zeros(len(theta))
-        sweep = Sweep((), [theta], None, False)
-        for add_to in simple:
-            value += add_to(sweep, gradient)
-        for addend in staged:
-            part = addend.function.total(theta, 1, None, addend.weights)
-            value += part.value
-            gradient += part.gradient
-        if value == -math.inf or math.isfinite(value + gradient.dot(gradient)):
-            return value, gradient
-        return density.evaluate(theta, 1)[:2]
-
-    return evaluate
 
 
 def whiten(target: Target, frame: Frame) -> Whitened:

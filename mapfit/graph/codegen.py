@@ -11,6 +11,7 @@ from mapfit.graph.algebra import factors_of, terms_of
 from mapfit.graph.calculus import placeholders
 from mapfit.graph.expression import Node, walk
 from mapfit.graph.scalar_ops import vectorised
+from mapfit.graph.sharing import with_shared_exponentials
 
 # Python's own compiler recurses once for each operator in a line.
 _TERMS_PER_LINE = 100
@@ -80,6 +81,8 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
         "isinf": np.isinf,
     }
     names = {x: f"i{i}" for i, x in enumerate(inputs)}
+    if keep_zeros is None:
+        outputs = tuple(with_shared_exponentials(outputs, names))
     steps = [x for x in walk(outputs, stop=names.__contains__) if x not in names]
     in_value = set(walk([keep_zeros] if keep_zeros else []))
     last_use = {arg: x for x in steps for arg in x.args}

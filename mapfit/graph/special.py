@@ -1,6 +1,7 @@
 """Special functions on arrays, in forms that are fast and keep their digits in the tails."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -39,6 +40,9 @@ def odds(log_p: Any) -> Any:
 
 def logsumexp(*terms: Any) -> Any:
     top = reduce(np.maximum, terms)
+    if len(terms) == 2:
+        # The gap between equal infinities is NaN, which fmin turns into 0.
+        return top + np.log1p(np.exp(np.fmin(np.minimum(*terms) - top, 0.0)))
     top = np.where(np.isinf(top), 0.0, top)
     return np.log(sum(np.exp(term - top) for term in terms)) + top
 
@@ -136,6 +140,8 @@ FUNCTIONS: dict[str, Callable] = {
     "pow": np.power,
     "abs": np.abs,
     "sign": np.sign,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
     "sigmoid": sigmoid,
     "softplus": softplus,
     "log1mexp": log1mexp,
@@ -151,12 +157,12 @@ FUNCTIONS: dict[str, Callable] = {
     "log_gammaincc": log_gammaincc,
     "log_betainc": log_betainc,
     "switch": np.where,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
+    "less": operator.lt,  # on scalars, operators take a thirtieth of the time of ufuncs
+    "less_equal": operator.le,
+    "equal": operator.eq,
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
-    "dot": np.dot,  # these two reduce over the rows
+    "dot": np.ndarray.dot,  # these two reduce over the rows
     "all": np.logical_and.reduce,
 }

@@ -12,6 +12,7 @@ from mapfit.graph.facts import Facts
 from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.trace import trace
 from mapfit.hessian.density import Bounds
+from mapfit.hessian.design import as_slice
 from mapfit.hessian.function import Function
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
@@ -54,11 +55,17 @@ class Box:
         self.edge, self.side = np.where(below, lower, upper)[self.one], np.where(below, 1.0, -1.0)[self.one]
         self.low, self.high = lower[self.two], upper[self.two]
         self.lower, self.upper = lower, upper
+        self._one, self._ones = as_slice(self.one), np.ones(len(lower))
+        self._only_positive = bool((lower[self.one] == 0).all())
+
+    def _offsets(self, logs: np.ndarray) -> np.ndarray:
+        return np.exp(logs) if self._only_positive else self.side * np.exp(logs)
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         theta = x.copy()
         if len(self.one):
-            theta[..., self.one] = self.edge + self.side * np.exp(x[..., self.one])
+            offsets = self._offsets(x[..., self._one])
+            theta[..., self._one] = offsets if self._only_positive else self.edge + offsets
         if len(self.two):
             # Measured from the nearest of the edges and the middle, so that wide bounds cost no digits.
             u, width = x[..., self.two], self.high - self.low
@@ -77,9 +84,9 @@ class Box:
         return x
 
     def slope(self, x: np.ndarray) -> np.ndarray:
-        slope = np.ones(len(x))
+        slope = self._ones.copy()
         if len(self.one):
-            slope[self.one] = self.side * np.exp(x[self.one])
+            slope[self._one] = self._offsets(x[self._one])
         if len(self.two):
             slope[self.two] = (self.high - self.low) * special.expit(x[self.two]) * special.expit(-x[self.two])
         return slope

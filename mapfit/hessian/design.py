@@ -1,5 +1,6 @@
 """Design matrices: how a predictor depends on the parameters, and the product X'g."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,18 @@ from mapfit.graph.slots import SMALL_MATRIX
 from mapfit.hessian.kernels import Predictor
 
 
+def as_slice(positions: np.ndarray) -> slice | np.ndarray:
+    """A slice if the positions are consecutive, which is much quicker to index by."""
+    first, count = int(positions[0]) if len(positions) else 0, len(positions)
+    consecutive = count < 2 or np.array_equal(positions, np.arange(first, first + count))
+    return slice(first, first + count) if consecutive else positions
+
+
+def _multiplier(matrix: Any) -> Callable[[Any], Any]:
+    """`dot` is the quicker, ten times so for one column, but it copies a block of a larger matrix."""
+    return matrix.dot if isinstance(matrix, np.ndarray) and matrix.flags.forc else matrix.__matmul__
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """``matrix @ source[columns]``. A `shared` part is the same in every row, as for `Linear`."""
@@ -25,10 +38,7 @@ class Part:
 
     @cached_property
     def where(self) -> slice | np.ndarray:
-        """`columns`, as a slice if they are consecutive, which is much quicker."""
-        first, count = self.first, len(self.columns)
-        consecutive = count == 1 or np.array_equal(self.columns, np.arange(first, first + count))
-        return slice(first, first + count) if consecutive else self.columns
+        return as_slice(self.columns)
 
     @cached_property
     def first(self) -> int:
@@ -38,6 +48,14 @@ class Part:
     def transposed(self) -> Any:
         return self.matrix.T
 
+    @cached_property
+    def forward(self) -> Callable[[Any], Any]:
+        return _multiplier(self.matrix)
+
+    @cached_property
+    def backward(self) -> Callable[[Any], Any]:
+        return _multiplier(self.transposed)
+
     def rows(self, rows: slice) -> "Part":
         return self if self.shared else Part(self.source, self.columns, self.matrix[rows])
 
@@ -45,13 +63,13 @@ class Part:
         """The part's value, given its source; or its Jacobian, given the source's."""
         if self.matrix is None:
             return source[self.first]
-        product = self.matrix @ source[self.where]
+        product = self.forward(source[self.where])
         return product[0] if self.shared else product
 
     def pull(self, slopes: Any, count: int) -> Any:
         """X'g, for `count` rows."""
         if not self.shared:
-            return self.transposed @ (slopes if slopes.ndim else np.full(count, slopes))
+            return self.backward(slopes if slopes.ndim else np.full(count, slopes))
         total = total_of(slopes, count)
         return total if self.matrix is None else total * self.matrix[0]
 

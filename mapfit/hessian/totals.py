@@ -4,8 +4,11 @@ The sum is pushed inwards, past whatever the rows share, and ends in dot product
 the passes over the rows. It gives up a digit or two to cancellation, which an estimate could not afford.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +16,10 @@ from mapfit.graph import algebra as a
 from mapfit.graph.calculus import Derivative
 from mapfit.graph.codegen import evaluate_on_data, generate
 from mapfit.graph.expression import MINUS_INFINITY, ONE, ZERO, Node, data_slot, node, walk
-from mapfit.hessian.design import scatter
+from mapfit.hessian.density import Density
+from mapfit.hessian.design import Part, scatter
 from mapfit.hessian.kernels import specialised
 from mapfit.hessian.rowwise import RowStage
-from mapfit.hessian.sweep import Sweep
 
 
 def _without_walls(x: Node, conditions: list[Node]) -> Node:
@@ -46,11 +49,19 @@ def _total(x: Node, count: float, weights: Node, weighted: bool) -> Node:
     return a.combination(totals, offset * count)
 
 
-def total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callable[[Sweep, np.ndarray], float]:
-    """A function that adds the gradient to its second argument, and returns the value."""
+def _reader(parts: tuple[Part, ...]) -> Callable[[np.ndarray], Any]:
+    """A predictor as a function of the parameters."""
+    first, *others = (itemgetter(part.first) if part.matrix is None else part.times for part in parts)
+    return (lambda theta: sum([read(theta) for read in others], first(theta))) if others else first
+
+
+def _total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callable[[np.ndarray, np.ndarray], float]:
+    """A function of the parameters that adds the gradient to its second argument, and returns the value."""
     form, count = stage.form, stage.size if weights is None else float(weights.sum())
     data = (*stage.stage.data, np.ones(stage.size) if weights is None else weights)
     weight, nodes = data_slot(len(data) - 1, finite=True), tuple(predictor.node for predictor in form.predictors)
+
+    readers, guards_at = list(map(_reader, stage.parts)), generate(nodes, form.guards)
 
     @cache
     def code(guards: tuple[bool, ...]) -> tuple[Callable, list, list]:
@@ -64,23 +75,44 @@ def total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callable
         targets = []
         for x, parts in zip(nodes, stage.parts, strict=True):
             if (slope := Derivative(x)(expression)) is not ZERO:
-                by_row = a.multiply(slope, ONE if weights is None and slope.rows else weight)
-                outputs.append(by_row if x.rows else _total(slope, count, weight, weights is not None))
-                targets.append(parts)
+                if x.rows:
+                    slope = a.multiply(slope, ONE if weights is None and slope.rows else weight)
+                outputs += [slope if x.rows else _total(slope, count, weight, weights is not None)] * len(parts)
+                targets += parts
         fixed = tuple(x for x in walk(outputs, stop=lambda x: not x.varies) if not x.varies and x.op != "constant")
         return generate((*nodes, *fixed), tuple(outputs)), [evaluate_on_data(x, data) for x in fixed], targets
 
-    def evaluate(sweep: Sweep, gradient: np.ndarray) -> float:
-        function, fixed, targets = code(stage.guards(sweep))
-        valid, value, *slopes = function(*stage.predictors(stage.parts, sweep), *fixed)
+    def evaluate(theta: np.ndarray, gradient: np.ndarray) -> float:
+        inputs = [read(theta) for read in readers]
+        function, fixed, targets = code(guards_at(*inputs))
+        valid, value, *slopes = function(*inputs, *fixed)
         if not valid:
             return -np.inf
-        for parts, slope in zip(targets, slopes, strict=True):
-            for part in parts:
-                if part.matrix is None:
-                    gradient[part.first] += slope
-                else:
-                    scatter(gradient, part, slope * part.matrix[0] if part.shared else part.transposed @ slope)
+        for part, slope in zip(targets, slopes, strict=True):
+            if part.matrix is None:
+                gradient[part.first] += slope
+            else:
+                scatter(gradient, part, slope * part.matrix[0] if part.shared else part.backward(slope))
         return value
+
+    return evaluate
+
+
+def first_order(density: Density) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """`Density.evaluate` at order 1, for thousands of calls: the terms of one stage share a gradient and one check."""
+    staged = [x for x in density.addends if x.function.earlier or len(x.function.last.blocks) > 1]
+    simple = [_total_with_gradient(x.function.last, x.weights) for x in density.addends if x not in staged]
+
+    def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = 0.0, np.zeros(len(theta))
+        for add_to in simple:
+            value += add_to(theta, gradient)
+        for addend in staged:
+            part = addend.function.total(theta, 1, None, addend.weights)
+            value += part.value
+            gradient += part.gradient
+        if value == -math.inf or math.isfinite(value + gradient.dot(gradient)):
+            return value, gradient
+        return density.evaluate(theta, 1)[:2]
 
     return evaluate

@@ -11,8 +11,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from mapfit.bayes.whitening import first_order
 from mapfit.hessian.density import density_of
+from mapfit.hessian.totals import first_order
 from mapfit.model.problem import problem_of
 
 REAL, POSITIVE = np.array([-0.7, 0.2, 0.9, 1.4, 2.6]), np.array([0.3, 0.8, 1.1, 1.9, 2.7])
