@@ -11,6 +11,7 @@ import numpy as np
 from mapfit.bayes.effects import whiten_with_effects
 from mapfit.bayes.nuts import Chains, Settings, Tuning, run
 from mapfit.bayes.propriety import propriety
+from mapfit.bayes.skew import straightened
 from mapfit.bayes.whitening import frame_of, whiten
 from mapfit.errors import Finding, ModelError
 from mapfit.estimate.estimate import Estimate, Search, estimate
@@ -73,8 +74,13 @@ def sample(
     # A marginal density starts each inner solve from the last, so only a fresh one repeats a seeded run exactly.
     target = mode.target.with_data({}) if mode.target.random else mode.target
     frame = frame_of(target, mode)
-    posterior = (whiten_with_effects if target.random else whiten)(target, frame)
-    spread = WIDE_SPREAD if any(finding.kind == "multimodal" for finding in mode.findings) else SPREAD
+    multimodal = any(finding.kind == "multimodal" for finding in mode.findings)
+    spread = WIDE_SPREAD if multimodal else SPREAD
+    with one_blas_thread:
+        posterior = (whiten_with_effects if target.random else whiten)(target, frame)
+        # Compressing the steep side would put a mode that lies beyond it further out of reach.
+        if frame.curved and not multimodal:
+            posterior = straightened(posterior)
 
     def attempt(tuning: Tuning) -> Chains:
         tuning = replace(
