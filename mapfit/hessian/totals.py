@@ -72,7 +72,7 @@ def _total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callabl
             node("all", (valid,)) if valid.rows else valid,
             _total(expression, count, weight, weights is not None),
         ]
-        targets = []
+        targets: list[Part] = []
         for x, parts in zip(nodes, stage.parts, strict=True):
             if (slope := Derivative(x)(expression)) is not ZERO:
                 if x.rows:

@@ -61,10 +61,12 @@ def test_netcdf_and_pickle_round_trips(case, tmp_path):
 
 def test_changing_the_result_does_not_change_the_fit(case):
     fit, idata = case[0], case[0].idata
+    before = str(fit.summary())
     idata.posterior["sigma"].values[:] = 0
     idata.sample_stats["diverging"].values[:] = True
     assert (fit.idata.posterior["sigma"] > 0).all()
-    assert not fit.summary().concerns
+    assert not fit.idata.sample_stats["diverging"].any()
+    assert str(fit.summary()) == before
 
 
 def test_the_log_likelihood_repeats_weighted_rows_and_skips_missing_ones():
