@@ -1,6 +1,6 @@
 """Start values: the first one, one that has a density at all, and a supply of others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count
@@ -62,6 +62,7 @@ class Starts:
     origin: np.ndarray
     given: np.ndarray
     random: np.random.Generator
+    peaks: Sequence[np.ndarray] = ()  # other maxima that are known already
     _overruled: bool = False  # the start that the data suggest has been tried in place of the user's
 
     @cached_property
@@ -87,10 +88,12 @@ class Starts:
     @property
     def needed(self) -> bool:
         """A knot, a change point or a peak's centre can settle anywhere among the data."""
-        return any(role.kind == "threshold" for role in roles(self.objective.density.problem.structure).values())
+        found = roles(self.objective.density.problem.structure)
+        return bool(self.peaks) or any(role.kind == "threshold" for role in found.values())
 
     def others(self, best: np.ndarray) -> Iterator[Draw]:
         """An endless supply of ways to draw a start: from the data, around the best point, and around the origin."""
+        yield from (peak.copy for peak in self.peaks)
         if self.given.any() and not self._overruled:
             self._overruled, guess = True, self._guessed(np.zeros(len(best)), np.ones(len(best), bool))
             yield from () if guess is None else (guess.copy,)
