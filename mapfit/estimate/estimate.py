@@ -169,9 +169,9 @@ def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, searc
     pilot, before = pilot_of(objective), list[np.ndarray]()
     starts = Starts(pilot, x, given, random)
     x = starts.usable()
-    if search.restarts and search.method == "newton" and iterations >= MOST_ITERATIONS and not target.random:
-        if peaks := peak_starts(objective, pilot, x, given, log):
-            x, starts = peaks[0], Starts(pilot, peaks[0], np.ones_like(given), random, peaks[1:])
+    searching = search.restarts and search.method == "newton" and iterations >= MOST_ITERATIONS
+    if searching and not target.random and (peaks := peak_starts(objective, pilot, x, given, log)):
+        x, starts = peaks[0], Starts(pilot, peaks[0], np.ones_like(given), random, peaks[1:])
     others: Restarts | None = starts if search.restarts else None
     if search.method != "newton" and len(x):
         *before, x = run_method(objective, x, search.method, search.options, int(random.integers(2**30)), log)

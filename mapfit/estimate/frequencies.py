@@ -85,9 +85,9 @@ def _waves(objective: ChartedDensity, x: np.ndarray) -> list[_Wave]:
         for wave in filter(_is_wave, walk([stage.expression])):
             rows = np.unique(np.random.default_rng(0).integers(stage.size, size=SAMPLED_ROWS))
             times = objective.chart.pull(x, function(wave.args[0]).select(rows).jacobian(objective.chart.natural(x)).T)
-            for coordinate in np.flatnonzero(np.ptp(times, axis=1) > 0):
+            for coordinate in np.flatnonzero(np.ptp(times, axis=1) > 0).tolist():
                 if len(np.unique(times[coordinate])) >= FEWEST_TIMES:
-                    found[int(coordinate)].append((np.ptp(times[coordinate]), wave))
+                    found[coordinate].append((np.ptp(times[coordinate]), wave))
         for coordinate, pairs in found.items():
             first = min(pairs, key=lambda pair: pair[0])[1]
             (slope,) = algebra.substitute([Derivative(first)(stage.expression)], {wave: HELD_AT for _, wave in pairs})
