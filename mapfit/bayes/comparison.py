@@ -91,13 +91,15 @@ def _reasons(
     moved = np.abs(limits.get("map", wald) - wald).max(axis=1)
     edges = [f for f in mle.findings if f.kind in ("boundary", "non_regular")]
     on_edge = labels.isin([label for f in edges for label in f.parameters]) | (len(edges) == len(mle.findings))
-    displaced = np.abs(gap.sum(axis=1)) > np.abs(gap[:, 1] - gap[:, 0])
+    # Skew can cancel a shift at one limit, so the centre is asked too.
+    centre = (tables["posterior"]["estimate"] - tables["wald"]["estimate"]).to_numpy()
+    displaced = (np.abs(gap.sum(axis=1)) > np.abs(gap[:, 1] - gap[:, 0])) | (np.abs(centre) > size / 2)
     # Skew shows in the profile too, or else in the posterior's own limits around its mean.
     lean = [
         (limits["profile"] - wald).sum(axis=1),
         posterior.sum(axis=1) - 2 * tables["posterior"]["estimate"].to_numpy(),
     ]
-    explained = np.fmax(*np.abs(lean)) > np.abs(gap.sum(axis=1)) / 3
+    explained = np.fmax(*(np.sign(gap.sum(axis=1)) * np.array(lean))) > np.abs(gap.sum(axis=1)) / 3
     # The first that applies is the reason.
     causes: dict[Reason, np.ndarray] = {
         "no_mle": undefined & ~on_edge,

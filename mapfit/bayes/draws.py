@@ -66,22 +66,33 @@ def check_pointwise(target: Target) -> None:
         )
 
 
-def log_likelihood(sample: Sample) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """By chain and draw: each response's log density in its own shape, as PyMC gives it, and None.
+def log_likelihood(sample: Sample) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """By chain and draw: each response's log density in its own shape, as PyMC gives it.
 
-    With Potentials, weights or missing responses it is one array with an entry a row, and those rows' numbers.
+    With weights or missing responses each has an entry for each row used, and the second result has those rows'
+    numbers. With Potentials there is one such array for all the terms, which may be parts of one row's density.
     """
     density, problem = sample.target.full.likelihood, sample.target.problem
     rows, leading = density.rows, sample.chains.theta.shape[:2]
     values = {addend.name: at_draws(sample, addend.function) for addend in density.addends}
-    whole = all(name in problem.structure.responses and term.present is None for name, term in rows.terms.items())
-    if whole and problem.weights is None:
-        return {name: x.reshape(*leading, *rows.terms[name].shape) for name, x in values.items()}, None
-    totals = np.zeros((rows.total, *leading))
-    for addend in density.addends:
-        np.add.at(totals, density.rows_of(addend), np.moveaxis(values[addend.name], -1, 0))
-    kept = np.repeat(np.arange(rows.total), rows.used * (1 if problem.weights is None else problem.weights.astype(int)))
-    return {"+".join(values): np.moveaxis(totals[kept], 0, -1)}, kept
+    potentials = any(x.kind == "potential" and x.name in values for x in problem.structure.densities)
+    if not potentials and problem.weights is None and all(term.present is None for term in rows.terms.values()):
+        return {name: x.reshape(*leading, *rows.terms[name].shape) for name, x in values.items()}, {}
+    arrays, numbers = {}, {}
+    for addends in [density.addends] if potentials else [(addend,) for addend in density.addends]:
+        totals, used, name = (
+            np.zeros((rows.total, *leading)),
+            np.zeros(rows.total, int),
+            "+".join(x.name for x in addends),
+        )
+        for addend in addends:
+            np.add.at(totals, density.rows_of(addend), np.moveaxis(values[addend.name], -1, 0))
+            used[density.rows_of(addend)] = 1
+        numbers[name] = np.repeat(
+            np.arange(rows.total), used * (1 if problem.weights is None else problem.weights.astype(int))
+        )
+        arrays[name] = np.moveaxis(totals[numbers[name]], 0, -1)
+    return arrays, numbers
 
 
 @np.errstate(all="ignore")

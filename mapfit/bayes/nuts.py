@@ -17,6 +17,8 @@ from mapfit.errors import ModelError, unknown_name
 
 # The limits of Vehtari et al. (2021), which PyMC and ArviZ use too.
 HIGH_RHAT, LOW_ESS = 1.01, 400
+# Over a standard deviation this force changes the energy by too little to cost any acceptance.
+FAINT = 0.05
 _thread = threading.local()
 # nutpie's names, and PyMC's.
 _STATISTICS = {
@@ -140,7 +142,16 @@ def run(
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
-    size, log_density = posterior.size, np.errstate(all="ignore")(posterior.log_density)
+    size, exact = posterior.size, posterior.log_density
+
+    @np.errstate(all="ignore")
+    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = exact(z)
+        # nutpie takes its scales from the gradient, and aborts at a zero, as within the ends of a uniform.
+        # Any force that depends on the position alone leaves the draws exact, since the value weighs them.
+        return value, gradient if np.count_nonzero(gradient) == size else gradient - (gradient == 0) * FAINT * np.tanh(
+            z
+        )
 
     def start(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-spread, spread, size)

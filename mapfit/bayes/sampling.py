@@ -10,7 +10,7 @@ import numpy as np
 
 from mapfit.bayes.effects import whiten_with_effects
 from mapfit.bayes.nuts import Chains, Settings, Tuning, run
-from mapfit.bayes.propriety import propriety
+from mapfit.bayes.propriety import propriety, ran_off
 from mapfit.bayes.skew import straightened
 from mapfit.bayes.whitening import frame_of, whiten
 from mapfit.errors import Finding, ModelError
@@ -92,6 +92,8 @@ def sample(
 
     first = BLIND if not frame.curved else BRIEF if posterior.departure < NEARLY_NORMAL else ORDINARY
     chains = attempt(first)
+    if finding := ran_off(target.joint, chains.theta):
+        return finding
     diverged = chains.divergences > FEW_DIVERGENCES * chains.walled.size
     # Shorter steps cure divergences, but not in chains whose paths are already as long as they may be.
     if settings.target_accept is None and diverged and chains.statistics["tree_depth"].mean() < DEEP_TREES:

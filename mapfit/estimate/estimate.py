@@ -111,8 +111,10 @@ class Estimate:
             # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
             for point in self._on_the_way_back():
                 doubtful |= np.abs(function.values(point) - values) > 0.01 * errors + 1e-12 * np.abs(values)
+        if self.witnesses and (errors == 0).any():
+            # Beside an edge the move to a witness is lost in rounding, but the slope is not.
             unsure = np.eye(len(self.theta))[:, ~self.valid & np.isnan(self.target.held)]
-            doubtful |= (errors == 0) & function.jacobian(self.theta, unsure).any(axis=1)
+            doubtful |= (errors == 0) & function.jacobian(self.witnesses[0][0], unsure).any(axis=1)
         if isinstance(function, AtModes):
             root = np.column_stack([root, function.conditional_errors(self.theta)])
         # With no sound direction the factor has no column, and needs one to hold its NaN.

@@ -19,6 +19,8 @@ _SEPARATION = (
     "With a binary or count response this is usually separation: the predictors tell some rows' responses exactly. "
     "Drop or merge those predictors, add a prior or a penalty such as Firth's, or report a one-sided profile limit."
 )
+# A climb into a spike goes on until floating point ends, where even a weak one has a log density above this.
+PRIOR_SPIKE = 10.0
 _LIMITING_CASE = "The data favour a limiting case of the model, as under separation: fit that one, or add a prior."
 
 
@@ -49,6 +51,15 @@ class Messages:
                 f"{listing(effects)} to nothing, so it has no maximum and nothing has a standard error. This is usual "
                 f"for the joint mode of a hierarchical model. Use mapfit.fit with random={effects!r} to integrate the "
                 "effects out, or sample with mcmc=True.",
+            )
+        priors = self.target.density.only("prior", "penalty")
+        if priors.addends and priors.evaluate(self.theta, 0).value > PRIOR_SPIKE:
+            return self._finding(
+                "no_finite_optimum",
+                named,
+                f"The prior's density grows without limit as {self._values(named, self.theta, 'nears')}, and the data "
+                "do not outweigh it, so the posterior has no mode and nothing has a standard error. Use priors=False "
+                "for the MLE, or mcmc=True for the posterior.",
             )
         return self._finding(
             "no_finite_optimum",

@@ -23,6 +23,8 @@ from mapfit.solve.objective import Evaluation
 
 # Differences are good to about 1e-7, and a wrong rule is wrong in its first digits.
 RULE_AGREEMENT = 1e-4
+# Differences at these multiples of the best step show how far they can be trusted.
+RETRIALS = np.array([1.0, 0.8, 0.6])
 # A whole operation has no rows to judge by, and costs a pass for each parameter. With this few, as for a
 # kernel's or an ODE's, other maxima are likely and cheap to seek. With more it is a covariance matrix's.
 FEW_PARAMETERS = 6
@@ -160,9 +162,12 @@ class Function:
             return np.array([self.total(theta + t * move, 0).value])
 
         step = differences.best_step(line, 0.1)
-        measured = np.concatenate([differences.slope(line, step), differences.curvature(line, step)])
+        measures = np.array([[differences.slope(line, h), differences.curvature(line, h)] for h in step * RETRIALS])
+        measured = measures[0].ravel()
         gap = np.abs(measured - [gradient @ move, move @ hessian @ move]).max()
-        if not np.isfinite(measured).all() or gap <= RULE_AGREEMENT * np.abs(measured).max(initial=1e-2):
+        # Where the function is noisy, it is the differences that are wrong.
+        doubt = RULE_AGREEMENT * np.abs(measured).max(initial=1e-2) + 3 * np.ptp(measures, axis=0).max()
+        if not gap > doubt:
             return False
         exact, width = Function(self.program), len(theta)
         self._load(differenced(lambda x: exact.values(np.bincount(columns, x, width)), columns, self.size))

@@ -17,10 +17,11 @@ def in_support(target: Target, theta: np.ndarray) -> bool:
     chart = target.declared
     if chart.joint is None:
         return True
-    x = chart.joint.coordinates(theta)
-    if not np.isfinite(x).all():  # on an edge, or beyond it
-        priors = target.full.only("prior")
-        return not np.isnan(x).any() or (bool(priors.addends) and np.isfinite(priors.evaluate(theta, 0).value))
+    theta, inside = theta.copy(), chart.joint.natural(np.zeros(chart.joint.size))
+    # A point on an edge has no coordinates, but one a hair inside it has. One beyond an edge still has none.
+    theta[chart.joint.columns] += 1e-9 * (inside - theta[chart.joint.columns])
+    if not np.isfinite(x := chart.joint.coordinates(theta)).all():
+        return not np.isnan(x).any()
     return bool(np.allclose(chart.joint.natural(x), theta[chart.joint.columns], rtol=1e-6, atol=1e-6))
 
 

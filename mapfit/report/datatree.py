@@ -89,9 +89,12 @@ def _sampled_groups(sample: Sample) -> dict[str, xr.Dataset]:
     }
     if sample.settings.log_likelihood:
         values, rows = draws.log_likelihood(sample)
-        if rows is None:
-            groups["log_likelihood"] = dataset(problem, values, leading)
-        else:
-            coords = {dim: posterior[dim] for dim in leading} | {"case": np.arange(len(rows)), "row": ("case", rows)}
-            groups["log_likelihood"] = xr.Dataset({name: ((*leading, "case"), x) for name, x in values.items()}, coords)
+        group = (
+            xr.Dataset(coords={dim: posterior[dim] for dim in leading}) if rows else dataset(problem, values, leading)
+        )
+        for name, numbers in rows.items():
+            case, row = (f"{name}_{word}" if len(rows) > 1 else word for word in ("case", "row"))
+            group = group.assign_coords({case: np.arange(len(numbers)), row: (case, numbers)})
+            group[name] = (*leading, case), values[name]
+        groups["log_likelihood"] = group
     return groups

@@ -1,6 +1,7 @@
 """A grid of Matplotlib axes with one legend, and the colours that all the plots share."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ POSTERIOR, WALD, PROFILE, PRIOR, GUIDE = "#56B4E9", "#D55E00", "#005A8E", "#009E
 # Beyond this many panels nothing can be read.
 MOST_PANELS = 36
 INCHES_AN_ENTRY = 2.0  # of a legend
+LETTERS_AN_INCH = 12  # of an axis label
 
 
 def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
@@ -40,10 +42,18 @@ def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
     return figure, axes
 
 
+def _wrapped(text: str, width: int) -> str:
+    """Lines of at most `width` letters, broken after a space, an underscore or a bracket where that is possible."""
+    return "\n".join(
+        re.findall(rf".{{1,{width}}}$|.{{{width // 2},{width - 1}}}[ _\[:,]|.{{1,{width}}}", text, re.DOTALL)
+    )
+
+
 def label(axis: Any, x: str | None = None, y: str | None = None) -> None:
-    """Axis labels that stay text, whatever dollar signs they have."""
-    for text, put in ((x, axis.set_xlabel), (y, axis.set_ylabel)):
+    """Axis labels that stay text, whatever dollar signs they have, and that stay within their panel."""
+    for text, put, pixels in ((x, axis.set_xlabel, axis.bbox.width), (y, axis.set_ylabel, axis.bbox.height)):
         if text is not None:
+            text = _wrapped(text, max(int(pixels / axis.figure.dpi * LETTERS_AN_INCH), 12))
             put(text, parse_math=False, usetex=False, fontsize="large")
 
 

@@ -62,9 +62,9 @@ def compare_panel(axis: Any, quantity: Quantities, draws: np.ndarray | None) -> 
     if isinstance(quantity.function, Parameters):
         prior = curves.prior_density(mle.target, mle.theta, int(quantity.function.positions[0]), grid)
         if prior is not None:
-            name = "flat prior (any height)" if np.isinf(prior).sum() > 2 else "prior"
+            name, style = ("flat prior (any height)", ":") if np.isinf(prior).sum() > 2 else ("prior", "-.")
             prior = np.where(np.isinf(prior), top / 12, np.where(prior > 0, prior, np.nan))
-            axis.plot(grid, prior, color=PRIOR, ls="-.", lw=1.6, label=name)
+            axis.plot(grid, prior, color=PRIOR, ls=style, lw=1.6, label=name)
     for edge in (lower, upper):
         if low < edge < high:
             axis.axvspan(edge, low if edge == lower else high, color="0.92", zorder=0, label="outside the support")
@@ -102,9 +102,14 @@ def contour_panel(axis: Any, mle: Estimate, across: str, up: str, draws: np.ndar
     label(axis, across, up)
 
 
-def _dots(count: int) -> dict[str, Any]:
+def _dots(axis: Any, across: np.ndarray, residuals: np.ndarray) -> None:
+    """A residual at the very end of the support is infinite, and is drawn on the panel's edge."""
+    count = len(residuals)
     size, opacity = (22, 0.8) if count < 200 else (9, 0.5) if count < 3000 else (3, 0.3)
-    return {"s": size, "alpha": opacity, "color": PROFILE, "lw": 0, "rasterized": count > MOST_POINTS}
+    axis.scatter(across, residuals, s=size, alpha=opacity, color=PROFILE, lw=0, rasterized=count > MOST_POINTS)
+    if (off := np.isinf(residuals)).any():
+        place = {"transform": axis.get_xaxis_transform(), "clip_on": False}
+        axis.plot(across[off], 1.0 * (residuals[off] > 0), "x", color=WALD, label="infinite residual", **place)
 
 
 def quantile_panel(axis: Any, residuals: np.ndarray, kind: str) -> None:
@@ -114,18 +119,20 @@ def quantile_panel(axis: Any, residuals: np.ndarray, kind: str) -> None:
     ranks = np.unique(np.ceil(count * stats.norm.cdf(np.linspace(-6, 6, MOST_POINTS))).astype(int))
     ranks = np.arange(1, count + 1) if count <= MOST_POINTS else ranks
     expected = stats.norm.ppf((ranks - 0.375) / (count + 0.25))
-    centre, spread = (0.0, 1.0) if kind == "quantile" else (ordered.mean(), ordered.std())
+    finite = ordered[np.isfinite(ordered)]
+    centre, spread = (0.0, 1.0) if kind == "quantile" else (finite.mean(), finite.std())
     band = centre + spread * stats.norm.ppf(stats.beta.ppf([[0.025], [0.975]], ranks, count + 1 - ranks))
     axis.fill_between(expected, *band, color=POSTERIOR, alpha=0.3, lw=0, label="95% pointwise band")
     axis.plot(expected, centre + spread * expected, color=GUIDE, lw=1, ls=":")
-    axis.scatter(expected, ordered[ranks - 1], **_dots(len(ranks)))
+    _dots(axis, expected, ordered[ranks - 1])
     label(axis, "normal quantile", f"{kind} residual")
 
 
 def trend_panel(axis: Any, across: np.ndarray, residuals: np.ndarray, kind: str, name: str) -> None:
     """Against another quantity, with the mean residual in each of a few equally filled bins."""
     axis.axhline(0, color=GUIDE, lw=1, ls=":")
-    axis.scatter(across, residuals, **_dots(len(across)))
+    _dots(axis, across, residuals)
+    across, residuals = across[np.isfinite(residuals)], residuals[np.isfinite(residuals)]
     if (bins := min(len(across) // 10, 12)) > 2:
         frame = pd.DataFrame({"x": across, "y": residuals})
         means = frame.groupby(np.searchsorted(np.quantile(across, np.arange(1, bins) / bins), across)).mean()

@@ -167,7 +167,7 @@ class Plots(Sampled):
         figure, axes = panels(each * len(responses), ax, square=True)
         for response, values, mine in zip(responses, found, np.reshape(axes, (-1, each)), strict=True):
             across, name = against(self._estimate, response)
-            shown = np.isfinite(values)
+            shown = ~np.isnan(values)
             quantile_panel(mine[0], values[shown], kind)
             if each == 2:
                 trend_panel(mine[1], across[shown], values[shown], kind, name)

@@ -84,3 +84,22 @@ def test_random_effects_are_compared_through_the_marginal_likelihood():
         fit.idata.posterior["theta"][..., 0].mean()
     )
     assert np.isnan(table.loc[("theta[0]", "profile"), "lower"])
+
+
+def test_a_function_of_a_parameter_on_its_edge_has_no_wald_limits():
+    with pm.Model() as model:
+        pm.Poisson("y", rate := pm.HalfFlat("rate"), observed=[0, 0, 0])
+    with pytest.warns(mapfit.FitWarning, match="edge"):
+        table = sampled(model).compare({"none": pm.math.exp(-rate), "square": 1 + rate**2})
+    assert table.xs("wald", level="method")["std_error"].isna().all()
+    assert "For rate, none and square" in table.remarks[0]
+    assert "a boundary is near" in table.remarks[0]
+
+
+def test_a_shift_that_skew_cancels_at_one_limit():
+    random = np.random.default_rng(0)
+    X, y = np.column_stack([np.ones(80), random.normal(size=(80, 18))]), random.negative_binomial(2, 0.3, 80)
+    with pm.Model() as model:
+        mu = pm.math.exp(X @ pm.Flat("b", shape=19))
+        pm.NegativeBinomial("y", mu=mu, alpha=pm.Exponential("alpha", scale=1000), observed=y)
+    assert "averages over the other parameters, where" in sampled(model, 500).compare(params="alpha").remarks[0]

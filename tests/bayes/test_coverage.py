@@ -105,3 +105,14 @@ def test_a_truth_off_the_simplex():
         pm.Multinomial("y", 10, pm.Dirichlet("p", np.ones(3)), observed=[1, 2, 7])
     with pytest.raises(mapfit.ModelError, match="sum to one"):
         mapfit.coverage(model, {"p": [0.5, 0.5, 0.5]})
+
+
+def test_truths_keep_an_ordering():
+    with pm.Model() as model:
+        means = pm.Normal("m", shape=2, transform=pm.distributions.transforms.ordered, initval=[-1, 1])
+        pm.Normal("y", means, 0.01, observed=[1, 2.0])
+    _, found = mapfit.coverage(model, "prior", 40, "wald", return_replicates=True, random_seed=1)
+    assert (found.loc["m[0]", "truth"].to_numpy() < found.loc["m[1]", "truth"].to_numpy()).all()
+    with pytest.raises(mapfit.ModelError, match="ordering"):
+        mapfit.coverage(model, {"m": [1, 0]}, 2)
+    assert len(mapfit.coverage(model, {"m": [1, 1]}, 2, "wald")) == 2

@@ -107,3 +107,14 @@ def test_divergences_and_disagreeing_chains_are_in_the_verdict_and_warned_of():
     assert "divergences" in fit.summary().verdict
     assert "R-hat" in fit.summary().verdict
     assert f"{int(fit.idata.sample_stats['diverging'].sum())} of 400 draws diverged" in str(caught[0].message)
+
+
+def test_each_response_keeps_its_own_log_likelihood_when_one_has_a_gap():
+    x, y = np.array([0.3, np.nan, -1, 2, 0.5]), np.array([1.0, 0, -2, 3, 1])
+    with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
+        pm.Normal("y", pm.Normal("b") * pm.Normal("x", 0, 1, observed=x), 1, observed=y)
+    idata = mapfit.fit(model, mcmc={"draws": 300, "log_likelihood": True}, random_seed=1, progressbar=False).idata
+    group = idata.log_likelihood
+    assert group["x_row"].values.tolist() == [0, 2, 3, 4]
+    expected = stats.norm.logpdf(y, idata.posterior["b"].values[..., None] * idata.posterior["x"].values)
+    np.testing.assert_allclose(group["y"], expected)

@@ -5,11 +5,12 @@ import warnings
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
 import mapfit
 from mapfit.bayes.propriety import propriety
 from tests import reference_models
-from tests.bayes.support import sampled
+from tests.bayes.support import assert_follows, sampled
 
 COUNTS = [0, 1, 1, 2, 3, 5, 8, 12]
 
@@ -113,3 +114,101 @@ def test_no_false_alarm(name):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
         tails = propriety(mapfit.fit(model, **keywords)._estimate)
     assert (tails.finding, tails.remote) == (None, ())
+
+
+ORDERED = pm.distributions.transforms.ordered
+
+
+@pytest.mark.parametrize(("used", "free"), [(slice(1, 3), "m[0]"), (slice(0, 2), "m[2]")])
+def test_an_end_of_an_ordered_vector_that_nothing_holds(used, free):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("m", shape=3, initval=[-1, 0, 1], transform=ORDERED)[used], 1, observed=[0, 2.0])
+    assert {"m[0]", "m[2]"} & set(improper(model)[1].parameters) == {free}
+
+
+def test_the_ordered_means_of_a_small_mixture():
+    y = np.random.default_rng(0).normal(np.repeat([-1, 1.2], 10))
+    with pm.Model() as model:
+        means = pm.Flat("m", shape=2, initval=[-1, 1], transform=ORDERED)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(2)), means, 1, observed=y)
+    assert improper(model)[1].parameters == ("m[0]", "m[1]")
+
+
+def test_chains_that_drift_to_the_end_of_floating_point():
+    with pm.Model() as model:  # the integral of (b - a)^-2 diverges, but only along both at once
+        pm.Uniform("y", pm.Flat("a", initval=0), pm.Flat("b", initval=5), observed=[1, 2.0])
+    assert improper(model, random_seed=1)[1].parameters == ("a", "b")
+
+
+def one_over(x):
+    pm.Potential("prior", -pm.math.log(x))
+    return x
+
+
+def effects_under_one_over_tau(y):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("u", pm.Flat("mu"), one_over(pm.HalfFlat("tau")), shape=len(y)), 1, observed=y)
+    return model
+
+
+@pytest.mark.parametrize("spread", [0.5, 2.5])
+def test_a_prior_of_one_over_a_variance_component(spread):
+    finding = improper(effects_under_one_over_tau(spread * np.linspace(-1.5, 1.5, 6)), penalties=["prior"])[1]
+    assert finding.parameters == ("tau",)
+    assert "at the edge" in finding.message
+
+
+def test_the_same_prior_is_only_noted_where_the_data_rule_out_zero():
+    fit = sampled(effects_under_one_over_tau(8 * np.linspace(-1.5, 1.5, 6)), 300, penalties=["prior"])
+    assert any("improper far out along tau" in note for note in fit.summary().notes)
+
+
+@pytest.mark.parametrize("successes", [0, 10])
+def test_haldanes_prior_with_one_outcome_unseen(successes):
+    with pm.Model() as model:
+        p = pm.Uniform("p", 0, 1)
+        one_over(p * (1 - p))
+        pm.Binomial("y", 10, p, observed=successes)
+    assert improper(model, penalties=["prior"])[1].parameters == ("p",)
+
+
+def test_data_that_are_fitted_exactly():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=[2.0, 2, 2, 2])
+    assert improper(model)[1].parameters == ("sigma",)
+
+
+def test_one_over_sigma_gives_students_t():
+    y = np.array([2.0, 4, 4, 5, 7, 8])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), one_over(pm.HalfFlat("sigma")), observed=y)
+    assert_follows(sampled(model, penalties=["prior"]).idata.posterior["mu"], stats.t(5, 5, stats.sem(y)).cdf)
+
+
+def test_a_spike_with_a_finite_integral_is_sampled_and_blamed_on_the_prior():
+    with pm.Model() as model:
+        pm.Poisson("y", rate := pm.HalfFlat("rate"), observed=[0, 0, 0])
+        one_over(rate**0.5)
+    with pytest.warns(mapfit.FitWarning, match="The prior's density grows without limit"):
+        fit = sampled(model, penalties=["prior"])
+    assert_follows(fit.idata.posterior["rate"], stats.gamma(0.5, scale=1 / 3).cdf)
+
+
+@pytest.mark.parametrize("unit", [1e-14, 1, 1e14])
+def test_an_estimate_on_its_edge_in_any_units(unit):
+    with pm.Model() as model:
+        pm.Poisson("y", pm.HalfFlat("rate") / unit, observed=[0, 0, 0])
+    with pytest.warns(mapfit.FitWarning, match="edge"):
+        fit = sampled(model)
+    assert_follows(fit.idata.posterior["rate"] / unit, stats.expon(scale=1 / 3).cdf)
+
+
+def test_separation_within_bounds_that_a_potential_sets():
+    with pm.Model() as model:
+        b = pm.Flat("b")
+        pm.Potential("box", pm.math.switch(abs(b) < 50, 0, -np.inf))
+        pm.Bernoulli("y", logit_p=b * np.array([-2, -1, 1, 2]), observed=[0, 0, 1, 1])
+    with pytest.warns(mapfit.FitWarning):
+        fit = sampled(model, 2000, penalties=["box"])
+    assert fit.idata.posterior["b"].max() < 50
+    assert fit.idata.posterior["b"].median() == pytest.approx(25.8, abs=4)

@@ -9,6 +9,7 @@ import pytest
 from pytensor.compile.ops import wrap_py
 from scipy import sparse
 
+import mapfit
 from mapfit.hessian import rowwise
 from tests.hessian.test_distributions import check
 
@@ -109,3 +110,20 @@ def test_a_mean(name, monkeypatch):
         t = pm.Flat("t", shape=4)
         pm.StudentT("y", nu=5, mu=MEANS[name](t), sigma=pt.exp(t[1]), observed=X[:, 3])
     check(model, rtol=1e-5 if name == "black box" else 1e-6)
+
+
+@pytest.mark.parametrize("origin", [0, 1990])
+def test_a_rough_kernel_whose_distances_pymc_writes_with_cancellation(origin):
+    random = np.random.default_rng(0)
+    x = np.sort(random.uniform(0, 10, 40))
+    distances = np.abs(x[:, None] - x)
+    y = random.multivariate_normal(np.zeros(40), 2 * np.exp(-distances / 2) + 0.3 * np.eye(40))
+    fits = []
+    for kernel in (lambda ls: pm.gp.cov.Matern12(1, ls=ls)(x[:, None] + origin), lambda ls: pt.exp(-distances / ls)):
+        with pm.Model():
+            covariance = pm.HalfFlat("signal") * kernel(pm.HalfFlat("ls")) + pm.HalfFlat("noise") * np.eye(40)
+            pm.MvNormal("y", np.zeros(40), covariance, observed=y)
+            fits.append(mapfit.fit())
+    # PyMC adds 1e-12 under the root, which moves the variances by a millionth of the signal.
+    np.testing.assert_allclose(fits[0].bse, fits[1].bse, rtol=1e-4)
+    assert not any("differenced" in note for note in fits[0].summary().notes)

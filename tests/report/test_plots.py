@@ -114,3 +114,19 @@ def test_the_demo(capsys):
     output = capsys.readouterr().out
     assert "Maximum likelihood (MLE): converged." in output
     assert output.count("posterior ") >= 3
+
+
+def test_long_labels_stay_within_their_panels():
+    terms = [f"household_income_before_housing_costs_band_{number}" for number in range(8)]
+    figure = mapfit.fit(regression(terms=terms)[0]).plot_profile()
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_xlabel().replace("\n", "") == f"beta[{terms[0]}]"
+    for axis in figure.axes:
+        assert axis.xaxis.label.get_window_extent().width < axis.bbox.width
+
+
+def test_an_infinite_residual_is_drawn():
+    with pm.Model(), pytest.warns(mapfit.FitWarning, match="support"):
+        pm.Pareto("y", pm.HalfFlat("a"), pm.Uniform("m", 0, 10, initval=1), observed=[2.0, 3, 2.2, 7, 2.6])
+        fit = mapfit.fit()
+    assert list(curve(fit.plot_residuals().axes[1], "infinite residual")[0]) == [0]
