@@ -140,6 +140,7 @@ def run(
 ) -> Chains:
     """Chains that start up to `spread` standard deviations from the centre. `report` is told of finished draws."""
     import nutpie
+    import pyarrow
     from nutpie.compiled_pyfunc import from_pyfunc
 
     size, exact = posterior.size, posterior.log_density
@@ -186,7 +187,7 @@ def run(
         seed=int(random.integers(2**62)),
         target_accept=float(tuning.target_accept),
         adaptation=tuning.adaptation,
-        save_warmup=False,
+        return_raw_trace=True,
         store_divergences=posterior.walled,
         progress_bar=False,
         blocking=False,
@@ -196,13 +197,16 @@ def run(
     except KeyboardInterrupt:  # nutpie would return unfinished chains as if they were the answer
         sampler.cancel()
         raise
-    raw = trace["sample_stats"]
-    theta = np.array([[posterior.natural(z) for z in chain] for chain in trace["posterior"]["z"].values])
-    statistics = {ours: raw[theirs].values for theirs, ours in _STATISTICS.items()}
+    # nutpie's own DataTree fails when a chain's divergences times the size happen to equal its draws.
+    draws, raw = ([pyarrow.record_batch(chain)[tuning.tune :] for chain in part] for part in trace.get_arrow_trace())
+    theta = np.array(
+        [list(map(posterior.natural, chain["z"].flatten().to_numpy().reshape(-1, size))) for chain in draws]
+    )
+    statistics = {ours: np.array([chain[theirs] for chain in raw]) for theirs, ours in _STATISTICS.items()}
     statistics |= {name: statistics[name].astype(int) for name in ("tree_depth", "n_steps")}
-    walled = np.char.find(raw["divergence_message"].values.astype(str), "ogp") >= 0
+    walled = np.char.find(np.array([chain["divergence_message"] for chain in raw], str), "ogp") >= 0
     # The density falls so steeply beside a wall that a step which stops just short of one diverges too.
-    for at in map(tuple, np.argwhere(statistics["diverging"] & ~walled & posterior.walled)):
-        before, after = (raw[f"divergence_{end}"].values[at] for end in ("start", "end"))
-        walled[at] = not math.isfinite(log_density(2 * after - before)[0])
+    for chain, draw in np.argwhere(statistics["diverging"] & ~walled & posterior.walled):
+        before, after = (np.array(raw[chain][f"divergence_{end}"][draw].as_py()) for end in ("start", "end"))
+        walled[chain, draw] = not math.isfinite(log_density(2 * after - before)[0])
     return Chains(theta, statistics, walled & statistics["diverging"], tuning)

@@ -12,7 +12,8 @@ from mapfit.bayes.effects import whiten_with_effects
 from mapfit.bayes.nuts import Chains, Settings, Tuning, run
 from mapfit.bayes.propriety import propriety, ran_off
 from mapfit.bayes.skew import straightened
-from mapfit.bayes.whitening import frame_of, whiten
+from mapfit.bayes.walls import without_walls
+from mapfit.bayes.whitening import Whitened, frame_of, whiten
 from mapfit.errors import Finding, ModelError
 from mapfit.estimate.estimate import Estimate, Search, estimate
 from mapfit.estimate.target import Target, target_of
@@ -32,6 +33,8 @@ DEEP_TREES = 8
 FEW_DIVERGENCES = 0.002
 # Below this departure from a normal, brief tuning and long steps have not been seen to diverge.
 NEARLY_NORMAL = 0.7
+# A run that only finds a centre and a covariance.
+PILOT = Settings(draws=200, chains=2)
 # Chains start within this many standard deviations of the centre, and further out if another mode is known.
 SPREAD, WIDE_SPREAD = 2.0, 10.0
 
@@ -76,10 +79,17 @@ def sample(
     frame = frame_of(target, mode)
     multimodal = any(finding.kind == "multimodal" for finding in mode.findings)
     spread = WIDE_SPREAD if multimodal else SPREAD
+
+    def pilot(posterior: Whitened) -> np.ndarray:
+        with progress((BRIEF.tune + PILOT.draws) * PILOT.chains) as report:
+            return run(posterior, PILOT, BRIEF, SPREAD, random, report).theta.reshape(-1, posterior.size)
+
     with one_blas_thread:
-        posterior = (whiten_with_effects if target.random else whiten)(target, frame)
+        opened = None if target.random else without_walls(target, mode, frame, pilot)
+        posterior = opened or (whiten_with_effects if target.random else whiten)(target, frame)
+        shaped = frame.curved or opened is not None
         # Compressing the steep side would put a mode that lies beyond it further out of reach.
-        if frame.curved and not multimodal:
+        if shaped and not multimodal:
             posterior = straightened(posterior)
 
     def attempt(tuning: Tuning) -> Chains:
@@ -90,7 +100,7 @@ def sample(
         with progress((tuning.tune + settings.draws) * settings.chains) as report, one_blas_thread:
             return run(posterior, settings, tuning, spread, random, report)
 
-    first = BLIND if not frame.curved else BRIEF if posterior.departure < NEARLY_NORMAL else ORDINARY
+    first = BLIND if not shaped else BRIEF if posterior.departure < NEARLY_NORMAL else ORDINARY
     chains = attempt(first)
     if finding := ran_off(target.joint, chains.theta):
         return finding

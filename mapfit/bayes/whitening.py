@@ -96,14 +96,18 @@ def frame_of(target: Target, mode: Estimate) -> Frame:
             centre = start
         elif end.value > posterior.value(centre):
             centre = end.x
-    widths = [_width(posterior, centre, axis) for axis in np.eye(len(centre))]
-    return Frame(chart, jacobian, centre, np.diag(widths), False)
+    return Frame(chart, jacobian, centre, widths(posterior, centre), False)
 
 
 def _believable(posterior: Objective, x: np.ndarray, root: np.ndarray) -> bool:
     top = posterior.value(x)
     drops = np.array([top - max(posterior.value(x + step), posterior.value(x - step)) for step in root.T[:50]])
     return bool(((drops > 0.5 / CURVATURE_AGREEMENT) & (drops < 0.5 * CURVATURE_AGREEMENT)).all())
+
+
+def widths(posterior: Objective, x: np.ndarray) -> np.ndarray:
+    """A diagonal root, for where the curvature is no guide."""
+    return np.diag([_width(posterior, x, axis) for axis in np.eye(len(x))])
 
 
 def _width(posterior: Objective, x: np.ndarray, axis: np.ndarray) -> float:

@@ -41,7 +41,7 @@ class Kernel:
     differenced: bool
 
 
-def _as_linear(term: Node) -> tuple[Node, Node] | None:
+def as_linear(term: Node) -> tuple[Node, Node] | None:
     """`term` as an input slot times finite data."""
     moving = [(base, power) for base, power in a.factors_of(term) if base.varies]
     if len(moving) != 1 or moving[0][0].op != "input" or moving[0][1] != 1:
@@ -53,14 +53,14 @@ def _as_linear(term: Node) -> tuple[Node, Node] | None:
 def _inseparable_terms(roots: list[Node]) -> list[list[tuple[Node, float]]]:
     """Groups of linear terms that only ever appear added together, in the same proportions."""
     uses: dict[Node, list[tuple[object, float]]] = defaultdict(list)
-    for parent in walk(roots, stop=lambda x: _as_linear(x) is not None):
-        if _as_linear(parent) is None:
+    for parent in walk(roots, stop=lambda x: as_linear(x) is not None):
+        if as_linear(parent) is None:
             for position, arg in enumerate(parent.args):
                 summed = parent.op == "add"
                 uses[arg].append((parent, parent.payload[1][position]) if summed else (object(), 1.0))
     groups: dict[tuple, list[tuple[Node, float]]] = defaultdict(list)
     for term, places in uses.items():
-        if term not in roots and _as_linear(term) is not None:
+        if term not in roots and as_linear(term) is not None:
             weight = places[0][1]
             groups[tuple((place, w / weight) for place, w in places)].append((term, weight))
     return [group for group in groups.values() if len(group) > 1 and any(term.rows for term, _ in group)]
@@ -75,7 +75,7 @@ def form(expression: Node, valid: Node) -> Form:
         group.sort(key=lambda pair: not (pair[0].op == "input" and pair[0].rows))
         merged, unit = input_slot(("sum", number), rows=True), group[0][1]
         replacements.update({term: ZERO for term, _ in group} | {group[0][0]: merged})
-        linear = [(pair, weight / unit) for term, weight in group if (pair := _as_linear(term))]
+        linear = [(pair, weight / unit) for term, weight in group if (pair := as_linear(term))]
         definitions[merged] = tuple((slot, a.scale(data, weight)) for (slot, data), weight in linear)
     expression, valid = _replace_terms([expression, valid], replacements)
     nodes = list(walk([expression, valid]))
@@ -91,7 +91,7 @@ def form(expression: Node, valid: Node) -> Form:
 
 def _replace_terms(roots: list[Node], replacements: dict[Node, Node]) -> list[Node]:
     """Replace terms where they are added. A slot inside another term, such as ``b * x``, stays."""
-    kept = {x: x for x in walk(roots) if _as_linear(x) is not None}
+    kept = {x: x for x in walk(roots) if as_linear(x) is not None}
     return a.substitute(roots, kept | replacements)
 
 

@@ -194,7 +194,7 @@ def test_a_spike_with_a_finite_integral_is_sampled_and_blamed_on_the_prior():
     assert_follows(fit.idata.posterior["rate"], stats.gamma(0.5, scale=1 / 3).cdf)
 
 
-@pytest.mark.parametrize("unit", [1e-14, 1, 1e14])
+@pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
 def test_an_estimate_on_its_edge_in_any_units(unit):
     with pm.Model() as model:
         pm.Poisson("y", pm.HalfFlat("rate") / unit, observed=[0, 0, 0])

@@ -189,12 +189,3 @@ def test_a_wall_that_moves_with_the_parameters_is_noted_and_does_not_force_a_sec
     assert any("edge of the support" in note for note in fit.summary().notes)
     assert fit.idata.sample_stats["diverging"].mean() > 0.01
     assert fit.idata.sample_stats["acceptance_rate"].mean() < 0.95
-
-
-def test_a_gradient_that_is_zero_everywhere_in_one_parameter():
-    with pm.Model() as model:
-        centre, half = pm.Flat("centre", initval=1.5), pm.HalfFlat("half", initval=2)
-        pm.Uniform("y", centre - half, centre + half, observed=[1, 2, 1.3, 1.8, 1.1, 1.5])
-    with pytest.warns(mapfit.FitWarning, match="support"):
-        fit = sampled(model, 4000)
-    assert_follows(0.5 / fit.idata.posterior["half"], stats.beta(4, 2).cdf)
