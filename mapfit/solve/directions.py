@@ -20,6 +20,8 @@ FELT = 1e4
 MOST_SCANNED = 4
 # A coordinate smaller than this is zero, and has no size of its own.
 ZERO = 1e-100
+# The farthest multiple of this move in a logarithm is 75 powers of ten.
+LONG_LOG_MOVE = 60.0
 # A squared slope, in standard errors, that no stationary point has.
 STILL_SLOPING = 1e-6
 
@@ -96,9 +98,19 @@ class _Survey:
     def endless(self, j: int) -> Direction | None:
         """The direction of a coordinate that can go on for ever, along a straight line or else a bending one."""
         found = _endless(line := self._straight(self.moves[j] * self.sizes[j]), (j,))
+        if found and found.kind == "flat" and self.objective.scales(self.end.x)[j]:
+            return self._too_small_to_matter(j) or found
         if found and not (found.kind == "rising" and self._is_recoverable(line)):
             return found
         return _endless(self._profile(j), (j,))
+
+    def _too_small_to_matter(self, j: int) -> Direction | None:
+        """A positive parameter seems unused if its start is many powers of ten below its units. It is at its edge."""
+        line = self._straight(LONG_LOG_MOVE * (np.arange(len(self.end.x)) == j))
+        level, fallen = line.reach(1.0)
+        if fallen is not None and line.loss(-FAR[0]) <= line.level and line.levels_off(level, fallen):
+            return Direction("rising", (j,), line.points[-FAR[0]])
+        return None
 
     def _is_recoverable(self, line: Line) -> bool:
         """Whether the sound coordinates could make up most of the loss from which a line seemed to rise."""

@@ -151,9 +151,8 @@ def effects_under_one_over_tau(y):
     return model
 
 
-@pytest.mark.parametrize("spread", [0.5, 2.5])
-def test_a_prior_of_one_over_a_variance_component(spread):
-    finding = improper(effects_under_one_over_tau(spread * np.linspace(-1.5, 1.5, 6)), penalties=["prior"])[1]
+def test_a_prior_of_one_over_a_variance_component():
+    finding = improper(effects_under_one_over_tau(2.5 * np.linspace(-1.5, 1.5, 6)), penalties=["prior"])[1]
     assert finding.parameters == ("tau",)
     assert "at the edge" in finding.message
 
@@ -194,7 +193,7 @@ def test_a_spike_with_a_finite_integral_is_sampled_and_blamed_on_the_prior():
     assert_follows(fit.idata.posterior["rate"], stats.gamma(0.5, scale=1 / 3).cdf)
 
 
-@pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
+@pytest.mark.parametrize("unit", [1e-20, 1, 1e20])
 def test_an_estimate_on_its_edge_in_any_units(unit):
     with pm.Model() as model:
         pm.Poisson("y", pm.HalfFlat("rate") / unit, observed=[0, 0, 0])

@@ -143,3 +143,11 @@ def test_a_rare_dummy_that_a_subsample_misses(random):
     with pm.Model():
         pm.Bernoulli("y", logit_p=X @ pm.Flat("b", shape=4), observed=y)
         assert_agrees(fitted(), None, expected.params, expected.bse)
+
+
+@pytest.mark.parametrize("unit", [1e16, 6e23])
+def test_a_positive_parameter_whose_start_is_too_small_to_matter(unit):
+    with pm.Model():
+        pm.Normal("y", pm.HalfFlat("molecules") / unit, 1, observed=[2.0, 3.0])
+        fit = mapfit.fit()
+    np.testing.assert_allclose([fit.params.item(), fit.bse.item()], [2.5 * unit, 0.5**0.5 * unit], rtol=1e-6)

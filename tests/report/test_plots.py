@@ -126,7 +126,8 @@ def test_long_labels_stay_within_their_panels():
 
 
 def test_an_infinite_residual_is_drawn():
-    with pm.Model(), pytest.warns(mapfit.FitWarning, match="support"):
+    with pm.Model() as model:
         pm.Pareto("y", pm.HalfFlat("a"), pm.Uniform("m", 0, 10, initval=1), observed=[2.0, 3, 2.2, 7, 2.6])
-        fit = mapfit.fit()
+    with pytest.warns(mapfit.FitWarning, match="support"):
+        fit = mapfit.fit(model)
     assert list(curve(fit.plot_residuals().axes[1], "infinite residual")[0]) == [0]
