@@ -7,6 +7,7 @@ import pytest
 import statsmodels.api as sm
 from scipy import special
 
+import mapfit
 from tests.estimate.support import assert_agrees, design, fitted, least_squares
 
 # For each family: the response given its linear predictor, and its likelihood given that and two positive parameters.
