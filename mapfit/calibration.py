@@ -22,7 +22,7 @@ from mapfit.inference.prior import draw_parameters
 from mapfit.inference.quantities import Quantities, parameters, quantities
 from mapfit.inference.replicates import checked_count, replicate
 from mapfit.inference.robust import cluster_codes, with_covariance
-from mapfit.inference.wald import critical_value
+from mapfit.inference.wald import COLUMNS, critical_value
 from mapfit.laplace.quantities import AtModes
 from mapfit.model.effects import with_effects
 from mapfit.model.problem import problem_of
@@ -32,6 +32,7 @@ from mapfit.report.progress import progress
 METHODS = ("wald", "transformed", "robust", "profile", "bootstrap", "posterior")
 # Noise in the limits of single replicates largely averages out, so these can be smaller than for one fit.
 BOOTSTRAP_SIZE = 400
+_RECORDED = COLUMNS.get_indexer(["estimate", "lower", "upper"])
 SAMPLER: dict[str, Any] = {"draws": 500, "chains": 2}
 
 
@@ -164,4 +165,4 @@ def _limits(
         table = interval_table(subject(with_covariance(fitted, "robust", None)), alpha)
     else:
         table = interval_table(subject(fitted), alpha, method)
-    return table[["estimate", "lower", "upper"]].to_numpy()
+    return table.to_numpy()[:, _RECORDED]

@@ -104,7 +104,7 @@ class Estimate:
     def delta(self, function: Function) -> tuple[np.ndarray, np.ndarray]:
         """A function's values, and a factor of their covariance whose row is NaN where there is none."""
         values, root = function.values(self.theta), function.jacobian(self.theta, self.root)
-        errors, doubtful = np.linalg.norm(root, axis=1), np.full(len(values), not self.at_maximum)
+        errors, doubtful = np.sqrt(np.einsum("ij,ij->i", root, root)), np.full(len(values), not self.at_maximum)
         for here, there in self.witnesses:
             doubtful |= moved(function.values(here), function.values(there), errors)
         if self.at_maximum and not self.converged:
@@ -118,7 +118,8 @@ class Estimate:
         if isinstance(function, AtModes):
             root = np.column_stack([root, function.conditional_errors(self.theta)])
         # With no sound direction the factor has no column, and needs one to hold its NaN.
-        return values, np.where(doubtful[:, None], np.nan, root if root.shape[1] else 0.0)
+        root = root if root.shape[1] else np.zeros((len(values), 1))
+        return values, np.where(doubtful[:, None], np.nan, root) if doubtful.any() else root
 
 
 @np.errstate(all="ignore")

@@ -55,8 +55,10 @@ class Box:
         self.edge, self.side = np.where(below, lower, upper)[self.one], np.where(below, 1.0, -1.0)[self.one]
         self.low, self.high = lower[self.two], upper[self.two]
         self.lower, self.upper = lower, upper
-        self._one, self._ones = as_slice(self.one), np.ones(len(lower))
-        self._only_positive = bool((lower[self.one] == 0).all())
+        self._one, self._two, self._ones = as_slice(self.one), as_slice(self.two), np.ones(len(lower))
+        # The usual bounds need no shift and no stretch, which are most of the work.
+        self._only_positive = not len(self.one) or not lower[self._one].any()
+        self._only_unit = len(self.two) > 0 and not self.low.any() and bool((self.high == 1).all())
 
     def _offsets(self, logs: np.ndarray) -> np.ndarray:
         return np.exp(logs) if self._only_positive else self.side * np.exp(logs)
@@ -66,7 +68,9 @@ class Box:
         if len(self.one):
             offsets = self._offsets(x[..., self._one])
             theta[..., self._one] = offsets if self._only_positive else self.edge + offsets
-        if len(self.two):
+        if self._only_unit:
+            theta[..., self._two] = special.expit(x[..., self._two])
+        elif len(self.two):
             # Measured from the nearest of the edges and the middle, so that wide bounds cost no digits.
             u, width = x[..., self.two], self.high - self.low
             near_edge = np.where(u < 0, self.low, self.high) - np.sign(u) * width * special.expit(-np.abs(u))
@@ -76,11 +80,14 @@ class Box:
         return theta
 
     def coordinates(self, theta: np.ndarray) -> np.ndarray:
-        x, inside = theta.copy(), theta[self.two]
-        x[self.one] = np.log(self.side * (theta[self.one] - self.edge))
-        offset = (2 * inside - (self.low + self.high)) / (self.high - self.low)
-        far = np.log(inside - self.low) - np.log(self.high - inside)
-        x[self.two] = np.where(np.abs(offset) < 0.5, 2 * np.arctanh(offset), far)
+        x, inside = theta.copy(), theta[self._two]
+        x[self._one] = np.log(self.side * (theta[self._one] - self.edge))
+        if self._only_unit:
+            x[self._two] = np.log(inside / (1 - inside))
+        elif len(self.two):
+            offset = (2 * inside - (self.low + self.high)) / (self.high - self.low)
+            far = np.log(inside - self.low) - np.log(self.high - inside)
+            x[self._two] = np.where(np.abs(offset) < 0.5, 2 * np.arctanh(offset), far)
         return x
 
     def slope(self, x: np.ndarray) -> np.ndarray:
@@ -88,7 +95,8 @@ class Box:
         if len(self.one):
             slope[self._one] = self._offsets(x[self._one])
         if len(self.two):
-            slope[self.two] = (self.high - self.low) * special.expit(x[self.two]) * special.expit(-x[self.two])
+            odds = np.exp(-np.abs(x[self._two]))
+            slope[self._two] = (self.high - self.low) * odds / (1 + odds) ** 2
         return slope
 
     def bend(self, x: np.ndarray) -> np.ndarray:

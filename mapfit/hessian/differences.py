@@ -9,6 +9,8 @@ import numpy as np
 _LADDER = 2.0 ** np.arange(6, -27, -1)
 # Once neighbouring steps agree this well, smaller ones only add rounding error.
 GOOD_AGREEMENT = 1e-9
+# A noisy function gets no further than fair agreement. Past it, errors this much larger are noise that only grows.
+FAIR_AGREEMENT, INTO_THE_NOISE = 1e-2, 1e3
 
 type Line = Callable[[float], np.ndarray]
 
@@ -31,7 +33,7 @@ def best_step(line: Line, natural: float) -> float:
         error = (gaps[1] + rounding + gaps[0] / (natural * _LADDER[0])) / size if size else np.inf
         if error < least:
             best, least = step, error
-        if least < GOOD_AGREEMENT:
+        if least < GOOD_AGREEMENT or (least < FAIR_AGREEMENT and error > INTO_THE_NOISE * least):
             break
     return best
 

@@ -175,10 +175,13 @@ class Function:
 
     def is_differenced(self, theta: np.ndarray) -> bool:
         sweep = self.sweep(theta)
-        return any(
-            stage.kernel(sweep, 2).differenced if isinstance(stage, RowStage) else getattr(stage, "differenced", False)
-            for stage in (*self.earlier, self.last)
-        )
+        rows = (stage for stage in (*self.earlier, self.last) if isinstance(stage, RowStage))
+        return self.is_opaque or any(stage.kernel(sweep, 2).differenced for stage in rows)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether a whole operation has no derivatives of its own."""
+        return any(getattr(stage, "differenced", False) for stage in self.earlier)
 
 
 def _runnable(stage: Rows | Whole) -> Stage:

@@ -58,6 +58,9 @@ class ChartedDensity(Objective):
     def has_kinks(self) -> bool:
         return self.density.has_kinks
 
+    def is_opaque(self) -> bool:
+        return not self.density.differenced_hessian and any(x.function.is_opaque for x in self.density.addends)
+
     def barrier(self) -> Objective | None:
         return ChartedDensity(barrier, self.chart) if (barrier := self.density.barrier) else None
 

@@ -202,8 +202,12 @@ class Problem:
                         shared = min(len(data[size]), new.ndim)
                         if tuple(self.data[size][:shared]) == before[:shared]:
                             data[size] = np.array([*new.shape[:shared], *data[size][shared:]])
-        problem = replace(self, data=data, coords=coords)
-        if coords == self.coords and all(data[x] is self.data[x] for x in structure.parameter_inputs):
+        return self.with_inputs(data, coords)
+
+    def with_inputs(self, data: dict[Variable, Any], coords: Coords | None = None) -> "Problem":
+        """The problem with these inputs. It keeps what is known of the parameters, if nothing that shapes them moved."""
+        problem = replace(self, data=data, coords=coords or self.coords)
+        if problem.coords == self.coords and all(data[x] is self.data[x] for x in self.structure.parameter_inputs):
             vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})
         return problem
 

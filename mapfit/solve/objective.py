@@ -8,6 +8,8 @@ import numpy as np
 
 # A logarithm has no units, so a step in one can be too long: this one multiplies a scale by 150.
 LONGEST_LOG_STEP = 5.0
+# A relative move that changes several bits of a single-precision number.
+SINGLE_PRECISION = 5e-7
 # Moves of a few units in the last place, in patterns that do not cancel along any simple direction.
 _JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (3, 61))
 
@@ -62,6 +64,10 @@ class Objective(ABC):
     def has_kinks(self) -> bool:
         return False
 
+    def is_opaque(self) -> bool:
+        """Whether part of it is a black box, which may work in single precision."""
+        return False
+
     def barrier(self) -> "Objective | None":
         """A function that falls to minus infinity at the walls beyond which this one is undefined."""
         return None
@@ -109,6 +115,9 @@ class Restricted(Objective):
     def longest_steps(self, x: np.ndarray) -> np.ndarray:
         return self.objective.longest_steps(self.whole(x))[self.free]
 
+    def is_opaque(self) -> bool:
+        return self.objective.is_opaque()
+
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         return self.objective.exhausted(self.whole(x))[self.free]
 
@@ -135,6 +144,9 @@ def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
     steps = signs * objective.resolution(x)
     # A step or a wall shows on one side only, and rounding on both.
     changes = [min(abs(objective.value(x + step) - value), abs(objective.value(x - step) - value)) for step in steps]
+    # Coarser rounding makes a staircase. It shows in fourth differences, taken to one side in case of a corner here.
+    for step in signs * x * SINGLE_PRECISION if objective.is_opaque() else ():
+        changes.append(abs(np.diff([objective.value(x + k * step) for k in range(1, 6)], 4).item()) / 8)
     return max([least_noise(value), *(2 * change for change in changes if math.isfinite(change))])
 
 

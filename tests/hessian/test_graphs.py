@@ -127,3 +127,14 @@ def test_a_rough_kernel_whose_distances_pymc_writes_with_cancellation(origin):
     # PyMC adds 1e-12 under the root, which moves the variances by a millionth of the signal.
     np.testing.assert_allclose(fits[0].bse, fits[1].bse, rtol=1e-4)
     assert not any("differenced" in note for note in fits[0].summary().notes)
+
+
+def test_a_black_box_that_works_in_single_precision():
+    t = np.linspace(0, 5, 40)
+    y, fits = 3 * np.exp(-0.7 * t) + np.random.default_rng(0).normal(0, 0.1, 40), []
+    box = wrap_py([pt.dvector], [pt.dvector])(lambda v: (v[0] * np.exp(-v[1] * t)).astype("float32").astype(float))
+    for curve in (lambda v: pt.specify_shape(box(pt.specify_shape(v, [None])), 40), lambda v: v[0] * pt.exp(-v[1] * t)):
+        with pm.Model():
+            pm.Normal("y", curve(pm.HalfFlat("v", shape=2)), pm.HalfFlat("sigma"), observed=y)
+            fits.append(mapfit.fit())
+    np.testing.assert_allclose(*([fit.params, fit.bse] for fit in fits), rtol=1e-4)
