@@ -19,6 +19,8 @@ OUT_OF_REACH = 20.0
 WITHIN_REACH = 5.0
 # A change below this, over the last stride of a walk, means that the density has levelled off.
 LEVEL = 0.05
+# At an edge the test is finer, so that a vague Gamma(0.001, 0.001) written as a Potential passes as proper.
+LEVEL_AT_EDGE = 0.002
 # The stops of a walk. A location goes this many standard errors. A scale goes to 1e10 times its estimate, in
 # logarithms: much further, and differences of log-gamma functions have no digits left.
 _LOCATION_STOPS = np.array([3.0, 8.0, 30.0, 300.0, 1e4, 1e6])
@@ -81,9 +83,10 @@ def tail(way: Way) -> Tail:
 
 def edge(way: Way) -> Tail:
     """What it does on the way to a finite edge: from an ordinary maximum, or from the top of a spike on that edge."""
-    stops = _SCALE_STOPS if way.mode.at_maximum else _SPIKE_STOPS
-    masses = [mass for _, _, mass, _ in _walk(way, stops)]
-    if not masses[-1] > masses[-2] - LEVEL:
+    # From a maximum beside the opposite edge, the stops are counted from the middle of the range.
+    behind = max(-way.side * way.mode.x[way.coordinate], 0.0) * (not way.mode.target.declared.scales[way.coordinate])
+    masses = [mass for _, _, mass, _ in _walk(way, behind + _SCALE_STOPS if way.mode.at_maximum else _SPIKE_STOPS)]
+    if not masses[-1] > masses[-2] - LEVEL_AT_EDGE:
         return "falls"
     return "heavy" if _valley(masses) < OUT_OF_REACH else "remote"
 

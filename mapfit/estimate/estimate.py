@@ -173,7 +173,7 @@ def _solve(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, searc
     starts = Starts(pilot, x, given, random)
     x = starts.usable()
     searching = search.restarts and search.method == "newton" and iterations >= MOST_ITERATIONS
-    if searching and not target.random and (peaks := peak_starts(objective, pilot, x, given, log)):
+    if searching and (peaks := peak_starts(target, chart, x, given, log)):
         x, starts = peaks[0], Starts(pilot, peaks[0], np.ones_like(given), random, peaks[1:])
     others: Restarts | None = starts if search.restarts else None
     if search.method != "newton" and len(x):

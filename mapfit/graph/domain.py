@@ -1,7 +1,8 @@
 """Where a traced expression is defined: the inequalities it needs, and the rows that no value can save."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -130,6 +131,27 @@ def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "ar
 def _conjuncts(condition: Node) -> Iterator[Node]:
     parts = walk([condition], stop=lambda x: x.op != "and")
     return (x for x in parts if x.op != "and" and x is not a.TRUE)
+
+
+@lru_cache(maxsize=512)
+def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
+    """``y * log(m)`` is taken as 0 where y and m are both 0, but like PyMC it must have no value where m is negative.
+
+    A logarithm of one shared input needs no check, since it gives that parameter a bound.
+    """
+
+    def taken(roots: Iterable[Node]) -> Iterator[Node]:
+        return walk(roots, stop=lambda x: x.op == "switch")
+
+    weighted = (
+        x for x in taken([expression]) if x.op == "mul" and any(not b.varies and abs(b.sign) < 2 for b in x.args)
+    )
+    checks = []
+    for x in taken(weighted):
+        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"] if x.op in ("log", "log1p") else []
+        if len(inputs) > 1 or any(leaf.rows for leaf in inputs):
+            checks.append(a.invert(a.less(a.scale(x.args[0], 1.0, float(x.op == "log1p")), ZERO)))
+    return tuple((check, "no logarithm of a negative number") for check in checks)
 
 
 def has_kinks(program: Program) -> bool:

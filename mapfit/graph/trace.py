@@ -26,6 +26,7 @@ from mapfit.graph import linear_maps, movement, small_matrices
 from mapfit.graph.arrays import PASS_THROUGH, is_parameter_check
 from mapfit.graph.codegen import evaluate_on_data
 from mapfit.graph.collect import collected
+from mapfit.graph.domain import hidden_checks
 from mapfit.graph.expression import ZERO, Node, Sign
 from mapfit.graph.facts import ELEMENTWISE, UPDATES, Facts, blank, is_matmul, reduced_axes
 from mapfit.graph.program import Address, Program, Rows, Whole
@@ -105,7 +106,8 @@ class RowTracer:
 
     def stage(self) -> Rows:
         expression = collected(a.number(self._answer((self.output, self.index)))) if self.slots.size else ZERO
-        checks = tuple((check, words) for check, words in self.checks.items() if check is not a.TRUE)
+        needed = dict(hidden_checks(expression)) | self.checks
+        checks = tuple((check, words) for check, words in needed.items() if check is not a.TRUE)
         return Rows(self.slots.size, expression, checks, tuple(self.slots.data), tuple(self.slots.inputs))
 
     def _answer(self, question: tuple[Variable, Index]) -> Node:

@@ -14,7 +14,7 @@ POSTERIOR, WALD, PROFILE, PRIOR, GUIDE = "#56B4E9", "#D55E00", "#005A8E", "#009E
 # Beyond this many panels nothing can be read.
 MOST_PANELS = 36
 INCHES_AN_ENTRY = 2.0  # of a legend
-LETTERS_AN_INCH = 12  # of an axis label
+LETTERS_AN_INCH = 10  # of an axis label
 
 
 def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:

@@ -10,7 +10,7 @@ from scipy import stats
 import mapfit
 from mapfit.bayes.propriety import propriety
 from tests import reference_models
-from tests.bayes.support import assert_follows, sampled
+from tests.bayes.support import assert_follows, grid_cdf, sampled
 
 COUNTS = [0, 1, 1, 2, 3, 5, 8, 12]
 
@@ -211,3 +211,24 @@ def test_separation_within_bounds_that_a_potential_sets():
         fit = sampled(model, 2000, penalties=["box"])
     assert fit.idata.posterior["b"].max() < 50
     assert fit.idata.posterior["b"].median() == pytest.approx(25.8, abs=4)
+
+
+@pytest.mark.parametrize("successes", [0, 10])
+def test_a_bounded_density_with_its_mode_on_an_edge(successes):
+    with pm.Model() as model:
+        pm.Binomial("y", 10, p := pm.Uniform("p", 0, 1), observed=successes)
+        pm.Potential("pull", -(p**2))
+    with pytest.warns(mapfit.FitWarning, match="edge"):
+        fit = sampled(model, penalties=["pull"])
+    grid = np.linspace(0, 1, 2001)
+    assert_follows(fit.idata.posterior["p"], grid_cdf(grid, stats.binom.pmf(successes, 10, grid) * np.exp(-(grid**2))))
+
+
+def test_a_vague_gamma_written_as_a_potential_is_proper():
+    with pm.Model() as model:
+        pm.Poisson("y", rate := pm.HalfFlat("rate"), observed=[0, 0, 0])
+        pm.Potential("prior", pm.logp(pm.Gamma.dist(0.001, 0.001), rate))
+    with pytest.warns(mapfit.FitWarning, match="prior's density"):
+        estimate = mapfit.fit(model, penalties=["prior"])._estimate
+    with np.errstate(all="ignore"):
+        assert propriety(estimate).finding is None

@@ -80,3 +80,13 @@ def test_a_gradient_that_is_exactly_zero():
     theta = run(posterior, Settings(3000, chains=2), Tuning(200, 0.7), 2.0, np.random.default_rng(0), None).theta
     assert_follows(theta[..., 0], stats.norm.cdf)
     assert_follows(theta[..., 1], stats.uniform(-10, 20).cdf)
+
+
+def test_a_zero_count_does_not_hide_the_logarithm_of_a_negative_mean():
+    x, y = np.linspace(0, 1, 10), np.array([0, 0, 0, 1, 0, 2, 1, 3, 2, 4])
+    with pm.Model() as model:
+        mean = pm.Flat("a", initval=1) + pm.Flat("b", initval=1) * x
+        pm.Potential("y", y * pm.math.log(mean) - mean)
+    with pytest.warns(mapfit.FitWarning, match="support"):
+        np.testing.assert_allclose(mapfit.fit(model).params, [0, y.sum() / x.sum()], atol=1e-5)
+    assert (pressed(model)["a"] > 0).all()

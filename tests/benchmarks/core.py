@@ -18,6 +18,7 @@ from statsmodels.base.model import GenericLikelihoodModel
 import mapfit
 from mapfit.graph import calculus, codegen, scalar_ops
 from mapfit.graph.collect import collected
+from mapfit.graph.domain import hidden_checks
 from mapfit.hessian import kernels
 from mapfit.model import structure
 from tests import reference, reference_models
@@ -34,7 +35,15 @@ def numbers(model, **keywords):
 def unseen(model, **keywords):
     """A fit with everything that was remembered about structures forgotten."""
     structure._structures.clear()
-    for cached in (scalar_ops.apply, calculus._partial, collected, codegen.generate, kernels.form, kernels.kernel):
+    for cached in (
+        scalar_ops.apply,
+        calculus._partial,
+        collected,
+        hidden_checks,
+        codegen.generate,
+        kernels.form,
+        kernels.kernel,
+    ):
         cached.cache_clear()
     return numbers(model, **keywords)
 

@@ -102,3 +102,53 @@ def test_two_peaks_of_one_height_are_reported():
     t = times(True)
     with pytest.warns(mapfit.FitWarning, match="another maximum"):
         fitted_frequency(t, np.sin(1.5 * t) + np.sin(4.5 * t), FREQUENCIES["positive"])
+
+
+@pytest.mark.parametrize(
+    ("period", "initvals"),
+    [
+        (lambda: pm.Uniform("w", 1, 100), None),
+        (lambda: pm.HalfFlat("w"), None),
+        (lambda: pm.HalfFlat("w"), {"w": 1.37}),
+    ],
+)
+def test_a_period_much_shorter_than_the_gaps(period, initvals):
+    t, true = times(False, 80, 1000.0), 2 * np.pi / 1.37
+    y = np.sin(true * t + 1) + noise(t, 0.3)
+    found = fitted_frequency(t, y, lambda: 2 * np.pi / period(), initvals=initvals)
+    assert found == pytest.approx(least_squares(t, y, true), rel=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_calendar_months_give_the_year_and_not_its_alias(seed):
+    t = (np.arange("2000-01", "2010-01", dtype="datetime64[M]") - np.datetime64("2000-01-01")).astype(float)
+    y = np.sin(2 * np.pi * t / 365.25 + 1) + np.random.default_rng(seed).normal(0, 0.5, len(t))
+    assert 2 * np.pi / fitted_frequency(t, y, FREQUENCIES["period"]) == pytest.approx(365.25, abs=5)
+
+
+def test_with_random_effects():
+    t, group = np.tile(np.arange(80.0), 6), np.repeat(np.arange(6), 80)
+    y = np.sin(0.3 * t) + np.linspace(-2, 2, 6)[group] + noise(t, 0.5)
+
+    def curve(angle):
+        return pm.Flat("a") * pt.sin(angle + pm.Flat("phase")) + pm.Normal("u", 0, pm.HalfFlat("tau"), shape=6)[group]
+
+    assert fitted_frequency(t, y, FREQUENCIES["positive"], curve) == pytest.approx(least_squares(t, y, 0.3), rel=1e-5)
+
+
+def test_ordered_frequencies():
+    t = times(False, 200)
+    with pm.Model():
+        w = pm.Flat("w", shape=2, transform=pm.distributions.transforms.ordered, initval=[0.1, 0.2])
+        mean = pt.sin(w * t[:, None]) @ pm.Flat("a", shape=2) + pt.cos(w * t[:, None]) @ pm.Flat("b", shape=2)
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=2 * np.sin(0.5 * t) + np.cos(1.3 * t) + noise(t, 0.5))
+        np.testing.assert_allclose(mapfit.fit().point["w"], [0.5, 1.3], atol=0.02)
+
+
+def test_ten_series_with_a_frequency_each():
+    t, series, true = np.tile(np.arange(50.0), 10), np.repeat(np.arange(10), 50), np.linspace(0.3, 2.8, 10)
+    with pm.Model():
+        angle = pm.HalfFlat("w", shape=10)[series] * t
+        mean = pm.Flat("a", shape=10)[series] * pt.sin(angle) + pm.Flat("b", shape=10)[series] * pt.cos(angle)
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=np.sin(true[series] * t + 1) + noise(t, 0.3))
+        np.testing.assert_allclose(mapfit.fit().point["w"], true, atol=0.02)
