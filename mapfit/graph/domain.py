@@ -14,6 +14,8 @@ from mapfit.graph.program import Program, Rows
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
 DEEPEST_CASE = 4
+# For each kind of logarithm, the multiple and the shift of its argument that must not be negative.
+_POSITIVE_PART = {"log": (1.0, 0.0), "log1p": (1.0, 1.0), "log1mexp": (-1.0, 0.0)}
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,9 @@ def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
     )
     checks = []
     for x in taken(weighted):
-        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"] if x.op in ("log", "log1p") else []
+        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"] if x.op in _POSITIVE_PART else []
         if len(inputs) > 1 or any(leaf.rows for leaf in inputs):
-            checks.append(a.invert(a.less(a.scale(x.args[0], 1.0, float(x.op == "log1p")), ZERO)))
+            checks.append(a.invert(a.less(a.scale(x.args[0], *_POSITIVE_PART[x.op]), ZERO)))
     return tuple((check, "no logarithm of a negative number") for check in checks)
 
 

@@ -205,7 +205,7 @@ class Problem:
         return self.with_inputs(data, coords)
 
     def with_inputs(self, data: dict[Variable, Any], coords: Coords | None = None) -> "Problem":
-        """The problem with these inputs. It keeps what is known of the parameters, if nothing that shapes them moved."""
+        """The problem with these inputs. It keeps what is known of the parameters, unless their inputs changed."""
         problem = replace(self, data=data, coords=coords or self.coords)
         if problem.coords == self.coords and all(data[x] is self.data[x] for x in self.structure.parameter_inputs):
             vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})

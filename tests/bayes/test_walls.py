@@ -90,3 +90,12 @@ def test_a_zero_count_does_not_hide_the_logarithm_of_a_negative_mean():
     with pytest.warns(mapfit.FitWarning, match="support"):
         np.testing.assert_allclose(mapfit.fit(model).params, [0, y.sum() / x.sum()], atol=1e-5)
     assert (pressed(model)["a"] > 0).all()
+
+
+def test_nor_does_a_zero_count_of_failures_hide_a_risk_above_one():
+    x, y = np.linspace(0, 1, 10), np.array([1, 2, 2, 3, 3, 4, 4, 5, 5, 5])
+    with pm.Model() as model:
+        risk = pm.math.exp(pm.Flat("a", initval=-1) + pm.Flat("b") * x)
+        pm.Potential("y", y * pm.math.log(risk) + (5 - y) * pm.math.log(1 - risk))
+    with pytest.warns(mapfit.FitWarning, match="support"):
+        assert mapfit.fit(model).params.sum() == pytest.approx(0, abs=1e-6)
