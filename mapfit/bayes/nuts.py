@@ -4,8 +4,9 @@ import ctypes
 import math
 import threading
 from collections.abc import Callable, Mapping
+from contextvars import copy_context
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from numbers import Integral, Real
 from typing import Any
@@ -130,6 +131,7 @@ def _keep_thread_state(keep: bool) -> None:
             ctypes.pythonapi.PyGILState_Release(0)  # PyGILState_LOCKED: the caller holds the lock, and keeps it
 
 
+@np.errstate(all="ignore")
 def run(
     posterior: Whitened,
     settings: Settings,
@@ -144,16 +146,18 @@ def run(
     from nutpie.compiled_pyfunc import from_pyfunc
 
     size, exact = posterior.size, posterior.log_density
+    # Entering errstate at each gradient would take a twentieth of a small model's time. A context keeps it.
+    quiet = copy_context()
 
-    @np.errstate(all="ignore")
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = exact(z)
+        if np.count_nonzero(gradient) == size:
+            return value, gradient
         # nutpie takes its scales from the gradient, and aborts at a zero, as within the ends of a uniform.
         # Any force that depends on the position alone leaves the draws exact, since the value weighs them.
-        return value, gradient if np.count_nonzero(gradient) == size else gradient - (gradient == 0) * FAINT * np.tanh(
-            z
-        )
+        return value, np.where(gradient == 0, -FAINT * np.tanh(z), gradient)
 
+    @np.errstate(all="ignore")
     def start(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-spread, spread, size)
         for _ in range(60):
@@ -175,7 +179,13 @@ def run(
         return record
 
     model = from_pyfunc(
-        size, lambda: log_density, recorder, [np.dtype(float)], [(size,)], ["z"], make_initial_point_fn=start
+        size,
+        lambda: partial(quiet.copy().run, log_density),
+        recorder,
+        [np.dtype(float)],
+        [(size,)],
+        ["z"],
+        make_initial_point_fn=start,
     )
     # The density holds the interpreter's lock, so a second thread would only wait for it.
     sampler = nutpie.sample(

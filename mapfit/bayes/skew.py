@@ -40,8 +40,9 @@ def straightened(posterior: Whitened) -> Whitened:
 def _skewed_axes(posterior: Whitened) -> np.ndarray:
     """Orthonormal rows: the principal axes of the even part of the gradient, which a normal does not have."""
     points = np.random.default_rng(0).normal(scale=PAIR_SCALE, size=(PAIRS, posterior.size))
-    sums = np.array([np.hstack(posterior.log_density(z)) + np.hstack(posterior.log_density(-z)) for z in points])
-    even = sums[np.isfinite(sums).all(axis=1), 1:]
+    values, gradients = map(np.array, zip(*map(posterior.log_density, np.vstack([points, -points])), strict=True))
+    even = gradients[:PAIRS] + gradients[PAIRS:]
+    even = even[np.isfinite(values[:PAIRS] + values[PAIRS:] + even.sum(axis=1))]
     if len(even) <= MOST_AXES:
         return np.zeros((0, posterior.size))
     return np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_AXES]
