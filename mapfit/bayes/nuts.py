@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count
 from numbers import Integral, Real
 from typing import Any
@@ -146,7 +146,6 @@ def run(
     from nutpie.compiled_pyfunc import from_pyfunc
 
     size, exact = posterior.size, posterior.log_density
-    # Entering errstate at each gradient would take a twentieth of a small model's time. A context keeps it.
     quiet = copy_context()
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
@@ -156,6 +155,11 @@ def run(
         # nutpie takes its scales from the gradient, and aborts at a zero, as within the ends of a uniform.
         # Any force that depends on the position alone leaves the draws exact, since the value weighs them.
         return value, np.where(gradient == 0, -FAINT * np.tanh(z), gradient)
+
+    def for_a_chain() -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        # Entering errstate at each gradient would take a twentieth of a small model's time. A context keeps it.
+        context = quiet.copy()
+        return lambda z: context.run(log_density, z)
 
     @np.errstate(all="ignore")
     def start(seed: int) -> np.ndarray:
@@ -180,7 +184,7 @@ def run(
 
     model = from_pyfunc(
         size,
-        lambda: partial(quiet.copy().run, log_density),
+        for_a_chain,
         recorder,
         [np.dtype(float)],
         [(size,)],
