@@ -80,9 +80,13 @@ def sample(
     multimodal = any(finding.kind == "multimodal" for finding in mode.findings)
     spread = WIDE_SPREAD if multimodal else SPREAD
 
+    def reported(posterior: Whitened, settings: Settings, tuning: Tuning, spread: float) -> Chains:
+        # Waking BLAS's threads for each gradient takes longer than its products do.
+        with progress((tuning.tune + settings.draws) * settings.chains) as report, one_blas_thread:
+            return run(posterior, settings, tuning, spread, random, report)
+
     def pilot(posterior: Whitened) -> np.ndarray:
-        with progress((BRIEF.tune + PILOT.draws) * PILOT.chains) as report:
-            return run(posterior, PILOT, BRIEF, SPREAD, random, report).theta.reshape(-1, posterior.size)
+        return reported(posterior, PILOT, BRIEF, SPREAD).theta.reshape(-1, posterior.size)
 
     with one_blas_thread:
         opened = None if target.random else without_walls(target, mode, frame, pilot)
@@ -96,9 +100,7 @@ def sample(
         tuning = replace(
             tuning, tune=settings.tune or tuning.tune, target_accept=settings.target_accept or tuning.target_accept
         )
-        # Waking BLAS's threads for each gradient takes longer than its products do.
-        with progress((tuning.tune + settings.draws) * settings.chains) as report, one_blas_thread:
-            return run(posterior, settings, tuning, spread, random, report)
+        return reported(posterior, settings, tuning, spread)
 
     first = BLIND if not shaped else BRIEF if posterior.departure < NEARLY_NORMAL else ORDINARY
     chains = attempt(first)

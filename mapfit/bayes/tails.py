@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -45,8 +46,9 @@ class Way:
     def point(self, distance: float) -> np.ndarray:
         return self.mode.x + self.side * distance * np.eye(1, len(self.mode.x), self.coordinate)[0]
 
-    def value(self, x: np.ndarray) -> float:
-        return ChartedDensity(self.mode.target.density, self.mode.target.declared).value(x)
+    @cached_property
+    def objective(self) -> ChartedDensity:
+        return ChartedDensity(self.mode.target.density, self.mode.target.declared)
 
 
 def ways_out(mode: Estimate, coordinate: int) -> list[Way]:
@@ -104,7 +106,11 @@ def _stops(way: Way) -> np.ndarray:
     if error > 0:
         return _SCALE_STOPS
     # An estimate on its edge is at minus infinity here, so its units are those in which the density first falls.
-    falling = (distance for distance in np.arange(0, 200 - here, 6) if way.value(way.point(distance)) < mode.value - 1)
+    falling = (
+        distance
+        for distance in np.arange(0, 200 - here, 6)
+        if way.objective.value(way.point(distance)) < mode.value - 1
+    )
     last = _SCALE_STOPS[-1] + max(next(falling, 0.0), -here)
     return np.concatenate([_SCALE_STOPS, np.arange(_SCALE_STOPS[-1] + 6, last + 6, 6)])
 
@@ -112,11 +118,7 @@ def _stops(way: Way) -> np.ndarray:
 def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, float, float]]:
     """At each stop: the point, the profile, Laplace's log probability for each e-fold, and the e-folds gone."""
     mode, coordinate, target, chart = way.mode, way.coordinate, way.mode.target, way.mode.target.declared
-    objective, jacobian, position = (
-        ChartedDensity(target.density, chart),
-        DeclaredJacobian(chart),
-        chart.owners[coordinate],
-    )
+    objective, jacobian, position = way.objective, DeclaredJacobian(chart), chart.owners[coordinate]
     tied = np.isin(chart.owners, chart.joint.columns if chart.joint and len(chart.tied) else [])
     others = np.flatnonzero((np.arange(chart.size) != coordinate) & ~tied)
     # A marginal likelihood's Hessian is dear, so there it is spent on scales and doubtful directions only.
@@ -149,5 +151,5 @@ def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, floa
 
 def _levels_off(way: Way, x: np.ndarray, stops: np.ndarray) -> bool:
     axis = np.arange(len(x)) == way.coordinate
-    near_value, far_value = (way.value(np.where(axis, way.point(distance), x)) for distance in stops[-2:])
+    near_value, far_value = (way.objective.value(np.where(axis, way.point(distance), x)) for distance in stops[-2:])
     return abs(far_value - near_value) < LEVEL + 1e-5 * abs(way.mode.value - near_value) < math.inf

@@ -20,7 +20,8 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.target import Target
 from mapfit.graph import algebra as a
 from mapfit.graph.expression import ONE, Node
-from mapfit.hessian.chart import DeclaredChart
+from mapfit.graph.program import with_expression
+from mapfit.hessian.chart import EXTREME, DeclaredChart
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import as_linear
 from mapfit.hessian.objective import ChartedDensity
@@ -91,7 +92,7 @@ def _planes(target: Target) -> Iterator[np.ndarray]:
     declared, zero = target.declared, np.zeros(len(target.held))
     for program, wall in target.density.walls:
         if len(program) == 1 and wall.slack is not None and (slack := _linear(wall.slack)) is not None:
-            function = Function(program).with_expression(slack)
+            function = Function(with_expression(program, wall.stage, slack))
             slopes, levels = function.jacobian(zero), function.values(zero)
             usable = (
                 wall.on_data(wall.mask).astype(bool) & np.isfinite(levels) & slopes[:, declared.columns].any(axis=1)
@@ -136,7 +137,7 @@ def _opened_out(posterior: Whitened, gauges: np.ndarray) -> Whitened:
     def nearest(u: np.ndarray) -> tuple[np.ndarray, float]:
         lengths = gauges.dot(u)
         # With no wall ahead the map is the identity, as it is to rounding at the least g. The most keeps it finite.
-        return gauges[row := lengths.argmax()], min(max(1e-8, float(lengths[row])), 1e100)
+        return gauges[row := lengths.argmax()], min(max(1e-8, float(lengths[row])), EXTREME)
 
     def natural(u: np.ndarray) -> np.ndarray:
         g = nearest(u)[1]

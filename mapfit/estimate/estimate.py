@@ -100,21 +100,26 @@ class Estimate:
                 points += [here - share * here[lead] / step[lead] * step for share in (0.5, 0.99)]
         return points
 
+    def _moving(self, function: Function, values: np.ndarray, root: np.ndarray) -> np.ndarray:
+        """Which of a function's values change along a doubtful direction."""
+        errors, doubtful = np.linalg.norm(root, axis=1), np.zeros(len(values), bool)
+        for here, there in self.witnesses:
+            doubtful |= moved(function.values(here), function.values(there), errors)
+        if not self.converged:
+            # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
+            for point in self._on_the_way_back():
+                doubtful |= np.abs(function.values(point) - values) > 0.01 * errors + 1e-12 * np.abs(values)
+        if (errors == 0).any():
+            # Beside an edge the move to a witness is lost in rounding, but the slope is not.
+            unsure = np.eye(len(self.theta))[:, ~self.valid & np.isnan(self.target.held)]
+            doubtful |= (errors == 0) & function.jacobian(self.witnesses[0][0], unsure).any(axis=1)
+        return doubtful
+
     @np.errstate(all="ignore")
     def delta(self, function: Function) -> tuple[np.ndarray, np.ndarray]:
         """A function's values, and a factor of their covariance whose row is NaN where there is none."""
         values, root = function.values(self.theta), function.jacobian(self.theta, self.root)
-        errors, doubtful = np.sqrt(np.einsum("ij,ij->i", root, root)), np.full(len(values), not self.at_maximum)
-        for here, there in self.witnesses:
-            doubtful |= moved(function.values(here), function.values(there), errors)
-        if self.at_maximum and not self.converged:
-            # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
-            for point in self._on_the_way_back():
-                doubtful |= np.abs(function.values(point) - values) > 0.01 * errors + 1e-12 * np.abs(values)
-        if self.witnesses and (errors == 0).any():
-            # Beside an edge the move to a witness is lost in rounding, but the slope is not.
-            unsure = np.eye(len(self.theta))[:, ~self.valid & np.isnan(self.target.held)]
-            doubtful |= (errors == 0) & function.jacobian(self.witnesses[0][0], unsure).any(axis=1)
+        doubtful = self._moving(function, values, root) if self.witnesses else np.full(len(values), not self.converged)
         if isinstance(function, AtModes):
             root = np.column_stack([root, function.conditional_errors(self.theta)])
         # With no sound direction the factor has no column, and needs one to hold its NaN.

@@ -15,10 +15,12 @@ from scipy import optimize
 
 from mapfit.estimate.periodogram import PEAKS, peaks
 from mapfit.estimate.pilot import pilot_of
+from mapfit.estimate.starts import NUDGE
 from mapfit.estimate.target import Target
 from mapfit.graph import algebra
 from mapfit.graph.calculus import Derivative
 from mapfit.graph.expression import Node, constant, walk
+from mapfit.graph.program import with_expression
 from mapfit.hessian.chart import Chart, DeclaredChart
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import ChartedDensity
@@ -67,7 +69,7 @@ def peak_starts(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, 
 
 
 def _scan(objective: ChartedDensity, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
-    origin = np.where(x == 0, 1e-3, x)  # an amplitude of zero would hide its wave
+    origin = np.where(x == 0, NUDGE, x)  # an amplitude of zero would hide its wave
     if not 0 < len(waves := _waves(objective, origin)) <= MOST_FREQUENCIES:
         return []
     frequencies, pilot = np.isin(objective.chart.owners, [wave.position for wave in waves]), pilot_of(objective)
@@ -96,18 +98,19 @@ def _waves(objective: ChartedDensity, x: np.ndarray) -> list[_Wave]:
     waves: dict[int, _Wave] = {}
     theta, free = objective.chart.natural(x), objective.chart.owners
     for addend in objective.density.likelihood.addends:
-        stage, function = addend.function.last.stage, addend.function.with_expression
-        found: dict[int, list[tuple[float, Node]]] = defaultdict(list)
+        program, stage = addend.function.program, addend.function.last.stage
+        found: dict[int, list[tuple[float, Node, Function]]] = defaultdict(list)
         for wave in filter(_is_wave, walk([stage.expression])):
             rows = np.random.default_rng(0).choice(stage.size, min(stage.size, SAMPLED_ROWS), replace=False)
-            by_parameter = function(wave.args[0]).select(np.sort(rows)).jacobian(theta)[:, free].T
+            angle = Function(with_expression(program, stage, wave.args[0]))
+            by_parameter = angle.select(np.sort(rows)).jacobian(theta)[:, free].T
             for position, times in zip(free.tolist(), by_parameter, strict=True):
                 if len(np.unique(times)) >= FEWEST_TIMES:
-                    found[position].append((np.ptp(times), wave))
-        for position, pairs in found.items():
-            first = min(pairs, key=lambda pair: pair[0])[1]
-            (slope,) = algebra.substitute([Derivative(first)(stage.expression)], {wave: HELD_AT for _, wave in pairs})
-            waves.setdefault(position, _Wave(position, function(first.args[0]), function(slope)))
+                    found[position].append((np.ptp(times), wave, angle))
+        for position, mine in found.items():
+            _, first, angle = min(mine, key=lambda one: one[0])
+            (slope,) = algebra.substitute([Derivative(first)(stage.expression)], {wave: HELD_AT for _, wave, _ in mine})
+            waves.setdefault(position, _Wave(position, angle, Function(with_expression(program, stage, slope))))
     return list(waves.values())
 
 

@@ -119,7 +119,7 @@ def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "ar
     elif summed and x.op == "switch" and MINUS_INFINITY in x.args[1:]:
         yield (x.args[0] if x.args[2] is MINUS_INFINITY else a.invert(x.args[0])), "support"
     elif x.op in ("log", "log1p") and x.varies:
-        yield a.less(ZERO, a.scale(x.args[0], 1.0, float(x.op == "log1p")), strict=False), "argument"
+        yield a.less(ZERO, a.scale(x.args[0], *_POSITIVE_PART[x.op]), strict=False), "argument"
     elif x.op in ("data", "constant") and not x.finite:
         yield a.call("equal", x, x), "number"
     elif x.op == "mul":

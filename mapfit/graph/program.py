@@ -4,7 +4,7 @@ Source 0 is the parameter vector, and source ``k`` is the flattened output of st
 Nearly every likelihood is a single `Rows` stage.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,3 +56,8 @@ class Whole:
 
 
 type Program = tuple[Rows | Whole, ...]
+
+
+def with_expression(program: Program, stage: Rows, expression: Node) -> Program:
+    """The program for another expression of one stage's rows, data and inputs, with no checks."""
+    return (*program[: program.index(stage)], replace(stage, expression=expression, checks=()))

@@ -12,7 +12,7 @@ from mapfit.errors import ModelError
 from mapfit.graph import algebra
 from mapfit.graph.domain import Requirement, has_kinks, requirements
 from mapfit.graph.expression import MINUS_INFINITY, ZERO, Node, walk
-from mapfit.graph.program import Program, Rows
+from mapfit.graph.program import Program, Rows, with_expression
 from mapfit.graph.trace import trace
 from mapfit.hessian.function import Function
 from mapfit.model.problem import Problem, Term, explained
@@ -138,8 +138,7 @@ class Density:
         for program, wall in self.walls:
             if (slack := wall.slack) is not None:
                 expression = algebra.switch(wall.mask, algebra.scale(algebra.log(slack), 1 / wall.stage.size), ZERO)
-                stage = replace(wall.stage, expression=expression, checks=())
-                addends.append(Addend("barrier", "penalty", Function((*program[: program.index(wall.stage)], stage))))
+                addends.append(Addend("barrier", "penalty", Function(with_expression(program, wall.stage, expression))))
         return replace(self, addends=tuple(addends), walls=()) if addends else None
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from pytensor.scan.op import Scan
 
 from mapfit.graph.algebra import terms_of
-from mapfit.graph.expression import Node
 from mapfit.graph.program import Address, Linear, Program, Rows, Whole
 from mapfit.graph.slots import SMALL_MATRIX
 from mapfit.hessian import differences
@@ -116,10 +115,6 @@ class Function:
         )
         chosen = replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
         return Function((*self.program[:-1], chosen))
-
-    def with_expression(self, expression: Node) -> "Function":
-        """Another function of the same rows, data and predictors."""
-        return Function((*self.program[:-1], replace(self.last.stage, expression=expression, checks=())))
 
     def columns(self) -> np.ndarray:
         """The parameters that the function reads."""

@@ -87,8 +87,7 @@ class Simulator:
     def on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None = None) -> Target:
         problem = self.target.problem
         data = {response.holder: response.as_held(drawn[response.name]) for response in self.responses}
-        problem = problem if weights is None and problem.weights is None else replace(problem, weights=weights)
-        return self.target.on(problem.with_inputs(problem.data | data))
+        return self.target.on(problem.with_inputs(problem.data | data, weights=weights))
 
     def _with_copies(self, theta: np.ndarray, random: np.random.Generator) -> Target:
         """A row of weight w has w responses. The k-th distinct one of every row goes in the k-th copy of the term."""

@@ -202,11 +202,11 @@ class Problem:
                         shared = min(len(data[size]), new.ndim)
                         if tuple(self.data[size][:shared]) == before[:shared]:
                             data[size] = np.array([*new.shape[:shared], *data[size][shared:]])
-        return self.with_inputs(data, coords)
+        return self.with_inputs(data, coords=coords)
 
-    def with_inputs(self, data: dict[Variable, Any], coords: Coords | None = None) -> "Problem":
+    def with_inputs(self, data: dict[Variable, Any], **changes: Any) -> "Problem":
         """The problem with these inputs. It keeps what is known of the parameters, unless their inputs changed."""
-        problem = replace(self, data=data, coords=coords or self.coords)
+        problem = replace(self, data=data, **changes)
         if problem.coords == self.coords and all(data[x] is self.data[x] for x in self.structure.parameter_inputs):
             vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})
         return problem
