@@ -15,8 +15,8 @@ from mapfit.hessian.chart import Box, Chart
 from mapfit.hessian.constrained import ConstrainedChart
 from mapfit.hessian.objective import ChartedDensity
 from mapfit.solve.maximize import maximize
-from mapfit.solve.newton import climb
-from mapfit.solve.objective import Evaluation
+from mapfit.solve.newton import NOISE_MARGIN, climb
+from mapfit.solve.objective import Evaluation, least_noise, rounding_noise
 
 # A gain below this is what the solver left at a maximum that is only approached, and not a better one.
 BETTER = 1e-4
@@ -25,7 +25,9 @@ LEVEL = 1e-6
 # A profile that has not begun to fall this many first steps out, or this far on the log scale, never will.
 FAR, FAR_LOG = 1e7, 60.0
 # A value with this much rounding error says nothing, and a profile this level when that happens has no limit.
-DROWNED, NEARLY_LEVEL = 1e-4, 1e-2
+CANCELLED, NEARLY_LEVEL = 1e-4, 1e-2
+# And one with less than this gives a limit all its digits.
+EXACT = 1e-8
 # At a limit the signed root misses its target by rounding only. More than this is a jump in the profile.
 JUMP = 1e-4
 
@@ -110,12 +112,12 @@ class Walk:
         if value == -math.inf or not len(z):
             return Point(u, chart.anchor, value), value > -math.inf
         end = climb(objective, z, 60, 1e-12)
-        if _drowned(objective, end.x, end.value):
-            # The last point that still had its digits is within rounding of where the ridge levels off.
-            clear = (z for z in end.path[::-1] if not _drowned(objective, z, objective.value(z)))
-            if (last := next(clear, None)) is None:
+        if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
+            last, noise = _surest_point(objective, end.path)
+            if noise > CANCELLED:
                 return Point(u, chart.anchor, math.nan, settled=False), True
-            return Point(u, chart.whole(last), objective.value(last)), True
+            if last is not end.x:
+                return Point(u, chart.whole(last), objective.value(last)), True
         if end.status == "stationary":
             return Point(u, chart.whole(end.x), end.value), end.model.concave
         found = maximize(objective, end.x)
@@ -201,11 +203,18 @@ class Walk:
         return edge if abs(edge - here) < 1e-6 * max(travelled, abs(edge)) else here
 
 
-def _drowned(objective: ChartedDensity, x: np.ndarray, value: float) -> bool:
-    """Far along a ridge, a formula may be the difference of two vast terms, and its value mere rounding."""
-    nudges = 1e-11 * np.cos(np.outer([1, 2], np.arange(1, len(x) + 1))) * np.abs(x)
-    pairs = (objective.value(x + nudge) + objective.value(x - nudge) for nudge in nudges)
-    return any(DROWNED < abs(pair - 2 * value) < math.inf for pair in pairs)
+def _surest_point(objective: ChartedDensity, path: list[np.ndarray]) -> tuple[np.ndarray, float]:
+    """The point of a path whose value is highest once its rounding error is taken off, and that error.
+
+    Far along a ridge a formula may be the difference of two vast terms. What is left to gain falls with the distance
+    while the rounding error grows, so this point lies where both are small, far from where the digits are lost.
+    """
+    values = np.array([objective.value(x) for x in path])
+    noise = np.array([rounding_noise(objective, x, value) for x, value in zip(path, values, strict=True)])
+    # Rounding can cancel at one point by chance, but not at its neighbours too.
+    noise = scipy.ndimage.maximum_filter1d(noise, 3, mode="nearest")
+    best = int(np.argmax(values - NOISE_MARGIN * noise))
+    return path[best], noise[best]
 
 
 def retreat(objective: ChartedDensity, x: np.ndarray, fresh: np.ndarray, top: float, drop: float) -> np.ndarray:

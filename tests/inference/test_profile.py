@@ -241,8 +241,9 @@ def test_bad_requests_are_refused():
             call()
 
 
-def test_a_ridge_along_which_the_formula_loses_its_digits():
-    """As `tau` grows the hazard becomes a straight line, which these data allow."""
+@pytest.mark.parametrize("days", [1, 7, 30.44, 365.25])
+def test_a_ridge_along_which_the_formula_loses_its_digits(days):
+    """As `tau` grows the hazard becomes a straight line, which these data allow. Each unit rounds in its own way."""
     _, lung = reference.load("lung_weibull")
     with pm.Model():
         first, last, tau = pm.HalfFlat("first"), pm.HalfFlat("last"), pm.HalfFlat("tau")
@@ -250,8 +251,16 @@ def test_a_ridge_along_which_the_formula_loses_its_digits():
         def cumulative(t):
             return last * t - (first - last) * tau * pt.expm1(-t / tau)
 
-        mapfit.Survival("months", cumulative, event=lung.event, observed=lung.time / 30.44)
-        limits = mapfit.fit().conf_int(method="profile")
+        mapfit.Survival("months", cumulative, event=lung.event, observed=lung.time / days)
+        curved = mapfit.fit()
+    limits = curved.conf_int(method="profile")
+    with pm.Model():
+        first, rise = pm.HalfFlat("first"), pm.HalfFlat("rise")
+        mapfit.Survival("months", lambda t: first * t + rise * t**2, event=lung.event, observed=lung.time / days)
+        straight = mapfit.fit()
+    # The limit lies on the ridge, so the straight line's profile is as far below the curve's maximum as the cut is.
+    at_limit = straight.profile("first", [limits.loc["first", "upper"]])["loglike"].item()
+    assert 2 * (curved.llf - at_limit) == pytest.approx(3.841458821, abs=1e-4)
     assert list(np.isinf(limits["upper"])) == [False, True, True]
     assert np.isfinite(limits["lower"]).all()
 
