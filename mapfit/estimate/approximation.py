@@ -3,10 +3,10 @@
 import numpy as np
 
 from mapfit.errors import Finding, listing
-from mapfit.estimate.target import Target
 from mapfit.hessian.objective import ChartedDensity
-from mapfit.laplace.density import MarginalDensity
-from mapfit.solve.objective import Evaluation
+from mapfit.marginal.density import MarginalDensity
+from mapfit.optimize.objective import Evaluation
+from mapfit.target import Target
 
 # A shift of this many standard errors takes a 95% interval's coverage down to 94%.
 NOTICEABLE = 0.3

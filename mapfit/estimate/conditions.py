@@ -14,10 +14,10 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import Finding, ModelError, listing
-from mapfit.estimate.findings import Verdict
-from mapfit.estimate.target import Target
-from mapfit.graph.facts import Facts
+from mapfit.estimate.diagnosis import Verdict
+from mapfit.graph.tracing.folding import Facts
 from mapfit.model.structure import Structure
+from mapfit.target import Target
 
 
 @dataclass(frozen=True)

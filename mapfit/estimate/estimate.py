@@ -12,21 +12,21 @@ import numpy as np
 from mapfit.errors import Finding, ModelError
 from mapfit.estimate.approximation import Jagged, Watched, approximation_findings, jagged_findings
 from mapfit.estimate.conditions import review
-from mapfit.estimate.findings import judge, moved
-from mapfit.estimate.frequencies import peak_starts
-from mapfit.estimate.pilot import pilot_of, rehearse
+from mapfit.estimate.diagnosis import judge, moved
 from mapfit.estimate.scipy_methods import run_method
-from mapfit.estimate.starts import Starts, first_start, meant
-from mapfit.estimate.target import Target
-from mapfit.hessian.chart import Chart
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import ChartedDensity
-from mapfit.hessian.threads import blas_for
-from mapfit.laplace.quantities import AtModes
-from mapfit.solve.maximize import Solution, maximize
-from mapfit.solve.newton import MOST_ITERATIONS, Log, climb
-from mapfit.solve.restarts import Restarts
-from mapfit.solve.settle import failure
+from mapfit.hessian.transforms import Chart
+from mapfit.marginal.at_modes import AtModes
+from mapfit.numerics.threads import blas_for
+from mapfit.optimize.maximize import Solution, maximize
+from mapfit.optimize.multistart import Restarts
+from mapfit.optimize.newton import MOST_ITERATIONS, Log, climb
+from mapfit.optimize.second_order import failure
+from mapfit.starts.frequencies import peak_starts
+from mapfit.starts.search import Starts, first_start, meant
+from mapfit.starts.subsample import pilot_of, rehearse
+from mapfit.target import Target
 
 
 @dataclass(frozen=True)

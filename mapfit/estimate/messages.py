@@ -7,7 +7,7 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import Finding, Kind, listing
-from mapfit.estimate.target import Target
+from mapfit.target import Target
 
 # By distribution: the arguments that can run off, and the simpler model that it then approaches.
 _LIMITS: Mapping[str, tuple[slice, str]] = {

@@ -13,8 +13,8 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 from mapfit.errors import ModelError
-from mapfit.solve.newton import Log
-from mapfit.solve.objective import Objective
+from mapfit.optimize.newton import Log
+from mapfit.optimize.objective import Objective
 
 # What SciPy is told where the density is not finite. Its line searches fail on infinity.
 IMPOSSIBLE = -1e100

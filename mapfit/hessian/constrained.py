@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 from scipy import linalg
 
-from mapfit.hessian.chart import Chart
-from mapfit.solve.objective import Evaluation
+from mapfit.hessian.transforms import Chart
+from mapfit.optimize.objective import Evaluation
 
 # A constraint holds once Newton's correction is this small beside the coordinates it corrects.
 SOLVED = 1e-13

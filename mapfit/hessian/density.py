@@ -9,15 +9,15 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError
-from mapfit.graph import algebra
-from mapfit.graph.domain import Requirement, has_kinks, requirements
-from mapfit.graph.expression import MINUS_INFINITY, ZERO, Node, walk
-from mapfit.graph.program import Program, Rows, with_expression
-from mapfit.graph.trace import trace
+from mapfit.graph.expression import algebra
+from mapfit.graph.expression.node import MINUS_INFINITY, ZERO, Node, walk
+from mapfit.graph.tracing.program import Program, Rows, with_expression
+from mapfit.graph.tracing.support import Requirement, has_kinks, requirements
+from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
 from mapfit.model.problem import Problem, Term, explained
 from mapfit.model.rows import RowMap
-from mapfit.solve.objective import Evaluation
+from mapfit.optimize.objective import Evaluation
 
 # So many positive parameters are more than a distribution's own and fewer than a factor's levels: they may be a
 # mixture's rates or a curve's amplitudes, which can have several maxima.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from mapfit.graph.codegen import evaluate_on_data
-from mapfit.graph.expression import ONE
-from mapfit.graph.program import Rows
-from mapfit.graph.slots import SMALL_MATRIX
+from mapfit.graph.backends.numpy import evaluate_on_data
+from mapfit.graph.expression.node import ONE
+from mapfit.graph.tracing.program import Rows
+from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.kernels import Predictor
 
 

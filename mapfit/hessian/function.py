@@ -8,17 +8,17 @@ from dataclasses import replace
 import numpy as np
 from pytensor.scan.op import Scan
 
-from mapfit.graph.algebra import terms_of
-from mapfit.graph.program import Address, Linear, Program, Rows, Whole
-from mapfit.graph.slots import SMALL_MATRIX
-from mapfit.hessian import differences
-from mapfit.hessian.recurrence import RecurrenceStage
-from mapfit.hessian.rowwise import RowStage
+from mapfit.graph.expression.algebra import terms_of
+from mapfit.graph.tracing.program import Address, Linear, Program, Rows, Whole
+from mapfit.graph.tracing.slots import SMALL_MATRIX
+from mapfit.hessian.rows import RowStage
+from mapfit.hessian.scan import RecurrenceStage
 from mapfit.hessian.sparse_rows import NotRowwise
-from mapfit.hessian.sweep import Stage, Sweep
-from mapfit.hessian.threads import blas_for
-from mapfit.hessian.whole import WholeStage, differenced
-from mapfit.solve.objective import Evaluation
+from mapfit.hessian.tape import Stage, Sweep
+from mapfit.hessian.tensor_op import WholeStage, differenced
+from mapfit.numerics import differences
+from mapfit.numerics.threads import blas_for
+from mapfit.optimize.objective import Evaluation
 
 # Differences are good to about 1e-7, and a wrong rule is wrong in its first digits.
 RULE_AGREEMENT = 1e-4

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mapfit.hessian.chart import Chart
 from mapfit.hessian.density import Density
+from mapfit.hessian.transforms import Chart
 
 # A parameter whose direction leaves less than this outside those before it is determined by them.
 INDEPENDENT = 1e-9

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from mapfit.graph import algebra as a
-from mapfit.graph.calculus import Derivative, is_differenced
-from mapfit.graph.codegen import generate
-from mapfit.graph.expression import NAN, ONE, ZERO, Node, input_slot, walk
+from mapfit.graph.backends.numpy import generate
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.derivatives import Derivative, is_differenced
+from mapfit.graph.expression.node import NAN, ONE, ZERO, Node, input_slot, walk
 
 
 @dataclass(frozen=True, eq=False)

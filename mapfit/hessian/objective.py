@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from mapfit.hessian.chart import Chart
 from mapfit.hessian.density import Density
-from mapfit.solve.objective import Evaluation, Objective
+from mapfit.hessian.transforms import Chart
+from mapfit.optimize.objective import Evaluation, Objective
 
 # A longer step can land where a probability has rounded to 1, and no slope leads back.
 LONGEST_LOGIT_STEP = 2.0

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from mapfit.hessian.design import Part, scatter, total_of
-from mapfit.hessian.sweep import Sweep
+from mapfit.hessian.tape import Sweep
 
 # From this many columns, half the multiplications are worth a square root for each row.
 WIDE_ENOUGH_FOR_SYMMETRY = 12

@@ -3,12 +3,12 @@
 import numpy as np
 from scipy import sparse
 
-from mapfit.graph.calculus import Derivative
-from mapfit.graph.expression import ZERO
-from mapfit.graph.program import Address, Linear, Program
+from mapfit.graph.expression.derivatives import Derivative
+from mapfit.graph.expression.node import ZERO
+from mapfit.graph.tracing.program import Address, Linear, Program
 from mapfit.hessian.design import Part
-from mapfit.hessian.rowwise import RowStage
-from mapfit.hessian.sweep import Sweep
+from mapfit.hessian.rows import RowStage
+from mapfit.hessian.tape import Sweep
 
 
 class NotRowwise(Exception):

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from mapfit.graph import algebra as a
-from mapfit.graph.calculus import Derivative
-from mapfit.graph.codegen import evaluate_on_data, generate
-from mapfit.graph.expression import MINUS_INFINITY, ONE, ZERO, Node, data_slot, node, walk
+from mapfit.graph.backends.numpy import evaluate_on_data, generate
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.derivatives import Derivative
+from mapfit.graph.expression.node import MINUS_INFINITY, ONE, ZERO, Node, data_slot, node, walk
 from mapfit.hessian.density import Density
 from mapfit.hessian.design import Part, scatter
 from mapfit.hessian.kernels import specialised
-from mapfit.hessian.rowwise import RowStage
+from mapfit.hessian.rows import RowStage
 
 
 def _without_walls(x: Node, conditions: list[Node]) -> Node:

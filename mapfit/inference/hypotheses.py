@@ -12,13 +12,13 @@ from scipy import linalg, special
 
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, Search, estimate
-from mapfit.estimate.target import Target
 from mapfit.hessian.information import information
 from mapfit.inference.profile import around_singularity, trusts_the_model
 from mapfit.inference.quantities import Parameters, Quantities, quantities
 from mapfit.inference.refit import estimate_near, warm_start
-from mapfit.inference.responses import responses_of
-from mapfit.inference.robust import meat, row_weights
+from mapfit.inference.sandwich import meat, row_weights
+from mapfit.predict.response import responses_of
+from mapfit.target import Target
 
 # Two maxima this close on the log scale are one. A maximum on an edge is only approached, so it is not tighter.
 SAME = 1e-4

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import check_method
-from mapfit.hessian.chart import Box
+from mapfit.hessian.transforms import Box
 from mapfit.inference.profile import profile_limits
 from mapfit.inference.quantities import Quantities
 from mapfit.inference.wald import critical_value, wald_table

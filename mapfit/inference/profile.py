@@ -10,14 +10,14 @@ import pandas as pd
 
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, Search, estimate
-from mapfit.estimate.starts import first_start
-from mapfit.hessian.chart import Box
 from mapfit.hessian.objective import ChartedDensity
-from mapfit.inference.contour import Peak, extreme
+from mapfit.hessian.transforms import Box
+from mapfit.inference.profile_path import Better, Linked, NotReached, Walk, retreat
 from mapfit.inference.quantities import Parameters, Quantities
+from mapfit.inference.venzon_moolgavkar import Peak, extreme
 from mapfit.inference.wald import critical_value
-from mapfit.inference.walk import Better, Linked, NotReached, Walk, retreat
-from mapfit.solve.quadratic import Quadratic
+from mapfit.optimize.subproblem import Quadratic
+from mapfit.starts.search import first_start
 
 # The default grid reaches this signed root on each side, which is past the 99% limits.
 GRID_ROOT, GRID_POINTS = 2.8, 41

@@ -14,7 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.constrained import Selection
-from mapfit.laplace.quantities import AtModes
+from mapfit.marginal.at_modes import AtModes
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
 

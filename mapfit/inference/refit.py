@@ -8,10 +8,10 @@ import numpy as np
 
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate, Search, estimate
-from mapfit.estimate.target import Target
-from mapfit.inference.newdata import by_name, is_frame
-from mapfit.inference.robust import cluster_codes, with_covariance
+from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.problem import Problem
+from mapfit.predict.new_data import by_name, is_frame
+from mapfit.target import Target
 
 
 def estimate_near(target: Target, theta: np.ndarray | None, search: Search | None = None) -> Estimate:

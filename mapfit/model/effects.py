@@ -11,8 +11,8 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 
 from mapfit.errors import ModelError, listing, unknown_name
-from mapfit.graph.arrays import PASS_THROUGH
-from mapfit.graph.facts import MOVES, Facts, is_matmul
+from mapfit.graph.backends.tensor_ops import PASS_THROUGH
+from mapfit.graph.tracing.folding import MOVES, Facts, is_matmul
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
 

@@ -14,9 +14,9 @@ from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
 from mapfit.errors import ModelError, listing, unknown_name
-from mapfit.graph.facts import Facts
+from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, plain
-from mapfit.graph.scalar_ops import wide
+from mapfit.graph.tracing.folding import Facts
 from mapfit.model.identity import size_inputs
 from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.responses import check_response, imputed_variables, present_elements, split_values

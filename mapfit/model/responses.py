@@ -6,7 +6,7 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError
-from mapfit.graph.facts import Facts
+from mapfit.graph.tracing.folding import Facts
 from mapfit.model.identity import size_inputs
 from mapfit.model.structure import Density, Structure
 

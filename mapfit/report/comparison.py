@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from mapfit.bayes.comparison import Compared
 from mapfit.errors import listing
+from mapfit.posterior.comparison import Compared
 from mapfit.report.summary import Summary
 
 _WHY = {

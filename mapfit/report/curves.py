@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.families.empirical import Steps
+from mapfit.distributions.empirical import Steps
 from mapfit.report.panels import panels
 
 BAND_OPACITY = 0.2

@@ -8,11 +8,11 @@ import xarray as xr
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
-from mapfit.bayes import draws
-from mapfit.bayes.sampling import Sample
 from mapfit.estimate.estimate import Estimate
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem
+from mapfit.posterior import draws
+from mapfit.posterior.sample import Sample
 
 
 def dataset(problem: Problem, arrays: Mapping[str, Any], leading: tuple[str, ...] = ()) -> xr.Dataset:

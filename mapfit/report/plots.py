@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from mapfit.bayes import curves
 from mapfit.errors import collecting_warnings
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.profile import profile_curve, profile_limits
 from mapfit.inference.quantities import Parameters, Quantities, parameters
 from mapfit.inference.wald import critical_value
-from mapfit.laplace.quantities import AtModes
+from mapfit.marginal.at_modes import AtModes
+from mapfit.report import plot_data as curves
 from mapfit.report.panels import GUIDE, POSTERIOR, PRIOR, PROFILE, WALD, label
 
 # More points than this only darken a panel and swell the file.

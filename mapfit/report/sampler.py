@@ -9,7 +9,7 @@ import numpy as np
 from mapfit.errors import listing
 
 if TYPE_CHECKING:
-    from mapfit.bayes.sampling import Sample
+    from mapfit.posterior.sample import Sample
 
 # Beyond these the draws are probably wrong and not merely few, which deserves a warning as well.
 GRAVE_RHAT, GRAVE_DIVERGENCES = 1.1, 0.01
@@ -17,7 +17,7 @@ GRAVE_RHAT, GRAVE_DIVERGENCES = 1.1, 0.01
 
 def concerns(sample: Sample | None, grave: bool = False) -> list[str]:
     """Each kind of trouble with its remedy, or only the `grave` ones."""
-    from mapfit.bayes.nuts import HIGH_RHAT, LOW_ESS
+    from mapfit.posterior.nuts import HIGH_RHAT, LOW_ESS
 
     if sample is None:
         return []

@@ -12,11 +12,11 @@ import pandas as pd
 from mapfit.errors import Finding
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.information import information
-from mapfit.inference.effects import effects_table
+from mapfit.inference.random_effects import effects_table
 from mapfit.inference.wald import wald_table
 
 if TYPE_CHECKING:
-    from mapfit.bayes.sampling import Sample
+    from mapfit.posterior.sample import Sample
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from mapfit.inference.glm_statistics import formula_notes, formula_statistics
 from mapfit.inference.wald import wald_table
 from mapfit.model.layout import labels_of
 from mapfit.report import sampler, verdict
 from mapfit.report.summary import Summary
-from mapfit.result.formula import formula_notes, formula_statistics
 from mapfit.result.inference import Inference
 from mapfit.result.plots import Plots
 from mapfit.result.posterior import Posterior

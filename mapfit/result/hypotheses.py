@@ -29,7 +29,7 @@ class Hypotheses(Estimates):
         return hypotheses.loglike(self._estimate, point)
 
     def _used_rows(self) -> tuple[np.ndarray, pd.Index]:
-        from mapfit.inference.predictive import fitted_index
+        from mapfit.predict.predictive import fitted_index
 
         target = self._estimate.target
         used, index = target.full.rows.used, fitted_index(target.problem, target.full.rows.total)
@@ -38,7 +38,7 @@ class Hypotheses(Estimates):
     @property
     def llf_obs(self) -> pd.Series:
         """Each row's part of `llf`, times its weight. A row whose response is missing is left out."""
-        from mapfit.inference import robust
+        from mapfit.inference import sandwich as robust
 
         values, (used, index) = robust.row_values(self._estimate), self._used_rows()
         return pd.Series(values[used], index, name="llf")
@@ -46,7 +46,7 @@ class Hypotheses(Estimates):
     @property
     def score_obs(self) -> pd.DataFrame:
         """The gradient of each row's part of `llf`, in the parameters of `information`."""
-        from mapfit.inference import robust
+        from mapfit.inference import sandwich as robust
 
         (free, scores), (used, index) = robust.row_scores(self._estimate), self._used_rows()
         return pd.DataFrame(scores[used], index, self._labels[free])

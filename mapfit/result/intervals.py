@@ -8,14 +8,14 @@ import pandas as pd
 
 from mapfit.errors import ModelError, check_method, listing
 from mapfit.inference.intervals import interval_table
-from mapfit.inference.replicates import checked_count
 from mapfit.inference.wald import critical_value
+from mapfit.numerics.replicates import checked_count
 from mapfit.report.progress import progress
 from mapfit.result.posterior import Posterior
 
 if TYPE_CHECKING:
     from mapfit.inference.quantities import Quantities
-    from mapfit.inference.resampling import Replicate
+    from mapfit.resample.resampling import Replicate
 
 METHODS = ("wald", "transformed", "profile", "bootstrap")
 
@@ -92,8 +92,8 @@ class Intervals(Posterior):
         return self._table(quantities(self._estimate, expr), alpha, method, options)
 
     def _table(self, blocks: list[Quantities], alpha: float, method: str, options: dict[str, Any]) -> pd.DataFrame:
-        from mapfit.inference.bootstrap import percentile_table
         from mapfit.inference.quantities import refuse_effects
+        from mapfit.resample.bootstrap import percentile_table
 
         _checked(method, options, METHODS)
         critical_value(alpha)
@@ -182,8 +182,8 @@ class Intervals(Posterior):
         >>> print(f"{fit.bootstrap(500, random_seed=1)['mu'].std():.1f}")
         0.5
         """
-        from mapfit.inference.bootstrap import replicate_table
         from mapfit.inference.quantities import parameters
+        from mapfit.resample.bootstrap import replicate_table
 
         replicates = self._replicates(n, kind, executor, random_seed, cluster=cluster, progressbar=progressbar)
         return replicate_table(replicates, parameters(self._estimate))
@@ -198,7 +198,7 @@ class Intervals(Posterior):
         cluster: Any = None,
         progressbar: bool | None = None,
     ) -> list[Replicate]:
-        from mapfit.inference.bootstrap import resample
+        from mapfit.resample.bootstrap import resample
 
         show = self._progressbar if progressbar is None else progressbar
         with progress("Bootstrap", show, checked_count(n)) as advance:

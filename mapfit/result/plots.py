@@ -23,8 +23,8 @@ MOST_PAIRED = 4
 
 def _chosen(estimate: Estimate, params: Any, fitted: Estimate) -> list[Quantities]:
     """The quantities in `params` one by one, or all the parameters of `fitted`, less those that it fixes."""
-    from mapfit.bayes.curves import elements
     from mapfit.inference.quantities import parameters, quantities
+    from mapfit.report.plot_data import elements
 
     names, free = fitted.target.problem.layout.names, np.isnan(fitted.target.held)
     blocks = [parameters(estimate, names(free))] if params is None else quantities(estimate, params)
@@ -80,7 +80,7 @@ class Plots(Sampled):
         >>> [text.get_text() for text in figure.legends[0].texts]
         ['posterior', 'profile likelihood', 'normal approximation', 'prior']
         """
-        from mapfit.bayes.comparison import maximum
+        from mapfit.posterior.comparison import maximum
         from mapfit.report.panels import legend, panels
         from mapfit.report.plots import compare_panel
 
@@ -116,8 +116,8 @@ class Plots(Sampled):
         >>> figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel()
         ('mu', 'sigma')
         """
-        from mapfit.bayes.comparison import maximum
         from mapfit.inference.quantities import parameters
+        from mapfit.posterior.comparison import maximum
         from mapfit.report.panels import legend, panels
         from mapfit.report.plots import contour_panel
 
@@ -155,10 +155,10 @@ class Plots(Sampled):
         >>> [axis.get_xlabel() for axis in figure.axes]
         ['normal quantile', 'row']
         """
-        from mapfit.bayes.curves import against
-        from mapfit.inference.residuals import residuals
-        from mapfit.inference.responses import responses_of
+        from mapfit.predict.residuals import residuals
+        from mapfit.predict.response import responses_of
         from mapfit.report.panels import legend, panels
+        from mapfit.report.plot_data import against
         from mapfit.report.plots import quantile_panel, trend_panel
 
         responses = responses_of(self._estimate.target.problem, "A residual", var_name)
@@ -178,8 +178,8 @@ class Plots(Sampled):
 
     def _flat_draws(self, drawn: Any, params: Any) -> np.ndarray | None:
         """One column for each quantity that `_chosen` gives."""
-        from mapfit.bayes.draws import quantity_draws
-        from mapfit.bayes.sampling import Sample
+        from mapfit.posterior.draws import quantity_draws
+        from mapfit.posterior.sample import Sample
 
         if not isinstance(drawn, Sample):
             return None

@@ -18,17 +18,17 @@ from mapfit.report.progress import progress
 from mapfit.result.base import Estimates
 
 if TYPE_CHECKING:
-    from mapfit.bayes.nuts import Settings
-    from mapfit.bayes.sampling import Sample
     from mapfit.inference.quantities import Quantities
+    from mapfit.posterior.nuts import Settings
+    from mapfit.posterior.sample import Sample
 
 
 class Sampled(Estimates):
     """How a fit comes by its draws."""
 
     def _sampling(self, settings: Settings, seed: Any, progressbar: bool | None = None) -> Self:
-        from mapfit.bayes import draws
-        from mapfit.bayes.sampling import sample
+        from mapfit.posterior import draws
+        from mapfit.posterior.sample import sample
 
         @contextmanager
         def bar(total: int) -> Iterator[Callable[[int], None]]:
@@ -49,7 +49,7 @@ class Sampled(Estimates):
     @cached_property
     def _draws(self) -> Sample | Finding:
         """The fit's own draws, or else a seeded default run, or why there are none."""
-        from mapfit.bayes.nuts import Settings
+        from mapfit.posterior.nuts import Settings
 
         known = self._posterior or any(finding.kind == "improper_posterior" for finding in self.diagnostics)
         fit = self if known else self._sampling(Settings(), 0)
@@ -101,7 +101,7 @@ class Posterior(Sampled):
         >>> print(f"{fit.idata.posterior['p'].mean():.1f}")
         0.7
         """
-        from mapfit.bayes.nuts import Settings
+        from mapfit.posterior.nuts import Settings
 
         return self._sampling(Settings(draws, tune, chains, target_accept, log_likelihood), random_seed, progressbar)
 
@@ -134,9 +134,9 @@ class Posterior(Sampled):
         >>> fit.compare().loc["p", "upper"].round(2).to_dict()
         {'wald': 1.03, 'profile': 0.98, 'posterior': 0.97}
         """
-        from mapfit.bayes.comparison import compare
-        from mapfit.bayes.sampling import Sample
         from mapfit.inference.quantities import parameters, quantities
+        from mapfit.posterior.comparison import compare
+        from mapfit.posterior.sample import Sample
         from mapfit.report.comparison import comparison
 
         labels = parameters(self._estimate, params).labels
@@ -152,8 +152,8 @@ class Posterior(Sampled):
         return comparison(compared, alpha, concerns)
 
     def _posterior_table(self, expr: Any, alpha: float) -> pd.DataFrame:
-        from mapfit.bayes import draws
         from mapfit.inference.quantities import quantities
+        from mapfit.posterior import draws
 
         subject = partial(quantities, what=expr)
         critical_value(alpha), subject(self._estimate)

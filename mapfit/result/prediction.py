@@ -31,7 +31,7 @@ class Prediction(Estimates):
         >>> print(fit.refit({"y": [4, 6]}).params["rate"].round(6))
         5.0
         """
-        from mapfit.families.censoring import check_new_times
+        from mapfit.distributions.censoring import check_new_times
         from mapfit.inference import refit
 
         result = refit.refit(self._estimate, data, weights, cluster, check_new_times)
@@ -66,7 +66,7 @@ class Prediction(Estimates):
            estimate  lower  upper
         0       4.0   2.31   6.92
         """
-        from mapfit.inference import prediction
+        from mapfit.predict import prediction
 
         return prediction.predict(self._estimate, data, kind, alpha, var_name)
 
@@ -84,7 +84,7 @@ class Prediction(Estimates):
         >>> fit.simulate(100, random_seed=1)["y"].shape
         (100, 3)
         """
-        from mapfit.inference import prediction
+        from mapfit.predict import prediction
 
         return prediction.simulate(self._estimate, n, data, random_seed)
 
@@ -111,7 +111,7 @@ class Prediction(Estimates):
         >>> fit.residuals().round(6).tolist()
         [-1.0, 1.0]
         """
-        from mapfit.inference import residuals
+        from mapfit.predict import residuals
 
         return residuals.residuals(self._estimate, kind, var_name, random_seed)
 
@@ -147,7 +147,7 @@ def marginal_effects(
     >>> marginal_effects(fit)[["estimate", "std_error"]].round(3).to_numpy().tolist()
     [[6.0, 3.0]]
     """
-    from mapfit.inference import margins
+    from mapfit.predict import marginal_effects as margins
 
     if not isinstance(fit, Estimates):
         raise ModelError(f"marginal_effects takes the result of mapfit.fit, not a {type(fit).__name__}.")

@@ -16,9 +16,11 @@ from scipy import special, stats
 from statsmodels.base.model import GenericLikelihoodModel
 
 import mapfit
-from mapfit.graph import calculus, codegen, scalar_ops
-from mapfit.graph.collect import collected
-from mapfit.graph.domain import hidden_checks
+from mapfit.graph.backends import numpy as codegen
+from mapfit.graph.expression import derivatives as calculus
+from mapfit.graph.expression import scalar_ops
+from mapfit.graph.expression.collect import collected
+from mapfit.graph.tracing.support import hidden_checks
 from mapfit.hessian import kernels
 from mapfit.model import structure
 from tests import reference, reference_models

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from pytensor import scalar as ps
 
-from mapfit.graph import algebra, scalar_ops
-from mapfit.graph.calculus import Derivative
-from mapfit.graph.codegen import generate
-from mapfit.graph.expression import Sign, constant, data_slot, input_slot
+from mapfit.graph.backends.numpy import generate
+from mapfit.graph.expression import algebra, scalar_ops
+from mapfit.graph.expression.derivatives import Derivative
+from mapfit.graph.expression.node import Sign, constant, data_slot, input_slot
 
 LEAVES = (
     input_slot(0, rows=True),

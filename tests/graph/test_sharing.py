@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import special
 
-from mapfit.graph import algebra as a
-from mapfit.graph.codegen import generate
-from mapfit.graph.expression import input_slot, walk
-from mapfit.graph.sharing import with_shared_exponentials
-from mapfit.graph.special import logsumexp
+from mapfit.graph.backends.numpy import generate
+from mapfit.graph.backends.sharing import with_shared_exponentials
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.node import input_slot, walk
+from mapfit.numerics.special import logsumexp
 
 SIZES = np.array([0, 1e-300, 1e-9, 0.3, 1, 20, 40, 700, 800, 1e300, np.inf])
 VALUES = np.concatenate([SIZES, -SIZES, [np.nan]])

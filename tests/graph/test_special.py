@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import special as scipy_special
 
-from mapfit.graph import special
+from mapfit.numerics import special
 
 
 @pytest.mark.parametrize("order", [0, 1, 2, 3])

@@ -10,7 +10,7 @@ from pytensor.compile.ops import wrap_py
 from scipy import sparse
 
 import mapfit
-from mapfit.hessian import rowwise
+from mapfit.hessian import rows as rowwise
 from tests.hessian.test_distributions import check
 
 N = 90

@@ -9,8 +9,8 @@ from scipy import optimize, special, stats
 import mapfit
 from mapfit import FitWarning, ModelError
 from mapfit.estimate.estimate import Search, estimate
-from mapfit.estimate.target import target_of
 from mapfit.model.problem import problem_of
+from mapfit.target import target_of
 from tests import reference
 
 Z = stats.norm.ppf(0.975)

@@ -8,7 +8,7 @@ from scipy import stats
 
 import mapfit
 from mapfit.__main__ import main
-from tests.bayes.support import binomial, regression, sampled
+from tests.posterior.support import binomial, regression, sampled
 
 pyplot.switch_backend("agg")
 

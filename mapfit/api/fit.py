@@ -1,0 +1,207 @@
+"""The entry points."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError, listing, warn
+from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.formula.adapters import as_pymc, by_row
+from mapfit.hessian.information import information
+from mapfit.inference.sandwich import cluster_codes, with_covariance
+from mapfit.model.effects import with_effects
+from mapfit.model.problem import problem_of
+from mapfit.numerics.replicates import generator
+from mapfit.posterior.nuts import settings_of
+from mapfit.report.progress import progress
+from mapfit.result import Fit
+from mapfit.target import Target, target_of
+
+
+def _estimate(
+    target: Target,
+    initvals: Mapping[Any, Any] | None,
+    method: str,
+    options: Mapping[str, Any] | None,
+    random_seed: Any,
+    progressbar: bool,
+    covariance: tuple[str, np.ndarray | None] = ("observed", None),
+) -> Estimate:
+    start = target.checked(initvals, "initvals=")
+    with progress("Maximising", progressbar) as advance:
+        # Without a seed the restarts are still the same each time, so that a fit can be repeated.
+        seed = 0 if random_seed is None else generator(random_seed)
+        result = estimate(target, start, Search(method, options or {}, seed, report=advance))
+    result = with_covariance(result, *covariance)
+    for finding in result.findings:
+        warn(finding.message)
+    return result
+
+
+def fit(
+    model: Any = None,
+    *,
+    mcmc: bool | Mapping[str, Any] = False,
+    priors: bool = True,
+    penalties: Collection[str] | None = None,
+    random: str | Collection[str] = "auto",
+    quadrature: int = 1,
+    initvals: Mapping[Any, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    weights: Any = None,
+    cov_type: str | None = None,
+    cluster: Any = None,
+    method: str = "newton",
+    options: Mapping[str, Any] | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> Fit:
+    """Fit a PyMC model by maximum likelihood, with exact standard errors.
+
+    Parameters
+    ----------
+    model : pymc.Model or bambi.Model, optional
+        By default the enclosing ``with`` block. It is never changed.
+    mcmc : bool or dict
+        Also sample the posterior of the model as declared. A dict gives ``draws``, ``tune``, ``chains``,
+        ``target_accept`` or ``log_likelihood``, as for `Fit.sample`.
+    priors : bool
+        Priors that are constant on their support, such as Flat and Uniform, give the MLE. Others give
+        the posterior mode. False drops the priors' densities and the penalties, and keeps the supports.
+    penalties : collection of str, optional
+        The Potentials that are priors and not data. A scalar Potential beside other data must be
+        named here, or declared to be likelihood with ``penalties=()``.
+    random : "auto" or collection of str
+        The variables to integrate out; ``()`` asks for the joint mode. ``"auto"`` takes a Normal or
+        MvNormal vector that has a free scale, or that is a standardised effect times one, and raises
+        an error in any doubtful case.
+    quadrature : int
+        Adaptive Gauss-Hermite nodes, for independent scalar effects. 1 is Laplace's approximation.
+    initvals, fixed : dict, optional
+        Start values, and values to hold, on the declared scale, by variable (``"beta"``) or by label
+        (``"beta[x]"``). A fixed value may be an edge of the support.
+    weights : array or str, optional
+        Frequency weights, one a row or a column of a formula's data: in every result, a weight of 2 is that row twice.
+    cov_type : {"observed", "robust", "cluster"}, optional
+        The inverse of the observed information, which is the default; the sandwich (HC0); or the
+        sandwich with the scores summed by cluster, times G / (G - 1).
+    cluster : array, optional
+        One group label a row. It implies ``cov_type="cluster"``.
+    method : str
+        ``"newton"``, or any method of `pymc.find_MAP`, whose result is then polished and judged.
+    options : dict, optional
+        ``maxiter`` for Newton's method, or the keywords of the SciPy method.
+    random_seed : int or numpy.random.Generator, optional
+        Seeds the restarts and the sampler.
+    progressbar : bool
+        Show progress, on jobs that take over a second.
+
+    Returns
+    -------
+    Fit
+
+    Raises
+    ------
+    ModelError
+        If the model, its data or an argument cannot be used.
+
+    Warns
+    -----
+    FitWarning
+        Once for each reason to doubt the fit.
+
+    Examples
+    --------
+    >>> import pymc as pm, mapfit
+    >>> with pm.Model():
+    ...     p = pm.Uniform("p", 0, 1)
+    ...     y = pm.Binomial("y", n=20, p=p, observed=14)
+    ...     fit = mapfit.fit()
+    >>> print(f"{fit.params['p']:.3f} ({fit.bse['p']:.3f})")
+    0.700 (0.102)
+    """
+    sampling = settings_of(mcmc)
+    problem = problem_of(*as_pymc(model, penalties), fixed)
+    if problem.specification is not None:
+        problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
+    problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
+    problem = with_effects(problem, random, quadrature)
+    target = target_of(problem, priors, fixed)
+    covariance = cluster_codes(target, cov_type, by_row(model, problem.specification, "cluster", cluster))
+    result = _estimate(target, initvals, method, options, random_seed, progressbar, covariance)
+    fitted = Fit(result, _progressbar=progressbar)
+    return fitted._sampling(sampling, random_seed) if sampling else fitted
+
+
+def find_MAP(
+    model: Any = None,
+    *,
+    priors: bool = True,
+    penalties: Collection[str] | None = None,
+    initvals: Mapping[Any, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    method: str = "newton",
+    options: Mapping[str, Any] | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> dict[str, np.ndarray]:
+    """The point that `pymc.find_MAP` aims at: the joint mode, with nothing integrated out.
+
+    The arguments are those of `fit`. The result has the free variables, on the declared scale, and
+    the Deterministics.
+
+    Examples
+    --------
+    >>> import pymc as pm, mapfit
+    >>> with pm.Model():
+    ...     mu = pm.Normal("mu", 0, 1)
+    ...     y = pm.Normal("y", mu, 1, observed=[1.5, 2.5])
+    ...     point = mapfit.find_MAP()
+    >>> print(point["mu"].round(4))
+    1.3333
+    """
+    model, penalties = as_pymc(model, penalties)
+    problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
+    result = _estimate(target_of(problem, priors, fixed), initvals, method, options, random_seed, progressbar)
+    return problem.values_at(result.theta)
+
+
+@np.errstate(all="ignore")
+def find_hessian(
+    point: Any,
+    model: Any = None,
+    *,
+    priors: bool = True,
+    penalties: Collection[str] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+) -> pd.DataFrame:
+    """The observed information at a point: minus the Hessian, on the declared scale, with no Jacobian.
+
+    `point` is a dict by variable or by label, or what `pymc.find_MAP` returns. It need not be a
+    maximum. The other arguments are those of `fit`.
+
+    Examples
+    --------
+    >>> import pymc as pm, mapfit
+    >>> with pm.Model() as model:
+    ...     rate = pm.HalfFlat("rate")
+    ...     y = pm.Poisson("y", rate, observed=[1, 2, 3])
+    >>> mapfit.find_hessian({"rate": 2.0}, model)
+          rate
+    rate   1.5
+    """
+    model, penalties = as_pymc(model, penalties)
+    problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
+    target = target_of(problem, priors, fixed)
+    theta = np.where(np.isnan(target.held), target.checked(problem.free_values(point), "the point"), target.held)
+    if np.isnan(theta).any():
+        raise ModelError(f"The point has no value for {listing(problem.layout.names(np.isnan(theta)))}.")
+    if not np.isfinite(target.density.evaluate(theta, 0).value):
+        raise ModelError("The log density is not finite at this point, so it has no Hessian there.")
+    target.density.distrust_wrong_rules(theta)
+    chart, x = target.chart_at(target.declared.coordinates(theta))
+    free, matrix = information(target.density, chart, theta, x)
+    return pd.DataFrame(matrix, list(labels := problem.layout.names(free)), list(labels))

@@ -1,1 +1,0 @@
-"""Sampling from the optimum, and the comparison of the posterior with the fit."""

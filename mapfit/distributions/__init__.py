@@ -1,0 +1,1 @@
+"""PyMC distributions that PyMC lacks. They hold no fitting code."""

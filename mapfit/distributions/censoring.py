@@ -1,0 +1,143 @@
+"""Right, left and interval censoring, as one distribution.
+
+Each row has a window (start, end]. A value that falls inside is reported as the start, and any other
+value as it is. Right censoring is a window with no end, and left censoring one with no start, which is
+reported as its end. Because a reported value shows whether it was censored, a simulated response is a
+complete data set.
+"""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
+from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
+from pymc.logprob.abstract import _logcdf, _logprob
+from pytensor.tensor import TensorVariable
+
+from mapfit.columns import require
+from mapfit.distributions.base import log_between
+from mapfit.distributions.empirical import kaplan_meier
+from mapfit.errors import ModelError
+from mapfit.model.problem import Problem
+from mapfit.predict.response import responses_of, value_of
+
+# Multiples of this, modulo 1, are spread evenly over (0, 1): stand-ins for uniform draws that need no seed.
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class WindowedRV(SymbolicRandomVariable):
+    """Its inputs are the uncensored variable, the start, and the end unless no row has one."""
+
+    name = "censored"
+    _print_name = ("Censored", "\\operatorname{Censored}")
+
+
+def reported(start: Any, end: Any) -> TensorVariable:
+    """The value that stands for a window: its start, or its end if it is open below."""
+    return pt.switch(pt.isneginf(start), end, start)
+
+
+def windowed(latent: TensorVariable, start: Any, end: Any = None) -> TensorVariable:
+    """The variable that is `latent`, except where that falls in (start, end]."""
+    outer = [latent, *(pt.as_tensor(edge) for edge in (start, end) if edge is not None)]
+    inner = value, first, *last = [variable.type() for variable in outer]
+    if last:
+        result = pt.switch((value > first) & (value <= last[0]), reported(first, last[0]), value)
+    else:
+        result = pt.minimum(value, first)
+    return WindowedRV(inner, [result], extended_signature=",".join(["()"] * len(outer)) + "->()")(*outer)
+
+
+@_logprob.register(WindowedRV)
+def _windowed_logp(op: Any, values: Any, latent: Any, start: Any, end: Any = None, **_: Any) -> Any:
+    [value] = values
+    if end is None:
+        exact = pt.switch(value > start, -np.inf, pm.logp(latent, value))
+        return pt.switch(pt.eq(value, start), pm.logccdf(latent, value), exact)
+
+    censored, open_above, open_below = pt.eq(value, reported(start, end)), pt.isinf(end), pt.isneginf(start)
+    closed = censored & ~open_above & ~open_below
+    # Other rows get a stand-in interval, to keep reverse-mode gradients finite. It ends at their own value,
+    # because the distribution need not be valid beyond the data.
+    lower, upper = pt.switch(closed, value, value - pt.abs(value) / 2 - pt.eq(value, 0)), pt.switch(closed, end, value)
+    window = log_between(lambda x: pm.logcdf(latent, x), lambda x: pm.logccdf(latent, x), lower, upper)
+    window = pt.switch(open_below, pm.logcdf(latent, value), window)
+    window = pt.switch(open_above, pm.logccdf(latent, value), window)
+    exact = pm.logp(latent, upper)
+    return pt.switch(censored, window, pt.switch((value > start) & (value <= end), -np.inf, exact))
+
+
+@_logcdf.register(WindowedRV)
+def _windowed_logcdf(op: Any, value: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
+    reach = pt.switch(value >= reported(start, end), pt.maximum(value, end), pt.minimum(value, start))
+    return pt.switch(pt.isinf(reach), pt.minimum(reach, 0), pm.logcdf(latent, reach))
+
+
+@_support_point.register(WindowedRV)
+def _windowed_support_point(op: Any, rv: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
+    return pt.minimum(support_point(latent), reported(start, end))
+
+
+@_change_dist_size.register(WindowedRV)
+def _resize_windowed(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
+    latent, *edges = rv.owner.inputs
+    return windowed(change_dist_size(latent, new_size, expand), *edges)
+
+
+def _follow_up(time: np.ndarray, censored: np.ndarray, entry: Any) -> np.ndarray:
+    """When each row's observation ended, or would have ended had its event not come first.
+
+    The second is unknown and plays no part in the likelihood, but without it simulated data would be
+    censored less often than the real data. It is taken from the Kaplan-Meier estimate of the censoring
+    times beyond the event, as in the conditional bootstrap.
+    """
+    curve = kaplan_meier(time, censored, entry)
+    uniform = (np.arange(1, len(time) + 1) * GOLDEN_RATIO) % 1
+    position = np.searchsorted(-curve.survival, -uniform * curve.at(time), side="right")
+    return np.where(censored, time, np.append(curve.times, np.inf)[position])
+
+
+def windows(time: np.ndarray, event: Any, upper: Any, entry: Any = None) -> tuple[np.ndarray, Any]:
+    """The start of each row's window, and its end unless `upper` is None.
+
+    A row without an event lies in (time, upper]. If `event` is None, it is true where upper == time.
+    """
+    if upper is None:
+        start, seen = np.full(len(time), np.inf), ~np.isnan(time)
+        start[seen] = _follow_up(time[seen], event[seen] == 0, None if entry is None else entry[seen])
+        return start, None
+    upper = np.where(np.isnan(upper), np.inf, upper)
+    exact = (upper == time) if event is None else (event != 0) | (upper == time)
+    exact |= np.isnan(time)
+    return np.where(exact, np.inf, time), np.where(exact, np.inf, upper)
+
+
+def check_intervals(what: str, time: np.ndarray, event: Any, upper: np.ndarray, rows: Any = None) -> None:
+    """Refuse an interval that ends before it starts, or that contradicts its event flag."""
+    require(~(upper < time), what, upper, "an interval cannot end before its start, the response.", rows)
+    if event is not None:
+        rule = "that row's event flag says that its time is exact. Give `upper` alone, without `event`."
+        require(~((event != 0) & np.isfinite(upper) & (upper > time)), what, upper, rule, rows)
+
+
+def check_new_times(old: Problem, new: Problem) -> None:
+    """Refuse new times under the old windows, which would turn censored rows into events."""
+    for name, variable in old.structure.named.items():
+        if name not in old.structure.responses or not isinstance(variable.owner.op, WindowedRV):
+            continue
+        before, after = (responses_of(problem, "refit", name)[0].values for problem in (old, new))
+        start, new_start = (value_of(problem, variable.owner.inputs[1]) for problem in (old, new))
+        if np.isinf(start).all() or not np.array_equal(start, new_start, equal_nan=True):
+            continue
+        if before.shape == after.shape:
+            unchanged = np.isnan(after) | (after == before)
+            # Only a simulation censors an event exactly at its row's end of follow-up.
+            simulated = (~unchanged & (after == start)).any() and not (after > start).any()
+            if unchanged.all() or simulated:
+                continue
+        raise ModelError(
+            f"The censoring of {name!r} was worked out from the times it was declared with, so it does not apply to "
+            "new ones. Declare the times and `event` or `upper` as pm.Data, or refit a regression to a DataFrame."
+        )

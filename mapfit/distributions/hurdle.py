@@ -1,0 +1,104 @@
+"""Hurdle distributions for counts.
+
+PyMC's own truncate through an incomplete beta function and draw in a rejection loop. The chance of a
+zero has a closed form, and a count known to be positive is one arrival plus those that follow it.
+"""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.dist_math import check_parameters
+from pymc.distributions.distribution import Discrete
+from pymc.distributions.moments.means import _mean
+from pymc.distributions.shape_utils import maybe_resize
+from pytensor.tensor import TensorVariable
+
+from mapfit.distributions.base import DrawnRV, resized
+
+
+def _log_zero(mu: Any, alpha: Any = None) -> TensorVariable:
+    """The log probability of a zero: Poisson without alpha, and negative binomial with it."""
+    return -mu if alpha is None else -alpha * pt.log1p(mu / alpha)
+
+
+def _count(mu: Any, alpha: Any = None) -> TensorVariable:
+    return pm.Poisson.dist(mu) if alpha is None else pm.NegativeBinomial.dist(mu=mu, alpha=alpha)
+
+
+def _checked(result: TensorVariable, psi: Any) -> TensorVariable:
+    return check_parameters(result, psi >= 0, psi <= 1, msg="0 <= psi <= 1")
+
+
+class HurdleRV(DrawnRV):
+    @staticmethod
+    def draw(rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
+        psi, mu, *dispersion = parameters
+        rng, passed = pt.random.bernoulli(psi, size=size, rng=rng, return_next_rng=True)
+        rng, uniform = pt.random.uniform(size=size, rng=rng, return_next_rng=True)
+        # The cumulative hazard of the first arrival, given that it comes before time 1.
+        hazard = -pt.log1p(uniform * pt.expm1(_log_zero(mu, *dispersion)))
+        first, rate = hazard / mu, mu
+        if dispersion:
+            [alpha] = dispersion
+            first = pt.expm1(hazard / alpha) * alpha / mu
+            rng, gamma = pt.random.gamma(alpha + 1, scale=1.0, size=size, rng=rng, return_next_rng=True)
+            rate = gamma / (alpha / mu + first)
+        rng, later = pt.random.poisson(rate * pt.maximum(1 - first, 0), rng=rng, return_next_rng=True)
+        return rng, passed * (1 + later)
+
+
+class HurdlePoissonRV(HurdleRV):
+    name = "hurdle_poisson"
+    extended_signature = "[rng],[size],(),()->[rng],()"
+    _print_name = ("HurdlePoisson", "\\operatorname{HurdlePoisson}")
+
+
+class HurdleNegativeBinomialRV(HurdleRV):
+    name = "hurdle_negative_binomial"
+    extended_signature = "[rng],[size],(),(),()->[rng],()"
+    _print_name = ("HurdleNegativeBinomial", "\\operatorname{HurdleNegativeBinomial}")
+
+
+def _support_point(rv: Any, size: Any, psi: Any, mu: Any, *dispersion: Any) -> TensorVariable:
+    return resized(pt.switch(psi < 0.5, 0, pt.ceil(mu)), size)
+
+
+def _logp(value: Any, psi: Any, *count: Any) -> TensorVariable:
+    positive = pt.log(psi) + pm.logp(_count(*count), value) - pt.log1mexp(_log_zero(*count))
+    return _checked(pt.switch(pt.eq(value, 0), pt.log(1 - psi), positive), psi)
+
+
+def _logcdf(value: Any, psi: Any, *count: Any) -> TensorVariable:
+    beyond = pt.expm1(pm.logcdf(_count(*count), value)) / pt.expm1(_log_zero(*count))
+    return _checked(pt.switch(value < 0, -np.inf, pt.log1p(-psi * beyond)), psi)
+
+
+@_mean.register(HurdleRV)
+def _hurdle_mean(op: Any, rv: Any, rng: Any, size: Any, psi: Any, *count: Any) -> TensorVariable:
+    return maybe_resize(-psi * count[0] / pt.expm1(_log_zero(*count)), size)
+
+
+class HurdlePoisson(Discrete):
+    """Zero with probability 1 - psi, and otherwise a positive Poisson count."""
+
+    rv_type = HurdlePoissonRV
+    rv_op = HurdlePoissonRV.rv_op
+    support_point, logp, logcdf = _support_point, _logp, _logcdf
+
+    @classmethod
+    def dist(cls, psi: Any, mu: Any, **kwargs: Any) -> TensorVariable:
+        return super().dist([psi, mu], **kwargs)
+
+
+class HurdleNegativeBinomial(Discrete):
+    """Zero with probability 1 - psi, and otherwise a positive negative binomial count."""
+
+    rv_type = HurdleNegativeBinomialRV
+    rv_op = HurdleNegativeBinomialRV.rv_op
+    support_point, logp, logcdf = _support_point, _logp, _logcdf
+
+    @classmethod
+    def dist(cls, psi: Any, mu: Any, alpha: Any, **kwargs: Any) -> TensorVariable:
+        return super().dist([psi, mu, alpha], **kwargs)

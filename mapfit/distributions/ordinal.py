@@ -1,0 +1,80 @@
+"""The cumulative link distribution, for an ordered response.
+
+PyMC's OrderedLogistic subtracts probabilities, which cancels in the tails, and forms every level's for
+every row. This one takes only the two cutpoints beside the observed level, on the log scale.
+"""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.dist_math import check_parameters
+from pymc.distributions.distribution import _support_point
+from pymc.logprob.abstract import _logcdf, _logprob
+from pytensor.tensor import TensorVariable
+
+from mapfit.distributions.base import DrawnRV, log_between, resized
+from mapfit.distributions.links import LATENT, Latent
+
+
+class OrderedRV(DrawnRV):
+    """A level from 0 up, with P(level <= j) = F(cutpoints[j] - eta)."""
+
+    name = "ordered"
+    extended_signature = "[rng],[size],(),(k)->[rng],()"
+    _print_name = ("Ordered", "\\operatorname{Ordered}")
+    latent: ClassVar[Latent]
+
+    @classmethod
+    def draw(cls, rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
+        eta, cutpoints = parameters
+        rng, uniform = pt.random.uniform(size=size, rng=rng, return_next_rng=True)
+        below = cls.latent.log_cdf(cutpoints - eta[..., None]) < pt.log(uniform)[..., None]
+        return rng, below.sum(axis=-1)
+
+
+class OrderedLogitRV(OrderedRV):
+    latent = LATENT["logit"]
+
+
+class OrderedProbitRV(OrderedRV):
+    latent = LATENT["probit"]
+
+
+class OrderedCloglogRV(OrderedRV):
+    latent = LATENT["cloglog"]
+
+
+ORDERED = {"logit": OrderedLogitRV, "probit": OrderedProbitRV, "cloglog": OrderedCloglogRV}
+
+
+def _cut(level: Any, eta: Any, cutpoints: Any) -> TensorVariable:
+    """The upper edge of a level on the latent scale."""
+    return cutpoints[pt.clip(level, 0, cutpoints.shape[0] - 1).astype("int64")] - eta
+
+
+def _checked(result: TensorVariable, cutpoints: Any) -> TensorVariable:
+    return check_parameters(result, cutpoints[1:] > cutpoints[:-1], msg="the cutpoints increase")
+
+
+@_logprob.register(OrderedRV)
+def _ordered_logp(op: Any, values: Any, rng: Any, size: Any, eta: Any, cutpoints: Any, **_: Any) -> Any:
+    [value], top = values, cutpoints.shape[0]
+    lower, upper = _cut(value - 1, eta, cutpoints), _cut(value, eta, cutpoints)
+    # The first and last levels have one edge. A stand-in for the other keeps reverse-mode gradients finite.
+    one_edge = pt.eq(value, 0) | pt.eq(value, top)
+    between = log_between(op.latent.log_cdf, op.latent.log_sf, lower, upper + one_edge)
+    ends = pt.switch(pt.eq(value, 0), op.latent.log_cdf(upper), op.latent.log_sf(lower))
+    result = pt.switch(one_edge, ends, between)
+    return _checked(pt.switch((value < 0) | (value > top), -np.inf, result), cutpoints)
+
+
+@_logcdf.register(OrderedRV)
+def _ordered_logcdf(op: Any, value: Any, rng: Any, size: Any, eta: Any, cutpoints: Any) -> TensorVariable:
+    result = pt.switch(value >= cutpoints.shape[0], 0.0, op.latent.log_cdf(_cut(value, eta, cutpoints)))
+    return _checked(pt.switch(value < 0, -np.inf, result), cutpoints)
+
+
+@_support_point.register(OrderedRV)
+def _ordered_support_point(op: Any, rv: Any, rng: Any, size: Any, eta: Any, cutpoints: Any) -> Any:
+    return resized((cutpoints < eta[..., None]).sum(axis=-1), size)

@@ -1,1 +1,0 @@
-"""Distributions that PyMC lacks, formulas and Bambi. They build PyMC models and have no fitting code."""

@@ -1,0 +1,1 @@
+"""A formula and a data frame, or a Bambi model, become an ordinary PyMC model."""

@@ -1,0 +1,128 @@
+"""The PyMC model of a regression's specification."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.tensor import TensorVariable
+from scipy.special import logit
+
+from mapfit.distributions.censoring import windowed
+from mapfit.distributions.links import INVERSE_LINKS
+from mapfit.errors import ModelError, unknown_name
+from mapfit.formula.specification import MAIN, RESPONSE, Specification, suffixed
+
+ROW = "row"
+
+# The flat prior of a parameter without a formula, by the link that it would have with one.
+FLAT = {
+    "identity": pm.Flat.dist,
+    "log": pm.HalfFlat.dist,
+    "logit": lambda size: pm.Uniform.dist(0, 1, size=size),
+}
+
+
+def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Model:
+    """Build the model, which carries the specification as `model.specification`."""
+    family, arrays = specification.entry, specification.data.arrays
+    # model=None keeps it apart from any `with` block that the caller is in.
+    with pm.Model(model=None) as model:
+        model.add_coord(ROW, length=len(specification.data.rows))
+        declare = _Declarer(model, priors)
+        for name, values in arrays.items():
+            if values.ndim == 1:
+                pm.Data(name, values, dims=ROW)
+
+        main = _predictor(specification, MAIN, declare)
+        others: dict[str, Any] = {"trials": model["trials"]} if family.has_trials else {}
+        for name, link in family.others.items():
+            if name in specification.designs:
+                others[name] = INVERSE_LINKS[link](_predictor(specification, name, declare))
+            else:
+                others[name] = declare(name, link)
+        if family.has_cutpoints:
+            others |= {"cutpoints": _cutpoints(specification, declare), "link": specification.link}
+        elif not family.has_equation_per_level:
+            main = INVERSE_LINKS[specification.link](main)
+
+        # Sized by the matrix and not by the response, which prediction leaves as it is.
+        variable = family.distribution(main, **others, size=(model["X"].shape[0],))
+        if "window_start" in arrays:
+            variable = windowed(variable, model["window_start"], model.named_vars.get("window_end"))
+        if "floor" in arrays or "ceiling" in arrays:
+            variable = pm.Censored.dist(variable, *map(model.named_vars.get, ("floor", "ceiling")))
+        name = _free_name(specification.response.text, model)
+        model.register_rv(variable, name, observed=model[RESPONSE], dims=(ROW,))
+
+    declared = [variable.name for variable in model.free_RVs]
+    for name in priors.keys() - set(declared):
+        if str(name).split("[")[0] in declared:
+            raise ModelError(
+                f"`priors` has the label {name!r}, but a prior is for a whole variable. Give it one value "
+                "for each coefficient, as in {'beta': pm.Normal.dist(0, [100, 1, 1])}."
+            )
+        raise unknown_name(name, declared, "`priors`")
+    model.specification = specification
+    return model
+
+
+@dataclass(frozen=True)
+class _Declarer:
+    """Adds a free variable to the model, with the user's prior for it or else a flat one."""
+
+    model: pm.Model
+    priors: Mapping[str, Any]
+
+    def __call__(self, name: str, link: str = "identity", dims: tuple[str, ...] = (), **kwargs: Any) -> Any:
+        shape = tuple(len(self.model.coords[dim]) for dim in dims)
+        prior = _sized(name, self.priors[name], shape) if name in self.priors else FLAT[link](size=shape)
+        return self.model.register_rv(prior, name, dims=dims or None, **kwargs)
+
+
+def _sized(name: str, prior: Any, shape: tuple[int, ...]) -> TensorVariable:
+    """A copy of the user's prior, broadcast to its variable's shape."""
+    if not isinstance(prior, TensorVariable) or not isinstance(prior.owner and prior.owner.op, pm.Distribution):
+        raise ModelError(
+            f"The prior for {name!r} must be a PyMC distribution made with .dist, such as "
+            "pm.Normal.dist(0, 10). To hold a parameter at a value, pass `fixed` to mapfit.fit."
+        )
+    lengths = zip(reversed(prior.type.shape), reversed(shape), strict=False)
+    if prior.ndim > len(shape) or any(given not in (None, 1, wanted) for given, wanted in lengths):
+        raise ModelError(f"The prior for {name!r} has shape {prior.type.shape}, and {name!r} has {shape}.")
+    return change_dist_size(prior, shape[: len(shape) - prior.owner.op.ndim_supp])
+
+
+def _predictor(specification: Specification, parameter: str, declare: _Declarer) -> TensorVariable:
+    """X @ beta plus any offset, with one column for each level but the first if each has an equation."""
+    model, labels, term = declare.model, specification.labels(parameter), suffixed("term", parameter)
+    model.add_coord(term, labels)
+    name = suffixed("X", parameter)
+    matrix = pm.Data(name, specification.data.arrays[name], dims=(ROW, term), shape=(None, len(labels)))
+    dims: tuple[str, ...] = (term,)
+    if specification.entry.has_equation_per_level:
+        model.add_coord("level", [str(level) for level in specification.levels[1:]])
+        dims = (term, "level")
+    eta = matrix @ declare(suffixed("beta", parameter), dims=dims) if labels else pt.zeros(matrix.shape[:1])
+    offset = model.named_vars.get(suffixed("offset", parameter))
+    return eta if offset is None else eta + offset
+
+
+def _cutpoints(specification: Specification, declare: _Declarer) -> TensorVariable:
+    levels = specification.levels
+    declare.model.add_coord("cutpoint", [f"{below}|{above}" for below, above in pairwise(levels)])
+    # PyMC would start them all at the same value, where no ordered variable can be.
+    start = logit(np.arange(1, len(levels)) / len(levels))
+    return declare("cutpoints", dims=("cutpoint",), transform=pm.distributions.transforms.ordered, initval=start)
+
+
+def _free_name(name: str, model: pm.Model) -> str:
+    """The response's name, as near as PyMC and ArviZ allow."""
+    name = name.replace("/", "_").replace("::", "_").strip(":").rstrip("_") or RESPONSE
+    while name in model.named_vars or name in model.coords or name in ("chain", "draw"):
+        name += "_observed"
+    return name

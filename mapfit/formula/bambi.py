@@ -1,0 +1,69 @@
+"""A Bambi model as a PyMC model whose variables are the ones that its user declared."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from mapfit.distributions.links import INVERSE_LINKS
+
+
+def is_bambi(model: object) -> bool:
+    """Whether this is a Bambi model, found out without importing Bambi."""
+    return any((kind.__module__, kind.__name__) == ("bambi.models", "Model") for kind in type(model).__mro__)
+
+
+def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
+    """The PyMC model, and the names of its Potentials, all of which are priors.
+
+    Bambi centres the predictors and puts the intercept's prior on the intercept of the centred model.
+    Here the variable is the uncentred intercept, and that same prior becomes a Potential. The change has
+    a constant Jacobian, so the likelihood, the posterior and its mode are all Bambi's.
+    """
+    from bambi import Prior
+    from bambi.backend import PyMCModel
+    from bambi.backend.utils import get_distribution_from_prior
+
+    declared = _copy(original)
+    declared.center_predictors = False
+    centred = []
+    for component in declared.conditional_parameters.values():
+        if original.center_predictors and component.intercept_term and component.common_terms:
+            centred.append((component, component.intercept_term.prior))
+            component.intercept_term.prior = Prior("Flat")
+
+    backend = PyMCModel()
+    # Bambi's own inverse links are clipped near 0 and 1, which would hide separation.
+    backend.INVLINKS = PyMCModel.INVLINKS | INVERSE_LINKS
+    # Bambi's model nests in the enclosing one, which must not be the user's.
+    with pm.Model(model=None) as model:
+        backend.build(declared)
+        for component, prior in centred:
+            if prior.name != "Flat":
+                name = component.intercept_term.alias or component.intercept_term.name
+                distribution = get_distribution_from_prior(prior).dist(**prior.args)
+                at_means = model[name] + _mean_effect(component, model, model[name].ndim)
+                pm.Potential(f"{name}_prior", pm.logp(distribution, at_means).sum())
+    return model, tuple(potential.name for potential in model.potentials)
+
+
+def _copy(original: Any) -> Any:
+    """A copy as deep as building reaches. The formula's environment, which holds modules, is shared."""
+    declared = copy.copy(original)
+    declared._components = {name: copy.copy(part) for name, part in original._components.items()}
+    for component in declared.conditional_parameters.values():
+        component.terms = {name: copy.copy(term) for name, term in component.terms.items()}
+        for term in component.common_terms.values():
+            term.prior = copy.deepcopy(term.prior)
+    return declared
+
+
+def _mean_effect(component: Any, model: pm.Model, response_ndim: int) -> Any:
+    """What the common terms add to the linear predictor at the predictors' means."""
+    total = 0
+    for term in component.common_terms.values():
+        coefficients = pt.atleast_Nd(model[term.alias or term.name], n=1 + response_ndim)
+        total += np.atleast_1d(term.data.mean(axis=0)) @ coefficients
+    return total

@@ -1,0 +1,193 @@
+"""The families that `regression` knows, one entry each. Parameters have PyMC's names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from scipy.special import xlog1py, xlogy
+
+from mapfit.distributions import hurdle
+from mapfit.distributions.extremes import GEV
+from mapfit.distributions.ordinal import ORDERED
+from mapfit.errors import unknown_name
+from mapfit.formula import responses
+
+
+@dataclass(frozen=True)
+class Family:
+    """A response distribution.
+
+    Attributes
+    ----------
+    distribution : callable
+        Takes the main parameter, then by keyword the others and `size`.
+    support : Support
+        What the response may hold.
+    links : tuple of str
+        The links of the main parameter, the default first.
+    others : mapping
+        The link that each other parameter has when it is given a formula, which also implies its range.
+    deviance, variance : callable, optional
+        The unit deviance of (y, mean) and the variance function of the mean, as in a generalised linear
+        model. Both also take, by keyword, the trials and the other parameters.
+    """
+
+    distribution: Callable[..., Any]
+    support: responses.Support
+    links: tuple[str, ...]
+    others: Mapping[str, str] = field(default_factory=dict)
+    deviance: Callable[..., np.ndarray] | None = None
+    variance: Callable[..., np.ndarray] | None = None
+
+    @property
+    def has_trials(self) -> bool:
+        return self.support is responses.SUCCESSES
+
+    @property
+    def has_cutpoints(self) -> bool:
+        return self.support is responses.ORDERED
+
+    @property
+    def has_equation_per_level(self) -> bool:
+        return self.support is responses.UNORDERED
+
+
+def _binomial_deviance(y: Any, mean: Any, trials: Any = 1.0) -> np.ndarray:
+    return 2 * (xlogy(y, y) - xlogy(y, mean) + xlogy(trials - y, trials - y) - xlogy(trials - y, trials - mean))
+
+
+def _binomial_variance(mean: Any, trials: Any = 1.0) -> np.ndarray:
+    return mean * (1 - mean / np.maximum(trials, 1))
+
+
+def _negative_binomial_deviance(y: Any, mean: Any, alpha: Any) -> np.ndarray:
+    return 2 * (xlogy(y, y / mean) - xlog1py(y + alpha, (y - mean) / (mean + alpha)))
+
+
+def _categorical(eta: Any, size: Any) -> Any:
+    return pm.Categorical.dist(logit_p=pt.concatenate([pt.zeros((eta.shape[0], 1)), eta], axis=1), size=size)
+
+
+PROBABILITY = ("logit", "probit", "cloglog")
+MEAN = ("log", "identity")
+
+_ordered = Family(
+    lambda eta, cutpoints, link, size: ORDERED[link].rv_op(eta, cutpoints, size=size),
+    responses.ORDERED,
+    PROBABILITY,
+)
+
+FAMILIES = {
+    "normal": Family(
+        pm.Normal.dist,
+        responses.REAL,
+        ("identity", "log", "inverse"),
+        {"sigma": "log"},
+        deviance=lambda y, mean, sigma: (y - mean) ** 2,
+        variance=lambda mean, sigma: np.ones_like(mean),
+    ),
+    "studentt": Family(
+        lambda mu, **rest: pm.StudentT.dist(mu=mu, **rest),
+        responses.REAL,
+        ("identity", "log"),
+        {"sigma": "log", "nu": "log"},
+    ),
+    "lognormal": Family(pm.LogNormal.dist, responses.POSITIVE, ("identity",), {"sigma": "log"}),
+    "gamma": Family(
+        lambda mu, alpha, size: pm.Gamma.dist(alpha, alpha / mu, size=size),
+        responses.POSITIVE,
+        (*MEAN, "inverse"),
+        {"alpha": "log"},
+        deviance=lambda y, mean, alpha: 2 * ((y - mean) / mean - np.log(y / mean)),
+        variance=lambda mean, alpha: mean**2,
+    ),
+    "beta": Family(lambda mu, **rest: pm.Beta.dist(mu=mu, **rest), responses.PROPORTION, PROBABILITY, {"nu": "log"}),
+    "weibull": Family(
+        lambda scale, alpha, size: pm.Weibull.dist(alpha, scale, size=size),
+        responses.POSITIVE,
+        ("log",),
+        {"alpha": "log"},
+    ),
+    "gev": Family(GEV.dist, responses.REAL, ("identity", "log"), {"sigma": "log", "xi": "identity"}),
+    "bernoulli": Family(
+        pm.Bernoulli.dist,
+        responses.BINARY,
+        (*PROBABILITY, "log", "identity"),
+        deviance=_binomial_deviance,
+        variance=_binomial_variance,
+    ),
+    "binomial": Family(
+        lambda p, trials, size: pm.Binomial.dist(trials.astype("int64"), p, size=size),
+        responses.SUCCESSES,
+        (*PROBABILITY, "log", "identity"),
+        deviance=_binomial_deviance,
+        variance=_binomial_variance,
+    ),
+    "poisson": Family(
+        pm.Poisson.dist,
+        responses.COUNT,
+        MEAN,
+        deviance=lambda y, mean: 2 * (xlogy(y, y) - xlogy(y, mean) - (y - mean)),
+        variance=lambda mean: mean,
+    ),
+    "negativebinomial": Family(
+        pm.NegativeBinomial.dist,
+        responses.COUNT,
+        MEAN,
+        {"alpha": "log"},
+        deviance=_negative_binomial_deviance,
+        variance=lambda mean, alpha: mean + mean**2 / alpha,
+    ),
+    "zeroinflatedpoisson": Family(
+        lambda mu, **rest: pm.ZeroInflatedPoisson.dist(mu=mu, **rest), responses.COUNT, MEAN, {"psi": "logit"}
+    ),
+    "zeroinflatednegativebinomial": Family(
+        lambda mu, **rest: pm.ZeroInflatedNegativeBinomial.dist(mu=mu, **rest),
+        responses.COUNT,
+        MEAN,
+        {"psi": "logit", "alpha": "log"},
+    ),
+    "zeroinflatedbinomial": Family(
+        lambda p, trials, **rest: pm.ZeroInflatedBinomial.dist(n=trials.astype("int64"), p=p, **rest),
+        responses.SUCCESSES,
+        PROBABILITY,
+        {"psi": "logit"},
+    ),
+    "hurdlepoisson": Family(
+        lambda mu, **rest: hurdle.HurdlePoisson.dist(mu=mu, **rest), responses.COUNT, MEAN, {"psi": "logit"}
+    ),
+    "hurdlenegativebinomial": Family(
+        lambda mu, **rest: hurdle.HurdleNegativeBinomial.dist(mu=mu, **rest),
+        responses.COUNT,
+        MEAN,
+        {"psi": "logit", "alpha": "log"},
+    ),
+    "hurdlegamma": Family(
+        lambda mu, psi, alpha, size: pm.HurdleGamma.dist(psi, alpha, alpha / mu, size=size),
+        responses.NOT_NEGATIVE,
+        MEAN,
+        {"psi": "logit", "alpha": "log"},
+    ),
+    "hurdlelognormal": Family(
+        lambda mu, **rest: pm.HurdleLogNormal.dist(mu=mu, **rest),
+        responses.NOT_NEGATIVE,
+        ("identity",),
+        {"psi": "logit", "sigma": "log"},
+    ),
+    "ordered": _ordered,
+    "orderedlogistic": replace(_ordered, links=("logit",)),
+    "orderedprobit": replace(_ordered, links=("probit",)),
+    "categorical": Family(_categorical, responses.UNORDERED, ("logit",)),
+}
+
+
+def family_name(name: object) -> str:
+    """The table's key for a name in any case, with or without underscores."""
+    key = "".join(filter(str.isalnum, str(name).lower()))
+    key = {"gaussian": "normal", "multinomial": "categorical"}.get(key, key)
+    if key not in FAMILIES:
+        raise unknown_name(name, FAMILIES, "`family`")
+    return key

@@ -1,0 +1,118 @@
+"""The complete rows of a DataFrame, read the same way for the fit and for all later data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from mapfit import columns
+from mapfit.errors import ModelError, listing
+from mapfit.formula.parse import Expression
+
+# Whole floats up to this size are exactly integers.
+LARGEST_EXACT = 2.0**53
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How each column is read, and the functions and constants that the formulas take from the caller.
+
+    A "label" is numeric and used as in C(rank). It is read as integers where it can be, so that a
+    missing value elsewhere in the column does not turn the level 2 into 2.0.
+    """
+
+    kinds: Mapping[str, Literal["number", "label", "category", "other"]]
+    context: Mapping[str, Any]
+
+    def needs(self, expressions: Iterable[Expression]) -> list[str]:
+        """The columns that these expressions read."""
+        names = [expression.names() for expression in expressions]
+        return list(dict.fromkeys(n for each in names for n in each.columns + each.values if n in self.kinds))
+
+    def read(self, frame: pd.DataFrame, expressions: Iterable[Expression]) -> dict[str, pd.Series]:
+        """Every row of the columns that these expressions need."""
+        return {name: self._as_kind(columns.column(frame, name), name) for name in self.needs(expressions)}
+
+    def _as_kind(self, raw: pd.Series, name: str) -> pd.Series:
+        values, kind = columns.plain(raw), self.kinds[name]
+        if kind == "category":
+            return values.astype("category")
+        if kind == "other" or values.dtype.kind == "b" or (kind == "label" and values.dtype.kind == "i"):
+            return values
+        return pd.Series(columns.as_numbers(values, f"The column {name!r}"))
+
+    def complete(
+        self, read: Mapping[str, pd.Series], length: int, optional: set[str], also: dict[str, np.ndarray]
+    ) -> tuple[pd.DataFrame, np.ndarray]:
+        """The rows with a value in every column that is not optional, and their positions.
+
+        `also` holds anything else that a row must have, as a mask by name.
+        """
+        present = {name: values.notna().to_numpy() for name, values in read.items() if name not in optional}
+        present |= also
+        rows = np.flatnonzero(np.logical_and.reduce([np.ones(length, bool), *present.values()]))
+        if not len(rows):
+            gaps = [f"{name!r} is missing in {(~has).sum()}" for name, has in present.items() if not has.all()]
+            cause = f"None of the {length} rows is complete: {listing(gaps)}." if gaps else ""
+            raise ModelError(cause or "The data has no rows.")
+        kept = {name: self._settled(values, rows, name) for name, values in read.items()}
+        return pd.DataFrame(kept, index=pd.RangeIndex(len(rows)), copy=False), rows
+
+    def _settled(self, values: pd.Series, rows: np.ndarray, name: str) -> pd.Series:
+        if len(rows) < len(values):
+            values = values.iloc[rows].reset_index(drop=True)
+        if columns.is_categorical(values):
+            return values.cat.remove_unused_categories()
+        if values.dtype.kind == "b":
+            return values.astype(bool)
+        if self.kinds[name] == "label" and ((values % 1 == 0) & (values.abs() <= LARGEST_EXACT)).all():
+            return values.astype("int64")
+        return values
+
+
+def reader(
+    frame: pd.DataFrame, predictors: list[Expression], others: list[Expression], caller: Mapping[str, Any]
+) -> Reader:
+    """Decide how to read each column, and refuse a predictor that is not what it seems."""
+    from formulaic.transforms import TRANSFORMS
+
+    kinds: dict[str, Any] = {}
+    context: dict[str, Any] = {}
+    for expression in [*others, *predictors]:
+        names = expression.names()
+        context |= {name: caller[name] for name in names.functions if name not in TRANSFORMS and name in caller}
+        for name in names.columns + names.values:
+            if name in names.values and columns.find(frame, name) is None:
+                if name in TRANSFORMS:
+                    continue
+                # Knots and constants may come from the caller. A column may not: its rows could be any.
+                if name in caller and not _is_column(caller[name], len(frame)):
+                    context[name] = caller[name]
+                    continue
+            raw = columns.column(frame, name)
+            kind = _kind(raw, name, as_label=name in names.labels, checked=expression in predictors)
+            kinds[name] = "label" if kinds.get(name) == "label" else kind
+    return Reader(kinds, context)
+
+
+def _is_column(value: Any, length: int) -> bool:
+    return isinstance(value, pd.Series | pd.DataFrame) or (
+        isinstance(value, np.ndarray | list) and np.shape(value)[:1] == (length,)
+    )
+
+
+def _kind(raw: pd.Series, name: str, as_label: bool, checked: bool) -> str:
+    values = columns.plain(raw)
+    if columns.is_categorical(values):
+        if checked and not as_label and not columns.is_categorical(raw) and values.notna().any():
+            quoted = name if name.isidentifier() else f"`{name}`"
+            advice = f" If these really are categories, write C({quoted})."
+            columns.refuse_disguised(values, f"The column {name!r}", advice)
+        return "category"
+    if values.dtype.kind in "biuf":
+        return "label" if as_label else "number"
+    if checked and not as_label:
+        raise columns.not_numbers(values, f"The column {name!r}")
+    return "other"

@@ -1,0 +1,165 @@
+"""A regression model in one line."""
+
+import inspect
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import pymc as pm
+
+from mapfit import columns
+from mapfit.errors import ModelError, listing
+from mapfit.formula import responses
+from mapfit.formula.assembly import assemble
+from mapfit.formula.families import FAMILIES, Family, family_name
+from mapfit.formula.frames import reader
+from mapfit.formula.parse import Design, Expression, parse
+from mapfit.formula.specification import MAIN, Specification, aligned
+
+CONTINUOUS = (responses.REAL, responses.POSITIVE, responses.PROPORTION)
+
+
+def regression(
+    formula: str,
+    data: Any,
+    family: str = "normal",
+    *,
+    link: str | None = None,
+    offset: Any = None,
+    exposure: Any = None,
+    trials: Any = None,
+    event: Any = None,
+    upper: Any = None,
+    censored: tuple[Any, Any] | None = None,
+    priors: Mapping[str, Any] | None = None,
+    **formulas: str,
+) -> pm.Model:
+    """Build the PyMC model of a regression, for `mapfit.fit` or `pm.sample`.
+
+    Parameters
+    ----------
+    formula : str
+        Such as ``"y ~ x + C(group)"``, in formulaic's syntax. Its coefficients are ``beta[x]`` and so on.
+    data : pandas.DataFrame
+        Rows with a missing value in a column that the model uses are left out and counted.
+    family : str
+        One of normal, studentt, lognormal, gamma, beta, weibull, gev, bernoulli, binomial, poisson,
+        negativebinomial, zeroinflatedpoisson, zeroinflatednegativebinomial, zeroinflatedbinomial,
+        hurdlepoisson, hurdlenegativebinomial, hurdlegamma, hurdlelognormal, ordered and categorical.
+    link : str, optional
+        Such as ``"probit"`` or ``"cloglog"``, in place of the family's usual one.
+    offset, exposure : str, number or array_like, optional
+        Added to the linear predictor: the offset as it is, and the exposure as its logarithm. A string is
+        a column's name or an expression of columns, here and in the next four.
+    trials : str, number or array_like, optional
+        The number of trials of a binomial response. The default is 1.
+    event : str or array_like, optional
+        For right censoring: 1 where the response is exact, and 0 where the true value is larger.
+    upper : str or array_like, optional
+        For interval censoring: the true value is above the response and at most `upper`. A missing end
+        is open, and equal ends are an exact value.
+    censored : tuple, optional
+        Lower and upper limits at which the response is clipped, as in ``(0, None)`` for a Tobit model.
+    priors : dict, optional
+        Distributions in place of the flat priors, by variable: ``{"beta": pm.Normal.dist(0, 10)}``.
+    **formulas : str
+        A formula for any other parameter of the family, such as ``sigma="~ x"``. Its coefficients are
+        ``beta_sigma[x]`` and so on.
+
+    Returns
+    -------
+    pymc.Model
+
+    Examples
+    --------
+    >>> data = {"dose": [1, 2, 3, 4], "cured": ["no", "yes", "no", "yes"]}
+    >>> model = regression("cured ~ dose", data, "bernoulli")
+    >>> model.coords["term"], model.specification.event_level
+    (('Intercept', 'dose'), 'yes')
+    """
+    frame, family = columns.as_frame(data), family_name(family)
+    entry = FAMILIES[family]
+    link = entry.links[0] if link is None else link
+    if link not in entry.links:
+        raise ModelError(f"The {family} family has no link {link!r}. It has {listing(entry.links)}.")
+    if censored is not None and not (isinstance(censored, tuple | list) and len(censored) == 2):
+        raise ModelError(
+            "`censored` is a pair of limits, such as (0, None). For a column that flags censored rows, use "
+            "`event`, with 1 where the response is exact."
+        )
+    floor, ceiling = censored or (None, None)
+    given = {"offset": offset, "exposure": exposure, "event": event, "upper": upper}
+    given |= {
+        "trials": 1 if entry.has_trials and trials is None else trials,
+        "floor": floor,
+        "ceiling": ceiling,
+    }
+    given = {key: value for key, value in given.items() if value is not None}
+
+    names = [str(label) for label in frame.columns]
+    response, design = parse(formula, names, intercept=entry.has_cutpoints)
+    if response is None:
+        raise ModelError(f"The formula {formula!r} has no response. Write it as 'y ~ x'.")
+    _check_arguments(family, link, given, design)
+    arguments = {}
+    for key, value in given.items():
+        frame, arguments[key] = _as_expression(key, value, frame)
+    taken = {name for e in (response, *arguments.values()) for name in e.names().columns + e.names().values}
+    others = [name for name in names if name not in taken]
+    # Again, so that "y ~ ." leaves out the columns that have another role.
+    designs = {MAIN: parse(formula, others, intercept=entry.has_cutpoints)[1]}
+    designs |= {key: _other_design(family, key, text, others) for key, text in formulas.items() if text is not None}
+
+    caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+    predictors = [expression for design in designs.values() for expression in design.expressions()]
+    how = reader(frame, predictors, [response, *arguments.values()], {**caller.f_globals, **caller.f_locals})
+    specification = Specification(formula, family, link, response, designs, arguments, how)
+    return assemble(specification.on(frame), priors or {})
+
+
+def _check_arguments(family: str, link: str, given: Mapping[str, Any], design: Design) -> None:
+    entry: Family = FAMILIES[family]
+    has_window, has_limit = "event" in given or "upper" in given, "floor" in given or "ceiling" in given
+    if "trials" in given and not entry.has_trials:
+        raise ModelError(f"`trials` is for the binomial families, and the family is {family}.")
+    if "exposure" in given and link != "log":
+        raise ModelError(f"`exposure` needs a log link, and the link is {link}. Use `offset` instead.")
+    if entry.has_equation_per_level and ("offset" in given or design.offsets or not len(design.terms.formula)):
+        raise ModelError("The categorical family needs at least one term, and takes no offset.")
+    if has_window and has_limit:
+        raise ModelError("Describe the censoring either by `event` and `upper`, or by `censored`.")
+    if has_window and entry.support not in CONTINUOUS:
+        raise ModelError(
+            f"`event` and `upper` are for a continuous response, and the family is {family}. For counts "
+            "that are capped, give the caps as censored=(None, caps)."
+        )
+    if has_limit and entry.support in (responses.BINARY, responses.ORDERED, responses.UNORDERED):
+        raise ModelError(f"A response of the {family} family cannot be censored.")
+
+
+def _as_expression(key: str, value: Any, frame: pd.DataFrame) -> tuple[pd.DataFrame, Expression]:
+    """An argument as an expression of columns. An array becomes a column named after its keyword."""
+    if isinstance(value, str):
+        return frame, Expression(value, is_code=columns.find(frame, value) is None)
+    if isinstance(value, numbers.Real):
+        return frame, Expression(repr(float(value)).replace("inf", "np.inf").replace("nan", "np.nan"), True)
+    values, name = aligned(value, frame, key), key
+    while (present := columns.find(frame, name)) is not None and not present.equals(values):
+        name += "_"
+    return frame.assign(**{name: values.array}), Expression(name)
+
+
+def _other_design(family: str, parameter: str, text: Any, names: list[str]) -> Design:
+    if parameter in ("weights", "cluster"):
+        raise ModelError(f"`{parameter}` belongs to the fit: mapfit.fit(model, {parameter}='column').")
+    if parameter not in FAMILIES[family].others:
+        others = listing(FAMILIES[family].others) or "none"
+        raise ModelError(
+            f"{parameter!r} is not an argument of `regression` or a parameter of the {family} family, whose "
+            f"other parameters are: {others}."
+        )
+    left, design = parse(text, names)
+    if left is not None and left.text != parameter:
+        raise ModelError(f"The formula for {parameter} has no left side: write {parameter}='~ x'.")
+    return design

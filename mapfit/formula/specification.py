@@ -1,0 +1,284 @@
+"""What a regression model remembers of its formulas, so that it can read new data as it read the old."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit import columns
+from mapfit.columns import require
+from mapfit.distributions.censoring import check_intervals, windows
+from mapfit.errors import ModelError, listing
+from mapfit.formula import responses
+from mapfit.formula.families import FAMILIES, Family
+from mapfit.formula.frames import Reader
+from mapfit.formula.parse import Design, Expression
+
+MAIN = ""
+RESPONSE = "response"
+
+# The arguments that describe the response's censoring, and so are not needed to predict it.
+ABOUT_RESPONSE = ("event", "upper")
+
+# Two halves of this many rows are read again, to see whether a term depends on the rest. The same
+# arithmetic on an array of another length may differ by rounding, which stays well below this share.
+SAMPLED_ROWS, ROUNDING = 20, 1e-10
+
+
+def suffixed(stem: str, parameter: str) -> str:
+    """The name of a parameter's coefficients, matrix or dimension: `beta`, then `beta_sigma` and so on."""
+    return f"{stem}_{parameter}" if parameter else stem
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A DataFrame as the model's data.
+
+    Attributes
+    ----------
+    arrays : dict
+        The value of each `pm.Data` by name, for the complete rows.
+    rows : numpy.ndarray
+        The positions of those rows in the frame.
+    frame : pandas.DataFrame
+        The frame, safe from later changes to the user's.
+    """
+
+    arrays: dict[str, np.ndarray]
+    rows: np.ndarray
+    frame: pd.DataFrame
+
+    @property
+    def left_out(self) -> int:
+        """How many rows were incomplete."""
+        return len(self.frame) - len(self.rows)
+
+    def series(self, keyword: str, values: Any) -> pd.Series:
+        """An argument for the complete rows, from a column's name or a value for every row."""
+        whole = columns.column(self.frame, values) if isinstance(values, str) else aligned(values, self.frame, keyword)
+        series = columns.plain(whole.iloc[self.rows])
+        rule = "every row that is used needs a value. Fill it in or leave the row out."
+        require(series.notna().to_numpy(), _argument_name(keyword, values), series, rule, self.rows)
+        return series
+
+    def by_row(self, keyword: str, values: Any) -> np.ndarray | None:
+        """`weights` as numbers or `cluster` as codes, for the complete rows."""
+        if values is None:
+            return None
+        series, name = self.series(keyword, values), _argument_name(keyword, values)
+        if keyword == "cluster":
+            return pd.factorize(series)[0]
+        weights = columns.as_numbers(series, name)
+        require(np.isfinite(weights) & (weights >= 0), name, weights, "a weight is from 0 up.", self.rows)
+        return weights
+
+
+def _argument_name(keyword: str, values: Any) -> str:
+    return f"`{keyword}` ({values})" if isinstance(values, str) else f"`{keyword}`"
+
+
+def aligned(values: Any, frame: pd.DataFrame, keyword: str) -> pd.Series:
+    """One value for each row of the frame. A Series in another order is matched by its index."""
+    if np.ndim(values) != 1 or len(values) != len(frame):
+        raise ModelError(
+            f"`{keyword}` has shape {np.shape(values)}, but the data has {len(frame)} rows. Give one value "
+            "for each, incomplete rows included, or the name of a column."
+        )
+    if isinstance(values, pd.Series) and values.index.is_unique and frame.index.is_unique:
+        order = values.index.get_indexer(frame.index)
+        values = values.iloc[order] if (order >= 0).all() else values
+    return pd.Series(values).reset_index(drop=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """A regression's formulas, with the centring, knots and levels that they learnt from its data.
+
+    Attributes
+    ----------
+    formula, family, link : str
+        As given to `regression`, with the default link filled in.
+    response : Expression
+        The left side of the formula.
+    designs : mapping
+        The right side for each parameter that has a formula. The main one has the key "".
+    arguments : mapping
+        The offset, exposure, trials, event flags, interval ends and censoring limits that were given.
+    levels : tuple
+        The response's levels in the order of their codes, if it has levels.
+    data : Encoded
+        The data that the model was built on.
+    row_columns : mapping
+        The columns that a fit's `weights` and `cluster` named, which a refit reads again.
+    """
+
+    formula: str
+    family: str
+    link: str
+    response: Expression
+    designs: Mapping[str, Design]
+    arguments: Mapping[str, Expression]
+    reader: Reader
+    levels: responses.Levels = ()
+    data: Encoded = None  # type: ignore[assignment]
+    row_columns: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def entry(self) -> Family:
+        """The family's entry in the table."""
+        return FAMILIES[self.family]
+
+    @property
+    def is_censored(self) -> bool:
+        return any(key in self.arguments for key in (*ABOUT_RESPONSE, "floor", "ceiling"))
+
+    @property
+    def event_level(self) -> Any:
+        """The level of a two-level response whose probability is modelled, or None."""
+        is_binary = self.entry.support is responses.BINARY or self.entry.has_trials
+        return self.levels[1] if self.levels and is_binary else None
+
+    def labels(self, parameter: str) -> tuple[str, ...]:
+        """The labels of a parameter's coefficients. Cutpoints take the place of an intercept."""
+        return self.designs[parameter].labels[self.entry.has_cutpoints :]
+
+    def notes(self) -> list[str]:
+        """What a reader of the coefficients needs to know, as sentences."""
+        notes = [f"{self.formula.strip()}: {self.family} family, {self.link} link."]
+        if self.event_level is not None:
+            notes.append(f"The event is {self.response.text} = {self.event_level!r}.")
+        if self.entry.has_equation_per_level:
+            notes.append(f"The reference level is {self.response.text} = {self.levels[0]!r}.")
+        if left_out := self.data.left_out:
+            notes.append(f"{left_out:,} of {len(self.data.frame):,} rows were left out for a missing value.")
+        return notes
+
+    def encode(self, data: Any, response: bool = True) -> Encoded:
+        """A DataFrame as values for the model's data. Without `response`, only what prediction needs."""
+        if self._unrepeatable:
+            raise ModelError(
+                f"{self._unrepeatable} depends on the other rows of the data, so it would mean something else in new "
+                "data. Use center(x) or scale(x), which remember the fit's values, or make it a column beforehand."
+            )
+        return self._read(columns.as_frame(data), response).data
+
+    @cached_property
+    def _unrepeatable(self) -> str | None:
+        """A term, such as I(x - x.mean()), that has other values when some of the fitted rows are read alone."""
+        code = [e.text for design in self.designs.values() for e in design.expressions() if e.is_code]
+        if not code and not any(e.is_code and e.names().values for e in self.arguments.values()):
+            return None
+        for part in np.array_split(np.arange(len(self.data.rows))[:SAMPLED_ROWS], min(2, len(self.data.rows))):
+            try:
+                arrays = self._read(self.data.frame.iloc[self.data.rows[part]], response=False).data.arrays
+            except ModelError:
+                return f"One of {listing(map(repr, code))}"
+            for name, values in arrays.items():
+                fitted = self.data.arrays[name][part]
+                same = np.isclose(
+                    values,
+                    fitted,
+                    rtol=ROUNDING,
+                    atol=ROUNDING * np.abs(np.nan_to_num(fitted, posinf=0, neginf=0)).max(axis=0),
+                )
+                if name.startswith("X") and not same.all():
+                    return f"The term {self.labels(name[2:])[np.argmin(same.all(axis=0))]!r}"
+                if not name.startswith("window") and not same.all():
+                    return f"The {name}"
+        return None
+
+    def remembering(self, **arguments: Any) -> "Specification":
+        """This specification with those of the arguments that are names of columns."""
+        named = {key: x for key, x in arguments.items() if isinstance(x, str)}
+        return replace(self, row_columns=named)
+
+    def on(self, data: Any) -> "Specification":
+        """This specification with other data, and with whatever it had yet to learn taken from them."""
+        return self._read(columns.as_frame(data), response=True)
+
+    def _read(self, source: pd.DataFrame, response: bool) -> "Specification":
+        arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
+        needed = [e for design in self.designs.values() for e in design.expressions()]
+        needed += [e for key, e in arguments.items() if key not in ("upper", "floor", "ceiling")]
+        edges = [e for key, e in arguments.items() if key in ("upper", "floor", "ceiling")]
+        # A gap in one end of an interval means that it is open there. Such a row is censored, not incomplete.
+        (edges if "upper" in arguments else needed).extend([self.response] if response else [])
+        read = self.reader.read(source, [*edges, *needed])
+        optional = set(read) - set(self.reader.needs(needed))
+        if "upper" in arguments:
+            ends = self.reader.needs([self.response, arguments["upper"]])
+            either = pd.concat([read[name] for name in ends], axis=1).notna().any(axis=1)
+            frame, rows = self.reader.complete(read, len(source), optional, {"both ends": either.to_numpy()})
+        else:
+            frame, rows = self.reader.complete(read, len(source), optional, {})
+
+        def evaluate(expression: Expression) -> pd.Series:
+            return expression.evaluate(frame, self.reader.context, rows)
+
+        given = {key: _argument(key, expression, evaluate(expression)) for key, expression in arguments.items()}
+        arrays = {key: values for key, values in given.items() if key in ("trials", "floor", "ceiling")}
+        designs = {}
+        for parameter, design in self.designs.items():
+            designs[parameter], matrix = design.matrix(frame, self.reader.context, rows)
+            arrays[suffixed("X", parameter)] = np.ascontiguousarray(matrix[:, self.entry.has_cutpoints :])
+            offsets = [_argument("offset", e, evaluate(e)) for e in design.offsets]
+            if parameter == MAIN:
+                offsets += [given[key] for key in ("offset", "exposure") if key in given]
+            if offsets:
+                arrays[suffixed("offset", parameter)] = np.sum(offsets, axis=0)
+
+        levels = self.levels
+        if response:
+            values, name = columns.plain(evaluate(self.response)), f"The response {self.response.text!r}"
+            levels = levels if self.data else self.entry.support.levels(values, name)
+            arrays |= self._observations(responses.as_codes(values, name, levels), name, given, rows)
+        elif any(key in self.arguments for key in ABOUT_RESPONSE):
+            unseen = [name for name in ("window_start", "window_end") if name in self.data.arrays]
+            arrays |= {name: np.full(len(rows), np.inf) for name in unseen}
+        return replace(self, designs=designs, levels=levels, data=Encoded(arrays, rows, source.copy()))
+
+    def _observations(
+        self, y: np.ndarray, name: str, given: Mapping[str, np.ndarray], rows: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """The checked response, with its censoring windows."""
+        support, event, upper = self.entry.support, given.get("event"), given.get("upper")
+        rule = f"the {self.family} family needs {support.rule}."
+        start, end, uninformative = None, None, False
+        if upper is not None:
+            check_intervals(f"`upper` ({self.arguments['upper'].text})", y, event, upper, rows)
+            open_below = (np.isnan(y) | (y == support.lowest)) & np.isfinite(upper)
+            start, end = windows(np.where(open_below, -np.inf, y), event, upper)
+            y = np.where(open_below, upper, y)
+        elif event is not None:
+            start, end = windows(y, event, None)
+        if start is not None:
+            uninformative = (y == support.lowest) & (y == start)
+        require(np.isfinite(y) & (support.holds(y) | uninformative), name, y, rule, rows)
+        if "trials" in given:
+            rule = "it cannot exceed the number of trials, which is given by `trials=` and is 1 by default."
+            require(y <= given["trials"], name, y, rule, rows)
+        for key, outside in (("floor", np.less), ("ceiling", np.greater)):
+            if key in given:
+                rule = "it lies beyond its limit in `censored`. A censored value is recorded as the limit."
+                require(~outside(y, given[key]), name, y, rule, rows)
+        arrays = {RESPONSE: y, "window_start": start, "window_end": end}
+        return {key: values for key, values in arrays.items() if values is not None}
+
+
+def _argument(key: str, expression: Expression, series: pd.Series) -> np.ndarray:
+    """The checked values of an argument such as `exposure`, on the scale on which the model uses them."""
+    name, rows = f"`{'censored' if key in ('floor', 'ceiling') else key}` ({expression.text})", series.index
+    values = columns.as_flags(series, name) if key == "event" else columns.as_numbers(series, name)
+    if key in ("floor", "ceiling"):
+        return np.where(np.isnan(values), -np.inf if key == "floor" else np.inf, values)
+    if key != "upper":
+        require(np.isfinite(values), name, values, "it must be finite.", rows)
+    if key == "trials":
+        require(responses.COUNT.holds(values), name, values, f"it must be {responses.COUNT.rule}.", rows)
+    if key == "exposure":
+        require(values > 0, name, values, "it must be above 0. Leave out rows that were not at risk.", rows)
+        return np.log(values)
+    return values

@@ -1,0 +1,1 @@
+"""Expressions and PyTensor operations become functions that can be called."""

@@ -1,0 +1,118 @@
+"""Expressions become one straight-line Python function of NumPy calls."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from mapfit.graph.backends.sharing import with_shared_exponentials
+from mapfit.graph.expression.algebra import factors_of, terms_of
+from mapfit.graph.expression.derivatives import placeholders
+from mapfit.graph.expression.node import Node, walk
+from mapfit.graph.expression.scalar_ops import vectorised
+from mapfit.numerics import special
+
+# Python's own compiler recurses once for each operator in a line.
+_TERMS_PER_LINE = 100
+_POWERS = {1.0: "{0}", 2.0: "({0}*{0})", 3.0: "({0}*{0}*{0})", 4.0: "square({0}*{0})", 0.5: "sqrt({0})"}
+
+
+def _function(x: Node) -> Callable:
+    if x.op == "scalar_op":
+        return vectorised(x.payload)
+    if x.op == "difference":
+        formula, position, order = x.payload
+        evaluate = generate(placeholders(len(x.args)), (formula,))
+        return partial(special.difference, lambda *args: evaluate(*args)[0], position, order)
+    function = special.FUNCTIONS[x.op]
+    return function if x.payload is None else partial(function, x.payload)
+
+
+def _sum(x: Node, names: dict[Node, str]) -> str:
+    offset, terms = terms_of(x)
+    # What is the same in every row comes first, so that it is combined before it meets an array.
+    terms.sort(key=lambda pair: (pair[0].rows, pair[1] < 0))
+    pieces = [f"+{offset!r}"] if offset else []
+    for term, weight in terms:
+        factor = "" if abs(weight) == 1 else f"{abs(weight)!r}*"
+        pieces.append(f"{'-' if weight < 0 else '+'}{factor}{names[term]}")
+    groups = [pieces[i : i + _TERMS_PER_LINE] for i in range(0, len(pieces), _TERMS_PER_LINE)]
+    return "+".join(f"({''.join(group).removeprefix('+')})" for group in groups)
+
+
+def _never(_: Node) -> bool:
+    return False
+
+
+def _always(_: Node) -> bool:
+    return True
+
+
+def _is_data(x: Node) -> bool:
+    return not x.varies
+
+
+def _product(x: Node, names: dict[Node, str], absorbs: Callable[[Node], bool]) -> str:
+    """A zero in a factor that `absorbs` makes the product zero, whatever the rest is."""
+    text, absorbing = "1.0", []
+    for base, power in sorted(factors_of(x), key=lambda pair: (pair[0].rows, pair[1] < 0)):
+        raised = _POWERS.get(abs(power), f"{{0}}**{abs(power)!r}").format(names[base])
+        text += f"{'/' if power < 0 else '*'}{raised}"
+        if absorbs(base):
+            absorbing.append(f"({raised}==0)" if power > 0 else f"isinf({raised})")
+    text = text.removeprefix("1.0*")
+    return f"where({'|'.join(absorbing)}, 0.0, {text})[()]" if absorbing else text
+
+
+@lru_cache(maxsize=512)
+def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: Node | None = None) -> Callable:
+    """A function from the values of `inputs` to a tuple of the values of `outputs`.
+
+    With `keep_zeros`, which is slower, zero times anything is zero, as the limit is in a derivative at
+    a dose of 0. It names the value, in which only data may absorb: a shape of 0 over itself is undefined.
+    """
+    scope: dict[str, Any] = {
+        "inf": np.inf,
+        "nan": np.nan,
+        "sqrt": np.sqrt,
+        "square": np.square,
+        "where": np.where,
+        "isinf": np.isinf,
+    }
+    names = {x: f"i{i}" for i, x in enumerate(inputs)}
+    if keep_zeros is None:
+        outputs = tuple(with_shared_exponentials(outputs, names))
+    steps = [x for x in walk(outputs, stop=names.__contains__) if x not in names]
+    in_value = set(walk([keep_zeros] if keep_zeros else []))
+    last_use = {arg: x for x in steps for arg in x.args}
+    lines, spare = [f"def kernel({', '.join(f'i{i}' for i in range(len(inputs)))}):"], list[str]()
+    for i, x in enumerate(steps):
+        if x.op == "constant":
+            names[x] = f"c{i}"
+            scope[names[x]] = np.float64(x.payload)
+            continue
+        if x.op == "add":
+            text = _sum(x, names)
+        elif x.op == "mul":
+            text = _product(x, names, _never if keep_zeros is None else _is_data if x in in_value else _always)
+        else:
+            scope[f"f{i}"] = _function(x)
+            text = f"f{i}({', '.join(names[arg] for arg in x.args)})"
+        # Reusing a name frees its array, which keeps a block's working set in the processor's cache.
+        finished = (arg for arg in dict.fromkeys(x.args) if last_use[arg] is x and arg not in outputs)
+        spare.extend(names[arg] for arg in finished if names[arg].startswith("v"))
+        names[x] = spare.pop() if spare else f"v{i}"
+        lines.append(f"    {names[x]} = {text}")
+    lines.append(f"    return ({''.join(names[x] + ', ' for x in outputs)})")
+    exec("\n".join(lines), scope)  # the source holds generated names and numbers only, never a user's text
+    return scope["kernel"]
+
+
+def evaluate_on_data(x: Node, data: Sequence[Any]) -> Any:
+    """The value of an expression that does not move with the parameters."""
+    if x.op == "data":
+        return data[x.payload]
+    slots = tuple(leaf for leaf in walk([x]) if leaf.op == "data")
+    with np.errstate(all="ignore"):
+        return generate(slots, (x,))(*(data[slot.payload] for slot in slots))[0]

@@ -1,0 +1,440 @@
+"""Constructors that keep an expression in a normal form that is accurate in the tails.
+
+Each rule is an identity. Sums and products are flat, so that ``1 - (1 - p)`` cancels, and a
+logarithm is pushed inwards until it meets the exponential, sigmoid or probability that it undoes.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mapfit.graph.expression.node import (
+    INFINITY,
+    MINUS_INFINITY,
+    ONE,
+    ZERO,
+    Node,
+    Sign,
+    constant,
+    node,
+    walk,
+)
+from mapfit.numerics.special import FUNCTIONS
+
+type Weighted = Iterable[tuple[Node, float]]
+
+TRUE, FALSE = ONE, ZERO
+SYMMETRIC_CDFS = ("sigmoid", "ndtr")  # F(-x) = 1 - F(x)
+_SIGNS = {
+    **dict.fromkeys(("exp", "sigmoid", "softplus", "ndtr", "mills"), Sign.POSITIVE),
+    **dict.fromkeys(("abs", "odds"), Sign.NONNEGATIVE),
+    **dict.fromkeys(("log1mexp", "log_gammainc", "log_gammaincc", "log_betainc"), Sign.NONPOSITIVE),
+    "log_ndtr": Sign.NEGATIVE,
+}
+_KEEP_FINITE = {"exp", "expm1", "sigmoid", "softplus", "ndtr", "log_ndtr", "abs", "sign", "logsumexp"}
+_BOOLEAN = {"less", "less_equal", "equal", "and", "or", "not"}
+
+
+def call(op: str, *args: Node, payload: Any = None) -> Node:
+    """Apply one of `FUNCTIONS`, with no rule but constant folding."""
+    if all(arg.op == "constant" for arg in args):
+        leading = () if payload is None else (payload,)
+        with np.errstate(all="ignore"):
+            return constant(float(FUNCTIONS[op](*leading, *(np.float64(arg.payload) for arg in args))))
+    finite = all(arg.finite for arg in args) and (op in _KEEP_FINITE or (op == "log" and args[0].sign == Sign.POSITIVE))
+    sign: int = _SIGNS.get(op, Sign.UNKNOWN)
+    if not finite and abs(sign) == 2:
+        sign //= 2
+    return node(op, args, payload, sign=sign, finite=finite, boolean=op in _BOOLEAN)
+
+
+# Sums
+
+
+def terms_of(x: Node) -> tuple[float, list[tuple[Node, float]]]:
+    """`x` as a number plus weighted terms."""
+    if x.op == "add":
+        return x.payload[0], list(zip(x.args, x.payload[1], strict=True))
+    return (x.payload, []) if x.op == "constant" else (0.0, [(x, 1.0)])
+
+
+def _common_sign(signs: list[int]) -> int:
+    if min(signs) > 0:
+        return max(signs)
+    return min(signs) if max(signs) < 0 else Sign.UNKNOWN
+
+
+def combination(parts: Weighted, offset: float = 0.0) -> Node:
+    """A weighted sum."""
+    weights: dict[Node, float] = {}
+    for part, factor in parts:
+        if factor:
+            number, terms = terms_of(part)
+            offset += factor * number if number else 0.0
+            for term, weight in terms:
+                weights[term] = weights.get(term, 0.0) + factor * weight
+    _pair_log_gammas(weights)
+    terms = sorted(((t, w) for t, w in weights.items() if w), key=lambda pair: pair[0].rank)
+    if not terms or not math.isfinite(offset):
+        return constant(offset)
+    if not offset and len(terms) == 1 and terms[0][1] == 1:
+        return terms[0][0]
+    signs = [t.sign if w > 0 else -t.sign for t, w in terms] + ([2 if offset > 0 else -2] if offset else [])
+    args, factors = zip(*terms, strict=True)
+    finite = all(t.finite and math.isfinite(w) for t, w in terms)
+    return node("add", args, (offset + 0.0, factors), sign=_common_sign(signs), finite=finite)
+
+
+def _pair_log_gammas(weights: dict[Node, float]) -> None:
+    """Join gammaln(x + d) - gammaln(x), whose halves cancel to nothing at a large dispersion."""
+    gammas = [t for t in weights if t.op == "log_gamma" and t.payload == 0 and t.varies]
+    gammas.sort(key=lambda t: (len(terms_of(t.args[0])[1]), terms_of(t.args[0])[0]))
+    for position, base in enumerate(gammas):
+        for other in gammas[position + 1 :]:
+            if weights[base] and weights[base] == -weights[other]:
+                step = subtract(other.args[0], base.args[0])
+                if not step.varies:
+                    pair = call("log_rising", base.args[0], step, payload=0)
+                    weights[pair] = weights.get(pair, 0.0) + weights[other]
+                    weights[base] = weights[other] = 0.0
+
+
+def add(*parts: Node) -> Node:
+    return combination((part, 1.0) for part in parts)
+
+
+def subtract(a: Node, b: Node) -> Node:
+    return combination([(a, 1.0), (b, -1.0)])
+
+
+def scale(x: Node, factor: float, offset: float = 0.0) -> Node:
+    return combination([(x, factor)], offset)
+
+
+def negate(x: Node) -> Node:
+    return scale(x, -1.0)
+
+
+def settle(x: Node) -> Node:
+    """Remove the cancellation from ``1 - F(x)`` and its kin, once the sum is complete."""
+    if x.op != "add" or not x.payload[0]:
+        return x
+    offset, terms = terms_of(x)
+    for term, weight in terms:
+        if term.op in SYMMETRIC_CDFS and weight == -offset:
+            better, factor = call(term.op, negate(term.args[0])), offset
+        elif term.op == "erf" and abs(weight) == abs(offset):
+            better, factor = call("ndtr", scale(term.args[0], math.sqrt(2) * weight / offset)), 2 * offset
+        elif term.op in ("exp", "expm1") and len(terms) == 1 and abs(weight) == abs(offset):
+            if (term.op == "exp") == (weight == offset):
+                continue
+            better, factor = call("expm1" if term.op == "exp" else "exp", *term.args), weight
+        else:
+            continue
+        return combination([(better, factor), *((t, w) for t, w in terms if t is not term)])
+    return x
+
+
+def _split_factor(x: Node) -> tuple[float, Node]:
+    """`x` as a number times something."""
+    offset, terms = terms_of(x)
+    if not terms:
+        return offset, ONE
+    return (terms[0][1], terms[0][0]) if len(terms) == 1 and not offset else (1.0, x)
+
+
+# Products
+
+
+def factors_of(x: Node) -> list[tuple[Node, float]]:
+    return list(zip(x.args, x.payload, strict=True)) if x.op == "mul" else [(x, 1.0)]
+
+
+def product(parts: Weighted) -> Node:
+    """A product of powers."""
+    number, powers = 1.0, dict[Node, float]()
+    for part, exponent in parts:
+        part, whole = settle(part), exponent.is_integer()
+        factor, rest = _split_factor(part)
+        if factor < 0 and not whole and rest is not ONE:
+            factor, rest = 1.0, part
+        if factor == 0 and exponent > 0:
+            return ZERO
+        if factor != 1:
+            with np.errstate(all="ignore"):
+                number *= float(np.float64(factor) ** exponent)
+        inner = factors_of(rest)
+        for base, power in inner if whole or all(b.sign > 0 for b, _ in inner) else [(rest, 1.0)]:
+            if base is not ONE:
+                powers[base] = powers.get(base, 0.0) + power * exponent
+    number *= _join_exponentials(powers)
+    pairs = sorted(((b, p) for b, p in powers.items() if p and b is not ONE), key=lambda pair: pair[0].rank)
+    if not pairs:
+        return constant(number)
+    if len(pairs) == 1 and pairs[0][1] == 1:
+        return scale(pairs[0][0], number)
+    signs = [b.sign if p % 2 == 1 else max(abs(b.sign), 1) for b, p in pairs]
+    sign = min(map(abs, signs)) * math.prod(-1 if s < 0 else 1 for s in signs)
+    finite = all(b.finite and (p > 0 or abs(b.sign) == 2) for b, p in pairs)
+    bases, exponents = zip(*pairs, strict=True)
+    return scale(node("mul", bases, exponents, sign=sign, finite=finite), number)
+
+
+def _join_exponentials(powers: dict[Node, float]) -> float:
+    """Merge exponentials, and recognise a sigmoid written by hand. Returns the number left over."""
+    number = 1.0
+    for base, power in list(powers.items()):
+        if base.op == "add" and power < 0 and len(base.args) == 1 and base.args[0].op == "exp":
+            offset, (weight,) = base.payload
+            if offset == weight > 0:
+                sigmoid = call("sigmoid", negate(base.args[0].args[0]))
+                powers[sigmoid] = powers.get(sigmoid, 0.0) - powers.pop(base)
+                number *= offset**power
+    exponentials = [(base, power) for base, power in powers.items() if base.op == "exp"]
+    if not exponentials:
+        return number
+    exponent = combination((base.args[0], powers.pop(base)) for base, _ in exponentials)
+    mirror = next((b for b in powers if b.op == "sigmoid" and b.args[0] is negate(exponent)), None)
+    if mirror is not None and powers[mirror] >= 1:
+        powers[mirror] -= 1
+        joined = call("sigmoid", exponent)
+    else:
+        joined = call("exp", exponent)
+    if joined.op == "constant":
+        return number * joined.payload
+    powers[joined] = powers.get(joined, 0.0) + 1
+    return number
+
+
+def multiply(*parts: Node) -> Node:
+    return product((part, 1.0) for part in parts)
+
+
+def divide(a: Node, b: Node) -> Node:
+    return product([(a, 1.0), (b, -1.0)])
+
+
+def power(base: Node, exponent: Node) -> Node:
+    if exponent.op == "constant":
+        return product([(base, exponent.payload)])
+    base = settle(base)
+    return exp(multiply(exponent, log(base))) if base.sign > 0 else call("pow", base, exponent)
+
+
+# Exponentials and logarithms
+
+
+def exp(x: Node) -> Node:
+    return x.args[0] if x.op == "log" else call("exp", x)
+
+
+def log(x: Node) -> Node:
+    x = settle(x)
+    match x.op:
+        case "exp":
+            return x.args[0]
+        case "sigmoid":
+            return negate(call("softplus", negate(x.args[0])))
+        case "ndtr":
+            return call("log_ndtr", *x.args)
+        case "pow":
+            return multiply(x.args[1], log(x.args[0]))
+        case "switch":
+            return switch(x.args[0], log(x.args[1]), log(x.args[2]))
+        case "mul" if any(base.sign > 0 for base in x.args):
+            unsigned = product((base, p) for base, p in factors_of(x) if base.sign <= 0)
+            return combination([(log(unsigned), 1.0), *((log(b), p) for b, p in factors_of(x) if b.sign > 0)])
+        case "add":
+            return _log_of_sum(x) or _plain_log(x)
+    return call("log", x)
+
+
+def _plain_log(x: Node) -> Node:
+    return call("log1p", scale(x, 1.0, -1.0)) if terms_of(x)[0] == 1 else call("log", x)
+
+
+def _can_underflow(x: Node) -> bool:
+    return any(base.op in ("exp", *SYMMETRIC_CDFS) and base.varies for base, _ in factors_of(x))
+
+
+def _log_of_sum(x: Node) -> Node | None:
+    offset, terms = terms_of(x)
+    if len(terms) == 1 and not offset:
+        term, weight = terms[0]
+        if weight > 0:
+            return scale(log(term), 1.0, math.log(weight))
+        return scale(log1mexp(term.args[0]), 1.0, math.log(-weight)) if term.op == "expm1" else None
+    choice = next((t for t, _ in terms if t.op == "switch" and not t.args[0].varies), None)
+    if choice is not None and len(terms) <= 2:
+        cases = [
+            combination(((branch if t is choice else t, w) for t, w in terms), offset) for branch in choice.args[1:]
+        ]
+        return switch(choice.args[0], *map(log, cases))
+    if not all(t.sign > 0 for t, _ in terms) or not any(_can_underflow(t) for t, _ in terms):
+        return None
+    terms = [*terms, (ONE, offset)] if offset else terms
+    gains = [scale(log(t), 1.0, math.log(w)) for t, w in terms if w > 0]
+    losses = [scale(log(t), 1.0, math.log(-w)) for t, w in terms if w < 0]
+    if not losses:
+        return logsumexp(*gains)
+    if len(gains) != 1 or len(losses) != 1:
+        return None
+    (high, weight), (low, other_weight) = sorted(terms, key=lambda pair: -pair[1])
+    if high.op == low.op == "sigmoid" and weight == -other_weight:
+        gap = subtract(low.args[0], high.args[0])
+        return add(gains[0], negate(call("softplus", *low.args)), log1mexp(gap))
+    return add(gains[0], log1mexp(subtract(losses[0], gains[0])))
+
+
+def log1mexp(x: Node) -> Node:
+    """log(1 - exp(x)): the logarithm of the complement of a probability."""
+    match x.op:
+        case "log1mexp":
+            return x.args[0]
+        case "log":
+            return log(scale(x.args[0], -1.0, 1.0))
+        case "log1p":
+            return log(negate(x.args[0]))
+        case "log_ndtr":
+            return call("log_ndtr", negate(x.args[0]))
+        case "log_gammainc" | "log_gammaincc":
+            return call("log_gammaincc" if x.op == "log_gammainc" else "log_gammainc", *x.args)
+        case "log_betainc":
+            return log_betainc(x.args[1], x.args[0], scale(x.args[2], -1.0, 1.0))
+        case "switch":
+            return switch(x.args[0], log1mexp(x.args[1]), log1mexp(x.args[2]))
+        case "add" if x.payload == (0.0, (-1.0,)) and x.args[0].op == "softplus":
+            return negate(call("softplus", negate(x.args[0].args[0])))
+    return call("log1mexp", x)
+
+
+def log_betainc(a: Node, b: Node, x: Node) -> Node:
+    if b is ONE:
+        return multiply(a, log(x))
+    if a is ONE:
+        return log1mexp(multiply(b, log(scale(x, -1.0, 1.0))))
+    return call("log_betainc", a, b, settle(x))
+
+
+def logsumexp(*parts: Node) -> Node:
+    kept = sorted((part for part in parts if part is not MINUS_INFINITY), key=lambda part: part.rank)
+    if len(kept) < 2:
+        return kept[0] if kept else MINUS_INFINITY
+    if len(kept) == 2 and ZERO in kept:
+        return call("softplus", add(*kept))
+    return call("logsumexp", *kept)
+
+
+# Conditions
+
+
+def number(x: Node) -> Node:
+    """`x`, with true and false as 1 and 0."""
+    return switch(x, ONE, ZERO) if x.boolean else x
+
+
+def truth(x: Node) -> Node:
+    return x if x.boolean else invert(equal(x, ZERO))
+
+
+def less(a: Node, b: Node, *, strict: bool = True) -> Node:
+    if (a is MINUS_INFINITY and b.finite) or (b is INFINITY and a.finite):
+        return TRUE
+    if (b is MINUS_INFINITY and a.finite) or (a is INFINITY and b.finite):
+        return FALSE
+    op = "less" if strict else "less_equal"
+    if not (a.finite and b.finite) and ZERO not in (a, b):
+        return call(op, a, b)
+    gap = settle(subtract(b, a))
+    offset, terms = terms_of(gap)
+    if not offset and len(terms) == 2 and terms[0][1] == -terms[1][1]:
+        (high, _), (low, _) = sorted(terms, key=lambda pair: -pair[1])
+        if high.op == low.op and high.op in SYMMETRIC_CDFS:
+            return less(low.args[0], high.args[0], strict=strict)
+    if gap.sign >= (Sign.POSITIVE if strict else Sign.NONNEGATIVE):
+        return TRUE
+    if gap.sign <= (Sign.NONPOSITIVE if strict else Sign.NEGATIVE):
+        return FALSE
+    return call(op, ZERO, gap) if a.varies and b.varies else call(op, a, b)
+
+
+def equal(a: Node, b: Node) -> Node:
+    if any(x in (INFINITY, MINUS_INFINITY) and y.finite for x, y in ((a, b), (b, a))):
+        return FALSE
+    if (a.finite and b.finite) and abs(settle(subtract(a, b)).sign) == 2:
+        return FALSE
+    return call("equal", a, b)
+
+
+def invert(x: Node) -> Node:
+    match x.op:
+        case "not":
+            return x.args[0]
+        case "and" | "or":
+            return connect("or" if x.op == "and" else "and", *map(invert, x.args))
+    return call("not", x)
+
+
+def connect(op: str, *conditions: Node) -> Node:
+    """The "and" or the "or" of conditions."""
+    result, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+    for condition in dict.fromkeys(map(truth, conditions)):
+        if condition is decisive:
+            return decisive
+        if condition.op != "constant":
+            result = condition if result.op == "constant" else call(op, result, condition)
+    return result
+
+
+def switch(condition: Node, a: Node, b: Node) -> Node:
+    condition = truth(condition)
+    if condition.op == "constant":
+        return a if condition is TRUE else b
+    if condition.op == "not":
+        return switch(condition.args[0], b, a)
+    a = a.args[1] if a.op == "switch" and a.args[0] is condition else number(a)
+    b = b.args[2] if b.op == "switch" and b.args[0] is condition else number(b)
+    if a is b:
+        return a
+    if not condition.varies and a.varies and b.varies:
+        # Branches of one form are computed once: a Bernoulli's two softplus calls become one.
+        (factor_a, rest_a), (factor_b, rest_b) = _split_factor(a), _split_factor(b)
+        if rest_a.op == rest_b.op and rest_a.op in ("softplus", "log_ndtr"):
+            rest_a = rest_b = call(rest_a.op, switch(condition, *rest_a.args, *rest_b.args))
+        if rest_a is rest_b:
+            return multiply(switch(condition, constant(factor_a), constant(factor_b)), rest_a)
+        if b is negate(a):
+            return multiply(switch(condition, ONE, constant(-1)), a)
+    sign = min(a.sign, b.sign, key=abs) if a.sign * b.sign > 0 else Sign.UNKNOWN
+    return node("switch", (condition, a, b), sign=sign, finite=a.finite and b.finite)
+
+
+_CONSTRUCTORS: dict[str, Callable[..., Node]] = {
+    "switch": switch,
+    "not": invert,
+    "and": lambda *conditions: connect("and", *conditions),
+    "or": lambda *conditions: connect("or", *conditions),
+}
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The expressions with some of their nodes replaced."""
+    roots, done = list(roots), dict[Node, Node]()
+    for old in walk(roots):
+        args = tuple(done[arg] for arg in old.args)
+        if old in replacements:
+            new = replacements[old]
+        elif args == old.args:
+            new = old
+        elif old.op == "add":
+            new = combination(zip(args, old.payload[1], strict=True), old.payload[0])
+        elif old.op == "mul":
+            new = product(zip(args, old.payload, strict=True))
+        elif old.op in _CONSTRUCTORS:
+            new = _CONSTRUCTORS[old.op](*args)
+        else:
+            new = node(old.op, args, old.payload, sign=old.sign, finite=old.finite, boolean=old.boolean)
+        done[old] = new
+    return [done[root] for root in roots]

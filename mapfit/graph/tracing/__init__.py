@@ -1,0 +1,1 @@
+"""A PyTensor graph and its data become a program of row expressions."""

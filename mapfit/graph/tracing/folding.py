@@ -1,0 +1,166 @@
+"""What is known about a graph once its data are given: every shape, and every value that is fixed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import ScalarOp, Second
+from pytensor.tensor import basic, extra_ops, special, subtensor
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, Shape, Shape_i
+from pytensor.tensor.utils import _parse_gufunc_signature
+
+from mapfit.graph.backends.tensor_ops import PASS_THROUGH, implementation, widened
+
+ELEMENTWISE = (Elemwise, ScalarOp, special.LogAddExp, special.XLogY, special.XLog1PY)
+MOVES = (
+    DimShuffle,
+    basic.Alloc,
+    basic.ExtractDiag,
+    basic.Split,
+    extra_ops.Repeat,
+    JoinDims,
+    SplitDims,
+    Reshape,
+    subtensor.AdvancedSubtensor,
+    subtensor.Subtensor,
+    *PASS_THROUGH,
+)
+UPDATES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+
+
+def is_matmul(op: Any) -> bool:
+    return isinstance(op.core_op if isinstance(op, Blockwise) else op, Dot)
+
+
+def reduced_axes(step: Apply) -> tuple[int, ...]:
+    ndim = step.inputs[0].ndim
+    return tuple(range(ndim)) if step.op.axis is None or not ndim else tuple(axis % ndim for axis in step.op.axis)
+
+
+def blank(shape: tuple[int, ...], value: Any = 0) -> np.ndarray:
+    """An array of one value that takes no memory."""
+    return np.broadcast_to(value, shape)
+
+
+class Facts:
+    """Evaluates what depends on the data alone, once, and follows the parameters through the rest.
+
+    `data` gives values for variables. `columns` gives, for each parameter variable, the position of
+    each of its elements in the parameter vector. `sample` is any value of that vector: a few
+    operations can only tell their shape by being run.
+    """
+
+    def __init__(
+        self,
+        data: Mapping[Variable, Any],
+        columns: Mapping[Variable, np.ndarray] | None = None,
+        sample: np.ndarray | None = None,
+    ) -> None:
+        self.values: dict[Variable, Any] = dict(data)
+        self.columns = dict(columns or {})
+        self.shapes = {x: np.shape(v) for x, v in (*self.values.items(), *self.columns.items())}
+        self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
+        self._computed: dict[tuple, list[Any]] = {}
+
+    def varies(self, x: Variable) -> bool:
+        return x not in self.values
+
+    def learn(self, outputs: Sequence[Variable]) -> None:
+        with np.errstate(all="ignore"):
+            for step in toposort(outputs, blockers=self.shapes):
+                self._learn_roots(step.inputs)
+                self._learn(step)
+        self._learn_roots(outputs)
+
+    def value(self, x: Variable) -> Any:
+        """The value of a variable that does not depend on the parameters."""
+        self.learn([x])
+        return self.values[x]
+
+    def moved_inputs(self, step: Apply) -> int:
+        """If a node only rearranges the elements of its first inputs, how many inputs those are."""
+        op = step.op
+        if isinstance(op, basic.Join | basic.MakeVector):
+            return len(step.inputs)
+        count = 1 if isinstance(op, MOVES) else 2 if getattr(op, "set_instead_of_inc", False) else 0
+        return 0 if any(map(self.varies, step.inputs[count:])) else count
+
+    def run(self, step: Apply, leading: Sequence[Any]) -> list[Any]:
+        """A node's outputs, with `leading` in place of its first inputs."""
+        result = implementation(step)(*leading, *(self.values[x] for x in step.inputs[len(leading) :]))
+        return [result] if len(step.outputs) == 1 else list(result)
+
+    def _learn_roots(self, variables: Sequence[Variable]) -> None:
+        for x in variables:
+            if x not in self.shapes:
+                self.values[x] = widened(x.data if isinstance(x, Constant) else x.get_value())
+                self.shapes[x] = () if isinstance(self.values[x], slice) else np.shape(self.values[x])
+
+    def _learn(self, step: Apply) -> None:
+        op, inputs = step.op, step.inputs
+        second = isinstance(getattr(op, "scalar_op", op), Second)
+        if isinstance(op, Shape | Shape_i) or (second and not self.varies(inputs[1])):
+            self._store(step, self.run(step, [blank(self.shapes[inputs[0]])]))
+        elif not any(map(self.varies, inputs)):
+            # PyMC repeats itself, and gammaln of a million counts is worth computing only once.
+            key = (op, *(self._identity(self.values[x]) for x in inputs))
+            if key not in self._computed:
+                self._computed[key] = self.run(step, [])
+            self._store(step, self._computed[key])
+        elif (count := self.moved_inputs(step)) and all(x in self.columns for x in inputs[:count]):
+            moved = self.run(step, [self.columns[x] for x in inputs[:count]])
+            for output, columns in zip(step.outputs, moved, strict=True):
+                self.columns[output] = np.asarray(columns).astype(np.intp, copy=False)
+                self.shapes[output] = np.shape(columns)
+        else:
+            self.shapes.update(zip(step.outputs, self._output_shapes(step), strict=True))
+
+    @staticmethod
+    def _identity(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            return value.shape, value.dtype.kind, value.item()
+        return id(value)
+
+    def _store(self, step: Apply, values: Sequence[Any]) -> None:
+        for output, value in zip(step.outputs, values, strict=True):
+            self.values[output], self.shapes[output] = value, np.shape(value)
+
+    def _output_shapes(self, step: Apply) -> list[tuple[int, ...]]:
+        op, shapes = step.op, [self.shapes[x] for x in step.inputs]
+        if isinstance(op, ELEMENTWISE):
+            return [shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)] * len(step.outputs)
+        if isinstance(op, (CheckAndRaise, special.Softmax, special.LogSoftmax, *UPDATES, *PASS_THROUGH)):
+            return shapes[:1]
+        if isinstance(op, CAReduce | special.LogSumExp):
+            axes = reduced_axes(step)
+            return [tuple(length for axis, length in enumerate(shapes[0]) if axis not in axes)]
+        if is_matmul(op):
+            (*batch_a, rows, inner_a), (*batch_b, inner_b, columns) = shapes
+            if inner_a != inner_b:
+                raise ValueError(f"a matrix with {inner_a} columns multiplies one with {inner_b} rows")
+            return [(*np.broadcast_shapes(tuple(batch_a), tuple(batch_b)), rows, columns)]
+        if count := self.moved_inputs(step):
+            return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]
+        if signature := getattr(op, "signature", None) or getattr(op, "gufunc_signature", None):
+            # A matrix operation may fail at the sample, which is often singular.
+            ins, outs = _parse_gufunc_signature(signature)
+            lengths = {
+                d: n for core, s in zip(ins, shapes, strict=False) for d, n in zip(core[::-1], s[::-1], strict=False)
+            }
+            if len(ins) == len(shapes) and all(d in lengths for core in outs for d in core):
+                batch = np.broadcast_shapes(*(s[: len(s) - len(core)] for core, s in zip(ins, shapes, strict=True)))
+                return [(*batch, *(lengths[d] for d in core)) for core in outs]
+        return self._sampled_shapes(step)
+
+    def _sampled_shapes(self, step: Apply) -> list[tuple[int, ...]]:
+        for earlier in toposort(step.outputs, blockers=[*self._samples, *self.values]):
+            values = [self._samples[x] if self.varies(x) else self.values[x] for x in earlier.inputs]
+            self._samples.update(zip(earlier.outputs, self.run(earlier, values), strict=True))
+        return [np.shape(self._samples[output]) for output in step.outputs]

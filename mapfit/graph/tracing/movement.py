@@ -1,0 +1,60 @@
+"""Indexing, joining and updating, which only change which element is asked for."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pytensor.graph.basic import Apply, Variable
+
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.node import ZERO
+from mapfit.graph.tracing.folding import blank
+from mapfit.graph.tracing.slots import Index, Rule, take
+
+if TYPE_CHECKING:
+    from mapfit.graph.tracing.trace import RowTracer
+
+
+def moved(tracer: "RowTracer", step: Apply, x: Variable, index: Index, count: int) -> Rule:
+    """Runs the operation on the coordinates of its inputs, to see where each element came from."""
+    shapes = [tracer.facts.shapes[part] for part in step.inputs[:count]]
+
+    def follow(labels: list[Any]) -> np.ndarray:
+        grids = [blank(shape, label) for shape, label in zip(shapes, labels, strict=True)]
+        return take(tracer.facts.run(step, grids)[x.index], index).astype(np.intp, copy=False)
+
+    def coordinate(shape: tuple[int, ...], axis: int) -> Any:
+        return np.arange(shape[axis]).reshape(-1, *[1] * (-axis - 1)) if len(shape) >= -axis else 0
+
+    origin = follow(list(range(count))) if count > 1 else np.zeros((), np.intp)
+    present = np.flatnonzero(np.bincount(origin.ravel()))
+    direct = [part for part in present if step.inputs[part] in tracer.facts.columns]
+    choices = []
+    if len(direct) > 1:  # parameters that were declared one by one are read together
+        here = np.isin(origin, direct)
+        columns = follow([tracer.facts.columns.get(part, 0) for part in step.inputs[:count]])
+        choices.append((here, tracer.parameters(np.where(here, columns, columns[here][0]))))
+        present = np.setdiff1d(present, direct)
+    axes = range(-max(map(len, shapes)), 0)
+    coordinates = [follow([coordinate(shape, axis) for shape in shapes]) for axis in axes]
+    for part in present:
+        # Rows that come from another input ask for any valid element, and the switch ignores it.
+        inner = [np.minimum(c, n - 1) for c, n in zip(coordinates[::-1], shapes[part][::-1], strict=False)]
+        choices.append((origin == part, (yield step.inputs[part], tuple(map(tracer.slots.positions, inner[::-1])))))
+    while len(choices) > 1:  # a balanced tree, so that the depth stays small
+        (first, left), (second, right), *choices = choices
+        choices.append((first | second, a.switch(tracer.slots.column(second), right, left)))
+    return choices[0][1]
+
+
+def incremented(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
+    base, increment = step.inputs[:2]
+    shape, added = tracer.facts.shapes[base], tracer.facts.shapes[increment]
+    hits = tracer.facts.run(step, [np.zeros(shape), blank(added, 1.0)])[0]
+    if hits.max() > 1:
+        return None
+    numbered = np.arange(1.0, math.prod(added) + 1).reshape(added)
+    origin = take(tracer.facts.run(step, [np.zeros(shape), numbered])[0], index).astype(np.intp)
+    inner = np.unravel_index(np.maximum(origin - 1, 0), added) if added else ()
+    extra = yield increment, tuple(map(tracer.slots.positions, inner))
+    return a.add(a.number((yield base, index)), a.switch(tracer.slots.column(origin > 0), extra, ZERO))

@@ -1,0 +1,143 @@
+"""The data columns and linear inputs of one stage, each stored once."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from scipy import sparse
+
+from mapfit.graph.expression.algebra import add
+from mapfit.graph.expression.node import Node, Sign, constant, data_slot, input_slot, sign_of_range
+from mapfit.graph.tracing.program import Linear
+
+# SciPy spends longer on calling a sparse product than BLAS does on a dense one of this many elements.
+SMALL_MATRIX = 50_000
+
+
+@dataclass(eq=False)
+class Positions:
+    """For each row of a stage, a position along one axis. None stands for 0, 1, 2, ..."""
+
+    size: int
+    chosen: np.ndarray | None = None
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return np.arange(self.size) if self.chosen is None else self.chosen
+
+
+type Index = tuple[int | Positions, ...]
+# A rule yields the elements it needs and is sent their expressions, so a deep graph needs no recursion.
+type Rule = Generator[tuple[Variable, Index], Node, Node | None]
+
+# Up to these lengths an axis is written out: within rows, where each copy works on whole columns,
+# and outside them, where the axis is more likely to be the rows themselves.
+SHORT_AXIS, SHORT_SCALAR_AXIS = 64, 8
+
+
+def take(array: Any, index: Index) -> np.ndarray:
+    """The elements that `index` picks on the leading axes. A row axis comes first, if it is needed."""
+    array = np.asarray(array)
+    index = tuple(i if array.strides[axis] and array.shape[axis] > 1 else 0 for axis, i in enumerate(index))
+    moving = [i for i in index if isinstance(i, Positions)]
+    if len(moving) == 1 and moving[0].chosen is None:
+        return array[tuple(slice(i.size) if isinstance(i, Positions) else i for i in index)]
+    return array[tuple(i.array if isinstance(i, Positions) else i for i in index)]
+
+
+def _memory(array: np.ndarray) -> tuple:
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype.kind
+
+
+class Slots:
+    """Turns arrays into the leaves of an expression over `size` rows."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.every_row = Positions(size)
+        self.data: list[np.ndarray] = []
+        self.inputs: list[Linear] = []
+        self._positions: dict[tuple, list[Positions]] = {}
+        self._leaves: dict[tuple, tuple[Node, Any]] = {}  # holds the array too, so its address stays unique
+
+    def positions(self, array: Any) -> int | Positions:
+        """The one object for these positions, so that an index can be a dictionary key."""
+        if np.ndim(array) == 0 or (low := int(array.min())) == (high := int(array.max())):
+            return int(np.ravel(array)[0])
+        if (low, high) == (0, self.size - 1) and np.array_equal(array, self.every_row.array):
+            return self.every_row
+        similar = self._positions.setdefault((low, high, int(array[0]), int(array[-1])), [])
+        found = next((known for known in similar if np.array_equal(known.array, array)), None)
+        if found is None:
+            similar.append(found := Positions(self.size, array.astype(np.intp, copy=False)))
+        return found
+
+    def column(self, array: Any, index: Index | None = None) -> Node:
+        """A leaf for data: a number if it is the same in every row."""
+        array = np.asarray(array)
+        if array.size == 1:
+            return constant(float(array.item()))
+        key = (_memory(array), index)
+        if key not in self._leaves:
+            self._leaves[key] = self._new_column(array if index is None else take(array, index)), array
+        return self._leaves[key][0]
+
+    def _new_column(self, values: np.ndarray) -> Node:
+        low, high = float(values.min()), float(values.max())
+        if low == high or values.ndim == 0:
+            return constant(low)
+        boolean = values.dtype == bool
+        self.data.append(np.ascontiguousarray(values, bool if boolean else float))
+        finite = bool(np.isfinite(high - low))
+        return data_slot(len(self.data) - 1, sign=sign_of_range(low, high), finite=finite, boolean=boolean)
+
+    def element(self, source: int, columns: Any, sign: int, finite: bool) -> Node:
+        """A leaf for one element of a source in each row."""
+        where = self.positions(columns)
+        key = (source, where)
+        if key not in self._leaves:
+            if isinstance(where, int):
+                linear = Linear(source, np.array([where]))
+            else:
+                linear = self._scattered(source, where.array[:, None], np.ones(1))
+            self._leaves[key] = self._input(linear, isinstance(where, Positions), sign, finite), None
+        return self._leaves[key][0]
+
+    def weighted_sum(self, source: int, columns: np.ndarray, weights: Any) -> Node:
+        """A leaf for a sum over the last axis. Either array has a first axis only if it differs by row."""
+        key = (source, _memory(weights), columns.tobytes() if columns.ndim == 1 else _memory(columns))
+        if key not in self._leaves:
+            rows, kept = columns.ndim == 2 or weights.ndim == 2, (weights, columns)
+            weights, unusable = np.asarray(weights, float), np.zeros(())
+            if not np.isfinite((weights @ np.ones(weights.shape[-1])).sum()):
+                # The fault moves to a column of its own, where it is reported only if its row uses it.
+                unusable = np.where(np.isfinite(weights).all(axis=-1), 0.0, np.nan)
+                weights = np.where(np.isfinite(weights), weights, 0.0)
+            if columns.ndim == 1:
+                linear = Linear(source, columns, np.atleast_2d(weights))
+            else:
+                linear = self._scattered(source, columns, weights)
+            self._leaves[key] = (
+                add(self._input(linear, rows, finite=source == 0), self.column(unusable)),
+                kept,
+            )
+        return self._leaves[key][0]
+
+    def sparse_sum(self, source: int, columns: np.ndarray, matrix: sparse.csr_array) -> Node:
+        """A leaf for the rows of a sparse matrix times a vector."""
+        return self._input(Linear(source, columns, matrix), rows=True, finite=source == 0)
+
+    def _scattered(self, source: int, columns: np.ndarray, weights: np.ndarray) -> Linear:
+        first, width = columns.min(), columns.shape[1]
+        span = np.arange(first, columns.max() + 1)
+        entries = np.broadcast_to(weights, columns.shape).flatten(), (columns - first).ravel()
+        matrix = sparse.csr_array((*entries, np.arange(self.size + 1) * width), (self.size, len(span)))
+        dense = self.size * len(span) <= SMALL_MATRIX or len(span) <= 4 * width
+        return Linear(source, span, matrix.toarray() if dense else matrix)
+
+    def _input(self, linear: Linear, rows: bool, sign: int = Sign.UNKNOWN, finite: bool = True) -> Node:
+        self.inputs.append(linear)
+        return input_slot(len(self.inputs) - 1, rows=rows, sign=sign, finite=finite)

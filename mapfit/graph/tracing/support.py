@@ -1,0 +1,169 @@
+"""Where a traced expression is defined: the inequalities it needs, and the rows that no value can save."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from mapfit.graph.backends.numpy import evaluate_on_data
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
+from mapfit.graph.tracing.program import Program, Rows
+
+# Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
+DEEPEST_CASE = 4
+# For each kind of logarithm, the multiple and the shift of its argument that must not be negative.
+_POSITIVE_PART = {"log": (1.0, 0.0), "log1p": (1.0, 1.0), "log1mexp": (-1.0, 0.0)}
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`condition` must hold in the rows where `mask` does.
+
+    It comes from a parameter ``"check"``, from a ``"support"`` outside which the value is minus infinity,
+    from the ``"argument"`` of a logarithm or a root, or from a data column that must be a ``"number"``.
+    """
+
+    stage: Rows
+    mask: Node
+    condition: Node
+    origin: Literal["check", "support", "argument", "number"]
+    words: str = ""
+
+    @property
+    def slack(self) -> Node | None:
+        """An expression that is positive where the condition holds, if it is an inequality."""
+        negated = self.condition.op == "not"
+        inner = self.condition.args[0] if negated else self.condition
+        if inner.op not in ("less", "less_equal"):
+            return None
+        return a.subtract(*(inner.args if negated else inner.args[::-1]))
+
+    def on_data(self, x: Node) -> np.ndarray:
+        return np.broadcast_to(evaluate_on_data(x, self.stage.data), self.stage.size)
+
+    def failing_rows(self) -> np.ndarray:
+        """The rows that break a condition on the data alone."""
+        return np.flatnonzero(self.on_data(a.connect("and", self.mask, a.invert(self.condition))))
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """If the condition limits single parameters: their columns, the limits, and which are lower ones."""
+        if (slack := self.slack) is None:
+            return None
+        inputs = [x for x in walk([slack]) if x.op == "input"]
+        if len(inputs) != 1 or (linear := self.stage.inputs[inputs[0].payload]).source:
+            return None
+        moving = [(term, weight) for term, weight in a.terms_of(slack)[1] if term.varies]
+        slope = a.divide(a.combination(moving), inputs[0])
+        if slope.varies:
+            return None
+        rate, level = self.on_data(slope), self.on_data(a.subtract(slack, a.combination(moving)))
+        columns = np.broadcast_to(linear.columns[0], rate.shape)
+        if linear.matrix is not None:
+            if not inputs[0].rows or ((linear.matrix != 0).sum(axis=1) != 1).any():
+                return None
+            columns = linear.columns[linear.matrix.nonzero()[1]]
+            rate = rate * linear.matrix.sum(axis=1)
+        elif not slack.rows and not self.mask.rows:
+            columns, rate, level = columns[:1], rate[:1], level[:1]
+        used = self.on_data(self.mask)[: len(rate)].astype(bool) & (rate != 0) & np.isfinite(level)
+        return columns[used], -level[used] / rate[used] + 0.0, rate[used] > 0
+
+
+def requirements(program: Program, position: int = -1, additive: bool = True) -> Iterator[Requirement]:
+    """What must hold for the program's output to be a number above minus infinity."""
+    stage = program[position]
+    if not isinstance(stage, Rows):
+        return
+    for check, words in stage.checks:
+        yield from (Requirement(stage, a.TRUE, part, "check", words) for part in _conjuncts(check))
+    pending, seen = [(stage.expression, a.TRUE, additive, 0)], set()
+    while pending:
+        x, mask, summed, depth = case = pending.pop()
+        if case in seen or mask is a.FALSE:
+            continue
+        seen.add(case)
+        for condition, origin in _needs(x, summed):
+            yield from (Requirement(stage, mask, part, origin) for part in _conjuncts(condition))
+        if x.op == "input" and mask is a.TRUE and (source := stage.inputs[x.payload].source):
+            yield from requirements(program, source - 1, summed)
+        elif x.op == "add":
+            pending += [(term, mask, summed and weight > 0, depth) for term, weight in a.terms_of(x)[1]]
+        elif x.op != "switch":
+            pending += [(arg, mask, False, depth) for arg in x.args]
+        elif summed and MINUS_INFINITY in x.args[1:]:
+            pending += [(arg, mask, True, depth) for arg in x.args[1:] if arg is not MINUS_INFINITY]
+        elif not x.args[0].varies and depth < DEEPEST_CASE:
+            for branch, case_mask in zip(x.args[1:], (x.args[0], a.invert(x.args[0])), strict=True):
+                pending.append((branch, a.connect("and", mask, case_mask), summed, depth + 1))
+        if summed and x.op in ("mul", "switch"):
+            for product in (x,) if x.op == "mul" else x.args[1:] if x.args[0].varies else ():
+                yield from (Requirement(stage, mask, need, "support") for need in _off_the_edge(product))
+
+
+def _off_the_edge(x: Node) -> Iterator[Node]:
+    """``(shape - 1) * log(y)`` at y = 0 is infinite one way or the other, so such a row has no density."""
+    moving = [base for base in x.args if base.varies] if x.op == "mul" else []
+    unused = [a.equal(base, ZERO) for base in x.args if not base.varies] if moving else []
+    for base, power in a.factors_of(x) if moving else ():
+        fixed = a.combination(pair for pair in a.terms_of(base)[1] if not pair[0].varies)
+        if power > 0 and not fixed.finite and moving != [base]:
+            yield a.connect("or", a.invert(a.call("equal", a.call("abs", fixed), INFINITY)), *unused)
+
+
+def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "argument", "number"]]]:
+    if summed and x is MINUS_INFINITY:
+        yield a.FALSE, "support"
+    elif summed and x.op == "switch" and MINUS_INFINITY in x.args[1:]:
+        yield (x.args[0] if x.args[2] is MINUS_INFINITY else a.invert(x.args[0])), "support"
+    elif x.op in ("log", "log1p") and x.varies:
+        yield a.less(ZERO, a.scale(x.args[0], *_POSITIVE_PART[x.op]), strict=False), "argument"
+    elif x.op in ("data", "constant") and not x.finite:
+        yield a.call("equal", x, x), "number"
+    elif x.op == "mul":
+        for base, power in a.factors_of(x):
+            if base.varies and not power.is_integer():
+                yield a.less(ZERO, base, strict=False), "argument"
+            elif base.op == "data" and not base.finite and power > 0 and x.varies:
+                yield a.call("less", a.call("abs", base), INFINITY), "number"
+
+
+def _conjuncts(condition: Node) -> Iterator[Node]:
+    parts = walk([condition], stop=lambda x: x.op != "and")
+    return (x for x in parts if x.op != "and" and x is not a.TRUE)
+
+
+@lru_cache(maxsize=512)
+def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
+    """``y * log(m)`` is taken as 0 where y and m are both 0, but like PyMC it must have no value where m is negative.
+
+    A logarithm of one shared input needs no check, since it gives that parameter a bound.
+    """
+
+    def taken(roots: Iterable[Node]) -> Iterator[Node]:
+        return walk(roots, stop=lambda x: x.op == "switch")
+
+    weighted = (
+        x for x in taken([expression]) if x.op == "mul" and any(not b.varies and abs(b.sign) < 2 for b in x.args)
+    )
+    checks = []
+    for x in taken(weighted):
+        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"] if x.op in _POSITIVE_PART else []
+        if len(inputs) > 1 or any(leaf.rows for leaf in inputs):
+            checks.append(a.invert(a.less(a.scale(x.args[0], *_POSITIVE_PART[x.op]), ZERO)))
+    return tuple((check, "no logarithm of a negative number") for check in checks)
+
+
+def has_kinks(program: Program) -> bool:
+    """Whether the output may have a corner or a step where it is finite."""
+    return any(
+        not isinstance(stage, Rows)
+        or any(
+            (x.varies and x.op in ("abs", "sign"))
+            or (x.op == "switch" and x.args[0].varies and MINUS_INFINITY not in x.args)
+            for x in walk([stage.expression])
+        )
+        for stage in program
+    )

@@ -1,0 +1,120 @@
+"""A Scan's derivatives without a loop.
+
+Once the loop has produced its states S, they satisfy S = F(S, inputs), where F is the loop's body
+applied to all steps at once. F has rows, and the implicit function theorem does the rest with one
+sparse triangular solve.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import vectorize_graph
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from mapfit.graph.rewrite import open_wrapped
+from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.program import Address, Program, Whole
+from mapfit.graph.tracing.trace import trace
+from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
+from mapfit.hessian.tape import Sweep
+from mapfit.hessian.tensor_op import Operation
+
+
+def _all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variable]]:
+    """Stand-ins for a Scan's outputs and inputs, and the graph F of them."""
+    op, info = step.op, step.op.info
+    states, inputs = ([x.type.clone(shape=[None] * x.ndim)() for x in group] for group in (step.outputs, step.inputs))
+    count, taps = inputs[0], info.tap_array
+    lags, buffers = [-min(reads) for reads in taps], inputs[1 + info.n_seqs :]
+    batched = [sequence[:count] for sequence in inputs[1 : 1 + info.n_seqs]]
+    batched += [s[lag + tap :][:count] for s, lag, reads in zip(states, lags, taps, strict=False) for tap in reads]
+    batched += inputs[len(inputs) - info.n_non_seqs :]
+    cores = [x.type() for x in op.inner_inputs]
+    body = open_wrapped(op.inner_outputs, dict(zip(op.inner_inputs, cores, strict=True)))
+    batched = [
+        pt.specify_shape(x, (*[None] * (x.ndim - core.ndim), *core.type.shape))
+        for x, core in zip(batched, cores, strict=True)
+    ]
+    results = vectorize_graph(body, dict(zip(cores, batched, strict=True)))
+    results = [pt.broadcast_to(x, (count, *tuple(s.shape)[1:])) for x, s in zip(results, states, strict=True)]
+    begun = [pt.concatenate([buffer[:lag], x]) for buffer, lag, x in zip(buffers, lags, results, strict=False)]
+    return states, inputs, open_wrapped([*begun, *results[len(lags) :]], {})
+
+
+class RecurrenceStage:
+    """`make_function` turns a program into a `Function`. Raises NotRowwise for a Scan that F cannot stand for."""
+
+    def __init__(self, stage: Whole, make_function: Callable[[Program], Any]) -> None:
+        step, info = stage.step, stage.step.op.info
+        real = all(getattr(x, "dtype", "").startswith("float") for x in step.outputs)
+        steps = stage.inputs[0]
+        if info.as_while or info.n_mit_mot or info.n_untraced_sit_sot or not real or isinstance(steps, Address):
+            raise NotRowwise
+        lags = [-min(reads) for reads in info.tap_array] + [0] * info.n_nit_sot
+        if any(shape[0] != steps + lag for shape, lag in zip(stage.shapes, lags, strict=True)):
+            raise NotRowwise
+        if "all_steps" not in vars(step.tag):
+            step.tag.all_steps = _all_steps(step)
+        states, inputs, graphs = step.tag.all_steps
+        self.size, self.operation = stage.size, Operation(stage)
+        self._addresses = [x for x in stage.inputs if isinstance(x, Address)]
+        moving = [*states, *(x for x, given in zip(inputs, stage.inputs, strict=True) if isinstance(given, Address))]
+        shapes = [*stage.shapes, *(x.columns.shape for x in self._addresses)]
+        self._ends = np.cumsum([0, *map(math.prod, shapes)])
+        columns = {x: np.arange(*self._ends[i : i + 2]).reshape(shapes[i]) for i, x in enumerate(moving)}
+        data = {x: given for x, given in zip(inputs, stage.inputs, strict=True) if x not in columns}
+        facts, numbers = Facts(data, columns, np.ones(self._ends[-1])), np.arange(self._ends[-1])
+        numbers[self.size :] = -1
+        self._body = [make_function(trace(facts, graph, np.zeros(len(numbers), bool))) for graph in graphs]
+        self._designs = [sparse_designs(f.program, f.last, numbers) for f in self._body]
+
+    def values(self, sweep: Sweep) -> np.ndarray:
+        return self.operation.evaluate(self.operation.inputs(sweep))
+
+    def _linearised(self, sweep: Sweep) -> tuple[np.ndarray, Callable]:
+        """F's argument, and a solver for I minus F's Jacobian in the states."""
+        if self not in sweep.notes:
+            given = (sweep.values[x.source][x.columns.ravel()] for x in self._addresses)
+            point = np.concatenate([sweep.values[sweep.stages.index(self) + 1], *given])
+            pairs = zip(self._body, self._designs, strict=True)
+            feedback = sparse.vstack(
+                [sparse_jacobian(f.last, d, self.size, f.sweep(point, None, sweep.keep_zeros)) for f, d in pairs]
+            )
+            finite = np.isfinite(feedback.data).all()
+            solve = (
+                splu(sparse.csc_array(sparse.eye_array(self.size) - feedback), diag_pivot_thresh=0.0).solve
+                if finite
+                else _no_solution
+            )
+            sweep.notes[self] = point, solve
+        return sweep.notes[self]
+
+    def _input_jacobian(self, sweep: Sweep) -> np.ndarray:
+        return np.concatenate([sweep.jacobian(x.source)[x.columns.ravel()] for x in self._addresses])
+
+    def jacobian(self, sweep: Sweep) -> np.ndarray:
+        point, solve = self._linearised(sweep)
+        basis = np.vstack([np.zeros((self.size, sweep.width)), self._input_jacobian(sweep)])
+        return solve(np.concatenate([f.jacobian(point, basis) for f in self._body]))
+
+    def accumulate(self, sweep: Sweep, weights: Any, order: int) -> float:
+        point, solve = self._linearised(sweep)
+        adjoint, ends, basis = solve(weights, "T"), self._ends, None
+        if order > 1:
+            basis = np.vstack([sweep.jacobian(sweep.stages.index(self) + 1), self._input_jacobian(sweep)])
+        for i, function in enumerate(self._body):
+            _, gradient, hessian = function.total(point, order, basis, adjoint[ends[i] : ends[i + 1]])
+            for j, x in enumerate(self._addresses, start=len(self._body)):
+                np.add.at(sweep.slope(x.source), x.columns.ravel(), gradient[ends[j] : ends[j + 1]])
+            if order > 1:
+                sweep.hessian += hessian
+        return 0.0
+
+
+def _no_solution(right: np.ndarray, *_: str) -> np.ndarray:
+    return right * np.nan

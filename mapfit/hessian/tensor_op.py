@@ -1,0 +1,232 @@
+"""A stage without rows: one operation, differentiated by PyTensor, or by differences where that fails."""
+
+import itertools
+import math
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from pytensor.gradient import grad
+from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.tensor import TensorType, dvector
+
+from mapfit.graph.backends.tensor_ops import as_function, implementation
+from mapfit.graph.expression.derivatives import NO_DERIVATIVE
+from mapfit.graph.expression.node import Sign
+from mapfit.graph.tracing.program import Address, Program, Rows, Whole
+from mapfit.graph.tracing.slots import Slots
+from mapfit.hessian.tape import Sweep
+from mapfit.numerics import differences
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """Functions of the operation's inputs, then of slopes for its outputs or tangents for its inputs."""
+
+    backward: Callable | None = None
+    forward: Callable | None = None
+    second: Callable | None = None
+
+
+_known: WeakKeyDictionary[Apply, tuple[tuple, _Rules]] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def _is_real(x: Any) -> bool:
+    return getattr(x.type, "dtype", "").startswith("float")
+
+
+def _flattened(function: Callable) -> Callable[..., np.ndarray]:
+    """A function's outputs as one vector, which is NaN outside its domain, as at a singular matrix."""
+
+    def run(*values: Any) -> np.ndarray:
+        try:
+            return _flat(function(*values))
+        except (ValueError, ArithmeticError):
+            return np.array([np.nan])
+
+    return run
+
+
+def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], ...]) -> _Rules:
+    """`shapes` are those of the inputs and then of the outputs."""
+    shaped = zip([*step.inputs, *step.outputs], shapes, strict=True)
+    # A Scan's gradient needs the very types of its inner graph.
+    exact = not isinstance(step.op, HasInnerGraph)
+    types = [x.type.clone(shape=shape) if exact and type(x.type) is TensorType else x.type for x, shape in shaped]
+    arguments = [kind() for kind in types[: len(step.inputs)]]
+    inputs = [x if isinstance(x, Constant) else new for x, new in zip(step.inputs, arguments, strict=True)]
+    outputs = Apply(step.op, inputs, [kind() for kind in types[len(inputs) :]]).outputs
+    outputs, wrt = list(filter(_is_real, outputs)), [inputs[i] for i in moving]
+    slopes, tangents = [x.type() for x in outputs], [x.type() for x in wrt]
+
+    def back(ends: list[Any], variables: list[Any], weights: list[Any]) -> list[Any]:
+        # Through one scalar, because `pullback` would ignore that one end may depend on another.
+        total = sum((end * weight).sum() for end, weight in zip(ends, weights, strict=True))
+        return grad(total, variables, disconnected_inputs="ignore")
+
+    found: dict[str, Callable] = {}
+    with warnings.catch_warnings(action="ignore"):  # about how a user's Op spells its gradient
+        try:
+            pulled = back(outputs, wrt, slopes)
+            found["backward"] = _flattened(as_function([*arguments, *slopes], pulled, static=exact))
+            # The pullback is linear in the slopes, so pulling back through it pushes forward.
+            for name, variables in (("forward", slopes), ("second", wrt)):
+                graphs = back(pulled, variables, tangents)
+                found[name] = _flattened(as_function([*arguments, *slopes, *tangents], graphs, static=exact))
+        except NO_DERIVATIVE:
+            pass
+    return _Rules(**found)
+
+
+class Operation:
+    """Runs the operation on what a sweep has computed so far."""
+
+    def __init__(self, stage: Whole) -> None:
+        self.stage, run = stage, implementation(stage.step)
+        self._run = _flattened(run if len(stage.shapes) > 1 else lambda *values: [run(*values)])
+
+    def inputs(self, sweep: Sweep) -> list[Any]:
+        return [
+            np.asarray(sweep.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
+            if isinstance(x, Address)
+            else x
+            for x, variable in zip(self.stage.inputs, self.stage.step.inputs, strict=True)
+        ]
+
+    def evaluate(self, inputs: list[Any]) -> np.ndarray:
+        result = self._run(*inputs)
+        return result if len(result) == self.stage.size else np.full(self.stage.size, np.nan)
+
+
+class WholeStage:
+    def __init__(self, stage: Whole) -> None:
+        self.stage, self.size, step = stage, stage.size, stage.step
+        self.operation = Operation(stage)
+        self._moving = tuple(
+            i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and _is_real(step.inputs[i])
+        )
+        self._input_pieces = _pieces([stage.inputs[i].columns.shape for i in self._moving])
+        self._output_pieces = [p for p, x in zip(_pieces(stage.shapes), step.outputs, strict=True) if _is_real(x)]
+        self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
+        self._constant = not self._moving or not self._real.any()
+        shapes = (*(np.shape(x.columns if isinstance(x, Address) else x) for x in stage.inputs), *stage.shapes)
+        with _lock:
+            if _known.get(step, (None,))[0] != (self._moving, shapes):
+                _known[step] = (
+                    (self._moving, shapes),
+                    _Rules() if self._constant else _rules(step, self._moving, shapes),
+                )
+            self._rules = _known[step][1]
+
+    @property
+    def differenced(self) -> bool:
+        return not self._constant and self._rules.second is None
+
+    def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
+        return [flat[where].reshape(shape) for where, shape in self._input_pieces]
+
+    def _as_outputs(self, flat: np.ndarray) -> list[np.ndarray]:
+        return [flat[where].reshape(shape) for where, shape in self._output_pieces]
+
+    def _evaluate(self, inputs: list[Any], shift: np.ndarray | None = None) -> np.ndarray:
+        if shift is not None:
+            inputs = list(inputs)
+            for i, piece in zip(self._moving, self._as_inputs(shift), strict=True):
+                inputs[i] = inputs[i] + piece
+        return self.operation.evaluate(inputs)
+
+    def _tangents(self, sweep: Sweep) -> tuple[np.ndarray, np.ndarray]:
+        """How the inputs move along each direction of the sweep, and the directions that move them."""
+        addresses = [self.stage.inputs[i] for i in self._moving]
+        tangents = np.concatenate([sweep.jacobian(x.source)[x.columns.ravel()] for x in addresses])
+        used = np.flatnonzero(tangents.any(axis=0))
+        return tangents[:, used], used
+
+    def _line(self, inputs: list[Any], tangent: np.ndarray) -> tuple[differences.Line, float]:
+        def line(t: float) -> np.ndarray:
+            return self._evaluate(inputs, t * tangent)
+
+        size = np.abs(_flat([inputs[i] for i in self._moving])[tangent != 0]).max()
+        return line, differences.best_step(line, max(size, 1.0) / np.abs(tangent).max())
+
+    def _push(self, inputs: list[Any], tangent: np.ndarray) -> np.ndarray:
+        if self._rules.forward is not None:
+            result = np.zeros(self.size)
+            result[self._real] = self._rules.forward(*inputs, *self._as_outputs(result), *self._as_inputs(tangent))
+            if np.isfinite(result).all():
+                return result
+        return differences.slope(*self._line(inputs, tangent))
+
+    def _curve(self, inputs: list[Any], weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        if (second := self._rules.second) is not None:
+            slopes = self._as_outputs(weights)
+            rows = [second(*inputs, *slopes, *self._as_inputs(tangent)) for tangent in tangents.T]
+            if all(np.isfinite(row).all() for row in rows):
+                return np.array(rows) @ tangents
+        steps = np.array([self._line(inputs, tangent)[1] for tangent in tangents.T])
+        scaled = differences.hessian(lambda shift: weights @ self._evaluate(inputs, shift), tangents * steps)
+        return scaled / np.outer(steps, steps)
+
+    def values(self, sweep: Sweep) -> np.ndarray:
+        return self._evaluate(self.operation.inputs(sweep))
+
+    def jacobian(self, sweep: Sweep) -> np.ndarray:
+        result = np.zeros((self.size, sweep.width))
+        if not self._constant:
+            inputs, (tangents, used) = self.operation.inputs(sweep), self._tangents(sweep)
+            for column, tangent in zip(used, tangents.T, strict=True):
+                result[:, column] = self._push(inputs, tangent)
+        return result
+
+    def accumulate(self, sweep: Sweep, weights: Any, order: int) -> float:
+        if self._constant:
+            return 0.0
+        inputs, backward = self.operation.inputs(sweep), self._rules.backward
+        pulled = backward(*inputs, *self._as_outputs(weights)) if backward else np.array(np.nan)
+        if not np.isfinite(pulled).all():
+            units = np.eye(self._input_pieces[-1][0].stop)
+            pulled = np.array([weights @ differences.slope(*self._line(inputs, unit)) for unit in units])
+        for i, piece in zip(self._moving, self._as_inputs(pulled), strict=True):
+            np.add.at(sweep.slope(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
+        if order > 1:
+            tangents, used = self._tangents(sweep)
+            if len(used):
+                sweep.hessian[np.ix_(used, used)] += self._curve(inputs, weights, tangents)
+        return 0.0
+
+
+class _Opaque(Op):
+    """A vector function with no rule for its derivatives."""
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.function = function
+
+    def perform(self, node: Apply, inputs: list, outputs: list) -> None:
+        outputs[0][0] = self.function(inputs[0])
+
+    def make_node(self, x: Any) -> Apply:
+        return Apply(self, [x], [x.type()])
+
+
+def differenced(function: Callable[[np.ndarray], np.ndarray], columns: np.ndarray, size: int) -> Program:
+    """The program for a function of some parameters whose derivatives are all taken by differences."""
+    whole = Whole(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
+    slots = Slots(size)
+    expression = slots.element(1, np.arange(size), Sign.UNKNOWN, finite=False)
+    return whole, Rows(size, expression, (), (), tuple(slots.inputs))
+
+
+def _pieces(shapes: Sequence[tuple[int, ...]]) -> list[tuple[slice, tuple[int, ...]]]:
+    """Where arrays of these shapes lie once they are flattened and joined."""
+    ends = itertools.accumulate(map(math.prod, shapes))
+    return [(slice(end - math.prod(shape), end), shape) for end, shape in zip(ends, shapes, strict=True)]
+
+
+def _flat(arrays: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(array) for array in arrays], dtype=float)

@@ -1,0 +1,22 @@
+"""The table of random effects."""
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError
+from mapfit.estimate.estimate import Estimate
+from mapfit.inference.wald import wald_table
+from mapfit.marginal.density import MarginalDensity
+
+
+@np.errstate(all="ignore")
+def effects_table(estimate: Estimate) -> pd.DataFrame:
+    density = estimate.target.full
+    if not isinstance(density, MarginalDensity):
+        raise ModelError("This fit has no random effects. Name the variables to integrate out in random=.")
+    layout, tables = density.problem.joint.layout, []
+    for name, function in density.effects.items():
+        values, errors = function.values(estimate.theta), function.conditional_errors(estimate.theta)
+        labels = list(layout.names(layout.columns[name].ravel()))
+        tables.append(wald_table(labels, values, errors if estimate.converged else errors * np.nan, 0.05, False))
+    return pd.concat(tables)

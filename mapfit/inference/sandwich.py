@@ -1,0 +1,155 @@
+"""The likelihood row by row, and the sandwich covariance that is made of its scores."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mapfit.errors import Finding, ModelError, check_method, listing
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.density import Density
+from mapfit.hessian.information import information
+from mapfit.target import Target
+
+# Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
+RANK_ROUNDING = 1e-14
+# A sandwich error this small beside the model's own is what rounding leaves of zero.
+NO_VARIATION = 1e-6
+
+
+def by_rows(target: Target, purpose: str) -> Density:
+    """The likelihood, if it is a sum over independent rows."""
+    if target.random:
+        raise ModelError(
+            f"{purpose} needs a likelihood with one term a row, but integrating out {target.random[0]!r} joins the "
+            "rows that share an effect. Use the profile likelihood or the parametric bootstrap."
+        )
+    target.density.rows.require(purpose)
+    return target.density.likelihood
+
+
+def row_weights(target: Target) -> np.ndarray:
+    """How many times each row counts: never, if it has no response."""
+    weights = target.problem.weights
+    return target.full.rows.used * (1.0 if weights is None else weights)
+
+
+def cluster_codes(target: Target, cov_type: str | None, cluster: Any) -> tuple[str, np.ndarray | None]:
+    """Check `cov_type` and `cluster` before any fitting. The codes count from 0, and are -1 in a row left out."""
+    cov_type = ("observed" if cluster is None else "cluster") if cov_type is None else cov_type
+    check_method(cov_type, ("observed", "robust", "cluster"), "cov_type")
+    if (cov_type == "cluster") != (cluster is not None):
+        need = "needs cluster=, with one group code a row" if cluster is None else "cannot go with cluster=. Drop one"
+        raise ModelError(f"cov_type={cov_type!r} {need}.")
+    if cov_type != "observed":
+        by_rows(target, f"cov_type={cov_type!r}")
+    return cov_type, None if cluster is None else codes_of(target, cluster)
+
+
+def codes_of(target: Target, cluster: Any) -> np.ndarray:
+    if isinstance(cluster, str):
+        raise ModelError(f"cluster={cluster!r} names a column, but this model has no DataFrame. Pass the values.")
+    if isinstance(cluster, list | tuple):
+        cluster = pd.Series(cluster, dtype=object)  # NumPy would turn 1 and '1' and NaN into text
+    elif np.ma.isMaskedArray(cluster):
+        cluster = np.ma.filled(cluster.astype(object), np.nan)
+    values, used = target.full.rows.per_row(cluster, "cluster"), row_weights(target) > 0
+    codes = np.full(len(values), -1)
+    codes[used], groups = pd.factorize(values[used])
+    for row in np.flatnonzero(used & (codes < 0)):
+        raise ModelError(f"cluster= is missing in row {row}. Give that row a group, or leave it out.")
+    if len(groups) < 2:
+        raise ModelError(
+            f"cluster= is {groups.tolist()[0]!r} in every row, and one cluster says nothing of how clusters vary. "
+            "Give at least two, or use cov_type='robust'."
+        )
+    return codes
+
+
+def _scores(likelihood: Density, theta: np.ndarray, basis: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of the elements' scores along `basis`, each with the rows that they belong to."""
+    for addend in likelihood.addends:
+        rows = likelihood.rows_of(addend)
+        for part, block in addend.function.jacobian_blocks(theta, basis):
+            yield rows[part], block
+
+
+def _summed(likelihood: Density, theta: np.ndarray, basis: np.ndarray, groups: np.ndarray, weights: Any) -> np.ndarray:
+    """The weighted scores, added up by the group of each row."""
+    total = np.zeros((groups.max() + 1, basis.shape[1]))
+    for rows, block in _scores(likelihood, theta, basis):
+        if len(rows):
+            present, local = np.unique(groups[rows], return_inverse=True)
+            adder = sparse.csc_array((weights[rows], local, np.arange(len(rows) + 1)), (len(present), len(rows)))
+            total[present] += adder @ block
+    return total
+
+
+@np.errstate(all="ignore")
+def meat(target: Target, theta: np.ndarray, basis: np.ndarray, cluster: np.ndarray | None) -> np.ndarray:
+    """The variance of the total score along `basis`, estimated from rows or clusters in one pass."""
+    likelihood, weights = by_rows(target, "A robust covariance"), row_weights(target)
+    if cluster is not None:
+        scores = _summed(likelihood, theta, basis, cluster, weights)
+        return scores.T @ scores * len(scores) / (len(scores) - 1)
+    if sum(addend.function.size for addend in likelihood.addends) > np.count_nonzero(weights):
+        scores = _summed(likelihood, theta, basis, np.arange(len(weights)), np.sqrt(weights))
+        return scores.T @ scores
+    total = np.zeros((basis.shape[1],) * 2)
+    for rows, block in _scores(likelihood, theta, basis):
+        if target.problem.weights is not None:
+            block *= np.sqrt(weights[rows, None])
+        total += block.T @ block
+    return total
+
+
+@np.errstate(all="ignore")
+def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None) -> Estimate:
+    """The estimate with the covariance that `cluster_codes` describes."""
+    if cov_type == "observed":
+        return fitted
+    root = fitted.root
+    if root.size:
+        # Along the columns of the root the bread is the identity, so the sandwich is its meat.
+        inner = meat(fitted.target, fitted.theta, root, cluster)
+        values, vectors = np.linalg.eigh(np.nan_to_num(inner))
+        values[values < RANK_ROUNDING * values[-1]] = 0.0
+        root = root @ (vectors * np.sqrt(np.maximum(values, 0.0))) if np.isfinite(inner).all() else root * np.nan
+    if not (lost := np.linalg.norm(root, axis=1) < NO_VARIATION * fitted.errors).any():
+        return replace(fitted, root=root, cov_type=cov_type, cluster=cluster)
+    labels, unit = fitted.target.problem.layout.names(lost), "row" if cluster is None else "cluster"
+    message = (
+        f"The sandwich has no variance for {listing(labels)}: each rests on a single {unit}, or on {unit}s that are "
+        f"fitted exactly, so nothing shows how {unit}s vary. Use cov_type='observed' for those, or larger groups."
+    )
+    findings = (*fitted.findings, Finding("non_regular", labels, message))
+    root, valid = np.where(lost[:, None], np.nan, root), fitted.valid & ~lost
+    return replace(fitted, root=root, valid=valid, findings=findings, cov_type=cov_type, cluster=cluster)
+
+
+@np.errstate(all="ignore")
+def row_values(fitted: Estimate) -> np.ndarray:
+    """Each row's part of the log-likelihood, with its weight."""
+    likelihood, weights = by_rows(fitted.target, "llf_obs"), row_weights(fitted.target)
+    parts = (
+        np.bincount(likelihood.rows_of(x), x.function.values(fitted.theta), len(weights)) for x in likelihood.addends
+    )
+    return sum(parts) * weights
+
+
+@np.errstate(all="ignore")
+def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the free parameters, as in the information, and each row's weighted score in them."""
+    target = fitted.target
+    likelihood, weights = by_rows(target, "score_obs"), row_weights(target)
+    chart, x = target.chart_at(fitted.x)
+    free = np.flatnonzero(np.isnan(target.held))
+    basis = np.eye(len(fitted.theta))[:, free]
+    if chart.size < len(free):
+        free, _ = information(target.density, chart, fitted.theta, x)
+        jacobian = chart.push(x, np.eye(chart.size))
+        basis = jacobian @ np.linalg.pinv(jacobian[free], rtol=0.0)
+    return free, _summed(likelihood, fitted.theta, basis, np.arange(len(weights)), weights)

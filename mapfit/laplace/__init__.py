@@ -1,1 +1,0 @@
-"""A density with random effects becomes a density without them."""

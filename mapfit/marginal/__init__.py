@@ -1,0 +1,1 @@
+"""A log density with random effects becomes one without them."""

@@ -1,0 +1,85 @@
+"""The variables that are really integrated over. A change of variables leaves the integral as it is."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import pytensor.tensor as pt
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph.basic import Variable
+from pytensor.tensor.elemwise import DimShuffle
+
+from mapfit.errors import ModelError
+from mapfit.graph.rewrite import copy_graph, open_wrapped
+from mapfit.graph.tracing.folding import is_matmul
+from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.model.effects import distribution_of
+from mapfit.model.problem import Problem
+from mapfit.model.structure import Density, Parameter
+
+# The new variable, the effect in terms of it, its start, and its log density given the effect's.
+type Change = tuple[Variable, Variable, Variable, Variable]
+
+
+def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, dict[Variable, Variable]]:
+    """The problem with some of the named effects replaced, and each of those in terms of its replacement."""
+    structure, natural = problem.structure, dict[Variable, Variable]()
+    graphs, parameters = {density.name: density.graph for density in structure.densities}, list(structure.parameters)
+    for position, p in enumerate(parameters):
+        if p.name in names and (change := _unconstrained(problem, p, graphs.get(p.name)) or _standardised(problem, p)):
+            value, effect, start, graphs[p.name] = change
+            natural[p.value], start = copy_graph([effect, start], natural)
+            parameters[position] = replace(p, value=value, start=start, transform=None, boxed=True, maps=None)
+        else:
+            parameters[position] = replace(p, start=copy_graph([p.start], natural)[0]) if natural else p
+    if not natural:
+        return problem, {}
+    kinds = {density.name: density for density in structure.densities}
+    densities = [
+        replace(kinds.get(name, Density(name, "prior", graph)), graph=copy_graph([graph], natural)[0])
+        for name, graph in graphs.items()
+    ]
+    changed = replace(structure, parameters=tuple(parameters), densities=tuple(densities))
+    initvals = {name: value for name, value in problem.initvals.items() if name not in names}
+    return replace(problem, structure=changed, initvals=initvals), natural
+
+
+def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> Change | None:
+    """An effect with a transform is integrated over all real numbers, with the Jacobian in its density."""
+    if p.maps is None:
+        rv = distribution_of(problem, p)
+        if _default_transform(rv.owner.op, rv) is not None:
+            raise ModelError(
+                f"The random effect {p.name!r} has a bounded support but no transform, so it cannot be integrated "
+                "out. Declare it with its default transform."
+            )
+        return None
+    (value, effect, forward), jacobian = p.maps, problem.structure.log_jacobian(p)
+    if density is not None:
+        jacobian = density + jacobian if density.ndim == jacobian.ndim else density.sum() + jacobian.sum()
+    return value, effect, copy_graph([forward], {p.value: p.start})[0], jacobian
+
+
+def _standardised(problem: Problem, p: Parameter) -> Change | None:
+    """Correlated effects as a factor times standard normals, which stay well posed at a singular covariance."""
+    step, shape = distribution_of(problem, p).owner, problem.layout.shapes[p.name]
+    if getattr(step.op, "name", None) != "multivariate_normal" or problem.structure.named[p.name].owner is not step:
+        return None
+    mean, covariance = problem.structure.lower(step.op.dist_params(step))
+    while covariance.owner and isinstance(covariance.owner.op, DimShuffle) and covariance.owner.op.is_left_expand_dims:
+        covariance = covariance.owner.inputs[0]
+    if len(shape) < 2 or shape[-1] > LARGEST_INVERSE or covariance.ndim != 2:
+        return None
+    value = p.value.type(name=p.name)
+    (effect,) = open_wrapped([mean + value @ _factor(covariance, shape[-1]).T], {})
+    return value, effect, pt.zeros_like(p.start), -(value**2 + math.log(2 * math.pi)) / 2
+
+
+def _factor(covariance: Variable, size: int) -> Variable:
+    """The factor that the user gave as chol=, since factorising its square again would lose half its digits."""
+    if covariance.owner and is_matmul(covariance.owner.op):
+        left, right = covariance.owner.inputs
+        transposes = right.owner and isinstance(right.owner.op, DimShuffle) and right.owner.op.new_order == (1, 0)
+        if transposes and right.owner.inputs[0] is left and left.type.shape[1] in (size, None):
+            return left
+    return pt.linalg.cholesky(covariance)

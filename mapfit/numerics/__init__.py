@@ -1,0 +1,1 @@
+"""Numerical tools that know neither graphs nor statistics."""

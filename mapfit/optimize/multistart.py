@@ -1,0 +1,242 @@
+"""Looking for a higher maximum than the first, and for rivals to the best, from further starts."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import combinations, islice, product
+from typing import Protocol
+
+import numpy as np
+
+from mapfit.optimize.newton import NOISE_MARGIN, TOLERANCE, Climb, Log, approach, climb
+from mapfit.optimize.objective import Evaluation, Objective, rounding_noise
+from mapfit.optimize.second_order import Solution, settle
+from mapfit.optimize.subproblem import Quadratic
+from mapfit.optimize.varpro import MOST_TESTED, Projected, Separation, separation
+
+# Half of the 95% point of chi-squared on one degree of freedom: such a maximum is inside the interval.
+RIVAL_GAP = 1.92
+# The search ends when this many trials in a row have come back to the best maximum. Each that ends elsewhere
+# shows a more rugged objective, and asks for one more return. A doubtful maximum needs twice as many.
+RETURNS, MOST_RETURNS, MOST_TRIALS = 3, 6, 30
+# Where amplitudes can be solved for, a start costs two evaluations to judge, so each trial takes the best of these.
+SCREENED = 8
+# Each trial that ends elsewhere but within this of the best adds as many again: the best is then one of a crowd.
+RUGGED = 25.0
+# Each pair of terms costs a trial to exchange.
+MOST_EXCHANGED = 4
+# A first climb that needs more steps than this waits until other starts have been tried.
+FIRST_ITERATIONS = 100
+# A trial that needs more steps than this is seldom on its way to the best maximum.
+TRIAL_ITERATIONS = 60
+# A trial is given up when its last few steps gained less than this share of what it lacks to be a rival.
+RECENT_STEPS, HOPELESS = 5, 0.02
+# Values closer than this belong to one maximum or to a relabelling of it. Trials are run to this precision.
+SAME_VALUE = 1e-6
+# A limit is only ever approached, and a corner is found less exactly, so their values are compared more loosely.
+SAME_LIMIT = 1e-3
+# Points closer than a tenth of a standard error are one maximum.
+SAME_POINT = 1e-2
+# A trial is in a known maximum's basin when Newton's step leaves this share of its squared distance from it.
+CAPTURED = 0.05
+
+type Draw = Callable[[], np.ndarray]
+
+
+class Restarts(Protocol):
+    """Where further starts come from."""
+
+    @property
+    def needed(self) -> bool:
+        """Whether the objective is known to be of a kind that can have several maxima."""
+
+    def others(self, best: np.ndarray) -> Iterator[Draw]:
+        """One way after another of drawing a start, given the best point so far."""
+
+
+def may_be_bettered(objective: Objective, first: Solution, start: np.ndarray, more_starts: Restarts) -> bool:
+    if first.status != "maximum" or more_starts.needed or objective.may_have_rivals(first.x):
+        return True
+    if first.ordinary:
+        return False
+    # A plateau looks concave whatever surrounds it, and so does each piece between kinks.
+    for draw in islice(more_starts.others(start), RETURNS):
+        x = np.where(objective.scales(first.x), first.x, drawn := draw())
+        if objective.may_have_rivals(drawn) or _sags(objective, first, x):
+            return True
+    return False
+
+
+def _sags(objective: Objective, first: Solution, x: np.ndarray) -> bool:
+    """Whether the objective falls below its chord between a maximum and another point, which no concave one does."""
+    far = objective.value(x)
+    chords = ((first.x + share * (x - first.x), first.value + share * (far - first.value)) for share in (0.2, 0.7))
+    return far > first.value + SAME_LIMIT or any(objective.value(y) < chord - SAME_LIMIT for y, chord in chords)
+
+
+def _distance(step: np.ndarray, known: Solution) -> float:
+    """A squared length in the standard errors of a known maximum."""
+    return abs(float(step @ known.hessian @ step))
+
+
+def _apart(x: np.ndarray, known: Solution) -> bool:
+    return _distance(x - known.x, known) > SAME_POINT
+
+
+@dataclass
+class _Watch:
+    """Ends a trial that has been `captured` by the best maximum, or that is creeping far below it."""
+
+    best: Solution
+    gap: float
+    captured: bool = False
+    values: list[float] = field(default_factory=list)
+
+    def __call__(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> bool:
+        best = self.best
+        if best.ordinary and model.concave and at.value <= best.value:
+            self.captured = _distance(x + model.full_step - best.x, best) < CAPTURED * _distance(x - best.x, best)
+        self.values.append(at.value)
+        if self.captured or best.status != "maximum" or len(self.values) <= RECENT_STEPS:
+            return self.captured
+        return at.value - self.values[-1 - RECENT_STEPS] < HOPELESS * (best.value - self.gap - at.value)
+
+
+@dataclass
+class Search:
+    """Climbs from further starts. `known` holds the ordinary maxima that were met."""
+
+    objective: Objective
+    origin: np.ndarray
+    best: Solution
+    more_starts: Restarts
+    log: Log
+    gap: float
+    known: list[Solution] = field(default_factory=list)
+
+    def run(self) -> Solution:
+        self.best = self._noted(self.best)
+        starts, returns, misses, close_misses = self._starts(), 0, 0, 0
+        parts = separation(self.objective, self.best.x if self.best.ordinary else self.origin)
+        for _ in range(MOST_TRIALS):
+            if (draw := next(starts, None)) is None:
+                break
+            if not self.best.ordinary and misses + returns < RETURNS:  # a degenerate point hides the structure
+                parts = max(parts, separation(self.objective, draw()), key=lambda parts: np.sum(~parts.shape))
+            before, watch = self.best, _Watch(self.best, self.gap)
+            crowd = min(1 + close_misses, MOST_RETURNS) if self.best.ordinary else MOST_RETURNS
+            x = self._screened(draw, parts, crowd * SCREENED)
+            end = approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
+            returned = watch.captured or self._is_like_best(end)
+            returns, misses = returns + returned, misses + (not returned)
+            close_misses += not returned and end.value > self.best.value - RUGGED
+            self._consider(end)
+            if self.best is not before and not self._ties(before.value):
+                starts, returns = self._starts(), 0
+            if returns >= min(RETURNS + misses, MOST_RETURNS) * (1 if self.best.ordinary else 2):
+                break
+        self._exchange(parts)
+        self._relabel(parts)
+        return replace(self.best, rivals=self._rivals())
+
+    def _noted(self, found: Solution) -> Solution:
+        """Remember an ordinary maximum, with the rounding error that comparing its value must allow for."""
+        if found.ordinary:
+            found = replace(found, noise=rounding_noise(self.objective, found.x, found.value))
+            self.known.append(found)
+        return found
+
+    def _starts(self) -> Iterator[Draw]:
+        """A doubtful point may be far out on a plateau, where nothing around it is any use."""
+        return self.more_starts.others(self.best.x if self.best.ordinary else self.origin)
+
+    def _screened(self, draw: Draw, parts: Separation, count: int) -> np.ndarray:
+        if not parts.useful:
+            return draw()
+        starts = [draw() for _ in range(count)]
+        projected = Projected(self.objective, parts, starts[0])
+        return max(starts, key=lambda start: projected.value(start[parts.shape]))
+
+    def _exchange(self, parts: Separation) -> None:
+        """Two terms may have traded places in different units, so let each take the other's move from the start."""
+        shape = np.flatnonzero(parts.shape & (self.origin != 0) & ~self.objective.scales(self.origin))
+        if not self.best.ordinary or not len(shape) <= min(parts.linear.sum(), MOST_EXCHANGED):
+            return
+        for j, k in combinations(shape, 2):
+            x, watch = self.best.x.copy(), _Watch(self.best, self.gap)
+            x[[j, k]] = self.origin[[j, k]] * (x / self.origin)[[k, j]]
+            self._consider(approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts))
+
+    def _relabel(self, parts: Separation) -> None:
+        """Undo the changes of sign and of order since the first start, where they make no difference."""
+        if not self.best.ordinary or len(self.origin) > MOST_TESTED:
+            return
+        for j, k in product(np.flatnonzero(parts.shape), repeat=2):
+            x, origin = self.best.x.copy(), self.origin
+            if j == k and (x[j] < 0) != (origin[j] < 0) and not self.objective.scales(x)[j]:
+                x[j] = -x[j]
+            elif parts.useful and origin[j] < origin[k] and x[j] > x[k]:
+                x[[j, k]] = x[[k, j]]
+            else:
+                continue
+            x = Projected(self.objective, parts, x).whole(x[parts.shape]) if parts.useful else x
+            if self._ties(self.objective.value(x)):
+                found = settle(self.objective, climb(self.objective, x, log=self.log).after(self.best.path), self.log)
+                self.best = self._noted(found) if found.ordinary else self.best
+
+    def _margin(self) -> float:
+        return min(NOISE_MARGIN * self.best.noise, RIVAL_GAP) + (10 * SAME_VALUE if self.best.ordinary else SAME_LIMIT)
+
+    def _ties(self, value: float) -> bool:
+        return abs(value - self.best.value) <= self._margin()
+
+    def _is_like_best(self, end: Climb) -> bool:
+        if self.best.status == "unbounded":
+            return end.status in ("unbounded", "out_of_iterations")
+        # A peak that is off the data leaves the same plateau wherever it is, so ties with that say nothing.
+        plateau = any(way.kind in ("flat", "loose") for way in self.best.directions)
+        return self._ties(end.value) and not plateau
+
+    def _consider(self, end: Climb) -> None:
+        if not self._is_promising(end):
+            return
+        rest = climb(self.objective, end.x, FIRST_ITERATIONS, TOLERANCE, self.log, end.at)
+        found = self._noted(settle(self.objective, rest.after(end.path), self.log))
+        if self._beats(found):
+            self.best = found
+
+    def _is_promising(self, end: Climb) -> bool:
+        """Whether a trial may be a better maximum or a rival, which makes it worth finishing."""
+        best, peak = self.best, end.status == "stationary" and end.model.concave
+        if end.status in ("invalid", "unbounded", "stopped"):
+            return False
+        if best.status == "unbounded":
+            return peak
+        if end.value > best.value + self._margin():
+            return True
+        if best.status == "not_converged":
+            return peak and self._ties(end.value)
+        new = all(_apart(end.x, known) for known in self.known)
+        return peak and new and best.ordinary and end.value > best.value - self.gap
+
+    def _beats(self, found: Solution) -> bool:
+        # A mixture's likelihood is always unbounded somewhere; its answer is the best ordinary maximum.
+        if "unbounded" in (found.status, self.best.status):
+            return found.ordinary
+        if not self._ties(found.value):
+            return found.value > self.best.value
+        if found.ordinary and self.best.ordinary:
+            return self._remoteness(found) < self._remoteness(self.best)
+        return found.status == "maximum" and self.best.status != "maximum"
+
+    def _remoteness(self, solution: Solution) -> float:
+        """How far a point is from the first start, with each coordinate counted in proportion to its size."""
+        sizes = np.abs(solution.x) + np.abs(self.origin)
+        return float(np.linalg.norm((solution.x - self.origin) / np.where(sizes > 0, sizes, 1.0)))
+
+    def _rivals(self) -> tuple[tuple[np.ndarray, float], ...]:
+        best = self.best
+        if not best.ordinary or best.noise > SAME_LIMIT:  # rounding would make a relabelling look like a rival
+            return ()
+        near = [other for other in self.known if other.value > best.value - self.gap and _apart(other.x, best)]
+        near.sort(key=lambda other: -other.value)
+        return tuple((other.x, other.value) for other in near if not self.objective.is_relabelling(other.x, best.x))

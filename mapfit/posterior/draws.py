@@ -1,0 +1,105 @@
+"""Functions of the draws: Deterministics, derived quantities and the pointwise log-likelihood."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from mapfit.errors import ModelError
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.function import Function
+from mapfit.inference.quantities import Quantities
+from mapfit.inference.wald import wald_table
+from mapfit.posterior.sample import Sample
+from mapfit.target import Target
+
+
+@np.errstate(all="ignore")
+def at_draws(sample: Sample, function: Function, size: int | None = None) -> np.ndarray:
+    """A function's values by chain, draw and element."""
+    theta = sample.chains.theta
+    values = np.empty((*theta.shape[:2], function.size if size is None else size))
+    for at in np.ndindex(theta.shape[:2]):
+        values[at] = function.values(theta[at])
+    return values
+
+
+def quantity_draws(
+    sample: Sample, fitted: Estimate, subject: Callable[[Estimate], list[Quantities]]
+) -> tuple[list[str], np.ndarray]:
+    """The labels of the quantities that `subject` reads from an estimate's model, and their draws."""
+    blocks = subject(replace(fitted, target=sample.target))
+    values = [at_draws(sample, block.function, len(block.labels)) for block in blocks]
+    return [label for block in blocks for label in block.labels], np.concatenate(values, axis=-1)
+
+
+def tensor_draws(sample: Sample, graph: Variable) -> np.ndarray:
+    """A graph's values by chain and draw, in its own shape."""
+    facts = sample.target.problem.facts()
+    facts.learn([graph])
+    values = at_draws(sample, sample.target.full.function(graph)).reshape(
+        *sample.chains.theta.shape[:2], *facts.shapes[graph]
+    )
+    return values if graph.dtype.startswith("float") else values.astype(graph.dtype)
+
+
+def variables(sample: Sample) -> dict[str, np.ndarray]:
+    """The free variables and the Deterministics, but not those that hold a missing response."""
+    problem, theta = sample.target.problem, sample.chains.theta
+    result = problem.layout.point(theta)
+    for name, value in problem.discrete.items():
+        result[name] = np.broadcast_to(value, (*theta.shape[:2], *result[name].shape[2:]))
+    missing = {p.value for p in problem.structure.parameters if p.name in problem.imputed}
+    graphs = problem.structure.deterministic_graphs
+    return result | {name: tensor_draws(sample, x) for name, x in graphs.items() if missing.isdisjoint(ancestors([x]))}
+
+
+def check_pointwise(target: Target) -> None:
+    """Refuse a log-likelihood by row where rows cannot be told apart."""
+    target.full.rows.require("log_likelihood=True")
+    if (weights := target.problem.weights) is not None and (weights % 1).any():
+        raise ModelError(
+            "log_likelihood=True repeats each row as often as its weight, so weights= must be whole numbers."
+        )
+
+
+def log_likelihood(sample: Sample) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """By chain and draw: each response's log density in its own shape, as PyMC gives it.
+
+    With weights or missing responses each has an entry for each row used, and the second result has those rows'
+    numbers. With Potentials there is one such array for all the terms, which may be parts of one row's density.
+    """
+    density, problem = sample.target.full.likelihood, sample.target.problem
+    rows, leading = density.rows, sample.chains.theta.shape[:2]
+    values = {addend.name: at_draws(sample, addend.function) for addend in density.addends}
+    potentials = any(x.kind == "potential" and x.name in values for x in problem.structure.densities)
+    if not potentials and problem.weights is None and all(term.present is None for term in rows.terms.values()):
+        return {name: x.reshape(*leading, *rows.terms[name].shape) for name, x in values.items()}, {}
+    arrays, numbers = {}, {}
+    for addends in [density.addends] if potentials else [(addend,) for addend in density.addends]:
+        totals, used, name = (
+            np.zeros((rows.total, *leading)),
+            np.zeros(rows.total, int),
+            "+".join(x.name for x in addends),
+        )
+        for addend in addends:
+            np.add.at(totals, density.rows_of(addend), np.moveaxis(values[addend.name], -1, 0))
+            used[density.rows_of(addend)] = 1
+        numbers[name] = np.repeat(
+            np.arange(rows.total), used * (1 if problem.weights is None else problem.weights.astype(int))
+        )
+        arrays[name] = np.moveaxis(totals[numbers[name]], 0, -1)
+    return arrays, numbers
+
+
+@np.errstate(all="ignore")
+def posterior_table(labels: Sequence[str], draws: np.ndarray, alpha: float) -> pd.DataFrame:
+    """The mean, the standard deviation and equal-tailed limits, in the shape of every table of estimates."""
+    flat = draws.reshape(-1, draws.shape[-1])
+    centred = flat - flat[0]  # so that a constant keeps its value, and has no spread
+    table = wald_table(labels, flat[0] + centred.mean(axis=0), centred.std(axis=0, ddof=len(flat) > 1), alpha, False)
+    table["lower"], table["upper"] = np.quantile(flat, [alpha / 2, 1 - alpha / 2], axis=0)
+    return table

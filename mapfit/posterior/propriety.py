@@ -1,0 +1,109 @@
+"""Whether the posterior has a finite integral, found by following each parameter that has a flat prior."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapfit.errors import Finding, listing
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.transforms import EXTREME
+from mapfit.posterior.tails import OUT_OF_REACH, Way, edge, tail, ways_out
+from mapfit.target import Target
+
+
+@dataclass(frozen=True)
+class Propriety:
+    """The `finding`, if the posterior cannot be sampled. It is improper in the `remote` parameters, out of reach."""
+
+    finding: Finding | None = None
+    remote: tuple[str, ...] = ()
+
+
+def flat_priors(target: Target) -> np.ndarray:
+    """Which free parameters have a prior that is constant."""
+    flat, columns = np.isnan(target.held), target.problem.layout.columns
+    for addend in target.full.addends:
+        if addend.role == "prior" and not addend.constant and addend.name in columns:
+            flat[columns[addend.name]] = False
+    return flat
+
+
+def _open_ended(target: Target) -> np.ndarray:
+    return flat_priors(target) & (np.isinf(target.full.bounds.lower) | np.isinf(target.full.bounds.upper))
+
+
+def propriety(mode: Estimate) -> Propriety:
+    """`mode` is the maximum with every prior and penalty in place."""
+    target, layout, chart = mode.target, mode.target.problem.layout, mode.target.declared
+    open_ended = _open_ended(target) & mode.at_maximum
+    if (named := open_ended & _running(mode)).any() and not _penalised_far_out(mode):
+        return Propriety(_far_out(target, named, "the likelihood keeps rising"))
+    tails = {name: np.zeros(layout.size, bool) for name in ("falls", "level", "heavy", "remote")}
+    for coordinate, position in enumerate(chart.owners[: chart.cut if len(chart.tied) else None]):
+        for way in ways_out(mode, coordinate) if open_ended[position] else ():
+            tails[tail(way)][position] = True
+    if (named := tails["level"]).any():
+        return Propriety(_far_out(target, named, f"the likelihood levels off within {OUT_OF_REACH:g} of its maximum"))
+    if (named := tails["heavy"]).any():
+        return Propriety(_far_out(target, named, "the likelihood falls too slowly to have a finite integral"))
+    for way in _ways_to_edges(mode):
+        tails[edge(way)][chart.owners[way.coordinate]] = True
+    if (named := tails["heavy"]).any():
+        return Propriety(_at_an_edge(target, named))
+    return Propriety(remote=layout.names(tails["remote"]))
+
+
+def ran_off(target: Target, theta: np.ndarray) -> Finding | None:
+    """For draws that reached the end of floating point, along a way that no single parameter's walk took."""
+    named = _open_ended(target) & ~(np.abs(theta) < EXTREME).all(axis=(0, 1))
+    return _far_out(target, named, "the chains drift without end") if named.any() else None
+
+
+def _running(mode: Estimate) -> np.ndarray:
+    labels = [label for finding in mode.findings if finding.kind == "no_finite_optimum" for label in finding.parameters]
+    return np.isin(mode.target.problem.layout.labels, labels)
+
+
+def _penalised_far_out(mode: Estimate) -> bool:
+    """Whether a Potential bounds the parameters, further out than the likelihood has any slope left."""
+    penalties = mode.target.full.only("penalty")
+    far = (here + 1e6 * (there - here) for here, there in mode.witnesses)
+    return bool(penalties.addends) and all(penalties.evaluate(theta, 0).value == -np.inf for theta in far)
+
+
+def _ways_to_edges(mode: Estimate) -> list[Way]:
+    """An edge can hold infinite probability only under a Potential's prior, or in a spike of the likelihood."""
+    target, chart = mode.target, mode.target.declared
+    suspect = np.zeros(len(mode.theta), bool) if mode.at_maximum else _running(mode)
+    for addend in target.full.only("penalty").addends if mode.at_maximum else ():
+        suspect[addend.function.columns()] = True
+    suspect = (suspect & flat_priors(target))[chart.columns]
+    ways = [Way(mode, int(j), -1, True) for j in (*chart.box.one, *chart.box.two) if suspect[j]]
+    ways += [Way(mode, int(j), 1, True) for j in chart.box.two if suspect[j]]
+    return [way for way in ways if mode.at_maximum or way.side * mode.x[way.coordinate] > 0]
+
+
+def _at_an_edge(target: Target, named: np.ndarray) -> Finding:
+    labels = target.problem.layout.names(named)
+    message = (
+        f"The posterior is improper, so there are no draws: at the edge of the range of {listing(labels)} its density "
+        "rises too fast to have a finite integral. A prior such as 1 / x does that wherever the data allow x = 0, and "
+        "so do data that are fitted exactly. Declare a proper prior that vanishes there, such as pm.LogNormal."
+    )
+    return Finding("improper_posterior", labels, message)
+
+
+def _far_out(target: Target, named: np.ndarray, reason: str) -> Finding:
+    layout, first = target.problem.layout, np.flatnonzero(named)[0]
+    labels, bounds = layout.names(named), target.full.bounds
+    variable = next(name for name, columns in layout.columns.items() if first in columns)
+    example = f"pm.Normal({variable!r}, 0, s), with s the size of the largest plausible value"
+    if bounds.lower[first] == 0:
+        example = f"pm.Exponential({variable!r}, scale=s), with s a plausible value"
+    elif np.isfinite([bounds.lower[first], bounds.upper[first]]).any():
+        example = f"pm.TruncatedNormal({variable!r}, ...)"
+    message = (
+        f"The posterior is improper, so there are no draws: far out along {listing(labels)}, where the prior is flat, "
+        f"{reason}. Declare a proper prior, such as {example}. priors=False will still give the MLE."
+    )
+    return Finding("improper_posterior", labels, message)

@@ -1,0 +1,127 @@
+"""Coordinates in which the posterior is close to a standard normal, so that NUTS needs few steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.log_jacobian import log_jacobian
+from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.totals import first_order
+from mapfit.hessian.transforms import Chart
+from mapfit.optimize.newton import climb
+from mapfit.optimize.objective import Blend, Objective
+from mapfit.starts.search import Starts, first_start
+from mapfit.target import Target
+
+# The centre need only be within a hundredth of a standard deviation of the mode.
+NEAR_THE_MODE = 1e-4
+# Where the curvature is to be believed, one standard deviation along it lowers the density by 0.5, within this factor.
+CURVATURE_AGREEMENT = 10.0
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The chart's coordinates are ``centre + root @ z``. Unless it is `curved`, `root` only has a width for each."""
+
+    chart: Chart
+    jacobian: Objective
+    centre: np.ndarray
+    root: np.ndarray
+    curved: bool
+
+    def natural(self, z: np.ndarray) -> np.ndarray:
+        return self.chart.natural(self.centre + self.root.dot(z))
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """A log posterior with its gradient, and the parameter vector, as functions of `size` coordinates.
+
+    It is `walled` if its support has edges that the coordinates do not remove.
+    """
+
+    size: int
+    log_density: Callable[[np.ndarray], tuple[float, np.ndarray]]
+    natural: Callable[[np.ndarray], np.ndarray]
+    walled: bool = False
+
+    @cached_property
+    def departure(self) -> float:
+        """How far from a standard normal it is: the SD of the difference in log density, at draws from that normal."""
+        points = np.random.default_rng(0).normal(size=(40, self.size))
+        spread = float(np.std([self.log_density(z)[0] + z @ z / 2 for z in points]))
+        return spread if math.isfinite(spread) else math.inf
+
+
+def whiten(target: Target, frame: Frame) -> Whitened:
+    centre, root, natural, pull = frame.centre, frame.root, frame.chart.natural, frame.chart.pull
+    density, jacobian = first_order(target.density), frame.jacobian.evaluate
+
+    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
+        x = centre + root.dot(z)
+        (value, gradient), (volume, slope, _) = density(natural(x)), jacobian(x, 1)
+        return value + volume, (pull(x, gradient) + slope).dot(root)
+
+    return Whitened(len(centre), log_density, frame.natural, bool(target.density.walls))
+
+
+def frame_of(target: Target, mode: Estimate) -> Frame:
+    """Centre on the posterior's mode in the chart, and scale by the curvature there.
+
+    With its Jacobian the density has a mode inside the support even when the estimate is on an edge.
+    """
+    chart, centre = target.chart_at(mode.x)
+    jacobian, density = log_jacobian(target.declared, chart), ChartedDensity(target.density, chart)
+    posterior = Blend(density, jacobian, 1.0)
+    if not chart.size:  # only random effects are left
+        return Frame(chart, jacobian, centre, np.eye(0), True)
+
+    def plain_start() -> np.ndarray:
+        """The estimate, with each parameter that has no standard error back at the model's initial value."""
+        x = first_start(target, np.where(mode.valid, mode.theta, target.held))
+        x = chart.coordinates(target.declared.natural(x))
+        return Starts(density, x, np.zeros(len(x), bool), np.random.default_rng(0)).usable()
+
+    for again in (False, True):
+        start = plain_start() if again else centre
+        end = climb(posterior, start, 100, NEAR_THE_MODE)
+        if end.status == "stationary" and end.model.concave and _believable(posterior, end.x, end.model.root):
+            return Frame(chart, jacobian, end.x, end.model.root, True)
+        # Where the density has no upper limit, as in the neck of a funnel, high is not typical.
+        if not mode.at_maximum or end.status == "unbounded":
+            centre = start
+        elif end.value > posterior.value(centre):
+            centre = end.x
+    return Frame(chart, jacobian, centre, widths(posterior, centre), False)
+
+
+def _believable(posterior: Objective, x: np.ndarray, root: np.ndarray) -> bool:
+    top = posterior.value(x)
+    drops = np.array([top - max(posterior.value(x + step), posterior.value(x - step)) for step in root.T[:50]])
+    return bool(((drops > 0.5 / CURVATURE_AGREEMENT) & (drops < 0.5 * CURVATURE_AGREEMENT)).all())
+
+
+def widths(posterior: Objective, x: np.ndarray) -> np.ndarray:
+    """A diagonal root, for where the curvature is no guide."""
+    return np.diag([_width(posterior, x, axis) for axis in np.eye(len(x))])
+
+
+def _width(posterior: Objective, x: np.ndarray, axis: np.ndarray) -> float:
+    """The step along an axis over which the log density falls by a half on its gentler side, to a factor of two."""
+    top = posterior.value(x)
+
+    def is_short(step: float) -> bool:
+        sides = np.array([posterior.value(x + step * axis), posterior.value(x - step * axis)]) - top
+        return bool(np.abs(sides).min() < 0.5 and sides.max() < 0.5)
+
+    step, growing = 1.0, is_short(1.0)
+    for _ in range(60):
+        trial = 2 * step if growing else step / 2
+        if is_short(trial) != growing:
+            return min(step, trial)
+        step = trial
+    return 1.0

@@ -1,0 +1,1 @@
+"""The response's distribution at an estimate, on the fitted data or on new data."""

@@ -1,0 +1,60 @@
+"""Draws of the parameters from their priors."""
+
+import numpy as np
+
+from mapfit.errors import ModelError, listing
+from mapfit.predict.distribution import law_of
+from mapfit.predict.response import at_theta
+from mapfit.target import Target
+
+# An ordering is imposed by rejection. Seven exchangeable values fall in order once in 5,040 tries.
+MOST_TRIES = 50_000
+
+
+@np.errstate(all="ignore")
+def in_support(target: Target, theta: np.ndarray) -> bool:
+    """Whether a vector meets the constraints that tie elements together, as a simplex's and an ordering do."""
+    chart = target.declared
+    if chart.joint is None:
+        return True
+    theta, inside = theta.copy(), chart.joint.natural(np.zeros(chart.joint.size))
+    # A point on an edge has no coordinates, but one a hair inside it has. One beyond an edge still has none.
+    theta[chart.joint.columns] += 1e-9 * (inside - theta[chart.joint.columns])
+    if not np.isfinite(x := chart.joint.coordinates(theta)).all():
+        return not np.isnan(x).any()
+    return bool(np.allclose(chart.joint.natural(x), theta[chart.joint.columns], rtol=1e-6, atol=1e-6))
+
+
+def check_drawable(target: Target) -> None:
+    """Refuse a prior that is improper, or that is not just its variables' own distributions."""
+    problem, free = target.problem, np.isnan(target.held)
+    named, columns = problem.structure.named, problem.layout.columns
+    moving = [p for p in problem.parameters if free[columns[p.name]].any()]
+    if flat := [p.name for p in moving if getattr(named[p.name].owner.op, "name", "") in ("flat", "half_flat")]:
+        raise ModelError(f"The prior of {listing(flat)} is improper, so it cannot be drawn from. Give true values.")
+    tied = [
+        p.name for p in moving if not free[columns[p.name]].all() and (not p.boxed or law_of(problem, p.name).ndim_supp)
+    ]
+    below = [p.name for p in problem.parameters if p.parents and not free[columns[p.name]].all()]
+    if shaped := [*problem.penalties, *tied, *below]:
+        raise ModelError(
+            f"The prior cannot be drawn from, because the penalty or the fixed values of {listing(shaped)} change it. "
+            "Give true values."
+        )
+
+
+def draw_parameters(target: Target, random: np.random.Generator) -> np.ndarray:
+    """One parameter vector, with the fixed parameters at their values."""
+    problem, theta = target.problem, target.problem.start.copy()
+    known = at_theta(problem, theta)
+    for _ in range(MOST_TRIES):
+        for p in problem.parameters:
+            columns = problem.layout.columns[p.name]
+            value = target.held[columns]
+            if np.isnan(value).any():
+                law = law_of(problem, p.name)
+                value = np.where(np.isnan(value), law.draw(known | law.size_for(columns.shape), random), value)
+            theta[columns] = known[p.value] = value
+        if in_support(target, theta):
+            return theta
+    raise ModelError(f"None of {MOST_TRIES:,} draws from the prior met its ordering or its other constraints.")

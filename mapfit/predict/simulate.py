@@ -1,0 +1,116 @@
+"""New responses at any parameter vector, and the target that they give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mapfit.errors import ModelError
+from mapfit.hessian.density import Bounds
+from mapfit.model.problem import Problem
+from mapfit.predict.distribution import Law, law_of
+from mapfit.predict.response import Response, at_theta, responses_of
+from mapfit.target import Target
+
+
+def draw_responses(
+    problem: Problem,
+    laws: Mapping[Response, tuple[Law, tuple[int, ...]]],
+    theta: np.ndarray,
+    random: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """One value of each response, after new random effects. One that depends on another follows its new value."""
+    known, drawn = at_theta(problem, theta), {}
+    for p in problem.structure.parameters:
+        if p.name in problem.random:
+            law = law_of(problem, p.name)
+            known[p.value] = law.draw(known | law.size_for(problem.joint.layout.shapes[p.name]), random)
+    for response, (law, shape) in laws.items():
+        drawn[response.name] = law.draw(known | law.size_for(shape), random)
+        if response.holder is not None and response.name == response.term:
+            known[response.holder] = drawn[response.name]
+    return drawn
+
+
+@dataclass(frozen=True, eq=False)
+class Simulator:
+    """Draws data sets from a target's model. It pickles, so it can be part of the work for an executor."""
+
+    target: Target
+
+    def __reduce__(self) -> tuple:
+        return Simulator, (self.target,)
+
+    @cached_property
+    def responses(self) -> list[Response]:
+        return responses_of(self.target.problem, "Simulation")
+
+    def draw(self, theta: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
+        """One value of each observed variable."""
+        laws = {response: (response.law, response.values.shape) for response in self.responses}
+        return draw_responses(self.target.problem, laws, theta, random)
+
+    def check(self, theta: np.ndarray) -> None:
+        """Raise a ModelError if `simulated` would not give a data set from the model."""
+        problem, responses = self.target.problem, self.responses
+        for density in problem.structure.densities:
+            if density.kind == "potential" and density.name not in problem.penalties:
+                raise ModelError(
+                    f"The Potential {density.name!r} is part of the likelihood and cannot be simulated. Declare it "
+                    "as an observed variable, or resample the rows instead."
+                )
+        for response in responses:
+            if response.holder is None or response.feeds_back:
+                raise ModelError(
+                    f"A simulated {response.name!r} cannot be put in place of the real one, which is computed from a "
+                    "pm.Data or also sets its own distribution. Pass observed= an array, or resample the rows instead."
+                )
+        if problem.weights is not None and (len(responses) > 1 or problem.random or (problem.weights % 1).any()):
+            raise ModelError(
+                "With weights, each copy of a row needs a response of its own. That takes whole weights, one observed "
+                "variable and no random effects. Repeat the rows in the data, or resample the rows instead."
+            )
+        with np.errstate(all="ignore"):
+            self.draw(theta, np.random.default_rng(0))
+
+    def simulated(self, theta: np.ndarray, random: np.random.Generator) -> Target:
+        """The target on a new data set, with the same rows missing."""
+        if self.target.problem.weights is not None:
+            return self._with_copies(theta, random)
+        return self.on(self.draw(theta, random))
+
+    def known(self, theta: np.ndarray, response: Response) -> dict:
+        """What a response that depends on no other draw is drawn from."""
+        return at_theta(self.target.problem, theta) | response.law.size_for(response.values.shape)
+
+    def on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None = None) -> Target:
+        problem = self.target.problem
+        data = {response.holder: response.as_held(drawn[response.name]) for response in self.responses}
+        return self.target.on(problem.with_inputs(problem.data | data, weights=weights))
+
+    def _with_copies(self, theta: np.ndarray, random: np.random.Generator) -> Target:
+        """A row of weight w has w responses. The k-th distinct one of every row goes in the k-th copy of the term."""
+        (response,), weights = self.responses, np.asarray(self.target.problem.weights, int)
+        shape, pieces = response.values.shape, []
+        for copy in range(weights.max()):
+            values = self.draw(theta, random)[response.name].reshape(len(weights), -1)
+            pieces.append(np.column_stack([rows := np.flatnonzero(weights > copy), values[rows]]))
+        distinct, counts = np.unique(np.concatenate(pieces), axis=0, return_counts=True)
+        rows = distinct[:, 0].astype(int)
+        rank, targets = np.arange(len(rows)) - np.searchsorted(rows, rows), []
+        for k in range(rank.max() + 1):
+            layer, mine = values.copy(), rank == k
+            layer[rows[mine]] = distinct[mine, 1:]
+            repeats = np.bincount(rows[mine], counts[mine], len(weights))
+            targets.append(self.on({response.name: layer.reshape(shape)}, repeats))
+        first, *others = (target.full for target in targets)
+        every = [target.full.bounds for target in targets]
+        bounds = Bounds(
+            np.max([b.lower for b in every], 0),
+            np.min([b.upper for b in every], 0),
+            np.any([b.set_by_data for b in every], 0),
+        )
+        addends = first.addends + tuple(x for other in others for x in other.likelihood.addends)
+        walls = tuple(wall for target in targets for wall in target.full.walls)
+        return replace(targets[0], full=replace(first, addends=addends, bounds=bounds, walls=walls))

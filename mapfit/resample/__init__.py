@@ -1,0 +1,1 @@
+"""Many fits of one model: the bootstrap and coverage studies."""

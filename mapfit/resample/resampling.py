@@ -1,0 +1,184 @@
+"""One bootstrap replicate, or a batch of small ones: new data, and their maximum."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mapfit.errors import ModelError
+from mapfit.estimate.diagnosis import moved
+from mapfit.estimate.estimate import Estimate, Search
+from mapfit.hessian.objective import ChartedDensity
+from mapfit.inference.refit import estimate_near
+from mapfit.inference.sandwich import row_weights
+from mapfit.optimize.curvature import predicts
+from mapfit.optimize.newton import climb
+from mapfit.predict.distribution import traced
+from mapfit.predict.simulate import Simulator
+from mapfit.resample.batched import TOLERANCE, Batch, Stacked, batch_size
+from mapfit.target import Target
+
+# From the estimate, a replicate that needs more steps than this is not an ordinary one.
+MOST_STEPS = 25
+
+
+@dataclass(frozen=True, eq=False)
+class Replicate:
+    """One refit. `failure` is the kind of finding that left it without a finite maximum, or the refusal."""
+
+    theta: np.ndarray
+    failure: str | None = None
+    witnesses: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # along the directions that it does not determine
+    runaway: np.ndarray | None = None  # the edge that each parameter runs off to, or NaN
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling:
+    """Gives `size` replicates a call, of which at most `wanted` are used.
+
+    `start` is the estimate if that is an ordinary maximum, and `root` a factor of its observed covariance.
+    """
+
+    target: Target
+    kind: str
+    theta: np.ndarray
+    start: np.ndarray | None
+    root: np.ndarray | None
+    cluster: np.ndarray | None
+    wanted: int
+
+    def __reduce__(self) -> tuple:
+        return Resampling, tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def size(self) -> int:
+        if self.root is None:
+            return 1
+        if self.kind == "parametric":
+            response, *others = self._simulator.responses
+            if others or self.target.problem.weights is not None or response.law.graph("logp") is None:
+                return 1
+        return batch_size(self.target)
+
+    @cached_property
+    def _batch(self) -> Batch:
+        assert self.root is not None
+        return Batch(self.target, self.theta, self.root, self.size)
+
+    @cached_property
+    def _terms(self) -> list[tuple[Any, Stacked]]:
+        """The terms whose data are the same in every replicate."""
+        addends = (x for x in self.target.density.addends if self.kind != "parametric" or x.role != "likelihood")
+        return [(addend, self._batch.stacked(addend.function)) for addend in addends]
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(self.target)
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        return row_weights(self.target)
+
+    @cached_property
+    def samples(self) -> list[np.ndarray]:
+        """The rows of each sample. Terms that have rows of their own are resampled apart, so each keeps its size."""
+        spans = dict.fromkeys((term.first or 0, term.length) for term in self.target.full.rows.terms.values())
+        return [first + np.flatnonzero(self._weights[first : first + length]) for first, length in spans]
+
+    def _resampled(self, random: np.random.Generator) -> np.ndarray:
+        if self.cluster is not None:
+            groups = self.cluster.max() + 1
+            return self._weights * np.bincount(random.integers(groups, size=groups), minlength=groups)[self.cluster]
+        weights = np.zeros(len(self._weights))
+        for rows in self.samples:
+            if self.target.problem.weights is None:
+                weights[rows] = np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows))
+            elif len(rows):
+                total = self._weights[rows].sum()
+                count = max(round(total), 1)
+                weights[rows] = random.multinomial(count, self._weights[rows] / total) * (total / count)
+        return weights
+
+    def __call__(self, random: np.random.Generator) -> list[Replicate]:
+        if self.kind != "parametric":
+            weights = np.array([self._resampled(random) for _ in range(self.size)])
+            return self._each(self._weighted_maxima(weights), lambda k: self._weighted(weights[k]))
+        if self.size == 1:
+            return self._each(None, lambda _: self._refitted(self._simulator.simulated(self.theta, random)))
+        (response,) = self._simulator.responses
+        drawn = response.law.draws(self._simulator.known(self.theta, response), self.size, random)
+        return self._each(
+            self._simulated_maxima(drawn), lambda k: self._refitted(self._simulator.on({response.name: drawn[k]}))
+        )
+
+    def _each(self, maxima: np.ndarray | None, alone: Any) -> list[Replicate]:
+        """The batch's maxima, and the solver's for those that it left in doubt."""
+        replicates = []
+        for k in range(min(self.size, self.wanted)):
+            try:
+                replicates.append(alone(k) if maxima is None or np.isnan(maxima[k, 0]) else Replicate(maxima[k]))
+            except ModelError as refusal:
+                replicates.append(Replicate(self.theta * np.nan, str(refusal)))
+        return replicates
+
+    def _weighted_maxima(self, weights: np.ndarray) -> np.ndarray | None:
+        if self.size == 1:
+            return None
+        rows = self.target.density.rows_of
+        return self._batch.maxima(
+            [(term, weights[:, rows(x)] if x.role == "likelihood" else None) for x, term in self._terms]
+        )
+
+    def _simulated_maxima(self, drawn: np.ndarray) -> np.ndarray | None:
+        (response,) = self._simulator.responses
+        law, density = response.law, self.target.density
+        function = traced(density, law.graph("logp"), {law.value: drawn} | law.size_for(drawn.shape[1:]))
+        if function.earlier:
+            return None
+        present = density.rows.terms[response.name].present
+        likelihood = self._batch.stacked(function, self.size), None if present is None else present.ravel()
+        return self._batch.maxima([likelihood, *((term, None) for _, term in self._terms)])
+
+    def _weighted(self, weights: np.ndarray) -> Replicate:
+        target, density = self.target, self.target.density
+        # Unlike `Density.weighted`, this keeps the rows of weight zero, which is quicker than copying the rest.
+        addends = (
+            replace(x, weights=weights[density.rows_of(x)]) if x.role == "likelihood" else x for x in density.addends
+        )
+        # If that fails, trace again: a row that is left out must take with it any bound that it set.
+        found = self._nearby(target, replace(density, addends=tuple(addends)))
+        return found or self._judged(target.on(replace(target.problem, weights=weights)))
+
+    def _refitted(self, target: Target) -> Replicate:
+        return self._nearby(target, target.density) or self._judged(target)
+
+    def _judged(self, target: Target) -> Replicate:
+        return _replicate_of(estimate_near(target, self.start, Search(restarts=False)))
+
+    def _nearby(self, target: Target, density: Any) -> Replicate | None:
+        """The maximum, if it is an ordinary one that Newton's method reaches at once."""
+        chart = target.declared
+        if self.start is None or len(chart.tied) or not chart.size:
+            return None
+        objective = ChartedDensity(density, chart)
+        end = climb(objective, chart.coordinates(self.start), MOST_STEPS, TOLERANCE)
+        if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.root):
+            return Replicate(chart.natural(end.x + end.model.newton / end.model.scale))
+        return None
+
+
+def _replicate_of(found: Estimate) -> Replicate:
+    kinds = {finding.kind for finding in found.findings}
+    if not found.at_maximum:
+        return Replicate(found.theta * np.nan, found.findings[0].kind)
+    layout, bounds, runaway = found.target.problem.layout, found.target.density.bounds, found.theta * np.nan
+    named = {kind: {p for f in found.findings if f.kind == kind for p in f.parameters} for kind in kinds}
+    running = np.isin(layout.labels, list(named.get("no_finite_optimum", ())))
+    settled = np.isin(layout.labels, [*named.get("boundary", ()), *named.get("non_regular", ())]) | running
+    flat = []
+    for here, there in found.witnesses:
+        moving = moved(here, there, np.linalg.norm(found.root, axis=1))
+        runaway = np.where(moving & running, np.where(there > here, bounds.upper, bounds.lower), runaway)
+        flat += [] if (moving & settled).any() else [(here, there)]
+    return Replicate(found.theta, None if found.converged else "no_finite_optimum", tuple(flat), runaway)

@@ -1,1 +1,0 @@
-"""Maximises an objective, and says by position where the maximum is not an ordinary one."""

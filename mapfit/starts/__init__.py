@@ -1,0 +1,1 @@
+"""Where the optimiser starts, and when it starts again."""

@@ -1,0 +1,223 @@
+"""Values of the sizes that the data suggest, for each coordinate. Nothing here knows a family."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from mapfit.hessian.objective import ChartedDensity
+from mapfit.model.usage import Role, roles
+
+# Quantiles and a rough regression need no more rows than a pilot fit has.
+SAMPLED_ROWS = 16_384
+# Least squares is skipped for a matrix wider than this, where it costs more than the steps it would save.
+WIDEST_REGRESSION = 100
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some values of a data column, sorted."""
+
+    values: np.ndarray
+
+    @cached_property
+    def middle(self) -> float:
+        return float(self.values[len(self.values) // 2])
+
+    @cached_property
+    def spread(self) -> float:
+        return float(self.values.std()) or abs(self.middle) or 1.0
+
+    @cached_property
+    def size(self) -> float:
+        return abs(self.middle) or self.spread
+
+    def spaced(self, count: int) -> np.ndarray:
+        """Evenly spaced quantiles."""
+        return self.values[((np.arange(count) + 0.5) / count * len(self.values)).astype(int)]
+
+
+def _sample(column: np.ndarray) -> Sample:
+    values = column[np.isfinite(column)]
+    return Sample(np.sort(values) if len(values) else np.zeros(1))
+
+
+@dataclass(frozen=True)
+class Group:
+    """The coordinates of one variable. It is `open` if its values may be any real numbers.
+
+    It is a `scale` if its coordinates are the logarithms of its values, whether the user or the chart takes them.
+    """
+
+    coordinates: np.ndarray
+    role: Role
+    open: bool
+    boxed: bool
+    scale: bool
+
+
+@dataclass
+class Guesses:
+    objective: ChartedDensity
+
+    def __post_init__(self) -> None:
+        self.chart, self.problem = self.objective.chart, self.objective.density.problem
+        self._facts, self._samples = self.problem.facts(), dict[Variable, Sample]()
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        owners, bounds, found = self.chart.owners, self.objective.density.bounds, roles(self.problem.structure)
+        groups = []
+        for parameter in self.problem.parameters:
+            columns = self.problem.layout.columns.get(parameter.name, np.array([], int)).ravel()
+            if len(columns) and len(mine := np.flatnonzero((columns[0] <= owners) & (owners <= columns[-1]))):
+                unbounded = bool(np.isinf(bounds.lower[columns[0]]) and np.isinf(bounds.upper[columns[0]]))
+                logged = unbounded and parameter.boxed and found[parameter.name].logged
+                scale = logged or bool(self.chart.scales[mine[0]])
+                groups.append(Group(mine, found[parameter.name], unbounded and not logged, parameter.boxed, scale))
+        return groups
+
+    @cached_property
+    def scales(self) -> np.ndarray:
+        scales = np.zeros(self.chart.size, bool)
+        for group in self.groups:
+            scales[group.coordinates] = group.scale
+        return scales
+
+    def _rows(self, data: Variable) -> np.ndarray:
+        array = self._facts.value(data)
+        array = np.atleast_1d(array) if isinstance(array, np.ndarray | np.number) else np.zeros(1)
+        return np.ascontiguousarray(array[:: 1 + len(array) // SAMPLED_ROWS], float)
+
+    @cached_property
+    def _responses(self) -> np.ndarray:
+        """The most varied response, or column of the Potentials' data where nothing is observed."""
+        structure = self.problem.structure
+        columns = [density.response for density in structure.densities if density.response is not None]
+        columns = columns or [x for x in self.problem.data if getattr(x, "ndim", 0) == 1]
+        arrays = [self._rows(column).ravel() for column in columns] or [np.zeros(1)]
+        return max(arrays, key=lambda array: len(np.unique(array))) if len(arrays) > 1 else arrays[0]
+
+    @cached_property
+    def response(self) -> Sample:
+        return _sample(self._responses)
+
+    def partner(self, group: Group) -> Sample:
+        """The data that a variable meets first."""
+        if (data := group.role.data) is None:
+            return self.response
+        if data not in self._samples:
+            self._samples[data] = _sample(self._rows(data).ravel())
+        return self._samples[data]
+
+    def placed(self, x: np.ndarray, group: Group, values: np.ndarray | float) -> np.ndarray:
+        """`x` with a variable at these values, on its own scale, as far as its support allows."""
+        result, mine = x.copy(), group.coordinates
+        if group.boxed and (group.open or group.role.logged):
+            result[mine] = values if group.open else np.where(np.greater(values, 0), np.log(values), x[mine])
+            return result
+        theta = self.chart.natural(x).copy()
+        theta[self.chart.owners[mine]] = values if group.boxed else np.sort(np.broadcast_to(values, len(mine)))
+        coordinates = self.chart.coordinates(theta)[mine]
+        result[mine] = np.where(np.isfinite(coordinates), coordinates, x[mine])
+        return result
+
+    def shaped(self, x: np.ndarray) -> np.ndarray:
+        """`x` with each threshold amid its data, and with each divisor as wide as they are."""
+        for group in self.groups:
+            if group.role.kind == "threshold":
+                x = self.placed(x, group, self.partner(group).spaced(len(group.coordinates)))
+            elif group.role.kind == "divisor":
+                x = self.placed(x, group, self.partner(group).spread)
+        return x
+
+    def locations(self, x: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+        """Ways to put the model's centre on the data by moving one variable, each with the spread that is left."""
+        designs, response = list(self._designs()), self.response
+        for coordinates, X in designs:
+            for coefficients, spread in self._regressions(X):
+                fitted = x.copy()
+                fitted[coordinates] = coefficients
+                yield fitted, spread
+        kinds = ("argument", "threshold") if designs else ("argument", "threshold", "intercept")
+        for group in self.groups:
+            count = len(group.coordinates)
+            if group.role.kind in kinds and (group.open or group.boxed):
+                if count > 1:
+                    yield self.placed(x, group, response.spaced(count)), response.spread / count
+                    yield self.placed(x, group, np.linspace(-1, 1, count)), response.spread
+                if group.boxed and (group.open or group.scale):
+                    yield self.placed(x, group, response.middle), response.spread
+                if group.boxed and group.open and response.values[0] >= 0:
+                    logged = _sample(np.log(response.values))
+                    yield self.placed(x, group, logged.middle), logged.spread
+
+    def _designs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each matrix of predictors, joined by an intercept and the slopes that were declared one by one."""
+        rows, matrices, slopes, intercepts = len(self._responses), [], [], []
+        for group in self.groups:
+            mine, kind = group.coordinates, group.role.kind
+            if not (group.open and group.boxed) or len(mine) > WIDEST_REGRESSION:
+                continue
+            if kind == "intercept" and len(mine) == 1:
+                intercepts.append((mine, np.ones(rows)))
+            elif kind == "factor" and len(mine) == 1 and (column := self._rows(group.role.data)).shape == (rows,):
+                slopes.append((mine, column))
+            elif kind == "coefficients" and (matrix := self._rows(group.role.data)).shape == (rows, len(mine)):
+                matrices.append([(mine, matrix)])
+        for pieces in matrices or [[]] * bool(slopes):
+            coordinates, columns = zip(*intercepts[:1], *slopes, *pieces, strict=True)
+            yield np.concatenate(coordinates), np.column_stack(columns)
+
+    def _regressions(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+        """Least squares on the response and on its logarithm, which stand for any link."""
+        y = self._responses
+        if not (kept := np.isfinite(y + X @ np.ones(X.shape[1]))).all():
+            X, y = X[kept], y[kept]
+        if not len(y) or not np.isfinite(squares := X.T @ X).all():
+            return
+        targets = np.array([y, np.log(y + 0.5 * (y.min() == 0))] if y.min() >= 0 else [y])
+        sizes = np.sqrt(np.where(squares.diagonal() > 0, squares.diagonal(), 1.0))
+        fitted = np.linalg.lstsq(squares / sizes / sizes[:, None], (targets @ X / sizes).T)[0].T / sizes
+        yield from zip(fitted, np.sqrt(np.mean((targets - fitted @ X.T) ** 2, axis=1)), strict=True)
+
+    def candidates(self, group: Group) -> np.ndarray:
+        """Coordinates worth trying when there is no better idea."""
+        if not (group.open or group.scale):
+            return np.array([0.0, -1.0, 1.0, -3.0, 3.0])
+        values = [0.0, 0.1, -0.1, 1.0, -1.0] if group.open else [0.0, -2.0, 2.0]
+        for sample in (self.response, self.partner(group)):
+            sizes = np.array([sample.size, sample.spread, 1 / sample.size, 1 / sample.spread])
+            outside = [sample.values[0] - sample.spread, sample.values[-1] + sample.spread]
+            if group.open:
+                values += [sample.middle, *outside, *sizes[1:3], *np.log(sizes[:3])]
+            else:
+                values += [*np.log(sizes), np.log(sample.spread) + 2, *np.log(sizes[1::2] ** 2)]
+        return np.array(list(dict.fromkeys(values)))
+
+    def redrawn(self, x: np.ndarray, group: Group, random: np.random.Generator) -> np.ndarray:
+        """`x` with a variable drawn afresh. One that lies between two bounds is often drawn evenly between them."""
+        mine, result = group.coordinates, self.placed(x, group, self._drawn(group, random))
+        if group.boxed and not (group.open or group.scale):
+            evenly = (result[mine] == x[mine]) | (random.random(len(mine)) < 0.5)
+            result[mine] = np.where(evenly, random.logistic(size=len(mine)), result[mine])
+        return result
+
+    def _drawn(self, group: Group, random: np.random.Generator) -> np.ndarray:
+        """Random values for a variable, on its own scale, that suit the way it meets the data."""
+        sample, count, kind = self.partner(group), len(group.coordinates), group.role.kind
+        scale = not group.open and kind == "argument"
+        signs = random.choice([1.0, -1.0], count, p=[0.7, 0.3]) if group.open else 1.0
+        if kind in ("threshold", "argument") and not scale:
+            return random.choice(sample.values, count) + sample.spread / 20 * random.normal(size=count)
+        if kind == "amplitude":
+            return signs * self.response.spread * 10 ** random.uniform(-0.5, 0.5, count)
+        if kind == "other":
+            return signs * 10 ** random.uniform(-0.7, 0.7, count)
+        # A feature may span all of the data, or a hundredth of it.
+        centred = kind != "factor" or any(other.role.kind == "threshold" for other in self.groups)
+        span = sample.spread if centred else max(sample.spread, abs(sample.middle) / 2)  # as for timestamps
+        lengths = signs * span * 10 ** random.uniform(-1 if scale else -1.5, 0 if scale else 0.7, count)
+        return lengths if scale or kind == "divisor" else 1 / lengths

@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import mapfit
+from mapfit.formula.bambi import from_bambi, is_bambi
+from tests.formula.support import PYTHON, simulated
+from tests.reference import assert_matches, load
+
+bambi = pytest.importorskip("bambi")
+DATA = simulated().assign(x=lambda d: d.x + 5, level=lambda d: d.rating.astype(str))
+DATA = DATA.astype({"group": "category", "level": "category"})
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"), [("real ~ x + group", "gaussian"), ("level ~ x + group", "categorical")]
+)
+def test_the_posterior_is_bambis_with_the_intercept_uncentred(formula, family):
+    original = bambi.Model(formula, DATA, family=family)
+    model, penalties = from_bambi(original)
+    assert is_bambi(original)
+    assert not original.built
+    assert original.center_predictors
+    assert penalties == ("Intercept_prior",)
+
+    original.build()
+    rng, theirs = np.random.default_rng(0), original.backend.model
+    shapes = {name: np.shape(value) for name, value in theirs.initial_point().items()}
+    point = {name: rng.normal(0, 0.3, shape) for name, shape in shapes.items()}
+    shares = DATA.group.value_counts(normalize=True)[["b", "c"]].to_numpy()
+    centred = point | {"Intercept": point["Intercept"] + DATA.x.mean() * point["x"] + shares @ point["group"]}
+    np.testing.assert_allclose(model.compile_logp(mode=PYTHON)(point), theirs.compile_logp(mode=PYTHON)(centred))
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "ours"),
+    [
+        ("real ~ x + group", "gaussian", "normal"),
+        ("binary ~ x + group", "bernoulli", "bernoulli"),
+        ("count ~ x + offset(z)", "negativebinomial", "negativebinomial"),
+        ("level ~ x", "categorical", "categorical"),
+        ("rating ~ x", "cumulative", "ordered"),
+    ],
+)
+def test_the_mle_has_the_declared_names_and_intercept(formula, family, ours):
+    data = DATA.assign(rating=pd.Categorical(DATA.rating, ordered=True))
+    fit = mapfit.fit(bambi.Model(formula.replace("rating ~", "rating ~ 0 +"), data, family=family), priors=False)
+    peer = mapfit.fit(mapfit.regression(formula, data, ours))
+    assert "x" in fit.point
+    assert fit.llf == pytest.approx(peer.llf)
+    np.testing.assert_allclose(np.sort(fit.params), np.sort(peer.params), rtol=1e-6)
+    np.testing.assert_allclose(np.sort(fit.bse), np.sort(peer.bse), rtol=1e-6)
+
+
+def test_group_effects_are_integrated_out():
+    case, data = load("cbpp_glmm_laplace")
+    formula = "p(incidence, size) ~ period_2 + period_3 + period_4 + (1|herd)"
+    fit = mapfit.fit(bambi.Model(formula, data, family="binomial"), priors=False)
+    assert list(fit.params.index) == ["Intercept", "period_2", "period_3", "period_4", "1|herd_sigma"]
+    assert_matches(case, fit.params, fit.bse, fit.llf)
+
+
+def test_separation_is_not_hidden_by_bambis_clipped_link():
+    data = pd.DataFrame({"x": [-3, -2, -1, 1, 2, 3], "y": [0, 0, 0, 1, 1, 1]})
+    with pytest.warns(mapfit.FitWarning, match="separation"):
+        assert not mapfit.fit(bambi.Model("y ~ x", data, family="bernoulli"), priors=False).converged

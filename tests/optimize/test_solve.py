@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from pytest import approx  # noqa: PT013
+from scipy import optimize
+
+from mapfit.optimize.maximize import maximize
+from mapfit.optimize.newton import climb
+from mapfit.optimize.objective import Evaluation, Restricted
+from mapfit.optimize.subproblem import Quadratic
+from mapfit.optimize.varpro import Projected, separation
+from tests.optimize.plain import Listed, Plain, bowl, quietly, separable
+
+pytestmark = quietly
+MATRIX = np.array([[2.0, 1], [1, 3]])
+
+
+def parabola(u):
+    return -((u - 1) ** 2) / 2, 1 - u, -1
+
+
+def two_humps(tilt):
+    return separable(lambda u: (-((u * u - 1) ** 2) * 5 + tilt * u, -20 * u * (u * u - 1) + tilt, 20 - 60 * u * u))
+
+
+def test_a_quadratic_takes_one_step_and_one_gradient_to_check():
+    solution = maximize(objective := bowl(MATRIX, np.array([3.0, -4])), np.zeros(2))
+    assert solution.ordinary
+    assert solution.x == approx([3, -4])
+    assert solution.root @ solution.root.T == approx(np.linalg.inv(MATRIX))
+    assert objective.calls == [2, 2, 1]
+
+
+@pytest.mark.parametrize("units", [(1, 1), (1e-8, 1e8)])
+def test_rosenbrock_in_any_units(units):
+    u = np.array(units, float)
+    objective = Plain(
+        lambda x: -optimize.rosen(x * u),
+        lambda x: -optimize.rosen_der(x * u) * u,
+        lambda x: -optimize.rosen_hess(x * u) * np.outer(u, u),
+    )
+    end = climb(objective, np.array([-1.2, 1]) / u)
+    assert end.status == "stationary"
+    assert end.x * u == approx([1, 1], abs=1e-6)
+    assert len(end.path) < 30
+
+
+def test_a_start_at_a_minimum_is_left():
+    assert abs(maximize(two_humps(0), np.zeros(1)).x) == approx([1])
+
+
+@pytest.mark.parametrize(("tilt", "rivals"), [(0.5, 1), (2, 0)])
+def test_only_a_close_second_is_a_rival(tilt, rivals):
+    solution = maximize(two_humps(tilt), -np.ones(1), more_starts=Listed([2], [-2]))
+    assert solution.x == approx([np.roots([-20, 0, 20, tilt]).real.max()])
+    assert len(solution.rivals) == rivals
+
+
+@pytest.mark.parametrize(
+    ("term", "kind"),
+    [
+        (lambda u: (-np.exp(-u), np.exp(-u), -np.exp(-u)), "rising"),
+        (lambda u: (0, 0, 0), "flat"),
+        (lambda u: (-abs(u - 2), -np.sign(u - 2), 0), "kinked"),
+        (lambda u: (-((u - 2) ** 4), -4 * (u - 2) ** 3, -12 * (u - 2) ** 2), "kinked"),
+        (lambda u: (u if u <= 2 else -np.inf, 1, 0), "walled"),
+    ],
+)
+def test_a_doubtful_direction_is_named_and_spares_the_other(term, kind):
+    solution = maximize(separable(parabola, term, kinks=kind == "kinked"), np.array([1.0, 0.3]))
+    assert [(way.kind, way.positions) for way in solution.directions] == [(kind, (1,))]
+    assert (solution.x[0], np.linalg.norm(solution.root[0])) == approx((1, 1))
+
+
+def test_an_unbounded_objective():
+    solution = maximize(separable(parabola, lambda u: (u, 1, 0)), np.zeros(2))
+    assert (solution.status, solution.culprits) == ("unbounded", (1,))
+
+
+def test_an_undefined_start_and_too_few_steps():
+    assert climb(separable(lambda u: (np.nan, 0, 0)), np.zeros(1)).status == "invalid"
+    assert maximize(two_humps(0), np.array([9.0]), iterations=1).status == "not_converged"
+
+
+def test_restricting_and_projecting():
+    objective = bowl(MATRIX, np.zeros(2))
+    assert climb(Restricted(objective, np.array([0.0, 2]), np.array([0])), np.zeros(1)).x == approx([-1])
+    mixed = separable(parabola, lambda u: (-np.cosh(u), -np.sinh(u), -np.cosh(u)))
+    parts = separation(mixed, np.array([5.0, 0.5]))
+    assert list(parts.linear) == [True, False]
+    assert Projected(mixed, parts, np.ones(2)).whole(np.array([0.5])) == approx([1, 0.5])
+
+
+@pytest.mark.parametrize("size", [5, 300])
+@pytest.mark.parametrize("lowest", [0.01, -1])
+def test_a_damped_step_gains_what_it_promises(size, lowest):
+    random = np.random.default_rng(0)
+    rotation = np.linalg.qr(random.normal(size=(size, size)))[0]
+    hessian, gradient = -rotation * np.linspace(lowest, 9, size) @ rotation.T, random.normal(size=size)
+    model = Quadratic(Evaluation(0.0, gradient, hessian), lambda basis: basis.T @ hessian @ basis)
+    step, length, promise = model.step(0.3)
+    assert length == approx(np.linalg.norm(step * model.scale)) == approx(0.3, rel=0.06)
+    assert promise == approx(gradient @ step + step @ hessian @ step / 2)
+    assert promise >= model.gain(length * model.gradient / np.linalg.norm(model.gradient) / model.scale)

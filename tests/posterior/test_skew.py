@@ -1,0 +1,66 @@
+"""The change of variables that takes out skew: exact, useful where there is skew, and absent where there is none."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+
+import mapfit
+from mapfit.posterior.skew import straightened
+from mapfit.posterior.whitening import Whitened
+from tests.posterior.support import assert_follows, grid_cdf, sampled
+
+TURN = stats.ortho_group.rvs(3, random_state=0)
+
+
+def rotated_log_gammas(shapes):
+    """Each of three rotated coordinates is the logarithm of a gamma variable, with a curvature of 1 at its mode."""
+    root = np.sqrt(shapes)
+
+    def log_density(z):
+        y = TURN @ z / root
+        return shapes @ (y - np.exp(y)), root * (1 - np.exp(y)) @ TURN
+
+    return Whitened(3, log_density, lambda z: z)
+
+
+def test_the_gradient_and_the_volume_are_exact():
+    before = rotated_log_gammas(np.array([1.5, 4, 30]))
+    after, steps = straightened(before), 1e-5 * np.eye(3)
+    assert after.departure < before.departure / 2
+    for u in np.random.default_rng(0).normal(scale=3, size=(5, 3)):
+        value, gradient = after.log_density(u)
+        slopes = [(after.log_density(u + h)[0] - after.log_density(u - h)[0]) / 2e-5 for h in steps]
+        np.testing.assert_allclose(gradient, slopes, atol=1e-6)
+        volume = np.linalg.slogdet([(after.natural(u + h) - after.natural(u - h)) / 2e-5 for h in steps])[1]
+        assert value == pytest.approx(before.log_density(after.natural(u))[0] + volume, abs=1e-7)
+
+
+def test_a_nearly_normal_posterior_is_left_alone():
+    posterior = rotated_log_gammas(np.full(3, 1e3))
+    assert straightened(posterior) is posterior
+
+
+def test_a_support_too_narrow_to_probe_is_left_alone():
+    posterior = Whitened(2, lambda z: (0.0 if z @ z < 1e-4 else -np.inf, np.zeros(2)), lambda z: z)
+    assert straightened(posterior) is posterior
+
+
+@pytest.mark.parametrize("shape", [-0.2, 0.3])
+def test_a_gev_against_numerical_integration(shape):
+    y = stats.genextreme(-shape).ppf((np.arange(50) + 0.5) / 50)
+    with pm.Model() as model:
+        mapfit.GEV("y", mu=pm.Flat("mu"), sigma=pm.HalfFlat("sigma"), xi=pm.Flat("xi"), observed=y)
+    idata = sampled(model, 2000).idata
+    grids = {
+        "mu": np.linspace(-0.8, 0.8, 41),
+        "sigma": np.linspace(0.5, 2, 51),
+        "xi": shape + np.linspace(-0.6, 0.8, 70),
+    }
+    mu, sigma, xi = np.meshgrid(*grids.values(), indexing="ij", sparse=True)
+    density = np.exp(sum(stats.genextreme.logpdf(value, -xi, mu, sigma) for value in y))
+    for axis, (name, grid) in enumerate(grids.items()):
+        assert_follows(idata.posterior[name], grid_cdf(grid, np.moveaxis(density, axis, 0).sum(axis=(1, 2))))
+        assert az.ess(idata.posterior[name].values) > 2000
+    assert idata.sample_stats["diverging"].mean() < 0.02
