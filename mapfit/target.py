@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import ModelError, listing
-from mapfit.hessian.constrained import ConstrainedChart, Selection
-from mapfit.hessian.density import Density, density_of
-from mapfit.hessian.transforms import Chart, DeclaredChart
+from mapfit.hessian.constrained import ConstrainedTransform, Selection
+from mapfit.hessian.density import JointDensity, density_of
+from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import marginal_density_of
 from mapfit.model.problem import Problem
 
@@ -22,14 +22,14 @@ NEARLY_ON_EDGE = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`full` has every term of the model. `held` has the value of each fixed parameter, and NaN elsewhere."""
+    """`full` has every term of the model. `fixed_values` has the value of each fixed parameter, and NaN elsewhere."""
 
-    full: Density
+    full: JointDensity
     priors: bool
-    held: np.ndarray
+    fixed_values: np.ndarray
 
     def __reduce__(self) -> tuple:
-        return _rebuilt, (self.problem, self.priors, self.held)
+        return _rebuilt, (self.problem, self.priors, self.fixed_values)
 
     @property
     def problem(self) -> Problem:
@@ -45,42 +45,44 @@ class Target:
         """The target with its random effects as parameters. There may be too many for a dense Hessian."""
         if not self.random:
             return self
-        held = np.full(self.problem.joint.layout.size, np.nan)
-        for name, values in self.problem.layout.point(self.held).items():
-            held[self.problem.joint.layout.columns[name]] = values
-        return Target(density_of(self.problem.joint), self.priors, held)
+        fixed_values = np.full(self.problem.joint.layout.size, np.nan)
+        for name, values in self.problem.layout.point(self.fixed_values).items():
+            fixed_values[self.problem.joint.layout.columns[name]] = values
+        return Target(density_of(self.problem.joint), self.priors, fixed_values)
 
     @cached_property
-    def density(self) -> Density:
+    def density(self) -> JointDensity:
         """The terms that are maximised."""
         return self.full.only("likelihood", *(("prior", "penalty") if self.priors else ()))
 
     @cached_property
     def prior_names(self) -> tuple[str, ...]:
         """The priors and penalties that move the maximum. With none, it is the MLE."""
-        free = np.isnan(self.held)
-        return tuple(x.name for x in self.density.addends if x.role != "likelihood" and x.function.involves(free))
+        free = np.isnan(self.fixed_values)
+        return tuple(x.name for x in self.density.terms if x.role != "likelihood" and x.function.involves(free))
 
     @cached_property
-    def declared(self) -> DeclaredChart:
-        return DeclaredChart(self.problem, self.full.bounds, self.held)
+    def transform(self) -> ModelTransform:
+        return ModelTransform(self.problem, self.full.bounds, self.fixed_values)
 
-    def chart_at(self, x: np.ndarray) -> tuple[Chart, np.ndarray]:
-        """Coordinates in which every held parameter stays put, and the point nearest to `x` of `declared`."""
-        if not len(tied := self.declared.tied):
-            return self.declared, x
+    def transform_at(self, x: np.ndarray) -> tuple[Transform, np.ndarray]:
+        """Coordinates in which every held parameter stays put, and the point nearest to `x` of `transform`."""
+        if not len(tied := self.transform.tied):
+            return self.transform, x
         bounds = self.full.bounds
-        targets = np.clip(self.held[tied], bounds.lower[tied] + NEARLY_ON_EDGE, bounds.upper[tied] - NEARLY_ON_EDGE)
-        chart = ConstrainedChart(self.declared, Selection(tied), targets, x, np.ones(len(x)))
-        if not np.isfinite(chart.anchor).all():
+        targets = np.clip(
+            self.fixed_values[tied], bounds.lower[tied] + NEARLY_ON_EDGE, bounds.upper[tied] - NEARLY_ON_EDGE
+        )
+        transform = ConstrainedTransform(self.transform, Selection(tied), targets, x, np.ones(len(x)))
+        if not np.isfinite(transform.anchor).all():
             names = listing(self.problem.layout.names(tied))
             raise ModelError(f"The values fixed for {names} are outside the support of their variable.")
-        return chart, chart.anchor[chart.kept]
+        return transform, transform.anchor[transform.kept]
 
     def holding(self, values: Mapping[Any, Any] | None, where: str = "fixed=") -> "Target":
         """The target with more parameters held, given by variable or by label."""
-        held = self.checked(values, where)
-        return replace(self, held=np.where(np.isnan(held), self.held, held))
+        fixed_values = self.checked(values, where)
+        return replace(self, fixed_values=np.where(np.isnan(fixed_values), self.fixed_values, fixed_values))
 
     def checked(self, values: Mapping[Any, Any] | None, where: str) -> np.ndarray:
         """`Layout.assign`, refusing a value outside the support."""
@@ -105,12 +107,12 @@ class Target:
         return replace(self, full=_density(problem))
 
 
-def _density(problem: Problem) -> Density:
+def _density(problem: Problem) -> JointDensity:
     return marginal_density_of(problem) if problem.random else density_of(problem)
 
 
-def _rebuilt(problem: Problem, priors: bool, held: np.ndarray) -> Target:
-    return Target(_density(problem), priors, held)
+def _rebuilt(problem: Problem, priors: bool, fixed_values: np.ndarray) -> Target:
+    return Target(_density(problem), priors, fixed_values)
 
 
 def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | None = None) -> Target:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import ModelError, listing, warn
-from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.formula.adapters import as_pymc, by_row
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
@@ -34,7 +34,7 @@ def _estimate(
     with progress("Maximising", progressbar) as advance:
         # Without a seed the restarts are still the same each time, so that a fit can be repeated.
         seed = 0 if random_seed is None else generator(random_seed)
-        result = estimate(target, start, Search(method, options or {}, seed, report=advance))
+        result = estimate(target, start, SearchSettings(method, options or {}, seed, report=advance))
     result = with_covariance(result, *covariance)
     for finding in result.findings:
         warn(finding.message)
@@ -196,12 +196,14 @@ def find_hessian(
     model, penalties = as_pymc(model, penalties)
     problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
     target = target_of(problem, priors, fixed)
-    theta = np.where(np.isnan(target.held), target.checked(problem.free_values(point), "the point"), target.held)
+    theta = np.where(
+        np.isnan(target.fixed_values), target.checked(problem.free_values(point), "the point"), target.fixed_values
+    )
     if np.isnan(theta).any():
         raise ModelError(f"The point has no value for {listing(problem.layout.names(np.isnan(theta)))}.")
     if not np.isfinite(target.density.evaluate(theta, 0).value):
         raise ModelError("The log density is not finite at this point, so it has no Hessian there.")
     target.density.distrust_wrong_rules(theta)
-    chart, x = target.chart_at(target.declared.coordinates(theta))
-    free, matrix = information(target.density, chart, theta, x)
+    transform, x = target.transform_at(target.transform.forward(theta))
+    free, matrix = information(target.density, transform, theta, x)
     return pd.DataFrame(matrix, list(labels := problem.layout.names(free)), list(labels))

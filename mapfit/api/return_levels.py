@@ -131,7 +131,7 @@ def _levels(
 
 def _extreme(fit: Fit, var_name: str | None) -> Response:
     response = response_of(fit._estimate, var_name, "A return level")
-    if not isinstance(uncensored(response.law.declared).owner.op, ExtremeRV):
+    if not isinstance(uncensored(response.distribution.declared).owner.op, ExtremeRV):
         raise ModelError(f"A return level needs a mapfit.GEV or mapfit.GenPareto, and {response.name!r} is neither.")
     return response
 

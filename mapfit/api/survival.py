@@ -233,7 +233,7 @@ def _mean_curve(latent: Latent, rows: np.ndarray, weights: np.ndarray, times: np
 
 def _intervals(fit: Fit, response: Response) -> list[np.ndarray]:
     """For each row, the ends of the interval that holds its time, and its entry."""
-    node, time = response.law.declared.owner, pt.as_tensor(response.values)
+    node, time = response.distribution.declared.owner, pt.as_tensor(response.values)
     lower = upper = time
     if isinstance(node.op, WindowedRV):
         start, end = (*node.inputs[1:], np.inf)[:2]
@@ -241,7 +241,7 @@ def _intervals(fit: Fit, response: Response) -> list[np.ndarray]:
         lower, upper = pt.switch(censored, start, time), pt.switch(censored, end, time)
     elif isinstance(node.op, CensoredRV):
         lower, upper = pt.switch(time <= node.inputs[1], -np.inf, time), pt.switch(time >= node.inputs[2], np.inf, time)
-    latent = uncensored(response.law.declared).owner
+    latent = uncensored(response.distribution.declared).owner
     entry = latent.op.split(latent.inputs)[0] if isinstance(latent.op, HazardRV) else None
     return list(np.broadcast_arrays(*evaluate(fit._estimate, lower, upper, -np.inf if entry is None else entry)))
 

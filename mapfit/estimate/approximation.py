@@ -3,7 +3,7 @@
 import numpy as np
 
 from mapfit.errors import Finding, listing
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.objective import Evaluation
 from mapfit.target import Target
@@ -15,16 +15,18 @@ EXTRA_NODES = 10
 MOST_HESSIANS = 150
 
 
-def approximation_findings(target: Target, theta: np.ndarray, root: np.ndarray, valid: np.ndarray) -> list[Finding]:
+def approximation_findings(
+    target: Target, theta: np.ndarray, cov_factor: np.ndarray, has_se: np.ndarray
+) -> list[Finding]:
     """One Newton step on the better integral says how far the estimates would move."""
     assert isinstance(target.full, MarginalDensity)
     marginal = target.full.marginal
     if marginal.integrand.gaussian or marginal.integrand.groups is None:
         return []
-    nodes, moving = marginal.nodes + EXTRA_NODES, root.any(axis=1)
+    nodes, moving = marginal.nodes + EXTRA_NODES, cov_factor.any(axis=1)
     change = marginal.first_order(theta, 1, nodes).gradient - marginal.first_order(theta, 1, marginal.nodes).gradient
-    shifts = np.abs(root @ (change[moving] @ root[moving])) / np.linalg.norm(root, axis=1)
-    if not (named := valid & (shifts > NOTICEABLE)).any():
+    shifts = np.abs(cov_factor @ (change[moving] @ cov_factor[moving])) / np.linalg.norm(cov_factor, axis=1)
+    if not (named := has_se & (shifts > NOTICEABLE)).any():
         return []
     labels = target.problem.layout.names(named)
     way = "Laplace's approximation" if marginal.nodes == 1 else f"Quadrature with {marginal.nodes} nodes"
@@ -42,7 +44,7 @@ class Jagged(Exception):
         self.x = x
 
 
-class Watched(ChartedDensity):
+class Watched(TransformedDensity):
     """A marginal density that gives up a long search, if the effects have shown that they can have several modes.
 
     Where one mode splits in two its curvature vanishes, and Laplace's formula has a spike that leads nowhere.
@@ -66,4 +68,4 @@ def jagged_findings(target: Target) -> list[Finding]:
         f"Given the data, {listing(target.random)} can have several peaks, as with a heavy-tailed response in small "
         "groups, and an integral around one of them is then unreliable. Sample the model with pm.sample instead."
     )
-    return [Finding("approximation", target.problem.layout.names(np.isnan(target.held)), message)]
+    return [Finding("approximation", target.problem.layout.names(np.isnan(target.fixed_values)), message)]

@@ -15,7 +15,7 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import Finding, ModelError, listing
 from mapfit.estimate.diagnosis import Verdict
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.model.structure import Structure
 from mapfit.target import Target
 
@@ -48,22 +48,22 @@ def _conditions_of(structure: Structure) -> list[_Condition]:
     return found
 
 
-def facts_at(target: Target, theta: np.ndarray) -> Facts:
+def folder_at(target: Target, theta: np.ndarray) -> Folder:
     """For evaluating graphs at a parameter vector, with any random effects at their modes."""
     problem = target.problem
     point = problem.layout.point(theta) | problem.discrete
     for name, modes in getattr(target.full, "effects", {}).items():
         point[name] = modes.values(theta).reshape(problem.joint.layout.shapes[name])
-    return Facts(problem.data | {p.value: point[p.name] for p in problem.joint.parameters})
+    return Folder(problem.data | {p.value: point[p.name] for p in problem.joint.parameters})
 
 
-def review(target: Target, verdict: Verdict, errors: np.ndarray) -> None:
+def review(target: Target, verdict: Verdict, std_errors: np.ndarray) -> None:
     """Refuse an estimate that fails a requirement, and add a finding to one that is not regular."""
     problem, layout = target.problem, target.problem.layout
     if problem.structure not in _conditions:
         _conditions[problem.structure] = _conditions_of(problem.structure)
     for condition in _conditions[problem.structure]:
-        holds = np.asarray(facts_at(target, verdict.theta).value(condition.holds))
+        holds = np.asarray(folder_at(target, verdict.theta).value(condition.holds))
         if holds.all():
             continue
         place = f" in row {np.argmin(holds)}" if holds.any() else ""
@@ -74,7 +74,7 @@ def review(target: Target, verdict: Verdict, errors: np.ndarray) -> None:
         named = np.zeros(layout.size, bool)
         for name in condition.parameters & set(layout.columns):
             named[layout.columns[name]] = True
-        named &= np.isnan(target.held)
+        named &= np.isnan(target.fixed_values)
         message = (
             f"The fit of {condition.response!r} is not regular{place}: {condition.words}. The estimates of "
             f"{listing(layout.names(named))} are not approximately normal there, so they have no standard errors. "
@@ -82,8 +82,10 @@ def review(target: Target, verdict: Verdict, errors: np.ndarray) -> None:
         )
         verdict.findings[:] = [finding for finding in verdict.findings if finding.kind != "non_regular"]
         verdict.findings.append(Finding("non_regular", layout.names(named), message))
-        verdict.valid &= ~named
-        if verdict.witnesses or not any(finding.kind == "no_finite_optimum" for finding in verdict.findings):
+        verdict.has_se &= ~named
+        if verdict.rays or not any(finding.kind == "no_finite_optimum" for finding in verdict.findings):
             # Unequal steps, so that no ordinary function of these parameters is constant along them.
-            step = named * np.where(errors > 0, errors, 1.0) * np.sqrt(np.arange(2, layout.size + 2)) / layout.size
-            verdict.witnesses.append((verdict.theta, verdict.theta + step))
+            step = (
+                named * np.where(std_errors > 0, std_errors, 1.0) * np.sqrt(np.arange(2, layout.size + 2)) / layout.size
+            )
+            verdict.rays.append((verdict.theta, verdict.theta + step))

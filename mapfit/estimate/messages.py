@@ -53,7 +53,7 @@ class Messages:
                 "effects out, or sample with mcmc=True.",
             )
         priors = self.target.density.only("prior", "penalty")
-        if priors.addends and priors.evaluate(self.theta, 0).value > PRIOR_SPIKE:
+        if priors.terms and priors.evaluate(self.theta, 0).value > PRIOR_SPIKE:
             return self._finding(
                 "no_finite_optimum",
                 named,
@@ -102,8 +102,10 @@ class Messages:
             "combination that is determined.",
         )
 
-    def non_regular(self, named: np.ndarray, walled: bool) -> Finding:
-        place = "where the support of the data ends" if walled else "at a kink or a step, or where it has no curvature"
+    def non_regular(self, named: np.ndarray, constrained: bool) -> Finding:
+        place = (
+            "where the support of the data ends" if constrained else "at a kink or a step, or where it has no curvature"
+        )
         return self._finding(
             "non_regular",
             named,

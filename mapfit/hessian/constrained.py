@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from scipy import linalg
 
-from mapfit.hessian.transforms import Chart
+from mapfit.hessian.transforms import Transform
 from mapfit.optimize.objective import Evaluation
 
 # A constraint holds once Newton's correction is this small beside the coordinates it corrects.
@@ -43,17 +43,17 @@ class Selection:
         return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), np.zeros((len(theta),) * 2))
 
 
-class ConstrainedChart:
-    """The points of `chart` where `constraint` equals `targets`, around the point nearest to `x`.
+class ConstrainedTransform:
+    """The points of `transform` where `constraint` equals `targets`, around the point nearest to `x`.
 
     Nearness is measured in units of `spread`, such as standard errors. `anchor` is that point, and
     is NaN if none was found.
     """
 
     def __init__(
-        self, chart: Chart, constraint: Constraint, targets: np.ndarray, x: np.ndarray, spread: np.ndarray
+        self, transform: Transform, constraint: Constraint, targets: np.ndarray, x: np.ndarray, spread: np.ndarray
     ) -> None:
-        self.chart, self.constraint, self.targets = chart, constraint, targets
+        self.transform, self.constraint, self.targets = transform, constraint, targets
         self.anchor = self._solve(x, np.diag(spread))
         slopes = np.nan_to_num(self._slopes(self.anchor if np.isfinite(self.anchor).all() else x) * spread)
         _, triangle, order = linalg.qr(
@@ -61,18 +61,18 @@ class ConstrainedChart:
         )
         rank = int((np.abs(triangle.diagonal()) > 1e-10).sum())
         self.solved, self.kept = order[:rank], np.sort(order[rank:])
-        self.size, self.owners, self.scales = len(self.kept), chart.owners[self.kept], chart.scales[self.kept]
+        self.size, self.owners, self.scales = len(self.kept), transform.owners[self.kept], transform.scales[self.kept]
         self._moves = np.diag(spread)[:, self.solved]
         self._last = (self.anchor[self.kept].tobytes(), self.anchor)
 
     def _slopes(self, x: np.ndarray) -> np.ndarray:
-        return self.chart.pull(x, self.constraint.jacobian(self.chart.natural(x)).T).T
+        return self.transform.vjp(x, self.constraint.jacobian(self.transform.backward(x)).T).T
 
     def _solve(self, x: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """Damped Gauss-Newton along the columns of `moves`."""
 
         def miss(x: np.ndarray) -> np.ndarray:
-            return self.targets - self.constraint.values(self.chart.natural(x))
+            return self.targets - self.constraint.values(self.transform.backward(x))
 
         gap = first_gap = miss(x)
         for _ in range(200):
@@ -95,8 +95,8 @@ class ConstrainedChart:
             x, gap = x + step, trial
         return x * np.nan
 
-    def whole(self, z: np.ndarray) -> np.ndarray:
-        """The point of the unconstrained chart."""
+    def lift(self, z: np.ndarray) -> np.ndarray:
+        """The point of the unconstrained transform."""
         key, x = self._last
         if key != z.tobytes():
             x = (x if np.isfinite(x).all() else self.anchor).copy()
@@ -114,27 +114,27 @@ class ConstrainedChart:
         tangents[self.solved] = -inverse @ slopes[:, self.kept]
         return tangents, inverse
 
-    def natural(self, z: np.ndarray) -> np.ndarray:
-        return self.chart.natural(self.whole(z))
+    def backward(self, z: np.ndarray) -> np.ndarray:
+        return self.transform.backward(self.lift(z))
 
-    def coordinates(self, theta: np.ndarray) -> np.ndarray:
-        return self.chart.coordinates(theta)[self.kept]
+    def forward(self, theta: np.ndarray) -> np.ndarray:
+        return self.transform.forward(theta)[self.kept]
 
-    def push(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        return self.chart.push(x := self.whole(z), self._tangents(x)[0] @ directions)
+    def jvp(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self.transform.jvp(x := self.lift(z), self._tangents(x)[0] @ directions)
 
-    def pull(self, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        return self._tangents(x := self.whole(z))[0].T @ self.chart.pull(x, slopes)
+    def vjp(self, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        return self._tangents(x := self.lift(z))[0].T @ self.transform.vjp(x, slopes)
 
-    def curvature(self, z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        tangents, inverse = self._tangents(x := self.whole(z))
-        multipliers = self.chart.pull(x, gradient)[self.solved] @ inverse
-        _, slope, bend = self.constraint.total(self.chart.natural(x), 2, weights=multipliers)
-        bend = self.chart.pull(x, self.chart.pull(x, bend).T)
-        return tangents.T @ (self.chart.curvature(x, gradient - slope) - bend) @ tangents
+    def hessian_term(self, z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        tangents, inverse = self._tangents(x := self.lift(z))
+        multipliers = self.transform.vjp(x, gradient)[self.solved] @ inverse
+        _, slope, bend = self.constraint.total(self.transform.backward(x), 2, weights=multipliers)
+        bend = self.transform.vjp(x, self.transform.vjp(x, bend).T)
+        return tangents.T @ (self.transform.hessian_term(x, gradient - slope) - bend) @ tangents
 
     def resolution(self, z: np.ndarray) -> np.ndarray:
-        return self.chart.resolution(self.whole(z))[self.kept]
+        return self.transform.resolution(self.lift(z))[self.kept]
 
     def exhausted(self, z: np.ndarray) -> np.ndarray:
-        return self.chart.exhausted(self.whole(z))[self.kept]
+        return self.transform.exhausted(self.lift(z))[self.kept]

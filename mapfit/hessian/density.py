@@ -11,11 +11,11 @@ from pytensor.graph.basic import Variable
 from mapfit.errors import ModelError
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.node import MINUS_INFINITY, ZERO, Node, walk
-from mapfit.graph.tracing.program import Program, Rows, with_expression
-from mapfit.graph.tracing.support import Requirement, has_kinks, requirements
+from mapfit.graph.tracing.program import Program, RowStage, with_expression
+from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
-from mapfit.model.problem import Problem, Term, explained
+from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
 from mapfit.optimize.objective import Evaluation
 
@@ -34,7 +34,7 @@ class Bounds:
 
 
 @dataclass(frozen=True, eq=False)
-class Addend:
+class Term:
     """A traced term."""
 
     name: str
@@ -46,142 +46,142 @@ class Addend:
 
 
 @dataclass(frozen=True, eq=False)
-class Density:
-    """The sum of the `addends`, each of which is a `Function` of the parameter vector.
+class JointDensity:
+    """The sum of the `terms`, each of which is a `Function` of the parameter vector.
 
-    `walls` are the conditions on several parameters at once, which `bounds` cannot express.
+    `constraints` are the conditions on several parameters at once, which `bounds` cannot express.
     """
 
     problem: Problem
-    addends: tuple[Addend, ...]
+    terms: tuple[Term, ...]
     rows: RowMap
     bounds: Bounds
-    walls: tuple[tuple[Program, Requirement], ...]
+    constraints: tuple[tuple[Program, Requirement], ...]
     # Whether each column of the Hessian costs a pass, so that it should be taken along free directions only.
     differenced_hessian: ClassVar[bool] = False
 
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The gradient is along the parameters, and the Hessian along the columns of `basis`."""
-        first, *others = self.addends
+        first, *others = self.terms
         total = first.function.total(theta, order, basis, first.weights)
-        for addend in others:
-            total = total.plus(addend.function.total(theta, order, basis, addend.weights))
+        for term in others:
+            total = total.plus(term.function.total(theta, order, basis, term.weights))
         return total
 
-    def only(self, *roles: str) -> "Density":
+    def only(self, *roles: str) -> "JointDensity":
         """The terms with these roles, less the constant priors."""
-        return replace(self, addends=tuple(x for x in self.addends if x.role in roles and not x.constant))
+        return replace(self, terms=tuple(x for x in self.terms if x.role in roles and not x.constant))
 
     @cached_property
-    def likelihood(self) -> "Density":
+    def likelihood(self) -> "JointDensity":
         return self.only("likelihood")
 
     def function(self, graph: Variable, elements: np.ndarray | None = None) -> Function:
         """Any graph of the problem, as a function of the parameter vector."""
-        return Function(trace(self.problem.facts(), graph, self.bounds.lower >= 0, elements))
+        return Function(trace(self.problem.folder(), graph, self.bounds.lower >= 0, elements))
 
-    def rows_of(self, addend: Addend) -> np.ndarray:
+    def rows_of(self, term: Term) -> np.ndarray:
         """The model's row for each element of a likelihood term."""
-        rows = self.rows.terms[addend.name].rows
-        return rows if addend.kept is None else rows[addend.kept]
+        rows = self.rows.terms[term.name].rows
+        return rows if term.kept is None else rows[term.kept]
 
-    def own_rows(self, addend: Addend) -> np.ndarray:
+    def own_rows(self, term: Term) -> np.ndarray:
         """As `rows_of`, but counted from the term's own first row."""
-        return self.rows_of(addend) - (self.rows.terms[addend.name].first or 0)
+        return self.rows_of(term) - (self.rows.terms[term.name].first or 0)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
-        return sum(addend.function.distrust_wrong_rules(theta) for addend in self.addends) > 0
+        return sum(term.function.distrust_wrong_rules(theta) for term in self.terms) > 0
 
-    def weighted(self, weights: np.ndarray | None) -> "Density":
+    def weighted(self, weights: np.ndarray | None) -> "JointDensity":
         """The density in which each row counts `weights` times."""
         if weights is None:
             return self
-        addends = list(self.addends)
-        for position, addend in enumerate(addends):
-            if addend.role == "likelihood":
-                mine = weights[self.rows_of(addend)]
+        terms = list(self.terms)
+        for position, term in enumerate(terms):
+            if term.role == "likelihood":
+                mine = weights[self.rows_of(term)]
                 if not mine.all():
                     kept = np.flatnonzero(mine)
-                    function, mine = addend.function.select(kept), mine[kept]
-                    addend = replace(addend, function=function, kept=kept if addend.kept is None else addend.kept[kept])
-                addends[position] = replace(addend, weights=mine)
-        return replace(self, addends=tuple(addends))
+                    function, mine = term.function.select(kept), mine[kept]
+                    term = replace(term, function=function, kept=kept if term.kept is None else term.kept[kept])
+                terms[position] = replace(term, weights=mine)
+        return replace(self, terms=tuple(terms))
 
-    def thinned(self, size: int) -> "Density":
+    def subsample(self, size: int) -> "JointDensity":
         """An estimate of this density from about `size` elements of each long term."""
-        addends = list(self.addends)
-        for position, addend in enumerate(addends):
-            if addend.role == "likelihood" and (count := addend.function.size) > 2 * size:
+        terms = list(self.terms)
+        for position, term in enumerate(terms):
+            if term.role == "likelihood" and (count := term.function.size) > 2 * size:
                 chosen = np.sort(np.random.default_rng(0).choice(count, size, replace=False))
-                weights = np.full(size, count / size) * (1.0 if addend.weights is None else addend.weights[chosen])
-                kept = chosen if addend.kept is None else addend.kept[chosen]
-                addends[position] = replace(addend, function=addend.function.select(chosen), weights=weights, kept=kept)
-        return self if tuple(addends) == self.addends else replace(self, addends=tuple(addends))
+                weights = np.full(size, count / size) * (1.0 if term.weights is None else term.weights[chosen])
+                kept = chosen if term.kept is None else term.kept[chosen]
+                terms[position] = replace(term, function=term.function.select(chosen), weights=weights, kept=kept)
+        return self if tuple(terms) == self.terms else replace(self, terms=tuple(terms))
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
-        return np.concatenate([addend.function.values(theta) for addend in self.addends])
+        return np.concatenate([term.function.values(theta) for term in self.terms])
 
     def looks_concave(self, theta: np.ndarray) -> bool:
         """Whether each row is concave here in each predictor. Scales are let off: a Normal is not, in sigma."""
         bounded = np.isfinite(self.bounds.lower) ^ np.isfinite(self.bounds.upper)
         bounded &= bounded.sum() not in SCALES_OF_A_MIXTURE
-        return all(x.function.rows_are_concave(theta, bounded) for x in self.addends if x.role != "prior")
+        return all(x.function.rows_are_concave(theta, bounded) for x in self.terms if x.role != "prior")
 
     @cached_property
-    def has_kinks(self) -> bool:
-        return any(has_kinks(addend.function.program) for addend in self.addends)
+    def is_nonsmooth(self) -> bool:
+        return any(is_nonsmooth(term.function.program) for term in self.terms)
 
     @cached_property
-    def barrier(self) -> "Density | None":
+    def barrier(self) -> "JointDensity | None":
         """The mean logarithm of the distance from each wall."""
-        addends = []
-        for program, wall in self.walls:
+        terms = []
+        for program, wall in self.constraints:
             if (slack := wall.slack) is not None:
                 expression = algebra.switch(wall.mask, algebra.scale(algebra.log(slack), 1 / wall.stage.size), ZERO)
-                addends.append(Addend("barrier", "penalty", Function(with_expression(program, wall.stage, expression))))
-        return replace(self, addends=tuple(addends), walls=()) if addends else None
+                terms.append(Term("barrier", "penalty", Function(with_expression(program, wall.stage, expression))))
+        return replace(self, terms=tuple(terms), constraints=()) if terms else None
 
 
-def density_of(problem: Problem) -> Density:
+def density_of(problem: Problem) -> JointDensity:
     """Trace every term. The supports that the graph reveals, such as a Flat sigma's, become bounds."""
-    facts = problem.facts()
-    terms, rows = problem.terms(facts)
+    folder = problem.folder()
+    terms, rows = problem.terms(folder)
     if problem.weights is not None:
         terms = tuple(_without_zero_weights(term, rows, problem.weights) for term in terms)
     lower, upper = problem.support
     bounds = Bounds(lower.copy(), upper.copy(), np.zeros((2, len(lower)), bool))
     positive = None
     while positive is None or (positive != (bounds.lower >= 0)).any():
-        positive, programs, walls = bounds.lower >= 0, [], []
+        positive, programs, constraints = bounds.lower >= 0, [], []
         for term in terms:
             with explained(term.name):
-                programs.append(program := trace(facts, term.graph, positive, term.elements))
-            walls += [(program, wall) for wall in _tighten(bounds, term, program, rows, problem)]
+                programs.append(program := trace(folder, term.graph, positive, term.elements))
+            constraints += [(program, wall) for wall in _tighten(bounds, term, program, rows, problem)]
     if (crossed := bounds.lower >= bounds.upper).any():
         label = problem.layout.names(crossed)[0]
         raise ModelError(f"No value of {label!r} is in the support of every term. Check the data against its prior.")
-    addends = []
+    traced = []
     for term, program in zip(terms, programs, strict=True):
         function = Function(program)
         transformed = any(p.name == term.name and p.transform is not None for p in problem.parameters)
-        unwalled = transformed or all(owner is not program for owner, _ in walls)
+        unwalled = transformed or all(owner is not program for owner, _ in constraints)
         constant = term.role == "prior" and unwalled and not _inside(function.last.stage).varies
-        walls = [(owner, wall) for owner, wall in walls if not (constant and owner is program)]
-        addend = Addend(term.name, term.role, function, constant)
+        constraints = [(owner, wall) for owner, wall in constraints if not (constant and owner is program)]
+        new = Term(term.name, term.role, function, constant)
         if term.role == "likelihood" and problem.weights is not None:
             weights = problem.weights[rows.terms[term.name].rows]
-            addend = replace(addend, weights=weights[weights > 0], kept=np.flatnonzero(weights))
-        addends.append(addend)
-    return Density(problem, tuple(addends), rows, bounds, tuple(walls))
+            new = replace(new, weights=weights[weights > 0], kept=np.flatnonzero(weights))
+        traced.append(new)
+    return JointDensity(problem, tuple(traced), rows, bounds, tuple(constraints))
 
 
-def _without_zero_weights(term: Term, rows: RowMap, weights: np.ndarray) -> Term:
+def _without_zero_weights(term: BoundTerm, rows: RowMap, weights: np.ndarray) -> BoundTerm:
     if term.role != "likelihood" or (mine := weights[rows.terms[term.name].rows]).all():
         return term
     return replace(term, elements=np.flatnonzero(mine) if term.elements is None else term.elements[mine > 0])
 
 
-def _inside(stage: Rows) -> Node:
+def _inside(stage: RowStage) -> Node:
     """The expression within its support."""
     outside = {
         x: next(arg for arg in x.args[1:] if arg is not MINUS_INFINITY)
@@ -194,7 +194,9 @@ def _inside(stage: Rows) -> Node:
     return expression
 
 
-def _tighten(bounds: Bounds, term: Term, program: Program, rows: RowMap, problem: Problem) -> Iterator[Requirement]:
+def _tighten(
+    bounds: Bounds, term: BoundTerm, program: Program, rows: RowMap, problem: Problem
+) -> Iterator[Requirement]:
     """Apply a term's requirements: refuse bad data, narrow the bounds, and yield the walls that remain."""
     for need in requirements(program):
         if not need.condition.varies:
@@ -214,7 +216,7 @@ def _tighten(bounds: Bounds, term: Term, program: Program, rows: RowMap, problem
             yield need
 
 
-def _bad_row(term: Term, need: Requirement, element: int, program: Program, rows: RowMap, problem: Problem) -> str:
+def _bad_row(term: BoundTerm, need: Requirement, element: int, program: Program, rows: RowMap, problem: Problem) -> str:
     place = ""
     if term.role == "likelihood" and need.stage is program[-1]:
         local = rows.terms[term.name].local

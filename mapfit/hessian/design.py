@@ -10,7 +10,7 @@ from scipy import sparse
 
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression.node import ONE
-from mapfit.graph.tracing.program import Rows
+from mapfit.graph.tracing.program import RowStage
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.kernels import Predictor
 
@@ -66,7 +66,7 @@ class Part:
         product = self.forward(source[self.where])
         return product[0] if self.shared else product
 
-    def pull(self, slopes: Any, count: int) -> Any:
+    def vjp(self, slopes: Any, count: int) -> Any:
         """X'g, for `count` rows."""
         if not self.shared:
             return self.backward(slopes if slopes.ndim else np.full(count, slopes))
@@ -74,7 +74,7 @@ class Part:
         return total if self.matrix is None else total * self.matrix[0]
 
 
-def parts_of(predictor: Predictor, stage: Rows) -> tuple[Part, ...]:
+def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
     """The matrices that make up a predictor. A large one is used where it lies; small ones are joined."""
     if not predictor.node.rows:
         linear = stage.inputs[predictor.node.payload]

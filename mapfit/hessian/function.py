@@ -9,13 +9,13 @@ import numpy as np
 from pytensor.scan.op import Scan
 
 from mapfit.graph.expression.algebra import terms_of
-from mapfit.graph.tracing.program import Address, Linear, Program, Rows, Whole
+from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage
 from mapfit.graph.tracing.slots import SMALL_MATRIX
-from mapfit.hessian.rows import RowStage
-from mapfit.hessian.scan import RecurrenceStage
+from mapfit.hessian.rows import Rows
+from mapfit.hessian.scan import ScanStates
 from mapfit.hessian.sparse_rows import NotRowwise
-from mapfit.hessian.tape import Stage, Sweep
-from mapfit.hessian.tensor_op import WholeStage, differenced
+from mapfit.hessian.tape import Stage, Tape
+from mapfit.hessian.tensor_op import TensorOp, differenced
 from mapfit.numerics import differences
 from mapfit.numerics.threads import blas_for
 from mapfit.optimize.objective import Evaluation
@@ -42,32 +42,32 @@ class Function:
     def _load(self, program: Program) -> None:
         self.program = program
         *earlier, last = program
-        assert isinstance(last, Rows)
+        assert isinstance(last, RowStage)
         self.earlier = tuple(map(_runnable, earlier))
-        self.last = RowStage(last)
+        self.last = Rows(last)
         self.size = last.size
-        wholes = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, Rows)]
+        wholes = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, RowStage)]
         widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
         uses_threads = wholes or self.size * sum(widths) > SMALL_MATRIX / 10
         self._threads = blas_for(max([*wholes, *widths])) if uses_threads else nullcontext()
 
-    def sweep(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Sweep:
-        sweep = Sweep(self.earlier, [theta], basis, keep_zeros)
+    def tape(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Tape:
+        tape = Tape(self.earlier, [theta], basis, keep_zeros)
         if self.earlier:
             with self._threads:
                 for stage in self.earlier:
-                    sweep.values.append(stage.values(sweep))
-        return sweep
+                    tape.values.append(stage.values(tape))
+        return tape
 
     def values(self, theta: np.ndarray) -> np.ndarray:
-        values = self.last.values(self.sweep(theta))
-        return self.last.values(self.sweep(theta, keep_zeros=True)) if np.isnan(values).any() else values
+        values = self.last.values(self.tape(theta))
+        return self.last.values(self.tape(theta, keep_zeros=True)) if np.isnan(values).any() else values
 
     def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
         """The rows of the Jacobian, a block at a time, along the parameters or the columns of `basis`."""
         done = 0
         for keep_zeros in (False, True):
-            for rows, block in self.last.jacobian_blocks(self.sweep(theta, basis, keep_zeros)):
+            for rows, block in self.last.jacobian_blocks(self.tape(theta, basis, keep_zeros)):
                 if not keep_zeros and not np.isfinite(block).all():
                     break
                 if rows.stop > done or not self.size:
@@ -88,23 +88,23 @@ class Function:
     ) -> Evaluation:
         """The weighted sum of the elements, with its gradient, and its Hessian along `basis`."""
         for keep_zeros in (False, True):
-            sweep = self.sweep(theta, basis, keep_zeros)
+            tape = self.tape(theta, basis, keep_zeros)
             if order > 1:
-                sweep.hessian = np.zeros((sweep.width, sweep.width))
+                tape.hessian = np.zeros((tape.width, tape.width))
             with self._threads:
-                value = self.last.accumulate(sweep, weights, order)
+                value = self.last.accumulate(tape, weights, order)
                 if self.earlier and np.isfinite(value):
-                    self.carry_back(sweep, order)
-            result = Evaluation(float(value), sweep.slope(0) if order else None, sweep.hessian)
+                    self.carry_back(tape, order)
+            result = Evaluation(float(value), tape.slope(0) if order else None, tape.hessian)
             if value == -np.inf or result.finite:
                 break
         return result
 
-    def carry_back(self, sweep: Sweep, order: int) -> None:
+    def carry_back(self, tape: Tape, order: int) -> None:
         """Take the slopes that the last stage left on earlier stages back to the parameters."""
         for source in range(len(self.earlier), 0, -1):
-            if source in sweep.slopes:
-                self.earlier[source - 1].accumulate(sweep, sweep.slopes[source], order)
+            if source in tape.slopes:
+                self.earlier[source - 1].accumulate(tape, tape.slopes[source], order)
 
     def select(self, rows: np.ndarray) -> "Function":
         """The function of some of the elements only."""
@@ -126,15 +126,15 @@ class Function:
 
     def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
         """Judged on the first block, for the predictors that involve a parameter that is not `exempt`."""
-        if not all(isinstance(stage, RowStage) for stage in self.earlier):
+        if not all(isinstance(stage, Rows) for stage in self.earlier):
             return len(self.columns()) > FEW_PARAMETERS
-        sweep = self.sweep(theta)
+        tape = self.tape(theta)
         for stage in (*self.earlier, self.last):
-            assert isinstance(stage, RowStage)
+            assert isinstance(stage, Rows)
             if any(term.op == "logsumexp" and weight > 0 for term, weight in terms_of(stage.form.expression)[1]):
                 return False  # a mixture may be concave in each parameter alone
-            code = stage.kernel(sweep, 2)
-            second = stage.run(code, stage.blocks[0], sweep)[1 + len(code.first) :]
+            code = stage.kernel(tape, 2)
+            second = stage.run(code, stage.blocks[0], tape)[1 + len(code.first) :]
             for (i, j), curvature in zip(code.second, second, strict=True):
                 judged = any(part.source or not exempt[part.columns].all() for part in stage.parts[i])
                 if i == j and judged and np.max(curvature) > 1e-8 * np.abs(curvature).max():
@@ -146,7 +146,7 @@ class Function:
 
         Some are finite and wrong, as at repeated eigenvalues. The function is then differenced from here on.
         """
-        wholes = [stage for stage in self.earlier if isinstance(stage, WholeStage)]
+        wholes = [stage for stage in self.earlier if isinstance(stage, TensorOp)]
         if not wholes or (len(self.earlier) == 1 and wholes[0].differenced):
             return False
         columns, (_, gradient, hessian), move = self.columns(), self.total(theta, 2), np.zeros(len(theta))
@@ -169,9 +169,9 @@ class Function:
         return True
 
     def is_differenced(self, theta: np.ndarray) -> bool:
-        sweep = self.sweep(theta)
-        rows = (stage for stage in (*self.earlier, self.last) if isinstance(stage, RowStage))
-        return self.is_opaque or any(stage.kernel(sweep, 2).differenced for stage in rows)
+        tape = self.tape(theta)
+        rows = (stage for stage in (*self.earlier, self.last) if isinstance(stage, Rows))
+        return self.is_opaque or any(stage.kernel(tape, 2).differenced for stage in rows)
 
     @property
     def is_opaque(self) -> bool:
@@ -179,10 +179,10 @@ class Function:
         return any(getattr(stage, "differenced", False) for stage in self.earlier)
 
 
-def _runnable(stage: Rows | Whole) -> Stage:
-    if isinstance(stage, Rows):
-        return RowStage(stage)
+def _runnable(stage: RowStage | OpStage) -> Stage:
+    if isinstance(stage, RowStage):
+        return Rows(stage)
     if isinstance(stage.step.op, Scan):
         with suppress(NotRowwise):
-            return RecurrenceStage(stage, Function)
-    return WholeStage(stage)
+            return ScanStates(stage, Function)
+    return TensorOp(stage)

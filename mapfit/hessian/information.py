@@ -2,31 +2,33 @@
 
 import numpy as np
 
-from mapfit.hessian.density import Density
-from mapfit.hessian.transforms import Chart
+from mapfit.hessian.density import JointDensity
+from mapfit.hessian.transforms import Transform
 
 # A parameter whose direction leaves less than this outside those before it is determined by them.
 INDEPENDENT = 1e-9
 
 
-def information(density: Density, chart: Chart, theta: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the free parameters, and minus the Hessian in them. `x` is `theta` in the chart.
+def information(
+    density: JointDensity, transform: Transform, theta: np.ndarray, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the free parameters, and minus the Hessian in them. `x` is `theta` in the transform.
 
     Where parameters are tied, as in a simplex, the first ones are free and the last follow from them.
     """
-    jacobian = chart.push(np.nan_to_num(x, posinf=0.0, neginf=0.0), np.eye(chart.size))
+    jacobian = transform.jvp(np.nan_to_num(x, posinf=0.0, neginf=0.0), np.eye(transform.size))
     if ((jacobian != 0).sum(axis=0) <= 1).all() and ((jacobian != 0).sum(axis=1) <= 1).all():
-        free = np.sort(chart.owners)
+        free = np.sort(transform.owners)
         if density.differenced_hessian:
             return free, -density.evaluate(theta, 2, np.eye(len(theta))[:, free]).hessian
         return free, -density.evaluate(theta, 2).hessian[np.ix_(free, free)]
     free, moving = _independent_rows(jacobian), jacobian.any(axis=1)
     inverse = np.linalg.pinv(jacobian[free], rtol=0.0)
     _, gradient, hessian = density.evaluate(theta, 2, follow := jacobian @ inverse)
-    # Only the bending of the tied parameters around the free ones counts, not that of the chart.
+    # Only the bending of the tied parameters around the free ones counts, not that of the transform.
     tied_gradient = np.where(moving, gradient, 0.0)
     tied_gradient[free] -= gradient[moving] @ follow[moving]
-    bend = inverse.T @ chart.curvature(x, tied_gradient) @ inverse
+    bend = inverse.T @ transform.hessian_term(x, tied_gradient) @ inverse
     return free, -(hessian + bend)
 
 

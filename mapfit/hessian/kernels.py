@@ -21,13 +21,13 @@ class Predictor:
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """A row's expression in its predictors. `guards` are the conditions that all rows share."""
+    """A row's expression in its predictors. `branches` are the conditions that all rows share."""
 
     expression: Node
     valid: Node
     predictors: tuple[Predictor, ...]
-    guards: tuple[Node, ...]
-    evaluate_guards: Callable
+    branches: tuple[Node, ...]
+    evaluate_branches: Callable
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,9 +84,9 @@ def form(expression: Node, valid: Node) -> Form:
     def is_guard(x: Node) -> bool:
         return x.boolean and x.varies and not x.rows
 
-    guards = tuple(filter(is_guard, walk([expression, valid], stop=is_guard)))
+    branches = tuple(filter(is_guard, walk([expression, valid], stop=is_guard)))
     shared = tuple(p.node for p in predictors if not p.node.rows)
-    return Form(expression, valid, predictors, guards, generate(shared, guards))
+    return Form(expression, valid, predictors, branches, generate(shared, branches))
 
 
 def _replace_terms(roots: list[Node], replacements: dict[Node, Node]) -> list[Node]:
@@ -95,9 +95,9 @@ def _replace_terms(roots: list[Node], replacements: dict[Node, Node]) -> list[No
     return a.substitute(roots, kept | replacements)
 
 
-def specialised(form: Form, guards: tuple[bool, ...]) -> list[Node]:
+def specialised(form: Form, branches: tuple[bool, ...]) -> list[Node]:
     """The expression and its validity for one setting of the guards, so that a branch no row takes costs nothing."""
-    settings = {guard: a.TRUE if holds else a.FALSE for guard, holds in zip(form.guards, guards, strict=True)}
+    settings = {guard: a.TRUE if holds else a.FALSE for guard, holds in zip(form.branches, branches, strict=True)}
     return a.substitute([form.expression, form.valid], settings)
 
 
@@ -111,8 +111,8 @@ def data_columns(outputs: Sequence[Node], given: Sequence[Node] = ()) -> tuple[N
 
 
 @lru_cache(maxsize=512)
-def kernel(form: Form, order: int, guards: tuple[bool, ...], keep_zeros: bool) -> Kernel:
-    expression, valid = specialised(form, guards)
+def kernel(form: Form, order: int, branches: tuple[bool, ...], keep_zeros: bool) -> Kernel:
+    expression, valid = specialised(form, branches)
     nodes = tuple(predictor.node for predictor in form.predictors)
     by = [Derivative(x) for x in nodes]
     first = {i: d for i in range(len(nodes) if order else 0) if (d := by[i](expression)) is not ZERO}

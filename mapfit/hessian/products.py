@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from mapfit.hessian.design import Part, scatter, total_of
-from mapfit.hessian.tape import Sweep
+from mapfit.hessian.tape import Tape
 
 # From this many columns, half the multiplications are worth a square root for each row.
 WIDE_ENOUGH_FOR_SYMMETRY = 12
@@ -30,18 +30,18 @@ def products(
     sides: Mapping[int, tuple[Part, ...]],
     shared: Mapping[int, int],
     count: int,
-    sweep: Sweep,
+    tape: Tape,
 ) -> Products:
     """`sides` has the parts of the predictors that differ by row, and `shared` numbers the others."""
-    result = Products(np.zeros((len(shared),) * 2), np.zeros((len(shared), sweep.width)), [])
-    cross: Any = _cross_keeping_zeros if sweep.keep_zeros else _cross
+    result = Products(np.zeros((len(shared),) * 2), np.zeros((len(shared), tape.width)), [])
+    cross: Any = _cross_keeping_zeros if tape.keep_zeros else _cross
     for (i, j), weights in second:
         if i in shared and j in shared:
             result.among[shared[i], shared[j]] = result.among[shared[j], shared[i]] = total_of(weights, count)
         elif i in shared or j in shared:
             one, other = (i, j) if i in shared else (j, i)
             for part in sides[other]:
-                scatter(result.across[shared[one]], part, part.pull(weights, count))
+                scatter(result.across[shared[one]], part, part.vjp(weights, count))
         else:
             for position, left in enumerate(sides[i]):
                 for right in sides[j][position if i == j else 0 :]:
@@ -50,17 +50,17 @@ def products(
     return result
 
 
-def add_products(sweep: Sweep, shares: Sequence[Products], design: np.ndarray) -> None:
+def add_products(tape: Tape, shares: Sequence[Products], design: np.ndarray) -> None:
     """`design` is the Jacobian of the shared predictors."""
-    hessian = sweep.hessian
+    hessian = tape.hessian
     for left, right, product, mirrored in (block for share in shares for block in share.blocks):
         _scatter_block(hessian, left, right, product)
         if mirrored:
             _scatter_block(hessian.T, left, right, product)
     if len(design):
         among, across = (sum(getattr(share, name) for share in shares) for name in ("among", "across"))
-        times: Any = _times_keeping_zeros if sweep.keep_zeros else np.dot
-        used = np.flatnonzero(design.any(axis=0)) if sweep.width > WIDE_HESSIAN else slice(None)
+        times: Any = _times_keeping_zeros if tape.keep_zeros else np.dot
+        used = np.flatnonzero(design.any(axis=0)) if tape.width > WIDE_HESSIAN else slice(None)
         half = times(design[:, used].T, times(design.T, among).T / 2 + across)
         hessian[used] += half
         hessian[:, used] += half.T

@@ -9,11 +9,11 @@ import numpy as np
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression.algebra import connect
 from mapfit.graph.expression.node import Node
-from mapfit.graph.tracing.program import Rows
+from mapfit.graph.tracing.program import RowStage
 from mapfit.hessian.design import Part, parts_of, scatter, total_of
 from mapfit.hessian.kernels import Kernel, form, kernel
 from mapfit.hessian.products import add_products, products
-from mapfit.hessian.tape import Sweep
+from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import map_blocks
 
@@ -29,8 +29,8 @@ class Block:
     columns: dict[Kernel, list[np.ndarray]] = field(default_factory=dict)
 
 
-class RowStage:
-    def __init__(self, stage: Rows) -> None:
+class Rows:
+    def __init__(self, stage: RowStage) -> None:
         self.stage, self.size = stage, stage.size
         self.form = form(stage.expression, connect("and", *(check for check, _ in stage.checks)))
         self.parts = tuple(parts_of(predictor, stage) for predictor in self.form.predictors)
@@ -50,113 +50,113 @@ class RowStage:
                 for cut in cuts
             ]
 
-    def guards(self, sweep: Sweep) -> tuple[bool, ...]:
-        if not self.form.guards:
+    def branches(self, tape: Tape) -> tuple[bool, ...]:
+        if not self.form.branches:
             return ()
-        return tuple(map(bool, self.form.evaluate_guards(*(p.times(sweep.values[p.source]) for p in self._shared))))
+        return tuple(map(bool, self.form.evaluate_branches(*(p.times(tape.values[p.source]) for p in self._shared))))
 
     def column(self, x: Node) -> np.ndarray:
         if x not in self._columns:
             self._columns[x] = evaluate_on_data(x, self.stage.data)
         return self._columns[x]
 
-    def kernel(self, sweep: Sweep, order: int) -> Kernel:
-        code = kernel(self.form, order, self.guards(sweep), sweep.keep_zeros)
+    def kernel(self, tape: Tape, order: int) -> Kernel:
+        code = kernel(self.form, order, self.branches(tape), tape.keep_zeros)
         if code not in self.blocks[-1].columns:
             for block in self.blocks:
                 block.columns[code] = [self.column(x)[block.rows] for x in code.columns]
         return code
 
     @staticmethod
-    def predictors(by_predictor: tuple[tuple[Part, ...], ...], sweep: Sweep) -> list[Any]:
+    def predictors(by_predictor: tuple[tuple[Part, ...], ...], tape: Tape) -> list[Any]:
         predictors = []
         for parts in by_predictor:
-            total = parts[0].times(sweep.values[parts[0].source])
+            total = parts[0].times(tape.values[parts[0].source])
             for part in parts[1:]:
-                total += part.times(sweep.values[part.source])
+                total += part.times(tape.values[part.source])
             predictors.append(total)
         return predictors
 
-    def run(self, code: Kernel, block: Block, sweep: Sweep) -> tuple[Any, ...]:
+    def run(self, code: Kernel, block: Block, tape: Tape) -> tuple[Any, ...]:
         """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
-        return code.function(*self.predictors(block.parts, sweep), *block.columns[code])
+        return code.function(*self.predictors(block.parts, tape), *block.columns[code])
 
-    def values(self, sweep: Sweep) -> np.ndarray:
-        code, result = self.kernel(sweep, 0), np.empty(self.size)
+    def values(self, tape: Tape) -> np.ndarray:
+        code, result = self.kernel(tape, 0), np.empty(self.size)
 
         def fill(block: Block) -> None:
-            result[block.rows] = self.run(code, block, sweep)[0]
+            result[block.rows] = self.run(code, block, tape)[0]
 
         map_blocks(fill, self.blocks)
         return result
 
-    def jacobian_blocks(self, sweep: Sweep) -> Iterator[tuple[slice, np.ndarray]]:
-        code = self.kernel(sweep, 1)
-        times = multiply_keeping_zeros if sweep.keep_zeros else np.multiply
+    def jacobian_blocks(self, tape: Tape) -> Iterator[tuple[slice, np.ndarray]]:
+        code = self.kernel(tape, 1)
+        times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
         for block in self.blocks:
-            result = np.zeros((block.count, sweep.width))
-            for i, slopes in zip(code.first, self.run(code, block, sweep)[1:], strict=True):
-                result += times(np.reshape(slopes, (-1, 1)), _design(block.parts[i], sweep))
+            result = np.zeros((block.count, tape.width))
+            for i, slopes in zip(code.first, self.run(code, block, tape)[1:], strict=True):
+                result += times(np.reshape(slopes, (-1, 1)), _design(block.parts[i], tape))
             yield block.rows, result
 
-    def jacobian(self, sweep: Sweep) -> np.ndarray:
-        return np.concatenate([result for _, result in self.jacobian_blocks(sweep)])
+    def jacobian(self, tape: Tape) -> np.ndarray:
+        return np.concatenate([result for _, result in self.jacobian_blocks(tape)])
 
-    def accumulate(self, sweep: Sweep, weights: np.ndarray | None, order: int) -> float:
-        code, shared = self.kernel(sweep, order), self._shared_rank
+    def accumulate(self, tape: Tape, weights: np.ndarray | None, order: int) -> float:
+        code, shared = self.kernel(tape, order), self._shared_rank
         curved = {i for pair in code.second for i in pair}
         for source in {part.source for i in curved for part in self.parts[i]} - {0}:
-            sweep.jacobian(source)  # before the threads start, so that it is computed once
+            tape.jacobian(source)  # before the threads start, so that it is computed once
 
         def summarise(block: Block) -> tuple[float, list, Any]:
-            outputs, count = self.run(code, block, sweep), block.count
+            outputs, count = self.run(code, block, tape), block.count
             if weights is not None:
-                times = multiply_keeping_zeros if sweep.keep_zeros else np.multiply
+                times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
                 outputs = tuple(times(output, weights[block.rows]) for output in outputs)
             slopes = [
-                (part, part.pull(outputs[position], count))
+                (part, part.vjp(outputs[position], count))
                 for position, i in enumerate(code.first, start=1)
                 for part in block.parts[i]
             ]
             if not curved:
                 return total_of(outputs[0], count), slopes, None
-            sides = {i: _sides(block, i, sweep) for i in curved if i not in shared}
+            sides = {i: _sides(block, i, tape) for i in curved if i not in shared}
             second = zip(code.second, outputs[1 + len(code.first) :], strict=True)
-            return total_of(outputs[0], count), slopes, products(second, sides, shared, count, sweep)
+            return total_of(outputs[0], count), slopes, products(second, sides, shared, count, tape)
 
         total, results = 0.0, map_blocks(summarise, self.blocks)
         for value, slopes, _ in results:
             total += value
             for part, slope in slopes:
-                scatter(sweep.slope(part.source), part, slope)
+                scatter(tape.slope(part.source), part, slope)
         if curved:
-            add_products(sweep, [result[2] for result in results], self._shared_design(curved, sweep))
+            add_products(tape, [result[2] for result in results], self._shared_design(curved, tape))
         return total
 
-    def _shared_design(self, curved: set[int], sweep: Sweep) -> np.ndarray:
+    def _shared_design(self, curved: set[int], tape: Tape) -> np.ndarray:
         """The Jacobian of the predictors that all rows share."""
-        design = np.zeros((len(self._shared), sweep.width))
+        design = np.zeros((len(self._shared), tape.width))
         for i, rank in self._shared_rank.items():
             if i in curved:
                 part = self._shared[rank]
-                if sweep.basis is None and not part.source and part.matrix is None:
+                if tape.basis is None and not part.source and part.matrix is None:
                     design[rank, part.columns[0]] = 1.0
                 else:
-                    design[rank] = part.times(sweep.jacobian(part.source))
+                    design[rank] = part.times(tape.jacobian(part.source))
         return design
 
 
-def _design(parts: tuple[Part, ...], sweep: Sweep) -> np.ndarray:
+def _design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:
     """A predictor's dense Jacobian."""
-    return np.atleast_2d(sum(part.times(sweep.jacobian(part.source)) for part in parts))
+    return np.atleast_2d(sum(part.times(tape.jacobian(part.source)) for part in parts))
 
 
-def _sides(block: Block, predictor: int, sweep: Sweep) -> tuple[Part, ...]:
+def _sides(block: Block, predictor: int, tape: Tape) -> tuple[Part, ...]:
     """A predictor's Jacobian as parts whose columns are those of the Hessian."""
     parts = block.parts[predictor]
-    if sweep.basis is None and not any(part.source for part in parts):
+    if tape.basis is None and not any(part.source for part in parts):
         return parts
     # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
-    design = _design(parts, sweep)
+    design = _design(parts, tape)
     used = np.flatnonzero(design.any(axis=0))
     return (Part(0, used, design[:, used]),) if len(used) else ()

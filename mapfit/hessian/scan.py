@@ -17,11 +17,11 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from mapfit.graph.rewrite import open_wrapped
-from mapfit.graph.tracing.folding import Facts
-from mapfit.graph.tracing.program import Address, Program, Whole
+from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.program import Address, OpStage, Program
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
-from mapfit.hessian.tape import Sweep
+from mapfit.hessian.tape import Tape
 from mapfit.hessian.tensor_op import Operation
 
 
@@ -46,10 +46,10 @@ def _all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variab
     return states, inputs, open_wrapped([*begun, *results[len(lags) :]], {})
 
 
-class RecurrenceStage:
+class ScanStates:
     """`make_function` turns a program into a `Function`. Raises NotRowwise for a Scan that F cannot stand for."""
 
-    def __init__(self, stage: Whole, make_function: Callable[[Program], Any]) -> None:
+    def __init__(self, stage: OpStage, make_function: Callable[[Program], Any]) -> None:
         step, info = stage.step, stage.step.op.info
         real = all(getattr(x, "dtype", "").startswith("float") for x in step.outputs)
         steps = stage.inputs[0]
@@ -68,22 +68,22 @@ class RecurrenceStage:
         self._ends = np.cumsum([0, *map(math.prod, shapes)])
         columns = {x: np.arange(*self._ends[i : i + 2]).reshape(shapes[i]) for i, x in enumerate(moving)}
         data = {x: given for x, given in zip(inputs, stage.inputs, strict=True) if x not in columns}
-        facts, numbers = Facts(data, columns, np.ones(self._ends[-1])), np.arange(self._ends[-1])
+        folder, numbers = Folder(data, columns, np.ones(self._ends[-1])), np.arange(self._ends[-1])
         numbers[self.size :] = -1
-        self._body = [make_function(trace(facts, graph, np.zeros(len(numbers), bool))) for graph in graphs]
+        self._body = [make_function(trace(folder, graph, np.zeros(len(numbers), bool))) for graph in graphs]
         self._designs = [sparse_designs(f.program, f.last, numbers) for f in self._body]
 
-    def values(self, sweep: Sweep) -> np.ndarray:
-        return self.operation.evaluate(self.operation.inputs(sweep))
+    def values(self, tape: Tape) -> np.ndarray:
+        return self.operation.evaluate(self.operation.inputs(tape))
 
-    def _linearised(self, sweep: Sweep) -> tuple[np.ndarray, Callable]:
+    def _linearised(self, tape: Tape) -> tuple[np.ndarray, Callable]:
         """F's argument, and a solver for I minus F's Jacobian in the states."""
-        if self not in sweep.notes:
-            given = (sweep.values[x.source][x.columns.ravel()] for x in self._addresses)
-            point = np.concatenate([sweep.values[sweep.stages.index(self) + 1], *given])
+        if self not in tape.notes:
+            given = (tape.values[x.source][x.columns.ravel()] for x in self._addresses)
+            point = np.concatenate([tape.values[tape.stages.index(self) + 1], *given])
             pairs = zip(self._body, self._designs, strict=True)
             feedback = sparse.vstack(
-                [sparse_jacobian(f.last, d, self.size, f.sweep(point, None, sweep.keep_zeros)) for f, d in pairs]
+                [sparse_jacobian(f.last, d, self.size, f.tape(point, None, tape.keep_zeros)) for f, d in pairs]
             )
             finite = np.isfinite(feedback.data).all()
             solve = (
@@ -91,28 +91,28 @@ class RecurrenceStage:
                 if finite
                 else _no_solution
             )
-            sweep.notes[self] = point, solve
-        return sweep.notes[self]
+            tape.notes[self] = point, solve
+        return tape.notes[self]
 
-    def _input_jacobian(self, sweep: Sweep) -> np.ndarray:
-        return np.concatenate([sweep.jacobian(x.source)[x.columns.ravel()] for x in self._addresses])
+    def _input_jacobian(self, tape: Tape) -> np.ndarray:
+        return np.concatenate([tape.jacobian(x.source)[x.columns.ravel()] for x in self._addresses])
 
-    def jacobian(self, sweep: Sweep) -> np.ndarray:
-        point, solve = self._linearised(sweep)
-        basis = np.vstack([np.zeros((self.size, sweep.width)), self._input_jacobian(sweep)])
+    def jacobian(self, tape: Tape) -> np.ndarray:
+        point, solve = self._linearised(tape)
+        basis = np.vstack([np.zeros((self.size, tape.width)), self._input_jacobian(tape)])
         return solve(np.concatenate([f.jacobian(point, basis) for f in self._body]))
 
-    def accumulate(self, sweep: Sweep, weights: Any, order: int) -> float:
-        point, solve = self._linearised(sweep)
+    def accumulate(self, tape: Tape, weights: Any, order: int) -> float:
+        point, solve = self._linearised(tape)
         adjoint, ends, basis = solve(weights, "T"), self._ends, None
         if order > 1:
-            basis = np.vstack([sweep.jacobian(sweep.stages.index(self) + 1), self._input_jacobian(sweep)])
+            basis = np.vstack([tape.jacobian(tape.stages.index(self) + 1), self._input_jacobian(tape)])
         for i, function in enumerate(self._body):
             _, gradient, hessian = function.total(point, order, basis, adjoint[ends[i] : ends[i + 1]])
             for j, x in enumerate(self._addresses, start=len(self._body)):
-                np.add.at(sweep.slope(x.source), x.columns.ravel(), gradient[ends[j] : ends[j + 1]])
+                np.add.at(tape.slope(x.source), x.columns.ravel(), gradient[ends[j] : ends[j + 1]])
             if order > 1:
-                sweep.hessian += hessian
+                tape.hessian += hessian
         return 0.0
 
 

@@ -7,15 +7,15 @@ from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import ZERO
 from mapfit.graph.tracing.program import Address, Linear, Program
 from mapfit.hessian.design import Part
-from mapfit.hessian.rows import RowStage
-from mapfit.hessian.tape import Sweep
+from mapfit.hessian.rows import Rows
+from mapfit.hessian.tape import Tape
 
 
 class NotRowwise(Exception):
     """The parameters reach the function through something other than linear predictors."""
 
 
-def sparse_designs(program: Program, last: RowStage, numbers: np.ndarray) -> dict[int, sparse.csr_array]:
+def sparse_designs(program: Program, last: Rows, numbers: np.ndarray) -> dict[int, sparse.csr_array]:
     """For each predictor that reads the chosen parameters, its matrix in them.
 
     `numbers` gives each parameter its number among the chosen, or -1.
@@ -43,9 +43,9 @@ def _design(part: Part, numbers: np.ndarray, size: int) -> sparse.csr_array:
     return sparse.csr_array((entries.data[mine], (entries.row[mine], columns[mine])), (size, numbers.max() + 1))
 
 
-def sparse_jacobian(last: RowStage, designs: dict[int, sparse.csr_array], width: int, sweep: Sweep) -> sparse.csr_array:
-    code = last.kernel(sweep, 1)
-    outputs = code.function(*last.predictors(last.parts, sweep), *map(last.column, code.columns))
+def sparse_jacobian(last: Rows, designs: dict[int, sparse.csr_array], width: int, tape: Tape) -> sparse.csr_array:
+    code = last.kernel(tape, 1)
+    outputs = code.function(*last.predictors(last.parts, tape), *map(last.column, code.columns))
     total = sparse.csr_array((last.size, width))
     for i, slopes in zip(code.first, outputs[1:], strict=True):
         if i in designs:

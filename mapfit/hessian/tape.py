@@ -9,16 +9,16 @@ import numpy as np
 class Stage(Protocol):
     size: int
 
-    def values(self, sweep: "Sweep") -> np.ndarray: ...
+    def values(self, tape: "Tape") -> np.ndarray: ...
 
-    def jacobian(self, sweep: "Sweep") -> np.ndarray: ...
+    def jacobian(self, tape: "Tape") -> np.ndarray: ...
 
-    def accumulate(self, sweep: "Sweep", weights: np.ndarray | None, order: int) -> float:
+    def accumulate(self, tape: "Tape", weights: np.ndarray | None, order: int) -> float:
         """Add the weighted sum of the outputs to the sweep's slopes and Hessian, and return that sum."""
 
 
 @dataclass
-class Sweep:
+class Tape:
     """Values go forwards through the stages, and slopes come back. Source 0 is the parameter vector.
 
     Jacobians and the Hessian are taken along the columns of `basis`, or along the parameters if it is None.

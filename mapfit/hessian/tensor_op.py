@@ -18,9 +18,9 @@ from pytensor.tensor import TensorType, dvector
 from mapfit.graph.backends.tensor_ops import as_function, implementation
 from mapfit.graph.expression.derivatives import NO_DERIVATIVE
 from mapfit.graph.expression.node import Sign
-from mapfit.graph.tracing.program import Address, Program, Rows, Whole
+from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.slots import Slots
-from mapfit.hessian.tape import Sweep
+from mapfit.hessian.tape import Tape
 from mapfit.numerics import differences
 
 
@@ -87,13 +87,13 @@ def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], 
 class Operation:
     """Runs the operation on what a sweep has computed so far."""
 
-    def __init__(self, stage: Whole) -> None:
+    def __init__(self, stage: OpStage) -> None:
         self.stage, run = stage, implementation(stage.step)
         self._run = _flattened(run if len(stage.shapes) > 1 else lambda *values: [run(*values)])
 
-    def inputs(self, sweep: Sweep) -> list[Any]:
+    def inputs(self, tape: Tape) -> list[Any]:
         return [
-            np.asarray(sweep.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
+            np.asarray(tape.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
             if isinstance(x, Address)
             else x
             for x, variable in zip(self.stage.inputs, self.stage.step.inputs, strict=True)
@@ -104,8 +104,8 @@ class Operation:
         return result if len(result) == self.stage.size else np.full(self.stage.size, np.nan)
 
 
-class WholeStage:
-    def __init__(self, stage: Whole) -> None:
+class TensorOp:
+    def __init__(self, stage: OpStage) -> None:
         self.stage, self.size, step = stage, stage.size, stage.step
         self.operation = Operation(stage)
         self._moving = tuple(
@@ -141,10 +141,10 @@ class WholeStage:
                 inputs[i] = inputs[i] + piece
         return self.operation.evaluate(inputs)
 
-    def _tangents(self, sweep: Sweep) -> tuple[np.ndarray, np.ndarray]:
+    def _tangents(self, tape: Tape) -> tuple[np.ndarray, np.ndarray]:
         """How the inputs move along each direction of the sweep, and the directions that move them."""
         addresses = [self.stage.inputs[i] for i in self._moving]
-        tangents = np.concatenate([sweep.jacobian(x.source)[x.columns.ravel()] for x in addresses])
+        tangents = np.concatenate([tape.jacobian(x.source)[x.columns.ravel()] for x in addresses])
         used = np.flatnonzero(tangents.any(axis=0))
         return tangents[:, used], used
 
@@ -173,31 +173,31 @@ class WholeStage:
         scaled = differences.hessian(lambda shift: weights @ self._evaluate(inputs, shift), tangents * steps)
         return scaled / np.outer(steps, steps)
 
-    def values(self, sweep: Sweep) -> np.ndarray:
-        return self._evaluate(self.operation.inputs(sweep))
+    def values(self, tape: Tape) -> np.ndarray:
+        return self._evaluate(self.operation.inputs(tape))
 
-    def jacobian(self, sweep: Sweep) -> np.ndarray:
-        result = np.zeros((self.size, sweep.width))
+    def jacobian(self, tape: Tape) -> np.ndarray:
+        result = np.zeros((self.size, tape.width))
         if not self._constant:
-            inputs, (tangents, used) = self.operation.inputs(sweep), self._tangents(sweep)
+            inputs, (tangents, used) = self.operation.inputs(tape), self._tangents(tape)
             for column, tangent in zip(used, tangents.T, strict=True):
                 result[:, column] = self._push(inputs, tangent)
         return result
 
-    def accumulate(self, sweep: Sweep, weights: Any, order: int) -> float:
+    def accumulate(self, tape: Tape, weights: Any, order: int) -> float:
         if self._constant:
             return 0.0
-        inputs, backward = self.operation.inputs(sweep), self._rules.backward
+        inputs, backward = self.operation.inputs(tape), self._rules.backward
         pulled = backward(*inputs, *self._as_outputs(weights)) if backward else np.array(np.nan)
         if not np.isfinite(pulled).all():
             units = np.eye(self._input_pieces[-1][0].stop)
             pulled = np.array([weights @ differences.slope(*self._line(inputs, unit)) for unit in units])
         for i, piece in zip(self._moving, self._as_inputs(pulled), strict=True):
-            np.add.at(sweep.slope(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
+            np.add.at(tape.slope(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
         if order > 1:
-            tangents, used = self._tangents(sweep)
+            tangents, used = self._tangents(tape)
             if len(used):
-                sweep.hessian[np.ix_(used, used)] += self._curve(inputs, weights, tangents)
+                tape.hessian[np.ix_(used, used)] += self._curve(inputs, weights, tangents)
         return 0.0
 
 
@@ -216,10 +216,10 @@ class _Opaque(Op):
 
 def differenced(function: Callable[[np.ndarray], np.ndarray], columns: np.ndarray, size: int) -> Program:
     """The program for a function of some parameters whose derivatives are all taken by differences."""
-    whole = Whole(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
+    whole = OpStage(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
     slots = Slots(size)
     expression = slots.element(1, np.arange(size), Sign.UNKNOWN, finite=False)
-    return whole, Rows(size, expression, (), (), tuple(slots.inputs))
+    return whole, RowStage(size, expression, (), (), tuple(slots.inputs))
 
 
 def _pieces(shapes: Sequence[tuple[int, ...]]) -> list[tuple[slice, tuple[int, ...]]]:

@@ -16,10 +16,10 @@ from mapfit.graph.backends.numpy import evaluate_on_data, generate
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import MINUS_INFINITY, ONE, ZERO, Node, data_slot, node, walk
-from mapfit.hessian.density import Density
+from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import Part, scatter
 from mapfit.hessian.kernels import specialised
-from mapfit.hessian.rows import RowStage
+from mapfit.hessian.rows import Rows
 
 
 def _without_walls(x: Node, conditions: list[Node]) -> Node:
@@ -55,17 +55,17 @@ def _reader(parts: tuple[Part, ...]) -> Callable[[np.ndarray], Any]:
     return (lambda theta: sum([read(theta) for read in others], first(theta))) if others else first
 
 
-def _total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callable[[np.ndarray, np.ndarray], float]:
+def _total_with_gradient(stage: Rows, weights: np.ndarray | None) -> Callable[[np.ndarray, np.ndarray], float]:
     """A function of the parameters that adds the gradient to its second argument, and returns the value."""
     form, count = stage.form, stage.size if weights is None else float(weights.sum())
     data = (*stage.stage.data, np.ones(stage.size) if weights is None else weights)
     weight, nodes = data_slot(len(data) - 1, finite=True), tuple(predictor.node for predictor in form.predictors)
 
-    readers, guards_at = list(map(_reader, stage.parts)), generate(nodes, form.guards)
+    readers, guards_at = list(map(_reader, stage.parts)), generate(nodes, form.branches)
 
     @cache
-    def code(guards: tuple[bool, ...]) -> tuple[Callable, list, list]:
-        expression, *conditions = specialised(form, guards)
+    def code(branches: tuple[bool, ...]) -> tuple[Callable, list, list]:
+        expression, *conditions = specialised(form, branches)
         expression = _without_walls(expression, conditions)
         valid = a.connect("and", *conditions)
         outputs = [
@@ -98,17 +98,17 @@ def _total_with_gradient(stage: RowStage, weights: np.ndarray | None) -> Callabl
     return evaluate
 
 
-def first_order(density: Density) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+def first_order(density: JointDensity) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
     """`Density.evaluate` at order 1, for thousands of calls: the terms of one stage share a gradient and one check."""
-    staged = [x for x in density.addends if x.function.earlier or len(x.function.last.blocks) > 1]
-    simple = [_total_with_gradient(x.function.last, x.weights) for x in density.addends if x not in staged]
+    staged = [x for x in density.terms if x.function.earlier or len(x.function.last.blocks) > 1]
+    simple = [_total_with_gradient(x.function.last, x.weights) for x in density.terms if x not in staged]
 
     def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = 0.0, np.zeros(len(theta))
         for add_to in simple:
             value += add_to(theta, gradient)
-        for addend in staged:
-            part = addend.function.total(theta, 1, None, addend.weights)
+        for term in staged:
+            part = term.function.total(theta, 1, None, term.weights)
             value += part.value
             gradient += part.gradient
         if value == -math.inf or math.isfinite(value + gradient.dot(gradient)):

@@ -9,7 +9,7 @@ from pytensor.graph.traversal import ancestors
 from scipy import special
 
 from mapfit.graph.rewrite import copy_graph
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import Bounds
 from mapfit.hessian.design import as_slice
@@ -21,24 +21,24 @@ from mapfit.model.structure import Parameter
 EXTREME = 1e100
 
 
-class Chart(Protocol):
+class Transform(Protocol):
     """A smooth map from coordinates `x` to the parameter vector `theta`."""
 
     size: int
     owners: np.ndarray  # for each coordinate, the position of the parameter it most directly moves
     scales: np.ndarray  # which coordinates are the logarithm of a distance from an edge
 
-    def natural(self, x: np.ndarray) -> np.ndarray: ...
+    def backward(self, x: np.ndarray) -> np.ndarray: ...
 
-    def coordinates(self, theta: np.ndarray) -> np.ndarray: ...
+    def forward(self, theta: np.ndarray) -> np.ndarray: ...
 
-    def push(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    def jvp(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """J @ directions, where J is the Jacobian of `natural`."""
 
-    def pull(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    def vjp(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """J' @ slopes, for a vector or for each column of a matrix."""
 
-    def curvature(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """The Hessian of ``gradient @ natural(x)``."""
 
     def resolution(self, x: np.ndarray) -> np.ndarray: ...
@@ -46,7 +46,7 @@ class Chart(Protocol):
     def exhausted(self, x: np.ndarray) -> np.ndarray: ...
 
 
-class Box:
+class ElementwiseTransform:
     """Each coordinate is a parameter itself, the log of its distance from its edge, or a logit."""
 
     def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
@@ -63,7 +63,7 @@ class Box:
     def _offsets(self, logs: np.ndarray) -> np.ndarray:
         return np.exp(logs) if self._only_positive else self.side * np.exp(logs)
 
-    def natural(self, x: np.ndarray) -> np.ndarray:
+    def backward(self, x: np.ndarray) -> np.ndarray:
         theta = x.copy()
         if len(self.one):
             offsets = self._offsets(x[..., self._one])
@@ -79,7 +79,7 @@ class Box:
             )
         return theta
 
-    def coordinates(self, theta: np.ndarray) -> np.ndarray:
+    def forward(self, theta: np.ndarray) -> np.ndarray:
         x, inside = theta.copy(), theta[self._two]
         x[self._one] = np.log(self.side * (theta[self._one] - self.edge))
         if self._only_unit:
@@ -90,7 +90,7 @@ class Box:
             x[self._two] = np.where(np.abs(offset) < 0.5, 2 * np.arctanh(offset), far)
         return x
 
-    def slope(self, x: np.ndarray) -> np.ndarray:
+    def derivative(self, x: np.ndarray) -> np.ndarray:
         slope = self._ones.copy()
         if len(self.one):
             slope[self._one] = self._offsets(x[self._one])
@@ -99,7 +99,7 @@ class Box:
             slope[self._two] = (self.high - self.low) * odds / (1 + odds) ** 2
         return slope
 
-    def bend(self, x: np.ndarray) -> np.ndarray:
+    def log_jac_gradient(self, x: np.ndarray) -> np.ndarray:
         """The second derivative over the first, which is also the gradient of the log Jacobian."""
         bend = np.zeros(len(x))
         bend[self.one] = 1.0
@@ -124,17 +124,17 @@ class _Joint:
             (values[p.value],) = copy_graph([backward], values)
             owners.append(problem.layout.columns[p.name].ravel()[: piece.size])
         self.size, self.owners = size, np.concatenate(owners)
-        self.facts = Facts(problem.data, self.slots, np.zeros(size))
+        self.folder = Folder(problem.data, self.slots, np.zeros(size))
         unknown = np.zeros(size, bool)
-        self.functions = [Function(trace(self.facts, value, unknown)) for value in values.values()]
+        self.functions = [Function(trace(self.folder, value, unknown)) for value in values.values()]
         self.cuts = np.cumsum([function.size for function in self.functions])[:-1]
 
     def _forward(self, theta: np.ndarray) -> list[np.ndarray]:
         point = self.problem.layout.point(theta)
-        facts = Facts(self.problem.data | {p.value: point[p.name] for p in self.problem.parameters})
-        return [np.asarray(facts.value(p.maps[2] if p.maps else p.value)) for p in self.parameters]
+        folder = Folder(self.problem.data | {p.value: point[p.name] for p in self.problem.parameters})
+        return [np.asarray(folder.value(p.maps[2] if p.maps else p.value)) for p in self.parameters]
 
-    def coordinates(self, theta: np.ndarray) -> np.ndarray:
+    def forward(self, theta: np.ndarray) -> np.ndarray:
         return np.concatenate([piece.ravel() for piece in self._forward(theta)])
 
     def logarithms(self) -> np.ndarray:
@@ -151,39 +151,39 @@ class _Joint:
             self._latest[what] = x.tobytes(), result
         return result
 
-    def natural(self, x: np.ndarray) -> np.ndarray:
+    def backward(self, x: np.ndarray) -> np.ndarray:
         return self._remembered("values", x)
 
     def jacobian(self, x: np.ndarray) -> np.ndarray:
         return self._remembered("jacobian", x)
 
-    def curvature(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         pairs = zip(self.functions, np.split(gradient, self.cuts), strict=True)
         return np.sum([function.total(x, 2, weights=weights).hessian for function, weights in pairs], axis=0)
 
 
-class DeclaredChart:
-    """The model's own transforms. Parameters that have a value in `held` are left out where they can be.
+class ModelTransform:
+    """The model's own transforms. Parameters that have a value in `fixed_values` are left out where they can be.
 
     The rest of those, each a part of a jointly transformed variable, are listed in `tied`.
     """
 
-    def __init__(self, problem: Problem, bounds: Bounds, held: np.ndarray) -> None:
-        columns, free = problem.layout.columns, np.isnan(held)
-        moving = [p for p in problem.parameters if not p.boxed and free[columns[p.name]].any()]
+    def __init__(self, problem: Problem, bounds: Bounds, fixed_values: np.ndarray) -> None:
+        columns, free = problem.layout.columns, np.isnan(fixed_values)
+        moving = [p for p in problem.parameters if not p.elementwise and free[columns[p.name]].any()]
         needed = set(ancestors([p.maps[1] for p in moving if p.maps]))
         parents = [p for p in problem.parameters if p.value in needed and p not in moving]
         together = [p for p in problem.parameters if p in moving or p in parents]
         self.joint = _Joint(problem, together) if together else None
-        boxed = free.copy()
+        elementwise = free.copy()
         if self.joint:
-            boxed[self.joint.columns] = False
+            elementwise[self.joint.columns] = False
         self.tied = self.joint.columns[~free[self.joint.columns]] if self.joint else np.array([], int)
         self._positive = bounds.lower[self.joint.columns if self.joint else []] == 0
-        self.held, self.columns = held, np.flatnonzero(boxed)
-        self.box = Box(bounds.lower[boxed], bounds.upper[boxed])
+        self.fixed_values, self.columns = fixed_values, np.flatnonzero(elementwise)
+        self.box = ElementwiseTransform(bounds.lower[elementwise], bounds.upper[elementwise])
         self.cut = len(self.columns)
-        self.plain = self.cut == len(held)
+        self.plain = self.cut == len(fixed_values)
         self.size = self.cut + (self.joint.size if self.joint else 0)
         self.owners = np.concatenate([self.columns, self.joint.owners]) if self.joint else self.columns
         self.scales = np.zeros(self.size, bool)
@@ -191,55 +191,55 @@ class DeclaredChart:
         if self.joint:
             self.scales[self.cut :] = self.joint.logarithms()
 
-    def natural(self, x: np.ndarray) -> np.ndarray:
+    def backward(self, x: np.ndarray) -> np.ndarray:
         if self.plain:
-            return self.box.natural(x)
-        theta = self.held.copy()
-        theta[self.columns] = self.box.natural(x[: self.cut])
+            return self.box.backward(x)
+        theta = self.fixed_values.copy()
+        theta[self.columns] = self.box.backward(x[: self.cut])
         if self.joint:
-            theta[self.joint.columns] = self.joint.natural(x[self.cut :])
+            theta[self.joint.columns] = self.joint.backward(x[self.cut :])
         return theta
 
-    def coordinates(self, theta: np.ndarray) -> np.ndarray:
+    def forward(self, theta: np.ndarray) -> np.ndarray:
         """NaN or infinite where `theta` is outside the support, or on its edge."""
-        x = self.box.coordinates(theta[self.columns])
-        return np.concatenate([x, self.joint.coordinates(theta)]) if self.joint else x
+        x = self.box.forward(theta[self.columns])
+        return np.concatenate([x, self.joint.forward(theta)]) if self.joint else x
 
-    def push(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        result = np.zeros((len(self.held), *directions.shape[1:]))
-        result[self.columns] = (directions[: self.cut].T * self.box.slope(x[: self.cut])).T
+    def jvp(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        result = np.zeros((len(self.fixed_values), *directions.shape[1:]))
+        result[self.columns] = (directions[: self.cut].T * self.box.derivative(x[: self.cut])).T
         if self.joint:
             result[self.joint.columns] = self.joint.jacobian(x[self.cut :]) @ directions[self.cut :]
         return result
 
-    def pull(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        result = ((slopes if self.plain else slopes[self.columns]).T * self.box.slope(x[: self.cut])).T
+    def vjp(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        result = ((slopes if self.plain else slopes[self.columns]).T * self.box.derivative(x[: self.cut])).T
         if self.joint:
             return np.concatenate([result, self.joint.jacobian(x[self.cut :]).T @ slopes[self.joint.columns]])
         return result
 
-    def curvature(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         result, own = np.zeros((self.size, self.size)), x[: self.cut]
         result.ravel()[: self.cut * (self.size + 1) : self.size + 1] = (
-            gradient[self.columns] * self.box.slope(own) * self.box.bend(own)
+            gradient[self.columns] * self.box.derivative(own) * self.box.log_jac_gradient(own)
         )
         if self.joint:
-            result[self.cut :, self.cut :] = self.joint.curvature(x[self.cut :], gradient[self.joint.columns])
+            result[self.cut :, self.cut :] = self.joint.hessian_term(x[self.cut :], gradient[self.joint.columns])
         return result
 
     def resolution(self, x: np.ndarray) -> np.ndarray:
         result, own = np.spacing(np.abs(x)), x[: self.cut]
-        rounding = np.spacing(np.abs(self.box.natural(own))) / np.abs(self.box.slope(own))
+        rounding = np.spacing(np.abs(self.box.backward(own))) / np.abs(self.box.derivative(own))
         result[: self.cut] = np.maximum(result[: self.cut], np.minimum(rounding, 1.0))
         return result
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
-        theta = self.box.natural(x[: self.cut])
+        theta = self.box.backward(x[: self.cut])
         room = np.minimum(theta - self.box.lower, self.box.upper - theta)
         spent = (room < np.maximum(1 / EXTREME, 64 * np.spacing(np.abs(theta)))) | (np.abs(theta) > EXTREME)
         if not self.joint:
             return spent
-        vanished = self.joint.columns[self._positive & (self.joint.natural(x[self.cut :]) < 1 / EXTREME)]
+        vanished = self.joint.columns[self._positive & (self.joint.backward(x[self.cut :]) < 1 / EXTREME)]
         owned = np.isin(self.joint.owners, vanished)  # the last element of a simplex has no coordinate of its own
         return np.concatenate(
             [spent, (owned if owned.any() else len(vanished) > 0) | (np.abs(x[self.cut :]) > EXTREME)]

@@ -35,7 +35,7 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
         null: Estimate | None = estimate(target)
     except ModelError:  # with no constant, a mean of zero may be impossible
         null = None
-    df_model = int(np.isnan(fitted.target.held).sum() - np.isnan(target.held).sum())
+    df_model = int(np.isnan(fitted.target.fixed_values).sum() - np.isnan(target.fixed_values).sum())
     llnull = null.llf if null is not None and null.at_maximum else np.nan
     llf = fitted.llf if fitted.at_maximum else np.nan
     result = {"df_model": df_model, "llnull": llnull}
@@ -73,7 +73,7 @@ def _null_target(fitted: Estimate) -> Target:
     from mapfit.formula.specification import suffixed
 
     target, specification = fitted.target, fitted.target.problem.specification
-    held, constants = target.held.copy(), {}
+    fixed_values, constants = target.fixed_values.copy(), {}
     for parameter in specification.designs:
         if (columns := target.problem.layout.columns.get(suffixed("beta", parameter))) is None:
             continue
@@ -82,12 +82,12 @@ def _null_target(fitted: Estimate) -> Target:
         if specification.entry.has_cutpoints:
             dropped = columns
         elif not (matrix[:, 0] == 1).all():
-            if _spans_constant(matrix) and np.isnan(held[columns]).all():
+            if _spans_constant(matrix) and np.isnan(fixed_values[columns]).all():
                 constants[suffixed("X", parameter)] = np.column_stack([np.ones(len(matrix)), matrix[:, 1:]])
             else:
                 dropped = columns
-        held[dropped] = np.nan_to_num(held[dropped])
-    return replace(target.with_data(constants) if constants else target, priors=False, held=held)
+        fixed_values[dropped] = np.nan_to_num(fixed_values[dropped])
+    return replace(target.with_data(constants) if constants else target, priors=False, fixed_values=fixed_values)
 
 
 def _spans_constant(matrix: np.ndarray) -> bool:

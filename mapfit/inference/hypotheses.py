@@ -11,9 +11,9 @@ from pytensor.graph.basic import Variable
 from scipy import linalg, special
 
 from mapfit.errors import ModelError, listing, warn
-from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.hessian.information import information
-from mapfit.inference.profile import around_singularity, trusts_the_model
+from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import Parameters, Quantities, quantities
 from mapfit.inference.refit import estimate_near, warm_start
 from mapfit.inference.sandwich import meat, row_weights
@@ -48,10 +48,10 @@ def _null_values(target: Target, null: Any) -> np.ndarray:
     if not isinstance(null, Mapping) or not null:
         raise ModelError(f"null must give parameters their values, as in {{'beta[x]': 0}}, but it is {null!r}.")
     values = target.checked(null, "the null")
-    for position in np.flatnonzero(np.abs(values - target.held) > 0):
+    for position in np.flatnonzero(np.abs(values - target.fixed_values) > 0):
         label = target.problem.layout.labels[position]
         raise ModelError(f"The null is not nested in the fit, which has {label!r} fixed at another value.")
-    if np.isnan(values := np.where(np.isnan(target.held), values, np.nan)).all():
+    if np.isnan(values := np.where(np.isnan(target.fixed_values), values, np.nan)).all():
         raise ModelError("The null names only parameters that the fit has fixed already, so there is nothing to test.")
     return values
 
@@ -61,7 +61,7 @@ def _on_edge(target: Target, values: np.ndarray) -> np.ndarray:
 
 
 def _under(fitted: Estimate, values: np.ndarray) -> Estimate:
-    target = replace(fitted.target, held=np.where(np.isnan(values), fitted.target.held, values))
+    target = replace(fitted.target, fixed_values=np.where(np.isnan(values), fitted.target.fixed_values, values))
     return estimate_near(target, warm_start(fitted))
 
 
@@ -80,7 +80,7 @@ def _flat(fitted: Estimate) -> set[str]:
 def _dimensions(fitted: Estimate) -> int:
     """The number of free directions that the likelihood depends on."""
     flat = np.isin(fitted.target.problem.layout.labels, list(_flat(fitted)))
-    moves = (np.abs(there - here) > 1e-6 * np.abs(there - here).max() for here, there in fitted.witnesses)
+    moves = (np.abs(there - here) > 1e-6 * np.abs(there - here).max() for here, there in fitted.rays)
     return fitted.n_params - sum(bool(flat[moving].all()) for moving in moves)
 
 
@@ -107,9 +107,9 @@ def same_data(one: Estimate, other: Estimate) -> bool:
 def _edges_reached(full: Estimate, null: Estimate) -> np.ndarray:
     """Which parameters a separately declared null holds on an edge, as a Poisson does a dispersion."""
     target, labels = full.target, np.array(full.target.problem.layout.labels)
-    bounds, free = target.density.bounds, np.isnan(target.held)
+    bounds, free = target.density.bounds, np.isnan(target.fixed_values)
     if tuple(labels) == null.target.problem.layout.labels:
-        return free & _on_edge(target, null.target.held)
+        return free & _on_edge(target, null.target.fixed_values)
     extra, found = free & ~np.isin(labels, null.target.problem.layout.labels), np.zeros(len(free), bool)
     # The null's other restrictions are taken to be the usual one, that a coefficient is zero.
     zeros = np.where(extra & (bounds.lower < 0) & (bounds.upper > 0), 0.0, np.nan)
@@ -118,8 +118,10 @@ def _edges_reached(full: Estimate, null: Estimate) -> np.ndarray:
             values = zeros * np.nan if full.n_params - null.n_params == 1 else zeros.copy()
             values[position] = edge if math.isfinite(edge) else math.copysign(1e9, edge)
             try:
-                held = replace(target, held=np.where(np.isnan(values), target.held, values))
-                found[position] |= abs(estimate(held, None, Search(restarts=False)).llf - null.llf) < 10 * SAME
+                fixed_values = replace(target, fixed_values=np.where(np.isnan(values), target.fixed_values, values))
+                found[position] |= (
+                    abs(estimate(fixed_values, None, SearchSettings(restarts=False)).llf - null.llf) < 10 * SAME
+                )
             except ModelError:  # the data are impossible on that edge
                 continue
     return found
@@ -153,7 +155,7 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
                 f"The likelihood under the null is higher than this fit's by {gain:.3g}, so this fit is at a local "
                 "maximum. The test uses the better one. Fit again with initvals= near the null."
             )
-    trusts_the_model(full, "lr_test")
+    warn_if_robust(full, "lr_test")
     statistic, lost = max(2 * (full.llf - null.llf), 0.0), _flat(null) - _flat(full)
     df = full.n_params - null.n_params if lost else _dimensions(full) - _dimensions(null)
     if lost or df < 1:
@@ -196,15 +198,17 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
         gaps = np.concatenate([block.values for block in blocks])
     labels = np.array([label for block in blocks for label in block.labels])
     width = max(block.delta[1].shape[1] for block in blocks)
-    if fitted.target.random and width > fitted.root.shape[1] and len(gaps) > 1:
+    if fitted.target.random and width > fitted.cov_factor.shape[1] and len(gaps) > 1:
         raise ModelError("wald_test can test one quantity that depends on the random effects, but not several at once.")
-    if np.isnan(errors := np.concatenate([block.errors for block in blocks])).any():
-        raise ModelError(f"wald_test needs a standard error for {listing(labels[np.isnan(errors)])}. Use lr_test.")
-    if not errors.any() or gaps[errors == 0].any():
-        raise ModelError(f"{listing(labels[errors == 0])} does not vary with the parameters, so it cannot be tested.")
-    root = np.vstack([block.delta[1] for block in blocks])
-    gaps, root = (gaps / errors)[errors > 0], (root / errors[:, None])[errors > 0]
-    directions, sizes, _ = np.linalg.svd(root, full_matrices=False)
+    if np.isnan(std_errors := np.concatenate([block.std_errors for block in blocks])).any():
+        raise ModelError(f"wald_test needs a standard error for {listing(labels[np.isnan(std_errors)])}. Use lr_test.")
+    if not std_errors.any() or gaps[std_errors == 0].any():
+        raise ModelError(
+            f"{listing(labels[std_errors == 0])} does not vary with the parameters, so it cannot be tested."
+        )
+    cov_factor = np.vstack([block.delta[1] for block in blocks])
+    gaps, cov_factor = (gaps / std_errors)[std_errors > 0], (cov_factor / std_errors[:, None])[std_errors > 0]
+    directions, sizes, _ = np.linalg.svd(cov_factor, full_matrices=False)
     directions, sizes = directions[:, sizes > REDUNDANT], sizes[sizes > REDUNDANT]
     if np.linalg.norm(gaps - directions @ (gaps @ directions)) > 1e-6 * (1 + np.linalg.norm(gaps)):
         raise ModelError(
@@ -222,14 +226,14 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     if around_singularity(fitted, values := _interior(target, null, "score_test")) is not None:
         raise ModelError("The likelihood's formula breaks down exactly at the null, so it has no score. Use lr_test.")
     restricted = _under(fitted, values)
-    if not restricted.converged or restricted.witnesses:
+    if not restricted.converged or restricted.rays:
         raise ModelError(f"score_test needs an ordinary maximum under the null. {restricted.findings[0].message}")
     theta, df = restricted.theta, fitted.n_params - restricted.n_params
     if fitted.cluster is not None and (clusters := fitted.cluster.max() + 1) <= df:
         raise ModelError(f"With {clusters} clusters there are too few to test {df} restrictions at once. Test fewer.")
-    chart, x = target.chart_at(target.declared.coordinates(theta))
-    free, matrix = information(target.density, chart, theta, x)
-    jacobian = chart.push(x, np.eye(chart.size))
+    transform, x = target.transform_at(target.transform.forward(theta))
+    free, matrix = information(target.density, transform, theta, x)
+    jacobian = transform.jvp(x, np.eye(transform.size))
     try:
         factor = linalg.cholesky(matrix, lower=True)
     except ValueError:
@@ -242,7 +246,7 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     score = target.density.evaluate(theta, 1).gradient @ basis
     if fitted.cov_type == "observed":
         return _result(float(score @ score), df)
-    tested = np.linalg.svd(basis[np.isnan(target.held) & ~np.isnan(restricted.target.held)])[2][:df].T
+    tested = np.linalg.svd(basis[np.isnan(target.fixed_values) & ~np.isnan(restricted.target.fixed_values)])[2][:df].T
     variance = meat(target, theta, basis @ tested, fitted.cluster)
     return _result(float(score @ tested @ np.linalg.pinv(variance, hermitian=True) @ (score @ tested)), df)
 

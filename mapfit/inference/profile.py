@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import ModelError, listing, warn
-from mapfit.estimate.estimate import Estimate, Search, estimate
-from mapfit.hessian.objective import ChartedDensity
-from mapfit.hessian.transforms import Box
-from mapfit.inference.profile_path import Better, Linked, NotReached, Walk, retreat
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import ElementwiseTransform
+from mapfit.inference.profile_path import Better, Linked, NotReached, ProfilePath, retreat
 from mapfit.inference.quantities import Parameters, Quantities
-from mapfit.inference.venzon_moolgavkar import Peak, extreme
+from mapfit.inference.venzon_moolgavkar import Peak, venzon_moolgavkar
 from mapfit.inference.wald import critical_value
 from mapfit.optimize.subproblem import Quadratic
 from mapfit.starts.search import first_start
@@ -34,8 +34,8 @@ class Profiler:
 
     def __init__(self, best: Estimate) -> None:
         self.best = best
-        chart, self.x = best.target.chart_at(best.x)
-        self.objective = ChartedDensity(best.target.density, chart)
+        transform, self.x = best.target.transform_at(best.x)
+        self.objective = TransformedDensity(best.target.density, transform)
 
     @cached_property
     def peak(self) -> Peak | None:
@@ -43,46 +43,53 @@ class Profiler:
         if self.best.findings or not len(x) or not (at := objective.evaluate(x, 2)).finite:
             return None
         model = Quadratic(at, lambda basis: objective.evaluate(x, 2, basis).hessian)
-        return Peak(objective, x, at.value, model.root) if model.concave else None
+        return Peak(objective, x, at.value, model.cov_factor) if model.concave else None
 
     @cached_property
     def _fresh(self) -> np.ndarray:
         target = self.best.target
-        x = self.objective.chart.coordinates(target.declared.natural(first_start(target, target.held * np.nan)))
+        x = self.objective.transform.forward(
+            target.transform.backward(first_start(target, target.fixed_values * np.nan))
+        )
         return np.where(np.isfinite(x), x, self.x)
 
     @cached_property
     def _origin(self) -> np.ndarray:
-        if not self.best.witnesses:
+        if not self.best.rays:
             return self.x
         return retreat(self.objective, self.x, self._fresh, self.best.value, RETREAT / len(self.x))
 
-    def walk(self, function: Any, lower: float, upper: float, z: float = math.inf) -> Walk:
+    def walk(self, function: Any, lower: float, upper: float, z: float = math.inf) -> ProfilePath:
         """A walk that begins inside the cut at `z`."""
-        chart, x = self.objective.chart, self._origin if z**2 / 2 > 4 * RETREAT else self.x
-        quantity, theta = Linked(function, Box(np.array([lower]), np.array([upper]))), chart.natural(x)
-        slopes = chart.pull(x, quantity.jacobian(theta)[0])
+        transform, x = self.objective.transform, self._origin if z**2 / 2 > 4 * RETREAT else self.x
+        quantity, theta = (
+            Linked(function, ElementwiseTransform(np.array([lower]), np.array([upper]))),
+            transform.backward(x),
+        )
+        slopes = transform.vjp(x, quantity.jacobian(theta)[0])
         if self.peak is not None:
-            spread, step = np.linalg.norm(self.peak.root, axis=1), np.linalg.norm(slopes @ self.peak.root)
+            spread, step = np.linalg.norm(self.peak.cov_factor, axis=1), np.linalg.norm(slopes @ self.peak.cov_factor)
         else:
             curvature = np.abs(self.objective.evaluate(x, 2).hessian.diagonal())
             spread = np.fmin(curvature**-0.5, np.maximum(np.abs(x), 1.0))
             step = np.linalg.norm(slopes * spread)
         step = min(float(step) if 0 < step < math.inf else 1.0, math.inf if -lower == upper == math.inf else 1.0)
-        return Walk(self.objective, quantity, self.best.value, x, spread, step, self._fresh, bool(self.best.findings))
+        return ProfilePath(
+            self.objective, quantity, self.best.value, x, spread, step, self._fresh, bool(self.best.findings)
+        )
 
     def is_constant(self, function: Any) -> bool:
-        free = np.isnan(self.best.target.held)
+        free = np.isnan(self.best.target.fixed_values)
         if isinstance(function, Parameters):
             return not free[function.positions].any()
-        theta, chart = self.best.theta, self.objective.chart
-        elsewhere = (chart.natural(self.x + shift * np.cos(np.arange(len(self.x)))) for shift in (0.0, 1.0, -40.0))
+        theta, transform = self.best.theta, self.objective.transform
+        elsewhere = (transform.backward(self.x + shift * np.cos(np.arange(len(self.x)))) for shift in (0.0, 1.0, -40.0))
         same = all(function.values(other) == function.values(theta) for other in elsewhere)
-        return same and not self.best.witnesses
+        return same and not self.best.rays
 
     def limit(self, quantities: Quantities, element: int, z: float) -> float:
         function = quantities.function.select(np.array([element]))
-        if self.peak is not None and (found := extreme(self.peak, function, z)) is not None:
+        if self.peak is not None and (found := venzon_moolgavkar(self.peak, function, z)) is not None:
             return found
         if self.is_constant(function):
             return math.nan if isinstance(function, Parameters) else float(function.values(self.best.theta)[0])
@@ -96,16 +103,16 @@ class Profiler:
         best = self.best
         label = best.target.problem.layout.labels[position]
         runs = any(f.kind == "no_finite_optimum" and label in f.parameters for f in best.findings)
-        ways = {np.sign(there[position] - here[position]) for here, there in best.witnesses}
+        ways = {np.sign(there[position] - here[position]) for here, there in best.rays}
         return best.theta[position] == edge or (runs and ways - {0.0} == {np.sign(z)})
 
 
-def from_the_top[Result](start: Estimate, work: Callable[[Profiler], Result]) -> Result | None:
+def profile_from_best[Result](start: Estimate, work: Callable[[Profiler], Result]) -> Result | None:
     """Do some profiling from the best maximum that it meets. None, with a warning, if there is no maximum."""
     best, result = start, None
-    trusts_the_model(start, "A profile")
+    warn_if_robust(start, "A profile")
     if not best.at_maximum:
-        best = estimate(best.target, best.theta, Search(restarts=False))
+        best = estimate(best.target, best.theta, SearchSettings(restarts=False))
     for _ in range(MOST_RESTARTS):
         if not best.at_maximum:
             break
@@ -113,7 +120,7 @@ def from_the_top[Result](start: Estimate, work: Callable[[Profiler], Result]) ->
             result = work(Profiler(best))
             break
         except Better as better:
-            best = estimate(best.target, better.theta, Search(restarts=False))
+            best = estimate(best.target, better.theta, SearchSettings(restarts=False))
     if result is None:
         cause = best.findings[0].message if best.findings else "It kept meeting higher maxima."
         warn(f"The profile is NaN, because there is no maximum to measure it from. {cause}")
@@ -133,13 +140,13 @@ def around_singularity(fitted: Estimate, values: np.ndarray) -> np.ndarray | Non
     A GEV written with 1 / xi is like that at xi = 0. The mean of the two sides is then the value between them.
     """
     given = ~np.isnan(values)
-    theta, shift = np.where(given, values, fitted.theta), np.where(given, BESIDE * fitted.errors, 0.0)
+    theta, shift = np.where(given, values, fitted.theta), np.where(given, BESIDE * fitted.std_errors, 0.0)
     below, at, above = (fitted.target.density.evaluate(theta + side * shift, 0).value for side in (-1, 0, 1))
     smooth = math.isfinite(below + above) and not abs(at - (below + above) / 2) < 1e-4 + abs(above - below)
     return shift if smooth else None
 
 
-def trusts_the_model(fitted: Estimate, subject: str) -> None:
+def warn_if_robust(fitted: Estimate, subject: str) -> None:
     if (cov_type := fitted.cov_type) != "observed":
         warn(
             f"{subject} trusts the model's likelihood, and so ignores this fit's {cov_type} standard errors. "
@@ -165,7 +172,7 @@ def profile_limits(blocks: list[Quantities], alpha: float, advance: Callable[[],
                 advance()
         return limits, reasons
 
-    limits, reasons = from_the_top(blocks[0].estimate, work) or (np.full((len(elements), 2), np.nan), [])
+    limits, reasons = profile_from_best(blocks[0].estimate, work) or (np.full((len(elements), 2), np.nan), [])
     for reason in reasons:
         warn(f"{reason} Look at profile(), or use the bootstrap or the posterior.")
     return limits
@@ -196,7 +203,7 @@ def profile_curve(blocks: list[Quantities], grid: Any = None) -> pd.DataFrame:
                 heights[i] = np.mean([point.value if point.settled else np.nan for point in points])
         return pd.DataFrame({"value": values, "loglike": heights, "statistic": np.maximum(2 * (walk.top - heights), 0)})
 
-    table = from_the_top(quantity.estimate, work)
+    table = profile_from_best(quantity.estimate, work)
     if table is None:
         values = quantity.values if given is None else given
         return pd.DataFrame({"value": values, "loglike": np.nan, "statistic": np.nan})
@@ -216,18 +223,18 @@ def _checked_grid(grid: Any) -> np.ndarray:
     return values
 
 
-def _position(walk: Walk, value: float) -> float:
+def _position(walk: ProfilePath, value: float) -> float:
     """NaN outside the range. An edge is taken as a point within rounding of it."""
     box = walk.quantity.box
-    u = float(box.coordinates(np.array([value]))[0])
+    u = float(box.forward(np.array([value]))[0])
     if math.isinf(u):
-        nearly = value + (walk.natural(walk.met[0].u) - value) * 1e-14
-        nearly = nearly if nearly != value else np.nextafter(value, walk.natural(walk.met[0].u))
-        return float(box.coordinates(np.array([nearly]))[0])
+        nearly = value + (walk.backward(walk.met[0].u) - value) * 1e-14
+        nearly = nearly if nearly != value else np.nextafter(value, walk.backward(walk.met[0].u))
+        return float(box.forward(np.array([nearly]))[0])
     return u
 
 
-def _sides(best: Estimate, function: Any, walk: Walk, value: float) -> list[float]:
+def _sides(best: Estimate, function: Any, walk: ProfilePath, value: float) -> list[float]:
     """The position of a value, or two around it if a formula divides by it."""
     if value == 0 and isinstance(function, Parameters):
         at = np.where(np.arange(len(best.theta)) == function.positions[0], 0.0, np.nan)
@@ -236,11 +243,9 @@ def _sides(best: Estimate, function: Any, walk: Walk, value: float) -> list[floa
     return [_position(walk, value)]
 
 
-def _default_grid(profiler: Profiler, quantity: Quantities, walk: Walk, count: int) -> np.ndarray:
+def _default_grid(profiler: Profiler, quantity: Quantities, walk: ProfilePath, count: int) -> np.ndarray:
     """Evenly spaced on each side of the estimate. A side with no limit is three times as long as the other."""
-    centre = (
-        walk.natural(walk.met[0].u) if profiler.best.witnesses else quantity.function.values(profiler.best.theta)[0]
-    )
+    centre = walk.backward(walk.met[0].u) if profiler.best.rays else quantity.function.values(profiler.best.theta)[0]
     ends = np.full(2, np.nan)
     for side, z in enumerate((-GRID_ROOT, GRID_ROOT)):
         try:
@@ -250,7 +255,7 @@ def _default_grid(profiler: Profiler, quantity: Quantities, walk: Walk, count: i
     reach = np.abs(ends - centre)
     usual = 3 * (reach[np.isfinite(reach)].max(initial=0.0) or max(abs(centre), walk.step))
     ends = np.clip(np.where(np.isfinite(ends), ends, centre + usual * np.array([-1, 1])), *quantity.span)
-    if profiler.best.witnesses or count < 3:
+    if profiler.best.rays or count < 3:
         return np.linspace(ends[0], ends[1], count)
     below = np.linspace(ends[0], centre, count // 2, endpoint=False)
     return np.concatenate([below, np.linspace(centre, ends[1], count - count // 2)])

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import scipy  # which imports its slow optimize module only when it is used
 
-from mapfit.hessian.constrained import ConstrainedChart
-from mapfit.hessian.objective import ChartedDensity
-from mapfit.hessian.transforms import Box, Chart
+from mapfit.hessian.constrained import ConstrainedTransform
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import ElementwiseTransform, Transform
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.newton import NOISE_MARGIN, climb
+from mapfit.optimize.newton import NOISE_MARGIN, trust_region
 from mapfit.optimize.objective import Evaluation, least_noise, rounding_noise
 
 # A gain below this is what the solver left at a maximum that is only approached, and not a better one.
@@ -48,19 +48,19 @@ class Linked:
     """A scalar function on the unbounded scale of its range."""
 
     function: Any
-    box: Box
+    box: ElementwiseTransform
 
     def values(self, theta: np.ndarray) -> np.ndarray:
-        return self.box.coordinates(self.function.values(theta))
+        return self.box.forward(self.function.values(theta))
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
-        return self.function.jacobian(theta) / self.box.slope(self.values(theta))
+        return self.function.jacobian(theta) / self.box.derivative(self.values(theta))
 
     def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
         u = self.values(theta)
         _, gradient, hessian = self.function.total(theta, 2, weights=np.ones(1))
-        gradient, hessian = gradient / self.box.slope(u), hessian / self.box.slope(u)
-        hessian = hessian - self.box.bend(u) * np.outer(gradient, gradient)
+        gradient, hessian = gradient / self.box.derivative(u), hessian / self.box.derivative(u)
+        hessian = hessian - self.box.log_jac_gradient(u) * np.outer(gradient, gradient)
         return Evaluation(weights @ u, weights * gradient, weights * hessian)
 
 
@@ -75,13 +75,13 @@ class Point:
 
 
 @dataclass(eq=False)
-class Walk:
+class ProfilePath:
     """`origin` is at or near the maximum `top`. `spread` has a size for each coordinate, and `step` one for `u`.
 
     `fresh` is an unrelated start, for when the other parameters may be stuck far out or on an edge.
     """
 
-    objective: ChartedDensity
+    objective: TransformedDensity
     quantity: Linked
     top: float
     origin: np.ndarray
@@ -92,36 +92,36 @@ class Walk:
     met: list[Point] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        u = float(self.quantity.values(self.objective.chart.natural(self.origin))[0])
+        u = float(self.quantity.values(self.objective.transform.backward(self.origin))[0])
         self.met.append(Point(u, self.origin, self.objective.value(self.origin)))
 
-    def natural(self, u: float) -> float:
+    def backward(self, u: float) -> float:
         box = self.quantity.box
         if math.isinf(u):
             return float(box.upper[0] if (u > 0) != (box.side < 0).any() else box.lower[0])
-        return float(box.natural(np.array([u]))[0])
+        return float(box.backward(np.array([u]))[0])
 
-    def _on_surface(self, u: float, x: np.ndarray) -> tuple[ChartedDensity, np.ndarray, float]:
-        chart = ConstrainedChart(self.objective.chart, self.quantity, np.array([u]), x, self.spread)
-        objective, z = ChartedDensity(self.objective.density, chart), chart.anchor[chart.kept]
-        return objective, z, objective.value(z) if np.isfinite(chart.anchor).all() else -math.inf
+    def _on_surface(self, u: float, x: np.ndarray) -> tuple[TransformedDensity, np.ndarray, float]:
+        transform = ConstrainedTransform(self.objective.transform, self.quantity, np.array([u]), x, self.spread)
+        objective, z = TransformedDensity(self.objective.density, transform), transform.anchor[transform.kept]
+        return objective, z, objective.value(z) if np.isfinite(transform.anchor).all() else -math.inf
 
-    def _best(self, u: float, objective: ChartedDensity, z: np.ndarray, value: float) -> tuple[Point, bool]:
+    def _best(self, u: float, objective: TransformedDensity, z: np.ndarray, value: float) -> tuple[Point, bool]:
         """The maximum on one surface, and whether it is an ordinary one."""
-        chart: Any = objective.chart
+        transform: Any = objective.transform
         if value == -math.inf or not len(z):
-            return Point(u, chart.anchor, value), value > -math.inf
-        end = climb(objective, z, 60, 1e-12)
+            return Point(u, transform.anchor, value), value > -math.inf
+        end = trust_region(objective, z, 60, 1e-12)
         if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
             last, noise = _surest_point(objective, end.path)
             if noise > CANCELLED:
-                return Point(u, chart.anchor, math.nan, settled=False), True
+                return Point(u, transform.anchor, math.nan, settled=False), True
             if last is not end.x:
-                return Point(u, chart.whole(last), objective.value(last)), True
+                return Point(u, transform.lift(last), objective.value(last)), True
         if end.status == "stationary":
-            return Point(u, chart.whole(end.x), end.value), end.model.concave
+            return Point(u, transform.lift(end.x), end.value), end.model.concave
         found = maximize(objective, end.x)
-        return Point(u, chart.whole(found.x), max(found.value, value), found.status == "maximum"), False
+        return Point(u, transform.lift(found.x), max(found.value, value), found.status == "maximum"), False
 
     def at(self, u: float, floor: float = -math.inf) -> Point:
         """The profile at `u`, continued from the points met on the way there that are above `floor`."""
@@ -131,13 +131,13 @@ class Walk:
         starts = [near.x]
         if before := next((p for p in others if abs(p.u - near.u) > 1e-3 * abs(u - near.u)), None):
             starts.append(near.x + (near.x - before.x) * (u - near.u) / (near.u - before.u))
-        point, ordinary = self._best(u, *max((self._on_surface(u, x) for x in starts), key=lambda found: found[2]))
-        if point.value < self.top - BETTER and len(self.origin) > 1 and (self.doubtful or not ordinary):
+        point, regular = self._best(u, *max((self._on_surface(u, x) for x in starts), key=lambda found: found[2]))
+        if point.value < self.top - BETTER and len(self.origin) > 1 and (self.doubtful or not regular):
             point = max(point, self._best(u, *self._on_surface(u, self.fresh))[0], key=lambda p: p.value)
         if math.isnan(point.value):
             return point
         if point.value > self.top + BETTER + 1e-12 * abs(self.top):
-            raise Better(self.objective.chart.natural(point.x))
+            raise Better(self.objective.transform.backward(point.x))
         self.met.append(point)
         return point
 
@@ -159,7 +159,7 @@ class Walk:
             point = self.at(start + way * distance, floor)
             if math.isnan(point.value):
                 if fall < NEARLY_LEVEL * (inside.value - floor):
-                    return self.natural(way * math.inf)
+                    return self.backward(way * math.inf)
                 raise NotReached("the likelihood's formula lost its digits before the profile fell far enough")
             if point.value < floor:
                 inside, point = self._crossing(inside, point, z, floor)
@@ -169,7 +169,7 @@ class Walk:
             distance = abs(point.u - start)
             levelled = fallen > 100 * BETTER and distance > 8 * self.step and fall < LEVEL * (point.value - floor)
             if levelled or distance > (FAR_LOG + abs(start) if bounded else FAR * max(self.step, abs(start))):
-                return self.natural(way * math.inf)
+                return self.backward(way * math.inf)
             inside, distance = point, distance + min(distance, 10.0 if bounded else math.inf)
         raise NotReached("the profile neither fell far enough nor levelled off")
 
@@ -192,18 +192,18 @@ class Walk:
 
     def _verdict(self, inside: Point, point: Point, z: float, way: float) -> float:
         if not point.settled:
-            raise NotReached(f"the other parameters could not be maximised near {self.natural(point.u):.6g}")
+            raise NotReached(f"the other parameters could not be maximised near {self.backward(point.u):.6g}")
         if abs(self._root(point) - z) < JUMP:
-            return self.natural(point.u)
+            return self.backward(point.u)
         # The quantity can go no further. Within rounding of the end of its range, that end is the reason.
-        here, edge = self.natural(inside.u), self.natural(way * math.inf)
-        travelled = abs(here - self.natural(self.met[0].u))
+        here, edge = self.backward(inside.u), self.backward(way * math.inf)
+        travelled = abs(here - self.backward(self.met[0].u))
         if math.isinf(edge):
-            return edge if travelled > 1e5 * max(self.step, abs(self.natural(self.met[0].u))) else here
+            return edge if travelled > 1e5 * max(self.step, abs(self.backward(self.met[0].u))) else here
         return edge if abs(edge - here) < 1e-6 * max(travelled, abs(edge)) else here
 
 
-def _surest_point(objective: ChartedDensity, path: list[np.ndarray]) -> tuple[np.ndarray, float]:
+def _surest_point(objective: TransformedDensity, path: list[np.ndarray]) -> tuple[np.ndarray, float]:
     """The point of a path whose value is highest once its rounding error is taken off, and that error.
 
     Far along a ridge a formula may be the difference of two vast terms. What is left to gain falls with the distance
@@ -217,11 +217,11 @@ def _surest_point(objective: ChartedDensity, path: list[np.ndarray]) -> tuple[np
     return path[best], noise[best]
 
 
-def retreat(objective: ChartedDensity, x: np.ndarray, fresh: np.ndarray, top: float, drop: float) -> np.ndarray:
+def retreat(objective: TransformedDensity, x: np.ndarray, fresh: np.ndarray, top: float, drop: float) -> np.ndarray:
     """A point about `drop` below a maximum that lies on an edge or at infinity, where slopes can be felt again."""
-    chart: Chart = objective.chart
+    transform: Transform = objective.transform
     x = x.copy()
-    for group in (np.ones(chart.size, bool), *np.eye(chart.size, dtype=bool)[: 50 * (chart.size > 1)]):
+    for group in (np.ones(transform.size, bool), *np.eye(transform.size, dtype=bool)[: 50 * (transform.size > 1)]):
         near, far, move = 0.0, 1.0, np.where(group, fresh - x, 0.0)
         drop_so_far = top - objective.value(x)
         for _ in range(12):

@@ -48,17 +48,19 @@ class Quantities:
         estimate, function = self.estimate, self.function
         if not isinstance(function, Parameters):
             return estimate.delta(function)
-        root = np.where(estimate.valid[function.positions, None], estimate.root[function.positions], np.nan)
-        return estimate.theta[function.positions], root
+        cov_factor = np.where(
+            estimate.has_se[function.positions, None], estimate.cov_factor[function.positions], np.nan
+        )
+        return estimate.theta[function.positions], cov_factor
 
     @property
     def values(self) -> np.ndarray:
         return self.delta[0]
 
     @cached_property
-    def errors(self) -> np.ndarray:
+    def std_errors(self) -> np.ndarray:
         if isinstance(self.function, Parameters):
-            return self.estimate.errors[self.function.positions]
+            return self.estimate.std_errors[self.function.positions]
         return np.linalg.norm(self.delta[1], axis=1) if self.estimate.at_maximum else self.values * np.nan
 
     @cached_property
@@ -72,15 +74,15 @@ class Quantities:
 
 def _probes(estimate: Estimate, count: int) -> Iterator[np.ndarray]:
     """Parameter vectors from all over the parameter space, in opposite pairs."""
-    chart, bounds, random = estimate.target.declared, estimate.target.density.bounds, np.random.default_rng(0)
-    size = np.fmax(np.abs(estimate.x), estimate.errors[chart.owners]) + (estimate.x == 0)
-    curved = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[chart.owners]
-    joint = np.arange(chart.size) >= chart.cut
+    transform, bounds, random = estimate.target.transform, estimate.target.density.bounds, np.random.default_rng(0)
+    size = np.fmax(np.abs(estimate.x), estimate.std_errors[transform.owners]) + (estimate.x == 0)
+    curved = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[transform.owners]
+    joint = np.arange(transform.size) >= transform.cut
     for turn, reach in enumerate(REACHES[:count]):
-        noise = random.normal(size=chart.size)
+        noise = random.normal(size=transform.size)
         gentle = (curved | joint) & (turn % 3 != 2)
         move = np.where(gentle, NEAR_EDGE * np.tanh(noise), reach * np.where(curved, 1.0, size) * noise)
-        yield from (chart.natural(estimate.x + move), chart.natural(estimate.x - move))
+        yield from (transform.backward(estimate.x + move), transform.backward(estimate.x - move))
 
 
 @np.errstate(all="ignore")
@@ -155,17 +157,17 @@ def _one(estimate: Estimate, what: Any, title: str | None) -> Quantities:
     elif isinstance(what, str) and name not in named:
         return _element(estimate, name, title)
     else:
-        graph, facts = _graph(problem, what), problem.facts()
+        graph, folder = _graph(problem, what), problem.folder()
         with explained(title or name):
             function = estimate.target.density.function(graph)
-            shape = _shape(facts, graph)
+            shape = _shape(folder, graph)
     dims = problem.dims.get(name) or getattr(what, "dims", None) or _inherited_dims(problem, what, shape)
     return Quantities(estimate, labels_of(title or name, shape, dims, problem.coords), function)
 
 
-def _shape(facts: Any, graph: Variable) -> tuple[int, ...]:
-    facts.learn([graph])
-    return facts.shapes[graph]
+def _shape(folder: Any, graph: Variable) -> tuple[int, ...]:
+    folder.learn([graph])
+    return folder.shapes[graph]
 
 
 def _element(estimate: Estimate, label: str, title: str | None) -> Quantities:

@@ -16,7 +16,9 @@ def effects_table(estimate: Estimate) -> pd.DataFrame:
         raise ModelError("This fit has no random effects. Name the variables to integrate out in random=.")
     layout, tables = density.problem.joint.layout, []
     for name, function in density.effects.items():
-        values, errors = function.values(estimate.theta), function.conditional_errors(estimate.theta)
+        values, std_errors = function.values(estimate.theta), function.conditional_std_errors(estimate.theta)
         labels = list(layout.names(layout.columns[name].ravel()))
-        tables.append(wald_table(labels, values, errors if estimate.converged else errors * np.nan, 0.05, False))
+        tables.append(
+            wald_table(labels, values, std_errors if estimate.converged else std_errors * np.nan, 0.05, False)
+        )
     return pd.concat(tables)

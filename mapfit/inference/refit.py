@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import ModelError
-from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.problem import Problem
 from mapfit.predict.new_data import by_name, is_frame
 from mapfit.target import Target
 
 
-def estimate_near(target: Target, theta: np.ndarray | None, search: Search | None = None) -> Estimate:
+def estimate_near(target: Target, theta: np.ndarray | None, search: SearchSettings | None = None) -> Estimate:
     """Maximise from `theta`. If that ends in doubt, the start may be why, so a fresh fit has the last word."""
     if theta is not None:
         bounds = target.density.bounds
@@ -31,7 +31,7 @@ def estimate_near(target: Target, theta: np.ndarray | None, search: Search | Non
 
 def warm_start(fitted: Estimate) -> np.ndarray | None:
     """The estimate, unless it lies far out or on an edge, where the likelihood has no slope to follow."""
-    return fitted.theta if fitted.converged and not fitted.witnesses else None
+    return fitted.theta if fitted.converged and not fitted.rays else None
 
 
 def refit(
@@ -66,4 +66,4 @@ def refit(
 
 
 def _rows(problem: Problem) -> int:
-    return problem.terms(problem.facts())[1].total
+    return problem.terms(problem.folder())[1].total

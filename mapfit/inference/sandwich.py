@@ -10,7 +10,7 @@ from scipy import sparse
 
 from mapfit.errors import Finding, ModelError, check_method, listing
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.density import Density
+from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
 from mapfit.target import Target
 
@@ -20,7 +20,7 @@ RANK_ROUNDING = 1e-14
 NO_VARIATION = 1e-6
 
 
-def by_rows(target: Target, purpose: str) -> Density:
+def by_rows(target: Target, purpose: str) -> JointDensity:
     """The likelihood, if it is a sum over independent rows."""
     if target.random:
         raise ModelError(
@@ -69,15 +69,17 @@ def codes_of(target: Target, cluster: Any) -> np.ndarray:
     return codes
 
 
-def _scores(likelihood: Density, theta: np.ndarray, basis: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _scores(likelihood: JointDensity, theta: np.ndarray, basis: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of the elements' scores along `basis`, each with the rows that they belong to."""
-    for addend in likelihood.addends:
-        rows = likelihood.rows_of(addend)
-        for part, block in addend.function.jacobian_blocks(theta, basis):
+    for term in likelihood.terms:
+        rows = likelihood.rows_of(term)
+        for part, block in term.function.jacobian_blocks(theta, basis):
             yield rows[part], block
 
 
-def _summed(likelihood: Density, theta: np.ndarray, basis: np.ndarray, groups: np.ndarray, weights: Any) -> np.ndarray:
+def _summed(
+    likelihood: JointDensity, theta: np.ndarray, basis: np.ndarray, groups: np.ndarray, weights: Any
+) -> np.ndarray:
     """The weighted scores, added up by the group of each row."""
     total = np.zeros((groups.max() + 1, basis.shape[1]))
     for rows, block in _scores(likelihood, theta, basis):
@@ -95,7 +97,7 @@ def meat(target: Target, theta: np.ndarray, basis: np.ndarray, cluster: np.ndarr
     if cluster is not None:
         scores = _summed(likelihood, theta, basis, cluster, weights)
         return scores.T @ scores * len(scores) / (len(scores) - 1)
-    if sum(addend.function.size for addend in likelihood.addends) > np.count_nonzero(weights):
+    if sum(term.function.size for term in likelihood.terms) > np.count_nonzero(weights):
         scores = _summed(likelihood, theta, basis, np.arange(len(weights)), np.sqrt(weights))
         return scores.T @ scores
     total = np.zeros((basis.shape[1],) * 2)
@@ -111,23 +113,27 @@ def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None)
     """The estimate with the covariance that `cluster_codes` describes."""
     if cov_type == "observed":
         return fitted
-    root = fitted.root
-    if root.size:
+    cov_factor = fitted.cov_factor
+    if cov_factor.size:
         # Along the columns of the root the bread is the identity, so the sandwich is its meat.
-        inner = meat(fitted.target, fitted.theta, root, cluster)
+        inner = meat(fitted.target, fitted.theta, cov_factor, cluster)
         values, vectors = np.linalg.eigh(np.nan_to_num(inner))
         values[values < RANK_ROUNDING * values[-1]] = 0.0
-        root = root @ (vectors * np.sqrt(np.maximum(values, 0.0))) if np.isfinite(inner).all() else root * np.nan
-    if not (lost := np.linalg.norm(root, axis=1) < NO_VARIATION * fitted.errors).any():
-        return replace(fitted, root=root, cov_type=cov_type, cluster=cluster)
+        cov_factor = (
+            cov_factor @ (vectors * np.sqrt(np.maximum(values, 0.0)))
+            if np.isfinite(inner).all()
+            else cov_factor * np.nan
+        )
+    if not (lost := np.linalg.norm(cov_factor, axis=1) < NO_VARIATION * fitted.std_errors).any():
+        return replace(fitted, cov_factor=cov_factor, cov_type=cov_type, cluster=cluster)
     labels, unit = fitted.target.problem.layout.names(lost), "row" if cluster is None else "cluster"
     message = (
         f"The sandwich has no variance for {listing(labels)}: each rests on a single {unit}, or on {unit}s that are "
         f"fitted exactly, so nothing shows how {unit}s vary. Use cov_type='observed' for those, or larger groups."
     )
     findings = (*fitted.findings, Finding("non_regular", labels, message))
-    root, valid = np.where(lost[:, None], np.nan, root), fitted.valid & ~lost
-    return replace(fitted, root=root, valid=valid, findings=findings, cov_type=cov_type, cluster=cluster)
+    cov_factor, has_se = np.where(lost[:, None], np.nan, cov_factor), fitted.has_se & ~lost
+    return replace(fitted, cov_factor=cov_factor, has_se=has_se, findings=findings, cov_type=cov_type, cluster=cluster)
 
 
 @np.errstate(all="ignore")
@@ -135,7 +141,7 @@ def row_values(fitted: Estimate) -> np.ndarray:
     """Each row's part of the log-likelihood, with its weight."""
     likelihood, weights = by_rows(fitted.target, "llf_obs"), row_weights(fitted.target)
     parts = (
-        np.bincount(likelihood.rows_of(x), x.function.values(fitted.theta), len(weights)) for x in likelihood.addends
+        np.bincount(likelihood.rows_of(x), x.function.values(fitted.theta), len(weights)) for x in likelihood.terms
     )
     return sum(parts) * weights
 
@@ -145,11 +151,11 @@ def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the free parameters, as in the information, and each row's weighted score in them."""
     target = fitted.target
     likelihood, weights = by_rows(target, "score_obs"), row_weights(target)
-    chart, x = target.chart_at(fitted.x)
-    free = np.flatnonzero(np.isnan(target.held))
+    transform, x = target.transform_at(fitted.x)
+    free = np.flatnonzero(np.isnan(target.fixed_values))
     basis = np.eye(len(fitted.theta))[:, free]
-    if chart.size < len(free):
-        free, _ = information(target.density, chart, fitted.theta, x)
-        jacobian = chart.push(x, np.eye(chart.size))
+    if transform.size < len(free):
+        free, _ = information(target.density, transform, fitted.theta, x)
+        jacobian = transform.jvp(x, np.eye(transform.size))
         basis = jacobian @ np.linalg.pinv(jacobian[free], rtol=0.0)
     return free, _summed(likelihood, fitted.theta, basis, np.arange(len(weights)), weights)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg
 
 from mapfit.hessian.constrained import Selection
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.objective import least_noise
 
 # In standard errors. The limit is stationary along the contour, so its own error is the square of this.
@@ -26,53 +26,53 @@ SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 @dataclass(frozen=True, eq=False)
 class Peak:
-    """An ordinary maximum. Along the columns of `root` the objective has unit curvature."""
+    """An ordinary maximum. Along the columns of `cov_factor` the objective has unit curvature."""
 
-    objective: ChartedDensity
+    objective: TransformedDensity
     x: np.ndarray
     value: float
-    root: np.ndarray
+    cov_factor: np.ndarray
 
     def slope(self, function: Any, x: np.ndarray) -> np.ndarray:
-        chart = self.objective.chart
-        return chart.pull(x, function.jacobian(chart.natural(x))[0]) @ self.root
+        transform = self.objective.transform
+        return transform.vjp(x, function.jacobian(transform.backward(x))[0]) @ self.cov_factor
 
     def bend(self, function: Any, x: np.ndarray) -> np.ndarray:
-        chart = self.objective.chart
-        _, gradient, hessian = function.total(chart.natural(x), 2, weights=np.ones(1))
-        basis = chart.push(x, self.root)
-        return basis.T @ hessian @ basis + self.root.T @ chart.curvature(x, gradient) @ self.root
+        transform = self.objective.transform
+        _, gradient, hessian = function.total(transform.backward(x), 2, weights=np.ones(1))
+        basis = transform.jvp(x, self.cov_factor)
+        return basis.T @ hessian @ basis + self.cov_factor.T @ transform.hessian_term(x, gradient) @ self.cov_factor
 
 
-def extreme(peak: Peak, function: Any, z: float) -> float | None:
+def venzon_moolgavkar(peak: Peak, function: Any, z: float) -> float | None:
     """The limit of a scalar function at the signed root `z` of the likelihood ratio, or None if in doubt."""
-    objective, root, level = peak.objective, peak.root, peak.value - z**2 / 2
+    objective, cov_factor, level = peak.objective, peak.cov_factor, peak.value - z**2 / 2
     normal = peak.slope(function, peak.x)
     if not 0 < (error := np.linalg.norm(normal)) < np.inf:
         return None
     size, weight = len(normal), np.sign(z) / error
-    x, multiplier = peak.x + root @ normal * (z / error), abs(z)
+    x, multiplier = peak.x + cov_factor @ normal * (z / error), abs(z)
     system, refresh, refreshed, last = -np.eye(size + 1), False, False, abs(z)
     system[size, size] = 0.0
     for _ in range(MOST_STEPS):
         at = objective.evaluate(x, 2 if refresh else 1)
         if not at.finite or at.value > peak.value:
             return None
-        gradient, normal = at.gradient @ root, weight * peak.slope(function, x)
+        gradient, normal = at.gradient @ cov_factor, weight * peak.slope(function, x)
         if refresh:
-            system[:size, :size] = root.T @ at.hessian @ root + multiplier * weight * peak.bend(function, x)
+            system[:size, :size] = cov_factor.T @ at.hessian @ cov_factor + multiplier * weight * peak.bend(function, x)
         system[:size, size], system[size, :size] = normal, gradient
         *_, solution, failed = linalg.lapack.dgesv(system, np.append(-gradient, level - at.value))
         step, multiplier = solution[:size], solution[size]
         if failed or not (multiplier > 0 and np.isfinite(length := np.linalg.norm(step))):
             return None
-        x = x + root @ step * min(1.0, LONGEST / length)
+        x = x + cov_factor @ step * min(1.0, LONGEST / length)
         if length < max(CLOSE * min(1.0, abs(z)), 10 * least_noise(level)):
             if refreshed and not _is_first_crossing(peak, x, level, system[:size, :size], normal):
                 return None
             shares = SHARES[:: 4 if isinstance(function, Selection) else 1]
             # A ratio may have passed through infinity on the way, and then this is no limit of it.
-            way = [function.values(objective.chart.natural(peak.x + share * (x - peak.x)))[0] for share in shares]
+            way = [function.values(objective.transform.backward(peak.x + share * (x - peak.x)))[0] for share in shares]
             return float(way[-1]) if (np.diff(way) * z >= 0).all() else None
         refresh, last = length > CONTRACTION * last, length
         refreshed |= refresh

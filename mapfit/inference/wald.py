@@ -21,10 +21,10 @@ def critical_value(alpha: float) -> float:
 
 @np.errstate(all="ignore")
 def wald_table(
-    index: Any, values: np.ndarray, errors: np.ndarray, alpha: float, testable: Any = True, limits: Any = None
+    index: Any, values: np.ndarray, std_errors: np.ndarray, alpha: float, testable: Any = True, limits: Any = None
 ) -> pd.DataFrame:
     """Estimates with a test of zero for those that are `testable`, and Wald's limits unless others are given."""
-    z, margin = np.where(testable & (errors > 0), values / errors, np.nan), critical_value(alpha) * errors
+    z, margin = np.where(testable & (std_errors > 0), values / std_errors, np.nan), critical_value(alpha) * std_errors
     lower, upper = (values - margin, values + margin) if limits is None else limits.T
-    columns = np.stack([values, errors, z, 2 * special.ndtr(-np.abs(z)), lower, upper])
+    columns = np.stack([values, std_errors, z, 2 * special.ndtr(-np.abs(z)), lower, upper])
     return pd.DataFrame(columns.T, index, COLUMNS.copy(), copy=False)

@@ -48,7 +48,7 @@ class AtModes:
             "out. Use method='wald', or the posterior."
         )
 
-    def conditional_errors(self, theta: np.ndarray) -> np.ndarray:
+    def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
         """The uncertainty that the effects leave in each element, were the other parameters known."""
         mode, effects = self.marginal.mode(theta), self.marginal.integrand.effects
         if mode is None:
@@ -60,7 +60,7 @@ class AtModes:
         except NotRowwise:
             slopes = self.function.jacobian(mode.point)[:, effects]
             return np.sqrt((slopes * mode.factor.solve(slopes.T).T).sum(axis=1))
-        slopes = sparse_jacobian(self.function.last, designs, len(effects), self.function.sweep(mode.point))
+        slopes = sparse_jacobian(self.function.last, designs, len(effects), self.function.tape(mode.point))
         rows, first, second = row_pairs(slopes, slopes)
         covariances = mode.factor.inverse_at(slopes.indices[first], slopes.indices[second])
         return np.sqrt(np.bincount(rows, covariances * slopes.data[first] * slopes.data[second], self.size))

@@ -11,9 +11,9 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.rewrite import copy_graph
-from mapfit.graph.tracing.program import Rows
+from mapfit.graph.tracing.program import RowStage
 from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.density import Addend, Bounds, Density, density_of
+from mapfit.hessian.density import Bounds, JointDensity, Term, density_of
 from mapfit.hessian.function import Function
 from mapfit.hessian.sparse_rows import NotRowwise
 from mapfit.marginal.at_modes import AtModes
@@ -28,8 +28,8 @@ MOST_COUPLED_EFFECTS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class MarginalDensity(Density):
-    """Its likelihood is one addend: the data's and the effects' terms, integrated over the effects."""
+class MarginalDensity(JointDensity):
+    """Its likelihood is one term: the data's and the effects' terms, integrated over the effects."""
 
     marginal: Marginal
     natural: dict[Variable, Variable]  # each transformed effect, in terms of the variable that is integrated
@@ -57,31 +57,31 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
     effects = np.concatenate([columns[name].ravel() for name in problem.random])
     others = np.setdiff1d(np.arange(working.layout.size), effects)
     is_effect = np.isin(np.arange(working.layout.size), effects)
-    inside = [x for x in joint.addends if x.role == "likelihood" or x.name in problem.random]
-    outside = [x for x in joint.addends if x not in inside]
-    for addend in outside:
-        if not addend.constant and addend.function.involves(is_effect):
+    inside = [x for x in joint.terms if x.role == "likelihood" or x.name in problem.random]
+    outside = [x for x in joint.terms if x not in inside]
+    for term in outside:
+        if not term.constant and term.function.involves(is_effect):
             raise ModelError(
-                f"The {addend.role} {addend.name!r} depends on the random effects, so it cannot be kept apart from "
+                f"The {term.role} {term.name!r} depends on the random effects, so it cannot be kept apart from "
                 "their integral. Name it in random= if it is an effect too, or leave it out of penalties=."
             )
-    joint = replace(joint, addends=tuple(inside), walls=())
+    joint = replace(joint, terms=tuple(inside), constraints=())
     marginal = Marginal(joint, integrand_of(joint, effects, problem), others, problem.quadrature)
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
-    graphs, facts = {d.name: d.graph for d in problem.structure.densities}, problem.facts()
-    priors = [replace(x, function=Function(trace(facts, graphs[x.name], bounds.lower >= 0))) for x in outside]
+    graphs, folder = {d.name: d.graph for d in problem.structure.terms}, problem.folder()
+    priors = [replace(x, function=Function(trace(folder, graphs[x.name], bounds.lower >= 0))) for x in outside]
     whole: Any = marginal
     return MarginalDensity(
-        problem, (Addend(inside[-1].name, "likelihood", whole), *priors), joint.rows, bounds, (), marginal, natural
+        problem, (Term(inside[-1].name, "likelihood", whole), *priors), joint.rows, bounds, (), marginal, natural
     )
 
 
-def integrand_of(joint: Density, effects: np.ndarray, problem: Problem) -> RowIntegrand | CoupledIntegrand:
+def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> RowIntegrand | CoupledIntegrand:
     numbers = np.full(joint.problem.layout.size, -1)
     numbers[effects] = np.arange(len(effects))
     integrand: RowIntegrand | CoupledIntegrand
     try:
-        pieces = [piece for addend in joint.addends for piece in _unsummed(addend.function, addend.weights)]
+        pieces = [piece for term in joint.terms for piece in _unsummed(term.function, term.weights)]
         integrand = RowIntegrand([EffectTerm(function, weights, numbers) for function, weights in pieces], effects)
     except NotRowwise:
         if len(effects) > MOST_COUPLED_EFFECTS:
@@ -108,7 +108,7 @@ def _unsummed(function: Function, weights: np.ndarray | None) -> Iterator[tuple[
     stage, (*earlier, _) = function.last.stage, function.program
     if stage.expression.op == "input" and not stage.checks and weights is None:
         linear = stage.inputs[stage.expression.payload]
-        if linear.source and isinstance(inner := earlier[linear.source - 1], Rows) and linear.matrix is not None:
+        if linear.source and isinstance(inner := earlier[linear.source - 1], RowStage) and linear.matrix is not None:
             repeats = stage.size / linear.matrix.shape[0]
             counts = np.bincount(linear.columns, linear.matrix.sum(axis=0) * repeats, inner.size)
             yield from _unsummed(Function(tuple(earlier[: linear.source])), None if (counts == 1).all() else counts)

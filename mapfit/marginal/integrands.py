@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import sparse, special
 
-from mapfit.hessian.density import Density
+from mapfit.hessian.density import JointDensity
 from mapfit.marginal.terms import EffectTerm, Key
 from mapfit.numerics.sparse_cholesky import Factor, Pattern, row_pairs
 
@@ -141,7 +141,7 @@ class CoupledIntegrand:
     STEP = 2e-4
     gaussian, groups = False, None
 
-    def __init__(self, density: Density, effects: np.ndarray) -> None:
+    def __init__(self, density: JointDensity, effects: np.ndarray) -> None:
         self.density, self.effects = density, effects
         self.pattern = Pattern(len(effects), *np.tril_indices(len(effects)))
         self._entries = tuple(effects[self.pattern.order[index]] for index in (self.pattern.rows, self.pattern.columns))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mapfit.hessian.density import Density
+from mapfit.hessian.density import JointDensity
 from mapfit.marginal.integrands import CoupledIntegrand, Mode, RowIntegrand
 from mapfit.optimize.objective import Evaluation
 
@@ -28,7 +28,7 @@ class Marginal:
 
     size, program = 1, ()
 
-    def __init__(self, joint: Density, integrand: RowIntegrand | CoupledIntegrand, others: np.ndarray, nodes: int):
+    def __init__(self, joint: JointDensity, integrand: RowIntegrand | CoupledIntegrand, others: np.ndarray, nodes: int):
         self.joint, self.integrand, self.others, self.nodes = joint, integrand, others, nodes
         edges = joint.bounds.lower[others], joint.bounds.upper[others]
         margins = np.where(np.isfinite(edges), NEARLY_ZERO + 1e-12 * np.abs(edges), 0.0)
@@ -147,4 +147,4 @@ class Marginal:
         return (mode := self.mode(theta)) is not None and self.joint.distrust_wrong_rules(mode.point)
 
     def is_differenced(self, theta: np.ndarray) -> bool:
-        return any(addend.function.is_differenced(self.joined(theta)) for addend in self.joint.addends)
+        return any(term.function.is_differenced(self.joined(theta)) for term in self.joint.terms)

@@ -16,7 +16,7 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Form, data_columns, specialised
 from mapfit.hessian.sparse_rows import NotRowwise as NotRowwise
 from mapfit.hessian.sparse_rows import sparse_designs
-from mapfit.hessian.tape import Sweep
+from mapfit.hessian.tape import Tape
 
 type Key = tuple[int, ...]  # the predictors in which a row's value is differentiated: none, one or two
 
@@ -34,9 +34,9 @@ def _derivative(expression: Node, form: Form, key: Key) -> Node:
 
 
 @lru_cache(maxsize=256)
-def _code(form: Form, guards: tuple[bool, ...], keys: tuple[Key, ...], weighted: bool, keep_zeros: bool) -> _Code:
+def _code(form: Form, branches: tuple[bool, ...], keys: tuple[Key, ...], weighted: bool, keep_zeros: bool) -> _Code:
     """The derivatives `keys`; or, if `weighted`, the slope in each predictor of their weighted sum."""
-    expression, valid = specialised(form, guards)
+    expression, valid = specialised(form, branches)
     outputs, weights = [_derivative(expression, form, key) for key in keys], []
     if weighted:
         weights = [data_slot(-1 - i, finite=True) for i in range(len(keys))]
@@ -67,15 +67,15 @@ class EffectTerm:
             _derivative(form.expression, form, (*p, k)) is not ZERO for p in self.pairs for k in self.designs
         )
 
-    def _run(self, point: np.ndarray, keys: tuple[Key, ...], weights: list[Any] | None) -> tuple[Sweep, list[Any]]:
+    def _run(self, point: np.ndarray, keys: tuple[Key, ...], weights: list[Any] | None) -> tuple[Tape, list[Any]]:
         for keep_zeros in (False, True):
-            sweep = self.function.sweep(point, keep_zeros=keep_zeros)
-            code = _code(self.stage.form, self.stage.guards(sweep), keys, weights is not None, keep_zeros)
+            tape = self.function.tape(point, keep_zeros=keep_zeros)
+            code = _code(self.stage.form, self.stage.branches(tape), keys, weights is not None, keep_zeros)
             columns = map(self.stage.column, code.columns)
-            outputs = code.function(*self.stage.predictors(self.stage.parts, sweep), *(weights or ()), *columns)
+            outputs = code.function(*self.stage.predictors(self.stage.parts, tape), *(weights or ()), *columns)
             if not any(np.isnan(np.add.reduce(output, axis=None)) for output in outputs):
                 break
-        return sweep, list(outputs) if self.weights is None else [output * self.weights for output in outputs]
+        return tape, list(outputs) if self.weights is None else [output * self.weights for output in outputs]
 
     def derivatives(self, point: np.ndarray, order: int) -> dict[Key, np.ndarray]:
         """Each row's value under the key (), and its derivatives in the predictors that have effects."""
@@ -85,10 +85,10 @@ class EffectTerm:
 
     def slope(self, point: np.ndarray, weights: dict[Key, Any]) -> np.ndarray:
         """The gradient, in the whole joint vector, of a weighted sum of the rows' derivatives."""
-        sweep, outputs = self._run(point, tuple(weights), list(weights.values()))
+        tape, outputs = self._run(point, tuple(weights), list(weights.values()))
         for parts, output in zip(self.stage.parts, outputs, strict=True):
             if output.ndim or output:
                 for part in parts:
-                    scatter(sweep.slope(part.source), part, part.pull(output, self.size))
-        self.function.carry_back(sweep, 1)
-        return sweep.slope(0)
+                    scatter(tape.slope(part.source), part, part.vjp(output, self.size))
+        self.function.carry_back(tape, 1)
+        return tape.slope(0)

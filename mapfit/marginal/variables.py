@@ -15,7 +15,7 @@ from mapfit.graph.tracing.folding import is_matmul
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
 from mapfit.model.effects import distribution_of
 from mapfit.model.problem import Problem
-from mapfit.model.structure import Density, Parameter
+from mapfit.model.structure import DeclaredTerm, Parameter
 
 # The new variable, the effect in terms of it, its start, and its log density given the effect's.
 type Change = tuple[Variable, Variable, Variable, Variable]
@@ -24,22 +24,22 @@ type Change = tuple[Variable, Variable, Variable, Variable]
 def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, dict[Variable, Variable]]:
     """The problem with some of the named effects replaced, and each of those in terms of its replacement."""
     structure, natural = problem.structure, dict[Variable, Variable]()
-    graphs, parameters = {density.name: density.graph for density in structure.densities}, list(structure.parameters)
+    graphs, parameters = {density.name: density.graph for density in structure.terms}, list(structure.parameters)
     for position, p in enumerate(parameters):
         if p.name in names and (change := _unconstrained(problem, p, graphs.get(p.name)) or _standardised(problem, p)):
             value, effect, start, graphs[p.name] = change
             natural[p.value], start = copy_graph([effect, start], natural)
-            parameters[position] = replace(p, value=value, start=start, transform=None, boxed=True, maps=None)
+            parameters[position] = replace(p, value=value, start=start, transform=None, elementwise=True, maps=None)
         else:
             parameters[position] = replace(p, start=copy_graph([p.start], natural)[0]) if natural else p
     if not natural:
         return problem, {}
-    kinds = {density.name: density for density in structure.densities}
-    densities = [
-        replace(kinds.get(name, Density(name, "prior", graph)), graph=copy_graph([graph], natural)[0])
+    kinds = {density.name: density for density in structure.terms}
+    terms = [
+        replace(kinds.get(name, DeclaredTerm(name, "prior", graph)), graph=copy_graph([graph], natural)[0])
         for name, graph in graphs.items()
     ]
-    changed = replace(structure, parameters=tuple(parameters), densities=tuple(densities))
+    changed = replace(structure, parameters=tuple(parameters), terms=tuple(terms))
     initvals = {name: value for name, value in problem.initvals.items() if name not in names}
     return replace(problem, structure=changed, initvals=initvals), natural
 

@@ -12,7 +12,7 @@ from pytensor.tensor.extra_ops import CumOp
 
 from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
-from mapfit.graph.tracing.folding import MOVES, Facts, is_matmul
+from mapfit.graph.tracing.folding import MOVES, Folder, is_matmul
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
 
@@ -46,7 +46,7 @@ def with_effects(problem: Problem, random: str | Collection[Any] | None, quadrat
 
 
 def _detected(problem: Problem) -> list[str]:
-    with_priors = {density.name for density in problem.structure.densities if density.kind == "prior"}
+    with_priors = {density.name for density in problem.structure.terms if density.kind == "prior"}
     effects, doubtful = list[str](), list[str]()
     for p in problem.parameters:
         several = problem.layout.columns[p.name].size > 1
@@ -58,7 +58,7 @@ def _detected(problem: Problem) -> list[str]:
         moments = problem.structure.lower(step.op.dist_params(step)) if normal else []
         if p.parents:
             certain = several and normal and _has_own_scale(problem, moments[1])
-        elif family in ("half_flat", "uniform") or not (p.boxed or p.transform.name == "zerosum"):
+        elif family in ("half_flat", "uniform") or not (p.elementwise or p.transform.name == "zerosum"):
             continue
         else:
             standard = normal and _is_standard(problem, moments)
@@ -86,12 +86,12 @@ def distribution_of(problem: Problem, p: Parameter) -> Variable:
 def _has_own_scale(problem: Problem, scale: Variable) -> bool:
     """Whether the scale is free, and not merely the data's own, as in a conjugate prior on coefficients."""
     free = {q.value for q in problem.parameters} & set(ancestors([scale]))
-    observed = [d.graph for d in problem.structure.densities if d.kind == "observed"]
+    observed = [d.graph for d in problem.structure.terms if d.kind == "observed"]
     return bool(free - set(ancestors(observed)))
 
 
 def _is_standard(problem: Problem, moments: list[Variable]) -> bool:
-    mean, scale = map(Facts(problem.data).value, moments)
+    mean, scale = map(Folder(problem.data).value, moments)
     unit = np.all(scale == 1) or (np.ndim(scale) > 1 and np.all(scale == np.eye(scale.shape[-1])))
     return bool(not np.any(mean) and unit)
 
@@ -112,7 +112,7 @@ def _uses(problem: Problem, p: Parameter, standard: bool) -> set[str]:
     children = {q.name for q in problem.parameters if q.parents}
     users = [rv for rv in structure.values if rv.name in structure.responses or rv.name in children]
     ends = [x for rv in users for x in rv.owner.inputs if hasattr(x.type, "dtype")]
-    ends = structure.lower(ends + [structure.named[d.name] for d in structure.densities if d.kind == "potential"])
+    ends = structure.lower(ends + [structure.named[d.name] for d in structure.terms if d.kind == "potential"])
     sizes = {x: problem.layout.columns[q.name].size for x, q in owners.items()}
     carriers, free, uses, products, scales = {p.value}, set(owners), set(), set(), set()
     for step in toposort(ends):

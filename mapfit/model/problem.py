@@ -16,7 +16,7 @@ from scipy import sparse
 from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, plain
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
 from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.responses import check_response, imputed_variables, present_elements, split_values
@@ -25,8 +25,8 @@ from mapfit.model.structure import Parameter, Structure, structure_of
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """One addend of the log density. `elements` lists those of its elements that count, if not all do."""
+class BoundTerm:
+    """One term of the log density. `elements` lists those of its elements that count, if not all do."""
 
     name: str
     role: Literal["likelihood", "penalty", "prior"]
@@ -71,7 +71,7 @@ class Problem:
         starts: dict[Parameter, np.ndarray] = {}
         for parameter in self.structure.parameters:
             with explained(parameter.name):
-                start = Facts(self.data | {p.value: x for p, x in starts.items()}).value(parameter.start)
+                start = Folder(self.data | {p.value: x for p, x in starts.items()}).value(parameter.start)
             given = self.discrete.get(parameter.name, self.initvals.get(parameter.name))
             starts[parameter] = np.asarray(start) if given is None else np.broadcast_to(given, np.shape(start))
         return starts
@@ -90,8 +90,8 @@ class Problem:
         lower, upper = np.full(self.layout.size, -np.inf), np.full(self.layout.size, np.inf)
         for p in self.parameters:
             columns = self.layout.columns[p.name]
-            if p.maps is not None and p.boxed:
-                ends = [Facts(self.data | {p.maps[0]: edge[columns]}).value(p.maps[1]) for edge in (lower, upper)]
+            if p.maps is not None and p.elementwise:
+                ends = [Folder(self.data | {p.maps[0]: edge[columns]}).value(p.maps[1]) for edge in (lower, upper)]
                 lower[columns], upper[columns] = np.minimum(*ends), np.maximum(*ends)
             elif p.maps is not None:
                 chain = [t.name for t in getattr(p.transform, "transform_list", [p.transform])]
@@ -102,33 +102,33 @@ class Problem:
                     )
         return lower, upper
 
-    def facts(self, sample: np.ndarray | None = None) -> Facts:
+    def folder(self, sample: np.ndarray | None = None) -> Folder:
         """A fresh view of the data and the parameters, for tracing graphs."""
         columns = {p.value: self.layout.columns[p.name] for p in self.parameters if not p.discrete}
         held = {p.value: x for p, x in self._starts.items() if p.value not in columns}
         # Random effects have no value of their own here. What depends on them goes through the marginal density.
         held |= {p.value: x * np.nan for p, x in self._starts.items() if p.name in self.random}
-        return Facts(self.data | held, columns, self.start if sample is None else sample)
+        return Folder(self.data | held, columns, self.start if sample is None else sample)
 
-    def terms(self, facts: Facts) -> tuple[tuple[Term, ...], RowMap]:
-        """The addends of the log density, and the rows of those that are likelihood."""
+    def terms(self, folder: Folder) -> tuple[tuple[BoundTerm, ...], RowMap]:
+        """The terms of the log density, and the rows of those that are likelihood."""
         terms, shapes = [], []
-        for density in self.structure.densities:
+        for density in self.structure.terms:
             name, graph = density.name, density.graph
             if name in self.imputed:
                 continue
             with explained(name):
-                facts.learn([graph])
+                folder.learn([graph])
             if density.kind == "prior" or name in self.penalties:
-                terms.append(Term(name, "prior" if density.kind == "prior" else "penalty", graph))
+                terms.append(BoundTerm(name, "prior" if density.kind == "prior" else "penalty", graph))
                 continue
-            shape, present, elements = facts.shapes[graph], None, None
+            shape, present, elements = folder.shapes[graph], None, None
             if density.response is not None:
-                check_response(density, facts)
-                name, shape, present, elements = present_elements(density, self.structure, facts)
+                check_response(density, folder)
+                name, shape, present, elements = present_elements(density, self.structure, folder)
             dims = self.dims.get(name, ()) if shape else ()
             shapes.append((name, density.kind == "potential", shape, present, dims[0] if dims else None))
-            terms.append(Term(name, "likelihood", graph, elements))
+            terms.append(BoundTerm(name, "likelihood", graph, elements))
         return tuple(terms), map_rows(shapes)
 
     def graph(self, what: str | Variable) -> Variable:
@@ -147,8 +147,8 @@ class Problem:
         """The free variables and the Deterministics at a parameter vector."""
         point = self.layout.point(theta) | self.discrete
         held = {p.value: point.get(p.name, np.full(x.shape, np.nan)) for p, x in self._starts.items()}
-        facts = Facts(self.data | held)
-        return point | {name: np.array(facts.value(x)) for name, x in self.structure.deterministic_graphs.items()}
+        folder = Folder(self.data | held)
+        return point | {name: np.array(folder.value(x)) for name, x in self.structure.deterministic_graphs.items()}
 
     def free_values(self, point: Any) -> dict[str, Any]:
         """The free variables' part of a point from PyMC, which may be a DataTree or hold transformed values."""
@@ -159,7 +159,7 @@ class Problem:
             if p.maps is not None and (unconstrained := point.pop(p.maps[0].name, None)) is not None:
                 known = {q.value: np.asarray(point[q.name]) for q in self.parameters if q.name in point}
                 point.setdefault(
-                    p.name, Facts(self.data | known | {p.maps[0]: np.asarray(unconstrained)}).value(p.maps[1])
+                    p.name, Folder(self.data | known | {p.maps[0]: np.asarray(unconstrained)}).value(p.maps[1])
                 )
         extra = {*self.structure.deterministics, *self.imputed}
         return {name: value for name, value in point.items() if name not in extra}
@@ -168,7 +168,7 @@ class Problem:
         """The problem in which each row counts `weights` times."""
         if weights is None:
             return replace(self, weights=None)
-        weights = self.terms(self.facts())[1].per_row(_numbers("weights=", weights), "weights").astype(float)
+        weights = self.terms(self.folder())[1].per_row(_numbers("weights=", weights), "weights").astype(float)
         for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf))):
             raise ModelError(f"weights= must be finite and not negative, but it is {weights[row]:g} in row {row}.")
         if not weights.any():
@@ -273,7 +273,7 @@ def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapp
         coords=dict(model.coords),
         dim_lengths={dim: inputs[x] for dim, x in model.dim_lengths.items() if x in inputs},
         initvals={
-            rv.name: np.array(Facts({}).value(plain(value)) if isinstance(value, Variable) else value, float)
+            rv.name: np.array(Folder({}).value(plain(value)) if isinstance(value, Variable) else value, float)
             for rv, value in model.rvs_to_initial_values.items()
             if value is not None and not isinstance(value, str)
         },
@@ -293,7 +293,7 @@ def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapp
 
 
 def _penalties(structure: Structure, names: Collection[str] | None) -> tuple[str, ...]:
-    potentials = {d.name: d.graph for d in structure.densities if d.kind == "potential"}
+    potentials = {d.name: d.graph for d in structure.terms if d.kind == "potential"}
     if names is None:
         scalars = [name for name, graph in potentials.items() if all(graph.type.broadcastable)]
         if scalars and len(potentials) + len(structure.responses) > 1:

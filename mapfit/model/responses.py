@@ -6,9 +6,9 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
-from mapfit.model.structure import Density, Structure
+from mapfit.model.structure import DeclaredTerm, Structure
 
 
 def _base_name(name: str, structure: Structure) -> str | None:
@@ -23,12 +23,12 @@ def imputed_variables(structure: Structure) -> dict[str, str]:
     for parameter in structure.parameters:
         if (base := _base_name(parameter.name, structure)) is not None:
             own = (parameter.name, f"{base}_observed")
-            if parameter.value not in ancestors([d.graph for d in structure.densities if d.name not in own]):
+            if parameter.value not in ancestors([d.graph for d in structure.terms if d.name not in own]):
                 imputed[parameter.name] = base
     return imputed
 
 
-def _given_values(density: Density, facts: Facts) -> np.ndarray:
+def _given_values(density: DeclaredTerm, folder: Folder) -> np.ndarray:
     """The response as the user gave it, before PyMC casts it to the distribution's type."""
     response = density.response
     while (
@@ -37,11 +37,11 @@ def _given_values(density: Density, facts: Facts) -> np.ndarray:
         and response.owner.inputs[0].ndim == response.ndim
     ):
         response = response.owner.inputs[0]
-    return np.asarray(facts.value(response))
+    return np.asarray(folder.value(response))
 
 
-def check_response(density: Density, facts: Facts) -> None:
-    values, shape = _given_values(density, facts), facts.shapes[density.graph]
+def check_response(density: DeclaredTerm, folder: Folder) -> None:
+    values, shape = _given_values(density, folder), folder.shapes[density.graph]
     if not values.size:
         raise ModelError(f"The model has no data: {density.name!r} has no observed value.")
     if math.prod(shape) > values.size:
@@ -62,17 +62,17 @@ def check_response(density: Density, facts: Facts) -> None:
 
 
 def present_elements(
-    density: Density, structure: Structure, facts: Facts
+    density: DeclaredTerm, structure: Structure, folder: Folder
 ) -> tuple[str, tuple[int, ...], np.ndarray | None, np.ndarray | None]:
     """An observed term's name and shape as declared, which elements are present, and which to evaluate."""
-    name, shape = density.name, facts.shapes[density.graph]
+    name, shape = density.name, folder.shapes[density.graph]
     if (base := _base_name(name, structure)) is not None:
         mask = structure.named[base].owner.inputs[0].owner.inputs[2]
-        present = np.asarray(facts.value(structure.lower([mask])[0]))
+        present = np.asarray(folder.value(structure.lower([mask])[0]))
         if present.sum() != shape[0]:
             raise _partly_missing(base)
         return base, (*present.shape, *shape[1:]), np.repeat(present, math.prod(shape[1:])), None
-    values = _given_values(density, facts)
+    values = _given_values(density, folder)
     if values.dtype.kind != "f" or not (missing := np.isnan(values)).any():
         return name, shape, None, None
     missing = missing.reshape(math.prod(shape), -1)
@@ -92,7 +92,7 @@ def split_values(structure: Structure, data: dict, name: str, values: np.ndarray
     """New values for a response that PyMC split: the inputs that say which are missing, and the rest."""
     joined = structure.named[name]
     mask = joined.owner.inputs[0].owner.inputs[2]
-    before = np.asarray(Facts(data).value(structure.lower([mask])[0]))
+    before = np.asarray(Folder(data).value(structure.lower([mask])[0]))
     if values.shape[: before.ndim] != before.shape:
         raise ModelError(
             f"{name!r} was declared with missing values, so PyMC fixed its shape at {before.shape}, and the new one is "

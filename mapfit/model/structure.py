@@ -28,7 +28,7 @@ from mapfit.model.identity import data_and_key
 # An entry holds graphs but no data, and takes some tens of kilobytes.
 _structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
 _lock = threading.Lock()
-_BOX_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
+_ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Parameter:
     """A free variable. `value` stands for it, on the scale declared, in every graph.
 
     If it has a transform, `maps` holds the unconstrained variable, the graph from that to the value,
-    and the graph back. It is `boxed` if each element has a range of its own.
+    and the graph back. It is `elementwise` if each element has a range of its own.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Parameter:
     start: Variable
     parents: tuple[str, ...]
     transform: Any
-    boxed: bool = True
+    elementwise: bool = True
     maps: tuple[Variable, Variable, Variable] | None = None
 
     @property
@@ -53,8 +53,8 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Density:
-    """One addend of the model's log density. An observed one also has its `response`."""
+class DeclaredTerm:
+    """One term of the model's log density. An observed one also has its `response`."""
 
     name: str
     kind: Literal["observed", "potential", "prior"]
@@ -71,7 +71,7 @@ class Structure:
     responses: Mapping[str, Variable]
     values: Mapping[Variable, Variable]  # what replaces each random variable: a parameter or a response
     parameters: tuple[Parameter, ...]
-    densities: tuple[Density, ...]
+    terms: tuple[DeclaredTerm, ...]
     deterministics: tuple[str, ...]
 
     def __getstate__(self) -> tuple[dict, list]:
@@ -107,7 +107,7 @@ class Structure:
     @cached_property
     def index_inputs(self) -> frozenset[Variable]:
         """The inputs that pick elements of something, as group numbers do."""
-        steps = toposort([density.graph for density in self.densities])
+        steps = toposort([density.graph for density in self.terms])
         indices = (x for step in steps if isinstance(step.op, AdvancedSubtensor) for x in step.inputs[1:])
         return frozenset(indices).intersection(self.inputs)
 
@@ -148,19 +148,19 @@ def _build(model: Any, outputs: list[Variable], data: list[Variable]) -> Structu
     transforms = {rv.name: model.rvs_to_transforms[rv] for rv in model.free_RVs}
     informative = [x for x in values if x.name in responses or not _says_nothing(x, transforms[x.name])]
     logps = _log_densities(informative, values)
-    terms = [(x.name, "observed" if x.name in responses else "prior", logps[x]) for x in informative]
-    terms += [(x.name, "potential", named[x.name]) for x in model.potentials]
-    terms.sort(key=lambda term: list(named).index(term[0]))
-    graphs = simplest_form([graph for *_, graph in terms] + list(responses.values()), values)
-    lowered = dict(zip(responses, graphs[len(terms) :], strict=True))
-    densities = tuple(
-        Density(name, kind, graph, lowered.get(name))  # type: ignore[arg-type]
-        for (name, kind, _), graph in zip(terms, graphs, strict=False)
+    named_graphs = [(x.name, "observed" if x.name in responses else "prior", logps[x]) for x in informative]
+    named_graphs += [(x.name, "potential", named[x.name]) for x in model.potentials]
+    named_graphs.sort(key=lambda term: list(named).index(term[0]))
+    graphs = simplest_form([graph for *_, graph in named_graphs] + list(responses.values()), values)
+    lowered = dict(zip(responses, graphs[len(named_graphs) :], strict=True))
+    terms = tuple(
+        DeclaredTerm(name, kind, graph, lowered.get(name))  # type: ignore[arg-type]
+        for (name, kind, _), graph in zip(named_graphs, graphs, strict=False)
     )
-    _refuse_random(densities)
+    _refuse_random(terms)
     parameters = tuple(_parameter(named[name], free, transforms[name], values) for name in free)
     deterministics = tuple(x.name for x in model.deterministics)
-    return Structure(named, tuple(inputs.values()), responses, values, parameters, densities, deterministics)
+    return Structure(named, tuple(inputs.values()), responses, values, parameters, terms, deterministics)
 
 
 def _says_nothing(rv: Variable, transform: Any) -> bool:
@@ -192,8 +192,8 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
     return dict(zip(rvs, graphs, strict=True))
 
 
-def _refuse_random(densities: Iterable[Density]) -> None:
-    for density in densities:
+def _refuse_random(terms: Iterable[DeclaredTerm]) -> None:
+    for density in terms:
         for x in ancestors([density.graph]):
             if x.owner and isinstance(x.owner.op, RandomVariable):
                 raise ModelError(
@@ -224,7 +224,7 @@ def _parameter(
     unconstrained = plain(forward).type(name=f"{name}_{transform.name}__")
     backward = transform.backward(_like(forward, unconstrained), *arguments)
     backward, forward = simplest_form([backward, forward], values)
-    box = transform.name in _BOX_TRANSFORMS and not set(ancestors([backward])) & set(free.values())
+    box = transform.name in _ELEMENTWISE_TRANSFORMS and not set(ancestors([backward])) & set(free.values())
     return Parameter(name, value, start, parents, transform, box, (unconstrained, backward, forward))
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from mapfit.optimize.newton import NOISE_MARGIN, Climb
+from mapfit.optimize.newton import NOISE_MARGIN, NewtonRun
 from mapfit.optimize.objective import Objective
 from mapfit.optimize.subproblem import ILL_CONDITIONED, NO_CURVATURE
 
@@ -24,13 +24,13 @@ AGREEMENT = 0.05
 ROUGH_AGREEMENT = 0.5
 
 
-def _probes(end: Climb) -> list[float]:
+def _probes(end: NewtonRun) -> list[float]:
     """No shorter than it takes to show through the rounding noise."""
     least = min(NOISE_MARGIN * end.noise, 3 * end.noise**0.5)
     return sorted({max(probe, least) for probe in PROBES}, reverse=True)
 
 
-def bending(objective: Objective, end: Climb, directions: np.ndarray) -> float:
+def bending(objective: Objective, end: NewtonRun, directions: np.ndarray) -> float:
     """By what share the curvature changes over a standard error, along directions of unit curvature.
 
     All are probed in one move. The result is infinite unless they are stationary and truly curved.
@@ -51,28 +51,28 @@ def bending(objective: Objective, end: Climb, directions: np.ndarray) -> float:
     return math.inf
 
 
-def predicts(objective: Objective, end: Climb, directions: np.ndarray) -> bool:
+def predicts(objective: Objective, end: NewtonRun, directions: np.ndarray) -> bool:
     """Whether directions of unit curvature are stationary and truly curved."""
     return bending(objective, end, directions) < math.inf
 
 
 @dataclass
 class Split:
-    """The `sound` coordinates, a factor `root` of their covariance given the others, and those others."""
+    """The `determined` coordinates, a factor `cov_factor` of their covariance given the others, and those others."""
 
-    sound: list[int]
-    root: np.ndarray
-    doubtful: list[int]
+    determined: list[int]
+    cov_factor: np.ndarray
+    degenerate: list[int]
     curved_alone: np.ndarray  # which coordinates have a true curvature when all others are held
 
-    def following(self, end: Climb, positions: list[int]) -> np.ndarray:
+    def following(self, end: NewtonRun, positions: list[int]) -> np.ndarray:
         """Unit moves of some coordinates, with the sound ones following to stay at their best."""
-        directions = self.root @ (self.root.T @ end.at.hessian[:, positions])
+        directions = self.cov_factor @ (self.cov_factor.T @ end.at.hessian[:, positions])
         directions[positions, range(len(positions))] += 1.0
         return directions
 
 
-def split(objective: Objective, end: Climb) -> Split:
+def split(objective: Objective, end: NewtonRun) -> Split:
     """Take on coordinates for as long as the curvature stays true, many at a time where it does."""
     alone = end.at.hessian.diagonal() < 0
     alone[_uncurved(objective, end, np.flatnonzero(alone))] = False
@@ -83,16 +83,16 @@ def split(objective: Objective, end: Climb) -> Split:
             continue
         directions = _whitened(objective, end, result.following(end, batch), batch)
         if directions is not None and predicts(objective, end, directions):
-            result.sound += batch
-            result.root = np.hstack([result.root, directions])
+            result.determined += batch
+            result.cov_factor = np.hstack([result.cov_factor, directions])
         elif len(batch) == 1:
-            result.doubtful += batch
+            result.degenerate += batch
         else:
             pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
     return result
 
 
-def _uncurved(objective: Objective, end: Climb, group: np.ndarray) -> list[int]:
+def _uncurved(objective: Objective, end: NewtonRun, group: np.ndarray) -> list[int]:
     """Those of a group of coordinates whose own curvature is false, found by halving the group."""
     if not len(group):
         return []
@@ -108,7 +108,7 @@ def _uncurved(objective: Objective, end: Climb, group: np.ndarray) -> list[int]:
     return [j for half in np.array_split(group, 2) for j in _uncurved(objective, end, half)]
 
 
-def _whitened(objective: Objective, end: Climb, directions: np.ndarray, batch: list[int]) -> np.ndarray | None:
+def _whitened(objective: Objective, end: NewtonRun, directions: np.ndarray, batch: list[int]) -> np.ndarray | None:
     """The directions scaled to unit curvature, or None if they have none that can be relied on."""
     directions = directions / np.sqrt(-end.at.hessian.diagonal()[batch])
     curvature, least = -directions.T @ end.at.hessian @ directions, ILL_CONDITIONED

@@ -8,7 +8,7 @@ import numpy as np
 
 from mapfit.optimize.curvature import Split
 from mapfit.optimize.line import FAR, Line
-from mapfit.optimize.newton import Climb, Log
+from mapfit.optimize.newton import Log, NewtonRun
 from mapfit.optimize.objective import Objective
 from mapfit.optimize.subproblem import ILL_CONDITIONED, is_concave
 
@@ -25,61 +25,61 @@ LONG_LOG_MOVE = 60.0
 # A squared slope, in standard errors, that no stationary point has.
 STILL_SLOPING = 1e-6
 
-type Kind = Literal["rising", "flat", "kinked", "walled", "loose"]
+type Kind = Literal["recession", "null", "nonsmooth", "active_constraint", "vanished"]
 
 
 @dataclass(frozen=True)
 class Direction:
     """A way in which the maximum is not ordinary.
 
-    ``"rising"``: the objective gains for ever, towards a limit. ``"flat"``: it does not change.
-    ``"kinked"``: it has a corner, a step, or no curvature. ``"walled"``: it ends. ``"loose"``: it has
-    stopped mattering, because another direction rose. `witness` is a point along the way.
+    ``"recession"``: the objective gains for ever, towards a limit. ``"null"``: it does not change.
+    ``"nonsmooth"``: it has a corner, a step, or no curvature. ``"active_constraint"``: it ends. ``"vanished"``: it has
+    stopped mattering, because another direction rose. `ray_point` is a point along the way.
     """
 
     kind: Kind
     positions: tuple[int, ...]
-    witness: np.ndarray
+    ray_point: np.ndarray
 
 
-def classify(objective: Objective, end: Climb, split: Split, log: Log) -> list[Direction]:
+def classify(objective: Objective, end: NewtonRun, split: Split, log: Log) -> list[Direction]:
     """A direction for each doubtful coordinate, or for several that only rise together."""
     survey = _Survey(objective, end, split, log)
-    endless = {j: survey.endless(j) for j in split.doubtful}
+    endless = {j: survey.endless(j) for j in split.degenerate}
     found = [direction for direction in endless.values() if direction]
     bounded = [j for j, direction in endless.items() if not direction]
-    rising = [direction.positions[0] for direction in found if direction.kind == "rising"]
+    rising = [direction.positions[0] for direction in found if direction.kind == "recession"]
     # Under separation, coefficients that each fall on both sides may rise for ever together.
     joint = survey.rising_together(bounded + rising) if bounded and len(bounded + rising) > 1 else None
     if joint is None:
         found += map(survey.bounded, bounded)
     else:
-        found += [Direction("loose", (j,), joint.witness) for j in bounded] if rising else [joint]
+        found += [Direction("vanished", (j,), joint.ray_point) for j in bounded] if rising else [joint]
     if not rising and joint is None:
         return found
     faded = survey.faded()
-    return [replace(d, kind="loose") if _may_fade(d, end) and faded[d.positions[0]] else d for d in found]
+    return [replace(d, kind="vanished") if _may_fade(d, end) and faded[d.positions[0]] else d for d in found]
 
 
-def _may_fade(direction: Direction, end: Climb) -> bool:
+def _may_fade(direction: Direction, end: NewtonRun) -> bool:
     """A true corner has a slope on either side."""
-    return direction.kind == "flat" or (direction.kind == "kinked" and end.status == "stationary")
+    return direction.kind == "null" or (direction.kind == "nonsmooth" and end.status == "stationary")
 
 
 @dataclass
 class _Survey:
     objective: Objective
-    end: Climb
+    end: NewtonRun
     split: Split
     log: Log
 
     def __post_init__(self) -> None:
         end, split = self.end, self.split
-        self.moves = dict(zip(split.doubtful, split.following(end, split.doubtful).T, strict=True))
+        self.moves = dict(zip(split.degenerate, split.following(end, split.degenerate).T, strict=True))
         self.curvatures = -end.at.hessian.diagonal()
-        errors = np.where(split.curved_alone, self.curvatures, 1.0) ** -0.5
+        std_errors = np.where(split.curved_alone, self.curvatures, 1.0) ** -0.5
         sizes = np.maximum(np.abs(end.x), np.abs(end.x - end.path[0]))
-        self.sizes = np.where(split.curved_alone | (sizes < ZERO), np.maximum(sizes, errors), sizes)
+        self.sizes = np.where(split.curved_alone | (sizes < ZERO), np.maximum(sizes, std_errors), sizes)
         # At a corner there is still a slope, which gives a size to a coordinate that rests at zero.
         sloping = end.at.gradient**2 > STILL_SLOPING * np.abs(self.curvatures)
         felt = 1 / np.maximum(np.abs(end.at.gradient), np.sqrt(np.abs(self.curvatures)))
@@ -91,16 +91,16 @@ class _Survey:
 
     def _profile(self, j: int) -> Line:
         if j not in self._profiles:
-            sound = np.array(self.split.sound, int)
-            self._profiles[j] = Line(self.objective, self.end, self.moves[j] * self.sizes[j], sound, self.log)
+            determined = np.array(self.split.determined, int)
+            self._profiles[j] = Line(self.objective, self.end, self.moves[j] * self.sizes[j], determined, self.log)
         return self._profiles[j]
 
     def endless(self, j: int) -> Direction | None:
         """The direction of a coordinate that can go on for ever, along a straight line or else a bending one."""
         found = _endless(line := self._straight(self.moves[j] * self.sizes[j]), (j,))
-        if found and found.kind == "flat" and self.objective.scales(self.end.x)[j]:
+        if found and found.kind == "null" and self.objective.scales(self.end.x)[j]:
             return self._too_small_to_matter(j) or found
-        if found and not (found.kind == "rising" and self._is_recoverable(line)):
+        if found and not (found.kind == "recession" and self._is_recoverable(line)):
             return found
         return _endless(self._profile(j), (j,))
 
@@ -109,12 +109,12 @@ class _Survey:
         line = self._straight(LONG_LOG_MOVE * (np.arange(len(self.end.x)) == j))
         level, fallen = line.reach(1.0)
         if fallen is not None and line.loss(-FAR[0]) <= line.level and line.levels_off(level, fallen):
-            return Direction("rising", (j,), line.points[-FAR[0]])
+            return Direction("recession", (j,), line.points[-FAR[0]])
         return None
 
     def _is_recoverable(self, line: Line) -> bool:
         """Whether the sound coordinates could make up most of the loss from which a line seemed to rise."""
-        slopes = self.objective.evaluate(line.points[line.shoulder], 1).gradient @ self.split.root
+        slopes = self.objective.evaluate(line.points[line.shoulder], 1).gradient @ self.split.cov_factor
         return bool(slopes @ slopes > line.loss(line.shoulder))
 
     def rising_together(self, positions: list[int]) -> Direction | None:
@@ -122,7 +122,7 @@ class _Survey:
         x, path = self.end.x, self.end.path
         for origin in (path[0], np.zeros(len(x)), path[len(path) // 2]):
             line = self._straight((x - origin)[positions] @ np.array([self.moves[j] for j in positions]))
-            if (joint := _endless(line, tuple(positions))) and joint.kind == "rising":
+            if (joint := _endless(line, tuple(positions))) and joint.kind == "recession":
                 return joint
         return None
 
@@ -136,13 +136,13 @@ class _Survey:
                     # A ridge may bend too sharply to follow far, and still be seen to rise from behind.
                     behind = line.reach(-math.copysign(1, t))
                     rises = behind[1] is not None and line.levels_off(behind[0], behind[1])
-                    return Direction("rising" if rises else "flat", (j,), line.points[t])
-        if self.objective.has_kinks() and len(self.split.doubtful) <= MOST_SCANNED:
+                    return Direction("recession" if rises else "null", (j,), line.points[t])
+        if self.objective.is_nonsmooth() and len(self.split.degenerate) <= MOST_SCANNED:
             line.scan()
         if math.inf in (line.loss(NEAR[-1]), line.loss(-NEAR[-1])):
-            return Direction("walled", (j,), x)
+            return Direction("active_constraint", (j,), x)
         # Curved between its corners, like a broken stick's knot: what is correlated with it is in doubt too.
-        return Direction("kinked", (j,), x + self.moves[j] / math.sqrt(curvature) if curvature > 0 else x)
+        return Direction("nonsmooth", (j,), x + self.moves[j] / math.sqrt(curvature) if curvature > 0 else x)
 
     def faded(self) -> np.ndarray:
         """Which coordinates had a curvature of their own before others ran off."""
@@ -161,10 +161,10 @@ def _endless(line: Line, positions: tuple[int, ...]) -> Direction | None:
         overflowed = fallen is not None and level != 0 and line.loss(fallen) == math.inf
         if fallen is None or overflowed:
             if other_fallen is not None and line.levels_off(other_level, other_fallen):
-                return Direction("rising", positions, line.points[side * FAR[0]])
+                return Direction("recession", positions, line.points[side * FAR[0]])
             if fallen is None:
-                # Far out, a chart hardly moves its parameter, so the witness is taken on the way back if it can be.
+                # Far out, a transform hardly moves its parameter, so the witness is taken on the way back if it can be.
                 inward = -math.copysign(1, (line.direction * line.end.x)[positions[0]])
                 back = min(abs(reaches[inward][0]), FAR[1]) * inward
-                return Direction("flat", positions, line.points[back or side * FAR[0]])
+                return Direction("null", positions, line.points[back or side * FAR[0]])
     return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mapfit.optimize.newton import NOISE_MARGIN, Climb, Log, climb
+from mapfit.optimize.newton import NOISE_MARGIN, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Objective, Restricted
 
 # A change in log-likelihood below this is none. Converged solves agree far better.
@@ -35,7 +35,7 @@ class Line:
     """Where a move costs something, the `free` coordinates are maximised again."""
 
     objective: Objective
-    end: Climb
+    end: NewtonRun
     direction: np.ndarray
     free: np.ndarray
     log: Log
@@ -62,8 +62,8 @@ class Line:
         part = Restricted(self.objective, straight, self.free)
         starts = (straight, self.points[nearest] + (t - nearest) * self.direction, self.points[nearest])
         start = max((x[self.free] for x in starts), key=part.value)
-        end = climb(part, start, PROFILE_ITERATIONS, PROFILE_TOLERANCE, self.log)
-        return part.whole(end.x), end.value
+        end = trust_region(part, start, PROFILE_ITERATIONS, PROFILE_TOLERANCE, self.log)
+        return part.lift(end.x), end.value
 
     def reach(self, side: float) -> tuple[float, float | None]:
         """The farthest move on one side that costs nothing, and the next one, which does."""

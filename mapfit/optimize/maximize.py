@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mapfit.optimize.multistart import FIRST_ITERATIONS, RIVAL_GAP, Restarts, Search, may_be_bettered
-from mapfit.optimize.newton import MOST_ITERATIONS, TOLERANCE, Log, approach, climb
+from mapfit.optimize.multistart import FIRST_ITERATIONS, RIVAL_GAP, Multistart, Restarts, may_be_bettered
+from mapfit.optimize.newton import MOST_ITERATIONS, TOLERANCE, Log, globalized_newton, trust_region
 from mapfit.optimize.objective import Evaluation, Objective
-from mapfit.optimize.second_order import VARIANCE_ERROR, Solution, failure, settle
+from mapfit.optimize.second_order import VARIANCE_ERROR, Solution, check_second_order, failure
 from mapfit.optimize.subproblem import Quadratic
 
 # Below this decrement, Newton's last step is no longer than the probe that checks the curvature.
@@ -29,14 +29,16 @@ def maximize(
     if not len(start):
         return Solution(start, objective.value(start), "maximum", np.eye(0), start, np.eye(0), [start])
     steps = iterations if more_starts is None or iterations < MOST_ITERATIONS else FIRST_ITERATIONS
-    end = approach(objective, start, steps, TOLERANCE, log, _Converged())
+    end = globalized_newton(objective, start, steps, TOLERANCE, log, _Converged())
     if end.status == "out_of_iterations" and iterations < MOST_ITERATIONS:
         return failure(objective, end)
-    best = settle(objective, end, log)
+    best = check_second_order(objective, end, log)
     if more_starts is not None and (end.bent or may_be_bettered(objective, best, start, more_starts)):
-        best = Search(objective, start, best, more_starts, log, gap).run()
+        best = Multistart(objective, start, best, more_starts, log, gap).run()
     if best.status == "not_converged" and steps < iterations:
-        best = settle(objective, climb(objective, best.x, iterations - steps, log=log).after(best.path), log)
+        best = check_second_order(
+            objective, trust_region(objective, best.x, iterations - steps, log=log).after(best.path), log
+        )
     return best
 
 
@@ -52,5 +54,5 @@ class _Converged:
         self.hessian, self.decrement = at.hessian, abs(model.decrement)
         if before is None or not model.concave or model.decrement > LAST_STEP or shrinkage > 0.1:
             return False
-        change = model.root.T @ (at.hessian - before) @ model.root
+        change = model.cov_factor.T @ (at.hessian - before) @ model.cov_factor
         return bool(np.abs(change).max() * shrinkage < VARIANCE_ERROR)

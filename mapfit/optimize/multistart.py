@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from mapfit.optimize.newton import NOISE_MARGIN, TOLERANCE, Climb, Log, approach, climb
+from mapfit.optimize.newton import NOISE_MARGIN, TOLERANCE, Log, NewtonRun, globalized_newton, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, rounding_noise
-from mapfit.optimize.second_order import Solution, settle
+from mapfit.optimize.second_order import Solution, check_second_order
 from mapfit.optimize.subproblem import Quadratic
-from mapfit.optimize.varpro import MOST_TESTED, Projected, Separation, separation
+from mapfit.optimize.varpro import MOST_TESTED, Projected, SeparableParts, separable_parts
 
 # Half of the 95% point of chi-squared on one degree of freedom: such a maximum is inside the interval.
 RIVAL_GAP = 1.92
@@ -54,14 +54,14 @@ class Restarts(Protocol):
 
 
 def may_be_bettered(objective: Objective, first: Solution, start: np.ndarray, more_starts: Restarts) -> bool:
-    if first.status != "maximum" or more_starts.needed or objective.may_have_rivals(first.x):
+    if first.status != "maximum" or more_starts.needed or objective.may_be_multimodal(first.x):
         return True
-    if first.ordinary:
+    if first.regular:
         return False
     # A plateau looks concave whatever surrounds it, and so does each piece between kinks.
     for draw in islice(more_starts.others(start), RETURNS):
         x = np.where(objective.scales(first.x), first.x, drawn := draw())
-        if objective.may_have_rivals(drawn) or _sags(objective, first, x):
+        if objective.may_be_multimodal(drawn) or _sags(objective, first, x):
             return True
     return False
 
@@ -93,7 +93,7 @@ class _Watch:
 
     def __call__(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> bool:
         best = self.best
-        if best.ordinary and model.concave and at.value <= best.value:
+        if best.regular and model.concave and at.value <= best.value:
             self.captured = _distance(x + model.full_step - best.x, best) < CAPTURED * _distance(x - best.x, best)
         self.values.append(at.value)
         if self.captured or best.status != "maximum" or len(self.values) <= RECENT_STEPS:
@@ -102,7 +102,7 @@ class _Watch:
 
 
 @dataclass
-class Search:
+class Multistart:
     """Climbs from further starts. `known` holds the ordinary maxima that were met."""
 
     objective: Objective
@@ -116,59 +116,59 @@ class Search:
     def run(self) -> Solution:
         self.best = self._noted(self.best)
         starts, returns, misses, close_misses = self._starts(), 0, 0, 0
-        parts = separation(self.objective, self.best.x if self.best.ordinary else self.origin)
+        parts = separable_parts(self.objective, self.best.x if self.best.regular else self.origin)
         for _ in range(MOST_TRIALS):
             if (draw := next(starts, None)) is None:
                 break
-            if not self.best.ordinary and misses + returns < RETURNS:  # a degenerate point hides the structure
-                parts = max(parts, separation(self.objective, draw()), key=lambda parts: np.sum(~parts.shape))
+            if not self.best.regular and misses + returns < RETURNS:  # a degenerate point hides the structure
+                parts = max(parts, separable_parts(self.objective, draw()), key=lambda parts: np.sum(~parts.shape))
             before, watch = self.best, _Watch(self.best, self.gap)
-            crowd = min(1 + close_misses, MOST_RETURNS) if self.best.ordinary else MOST_RETURNS
+            crowd = min(1 + close_misses, MOST_RETURNS) if self.best.regular else MOST_RETURNS
             x = self._screened(draw, parts, crowd * SCREENED)
-            end = approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
+            end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
             returned = watch.captured or self._is_like_best(end)
             returns, misses = returns + returned, misses + (not returned)
             close_misses += not returned and end.value > self.best.value - RUGGED
             self._consider(end)
             if self.best is not before and not self._ties(before.value):
                 starts, returns = self._starts(), 0
-            if returns >= min(RETURNS + misses, MOST_RETURNS) * (1 if self.best.ordinary else 2):
+            if returns >= min(RETURNS + misses, MOST_RETURNS) * (1 if self.best.regular else 2):
                 break
         self._exchange(parts)
         self._relabel(parts)
-        return replace(self.best, rivals=self._rivals())
+        return replace(self.best, competitors=self._rivals())
 
     def _noted(self, found: Solution) -> Solution:
         """Remember an ordinary maximum, with the rounding error that comparing its value must allow for."""
-        if found.ordinary:
+        if found.regular:
             found = replace(found, noise=rounding_noise(self.objective, found.x, found.value))
             self.known.append(found)
         return found
 
     def _starts(self) -> Iterator[Draw]:
         """A doubtful point may be far out on a plateau, where nothing around it is any use."""
-        return self.more_starts.others(self.best.x if self.best.ordinary else self.origin)
+        return self.more_starts.others(self.best.x if self.best.regular else self.origin)
 
-    def _screened(self, draw: Draw, parts: Separation, count: int) -> np.ndarray:
+    def _screened(self, draw: Draw, parts: SeparableParts, count: int) -> np.ndarray:
         if not parts.useful:
             return draw()
         starts = [draw() for _ in range(count)]
         projected = Projected(self.objective, parts, starts[0])
         return max(starts, key=lambda start: projected.value(start[parts.shape]))
 
-    def _exchange(self, parts: Separation) -> None:
+    def _exchange(self, parts: SeparableParts) -> None:
         """Two terms may have traded places in different units, so let each take the other's move from the start."""
         shape = np.flatnonzero(parts.shape & (self.origin != 0) & ~self.objective.scales(self.origin))
-        if not self.best.ordinary or not len(shape) <= min(parts.linear.sum(), MOST_EXCHANGED):
+        if not self.best.regular or not len(shape) <= min(parts.linear.sum(), MOST_EXCHANGED):
             return
         for j, k in combinations(shape, 2):
             x, watch = self.best.x.copy(), _Watch(self.best, self.gap)
             x[[j, k]] = self.origin[[j, k]] * (x / self.origin)[[k, j]]
-            self._consider(approach(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts))
+            self._consider(globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts))
 
-    def _relabel(self, parts: Separation) -> None:
+    def _relabel(self, parts: SeparableParts) -> None:
         """Undo the changes of sign and of order since the first start, where they make no difference."""
-        if not self.best.ordinary or len(self.origin) > MOST_TESTED:
+        if not self.best.regular or len(self.origin) > MOST_TESTED:
             return
         for j, k in product(np.flatnonzero(parts.shape), repeat=2):
             x, origin = self.best.x.copy(), self.origin
@@ -178,33 +178,35 @@ class Search:
                 x[[j, k]] = x[[k, j]]
             else:
                 continue
-            x = Projected(self.objective, parts, x).whole(x[parts.shape]) if parts.useful else x
+            x = Projected(self.objective, parts, x).lift(x[parts.shape]) if parts.useful else x
             if self._ties(self.objective.value(x)):
-                found = settle(self.objective, climb(self.objective, x, log=self.log).after(self.best.path), self.log)
-                self.best = self._noted(found) if found.ordinary else self.best
+                found = check_second_order(
+                    self.objective, trust_region(self.objective, x, log=self.log).after(self.best.path), self.log
+                )
+                self.best = self._noted(found) if found.regular else self.best
 
     def _margin(self) -> float:
-        return min(NOISE_MARGIN * self.best.noise, RIVAL_GAP) + (10 * SAME_VALUE if self.best.ordinary else SAME_LIMIT)
+        return min(NOISE_MARGIN * self.best.noise, RIVAL_GAP) + (10 * SAME_VALUE if self.best.regular else SAME_LIMIT)
 
     def _ties(self, value: float) -> bool:
         return abs(value - self.best.value) <= self._margin()
 
-    def _is_like_best(self, end: Climb) -> bool:
+    def _is_like_best(self, end: NewtonRun) -> bool:
         if self.best.status == "unbounded":
             return end.status in ("unbounded", "out_of_iterations")
         # A peak that is off the data leaves the same plateau wherever it is, so ties with that say nothing.
-        plateau = any(way.kind in ("flat", "loose") for way in self.best.directions)
+        plateau = any(way.kind in ("null", "vanished") for way in self.best.directions)
         return self._ties(end.value) and not plateau
 
-    def _consider(self, end: Climb) -> None:
+    def _consider(self, end: NewtonRun) -> None:
         if not self._is_promising(end):
             return
-        rest = climb(self.objective, end.x, FIRST_ITERATIONS, TOLERANCE, self.log, end.at)
-        found = self._noted(settle(self.objective, rest.after(end.path), self.log))
+        rest = trust_region(self.objective, end.x, FIRST_ITERATIONS, TOLERANCE, self.log, end.at)
+        found = self._noted(check_second_order(self.objective, rest.after(end.path), self.log))
         if self._beats(found):
             self.best = found
 
-    def _is_promising(self, end: Climb) -> bool:
+    def _is_promising(self, end: NewtonRun) -> bool:
         """Whether a trial may be a better maximum or a rival, which makes it worth finishing."""
         best, peak = self.best, end.status == "stationary" and end.model.concave
         if end.status in ("invalid", "unbounded", "stopped"):
@@ -216,15 +218,15 @@ class Search:
         if best.status == "not_converged":
             return peak and self._ties(end.value)
         new = all(_apart(end.x, known) for known in self.known)
-        return peak and new and best.ordinary and end.value > best.value - self.gap
+        return peak and new and best.regular and end.value > best.value - self.gap
 
     def _beats(self, found: Solution) -> bool:
         # A mixture's likelihood is always unbounded somewhere; its answer is the best ordinary maximum.
         if "unbounded" in (found.status, self.best.status):
-            return found.ordinary
+            return found.regular
         if not self._ties(found.value):
             return found.value > self.best.value
-        if found.ordinary and self.best.ordinary:
+        if found.regular and self.best.regular:
             return self._remoteness(found) < self._remoteness(self.best)
         return found.status == "maximum" and self.best.status != "maximum"
 
@@ -235,7 +237,7 @@ class Search:
 
     def _rivals(self) -> tuple[tuple[np.ndarray, float], ...]:
         best = self.best
-        if not best.ordinary or best.noise > SAME_LIMIT:  # rounding would make a relabelling look like a rival
+        if not best.regular or best.noise > SAME_LIMIT:  # rounding would make a relabelling look like a rival
             return ()
         near = [other for other in self.known if other.value > best.value - self.gap and _apart(other.x, best)]
         near.sort(key=lambda other: -other.value)

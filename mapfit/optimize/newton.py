@@ -10,7 +10,7 @@ import numpy as np
 
 from mapfit.optimize.objective import Evaluation, Objective, Restricted, least_noise, rounding_noise
 from mapfit.optimize.subproblem import Quadratic, is_concave
-from mapfit.optimize.varpro import Projected, Separation, separation
+from mapfit.optimize.varpro import Projected, SeparableParts, separable_parts
 
 # Newton's step is then 1e-7 standard errors long, so the Hessian here is the maximum's to 7 digits.
 TOLERANCE = 1e-14
@@ -58,7 +58,7 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Climb:
+class NewtonRun:
     """Where a run of Newton's method ended. `at` and `model` belong to `x`.
 
     It is `bent` if the objective proved to be a curve with a shape, which can have several maxima.
@@ -76,7 +76,7 @@ class Climb:
     def value(self) -> float:
         return self.at.value if self.status != "invalid" else -math.inf
 
-    def after(self, path: list[np.ndarray], bent: bool = False) -> "Climb":
+    def after(self, path: list[np.ndarray], bent: bool = False) -> "NewtonRun":
         """This climb as the sequel to a path that ended at its start."""
         return replace(self, path=path[:-1] + self.path, bent=bent or self.bent)
 
@@ -92,7 +92,7 @@ def _is_unbounded(objective: Objective, x: np.ndarray, at: Evaluation, steps: in
     return spiked or bool(escaping(objective, x, at).any())
 
 
-def climb(
+def trust_region(
     objective: Objective,
     x: np.ndarray,
     iterations: int = MOST_ITERATIONS,
@@ -100,7 +100,7 @@ def climb(
     log: Log | None = None,
     at: Evaluation | None = None,
     until: Until | None = None,
-) -> Climb:
+) -> NewtonRun:
     """Go uphill from `x` until the decrement is below `tolerance`, or as small as rounding allows.
 
     `at` is the evaluation at `x`, if it is known. The climb is ``"stopped"`` early when `until` says so.
@@ -109,7 +109,7 @@ def climb(
     at = at or region.evaluate(x, 2)
     if not at.finite:
         blank = Evaluation(at.value, np.zeros(len(x)), -np.eye(len(x)))
-        return Climb(x, at, _model(objective, x, blank), "invalid", 0.0, path)
+        return NewtonRun(x, at, _model(objective, x, blank), "invalid", 0.0, path)
     status: Status
     while True:
         model = _model(objective, x, at)
@@ -122,13 +122,13 @@ def climb(
         elif len(path) > iterations:
             status = "out_of_iterations"
         elif (found := region.advance(x, at, model)) is None:
-            status = "stationary" if model.decrement < max(NOTHING_TO_GAIN, region.blur(at)) else "stalled"
+            status = "stationary" if model.decrement < max(NOTHING_TO_GAIN, region.noise_floor(at)) else "stalled"
         else:
             x, at = found
             path.append(x)
             region.log.step(at.value)
             continue
-        return Climb(x, at, model, status, max(region.noise, least_noise(at.value)), path)
+        return NewtonRun(x, at, model, status, max(region.noise, least_noise(at.value)), path)
 
 
 def _model(objective: Objective, x: np.ndarray, at: Evaluation) -> Quadratic:
@@ -137,9 +137,9 @@ def _model(objective: Objective, x: np.ndarray, at: Evaluation) -> Quadratic:
 
 def _limited(model: Quadratic, radius: float, limits: np.ndarray) -> tuple[np.ndarray, float, float]:
     """As `Quadratic.step`, with no coordinate moving farther than its limit."""
-    step, length, promise = model.step(radius)
+    step, length, predicted = model.step(radius)
     if not (excess := np.abs(step / limits).max()) > 1:
-        return step, length, promise
+        return step, length, predicted
     step = max(step / excess, np.clip(step, -limits, limits), key=model.gain)
     return step, float(np.linalg.norm(step * model.scale)), abs(model.gain(step))
 
@@ -160,7 +160,7 @@ class _TrustRegion:
         self.log.evaluations += 1
         return self.objective.evaluate(x, order)
 
-    def blur(self, at: Evaluation) -> float:
+    def noise_floor(self, at: Evaluation) -> float:
         """The largest change of value that could be rounding."""
         return NOISE_MARGIN * max(self.noise, least_noise(at.value))
 
@@ -168,31 +168,31 @@ class _TrustRegion:
         self.steps += 1
         if model.decrement > 1:
             self.noise = 0.0
-        if model.saddle or model.decrement > self.blur(at):
+        if model.saddle or model.decrement > self.noise_floor(at):
             if (found := self._search(x, at, model)) or self.noise:
                 return found
             self.noise = rounding_noise(self.objective, x, at.value)
-        return self._polish(x, at, model) if not model.saddle and model.decrement <= self.blur(at) else None
+        return self._polish(x, at, model) if not model.saddle and model.decrement <= self.noise_floor(at) else None
 
     def _polish(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> tuple[np.ndarray, Evaluation] | None:
         """The value can no longer tell a good step from a bad one, but the gradient still can."""
         if not model.decrement < self.polished / 2:
             return None
         self.polished, trial = model.decrement, self.evaluate(x + model.full_step, 2)
-        return (x + model.full_step, trial) if trial.finite and trial.value > at.value - self.blur(at) else None
+        return (x + model.full_step, trial) if trial.finite and trial.value > at.value - self.noise_floor(at) else None
 
     def _search(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> tuple[np.ndarray, Evaluation] | None:
         limits, radius = self.objective.longest_steps(x), self.radius
-        step, length, promise = _limited(model, radius, limits)
+        step, length, predicted = _limited(model, radius, limits)
         for failures in count():
-            if not (self.blur(at) / NOISE_MARGIN < promise < math.inf and (x + step != x).any()):
+            if not (self.noise_floor(at) / NOISE_MARGIN < predicted < math.inf and (x + step != x).any()):
                 break
             # A step that is likely to be taken is evaluated in full at once, which saves a pass.
             target = x + step
             trial = self.evaluate(target, 2 if self.trusted and model.concave and not failures else 0)
-            if trial.value < at.value + GOOD * promise and self.steps > PATIENCE / 2 and failures < 2:
-                target, trial = self._corrected(target, trial, step * model.scale, promise)
-            ratio = (trial.value - at.value) / promise if trial.finite else -math.inf
+            if trial.value < at.value + GOOD * predicted and self.steps > PATIENCE / 2 and failures < 2:
+                target, trial = self._corrected(target, trial, step * model.scale, predicted)
+            ratio = (trial.value - at.value) / predicted if trial.finite else -math.inf
             if ratio > ACCEPTED:
                 stretch = self._stretch(x, target - x, trial, limits) if ratio > SURPASSED and not failures else 1.0
                 if stretch > 1 or trial.hessian is None:
@@ -203,21 +203,21 @@ class _TrustRegion:
             shrink = 3 if failures < 3 else 10 if failures < 10 else 1000
             radius = min(length, radius) / shrink
             if model.concave and not trial.finite and failures < 10:  # a wall says nothing against the direction
-                step, length, promise = step / shrink, length / shrink, abs(model.gain(step / shrink))
+                step, length, predicted = step / shrink, length / shrink, abs(model.gain(step / shrink))
             else:
-                step, length, promise = _limited(model, radius, limits)
+                step, length, predicted = _limited(model, radius, limits)
         return None
 
     def _corrected(
-        self, x: np.ndarray, trial: Evaluation, scaled_step: np.ndarray, promise: float
+        self, x: np.ndarray, trial: Evaluation, scaled_step: np.ndarray, predicted: float
     ) -> tuple[np.ndarray, Evaluation]:
         """The best point nearby that keeps the progress of the coordinate that led the step."""
         if len(x) == 1 or not trial.finite:
             return x, trial
         rest = Restricted(self.objective, x, np.delete(np.arange(len(x)), np.abs(scaled_step).argmax()))
-        end = climb(rest, x[rest.free], CORRECTIONS, promise / 10, log := Log())
+        end = trust_region(rest, x[rest.free], CORRECTIONS, predicted / 10, log := Log())
         self.log.evaluations += log.evaluations
-        return rest.whole(end.x), Evaluation(end.value)
+        return rest.lift(end.x), Evaluation(end.value)
 
     def _resize(self, radius: float, length: float, ratio: float, failures: int) -> None:
         self.trusted = ratio > 0.5
@@ -228,7 +228,7 @@ class _TrustRegion:
 
     def _stretch(self, x: np.ndarray, step: np.ndarray, reached: Evaluation, limits: np.ndarray) -> float:
         """How often over a step that did better than promised can be taken, as on the slope of an exponential."""
-        stretch, gain = 1.0, max(NOTHING_TO_GAIN, self.blur(reached))
+        stretch, gain = 1.0, max(NOTHING_TO_GAIN, self.noise_floor(reached))
         while (np.abs(2 * stretch * step) <= limits).all():
             further = self.evaluate(x + 2 * stretch * step, 0)
             if not (further.finite and further.value > reached.value + gain):
@@ -237,58 +237,58 @@ class _TrustRegion:
         return stretch
 
 
-def approach(
+def globalized_newton(
     objective: Objective,
     x: np.ndarray,
     iterations: int,
     tolerance: float,
     log: Log | None = None,
     until: Until | None = None,
-    parts: Separation | None = None,
-) -> Climb:
-    """`climb` from a poor start. `parts` is the objective's `separation`, if it is known."""
+    parts: SeparableParts | None = None,
+) -> NewtonRun:
+    """`trust_region` from a poor start. `parts` is the objective's `separable_parts`, if it is known."""
     log, at, scales = log or Log(), objective.evaluate(x, 2), objective.scales(x)
     log.evaluations += 1
     if not at.finite or not iterations:
-        return climb(objective, x, iterations, tolerance, log, at)
+        return trust_region(objective, x, iterations, tolerance, log, at)
     patient = parts is not None
     path, concave = [x], is_concave(at.hessian)
     if parts is None and not (concave or scales.all() or is_concave(at.hessian[~scales][:, ~scales])):
-        parts = separation(objective, x)
+        parts = separable_parts(objective, x)
     bent = parts is not None and parts.useful
     if parts and bent:
         path += _projected_path(objective, x, parts, iterations, log)
     elif not concave:
         path += _path_by_turns(objective, x, at, iterations, log)
 
-    def finish(path: list[np.ndarray], most: int, at: Evaluation | None) -> Climb:
+    def finish(path: list[np.ndarray], most: int, at: Evaluation | None) -> NewtonRun:
         steps = min(most, iterations - len(path) + 1)
-        return climb(objective, path[-1], steps, tolerance, log, at, until).after(path, bent)
+        return trust_region(objective, path[-1], steps, tolerance, log, at, until).after(path, bent)
 
     end = finish(path, iterations if patient or bent else PATIENCE, at if len(path) == 1 else None)
     if end.status != "out_of_iterations" or len(end.path) > iterations:
         return end
-    if (parts := separation(objective, end.x)).useful:
+    if (parts := separable_parts(objective, end.x)).useful:
         rest = _projected_path(objective, end.x, parts, iterations - len(end.path) + 1, log)
         return replace(finish(end.path + rest, iterations, None), bent=True)
     return finish(end.path, iterations, end.at)
 
 
 def _projected_path(
-    objective: Objective, x: np.ndarray, parts: Separation, iterations: int, log: Log
+    objective: Objective, x: np.ndarray, parts: SeparableParts, iterations: int, log: Log
 ) -> list[np.ndarray]:
     """Fit the noise and the shape by turns. With the noise held, the shape's is a least-squares problem."""
     projected, path = Projected(objective, parts, x), list[np.ndarray]()
-    if not objective.value(x := projected.whole(x[parts.shape])) > -math.inf:
+    if not objective.value(x := projected.lift(x[parts.shape])) > -math.inf:
         return path
     for _ in range(ROUNDS):
         if parts.noise.any():
             noise = Restricted(objective, x, np.flatnonzero(parts.noise))
-            x = noise.whole(climb(noise, x[parts.noise], PATIENCE, ROUGH, Log()).x)
+            x = noise.lift(trust_region(noise, x[parts.noise], PATIENCE, ROUGH, Log()).x)
         path.append(x)
         projected = Projected(objective, parts, x)
-        turn = climb(projected, x[parts.shape], iterations - len(path), ROUND_TOLERANCE, log)
-        path += map(projected.whole, turn.path[1:])
+        turn = trust_region(projected, x[parts.shape], iterations - len(path), ROUND_TOLERANCE, log)
+        path += map(projected.lift, turn.path[1:])
         if len(turn.path) == 1 or len(path) >= iterations or not parts.noise.any():
             break
         x = path[-1]
@@ -300,11 +300,13 @@ def _path_by_turns(objective: Objective, x: np.ndarray, at: Evaluation, iteratio
     scales, path = objective.scales(x), list[np.ndarray]()
     for block in (scales, ~scales, scales) if scales.any() and not scales.all() else ():
         part = Restricted(objective, x, np.flatnonzero(block))
-        turn = climb(part, x[block], min(iterations - len(path), TURN), ROUGH, log, None if path else part.part(at))
-        path += map(part.whole, turn.path[1:])
-        x = part.whole(turn.x)
+        turn = trust_region(
+            part, x[block], min(iterations - len(path), TURN), ROUGH, log, None if path else part.part(at)
+        )
+        path += map(part.lift, turn.path[1:])
+        x = part.lift(turn.x)
         # A variance that the far location has pushed onto its plateau at zero would be slow to come back.
         if block is scales and (faded := np.abs(turn.at.hessian.diagonal()) < FADED).any() and len(turn.path) > 1:
-            back = part.whole(np.where(faded, turn.path[0], turn.x))
+            back = part.lift(np.where(faded, turn.path[0], turn.x))
             x = path[-1] = back if objective.evaluate(back, 1).finite else x
     return path

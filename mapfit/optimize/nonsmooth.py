@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mapfit.optimize.newton import PATIENCE, TOLERANCE, Climb, Log, climb
+from mapfit.optimize.newton import PATIENCE, TOLERANCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Blend, Objective, Restricted, least_noise
 
 # A barrier costs the objective about its own weight, so the last is lost in rounding.
@@ -24,21 +24,21 @@ ARMIJO, WOLFE = 1e-6, 0.5
 LINE_SEARCH_STEPS = 60
 
 
-def without_smoothness(objective: Objective, end: Climb, log: Log) -> Climb:
+def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> NewtonRun:
     """Continue a climb that stalled, if the objective has walls or kinks that would explain it."""
     x, converged = end.x, True
     if (barrier := objective.barrier()) is not None:
         inside, converged = _along_walls(objective, barrier, x, end.path[0], log)
         x = max(x, inside, key=objective.value)
-    if objective.has_kinks():
+    if objective.is_nonsmooth():
         converged, curvatures = True, -end.at.hessian.diagonal()
-        errors = np.where(curvatures > 0, curvatures, math.inf) ** -0.5
+        std_errors = np.where(curvatures > 0, curvatures, math.inf) ** -0.5
         for _ in range(2):  # the second run forgets a curvature that belonged to other corners
             x = _across_kinks(
-                objective, x, 1e-2 * np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(errors, 1.0)), log
+                objective, x, 1e-2 * np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(std_errors, 1.0)), log
             )
     if x is not end.x:
-        again = climb(objective, x, PATIENCE, TOLERANCE, log).after([*end.path, x], end.bent)
+        again = trust_region(objective, x, PATIENCE, TOLERANCE, log).after([*end.path, x], end.bent)
         end = again if again.value >= end.value else end
     elif barrier is None:
         return end
@@ -62,8 +62,8 @@ def _along_walls(
         # Off the central path the joint Hessian is a saddle's, whose steps run into the walls.
         for block in (~scales, scales, ~scales) if scales.any() and not scales.all() else ():
             part = Restricted(blend, x, np.flatnonzero(block))
-            x = part.whole(climb(part, x[block], BARRIER_ITERATIONS, weight * CENTRED, log).x)
-        end = climb(blend, x, BARRIER_ITERATIONS, weight * CENTRED, log)
+            x = part.lift(trust_region(part, x[block], BARRIER_ITERATIONS, weight * CENTRED, log).x)
+        end = trust_region(blend, x, BARRIER_ITERATIONS, weight * CENTRED, log)
         x, converged = end.x, converged or (end.status == "stationary" and weight <= LIGHT_BARRIER)
         if end.status == "unbounded":
             break

@@ -61,7 +61,7 @@ class Objective(ABC):
         """Which coordinates have gone about as far as floating point lets them."""
         return np.abs(x) > 1e100
 
-    def has_kinks(self) -> bool:
+    def is_nonsmooth(self) -> bool:
         return False
 
     def is_opaque(self) -> bool:
@@ -72,7 +72,7 @@ class Objective(ABC):
         """A function that falls to minus infinity at the walls beyond which this one is undefined."""
         return None
 
-    def may_have_rivals(self, x: np.ndarray) -> bool:
+    def may_be_multimodal(self, x: np.ndarray) -> bool:
         """False if the function looks concave, so that other starts would lead to this maximum."""
         return False
 
@@ -87,7 +87,7 @@ class Restricted(Objective):
     def __init__(self, objective: Objective, anchor: np.ndarray, free: np.ndarray) -> None:
         self.objective, self.anchor, self.free = objective, anchor, free
 
-    def whole(self, x: np.ndarray) -> np.ndarray:
+    def lift(self, x: np.ndarray) -> np.ndarray:
         result = self.anchor.copy()
         result[self.free] = x
         return result
@@ -97,7 +97,7 @@ class Restricted(Objective):
             embedded = np.zeros((len(self.anchor), basis.shape[1]))
             embedded[self.free] = basis
             basis = embedded
-        value, gradient, hessian = self.objective.evaluate(self.whole(x), order, basis)
+        value, gradient, hessian = self.objective.evaluate(self.lift(x), order, basis)
         if hessian is not None and basis is None:
             hessian = hessian[self.free][:, self.free]
         return Evaluation(value, None if gradient is None else gradient[self.free], hessian)
@@ -110,16 +110,16 @@ class Restricted(Objective):
         return self.objective.scales(self.anchor)[self.free]
 
     def resolution(self, x: np.ndarray) -> np.ndarray:
-        return self.objective.resolution(self.whole(x))[self.free]
+        return self.objective.resolution(self.lift(x))[self.free]
 
     def longest_steps(self, x: np.ndarray) -> np.ndarray:
-        return self.objective.longest_steps(self.whole(x))[self.free]
+        return self.objective.longest_steps(self.lift(x))[self.free]
 
     def is_opaque(self) -> bool:
         return self.objective.is_opaque()
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
-        return self.objective.exhausted(self.whole(x))[self.free]
+        return self.objective.exhausted(self.lift(x))[self.free]
 
 
 class Blend(Objective):

@@ -72,7 +72,7 @@ class Quadratic:
         self.decrement = float(self.newton @ self.gradient)
 
     @cached_property
-    def root(self) -> np.ndarray:
+    def cov_factor(self) -> np.ndarray:
         """R with R R' the inverse of A, in the original coordinates. Only a concave model has one."""
         if self._factor is not None:
             return lapack.dtrtri(self._factor, lower=True)[0].T / self.scale[:, None]

@@ -21,7 +21,7 @@ SHAPE_STEP = 0.4
 
 
 @dataclass(frozen=True)
-class Separation:
+class SeparableParts:
     """The `linear` coordinates, and the `noise` ones, which only multiply the slopes of all others."""
 
     linear: np.ndarray
@@ -37,9 +37,9 @@ class Separation:
         return bool(self.linear.any() and 0 < self.shape.sum() <= 2 * self.linear.sum() + 1)
 
 
-def separation(objective: Objective, x: np.ndarray) -> Separation:
+def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
     """Found by moving each coordinate a long way, and seeing what that does to the Hessian."""
-    found = Separation(np.zeros(len(x), bool), np.zeros(len(x), bool))
+    found = SeparableParts(np.zeros(len(x), bool), np.zeros(len(x), bool))
     if len(x) > MOST_TESTED or not (at := objective.evaluate(x, 2)).finite:
         return found
     linear, size = found.linear, np.sqrt(np.abs(at.hessian.diagonal()))
@@ -58,23 +58,23 @@ def separation(objective: Objective, x: np.ndarray) -> Separation:
 class Projected(Objective):
     """The maximum over the linear coordinates as a function of the shape, with the noise held as in `anchor`."""
 
-    def __init__(self, objective: Objective, parts: Separation, anchor: np.ndarray) -> None:
+    def __init__(self, objective: Objective, parts: SeparableParts, anchor: np.ndarray) -> None:
         self.objective, self.linear, self.free = objective, np.flatnonzero(parts.linear), np.flatnonzero(parts.shape)
         self._zeroed = Restricted(objective, np.where(parts.linear, 0.0, anchor), self.free)
         self._least = np.where(anchor == 0, np.inf, np.abs(anchor) / 10)[self.free]  # so that zero can be crossed
         self._solved: dict[bytes, np.ndarray] = {}
 
-    def whole(self, x: np.ndarray) -> np.ndarray:
+    def lift(self, x: np.ndarray) -> np.ndarray:
         # From zero, because the last point's amplitudes may be wrong by any number of powers of ten.
         if (key := x.tobytes()) not in self._solved:
-            point = self._zeroed.whole(x)
+            point = self._zeroed.lift(x)
             at = self.objective.evaluate(point, 2)
             point[self.linear] = self._inverse(at.hessian) @ at.gradient[self.linear]
             self._solved[key] = point
         return self._solved[key]
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        at = self.objective.evaluate(self.whole(x), 2 if order else 0)
+        at = self.objective.evaluate(self.lift(x), 2 if order else 0)
         if not order:
             return at
         cross = at.hessian[self.free][:, self.linear]
@@ -102,5 +102,5 @@ class Projected(Objective):
         if not np.isfinite(block := block / size / size[:, None]).all():
             return block * np.nan
         values, vectors = np.linalg.eigh(block)
-        root = vectors / np.sqrt(np.where(values > COLLINEAR, values, np.inf)) / size[:, None]
-        return root @ root.T
+        cov_factor = vectors / np.sqrt(np.where(values > COLLINEAR, values, np.inf)) / size[:, None]
+        return cov_factor @ cov_factor.T

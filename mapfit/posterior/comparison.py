@@ -81,13 +81,13 @@ def limit_errors(draws: np.ndarray, alpha: float) -> np.ndarray:
 
 
 def _reasons(
-    mle: Estimate, tables: dict[str, pd.DataFrame], errors: np.ndarray, lower: np.ndarray, upper: np.ndarray
+    mle: Estimate, tables: dict[str, pd.DataFrame], std_errors: np.ndarray, lower: np.ndarray, upper: np.ndarray
 ) -> dict[str, Reason]:
     limits = {method: table[["lower", "upper"]].to_numpy() for method, table in tables.items()}
     wald, posterior = limits["wald"], limits["posterior"]
     gap, labels = posterior - wald, tables["wald"].index
     size, undefined = np.abs(gap).max(axis=1), np.isnan(wald).any(axis=1)
-    differs = (undefined | (np.abs(gap) > BEYOND_CHANCE * errors).any(axis=1)) & (posterior[:, 0] < posterior[:, 1])
+    differs = (undefined | (np.abs(gap) > BEYOND_CHANCE * std_errors).any(axis=1)) & (posterior[:, 0] < posterior[:, 1])
     moved = np.abs(limits.get("map", wald) - wald).max(axis=1)
     edges = [f for f in mle.findings if f.kind in ("boundary", "non_regular")]
     on_edge = labels.isin([label for f in edges for label in f.parameters]) | (len(edges) == len(mle.findings))

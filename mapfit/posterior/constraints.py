@@ -21,9 +21,9 @@ from mapfit.graph.tracing.program import with_expression
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import as_linear
 from mapfit.hessian.log_jacobian import DeclaredJacobian
-from mapfit.hessian.objective import ChartedDensity
-from mapfit.hessian.transforms import EXTREME, DeclaredChart
-from mapfit.optimize.newton import climb
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import EXTREME, ModelTransform
+from mapfit.optimize.newton import trust_region
 from mapfit.optimize.nonsmooth import RETREATS
 from mapfit.optimize.objective import Blend
 from mapfit.posterior.whitening import NEAR_THE_MODE, Frame, Whitened, whiten, widths
@@ -45,9 +45,9 @@ class _Planes:
     levels: np.ndarray
 
     def gauges(self, frame: Frame) -> np.ndarray:
-        """Rows k, nearest first, such that a wall is at ``k @ z = 1``, or its tangent is if the chart bends it."""
-        room = self.slopes @ frame.chart.natural(frame.centre) + self.levels
-        rows = -self.slopes @ frame.chart.push(frame.centre, frame.root) / room[:, None]
+        """Rows k, nearest first, such that a wall is at ``k @ z = 1``, or its tangent is if the transform bends it."""
+        room = self.slopes @ frame.transform.backward(frame.centre) + self.levels
+        rows = -self.slopes @ frame.transform.jvp(frame.centre, frame.cov_factor) / room[:, None]
         return rows[np.argsort(-np.linalg.norm(rows, axis=1))]
 
 
@@ -55,8 +55,8 @@ def without_walls(
     target: Target, mode: Estimate, frame: Frame, pilot: Callable[[Whitened], np.ndarray]
 ) -> Whitened | None:
     """None unless there are such walls, and near. `pilot` takes a few draws."""
-    declared, bounds = target.declared, target.full.bounds
-    if frame.chart is not declared or declared.size > MOST_PARAMETERS or not (found := list(_planes(target))):
+    declared, bounds = target.transform, target.full.bounds
+    if frame.transform is not declared or declared.size > MOST_PARAMETERS or not (found := list(_planes(target))):
         return None
     distinct = np.unique(np.concatenate(found), axis=0)
     slopes, levels = distinct[:, :-1], distinct[:, -1]
@@ -65,32 +65,37 @@ def without_walls(
     if frame.curved and np.linalg.norm(_Planes(slopes, levels).gauges(frame)[0]) < 1 / NEAR:
         return None
     # Walls are flat on the declared scale, so their parameters are moved on it, and their bounds are walls too.
-    walled, units = slopes.any(axis=0) & np.isnan(target.held), np.eye(len(target.held))
-    below, above = walled & np.isfinite(bounds.lower), walled & np.isfinite(bounds.upper)
+    constrained, units = slopes.any(axis=0) & np.isnan(target.fixed_values), np.eye(len(target.fixed_values))
+    below, above = constrained & np.isfinite(bounds.lower), constrained & np.isfinite(bounds.upper)
     planes = _Planes(
         np.vstack([slopes, units[below], -units[above]]),
         np.concatenate([levels, -bounds.lower[below], bounds.upper[above]]),
     )
     opened = replace(
-        bounds, lower=np.where(walled, -np.inf, bounds.lower), upper=np.where(walled, np.inf, bounds.upper)
+        bounds, lower=np.where(constrained, -np.inf, bounds.lower), upper=np.where(constrained, np.inf, bounds.upper)
     )
-    chart, mine = DeclaredChart(target.problem, opened, target.held), np.flatnonzero(walled[declared.columns])
-    centre, root = inner.centre.copy(), inner.root.copy()
-    centre[mine] = declared.natural(inner.centre)[walled]
-    root[mine] = declared.push(inner.centre, inner.root)[walled]
-    frame = Frame(chart, DeclaredJacobian(chart), centre, root, True)
+    transform, mine = (
+        ModelTransform(target.problem, opened, target.fixed_values),
+        np.flatnonzero(constrained[declared.columns]),
+    )
+    centre, cov_factor = inner.centre.copy(), inner.cov_factor.copy()
+    centre[mine] = declared.backward(inner.centre)[constrained]
+    cov_factor[mine] = declared.jvp(inner.centre, inner.cov_factor)[constrained]
+    frame = Frame(transform, DeclaredJacobian(transform), centre, cov_factor, True)
     for _ in range(PILOT_RUNS):
-        z = pilot(_opened_out(replace(whiten(target, frame), natural=lambda z: z), planes.gauges(frame)))
+        z = pilot(_opened_out(replace(whiten(target, frame), backward=lambda z: z), planes.gauges(frame)))
         # A little of the last shape is kept, in case the chains did not move in some direction.
-        spread = np.linalg.cholesky(np.atleast_2d(np.cov(z.T)) + 1e-3 * np.eye(chart.size))
-        frame = replace(frame, centre=frame.centre + frame.root @ z.mean(axis=0), root=frame.root @ spread)
+        spread = np.linalg.cholesky(np.atleast_2d(np.cov(z.T)) + 1e-3 * np.eye(transform.size))
+        frame = replace(
+            frame, centre=frame.centre + frame.cov_factor @ z.mean(axis=0), cov_factor=frame.cov_factor @ spread
+        )
     return _opened_out(whiten(target, frame), planes.gauges(frame))
 
 
 def _planes(target: Target) -> Iterator[np.ndarray]:
     """Rows of slopes and a level, for each requirement that is linear in parameters with no joint transform."""
-    declared, zero = target.declared, np.zeros(len(target.held))
-    for program, wall in target.density.walls:
+    declared, zero = target.transform, np.zeros(len(target.fixed_values))
+    for program, wall in target.density.constraints:
         if len(program) == 1 and wall.slack is not None and (slack := _linear(wall.slack)) is not None:
             function = Function(with_expression(program, wall.stage, slack))
             slopes, levels = function.jacobian(zero), function.values(zero)
@@ -103,7 +108,7 @@ def _planes(target: Target) -> Iterator[np.ndarray]:
 
 def _linear(slack: Node) -> Node | None:
     """A linear expression with the sign of `slack`, if it is one but for positive factors or an exponential."""
-    offset, terms = a.terms_of(slack := a.settle(slack))
+    offset, terms = a.terms_of(slack := a.without_cancellation(slack))
     if all(as_linear(term) or not term.varies for term, _ in terms):
         return slack
     term, weight = terms[0]
@@ -117,17 +122,22 @@ def _linear(slack: Node) -> Node | None:
 
 def _off_the_walls(target: Target, mode: Estimate, frame: Frame) -> Frame | None:
     """The frame at the maximum of the posterior times the distance from the walls."""
-    density = ChartedDensity(target.density, frame.chart)
+    density = TransformedDensity(target.density, frame.transform)
     posterior, barrier = Blend(density, frame.jacobian, 1.0), density.barrier()
     assert barrier is not None
-    pushed, start = Blend(posterior, barrier, 1.0), frame.chart.coordinates(mode.path[0])
+    pushed, start = Blend(posterior, barrier, 1.0), frame.transform.forward(mode.path[0])
     end = max(
-        (climb(pushed, frame.centre + share * (start - frame.centre), 100, NEAR_THE_MODE) for share in RETREATS[:2]),
+        (
+            trust_region(pushed, frame.centre + share * (start - frame.centre), 100, NEAR_THE_MODE)
+            for share in RETREATS[:2]
+        ),
         key=lambda end: end.value,
     )
     if end.status != "stationary":
         return None
-    return replace(frame, centre=end.x, root=end.model.root if end.model.concave else widths(posterior, end.x))
+    return replace(
+        frame, centre=end.x, cov_factor=end.model.cov_factor if end.model.concave else widths(posterior, end.x)
+    )
 
 
 def _opened_out(posterior: Whitened, gauges: np.ndarray) -> Whitened:
@@ -139,9 +149,9 @@ def _opened_out(posterior: Whitened, gauges: np.ndarray) -> Whitened:
         # With no wall ahead the map is the identity, as it is to rounding at the least g. The most keeps it finite.
         return gauges[row := lengths.argmax()], min(max(1e-8, float(lengths[row])), EXTREME)
 
-    def natural(u: np.ndarray) -> np.ndarray:
+    def backward(u: np.ndarray) -> np.ndarray:
         g = nearest(u)[1]
-        return posterior.natural(u * (math.tanh(g) / g))
+        return posterior.backward(u * (math.tanh(g) / g))
 
     def log_density(u: np.ndarray) -> tuple[float, np.ndarray]:
         row, g = nearest(u)
@@ -153,4 +163,4 @@ def _opened_out(posterior: Whitened, gauges: np.ndarray) -> Whitened:
         by_g = change * (shrink * gradient.dot(u) + size - 1) - 2 * reached
         return value + volume, shrink * gradient + by_g * row
 
-    return Whitened(size, log_density, natural, True)
+    return Whitened(size, log_density, backward, True)

@@ -38,10 +38,10 @@ def quantity_draws(
 
 def tensor_draws(sample: Sample, graph: Variable) -> np.ndarray:
     """A graph's values by chain and draw, in its own shape."""
-    facts = sample.target.problem.facts()
-    facts.learn([graph])
+    folder = sample.target.problem.folder()
+    folder.learn([graph])
     values = at_draws(sample, sample.target.full.function(graph)).reshape(
-        *sample.chains.theta.shape[:2], *facts.shapes[graph]
+        *sample.chains.theta.shape[:2], *folder.shapes[graph]
     )
     return values if graph.dtype.startswith("float") else values.astype(graph.dtype)
 
@@ -74,20 +74,20 @@ def log_likelihood(sample: Sample) -> tuple[dict[str, np.ndarray], dict[str, np.
     """
     density, problem = sample.target.full.likelihood, sample.target.problem
     rows, leading = density.rows, sample.chains.theta.shape[:2]
-    values = {addend.name: at_draws(sample, addend.function) for addend in density.addends}
-    potentials = any(x.kind == "potential" and x.name in values for x in problem.structure.densities)
+    values = {term.name: at_draws(sample, term.function) for term in density.terms}
+    potentials = any(x.kind == "potential" and x.name in values for x in problem.structure.terms)
     if not potentials and problem.weights is None and all(term.present is None for term in rows.terms.values()):
         return {name: x.reshape(*leading, *rows.terms[name].shape) for name, x in values.items()}, {}
     arrays, numbers = {}, {}
-    for addends in [density.addends] if potentials else [(addend,) for addend in density.addends]:
+    for terms in [density.terms] if potentials else [(term,) for term in density.terms]:
         totals, used, name = (
             np.zeros((rows.total, *leading)),
             np.zeros(rows.total, int),
-            "+".join(x.name for x in addends),
+            "+".join(x.name for x in terms),
         )
-        for addend in addends:
-            np.add.at(totals, density.rows_of(addend), np.moveaxis(values[addend.name], -1, 0))
-            used[density.rows_of(addend)] = 1
+        for term in terms:
+            np.add.at(totals, density.rows_of(term), np.moveaxis(values[term.name], -1, 0))
+            used[density.rows_of(term)] = 1
         numbers[name] = np.repeat(
             np.arange(rows.total), used * (1 if problem.weights is None else problem.weights.astype(int))
         )

@@ -93,7 +93,7 @@ def whiten_with_effects(target: Target, frame: Frame) -> Whitened:
     assert isinstance(density, MarginalDensity)
     size, effects = len(frame.centre), density.marginal.integrand.effects
     stops = np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
-    modes = [density.marginal.mode(frame.natural(z)) for z in stops]
+    modes = [density.marginal.mode(frame.backward(z)) for z in stops]
     if (middle := modes[0]) is None:
         raise ModelError("The random effects have no mode to start sampling from. Fit with random=() and sample that.")
     points = np.array([np.full(len(middle.point), np.nan) if mode is None else mode.point for mode in modes])
@@ -109,7 +109,7 @@ def whiten_with_effects(target: Target, frame: Frame) -> Whitened:
     centred = np.array([_at_centres(centres, point, len(effects)) for point in points])
     nesting = _nesting(centres, middle.point, effects)
     shrinkage = _shrinkage(frame, *_precisions(density, centres, nesting, points, centred))
-    pull = _Line.through((points[:, effects] - centred) / [shrinkage.at(z)[2] for z in stops])
+    vjp = _Line.through((points[:, effects] - centred) / [shrinkage.at(z)[2] for z in stops])
     # The part of an effect's noise that only follows the effects it is centred on comes through its centre.
     if nesting.nnz:
         own, whole, whole_back = sparse.csr_array(sparse.eye_array(len(effects)) - nesting), noise, back
@@ -117,7 +117,7 @@ def whiten_with_effects(target: Target, frame: Frame) -> Whitened:
     if len(effects) <= FEW_EFFECTS and not middle.factor.pattern.independent:
         dense = np.column_stack([noise(unit) for unit in np.eye(len(effects))])
         noise, back = dense.dot, dense.T.dot
-    shrinking = _joint(density, frame, centres, shrinkage, pull, noise, back)
+    shrinking = _joint(density, frame, centres, shrinkage, vjp, noise, back)
     # Effects that lean on one another, as a random walk's do, do not shrink one by one.
     return linear if shrinking.departure > MUCH_WORSE * linear.departure else shrinking
 
@@ -159,7 +159,7 @@ def _nesting(centres: tuple[_Centre, ...], point: np.ndarray, effects: np.ndarra
         if (function := centre.function).involves(numbers >= 0):
             try:
                 designs = sparse_designs(function.program, function.last, numbers)
-                block = sparse_jacobian(function.last, designs, len(effects), function.sweep(point))
+                block = sparse_jacobian(function.last, designs, len(effects), function.tape(point))
             except NotRowwise:
                 block = sparse.csr_array(function.jacobian(point)[:, effects])
         blocks.append(block)
@@ -178,8 +178,8 @@ def _precisions(
     prior, data = np.full((2, *centred.shape), np.nan)
     usable, passed = np.flatnonzero(np.isfinite(points).all(axis=1)), np.zeros(centred.shape)
     for centre in reversed(centres):
-        mine, terms = centre.chosen, tuple(x for x in joint.addends if x.name == centre.name)
-        own = integrand_of(replace(joint, addends=terms), whole.effects, density.problem)
+        mine, terms = centre.chosen, tuple(x for x in joint.terms if x.name == centre.name)
+        own = integrand_of(replace(joint, terms=terms), whole.effects, density.problem)
         for stop in usable:
             point = points[stop].copy()
             total = _diagonal(whole, point)[mine] - passed[stop, mine]
@@ -202,9 +202,9 @@ def _shrinkage(frame: Frame, prior: np.ndarray, data: np.ndarray) -> _Shrinkage:
     for shares in (prior / total, data / total):
         line = _Line.through(np.log(np.where(shares > NEGLIGIBLE, shares, np.nan)))
         lines.append(replace(line, level=np.nan_to_num(line.level, nan=np.log(NEGLIGIBLE))))
-    by_coordinate = np.linalg.solve(frame.root.T, lines[1].slopes.T).T
+    by_coordinate = np.linalg.solve(frame.cov_factor.T, lines[1].slopes.T).T
     standardised = ~(np.abs(lines[0].slopes) > NEGLIGIBLE).any(axis=1, keepdims=True)
-    dilution = (np.maximum(by_coordinate, 0) * frame.chart.scales * standardised / 2) @ frame.root
+    dilution = (np.maximum(by_coordinate, 0) * frame.transform.scales * standardised / 2) @ frame.cov_factor
     return _Shrinkage(lines[0], lines[1], dilution)
 
 
@@ -213,18 +213,18 @@ def _joint(
     frame: Frame,
     centres: tuple[_Centre, ...],
     shrinkage: _Shrinkage | None,
-    pull: _Line,
+    vjp: _Line,
     noise: Map,
     back: Map,
 ) -> Whitened:
-    marginal, chart, root, size = density.marginal, frame.chart, frame.root, len(frame.centre)
+    marginal, transform, cov_factor, size = density.marginal, frame.transform, frame.cov_factor, len(frame.centre)
     effects, others = marginal.integrand.effects, marginal.others
-    inside, priors = first_order(marginal.joint), first_order(replace(density, addends=density.addends[1:]))
+    inside, priors = first_order(marginal.joint), first_order(replace(density, terms=density.terms[1:]))
     length, everything = len(effects) + len(others), np.ones(len(effects) + len(others), bool)
     moving = [centre for centre in centres if centre.function.involves(everything)]
     still = _at_centres(tuple(c for c in centres if c not in moving), np.zeros(length), len(effects))
     # Only a parameter that is fixed can lie on an edge, where `joined` moves it inside.
-    nudge = marginal.joined(frame.natural(np.zeros(size)))[others] - frame.natural(np.zeros(size))
+    nudge = marginal.joined(frame.backward(np.zeros(size)))[others] - frame.backward(np.zeros(size))
 
     def place(theta: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         point = np.empty(length)
@@ -235,25 +235,25 @@ def _joint(
 
     def offsets(z: np.ndarray, e: np.ndarray) -> tuple:
         share, spread, factor = shrinkage.at(z) if shrinkage else (None, 1.0, 1.0)
-        return share, spread, factor, factor * pull.at(z), spread * noise(e)
+        return share, spread, factor, factor * vjp.at(z), spread * noise(e)
 
     def log_density(both: np.ndarray) -> tuple[float, np.ndarray]:
-        z, x = both[:size], frame.centre + root.dot(both[:size])
-        theta, (share, spread, factor, mean, scatter) = chart.natural(x), offsets(z, both[size:])
+        z, x = both[:size], frame.centre + cov_factor.dot(both[:size])
+        theta, (share, spread, factor, mean, scatter) = transform.backward(x), offsets(z, both[size:])
         (value, gradient), (prior, by_theta) = inside(point := place(theta, mean + scatter)), priors(theta)
         for centre in reversed(moving):
             gradient += centre.function.total(point, 1, weights=gradient[centre.columns]).gradient
         by_theta, by_effect = by_theta + gradient[others], gradient[effects]
         volume, slope, _ = frame.jacobian.evaluate(x, 1)
-        by_z = (chart.pull(x, by_theta) + slope).dot(root) + (by_effect * factor).dot(pull.slopes)
+        by_z = (transform.vjp(x, by_theta) + slope).dot(cov_factor) + (by_effect * factor).dot(vjp.slopes)
         if shrinkage:
             value += np.log(spread).sum()
             by_z += shrinkage.pull_back(share, by_effect * scatter + 1, by_effect * mean)
         return value + prior + volume, np.concatenate([by_z, back(by_effect * spread)])
 
-    def natural(both: np.ndarray) -> np.ndarray:
+    def backward(both: np.ndarray) -> np.ndarray:
         *_, mean, scatter = offsets(both[:size], both[size:])
-        theta, layout = frame.natural(both[:size]), density.problem.joint.layout
+        theta, layout = frame.backward(both[:size]), density.problem.joint.layout
         point, result = place(theta, mean + scatter), np.empty(layout.size)
         for name, columns in density.problem.layout.columns.items():
             result[layout.columns[name]] = theta[columns]
@@ -261,4 +261,4 @@ def _joint(
             result[layout.columns[name].ravel()] = effect.function.values(point)
         return result
 
-    return Whitened(size + len(effects), log_density, natural)
+    return Whitened(size + len(effects), log_density, backward)

@@ -78,16 +78,16 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Chains:
-    """`theta` is by chain, draw and parameter. `walled` marks the divergences that only met the support's edge."""
+    """`theta` is by chain, draw and parameter. `constrained` marks the divergences that only met the support's edge."""
 
     theta: np.ndarray
     statistics: dict[str, np.ndarray]
-    walled: np.ndarray
+    constrained: np.ndarray
     tuning: Tuning
 
     @property
     def divergences(self) -> int:
-        return int((self.statistics["diverging"] & ~self.walled).sum())
+        return int((self.statistics["diverging"] & ~self.constrained).sum())
 
     @cached_property
     def rhat(self) -> np.ndarray:
@@ -202,7 +202,7 @@ def run(
         target_accept=float(tuning.target_accept),
         adaptation=tuning.adaptation,
         return_raw_trace=True,
-        store_divergences=posterior.walled,
+        store_divergences=posterior.constrained,
         progress_bar=False,
         blocking=False,
     )
@@ -214,13 +214,13 @@ def run(
     # nutpie's own DataTree fails when a chain's divergences times the size happen to equal its draws.
     draws, raw = ([pyarrow.record_batch(chain)[tuning.tune :] for chain in part] for part in trace.get_arrow_trace())
     theta = np.array(
-        [list(map(posterior.natural, chain["z"].flatten().to_numpy().reshape(-1, size))) for chain in draws]
+        [list(map(posterior.backward, chain["z"].flatten().to_numpy().reshape(-1, size))) for chain in draws]
     )
     statistics = {ours: np.array([chain[theirs] for chain in raw]) for theirs, ours in _STATISTICS.items()}
     statistics |= {name: statistics[name].astype(int) for name in ("tree_depth", "n_steps")}
-    walled = np.char.find(np.array([chain["divergence_message"] for chain in raw], str), "ogp") >= 0
+    constrained = np.char.find(np.array([chain["divergence_message"] for chain in raw], str), "ogp") >= 0
     # The density falls so steeply beside a wall that a step which stops just short of one diverges too.
-    for chain, draw in np.argwhere(statistics["diverging"] & ~walled & posterior.walled):
+    for chain, draw in np.argwhere(statistics["diverging"] & ~constrained & posterior.constrained):
         before, after = (np.array(raw[chain][f"divergence_{end}"][draw].as_py()) for end in ("start", "end"))
-        walled[chain, draw] = not math.isfinite(log_density(2 * after - before)[0])
-    return Chains(theta, statistics, walled & statistics["diverging"], tuning)
+        constrained[chain, draw] = not math.isfinite(log_density(2 * after - before)[0])
+    return Chains(theta, statistics, constrained & statistics["diverging"], tuning)

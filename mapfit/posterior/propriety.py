@@ -21,10 +21,10 @@ class Propriety:
 
 def flat_priors(target: Target) -> np.ndarray:
     """Which free parameters have a prior that is constant."""
-    flat, columns = np.isnan(target.held), target.problem.layout.columns
-    for addend in target.full.addends:
-        if addend.role == "prior" and not addend.constant and addend.name in columns:
-            flat[columns[addend.name]] = False
+    flat, columns = np.isnan(target.fixed_values), target.problem.layout.columns
+    for term in target.full.terms:
+        if term.role == "prior" and not term.constant and term.name in columns:
+            flat[columns[term.name]] = False
     return flat
 
 
@@ -34,12 +34,12 @@ def _open_ended(target: Target) -> np.ndarray:
 
 def propriety(mode: Estimate) -> Propriety:
     """`mode` is the maximum with every prior and penalty in place."""
-    target, layout, chart = mode.target, mode.target.problem.layout, mode.target.declared
+    target, layout, transform = mode.target, mode.target.problem.layout, mode.target.transform
     open_ended = _open_ended(target) & mode.at_maximum
     if (named := open_ended & _running(mode)).any() and not _penalised_far_out(mode):
         return Propriety(_far_out(target, named, "the likelihood keeps rising"))
     tails = {name: np.zeros(layout.size, bool) for name in ("falls", "level", "heavy", "remote")}
-    for coordinate, position in enumerate(chart.owners[: chart.cut if len(chart.tied) else None]):
+    for coordinate, position in enumerate(transform.owners[: transform.cut if len(transform.tied) else None]):
         for way in ways_out(mode, coordinate) if open_ended[position] else ():
             tails[tail(way)][position] = True
     if (named := tails["level"]).any():
@@ -47,7 +47,7 @@ def propriety(mode: Estimate) -> Propriety:
     if (named := tails["heavy"]).any():
         return Propriety(_far_out(target, named, "the likelihood falls too slowly to have a finite integral"))
     for way in _ways_to_edges(mode):
-        tails[edge(way)][chart.owners[way.coordinate]] = True
+        tails[edge(way)][transform.owners[way.coordinate]] = True
     if (named := tails["heavy"]).any():
         return Propriety(_at_an_edge(target, named))
     return Propriety(remote=layout.names(tails["remote"]))
@@ -67,19 +67,19 @@ def _running(mode: Estimate) -> np.ndarray:
 def _penalised_far_out(mode: Estimate) -> bool:
     """Whether a Potential bounds the parameters, further out than the likelihood has any slope left."""
     penalties = mode.target.full.only("penalty")
-    far = (here + 1e6 * (there - here) for here, there in mode.witnesses)
-    return bool(penalties.addends) and all(penalties.evaluate(theta, 0).value == -np.inf for theta in far)
+    far = (here + 1e6 * (there - here) for here, there in mode.rays)
+    return bool(penalties.terms) and all(penalties.evaluate(theta, 0).value == -np.inf for theta in far)
 
 
 def _ways_to_edges(mode: Estimate) -> list[Way]:
     """An edge can hold infinite probability only under a Potential's prior, or in a spike of the likelihood."""
-    target, chart = mode.target, mode.target.declared
+    target, transform = mode.target, mode.target.transform
     suspect = np.zeros(len(mode.theta), bool) if mode.at_maximum else _running(mode)
-    for addend in target.full.only("penalty").addends if mode.at_maximum else ():
-        suspect[addend.function.columns()] = True
-    suspect = (suspect & flat_priors(target))[chart.columns]
-    ways = [Way(mode, int(j), -1, True) for j in (*chart.box.one, *chart.box.two) if suspect[j]]
-    ways += [Way(mode, int(j), 1, True) for j in chart.box.two if suspect[j]]
+    for term in target.full.only("penalty").terms if mode.at_maximum else ():
+        suspect[term.function.columns()] = True
+    suspect = (suspect & flat_priors(target))[transform.columns]
+    ways = [Way(mode, int(j), -1, True) for j in (*transform.box.one, *transform.box.two) if suspect[j]]
+    ways += [Way(mode, int(j), 1, True) for j in transform.box.two if suspect[j]]
     return [way for way in ways if mode.at_maximum or way.side * mode.x[way.coordinate] > 0]
 
 

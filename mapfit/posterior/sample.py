@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import Finding, ModelError
-from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.model.effects import with_effects
 from mapfit.numerics.replicates import generator
 from mapfit.numerics.threads import one_blas_thread
@@ -60,7 +60,7 @@ def with_priors(fitted: Estimate, priors: bool) -> Estimate:
     target = replace(fitted.target, priors=priors)
     if target.prior_names == fitted.target.prior_names:
         return fitted
-    return estimate(target, np.where(fitted.valid, fitted.theta, np.nan), Search())
+    return estimate(target, np.where(fitted.has_se, fitted.theta, np.nan), SearchSettings())
 
 
 @np.errstate(all="ignore")
@@ -106,12 +106,12 @@ def sample(
     chains = attempt(first)
     if finding := ran_off(target.joint, chains.theta):
         return finding
-    diverged = chains.divergences > FEW_DIVERGENCES * chains.walled.size
+    diverged = chains.divergences > FEW_DIVERGENCES * chains.constrained.size
     # Shorter steps cure divergences, but not in chains whose paths are already as long as they may be.
     if settings.target_accept is None and diverged and chains.statistics["tree_depth"].mean() < DEEP_TREES:
         chains = attempt(replace(CAREFUL, adaptation=first.adaptation))
-    fixed = ~np.isnan(held := target.joint.held)
-    chains.theta[..., fixed] = held[fixed]  # one that was solved for is only right to rounding
+    fixed = ~np.isnan(fixed_values := target.joint.fixed_values)
+    chains.theta[..., fixed] = fixed_values[fixed]  # one that was solved for is only right to rounding
     return Sample(target.joint, chains, settings, tails.remote, time.perf_counter() - began)
 
 
@@ -120,8 +120,8 @@ def _mode(fitted: Estimate) -> Estimate:
     the neck of a funnel, and the posterior is the same either way."""
     target = fitted.target
     if not target.random and any(p.parents or p.value.ndim for p in target.problem.parameters):
-        held = ~np.isnan(target.held)
-        fixed = dict(zip(target.problem.layout.names(held), target.held[held], strict=True))
+        fixed_values = ~np.isnan(target.fixed_values)
+        fixed = dict(zip(target.problem.layout.names(fixed_values), target.fixed_values[fixed_values], strict=True))
         with suppress(ModelError):  # a doubtful effect, or one that cannot be integrated out
             if (problem := with_effects(target.problem, "auto")).random:
                 return estimate(target_of(problem, True, fixed))

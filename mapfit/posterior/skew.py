@@ -72,4 +72,4 @@ def _bent(posterior: Whitened, axes: np.ndarray, lean: np.ndarray) -> Whitened:
         by_axis = (along * leaning.dot(gradient) + sharpness / (radius * stretched)) / radius
         return value + np.log(stretched / radius).dot(ones), gradient + by_axis.dot(axes)
 
-    return Whitened(posterior.size, log_density, lambda u: posterior.natural(whitened(u)[0]), posterior.walled)
+    return Whitened(posterior.size, log_density, lambda u: posterior.backward(whitened(u)[0]), posterior.constrained)

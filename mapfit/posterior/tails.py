@@ -10,8 +10,8 @@ import numpy as np
 
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.log_jacobian import DeclaredJacobian
-from mapfit.hessian.objective import ChartedDensity
-from mapfit.optimize.newton import climb
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Restricted
 
 # A chain of any practical length never crosses a valley in the log density that is deeper than this.
@@ -36,7 +36,7 @@ type Tail = Literal["falls", "level", "heavy", "remote"]
 
 @dataclass(frozen=True, eq=False)
 class Way:
-    """One `side` of a coordinate of the declared chart, which may be `logarithmic`, as a scale's or a logit is."""
+    """One `side` of a coordinate of the declared transform, which may be `logarithmic`, as a scale's or a logit is."""
 
     mode: Estimate
     coordinate: int
@@ -47,20 +47,20 @@ class Way:
         return self.mode.x + self.side * distance * np.eye(1, len(self.mode.x), self.coordinate)[0]
 
     @cached_property
-    def objective(self) -> ChartedDensity:
-        return ChartedDensity(self.mode.target.density, self.mode.target.declared)
+    def objective(self) -> TransformedDensity:
+        return TransformedDensity(self.mode.target.density, self.mode.target.transform)
 
 
 def ways_out(mode: Estimate, coordinate: int) -> list[Way]:
     """The sides of a coordinate on which its parameter goes to infinity."""
-    chart = mode.target.declared
-    if coordinate < chart.cut:
-        scale = bool(chart.scales[coordinate])
+    transform = mode.target.transform
+    if coordinate < transform.cut:
+        scale = bool(transform.scales[coordinate])
         return [Way(mode, coordinate, side, scale) for side in ((1,) if scale else (1, -1))]
     # A joint transform is asked how its moves grow: like the coordinate, like its exponential, or not at all.
-    ways, axis = [], np.arange(chart.size) == coordinate
+    ways, axis = [], np.arange(transform.size) == coordinate
     for side in (1, -1):
-        near, middle, far = (chart.natural(side * distance * axis) for distance in (10, 20, 30))
+        near, middle, far = (transform.backward(side * distance * axis) for distance in (10, 20, 30))
         if (growth := np.abs(far - middle).max() / np.abs(middle - near).max()) > 0.9:
             ways.append(Way(mode, coordinate, side, bool(growth > 2)))
     return ways
@@ -86,7 +86,7 @@ def tail(way: Way) -> Tail:
 def edge(way: Way) -> Tail:
     """What it does on the way to a finite edge: from an ordinary maximum, or from the top of a spike on that edge."""
     # From a maximum beside the opposite edge, the stops are counted from the middle of the range.
-    behind = max(-way.side * way.mode.x[way.coordinate], 0.0) * (not way.mode.target.declared.scales[way.coordinate])
+    behind = max(-way.side * way.mode.x[way.coordinate], 0.0) * (not way.mode.target.transform.scales[way.coordinate])
     masses = [mass for _, _, mass, _ in _walk(way, behind + _SCALE_STOPS if way.mode.at_maximum else _SPIKE_STOPS)]
     if not masses[-1] > masses[-2] - LEVEL_AT_EDGE:
         return "falls"
@@ -100,7 +100,7 @@ def _valley(masses: list[float]) -> float:
 def _stops(way: Way) -> np.ndarray:
     """The distances of a walk's stops from the maximum, in the coordinate."""
     mode, here = way.mode, way.mode.x[way.coordinate]
-    error = mode.errors[mode.target.declared.owners[way.coordinate]]
+    error = mode.std_errors[mode.target.transform.owners[way.coordinate]]
     if not way.logarithmic:
         return _LOCATION_STOPS * (error if error > 0 else max(abs(here), 1.0))
     if error > 0:
@@ -117,34 +117,40 @@ def _stops(way: Way) -> np.ndarray:
 
 def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, float, float]]:
     """At each stop: the point, the profile, Laplace's log probability for each e-fold, and the e-folds gone."""
-    mode, coordinate, target, chart = way.mode, way.coordinate, way.mode.target, way.mode.target.declared
-    objective, jacobian, position = way.objective, DeclaredJacobian(chart), chart.owners[coordinate]
-    tied = np.isin(chart.owners, chart.joint.columns if chart.joint and len(chart.tied) else [])
-    others = np.flatnonzero((np.arange(chart.size) != coordinate) & ~tied)
+    mode, coordinate, target, transform = way.mode, way.coordinate, way.mode.target, way.mode.target.transform
+    objective, jacobian, position = way.objective, DeclaredJacobian(transform), transform.owners[coordinate]
+    tied = np.isin(transform.owners, transform.joint.columns if transform.joint and len(transform.tied) else [])
+    others = np.flatnonzero((np.arange(transform.size) != coordinate) & ~tied)
     # A marginal likelihood's Hessian is dear, so there it is spent on scales and doubtful directions only.
-    cheap = not target.random or way.logarithmic or not mode.valid[position]
+    cheap = not target.random or way.logarithmic or not mode.has_se[position]
     profiled = cheap and 0 < len(others) <= MOST_PROFILED
-    x, axis = mode.x, np.eye(1, chart.size, coordinate)[0]
+    x, axis = mode.x, np.eye(1, transform.size, coordinate)[0]
     # The others are first guessed to stay, to follow their covariance with this one, or to follow a flat direction.
-    moves = [chart.coordinates(there) - chart.coordinates(here) for here, there in mode.witnesses]
-    slopes = chart.box.slope(x[: chart.cut])
-    moves.append(np.pad(mode.root[chart.columns] @ mode.root[position] / slopes, (0, chart.size - chart.cut)))
+    moves = [transform.forward(there) - transform.forward(here) for here, there in mode.rays]
+    slopes = transform.box.derivative(x[: transform.cut])
+    moves.append(
+        np.pad(
+            mode.cov_factor[transform.columns] @ mode.cov_factor[position] / slopes, (0, transform.size - transform.cut)
+        )
+    )
     for distance in stops:
         stride = mode.x[coordinate] + way.side * distance - x[coordinate]
         guesses = [x + stride * move / move[coordinate] for move in (axis, *moves) if move[coordinate]]
-        if coordinate >= chart.cut:  # a coordinate of an ordered vector carries the later elements with it
-            alone = np.where(np.arange(len(mode.theta)) == position, chart.natural(guesses[0]), chart.natural(x))
-            guesses.append(np.where(axis, guesses[0], chart.coordinates(alone)))
+        if coordinate >= transform.cut:  # a coordinate of an ordered vector carries the later elements with it
+            alone = np.where(
+                np.arange(len(mode.theta)) == position, transform.backward(guesses[0]), transform.backward(x)
+            )
+            guesses.append(np.where(axis, guesses[0], transform.forward(alone)))
         reached = max(guesses, key=objective.value)
         value, volume = objective.value(reached), math.nan if len(others) else 0.0
         if profiled:
             part = Restricted(objective, reached, others)
-            end = climb(part, reached[others], 10 if target.random else 40, LEVEL / 100)
+            end = trust_region(part, reached[others], 10 if target.random else 40, LEVEL / 100)
             if end.value >= value:
-                reached, value = part.whole(end.x), end.value
+                reached, value = part.lift(end.x), end.value
             if end.status == "stationary" and end.model.concave:
-                volume = np.linalg.slogdet(end.model.root)[1]
-        x, moves = reached, [reached - x, *moves[-len(mode.witnesses) - 1 :]]
+                volume = np.linalg.slogdet(end.model.cov_factor)[1]
+        x, moves = reached, [reached - x, *moves[-len(mode.rays) - 1 :]]
         e_folds = distance if way.logarithmic else math.log(distance / stops[0])
         yield x, value, value + volume + jacobian.value(x) + (0.0 if way.logarithmic else e_folds), e_folds
 

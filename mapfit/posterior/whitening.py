@@ -9,10 +9,10 @@ import numpy as np
 
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.log_jacobian import log_jacobian
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.totals import first_order
-from mapfit.hessian.transforms import Chart
-from mapfit.optimize.newton import climb
+from mapfit.hessian.transforms import Transform
+from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Blend, Objective
 from mapfit.starts.search import Starts, first_start
 from mapfit.target import Target
@@ -25,29 +25,29 @@ CURVATURE_AGREEMENT = 10.0
 
 @dataclass(frozen=True)
 class Frame:
-    """The chart's coordinates are ``centre + root @ z``. Unless it is `curved`, `root` only has a width for each."""
+    """The coordinates are ``centre + cov_factor @ z``. Unless it is `curved`, `cov_factor` is diagonal."""
 
-    chart: Chart
+    transform: Transform
     jacobian: Objective
     centre: np.ndarray
-    root: np.ndarray
+    cov_factor: np.ndarray
     curved: bool
 
-    def natural(self, z: np.ndarray) -> np.ndarray:
-        return self.chart.natural(self.centre + self.root.dot(z))
+    def backward(self, z: np.ndarray) -> np.ndarray:
+        return self.transform.backward(self.centre + self.cov_factor.dot(z))
 
 
 @dataclass(frozen=True)
 class Whitened:
     """A log posterior with its gradient, and the parameter vector, as functions of `size` coordinates.
 
-    It is `walled` if its support has edges that the coordinates do not remove.
+    It is `constrained` if its support has edges that the coordinates do not remove.
     """
 
     size: int
     log_density: Callable[[np.ndarray], tuple[float, np.ndarray]]
-    natural: Callable[[np.ndarray], np.ndarray]
-    walled: bool = False
+    backward: Callable[[np.ndarray], np.ndarray]
+    constrained: bool = False
 
     @cached_property
     def departure(self) -> float:
@@ -58,50 +58,50 @@ class Whitened:
 
 
 def whiten(target: Target, frame: Frame) -> Whitened:
-    centre, root, natural, pull = frame.centre, frame.root, frame.chart.natural, frame.chart.pull
+    centre, cov_factor, backward, vjp = frame.centre, frame.cov_factor, frame.transform.backward, frame.transform.vjp
     density, jacobian = first_order(target.density), frame.jacobian.evaluate
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
-        x = centre + root.dot(z)
-        (value, gradient), (volume, slope, _) = density(natural(x)), jacobian(x, 1)
-        return value + volume, (pull(x, gradient) + slope).dot(root)
+        x = centre + cov_factor.dot(z)
+        (value, gradient), (volume, slope, _) = density(backward(x)), jacobian(x, 1)
+        return value + volume, (vjp(x, gradient) + slope).dot(cov_factor)
 
-    return Whitened(len(centre), log_density, frame.natural, bool(target.density.walls))
+    return Whitened(len(centre), log_density, frame.backward, bool(target.density.constraints))
 
 
 def frame_of(target: Target, mode: Estimate) -> Frame:
-    """Centre on the posterior's mode in the chart, and scale by the curvature there.
+    """Centre on the posterior's mode in the transform, and scale by the curvature there.
 
     With its Jacobian the density has a mode inside the support even when the estimate is on an edge.
     """
-    chart, centre = target.chart_at(mode.x)
-    jacobian, density = log_jacobian(target.declared, chart), ChartedDensity(target.density, chart)
+    transform, centre = target.transform_at(mode.x)
+    jacobian, density = log_jacobian(target.transform, transform), TransformedDensity(target.density, transform)
     posterior = Blend(density, jacobian, 1.0)
-    if not chart.size:  # only random effects are left
-        return Frame(chart, jacobian, centre, np.eye(0), True)
+    if not transform.size:  # only random effects are left
+        return Frame(transform, jacobian, centre, np.eye(0), True)
 
     def plain_start() -> np.ndarray:
         """The estimate, with each parameter that has no standard error back at the model's initial value."""
-        x = first_start(target, np.where(mode.valid, mode.theta, target.held))
-        x = chart.coordinates(target.declared.natural(x))
+        x = first_start(target, np.where(mode.has_se, mode.theta, target.fixed_values))
+        x = transform.forward(target.transform.backward(x))
         return Starts(density, x, np.zeros(len(x), bool), np.random.default_rng(0)).usable()
 
     for again in (False, True):
         start = plain_start() if again else centre
-        end = climb(posterior, start, 100, NEAR_THE_MODE)
-        if end.status == "stationary" and end.model.concave and _believable(posterior, end.x, end.model.root):
-            return Frame(chart, jacobian, end.x, end.model.root, True)
+        end = trust_region(posterior, start, 100, NEAR_THE_MODE)
+        if end.status == "stationary" and end.model.concave and _believable(posterior, end.x, end.model.cov_factor):
+            return Frame(transform, jacobian, end.x, end.model.cov_factor, True)
         # Where the density has no upper limit, as in the neck of a funnel, high is not typical.
         if not mode.at_maximum or end.status == "unbounded":
             centre = start
         elif end.value > posterior.value(centre):
             centre = end.x
-    return Frame(chart, jacobian, centre, widths(posterior, centre), False)
+    return Frame(transform, jacobian, centre, widths(posterior, centre), False)
 
 
-def _believable(posterior: Objective, x: np.ndarray, root: np.ndarray) -> bool:
+def _believable(posterior: Objective, x: np.ndarray, cov_factor: np.ndarray) -> bool:
     top = posterior.value(x)
-    drops = np.array([top - max(posterior.value(x + step), posterior.value(x - step)) for step in root.T[:50]])
+    drops = np.array([top - max(posterior.value(x + step), posterior.value(x - step)) for step in cov_factor.T[:50]])
     return bool(((drops > 0.5 / CURVATURE_AGREEMENT) & (drops < 0.5 * CURVATURE_AGREEMENT)).all())
 
 

@@ -22,9 +22,9 @@ from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.density import Density
+from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.model.problem import Problem, explained
 from mapfit.model.pymc_compat import has_custom, resized, untruncated, without_rejection
@@ -47,15 +47,15 @@ def runner(graph: Variable) -> Callable[..., np.ndarray]:
     return lambda known, random=None: np.asarray(run(*(value(x, known, random) for x in inputs))[0])
 
 
-def traced(density: Density, graph: Variable, data: Mapping[Variable, Any]) -> Function:
+def traced(density: JointDensity, graph: Variable, data: Mapping[Variable, Any]) -> Function:
     """`Density.function` on other data. The likelihood is not traced again, as it may not fit those."""
-    old = density.problem.facts()
-    facts = Facts({**old.values, **data}, old.columns, density.problem.start)
-    return Function(trace(facts, graph, density.bounds.lower >= 0))
+    old = density.problem.folder()
+    folder = Folder({**old.values, **data}, old.columns, density.problem.start)
+    return Function(trace(folder, graph, density.bounds.lower >= 0))
 
 
 @dataclass(frozen=True, eq=False)
-class Law:
+class ResponseDistribution:
     """A distribution whose batch shape is the input `size`. It holds graphs and no data."""
 
     name: str
@@ -98,16 +98,20 @@ class Law:
         return copy_graph([resized(self.declared, (self.value.shape[0], *self.size), self.others)], self.others)[0]
 
     @cached_property
-    def uncensored(self) -> "Law | None":
+    def uncensored(self) -> "ResponseDistribution | None":
         """The distribution that this one censors, if it is a censored one."""
         step = self.declared.owner
         censored = getattr(step.op, "_print_name", ("",))[0] == "Censored"
-        return Law(self.name, step.inputs[0], self.others) if censored else None
+        return ResponseDistribution(self.name, step.inputs[0], self.others) if censored else None
 
     @cached_property
-    def untruncated(self) -> "Law | None":
+    def untruncated(self) -> "ResponseDistribution | None":
         step = self.declared.owner
-        return Law(self.name, untruncated(step), self.others) if isinstance(step.op, TruncatedRV) else None
+        return (
+            ResponseDistribution(self.name, untruncated(step), self.others)
+            if isinstance(step.op, TruncatedRV)
+            else None
+        )
 
     def lower(self, graph: Variable) -> Variable:
         return simplest_form([graph], self.others)[0]
@@ -158,10 +162,10 @@ class CannotDraw(ModelError):
     """The distribution has no random generator."""
 
 
-_laws: WeakKeyDictionary[Structure, dict[str, Law]] = WeakKeyDictionary()
+_laws: WeakKeyDictionary[Structure, dict[str, ResponseDistribution]] = WeakKeyDictionary()
 
 
-def law_of(problem: Problem, name: str) -> Law:
+def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
     """The law of a random variable. A response that PyMC split for its missing values is whole again."""
     structure = problem.structure
     known = _laws.setdefault(structure, {})
@@ -178,7 +182,7 @@ def law_of(problem: Problem, name: str) -> Law:
                 f"{name!r} is a transformation of a distribution, which cannot be given a new size. Declare it with "
                 "pm.CustomDist(..., dist=), or with its dims in the order that its parameters have."
             )
-        known[name] = Law(name, _whole(rv) if split else rv, others)
+        known[name] = ResponseDistribution(name, _whole(rv) if split else rv, others)
     return known[name]
 
 

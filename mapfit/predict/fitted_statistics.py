@@ -12,11 +12,11 @@ from pytensor.tensor.elemwise import CAReduce
 from mapfit.graph.rewrite import copy_graph
 from mapfit.model.problem import Problem
 from mapfit.model.pymc_compat import sources
-from mapfit.predict.distribution import Law
+from mapfit.predict.distribution import ResponseDistribution
 from mapfit.predict.response import Response, value_of
 
 # Marginal effects predict many times from one fit, and each new law is traced anew.
-_laws: WeakKeyDictionary[Problem, dict[str, Law]] = WeakKeyDictionary()
+_laws: WeakKeyDictionary[Problem, dict[str, ResponseDistribution]] = WeakKeyDictionary()
 
 
 def with_fitted_summaries(problem: Problem, graphs: Sequence[Variable], rows: int) -> list[Variable]:
@@ -25,7 +25,7 @@ def with_fitted_summaries(problem: Problem, graphs: Sequence[Variable], rows: in
     def has_rows(x: Variable) -> bool:
         return bool(x.ndim) and np.shape(value_of(problem, x))[0] == rows
 
-    reaching, known, summarised, held = sources(graphs), set(problem.data), set[Variable](), {}
+    reaching, known, summarised, fixed_values = sources(graphs), set(problem.data), set[Variable](), {}
     for step in toposort(graphs):
         x = step.outputs[0]
         if not all(i in known or isinstance(i, Constant) for i in step.inputs):
@@ -35,18 +35,22 @@ def with_fitted_summaries(problem: Problem, graphs: Sequence[Variable], rows: in
         if summarised.intersection(step.inputs) or (reduces and has_rows(step.inputs[0])):
             summarised.update(step.outputs)
             if isinstance(x.type, pt.TensorType) and not has_rows(x):
-                held[x] = x.type.filter_variable(pt.constant(np.array(value_of(problem, x), x.dtype)))
+                fixed_values[x] = x.type.filter_variable(pt.constant(np.array(value_of(problem, x), x.dtype)))
     kept = {rv: rv for rv in problem.structure.values if rv not in graphs or rv.name not in problem.structure.responses}
-    return copy_graph(graphs, kept | held) if held else list(graphs)
+    return copy_graph(graphs, kept | fixed_values) if fixed_values else list(graphs)
 
 
-def law_for_new_data(response: Response) -> Law:
+def law_for_new_data(response: Response) -> ResponseDistribution:
     """The response's law, in which `x - x.mean()` keeps the mean that was fitted, as a formula's `center` does."""
-    law, shape, laws = response.law, response.values.shape, _laws.setdefault(response.problem, {})
-    if len(shape) <= law.ndim_supp:
-        return law
-    if law.name not in laws:
-        (declared,) = with_fitted_summaries(response.problem, [law.declared], shape[0])
-        others = {declared if rv is law.declared else rv: x for rv, x in law.others.items()}
-        laws[law.name] = law if declared is law.declared else Law(law.name, declared, others)
-    return laws[law.name]
+    distribution, shape, laws = response.distribution, response.values.shape, _laws.setdefault(response.problem, {})
+    if len(shape) <= distribution.ndim_supp:
+        return distribution
+    if distribution.name not in laws:
+        (declared,) = with_fitted_summaries(response.problem, [distribution.declared], shape[0])
+        others = {declared if rv is distribution.declared else rv: x for rv, x in distribution.others.items()}
+        laws[distribution.name] = (
+            distribution
+            if declared is distribution.declared
+            else ResponseDistribution(distribution.name, declared, others)
+        )
+    return laws[distribution.name]

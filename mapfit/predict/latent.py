@@ -15,7 +15,7 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.distributions.censoring import WindowedRV
 from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError, listing
-from mapfit.estimate.conditions import facts_at
+from mapfit.estimate.conditions import folder_at
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
 from mapfit.model.problem import explained
@@ -64,8 +64,8 @@ class Latent:
 @np.errstate(all="ignore")
 def evaluate(estimate: Estimate, *graphs: Any) -> list[np.ndarray]:
     """Graphs of the model's variables, at the estimate."""
-    facts, structure = facts_at(estimate.target, estimate.theta), estimate.target.problem.structure
-    return [np.asarray(facts.value(graph)) for graph in structure.lower([pt.as_tensor(x) for x in graphs])]
+    folder, structure = folder_at(estimate.target, estimate.theta), estimate.target.problem.structure
+    return [np.asarray(folder.value(graph)) for graph in structure.lower([pt.as_tensor(x) for x in graphs])]
 
 
 def response_of(estimate: Estimate, var_name: str | None, purpose: str) -> Response:
@@ -89,7 +89,7 @@ def uncensored(variable: Variable) -> Variable:
 def latent_of(estimate: Estimate, observed: Response, data: Any = None) -> Latent:
     """The distribution of an observed variable in the fitted rows, or in those of `data`."""
     problem, name, response = estimate.target.problem, observed.name, observed.values
-    node = uncensored(observed.law.declared).owner
+    node = uncensored(observed.distribution.declared).owner
     if isinstance(node.op, HazardRV):
         parameters = list(node.op.split(node.inputs)[1])
     elif isinstance(node.op, RandomVariable) or getattr(node.op, "extended_signature", None):

@@ -62,8 +62,8 @@ def _levels(values: pd.Series, is_category: bool) -> list[Any] | None:
 def _of_formula(base: Predictive) -> Predictors:
     specification = base.problem.specification
     reader, frame, rows = specification.reader, specification.data.frame, specification.data.rows
-    held = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
-    if not all(np.array_equal(held[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
+    fixed_values = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
+    if not all(np.array_equal(fixed_values[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
         raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
     designs = list(specification.designs.values())
     terms = [x for design in designs for x in design.expressions() if x not in design.offsets]
@@ -81,10 +81,12 @@ def _is_count(x: Any) -> bool:
 
 def _of_model(base: Predictive) -> Predictors:
     problem, columns, levels, homes = base.problem, {}, {}, dict[str, tuple[str, int | None]]()
-    law = base.law.uncensored or base.law
-    graph = sources([law.rv], law.others)
-    graph |= {x for rv in graph & set(law.others) for x in ancestors([law.others[rv]])}
-    counts = [x for rv in graph - set(law.others) if is_distribution(rv) for x in rv.owner.inputs if _is_count(x)]
+    distribution = base.distribution.uncensored or base.distribution
+    graph = sources([distribution.rv], distribution.others)
+    graph |= {x for rv in graph & set(distribution.others) for x in ancestors([distribution.others[rv]])}
+    counts = [
+        x for rv in graph - set(distribution.others) if is_distribution(rv) for x in rv.owner.inputs if _is_count(x)
+    ]
     picks = [i for x in graph if x.owner and isinstance(x.owner.op, AdvancedSubtensor) for i in x.owner.inputs[1:]]
     graph, indices = graph - sources(counts), sources(picks)
     for name, x in problem.structure.named.items():
@@ -190,7 +192,7 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
     def means(columns: Mapping[str, pd.Series], factors: np.ndarray) -> tuple[np.ndarray, list[pd.Index]]:
         (predictive,) = on_data(fitted, predictors.data(columns), "marginal_effects", base.response.name)
         mean = mean_of(predictive)
-        both = np.column_stack([mean.values, mean.root[:, : max(fitted.root.shape[1], 1)]])
+        both = np.column_stack([mean.values, mean.cov_factor[:, : max(fitted.cov_factor.shape[1], 1)]])
         axes = [*predictive.axes[1:], *([] if mean.levels is None else [mean.levels])]
         return both.reshape(len(factors), -1, both.shape[1]), axes
 
@@ -218,8 +220,8 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
                         f"`{name} > 40`, or is vertical. Its effect is NaN. Give the term a column of its own."
                     )
             parts.append(part)
-            held = tuple(setting.values()) if len(settings) > 1 else ()
-            labels += [(label, *held, *rest) for rest in itertools.product(*axes)]
+            fixed_values = tuple(setting.values()) if len(settings) > 1 else ()
+            labels += [(label, *fixed_values, *rest) for rest in itertools.product(*axes)]
     if not parts:
         raise ModelError("variables= names no predictor that varies.")
     names = ["variable", *(settings[0] if len(settings) > 1 else ()), *(axis.name for axis in axes)]

@@ -13,7 +13,7 @@ from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
 
 from mapfit.inference.quantities import extremes, span_of
-from mapfit.predict.distribution import Law, runner
+from mapfit.predict.distribution import ResponseDistribution, runner
 from mapfit.predict.predictive import FIXED_SEED, Predictive
 from mapfit.predict.quadrature import Rule, rule_for
 
@@ -36,25 +36,29 @@ def _closed_form(rv: Variable) -> Variable:
     return sum(weights[..., k] * _closed_form(component) for k, component in enumerate(components))
 
 
-def _mean_graph(law: Law) -> Variable | None:
+def _mean_graph(distribution: ResponseDistribution) -> Variable | None:
     def build() -> Variable | None:
         try:
-            return law.lower(
-                pt.broadcast_to(_closed_form(law.rv), tuple(law.size)) if not law.ndim_supp else mean(law.rv)
+            return distribution.lower(
+                pt.broadcast_to(_closed_form(distribution.rv), tuple(distribution.size))
+                if not distribution.ndim_supp
+                else mean(distribution.rv)
             )
         except (NotImplementedError, UndefinedMomentException):
             return None
 
-    return law.once("mean", build)
+    return distribution.once("mean", build)
 
 
 def levels_of(predictive: Predictive) -> pd.Index | None:
     """The levels of a categorical or an ordered response, whose codes have no mean."""
-    law = predictive.law
-    name, last = getattr(law.declared.owner.op, "name", None), law.declared.owner.inputs[-1]
+    distribution = predictive.distribution
+    name, last = getattr(distribution.declared.owner.op, "name", None), distribution.declared.owner.inputs[-1]
     if name not in ("categorical", "ordered"):
         return None
-    count = law.once("levels", lambda: runner(law.lower(last.shape[-1])))(predictive.known) + (name == "ordered")
+    count = distribution.once("levels", lambda: runner(distribution.lower(last.shape[-1])))(predictive.known) + (
+        name == "ordered"
+    )
     specification = predictive.problem.specification
     return pd.Index(range(count) if specification is None else specification.levels, name="level")
 
@@ -64,7 +68,7 @@ class Mean:
     """The flattened mean, with a factor of its covariance. With `levels`, it is the probability of each."""
 
     values: np.ndarray
-    root: np.ndarray
+    cov_factor: np.ndarray
     levels: pd.Index | None = None
     function: Any = None
     rule: Rule | None = None
@@ -105,10 +109,13 @@ class _Integral:
 
     def _parts(self) -> Iterator[tuple[Any, np.ndarray]]:
         predictive = self.rule.predictive
-        law = predictive.law
+        distribution = predictive.distribution
         for nodes, weights in self.rule.chunks():
             method, factors = ("logcdf", -weights) if self.rule.by_cdf else ("logp", weights * (nodes - self.centre))
-            yield predictive.function(law.graph(method), law.stack(nodes)), factors.reshape(len(nodes), -1)
+            yield (
+                predictive.function(distribution.graph(method), distribution.stack(nodes)),
+                factors.reshape(len(nodes), -1),
+            )
 
     def values(self, theta: np.ndarray) -> np.ndarray:
         parts = (
@@ -128,12 +135,12 @@ class _Integral:
 
 
 def mean_of(predictive: Predictive) -> Mean:
-    law, fitted = predictive.law, predictive.fitted
+    distribution, fitted = predictive.distribution, predictive.fitted
     if (levels := levels_of(predictive)) is not None:
-        graph = law.once("probabilities", lambda: pt.moveaxis(pt.exp(law.graph("logp")), 0, -1))
+        graph = distribution.once("probabilities", lambda: pt.moveaxis(pt.exp(distribution.graph("logp")), 0, -1))
         codes = np.broadcast_to(np.arange(len(levels)), (*predictive.shape, len(levels)))
-        return Mean(*fitted.delta(predictive.function(graph, {law.value: np.moveaxis(codes, -1, 0)})), levels)
-    if (graph := _mean_graph(law)) is not None:
+        return Mean(*fitted.delta(predictive.function(graph, {distribution.value: np.moveaxis(codes, -1, 0)})), levels)
+    if (graph := _mean_graph(distribution)) is not None:
         function = predictive.function(graph)
         return Mean(*fitted.delta(function), function=function)
     rule, centre = _integrated_mean(predictive)
@@ -150,15 +157,15 @@ def _integrated_mean(predictive: Predictive) -> tuple[Rule, np.ndarray]:
 
 def expected(predictive: Predictive) -> np.ndarray:
     """The mean alone, in the response's shape."""
-    law = predictive.law
-    if (graph := _mean_graph(law)) is None:
+    distribution = predictive.distribution
+    if (graph := _mean_graph(distribution)) is None:
         return _integrated_mean(predictive)[1]
     return predictive.function(graph).values(predictive.fitted.theta).reshape(predictive.shape)
 
 
 def variance(predictive: Predictive, centre: np.ndarray) -> np.ndarray:
     """The mean square about `centre`. For a multivariate response it is simulated."""
-    if predictive.law.ndim_supp:
+    if predictive.distribution.ndim_supp:
         draws = predictive.draws(draws_for(predictive), np.random.default_rng(FIXED_SEED))
         return ((draws - centre) ** 2).mean(axis=0)
     return rule_for(predictive).moment(centre, 2)[1]

@@ -11,7 +11,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
 from mapfit.model.problem import Problem
 
@@ -48,18 +48,18 @@ def with_new_groups(fitted: Estimate, values: Mapping[str, Any]) -> Estimate:
 
 def _overruns(problem: Problem, new: Problem) -> Iterator[tuple[str, int, int]]:
     """Each effect that the new data index beyond its end: its name, its length, and the length needed."""
-    graphs = [density.graph for density in problem.structure.densities if density.kind != "prior"]
+    graphs = [density.graph for density in problem.structure.terms if density.kind != "prior"]
     effects: dict[Variable, str] = {p.value: p.name for p in problem.joint.parameters if p.name in problem.random}
-    facts, updated = problem.joint.facts(), Facts(new.data)
-    facts.learn(graphs)
+    folder, updated = problem.joint.folder(), Folder(new.data)
+    folder.learn(graphs)
     changed = {x for x in new.data if new.data[x] is not problem.data[x] and x.name is not None}
     for step in toposort(graphs):
         for axis, entry in enumerate(step.op.idx_list if isinstance(step.op, AdvancedSubtensor) else ()):
             if not isinstance(entry, int):
                 continue
             roots = {x for x in ancestors([step.inputs[1 + entry]]) if x.owner is None}
-            if roots & changed and not any(map(facts.varies, roots)):
-                length, needed = facts.shapes[step.inputs[0]][axis], np.max(updated.value(step.inputs[1 + entry])) + 1
+            if roots & changed and not any(map(folder.varies, roots)):
+                length, needed = folder.shapes[step.inputs[0]][axis], np.max(updated.value(step.inputs[1 + entry])) + 1
                 for name in (effects[x] for x in ancestors(step.inputs[:1]) if x in effects):
                     if needed > length and length in problem.joint.layout.shapes[name]:
                         yield name, length, int(needed)

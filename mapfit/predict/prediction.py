@@ -48,30 +48,34 @@ def _means(predictive: Predictive, alpha: float) -> pd.DataFrame:
         mean = mean_of(predictive)
     except NoMoment as reason:
         raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
-    errors, (lower, upper) = np.sqrt(np.einsum("ij,ij->i", mean.root, mean.root)), mean.span(predictive)
+    std_errors, (lower, upper) = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor)), mean.span(predictive)
     testable = (lower < 0) & (upper > 0) & (not predictive.fitted.target.prior_names)
-    limits = transformed_limits(mean.values, errors, lower, upper, alpha)
-    return predictive.labelled(wald_table(None, mean.values, errors, alpha, testable, limits), mean.levels)
+    limits = transformed_limits(mean.values, std_errors, lower, upper, alpha)
+    return predictive.labelled(wald_table(None, mean.values, std_errors, alpha, testable, limits), mean.levels)
 
 
 def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     """The mean, the standard deviation and the quantiles of a new response, allowing for the estimate's error."""
-    law = predictive.law
-    limits = _quantiles(predictive, alpha) if not law.ndim_supp and law.graph("logcdf") is not None else None
+    distribution = predictive.distribution
+    limits = (
+        _quantiles(predictive, alpha)
+        if not distribution.ndim_supp and distribution.graph("logcdf") is not None
+        else None
+    )
     centre = spread = np.full(int(np.prod(predictive.shape)), np.nan)
     if limits is None:
         draws = _draws_with_error(predictive).reshape(-1, len(centre))
         limits = np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="inverted_cdf")
-        if law.ndim_supp:
+        if distribution.ndim_supp:
             centre, spread = draws.mean(axis=0), draws.std(axis=0)
     try:
         mean = mean_of(predictive)
         if mean.levels is None:
-            centre, doubt = mean.values, (mean.root**2).sum(axis=1)
+            centre, doubt = mean.values, (mean.cov_factor**2).sum(axis=1)
         else:
-            roots = mean.root.reshape(len(centre), len(mean.levels), -1)
+            roots = mean.cov_factor.reshape(len(centre), len(mean.levels), -1)
             centre, doubt = expected(predictive).ravel(), ((np.arange(len(mean.levels)) @ roots) ** 2).sum(axis=1)
-        if not law.ndim_supp:
+        if not distribution.ndim_supp:
             spread = np.sqrt(variance(predictive, centre.reshape(predictive.shape)).ravel() + doubt)
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
@@ -84,26 +88,31 @@ def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
     The normal score of a value, ndtri(F(y)), has a delta-method variance v. A new response's score under
     the estimate then has variance 1 + v, which for a normal regression is the textbook interval.
     """
-    law, z = predictive.law, critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(predictive.shape))
+    distribution, z = (
+        predictive.distribution,
+        critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(predictive.shape)),
+    )
     values = _quantile(predictive, np.broadcast_to(z, (2, *predictive.shape)))
     for _ in range(2):
         # The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle.
         inner = np.stack([values[0], values[1] - 1 if predictive.discrete else np.nextafter(values[1], -np.inf)])
         inner = np.where(np.isfinite(inner), inner, 0.0)
-        heights, root = predictive.fitted.delta(predictive.function(law.graph("logcdf"), law.stack(inner)))
+        heights, cov_factor = predictive.fitted.delta(
+            predictive.function(distribution.graph("logcdf"), distribution.stack(inner))
+        )
         scores = special.ndtri_exp(heights)
-        errors = np.linalg.norm(root, axis=1) * np.exp(heights + scores**2 / 2) * np.sqrt(2 * np.pi)
-        errors = np.where(np.isfinite(scores), errors, 0.0).reshape(values.shape)
-        if (np.abs(widened := z * np.hypot(1.0, np.nan_to_num(errors))) > np.maximum(DEEPEST, np.abs(z))).any():
+        std_errors = np.linalg.norm(cov_factor, axis=1) * np.exp(heights + scores**2 / 2) * np.sqrt(2 * np.pi)
+        std_errors = np.where(np.isfinite(scores), std_errors, 0.0).reshape(values.shape)
+        if (np.abs(widened := z * np.hypot(1.0, np.nan_to_num(std_errors))) > np.maximum(DEEPEST, np.abs(z))).any():
             return None
         values = _quantile(predictive, widened)
-    return np.where(np.isnan(errors), np.nan, values)
+    return np.where(np.isnan(std_errors), np.nan, values)
 
 
 def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
     """The least value whose CDF reaches the normal's at each score."""
-    law = predictive.law
-    if not predictive.discrete and law.uncensored is None and law.graph("icdf") is not None:
+    distribution = predictive.distribution
+    if not predictive.discrete and distribution.uncensored is None and distribution.graph("icdf") is not None:
         return np.broadcast_to(predictive.evaluate("icdf", special.ndtr(scores)), scores.shape)
     marks, scale = landmarks(predictive)
     start = np.broadcast_to(
@@ -119,14 +128,14 @@ def _draws_with_error(predictive: Predictive) -> np.ndarray:
     fitted, random = predictive.fitted, np.random.default_rng(FIXED_SEED)
     if not fitted.converged:
         raise ModelError(f"These limits need a covariance of the estimates. {fitted.findings[0].message}")
-    chart, x = fitted.target.chart_at(fitted.x)
-    jacobian = chart.push(x, np.eye(chart.size))
+    transform, x = fitted.target.transform_at(fitted.x)
+    jacobian = transform.jvp(x, np.eye(transform.size))
     units = np.abs(jacobian).max(axis=0, initial=1e-300)
-    root = np.linalg.lstsq(jacobian / units, fitted.root)[0] / units[:, None]
-    each = SERIES_DRAWS if predictive.law.ndim_supp else 1
-    noise = random.normal(size=(draws_for(predictive) // (2 * each), root.shape[1])) @ root.T
-    points = (chart.natural(x + move) for move in (*noise, *-noise))
-    return np.concatenate([predictive.law.draws(predictive.known_at(theta), each, random) for theta in points])
+    cov_factor = np.linalg.lstsq(jacobian / units, fitted.cov_factor)[0] / units[:, None]
+    each = SERIES_DRAWS if predictive.distribution.ndim_supp else 1
+    noise = random.normal(size=(draws_for(predictive) // (2 * each), cov_factor.shape[1])) @ cov_factor.T
+    points = (transform.backward(x + move) for move in (*noise, *-noise))
+    return np.concatenate([predictive.distribution.draws(predictive.known_at(theta), each, random) for theta in points])
 
 
 @np.errstate(all="ignore")
@@ -135,7 +144,7 @@ def simulate(fitted: Estimate, n: int, data: Any, random_seed: Any) -> "xr.Datas
 
     count, random = checked_count(n), generator(random_seed)
     found = as_observed(fitted, "simulate") if data is None else on_data(fitted, data, "simulate")
-    problem, laws = found[0].problem, {x.response: (x.law, x.shape) for x in found}
+    problem, laws = found[0].problem, {x.response: (x.distribution, x.shape) for x in found}
     draws = [draw_responses(problem, laws, fitted.theta, random) for _ in range(count)]
     first, arrays = "draw_" if "draw" in {*problem.structure.named, *problem.coords} else "draw", {}
     for x in found:

@@ -19,7 +19,7 @@ from mapfit.marginal.at_modes import AtModes
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem, explained
 from mapfit.model.pymc_compat import has_custom
-from mapfit.predict.distribution import CannotDraw, Law, runner, traced
+from mapfit.predict.distribution import CannotDraw, ResponseDistribution, runner, traced
 from mapfit.predict.fitted_statistics import law_for_new_data
 from mapfit.predict.new_data import by_name, is_frame
 from mapfit.predict.new_groups import with_new_groups
@@ -37,7 +37,7 @@ class Predictive:
 
     fitted: Estimate
     response: Response
-    law: Law
+    distribution: ResponseDistribution
     problem: Problem
     shape: tuple[int, ...]
     index: pd.Index | None = None  # of the user's rows, if they have labels of their own
@@ -46,7 +46,7 @@ class Predictive:
     def known_at(self, theta: np.ndarray) -> dict[Variable, Any]:
         density: Any = self.fitted.target.density
         effects = density.modes(theta) if self.problem.random else None
-        return at_theta(self.problem, theta, effects) | self.law.size_for(self.shape)
+        return at_theta(self.problem, theta, effects) | self.distribution.size_for(self.shape)
 
     @cached_property
     def known(self) -> dict[Variable, Any]:
@@ -56,8 +56,13 @@ class Predictive:
     def discrete(self) -> bool:
         """A CustomDist for counts is often left with the default dtype, which is float."""
         y = self.response.values
-        if self.law.discrete or self.law.ndim_supp or not has_custom(self.law.rv) or (y % 1 > 0).any():
-            return self.law.discrete
+        if (
+            self.distribution.discrete
+            or self.distribution.ndim_supp
+            or not has_custom(self.distribution.rv)
+            or (y % 1 > 0).any()
+        ):
+            return self.distribution.discrete
         try:
             return not (self.draws(15, np.random.default_rng(FIXED_SEED)) % 1 > 0).any()
         except CannotDraw:
@@ -67,16 +72,16 @@ class Predictive:
 
     def evaluate(self, method: str, values: np.ndarray) -> np.ndarray:
         """PyMC's ``logp``, ``logcdf`` and so on, at a stack of values."""
-        return self.law.evaluate(method, self.known, values)
+        return self.distribution.evaluate(method, self.known, values)
 
     def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
-        return self.law.draws(self.known, count, random)
+        return self.distribution.draws(self.known, count, random)
 
     def function(self, graph: Variable, extra: Mapping[Variable, Any] | None = None) -> Any:
         """A graph of the law as a function of the parameter vector, given values for its other inputs."""
         density: Any = self.fitted.target.density
-        data = self.problem.data | self.law.size_for(self.shape) | dict(extra or {})
-        with explained(self.law.name):
+        data = self.problem.data | self.distribution.size_for(self.shape) | dict(extra or {})
+        with explained(self.distribution.name):
             if not self.problem.random:
                 return traced(density, graph, data)
             return AtModes(
@@ -118,7 +123,9 @@ def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Pr
     if not fitted.at_maximum:
         raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
     return [
-        Predictive(fitted, x, x.law, problem, x.values.shape, fitted_index(problem, len(np.atleast_1d(x.values))))
+        Predictive(
+            fitted, x, x.distribution, problem, x.values.shape, fitted_index(problem, len(np.atleast_1d(x.values)))
+        )
         for x in responses_of(problem, purpose, var_name)
     ]
 
@@ -142,14 +149,18 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
     changed = {x for x, value in new.data.items() if value is not old.data[x]}
     found = []
     for base in as_observed(fitted, purpose, var_name):
-        inputs = set(ancestors([base.law.rv, old.structure.responses[base.response.term]]))
+        inputs = set(ancestors([base.distribution.rv, old.structure.responses[base.response.term]]))
         shape = _new_shape(base, new, changed & inputs) if values else base.shape
         if 0 in shape:
             raise ModelError(f"The new data for {base.response.name!r} have no rows.")
-        law = _for_new_rows(base, law_for_new_data(base.response) if values else base.law, changed, shape)
+        distribution = _for_new_rows(
+            base, law_for_new_data(base.response) if values else base.distribution, changed, shape
+        )
         labels = base.index if data is None else index if complete is not None or _fits(index, shape) else None
         problem = _stretched(new, inputs - changed, base.shape, shape)
-        found.append(replace(base, law=law, problem=problem, shape=shape, index=labels, complete=complete))
+        found.append(
+            replace(base, distribution=distribution, problem=problem, shape=shape, index=labels, complete=complete)
+        )
     return found
 
 
@@ -157,33 +168,38 @@ def _fits(index: pd.Index | None, shape: tuple[int, ...]) -> bool:
     return index is not None and shape[:1] == (len(index),)
 
 
-def _for_new_rows(base: Predictive, law: Law, changed: set[Variable], shape: tuple[int, ...]) -> Law:
+def _for_new_rows(
+    base: Predictive, distribution: ResponseDistribution, changed: set[Variable], shape: tuple[int, ...]
+) -> ResponseDistribution:
     """Without censoring that records how long each row was followed, which is no part of a prediction.
 
     Such a limit is infinite wherever the event was seen. Any other, as in a Tobit model, belongs to the response.
     """
-    step, inner = law.declared.owner, law.uncensored or law.untruncated
+    step, inner = distribution.declared.owner, distribution.uncensored or distribution.untruncated
     if inner is None:
-        return law
+        return distribution
     if not isinstance(step.op, CensoredRV | TruncatedRV):
         return _for_new_rows(base, inner, changed, shape)
     for position, limit in enumerate(step.inputs[-2:] if base.problem.specification is None else ()):
-        values = np.atleast_1d(law.once(("limit", position), partial(_runner_of, law, limit))(base.known))
+        values = np.atleast_1d(
+            distribution.once(("limit", position), partial(_runner_of, distribution, limit))(base.known)
+        )
         if (values == values[:1]).all() or changed & set(ancestors([limit])):
             continue
-        if law.uncensored and np.isinf(values).any():
+        if distribution.uncensored and np.isinf(values).any():
             return _for_new_rows(base, inner, changed, shape)
         if shape != base.shape:
             warn(
-                f"Each fitted row of {law.name!r} has its own censoring or truncation limit, and the new rows are "
+                f"Each fitted row of {distribution.name!r} has its own censoring or truncation limit, "
+                "and the new rows are "
                 "taken to have none. To give them limits, declare those with pm.Data and put them in the new data."
             )
             return _for_new_rows(base, inner, changed, shape)
-    return law
+    return distribution
 
 
-def _runner_of(law: Law, graph: Variable) -> Callable:
-    return runner(law.lower(graph))
+def _runner_of(distribution: ResponseDistribution, graph: Variable) -> Callable:
+    return runner(distribution.lower(graph))
 
 
 def _new_shape(base: Predictive, new: Problem, changed: set[Variable]) -> tuple[int, ...]:

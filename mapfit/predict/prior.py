@@ -3,7 +3,7 @@
 import numpy as np
 
 from mapfit.errors import ModelError, listing
-from mapfit.predict.distribution import law_of
+from mapfit.predict.distribution import distribution_for
 from mapfit.predict.response import at_theta
 from mapfit.target import Target
 
@@ -14,26 +14,28 @@ MOST_TRIES = 50_000
 @np.errstate(all="ignore")
 def in_support(target: Target, theta: np.ndarray) -> bool:
     """Whether a vector meets the constraints that tie elements together, as a simplex's and an ordering do."""
-    chart = target.declared
-    if chart.joint is None:
+    transform = target.transform
+    if transform.joint is None:
         return True
-    theta, inside = theta.copy(), chart.joint.natural(np.zeros(chart.joint.size))
+    theta, inside = theta.copy(), transform.joint.backward(np.zeros(transform.joint.size))
     # A point on an edge has no coordinates, but one a hair inside it has. One beyond an edge still has none.
-    theta[chart.joint.columns] += 1e-9 * (inside - theta[chart.joint.columns])
-    if not np.isfinite(x := chart.joint.coordinates(theta)).all():
+    theta[transform.joint.columns] += 1e-9 * (inside - theta[transform.joint.columns])
+    if not np.isfinite(x := transform.joint.forward(theta)).all():
         return not np.isnan(x).any()
-    return bool(np.allclose(chart.joint.natural(x), theta[chart.joint.columns], rtol=1e-6, atol=1e-6))
+    return bool(np.allclose(transform.joint.backward(x), theta[transform.joint.columns], rtol=1e-6, atol=1e-6))
 
 
 def check_drawable(target: Target) -> None:
     """Refuse a prior that is improper, or that is not just its variables' own distributions."""
-    problem, free = target.problem, np.isnan(target.held)
+    problem, free = target.problem, np.isnan(target.fixed_values)
     named, columns = problem.structure.named, problem.layout.columns
     moving = [p for p in problem.parameters if free[columns[p.name]].any()]
     if flat := [p.name for p in moving if getattr(named[p.name].owner.op, "name", "") in ("flat", "half_flat")]:
         raise ModelError(f"The prior of {listing(flat)} is improper, so it cannot be drawn from. Give true values.")
     tied = [
-        p.name for p in moving if not free[columns[p.name]].all() and (not p.boxed or law_of(problem, p.name).ndim_supp)
+        p.name
+        for p in moving
+        if not free[columns[p.name]].all() and (not p.elementwise or distribution_for(problem, p.name).ndim_supp)
     ]
     below = [p.name for p in problem.parameters if p.parents and not free[columns[p.name]].all()]
     if shaped := [*problem.penalties, *tied, *below]:
@@ -50,10 +52,12 @@ def draw_parameters(target: Target, random: np.random.Generator) -> np.ndarray:
     for _ in range(MOST_TRIES):
         for p in problem.parameters:
             columns = problem.layout.columns[p.name]
-            value = target.held[columns]
+            value = target.fixed_values[columns]
             if np.isnan(value).any():
-                law = law_of(problem, p.name)
-                value = np.where(np.isnan(value), law.draw(known | law.size_for(columns.shape), random), value)
+                distribution = distribution_for(problem, p.name)
+                value = np.where(
+                    np.isnan(value), distribution.draw(known | distribution.size_for(columns.shape), random), value
+                )
             theta[columns] = known[p.value] = value
         if in_support(target, theta):
             return theta

@@ -121,7 +121,8 @@ class Rule:
         if error.max() > within:
             worst = int(error.argmax())
             raise NoMoment(
-                f"PyMC has no formula for the moments of {self.predictive.law.name!r}, and its density adds up to "
+                f"PyMC has no formula for the moments of {self.predictive.distribution.name!r}, "
+                "and its density adds up to "
                 f"{mass.ravel()[worst]:.6g} and not 1 in element {worst}, so they cannot be integrated. It may lack a "
                 "constant, or never end for some rows."
             )
@@ -131,7 +132,7 @@ class Rule:
         """The expectation of ``(y - centre) ** power``, and the rule that gave it."""
         self._require_finite(power)
         predictive, middle = self.predictive, self.edges[len(self.edges) // 2]
-        has_cdf = not predictive.discrete and predictive.law.graph("logcdf") is not None
+        has_cdf = not predictive.discrete and predictive.distribution.graph("logcdf") is not None
         try:
             rule, (value,) = self.refined(lambda y: (y - centre) ** power, within=100 * EXACT if has_cdf else USABLE)
             return rule, value
@@ -152,30 +153,33 @@ class Rule:
         beyond = np.abs(ends - centre) ** (power + 1) * np.exp(self.predictive.evaluate("logp", ends))
         if (~self.hard & (beyond > USABLE * self.scale**power)).any():
             raise NoMoment(
-                f"{self.predictive.law.name!r} has tails too heavy for a {'mean' if power == 1 else 'variance'}."
+                f"{self.predictive.distribution.name!r} has tails too heavy "
+                f"for a {'mean' if power == 1 else 'variance'}."
             )
 
 
 def rule_for(predictive: Predictive, through: np.ndarray | None = None) -> Rule:
     """A rule for a univariate response. No panel has a value of `through` inside it."""
-    law = predictive.law
-    if law.ndim_supp:
-        raise NoMoment(f"PyMC has no formula for the moments of the multivariate {law.name!r}.")
+    distribution = predictive.distribution
+    if distribution.ndim_supp:
+        raise NoMoment(f"PyMC has no formula for the moments of the multivariate {distribution.name!r}.")
     marks, scale = landmarks(predictive)
     if np.isinf(marks).any():
-        raise NoMoment(f"{law.name!r} is infinite with some probability, as when a share is cured, so it has no mean.")
+        raise NoMoment(
+            f"{distribution.name!r} is infinite with some probability, as when a share is cured, so it has no mean."
+        )
     floor = predictive.evaluate("logp", marks).min(axis=0) - (COUNT_TAIL if predictive.discrete else TAIL)
     steps = np.stack([-scale, scale])
     ends, past = boundary(lambda y: predictive.evaluate("logp", y) > floor, marks[[0, 2]], steps, predictive.discrete)
     if np.isinf(ends).any():
-        raise NoMoment(f"{law.name!r} has tails too heavy for a mean.")
+        raise NoMoment(f"{distribution.name!r} has tails too heavy for a mean.")
     # A density that ends above the floor was cut off. One that falls to zero at zero has an edge there too.
     hard = (predictive.evaluate("logp", ends) > floor + 1) & ~np.isfinite(predictive.evaluate("logp", past))
     edges = np.concatenate([ends[:1], marks, ends[1:]])
     if through is not None:
         edges = np.sort(np.concatenate([edges, np.clip(through, *ends)[None]]), axis=0)
     atoms = np.zeros(edges.shape)
-    if not predictive.discrete and law.graph("logcdf") is not None:
+    if not predictive.discrete and distribution.graph("logcdf") is not None:
         upto, before = (np.exp(predictive.evaluate("logcdf", y)) for y in (edges, np.nextafter(edges, -np.inf)))
         density, first = np.exp(predictive.evaluate("logp", edges)), np.diff(edges, axis=0, prepend=-np.inf) > 0
         atoms = (first & (np.abs(upto - before - density) < 1e-6 * density + 1e-15) & (upto - before > 1e-13)) * 1.0

@@ -37,13 +37,15 @@ def residuals(fitted: Estimate, kind: str, var_name: Any, random_seed: Any) -> p
 
 def _normal_scores(predictive: Predictive, y: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Dunn and Smyth's residual: the normal quantile of a uniform draw from the CDF's step at each value."""
-    law, share = predictive.law, random.random(y.shape)
-    if law.ndim_supp or law.graph("logcdf") is None:
+    distribution, share = predictive.distribution, random.random(y.shape)
+    if distribution.ndim_supp or distribution.graph("logcdf") is None:
         return special.ndtri(_without_cdf(predictive, y, share, random))
     # Both sides of the step, from both tails, so that an outlier of any size keeps its digits.
     sides = np.stack([y - 1 if predictive.discrete else np.nextafter(y, -np.inf), y])
     below = predictive.evaluate("logcdf", sides)
-    above = predictive.evaluate("logccdf", sides) if law.graph("logccdf") is not None else np.log(-np.expm1(below))
+    above = (
+        predictive.evaluate("logccdf", sides) if distribution.graph("logccdf") is not None else np.log(-np.expm1(below))
+    )
     if predictive.discrete:
         mass = predictive.evaluate("logp", y[None])[0]
         below = np.stack([below[0], np.logaddexp(below[0], mass)])

@@ -8,10 +8,10 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError, unknown_name
-from mapfit.graph.tracing.folding import Facts
+from mapfit.graph.tracing.folding import Folder
 from mapfit.model.problem import Problem
 from mapfit.model.pymc_compat import sources
-from mapfit.predict.distribution import Law, law_of
+from mapfit.predict.distribution import ResponseDistribution, distribution_for
 
 # Operations that leave a response's values as they are.
 _UNCHANGED = ("Cast", "Identity", "SpecifyShape", "TensorFromXTensor", "ViewOp", "XTensorFromTensor")
@@ -26,8 +26,8 @@ class Response:
     term: str
 
     @property
-    def law(self) -> Law:
-        return law_of(self.problem, self.name)
+    def distribution(self) -> ResponseDistribution:
+        return distribution_for(self.problem, self.name)
 
     @cached_property
     def holder(self) -> Variable | None:
@@ -63,13 +63,15 @@ class Response:
     def feeds_back(self) -> bool:
         """Whether the response's own values also set its distribution, as its lags or its censoring limits."""
         held = sources([self.problem.structure.responses[self.term]])
-        return any(x in self.problem.data for x in held & sources([self.law.rv]))
+        return any(x in self.problem.data for x in held & sources([self.distribution.rv]))
 
 
 def value_of(problem: Problem, graph: Variable) -> Any:
     """A graph of the data alone."""
     return (
-        problem.data[graph] if graph in problem.data else Facts(problem.data).value(problem.structure.lower([graph])[0])
+        problem.data[graph]
+        if graph in problem.data
+        else Folder(problem.data).value(problem.structure.lower([graph])[0])
     )
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from mapfit.errors import ModelError
 from mapfit.hessian.density import Bounds
 from mapfit.model.problem import Problem
-from mapfit.predict.distribution import Law, law_of
+from mapfit.predict.distribution import ResponseDistribution, distribution_for
 from mapfit.predict.response import Response, at_theta, responses_of
 from mapfit.target import Target
 
 
 def draw_responses(
     problem: Problem,
-    laws: Mapping[Response, tuple[Law, tuple[int, ...]]],
+    laws: Mapping[Response, tuple[ResponseDistribution, tuple[int, ...]]],
     theta: np.ndarray,
     random: np.random.Generator,
 ) -> dict[str, np.ndarray]:
@@ -24,10 +24,12 @@ def draw_responses(
     known, drawn = at_theta(problem, theta), {}
     for p in problem.structure.parameters:
         if p.name in problem.random:
-            law = law_of(problem, p.name)
-            known[p.value] = law.draw(known | law.size_for(problem.joint.layout.shapes[p.name]), random)
-    for response, (law, shape) in laws.items():
-        drawn[response.name] = law.draw(known | law.size_for(shape), random)
+            distribution = distribution_for(problem, p.name)
+            known[p.value] = distribution.draw(
+                known | distribution.size_for(problem.joint.layout.shapes[p.name]), random
+            )
+    for response, (distribution, shape) in laws.items():
+        drawn[response.name] = distribution.draw(known | distribution.size_for(shape), random)
         if response.holder is not None and response.name == response.term:
             known[response.holder] = drawn[response.name]
     return drawn
@@ -48,13 +50,13 @@ class Simulator:
 
     def draw(self, theta: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
         """One value of each observed variable."""
-        laws = {response: (response.law, response.values.shape) for response in self.responses}
+        laws = {response: (response.distribution, response.values.shape) for response in self.responses}
         return draw_responses(self.target.problem, laws, theta, random)
 
     def check(self, theta: np.ndarray) -> None:
         """Raise a ModelError if `simulated` would not give a data set from the model."""
         problem, responses = self.target.problem, self.responses
-        for density in problem.structure.densities:
+        for density in problem.structure.terms:
             if density.kind == "potential" and density.name not in problem.penalties:
                 raise ModelError(
                     f"The Potential {density.name!r} is part of the likelihood and cannot be simulated. Declare it "
@@ -82,7 +84,7 @@ class Simulator:
 
     def known(self, theta: np.ndarray, response: Response) -> dict:
         """What a response that depends on no other draw is drawn from."""
-        return at_theta(self.target.problem, theta) | response.law.size_for(response.values.shape)
+        return at_theta(self.target.problem, theta) | response.distribution.size_for(response.values.shape)
 
     def on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None = None) -> Target:
         problem = self.target.problem
@@ -111,6 +113,6 @@ class Simulator:
             np.min([b.upper for b in every], 0),
             np.any([b.set_by_data for b in every], 0),
         )
-        addends = first.addends + tuple(x for other in others for x in other.likelihood.addends)
-        walls = tuple(wall for target in targets for wall in target.full.walls)
-        return replace(targets[0], full=replace(first, addends=addends, bounds=bounds, walls=walls))
+        terms = first.terms + tuple(x for other in others for x in other.likelihood.terms)
+        constraints = tuple(wall for target in targets for wall in target.full.constraints)
+        return replace(targets[0], full=replace(first, terms=terms, bounds=bounds, constraints=constraints))

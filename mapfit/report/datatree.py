@@ -40,7 +40,7 @@ def datatree(
     estimate: Estimate, covariance: np.ndarray, statistics: Mapping[str, float], sample: Sample | None = None
 ) -> xr.DataTree:
     problem, findings = estimate.target.problem, estimate.findings
-    labels, facts = list(problem.layout.labels), problem.facts()
+    labels, folder = list(problem.layout.labels), problem.folder()
     named = np.array([np.isin(labels, finding.parameters) for finding in findings], bool)
     fit = xr.Dataset(
         {
@@ -59,7 +59,7 @@ def datatree(
             **statistics,
         },
     )
-    observed = {d.name: facts.value(d.response) for d in problem.structure.densities if d.response is not None}
+    observed = {d.name: folder.value(d.response) for d in problem.structure.terms if d.response is not None}
     constant = {name: problem.data[x] for name, x in problem.structure.named.items() if x in problem.data}
     responses = set(ancestors(problem.structure.responses.values()))
     constant = {name: x for name, x in constant.items() if problem.structure.named[name] not in responses}

@@ -9,7 +9,7 @@ import pandas as pd
 import scipy
 
 from mapfit.errors import ModelError, collecting_warnings
-from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.inference.profile import profile_curve, profile_limits
 from mapfit.inference.quantities import Quantities, parameters
 from mapfit.inference.refit import warm_start
@@ -35,7 +35,7 @@ def elements(blocks: Sequence[Quantities]) -> list[Quantities]:
 
 def window(quantity: Quantities, draws: np.ndarray | None) -> tuple[float, float]:
     """A range that shows the normal approximation, even past the edge of the support, and the bulk of the draws."""
-    ends = list(quantity.values + quantity.errors * np.array([-3.3, 3.3]))
+    ends = list(quantity.values + quantity.std_errors * np.array([-3.3, 3.3]))
     ends += list(quantity.values) if quantity.estimate.converged else []
     if draws is not None and len(draws := draws[np.isfinite(draws)]):
         low, first, third, high = np.quantile(draws, [0.001, 0.25, 0.75, 0.999])
@@ -65,28 +65,28 @@ def smoothed(profile: pd.DataFrame, top: float) -> tuple[np.ndarray, np.ndarray]
         return values, statistic / 2
     # From a maximum on an edge, it is the statistic itself that is nearly straight.
     power = 2 if values[0] < top < values[-1] else 1
-    root = scipy.interpolate.PchipInterpolator(
+    cov_factor = scipy.interpolate.PchipInterpolator(
         values[finite], (np.sign(values - top) * statistic ** (1 / power))[finite]
     )
     fine = np.interp(np.linspace(0, len(values) - 1, 8 * len(values) - 7), range(len(values)), values)
     # Beside a point that is not finite, interpolating the statistic itself gives NaN or infinity too.
     plain = np.interp(fine, values, statistic)
-    return fine, np.where(np.isfinite(plain), np.abs(root(fine)) ** power, plain) / 2
+    return fine, np.where(np.isfinite(plain), np.abs(cov_factor(fine)) ** power, plain) / 2
 
 
 @np.errstate(all="ignore")
 def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.ndarray) -> np.ndarray | None:
     """One parameter's marginal prior. It is infinite where that is flat and improper, and None if it is unknown."""
     problem, mine = target.problem, np.arange(len(theta)) == position
-    if any(x.role == "penalty" and x.function.involves(mine) for x in target.full.addends):
+    if any(x.role == "penalty" and x.function.involves(mine) for x in target.full.terms):
         return None
     p = next(p for p in problem.parameters if position in problem.layout.columns[p.name])
     columns, (lower, upper) = problem.layout.columns[p.name].ravel(), problem.support
     inside = (grid >= lower[position]) & (grid <= upper[position])
     if getattr(problem.structure.named[p.name].owner.op, "name", "") in ("flat", "half_flat"):
         return np.where(inside, np.inf, 0.0)
-    function = next(x.function for x in target.full.addends if x.name == p.name)
-    if p.boxed and not p.parents and function.size == len(columns):
+    function = next(x.function for x in target.full.terms if x.name == p.name)
+    if p.elementwise and not p.parents and function.size == len(columns):
         logs = [function.values(np.where(mine, value, theta))[position - columns[0]] for value in grid]
         return np.where(inside, np.exp(logs), 0.0)
     try:
@@ -132,12 +132,14 @@ def region(mle: Estimate, across: str, up: str, level: float, shown: tuple[float
         # Closer together at the ends, where the outline turns, and just inside them, which may be edges.
         for x in ends.mean() - np.ptp(ends) / 2 * (1 - 1e-6) * np.cos(np.linspace(0, np.pi, REGION_COLUMNS)):
             try:
-                held = estimate(mle.target.holding({across: x}), _start(mle, across, x), Search(restarts=False))
+                fixed_values = estimate(
+                    mle.target.holding({across: x}), _start(mle, across, x), SearchSettings(restarts=False)
+                )
             except ModelError:
                 continue
-            left = cut - 2 * max(mle.value - held.value, 0.0)
-            quantity = parameters(held, up)
-            tied = left < SPENT or quantity.errors[0] == 0 or held.n_params == 0
+            left = cut - 2 * max(mle.value - fixed_values.value, 0.0)
+            quantity = parameters(fixed_values, up)
+            tied = left < SPENT or quantity.std_errors[0] == 0 or fixed_values.n_params == 0
             limits = quantity.values.repeat(2) if tied else profile_limits([quantity], _two_sided(math.sqrt(left)))[0]
             rows.append([x, *limits])
     rows = [row for row in rows if not np.isnan(row).any()]
@@ -146,7 +148,7 @@ def region(mle: Estimate, across: str, up: str, level: float, shown: tuple[float
 
 def _start(mle: Estimate, label: str, value: float) -> np.ndarray | None:
     """The estimate moved along its covariance to where `label` has this value, unless that leaves the support."""
-    if (theta := warm_start(mle)) is None or mle.target.declared.joint:
+    if (theta := warm_start(mle)) is None or mle.target.transform.joint:
         return None
     position, bounds = mle.target.problem.layout.find(label, "params="), mle.target.full.bounds
     moved = theta + mle.covariance[position] / mle.covariance[position, position] * (value - theta[position])
@@ -155,10 +157,10 @@ def _start(mle: Estimate, label: str, value: float) -> np.ndarray | None:
 
 def ellipse(quantities: Quantities, level: float) -> np.ndarray:
     """The outline of the Wald region for two quantities, as rows of x and y. NaN if either has no error."""
-    values, root = quantities.delta
-    if not np.isfinite(root).all():
+    values, cov_factor = quantities.delta
+    if not np.isfinite(cov_factor).all():
         return np.full((1, 2), np.nan)
-    factor, angles = np.linalg.qr(np.pad(root, ((0, 0), (0, 2))).T, mode="r"), np.linspace(0, 2 * np.pi, 200)
+    factor, angles = np.linalg.qr(np.pad(cov_factor, ((0, 0), (0, 2))).T, mode="r"), np.linspace(0, 2 * np.pi, 200)
     return (
         values + math.sqrt(scipy.stats.chi2.ppf(level, 2)) * np.column_stack([np.cos(angles), np.sin(angles)]) @ factor
     )

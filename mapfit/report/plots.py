@@ -21,7 +21,7 @@ MOST_POINTS = 4000
 
 def profile_panel(axis: Any, quantity: Quantities, alpha: float) -> None:
     curve, depth = profile_curve([quantity], curves.CURVE_POINTS), critical_value(alpha) ** 2 / 2
-    (value,), (error,) = quantity.values, quantity.errors
+    (value,), (error,) = quantity.values, quantity.std_errors
     values, drops = curves.smoothed(curve, value)
     subject = "log posterior" if quantity.estimate.target.prior_names else "log-likelihood"
     axis.plot(values, -drops, color=PROFILE, lw=2.2, label=f"profile {subject}")
@@ -44,7 +44,7 @@ def _starts_a_row(axis: Any) -> bool:
 
 def compare_panel(axis: Any, quantity: Quantities, draws: np.ndarray | None) -> None:
     """`quantity` belongs to the MLE."""
-    mle, (value,), (error,) = quantity.estimate, quantity.values, quantity.errors
+    mle, (value,), (error,) = quantity.estimate, quantity.values, quantity.std_errors
     (low, high), ((lower,), (upper,)), tops = curves.window(quantity, draws), quantity.span, []
     grid = np.linspace(low, high, 400)
     if draws is not None and np.ptp(draws) > 0:

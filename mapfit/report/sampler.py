@@ -22,7 +22,7 @@ def concerns(sample: Sample | None, grave: bool = False) -> list[str]:
     if sample is None:
         return []
     chains, names, lines = sample.chains, sample.target.problem.layout.names, []
-    total = chains.walled.size
+    total = chains.constrained.size
     if chains.divergences > grave * GRAVE_DIVERGENCES * total:
         remedy = "Raise target_accept, or reparameterise" if chains.tuning.target_accept < 0.99 else "Reparameterise"
         lines.append(
@@ -58,14 +58,14 @@ def verdict(line: str, sample: Sample | None) -> str:
 def notes(sample: Sample | None) -> list[str]:
     if sample is None:
         return []
-    chains, (count, draws) = sample.chains, sample.chains.walled.shape
+    chains, (count, draws) = sample.chains, sample.chains.constrained.shape
     line = f"Posterior: {count} chain{'s' * (count != 1)} of {draws:,} draws"
     if np.isfinite(chains.ess + chains.rhat).any():
         line += f", ESS at least {np.nanmin(chains.ess):,.0f}, R-hat at most {np.nanmax(chains.rhat):.3f}"
     lines = [f"{line}. compare() sets it beside this table."]
-    if walled := int(chains.walled.sum()):
+    if constrained := int(chains.constrained.sum()):
         lines.append(
-            f"The sampler turned back at the edge of the support {walled:,} time{'s' * (walled != 1)}. "
+            f"The sampler turned back at the edge of the support {constrained:,} time{'s' * (constrained != 1)}. "
             "ArviZ counts those as divergences."
         )
     if sample.remote:

@@ -64,8 +64,8 @@ def _decimals(estimate: float, error: float, digits: int) -> int:
 
 
 def _column(fit: Any, digits: int, stars: bool) -> tuple[dict, dict]:
-    cells, held = {}, fit._estimate.target.held
-    for (label, row), fixed in zip(fit.to_frame().iterrows(), held, strict=True):
+    cells, fixed_values = {}, fit._estimate.target.fixed_values
+    for (label, row), fixed in zip(fit.to_frame().iterrows(), fixed_values, strict=True):
         decimals = _decimals(row["estimate"], row["std_error"], digits)
         mark = next((mark for level, mark in STARS if stars and row["p_value"] < level), "")
         cells[label, "estimate"] = _number(row["estimate"], decimals) + mark

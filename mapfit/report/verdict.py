@@ -38,10 +38,10 @@ def notes(estimate: Estimate, statistics: dict[str, float]) -> list[str]:
         lines.append(f"Random effects, integrated out by {way}: {counts}")
     if target.prior_names:
         lines.append(f"Priors or penalties move this estimate: {listing(target.prior_names)}. priors=False drops them.")
-    if not (free := np.isnan(target.held)).all():
+    if not (free := np.isnan(target.fixed_values)).all():
         lines.append(f"Fixed: {listing(target.problem.layout.names(~free))}")
     with np.errstate(all="ignore"):
-        differenced = [x.name for x in target.density.addends if x.function.is_differenced(estimate.theta)]
+        differenced = [x.name for x in target.density.terms if x.function.is_differenced(estimate.theta)]
     if differenced:
         lines.append(f"Part of {listing(differenced)} has no exact derivative, and was differenced numerically.")
     return lines

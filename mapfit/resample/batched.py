@@ -28,11 +28,16 @@ MOST_PARAMETERS = 32
 
 def batch_size(target: Target) -> int:
     """How many replicates to solve at once. It is 1 unless every term is a plain function of linear predictors."""
-    chart, addends = target.declared, target.density.addends
-    untied = chart.size == np.isnan(target.held).sum()
-    if target.random or not untied or not 0 < chart.size <= MOST_PARAMETERS or any(x.function.earlier for x in addends):
+    transform, terms = target.transform, target.density.terms
+    untied = transform.size == np.isnan(target.fixed_values).sum()
+    if (
+        target.random
+        or not untied
+        or not 0 < transform.size <= MOST_PARAMETERS
+        or any(x.function.earlier for x in terms)
+    ):
         return 1
-    size = BATCH_ROWS // max(sum(x.function.size for x in addends), 1)
+    size = BATCH_ROWS // max(sum(x.function.size for x in terms), 1)
     return min(size, LARGEST_BATCH) if size >= 8 else 1
 
 
@@ -41,8 +46,8 @@ class Stacked:
 
     def __init__(self, function: Function, copies: int, theta: np.ndarray, basis: np.ndarray) -> None:
         stage, self.rows = function.last, function.size // copies
-        self.form, self.guards = stage.form, stage.guards(function.sweep(theta))
-        self.code = kernel(stage.form, 2, self.guards, False)
+        self.form, self.branches = stage.form, stage.branches(function.tape(theta))
+        self.code = kernel(stage.form, 2, self.branches, False)
         self.columns = [np.reshape(stage.column(x), (copies, self.rows)) for x in self.code.columns]
         self.shared = [parts[0].shared for parts in stage.parts]
         self.origins, self.designs = [], []
@@ -60,7 +65,9 @@ class Stacked:
         rows, *slopes = (np.broadcast_to(x if weights is None else x * weights, (count, self.rows)) for x in outputs)
         value, gradient, hessian = rows.sum(axis=1), np.zeros((count, width, 1)), np.zeros((count, width, width))
         shared = (x[:, 0] for x, is_shared in zip(predictors, self.shared, strict=True) if is_shared)
-        for expected, found in zip(self.guards, self.form.evaluate_guards(*shared) if self.guards else (), strict=True):
+        for expected, found in zip(
+            self.branches, self.form.evaluate_branches(*shared) if self.branches else (), strict=True
+        ):
             value[np.broadcast_to(found, count) != expected] = np.nan  # the kernel is for another branch
         for i, slope in zip(self.code.first, slopes, strict=False):
             gradient += self._pull(i, slope)
@@ -105,8 +112,8 @@ class Batch:
             if not (moving := moving & ~sound).any():
                 break
             last = value
-        found, chart, bounds = self.theta + steps @ self.basis.T, self.target.declared, self.target.density.bounds
-        sound &= (((found > bounds.lower) & (found < bounds.upper)) | ~np.isnan(self.target.held)).all(axis=1)
-        for row in np.flatnonzero(sound) if chart.joint else ():
-            sound[row] = np.isfinite(chart.coordinates(found[row])).all()
+        found, transform, bounds = self.theta + steps @ self.basis.T, self.target.transform, self.target.density.bounds
+        sound &= (((found > bounds.lower) & (found < bounds.upper)) | ~np.isnan(self.target.fixed_values)).all(axis=1)
+        for row in np.flatnonzero(sound) if transform.joint else ():
+            sound[row] = np.isfinite(transform.forward(found[row])).all()
         return np.where(sound[:, None], found, np.nan)

@@ -26,8 +26,8 @@ from mapfit.resample.resampling import Replicate, Resampling
 def _records_follow_up(simulator: Simulator) -> bool:
     """Whether a censoring limit is infinite just where the event was seen, and so is an outcome and not the design."""
     for response in simulator.responses:
-        if isinstance(response.law.declared.owner.op, CensoredRV):
-            for limit in response.law.declared.owner.inputs[1:]:
+        if isinstance(response.distribution.declared.owner.op, CensoredRV):
+            for limit in response.distribution.declared.owner.inputs[1:]:
                 if len(np.unique(np.isinf(value_of(response.problem, limit)))) > 1:
                     return True
     return False
@@ -73,8 +73,10 @@ def resample(
     if kind == "cluster" and codes is None:
         raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
     profiler, n = Profiler(fitted), checked_count(n)
-    root = None if profiler.peak is None else profiler.objective.chart.push(profiler.x, profiler.peak.root)
-    work = Resampling(target, kind, fitted.theta, warm_start(fitted), root, codes, n)
+    cov_factor = (
+        None if profiler.peak is None else profiler.objective.transform.jvp(profiler.x, profiler.peak.cov_factor)
+    )
+    work = Resampling(target, kind, fitted.theta, warm_start(fitted), cov_factor, codes, n)
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
     report = None if advance is None else lambda steps: advance(steps=steps * work.size)
@@ -84,12 +86,12 @@ def resample(
 
 def _values(replicates: list[Replicate], block: Quantities) -> np.ndarray:
     """Each quantity in each replicate: NaN where it is not determined, and at its edge where it ran off."""
-    function, scale = block.function, np.nan_to_num(block.errors)
+    function, scale = block.function, np.nan_to_num(block.std_errors)
     values = np.array([function.values(one.theta) for one in replicates])
     for row, one in zip(values, replicates, strict=True):
         if one.runaway is not None and isinstance(function, Parameters):
             row[:] = np.where(np.isnan(edge := function.values(one.runaway)), row, edge)
-        for here, there in one.witnesses:
+        for here, there in one.rays:
             row[moved(function.values(here), function.values(there), scale)] = np.nan
     return values
 
@@ -140,7 +142,7 @@ def percentile_table(replicates: list[Replicate], blocks: list[Quantities], alph
 
 def _is_fixed(block: Quantities) -> np.ndarray:
     if isinstance(block.function, Parameters):
-        return ~np.isnan(block.function.values(block.estimate.target.held))
+        return ~np.isnan(block.function.values(block.estimate.target.fixed_values))
     return np.zeros(len(block.labels), bool)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import ModelError, collecting_warnings, listing
-from mapfit.estimate.estimate import Estimate, Search, estimate
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.predict.prior import check_drawable, draw_parameters, in_support
 from mapfit.predict.simulate import Simulator
 from mapfit.target import Target
@@ -28,7 +28,7 @@ def true_values(target: Target, truth: Any) -> np.ndarray | None:
     if not isinstance(truth, Mapping | pd.Series):
         raise ModelError(f"truth must be a dict of values by variable or by label, or 'prior', not {truth!r}.")
     given = target.checked(dict(truth), "truth")
-    theta = np.where(np.isnan(given), target.held, given)
+    theta = np.where(np.isnan(given), target.fixed_values, given)
     if np.isnan(theta).any():
         raise ModelError(f"truth has no value for {listing(target.problem.layout.names(np.isnan(theta)))}.")
     if not in_support(target, theta):
@@ -59,7 +59,7 @@ class Experiment:
         record = np.full((len(truth), len(self.methods), len(_RECORD)), np.nan)
         record[..., 0], record[..., -1] = truth[:, None], True
         try:
-            fitted = estimate(self.simulator.simulated(theta, random), theta, Search())
+            fitted = estimate(self.simulator.simulated(theta, random), theta, SearchSettings())
         except ModelError:
             return record
         # Each method has a stream of its own, so that asking for another does not change it.

@@ -8,12 +8,12 @@ import numpy as np
 
 from mapfit.errors import ModelError
 from mapfit.estimate.diagnosis import moved
-from mapfit.estimate.estimate import Estimate, Search
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.estimate.estimate import Estimate, SearchSettings
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.inference.refit import estimate_near
 from mapfit.inference.sandwich import row_weights
 from mapfit.optimize.curvature import predicts
-from mapfit.optimize.newton import climb
+from mapfit.optimize.newton import trust_region
 from mapfit.predict.distribution import traced
 from mapfit.predict.simulate import Simulator
 from mapfit.resample.batched import TOLERANCE, Batch, Stacked, batch_size
@@ -29,7 +29,7 @@ class Replicate:
 
     theta: np.ndarray
     failure: str | None = None
-    witnesses: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # along the directions that it does not determine
+    rays: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # along the directions that it does not determine
     runaway: np.ndarray | None = None  # the edge that each parameter runs off to, or NaN
 
 
@@ -37,14 +37,14 @@ class Replicate:
 class Resampling:
     """Gives `size` replicates a call, of which at most `wanted` are used.
 
-    `start` is the estimate if that is an ordinary maximum, and `root` a factor of its observed covariance.
+    `start` is the estimate if that is an ordinary maximum, and `cov_factor` a factor of its observed covariance.
     """
 
     target: Target
     kind: str
     theta: np.ndarray
     start: np.ndarray | None
-    root: np.ndarray | None
+    cov_factor: np.ndarray | None
     cluster: np.ndarray | None
     wanted: int
 
@@ -53,24 +53,24 @@ class Resampling:
 
     @cached_property
     def size(self) -> int:
-        if self.root is None:
+        if self.cov_factor is None:
             return 1
         if self.kind == "parametric":
             response, *others = self._simulator.responses
-            if others or self.target.problem.weights is not None or response.law.graph("logp") is None:
+            if others or self.target.problem.weights is not None or response.distribution.graph("logp") is None:
                 return 1
         return batch_size(self.target)
 
     @cached_property
     def _batch(self) -> Batch:
-        assert self.root is not None
-        return Batch(self.target, self.theta, self.root, self.size)
+        assert self.cov_factor is not None
+        return Batch(self.target, self.theta, self.cov_factor, self.size)
 
     @cached_property
     def _terms(self) -> list[tuple[Any, Stacked]]:
         """The terms whose data are the same in every replicate."""
-        addends = (x for x in self.target.density.addends if self.kind != "parametric" or x.role != "likelihood")
-        return [(addend, self._batch.stacked(addend.function)) for addend in addends]
+        terms = (x for x in self.target.density.terms if self.kind != "parametric" or x.role != "likelihood")
+        return [(term, self._batch.stacked(term.function)) for term in terms]
 
     @cached_property
     def _simulator(self) -> Simulator:
@@ -107,7 +107,7 @@ class Resampling:
         if self.size == 1:
             return self._each(None, lambda _: self._refitted(self._simulator.simulated(self.theta, random)))
         (response,) = self._simulator.responses
-        drawn = response.law.draws(self._simulator.known(self.theta, response), self.size, random)
+        drawn = response.distribution.draws(self._simulator.known(self.theta, response), self.size, random)
         return self._each(
             self._simulated_maxima(drawn), lambda k: self._refitted(self._simulator.on({response.name: drawn[k]}))
         )
@@ -132,8 +132,10 @@ class Resampling:
 
     def _simulated_maxima(self, drawn: np.ndarray) -> np.ndarray | None:
         (response,) = self._simulator.responses
-        law, density = response.law, self.target.density
-        function = traced(density, law.graph("logp"), {law.value: drawn} | law.size_for(drawn.shape[1:]))
+        distribution, density = response.distribution, self.target.density
+        function = traced(
+            density, distribution.graph("logp"), {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
+        )
         if function.earlier:
             return None
         present = density.rows.terms[response.name].present
@@ -143,28 +145,28 @@ class Resampling:
     def _weighted(self, weights: np.ndarray) -> Replicate:
         target, density = self.target, self.target.density
         # Unlike `Density.weighted`, this keeps the rows of weight zero, which is quicker than copying the rest.
-        addends = (
-            replace(x, weights=weights[density.rows_of(x)]) if x.role == "likelihood" else x for x in density.addends
+        terms = (
+            replace(x, weights=weights[density.rows_of(x)]) if x.role == "likelihood" else x for x in density.terms
         )
         # If that fails, trace again: a row that is left out must take with it any bound that it set.
-        found = self._nearby(target, replace(density, addends=tuple(addends)))
+        found = self._nearby(target, replace(density, terms=tuple(terms)))
         return found or self._judged(target.on(replace(target.problem, weights=weights)))
 
     def _refitted(self, target: Target) -> Replicate:
         return self._nearby(target, target.density) or self._judged(target)
 
     def _judged(self, target: Target) -> Replicate:
-        return _replicate_of(estimate_near(target, self.start, Search(restarts=False)))
+        return _replicate_of(estimate_near(target, self.start, SearchSettings(restarts=False)))
 
     def _nearby(self, target: Target, density: Any) -> Replicate | None:
         """The maximum, if it is an ordinary one that Newton's method reaches at once."""
-        chart = target.declared
-        if self.start is None or len(chart.tied) or not chart.size:
+        transform = target.transform
+        if self.start is None or len(transform.tied) or not transform.size:
             return None
-        objective = ChartedDensity(density, chart)
-        end = climb(objective, chart.coordinates(self.start), MOST_STEPS, TOLERANCE)
-        if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.root):
-            return Replicate(chart.natural(end.x + end.model.newton / end.model.scale))
+        objective = TransformedDensity(density, transform)
+        end = trust_region(objective, transform.forward(self.start), MOST_STEPS, TOLERANCE)
+        if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.cov_factor):
+            return Replicate(transform.backward(end.x + end.model.newton / end.model.scale))
         return None
 
 
@@ -177,8 +179,8 @@ def _replicate_of(found: Estimate) -> Replicate:
     running = np.isin(layout.labels, list(named.get("no_finite_optimum", ())))
     settled = np.isin(layout.labels, [*named.get("boundary", ()), *named.get("non_regular", ())]) | running
     flat = []
-    for here, there in found.witnesses:
-        moving = moved(here, there, np.linalg.norm(found.root, axis=1))
+    for here, there in found.rays:
+        moving = moved(here, there, np.linalg.norm(found.cov_factor, axis=1))
         runaway = np.where(moving & running, np.where(there > here, bounds.upper, bounds.lower), runaway)
         flat += [] if (moving & settled).any() else [(here, there)]
     return Replicate(found.theta, None if found.converged else "no_finite_optimum", tuple(flat), runaway)

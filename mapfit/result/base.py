@@ -66,7 +66,7 @@ class Estimates:
     @property
     def bse(self) -> pd.Series:
         """Standard errors. NaN for a fixed parameter, and for one that a finding has put in doubt."""
-        return self._series(self._estimate.errors, "std_error")
+        return self._series(self._estimate.std_errors, "std_error")
 
     @property
     def tvalues(self) -> pd.Series:
@@ -97,8 +97,8 @@ class Estimates:
         """Minus the Hessian of the objective, over the free parameters. A simplex leaves out its last."""
         estimate = self._estimate
         with np.errstate(all="ignore"):
-            chart, x = estimate.target.chart_at(estimate.x)
-            free, matrix = information(estimate.target.density, chart, estimate.theta, x)
+            transform, x = estimate.target.transform_at(estimate.x)
+            free, matrix = information(estimate.target.density, transform, estimate.theta, x)
         return pd.DataFrame(matrix, self._labels[free], self._labels[free])
 
     @property
@@ -150,7 +150,7 @@ class Estimates:
         """The method, its cost, the final gradient and the path."""
         estimate = self._estimate
         with np.errstate(all="ignore"):
-            owners = estimate.target.chart_at(estimate.x)[0].owners
+            owners = estimate.target.transform_at(estimate.x)[0].owners
         gradient = pd.Series(estimate.gradient, self._labels[owners], name="gradient", copy=True)
         path = pd.DataFrame(estimate.path, columns=self._labels, copy=True)
         return Optimizer(estimate.method, estimate.iterations, estimate.evaluations, gradient, path, estimate.seconds)
@@ -160,4 +160,4 @@ class Estimates:
         estimate, target = self._estimate, self._estimate.target
         bounds = target.full.bounds
         testable = (bounds.lower < 0) & (bounds.upper > 0) & (not target.prior_names)
-        return wald_table(self._labels, estimate.theta, estimate.errors, alpha, testable)
+        return wald_table(self._labels, estimate.theta, estimate.std_errors, alpha, testable)

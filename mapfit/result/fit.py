@@ -72,11 +72,11 @@ class Fit(Inference, Posterior, Plots):
         target, problem = self._estimate.target, self._estimate.target.problem
         if name not in problem.structure.deterministics:
             return table.iloc[problem.layout.find(name, "var_names").ravel()]
-        graph, facts = problem.graph(name), problem.facts()
-        facts.learn([graph])
-        labels = labels_of(name, facts.shapes[graph], problem.dims.get(name, ()), problem.coords)
-        values, root = self._estimate.delta(target.full.function(graph))
-        return wald_table(labels, values, np.linalg.norm(root, axis=1), alpha, not target.prior_names)
+        graph, folder = problem.graph(name), problem.folder()
+        folder.learn([graph])
+        labels = labels_of(name, folder.shapes[graph], problem.dims.get(name, ()), problem.coords)
+        values, cov_factor = self._estimate.delta(target.full.function(graph))
+        return wald_table(labels, values, np.linalg.norm(cov_factor, axis=1), alpha, not target.prior_names)
 
     def __repr__(self) -> str:
         return repr(self.summary())

@@ -18,15 +18,15 @@ from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import Node, constant, walk
 from mapfit.graph.tracing.program import with_expression
 from mapfit.hessian.function import Function
-from mapfit.hessian.objective import ChartedDensity
-from mapfit.hessian.transforms import Chart, DeclaredChart
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.multistart import SAME_VALUE
-from mapfit.optimize.newton import PATIENCE, Climb, Log, climb
+from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
 from mapfit.starts.periodogram import PEAKS, peaks
 from mapfit.starts.search import NUDGE
-from mapfit.starts.subsample import pilot_of
+from mapfit.starts.subsample import subsample_of
 from mapfit.target import Target
 
 # Fewer distinct times than this are groups, each with a phase of its own. They are counted in a sample of rows.
@@ -52,32 +52,32 @@ class _Wave:
     slope: Function
 
 
-def peak_starts(target: Target, chart: Chart, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
+def peak_starts(target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
     """The maxima at the periodograms' peaks, best first. There are none unless a frequency is to be estimated."""
     density = target.density
     rowwise = density.marginal.joint if isinstance(density, MarginalDensity) else density
-    expressions = [addend.function.last.stage.expression for addend in rowwise.addends if addend.role == "likelihood"]
+    expressions = [term.function.last.stage.expression for term in rowwise.terms if term.role == "likelihood"]
     if not any(map(_is_wave, walk(expressions))):
         return []
     if not isinstance(density, MarginalDensity):
-        return _scan(ChartedDensity(density, chart), x, given, log)
+        return _scan(TransformedDensity(density, transform), x, given, log)
     # With random effects held at their centres, the other parameters keep their coordinates.
-    held = rowwise.problem.start.copy()
-    held[density.marginal.others] = target.held
-    without = DeclaredChart(rowwise.problem, rowwise.bounds, held)
-    return _scan(ChartedDensity(rowwise.likelihood, without), x, given, log)[:1] if without.size == len(x) else []
+    fixed_values = rowwise.problem.start.copy()
+    fixed_values[density.marginal.others] = target.fixed_values
+    without = ModelTransform(rowwise.problem, rowwise.bounds, fixed_values)
+    return _scan(TransformedDensity(rowwise.likelihood, without), x, given, log)[:1] if without.size == len(x) else []
 
 
-def _scan(objective: ChartedDensity, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
+def _scan(objective: TransformedDensity, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
     origin = np.where(x == 0, NUDGE, x)  # an amplitude of zero would hide its wave
     if not 0 < len(waves := _waves(objective, origin)) <= MOST_FREQUENCIES:
         return []
-    frequencies, pilot = np.isin(objective.chart.owners, [wave.position for wave in waves]), pilot_of(objective)
+    frequencies, pilot = np.isin(objective.transform.owners, [wave.position for wave in waves]), subsample_of(objective)
 
-    def climbed(start: np.ndarray) -> Climb:
+    def climbed(start: np.ndarray) -> NewtonRun:
         if (rest := Restricted(pilot, start, np.flatnonzero(~frequencies))).free.size:
-            start = rest.whole(climb(rest, start[rest.free], PATIENCE, 1e-2, log).x)
-        return climb(pilot, start, PATIENCE, SAME_VALUE / 10, log)
+            start = rest.lift(trust_region(rest, start[rest.free], PATIENCE, 1e-2, log).x)
+        return trust_region(pilot, start, PATIENCE, SAME_VALUE / 10, log)
 
     # Of exact aliases the first is kept: the user's, or else the one that the times resolve.
     ends = [climbed(np.where(frequencies, x, origin))] if given[frequencies].any() else []
@@ -93,12 +93,12 @@ def _scan(objective: ChartedDensity, x: np.ndarray, given: np.ndarray, log: Log)
     return [end.x for end in ends[:PEAKS] if end.value > -np.inf]
 
 
-def _waves(objective: ChartedDensity, x: np.ndarray) -> list[_Wave]:
+def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:
     """For each free parameter that is a frequency, the longest of its waves: the first of a set of harmonics."""
     waves: dict[int, _Wave] = {}
-    theta, free = objective.chart.natural(x), objective.chart.owners
-    for addend in objective.density.likelihood.addends:
-        program, stage = addend.function.program, addend.function.last.stage
+    theta, free = objective.transform.backward(x), objective.transform.owners
+    for term in objective.density.likelihood.terms:
+        program, stage = term.function.program, term.function.last.stage
         found: dict[int, list[tuple[float, Node, Function]]] = defaultdict(list)
         for wave in filter(_is_wave, walk([stage.expression])):
             rows = np.random.default_rng(0).choice(stage.size, min(stage.size, SAMPLED_ROWS), replace=False)
@@ -118,9 +118,9 @@ def _is_wave(x: Node) -> bool:
     return x.op == "scalar_op" and type(x.payload).__name__ in ("Sin", "Cos") and x.varies and x.rows
 
 
-def _at_peaks(objective: ChartedDensity, wave: _Wave, x: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
     """`x` with the wave moved to each peak of its periodogram, and whether that is a far one."""
-    theta, bounds = objective.chart.natural(x), objective.density.bounds
+    theta, bounds = objective.transform.backward(x), objective.density.bounds
     axis = np.arange(len(theta)) == wave.position
     times = wave.angle.jacobian(theta, axis[:, None] * 1.0)[:, 0]
     rows = np.flatnonzero(times)  # the others are another series'
@@ -145,9 +145,9 @@ def _at_peaks(objective: ChartedDensity, wave: _Wave, x: np.ndarray) -> Iterator
                     break
 
 
-def _placed(objective: ChartedDensity, theta: np.ndarray, position: int, before: np.ndarray) -> np.ndarray:
+def _placed(objective: TransformedDensity, theta: np.ndarray, position: int, before: np.ndarray) -> np.ndarray:
     """The coordinates of `theta`, once a frequency that has broken an ordering has taken its place in it."""
-    if np.isnan(objective.chart.coordinates(theta)).any():
+    if np.isnan(objective.transform.forward(theta)).any():
         columns = next(mine for mine in objective.density.problem.layout.columns.values() if position in mine)
         theta[columns] = np.sort(theta[columns])
-    return np.where(np.isfinite(x := objective.chart.coordinates(theta)), x, before)
+    return np.where(np.isfinite(x := objective.transform.forward(theta)), x, before)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.model.usage import Role, roles
 
 # Quantiles and a rough regression need no more rows than a pilot fit has.
@@ -17,7 +17,7 @@ WIDEST_REGRESSION = 100
 
 
 @dataclass(frozen=True)
-class Sample:
+class SortedColumn:
     """Some values of a data column, sorted."""
 
     values: np.ndarray
@@ -39,49 +39,51 @@ class Sample:
         return self.values[((np.arange(count) + 0.5) / count * len(self.values)).astype(int)]
 
 
-def _sample(column: np.ndarray) -> Sample:
+def _sample(column: np.ndarray) -> SortedColumn:
     values = column[np.isfinite(column)]
-    return Sample(np.sort(values) if len(values) else np.zeros(1))
+    return SortedColumn(np.sort(values) if len(values) else np.zeros(1))
 
 
 @dataclass(frozen=True)
 class Group:
     """The coordinates of one variable. It is `open` if its values may be any real numbers.
 
-    It is a `scale` if its coordinates are the logarithms of its values, whether the user or the chart takes them.
+    It is a `scale` if its coordinates are the logarithms of its values, whether the user or the transform takes them.
     """
 
     coordinates: np.ndarray
     role: Role
     open: bool
-    boxed: bool
+    elementwise: bool
     scale: bool
 
 
 @dataclass
 class Guesses:
-    objective: ChartedDensity
+    objective: TransformedDensity
 
     def __post_init__(self) -> None:
-        self.chart, self.problem = self.objective.chart, self.objective.density.problem
-        self._facts, self._samples = self.problem.facts(), dict[Variable, Sample]()
+        self.transform, self.problem = self.objective.transform, self.objective.density.problem
+        self._facts, self._samples = self.problem.folder(), dict[Variable, SortedColumn]()
 
     @cached_property
     def groups(self) -> list[Group]:
-        owners, bounds, found = self.chart.owners, self.objective.density.bounds, roles(self.problem.structure)
+        owners, bounds, found = self.transform.owners, self.objective.density.bounds, roles(self.problem.structure)
         groups = []
         for parameter in self.problem.parameters:
             columns = self.problem.layout.columns.get(parameter.name, np.array([], int)).ravel()
             if len(columns) and len(mine := np.flatnonzero((columns[0] <= owners) & (owners <= columns[-1]))):
                 unbounded = bool(np.isinf(bounds.lower[columns[0]]) and np.isinf(bounds.upper[columns[0]]))
-                logged = unbounded and parameter.boxed and found[parameter.name].logged
-                scale = logged or bool(self.chart.scales[mine[0]])
-                groups.append(Group(mine, found[parameter.name], unbounded and not logged, parameter.boxed, scale))
+                logged = unbounded and parameter.elementwise and found[parameter.name].logged
+                scale = logged or bool(self.transform.scales[mine[0]])
+                groups.append(
+                    Group(mine, found[parameter.name], unbounded and not logged, parameter.elementwise, scale)
+                )
         return groups
 
     @cached_property
     def scales(self) -> np.ndarray:
-        scales = np.zeros(self.chart.size, bool)
+        scales = np.zeros(self.transform.size, bool)
         for group in self.groups:
             scales[group.coordinates] = group.scale
         return scales
@@ -95,16 +97,16 @@ class Guesses:
     def _responses(self) -> np.ndarray:
         """The most varied response, or column of the Potentials' data where nothing is observed."""
         structure = self.problem.structure
-        columns = [density.response for density in structure.densities if density.response is not None]
+        columns = [density.response for density in structure.terms if density.response is not None]
         columns = columns or [x for x in self.problem.data if getattr(x, "ndim", 0) == 1]
         arrays = [self._rows(column).ravel() for column in columns] or [np.zeros(1)]
         return max(arrays, key=lambda array: len(np.unique(array))) if len(arrays) > 1 else arrays[0]
 
     @cached_property
-    def response(self) -> Sample:
+    def response(self) -> SortedColumn:
         return _sample(self._responses)
 
-    def partner(self, group: Group) -> Sample:
+    def partner(self, group: Group) -> SortedColumn:
         """The data that a variable meets first."""
         if (data := group.role.data) is None:
             return self.response
@@ -115,12 +117,14 @@ class Guesses:
     def placed(self, x: np.ndarray, group: Group, values: np.ndarray | float) -> np.ndarray:
         """`x` with a variable at these values, on its own scale, as far as its support allows."""
         result, mine = x.copy(), group.coordinates
-        if group.boxed and (group.open or group.role.logged):
+        if group.elementwise and (group.open or group.role.logged):
             result[mine] = values if group.open else np.where(np.greater(values, 0), np.log(values), x[mine])
             return result
-        theta = self.chart.natural(x).copy()
-        theta[self.chart.owners[mine]] = values if group.boxed else np.sort(np.broadcast_to(values, len(mine)))
-        coordinates = self.chart.coordinates(theta)[mine]
+        theta = self.transform.backward(x).copy()
+        theta[self.transform.owners[mine]] = (
+            values if group.elementwise else np.sort(np.broadcast_to(values, len(mine)))
+        )
+        coordinates = self.transform.forward(theta)[mine]
         result[mine] = np.where(np.isfinite(coordinates), coordinates, x[mine])
         return result
 
@@ -144,13 +148,13 @@ class Guesses:
         kinds = ("argument", "threshold") if designs else ("argument", "threshold", "intercept")
         for group in self.groups:
             count = len(group.coordinates)
-            if group.role.kind in kinds and (group.open or group.boxed):
+            if group.role.kind in kinds and (group.open or group.elementwise):
                 if count > 1:
                     yield self.placed(x, group, response.spaced(count)), response.spread / count
                     yield self.placed(x, group, np.linspace(-1, 1, count)), response.spread
-                if group.boxed and (group.open or group.scale):
+                if group.elementwise and (group.open or group.scale):
                     yield self.placed(x, group, response.middle), response.spread
-                if group.boxed and group.open and response.values[0] >= 0:
+                if group.elementwise and group.open and response.values[0] >= 0:
                     logged = _sample(np.log(response.values))
                     yield self.placed(x, group, logged.middle), logged.spread
 
@@ -159,7 +163,7 @@ class Guesses:
         rows, matrices, slopes, intercepts = len(self._responses), [], [], []
         for group in self.groups:
             mine, kind = group.coordinates, group.role.kind
-            if not (group.open and group.boxed) or len(mine) > WIDEST_REGRESSION:
+            if not (group.open and group.elementwise) or len(mine) > WIDEST_REGRESSION:
                 continue
             if kind == "intercept" and len(mine) == 1:
                 intercepts.append((mine, np.ones(rows)))
@@ -200,7 +204,7 @@ class Guesses:
     def redrawn(self, x: np.ndarray, group: Group, random: np.random.Generator) -> np.ndarray:
         """`x` with a variable drawn afresh. One that lies between two bounds is often drawn evenly between them."""
         mine, result = group.coordinates, self.placed(x, group, self._drawn(group, random))
-        if group.boxed and not (group.open or group.scale):
+        if group.elementwise and not (group.open or group.scale):
             evenly = (result[mine] == x[mine]) | (random.random(len(mine)) < 0.5)
             result[mine] = np.where(evenly, random.logistic(size=len(mine)), result[mine])
         return result

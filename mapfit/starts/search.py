@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from mapfit.errors import ModelError, listing
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.model.usage import roles
 from mapfit.optimize.multistart import Draw
 from mapfit.optimize.subproblem import is_concave
@@ -26,18 +26,18 @@ RETREATS = (1.0, 0.5, 0.2, 0.05)
 
 
 def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
-    """PyMC's initial point with `initvals` in place, in the declared chart, moved off any edge."""
-    problem, chart = target.problem, target.declared
+    """PyMC's initial point with `initvals` in place, in the declared transform, moved off any edge."""
+    problem, transform = target.problem, target.transform
     theta = np.where(np.isnan(initvals), problem.start, initvals)
-    x = chart.coordinates(theta)
+    x = transform.forward(theta)
     for parameter in problem.parameters:
         columns = problem.layout.columns[parameter.name].ravel()
-        if not parameter.boxed and not np.isnan(initvals[columns]).any():
-            mine = np.isin(chart.owners, columns)
+        if not parameter.elementwise and not np.isnan(initvals[columns]).any():
+            mine = np.isin(transform.owners, columns)
             if np.isnan(x[mine]).any() or (
                 np.isfinite(x).all()
                 and mine.any()
-                and not np.allclose(chart.natural(x)[columns], theta[columns], atol=1e-3)
+                and not np.allclose(transform.backward(x)[columns], theta[columns], atol=1e-3)
             ):
                 raise ModelError(
                     f"In initvals=, {parameter.name!r} is outside its support, which its "
@@ -46,7 +46,7 @@ def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(x), x, 0.0)
 
 
-def meant(target: Target, initvals: np.ndarray) -> np.ndarray:
+def user_supplied(target: Target, initvals: np.ndarray) -> np.ndarray:
     """Which parameters have a start value from the user, in `initvals` or in their declaration."""
     problem, given = target.problem, ~np.isnan(initvals)
     for name in problem.initvals.keys() & problem.layout.columns.keys():
@@ -58,7 +58,7 @@ def meant(target: Target, initvals: np.ndarray) -> np.ndarray:
 class Starts:
     """Looks for starts in the objective's own coordinates. Those marked `given` came from the user."""
 
-    objective: ChartedDensity
+    objective: TransformedDensity
     origin: np.ndarray
     given: np.ndarray
     random: np.random.Generator
@@ -83,7 +83,7 @@ class Starts:
                 return found
             if (found := self._guessed(x := self._searched(x, movable), movable)) is not None:
                 return found
-        return self._stumbled_on(x)
+        return self._random_search(x)
 
     @property
     def needed(self) -> bool:
@@ -116,7 +116,7 @@ class Starts:
         """Whether a start is the user's own, or one from which Newton's method needs no help."""
         if self.given.all():
             return self.objective.evaluate(x, 0).finite
-        if self.objective.chart.scales.any() or not (at := self.objective.evaluate(x, 2)).finite:
+        if self.objective.transform.scales.any() or not (at := self.objective.evaluate(x, 2)).finite:
             return False
         # A model that promises to gain more than the whole log-likelihood is far from its data.
         return is_concave(at.hessian) and (at.gradient**2 / -at.hessian.diagonal()).max() < 2 * abs(at.value)
@@ -147,7 +147,7 @@ class Starts:
 
     def _merit(self, x: np.ndarray) -> tuple[int, float]:
         """Fewer impossible rows are better, and then a higher density of the rest."""
-        values = self.objective.density.by_element(self.objective.chart.natural(x))
+        values = self.objective.density.by_element(self.objective.transform.backward(x))
         finite = np.isfinite(values)
         return -int((~finite).sum()), float(values[finite].sum())
 
@@ -179,7 +179,7 @@ class Starts:
                 break
         return x
 
-    def _stumbled_on(self, x: np.ndarray) -> np.ndarray:
+    def _random_search(self, x: np.ndarray) -> np.ndarray:
         """A usable point, from a random walk over the candidates that never makes fewer rows possible."""
         best, groups = self._merit(x)[0], self._guesses.groups
         candidates = [self._guesses.candidates(group) for group in groups]
@@ -196,14 +196,14 @@ class Starts:
         raise self._refusal(x)
 
     def _refusal(self, x: np.ndarray) -> ModelError:
-        density, theta = self.objective.density, self.objective.chart.natural(x)
-        for addend in density.addends:
-            if len(failing := np.flatnonzero(~np.isfinite(addend.function.values(theta)))):
-                place = f" in row {density.own_rows(addend)[failing[0]]}" if addend.role == "likelihood" else ""
-                checks = [words for _, words in addend.function.last.stage.checks]
+        density, theta = self.objective.density, self.objective.transform.backward(x)
+        for term in density.terms:
+            if len(failing := np.flatnonzero(~np.isfinite(term.function.values(theta)))):
+                place = f" in row {density.own_rows(term)[failing[0]]}" if term.role == "likelihood" else ""
+                checks = [words for _, words in term.function.last.stage.checks]
                 needs = f" It needs {listing(dict.fromkeys(checks))}." if checks else ""
                 return ModelError(
-                    f"The log density of {addend.name!r} is not finite{place} at any parameter values that were "
+                    f"The log density of {term.name!r} is not finite{place} at any parameter values that were "
                     f"tried.{needs} Check the data there and any fixed values, or give initvals= at which it is finite."
                 )
         return ModelError("The log density has no finite derivatives at any point that was tried. Give initvals=.")
@@ -212,9 +212,9 @@ class Starts:
         """Moves that together change each row's density by about a factor of e, but no value beyond recognition."""
         at = self.objective.evaluate(best, 2)
         rows = max(len(self._guesses.response.values), abs(at.value) / 10)
-        errors = 1 / np.sqrt(np.abs(np.nan_to_num(at.hessian.diagonal())))
+        std_errors = 1 / np.sqrt(np.abs(np.nan_to_num(at.hessian.diagonal())))
         limits = np.where(self._guesses.scales, 1.0, np.maximum(np.abs(best), 1.0))
-        return np.minimum(errors * np.sqrt(max(2 * rows / len(best), 25)), limits)
+        return np.minimum(std_errors * np.sqrt(max(2 * rows / len(best), 25)), limits)
 
     def _around_origin(self, boldness: float) -> np.ndarray:
         logs = boldness / 2 * self.random.normal(size=len(self.origin))
@@ -222,7 +222,7 @@ class Starts:
 
     def _is_redrawn(self, group: Group, best: np.ndarray, turn: int) -> bool:
         """Whether a variable is drawn afresh from the data in this turn, rather than moved from where it is."""
-        if group.role.kind in ("coefficients", "intercept") or not (group.open or group.boxed):
+        if group.role.kind in ("coefficients", "intercept") or not (group.open or group.elementwise):
             return False
         if turn % 3 == 2 and self.given[group.coordinates].all():
             return False
@@ -231,7 +231,7 @@ class Starts:
         if group.role.kind == "argument":
             # Those of a distribution's arguments that lie among the data are taken for locations.
             values, ends = (
-                self.objective.chart.natural(best)[self.objective.chart.owners],
+                self.objective.transform.backward(best)[self.objective.transform.owners],
                 self._guesses.response.values,
             )
             among = (ends[0] <= values) & (values <= ends[-1])

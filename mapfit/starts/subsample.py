@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import Restarts
-from mapfit.optimize.newton import PATIENCE, Log, approach, climb
+from mapfit.optimize.newton import PATIENCE, Log, globalized_newton, trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
 
 # A fit to this many rows starts Newton's method within two steps of the end.
@@ -18,37 +18,37 @@ ROWS_EACH = 40
 CORRECTED, CORRECTION_STEPS = 1e-5, 4
 
 
-def pilot_of(objective: ChartedDensity, rows: int = PILOT_ROWS) -> ChartedDensity:
+def subsample_of(objective: TransformedDensity, rows: int = PILOT_ROWS) -> TransformedDensity:
     """The objective on a subsample, or the objective itself if it is short."""
-    thinned = objective.density.thinned(max(rows, ROWS_EACH * objective.chart.size))
-    return objective if thinned is objective.density else ChartedDensity(thinned, objective.chart)
+    subsample = objective.density.subsample(max(rows, ROWS_EACH * objective.transform.size))
+    return objective if subsample is objective.density else TransformedDensity(subsample, objective.transform)
 
 
-def _blur(objective: ChartedDensity, rows: int) -> float:
+def _blur(objective: TransformedDensity, rows: int) -> float:
     """How far a subsample may misjudge the gap between two maxima: two errors, if rows differ by about one."""
-    return 2 * max(addend.function.size for addend in objective.density.addends) / rows**0.5
+    return 2 * max(term.function.size for term in objective.density.terms) / rows**0.5
 
 
-def rehearse(
-    objective: ChartedDensity, pilot: ChartedDensity, x: np.ndarray, others: Restarts | None, log: Log
+def warm_start_on_subsample(
+    objective: TransformedDensity, pilot: TransformedDensity, x: np.ndarray, others: Restarts | None, log: Log
 ) -> tuple[list[np.ndarray], Restarts | None]:
     """A path from `x` towards the maximum, and `others` unless a subsample showed that there is only one."""
     path = [x]
-    long = max(addend.function.size for addend in pilot.density.addends) > 2 * SCOUT_ROWS
-    rugged = others and long and (others.needed or pilot.may_have_rivals(x))
-    if others and rugged and (scout := pilot_of(pilot, SCOUT_ROWS)) is not pilot:
+    long = max(term.function.size for term in pilot.density.terms) > 2 * SCOUT_ROWS
+    rugged = others and long and (others.needed or pilot.may_be_multimodal(x))
+    if others and rugged and (scout := subsample_of(pilot, SCOUT_ROWS)) is not pilot:
         found = maximize(scout, x, more_starts=others, log=log, gap=_blur(objective, SCOUT_ROWS))
-        if found.ordinary:
-            path, others = list(found.path), others if found.rivals else None
+        if found.regular:
+            path, others = list(found.path), others if found.competitors else None
     if pilot is objective:
         return path, others
     # The pilot's rows are weighted up, so a decrement of one is far finer than its own sampling error.
-    rough = approach(pilot, path[-1], 2 * PATIENCE, 1.0, log).after(path)
-    if others and (rough.status != "stationary" or rough.bent or pilot.may_have_rivals(rough.x)):
+    rough = globalized_newton(pilot, path[-1], 2 * PATIENCE, 1.0, log).after(path)
+    if others and (rough.status != "stationary" or rough.bent or pilot.may_be_multimodal(rough.x)):
         found = maximize(pilot, rough.x, more_starts=others, log=log, gap=_blur(objective, PILOT_ROWS))
-        if found.ordinary:
+        if found.regular:
             path = rough.path + found.path[1:]
-            return [*path, _corrected(objective, pilot, found.x, log)], others if found.rivals else None
+            return [*path, _corrected(objective, pilot, found.x, log)], others if found.competitors else None
     if rough.status != "stationary":
         return path, others
     return [*rough.path, _corrected(objective, pilot, rough.x, log)], others
@@ -58,7 +58,9 @@ def _corrected(objective: Objective, pilot: Objective, x: np.ndarray, log: Log) 
     """A step from `x` that is better than Newton's for one pass: the pilot supplies the higher derivatives."""
     whole, part = objective.evaluate(x, 2), pilot.evaluate(x, 2)
     log.evaluations += 2
-    end = climb(Blend(pilot, _Parabola(x, whole.plus(part, -1.0)), 1.0), x, CORRECTION_STEPS, CORRECTED, log, whole)
+    end = trust_region(
+        Blend(pilot, _Parabola(x, whole.plus(part, -1.0)), 1.0), x, CORRECTION_STEPS, CORRECTED, log, whole
+    )
     return end.x if end.status == "stationary" else x
 
 

@@ -10,20 +10,20 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
-from mapfit.hessian.objective import ChartedDensity
+from mapfit.hessian.objective import TransformedDensity
 from tests.estimate.support import design, fitted
 
 
 @pytest.fixture
 def passes(monkeypatch):
     """Counts evaluations by their number of rows and their order."""
-    counts, evaluate = Counter(), ChartedDensity.evaluate
+    counts, evaluate = Counter(), TransformedDensity.evaluate
 
     def counted(self, x, order, basis=None):
-        counts[self.density.addends[-1].function.size, order] += 1
+        counts[self.density.terms[-1].function.size, order] += 1
         return evaluate(self, x, order, basis)
 
-    monkeypatch.setattr(ChartedDensity, "evaluate", counted)
+    monkeypatch.setattr(TransformedDensity, "evaluate", counted)
     return counts
 
 
@@ -69,7 +69,7 @@ def test_an_interrupt_stops_the_fit_and_leaves_it_repeatable(random, monkeypatch
     with pm.Model():
         long_regression(random, "student", 100_000)
         expected, threads = fitted(), set(threading.enumerate())
-        calls, evaluate = [], ChartedDensity.evaluate
+        calls, evaluate = [], TransformedDensity.evaluate
 
         def interrupted(self, x, order, basis=None):
             calls.append(order)
@@ -77,7 +77,7 @@ def test_an_interrupt_stops_the_fit_and_leaves_it_repeatable(random, monkeypatch
                 _thread.interrupt_main()
             return evaluate(self, x, order, basis)
 
-        monkeypatch.setattr(ChartedDensity, "evaluate", interrupted)
+        monkeypatch.setattr(TransformedDensity, "evaluate", interrupted)
         with pytest.raises(KeyboardInterrupt):
             fitted()
         assert len(calls) == after

@@ -8,7 +8,7 @@ from scipy import optimize, special, stats
 
 import mapfit
 from mapfit import FitWarning, ModelError
-from mapfit.estimate.estimate import Search, estimate
+from mapfit.estimate.estimate import SearchSettings, estimate
 from mapfit.model.problem import problem_of
 from mapfit.target import target_of
 from tests import reference
@@ -154,7 +154,7 @@ def test_a_kinked_likelihood():
 def test_a_profile_that_meets_a_better_maximum_is_measured_from_it():
     with pm.Model() as model:
         pm.Cauchy("y", pm.Flat("m"), 1, observed=[-2.6, -2.4, 1.5, 2.5, 3.5])
-    local = mapfit.Fit(estimate(target_of(problem_of(model)), np.array([-2.5]), Search(restarts=False)))
+    local = mapfit.Fit(estimate(target_of(problem_of(model)), np.array([-2.5]), SearchSettings(restarts=False)))
     assert local.params["m"] == pytest.approx(-2.1317, abs=5e-5)
     with pytest.warns(FitWarning, match=r"better maximum.*m = 2\.049"):
         np.testing.assert_allclose(limits(local, "m"), [0.0608, 3.5529], atol=5e-5)

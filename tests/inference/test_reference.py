@@ -35,7 +35,7 @@ def test_profile_limits_and_derived_quantities(name, solver, monkeypatch):
     case, _, model, fit, labels = fitted(name)
     stored = case.get("profile_ci", {})
     if solver == "walk":
-        monkeypatch.setattr("mapfit.inference.profile.extreme", lambda *_: None)
+        monkeypatch.setattr("mapfit.inference.profile.venzon_moolgavkar", lambda *_: None)
         stored = dict(list(stored.items())[-2:])
     limits = fit.conf_int(method="profile", params=[labels[key] for key in stored])
     for key, expected in stored.items():

@@ -19,7 +19,7 @@ class Plain(Objective):
         result = Evaluation(*(function(x) for function in self.functions[: order + 1]))
         return result if basis is None or order < 2 else result._replace(hessian=basis.T @ result.hessian @ basis)
 
-    def has_kinks(self):
+    def is_nonsmooth(self):
         return self.kinks
 
 

@@ -4,10 +4,10 @@ from pytest import approx  # noqa: PT013
 from scipy import optimize
 
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.newton import climb
+from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Evaluation, Restricted
 from mapfit.optimize.subproblem import Quadratic
-from mapfit.optimize.varpro import Projected, separation
+from mapfit.optimize.varpro import Projected, separable_parts
 from tests.optimize.plain import Listed, Plain, bowl, quietly, separable
 
 pytestmark = quietly
@@ -24,9 +24,9 @@ def two_humps(tilt):
 
 def test_a_quadratic_takes_one_step_and_one_gradient_to_check():
     solution = maximize(objective := bowl(MATRIX, np.array([3.0, -4])), np.zeros(2))
-    assert solution.ordinary
+    assert solution.regular
     assert solution.x == approx([3, -4])
-    assert solution.root @ solution.root.T == approx(np.linalg.inv(MATRIX))
+    assert solution.cov_factor @ solution.cov_factor.T == approx(np.linalg.inv(MATRIX))
     assert objective.calls == [2, 2, 1]
 
 
@@ -38,7 +38,7 @@ def test_rosenbrock_in_any_units(units):
         lambda x: -optimize.rosen_der(x * u) * u,
         lambda x: -optimize.rosen_hess(x * u) * np.outer(u, u),
     )
-    end = climb(objective, np.array([-1.2, 1]) / u)
+    end = trust_region(objective, np.array([-1.2, 1]) / u)
     assert end.status == "stationary"
     assert end.x * u == approx([1, 1], abs=1e-6)
     assert len(end.path) < 30
@@ -52,23 +52,23 @@ def test_a_start_at_a_minimum_is_left():
 def test_only_a_close_second_is_a_rival(tilt, rivals):
     solution = maximize(two_humps(tilt), -np.ones(1), more_starts=Listed([2], [-2]))
     assert solution.x == approx([np.roots([-20, 0, 20, tilt]).real.max()])
-    assert len(solution.rivals) == rivals
+    assert len(solution.competitors) == rivals
 
 
 @pytest.mark.parametrize(
     ("term", "kind"),
     [
-        (lambda u: (-np.exp(-u), np.exp(-u), -np.exp(-u)), "rising"),
-        (lambda u: (0, 0, 0), "flat"),
-        (lambda u: (-abs(u - 2), -np.sign(u - 2), 0), "kinked"),
-        (lambda u: (-((u - 2) ** 4), -4 * (u - 2) ** 3, -12 * (u - 2) ** 2), "kinked"),
-        (lambda u: (u if u <= 2 else -np.inf, 1, 0), "walled"),
+        (lambda u: (-np.exp(-u), np.exp(-u), -np.exp(-u)), "recession"),
+        (lambda u: (0, 0, 0), "null"),
+        (lambda u: (-abs(u - 2), -np.sign(u - 2), 0), "nonsmooth"),
+        (lambda u: (-((u - 2) ** 4), -4 * (u - 2) ** 3, -12 * (u - 2) ** 2), "nonsmooth"),
+        (lambda u: (u if u <= 2 else -np.inf, 1, 0), "active_constraint"),
     ],
 )
 def test_a_doubtful_direction_is_named_and_spares_the_other(term, kind):
-    solution = maximize(separable(parabola, term, kinks=kind == "kinked"), np.array([1.0, 0.3]))
+    solution = maximize(separable(parabola, term, kinks=kind == "nonsmooth"), np.array([1.0, 0.3]))
     assert [(way.kind, way.positions) for way in solution.directions] == [(kind, (1,))]
-    assert (solution.x[0], np.linalg.norm(solution.root[0])) == approx((1, 1))
+    assert (solution.x[0], np.linalg.norm(solution.cov_factor[0])) == approx((1, 1))
 
 
 def test_an_unbounded_objective():
@@ -77,17 +77,17 @@ def test_an_unbounded_objective():
 
 
 def test_an_undefined_start_and_too_few_steps():
-    assert climb(separable(lambda u: (np.nan, 0, 0)), np.zeros(1)).status == "invalid"
+    assert trust_region(separable(lambda u: (np.nan, 0, 0)), np.zeros(1)).status == "invalid"
     assert maximize(two_humps(0), np.array([9.0]), iterations=1).status == "not_converged"
 
 
 def test_restricting_and_projecting():
     objective = bowl(MATRIX, np.zeros(2))
-    assert climb(Restricted(objective, np.array([0.0, 2]), np.array([0])), np.zeros(1)).x == approx([-1])
+    assert trust_region(Restricted(objective, np.array([0.0, 2]), np.array([0])), np.zeros(1)).x == approx([-1])
     mixed = separable(parabola, lambda u: (-np.cosh(u), -np.sinh(u), -np.cosh(u)))
-    parts = separation(mixed, np.array([5.0, 0.5]))
+    parts = separable_parts(mixed, np.array([5.0, 0.5]))
     assert list(parts.linear) == [True, False]
-    assert Projected(mixed, parts, np.ones(2)).whole(np.array([0.5])) == approx([1, 0.5])
+    assert Projected(mixed, parts, np.ones(2)).lift(np.array([0.5])) == approx([1, 0.5])
 
 
 @pytest.mark.parametrize("size", [5, 300])

@@ -82,6 +82,6 @@ def test_nested_and_crossed_effects_have_the_right_gradient_and_volume():
         value, gradient = posterior.log_density(z)
         slopes = [(posterior.log_density(z + h)[0] - posterior.log_density(z - h)[0]) / 2e-5 for h in steps]
         np.testing.assert_allclose(gradient, slopes, atol=1e-5)
-        volume = np.linalg.slogdet([posterior.natural(z + h) - posterior.natural(z - h) for h in steps])[1]
-        gaps.append(value - volume - estimate.target.joint.density.evaluate(posterior.natural(z), 0).value)
+        volume = np.linalg.slogdet([posterior.backward(z + h) - posterior.backward(z - h) for h in steps])[1]
+        gaps.append(value - volume - estimate.target.joint.density.evaluate(posterior.backward(z), 0).value)
     assert np.ptp(gaps) < 1e-6

@@ -33,8 +33,8 @@ def test_the_gradient_and_the_volume_are_exact():
         value, gradient = after.log_density(u)
         slopes = [(after.log_density(u + h)[0] - after.log_density(u - h)[0]) / 2e-5 for h in steps]
         np.testing.assert_allclose(gradient, slopes, atol=1e-6)
-        volume = np.linalg.slogdet([(after.natural(u + h) - after.natural(u - h)) / 2e-5 for h in steps])[1]
-        assert value == pytest.approx(before.log_density(after.natural(u))[0] + volume, abs=1e-7)
+        volume = np.linalg.slogdet([(after.backward(u + h) - after.backward(u - h)) / 2e-5 for h in steps])[1]
+        assert value == pytest.approx(before.log_density(after.backward(u))[0] + volume, abs=1e-7)
 
 
 def test_a_nearly_normal_posterior_is_left_alone():

@@ -117,7 +117,7 @@ def negate(x: Node) -> Node:
     return scale(x, -1.0)
 
 
-def settle(x: Node) -> Node:
+def without_cancellation(x: Node) -> Node:
     """Remove the cancellation from ``1 - F(x)`` and its kin, once the sum is complete."""
     if x.op != "add" or not x.payload[0]:
         return x
@@ -156,7 +156,7 @@ def product(parts: Weighted) -> Node:
     """A product of powers."""
     number, powers = 1.0, dict[Node, float]()
     for part, exponent in parts:
-        part, whole = settle(part), exponent.is_integer()
+        part, whole = without_cancellation(part), exponent.is_integer()
         factor, rest = _split_factor(part)
         if factor < 0 and not whole and rest is not ONE:
             factor, rest = 1.0, part
@@ -219,7 +219,7 @@ def divide(a: Node, b: Node) -> Node:
 def power(base: Node, exponent: Node) -> Node:
     if exponent.op == "constant":
         return product([(base, exponent.payload)])
-    base = settle(base)
+    base = without_cancellation(base)
     return exp(multiply(exponent, log(base))) if base.sign > 0 else call("pow", base, exponent)
 
 
@@ -231,7 +231,7 @@ def exp(x: Node) -> Node:
 
 
 def log(x: Node) -> Node:
-    x = settle(x)
+    x = without_cancellation(x)
     match x.op:
         case "exp":
             return x.args[0]
@@ -315,7 +315,7 @@ def log_betainc(a: Node, b: Node, x: Node) -> Node:
         return multiply(a, log(x))
     if a is ONE:
         return log1mexp(multiply(b, log(scale(x, -1.0, 1.0))))
-    return call("log_betainc", a, b, settle(x))
+    return call("log_betainc", a, b, without_cancellation(x))
 
 
 def logsumexp(*parts: Node) -> Node:
@@ -347,7 +347,7 @@ def less(a: Node, b: Node, *, strict: bool = True) -> Node:
     op = "less" if strict else "less_equal"
     if not (a.finite and b.finite) and ZERO not in (a, b):
         return call(op, a, b)
-    gap = settle(subtract(b, a))
+    gap = without_cancellation(subtract(b, a))
     offset, terms = terms_of(gap)
     if not offset and len(terms) == 2 and terms[0][1] == -terms[1][1]:
         (high, _), (low, _) = sorted(terms, key=lambda pair: -pair[1])
@@ -363,7 +363,7 @@ def less(a: Node, b: Node, *, strict: bool = True) -> Node:
 def equal(a: Node, b: Node) -> Node:
     if any(x in (INFINITY, MINUS_INFINITY) and y.finite for x, y in ((a, b), (b, a))):
         return FALSE
-    if (a.finite and b.finite) and abs(settle(subtract(a, b)).sign) == 2:
+    if (a.finite and b.finite) and abs(without_cancellation(subtract(a, b)).sign) == 2:
         return FALSE
     return call("equal", a, b)
 

@@ -49,7 +49,7 @@ def blank(shape: tuple[int, ...], value: Any = 0) -> np.ndarray:
     return np.broadcast_to(value, shape)
 
 
-class Facts:
+class Folder:
     """Evaluates what depends on the data alone, once, and follows the parameters through the rest.
 
     `data` gives values for variables. `columns` gives, for each parameter variable, the position of

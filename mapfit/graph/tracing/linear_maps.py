@@ -22,8 +22,8 @@ LARGEST_TRIANGLE = 1_000_000
 
 def matmul(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
     (left, right), (*batch, row, column) = step.inputs, index
-    length = tracer.facts.shapes[left][-1]
-    fixed = next((x for x in step.inputs if not tracer.facts.varies(x)), None)
+    length = tracer.folder.shapes[left][-1]
+    fixed = next((x for x in step.inputs if not tracer.folder.varies(x)), None)
     moving = right if fixed is left else left
     if fixed is not None and length and (_scaled_parameters(tracer, moving) or length > SHORT_SCALAR_AXIS):
 
@@ -31,7 +31,7 @@ def matmul(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
             return take(array, (*batch, row)) if x is left else take(array.mT, (*batch, column))
 
         address, factor = yield from _factored(tracer, moving)
-        weights = line(fixed, tracer.facts.values[fixed])
+        weights = line(fixed, tracer.folder.values[fixed])
         return a.multiply(factor, tracer.slots.weighted_sum(address.source, line(moving, address.columns), weights))
     if length > SHORT_AXIS:
         return None
@@ -47,13 +47,13 @@ def sparse_product(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
     if not isinstance(row, Positions) or any(isinstance(i, Positions) for i in column):
         return None
     address, factor = yield from _factored(tracer, step.inputs[1])
-    matrix = sparse.csr_array(tracer.facts.values[step.inputs[0]])[row.array]
+    matrix = sparse.csr_array(tracer.folder.values[step.inputs[0]])[row.array]
     return a.multiply(factor, tracer.slots.sparse_sum(address.source, take(address.columns.T, tuple(column)), matrix))
 
 
 def running_total(tracer: "RowTracer", step: Apply, index: Index) -> Node | None:
     """A cumulative sum of a vector is a triangular matrix times it."""
-    shape = tracer.facts.shapes[step.inputs[0]]
+    shape = tracer.folder.shapes[step.inputs[0]]
     if step.op.mode != "add" or len(shape) != 1 or tracer.slots.size * shape[0] > LARGEST_TRIANGLE:
         return None
     address, positions = tracer.stages.address(step.inputs[0]), np.arange(shape[0])
@@ -64,14 +64,14 @@ def running_total(tracer: "RowTracer", step: Apply, index: Index) -> Node | None
 
 def _scaled_parameters(tracer: "RowTracer", x: Variable) -> tuple[np.ndarray, list[Variable]] | None:
     """If `x` is some parameters times scalars: their columns, and the scalars."""
-    facts, step = tracer.facts, x.owner
-    if x in facts.columns:
-        return facts.columns[x], []
-    if step is None or not facts.varies(x):
+    folder, step = tracer.folder, x.owner
+    if x in folder.columns:
+        return folder.columns[x], []
+    if step is None or not folder.varies(x):
         return None
-    if facts.moved_inputs(step) == 1 and (inner := _scaled_parameters(tracer, step.inputs[0])):
-        return facts.run(step, [inner[0]])[x.index], inner[1]
-    scalars = [part for part in step.inputs if math.prod(facts.shapes[part]) == 1]
+    if folder.moved_inputs(step) == 1 and (inner := _scaled_parameters(tracer, step.inputs[0])):
+        return folder.run(step, [inner[0]])[x.index], inner[1]
+    scalars = [part for part in step.inputs if math.prod(folder.shapes[part]) == 1]
     if type(getattr(step.op, "scalar_op", None)).__name__ == "Mul" and len(scalars) == len(step.inputs) - 1:
         inner = _scaled_parameters(tracer, next(part for part in step.inputs if part not in scalars))
         return inner and (inner[0], inner[1] + scalars)

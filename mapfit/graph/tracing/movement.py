@@ -17,22 +17,22 @@ if TYPE_CHECKING:
 
 def moved(tracer: "RowTracer", step: Apply, x: Variable, index: Index, count: int) -> Rule:
     """Runs the operation on the coordinates of its inputs, to see where each element came from."""
-    shapes = [tracer.facts.shapes[part] for part in step.inputs[:count]]
+    shapes = [tracer.folder.shapes[part] for part in step.inputs[:count]]
 
     def follow(labels: list[Any]) -> np.ndarray:
         grids = [blank(shape, label) for shape, label in zip(shapes, labels, strict=True)]
-        return take(tracer.facts.run(step, grids)[x.index], index).astype(np.intp, copy=False)
+        return take(tracer.folder.run(step, grids)[x.index], index).astype(np.intp, copy=False)
 
     def coordinate(shape: tuple[int, ...], axis: int) -> Any:
         return np.arange(shape[axis]).reshape(-1, *[1] * (-axis - 1)) if len(shape) >= -axis else 0
 
     origin = follow(list(range(count))) if count > 1 else np.zeros((), np.intp)
     present = np.flatnonzero(np.bincount(origin.ravel()))
-    direct = [part for part in present if step.inputs[part] in tracer.facts.columns]
+    direct = [part for part in present if step.inputs[part] in tracer.folder.columns]
     choices = []
     if len(direct) > 1:  # parameters that were declared one by one are read together
         here = np.isin(origin, direct)
-        columns = follow([tracer.facts.columns.get(part, 0) for part in step.inputs[:count]])
+        columns = follow([tracer.folder.columns.get(part, 0) for part in step.inputs[:count]])
         choices.append((here, tracer.parameters(np.where(here, columns, columns[here][0]))))
         present = np.setdiff1d(present, direct)
     axes = range(-max(map(len, shapes)), 0)
@@ -49,12 +49,12 @@ def moved(tracer: "RowTracer", step: Apply, x: Variable, index: Index, count: in
 
 def incremented(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
     base, increment = step.inputs[:2]
-    shape, added = tracer.facts.shapes[base], tracer.facts.shapes[increment]
-    hits = tracer.facts.run(step, [np.zeros(shape), blank(added, 1.0)])[0]
+    shape, added = tracer.folder.shapes[base], tracer.folder.shapes[increment]
+    hits = tracer.folder.run(step, [np.zeros(shape), blank(added, 1.0)])[0]
     if hits.max() > 1:
         return None
     numbered = np.arange(1.0, math.prod(added) + 1).reshape(added)
-    origin = take(tracer.facts.run(step, [np.zeros(shape), numbered])[0], index).astype(np.intp)
+    origin = take(tracer.folder.run(step, [np.zeros(shape), numbered])[0], index).astype(np.intp)
     inner = np.unravel_index(np.maximum(origin - 1, 0), added) if added else ()
     extra = yield increment, tuple(map(tracer.slots.positions, inner))
     return a.add(a.number((yield base, index)), a.switch(tracer.slots.column(origin > 0), extra, ZERO))

@@ -1,7 +1,7 @@
 """A traced tensor: a short list of stages, each of which reads the parameters and earlier stages.
 
 Source 0 is the parameter vector, and source ``k`` is the flattened output of stage ``k - 1``.
-Nearly every likelihood is a single `Rows` stage.
+Nearly every likelihood is a single `RowStage` stage.
 """
 
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RowStage:
     """One expression, evaluated for each of `size` rows."""
 
     size: int
@@ -46,7 +46,7 @@ class Address:
 
 
 @dataclass(frozen=True, eq=False)
-class Whole:
+class OpStage:
     """One operation that has no rows, such as a large Cholesky factor, a Scan or a user's own Op."""
 
     size: int
@@ -55,9 +55,9 @@ class Whole:
     shapes: tuple[tuple[int, ...], ...]  # of its outputs
 
 
-type Program = tuple[Rows | Whole, ...]
+type Program = tuple[RowStage | OpStage, ...]
 
 
-def with_expression(program: Program, stage: Rows, expression: Node) -> Program:
+def with_expression(program: Program, stage: RowStage, expression: Node) -> Program:
     """The program for another expression of one stage's rows, data and inputs, with no checks."""
     return (*program[: program.index(stage)], replace(stage, expression=expression, checks=()))

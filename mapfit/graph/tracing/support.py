@@ -10,7 +10,7 @@ import numpy as np
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
-from mapfit.graph.tracing.program import Program, Rows
+from mapfit.graph.tracing.program import Program, RowStage
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
 DEEPEST_CASE = 4
@@ -26,7 +26,7 @@ class Requirement:
     from the ``"argument"`` of a logarithm or a root, or from a data column that must be a ``"number"``.
     """
 
-    stage: Rows
+    stage: RowStage
     mask: Node
     condition: Node
     origin: Literal["check", "support", "argument", "number"]
@@ -75,7 +75,7 @@ class Requirement:
 def requirements(program: Program, position: int = -1, additive: bool = True) -> Iterator[Requirement]:
     """What must hold for the program's output to be a number above minus infinity."""
     stage = program[position]
-    if not isinstance(stage, Rows):
+    if not isinstance(stage, RowStage):
         return
     for check, words in stage.checks:
         yield from (Requirement(stage, a.TRUE, part, "check", words) for part in _conjuncts(check))
@@ -156,10 +156,10 @@ def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
     return tuple((check, "no logarithm of a negative number") for check in checks)
 
 
-def has_kinks(program: Program) -> bool:
+def is_nonsmooth(program: Program) -> bool:
     """Whether the output may have a corner or a step where it is finite."""
     return any(
-        not isinstance(stage, Rows)
+        not isinstance(stage, RowStage)
         or any(
             (x.varies and x.op in ("abs", "sign"))
             or (x.op == "switch" and x.args[0].varies and MINUS_INFINITY not in x.args)

@@ -29,8 +29,8 @@ from mapfit.graph.expression.node import ZERO, Node, Sign
 from mapfit.graph.expression.scalar_ops import apply
 from mapfit.graph.rewrite import open_wrapped
 from mapfit.graph.tracing import linear_maps, movement, small_matrices
-from mapfit.graph.tracing.folding import ELEMENTWISE, UPDATES, Facts, blank, is_matmul, reduced_axes
-from mapfit.graph.tracing.program import Address, Program, Rows, Whole
+from mapfit.graph.tracing.folding import ELEMENTWISE, UPDATES, Folder, blank, is_matmul, reduced_axes
+from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Index, Positions, Rule, Slots, take
 from mapfit.graph.tracing.support import hidden_checks
 
@@ -42,13 +42,13 @@ _REDUCTIONS = {
 }
 
 
-def trace(facts: Facts, output: Variable, positive: np.ndarray, elements: np.ndarray | None = None) -> Program:
+def trace(folder: Folder, output: Variable, positive: np.ndarray, elements: np.ndarray | None = None) -> Program:
     """The program for a tensor's flattened elements, or for those listed in `elements`.
 
     `positive` marks the parameters that are known to be positive.
     """
-    facts.learn([output])
-    stages = _Stages(facts, positive)
+    folder.learn([output])
+    stages = _Stages(folder, positive)
     last = RowTracer(stages, output, elements).stage()
     return (*stages.done, last)
 
@@ -56,27 +56,27 @@ def trace(facts: Facts, output: Variable, positive: np.ndarray, elements: np.nda
 class _Stages:
     """The stages that come before the last."""
 
-    def __init__(self, facts: Facts, positive: np.ndarray) -> None:
-        self.facts, self.positive = facts, positive
-        self.done: list[Rows | Whole] = []
+    def __init__(self, folder: Folder, positive: np.ndarray) -> None:
+        self.folder, self.positive = folder, positive
+        self.done: list[RowStage | OpStage] = []
         self._addresses = dict[Variable, Address]()
 
     def address(self, x: Variable) -> Address:
-        if x in self.facts.columns:
-            return Address(0, self.facts.columns[x])
+        if x in self.folder.columns:
+            return Address(0, self.folder.columns[x])
         if x not in self._addresses:
             stage = RowTracer(self, x).stage()
             self.done.append(stage)
-            self._addresses[x] = Address(len(self.done), np.arange(stage.size).reshape(self.facts.shapes[x]))
+            self._addresses[x] = Address(len(self.done), np.arange(stage.size).reshape(self.folder.shapes[x]))
         return self._addresses[x]
 
     def whole(self, x: Variable) -> Address:
         key = (step := x.owner, x.index)
         if key not in self._addresses:
-            inputs = tuple(self.address(i) if self.facts.varies(i) else self.facts.values[i] for i in step.inputs)
-            shapes = tuple(self.facts.shapes[output] for output in step.outputs)
+            inputs = tuple(self.address(i) if self.folder.varies(i) else self.folder.values[i] for i in step.inputs)
+            shapes = tuple(self.folder.shapes[output] for output in step.outputs)
             starts = np.cumsum([0, *map(math.prod, shapes)])
-            self.done.append(Whole(int(starts[-1]), step, inputs, shapes))
+            self.done.append(OpStage(int(starts[-1]), step, inputs, shapes))
             for i, shape in enumerate(shapes):
                 columns = np.arange(starts[i], starts[i + 1]).reshape(shape)
                 self._addresses[step, i] = Address(len(self.done), columns)
@@ -85,15 +85,15 @@ class _Stages:
     def constant_value(self, address: Address) -> np.ndarray | None:
         """The output of a stage whose parameters turned out to cancel."""
         stage = self.done[address.source - 1] if address.source else None
-        if not isinstance(stage, Rows) or stage.expression.varies or stage.checks:
+        if not isinstance(stage, RowStage) or stage.expression.varies or stage.checks:
             return None
         return np.broadcast_to(evaluate_on_data(stage.expression, stage.data), stage.size)[address.columns]
 
 
 class RowTracer:
     def __init__(self, stages: _Stages, output: Variable, elements: np.ndarray | None = None) -> None:
-        self.stages, self.facts, self.output = stages, stages.facts, output
-        self.shape = self.facts.shapes[output]
+        self.stages, self.folder, self.output = stages, stages.folder, output
+        self.shape = self.folder.shapes[output]
         self.slots = Slots(math.prod(self.shape) if elements is None else len(elements))
         self.checks: dict[Node, str] = {}
         if elements is None and len(self.shape) == 1 and self.slots.size > 1:
@@ -104,11 +104,11 @@ class RowTracer:
         else:
             self.index = ()
 
-    def stage(self) -> Rows:
+    def stage(self) -> RowStage:
         expression = collected(a.number(self._answer((self.output, self.index)))) if self.slots.size else ZERO
         needed = dict(hidden_checks(expression)) | self.checks
         checks = tuple((check, words) for check, words in needed.items() if check is not a.TRUE)
-        return Rows(self.slots.size, expression, checks, tuple(self.slots.data), tuple(self.slots.inputs))
+        return RowStage(self.slots.size, expression, checks, tuple(self.slots.data), tuple(self.slots.inputs))
 
     def _answer(self, question: tuple[Variable, Index]) -> Node:
         answers: dict[tuple[Variable, Index], Node] = {}
@@ -121,15 +121,15 @@ class RowTracer:
                 answer = answers[pending.pop()[0]] = finished.value
                 continue
             # Broadcasting: an axis of length one has only one element to give.
-            index = tuple(i if n != 1 else 0 for i, n in zip(index, self.facts.shapes[x], strict=True))
+            index = tuple(i if n != 1 else 0 for i, n in zip(index, self.folder.shapes[x], strict=True))
             if (answer := answers.get((x, index))) is None:
                 pending.append(((x, index), self._element(x, index)))
         return answer
 
     def _element(self, x: Variable, index: Index) -> Rule:
-        if not self.facts.varies(x):
-            return self.slots.column(self.facts.values[x], index)
-        if x in self.facts.columns:
+        if not self.folder.varies(x):
+            return self.slots.column(self.folder.values[x], index)
+        if x in self.folder.columns:
             return self._read(self.stages.address(x), index)
         found = yield from self._operation(x.owner, x, index)
         return found or self._read(self.stages.whole(x), index)
@@ -155,7 +155,7 @@ class RowTracer:
                     self.checks.setdefault(a.truth((yield question)), op.msg)
             return (yield first, index)
         if isinstance(op, (Alloc, *PASS_THROUGH)):
-            return (yield first, index[len(index) - len(self.facts.shapes[first]) :])
+            return (yield first, index[len(index) - len(self.folder.shapes[first]) :])
         if isinstance(op, DimShuffle):
             picked = dict(zip(op.new_order, index, strict=True))
             return (yield first, tuple(picked.get(axis, 0) for axis in range(first.ndim)))
@@ -167,21 +167,21 @@ class RowTracer:
             return (yield from self._normalised(step, index))
         if is_matmul(op):
             return (yield from linear_maps.matmul(self, step, index))
-        if count := self.facts.moved_inputs(step):
+        if count := self.folder.moved_inputs(step):
             return (yield from movement.moved(self, step, x, index, count))
-        if isinstance(op, UPDATES) and not any(map(self.facts.varies, step.inputs[2:])):
+        if isinstance(op, UPDATES) and not any(map(self.folder.varies, step.inputs[2:])):
             return (yield from movement.incremented(self, step, index))
-        if type(op).__name__ in ("Dot", "StructuredDot") and sparse.issparse(self.facts.values.get(first)):
+        if type(op).__name__ in ("Dot", "StructuredDot") and sparse.issparse(self.folder.values.get(first)):
             return (yield from linear_maps.sparse_product(self, step, index))
-        found = yield from small_matrices.element(step, index, self.facts.shapes)
-        if found is None and small_matrices.is_better_inverted(step, self.facts.shapes):
+        found = yield from small_matrices.element(step, index, self.folder.shapes)
+        if found is None and small_matrices.is_better_inverted(step, self.folder.shapes):
             return (yield self._opened(step, lambda: small_matrices.times_inverse(step)), index)
         return linear_maps.running_total(self, step, index) if found is None and isinstance(op, CumOp) else found
 
     def _conditions(self, condition: Variable) -> Iterator[tuple[Variable, Index]]:
         """The elements that make up a check. One over the rows is checked row by row, in the same pass."""
-        step, shape = condition.owner, self.facts.shapes[condition]
-        if not self.facts.varies(condition) and np.all(self.facts.values[condition]):
+        step, shape = condition.owner, self.folder.shapes[condition]
+        if not self.folder.varies(condition) and np.all(self.folder.values[condition]):
             return
         if step is not None and isinstance(step.op, MakeVector):
             for part in step.inputs:
@@ -196,14 +196,14 @@ class RowTracer:
             if math.prod(map(len, choices)) <= SHORT_AXIS:
                 yield from ((condition, index) for index in itertools.product(*choices))
             else:
-                self.facts.learn([everywhere := condition.all()])
+                self.folder.learn([everywhere := condition.all()])
                 yield everywhere, ()
 
     def _elementwise(self, step: Apply, index: Index) -> Rule:
         op = getattr(step.op, "scalar_op", step.op)
         if len(step.outputs) > 1 or (hasattr(op, "fgraph") and op is not step.op):
             return None
-        questions = [(x, index[len(index) - len(self.facts.shapes[x]) :]) for x in step.inputs]
+        questions = [(x, index[len(index) - len(self.folder.shapes[x]) :]) for x in step.inputs]
         if type(op).__name__ == "Second":
             return (yield questions[1])
         args = [(yield questions[0])]
@@ -222,7 +222,7 @@ class RowTracer:
 
     def _along(self, x: Variable, axes: tuple[int, ...], rest: Index) -> Generator[Any, Node, list[Node] | None]:
         """The elements along some axes, if they are few."""
-        shape, kept = self.facts.shapes[x], iter(rest)
+        shape, kept = self.folder.shapes[x], iter(rest)
         choices: list[Any] = [range(n) if axis in axes else (next(kept),) for axis, n in enumerate(shape)]
         in_rows = any(isinstance(i, Positions) for i in rest)
         if math.prod(map(len, choices)) > (SHORT_AXIS if in_rows else SHORT_SCALAR_AXIS):
@@ -245,7 +245,7 @@ class RowTracer:
             return None
         address = self.stages.address(x)
         if (value := self.stages.constant_value(address)) is not None:
-            return self.slots.column(self.facts.run(step, [value])[0], index)
+            return self.slots.column(self.folder.run(step, [value])[0], index)
         columns = np.moveaxis(address.columns, axes, range(-len(axes), 0))
         columns = take(columns.reshape(*columns.shape[: -len(axes)], -1), index)
         total = self.slots.weighted_sum(address.source, columns, blank(columns.shape[-1:], 1.0))
@@ -268,5 +268,5 @@ class RowTracer:
         """Another graph for a node's output, built once and kept with the node."""
         if "opened" not in vars(step.tag):
             step.tag.opened = build()
-        self.facts.learn([step.tag.opened])
+        self.folder.learn([step.tag.opened])
         return step.tag.opened
