@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from mapfit.hessian.density import JointDensity, density_of
 from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import marginal_density_of
 from mapfit.model.problem import Problem
+from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
 
 # The Hessian is dense: at this size it takes 200 MB, and one factorisation takes about a second.
 MOST_PARAMETERS = 5_000
-# No coordinate of a joint transform reaches an edge, so a value fixed there is held this far inside.
-NEARLY_ON_EDGE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +33,16 @@ class Target:
     @property
     def problem(self) -> Problem:
         return self.full.problem
+
+    @property
+    def free(self) -> np.ndarray:
+        """A new mask of the parameters that are estimated, as opposed to fixed."""
+        return np.isnan(self.fixed_values)
+
+    @property
+    def estimator(self) -> Literal["MLE", "MAP"]:
+        """What the maximum is: a posterior mode if some prior or penalty moves it, and otherwise the MLE."""
+        return "MAP" if self.prior_names else "MLE"
 
     @property
     def random(self) -> tuple[str, ...]:
@@ -58,8 +67,7 @@ class Target:
     @cached_property
     def prior_names(self) -> tuple[str, ...]:
         """The priors and penalties that move the maximum. With none, it is the MLE."""
-        free = np.isnan(self.fixed_values)
-        return tuple(x.name for x in self.density.terms if x.role != "likelihood" and x.function.involves(free))
+        return tuple(x.name for x in self.density.terms if x.role != "likelihood" and x.function.involves(self.free))
 
     @cached_property
     def transform(self) -> ModelTransform:
@@ -71,7 +79,7 @@ class Target:
             return self.transform, x
         bounds = self.full.bounds
         targets = np.clip(
-            self.fixed_values[tied], bounds.lower[tied] + NEARLY_ON_EDGE, bounds.upper[tied] - NEARLY_ON_EDGE
+            self.fixed_values[tied], bounds.lower[tied] + FIXED_INSIDE_BOUND, bounds.upper[tied] - FIXED_INSIDE_BOUND
         )
         transform = ConstrainedTransform(self.transform, Selection(tied), targets, x, np.ones(len(x)))
         if not np.isfinite(transform.anchor).all():

@@ -118,11 +118,7 @@ def coverage(
     problem = with_effects(problem, random, quadrature)
     target = target_of(problem, priors, fixed)
     theta = true_values(target, truth)
-    labels = (
-        problem.layout.names(np.isnan(target.fixed_values))
-        if params is None
-        else parameters(_bare(target), params).labels
-    )
+    labels = problem.layout.names(target.free) if params is None else parameters(_bare(target), params).labels
     subject = partial(_subject, labels, derived)
     blocks = subject(_bare(target))
     if unknowable := [label for block in blocks if isinstance(block.function, AtModes) for label in block.labels]:

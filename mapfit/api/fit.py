@@ -196,9 +196,7 @@ def find_hessian(
     model, penalties = as_pymc(model, penalties)
     problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
     target = target_of(problem, priors, fixed)
-    theta = np.where(
-        np.isnan(target.fixed_values), target.checked(problem.free_values(point), "the point"), target.fixed_values
-    )
+    theta = np.where(target.free, target.checked(problem.free_values(point), "the point"), target.fixed_values)
     if np.isnan(theta).any():
         raise ModelError(f"The point has no value for {listing(problem.layout.names(np.isnan(theta)))}.")
     if not np.isfinite(target.density.evaluate(theta, 0).value):

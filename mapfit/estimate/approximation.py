@@ -68,4 +68,4 @@ def jagged_findings(target: Target) -> list[Finding]:
         f"Given the data, {listing(target.random)} can have several peaks, as with a heavy-tailed response in small "
         "groups, and an integral around one of them is then unreliable. Sample the model with pm.sample instead."
     )
-    return [Finding("approximation", target.problem.layout.names(np.isnan(target.fixed_values)), message)]
+    return [Finding("approximation", target.problem.layout.names(target.free), message)]

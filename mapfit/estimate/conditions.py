@@ -74,7 +74,7 @@ def review(target: Target, verdict: Verdict, std_errors: np.ndarray) -> None:
         named = np.zeros(layout.size, bool)
         for name in condition.parameters & set(layout.columns):
             named[layout.columns[name]] = True
-        named &= np.isnan(target.fixed_values)
+        named &= target.free
         message = (
             f"The fit of {condition.response!r} is not regular{place}: {condition.words}. The estimates of "
             f"{listing(layout.names(named))} are not approximately normal there, so they have no standard errors. "

@@ -8,26 +8,23 @@ import numpy as np
 from mapfit.errors import Finding
 from mapfit.estimate.messages import Messages
 from mapfit.hessian.transforms import Transform
+from mapfit.numerics.tolerances import ON_BOUND, RELATIVE_ROUNDING
 from mapfit.optimize.directions import Direction
 from mapfit.optimize.maximize import Solution
 from mapfit.target import Target
 
 # A quantity that moves less than this share of its standard error along a direction is constant along it.
 CONSTANT = 1e-4
-# Nor has it moved if the change is this share of its value, which is rounding.
-ROUNDING = 1e-12
 # A parameter that approaches an edge has all but arrived after one move to a witness, and has after three.
 # One that runs off goes on: after fifty it is more than ten times as far.
 ARRIVED, FARTHEST, GOING_ON = 3, 50, 10
-# A part of a simplex or of an ordered vector that is this near an edge, or its neighbour, is on it.
-ON_EDGE = 1e-9
 # A rival maximum is described by the parameters that differ there by this share of a standard error.
 DIFFERENT = 0.1
 
 
 def moved(here: np.ndarray, there: np.ndarray, std_errors: np.ndarray) -> np.ndarray:
     """Which quantities differ between the estimate and a witness, by more than the solver's precision."""
-    return ~(np.abs(there - here) <= CONSTANT * std_errors + ROUNDING * np.abs(here))
+    return ~(np.abs(there - here) <= CONSTANT * std_errors + RELATIVE_ROUNDING * np.abs(here))
 
 
 @dataclass
@@ -42,7 +39,7 @@ class Verdict:
 
 def judge(target: Target, transform: Transform, solution: Solution, std_errors: np.ndarray) -> Verdict:
     """`std_errors` are the standard errors given the doubtful coordinates."""
-    free = np.isnan(target.fixed_values)
+    free = target.free
     theta = np.where(free, transform.backward(solution.x), target.fixed_values)
     messages = Messages(target, theta)
     if solution.status == "not_converged":
@@ -72,7 +69,7 @@ class _Reading:
     verdict: Verdict
 
     def __post_init__(self) -> None:
-        self.here, self.free = self.transform.backward(self.solution.x), np.isnan(self.target.fixed_values)
+        self.here, self.free = self.transform.backward(self.solution.x), self.target.free
         self.elementwise = np.isin(np.arange(len(self.here)), self.target.transform.columns)
         self.heading = np.zeros(len(self.here))
         self.named: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.here), bool))
@@ -123,7 +120,7 @@ class _Reading:
         edges = np.array([bounds.lower, bounds.upper])
         side = np.abs(edges - limit).argmin(axis=0)
         edge = edges[side, positions]
-        on_edge = np.where(self.elementwise, named & np.isfinite(edge), self.free & (np.abs(edge - limit) < ON_EDGE))
+        on_edge = np.where(self.elementwise, named & np.isfinite(edge), self.free & (np.abs(edge - limit) < ON_BOUND))
         tied = self._ties(named & ~self.elementwise & ~on_edge, limit)
         if not (on_edge | tied).any():
             tied = named
@@ -135,7 +132,7 @@ class _Reading:
     def _ties(self, named: np.ndarray, limit: np.ndarray) -> np.ndarray:
         """The named elements that have met a neighbour, as those of an ordered vector can, and those neighbours."""
         meets = (
-            ~self.elementwise[1:] & ~self.elementwise[:-1] & (np.abs(np.diff(limit)) <= ON_EDGE * self.std_errors[1:])
+            ~self.elementwise[1:] & ~self.elementwise[:-1] & (np.abs(np.diff(limit)) <= ON_BOUND * self.std_errors[1:])
         )
         meets &= named[1:] | named[:-1]
         return self.free & (np.append(meets, False) | np.append(False, meets))

@@ -111,7 +111,7 @@ class Estimate:
                 doubtful |= np.abs(function.values(point) - values) > 0.01 * std_errors + 1e-12 * np.abs(values)
         if (std_errors == 0).any():
             # Beside an edge the move to a witness is lost in rounding, but the slope is not.
-            unsure = np.eye(len(self.theta))[:, ~self.has_se & np.isnan(self.target.fixed_values)]
+            unsure = np.eye(len(self.theta))[:, ~self.has_se & self.target.free]
             doubtful |= (std_errors == 0) & function.jacobian(self.rays[0][0], unsure).any(axis=1)
         return doubtful
 

@@ -125,7 +125,7 @@ class Messages:
 
     @property
     def _subject(self) -> str:
-        return "posterior density" if self.target.prior_names else "likelihood"
+        return "posterior density" if self.target.estimator == "MAP" else "likelihood"
 
     def _finding(self, kind: Kind, named: np.ndarray, message: str) -> Finding:
         return Finding(kind, self.target.problem.layout.names(named), message)

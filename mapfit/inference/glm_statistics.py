@@ -35,11 +35,11 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
         null: Estimate | None = estimate(target)
     except ModelError:  # with no constant, a mean of zero may be impossible
         null = None
-    df_model = int(np.isnan(fitted.target.fixed_values).sum() - np.isnan(target.fixed_values).sum())
+    df_model = int(fitted.target.free.sum() - target.free.sum())
     llnull = null.llf if null is not None and null.at_maximum else np.nan
     llf = fitted.llf if fitted.at_maximum else np.nan
     result = {"df_model": df_model, "llnull": llnull}
-    if df_model and not fitted.target.prior_names:
+    if df_model and fitted.target.estimator == "MLE":
         identified = not any(finding.kind == "not_identified" for finding in fitted.findings)
         result["llr_pvalue"] = chdtrc(df_model, max(2 * (llf - llnull), 0)) if identified else np.nan
     # A density's logarithm depends on the units, so a ratio of two means nothing.

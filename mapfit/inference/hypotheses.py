@@ -17,15 +17,12 @@ from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import Parameters, Quantities, quantities
 from mapfit.inference.refit import estimate_near, warm_start
 from mapfit.inference.sandwich import meat, row_weights
+from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
 from mapfit.predict.response import responses_of
 from mapfit.target import Target
 
-# Two maxima this close on the log scale are one. A maximum on an edge is only approached, so it is not tighter.
-SAME = 1e-4
 # Restrictions whose estimates are this nearly collinear say the same thing twice.
 REDUNDANT = 1e-10
-# A statistic below this is the solver's rounding of an estimate that lies on the null's edge.
-NO_GAIN = 1e-6
 
 
 def _result(statistic: float, df: int, p_value: float | None = None) -> pd.Series:
@@ -51,7 +48,7 @@ def _null_values(target: Target, null: Any) -> np.ndarray:
     for position in np.flatnonzero(np.abs(values - target.fixed_values) > 0):
         label = target.problem.layout.labels[position]
         raise ModelError(f"The null is not nested in the fit, which has {label!r} fixed at another value.")
-    if np.isnan(values := np.where(np.isnan(target.fixed_values), values, np.nan)).all():
+    if np.isnan(values := np.where(target.free, values, np.nan)).all():
         raise ModelError("The null names only parameters that the fit has fixed already, so there is nothing to test.")
     return values
 
@@ -107,7 +104,7 @@ def same_data(one: Estimate, other: Estimate) -> bool:
 def _edges_reached(full: Estimate, null: Estimate) -> np.ndarray:
     """Which parameters a separately declared null holds on an edge, as a Poisson does a dispersion."""
     target, labels = full.target, np.array(full.target.problem.layout.labels)
-    bounds, free = target.density.bounds, np.isnan(target.fixed_values)
+    bounds, free = target.density.bounds, target.free
     if tuple(labels) == null.target.problem.layout.labels:
         return free & _on_edge(target, null.target.fixed_values)
     extra, found = free & ~np.isin(labels, null.target.problem.layout.labels), np.zeros(len(free), bool)
@@ -118,10 +115,9 @@ def _edges_reached(full: Estimate, null: Estimate) -> np.ndarray:
             values = zeros * np.nan if full.n_params - null.n_params == 1 else zeros.copy()
             values[position] = edge if math.isfinite(edge) else math.copysign(1e9, edge)
             try:
-                fixed_values = replace(target, fixed_values=np.where(np.isnan(values), target.fixed_values, values))
-                found[position] |= (
-                    abs(estimate(fixed_values, None, SearchSettings(restarts=False)).llf - null.llf) < 10 * SAME
-                )
+                restricted = replace(target, fixed_values=np.where(np.isnan(values), target.fixed_values, values))
+                llf = estimate(restricted, None, SearchSettings(restarts=False)).llf
+                found[position] |= abs(llf - null.llf) < SAME_ROUGH_SUPREMUM
             except ModelError:  # the data are impossible on that edge
                 continue
     return found
@@ -139,7 +135,7 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
                 f"The null has {null.n_params} free parameters and this fit has {full.n_params}, so it is not nested "
                 "in this one. Call lr_test on the larger model, or compare them by aic."
             )
-        if null.llf > full.llf + SAME:
+        if null.llf > full.llf + SAME_SUPREMUM:
             raise ModelError(
                 f"The null's log-likelihood is higher by {null.llf - full.llf:.3g}, so it is not nested in this model, "
                 "or this fit is at a local maximum. Try initvals= near the null's estimates, or compare them by aic."
@@ -149,7 +145,7 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
         values = _null_values(full.target, null)
         null, edges = _limit_under(full, values), _on_edge(full.target, values)
         _require_mle(null, "Under the null, lr_test")
-        if null.llf > full.llf + SAME:
+        if null.llf > full.llf + SAME_SUPREMUM:
             full, gain = max(full, estimate_near(full.target, null.theta), key=lambda e: e.value), null.llf - full.llf
             warn(
                 f"The likelihood under the null is higher than this fit's by {gain:.3g}, so this fit is at a local "
@@ -168,7 +164,7 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
     if edges.sum() == 1:
         # Half the time the estimate is on the edge too, and then that parameter adds nothing to the statistic.
         fewer = special.chdtrc(df - 1, statistic) if df > 1 else 0.0
-        return _result(statistic, df, (fewer + special.chdtrc(df, statistic)) / 2 if statistic > NO_GAIN else 1.0)
+        return _result(statistic, df, (fewer + special.chdtrc(df, statistic)) / 2 if statistic > SAME_MAXIMUM else 1.0)
     if edges.any():
         names = listing(full.target.problem.layout.names(edges))
         warn(f"The null puts {names} on their edges, so the chi-squared p-value is only an upper bound.")
@@ -246,7 +242,7 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     score = target.density.evaluate(theta, 1).gradient @ basis
     if fitted.cov_type == "observed":
         return _result(float(score @ score), df)
-    tested = np.linalg.svd(basis[np.isnan(target.fixed_values) & ~np.isnan(restricted.target.fixed_values)])[2][:df].T
+    tested = np.linalg.svd(basis[target.free & ~restricted.target.free])[2][:df].T
     variance = meat(target, theta, basis @ tested, fitted.cluster)
     return _result(float(score @ tested @ np.linalg.pinv(variance, hermitian=True) @ (score @ tested)), df)
 

@@ -16,6 +16,7 @@ from mapfit.inference.profile_path import Better, Linked, NotReached, ProfilePat
 from mapfit.inference.quantities import Parameters, Quantities
 from mapfit.inference.venzon_moolgavkar import Peak, venzon_moolgavkar
 from mapfit.inference.wald import critical_value
+from mapfit.numerics.tolerances import PROFILE_INSIDE_BOUND
 from mapfit.optimize.subproblem import Quadratic
 from mapfit.starts.search import first_start
 
@@ -79,7 +80,7 @@ class Profiler:
         )
 
     def is_constant(self, function: Any) -> bool:
-        free = np.isnan(self.best.target.fixed_values)
+        free = self.best.target.free
         if isinstance(function, Parameters):
             return not free[function.positions].any()
         theta, transform = self.best.theta, self.objective.transform
@@ -228,7 +229,7 @@ def _position(walk: ProfilePath, value: float) -> float:
     box = walk.quantity.box
     u = float(box.forward(np.array([value]))[0])
     if math.isinf(u):
-        nearly = value + (walk.backward(walk.met[0].u) - value) * 1e-14
+        nearly = value + (walk.backward(walk.met[0].u) - value) * PROFILE_INSIDE_BOUND
         nearly = nearly if nearly != value else np.nextafter(value, walk.backward(walk.met[0].u))
         return float(box.forward(np.array([nearly]))[0])
     return u

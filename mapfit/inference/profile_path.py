@@ -14,12 +14,11 @@ import scipy  # which imports its slow optimize module only when it is used
 from mapfit.hessian.constrained import ConstrainedTransform
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ElementwiseTransform, Transform
+from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, RELATIVE_ROUNDING, SAME_SUPREMUM
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.newton import NOISE_MARGIN, trust_region
+from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Evaluation, least_noise, rounding_noise
 
-# A gain below this is what the solver left at a maximum that is only approached, and not a better one.
-BETTER = 1e-4
 # A profile that falls by less than this share of what is left, when the distance doubles, has levelled off.
 LEVEL = 1e-6
 # A profile that has not begun to fall this many first steps out, or this far on the log scale, never will.
@@ -111,7 +110,7 @@ class ProfilePath:
         transform: Any = objective.transform
         if value == -math.inf or not len(z):
             return Point(u, transform.anchor, value), value > -math.inf
-        end = trust_region(objective, z, 60, 1e-12)
+        end = trust_region(objective, z, 60, PROFILE_TOLERANCE)
         if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
             last, noise = _surest_point(objective, end.path)
             if noise > CANCELLED:
@@ -132,11 +131,11 @@ class ProfilePath:
         if before := next((p for p in others if abs(p.u - near.u) > 1e-3 * abs(u - near.u)), None):
             starts.append(near.x + (near.x - before.x) * (u - near.u) / (near.u - before.u))
         point, regular = self._best(u, *max((self._on_surface(u, x) for x in starts), key=lambda found: found[2]))
-        if point.value < self.top - BETTER and len(self.origin) > 1 and (self.doubtful or not regular):
+        if point.value < self.top - SAME_SUPREMUM and len(self.origin) > 1 and (self.doubtful or not regular):
             point = max(point, self._best(u, *self._on_surface(u, self.fresh))[0], key=lambda p: p.value)
         if math.isnan(point.value):
             return point
-        if point.value > self.top + BETTER + 1e-12 * abs(self.top):
+        if point.value > self.top + SAME_SUPREMUM + RELATIVE_ROUNDING * abs(self.top):
             raise Better(self.objective.transform.backward(point.x))
         self.met.append(point)
         return point
@@ -167,7 +166,9 @@ class ProfilePath:
                     return self._verdict(inside, point, z, way)
             fallen, fall = self.top - point.value, abs(inside.value - point.value)
             distance = abs(point.u - start)
-            levelled = fallen > 100 * BETTER and distance > 8 * self.step and fall < LEVEL * (point.value - floor)
+            levelled = (
+                fallen > 100 * SAME_SUPREMUM and distance > 8 * self.step and fall < LEVEL * (point.value - floor)
+            )
             if levelled or distance > (FAR_LOG + abs(start) if bounded else FAR * max(self.step, abs(start))):
                 return self.backward(way * math.inf)
             inside, distance = point, distance + min(distance, 10.0 if bounded else math.inf)

@@ -152,7 +152,7 @@ def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
     target = fitted.target
     likelihood, weights = by_rows(target, "score_obs"), row_weights(target)
     transform, x = target.transform_at(fitted.x)
-    free = np.flatnonzero(np.isnan(target.fixed_values))
+    free = np.flatnonzero(target.free)
     basis = np.eye(len(fitted.theta))[:, free]
     if transform.size < len(free):
         free, _ = information(target.density, transform, fitted.theta, x)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from mapfit.optimize.newton import NOISE_MARGIN, NewtonRun
+from mapfit.numerics.tolerances import NOISE_MARGIN
+from mapfit.optimize.newton import NewtonRun
 from mapfit.optimize.objective import Objective
 from mapfit.optimize.subproblem import ILL_CONDITIONED, NO_CURVATURE
 

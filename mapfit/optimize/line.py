@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mapfit.optimize.newton import NOISE_MARGIN, Log, NewtonRun, trust_region
+from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, SAME_ON_LINE
+from mapfit.optimize.newton import Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Objective, Restricted
 
-# A change in log-likelihood below this is none. Converged solves agree far better.
-LEVEL = 1e-8
 # Losses between these multiples of that have digits enough to show their shape, and are still near the level part.
 CLEAR, STEEP = 1e2, 1e7
 # Moves, as multiples of the direction. None lands on zero, where products degenerate.
@@ -20,7 +19,7 @@ ASYMPTOTE = 0.7
 # Enough to find a feature that is a trillionth of the move across it.
 HALVINGS = 40
 # Points on the profile are found to a millionth of a standard error, from starts that are close to them.
-PROFILE_TOLERANCE, PROFILE_ITERATIONS = 1e-12, 40
+PROFILE_ITERATIONS = 40
 
 
 class Improved(Exception):
@@ -41,7 +40,7 @@ class Line:
     log: Log
 
     def __post_init__(self) -> None:
-        self.level = max(LEVEL, NOISE_MARGIN * self.end.noise)
+        self.level = max(SAME_ON_LINE, NOISE_MARGIN * self.end.noise)
         self.shoulder = 0.0  # the move at which `levels_off` saw the shape of the loss
         self.points, self._losses = {0.0: self.end.x}, {0.0: 0.0}
 

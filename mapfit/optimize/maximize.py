@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE
 from mapfit.optimize.multistart import FIRST_ITERATIONS, RIVAL_GAP, Multistart, Restarts, may_be_bettered
-from mapfit.optimize.newton import MOST_ITERATIONS, TOLERANCE, Log, globalized_newton, trust_region
+from mapfit.optimize.newton import MOST_ITERATIONS, Log, globalized_newton, trust_region
 from mapfit.optimize.objective import Evaluation, Objective
 from mapfit.optimize.second_order import VARIANCE_ERROR, Solution, check_second_order, failure
 from mapfit.optimize.subproblem import Quadratic
@@ -29,7 +30,7 @@ def maximize(
     if not len(start):
         return Solution(start, objective.value(start), "maximum", np.eye(0), start, np.eye(0), [start])
     steps = iterations if more_starts is None or iterations < MOST_ITERATIONS else FIRST_ITERATIONS
-    end = globalized_newton(objective, start, steps, TOLERANCE, log, _Converged())
+    end = globalized_newton(objective, start, steps, NEWTON_TOLERANCE, log, _Converged())
     if end.status == "out_of_iterations" and iterations < MOST_ITERATIONS:
         return failure(objective, end)
     best = check_second_order(objective, end, log)

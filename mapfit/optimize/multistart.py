@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from mapfit.optimize.newton import NOISE_MARGIN, TOLERANCE, Log, NewtonRun, globalized_newton, trust_region
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, SAME_MAXIMUM, SAME_ROUGH_SUPREMUM
+from mapfit.optimize.newton import Log, NewtonRun, globalized_newton, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, rounding_noise
 from mapfit.optimize.second_order import Solution, check_second_order
 from mapfit.optimize.subproblem import Quadratic
@@ -30,10 +31,6 @@ FIRST_ITERATIONS = 100
 TRIAL_ITERATIONS = 60
 # A trial is given up when its last few steps gained less than this share of what it lacks to be a rival.
 RECENT_STEPS, HOPELESS = 5, 0.02
-# Values closer than this belong to one maximum or to a relabelling of it. Trials are run to this precision.
-SAME_VALUE = 1e-6
-# A limit is only ever approached, and a corner is found less exactly, so their values are compared more loosely.
-SAME_LIMIT = 1e-3
 # Points closer than a tenth of a standard error are one maximum.
 SAME_POINT = 1e-2
 # A trial is in a known maximum's basin when Newton's step leaves this share of its squared distance from it.
@@ -70,7 +67,9 @@ def _sags(objective: Objective, first: Solution, x: np.ndarray) -> bool:
     """Whether the objective falls below its chord between a maximum and another point, which no concave one does."""
     far = objective.value(x)
     chords = ((first.x + share * (x - first.x), first.value + share * (far - first.value)) for share in (0.2, 0.7))
-    return far > first.value + SAME_LIMIT or any(objective.value(y) < chord - SAME_LIMIT for y, chord in chords)
+    if far > first.value + SAME_ROUGH_SUPREMUM:
+        return True
+    return any(objective.value(y) < chord - SAME_ROUGH_SUPREMUM for y, chord in chords)
 
 
 def _distance(step: np.ndarray, known: Solution) -> float:
@@ -125,7 +124,7 @@ class Multistart:
             before, watch = self.best, _Watch(self.best, self.gap)
             crowd = min(1 + close_misses, MOST_RETURNS) if self.best.regular else MOST_RETURNS
             x = self._screened(draw, parts, crowd * SCREENED)
-            end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts)
+            end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, watch, parts)
             returned = watch.captured or self._is_like_best(end)
             returns, misses = returns + returned, misses + (not returned)
             close_misses += not returned and end.value > self.best.value - RUGGED
@@ -164,7 +163,7 @@ class Multistart:
         for j, k in combinations(shape, 2):
             x, watch = self.best.x.copy(), _Watch(self.best, self.gap)
             x[[j, k]] = self.origin[[j, k]] * (x / self.origin)[[k, j]]
-            self._consider(globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_VALUE, self.log, watch, parts))
+            self._consider(globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, watch, parts))
 
     def _relabel(self, parts: SeparableParts) -> None:
         """Undo the changes of sign and of order since the first start, where they make no difference."""
@@ -186,7 +185,8 @@ class Multistart:
                 self.best = self._noted(found) if found.regular else self.best
 
     def _margin(self) -> float:
-        return min(NOISE_MARGIN * self.best.noise, RIVAL_GAP) + (10 * SAME_VALUE if self.best.regular else SAME_LIMIT)
+        rounding = min(NOISE_MARGIN * self.best.noise, RIVAL_GAP)
+        return rounding + (10 * SAME_MAXIMUM if self.best.regular else SAME_ROUGH_SUPREMUM)
 
     def _ties(self, value: float) -> bool:
         return abs(value - self.best.value) <= self._margin()
@@ -201,7 +201,7 @@ class Multistart:
     def _consider(self, end: NewtonRun) -> None:
         if not self._is_promising(end):
             return
-        rest = trust_region(self.objective, end.x, FIRST_ITERATIONS, TOLERANCE, self.log, end.at)
+        rest = trust_region(self.objective, end.x, FIRST_ITERATIONS, NEWTON_TOLERANCE, self.log, end.at)
         found = self._noted(check_second_order(self.objective, rest.after(end.path), self.log))
         if self._beats(found):
             self.best = found
@@ -237,7 +237,7 @@ class Multistart:
 
     def _rivals(self) -> tuple[tuple[np.ndarray, float], ...]:
         best = self.best
-        if not best.regular or best.noise > SAME_LIMIT:  # rounding would make a relabelling look like a rival
+        if not best.regular or best.noise > SAME_ROUGH_SUPREMUM:  # rounding would make a relabelling look like a rival
             return ()
         near = [other for other in self.known if other.value > best.value - self.gap and _apart(other.x, best)]
         near.sort(key=lambda other: -other.value)

@@ -8,14 +8,11 @@ from typing import Literal
 
 import numpy as np
 
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, NOTHING_TO_GAIN
 from mapfit.optimize.objective import Evaluation, Objective, Restricted, least_noise, rounding_noise
 from mapfit.optimize.subproblem import Quadratic, is_concave
 from mapfit.optimize.varpro import Projected, SeparableParts, separable_parts
 
-# Newton's step is then 1e-7 standard errors long, so the Hessian here is the maximum's to 7 digits.
-TOLERANCE = 1e-14
-# If no step gains anything, a point that promises less than this is stationary all the same.
-NOTHING_TO_GAIN = 1e-9
 # Within a standard error of the maximum, which is near enough to hand over to another stage.
 ROUGH = 0.5
 # Sound fits take tens of steps. This leaves room for a long curved valley.
@@ -34,8 +31,6 @@ ROUNDS, ROUND_TOLERANCE = 6, 1e-6
 UNBOUNDED_SLOPE = 1e-2
 # If rounding alone moves a log-likelihood this much, it has become a spike narrower than a float.
 SPIKE = 0.5
-# Differences of less than this many times the rounding noise are not read as gains or losses.
-NOISE_MARGIN = 100
 # Shares of its promise that a step must deliver to be taken, to keep the radius, to widen it, and to be doubled.
 ACCEPTED, FAIR, GOOD, SURPASSED = 1e-4, 0.25, 0.75, 1.15
 
@@ -96,7 +91,7 @@ def trust_region(
     objective: Objective,
     x: np.ndarray,
     iterations: int = MOST_ITERATIONS,
-    tolerance: float = TOLERANCE,
+    tolerance: float = NEWTON_TOLERANCE,
     log: Log | None = None,
     at: Evaluation | None = None,
     until: Until | None = None,

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mapfit.optimize.newton import PATIENCE, TOLERANCE, Log, NewtonRun, trust_region
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE
+from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Blend, Objective, Restricted, least_noise
 
 # A barrier costs the objective about its own weight, so the last is lost in rounding.
@@ -38,7 +39,7 @@ def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> Newton
                 objective, x, 1e-2 * np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(std_errors, 1.0)), log
             )
     if x is not end.x:
-        again = trust_region(objective, x, PATIENCE, TOLERANCE, log).after([*end.path, x], end.bent)
+        again = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x], end.bent)
         end = again if again.value >= end.value else end
     elif barrier is None:
         return end

@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE
 from mapfit.optimize.curvature import bending, split
 from mapfit.optimize.directions import Direction, classify
 from mapfit.optimize.line import Improved
-from mapfit.optimize.newton import PATIENCE, SPIKE, TOLERANCE, Log, NewtonRun, escaping, trust_region
+from mapfit.optimize.newton import PATIENCE, SPIKE, Log, NewtonRun, escaping, trust_region
 from mapfit.optimize.nonsmooth import without_smoothness
 from mapfit.optimize.objective import Objective, Restricted, rounding_noise
 
@@ -57,7 +58,7 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
         if (rate := _bending(objective, end)) < math.inf:
             return _ordinary(objective, end, rate, log)
         if end.status == "stopped":
-            end = trust_region(objective, end.x, PATIENCE, TOLERANCE, log, end.at).after(end.path)
+            end = trust_region(objective, end.x, PATIENCE, NEWTON_TOLERANCE, log, end.at).after(end.path)
             continue
         # A coordinate with no slope and no curvature can only show a step, which is not noise.
         smooth = Restricted(objective, end.x, np.flatnonzero((end.at.gradient != 0) | (end.at.hessian.diagonal() != 0)))
@@ -70,7 +71,7 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
         try:
             directions = tuple(classify(objective, end, parts, log))
         except Improved as better:
-            end = trust_region(objective, better.x, PATIENCE, TOLERANCE, log).after([*end.path, better.x])
+            end = trust_region(objective, better.x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, better.x])
             continue
         # A smooth objective has no corners, so a climb that seems to end at one has only failed.
         if (

@@ -55,7 +55,7 @@ def compare(
     if profiled:
         rows = np.repeat([block in profiled for block in blocks], [len(block.labels) for block in blocks])
         tables["profile"].loc[rows, ["lower", "upper"]] = profile_limits(profiled, alpha, advance)
-    if mode.target.prior_names:
+    if mode.target.estimator == "MAP":
         tables["map"] = interval_table(subject(mode), alpha)[COLUMNS]
     reasons: dict[str, Reason] = {}
     if sample is not None:

@@ -65,7 +65,7 @@ def without_walls(
     if frame.curved and np.linalg.norm(_Planes(slopes, levels).gauges(frame)[0]) < 1 / NEAR:
         return None
     # Walls are flat on the declared scale, so their parameters are moved on it, and their bounds are walls too.
-    constrained, units = slopes.any(axis=0) & np.isnan(target.fixed_values), np.eye(len(target.fixed_values))
+    constrained, units = slopes.any(axis=0) & target.free, np.eye(len(target.fixed_values))
     below, above = constrained & np.isfinite(bounds.lower), constrained & np.isfinite(bounds.upper)
     planes = _Planes(
         np.vstack([slopes, units[below], -units[above]]),

@@ -21,7 +21,7 @@ class Propriety:
 
 def flat_priors(target: Target) -> np.ndarray:
     """Which free parameters have a prior that is constant."""
-    flat, columns = np.isnan(target.fixed_values), target.problem.layout.columns
+    flat, columns = target.free, target.problem.layout.columns
     for term in target.full.terms:
         if term.role == "prior" and not term.constant and term.name in columns:
             flat[columns[term.name]] = False

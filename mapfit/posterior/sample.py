@@ -120,7 +120,7 @@ def _mode(fitted: Estimate) -> Estimate:
     the neck of a funnel, and the posterior is the same either way."""
     target = fitted.target
     if not target.random and any(p.parents or p.value.ndim for p in target.problem.parameters):
-        fixed_values = ~np.isnan(target.fixed_values)
+        fixed_values = ~target.free
         fixed = dict(zip(target.problem.layout.names(fixed_values), target.fixed_values[fixed_values], strict=True))
         with suppress(ModelError):  # a doubtful effect, or one that cannot be integrated out
             if (problem := with_effects(target.problem, "auto")).random:

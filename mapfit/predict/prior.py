@@ -3,6 +3,7 @@
 import numpy as np
 
 from mapfit.errors import ModelError, listing
+from mapfit.numerics.tolerances import ON_BOUND
 from mapfit.predict.distribution import distribution_for
 from mapfit.predict.response import at_theta
 from mapfit.target import Target
@@ -19,7 +20,7 @@ def in_support(target: Target, theta: np.ndarray) -> bool:
         return True
     theta, inside = theta.copy(), transform.joint.backward(np.zeros(transform.joint.size))
     # A point on an edge has no coordinates, but one a hair inside it has. One beyond an edge still has none.
-    theta[transform.joint.columns] += 1e-9 * (inside - theta[transform.joint.columns])
+    theta[transform.joint.columns] += ON_BOUND * (inside - theta[transform.joint.columns])
     if not np.isfinite(x := transform.joint.forward(theta)).all():
         return not np.isnan(x).any()
     return bool(np.allclose(transform.joint.backward(x), theta[transform.joint.columns], rtol=1e-6, atol=1e-6))
@@ -27,7 +28,7 @@ def in_support(target: Target, theta: np.ndarray) -> bool:
 
 def check_drawable(target: Target) -> None:
     """Refuse a prior that is improper, or that is not just its variables' own distributions."""
-    problem, free = target.problem, np.isnan(target.fixed_values)
+    problem, free = target.problem, target.free
     named, columns = problem.structure.named, problem.layout.columns
     moving = [p for p in problem.parameters if free[columns[p.name]].any()]
     if flat := [p.name for p in moving if getattr(named[p.name].owner.op, "name", "") in ("flat", "half_flat")]:

@@ -54,7 +54,7 @@ def datatree(
         {"label": labels, "other_label": labels},
         {
             "format_version": 1,
-            "estimator": "MAP" if estimate.target.prior_names else "MLE",
+            "estimator": estimate.target.estimator,
             "converged": int(estimate.converged),
             **statistics,
         },

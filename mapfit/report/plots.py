@@ -23,7 +23,7 @@ def profile_panel(axis: Any, quantity: Quantities, alpha: float) -> None:
     curve, depth = profile_curve([quantity], curves.CURVE_POINTS), critical_value(alpha) ** 2 / 2
     (value,), (error,) = quantity.values, quantity.std_errors
     values, drops = curves.smoothed(curve, value)
-    subject = "log posterior" if quantity.estimate.target.prior_names else "log-likelihood"
+    subject = "log posterior" if quantity.estimate.target.estimator == "MAP" else "log-likelihood"
     axis.plot(values, -drops, color=PROFILE, lw=2.2, label=f"profile {subject}")
     if error > 0:
         grid = np.linspace(value - 2.8 * error, value + 2.8 * error, 200)

@@ -72,7 +72,7 @@ def _column(fit: Any, digits: int, stars: bool) -> tuple[dict, dict]:
         cells[label, "std_error"] = f"({_number(row['std_error'], decimals) if math.isnan(fixed) else 'fixed'})"
     notes = {name: _number(getattr(fit, name), 2) for name in ("llf", "aic", "bic")}
     notes = {"nobs": "-" if math.isnan(fit.nobs) else f"{fit.nobs:.10g}", "n_params": str(fit.n_params), **notes}
-    notes["estimator"] = "MAP" if fit._estimate.target.prior_names else "MLE"
+    notes["estimator"] = fit._estimate.target.estimator
     notes["cov_type"] = fit._estimate.cov_type
     notes["findings"] = ", ".join(dict.fromkeys(finding.kind for finding in fit.diagnostics))
     return cells, notes

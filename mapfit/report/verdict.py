@@ -7,7 +7,7 @@ from mapfit.estimate.estimate import Estimate
 
 
 def verdict(estimate: Estimate) -> str:
-    kind = "Posterior mode (MAP)" if estimate.target.prior_names else "Maximum likelihood (MLE)"
+    kind = "Posterior mode (MAP)" if estimate.target.estimator == "MAP" else "Maximum likelihood (MLE)"
     if not estimate.converged:
         return f"{kind}: no maximum was found."
     return f"{kind}: converged{', with cautions' if estimate.findings else ''}."
@@ -38,7 +38,7 @@ def notes(estimate: Estimate, statistics: dict[str, float]) -> list[str]:
         lines.append(f"Random effects, integrated out by {way}: {counts}")
     if target.prior_names:
         lines.append(f"Priors or penalties move this estimate: {listing(target.prior_names)}. priors=False drops them.")
-    if not (free := np.isnan(target.fixed_values)).all():
+    if not (free := target.free).all():
         lines.append(f"Fixed: {listing(target.problem.layout.names(~free))}")
     with np.errstate(all="ignore"):
         differenced = [x.name for x in target.density.terms if x.function.is_differenced(estimate.theta)]

@@ -29,7 +29,7 @@ MOST_PARAMETERS = 32
 def batch_size(target: Target) -> int:
     """How many replicates to solve at once. It is 1 unless every term is a plain function of linear predictors."""
     transform, terms = target.transform, target.density.terms
-    untied = transform.size == np.isnan(target.fixed_values).sum()
+    untied = transform.size == target.free.sum()
     if (
         target.random
         or not untied
@@ -113,7 +113,7 @@ class Batch:
                 break
             last = value
         found, transform, bounds = self.theta + steps @ self.basis.T, self.target.transform, self.target.density.bounds
-        sound &= (((found > bounds.lower) & (found < bounds.upper)) | ~np.isnan(self.target.fixed_values)).all(axis=1)
+        sound &= (((found > bounds.lower) & (found < bounds.upper)) | ~self.target.free).all(axis=1)
         for row in np.flatnonzero(sound) if transform.joint else ():
             sound[row] = np.isfinite(transform.forward(found[row])).all()
         return np.where(sound[:, None], found, np.nan)

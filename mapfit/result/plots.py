@@ -26,7 +26,7 @@ def _chosen(estimate: Estimate, params: Any, fitted: Estimate) -> list[Quantitie
     from mapfit.inference.quantities import parameters, quantities
     from mapfit.report.plot_data import elements
 
-    names, free = fitted.target.problem.layout.names, np.isnan(fitted.target.fixed_values)
+    names, free = fitted.target.problem.layout.names, fitted.target.free
     blocks = [parameters(estimate, names(free))] if params is None else quantities(estimate, params)
     return [one for one in elements(blocks) if one.labels[0] not in names(~free)]
 
@@ -122,7 +122,7 @@ class Plots(Sampled):
         from mapfit.report.plots import contour_panel
 
         critical_value(alpha)
-        free = self._labels[np.isnan(self._estimate.target.fixed_values)]
+        free = self._labels[self._estimate.target.free]
         labels = [label for label in dict.fromkeys(parameters(self._estimate, params).labels) if label in free]
         if params is None:
             labels = labels[: MOST_PAIRED if ax is None else int((1 + np.sqrt(1 + 8 * np.size(ax))) / 2)]

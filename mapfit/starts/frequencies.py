@@ -21,7 +21,7 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import MarginalDensity
-from mapfit.optimize.multistart import SAME_VALUE
+from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
 from mapfit.starts.periodogram import PEAKS, peaks
@@ -77,7 +77,7 @@ def _scan(objective: TransformedDensity, x: np.ndarray, given: np.ndarray, log: 
     def climbed(start: np.ndarray) -> NewtonRun:
         if (rest := Restricted(pilot, start, np.flatnonzero(~frequencies))).free.size:
             start = rest.lift(trust_region(rest, start[rest.free], PATIENCE, 1e-2, log).x)
-        return trust_region(pilot, start, PATIENCE, SAME_VALUE / 10, log)
+        return trust_region(pilot, start, PATIENCE, SAME_MAXIMUM / 10, log)
 
     # Of exact aliases the first is kept: the user's, or else the one that the times resolve.
     ends = [climbed(np.where(frequencies, x, origin))] if given[frequencies].any() else []
@@ -88,7 +88,7 @@ def _scan(objective: TransformedDensity, x: np.ndarray, given: np.ndarray, log: 
                 gain = (end := climbed(start)).value - (best.value if best else -np.inf)
                 if not far or gain > CLEARLY_BETTER:
                     ends.append(end)
-                    best = end if gain > 10 * SAME_VALUE else best
+                    best = end if gain > 10 * SAME_MAXIMUM else best
     ends.sort(key=lambda end: (end is not best, -end.value))
     return [end.x for end in ends[:PEAKS] if end.value > -np.inf]
 
