@@ -1,4 +1,4 @@
-"""The error for bad input, and the finding and warning for a doubtful fit."""
+"""The error for bad input, the checks of common arguments, and the finding and warning for a doubtful fit."""
 
 import os
 import warnings
@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from difflib import get_close_matches
+from numbers import Real
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -91,5 +92,29 @@ def unknown_name(name: object, known: Iterable[str], where: str) -> ModelError:
 
 
 def check_method(given: object, known: tuple[str, ...], keyword: str = "method") -> None:
+    """Refuse a value of `keyword` that is not one of the `known` choices."""
     if not isinstance(given, str) or given not in known:
         raise ModelError(f"{keyword}= cannot be {given!r}. The choices are {listing(map(repr, known))}.")
+
+
+def check_alpha(alpha: object) -> None:
+    """Refuse a significance level that is not a number strictly between 0 and 1."""
+    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
+        raise ModelError(f"alpha must be between 0 and 1, such as 0.05 for 95% limits, but it is {alpha!r}.")
+
+
+def checked_count(n: object) -> int:
+    """The argument ``n=`` as an int, if it is a whole number from 1 up."""
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+        raise ModelError(f"n must be a whole number from 1 up, but it is {n!r}.")
+    return int(n)
+
+
+def generator(random_seed: Any) -> np.random.Generator:
+    """NumPy's generator for the argument ``random_seed=``. A generator is returned as it is."""
+    try:
+        return np.random.default_rng(random_seed)
+    except (TypeError, ValueError):
+        raise ModelError(
+            f"random_seed= must be a whole number from 0 up or a NumPy Generator, but it is {random_seed!r}."
+        ) from None

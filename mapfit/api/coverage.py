@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import Finding, ModelError, check_method, listing, warn
+from mapfit.errors import Finding, ModelError, check_alpha, check_method, checked_count, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.formula.adapters import as_pymc, by_row
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import Quantities, parameters, quantities
 from mapfit.inference.sandwich import cluster_codes, with_covariance
-from mapfit.inference.wald import COLUMNS, critical_value
+from mapfit.inference.wald import COLUMNS
 from mapfit.marginal.at_modes import AtModes
 from mapfit.model.effects import with_effects
 from mapfit.model.problem import problem_of
-from mapfit.numerics.replicates import checked_count, replicate
+from mapfit.numerics.seeded_runs import run_seeded
 from mapfit.posterior.draws import posterior_table, quantity_draws
 from mapfit.posterior.nuts import Settings, settings_of
 from mapfit.posterior.sample import sample
@@ -109,7 +109,7 @@ def coverage(
     n, names = checked_count(n), list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
     for name in names or [repr(methods)]:
         check_method(name, METHODS, "methods")
-    critical_value(alpha)
+    check_alpha(alpha)
     settings = Settings(**SAMPLER)
     if mcmc is not None and not isinstance(mcmc, bool):
         settings = settings_of({**SAMPLER, **mcmc} if isinstance(mcmc, Mapping) else mcmc) or settings
@@ -129,7 +129,7 @@ def coverage(
     work = Experiment(target, theta, partial(_values, subject), limits)
     work.simulator.check(draw_parameters(target, np.random.default_rng(0)) if theta is None else theta)
     with progress("Simulating", progressbar, n) as advance:
-        records = replicate(work, n, random_seed, executor, advance)
+        records = run_seeded(work, n, random_seed, executor, advance)
     replicates = replicates_frame(records, [label for block in blocks for label in block.labels], names)
     return (coverage_table(replicates), replicates) if return_replicates else coverage_table(replicates)
 

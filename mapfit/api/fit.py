@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, listing, warn
+from mapfit.errors import ModelError, generator, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.formula.adapters import as_pymc, by_row
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.effects import with_effects
 from mapfit.model.problem import problem_of
-from mapfit.numerics.replicates import generator
 from mapfit.posterior.nuts import settings_of
 from mapfit.report.progress import progress
 from mapfit.result import Fit

@@ -12,12 +12,10 @@ import numpy as np
 from mapfit.errors import Finding, ModelError
 from mapfit.estimate.approximation import Jagged, Watched, approximation_findings, jagged_findings
 from mapfit.estimate.conditions import review
-from mapfit.estimate.diagnosis import judge, moved
+from mapfit.estimate.diagnosis import judge
 from mapfit.estimate.scipy_methods import run_method
-from mapfit.hessian.function import Function
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Transform
-from mapfit.marginal.at_modes import AtModes
 from mapfit.numerics.threads import blas_for
 from mapfit.optimize.maximize import Solution, maximize
 from mapfit.optimize.multistart import Restarts
@@ -89,42 +87,6 @@ class Estimate:
         if all(term.role == "likelihood" for term in density.terms):
             return self.value
         return density.likelihood.evaluate(self.theta, 0).value
-
-    def _on_the_way_back(self) -> list[np.ndarray]:
-        """Points along each doubtful direction at which the parameters that it moves are nearer zero."""
-        points = []
-        for here, there in self.rays:
-            step = np.where(self.has_se, 0.0, there - here)
-            if step.any():
-                lead = np.abs(step).argmax()
-                points += [here - share * here[lead] / step[lead] * step for share in (0.5, 0.99)]
-        return points
-
-    def _moving(self, function: Function, values: np.ndarray, cov_factor: np.ndarray) -> np.ndarray:
-        """Which of a function's values change along a doubtful direction."""
-        std_errors, doubtful = np.linalg.norm(cov_factor, axis=1), np.zeros(len(values), bool)
-        for here, there in self.rays:
-            doubtful |= moved(function.values(here), function.values(there), std_errors)
-        if not self.converged:
-            # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
-            for point in self._on_the_way_back():
-                doubtful |= np.abs(function.values(point) - values) > 0.01 * std_errors + 1e-12 * np.abs(values)
-        if (std_errors == 0).any():
-            # Beside an edge the move to a witness is lost in rounding, but the slope is not.
-            unsure = np.eye(len(self.theta))[:, ~self.has_se & self.target.free]
-            doubtful |= (std_errors == 0) & function.jacobian(self.rays[0][0], unsure).any(axis=1)
-        return doubtful
-
-    @np.errstate(all="ignore")
-    def delta(self, function: Function) -> tuple[np.ndarray, np.ndarray]:
-        """A function's values, and a factor of their covariance whose row is NaN where there is none."""
-        values, cov_factor = function.values(self.theta), function.jacobian(self.theta, self.cov_factor)
-        doubtful = self._moving(function, values, cov_factor) if self.rays else np.full(len(values), not self.converged)
-        if isinstance(function, AtModes):
-            cov_factor = np.column_stack([cov_factor, function.conditional_std_errors(self.theta)])
-        # With no sound direction the factor has no column, and needs one to hold its NaN.
-        cov_factor = cov_factor if cov_factor.shape[1] else np.zeros((len(values), 1))
-        return values, np.where(doubtful[:, None], np.nan, cov_factor) if doubtful.any() else cov_factor
 
 
 @np.errstate(all="ignore")

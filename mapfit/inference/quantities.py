@@ -14,6 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.constrained import Selection
+from mapfit.inference.wald import delta_method
 from mapfit.marginal.at_modes import AtModes
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
@@ -47,7 +48,7 @@ class Quantities:
         """The values at the estimate, and a factor of their covariance."""
         estimate, function = self.estimate, self.function
         if not isinstance(function, Parameters):
-            return estimate.delta(function)
+            return delta_method(estimate, function)
         cov_factor = np.where(
             estimate.has_se[function.positions, None], estimate.cov_factor[function.positions], np.nan
         )

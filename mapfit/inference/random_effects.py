@@ -5,7 +5,7 @@ import pandas as pd
 
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.wald import wald_table
+from mapfit.inference.wald import estimates_table
 from mapfit.marginal.density import MarginalDensity
 
 
@@ -19,6 +19,6 @@ def effects_table(estimate: Estimate) -> pd.DataFrame:
         values, std_errors = function.values(estimate.theta), function.conditional_std_errors(estimate.theta)
         labels = list(layout.names(layout.columns[name].ravel()))
         tables.append(
-            wald_table(labels, values, std_errors if estimate.converged else std_errors * np.nan, 0.05, False)
+            estimates_table(labels, values, std_errors if estimate.converged else std_errors * np.nan, 0.05, False)
         )
     return pd.concat(tables)

@@ -1,30 +1,129 @@
-"""The table that every set of estimates is shown in."""
+"""The delta method, Wald's limits, and the table that every set of estimates is shown in."""
 
-from numbers import Real
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapfit.errors import ModelError
+from mapfit.errors import check_alpha
+from mapfit.estimate.diagnosis import moved
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.function import Function
+from mapfit.hessian.transforms import ElementwiseTransform
+from mapfit.marginal.at_modes import AtModes
+from mapfit.target import Target
 
 COLUMNS = pd.Index(["estimate", "std_error", "z", "p_value", "lower", "upper"])
+# The shares of the way back to zero at which a diverging parameter is probed: halfway, and nearly all of it.
+SHARES_BACK = (0.5, 0.99)
+# A value that moves by less than this share of its standard error, plus this share of its size, is constant.
+NEGLIGIBLE_MOVE = 0.01
+VALUE_ROUNDING = 1e-12
 
 
 def critical_value(alpha: float) -> float:
-    """The normal quantile for a two-sided interval of level ``1 - alpha``."""
-    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
-        raise ModelError(f"alpha must be between 0 and 1, such as 0.05 for 95% limits, but it is {alpha!r}.")
+    """The normal quantile z for a two-sided interval of level ``1 - alpha``: P(|Z| > z) = alpha."""
+    check_alpha(alpha)
     return -float(special.ndtri(alpha / 2))
 
 
 @np.errstate(all="ignore")
-def wald_table(
-    index: Any, values: np.ndarray, std_errors: np.ndarray, alpha: float, testable: Any = True, limits: Any = None
+def delta_method(fitted: Estimate, function: Function) -> tuple[np.ndarray, np.ndarray]:
+    """The m values of a function g at the estimate, and a factor F of their covariance, of shape (m, k).
+
+    With V = L L' the covariance of the parameters and G the Jacobian of g at the estimate,
+
+        Var g = G V G' = F F',    F = G L,    std_error[i] = |F[i]|
+
+    (van der Vaart 1998, Asymptotic Statistics, chapter 3). A value that changes along a doubtful direction has no
+    standard error, and its row of F is NaN. If g depends on random effects, F has one more column: each value's
+    standard error given the parameters, which makes the variances right but not the covariances.
+    """
+    values = function.values(fitted.theta)
+    cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
+    if fitted.rays:
+        doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
+    else:
+        doubtful = np.full(len(values), not fitted.converged)
+    if isinstance(function, AtModes):
+        cov_factor = np.column_stack([cov_factor, function.conditional_std_errors(fitted.theta)])
+    if not cov_factor.shape[1]:
+        # With no well-determined direction the factor has no column, and needs one to hold its NaN.
+        cov_factor = np.zeros((len(values), 1))
+    if doubtful.any():
+        cov_factor = np.where(doubtful[:, None], np.nan, cov_factor)
+    return values, cov_factor
+
+
+def _moves_along_rays(fitted: Estimate, function: Function, values: np.ndarray, std_errors: np.ndarray) -> np.ndarray:
+    """Which of a function's values change along a doubtful direction."""
+    moving = np.zeros(len(values), bool)
+    for here, there in fitted.rays:
+        moving |= moved(function.values(here), function.values(there), std_errors)
+    if not fitted.converged:
+        # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
+        negligible = NEGLIGIBLE_MOVE * std_errors + VALUE_ROUNDING * np.abs(values)
+        for point in _points_back(fitted):
+            moving |= np.abs(function.values(point) - values) > negligible
+    if (std_errors == 0).any():
+        # Beside a bound the move along a ray is lost in rounding, but the derivative is not.
+        doubtful = np.eye(len(fitted.theta))[:, ~fitted.has_se & fitted.target.free]
+        moving |= (std_errors == 0) & function.jacobian(fitted.rays[0][0], doubtful).any(axis=1)
+    return moving
+
+
+def _points_back(fitted: Estimate) -> list[np.ndarray]:
+    """Points along each doubtful direction at which the parameters that it moves are nearer zero."""
+    points = []
+    for here, there in fitted.rays:
+        step = np.where(fitted.has_se, 0.0, there - here)
+        if step.any():
+            lead = np.abs(step).argmax()
+            points += [here - share * here[lead] / step[lead] * step for share in SHARES_BACK]
+    return points
+
+
+def zero_is_testable(target: Target, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Which quantities, with these ranges, have a Wald test of zero: those of an MLE with zero inside the range."""
+    return (lower < 0) & (upper > 0) & (target.estimator == "MLE")
+
+
+@np.errstate(all="ignore")
+def transformed_limits(
+    values: np.ndarray, std_errors: np.ndarray, lower: np.ndarray, upper: np.ndarray, alpha: float
+) -> np.ndarray:
+    """Wald limits, of shape (m, 2), on the log or logit scale h of each value's range from `lower` to `upper`.
+
+    They are ``h^-1(h(value) -+ z h'(value) std_error)``, and so stay inside the range.
+    """
+    z = critical_value(alpha)
+    transform = ElementwiseTransform(lower, upper)
+    centre = transform.forward(values)
+    margin = z * std_errors / transform.derivative(centre)
+    limits = np.column_stack([transform.backward(centre - margin), transform.backward(centre + margin)])
+    # A value that has rounded to its bound has no logit, and its error is as small as that rounding.
+    for row in np.flatnonzero(~np.isfinite(centre)):
+        limits[row] = np.clip(values[row] + z * std_errors[row] * np.array([-1, 1]), lower[row], upper[row])
+    return limits
+
+
+@np.errstate(all="ignore")
+def estimates_table(
+    index: Sequence[str] | pd.Index | None,
+    values: np.ndarray,
+    std_errors: np.ndarray,
+    alpha: float,
+    testable: np.ndarray | bool = True,
+    limits: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """Estimates with a test of zero for those that are `testable`, and Wald's limits unless others are given."""
-    z, margin = np.where(testable & (std_errors > 0), values / std_errors, np.nan), critical_value(alpha) * std_errors
+    """The table ``estimate, std_error, z, p_value, lower, upper``, with one row for each of m values.
+
+    Where a value is `testable`, z = estimate / std_error and p_value = 2 Phi(-|z|). The `limits`, of shape (m, 2),
+    are by default Wald's: estimate -+ critical_value(alpha) std_error.
+    """
+    margin = critical_value(alpha) * std_errors
+    z = np.where(testable & (std_errors > 0), values / std_errors, np.nan)
     lower, upper = (values - margin, values + margin) if limits is None else limits.T
     columns = np.stack([values, std_errors, z, 2 * special.ndtr(-np.abs(z)), lower, upper])
     return pd.DataFrame(columns.T, index, COLUMNS.copy(), copy=False)

@@ -12,7 +12,7 @@ from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.function import Function
 from mapfit.inference.quantities import Quantities
-from mapfit.inference.wald import wald_table
+from mapfit.inference.wald import estimates_table
 from mapfit.posterior.sample import Sample
 from mapfit.target import Target
 
@@ -100,6 +100,8 @@ def posterior_table(labels: Sequence[str], draws: np.ndarray, alpha: float) -> p
     """The mean, the standard deviation and equal-tailed limits, in the shape of every table of estimates."""
     flat = draws.reshape(-1, draws.shape[-1])
     centred = flat - flat[0]  # so that a constant keeps its value, and has no spread
-    table = wald_table(labels, flat[0] + centred.mean(axis=0), centred.std(axis=0, ddof=len(flat) > 1), alpha, False)
+    table = estimates_table(
+        labels, flat[0] + centred.mean(axis=0), centred.std(axis=0, ddof=len(flat) > 1), alpha, False
+    )
     table["lower"], table["upper"] = np.quantile(flat, [alpha / 2, 1 - alpha / 2], axis=0)
     return table

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mapfit.errors import Finding, ModelError
+from mapfit.errors import Finding, ModelError, generator
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.model.effects import with_effects
-from mapfit.numerics.replicates import generator
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.posterior.constraints import without_walls
 from mapfit.posterior.non_centred import whiten_with_effects

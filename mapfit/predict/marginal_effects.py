@@ -10,10 +10,10 @@ import pandas as pd
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from mapfit.errors import ModelError, listing, unknown_name, warn
+from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.sandwich import row_weights
-from mapfit.inference.wald import critical_value, wald_table
+from mapfit.inference.wald import estimates_table
 from mapfit.model.layout import axis_values
 from mapfit.model.pymc_compat import is_distribution, sources
 from mapfit.predict.moments import mean_of
@@ -180,7 +180,7 @@ def _chosen(predictors: Predictors, variables: Any) -> list[str]:
 
 @np.errstate(all="ignore")
 def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var_name: Any) -> pd.DataFrame:
-    critical_value(alpha)
+    check_alpha(alpha)
     base, *more = as_observed(fitted, "marginal_effects", var_name)
     if more or not base.shape:
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
@@ -227,7 +227,7 @@ def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, va
     names = ["variable", *(settings[0] if len(settings) > 1 else ()), *(axis.name for axis in axes)]
     index = pd.MultiIndex.from_tuples(labels, names=names)
     effects = np.concatenate(parts)
-    return wald_table(
+    return estimates_table(
         index if len(names) > 1 else index.get_level_values(0),
         effects[:, 0],
         np.linalg.norm(effects[:, 1:], axis=1),

@@ -13,6 +13,7 @@ from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
 
 from mapfit.inference.quantities import extremes, span_of
+from mapfit.inference.wald import delta_method
 from mapfit.predict.distribution import ResponseDistribution, runner
 from mapfit.predict.predictive import FIXED_SEED, Predictive
 from mapfit.predict.quadrature import Rule, rule_for
@@ -139,13 +140,15 @@ def mean_of(predictive: Predictive) -> Mean:
     if (levels := levels_of(predictive)) is not None:
         graph = distribution.once("probabilities", lambda: pt.moveaxis(pt.exp(distribution.graph("logp")), 0, -1))
         codes = np.broadcast_to(np.arange(len(levels)), (*predictive.shape, len(levels)))
-        return Mean(*fitted.delta(predictive.function(graph, {distribution.value: np.moveaxis(codes, -1, 0)})), levels)
+        return Mean(
+            *delta_method(fitted, predictive.function(graph, {distribution.value: np.moveaxis(codes, -1, 0)})), levels
+        )
     if (graph := _mean_graph(distribution)) is not None:
         function = predictive.function(graph)
-        return Mean(*fitted.delta(function), function=function)
+        return Mean(*delta_method(fitted, function), function=function)
     rule, centre = _integrated_mean(predictive)
     integral: Any = _Integral(rule, centre)
-    return Mean(centre.ravel(), fitted.delta(integral)[1], rule=rule)
+    return Mean(centre.ravel(), delta_method(fitted, integral)[1], rule=rule)
 
 
 def _integrated_mean(predictive: Predictive) -> tuple[Rule, np.ndarray]:

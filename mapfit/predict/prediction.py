@@ -7,12 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapfit.errors import ModelError, check_method
+from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.intervals import transformed_limits
-from mapfit.inference.wald import critical_value, wald_table
+from mapfit.inference.wald import critical_value, delta_method, estimates_table, transformed_limits
 from mapfit.numerics.bisection import least_reaching
-from mapfit.numerics.replicates import checked_count, generator
 from mapfit.predict.moments import draws_for, expected, mean_of, variance
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data
 from mapfit.predict.quadrature import NoMoment, landmarks
@@ -38,7 +36,7 @@ def side_by_side(tables: dict[str, Any]) -> Any:
 @np.errstate(all="ignore")
 def predict(fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any) -> pd.DataFrame:
     check_method(kind, ("mean", "observation"), "kind")
-    critical_value(alpha)
+    check_alpha(alpha)
     table = _means if kind == "mean" else _observations
     return side_by_side({x.response.name: table(x, alpha) for x in on_data(fitted, data, "predict", var_name)})
 
@@ -51,7 +49,7 @@ def _means(predictive: Predictive, alpha: float) -> pd.DataFrame:
     std_errors, (lower, upper) = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor)), mean.span(predictive)
     testable = (lower < 0) & (upper > 0) & (not predictive.fitted.target.prior_names)
     limits = transformed_limits(mean.values, std_errors, lower, upper, alpha)
-    return predictive.labelled(wald_table(None, mean.values, std_errors, alpha, testable, limits), mean.levels)
+    return predictive.labelled(estimates_table(None, mean.values, std_errors, alpha, testable, limits), mean.levels)
 
 
 def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
@@ -79,7 +77,7 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
             spread = np.sqrt(variance(predictive, centre.reshape(predictive.shape)).ravel() + doubt)
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
-    return predictive.labelled(wald_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T))
+    return predictive.labelled(estimates_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T))
 
 
 def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
@@ -97,8 +95,8 @@ def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
         # The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle.
         inner = np.stack([values[0], values[1] - 1 if predictive.discrete else np.nextafter(values[1], -np.inf)])
         inner = np.where(np.isfinite(inner), inner, 0.0)
-        heights, cov_factor = predictive.fitted.delta(
-            predictive.function(distribution.graph("logcdf"), distribution.stack(inner))
+        heights, cov_factor = delta_method(
+            predictive.fitted, predictive.function(distribution.graph("logcdf"), distribution.stack(inner))
         )
         scores = special.ndtri_exp(heights)
         std_errors = np.linalg.norm(cov_factor, axis=1) * np.exp(heights + scores**2 / 2) * np.sqrt(2 * np.pi)

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapfit.errors import ModelError, check_method
+from mapfit.errors import ModelError, check_method, generator
 from mapfit.estimate.estimate import Estimate
-from mapfit.numerics.replicates import generator
 from mapfit.predict.moments import draws_for, expected, variance
 from mapfit.predict.prediction import side_by_side
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed

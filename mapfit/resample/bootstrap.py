@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from pymc.distributions.censored import CensoredRV
 
-from mapfit.errors import ModelError, check_method, listing, warn
+from mapfit.errors import ModelError, check_alpha, check_method, checked_count, listing, warn
 from mapfit.estimate.diagnosis import moved
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import Parameters, Quantities
 from mapfit.inference.refit import warm_start
 from mapfit.inference.sandwich import by_rows, codes_of
-from mapfit.inference.wald import critical_value, wald_table
-from mapfit.numerics.replicates import checked_count, replicate
+from mapfit.inference.wald import estimates_table
+from mapfit.numerics.seeded_runs import run_seeded
 from mapfit.predict.response import value_of
 from mapfit.predict.simulate import Simulator
 from mapfit.resample.resampling import Replicate, Resampling
@@ -80,7 +80,7 @@ def resample(
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
     report = None if advance is None else lambda steps: advance(steps=steps * work.size)
-    batches = replicate(work, math.ceil(n / work.size), random_seed, executor, report)
+    batches = run_seeded(work, math.ceil(n / work.size), random_seed, executor, report)
     return [one for batch in batches for one in batch][:n]
 
 
@@ -123,7 +123,7 @@ def replicate_table(replicates: list[Replicate], block: Quantities) -> pd.DataFr
 @np.errstate(all="ignore")
 def percentile_table(replicates: list[Replicate], blocks: list[Quantities], alpha: float) -> pd.DataFrame:
     """The table of estimates with the replicates' standard deviation and percentile limits."""
-    critical_value(alpha)
+    check_alpha(alpha)
     values = np.hstack([_values(replicates, block) for block in blocks])
     failed = np.array([one.failure is not None for one in replicates])
     counts, sentence = _failures(replicates, int(np.isnan(values[~failed]).any(axis=1).sum()))
@@ -137,7 +137,7 @@ def percentile_table(replicates: list[Replicate], blocks: list[Quantities], alph
     summaries[np.concatenate([_is_fixed(block) for block in blocks])] = np.nan
     testable = (lower < 0) & (upper > 0) & (not blocks[0].estimate.target.prior_names)
     labels = [label for block in blocks for label in block.labels]
-    return wald_table(labels, estimates, summaries[:, 0], alpha, testable, summaries[:, 1:])
+    return estimates_table(labels, estimates, summaries[:, 0], alpha, testable, summaries[:, 1:])
 
 
 def _is_fixed(block: Quantities) -> np.ndarray:

@@ -13,7 +13,7 @@ from mapfit.errors import Finding
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.information import information
 from mapfit.inference.random_effects import effects_table
-from mapfit.inference.wald import wald_table
+from mapfit.inference.wald import estimates_table
 
 if TYPE_CHECKING:
     from mapfit.posterior.sample import Sample
@@ -160,4 +160,4 @@ class Estimates:
         estimate, target = self._estimate, self._estimate.target
         bounds = target.full.bounds
         testable = (bounds.lower < 0) & (bounds.upper > 0) & (not target.prior_names)
-        return wald_table(self._labels, estimate.theta, estimate.std_errors, alpha, testable)
+        return estimates_table(self._labels, estimate.theta, estimate.std_errors, alpha, testable)

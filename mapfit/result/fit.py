@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.inference.glm_statistics import formula_notes, formula_statistics
-from mapfit.inference.wald import wald_table
+from mapfit.inference.wald import delta_method, estimates_table
 from mapfit.model.layout import labels_of
 from mapfit.report import sampler, verdict
 from mapfit.report.summary import Summary
@@ -75,8 +75,8 @@ class Fit(Inference, Posterior, Plots):
         graph, folder = problem.graph(name), problem.folder()
         folder.learn([graph])
         labels = labels_of(name, folder.shapes[graph], problem.dims.get(name, ()), problem.coords)
-        values, cov_factor = self._estimate.delta(target.full.function(graph))
-        return wald_table(labels, values, np.linalg.norm(cov_factor, axis=1), alpha, not target.prior_names)
+        values, cov_factor = delta_method(self._estimate, target.full.function(graph))
+        return estimates_table(labels, values, np.linalg.norm(cov_factor, axis=1), alpha, not target.prior_names)
 
     def __repr__(self) -> str:
         return repr(self.summary())

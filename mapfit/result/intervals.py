@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from mapfit.errors import ModelError, check_method, listing
+from mapfit.errors import ModelError, check_alpha, check_method, checked_count, listing
 from mapfit.inference.intervals import interval_table
-from mapfit.inference.wald import critical_value
-from mapfit.numerics.replicates import checked_count
 from mapfit.report.progress import progress
 from mapfit.result.posterior import Posterior
 
@@ -96,7 +94,7 @@ class Intervals(Posterior):
         from mapfit.resample.bootstrap import percentile_table
 
         _checked(method, options, METHODS)
-        critical_value(alpha)
+        check_alpha(alpha)
         if method in ("profile", "bootstrap"):
             refuse_effects(blocks, method)
         if method == "bootstrap":

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, check_alpha
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.wald import critical_value
 from mapfit.result.posterior import Sampled
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ class Plots(Sampled):
         from mapfit.report.panels import legend, panels
         from mapfit.report.plots import profile_panel
 
-        critical_value(alpha)
+        check_alpha(alpha)
         chosen = _chosen(self._estimate, params, self._estimate)
         figure, axes = panels(len(chosen), ax)
         for axis, quantity in zip(axes, chosen, strict=True):
@@ -121,7 +120,7 @@ class Plots(Sampled):
         from mapfit.report.panels import legend, panels
         from mapfit.report.plots import contour_panel
 
-        critical_value(alpha)
+        check_alpha(alpha)
         free = self._labels[self._estimate.target.free]
         labels = [label for label in dict.fromkeys(parameters(self._estimate, params).labels) if label in free]
         if params is None:

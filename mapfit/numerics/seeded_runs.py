@@ -7,28 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, checked_count, generator
 
 # Enough batches to keep many workers busy, each long enough to outweigh sending the model with it.
 FEWEST_BATCHES, LARGEST_BATCH = 16, 250
 
 
-def checked_count(n: Any) -> int:
-    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
-        raise ModelError(f"n must be a whole number from 1 up, but it is {n!r}.")
-    return int(n)
-
-
-def generator(random_seed: Any) -> np.random.Generator:
-    try:
-        return np.random.default_rng(random_seed)
-    except (TypeError, ValueError):
-        raise ModelError(
-            f"random_seed= must be a whole number from 0 up or a NumPy Generator, but it is {random_seed!r}."
-        ) from None
-
-
-def replicate[Result](
+def run_seeded[Result](
     work: Callable[[np.random.Generator], Result],
     n: int,
     random_seed: Any = None,
