@@ -1,0 +1,149 @@
+"""PyMC's private names, and the order of the inputs of its Ops. `tests/compat/test_pymc.py` checks each assumption."""
+
+from collections.abc import Callable, Iterable
+
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.distribution import PartialObservedRV, _support_point
+from pymc.distributions.mixture import _BaseMixtureRV
+from pymc.distributions.moments.means import _mean
+from pymc.distributions.shape_utils import _change_dist_size
+from pymc.distributions.transforms import _default_transform
+from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
+from pymc.logprob.transforms import Transform
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+from pytensor.tensor.random.op import RandomVariable
+
+# PyMC's dispatch tables. A distribution adds its own methods with ``@logp_methods.register(ItsOp)``.
+logp_methods = _logprob
+logcdf_methods = _logcdf
+logccdf_methods = _logccdf
+icdf_methods = _icdf
+mean_methods = _mean
+support_point_methods = _support_point
+resize_methods = _change_dist_size
+
+# A dispatch table, a class of Op, and the table's method for that class.
+type Registration = tuple[Callable, type, Callable]
+
+
+def printed_as[T: type](name: str) -> Callable[[T], T]:
+    """A decorator that gives a class of Op the `name` under which PyMC prints it, as text and in LaTeX."""
+
+    def decorate(op_class: T) -> T:
+        op_class._print_name = (name, f"\\operatorname{{{name}}}")  # type: ignore[attr-defined]
+        return op_class
+
+    return decorate
+
+
+def is_distribution(x: Variable) -> bool:
+    """Whether `x` is the draw of a distribution, and not its random generator or an ordinary tensor."""
+    return x.owner is not None and getattr(x.owner.op, "ndim_supp", None) is not None and hasattr(x.type, "shape")
+
+
+def family_name(rv: Variable) -> str:
+    """PyMC's name for the distribution of `rv`, such as ``"half_flat"``, or the empty string if it has none."""
+    return getattr(rv.owner.op, "name", None) or ""
+
+
+def size_argument(rv: Variable) -> Variable | None:
+    """The vector that a distribution was given as its size, or None if its parameters imply the size."""
+    op = base_op(rv.owner.op)  # a Truncated's inputs begin with those of its base
+    has_signature = isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)
+    if not has_signature or not hasattr(op, "size_param"):
+        return None
+    size = op.size_param(rv.owner)
+    return size if getattr(size, "ndim", None) == 1 else None
+
+
+def is_parameter_check(op: Op) -> bool:
+    """Whether `op` marks a density as invalid outside a region, rather than asserting a fact."""
+    return isinstance(op, CheckParameterValue)
+
+
+# Transforms
+
+
+def default_transform(rv: Variable) -> Transform | None:
+    """The transform that PyMC gives `rv` unless told otherwise, or None if its support is unbounded."""
+    return _default_transform(rv.owner.op, rv)
+
+
+def reads_bounds_from_distribution(transform: Transform) -> bool:
+    """Whether `transform` is a bounded distribution's default, which has no settings of its own."""
+    read_bounds = getattr(transform, "args_fn", None)
+    return read_bounds is not None and read_bounds.__qualname__.startswith("bounded_cont_transform")
+
+
+# Distributions made of others
+
+
+def base_op(op: Op) -> Op:
+    """The Op of the distribution that `op` truncates, or `op` itself if it is no Truncated."""
+    return getattr(op, "base_rv_op", op)
+
+
+def untruncated(step: Apply) -> Variable:
+    """The distribution that a Truncated node truncates. The node's last two inputs are its limits."""
+    return step.op.base_rv_op.make_node(*step.inputs[:-2]).default_output()
+
+
+def censored_parts(rv: Variable) -> tuple[Variable, list[Variable]] | None:
+    """The uncensored distribution and the limits, if `rv` is PyMC's Censored or another that prints as one."""
+    if getattr(rv.owner.op, "_print_name", ("",))[0] != "Censored":
+        return None
+    uncensored, *limits = rv.owner.inputs
+    return uncensored, limits
+
+
+def mixture_parts(rv: Variable) -> tuple[Variable, list[Variable]] | None:
+    """The weights and the components, if `rv` is a mixture or a hurdle.
+
+    There is a single component if they were given as one distribution, batched along the mixture's axis.
+    """
+    if not isinstance(rv.owner.op, _BaseMixtureRV):
+        return None
+    _, weights, *components = rv.owner.inputs
+    return weights, components
+
+
+def partly_observed_parts(rv: Variable) -> tuple[Variable, Variable] | None:
+    """The whole distribution and the mask of its missing elements, if `rv` is one part of a PartialObservedRV."""
+    if not isinstance(rv.owner.op, PartialObservedRV):
+        return None
+    whole, missing = rv.owner.inputs
+    return whole, missing
+
+
+def observed_mask(joined: Variable) -> Variable:
+    """The mask of the observed elements of a response that PyMC split for its missing values.
+
+    `joined` is the Deterministic ``empty[missing].set(y_unobserved)[~missing].set(y_observed)``.
+    """
+    return joined.owner.inputs[0].owner.inputs[2]
+
+
+# CustomDist
+
+
+def is_custom(op: Op) -> bool:
+    """Whether `op` is a CustomDist, or truncates one."""
+    return isinstance(base_op(op), CustomDistRV | CustomSymbolicDistRV)
+
+
+def custom_registrations(ops: Iterable[Op]) -> list[Registration]:
+    """The methods that PyMC registered for the class of each CustomDist among `ops`, which another process lacks."""
+    classes = {type(base_op(op)) for op in ops if is_custom(op)}
+    found = []
+    for table in (logp_methods, logcdf_methods, support_point_methods, resize_methods):
+        found += [(table, op_class, table.registry[op_class]) for op_class in classes if op_class in table.registry]
+    return found
+
+
+def restore_registrations(registrations: Iterable[Registration]) -> None:
+    """Register those of `custom_registrations` that this process does not have."""
+    for table, op_class, method in registrations:
+        if op_class not in table.registry:  # type: ignore[attr-defined]
+            table.register(op_class, method)  # type: ignore[attr-defined]

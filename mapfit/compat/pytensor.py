@@ -1,0 +1,66 @@
+"""PyTensor's private names, and the layout of its Scan. `tests/compat/test_pytensor.py` checks each assumption."""
+
+from dataclasses import dataclass
+
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+from pytensor.scan.op import Scan
+from pytensor.tensor.linalg.solvers.core import SolveBase
+from pytensor.tensor.utils import _parse_gufunc_signature
+
+type CoreAxes = list[tuple[str, ...]]
+
+
+def core_axes(op: Op) -> tuple[CoreAxes, CoreAxes] | None:
+    """The names of the core axes of each input and each output, if `op` has a signature like ``(m,n),(n)->(m)``."""
+    signature = getattr(op, "signature", None) or getattr(op, "gufunc_signature", None)
+    return _parse_gufunc_signature(signature) if signature else None
+
+
+def core_node(step: Apply) -> Apply:
+    """The node that a Blockwise node runs for each element of its batch, on stand-ins for its inputs."""
+    return step.op._create_dummy_core_node(step.inputs)
+
+
+def matrix_solve(op: SolveBase) -> SolveBase:
+    """The same solve as `op`, for a matrix of right-hand sides."""
+    return type(op)(**(op._props_dict() | {"b_ndim": 2}))
+
+
+@dataclass(frozen=True)
+class ScanLayout:
+    """The order of a Scan's arguments, with PyTensor's names in brackets.
+
+    A *state* is an array over time that the body reads at some lags and writes (mit-mot, mit-sot and sit-sot).
+    A *carried* value keeps no history (untraced sit-sot), and a *series* is written but never read (nit-sot).
+
+    - The node's inputs: the number of steps, sequences, states, carried values, each series' length, constants.
+    - The node's outputs: states, series, carried values.
+    - The body's inputs: sequences, each state at each of its `reads`, carried values, constants.
+    - The body's outputs: each state at each of its `writes`, series, carried values, and whether to stop.
+    """
+
+    n_sequences: int
+    reads: tuple[tuple[int, ...], ...]  # for each state, the times that are read, relative to the present
+    writes: tuple[tuple[int, ...], ...]  # likewise
+    n_overwritten: int  # so many states, the first, are updated in place at several times, as in a gradient (mit-mot)
+    n_carried: int
+    n_series: int
+    n_constants: int
+    stops_early: bool  # the body's last output says whether to stop
+
+
+def scan_layout(op: Scan) -> ScanLayout:
+    """The layout of a Scan's arguments."""
+    info = op.info
+    written_once = [(0,)] * (info.n_mit_sot + info.n_sit_sot)
+    return ScanLayout(
+        n_sequences=info.n_seqs,
+        reads=tuple(map(tuple, info.tap_array)),
+        writes=(*map(tuple, info.mit_mot_out_slices), *written_once),
+        n_overwritten=info.n_mit_mot,
+        n_carried=info.n_untraced_sit_sot,
+        n_series=info.n_nit_sot,
+        n_constants=info.n_non_seqs,
+        stops_early=info.as_while,
+    )
