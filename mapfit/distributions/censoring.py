@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
-from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
-from pymc.logprob.abstract import _logcdf, _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable, support_point
+from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor import TensorVariable
 
 from mapfit.columns import require
+from mapfit.compat.pymc import logcdf_methods, logp_methods, printed_as, resize_methods, support_point_methods
 from mapfit.distributions.base import log_between
 from mapfit.distributions.empirical import kaplan_meier
 from mapfit.errors import ModelError
@@ -27,11 +27,11 @@ from mapfit.predict.response import responses_of, value_of
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
+@printed_as("Censored")
 class WindowedRV(SymbolicRandomVariable):
     """Its inputs are the uncensored variable, the start, and the end unless no row has one."""
 
     name = "censored"
-    _print_name = ("Censored", "\\operatorname{Censored}")
 
 
 def reported(start: Any, end: Any) -> TensorVariable:
@@ -50,7 +50,7 @@ def windowed(latent: TensorVariable, start: Any, end: Any = None) -> TensorVaria
     return WindowedRV(inner, [result], extended_signature=",".join(["()"] * len(outer)) + "->()")(*outer)
 
 
-@_logprob.register(WindowedRV)
+@logp_methods.register(WindowedRV)
 def _windowed_logp(op: Any, values: Any, latent: Any, start: Any, end: Any = None, **_: Any) -> Any:
     [value] = values
     if end is None:
@@ -69,18 +69,18 @@ def _windowed_logp(op: Any, values: Any, latent: Any, start: Any, end: Any = Non
     return pt.switch(censored, window, pt.switch((value > start) & (value <= end), -np.inf, exact))
 
 
-@_logcdf.register(WindowedRV)
+@logcdf_methods.register(WindowedRV)
 def _windowed_logcdf(op: Any, value: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
     reach = pt.switch(value >= reported(start, end), pt.maximum(value, end), pt.minimum(value, start))
     return pt.switch(pt.isinf(reach), pt.minimum(reach, 0), pm.logcdf(latent, reach))
 
 
-@_support_point.register(WindowedRV)
+@support_point_methods.register(WindowedRV)
 def _windowed_support_point(op: Any, rv: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
     return pt.minimum(support_point(latent), reported(start, end))
 
 
-@_change_dist_size.register(WindowedRV)
+@resize_methods.register(WindowedRV)
 def _resize_windowed(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
     latent, *edges = rv.owner.inputs
     return windowed(change_dist_size(latent, new_size, expand), *edges)

@@ -12,11 +12,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value, check_parameters
 from pymc.distributions.distribution import Continuous
-from pymc.distributions.moments.means import _mean
 from pymc.distributions.shape_utils import maybe_resize
 from pytensor.tensor import TensorVariable
 from scipy.special import zeta
 
+from mapfit.compat.pymc import mean_methods, printed_as
 from mapfit.distributions.base import DrawnRV, Function, resized
 
 # The second derivative of f(u) / u loses eps / u^2 to cancellation, and that of a series of six terms
@@ -78,9 +78,9 @@ class ExtremeRV(DrawnRV):
         return [(node.inputs[-1] > -0.5, cause)]
 
 
+@printed_as("GEV")
 class GEVRV(ExtremeRV):
     name = "gev"
-    _print_name = ("GEV", "\\operatorname{GEV}")
 
     @staticmethod
     def draw(rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
@@ -139,16 +139,16 @@ class GEV(Continuous):
         return _checked_quantile(-pt.log(-pt.log(value)), value, mu, sigma, xi)
 
 
-@_mean.register(GEVRV)
+@mean_methods.register(GEVRV)
 def _gev_mean(op: Any, rv: Any, rng: Any, size: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
     # (gamma(1 - xi) - 1) / xi is the value of the reduced variate log(gamma(1 - xi)) / xi.
     reduced = _over_shape(lambda u: pt.gammaln(1 - u), LOG_GAMMA_SERIES, xi, 1.0)
     return maybe_resize(pt.switch(xi < 1, from_reduced(reduced, mu, sigma, xi), np.inf), size)
 
 
+@printed_as("GenPareto")
 class GenParetoRV(ExtremeRV):
     name = "genpareto"
-    _print_name = ("GenPareto", "\\operatorname{GenPareto}")
 
     @staticmethod
     def draw(rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
@@ -207,6 +207,6 @@ class GenPareto(Continuous):
         return _checked_quantile(-pt.log1p(-value), value, mu, sigma, xi)
 
 
-@_mean.register(GenParetoRV)
+@mean_methods.register(GenParetoRV)
 def _genpareto_mean(op: Any, rv: Any, rng: Any, size: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
     return maybe_resize(pt.switch(xi < 1, mu + sigma / (1 - xi), np.inf), size)

@@ -8,15 +8,22 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_value, check_parameters
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph import Constant, Variable, ancestors, vectorize_graph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import truncated_graph_inputs
 from pytensor.tensor import TensorVariable
 
+from mapfit.compat.pymc import (
+    icdf_methods,
+    logccdf_methods,
+    logcdf_methods,
+    logp_methods,
+    printed_as,
+    resize_methods,
+    support_point_methods,
+)
 from mapfit.distributions.base import Function
 from mapfit.errors import ModelError
 
@@ -128,13 +135,13 @@ def trace(name: str, cumulative_hazard: Function, ndim: int) -> tuple[Hazard, li
     return Hazard(time, stand_ins, cumulative, rate), closed
 
 
+@printed_as("Survival")
 class HazardRV(SymbolicRandomVariable):
     """Its inputs are a generator, a size, the entry time if `delayed`, and the hazard's parameters."""
 
     name = "survival"
     default_output = 1
     _ndim_supp = 0
-    _print_name = ("Survival", "\\operatorname{Survival}")
     hazard: Hazard
     delayed: bool
 
@@ -175,13 +182,13 @@ def time_to_event(hazard: Hazard, parameters: Sequence[Variable], entry: Any, si
     return op(*outer)
 
 
-@_logccdf.register(HazardRV)
+@logccdf_methods.register(HazardRV)
 def _hazard_logccdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
     entry, parameters = op.split(inputs)
     return -op.hazard.since(entry, value, parameters)
 
 
-@_logcdf.register(HazardRV)
+@logcdf_methods.register(HazardRV)
 def _hazard_logcdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
     entry, parameters = op.split(inputs)
     later = value > (0 if entry is None else entry)
@@ -189,7 +196,7 @@ def _hazard_logcdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
     return pt.switch(later, pt.log1mexp(-total), -np.inf)
 
 
-@_logprob.register(HazardRV)
+@logp_methods.register(HazardRV)
 def _hazard_logp(op: Any, values: Any, *inputs: Any, **_: Any) -> TensorVariable:
     [value], (entry, parameters) = values, op.split(inputs)
     start = 0.0 if entry is None else entry
@@ -197,19 +204,19 @@ def _hazard_logp(op: Any, values: Any, *inputs: Any, **_: Any) -> TensorVariable
     return pt.switch(value > start, pt.log(rate) - op.hazard.since(entry, value, parameters), -np.inf)
 
 
-@_icdf.register(HazardRV)
+@icdf_methods.register(HazardRV)
 def _hazard_icdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
     entry, parameters = op.split(inputs)
     return check_icdf_value(op.hazard.inverse(entry, -pt.log1p(-value), parameters), value)
 
 
-@_support_point.register(HazardRV)
+@support_point_methods.register(HazardRV)
 def _hazard_support_point(op: Any, rv: Any, *inputs: Any) -> TensorVariable:
     entry, _ = op.split(inputs)
     return pt.full(inputs[1], 1.0 if entry is None else entry + 1)
 
 
-@_change_dist_size.register(HazardRV)
+@resize_methods.register(HazardRV)
 def _resize_hazard(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
     entry, parameters = op.split(rv.owner.inputs)
     size = (*new_size, *rv.owner.inputs[1]) if expand else new_size

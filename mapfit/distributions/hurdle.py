@@ -11,10 +11,10 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import Discrete
-from pymc.distributions.moments.means import _mean
 from pymc.distributions.shape_utils import maybe_resize
 from pytensor.tensor import TensorVariable
 
+from mapfit.compat.pymc import mean_methods, printed_as
 from mapfit.distributions.base import DrawnRV, resized
 
 
@@ -49,16 +49,16 @@ class HurdleRV(DrawnRV):
         return rng, passed * (1 + later)
 
 
+@printed_as("HurdlePoisson")
 class HurdlePoissonRV(HurdleRV):
     name = "hurdle_poisson"
     extended_signature = "[rng],[size],(),()->[rng],()"
-    _print_name = ("HurdlePoisson", "\\operatorname{HurdlePoisson}")
 
 
+@printed_as("HurdleNegativeBinomial")
 class HurdleNegativeBinomialRV(HurdleRV):
     name = "hurdle_negative_binomial"
     extended_signature = "[rng],[size],(),(),()->[rng],()"
-    _print_name = ("HurdleNegativeBinomial", "\\operatorname{HurdleNegativeBinomial}")
 
 
 def _support_point(rv: Any, size: Any, psi: Any, mu: Any, *dispersion: Any) -> TensorVariable:
@@ -75,7 +75,7 @@ def _logcdf(value: Any, psi: Any, *count: Any) -> TensorVariable:
     return _checked(pt.switch(value < 0, -np.inf, pt.log1p(-psi * beyond)), psi)
 
 
-@_mean.register(HurdleRV)
+@mean_methods.register(HurdleRV)
 def _hurdle_mean(op: Any, rv: Any, rng: Any, size: Any, psi: Any, *count: Any) -> TensorVariable:
     return maybe_resize(-psi * count[0] / pt.expm1(_log_zero(*count)), size)
 

@@ -9,20 +9,19 @@ from typing import Any, ClassVar
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import _support_point
-from pymc.logprob.abstract import _logcdf, _logprob
 from pytensor.tensor import TensorVariable
 
+from mapfit.compat.pymc import logcdf_methods, logp_methods, printed_as, support_point_methods
 from mapfit.distributions.base import DrawnRV, log_between, resized
 from mapfit.distributions.links import LATENT, Latent
 
 
+@printed_as("Ordered")
 class OrderedRV(DrawnRV):
     """A level from 0 up, with P(level <= j) = F(cutpoints[j] - eta)."""
 
     name = "ordered"
     extended_signature = "[rng],[size],(),(k)->[rng],()"
-    _print_name = ("Ordered", "\\operatorname{Ordered}")
     latent: ClassVar[Latent]
 
     @classmethod
@@ -57,7 +56,7 @@ def _checked(result: TensorVariable, cutpoints: Any) -> TensorVariable:
     return check_parameters(result, cutpoints[1:] > cutpoints[:-1], msg="the cutpoints increase")
 
 
-@_logprob.register(OrderedRV)
+@logp_methods.register(OrderedRV)
 def _ordered_logp(op: Any, values: Any, rng: Any, size: Any, eta: Any, cutpoints: Any, **_: Any) -> Any:
     [value], top = values, cutpoints.shape[0]
     lower, upper = _cut(value - 1, eta, cutpoints), _cut(value, eta, cutpoints)
@@ -69,12 +68,12 @@ def _ordered_logp(op: Any, values: Any, rng: Any, size: Any, eta: Any, cutpoints
     return _checked(pt.switch((value < 0) | (value > top), -np.inf, result), cutpoints)
 
 
-@_logcdf.register(OrderedRV)
+@logcdf_methods.register(OrderedRV)
 def _ordered_logcdf(op: Any, value: Any, rng: Any, size: Any, eta: Any, cutpoints: Any) -> TensorVariable:
     result = pt.switch(value >= cutpoints.shape[0], 0.0, op.latent.log_cdf(_cut(value, eta, cutpoints)))
     return _checked(pt.switch(value < 0, -np.inf, result), cutpoints)
 
 
-@_support_point.register(OrderedRV)
+@support_point_methods.register(OrderedRV)
 def _ordered_support_point(op: Any, rv: Any, rng: Any, size: Any, eta: Any, cutpoints: Any) -> Any:
     return resized((cutpoints < eta[..., None]).sum(axis=-1), size)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from pytensor.graph.traversal import ancestors
 
+from mapfit.compat.pymc import family_name
 from mapfit.errors import Finding, Kind, listing
 from mapfit.target import Target
 
@@ -142,7 +143,7 @@ class Messages:
         running = {graphs[name] for name in columns if named[columns[name]].any()}
         observed = [graphs[name] for name in problem.structure.responses]
         for rv in ancestors(observed, [graphs[name] for name in columns]):
-            if rv.owner and (limit := _LIMITS.get(getattr(rv.owner.op, "name", ""))):
+            if rv.owner and (limit := _LIMITS.get(family_name(rv))):
                 arguments, remedy = limit
                 if running <= set(ancestors(rv.owner.op.dist_params(rv.owner)[arguments])):
                     return remedy

@@ -1,7 +1,8 @@
 """Copies of PyTensor graphs, with variables replaced and wrapped graphs opened."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from weakref import WeakKeyDictionary
 
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
@@ -13,8 +14,63 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
 
-# These wrap a graph too, but mean more whole than opened.
-KEPT_WHOLE = (LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY)
+from mapfit.compat.pytensor import matrix_solve
+
+# These wrap a graph too, but the tracer has more accurate forms for them than the graph inside.
+KEPT_WRAPPED = (LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY)
+
+
+def once_per_node[T](build: Callable[[Apply], T]) -> Callable[[Apply], T]:
+    """A decorator for a function that derives graphs from a node, which is slow: each result is kept with its node.
+
+    The result may refer to the node's inputs, but not to the node or its outputs, or it would never be freed.
+    """
+    results: WeakKeyDictionary[Apply, T] = WeakKeyDictionary()
+
+    @wraps(build)
+    def cached(step: Apply) -> T:
+        if step not in results:
+            results[step] = build(step)
+        return results[step]
+
+    return cached
+
+
+def copy_graph(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
+    """Copies of `outputs` that share no node with the originals. Each replacement must keep its variable's type."""
+    new = dict(replacements)
+    for step in toposort(outputs, blockers=list(replacements)):
+        copies = _copy_node(step, [new.get(x, x) for x in step.inputs])
+        for old, copy in zip(step.outputs, copies, strict=True):
+            new.setdefault(old, copy)
+    return [new.get(output, output) for output in outputs]
+
+
+def has_named_dims(variable: Variable) -> bool:
+    """Whether `variable` is an XTensor, as those of `pymc.dims` are."""
+    return type(variable.type).__name__ == "XTensorType"  # by name, as importing xtensor is slow
+
+
+def plain(variable: Variable) -> Variable:
+    """The ordinary tensor behind a variable of `pymc.dims`, or any other variable as it is."""
+    return variable.values if has_named_dims(variable) else variable
+
+
+def simplest_form(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
+    """Copies of `outputs` in ordinary tensor operations, none of which would start a compiler for an inner graph."""
+    outputs = copy_graph([plain(output) for output in outputs], replacements)
+    if any(map(has_named_dims, ancestors(outputs))):
+        outputs = rewrite_graph(outputs, include=("lower_xtensor",))
+    return open_wrapped(outputs, {})
+
+
+def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
+    """As `copy_graph`, with each OpFromGraph replaced by its inner graph, and needless Blockwise loops removed."""
+    new = dict(replacements)
+    for step in toposort(outputs, blockers=list(replacements)):
+        opened = _open_node(step, [new.get(x, x) for x in step.inputs])
+        new.update(zip(step.outputs, opened, strict=True))
+    return [new.get(output, output) for output in outputs]
 
 
 def _copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
@@ -22,60 +78,34 @@ def _copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
     return Apply(step.op, inputs, outputs).outputs
 
 
-def copy_graph(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
-    """A copy that shares no operation with the original. Replacements must keep their types."""
-    new = dict(replacements)
-    for step in toposort(outputs, blockers=list(replacements)):
-        copies = _copy_node(step, [new.get(x, x) for x in step.inputs])
-        new.update((old, copy) for old, copy in zip(step.outputs, copies, strict=True) if old not in new)
-    return [new.get(output, output) for output in outputs]
+def _open_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
+    op = step.op
+    if isinstance(op, OpFromGraph) and not isinstance(op, KEPT_WRAPPED):
+        return _inner_graph(op, inputs)
+    if not isinstance(op, Blockwise):
+        return _copy_node(step, inputs)
+    if isinstance(op.core_op, OpFromGraph):
+        cores = [x.type() for x in op.core_op.inner_inputs]
+        batched = [x.type() for x in inputs]
+        vectorised = vectorize_graph(_inner_graph(op.core_op, cores), dict(zip(cores, batched, strict=True)))
+        return open_wrapped(vectorised, dict(zip(batched, inputs, strict=True)))
+    if all(all(x.type.broadcastable[: op.batch_ndim(step)]) for x in inputs):
+        # There is nothing to loop over, and the derivatives of the bare operation are far simpler.
+        batch = tuple(range(op.batch_ndim(step)))
+        cores = op.core_op(*(x.squeeze(batch) for x in inputs), return_list=True)
+        return [expand_dims(core, batch) for core in cores]
+    if _solves_rows_with_one_matrix(step):
+        # As in a multivariate normal. One solve with many columns replaces a loop over the rows.
+        matrix, rows = inputs
+        return [matrix_solve(op.core_op)(matrix.squeeze(0), rows.T).T]
+    return _copy_node(step, inputs)
 
 
-def has_named_dims(variable: Variable) -> bool:
-    return type(variable.type).__name__ == "XTensorType"  # by name, as importing xtensor is slow
-
-
-def plain(variable: Any) -> Variable:
-    """The ordinary tensor behind a variable of `pymc.dims`."""
-    return variable.values if has_named_dims(variable) else variable
-
-
-def simplest_form(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
-    """A copy in ordinary tensor operations, none of which would start a compiler for an inner graph."""
-    outputs = copy_graph([plain(output) for output in outputs], replacements)
-    if any(map(has_named_dims, ancestors(outputs))):
-        outputs = rewrite_graph(outputs, include=("lower_xtensor",))
-    return open_wrapped(outputs, {})
+def _inner_graph(op: OpFromGraph, inputs: list[Variable]) -> list[Variable]:
+    return open_wrapped(op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True)))
 
 
 def _solves_rows_with_one_matrix(step: Apply) -> bool:
-    core = getattr(step.op, "core_op", None)
+    core = step.op.core_op
     solves_vectors = isinstance(core, SolveBase) and core.b_ndim == 1
     return solves_vectors and step.inputs[1].ndim == 2 and step.inputs[0].type.broadcastable[0]
-
-
-def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
-    new = dict(replacements)
-    for step in toposort(outputs, blockers=list(replacements)):
-        inputs, op = [new.get(x, x) for x in step.inputs], step.op
-        if isinstance(op, OpFromGraph) and not isinstance(op, KEPT_WHOLE):
-            opened = open_wrapped(op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True)))
-        elif isinstance(op, Blockwise) and isinstance(op.core_op, OpFromGraph):
-            cores = [x.type() for x in op.core_op.inner_inputs]
-            inner = open_wrapped(op.core_op.inner_outputs, dict(zip(op.core_op.inner_inputs, cores, strict=True)))
-            batched = [x.type() for x in inputs]
-            vectorised = vectorize_graph(inner, dict(zip(cores, batched, strict=True)))
-            opened = open_wrapped(vectorised, dict(zip(batched, inputs, strict=True)))
-        elif isinstance(op, Blockwise) and all(all(x.type.broadcastable[: op.batch_ndim(step)]) for x in inputs):
-            # There is nothing to loop over, and the derivatives of the bare operation are far simpler.
-            batch = tuple(range(op.batch_ndim(step)))
-            cores = op.core_op(*(x.squeeze(batch) for x in inputs), return_list=True)
-            opened = [expand_dims(core, batch) for core in cores]
-        elif _solves_rows_with_one_matrix(step):
-            # As in a multivariate normal. One solve with many columns replaces a loop over the rows.
-            core = type(op.core_op)(**(op.core_op._props_dict() | {"b_ndim": 2}))
-            opened = [core(inputs[0].squeeze(0), inputs[1].T).T]
-        else:
-            opened = _copy_node(step, inputs)
-        new.update(zip(step.outputs, opened, strict=True))
-    return [new.get(output, output) for output in outputs]

@@ -16,7 +16,8 @@ from pytensor.graph.replace import vectorize_graph
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from mapfit.graph.rewrite import open_wrapped
+from mapfit.compat.pytensor import scan_layout
+from mapfit.graph.rewrite import once_per_node, open_wrapped
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program
 from mapfit.graph.tracing.trace import trace
@@ -25,15 +26,16 @@ from mapfit.hessian.tape import Tape
 from mapfit.hessian.tensor_op import Operation
 
 
+@once_per_node
 def _all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variable]]:
     """Stand-ins for a Scan's outputs and inputs, and the graph F of them."""
-    op, info = step.op, step.op.info
+    op, layout = step.op, scan_layout(step.op)
     states, inputs = ([x.type.clone(shape=[None] * x.ndim)() for x in group] for group in (step.outputs, step.inputs))
-    count, taps = inputs[0], info.tap_array
-    lags, buffers = [-min(reads) for reads in taps], inputs[1 + info.n_seqs :]
-    batched = [sequence[:count] for sequence in inputs[1 : 1 + info.n_seqs]]
+    count, taps = inputs[0], layout.reads
+    lags, buffers = [-min(reads) for reads in taps], inputs[1 + layout.n_sequences :]
+    batched = [sequence[:count] for sequence in inputs[1 : 1 + layout.n_sequences]]
     batched += [s[lag + tap :][:count] for s, lag, reads in zip(states, lags, taps, strict=False) for tap in reads]
-    batched += inputs[len(inputs) - info.n_non_seqs :]
+    batched += inputs[len(inputs) - layout.n_constants :]
     cores = [x.type() for x in op.inner_inputs]
     body = open_wrapped(op.inner_outputs, dict(zip(op.inner_inputs, cores, strict=True)))
     batched = [
@@ -50,17 +52,15 @@ class ScanStates:
     """`make_function` turns a program into a `Function`. Raises NotRowwise for a Scan that F cannot stand for."""
 
     def __init__(self, stage: OpStage, make_function: Callable[[Program], Any]) -> None:
-        step, info = stage.step, stage.step.op.info
+        step, layout = stage.step, scan_layout(stage.step.op)
         real = all(getattr(x, "dtype", "").startswith("float") for x in step.outputs)
         steps = stage.inputs[0]
-        if info.as_while or info.n_mit_mot or info.n_untraced_sit_sot or not real or isinstance(steps, Address):
+        if layout.stops_early or layout.n_overwritten or layout.n_carried or not real or isinstance(steps, Address):
             raise NotRowwise
-        lags = [-min(reads) for reads in info.tap_array] + [0] * info.n_nit_sot
+        lags = [-min(reads) for reads in layout.reads] + [0] * layout.n_series
         if any(shape[0] != steps + lag for shape, lag in zip(stage.shapes, lags, strict=True)):
             raise NotRowwise
-        if "all_steps" not in vars(step.tag):
-            step.tag.all_steps = _all_steps(step)
-        states, inputs, graphs = step.tag.all_steps
+        states, inputs, graphs = _all_steps(step)
         self.size, self.operation = stage.size, Operation(stage)
         self._addresses = [x for x in stage.inputs if isinstance(x, Address)]
         moving = [*states, *(x for x, given in zip(inputs, stage.inputs, strict=True) if isinstance(given, Address))]

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import pytensor.tensor as pt
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
 
+from mapfit.compat.pymc import default_transform
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, open_wrapped
 from mapfit.graph.tracing.folding import is_matmul
@@ -48,7 +48,7 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
     """An effect with a transform is integrated over all real numbers, with the Jacobian in its density."""
     if p.maps is None:
         rv = distribution_of(problem, p)
-        if _default_transform(rv.owner.op, rv) is not None:
+        if default_transform(rv) is not None:
             raise ModelError(
                 f"The random effect {p.name!r} has a bounded support but no transform, so it cannot be integrated "
                 "out. Declare it with its default transform."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.ops import FromFunctionOp
@@ -17,27 +17,22 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
+from mapfit.compat.pymc import base_op, is_custom, is_distribution, untruncated
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.rewrite import copy_graph
 from mapfit.numerics.bisection import least_reaching
-
-
-def untruncated(step: Apply) -> Variable:
-    """The distribution that a Truncated truncates."""
-    return step.op.base_rv_op.make_node(*step.inputs[:-2]).default_output()
 
 
 def _custom(rv: Variable, others: Iterable[Variable]) -> Iterator[Variable]:
     for step in toposort([rv], blockers=[x for x in others if x is not rv]):
         if isinstance(step.op, CustomSymbolicDistRV):
             yield step.default_output()
-        elif isinstance(step.op, TruncatedRV) and isinstance(step.op.base_rv_op, CustomSymbolicDistRV):
+        elif isinstance(step.op, TruncatedRV) and isinstance(base_op(step.op), CustomSymbolicDistRV):
             yield untruncated(step)
 
 
 def has_custom(rv: Variable) -> bool:
-    ops = (getattr(step.op, "base_rv_op", step.op) for step in toposort([rv]))
-    return any(isinstance(op, CustomDistRV | CustomSymbolicDistRV) for op in ops)
+    return any(is_custom(step.op) for step in toposort([rv]))
 
 
 def resized(rv: Variable, size: tuple, others: Iterable[Variable]) -> Variable:
@@ -67,10 +62,6 @@ def _declared_shape(x: Variable) -> Variable | None:
     if getattr(size, "ndim", None) == 1 and None not in support:
         return pt.concatenate([size, np.array(support, int)])
     return None if None in x.type.shape else pt.as_tensor(np.array(x.type.shape, int))
-
-
-def is_distribution(x: Variable) -> bool:
-    return x.owner is not None and getattr(x.owner.op, "ndim_supp", None) is not None and hasattr(x.type, "shape")
 
 
 def sources(graphs: Sequence[Variable], others: Iterable[Variable] = ()) -> set[Variable]:

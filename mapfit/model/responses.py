@@ -5,6 +5,7 @@ import math
 import numpy as np
 from pytensor.graph.traversal import ancestors
 
+from mapfit.compat.pymc import observed_mask
 from mapfit.errors import ModelError
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
@@ -67,7 +68,7 @@ def present_elements(
     """An observed term's name and shape as declared, which elements are present, and which to evaluate."""
     name, shape = density.name, folder.shapes[density.graph]
     if (base := _base_name(name, structure)) is not None:
-        mask = structure.named[base].owner.inputs[0].owner.inputs[2]
+        mask = observed_mask(structure.named[base])
         present = np.asarray(folder.value(structure.lower([mask])[0]))
         if present.sum() != shape[0]:
             raise _partly_missing(base)
@@ -91,7 +92,7 @@ def _partly_missing(name: str) -> ModelError:
 def split_values(structure: Structure, data: dict, name: str, values: np.ndarray) -> tuple[dict, np.ndarray]:
     """New values for a response that PyMC split: the inputs that say which are missing, and the rest."""
     joined = structure.named[name]
-    mask = joined.owner.inputs[0].owner.inputs[2]
+    mask = observed_mask(joined)
     before = np.asarray(Folder(data).value(structure.lower([mask])[0]))
     if values.shape[: before.ndim] != before.shape:
         raise ModelError(

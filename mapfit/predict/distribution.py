@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -18,6 +17,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from mapfit.compat.pymc import censored_parts, partly_observed_parts
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.expression.scalar_ops import wide
@@ -100,9 +100,8 @@ class ResponseDistribution:
     @cached_property
     def uncensored(self) -> "ResponseDistribution | None":
         """The distribution that this one censors, if it is a censored one."""
-        step = self.declared.owner
-        censored = getattr(step.op, "_print_name", ("",))[0] == "Censored"
-        return ResponseDistribution(self.name, step.inputs[0], self.others) if censored else None
+        parts = censored_parts(self.declared)
+        return None if parts is None else ResponseDistribution(self.name, parts[0], self.others)
 
     @cached_property
     def untruncated(self) -> "ResponseDistribution | None":
@@ -189,8 +188,9 @@ def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
 def _whole(part: Variable) -> Variable:
     """The distribution of which `part` is the observed elements."""
     step = part.owner
-    if isinstance(step.op, PartialObservedRV):
-        return step.inputs[0]
+    parts = partly_observed_parts(part)
+    if parts is not None:
+        return parts[0]
 
     def unmasked(x: Variable) -> Variable:
         masked = x.owner and isinstance(x.owner.op, AdvancedSubtensor) and x.owner.inputs[1].dtype == "bool"

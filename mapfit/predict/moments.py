@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
-from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import mean
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
 
+from mapfit.compat.pymc import mixture_parts
 from mapfit.inference.quantities import extremes, span_of
 from mapfit.inference.wald import delta_method
 from mapfit.predict.distribution import ResponseDistribution, runner
@@ -30,10 +30,9 @@ def draws_for(predictive: Predictive) -> int:
 
 def _closed_form(rv: Variable) -> Variable:
     """PyMC's mean, which it does not extend to hurdles."""
-    op = rv.owner.op
-    if not isinstance(op, _BaseMixtureRV) or op.ndim_supp or len(rv.owner.inputs) == 3:
+    weights, components = mixture_parts(rv) or (None, [])
+    if weights is None or len(components) == 1 or rv.owner.op.ndim_supp:
         return mean(rv)
-    _, weights, *components = rv.owner.inputs
     return sum(weights[..., k] * _closed_form(component) for k, component in enumerate(components))
 
 

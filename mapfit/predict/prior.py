@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, listing
 from mapfit.numerics.tolerances import ON_BOUND
 from mapfit.predict.distribution import distribution_for
@@ -31,7 +32,7 @@ def check_drawable(target: Target) -> None:
     problem, free = target.problem, target.free
     named, columns = problem.structure.named, problem.layout.columns
     moving = [p for p in problem.parameters if free[columns[p.name]].any()]
-    if flat := [p.name for p in moving if getattr(named[p.name].owner.op, "name", "") in ("flat", "half_flat")]:
+    if flat := [p.name for p in moving if family_name(named[p.name]) in ("flat", "half_flat")]:
         raise ModelError(f"The prior of {listing(flat)} is improper, so it cannot be drawn from. Give true values.")
     tied = [
         p.name

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from mapfit.compat.pymc import observed_mask
 from mapfit.errors import ModelError, unknown_name
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.problem import Problem
@@ -39,7 +40,7 @@ class Response:
 
     @cached_property
     def _present(self) -> np.ndarray:
-        mask = self.problem.structure.named[self.name].owner.inputs[0].owner.inputs[2]
+        mask = observed_mask(self.problem.structure.named[self.name])
         return np.asarray(value_of(self.problem, mask))
 
     @cached_property

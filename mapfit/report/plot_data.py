@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, collecting_warnings
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.inference.profile import profile_curve, profile_limits
@@ -83,7 +84,7 @@ def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.nda
     p = next(p for p in problem.parameters if position in problem.layout.columns[p.name])
     columns, (lower, upper) = problem.layout.columns[p.name].ravel(), problem.support
     inside = (grid >= lower[position]) & (grid <= upper[position])
-    if getattr(problem.structure.named[p.name].owner.op, "name", "") in ("flat", "half_flat"):
+    if family_name(problem.structure.named[p.name]) in ("flat", "half_flat"):
         return np.where(inside, np.inf, 0.0)
     function = next(x.function for x in target.full.terms if x.name == p.name)
     if p.elementwise and not p.parents and function.size == len(columns):

@@ -23,6 +23,8 @@ from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape, SpecifyShape
 
+from mapfit.compat.pymc import is_parameter_check
+from mapfit.compat.pytensor import core_node, scan_layout
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression.node import input_slot
 from mapfit.graph.expression.scalar_ops import translate, vectorised, wide
@@ -34,11 +36,6 @@ PASS_THROUGH = (SpecifyShape, TypeCastingOp, TensorFromScalar, ScalarFromTensor)
 
 def widened(value: Any) -> Any:
     return value.astype(wide(value.dtype), copy=False) if hasattr(value, "astype") else value
-
-
-def is_parameter_check(op: Any) -> bool:
-    """Whether `op` marks a density as invalid outside a region, rather than asserting a fact."""
-    return isinstance(op, CheckAndRaise) and hasattr(op, "can_be_replaced_by_ninf")
 
 
 def implementation(step: Apply) -> Callable:
@@ -165,7 +162,7 @@ def _wrapped(op: Any, step: Apply) -> Callable:
 def _blockwise(op: Any, step: Apply) -> Callable:
     if isinstance(op.core_op, Dot):
         return np.matmul
-    core_step = op._create_dummy_core_node(step.inputs)
+    core_step = core_node(step)
     core, batch_ndim = implementation(core_step), op.batch_ndim(step)
     if batch_ndim == 0:
         return core
@@ -208,11 +205,11 @@ def _loop_body(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Calla
 @_implementation.register(Scan)
 def _scan(op: Any, step: Apply) -> Callable:
     """A loop over the inner graph. Each state is a ring buffer that its taps read and write."""
-    info, body = op.info, _loop_body(op.inner_inputs, op.inner_outputs)
-    taps = info.tap_array
+    layout, body = scan_layout(op), _loop_body(op.inner_inputs, op.inner_outputs)
+    taps = layout.reads
     origins = [-min(0, *reads) for reads in taps]
-    writes = [*info.mit_mot_out_slices, *[(0,)] * (info.n_mit_sot + info.n_sit_sot)]
-    cuts = np.cumsum([info.n_seqs, len(taps), info.n_untraced_sit_sot, info.n_nit_sot])
+    writes = layout.writes
+    cuts = np.cumsum([layout.n_sequences, len(taps), layout.n_carried, layout.n_series])
 
     def loop(n_steps: Any, *values: Any) -> Any:
         sequences, states = values[: cuts[0]], [np.array(state) for state in values[cuts[0] : cuts[1]]]
@@ -234,11 +231,11 @@ def _scan(op: Any, step: Apply) -> Callable:
                 state[(t + shift) % len(state)] = result
             done = t + 1
             if rest := results[len(writing) :]:
-                produced.append(rest[: info.n_nit_sot])
-                carried = tuple(rest[info.n_nit_sot : info.n_nit_sot + len(carried)])
-                if info.as_while and rest[-1]:
+                produced.append(rest[: layout.n_series])
+                carried = tuple(rest[layout.n_series : layout.n_series + len(carried)])
+                if layout.stops_early and rest[-1]:
                     break
-        for i in range(info.n_mit_mot, len(states)):
+        for i in range(layout.n_overwritten, len(states)):
             filled = origins[i] + done
             states[i] = np.roll(states[i], -filled, 0) if filled > len(states[i]) else states[i][:filled]
         series = [np.array([row[i] for row in produced[-int(n) :]]) for i, n in enumerate(kept_lengths)]
