@@ -1,9 +1,10 @@
 """The log density of a problem, on the scale the user declared and without Jacobians."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -11,10 +12,12 @@ from pytensor.graph.basic import Variable
 from mapfit.errors import ModelError
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.node import MINUS_INFINITY, ZERO, Node, walk
-from mapfit.graph.tracing.program import Program, RowStage, with_expression
+from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.program import Program, with_expression
 from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
+from mapfit.hessian.protocols import VectorFunction
 from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
 from mapfit.optimize.objective import Evaluation
@@ -26,7 +29,7 @@ SCALES_OF_A_MIXTURE = range(3, 13)
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """Each parameter's range. `set_by_data` marks the lower and the upper edges that observations impose."""
+    """The range of each of p parameters. `set_by_data`, (2, p), marks the lower and upper bounds that data impose."""
 
     lower: np.ndarray
     upper: np.ndarray
@@ -35,10 +38,10 @@ class Bounds:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A traced term."""
+    """One traced term of the log density: the sum of the elements of `function`, times `weights` if there are any."""
 
     name: str
-    role: str
+    role: str  # "likelihood", "prior" or "penalty"
     function: Function
     constant: bool = False  # on its support, as a uniform prior is
     weights: np.ndarray | None = None
@@ -47,26 +50,42 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class JointDensity:
-    """The sum of the `terms`, each of which is a `Function` of the parameter vector.
-
-    `constraints` are the conditions on several parameters at once, which `bounds` cannot express.
-    """
+    """The `LogDensity` that is the sum of its `terms`, and has no latent variables."""
 
     problem: Problem
     terms: tuple[Term, ...]
     rows: RowMap
     bounds: Bounds
     constraints: tuple[tuple[Program, Requirement], ...]
-    # Whether each column of the Hessian costs a pass, so that it should be taken along free directions only.
+
     differenced_hessian: ClassVar[bool] = False
+    latents: ClassVar[Mapping[str, VectorFunction]] = MappingProxyType({})
+    latents_look_multimodal: ClassVar[bool] = False
+    notes: ClassVar[tuple[str, ...]] = ()
 
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        """The gradient is along the parameters, and the Hessian along the columns of `basis`."""
+        """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
         first, *others = self.terms
         total = first.function.total(theta, order, basis, first.weights)
         for term in others:
             total = total.plus(term.function.total(theta, order, basis, term.weights))
         return total
+
+    def by_element(self, theta: np.ndarray) -> np.ndarray:
+        """The elements of all the terms, without their weights."""
+        return np.concatenate([term.function.values(theta) for term in self.terms])
+
+    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
+        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
+        folder = self.problem.folder()
+        if data is not None:
+            folder = Folder({**folder.values, **data}, folder.columns, self.problem.start)
+        return Function(trace(folder, graph, self.bounds.lower >= 0))
+
+    def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
+        """`Function.distrust_wrong_rules` for every term."""
+        wrong = [term.function.distrust_wrong_rules(theta) for term in self.terms]
+        return any(wrong)
 
     def only(self, *roles: str) -> "JointDensity":
         """The terms with these roles, less the constant priors."""
@@ -74,11 +93,40 @@ class JointDensity:
 
     @cached_property
     def likelihood(self) -> "JointDensity":
+        """The likelihood's terms."""
         return self.only("likelihood")
 
-    def function(self, graph: Variable, elements: np.ndarray | None = None) -> Function:
-        """Any graph of the problem, as a function of the parameter vector."""
-        return Function(trace(self.problem.folder(), graph, self.bounds.lower >= 0, elements))
+    @cached_property
+    def barrier(self) -> "JointDensity | None":
+        """The mean logarithm of the slack in each constraint, or None if there is no constraint."""
+        terms = []
+        for program, constraint in self.constraints:
+            slack = constraint.slack
+            if slack is not None:
+                share = algebra.scale(algebra.log(slack), 1 / constraint.stage.size)
+                expression = algebra.switch(constraint.mask, share, ZERO)
+                function = Function(with_expression(program, constraint.stage, expression))
+                terms.append(Term("barrier", "penalty", function))
+        return replace(self, terms=tuple(terms), constraints=()) if terms else None
+
+    def subsample(self, size: int) -> "JointDensity":
+        """An estimate from `size` elements of each likelihood term that has over twice as many, weighted up."""
+        terms = tuple(_subsampled(term, size) for term in self.terms)
+        return self if terms == self.terms else replace(self, terms=terms)
+
+    @property
+    def as_terms(self) -> "JointDensity":
+        """This density itself."""
+        return self
+
+    def by_rows(self, purpose: str) -> "JointDensity":
+        """The likelihood, if each of its elements belongs to a row of the data."""
+        self.rows.require(purpose)
+        return self.likelihood
+
+    def without_history(self) -> "JointDensity":
+        """This density itself, since it keeps nothing between evaluations."""
+        return self
 
     def rows_of(self, term: Term) -> np.ndarray:
         """The model's row for each element of a likelihood term."""
@@ -89,106 +137,126 @@ class JointDensity:
         """As `rows_of`, but counted from the term's own first row."""
         return self.rows_of(term) - (self.rows.terms[term.name].first or 0)
 
-    def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
-        return sum(term.function.distrust_wrong_rules(theta) for term in self.terms) > 0
+    @property
+    def longest_term(self) -> int:
+        """The greatest number of elements in one term."""
+        return max((term.function.size for term in self.terms), default=0)
 
-    def weighted(self, weights: np.ndarray | None) -> "JointDensity":
-        """The density in which each row counts `weights` times."""
-        if weights is None:
-            return self
-        terms = list(self.terms)
-        for position, term in enumerate(terms):
-            if term.role == "likelihood":
-                mine = weights[self.rows_of(term)]
-                if not mine.all():
-                    kept = np.flatnonzero(mine)
-                    function, mine = term.function.select(kept), mine[kept]
-                    term = replace(term, function=function, kept=kept if term.kept is None else term.kept[kept])
-                terms[position] = replace(term, weights=mine)
-        return replace(self, terms=tuple(terms))
+    @cached_property
+    def is_nonsmooth(self) -> bool:
+        """Whether the gradient of some term can jump."""
+        return any(is_nonsmooth(term.function.program) for term in self.terms)
 
-    def subsample(self, size: int) -> "JointDensity":
-        """An estimate of this density from about `size` elements of each long term."""
-        terms = list(self.terms)
-        for position, term in enumerate(terms):
-            if term.role == "likelihood" and (count := term.function.size) > 2 * size:
-                chosen = np.sort(np.random.default_rng(0).choice(count, size, replace=False))
-                weights = np.full(size, count / size) * (1.0 if term.weights is None else term.weights[chosen])
-                kept = chosen if term.kept is None else term.kept[chosen]
-                terms[position] = replace(term, function=term.function.select(chosen), weights=weights, kept=kept)
-        return self if tuple(terms) == self.terms else replace(self, terms=tuple(terms))
-
-    def by_element(self, theta: np.ndarray) -> np.ndarray:
-        return np.concatenate([term.function.values(theta) for term in self.terms])
+    @property
+    def is_opaque(self) -> bool:
+        """Whether some term has a tensor operation with no derivative rule."""
+        return any(term.function.is_opaque for term in self.terms)
 
     def looks_concave(self, theta: np.ndarray) -> bool:
-        """Whether each row is concave here in each predictor. Scales are let off: a Normal is not, in sigma."""
+        """Whether each row is concave here in each predictor. Scales are exempt, as a Normal is not so in sigma."""
         bounded = np.isfinite(self.bounds.lower) ^ np.isfinite(self.bounds.upper)
         bounded &= bounded.sum() not in SCALES_OF_A_MIXTURE
         return all(x.function.rows_are_concave(theta, bounded) for x in self.terms if x.role != "prior")
 
-    @cached_property
-    def is_nonsmooth(self) -> bool:
-        return any(is_nonsmooth(term.function.program) for term in self.terms)
+    def prior_names(self, free: np.ndarray) -> tuple[str, ...]:
+        """The priors and penalties that involve a parameter in the mask `free`."""
+        return tuple(x.name for x in self.terms if x.role != "likelihood" and x.function.involves(free))
 
-    @cached_property
-    def barrier(self) -> "JointDensity | None":
-        """The mean logarithm of the distance from each wall."""
-        terms = []
-        for program, wall in self.constraints:
-            if (slack := wall.slack) is not None:
-                expression = algebra.switch(wall.mask, algebra.scale(algebra.log(slack), 1 / wall.stage.size), ZERO)
-                terms.append(Term("barrier", "penalty", Function(with_expression(program, wall.stage, expression))))
-        return replace(self, terms=tuple(terms), constraints=()) if terms else None
+    def differenced_terms(self, theta: np.ndarray) -> list[str]:
+        """The names of the terms in which some derivative is taken by differences."""
+        return [term.name for term in self.terms if term.function.is_differenced(theta)]
+
+    def why_not_finite(self, theta: np.ndarray) -> tuple[str, int | None, tuple[str, ...]] | None:
+        """The first term that is not finite: its name, its row if it has one, and the conditions that it checks."""
+        for term in self.terms:
+            failing = np.flatnonzero(~np.isfinite(term.function.values(theta)))
+            if len(failing):
+                row = int(self.own_rows(term)[failing[0]]) if term.role == "likelihood" else None
+                return term.name, row, term.function.checks
+        return None
+
+    def latent_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        """Nothing."""
+        return {}
+
+    def given_latents(self, fixed_values: np.ndarray) -> "tuple[JointDensity, np.ndarray]":
+        """This density and `fixed_values`, as they are."""
+        return self, fixed_values
+
+    def approximation_error(self, theta: np.ndarray) -> np.ndarray | None:
+        """None, since the density is exact."""
+        return None
+
+
+def _subsampled(term: Term, size: int) -> Term:
+    count = term.function.size
+    if term.role != "likelihood" or count <= 2 * size:
+        return term
+    chosen = np.sort(np.random.default_rng(0).choice(count, size, replace=False))
+    weights = np.full(size, count / size)
+    if term.weights is not None:
+        weights *= term.weights[chosen]
+    kept = chosen if term.kept is None else term.kept[chosen]
+    return replace(term, function=term.function.select(chosen), weights=weights, kept=kept)
 
 
 def density_of(problem: Problem) -> JointDensity:
-    """Trace every term. The supports that the graph reveals, such as a Flat sigma's, become bounds."""
+    """Trace every term of a problem. The supports that the graph reveals, such as a Flat sigma's, become bounds."""
     folder = problem.folder()
     terms, rows = problem.terms(folder)
     if problem.weights is not None:
         terms = tuple(_without_zero_weights(term, rows, problem.weights) for term in terms)
     lower, upper = problem.support
     bounds = Bounds(lower.copy(), upper.copy(), np.zeros((2, len(lower)), bool))
-    positive = None
-    while positive is None or (positive != (bounds.lower >= 0)).any():
-        positive, programs, constraints = bounds.lower >= 0, [], []
+
+    # A parameter that is known to be positive simplifies the expressions, which may then reveal further bounds.
+    while True:
+        positive = bounds.lower >= 0
+        traced = []
         for term in terms:
             with explained(term.name):
-                programs.append(program := trace(folder, term.graph, positive, term.elements))
-            constraints += [(program, wall) for wall in _tighten(bounds, term, program, rows, problem)]
-    if (crossed := bounds.lower >= bounds.upper).any():
+                program = trace(folder, term.graph, positive, term.elements)
+            traced.append((term, program, list(_tighten(bounds, term, program, rows, problem))))
+        if np.array_equal(positive, bounds.lower >= 0):
+            break
+    crossed = bounds.lower >= bounds.upper
+    if crossed.any():
         label = problem.layout.names(crossed)[0]
         raise ModelError(f"No value of {label!r} is in the support of every term. Check the data against its prior.")
-    traced = []
-    for term, program in zip(terms, programs, strict=True):
+
+    summands = []
+    constraints: list[tuple[Program, Requirement]] = []
+    for term, program, remaining in traced:
         function = Function(program)
         transformed = any(p.name == term.name and p.transform is not None for p in problem.parameters)
-        unwalled = transformed or all(owner is not program for owner, _ in constraints)
-        constant = term.role == "prior" and unwalled and not _inside(function.last.stage).varies
-        constraints = [(owner, wall) for owner, wall in constraints if not (constant and owner is program)]
-        new = Term(term.name, term.role, function, constant)
+        unconstrained = transformed or not remaining
+        constant = term.role == "prior" and unconstrained and not _within_support(function.expression).varies
+        if not constant:
+            constraints += [(program, requirement) for requirement in remaining]
+        summand = Term(term.name, term.role, function, constant)
         if term.role == "likelihood" and problem.weights is not None:
             weights = problem.weights[rows.terms[term.name].rows]
-            new = replace(new, weights=weights[weights > 0], kept=np.flatnonzero(weights))
-        traced.append(new)
-    return JointDensity(problem, tuple(traced), rows, bounds, tuple(constraints))
+            summand = replace(summand, weights=weights[weights > 0], kept=np.flatnonzero(weights))
+        summands.append(summand)
+    return JointDensity(problem, tuple(summands), rows, bounds, tuple(constraints))
 
 
 def _without_zero_weights(term: BoundTerm, rows: RowMap, weights: np.ndarray) -> BoundTerm:
-    if term.role != "likelihood" or (mine := weights[rows.terms[term.name].rows]).all():
+    if term.role != "likelihood":
         return term
-    return replace(term, elements=np.flatnonzero(mine) if term.elements is None else term.elements[mine > 0])
+    counted = weights[rows.terms[term.name].rows] > 0
+    if counted.all():
+        return term
+    return replace(term, elements=np.flatnonzero(counted) if term.elements is None else term.elements[counted])
 
 
-def _inside(stage: RowStage) -> Node:
-    """The expression within its support."""
+def _within_support(expression: Node) -> Node:
+    """The expression without its branches of minus infinity."""
     outside = {
         x: next(arg for arg in x.args[1:] if arg is not MINUS_INFINITY)
-        for x in walk([stage.expression])
+        for x in walk([expression])
         if x.op == "switch" and MINUS_INFINITY in x.args[1:]
     }
-    expression = stage.expression
     for _ in outside:
         (expression,) = algebra.substitute([expression], outside)
     return expression
@@ -197,21 +265,24 @@ def _inside(stage: RowStage) -> Node:
 def _tighten(
     bounds: Bounds, term: BoundTerm, program: Program, rows: RowMap, problem: Problem
 ) -> Iterator[Requirement]:
-    """Apply a term's requirements: refuse bad data, narrow the bounds, and yield the walls that remain."""
+    """Apply a term's requirements: refuse bad data, narrow the bounds, and yield the constraints that remain."""
     for need in requirements(program):
         if not need.condition.varies:
-            if len(failing := need.failing_rows()):
+            failing = need.failing_rows()
+            if len(failing):
                 raise ModelError(_bad_row(term, need, failing[0], program, rows, problem))
-        elif (limits := need.bounds()) is not None:
+            continue
+        limits = need.bounds()
+        if limits is not None:
             columns, values, are_lower = limits
             from_data = term.role == "likelihood" and (
                 need.origin == "support" or (need.origin == "argument" and need.condition.rows and values.any())
             )
             sides = ((bounds.lower, np.maximum, are_lower), (bounds.upper, np.minimum, ~are_lower))
-            for side, (edge, tighter, mine) in enumerate(sides):
-                before = edge.copy()
-                tighter.at(edge, columns[mine], values[mine])
-                bounds.set_by_data[side, edge != before] = from_data
+            for side, (bound, tighter, mine) in enumerate(sides):
+                before = bound.copy()
+                tighter.at(bound, columns[mine], values[mine])
+                bounds.set_by_data[side, bound != before] = from_data
         elif need.origin != "argument":
             yield need
 

@@ -7,13 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 from pytensor.scan.op import Scan
+from scipy import sparse
 
 from mapfit.graph.expression.algebra import terms_of
-from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage
+from mapfit.graph.expression.node import Node
+from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
 from mapfit.graph.tracing.slots import SMALL_MATRIX
+from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.hessian.rows import Rows
 from mapfit.hessian.scan import ScanStates
-from mapfit.hessian.sparse_rows import NotRowwise
+from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
 from mapfit.hessian.tape import Stage, Tape
 from mapfit.hessian.tensor_op import TensorOp, differenced
 from mapfit.numerics import differences
@@ -29,7 +32,7 @@ RETRIALS = np.array([1.0, 0.8, 0.6])
 FEW_PARAMETERS = 6
 
 
-class Function:
+class Function(TwiceDifferentiable):
     """The flattened elements of a tensor. Log densities, transforms and derived quantities are all these.
 
     A result that is not finite is computed once more with zero times infinity taken as zero.
@@ -115,6 +118,35 @@ class Function:
         )
         chosen = replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
         return Function((*self.program[:-1], chosen))
+
+    @property
+    def expression(self) -> Node:
+        """The scalar expression of one element."""
+        return self.last.stage.expression
+
+    def with_expression(self, expression: Node) -> "Function":
+        """The function for another expression of the same rows, data and inputs, with no checks."""
+        return Function(with_expression(self.program, self.last.stage, expression))
+
+    @property
+    def checks(self) -> tuple[str, ...]:
+        """PyMC's words for the conditions without which an element is NaN."""
+        return tuple(dict.fromkeys(words for _, words in self.last.stage.checks))
+
+    @property
+    def is_single_stage(self) -> bool:
+        """Whether each element is an expression of linear predictors in the parameters themselves."""
+        return not self.earlier
+
+    def sparse_jacobian(self, theta: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
+        """The Jacobian in the parameters at `columns`, of which each element reads few: (size, len(columns))."""
+        numbers = np.full(len(theta), -1)
+        numbers[columns] = np.arange(len(columns))
+        try:
+            designs = sparse_designs(self.program, self.last, numbers)
+        except NotRowwise:
+            return sparse.csr_array(self.jacobian(theta)[:, columns])
+        return sparse_jacobian(self.last, designs, len(columns), self.tape(theta))
 
     def columns(self) -> np.ndarray:
         """The parameters that the function reads."""

@@ -7,13 +7,14 @@ import numpy as np
 
 from mapfit.errors import ModelError
 from mapfit.hessian.function import Function
+from mapfit.hessian.protocols import VectorFunction
 from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
 from mapfit.marginal.laplace import Marginal
 from mapfit.numerics.sparse_cholesky import row_pairs
 from mapfit.optimize.objective import Evaluation
 
 
-class AtModes:
+class AtModes(VectorFunction):
     """A `Function` of the joint vector, as a function of the other parameters. The modes move with them."""
 
     def __init__(self, function: Function, marginal: Marginal) -> None:
@@ -38,6 +39,10 @@ class AtModes:
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
         return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
+
+    @property
+    def depends_on_latents(self) -> bool:
+        return True
 
     def select(self, rows: np.ndarray) -> "AtModes":
         return AtModes(self.function.select(rows), self.marginal)

@@ -1,6 +1,6 @@
 """The density of a problem that has random effects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,10 +11,12 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.rewrite import copy_graph
-from mapfit.graph.tracing.program import RowStage
+from mapfit.graph.tracing.program import Program, RowStage
+from mapfit.graph.tracing.support import Requirement
 from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.density import Bounds, JointDensity, Term, density_of
+from mapfit.hessian.density import Bounds, JointDensity, density_of
 from mapfit.hessian.function import Function
+from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.hessian.sparse_rows import NotRowwise
 from mapfit.marginal.at_modes import AtModes
 from mapfit.marginal.integrands import CoupledIntegrand, RowIntegrand
@@ -22,37 +24,178 @@ from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.terms import EffectTerm
 from mapfit.marginal.variables import for_integration
 from mapfit.model.problem import Problem
+from mapfit.model.rows import RowMap
+from mapfit.optimize.objective import Evaluation
 
 # With a full Hessian, a fit of this many effects takes minutes.
 MOST_COUPLED_EFFECTS = 200
+# The check of an integral takes this many more nodes, which leaves an error far below the one that it measures.
+EXTRA_NODES = 10
 
 
 @dataclass(frozen=True, eq=False)
-class MarginalDensity(JointDensity):
-    """Its likelihood is one term: the data's and the effects' terms, integrated over the effects."""
+class MarginalDensity:
+    """The `LogDensity` of a problem with random effects: the log of `marginal`'s integral, plus the terms `outside` it.
+
+    `backward` maps each effect that was transformed to its graph in the variable that is integrated over.
+    """
 
     marginal: Marginal
-    natural: dict[Variable, Variable]  # each transformed effect, in terms of the variable that is integrated
-    differenced_hessian: ClassVar[bool] = True
+    outside: JointDensity  # the priors and penalties of the other parameters
+    backward: dict[Variable, Variable]
 
-    def function(self, graph: Variable, elements: np.ndarray | None = None) -> Any:
+    differenced_hessian: ClassVar[bool] = True
+    is_opaque: ClassVar[bool] = False
+    constraints: ClassVar[tuple[tuple[Program, Requirement], ...]] = ()
+    barrier: ClassVar[None] = None
+    as_terms: ClassVar[None] = None
+
+    @property
+    def problem(self) -> Problem:
+        """The model and its data."""
+        return self.outside.problem
+
+    @property
+    def rows(self) -> RowMap:
+        """The row of the data that each element of a likelihood term belongs to."""
+        return self.outside.rows
+
+    @property
+    def bounds(self) -> Bounds:
+        """The range of each parameter that is not an effect."""
+        return self.outside.bounds
+
+    @property
+    def _name(self) -> str:
+        """What messages call the integral: the last term under it."""
+        return self.marginal.joint.terms[-1].name
+
+    def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
+        total = self.marginal.evaluate(theta, order, basis)
+        return total.plus(self.outside.evaluate(theta, order, basis)) if self.outside.terms else total
+
+    def by_element(self, theta: np.ndarray) -> np.ndarray:
+        """The log of the integral, and then the elements of the terms outside it."""
+        outside = [term.function.values(theta) for term in self.outside.terms]
+        return np.concatenate([[self.marginal.evaluate(theta, 0).value], *outside])
+
+    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> VectorFunction:
+        """A graph of the model as a function of the parameters, with any effects at their conditional modes."""
         effects = {p.value for p in self.problem.structure.parameters if p.name in self.problem.random}
-        if not effects & set(ancestors([graph])):
-            return super().function(graph, elements)
-        return AtModes(self.marginal.joint.function(copy_graph([graph], self.natural)[0], elements), self.marginal)
+        if effects.isdisjoint(ancestors([graph])):
+            return self.outside.function(graph, data)
+        return self._at_modes(graph, data)
+
+    def _at_modes(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> AtModes:
+        return AtModes(self.marginal.joint.function(copy_graph([graph], self.backward)[0], data), self.marginal)
+
+    def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
+        """`Function.distrust_wrong_rules` for every term, with the effects at their modes."""
+        mode = self.marginal.mode(theta)
+        wrong_inside = mode is not None and self.marginal.joint.distrust_wrong_rules(mode.point)
+        return self.outside.distrust_wrong_rules(theta) or wrong_inside
+
+    def only(self, *roles: str) -> LogDensity:
+        """The terms with these roles, less the constant priors. The whole integral is the likelihood."""
+        outside = self.outside.only(*roles)
+        return replace(self, outside=outside) if "likelihood" in roles else outside
 
     @cached_property
-    def effects(self) -> dict[str, AtModes]:
-        """Each effect on the scale declared, flattened."""
-        return {p.name: self.function(p.value) for p in self.problem.joint.parameters if p.name in self.problem.random}
+    def likelihood(self) -> LogDensity:
+        """The integral alone."""
+        return self.only("likelihood")
 
-    def modes(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+    def subsample(self, size: int) -> "MarginalDensity":
+        """This density itself, since the integral has no elements to draw from."""
+        return self
+
+    def by_rows(self, purpose: str) -> JointDensity:
+        """Refuse `purpose`, since rows that share an effect are not independent."""
+        raise ModelError(
+            f"{purpose} needs a likelihood with one term a row, but integrating out {self.problem.random[0]!r} joins "
+            "the rows that share an effect. Use the profile likelihood or the parametric bootstrap."
+        )
+
+    def without_history(self) -> "MarginalDensity":
+        """An equal density that has forgotten the last mode, from which each inner solve starts."""
+        old = self.marginal
+        marginal = Marginal(old.joint, old.integrand, old.others, old.nodes)
+        return replace(self, marginal=marginal)
+
+    @property
+    def longest_term(self) -> int:
+        """The greatest number of elements in one term. The integral is a single element."""
+        return max(self.outside.longest_term, 1)
+
+    @property
+    def is_nonsmooth(self) -> bool:
+        """Whether the gradient of a prior or a penalty can jump."""
+        return self.outside.is_nonsmooth
+
+    def looks_concave(self, theta: np.ndarray) -> bool:
+        """Judged outside the integral only: variances rarely have two maxima, and restarts cost more than the fit."""
+        return self.outside.looks_concave(theta)
+
+    def prior_names(self, free: np.ndarray) -> tuple[str, ...]:
+        """The priors and penalties that involve a parameter in the mask `free`."""
+        return self.outside.prior_names(free)
+
+    def differenced_terms(self, theta: np.ndarray) -> list[str]:
+        """The names of the terms in which some derivative is taken by differences."""
+        names = self.outside.differenced_terms(theta)
+        if self.marginal.joint.differenced_terms(self.marginal.joined(theta)):
+            return [self._name, *names]
+        return names
+
+    def why_not_finite(self, theta: np.ndarray) -> tuple[str, int | None, tuple[str, ...]] | None:
+        """The first term that is not finite: its name, its row if it has one, and the conditions that it checks."""
+        if np.isfinite(self.marginal.evaluate(theta, 0).value):
+            return self.outside.why_not_finite(theta)
+        return self.marginal.joint.why_not_finite(self.marginal.joined(theta)) or (self._name, None, ())
+
+    @cached_property
+    def latents(self) -> dict[str, AtModes]:
+        """Each effect's conditional mode, flattened, on the scale declared."""
+        return {p.name: self._at_modes(p.value) for p in self.problem.joint.parameters if p.name in self.problem.random}
+
+    def latent_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        """Each effect's conditional mode, in its variable's shape."""
         shapes = self.problem.joint.layout.shapes
-        return {name: function.values(theta).reshape(shapes[name]) for name, function in self.effects.items()}
+        return {name: function.values(theta).reshape(shapes[name]) for name, function in self.latents.items()}
+
+    def given_latents(self, fixed_values: np.ndarray) -> tuple[JointDensity, np.ndarray]:
+        """The terms under the integral, and their vector of fixed values, with the effects fixed at their starts."""
+        joint = self.marginal.joint
+        joint_values = joint.problem.start.copy()
+        joint_values[self.marginal.others] = fixed_values
+        return joint, joint_values
+
+    def approximation_error(self, theta: np.ndarray) -> np.ndarray | None:
+        """What quadrature with `EXTRA_NODES` more nodes adds to the gradient. None if it is not needed or possible."""
+        marginal = self.marginal
+        if marginal.integrand.gaussian or marginal.integrand.groups is None:
+            return None
+        finer = marginal.first_order(theta, 1, marginal.nodes + EXTRA_NODES)
+        return finer.gradient - marginal.first_order(theta, 1, marginal.nodes).gradient
+
+    @property
+    def latents_look_multimodal(self) -> bool:
+        """Whether an inner solve has met a point at which the joint density is not concave in the effects."""
+        return self.marginal.met_a_hollow
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The summary's line that names the effects and the method of integration."""
+        columns = self.problem.joint.layout.columns
+        counts = listing(f"{name} ({columns[name].size:,})" for name in self.problem.random)
+        nodes = self.marginal.nodes
+        method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
+        return (f"Random effects, integrated out by {method}: {counts}",)
 
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:
-    working, natural = for_integration(problem.joint, problem.random)
+    working, backward = for_integration(problem.joint, problem.random)
     joint, columns = density_of(working), working.layout.columns
     effects = np.concatenate([columns[name].ravel() for name in problem.random])
     others = np.setdiff1d(np.arange(working.layout.size), effects)
@@ -70,10 +213,7 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
     graphs, folder = {d.name: d.graph for d in problem.structure.terms}, problem.folder()
     priors = [replace(x, function=Function(trace(folder, graphs[x.name], bounds.lower >= 0))) for x in outside]
-    whole: Any = marginal
-    return MarginalDensity(
-        problem, (Term(inside[-1].name, "likelihood", whole), *priors), joint.rows, bounds, (), marginal, natural
-    )
+    return MarginalDensity(marginal, JointDensity(problem, tuple(priors), joint.rows, bounds, ()), backward)
 
 
 def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> RowIntegrand | CoupledIntegrand:

@@ -1,7 +1,6 @@
 """The marginal log-likelihood: an inner Newton solve for the effects, then the integral around their mode."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -25,8 +24,6 @@ class Marginal:
     `joint` has the terms under the integral, and `others` are the other parameters' places in its vector.
     The value and the gradient are exact; the Hessian is their central difference.
     """
-
-    size, program = 1, ()
 
     def __init__(self, joint: JointDensity, integrand: RowIntegrand | CoupledIntegrand, others: np.ndarray, nodes: int):
         self.joint, self.integrand, self.others, self.nodes = joint, integrand, others, nodes
@@ -93,7 +90,7 @@ class Marginal:
             value, np.where(mode.point[self.others] == theta, gradient[self.others], 0.0) if order else None
         )
 
-    def total(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: Any = None) -> Evaluation:
+    def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         here = self.first_order(theta, min(order, 1), self.nodes)
         if order < 2:
             return here
@@ -133,18 +130,3 @@ class Marginal:
         lengths, mixing, unmixing = np.sqrt(np.clip(np.abs(values), 1e-10, 1.0)), np.eye(len(free)), np.eye(len(free))
         mixing[np.ix_(free, free)], unmixing[np.ix_(free, free)] = vectors / lengths, (vectors * lengths).T
         return STEP * mixing / scale[:, None], unmixing * scale / STEP
-
-    def values(self, theta: np.ndarray) -> np.ndarray:
-        return np.array([self.first_order(theta, 0, self.nodes).value])
-
-    def involves(self, parameters: np.ndarray) -> bool:
-        return True
-
-    def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
-        return True  # restarts would cost more than the rest of the fit, and variances rarely have two maxima
-
-    def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
-        return (mode := self.mode(theta)) is not None and self.joint.distrust_wrong_rules(mode.point)
-
-    def is_differenced(self, theta: np.ndarray) -> bool:
-        return any(term.function.is_differenced(self.joined(theta)) for term in self.joint.terms)
