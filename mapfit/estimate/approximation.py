@@ -4,13 +4,13 @@ import numpy as np
 
 from mapfit.errors import Finding, listing
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.objective import Evaluation
 from mapfit.target import Target
 
 # A shift of this many standard errors takes a 95% interval's coverage down to 94%.
 NOTICEABLE = 0.3
-EXTRA_NODES = 10
+# The message advises this many more nodes: twice what the check adds.
+ADVISED_NODES = 20
 # A sound marginal fit takes about ten Hessians, and one with a variance of zero under a hundred.
 MOST_HESSIANS = 150
 
@@ -19,20 +19,20 @@ def approximation_findings(
     target: Target, theta: np.ndarray, cov_factor: np.ndarray, has_se: np.ndarray
 ) -> list[Finding]:
     """One Newton step on the better integral says how far the estimates would move."""
-    assert isinstance(target.full, MarginalDensity)
-    marginal = target.full.marginal
-    if marginal.integrand.gaussian or marginal.integrand.groups is None:
+    change = target.full.approximation_error(theta)
+    if change is None:
         return []
-    nodes, moving = marginal.nodes + EXTRA_NODES, cov_factor.any(axis=1)
-    change = marginal.first_order(theta, 1, nodes).gradient - marginal.first_order(theta, 1, marginal.nodes).gradient
+    nodes = target.problem.quadrature
+    moving = cov_factor.any(axis=1)
     shifts = np.abs(cov_factor @ (change[moving] @ cov_factor[moving])) / np.linalg.norm(cov_factor, axis=1)
     if not (named := has_se & (shifts > NOTICEABLE)).any():
         return []
     labels = target.problem.layout.names(named)
-    way = "Laplace's approximation" if marginal.nodes == 1 else f"Quadrature with {marginal.nodes} nodes"
+    way = "Laplace's approximation" if nodes == 1 else f"Quadrature with {nodes} nodes"
     message = (
         f"{way} is poor here, as it is when each group says little about its effect: a better integral would move "
-        f"{listing(labels)} by up to {shifts[named].max():.1f} standard errors. Fit again with quadrature={nodes + 10}."
+        f"{listing(labels)} by up to {shifts[named].max():.1f} standard errors. "
+        f"Fit again with quadrature={nodes + ADVISED_NODES}."
     )
     return [Finding("approximation", labels, message)]
 
@@ -53,16 +53,15 @@ class Watched(TransformedDensity):
     hessians = 0
 
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
-        assert isinstance(self.density, MarginalDensity)
         self.hessians += order > 1
-        if self.hessians > MOST_HESSIANS and self.density.marginal.met_a_hollow:
+        if self.hessians > MOST_HESSIANS and self.density.latents_look_multimodal:
             raise Jagged(x)
         return super()._evaluate(x, order, basis)
 
 
 def jagged_findings(target: Target) -> list[Finding]:
     """The likely cause of a marginal fit that did not converge."""
-    if not (isinstance(target.full, MarginalDensity) and target.full.marginal.met_a_hollow):
+    if not target.full.latents_look_multimodal:
         return []
     message = (
         f"Given the data, {listing(target.random)} can have several peaks, as with a heavy-tailed response in small "

@@ -52,8 +52,7 @@ def folder_at(target: Target, theta: np.ndarray) -> Folder:
     """For evaluating graphs at a parameter vector, with any random effects at their modes."""
     problem = target.problem
     point = problem.layout.point(theta) | problem.discrete
-    for name, modes in getattr(target.full, "effects", {}).items():
-        point[name] = modes.values(theta).reshape(problem.joint.layout.shapes[name])
+    point |= target.full.latent_values(theta)
     return Folder(problem.data | {p.value: point[p.name] for p in problem.joint.parameters})
 
 

@@ -97,6 +97,11 @@ class JointDensity:
         return self.only("likelihood")
 
     @cached_property
+    def priors(self) -> "JointDensity":
+        """The priors and penalties."""
+        return replace(self, terms=tuple(term for term in self.terms if term.role != "likelihood"))
+
+    @cached_property
     def barrier(self) -> "JointDensity | None":
         """The mean logarithm of the slack in each constraint, or None if there is no constraint."""
         terms = []

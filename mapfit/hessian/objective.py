@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mapfit.hessian.density import JointDensity
+from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.objective import Evaluation, Objective
 
@@ -13,7 +13,7 @@ LONGEST_LOGIT_STEP = 2.0
 
 
 class TransformedDensity(Objective):
-    def __init__(self, density: JointDensity, transform: Transform) -> None:
+    def __init__(self, density: LogDensity, transform: Transform) -> None:
         self.density, self.transform = density, transform
         self._latest: tuple[bytes, Evaluation] | None = None
 
@@ -63,7 +63,7 @@ class TransformedDensity(Objective):
         return self.density.is_nonsmooth
 
     def is_opaque(self) -> bool:
-        return not self.density.differenced_hessian and any(x.function.is_opaque for x in self.density.terms)
+        return self.density.is_opaque
 
     def barrier(self) -> Objective | None:
         return TransformedDensity(barrier, self.transform) if (barrier := self.density.barrier) else None

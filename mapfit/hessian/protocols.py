@@ -138,6 +138,10 @@ class LogDensity(Protocol):
         """The likelihood alone."""
 
     @property
+    def priors(self) -> "JointDensity":
+        """The priors and penalties of the parameters, as traced terms. There may be none."""
+
+    @property
     def barrier(self) -> "LogDensity | None":
         """The mean logarithm of the slack in each constraint, or None if there is no constraint."""
 

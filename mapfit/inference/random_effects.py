@@ -6,16 +6,15 @@ import pandas as pd
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table
-from mapfit.marginal.density import MarginalDensity
 
 
 @np.errstate(all="ignore")
 def effects_table(estimate: Estimate) -> pd.DataFrame:
     density = estimate.target.full
-    if not isinstance(density, MarginalDensity):
+    if not density.latents:
         raise ModelError("This fit has no random effects. Name the variables to integrate out in random=.")
     layout, tables = density.problem.joint.layout, []
-    for name, function in density.effects.items():
+    for name, function in density.latents.items():
         values, std_errors = function.values(estimate.theta), function.conditional_std_errors(estimate.theta)
         labels = list(layout.names(layout.columns[name].ravel()))
         tables.append(

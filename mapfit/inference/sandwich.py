@@ -22,13 +22,7 @@ NO_VARIATION = 1e-6
 
 def by_rows(target: Target, purpose: str) -> JointDensity:
     """The likelihood, if it is a sum over independent rows."""
-    if target.random:
-        raise ModelError(
-            f"{purpose} needs a likelihood with one term a row, but integrating out {target.random[0]!r} joins the "
-            "rows that share an effect. Use the profile likelihood or the parametric bootstrap."
-        )
-    target.density.rows.require(purpose)
-    return target.density.likelihood
+    return target.density.by_rows(purpose)
 
 
 def row_weights(target: Target) -> np.ndarray:

@@ -35,13 +35,13 @@ EXTRA_NODES = 10
 
 @dataclass(frozen=True, eq=False)
 class MarginalDensity:
-    """The `LogDensity` of a problem with random effects: the log of `marginal`'s integral, plus the terms `outside` it.
+    """The `LogDensity` of a problem with random effects: the log of the integral, plus the `priors` outside it.
 
     `backward` maps each effect that was transformed to its graph in the variable that is integrated over.
     """
 
     marginal: Marginal
-    outside: JointDensity  # the priors and penalties of the other parameters
+    priors: JointDensity  # the priors and penalties of the other parameters
     backward: dict[Variable, Variable]
 
     differenced_hessian: ClassVar[bool] = True
@@ -53,17 +53,17 @@ class MarginalDensity:
     @property
     def problem(self) -> Problem:
         """The model and its data."""
-        return self.outside.problem
+        return self.priors.problem
 
     @property
     def rows(self) -> RowMap:
         """The row of the data that each element of a likelihood term belongs to."""
-        return self.outside.rows
+        return self.priors.rows
 
     @property
     def bounds(self) -> Bounds:
         """The range of each parameter that is not an effect."""
-        return self.outside.bounds
+        return self.priors.bounds
 
     @property
     def _name(self) -> str:
@@ -73,18 +73,18 @@ class MarginalDensity:
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
         total = self.marginal.evaluate(theta, order, basis)
-        return total.plus(self.outside.evaluate(theta, order, basis)) if self.outside.terms else total
+        return total.plus(self.priors.evaluate(theta, order, basis)) if self.priors.terms else total
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The log of the integral, and then the elements of the terms outside it."""
-        outside = [term.function.values(theta) for term in self.outside.terms]
+        outside = [term.function.values(theta) for term in self.priors.terms]
         return np.concatenate([[self.marginal.evaluate(theta, 0).value], *outside])
 
     def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> VectorFunction:
         """A graph of the model as a function of the parameters, with any effects at their conditional modes."""
         effects = {p.value for p in self.problem.structure.parameters if p.name in self.problem.random}
         if effects.isdisjoint(ancestors([graph])):
-            return self.outside.function(graph, data)
+            return self.priors.function(graph, data)
         return self._at_modes(graph, data)
 
     def _at_modes(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> AtModes:
@@ -94,12 +94,12 @@ class MarginalDensity:
         """`Function.distrust_wrong_rules` for every term, with the effects at their modes."""
         mode = self.marginal.mode(theta)
         wrong_inside = mode is not None and self.marginal.joint.distrust_wrong_rules(mode.point)
-        return self.outside.distrust_wrong_rules(theta) or wrong_inside
+        return self.priors.distrust_wrong_rules(theta) or wrong_inside
 
     def only(self, *roles: str) -> LogDensity:
         """The terms with these roles, less the constant priors. The whole integral is the likelihood."""
-        outside = self.outside.only(*roles)
-        return replace(self, outside=outside) if "likelihood" in roles else outside
+        outside = self.priors.only(*roles)
+        return replace(self, priors=outside) if "likelihood" in roles else outside
 
     @cached_property
     def likelihood(self) -> LogDensity:
@@ -126,24 +126,24 @@ class MarginalDensity:
     @property
     def longest_term(self) -> int:
         """The greatest number of elements in one term. The integral is a single element."""
-        return max(self.outside.longest_term, 1)
+        return max(self.priors.longest_term, 1)
 
     @property
     def is_nonsmooth(self) -> bool:
         """Whether the gradient of a prior or a penalty can jump."""
-        return self.outside.is_nonsmooth
+        return self.priors.is_nonsmooth
 
     def looks_concave(self, theta: np.ndarray) -> bool:
         """Judged outside the integral only: variances rarely have two maxima, and restarts cost more than the fit."""
-        return self.outside.looks_concave(theta)
+        return self.priors.looks_concave(theta)
 
     def prior_names(self, free: np.ndarray) -> tuple[str, ...]:
         """The priors and penalties that involve a parameter in the mask `free`."""
-        return self.outside.prior_names(free)
+        return self.priors.prior_names(free)
 
     def differenced_terms(self, theta: np.ndarray) -> list[str]:
         """The names of the terms in which some derivative is taken by differences."""
-        names = self.outside.differenced_terms(theta)
+        names = self.priors.differenced_terms(theta)
         if self.marginal.joint.differenced_terms(self.marginal.joined(theta)):
             return [self._name, *names]
         return names
@@ -151,7 +151,7 @@ class MarginalDensity:
     def why_not_finite(self, theta: np.ndarray) -> tuple[str, int | None, tuple[str, ...]] | None:
         """The first term that is not finite: its name, its row if it has one, and the conditions that it checks."""
         if np.isfinite(self.marginal.evaluate(theta, 0).value):
-            return self.outside.why_not_finite(theta)
+            return self.priors.why_not_finite(theta)
         return self.marginal.joint.why_not_finite(self.marginal.joined(theta)) or (self._name, None, ())
 
     @cached_property
@@ -192,6 +192,12 @@ class MarginalDensity:
         nodes = self.marginal.nodes
         method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
         return (f"Random effects, integrated out by {method}: {counts}",)
+
+    # Being removed: use `priors.terms`, `latents`, `latent_values` and `function(graph, data)`.
+    terms = property(lambda self: self.priors.terms)
+    effects = property(lambda self: self.latents)
+    modes = property(lambda self: self.latent_values)
+    natural = property(lambda self: self.backward)
 
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:

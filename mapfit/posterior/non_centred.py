@@ -19,7 +19,6 @@ from scipy import sparse
 
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.function import Function
-from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
 from mapfit.hessian.totals import first_order
 from mapfit.marginal.density import MarginalDensity, integrand_of
 from mapfit.marginal.integrands import Integrand, Mode
@@ -157,11 +156,7 @@ def _nesting(centres: tuple[_Centre, ...], point: np.ndarray, effects: np.ndarra
     for centre in centres:
         block = sparse.csr_array((len(centre.columns), len(effects)))
         if (function := centre.function).involves(numbers >= 0):
-            try:
-                designs = sparse_designs(function.program, function.last, numbers)
-                block = sparse_jacobian(function.last, designs, len(effects), function.tape(point))
-            except NotRowwise:
-                block = sparse.csr_array(function.jacobian(point)[:, effects])
+            block = function.sparse_jacobian(point, effects)
         blocks.append(block)
     return sparse.csr_array(sparse.vstack(blocks))
 
@@ -219,7 +214,7 @@ def _joint(
 ) -> Whitened:
     marginal, transform, cov_factor, size = density.marginal, frame.transform, frame.cov_factor, len(frame.centre)
     effects, others = marginal.integrand.effects, marginal.others
-    inside, priors = first_order(marginal.joint), first_order(replace(density, terms=density.terms[1:]))
+    inside, priors = first_order(marginal.joint), first_order(density.priors)
     length, everything = len(effects) + len(others), np.ones(len(effects) + len(others), bool)
     moving = [centre for centre in centres if centre.function.involves(everything)]
     still = _at_centres(tuple(c for c in centres if c not in moving), np.zeros(length), len(effects))
@@ -257,7 +252,7 @@ def _joint(
         point, result = place(theta, mean + scatter), np.empty(layout.size)
         for name, columns in density.problem.layout.columns.items():
             result[layout.columns[name]] = theta[columns]
-        for name, effect in density.effects.items():
+        for name, effect in density.latents.items():
             result[layout.columns[name].ravel()] = effect.function.values(point)
         return result
 

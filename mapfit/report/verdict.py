@@ -31,17 +31,13 @@ def notes(estimate: Estimate, statistics: dict[str, float]) -> list[str]:
         lines.append(f"Standard errors: clustered, in {estimate.cluster.max() + 1:,} clusters")
     elif estimate.cov_type == "robust":
         lines.append("Standard errors: robust (HC0)")
-    if target.random:
-        counts = listing(f"{name} ({target.problem.joint.layout.columns[name].size:,})" for name in target.random)
-        nodes = target.problem.quadrature
-        way = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
-        lines.append(f"Random effects, integrated out by {way}: {counts}")
+    lines += target.full.notes
     if target.prior_names:
         lines.append(f"Priors or penalties move this estimate: {listing(target.prior_names)}. priors=False drops them.")
     if not (free := target.free).all():
         lines.append(f"Fixed: {listing(target.problem.layout.names(~free))}")
     with np.errstate(all="ignore"):
-        differenced = [x.name for x in target.density.terms if x.function.is_differenced(estimate.theta)]
+        differenced = target.density.differenced_terms(estimate.theta)
     if differenced:
         lines.append(f"Part of {listing(differenced)} has no exact derivative, and was differenced numerically.")
     return lines

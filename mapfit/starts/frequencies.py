@@ -16,11 +16,9 @@ from scipy import optimize
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import Node, constant, walk
-from mapfit.graph.tracing.program import with_expression
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
-from mapfit.marginal.density import MarginalDensity
 from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
@@ -55,15 +53,13 @@ class _Wave:
 def peak_starts(target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
     """The maxima at the periodograms' peaks, best first. There are none unless a frequency is to be estimated."""
     density = target.density
-    rowwise = density.marginal.joint if isinstance(density, MarginalDensity) else density
-    expressions = [term.function.last.stage.expression for term in rowwise.terms if term.role == "likelihood"]
+    rowwise, fixed_values = density.given_latents(target.fixed_values)
+    expressions = [term.function.expression for term in rowwise.terms if term.role == "likelihood"]
     if not any(map(_is_wave, walk(expressions))):
         return []
-    if not isinstance(density, MarginalDensity):
+    if rowwise is density:
         return _scan(TransformedDensity(density, transform), x, given, log)
     # With random effects held at their centres, the other parameters keep their coordinates.
-    fixed_values = rowwise.problem.start.copy()
-    fixed_values[density.marginal.others] = target.fixed_values
     without = ModelTransform(rowwise.problem, rowwise.bounds, fixed_values)
     return _scan(TransformedDensity(rowwise.likelihood, without), x, given, log)[:1] if without.size == len(x) else []
 
@@ -97,20 +93,22 @@ def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:
     """For each free parameter that is a frequency, the longest of its waves: the first of a set of harmonics."""
     waves: dict[int, _Wave] = {}
     theta, free = objective.transform.backward(x), objective.transform.owners
-    for term in objective.density.likelihood.terms:
-        program, stage = term.function.program, term.function.last.stage
+    for term in objective.density.given_latents(theta)[0].likelihood.terms:
+        function = term.function
         found: dict[int, list[tuple[float, Node, Function]]] = defaultdict(list)
-        for wave in filter(_is_wave, walk([stage.expression])):
-            rows = np.random.default_rng(0).choice(stage.size, min(stage.size, SAMPLED_ROWS), replace=False)
-            angle = Function(with_expression(program, stage, wave.args[0]))
+        for wave in filter(_is_wave, walk([function.expression])):
+            rows = np.random.default_rng(0).choice(function.size, min(function.size, SAMPLED_ROWS), replace=False)
+            angle = function.with_expression(wave.args[0])
             by_parameter = angle.select(np.sort(rows)).jacobian(theta)[:, free].T
             for position, times in zip(free.tolist(), by_parameter, strict=True):
                 if len(np.unique(times)) >= FEWEST_TIMES:
                     found[position].append((np.ptp(times), wave, angle))
         for position, mine in found.items():
             _, first, angle = min(mine, key=lambda one: one[0])
-            (slope,) = algebra.substitute([Derivative(first)(stage.expression)], {wave: HELD_AT for _, wave, _ in mine})
-            waves.setdefault(position, _Wave(position, angle, Function(with_expression(program, stage, slope))))
+            (slope,) = algebra.substitute(
+                [Derivative(first)(function.expression)], {wave: HELD_AT for _, wave, _ in mine}
+            )
+            waves.setdefault(position, _Wave(position, angle, function.with_expression(slope)))
     return list(waves.values())
 
 

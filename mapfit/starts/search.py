@@ -197,15 +197,15 @@ class Starts:
 
     def _refusal(self, x: np.ndarray) -> ModelError:
         density, theta = self.objective.density, self.objective.transform.backward(x)
-        for term in density.terms:
-            if len(failing := np.flatnonzero(~np.isfinite(term.function.values(theta)))):
-                place = f" in row {density.own_rows(term)[failing[0]]}" if term.role == "likelihood" else ""
-                checks = [words for _, words in term.function.last.stage.checks]
-                needs = f" It needs {listing(dict.fromkeys(checks))}." if checks else ""
-                return ModelError(
-                    f"The log density of {term.name!r} is not finite{place} at any parameter values that were "
-                    f"tried.{needs} Check the data there and any fixed values, or give initvals= at which it is finite."
-                )
+        failure = density.why_not_finite(theta)
+        if failure is not None:
+            name, row, checks = failure
+            place = "" if row is None else f" in row {row}"
+            needs = f" It needs {listing(checks)}." if checks else ""
+            return ModelError(
+                f"The log density of {name!r} is not finite{place} at any parameter values that were "
+                f"tried.{needs} Check the data there and any fixed values, or give initvals= at which it is finite."
+            )
         return ModelError("The log density has no finite derivatives at any point that was tried. Give initvals=.")
 
     def _reach(self, best: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ def subsample_of(objective: TransformedDensity, rows: int = PILOT_ROWS) -> Trans
 
 def _blur(objective: TransformedDensity, rows: int) -> float:
     """How far a subsample may misjudge the gap between two maxima: two errors, if rows differ by about one."""
-    return 2 * max(term.function.size for term in objective.density.terms) / rows**0.5
+    return 2 * objective.density.longest_term / rows**0.5
 
 
 def warm_start_on_subsample(
@@ -34,7 +34,7 @@ def warm_start_on_subsample(
 ) -> tuple[list[np.ndarray], Restarts | None]:
     """A path from `x` towards the maximum, and `others` unless a subsample showed that there is only one."""
     path = [x]
-    long = max(term.function.size for term in pilot.density.terms) > 2 * SCOUT_ROWS
+    long = pilot.density.longest_term > 2 * SCOUT_ROWS
     rugged = others and long and (others.needed or pilot.may_be_multimodal(x))
     if others and rugged and (scout := subsample_of(pilot, SCOUT_ROWS)) is not pilot:
         found = maximize(scout, x, more_starts=others, log=log, gap=_blur(objective, SCOUT_ROWS))
