@@ -82,10 +82,10 @@ class Target:
             self.fixed_values[tied], bounds.lower[tied] + FIXED_INSIDE_BOUND, bounds.upper[tied] - FIXED_INSIDE_BOUND
         )
         transform = ConstrainedTransform(self.transform, Selection(tied), targets, x, np.ones(len(x)))
-        if not np.isfinite(transform.anchor).all():
+        if not transform.feasible:
             names = listing(self.problem.layout.names(tied))
             raise ModelError(f"The values fixed for {names} are outside the support of their variable.")
-        return transform, transform.anchor[transform.kept]
+        return transform, transform.start
 
     def holding(self, values: Mapping[Any, Any] | None, where: str = "fixed=") -> "Target":
         """The target with more parameters held, given by variable or by label."""

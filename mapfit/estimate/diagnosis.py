@@ -70,7 +70,7 @@ class _Reading:
 
     def __post_init__(self) -> None:
         self.here, self.free = self.transform.backward(self.solution.x), self.target.free
-        self.elementwise = np.isin(np.arange(len(self.here)), self.target.transform.columns)
+        self.elementwise = self.target.free & ~self.transform.coupled
         self.heading = np.zeros(len(self.here))
         self.named: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self.here), bool))
 

@@ -107,7 +107,7 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     return Estimate(
         target,
         verdict.theta,
-        x=solution.x if transform is target.transform else transform.lift(solution.x),  # type: ignore[attr-defined]
+        x=transform.lift(solution.x),
         value=solution.value,
         cov_factor=cov_factor,
         has_se=verdict.has_se,

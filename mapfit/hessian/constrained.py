@@ -1,140 +1,232 @@
-"""Coordinates on the surface where some functions of the parameters have given values.
+"""Coordinates on the surface c(theta) = targets. This fixes one element of a simplex, and profiles a derived quantity.
 
-Some coordinates are solved for, given the others, and the implicit function theorem supplies the
-derivatives. This fixes one element of a simplex, and it profiles a derived quantity.
+The coordinates x of a transform are split into kept ones z and solved ones s. With C = dc / dx, the implicit function
+theorem gives the surface's tangents T = dx / dz, which are the identity in z and
+
+    ds / dz = -inv(C_s) C_z
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy import linalg
 
-from mapfit.hessian.transforms import Transform
+from mapfit.hessian.transforms import Transform, undefined_evaluation
 from mapfit.optimize.objective import Evaluation
 
-# A constraint holds once Newton's correction is this small beside the coordinates it corrects.
-SOLVED = 1e-13
+# Gauss-Newton has converged once its step is this small beside the coordinates that it corrects.
+CONVERGED = 1e-13
+# It has converged to the surface, and not to a nearest miss, if the scaled residual is then below this.
+ON_SURFACE = 1e-6
+# Where no step reduces the residual any further, one this small beside the target is rounding.
+STALLED_ON_SURFACE = 1e-9
+# No coordinate reaches a target on a bound. The approach ends when this share of the first residual is left.
+RESIDUAL_LEFT = 1e-16
+# That approach gains a factor of e a step. The halvings take a step below rounding.
+MOST_STEPS = 200
+MOST_HALVINGS = 60
+# A constraint whose scaled gradient leaves less than this outside the others' span follows from them.
+REDUNDANT = 1e-10
+# The scale of a row of zeros, so that it can be divided by.
+TINY = 1e-300
 
 
 class Constraint(Protocol):
-    """The part of `Function` that a constraint needs."""
+    """m functions of the parameter vector theta (P,), with two derivatives."""
 
-    def values(self, theta: np.ndarray) -> np.ndarray: ...
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """Their values, (m,)."""
 
-    def jacobian(self, theta: np.ndarray) -> np.ndarray: ...
+    def jacobian(self, theta: np.ndarray) -> np.ndarray:
+        """Their gradients, (m, P)."""
 
-    def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation: ...
+    def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
+        """``weights @ values(theta)``, with its derivatives up to `order`."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Some of the parameters themselves."""
+    """The `Constraint` whose functions are the parameters at `positions`."""
 
     positions: np.ndarray
 
     def values(self, theta: np.ndarray) -> np.ndarray:
+        """Those parameters, (m,)."""
         return theta[self.positions]
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
+        """Those rows of the identity, (m, P)."""
         return (self.positions[:, None] == np.arange(len(theta))).astype(float)
 
     def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
-        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), np.zeros((len(theta),) * 2))
+        """Their weighted sum, its gradient, and a Hessian of zeros."""
+        hessian = np.zeros((len(theta), len(theta)))
+        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), hessian)
+
+
+class _Linearisation(NamedTuple):
+    """The surface at the point `x` of the whole transform: T, C_s and inv(C_s)."""
+
+    x: np.ndarray
+    tangents: np.ndarray
+    solved_block: np.ndarray
+    inverse: np.ndarray
 
 
 class ConstrainedTransform:
-    """The points of `transform` where `constraint` equals `targets`, around the point nearest to `x`.
+    """The `Transform` onto the points of `transform` where `constraint` equals `targets` (m,).
 
-    Nearness is measured in units of `spread`, such as standard errors. `anchor` is that point, and
-    is NaN if none was found.
+    `anchor` is the point of the surface nearest to `x`, in the coordinates of `transform`, and `start` is that point
+    in this one's. Nearness is in units of `spread`, such as standard errors. If none was found, `feasible` is False.
     """
 
     def __init__(
         self, transform: Transform, constraint: Constraint, targets: np.ndarray, x: np.ndarray, spread: np.ndarray
     ) -> None:
-        self.transform, self.constraint, self.targets = transform, constraint, targets
-        self.anchor = self._solve(x, np.diag(spread))
-        slopes = np.nan_to_num(self._slopes(self.anchor if np.isfinite(self.anchor).all() else x) * spread)
-        _, triangle, order = linalg.qr(
-            slopes / np.abs(slopes).max(axis=1, keepdims=True, initial=1e-300), pivoting=True
-        )
-        rank = int((np.abs(triangle.diagonal()) > 1e-10).sum())
-        self.solved, self.kept = order[:rank], np.sort(order[rank:])
-        self.size, self.owners, self.scales = len(self.kept), transform.owners[self.kept], transform.scales[self.kept]
-        self._moves = np.diag(spread)[:, self.solved]
-        self._last = (self.anchor[self.kept].tobytes(), self.anchor)
+        self._whole = transform
+        self._constraint = constraint
+        self._targets = targets
+        self.anchor = self._project(x, np.diag(spread))
+        self.feasible = bool(np.isfinite(self.anchor).all())
 
-    def _slopes(self, x: np.ndarray) -> np.ndarray:
-        return self.transform.vjp(x, self.constraint.jacobian(self.transform.backward(x)).T).T
+        # Pivoting solves for the coordinates that move the constraints most, which keeps C_s well conditioned.
+        jacobian = np.nan_to_num(self._constraint_jacobian(self.anchor if self.feasible else x) * spread)
+        row_sizes = np.abs(jacobian).max(axis=1, keepdims=True, initial=TINY)
+        _, triangle, order = linalg.qr(jacobian / row_sizes, pivoting=True)
+        rank = int((np.abs(triangle.diagonal()) > REDUNDANT).sum())
+        self._solved = order[:rank]
+        self._kept = np.sort(order[rank:])
+        self._moves = np.diag(spread)[:, self._solved]
 
-    def _solve(self, x: np.ndarray, moves: np.ndarray) -> np.ndarray:
-        """Damped Gauss-Newton along the columns of `moves`."""
+        self.size = len(self._kept)
+        self.kinds = transform.kinds[self._kept]
+        self.owners = transform.owners[self._kept]
+        self.scales = transform.scales[self._kept]
+        self.coupled = transform.coupled
+        self.tied = np.array([], int)
+        self.start = self.anchor[self._kept]
+        self._last_lift = (self.start.tobytes(), self.anchor)
+        self._last_linearisation: _Linearisation | None = None
 
-        def miss(x: np.ndarray) -> np.ndarray:
-            return self.targets - self.constraint.values(self.transform.backward(x))
+    def _constraint_jacobian(self, x: np.ndarray) -> np.ndarray:
+        """C, (m, len(x))."""
+        return self._whole.vjp(x, self._constraint.jacobian(self._whole.backward(x)).T).T
 
-        gap = first_gap = miss(x)
-        for _ in range(200):
-            slopes = self._slopes(x) @ moves
-            if not (np.isfinite(slopes).all() and np.isfinite(gap).all()):
-                break
-            size = np.abs(slopes).max(axis=1, initial=1e-300)
-            step = moves @ np.linalg.lstsq(slopes / size[:, None], gap / size)[0]
-            # The second test ends the approach to a target on an edge, which no coordinate reaches.
-            if (np.abs(gap) <= 1e-16 * np.abs(first_gap)).all():
+    def _residual(self, x: np.ndarray) -> np.ndarray:
+        return self._targets - self._constraint.values(self._whole.backward(x))
+
+    def _project(self, x: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        """The point of the surface that damped Gauss-Newton reaches from x along the columns of `moves`, or NaN."""
+        not_found = np.full(len(x), np.nan)
+        residual = first_residual = self._residual(x)
+        for _ in range(MOST_STEPS):
+            jacobian = self._constraint_jacobian(x) @ moves
+            if not (np.isfinite(jacobian).all() and np.isfinite(residual).all()):
+                return not_found
+            if (np.abs(residual) <= RESIDUAL_LEFT * np.abs(first_residual)).all():
                 return x
-            if (np.abs(step) <= SOLVED * (np.abs(x) + np.abs(moves).sum(axis=1))).all():
-                return x + step if (np.abs(gap / size) < 1e-6 * (1 + np.abs(self.targets / size))).all() else x * np.nan
-            for _ in range(60):
-                if np.linalg.norm((trial := miss(x + step)) / size) < np.linalg.norm(gap / size):
+            row_sizes = np.abs(jacobian).max(axis=1, initial=TINY)
+            scaled = residual / row_sizes
+            step = moves @ np.linalg.lstsq(jacobian / row_sizes[:, None], scaled)[0]
+            if (np.abs(step) <= CONVERGED * (np.abs(x) + np.abs(moves).sum(axis=1))).all():
+                reached = np.abs(scaled) < ON_SURFACE * (1 + np.abs(self._targets / row_sizes))
+                return x + step if reached.all() else not_found
+            for _ in range(MOST_HALVINGS):
+                trial = self._residual(x + step)
+                if np.linalg.norm(trial / row_sizes) < np.linalg.norm(scaled):
                     break
                 step = step / 2
             else:
-                return x if (np.abs(gap) <= 1e-9 * np.maximum(np.abs(self.targets), size)).all() else x * np.nan
-            x, gap = x + step, trial
-        return x * np.nan
+                reached = np.abs(residual) <= STALLED_ON_SURFACE * np.maximum(np.abs(self._targets), row_sizes)
+                return x if reached.all() else not_found
+            x = x + step
+            residual = trial
+        return not_found
+
+    def _linearised(self, z: np.ndarray) -> _Linearisation:
+        x = self.lift(z)
+        last = self._last_linearisation
+        if last is not None and last.x is x:
+            return last
+        jacobian = self._constraint_jacobian(x)
+        solved_block = jacobian[:, self._solved]
+        if np.isfinite(jacobian).all():
+            inverse = np.linalg.pinv(solved_block, rtol=0.0)
+        else:
+            inverse = np.full(solved_block.T.shape, np.nan)
+        tangents = np.eye(len(x))[:, self._kept]
+        tangents[self._solved] = -inverse @ jacobian[:, self._kept]
+        linearisation = _Linearisation(x, tangents, solved_block, inverse)
+        self._last_linearisation = linearisation
+        return linearisation
 
     def lift(self, z: np.ndarray) -> np.ndarray:
-        """The point of the unconstrained transform."""
-        key, x = self._last
+        """The point of the whole transform whose kept coordinates are z. It is solved for from the last one found."""
+        key, x = self._last_lift
         if key != z.tobytes():
             x = (x if np.isfinite(x).all() else self.anchor).copy()
-            x[self.kept] = z
-            x = self._solve(x, self._moves)
-            self._last = (z.tobytes(), x)
+            x[self._kept] = z
+            x = self._project(x, self._moves)
+            self._last_lift = (z.tobytes(), x)
         return x
 
-    def _tangents(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The directions along the surface, and the inverse of the constraint's slopes in the solved coordinates."""
-        slopes = self._slopes(x)
-        usable = np.isfinite(slopes).all()
-        inverse = np.linalg.pinv(slopes[:, self.solved], rtol=0.0) if usable else slopes[:, self.solved].T * np.nan
-        tangents = np.eye(len(x))[:, self.kept]
-        tangents[self.solved] = -inverse @ slopes[:, self.kept]
-        return tangents, inverse
+    def forward(self, theta: np.ndarray) -> np.ndarray:
+        """See `Transform.forward`."""
+        return self._whole.forward(theta)[self._kept]
 
     def backward(self, z: np.ndarray) -> np.ndarray:
-        return self.transform.backward(self.lift(z))
-
-    def forward(self, theta: np.ndarray) -> np.ndarray:
-        return self.transform.forward(theta)[self.kept]
+        """See `Transform.backward`."""
+        return self._whole.backward(self.lift(z))
 
     def jvp(self, z: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        return self.transform.jvp(x := self.lift(z), self._tangents(x)[0] @ directions)
+        """J T @ directions, where J is the whole transform's Jacobian."""
+        at = self._linearised(z)
+        return self._whole.jvp(at.x, at.tangents @ directions)
 
-    def vjp(self, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        return self._tangents(x := self.lift(z))[0].T @ self.transform.vjp(x, slopes)
+    def vjp(self, z: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """T' J' @ gradients."""
+        at = self._linearised(z)
+        return at.tangents.T @ self._whole.vjp(at.x, gradients)
 
     def hessian_term(self, z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        tangents, inverse = self._tangents(x := self.lift(z))
-        multipliers = self.transform.vjp(x, gradient)[self.solved] @ inverse
-        _, slope, bend = self.constraint.total(self.transform.backward(x), 2, weights=multipliers)
-        bend = self.transform.vjp(x, self.transform.vjp(x, bend).T)
-        return tangents.T @ (self.transform.hessian_term(x, gradient - slope) - bend) @ tangents
+        """T' L T, where L is the Hessian in x of the Lagrangian ``gradient @ theta - multipliers @ c(theta)``.
+
+        The multipliers make the Lagrangian stationary in the solved coordinates.
+        """
+        x, tangents, _, inverse = self._linearised(z)
+        whole = self._whole
+        multipliers = whole.vjp(x, gradient)[self._solved] @ inverse
+        weighted = self._constraint.total(whole.backward(x), 2, weights=multipliers)
+        constraint_part = whole.vjp(x, whole.vjp(x, weighted.hessian).T)
+        return tangents.T @ (whole.hessian_term(x, gradient - weighted.gradient) - constraint_part) @ tangents
+
+    def log_jac_det(self, z: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        """For the density given c(theta) = targets. By the coarea formula it is the whole one less log |det C_s|.
+
+        The gradient is exact, from d log |det C_s| = tr(inv(C_s) dC_s). The Hessian is only the whole transform's
+        along the tangents, which is enough to guide a search.
+        """
+        x, tangents, solved_block, inverse = self._linearised(z)
+        if not np.isfinite(inverse).all():
+            return undefined_evaluation(self.size, order, basis)
+        whole = self._whole
+        value, gradient, hessian = whole.log_jac_det(x, order, tangents if basis is None else tangents @ basis)
+        value -= np.log(np.linalg.svd(solved_block, compute_uv=False)).sum()
+        if not order:
+            return Evaluation(value)
+        theta = whole.backward(x)
+        for row, weights in zip(self._solved, inverse, strict=True):
+            weighted = self._constraint.total(theta, 2, weights=weights)
+            gradient -= whole.hessian_term(x, weighted.gradient)[row]
+            if weighted.hessian.any():
+                gradient -= whole.vjp(x, whole.vjp(x, weighted.hessian)[row])
+        return Evaluation(value, gradient @ tangents, hessian)
 
     def resolution(self, z: np.ndarray) -> np.ndarray:
-        return self.transform.resolution(self.lift(z))[self.kept]
+        """See `Transform.resolution`."""
+        return self._whole.resolution(self.lift(z))[self._kept]
 
     def exhausted(self, z: np.ndarray) -> np.ndarray:
-        return self.transform.exhausted(self.lift(z))[self.kept]
+        """See `Transform.exhausted`."""
+        return self._whole.exhausted(self.lift(z))[self._kept]

@@ -1,246 +1,324 @@
-"""Unconstrained coordinates for the parameters that are free to move, with the exact chain rule."""
+"""Unconstrained coordinates x for the free parameters theta, with the exact chain rule.
 
-from collections.abc import Sequence
+The words are PyMC's: `forward` goes from theta to x, and `backward` from x to theta. With J = d theta / dx, a
+function with gradient g and Hessian H in theta has, in x,
+
+    gradient = J' g                          (`vjp`)
+    Hessian  = J' H J + sum_k g_k d2 theta_k / dx dx'     (the sum is `hessian_term`)
+"""
+
+from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
-from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from scipy import special
 
-from mapfit.graph.rewrite import copy_graph
-from mapfit.graph.tracing.folding import Folder
-from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import Bounds
 from mapfit.hessian.design import as_slice
-from mapfit.hessian.function import Function
+from mapfit.hessian.joint_transform import JointTransform
 from mapfit.model.problem import Problem
-from mapfit.model.structure import Parameter
+from mapfit.optimize.objective import Evaluation
 
-# A distance from an edge, or a size, beyond this is taken as the limit: its square is near overflow.
+# A size beyond this, or a distance from a bound below its inverse, is taken as the limit: its square is near overflow.
 EXTREME = 1e100
+# A parameter within this many units in the last place of its bound has too few digits left to come any closer.
+LAST_DIGITS = 64
+
+
+class Kind(IntEnum):
+    """How a coordinate stands for its parameter."""
+
+    IDENTITY = 0  # the parameter itself
+    LOG = 1  # the logarithm of the distance from its one bound
+    LOGIT = 2  # the log odds of its place between two bounds
+    JOINT = 3  # one of several that move several parameters together, as for a simplex
 
 
 class Transform(Protocol):
-    """A smooth map from coordinates `x` to the parameter vector `theta`."""
+    """A smooth map from `size` unconstrained coordinates x to the whole parameter vector theta, of length P."""
 
     size: int
-    owners: np.ndarray  # for each coordinate, the position of the parameter it most directly moves
-    scales: np.ndarray  # which coordinates are the logarithm of a distance from an edge
+    # (size,): each coordinate's `Kind`.
+    kinds: np.ndarray
+    # (size,): the position in theta of the parameter that each coordinate most directly moves.
+    owners: np.ndarray
+    # (size,): a mask of the logarithms. They are those of kind LOG, and joint ones such as a Cholesky diagonal.
+    scales: np.ndarray
+    # (P,): a mask of the parameters that the coordinates of kind JOINT move.
+    coupled: np.ndarray
+    # The positions of the fixed parameters that the coordinates move all the same, being coupled to free ones.
+    tied: np.ndarray
 
-    def backward(self, x: np.ndarray) -> np.ndarray: ...
+    def forward(self, theta: np.ndarray) -> np.ndarray:
+        """x (size,) from theta (P,). It is NaN outside the support, and infinite on a bound."""
 
-    def forward(self, theta: np.ndarray) -> np.ndarray: ...
+    def backward(self, x: np.ndarray) -> np.ndarray:
+        """theta (P,) from x (size,)."""
 
     def jvp(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """J @ directions, where J is the Jacobian of `natural`."""
+        """J @ directions, where J is the Jacobian of `backward`: (size,) to (P,), or (size, k) to (P, k)."""
 
-    def vjp(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """J' @ slopes, for a vector or for each column of a matrix."""
+    def vjp(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """J' @ gradients: (P,) to (size,), or (P, k) to (size, k)."""
 
     def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """The Hessian of ``gradient @ natural(x)``."""
+        """The Hessian (size, size) of ``gradient @ backward(x)``, for a constant `gradient` (P,)."""
 
-    def resolution(self, x: np.ndarray) -> np.ndarray: ...
+    def log_jac_det(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        """What a log density of theta gains as a density of x, up to a constant, with derivatives up to `order`.
 
-    def exhausted(self, x: np.ndarray) -> np.ndarray: ...
+        With a `basis` B (size, k), the Hessian is B'HB.
+        """
+
+    def lift(self, x: np.ndarray) -> np.ndarray:
+        """The same point in the coordinates of the transform that this one restricts, or x if it restricts none."""
+
+    def resolution(self, x: np.ndarray) -> np.ndarray:
+        """The smallest change of each coordinate that survives rounding, in x and in theta, (size,)."""
+
+    def exhausted(self, x: np.ndarray) -> np.ndarray:
+        """A mask (size,) of the coordinates that have gone about as far as floating point lets them."""
 
 
 class ElementwiseTransform:
-    """Each coordinate is a parameter itself, the log of its distance from its edge, or a logit."""
+    """A link for each of n numbers with the bounds `lower` and `upper`, (n,), which may be infinite.
+
+    IDENTITY  theta = x
+    LOG       theta = lower + exp(x), or upper - exp(x), which is not `increasing`
+    LOGIT     theta = lower + (upper - lower) * expit(x)
+    """
 
     def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
-        below, above = np.isfinite(lower), np.isfinite(upper)
-        self.one, self.two = np.flatnonzero(below ^ above), np.flatnonzero(below & above)
-        self.edge, self.side = np.where(below, lower, upper)[self.one], np.where(below, 1.0, -1.0)[self.one]
-        self.low, self.high = lower[self.two], upper[self.two]
-        self.lower, self.upper = lower, upper
-        self._one, self._two, self._ones = as_slice(self.one), as_slice(self.two), np.ones(len(lower))
-        # The usual bounds need no shift and no stretch, which are most of the work.
-        self._only_positive = not len(self.one) or not lower[self._one].any()
-        self._only_unit = len(self.two) > 0 and not self.low.any() and bool((self.high == 1).all())
+        has_lower = np.isfinite(lower)
+        has_upper = np.isfinite(upper)
+        self.lower = lower
+        self.upper = upper
+        self.kinds = np.select([has_lower & has_upper, has_lower | has_upper], [Kind.LOGIT, Kind.LOG], Kind.IDENTITY)
+        self.increasing = has_lower | ~has_upper
+
+        logs = np.flatnonzero(has_lower ^ has_upper)
+        self._logs = as_slice(logs)
+        self._has_logs = len(logs) > 0
+        self._bound = np.where(has_lower, lower, upper)[logs]
+        self._sign = np.where(has_lower, 1.0, -1.0)[logs]
+
+        logits = np.flatnonzero(has_lower & has_upper)
+        self._logits = as_slice(logits)
+        self._has_logits = len(logits) > 0
+        self._low = lower[logits]
+        self._high = upper[logits]
+
+        self._ones = np.ones(len(lower))
+        self._is_log = (has_lower ^ has_upper).astype(float)
+        # The usual bounds need no shift and no scaling, which are most of the work.
+        self._only_positive = not lower[logs].any()
+        self._only_unit = self._has_logits and not self._low.any() and bool((self._high == 1).all())
 
     def _offsets(self, logs: np.ndarray) -> np.ndarray:
-        return np.exp(logs) if self._only_positive else self.side * np.exp(logs)
+        return np.exp(logs) if self._only_positive else self._sign * np.exp(logs)
 
     def backward(self, x: np.ndarray) -> np.ndarray:
+        """theta from x, both (..., n)."""
         theta = x.copy()
-        if len(self.one):
-            offsets = self._offsets(x[..., self._one])
-            theta[..., self._one] = offsets if self._only_positive else self.edge + offsets
+        if self._has_logs:
+            offsets = self._offsets(x[..., self._logs])
+            theta[..., self._logs] = offsets if self._only_positive else self._bound + offsets
         if self._only_unit:
-            theta[..., self._two] = special.expit(x[..., self._two])
-        elif len(self.two):
-            # Measured from the nearest of the edges and the middle, so that wide bounds cost no digits.
-            u, width = x[..., self.two], self.high - self.low
-            near_edge = np.where(u < 0, self.low, self.high) - np.sign(u) * width * special.expit(-np.abs(u))
-            theta[..., self.two] = np.where(
-                np.abs(u) < 1, (self.low + self.high + width * np.tanh(u / 2)) / 2, near_edge
-            )
+            theta[..., self._logits] = special.expit(x[..., self._logits])
+        elif self._has_logits:
+            # Measured from the nearest of the bounds and the middle, so that wide bounds cost no digits.
+            logits = x[..., self._logits]
+            width = self._high - self._low
+            nearest_bound = np.where(logits < 0, self._low, self._high)
+            from_bound = nearest_bound - np.sign(logits) * width * special.expit(-np.abs(logits))
+            from_middle = (self._low + self._high + width * np.tanh(logits / 2)) / 2
+            theta[..., self._logits] = np.where(np.abs(logits) < 1, from_middle, from_bound)
         return theta
 
     def forward(self, theta: np.ndarray) -> np.ndarray:
-        x, inside = theta.copy(), theta[self._two]
-        x[self._one] = np.log(self.side * (theta[self._one] - self.edge))
+        """x from theta, both (n,)."""
+        x = theta.copy()
+        x[self._logs] = np.log(self._sign * (theta[self._logs] - self._bound))
+        between = theta[self._logits]
         if self._only_unit:
-            x[self._two] = np.log(inside / (1 - inside))
-        elif len(self.two):
-            offset = (2 * inside - (self.low + self.high)) / (self.high - self.low)
-            far = np.log(inside - self.low) - np.log(self.high - inside)
-            x[self._two] = np.where(np.abs(offset) < 0.5, 2 * np.arctanh(offset), far)
+            x[self._logits] = np.log(between / (1 - between))
+        elif self._has_logits:
+            offset = (2 * between - (self._low + self._high)) / (self._high - self._low)
+            from_bounds = np.log(between - self._low) - np.log(self._high - between)
+            x[self._logits] = np.where(np.abs(offset) < 0.5, 2 * np.arctanh(offset), from_bounds)
         return x
 
     def derivative(self, x: np.ndarray) -> np.ndarray:
-        slope = self._ones.copy()
-        if len(self.one):
-            slope[self._one] = self._offsets(x[self._one])
-        if len(self.two):
-            odds = np.exp(-np.abs(x[self._two]))
-            slope[self._two] = (self.high - self.low) * odds / (1 + odds) ** 2
-        return slope
+        """d theta / dx for each element, (n,)."""
+        derivative = self._ones.copy()
+        if self._has_logs:
+            derivative[self._logs] = self._offsets(x[self._logs])
+        if self._has_logits:
+            odds = np.exp(-np.abs(x[self._logits]))
+            derivative[self._logits] = (self._high - self._low) * odds / (1 + odds) ** 2
+        return derivative
+
+    def log_jac(self, x: np.ndarray) -> float:
+        """The sum of log |d theta / dx| up to a constant: x for a LOG, and -2 log(2 cosh(x / 2)) for a LOGIT."""
+        value = self._is_log.dot(x)
+        if self._has_logits:
+            half = x[self._logits] / 2
+            value -= 2 * np.logaddexp(half, -half).sum()
+        return value
 
     def log_jac_gradient(self, x: np.ndarray) -> np.ndarray:
-        """The second derivative over the first, which is also the gradient of the log Jacobian."""
-        bend = np.zeros(len(x))
-        bend[self.one] = 1.0
-        if len(self.two):
-            bend[self.two] = -np.tanh(x[self.two] / 2)
-        return bend
+        """The gradient of `log_jac`, (n,). It is also the second derivative of theta over the first."""
+        gradient = self._is_log.copy()
+        if self._has_logits:
+            gradient[self._logits] = -np.tanh(x[self._logits] / 2)
+        return gradient
 
-
-class _Joint:
-    """The variables whose transforms tie their elements together, or tie them to other variables."""
-
-    def __init__(self, problem: Problem, parameters: Sequence[Parameter]) -> None:
-        self.problem, self.parameters = problem, parameters
-        self._latest: dict[str, tuple[bytes | None, np.ndarray]] = {}
-        self.columns = np.concatenate([problem.layout.columns[p.name].ravel() for p in parameters])
-        pieces, self.slots, size = self._forward(problem.start), {}, 0
-        values: dict[Variable, Variable] = {}
-        owners = []
-        for p, piece in zip(parameters, pieces, strict=True):
-            unconstrained, backward, _ = p.maps or (p.value, p.value, None)
-            self.slots[unconstrained] = np.arange(size, size := size + piece.size).reshape(piece.shape)
-            (values[p.value],) = copy_graph([backward], values)
-            owners.append(problem.layout.columns[p.name].ravel()[: piece.size])
-        self.size, self.owners = size, np.concatenate(owners)
-        self.folder = Folder(problem.data, self.slots, np.zeros(size))
-        unknown = np.zeros(size, bool)
-        self.functions = [Function(trace(self.folder, value, unknown)) for value in values.values()]
-        self.cuts = np.cumsum([function.size for function in self.functions])[:-1]
-
-    def _forward(self, theta: np.ndarray) -> list[np.ndarray]:
-        point = self.problem.layout.point(theta)
-        folder = Folder(self.problem.data | {p.value: point[p.name] for p in self.problem.parameters})
-        return [np.asarray(folder.value(p.maps[2] if p.maps else p.value)) for p in self.parameters]
-
-    def forward(self, theta: np.ndarray) -> np.ndarray:
-        return np.concatenate([piece.ravel() for piece in self._forward(theta)])
-
-    def logarithms(self) -> np.ndarray:
-        """Which coordinates are the logarithm of one element, as on the diagonal of a Cholesky factor."""
-        x = np.linspace(0.1, 0.9, self.size)
-        jacobian = self.jacobian(x)
-        return ((jacobian != 0).sum(axis=0) == 1) & np.isclose(jacobian.sum(axis=0), np.exp(x), rtol=1e-12, atol=0)
-
-    def _remembered(self, what: str, x: np.ndarray) -> np.ndarray:
-        """One evaluation of an objective asks for the same point several times."""
-        key, result = self._latest.get(what, (None, x))
-        if key != x.tobytes():
-            result = np.concatenate([getattr(function, what)(x) for function in self.functions])
-            self._latest[what] = x.tobytes(), result
-        return result
-
-    def backward(self, x: np.ndarray) -> np.ndarray:
-        return self._remembered("values", x)
-
-    def jacobian(self, x: np.ndarray) -> np.ndarray:
-        return self._remembered("jacobian", x)
-
-    def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        pairs = zip(self.functions, np.split(gradient, self.cuts), strict=True)
-        return np.sum([function.total(x, 2, weights=weights).hessian for function, weights in pairs], axis=0)
+    def log_jac_curvature(self, x: np.ndarray) -> np.ndarray:
+        """The diagonal of the Hessian of `log_jac`, (n,)."""
+        curvature = np.zeros(len(x))
+        curvature[self._logits] = (np.tanh(x[self._logits] / 2) ** 2 - 1) / 2
+        return curvature
 
 
 class ModelTransform:
-    """The model's own transforms. Parameters that have a value in `fixed_values` are left out where they can be.
+    """The `Transform` of a model: elementwise links to its `bounds` first, then the joint coordinates.
 
-    The rest of those, each a part of a jointly transformed variable, are listed in `tied`.
+    `fixed_values` (P,) is NaN for a free parameter. A fixed one has no coordinate unless it is `tied`.
+    The links follow the bounds and not PyMC's choice, so a Flat scale gets a logarithm too.
     """
 
     def __init__(self, problem: Problem, bounds: Bounds, fixed_values: np.ndarray) -> None:
-        columns, free = problem.layout.columns, np.isnan(fixed_values)
-        moving = [p for p in problem.parameters if not p.elementwise and free[columns[p.name]].any()]
-        needed = set(ancestors([p.maps[1] for p in moving if p.maps]))
-        parents = [p for p in problem.parameters if p.value in needed and p not in moving]
-        together = [p for p in problem.parameters if p in moving or p in parents]
-        self.joint = _Joint(problem, together) if together else None
-        elementwise = free.copy()
-        if self.joint:
-            elementwise[self.joint.columns] = False
-        self.tied = self.joint.columns[~free[self.joint.columns]] if self.joint else np.array([], int)
-        self._positive = bounds.lower[self.joint.columns if self.joint else []] == 0
-        self.fixed_values, self.columns = fixed_values, np.flatnonzero(elementwise)
-        self.box = ElementwiseTransform(bounds.lower[elementwise], bounds.upper[elementwise])
-        self.cut = len(self.columns)
-        self.plain = self.cut == len(fixed_values)
-        self.size = self.cut + (self.joint.size if self.joint else 0)
-        self.owners = np.concatenate([self.columns, self.joint.owners]) if self.joint else self.columns
-        self.scales = np.zeros(self.size, bool)
-        self.scales[self.box.one] = True
-        if self.joint:
-            self.scales[self.cut :] = self.joint.logarithms()
+        free = np.isnan(fixed_values)
+        self._fixed_values = fixed_values
+        self._joint = _joint_block(problem, free)
+        self.coupled = np.zeros(len(free), bool)
+        if self._joint:
+            self.coupled[self._joint.columns] = True
+        self.tied = np.flatnonzero(self.coupled & ~free)
 
-    def backward(self, x: np.ndarray) -> np.ndarray:
-        if self.plain:
-            return self.box.backward(x)
-        theta = self.fixed_values.copy()
-        theta[self.columns] = self.box.backward(x[: self.cut])
-        if self.joint:
-            theta[self.joint.columns] = self.joint.backward(x[self.cut :])
-        return theta
+        self._columns = np.flatnonzero(free & ~self.coupled)
+        self._links = ElementwiseTransform(bounds.lower[self._columns], bounds.upper[self._columns])
+        self._n_links = len(self._columns)
+        self._only_links = self._n_links == len(free)
+        self._positive = bounds.lower == 0
+
+        self.owners = self._columns
+        self.kinds = self._links.kinds
+        self.scales = self.kinds == Kind.LOG
+        if self._joint:
+            self.owners = np.concatenate([self.owners, self._joint.owners])
+            self.kinds = np.concatenate([self.kinds, np.full(self._joint.size, Kind.JOINT)])
+            self.scales = np.concatenate([self.scales, self._joint.logarithms()])
+        self.size = len(self.owners)
 
     def forward(self, theta: np.ndarray) -> np.ndarray:
-        """NaN or infinite where `theta` is outside the support, or on its edge."""
-        x = self.box.forward(theta[self.columns])
-        return np.concatenate([x, self.joint.forward(theta)]) if self.joint else x
+        """See `Transform.forward`."""
+        x = self._links.forward(theta[self._columns])
+        return np.concatenate([x, self._joint.forward(theta)]) if self._joint else x
+
+    def backward(self, x: np.ndarray) -> np.ndarray:
+        """See `Transform.backward`."""
+        if self._only_links:
+            return self._links.backward(x)
+        theta = self._fixed_values.copy()
+        theta[self._columns] = self._links.backward(x[: self._n_links])
+        if self._joint:
+            theta[self._joint.columns] = self._joint.backward(x[self._n_links :])
+        return theta
 
     def jvp(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        result = np.zeros((len(self.fixed_values), *directions.shape[1:]))
-        result[self.columns] = (directions[: self.cut].T * self.box.derivative(x[: self.cut])).T
-        if self.joint:
-            result[self.joint.columns] = self.joint.jacobian(x[self.cut :]) @ directions[self.cut :]
+        """See `Transform.jvp`."""
+        n = self._n_links
+        result = np.zeros((len(self._fixed_values), *directions.shape[1:]))
+        result[self._columns] = (directions[:n].T * self._links.derivative(x[:n])).T
+        if self._joint:
+            result[self._joint.columns] = self._joint.jacobian(x[n:]) @ directions[n:]
         return result
 
-    def vjp(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        result = ((slopes if self.plain else slopes[self.columns]).T * self.box.derivative(x[: self.cut])).T
-        if self.joint:
-            return np.concatenate([result, self.joint.jacobian(x[self.cut :]).T @ slopes[self.joint.columns]])
+    def vjp(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """See `Transform.vjp`."""
+        if self._only_links:
+            return (gradients.T * self._links.derivative(x)).T
+        n = self._n_links
+        result = (gradients[self._columns].T * self._links.derivative(x[:n])).T
+        if self._joint:
+            return np.concatenate([result, self._joint.jacobian(x[n:]).T @ gradients[self._joint.columns]])
         return result
 
     def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        result, own = np.zeros((self.size, self.size)), x[: self.cut]
-        result.ravel()[: self.cut * (self.size + 1) : self.size + 1] = (
-            gradient[self.columns] * self.box.derivative(own) * self.box.log_jac_gradient(own)
-        )
-        if self.joint:
-            result[self.cut :, self.cut :] = self.joint.hessian_term(x[self.cut :], gradient[self.joint.columns])
+        """See `Transform.hessian_term`."""
+        n = self._n_links
+        result = np.zeros((self.size, self.size))
+        diagonal = gradient[self._columns] * self._links.derivative(x[:n]) * self._links.log_jac_gradient(x[:n])
+        np.fill_diagonal(result[:n, :n], diagonal)
+        if self._joint:
+            result[n:, n:] = self._joint.hessian_term(x[n:], gradient[self._joint.columns])
         return result
 
+    def log_jac_det(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        """See `Transform.log_jac_det`. The Jacobian is block diagonal, so the links' and the joint block's add."""
+        n = self._n_links
+        linked = x[:n] if self._joint else x
+        value = self._links.log_jac(linked)
+        gradient = self._links.log_jac_gradient(linked)
+        parts = []
+        if self._joint:
+            parts = [term.total(x[n:], max(order, 1)) for term in self._joint.log_jac_terms]
+            gradient = np.concatenate([gradient, np.zeros(self._joint.size)])
+            for part in parts:
+                value += part.value
+                gradient[n:] += part.gradient
+        if order < 2:
+            return Evaluation(value, gradient if order else None)
+        hessian = np.zeros((self.size, self.size))
+        np.fill_diagonal(hessian[:n, :n], self._links.log_jac_curvature(linked))
+        for part in parts:
+            hessian[n:, n:] += part.hessian
+        return Evaluation(value, gradient, hessian if basis is None else basis.T @ hessian @ basis)
+
+    def lift(self, x: np.ndarray) -> np.ndarray:
+        """x itself, since this transform restricts no other."""
+        return x
+
     def resolution(self, x: np.ndarray) -> np.ndarray:
-        result, own = np.spacing(np.abs(x)), x[: self.cut]
-        rounding = np.spacing(np.abs(self.box.backward(own))) / np.abs(self.box.derivative(own))
-        result[: self.cut] = np.maximum(result[: self.cut], np.minimum(rounding, 1.0))
+        """See `Transform.resolution`."""
+        n = self._n_links
+        result = np.spacing(np.abs(x))
+        through_theta = np.spacing(np.abs(self._links.backward(x[:n]))) / np.abs(self._links.derivative(x[:n]))
+        result[:n] = np.maximum(result[:n], np.minimum(through_theta, 1.0))
         return result
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
-        theta = self.box.backward(x[: self.cut])
-        room = np.minimum(theta - self.box.lower, self.box.upper - theta)
-        spent = (room < np.maximum(1 / EXTREME, 64 * np.spacing(np.abs(theta)))) | (np.abs(theta) > EXTREME)
-        if not self.joint:
-            return spent
-        vanished = self.joint.columns[self._positive & (self.joint.backward(x[self.cut :]) < 1 / EXTREME)]
-        owned = np.isin(self.joint.owners, vanished)  # the last element of a simplex has no coordinate of its own
-        return np.concatenate(
-            [spent, (owned if owned.any() else len(vanished) > 0) | (np.abs(x[self.cut :]) > EXTREME)]
-        )
+        """See `Transform.exhausted`."""
+        n = self._n_links
+        theta = self._links.backward(x[:n])
+        room = np.minimum(theta - self._links.lower, self._links.upper - theta)
+        least_room = np.maximum(1 / EXTREME, LAST_DIGITS * np.spacing(np.abs(theta)))
+        links_exhausted = (room < least_room) | (np.abs(theta) > EXTREME)
+        if not self._joint:
+            return links_exhausted
+        columns = self._joint.columns
+        vanished = columns[self._positive[columns] & (self._joint.backward(x[n:]) < 1 / EXTREME)]
+        to_blame = np.isin(self._joint.owners, vanished)
+        if len(vanished) and not to_blame.any():
+            to_blame[:] = True  # the last element of a simplex has no coordinate of its own
+        return np.concatenate([links_exhausted, to_blame | (np.abs(x[n:]) > EXTREME)])
+
+
+def _joint_block(problem: Problem, free: np.ndarray) -> JointTransform | None:
+    """The transform of the joint variables that have a free element, and of those that their transforms read."""
+    moving = [p for p in problem.parameters if not p.elementwise and free[problem.layout.columns[p.name]].any()]
+    needed = set(ancestors([p.maps[1] for p in moving if p.maps]))
+    together = [p for p in problem.parameters if p in moving or p.value in needed]
+    return JointTransform(problem, together) if together else None
+
+
+def undefined_evaluation(size: int, order: int, basis: np.ndarray | None) -> Evaluation:
+    """NaN in the shapes of an evaluation in `size` coordinates, for a point at which a transform has no value."""
+    if order == 0:
+        return Evaluation(np.nan)
+    if order == 1:
+        return Evaluation(np.nan, np.full(size, np.nan))
+    width = size if basis is None else basis.shape[1]
+    return Evaluation(np.nan, np.full(size, np.nan), np.full((width, width), np.nan))

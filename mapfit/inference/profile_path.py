@@ -97,17 +97,18 @@ class ProfilePath:
     def backward(self, u: float) -> float:
         box = self.quantity.box
         if math.isinf(u):
-            return float(box.upper[0] if (u > 0) != (box.side < 0).any() else box.lower[0])
+            return float(box.upper[0] if (u > 0) == box.increasing[0] else box.lower[0])
         return float(box.backward(np.array([u]))[0])
 
     def _on_surface(self, u: float, x: np.ndarray) -> tuple[TransformedDensity, np.ndarray, float]:
         transform = ConstrainedTransform(self.objective.transform, self.quantity, np.array([u]), x, self.spread)
-        objective, z = TransformedDensity(self.objective.density, transform), transform.anchor[transform.kept]
-        return objective, z, objective.value(z) if np.isfinite(transform.anchor).all() else -math.inf
+        objective, z = TransformedDensity(self.objective.density, transform), transform.start
+        return objective, z, objective.value(z) if transform.feasible else -math.inf
 
     def _best(self, u: float, objective: TransformedDensity, z: np.ndarray, value: float) -> tuple[Point, bool]:
         """The maximum on one surface, and whether it is an ordinary one."""
-        transform: Any = objective.transform
+        transform = objective.transform
+        assert isinstance(transform, ConstrainedTransform)
         if value == -math.inf or not len(z):
             return Point(u, transform.anchor, value), value > -math.inf
         end = trust_region(objective, z, 60, PROFILE_TOLERANCE)
@@ -148,7 +149,7 @@ class ProfilePath:
         inside = self.met[0]
         if not math.isfinite(inside.u):
             raise NotReached("it is not finite at the estimate, or it is on an edge there")
-        way, z = math.copysign(1.0, z) * (-1.0 if (self.quantity.box.side < 0).any() else 1.0), abs(z)
+        way, z = math.copysign(1.0, z) * (1.0 if self.quantity.box.increasing[0] else -1.0), abs(z)
         if inside.value < self.top - z**2 / 2:
             raise NotReached("the cut is within rounding of the maximum")
         floor, start, distance = self.top - z**2 / 2, inside.u, self.step * min(z, 1.0)

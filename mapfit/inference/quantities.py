@@ -14,6 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.constrained import Selection
+from mapfit.hessian.transforms import Kind
 from mapfit.inference.wald import delta_method
 from mapfit.marginal.at_modes import AtModes
 from mapfit.model.layout import labels_of
@@ -78,7 +79,7 @@ def _probes(estimate: Estimate, count: int) -> Iterator[np.ndarray]:
     transform, bounds, random = estimate.target.transform, estimate.target.density.bounds, np.random.default_rng(0)
     size = np.fmax(np.abs(estimate.x), estimate.std_errors[transform.owners]) + (estimate.x == 0)
     curved = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[transform.owners]
-    joint = np.arange(transform.size) >= transform.cut
+    joint = transform.kinds == Kind.JOINT
     for turn, reach in enumerate(REACHES[:count]):
         noise = random.normal(size=transform.size)
         gentle = (curved | joint) & (turn % 3 != 2)

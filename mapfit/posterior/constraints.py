@@ -20,13 +20,12 @@ from mapfit.graph.expression.node import ONE, Node
 from mapfit.graph.tracing.program import with_expression
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import as_linear
-from mapfit.hessian.log_jacobian import DeclaredJacobian
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import EXTREME, ModelTransform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.nonsmooth import RETREATS
 from mapfit.optimize.objective import Blend
-from mapfit.posterior.whitening import NEAR_THE_MODE, Frame, Whitened, whiten, widths
+from mapfit.posterior.whitening import NEAR_THE_MODE, Frame, LogJacobian, Whitened, whiten, widths
 from mapfit.target import Target
 
 # A wall further away than this many standard deviations turns back too few steps to matter.
@@ -76,12 +75,12 @@ def without_walls(
     )
     transform, mine = (
         ModelTransform(target.problem, opened, target.fixed_values),
-        np.flatnonzero(constrained[declared.columns]),
+        np.flatnonzero(constrained[declared.owners]),
     )
     centre, cov_factor = inner.centre.copy(), inner.cov_factor.copy()
     centre[mine] = declared.backward(inner.centre)[constrained]
     cov_factor[mine] = declared.jvp(inner.centre, inner.cov_factor)[constrained]
-    frame = Frame(transform, DeclaredJacobian(transform), centre, cov_factor, True)
+    frame = Frame(transform, LogJacobian(transform), centre, cov_factor, True)
     for _ in range(PILOT_RUNS):
         z = pilot(_opened_out(replace(whiten(target, frame), backward=lambda z: z), planes.gauges(frame)))
         # A little of the last shape is kept, in case the chains did not move in some direction.
@@ -100,9 +99,11 @@ def _planes(target: Target) -> Iterator[np.ndarray]:
             function = Function(with_expression(program, wall.stage, slack))
             slopes, levels = function.jacobian(zero), function.values(zero)
             usable = (
-                wall.on_data(wall.mask).astype(bool) & np.isfinite(levels) & slopes[:, declared.columns].any(axis=1)
+                wall.on_data(wall.mask).astype(bool)
+                & np.isfinite(levels)
+                & slopes[:, target.free & ~declared.coupled].any(axis=1)
             )
-            if not (declared.joint and slopes[:, declared.joint.columns].any()):
+            if not slopes[:, declared.coupled].any():
                 yield np.column_stack([slopes, levels])[usable]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.transforms import EXTREME
+from mapfit.hessian.transforms import EXTREME, Kind
 from mapfit.posterior.tails import OUT_OF_REACH, Way, edge, tail, ways_out
 from mapfit.target import Target
 
@@ -21,7 +21,7 @@ class Propriety:
 
 def flat_priors(target: Target) -> np.ndarray:
     """Which free parameters have a prior that is constant."""
-    flat, columns = target.free, target.problem.layout.columns
+    flat, columns = target.free.copy(), target.problem.layout.columns
     for term in target.full.terms:
         if term.role == "prior" and not term.constant and term.name in columns:
             flat[columns[term.name]] = False
@@ -39,7 +39,9 @@ def propriety(mode: Estimate) -> Propriety:
     if (named := open_ended & _running(mode)).any() and not _penalised_far_out(mode):
         return Propriety(_far_out(target, named, "the likelihood keeps rising"))
     tails = {name: np.zeros(layout.size, bool) for name in ("falls", "level", "heavy", "remote")}
-    for coordinate, position in enumerate(transform.owners[: transform.cut if len(transform.tied) else None]):
+    for coordinate, position in enumerate(transform.owners):
+        if len(transform.tied) and transform.kinds[coordinate] == Kind.JOINT:
+            continue
         for way in ways_out(mode, coordinate) if open_ended[position] else ():
             tails[tail(way)][position] = True
     if (named := tails["level"]).any():
@@ -77,9 +79,10 @@ def _ways_to_edges(mode: Estimate) -> list[Way]:
     suspect = np.zeros(len(mode.theta), bool) if mode.at_maximum else _running(mode)
     for term in target.full.only("penalty").terms if mode.at_maximum else ():
         suspect[term.function.columns()] = True
-    suspect = (suspect & flat_priors(target))[transform.columns]
-    ways = [Way(mode, int(j), -1, True) for j in (*transform.box.one, *transform.box.two) if suspect[j]]
-    ways += [Way(mode, int(j), 1, True) for j in transform.box.two if suspect[j]]
+    suspect = (suspect & flat_priors(target))[transform.owners]
+    logs, logits = (np.flatnonzero(transform.kinds == kind) for kind in (Kind.LOG, Kind.LOGIT))
+    ways = [Way(mode, int(j), -1, True) for j in (*logs, *logits) if suspect[j]]
+    ways += [Way(mode, int(j), 1, True) for j in logits if suspect[j]]
     return [way for way in ways if mode.at_maximum or way.side * mode.x[way.coordinate] > 0]
 
 

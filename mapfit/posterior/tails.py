@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.log_jacobian import DeclaredJacobian
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import Kind
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Restricted
 
@@ -54,7 +54,7 @@ class Way:
 def ways_out(mode: Estimate, coordinate: int) -> list[Way]:
     """The sides of a coordinate on which its parameter goes to infinity."""
     transform = mode.target.transform
-    if coordinate < transform.cut:
+    if transform.kinds[coordinate] != Kind.JOINT:
         scale = bool(transform.scales[coordinate])
         return [Way(mode, coordinate, side, scale) for side in ((1,) if scale else (1, -1))]
     # A joint transform is asked how its moves grow: like the coordinate, like its exponential, or not at all.
@@ -118,8 +118,9 @@ def _stops(way: Way) -> np.ndarray:
 def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, float, float]]:
     """At each stop: the point, the profile, Laplace's log probability for each e-fold, and the e-folds gone."""
     mode, coordinate, target, transform = way.mode, way.coordinate, way.mode.target, way.mode.target.transform
-    objective, jacobian, position = way.objective, DeclaredJacobian(transform), transform.owners[coordinate]
-    tied = np.isin(transform.owners, transform.joint.columns if transform.joint and len(transform.tied) else [])
+    objective, position = way.objective, transform.owners[coordinate]
+    joint = transform.kinds == Kind.JOINT
+    tied = joint & (len(transform.tied) > 0)
     others = np.flatnonzero((np.arange(transform.size) != coordinate) & ~tied)
     # A marginal likelihood's Hessian is dear, so there it is spent on scales and doubtful directions only.
     cheap = not target.random or way.logarithmic or not mode.has_se[position]
@@ -127,16 +128,12 @@ def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, floa
     x, axis = mode.x, np.eye(1, transform.size, coordinate)[0]
     # The others are first guessed to stay, to follow their covariance with this one, or to follow a flat direction.
     moves = [transform.forward(there) - transform.forward(here) for here, there in mode.rays]
-    slopes = transform.box.derivative(x[: transform.cut])
-    moves.append(
-        np.pad(
-            mode.cov_factor[transform.columns] @ mode.cov_factor[position] / slopes, (0, transform.size - transform.cut)
-        )
-    )
+    slopes = transform.jvp(x, np.ones(len(x)))[transform.owners]
+    moves.append(np.where(joint, 0.0, mode.cov_factor[transform.owners] @ mode.cov_factor[position] / slopes))
     for distance in stops:
         stride = mode.x[coordinate] + way.side * distance - x[coordinate]
         guesses = [x + stride * move / move[coordinate] for move in (axis, *moves) if move[coordinate]]
-        if coordinate >= transform.cut:  # a coordinate of an ordered vector carries the later elements with it
+        if joint[coordinate]:  # a coordinate of an ordered vector carries the later elements with it
             alone = np.where(
                 np.arange(len(mode.theta)) == position, transform.backward(guesses[0]), transform.backward(x)
             )
@@ -152,7 +149,12 @@ def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, floa
                 volume = np.linalg.slogdet(end.model.cov_factor)[1]
         x, moves = reached, [reached - x, *moves[-len(mode.rays) - 1 :]]
         e_folds = distance if way.logarithmic else math.log(distance / stops[0])
-        yield x, value, value + volume + jacobian.value(x) + (0.0 if way.logarithmic else e_folds), e_folds
+        yield (
+            x,
+            value,
+            value + volume + transform.log_jac_det(x, 0).value + (0.0 if way.logarithmic else e_folds),
+            e_folds,
+        )
 
 
 def _levels_off(way: Way, x: np.ndarray, stops: np.ndarray) -> bool:

@@ -8,12 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.log_jacobian import log_jacobian
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.totals import first_order
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import trust_region
-from mapfit.optimize.objective import Blend, Objective
+from mapfit.optimize.objective import Blend, Evaluation, Objective
 from mapfit.starts.search import Starts, first_start
 from mapfit.target import Target
 
@@ -21,6 +20,16 @@ from mapfit.target import Target
 NEAR_THE_MODE = 1e-4
 # Where the curvature is to be believed, one standard deviation along it lowers the density by 0.5, within this factor.
 CURVATURE_AGREEMENT = 10.0
+
+
+class LogJacobian(Objective):
+    """A transform's `log_jac_det`, as an objective that can be added to a density."""
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        return self.transform.log_jac_det(x, order, basis)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Whitened:
 
 def whiten(target: Target, frame: Frame) -> Whitened:
     centre, cov_factor, backward, vjp = frame.centre, frame.cov_factor, frame.transform.backward, frame.transform.vjp
-    density, jacobian = first_order(target.density), frame.jacobian.evaluate
+    density, jacobian = first_order(target.density), frame.transform.log_jac_det
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
         x = centre + cov_factor.dot(z)
@@ -75,7 +84,7 @@ def frame_of(target: Target, mode: Estimate) -> Frame:
     With its Jacobian the density has a mode inside the support even when the estimate is on an edge.
     """
     transform, centre = target.transform_at(mode.x)
-    jacobian, density = log_jacobian(target.transform, transform), TransformedDensity(target.density, transform)
+    jacobian, density = LogJacobian(transform), TransformedDensity(target.density, transform)
     posterior = Blend(density, jacobian, 1.0)
     if not transform.size:  # only random effects are left
         return Frame(transform, jacobian, centre, np.eye(0), True)

@@ -4,6 +4,7 @@ import numpy as np
 
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, listing
+from mapfit.hessian.transforms import Kind
 from mapfit.numerics.tolerances import ON_BOUND
 from mapfit.predict.distribution import distribution_for
 from mapfit.predict.response import at_theta
@@ -17,14 +18,16 @@ MOST_TRIES = 50_000
 def in_support(target: Target, theta: np.ndarray) -> bool:
     """Whether a vector meets the constraints that tie elements together, as a simplex's and an ordering do."""
     transform = target.transform
-    if transform.joint is None:
+    coupled = transform.coupled
+    if not coupled.any():
         return True
-    theta, inside = theta.copy(), transform.joint.backward(np.zeros(transform.joint.size))
-    # A point on an edge has no coordinates, but one a hair inside it has. One beyond an edge still has none.
-    theta[transform.joint.columns] += ON_BOUND * (inside - theta[transform.joint.columns])
-    if not np.isfinite(x := transform.joint.forward(theta)).all():
+    # A point on a bound has no coordinates, but one a hair inside it has. One beyond a bound still has none.
+    inside = transform.backward(np.zeros(transform.size))
+    theta = np.where(coupled, theta + ON_BOUND * (inside - theta), theta)
+    x = np.where(transform.kinds == Kind.JOINT, transform.forward(theta), 0.0)
+    if not np.isfinite(x).all():
         return not np.isnan(x).any()
-    return bool(np.allclose(transform.joint.backward(x), theta[transform.joint.columns], rtol=1e-6, atol=1e-6))
+    return bool(np.allclose(transform.backward(x)[coupled], theta[coupled], rtol=1e-6, atol=1e-6))
 
 
 def check_drawable(target: Target) -> None:

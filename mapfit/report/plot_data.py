@@ -149,7 +149,7 @@ def region(mle: Estimate, across: str, up: str, level: float, shown: tuple[float
 
 def _start(mle: Estimate, label: str, value: float) -> np.ndarray | None:
     """The estimate moved along its covariance to where `label` has this value, unless that leaves the support."""
-    if (theta := warm_start(mle)) is None or mle.target.transform.joint:
+    if (theta := warm_start(mle)) is None or mle.target.transform.coupled.any():
         return None
     position, bounds = mle.target.problem.layout.find(label, "params="), mle.target.full.bounds
     moved = theta + mle.covariance[position] / mle.covariance[position, position] * (value - theta[position])

@@ -114,6 +114,7 @@ class Batch:
             last = value
         found, transform, bounds = self.theta + steps @ self.basis.T, self.target.transform, self.target.density.bounds
         sound &= (((found > bounds.lower) & (found < bounds.upper)) | ~self.target.free).all(axis=1)
-        for row in np.flatnonzero(sound) if transform.joint else ():
-            sound[row] = np.isfinite(transform.forward(found[row])).all()
+        if transform.coupled.any():
+            for row in np.flatnonzero(sound):
+                sound[row] = np.isfinite(transform.forward(found[row])).all()
         return np.where(sound[:, None], found, np.nan)

@@ -7,6 +7,9 @@ import pytest
 from pymc.distributions import transforms
 
 import mapfit
+from mapfit.hessian.constrained import ConstrainedTransform, Selection
+from mapfit.hessian.transforms import Kind
+from mapfit.optimize.objective import Evaluation
 
 DATA = np.random.default_rng(0).normal(size=(40, 3)) @ np.triu(np.ones((3, 3))) + [1, 2, 4]
 MEANS, N = DATA.mean(axis=0), len(DATA)
@@ -113,3 +116,68 @@ def test_a_bound_that_is_another_parameter():
         held = mapfit.fit(priors=False, random=(), fixed={"low": 0.5})
     np.testing.assert_allclose([fit.params, fit.bse], [MEANS[:2], [N**-0.5] * 2])
     np.testing.assert_allclose(held.params, [0.5, MEANS[1]])
+
+
+@pytest.fixture(scope="module")
+def every_kind():
+    with pm.Model():
+        level, scale, share = pm.Flat("level"), pm.HalfFlat("scale"), pm.Uniform("share", -1, 3)
+        pm.Normal("y", level, scale, observed=DATA[:, 0])
+        pm.Normal("z", share, 1, observed=DATA[:, 0])
+        pm.Multinomial("counts", 100, pm.Dirichlet("p", np.ones(4)), observed=[10, 20, 30, 40])
+        return mapfit.fit()._estimate.target
+
+
+def differences(function, x, step=1e-5):
+    return np.array([function(x + h) - function(x - h) for h in step * np.eye(len(x))]).T / (2 * step)
+
+
+def test_each_coordinate_has_a_kind(every_kind):
+    transform = every_kind.transform
+    assert list(transform.kinds) == [Kind.IDENTITY, Kind.LOG, Kind.LOGIT] + [Kind.JOINT] * 3
+    assert list(transform.coupled) == [False] * 3 + [True] * 4
+
+
+class Product:
+    """A curved constraint, on scale * p[1]."""
+
+    def values(self, theta):
+        return theta[[1]] * theta[4]
+
+    def jacobian(self, theta):
+        return theta @ self.hessian[None]
+
+    def total(self, theta, order, *, weights):
+        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), weights * self.hessian)
+
+    hessian = np.zeros((7, 7))
+    hessian[1, 4] = hessian[4, 1] = 1
+
+
+@pytest.mark.parametrize("constraint", [None, Selection(np.array([4])), Product()])
+def test_a_transforms_derivatives_and_volume_match_differences(every_kind, constraint):
+    random, transform = np.random.default_rng(0), every_kind.transform
+    if constraint:
+        transform = ConstrainedTransform(transform, constraint, np.array([0.3]), np.zeros(6), np.ones(6))
+    gaps, weights = [], random.normal(size=7)
+    for x in 0.2 * random.normal(size=(3, transform.size)):
+        theta, jacobian = transform.backward(x), differences(transform.backward, x)
+        np.testing.assert_allclose(transform.forward(theta), x, atol=1e-10)
+        np.testing.assert_allclose(every_kind.transform.backward(transform.lift(x)), theta)
+        np.testing.assert_allclose(transform.jvp(x, np.eye(len(x))), jacobian, atol=1e-7)
+        np.testing.assert_allclose(transform.vjp(x, weights), weights @ jacobian, atol=1e-7)
+        second = differences(lambda x: transform.vjp(x, weights), x)
+        np.testing.assert_allclose(transform.hessian_term(x, weights), second, atol=1e-7)
+
+        volume = transform.log_jac_det(x, 2)
+        first = differences(lambda x: transform.log_jac_det(x, 0).value, x)
+        np.testing.assert_allclose(volume.gradient, first, atol=1e-7)
+        if constraint is None:
+            second = differences(lambda x: transform.log_jac_det(x, 1).gradient, x)
+            np.testing.assert_allclose(volume.hessian, second, atol=1e-7)
+        # Given the constraint, p[1] follows from the rest, and so does p[3] from the simplex.
+        direct = np.linalg.slogdet(np.delete(jacobian, [4, 6] if constraint else [6], axis=0))[1]
+        if constraint:
+            direct -= np.log(constraint.jacobian(theta)[0, 4])
+        gaps.append(volume.value - direct)
+    assert np.ptp(gaps) < 1e-7
