@@ -1,11 +1,11 @@
-"""Sound fits raise no alarm, and do not depend on units, origins, order or transforms."""
+"""Sound fits raise no alarm, and do not depend on units, origins, order, transforms or the declared support."""
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 import statsmodels.api as sm
-from scipy import special
+from scipy import special, stats
 
 import mapfit
 from tests.estimate.support import assert_agrees, design, fitted, least_squares
@@ -88,6 +88,48 @@ def test_order_and_transforms(random, family):
     base, rows = regress(family, x, y), random.permutation(len(x))
     for positive in POSITIVE.values():
         assert_agrees(regress(family, x[rows], y[rows], positive, "ba"), base.params.index, base.params, base.bse)
+
+
+# Each support holds the maximum, which is positive and below 20, well inside it.
+SUPPORTS = {
+    "HalfFlat": pm.HalfFlat,
+    "narrow Uniform": lambda name: pm.Uniform(name, 0, 20),
+    "wide Uniform": lambda name: pm.Uniform(name, -1e4, 1e5),
+    "bounded above": lambda name: pm.Flat(name, default_transform=pm.distributions.transforms.Interval(None, 50)),
+}
+# Likelihoods with one maximum in the location and the scale, and SciPy's distribution for each.
+LOCATION_SCALE = {"Normal": stats.norm, "Logistic": stats.logistic, "Gumbel": stats.gumbel_r, "Moyal": stats.moyal}
+
+
+@pytest.mark.parametrize("family", LOCATION_SCALE)
+def test_the_declared_support_of_a_location(random, family):
+    y = LOCATION_SCALE[family].rvs(7, 2, 60, random_state=random)
+
+    def fit_with(support):
+        with pm.Model():
+            getattr(pm, family)("y", support("location"), pm.HalfFlat("scale"), observed=y)
+            return fitted()
+
+    base = fit_with(pm.Flat)
+    np.testing.assert_allclose(base.params, LOCATION_SCALE[family].fit(y), rtol=1e-4)  # SciPy's own tolerance
+    limits = base.conf_int(method="profile")
+    for support in SUPPORTS.values():
+        fit = fit_with(support)
+        assert_agrees(fit, None, base.params, base.bse)
+        assert fit.llf == pytest.approx(base.llf, rel=1e-10)
+        np.testing.assert_allclose(fit.conf_int(method="profile"), limits, rtol=1e-5)
+
+
+def test_summary_and_derived_agree_on_a_positive_deterministic():
+    with pm.Model():
+        log_odds = pm.Flat("log_odds")
+        pm.Deterministic("odds", pt.exp(log_odds))
+        pm.Binomial("y", n=100, logit_p=log_odds, observed=60)
+        fit = fitted()
+    error = 1.5 * np.sqrt(1 / 60 + 1 / 40)
+    expected = [[1.5, error, *stats.norm.interval(0.9, 1.5, error)]]
+    for table in (fit.summary("odds", alpha=0.1).table, fit.derived("odds", alpha=0.1)):
+        np.testing.assert_allclose(table[["estimate", "std_error", "lower", "upper"]], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("seconds", [60, 3600, 1e7])
