@@ -186,6 +186,6 @@ def jobs():
     for family in ("logit", "Poisson", "negative binomial"):
         for rows in SIZES:
             yield regression_job(family, rows)
-    if reference.FOLDER.is_dir():
-        for name in reference_models.MODELS:
+    for name in reference_models.MODELS:
+        if reference.has_data(name):
             yield from reference_jobs(name)

@@ -189,7 +189,7 @@ def coverage(n, replicates):
 
 def jobs():
     yield from map(profile_limits, SIZES[:2])
-    if reference.FOLDER.is_dir():
+    if reference.has_data("ucla_logit"):
         _, data = reference.load("ucla_logit")
         X, y = sm.add_constant(data[["gre", "gpa"]]).to_numpy(), data.admit.to_numpy()
         yield from (bootstrap("admissions logit", X, y, kind, 1000, 2) for kind in ("rows", "parametric"))

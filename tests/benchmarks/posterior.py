@@ -15,13 +15,13 @@ import numpy as np
 import pymc as pm
 
 import mapfit
-from tests import reference_models
+from tests import reference, reference_models
 from tests.benchmarks.core import normal_regression
 from tests.benchmarks.harness import Job, Timed
 
 
 def gev():
-    _, data = reference_models.reference.load("portpirie_gev")
+    _, data = reference.load("portpirie_gev")
     with pm.Model() as model:
         mapfit.GEV("y", mu=pm.Flat("mu"), sigma=pm.HalfFlat("sigma"), xi=pm.Flat("xi"), observed=data.sea_level)
     return model
@@ -29,7 +29,7 @@ def gev():
 
 def zero_inflated():
     """The inflation has a prior: with flat ones, its posterior is improper."""
-    _, data = reference_models.reference.load("biochemists_zip")
+    _, data = reference.load("biochemists_zip")
     X = np.column_stack([np.ones(len(data)), data.iloc[:, 1:]])
     with pm.Model() as model:
         mu, inflation = pm.math.exp(X @ pm.Flat("b", shape=6)), X @ pm.Normal("g", 0, 2.5, shape=6)
@@ -88,7 +88,8 @@ def job(name, model, target):
 def jobs():
     logging.getLogger("pymc").setLevel(logging.CRITICAL)
     yield job("normal regression, 10,000 rows", normal_regression()[0], 5)
-    yield job("admissions logit", reference_models.build("ucla_logit")[2], 2)
+    if reference.has_data("ucla_logit"):
+        yield job("admissions logit", reference_models.build("ucla_logit")[2], 2)
     yield job("GEV", gev(), 2)
     yield job("zero-inflated Poisson", zero_inflated(), 2)
     yield job("Poisson with 200 random effects", mixed(), None)

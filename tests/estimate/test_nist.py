@@ -28,7 +28,7 @@ def check(name, start, *, sigma=pm.HalfFlat, vector=False, shift=0.0, decades=0,
         fit = fitted(initvals={"b": first} if vector else dict(zip(labels, first, strict=True)))
     assert_allclose(fit.params.iloc[:-1] * units, list(case["params"].values()), rtol=1e-6)
     if name != "Lanczos1":  # its residuals are rounding errors
-        assert_allclose(fit.bse * np.append(units, 1), list(case["ml"]["se"].values()), rtol=1e-4)
+        assert_allclose(fit.bse * np.append(units, 1), list(case["ml"]["se"].values()), rtol=1e-6)
     return fit
 
 
