@@ -1,11 +1,12 @@
 """What is to be maximised: a problem, with or without its priors, with some parameters held."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.constrained import ConstrainedTransform, Selection
@@ -104,9 +105,10 @@ class Target:
             )
         return vector
 
-    def with_data(self, values: Mapping[str, Any]) -> "Target":
-        """The same target on new values of `pm.Data` and observed variables."""
-        return self.on(self.problem.with_data(values))
+    def evaluate_at(self, graphs: Sequence[Variable], theta: np.ndarray, *, lowered: bool = False) -> list[np.ndarray]:
+        """`Problem.evaluate_at`, with any random effects at their conditional modes."""
+        latent = self.full.latent_values(theta)
+        return self.problem.evaluate_at(graphs, theta, latent, lowered=lowered)
 
     def on(self, problem: Problem) -> "Target":
         """The same target on a problem that differs in its data or its weights."""

@@ -165,7 +165,10 @@ def find_MAP(
     model, penalties = as_pymc(model, penalties)
     problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
     result = _estimate(target_of(problem, priors, fixed), initvals, method, options, random_seed, progressbar)
-    return problem.values_at(result.theta)
+    graphs = problem.structure.deterministic_graphs
+    values = problem.evaluate_at(list(graphs.values()), result.theta, lowered=True)
+    deterministics = {name: value.copy() for name, value in zip(graphs, values, strict=True)}
+    return problem.layout.point(result.theta) | problem.discrete | deterministics
 
 
 @np.errstate(all="ignore")

@@ -7,6 +7,8 @@ import pandas as pd
 
 from mapfit.distributions.extremes import GEVRV, ExtremeRV, from_reduced, to_reduced
 from mapfit.errors import ModelError
+from mapfit.model.responses import Response
+from mapfit.predict.distribution import distribution_of
 from mapfit.predict.latent import (
     Latent,
     chosen_rows,
@@ -17,7 +19,6 @@ from mapfit.predict.latent import (
     uncensored,
     weights_of,
 )
-from mapfit.predict.response import Response
 from mapfit.result import Fit
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ def _levels(
 
 def _extreme(fit: Fit, var_name: str | None) -> Response:
     response = response_of(fit._estimate, var_name, "A return level")
-    if not isinstance(uncensored(response.distribution.declared).owner.op, ExtremeRV):
+    if not isinstance(uncensored(distribution_of(response).declared).owner.op, ExtremeRV):
         raise ModelError(f"A return level needs a mapfit.GEV or mapfit.GenPareto, and {response.name!r} is neither.")
     return response
 

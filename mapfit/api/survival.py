@@ -14,6 +14,8 @@ from mapfit.distributions.censoring import WindowedRV, reported
 from mapfit.distributions.empirical import kaplan_meier, turnbull
 from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError
+from mapfit.model.responses import Response
+from mapfit.predict.distribution import distribution_of
 from mapfit.predict.latent import (
     Latent,
     chosen_rows,
@@ -24,7 +26,6 @@ from mapfit.predict.latent import (
     uncensored,
     weights_of,
 )
-from mapfit.predict.response import Response
 from mapfit.result import Fit
 
 if TYPE_CHECKING:
@@ -233,7 +234,7 @@ def _mean_curve(latent: Latent, rows: np.ndarray, weights: np.ndarray, times: np
 
 def _intervals(fit: Fit, response: Response) -> list[np.ndarray]:
     """For each row, the ends of the interval that holds its time, and its entry."""
-    node, time = response.distribution.declared.owner, pt.as_tensor(response.values)
+    node, time = distribution_of(response).declared.owner, pt.as_tensor(response.values)
     lower = upper = time
     if isinstance(node.op, WindowedRV):
         start, end = (*node.inputs[1:], np.inf)[:2]
@@ -241,7 +242,7 @@ def _intervals(fit: Fit, response: Response) -> list[np.ndarray]:
         lower, upper = pt.switch(censored, start, time), pt.switch(censored, end, time)
     elif isinstance(node.op, CensoredRV):
         lower, upper = pt.switch(time <= node.inputs[1], -np.inf, time), pt.switch(time >= node.inputs[2], np.inf, time)
-    latent = uncensored(response.distribution.declared).owner
+    latent = uncensored(distribution_of(response).declared).owner
     entry = latent.op.split(latent.inputs)[0] if isinstance(latent.op, HazardRV) else None
     return list(np.broadcast_arrays(*evaluate(fit._estimate, lower, upper, -np.inf if entry is None else entry)))
 

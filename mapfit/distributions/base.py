@@ -1,16 +1,42 @@
 """What this package's distributions share: draws as a graph, and the probability of an interval."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
 from pymc.pytensorf import normalize_rng_param
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 type Function = Callable[[TensorVariable], TensorVariable]
+
+
+class Condition(NamedTuple):
+    """A graph that is true in the rows where a condition `holds`, and the `words` for a message if it does not."""
+
+    holds: TensorVariable
+    words: str
+
+
+@runtime_checkable
+class HasRequirements(Protocol):
+    """The Op of a distribution that can be invalid where its density is finite. A fit that fails one is refused."""
+
+    def requirements(self, node: Apply, response: TensorVariable, /) -> list[Condition]:
+        """The conditions on the inputs of `node`, given the observed values. Their words follow "It needs"."""
+        ...
+
+
+@runtime_checkable
+class HasRegularity(Protocol):
+    """The Op of a distribution whose MLE is not always asymptotically normal. A fit that fails gets a finding."""
+
+    def regularity(self, node: Apply, /) -> list[Condition]:
+        """The conditions on the inputs of `node`. Their words follow "The fit is not regular:"."""
+        ...
 
 
 class DrawnRV(SymbolicRandomVariable):

@@ -6,22 +6,29 @@ reported as its end. Because a reported value shows whether it was censored, a s
 complete data set.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.truncated import TruncatedRV
 from pytensor.tensor import TensorVariable
 
 from mapfit.columns import require
-from mapfit.compat.pymc import logcdf_methods, logp_methods, printed_as, resize_methods, support_point_methods
+from mapfit.compat.pymc import (
+    logcdf_methods,
+    logp_methods,
+    printed_as,
+    resize_methods,
+    support_point_methods,
+    untruncated,
+)
 from mapfit.distributions.base import log_between
 from mapfit.distributions.empirical import kaplan_meier
-from mapfit.errors import ModelError
-from mapfit.model.problem import Problem
-from mapfit.predict.response import responses_of, value_of
 
 # Multiples of this, modulo 1, are spread evenly over (0, 1): stand-ins for uniform draws that need no seed.
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -122,22 +129,33 @@ def check_intervals(what: str, time: np.ndarray, event: Any, upper: np.ndarray, 
         require(~((event != 0) & np.isfinite(upper) & (upper > time)), what, upper, rule, rows)
 
 
-def check_new_times(old: Problem, new: Problem) -> None:
-    """Refuse new times under the old windows, which would turn censored rows into events."""
-    for name, variable in old.structure.named.items():
-        if name not in old.structure.responses or not isinstance(variable.owner.op, WindowedRV):
-            continue
-        before, after = (responses_of(problem, "refit", name)[0].values for problem in (old, new))
-        start, new_start = (value_of(problem, variable.owner.inputs[1]) for problem in (old, new))
-        if np.isinf(start).all() or not np.array_equal(start, new_start, equal_nan=True):
-            continue
-        if before.shape == after.shape:
-            unchanged = np.isnan(after) | (after == before)
-            # Only a simulation censors an event exactly at its row's end of follow-up.
-            simulated = (~unchanged & (after == start)).any() and not (after > start).any()
-            if unchanged.all() or simulated:
-                continue
-        raise ModelError(
-            f"The censoring of {name!r} was worked out from the times it was declared with, so it does not apply to "
-            "new ones. Declare the times and `event` or `upper` as pm.Data, or refit a regression to a DataFrame."
-        )
+@dataclass(frozen=True, eq=False)
+class Wrapper:
+    """Censoring or truncation, and the `inner` distribution that it applies to.
+
+    ``"censored"`` and ``"truncated"`` are PyMC's, with `lower` and `upper` as their limits. ``"interval"`` is
+    this module's: a value in (lower, upper] is censored. A limit that is absent is infinite.
+    """
+
+    kind: Literal["interval", "censored", "truncated"]
+    inner: TensorVariable
+    lower: TensorVariable
+    upper: TensorVariable
+
+    @property
+    def censors(self) -> bool:
+        """Whether this is censoring of either kind."""
+        return self.kind != "truncated"
+
+
+def unwrap(rv: TensorVariable) -> Wrapper | None:
+    """The outermost censoring or truncation of a distribution, or None if it has neither."""
+    node = rv.owner
+    if isinstance(node.op, WindowedRV):
+        inner, start, *end = node.inputs
+        return Wrapper("interval", inner, start, end[0] if end else pt.constant(np.inf))
+    if isinstance(node.op, CensoredRV):
+        return Wrapper("censored", *node.inputs)
+    if isinstance(node.op, TruncatedRV):
+        return Wrapper("truncated", untruncated(node), *node.inputs[-2:])
+    return None

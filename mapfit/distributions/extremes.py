@@ -17,7 +17,7 @@ from pytensor.tensor import TensorVariable
 from scipy.special import zeta
 
 from mapfit.compat.pymc import mean_methods, printed_as
-from mapfit.distributions.base import DrawnRV, Function, resized
+from mapfit.distributions.base import Condition, DrawnRV, Function, resized
 
 # The second derivative of f(u) / u loses eps / u^2 to cancellation, and that of a series of six terms
 # is off by about 4 u^4. Changing over here keeps both below 1e-9.
@@ -72,10 +72,10 @@ def _checked_quantile(reduced: Any, value: Any, mu: Any, sigma: Any, xi: Any) ->
 class ExtremeRV(DrawnRV):
     extended_signature = "[rng],[size],(),(),()->[rng],()"
 
-    def regularity(self, node: Any) -> list[tuple[TensorVariable, str]]:
+    def regularity(self, node: Any) -> list[Condition]:
         """The expected information is finite only above this shape, as the upper end then has little density."""
         cause = "its shape xi is at or below -0.5, where the data press against the upper end of the support"
-        return [(node.inputs[-1] > -0.5, cause)]
+        return [Condition(node.inputs[-1] > -0.5, cause)]
 
 
 @printed_as("GEV")

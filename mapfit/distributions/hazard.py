@@ -24,7 +24,7 @@ from mapfit.compat.pymc import (
     resize_methods,
     support_point_methods,
 )
-from mapfit.distributions.base import Function
+from mapfit.distributions.base import Condition, Function
 from mapfit.errors import ModelError
 
 # The hazard is taken this far before a time, relatively. On the knot of a piecewise hazard PyTensor
@@ -149,7 +149,7 @@ class HazardRV(SymbolicRandomVariable):
         """The entry time or None, and the hazard's parameters."""
         return (inputs[2], inputs[3:]) if self.delayed else (None, inputs[2:])
 
-    def requirements(self, node: Any, time: Any) -> list[tuple[TensorVariable, str]]:
+    def requirements(self, node: Any, time: Any) -> list[Condition]:
         """What the density cannot see, as it looks only at the observed times."""
         entry, parameters = self.split(node.inputs)
         start = pt.zeros_like(time) if entry is None else entry
@@ -161,12 +161,12 @@ class HazardRV(SymbolicRandomVariable):
         slack = ROUNDING * total
         falls = (time > start) & ((rate * time < -slack) | (earlier > total + slack) | (earlier < -slack))
         return [
-            (
+            Condition(
                 ~(pt.eq(start, 0) & (time > 0) & (pt.abs(at_zero) > slack)),
                 "a cumulative hazard that is 0 at time 0 and does not decrease. Subtract its value at 0, or "
                 "if it is a survival function, give minus its logarithm",
             ),
-            (~falls.any(axis=0), f"{NOT_DECREASING}. Constrain its parameters so that the hazard is positive"),
+            Condition(~falls.any(axis=0), f"{NOT_DECREASING}. Constrain its parameters so that the hazard is positive"),
         ]
 
 

@@ -1,21 +1,18 @@
 """Conditions that a response's distribution sets on the estimate, beyond a finite density.
 
-The operation of a distribution may have ``requirements(node, response)``, without which the model is
-wrong, and ``regularity(node)``, without which curvature does not give the standard errors. Each returns
-pairs of a graph, true in the rows where all is well, and the words for it.
+Its Op declares them by the protocols `HasRequirements` and `HasRegularity` of `mapfit.distributions.base`.
 """
 
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from mapfit.distributions.base import HasRegularity, HasRequirements
 from mapfit.errors import Finding, ModelError, listing
 from mapfit.estimate.diagnosis import Verdict
-from mapfit.graph.tracing.folding import Folder
 from mapfit.model.structure import Structure
 from mapfit.target import Target
 
@@ -39,21 +36,13 @@ def _conditions_of(structure: Structure) -> list[_Condition]:
         upstream = list(ancestors([structure.named[name]], free))
         parameters = frozenset(x.name for x in upstream if x in free)
         for node in {x.owner for x in upstream if x.owner and x not in free}:
-            op: Any = node.op
-            required = op.requirements(node, response) if hasattr(op, "requirements") else []
-            regular = op.regularity(node) if hasattr(op, "regularity") else []
+            op = node.op
+            required = op.requirements(node, response) if isinstance(op, HasRequirements) else []
+            regular = op.regularity(node) if isinstance(op, HasRegularity) else []
             for is_required, pairs in ((True, required), (False, regular)):
                 for graph, words in pairs:
                     found.append(_Condition(name, is_required, structure.lower([graph])[0], words, parameters))
     return found
-
-
-def folder_at(target: Target, theta: np.ndarray) -> Folder:
-    """For evaluating graphs at a parameter vector, with any random effects at their modes."""
-    problem = target.problem
-    point = problem.layout.point(theta) | problem.discrete
-    point |= target.full.latent_values(theta)
-    return Folder(problem.data | {p.value: point[p.name] for p in problem.joint.parameters})
 
 
 def review(target: Target, verdict: Verdict, std_errors: np.ndarray) -> None:
@@ -62,7 +51,7 @@ def review(target: Target, verdict: Verdict, std_errors: np.ndarray) -> None:
     if problem.structure not in _conditions:
         _conditions[problem.structure] = _conditions_of(problem.structure)
     for condition in _conditions[problem.structure]:
-        holds = np.asarray(folder_at(target, verdict.theta).value(condition.holds))
+        [holds] = target.evaluate_at([condition.holds], verdict.theta, lowered=True)
         if holds.all():
             continue
         place = f" in row {np.argmin(holds)}" if holds.any() else ""

@@ -10,6 +10,7 @@ from scipy.special import chdtrc
 
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate, estimate
+from mapfit.model.new_data import with_values
 from mapfit.target import Target
 
 # Columns span a constant if they reproduce one this closely, which leaves room for their conditioning.
@@ -87,7 +88,11 @@ def _null_target(fitted: Estimate) -> Target:
             else:
                 dropped = columns
         fixed_values[dropped] = np.nan_to_num(fixed_values[dropped])
-    return replace(target.with_data(constants) if constants else target, priors=False, fixed_values=fixed_values)
+    return replace(
+        target.on(with_values(target.problem, constants)) if constants else target,
+        priors=False,
+        fixed_values=fixed_values,
+    )
 
 
 def _spans_constant(matrix: np.ndarray) -> bool:

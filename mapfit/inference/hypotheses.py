@@ -17,8 +17,8 @@ from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import Parameters, Quantities, quantities
 from mapfit.inference.refit import estimate_near, warm_start
 from mapfit.inference.sandwich import meat, row_weights
+from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
-from mapfit.predict.response import responses_of
 from mapfit.target import Target
 
 # Restrictions whose estimates are this nearly collinear say the same thing twice.

@@ -1,6 +1,5 @@
 """The same model on other data, which costs a solve and no more."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +8,8 @@ import numpy as np
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.inference.sandwich import cluster_codes, with_covariance
+from mapfit.model.new_data import bind
 from mapfit.model.problem import Problem
-from mapfit.predict.new_data import by_name, is_frame
 from mapfit.target import Target
 
 
@@ -34,17 +33,10 @@ def warm_start(fitted: Estimate) -> np.ndarray | None:
     return fitted.theta if fitted.converged and not fitted.rays else None
 
 
-def refit(
-    fitted: Estimate, data: Any, weights: Any, cluster: Any, check: Callable[[Problem, Problem], None]
-) -> Estimate:
+def refit(fitted: Estimate, data: Any, weights: Any, cluster: Any) -> Estimate:
     """The fit's own weights and clusters carry over only to values by name that keep the number of rows."""
-    problem, frame = fitted.target.problem, is_frame(fitted.target.problem, data)
-    if frame:
-        specification = problem.specification.on(data)
-        problem = replace(problem.with_data(specification.data.arrays), specification=specification)
-    else:
-        problem = problem.with_data(by_name(data))
-        check(fitted.target.problem, problem)
+    new_data = bind(fitted.target.problem, data, response=True)
+    problem, frame = new_data.problem, new_data.from_frame
     if problem.specification is not None:
         named = problem.specification.row_columns
         given = {"weights": weights, "cluster": cluster}

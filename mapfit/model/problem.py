@@ -17,9 +17,8 @@ from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, plain
 from mapfit.graph.tracing.folding import Folder
-from mapfit.model.identity import size_inputs
 from mapfit.model.layout import Coords, Layout, by_name
-from mapfit.model.responses import check_response, imputed_variables, present_elements, split_values
+from mapfit.model.responses import check_response, imputed_variables, present_elements
 from mapfit.model.rows import RowMap, map_rows
 from mapfit.model.structure import Parameter, Structure, structure_of
 
@@ -143,12 +142,31 @@ class Problem:
         matched = {x: named[x.name] for x in ancestors([what]) if x.name in named and x.ndim == named[x.name].ndim}
         return self.structure.lower(copy_graph([what], matched))[0]
 
-    def values_at(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """The free variables and the Deterministics at a parameter vector."""
-        point = self.layout.point(theta) | self.discrete
-        held = {p.value: point.get(p.name, np.full(x.shape, np.nan)) for p, x in self._starts.items()}
-        folder = Folder(self.data | held)
-        return point | {name: np.array(folder.value(x)) for name, x in self.structure.deterministic_graphs.items()}
+    def inputs_at(self, theta: np.ndarray, latent: Mapping[str, np.ndarray] | None = None) -> dict[Variable, Any]:
+        """The value of every input and every free variable, at a parameter vector.
+
+        Random effects take their values from `latent`. Any that it lacks are NaN, as imputed responses are.
+        """
+        point = {**self.layout.point(theta), **self.discrete, **(latent or {})}
+        values = dict(self.data)
+        for parameter, start in self._starts.items():
+            values[parameter.value] = point[parameter.name] if parameter.name in point else np.full(start.shape, np.nan)
+        return values
+
+    def evaluate_at(
+        self,
+        graphs: Sequence[Variable],
+        theta: np.ndarray | None = None,
+        latent: Mapping[str, np.ndarray] | None = None,
+        *,
+        lowered: bool = False,
+    ) -> list[np.ndarray]:
+        """The values of graphs of the structure's variables, at `inputs_at`. Graphs of the data alone need no `theta`.
+
+        `lowered` says that they have been through `Structure.lower` already, which saves a copy of each.
+        """
+        folder = Folder(self.data if theta is None else self.inputs_at(theta, latent))
+        return [np.asarray(folder.value(graph)) for graph in (graphs if lowered else self.structure.lower(graphs))]
 
     def free_values(self, point: Any) -> dict[str, Any]:
         """The free variables' part of a point from PyMC, which may be a DataTree or hold transformed values."""
@@ -168,41 +186,12 @@ class Problem:
         """The problem in which each row counts `weights` times."""
         if weights is None:
             return replace(self, weights=None)
-        weights = self.terms(self.folder())[1].per_row(_numbers("weights=", weights), "weights").astype(float)
+        weights = self.terms(self.folder())[1].per_row(numeric_copy("weights=", weights), "weights").astype(float)
         for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf))):
             raise ModelError(f"weights= must be finite and not negative, but it is {weights[row]:g} in row {row}.")
         if not weights.any():
             raise ModelError("weights= is zero in every row, so there are no data.")
         return replace(self, weights=weights)
-
-    def with_data(self, values: Mapping[str, Any]) -> "Problem":
-        """The problem with new values, by name, for `pm.Data` and observed variables."""
-        structure, data, coords = self.structure, dict(self.data), dict(self.coords)
-        holders = {name: x for name, x in structure.named.items() if x in data}
-        for name, response in structure.responses.items():
-            holders.update((name, x) for x in ancestors([response]) if x in data)
-        for name, value in values.items():
-            if name in self.imputed.values():
-                masks, value = split_values(structure, self.data, name, _numbers(name, value))
-                data, name = data | masks, f"{name}_observed"
-            if name not in holders:
-                raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
-            holder = holders[name]
-            data[holder] = new = _numbers(name, value)
-            if holder in structure.index_inputs and holder.dtype != "bool":
-                data[holder] = _group_numbers(name, new, self.data[holder])
-            if new.ndim != holder.ndim:
-                raise ModelError(f"The new {name!r} has shape {new.shape}, but it needs {holder.ndim} axes.")
-            for dim, length in zip(self.dims.get(name, ()), new.shape, strict=False):
-                if dim and dim in self.dim_lengths and data[self.dim_lengths[dim]] != length:
-                    data[self.dim_lengths[dim]], coords[dim] = np.array(length), None
-            for observed, response in structure.responses.items():
-                if holder in ancestors([response]) and (before := np.shape(self.data[holder])) != new.shape:
-                    for size in set(size_inputs(structure.named[observed], structure.values)) & set(data):
-                        shared = min(len(data[size]), new.ndim)
-                        if tuple(self.data[size][:shared]) == before[:shared]:
-                            data[size] = np.array([*new.shape[:shared], *data[size][shared:]])
-        return self.with_inputs(data, coords=coords)
 
     def with_inputs(self, data: dict[Variable, Any], **changes: Any) -> "Problem":
         """The problem with these inputs. It keeps what is known of the parameters, unless their inputs changed."""
@@ -226,7 +215,7 @@ def explained(name: str) -> Iterator[None]:
         ) from error
 
 
-def _numbers(name: str, value: Any) -> Any:
+def numeric_copy(name: str, value: Any) -> Any:
     """A private copy, in double precision, with NaN for what is missing."""
     if sparse.issparse(value):
         return value.astype(float)
@@ -237,15 +226,6 @@ def _numbers(name: str, value: Any) -> Any:
         return array.astype(wide(array.dtype) if array.dtype.kind in "fiub" else float)
     except (TypeError, ValueError) as error:
         raise ModelError(f"The data for {name!r} must be numbers: {error}.") from None
-
-
-def _group_numbers(name: str, new: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """pandas codes an unknown category as -1, which as an index would silently mean the last group."""
-    for at in np.argwhere((new % 1 != 0) | ((new < 0) & (old.min(initial=0) >= 0))):
-        raise ModelError(
-            f"{name!r} numbers groups from 0, but it is {new[tuple(at)]:g} in row {at[0] if len(at) else 0}."
-        )
-    return new.astype(np.int64)
 
 
 def _current(x: Variable) -> Any:
@@ -268,7 +248,7 @@ def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapp
     given = by_name(fixed, "fixed=")
     problem = Problem(
         structure,
-        data={inputs[x]: _numbers(x.name or "a constant", _current(x)) for x in holders},
+        data={inputs[x]: numeric_copy(x.name or "a constant", _current(x)) for x in holders},
         dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items()},
         coords=dict(model.coords),
         dim_lengths={dim: inputs[x] for dim, x in model.dim_lengths.items() if x in inputs},

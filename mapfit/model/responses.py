@@ -1,15 +1,86 @@
-"""Checks on observed values, and the rows whose response is missing."""
+"""The observed variables of a problem: their values, the checks on them, and the rows in which they are missing."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.compat.pymc import observed_mask
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, unknown_name
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
 from mapfit.model.structure import DeclaredTerm, Structure
+
+if TYPE_CHECKING:
+    from mapfit.model.problem import Problem
+
+# Operations that leave a response's values as they are.
+_UNCHANGED = ("Cast", "Identity", "SpecifyShape", "TensorFromXTensor", "ViewOp", "XTensorFromTensor")
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """An observed variable. `name` is the user's. `term` is PyMC's, which differs if it split off missing values."""
+
+    problem: "Problem"
+    name: str
+    term: str
+
+    @property
+    def is_split(self) -> bool:
+        """Whether PyMC holds only the values that are present."""
+        return self.name != self.term
+
+    @cached_property
+    def holder(self) -> Variable | None:
+        """The input that holds the response, if the response is that input as it stands."""
+        x = self.problem.structure.responses[self.term]
+        while x.owner is not None and type(getattr(x.owner.op, "scalar_op", x.owner.op)).__name__ in _UNCHANGED:
+            x = x.owner.inputs[0]
+        return x if x in self.problem.data else None
+
+    @cached_property
+    def _present(self) -> np.ndarray:
+        return self.problem.evaluate_at([observed_mask(self.problem.structure.named[self.name])])[0]
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The observed values in the shape declared, with NaN where one is missing."""
+        if self.holder is None:
+            [given] = self.problem.evaluate_at([self.problem.structure.responses[self.term]])
+        else:
+            given = np.asarray(self.problem.data[self.holder])
+        if not self.is_split:
+            return given
+        whole = np.full(self._present.shape + given.shape[1:], np.nan)
+        whole[self._present] = given
+        return whole
+
+    def for_holder(self, values: np.ndarray) -> np.ndarray:
+        """New values of the response's shape as `holder` takes them, with the same ones missing."""
+        if self.is_split:
+            return values[self._present]
+        missing = np.isnan(self.values)
+        return np.where(missing, np.nan, values) if missing.any() else values
+
+
+def responses_of(problem: "Problem", purpose: str, var_name: str | Variable | None = None) -> list[Response]:
+    """The observed variables in the order declared, or the one named. `purpose` begins the error if there is none."""
+    if not problem.structure.responses:
+        raise ModelError(
+            f"{purpose} needs an observed variable, and this likelihood is written as a Potential, which does not say "
+            "what the response is. Declare it with observed=, using pm.CustomDist if PyMC lacks its distribution."
+        )
+    whole = {f"{name}_observed": name for name in problem.imputed.values()}
+    terms = {whole.get(term, term): term for term in problem.structure.responses}
+    wanted = getattr(var_name, "name", var_name)
+    if wanted is not None and wanted not in terms:
+        raise unknown_name(wanted, terms, "var_name=, which names an observed variable")
+    return [Response(problem, name, term) for name, term in terms.items() if wanted in (None, name)]
 
 
 def _base_name(name: str, structure: Structure) -> str | None:

@@ -74,7 +74,7 @@ def sample(
     if tails.finding:
         return tails.finding
     # A marginal density starts each inner solve from the last, so only a fresh one repeats a seeded run exactly.
-    target = mode.target.with_data({}) if mode.target.random else mode.target
+    target = mode.target.on(mode.target.problem) if mode.target.random else mode.target
     frame = frame_of(target, mode)
     multimodal = any(finding.kind == "multimodal" for finding in mode.findings)
     spread = WIDE_SPREAD if multimodal else SPREAD

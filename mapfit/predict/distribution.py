@@ -26,8 +26,10 @@ from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
+from mapfit.model.new_data import with_fitted_statistics
 from mapfit.model.problem import Problem, explained
 from mapfit.model.pymc_compat import has_custom, resized, untruncated, without_rejection
+from mapfit.model.responses import Response
 from mapfit.model.structure import Structure
 
 type Known = Mapping[Variable, Any]
@@ -183,6 +185,30 @@ def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
             )
         known[name] = ResponseDistribution(name, _whole(rv) if split else rv, others)
     return known[name]
+
+
+def distribution_of(response: Response) -> ResponseDistribution:
+    """The distribution of an observed variable."""
+    return distribution_for(response.problem, response.name)
+
+
+# Marginal effects predict many times from one fit, and each new distribution is traced anew.
+_for_new_rows: WeakKeyDictionary[Problem, dict[str, ResponseDistribution]] = WeakKeyDictionary()
+
+
+def distribution_for_new_rows(response: Response) -> ResponseDistribution:
+    """The distribution of an observed variable, with statistics of the fitted rows frozen at their values."""
+    distribution, shape = distribution_of(response), response.values.shape
+    if len(shape) <= distribution.ndim_supp:
+        return distribution
+    known = _for_new_rows.setdefault(response.problem, {})
+    if response.name not in known:
+        declared = with_fitted_statistics(response.problem, distribution.declared, shape[0])
+        if declared is not distribution.declared:
+            others = {declared if rv is distribution.declared else rv: x for rv, x in distribution.others.items()}
+            distribution = ResponseDistribution(response.name, declared, others)
+        known[response.name] = distribution
+    return known[response.name]
 
 
 def _whole(part: Variable) -> Variable:

@@ -15,13 +15,12 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.distributions.censoring import WindowedRV
 from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError, listing
-from mapfit.estimate.conditions import folder_at
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
+from mapfit.model.new_data import bind, with_fitted_statistics
 from mapfit.model.problem import explained
-from mapfit.predict.fitted_statistics import with_fitted_summaries
-from mapfit.predict.new_data import by_name, is_frame
-from mapfit.predict.response import Response, responses_of
+from mapfit.model.responses import Response, responses_of
+from mapfit.predict.distribution import distribution_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +63,7 @@ class Latent:
 @np.errstate(all="ignore")
 def evaluate(estimate: Estimate, *graphs: Any) -> list[np.ndarray]:
     """Graphs of the model's variables, at the estimate."""
-    folder, structure = folder_at(estimate.target, estimate.theta), estimate.target.problem.structure
-    return [np.asarray(folder.value(graph)) for graph in structure.lower([pt.as_tensor(x) for x in graphs])]
+    return estimate.target.evaluate_at([pt.as_tensor(x) for x in graphs], estimate.theta)
 
 
 def response_of(estimate: Estimate, var_name: str | None, purpose: str) -> Response:
@@ -89,7 +87,7 @@ def uncensored(variable: Variable) -> Variable:
 def latent_of(estimate: Estimate, observed: Response, data: Any = None) -> Latent:
     """The distribution of an observed variable in the fitted rows, or in those of `data`."""
     problem, name, response = estimate.target.problem, observed.name, observed.values
-    node = uncensored(observed.distribution.declared).owner
+    node = uncensored(distribution_of(observed).declared).owner
     if isinstance(node.op, HazardRV):
         parameters = list(node.op.split(node.inputs)[1])
     elif isinstance(node.op, RandomVariable) or getattr(node.op, "extended_signature", None):
@@ -109,16 +107,13 @@ def latent_of(estimate: Estimate, observed: Response, data: Any = None) -> Laten
             labels = specification.data.frame.index[specification.data.rows]
         return Latent(name, node.op, tuple(parameters), by_row, labels)
 
-    labels = None
-    if is_frame(problem, data):
-        encoded = specification.encode(data, response=False)
-        if encoded.left_out:
-            row = np.setdiff1d(np.arange(len(encoded.frame)), encoded.rows)[0]
-            raise ModelError(f"Row {row} of `data` lacks a value that the model needs.")
-        data, labels = encoded.arrays, encoded.frame.index
-    new = problem.with_data(by_name(data))
-    changed = {x: pt.as_tensor(value) for x, value in new.data.items() if value is not problem.data[x]}
-    parameters = with_fitted_summaries(problem, parameters, len(response))
+    new = bind(problem, data, response=False)
+    if new.complete is not None:
+        row = np.setdiff1d(np.arange(len(new.index)), new.complete)[0]
+        raise ModelError(f"Row {row} of `data` lacks a value that the model needs.")
+    labels = new.index if new.from_frame else None
+    changed = {x: pt.as_tensor(new.problem.data[x]) for x in new.changed}
+    parameters = [with_fitted_statistics(problem, x, len(response)) for x in parameters]
     parameters = copy_graph(parameters, changed | {x: x for x in problem.structure.values})
     with explained(name):
         lengths = set(map(len, evaluate(estimate, *compress(parameters, by_row))))

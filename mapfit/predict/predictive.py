@@ -17,13 +17,18 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
 from mapfit.marginal.at_modes import AtModes
 from mapfit.model.layout import axis_values
+from mapfit.model.new_data import NewData, bind
 from mapfit.model.problem import Problem, explained
 from mapfit.model.pymc_compat import has_custom
-from mapfit.predict.distribution import CannotDraw, ResponseDistribution, runner, traced
-from mapfit.predict.fitted_statistics import law_for_new_data
-from mapfit.predict.new_data import by_name, is_frame
-from mapfit.predict.new_groups import with_new_groups
-from mapfit.predict.response import Response, at_theta, responses_of
+from mapfit.model.responses import Response, responses_of
+from mapfit.predict.distribution import (
+    CannotDraw,
+    ResponseDistribution,
+    distribution_for_new_rows,
+    distribution_of,
+    runner,
+    traced,
+)
 
 # Results that use random numbers only as a device are the same each time. No user is likely to share this seed.
 FIXED_SEED = 0x6D6170666974
@@ -46,7 +51,7 @@ class Predictive:
     def known_at(self, theta: np.ndarray) -> dict[Variable, Any]:
         density: Any = self.fitted.target.density
         effects = density.modes(theta) if self.problem.random else None
-        return at_theta(self.problem, theta, effects) | self.distribution.size_for(self.shape)
+        return self.problem.inputs_at(theta, effects) | self.distribution.size_for(self.shape)
 
     @cached_property
     def known(self) -> dict[Variable, Any]:
@@ -124,7 +129,7 @@ def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Pr
         raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
     return [
         Predictive(
-            fitted, x, x.distribution, problem, x.values.shape, fitted_index(problem, len(np.atleast_1d(x.values)))
+            fitted, x, distribution_of(x), problem, x.values.shape, fitted_index(problem, len(np.atleast_1d(x.values)))
         )
         for x in responses_of(problem, purpose, var_name)
     ]
@@ -132,35 +137,19 @@ def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Pr
 
 def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> list[Predictive]:
     """Each response as it would be in new rows, or in the fitted ones if `data` is None."""
-    old, index, complete = fitted.target.problem, None, None
-    if data is not None and is_frame(old, data):
-        encoded = old.specification.encode(data, response=False)
-        data, index, complete = encoded.arrays, encoded.frame.index, encoded.rows if encoded.left_out else None
-    elif isinstance(data, pd.DataFrame):
-        index = data.index
-    values = {} if data is None else by_name(data)
-    fitted = with_new_groups(fitted, values)
     old = fitted.target.problem
-    new = old.with_data(values) if values else old
-    for name in old.joint.layout.shapes:
-        for dim in (dim for dim in old.dim_lengths if dim in old.dims.get(name, ())):
-            if new.data[old.dim_lengths[dim]] != old.data[old.dim_lengths[dim]]:
-                raise ModelError(f"The new data change the length of {dim!r}, and {name!r} has no estimates for that.")
-    changed = {x for x, value in new.data.items() if value is not old.data[x]}
+    new = NewData(old, old) if data is None else bind(old, data, response=False)
+    if new.fitted is not old:
+        fitted = replace(fitted, target=fitted.target.on(new.fitted))
     found = []
     for base in as_observed(fitted, purpose, var_name):
-        inputs = set(ancestors([base.distribution.rv, old.structure.responses[base.response.term]]))
-        shape = _new_shape(base, new, changed & inputs) if values else base.shape
-        if 0 in shape:
-            raise ModelError(f"The new data for {base.response.name!r} have no rows.")
-        distribution = _for_new_rows(
-            base, law_for_new_data(base.response) if values else base.distribution, changed, shape
-        )
-        labels = base.index if data is None else index if complete is not None or _fits(index, shape) else None
-        problem = _stretched(new, inputs - changed, base.shape, shape)
-        found.append(
-            replace(base, distribution=distribution, problem=problem, shape=shape, index=labels, complete=complete)
-        )
+        problem, shape = new.sized_for(base.response, base.distribution.rv)
+        distribution = distribution_for_new_rows(base.response) if new.changed else base.distribution
+        distribution = _for_new_rows(base, distribution, new.changed, shape)
+        index = base.index if data is None else None
+        if new.complete is not None or _fits(new.index, shape):
+            index = new.index
+        found.append(Predictive(fitted, base.response, distribution, problem, shape, index, new.complete))
     return found
 
 
@@ -200,36 +189,3 @@ def _for_new_rows(
 
 def _runner_of(distribution: ResponseDistribution, graph: Variable) -> Callable:
     return runner(distribution.lower(graph))
-
-
-def _new_shape(base: Predictive, new: Problem, changed: set[Variable]) -> tuple[int, ...]:
-    """Each axis of the response follows the data whose axis of that length has changed."""
-    name, old = base.response.name, base.problem
-    pairs = {
-        (before, after)
-        for x in changed
-        for before, after in zip(np.shape(old.data[x]), np.shape(new.data[x]), strict=True)
-        if before != after
-    }
-    shape = list(base.shape)
-    for axis, length in enumerate(base.shape):
-        lengths = {after for before, after in pairs if before == length}
-        if not axis and not lengths:  # a series that is one longer than its lags
-            lengths = {length + after - before for before, after in pairs if 0 < before - length <= length / 2}
-        if len(lengths) > 1:
-            raise ModelError(f"The new data for {name!r} have different lengths: {sorted(lengths)}.")
-        if lengths:
-            shape[axis] = lengths.pop()
-            pairs = {pair for pair in pairs if pair[0] != length}
-    return tuple(shape)
-
-
-def _stretched(problem: Problem, kept: set[Variable], before: tuple[int, ...], after: tuple[int, ...]) -> Problem:
-    """Data that are the same in every row, such as a number of trials, carry over to any number of rows."""
-    if before[:1] == after[:1]:
-        return problem
-    data = dict(problem.data)
-    for x in kept & set(data):
-        if isinstance(value := data[x], np.ndarray) and value.shape[:1] == before[:1] and (value == value[0]).all():
-            data[x] = np.broadcast_to(value[0], (after[0], *value.shape[1:]))
-    return replace(problem, data=data)

@@ -7,7 +7,6 @@ from mapfit.errors import ModelError, listing
 from mapfit.hessian.transforms import Kind
 from mapfit.numerics.tolerances import ON_BOUND
 from mapfit.predict.distribution import distribution_for
-from mapfit.predict.response import at_theta
 from mapfit.target import Target
 
 # An ordering is imposed by rejection. Seven exchangeable values fall in order once in 5,040 tries.
@@ -53,7 +52,7 @@ def check_drawable(target: Target) -> None:
 def draw_parameters(target: Target, random: np.random.Generator) -> np.ndarray:
     """One parameter vector, with the fixed parameters at their values."""
     problem, theta = target.problem, target.problem.start.copy()
-    known = at_theta(problem, theta)
+    known = problem.inputs_at(theta)
     for _ in range(MOST_TRIES):
         for p in problem.parameters:
             columns = problem.layout.columns[p.name]

@@ -9,8 +9,9 @@ import numpy as np
 from mapfit.errors import ModelError
 from mapfit.hessian.density import Bounds
 from mapfit.model.problem import Problem
-from mapfit.predict.distribution import ResponseDistribution, distribution_for
-from mapfit.predict.response import Response, at_theta, responses_of
+from mapfit.model.pymc_compat import sources
+from mapfit.model.responses import Response, responses_of
+from mapfit.predict.distribution import ResponseDistribution, distribution_for, distribution_of
 from mapfit.target import Target
 
 
@@ -21,7 +22,7 @@ def draw_responses(
     random: np.random.Generator,
 ) -> dict[str, np.ndarray]:
     """One value of each response, after new random effects. One that depends on another follows its new value."""
-    known, drawn = at_theta(problem, theta), {}
+    known, drawn = problem.inputs_at(theta), {}
     for p in problem.structure.parameters:
         if p.name in problem.random:
             distribution = distribution_for(problem, p.name)
@@ -33,6 +34,12 @@ def draw_responses(
         if response.holder is not None and response.name == response.term:
             known[response.holder] = drawn[response.name]
     return drawn
+
+
+def _feeds_back(response: Response) -> bool:
+    """Whether the response's own values also set its distribution, as its lags or its censoring limits."""
+    own = sources([response.problem.structure.responses[response.term]])
+    return any(x in response.problem.data for x in own & sources([distribution_of(response).rv]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +57,7 @@ class Simulator:
 
     def draw(self, theta: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
         """One value of each observed variable."""
-        laws = {response: (response.distribution, response.values.shape) for response in self.responses}
+        laws = {response: (distribution_of(response), response.values.shape) for response in self.responses}
         return draw_responses(self.target.problem, laws, theta, random)
 
     def check(self, theta: np.ndarray) -> None:
@@ -63,7 +70,7 @@ class Simulator:
                     "as an observed variable, or resample the rows instead."
                 )
         for response in responses:
-            if response.holder is None or response.feeds_back:
+            if response.holder is None or _feeds_back(response):
                 raise ModelError(
                     f"A simulated {response.name!r} cannot be put in place of the real one, which is computed from a "
                     "pm.Data or also sets its own distribution. Pass observed= an array, or resample the rows instead."
@@ -84,11 +91,11 @@ class Simulator:
 
     def known(self, theta: np.ndarray, response: Response) -> dict:
         """What a response that depends on no other draw is drawn from."""
-        return at_theta(self.target.problem, theta) | response.distribution.size_for(response.values.shape)
+        return self.target.problem.inputs_at(theta) | distribution_of(response).size_for(response.values.shape)
 
     def on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None = None) -> Target:
         problem = self.target.problem
-        data = {response.holder: response.as_held(drawn[response.name]) for response in self.responses}
+        data = {response.holder: response.for_holder(drawn[response.name]) for response in self.responses}
         return self.target.on(problem.with_inputs(problem.data | data, weights=weights))
 
     def _with_copies(self, theta: np.ndarray, random: np.random.Generator) -> Target:

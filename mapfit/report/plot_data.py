@@ -14,9 +14,9 @@ from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.inference.profile import profile_curve, profile_limits
 from mapfit.inference.quantities import Quantities, parameters
 from mapfit.inference.refit import warm_start
+from mapfit.model.responses import Response
 from mapfit.predict.prior import check_drawable, draw_parameters
 from mapfit.predict.residuals import residuals
-from mapfit.predict.response import Response
 from mapfit.target import Target
 
 # Enough points that a curve looks smooth once interpolated, and enough draws for a prior's rough shape.

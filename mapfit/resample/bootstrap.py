@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pymc.distributions.censored import CensoredRV
 
+from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, listing, warn
 from mapfit.estimate.diagnosis import moved
 from mapfit.estimate.estimate import Estimate
@@ -18,7 +18,7 @@ from mapfit.inference.refit import warm_start
 from mapfit.inference.sandwich import by_rows, codes_of
 from mapfit.inference.wald import estimates_table
 from mapfit.numerics.seeded_runs import run_seeded
-from mapfit.predict.response import value_of
+from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
 from mapfit.resample.resampling import Replicate, Resampling
 
@@ -26,9 +26,10 @@ from mapfit.resample.resampling import Replicate, Resampling
 def _records_follow_up(simulator: Simulator) -> bool:
     """Whether a censoring limit is infinite just where the event was seen, and so is an outcome and not the design."""
     for response in simulator.responses:
-        if isinstance(response.distribution.declared.owner.op, CensoredRV):
-            for limit in response.distribution.declared.owner.inputs[1:]:
-                if len(np.unique(np.isinf(value_of(response.problem, limit)))) > 1:
+        wrapper = unwrap(distribution_of(response).declared)
+        if wrapper is not None and wrapper.kind == "censored":
+            for limit in response.problem.evaluate_at([wrapper.lower, wrapper.upper]):
+                if len(np.unique(np.isinf(limit))) > 1:
                     return True
     return False
 

@@ -154,8 +154,8 @@ class Plots(Sampled):
         >>> [axis.get_xlabel() for axis in figure.axes]
         ['normal quantile', 'row']
         """
+        from mapfit.model.responses import responses_of
         from mapfit.predict.residuals import residuals
-        from mapfit.predict.response import responses_of
         from mapfit.report.panels import legend, panels
         from mapfit.report.plot_data import against
         from mapfit.report.plots import quantile_panel, trend_panel

@@ -31,10 +31,9 @@ class Prediction(Estimates):
         >>> print(fit.refit({"y": [4, 6]}).params["rate"].round(6))
         5.0
         """
-        from mapfit.distributions.censoring import check_new_times
         from mapfit.inference import refit
 
-        result = refit.refit(self._estimate, data, weights, cluster, check_new_times)
+        result = refit.refit(self._estimate, data, weights, cluster)
         for finding in result.findings:
             warn(finding.message)
         return type(self)(result, _progressbar=self._progressbar)

@@ -1,0 +1,314 @@
+"""New data for a fitted problem. Refits, predictions and everything else that takes `data=` go through `bind`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from mapfit.distributions.censoring import unwrap
+from mapfit.errors import ModelError, unknown_name
+from mapfit.graph.rewrite import copy_graph
+from mapfit.graph.tracing.folding import Folder
+from mapfit.model.identity import size_inputs
+from mapfit.model.problem import Problem, numeric_copy
+from mapfit.model.pymc_compat import sources
+from mapfit.model.responses import Response, responses_of, split_values
+
+
+@dataclass(frozen=True, eq=False)
+class NewData:
+    """The result of `bind`.
+
+    Attributes
+    ----------
+    fitted : Problem
+        The problem on its old data. For a prediction it has a random effect for each new group too.
+    problem : Problem
+        The problem on the new data.
+    from_frame : bool
+        Whether a formula read the data.
+    index : pandas.Index or None
+        The labels of the user's rows, if they came in a DataFrame.
+    complete : numpy.ndarray or None
+        The positions in `index` of the rows that are used, if some were left out for a missing value.
+    """
+
+    fitted: Problem
+    problem: Problem
+    from_frame: bool = False
+    index: pd.Index | None = None
+    complete: np.ndarray | None = None
+
+    @property
+    def changed(self) -> set[Variable]:
+        """The inputs that have new values."""
+        return {x for x, value in self.problem.data.items() if value is not self.fitted.data[x]}
+
+    def sized_for(self, response: Response, rv: Variable) -> tuple[Problem, tuple[int, ...]]:
+        """The problem in which to predict a response whose distribution is `rv`, and the response's shape there.
+
+        Data that were not given and are the same in every row, such as a number of trials, fill the new rows.
+        """
+        inputs = set(ancestors([rv, self.fitted.structure.responses[response.term]])) & set(self.fitted.data)
+        before = response.values.shape
+        after = self._shape(response, inputs & self.changed)
+        if 0 in after:
+            raise ModelError(f"The new data for {response.name!r} have no rows.")
+        if before[:1] == after[:1]:
+            return self.problem, after
+        data = dict(self.problem.data)
+        for x in inputs - self.changed:
+            value = data[x]
+            if isinstance(value, np.ndarray) and value.shape[:1] == before[:1] and (value == value[0]).all():
+                data[x] = np.broadcast_to(value[0], (after[0], *value.shape[1:]))
+        return replace(self.problem, data=data), after
+
+    def _shape(self, response: Response, changed: set[Variable]) -> tuple[int, ...]:
+        """Each axis of the response follows the data whose axis of that length has changed."""
+        resized = {
+            (before, after)
+            for x in changed
+            for before, after in zip(np.shape(self.fitted.data[x]), np.shape(self.problem.data[x]), strict=True)
+            if before != after
+        }
+        shape = list(response.values.shape)
+        for axis, length in enumerate(response.values.shape):
+            lengths = {after for before, after in resized if before == length}
+            if axis == 0 and not lengths:  # the data may be a series that is longer than the response by its lags
+                lengths = {length + after - before for before, after in resized if 0 < before - length <= length / 2}
+            if len(lengths) > 1:
+                raise ModelError(f"The new data for {response.name!r} have different lengths: {sorted(lengths)}.")
+            if lengths:
+                shape[axis] = lengths.pop()
+                resized = {(before, after) for before, after in resized if before != length}
+        return tuple(shape)
+
+
+def bind(problem: Problem, data: Any, *, response: bool) -> NewData:
+    """Put new data in a problem.
+
+    `data` holds values by name for `pm.Data` and observed variables, or is a frame for the problem's formula.
+    With `response` it is a data set to fit. Without, it holds the predictors of rows to predict: these may be
+    in groups that the fit never saw, and graphs that are evaluated on them must first go through
+    `with_fitted_statistics`.
+    """
+    return _for_refit(problem, data) if response else _for_prediction(problem, data)
+
+
+def _for_refit(problem: Problem, data: Any) -> NewData:
+    if problem.specification is not None and _is_frame(problem, data):
+        specification = problem.specification.on(data)
+        new = replace(with_values(problem, specification.data.arrays), specification=specification)
+        return NewData(problem, new, from_frame=True)
+    new = with_values(problem, _named_values(data))
+    _check_new_times(problem, new)
+    return NewData(problem, new)
+
+
+def _for_prediction(problem: Problem, data: Any) -> NewData:
+    index = data.index if isinstance(data, pd.DataFrame) else None
+    complete, from_frame = None, False
+    if problem.specification is not None and _is_frame(problem, data):
+        encoded = problem.specification.encode(data, response=False)
+        data, index, from_frame = encoded.arrays, encoded.frame.index, True
+        if encoded.left_out:
+            complete = encoded.rows
+    values = _named_values(data)
+    fitted = _with_new_groups(problem, values)
+    new = with_values(fitted, values)
+    for name in fitted.joint.layout.shapes:
+        for dim, length in fitted.dim_lengths.items():
+            if dim in fitted.dims.get(name, ()) and new.data[length] != fitted.data[length]:
+                raise ModelError(f"The new data change the length of {dim!r}, and {name!r} has no estimates for that.")
+    return NewData(fitted, new, from_frame, index, complete)
+
+
+def _is_frame(problem: Problem, data: Any) -> bool:
+    """Whether `data` is for the problem's formula to read, and not values for the model's own `pm.Data`."""
+    specification = problem.specification
+    if specification is None:
+        return False
+    if not isinstance(data, Mapping):
+        return True
+    own_names = {*specification.data.arrays, *problem.structure.responses}
+    has_every_column = len(data) > 0 and set(data) >= set(specification.reader.kinds)
+    return has_every_column or not set(data) <= own_names
+
+
+def _named_values(data: Any) -> dict[str, Any]:
+    if not isinstance(data, Mapping | pd.DataFrame):
+        raise ModelError(
+            "data must be a dict of new values by name, for pm.Data and observed variables, such as {'x': new_x}, "
+            f"but it is a {type(data).__name__}."
+        )
+    return {str(getattr(name, "name", name)): values for name, values in data.items()}
+
+
+def with_values(problem: Problem, values: Mapping[str, Any]) -> Problem:
+    """The problem with these arrays for its `pm.Data` and observed variables, whose dims and sizes follow them."""
+    structure, data, coords = problem.structure, dict(problem.data), dict(problem.coords)
+    holders = {name: x for name, x in structure.named.items() if x in data}
+    for name, response in structure.responses.items():
+        holders.update((name, x) for x in ancestors([response]) if x in data)
+    for name, value in values.items():
+        if name in problem.imputed.values():
+            masks, value = split_values(structure, problem.data, name, numeric_copy(name, value))
+            data |= masks
+            name = f"{name}_observed"
+        if name not in holders:
+            raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
+        holder, new = holders[name], numeric_copy(name, value)
+        is_index = holder in structure.index_inputs and holder.dtype != "bool"
+        data[holder] = _group_numbers(name, new, problem.data[holder]) if is_index else new
+        if new.ndim != holder.ndim:
+            raise ModelError(f"The new {name!r} has shape {new.shape}, but it needs {holder.ndim} axes.")
+        for dim, length in zip(problem.dims.get(name, ()), new.shape, strict=False):
+            if dim and dim in problem.dim_lengths and data[problem.dim_lengths[dim]] != length:
+                data[problem.dim_lengths[dim]] = np.array(length)
+                coords[dim] = None
+        _resize_responses(problem, holder, data)
+    return problem.with_inputs(data, coords=coords)
+
+
+def _resize_responses(problem: Problem, holder: Variable, data: dict[Variable, Any]) -> None:
+    """In `data`, make the size that PyMC recorded for a response follow the shape of its new values."""
+    structure = problem.structure
+    before, after = np.shape(problem.data[holder]), data[holder].shape
+    if before == after:
+        return
+    for name, response in structure.responses.items():
+        if holder not in ancestors([response]):
+            continue
+        for size in set(size_inputs(structure.named[name], structure.values)) & set(data):
+            shared = min(len(data[size]), len(after))
+            if tuple(problem.data[size][:shared]) == before[:shared]:
+                data[size] = np.array([*after[:shared], *data[size][shared:]])
+
+
+def _group_numbers(name: str, new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """pandas codes an unknown category as -1, which as an index would silently mean the last group."""
+    wrong = (new % 1 != 0) | ((new < 0) & (old.min(initial=0) >= 0))
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0])
+        raise ModelError(f"{name!r} numbers groups from 0, but it is {new[first]:g} in row {first[0] if first else 0}.")
+    return new.astype(np.int64)
+
+
+def _check_new_times(old: Problem, new: Problem) -> None:
+    """Refuse new times under the old censoring intervals, which would turn censored rows into events."""
+    for name in old.structure.responses:
+        wrapper = unwrap(old.structure.named[name])
+        if wrapper is None or wrapper.kind != "interval":
+            continue
+        before, after = (responses_of(problem, "refit", name)[0].values for problem in (old, new))
+        start, new_start = (problem.evaluate_at([wrapper.lower])[0] for problem in (old, new))
+        if np.isinf(start).all() or not np.array_equal(start, new_start, equal_nan=True):
+            continue
+        if before.shape == after.shape:
+            unchanged = np.isnan(after) | (after == before)
+            # Only a simulation censors an event exactly at its row's end of follow-up.
+            simulated = (~unchanged & (after == start)).any() and not (after > start).any()
+            if unchanged.all() or simulated:
+                continue
+        raise ModelError(
+            f"The censoring of {name!r} was worked out from the times it was declared with, so it does not apply to "
+            "new ones. Declare the times and `event` or `upper` as pm.Data, or refit a regression to a DataFrame."
+        )
+
+
+def _with_new_groups(problem: Problem, values: Mapping[str, Any]) -> Problem:
+    """The problem on its old data, with random effects for any group numbers in `values` beyond the last.
+
+    Such effects have no rows, so the likelihood is unchanged: each has its distribution's mean as its
+    mode, and its variance as its uncertainty.
+    """
+    if not problem.random or not values:
+        return problem
+    data, coords, structure = dict(problem.data), dict(problem.coords), problem.structure
+    for name, length, needed in _overruns(problem, with_values(problem, values)):
+        shape = problem.joint.layout.shapes[name]
+        dims = [dim for dim, n in zip(problem.dims.get(name, ()), shape, strict=False) if dim and n == length]
+        sizes = [x for x in size_inputs(structure.named[name], structure.values) if x in data]
+        if dims and dims[0] in problem.dim_lengths:
+            holder = problem.dim_lengths[dims[0]]
+            data[holder] = np.maximum(data[holder], needed)
+            coords[dims[0]] = None
+        elif sizes and length in problem.data[sizes[0]]:
+            size = data[sizes[0]].copy()
+            axis = list(problem.data[sizes[0]]).index(length)
+            size[axis] = max(size[axis], needed)
+            data[sizes[0]] = size
+        else:
+            raise ModelError(
+                f"The new data have group number {needed - 1}, and {name!r} has only {length} groups. To predict "
+                "for new groups, declare the effect as a Normal or an MvNormal with shape= or dims=."
+            )
+    if all(data[x] is problem.data[x] for x in data):
+        return problem
+    return replace(problem, data=data, coords=coords)
+
+
+def _overruns(problem: Problem, new: Problem) -> Iterator[tuple[str, int, int]]:
+    """Each effect that the new data index beyond its end: its name, its length, and the length needed."""
+    graphs = [term.graph for term in problem.structure.terms if term.kind != "prior"]
+    effects = {p.value: p.name for p in problem.joint.parameters if p.name in problem.random}
+    old_folder, new_folder = problem.joint.folder(), Folder(new.data)
+    old_folder.learn(graphs)
+    changed = {x for x in new.data if new.data[x] is not problem.data[x] and x.name is not None}
+    for indexed, axis, index in _indexings(graphs):
+        roots = {x for x in ancestors([index]) if x.owner is None}
+        if not roots & changed or any(map(old_folder.varies, roots)):
+            continue
+        length = old_folder.shapes[indexed][axis]
+        needed = int(np.max(new_folder.value(index))) + 1
+        for x in ancestors([indexed]):
+            if x in effects and needed > length and length in problem.joint.layout.shapes[effects[x]]:
+                yield effects[x], length, needed
+
+
+def _indexings(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, int, Variable]]:
+    """Each `u[index]` in the graphs, as `u`, the axis and `index`."""
+    for node in toposort(graphs):
+        if isinstance(node.op, AdvancedSubtensor):
+            for axis, entry in enumerate(node.op.idx_list):
+                if isinstance(entry, int):
+                    yield node.inputs[0], axis, node.inputs[1 + entry]
+
+
+def with_fitted_statistics(problem: Problem, graph: Variable, n_rows: int) -> Variable:
+    """The graph with a constant for each statistic of the `n_rows` fitted rows, or the graph itself if it has none.
+
+    A statistic reduces the data over their rows and has no rows itself. So `x - x.mean()` keeps the mean
+    that was fitted, as a formula's `center` does.
+    """
+
+    def has_rows(x: Variable) -> bool:
+        return x.ndim > 0 and np.shape(problem.evaluate_at([x])[0])[0] == n_rows
+
+    reaching = sources([graph])
+    of_data_alone = set(problem.data)
+    of_statistics: set[Variable] = set()
+    constants = {}
+    for node in toposort([graph]):
+        if not all(x in of_data_alone or isinstance(x, Constant) for x in node.inputs):
+            continue
+        of_data_alone.update(node.outputs)
+        output = node.outputs[0]
+        reduces = isinstance(node.op, CAReduce) and output in reaching and 0 in (node.op.axis or [0])
+        if of_statistics.intersection(node.inputs) or (reduces and has_rows(node.inputs[0])):
+            of_statistics.update(node.outputs)
+            if isinstance(output.type, pt.TensorType) and not has_rows(output):
+                value = np.array(problem.evaluate_at([output])[0], output.dtype)
+                constants[output] = output.type.filter_variable(pt.constant(value))
+    if not constants:
+        return graph
+    structure = problem.structure
+    kept = {rv: rv for rv in structure.values if rv is not graph or rv.name not in structure.responses}
+    return copy_graph([graph], kept | constants)[0]
