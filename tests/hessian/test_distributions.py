@@ -4,6 +4,7 @@ A distribution that PyMC adds fails `test_the_sweep_is_complete` until it is lis
 """
 
 import inspect
+from itertools import product
 
 import numpy as np
 import pymc as pm
@@ -180,21 +181,54 @@ def test_plain(name):
     check(model)
 
 
-@pytest.mark.parametrize("sides", ["lower", "upper", "both"])
-@pytest.mark.parametrize("wrapper", [pm.Censored, pm.Truncated])
-@pytest.mark.parametrize("name", [name for name in UNIVARIATE if name != "Categorical"])  # PyMC's own value is NaN
-def test_censored_and_truncated(name, wrapper, sides):
+WRAPPERS = ("Censored", "Truncated")
+SIDES = ("lower", "upper", "both")
+WITHOUT_CDF = ("AsymmetricLaplace", "HalfStudentT", "Rice", "SkewNormal", "VonMises")
+MIXTURES = (
+    *("HurdleGamma", "HurdleLogNormal", "HurdleNegativeBinomial", "HurdlePoisson", "NormalMixture"),
+    *("ZeroInflatedBinomial", "ZeroInflatedNegativeBinomial", "ZeroInflatedPoisson"),
+)
+# What PyMC cannot censor or truncate, and its error. A case that a release adds fails here, and then joins the sweep.
+REFUSED = {
+    **dict.fromkeys(product(WITHOUT_CDF, WRAPPERS), (NotImplementedError, "LogCDF method not implemented")),
+    **dict.fromkeys(product(MIXTURES, ["Truncated"]), (NotImplementedError, "Truncation not implemented")),
+    **dict.fromkeys(product(["BetaBinomial"], WRAPPERS), (TypeError, "logcdf expects a scalar value")),
+}
+# PyMC accepts a Categorical, but its own value is NaN.
+ACCEPTED = [case for case in product(UNIVARIATE, WRAPPERS) if case not in REFUSED and case[0] != "Categorical"]
+
+
+def limited(name, wrapper, sides):
+    """A model of the distribution, censored or truncated at the second value from either end of its sample."""
     observed, arguments = UNIVARIATE[name]
     low, high = np.sort(observed)[[1, -2]]
     limits = {"lower": None if sides == "upper" else low, "upper": None if sides == "lower" else high}
     with pm.Model() as model:
-        try:
-            dist = getattr(pm, name).dist(**arguments(*parts(pm.Flat("t", shape=4))))
-            wrapper("y", dist, **limits, observed=np.clip(observed, *limits.values()))
-            model.logp()
-        except (NotImplementedError, TypeError) as refusal:
-            pytest.skip(f"PyMC refuses it: {type(refusal).__name__}")
-    check(model)
+        dist = getattr(pm, name).dist(**arguments(*parts(pm.Flat("t", shape=4))))
+        getattr(pm, wrapper)("y", dist, **limits, observed=np.clip(observed, *limits.values()))
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sides", SIDES)
+@pytest.mark.parametrize(("name", "wrapper"), ACCEPTED)
+def test_censored_and_truncated(name, wrapper, sides):
+    check(limited(name, wrapper, sides))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", ["Normal", "Gamma", "Poisson"])
+def test_the_commonest_censored_and_truncated(name, wrapper):
+    """A part of the slow sweep, so that the quick tests meet both wrappers."""
+    check(limited(name, wrapper, "both"))
+
+
+@pytest.mark.parametrize(("name", "wrapper"), REFUSED)
+def test_pymc_refuses_what_the_sweep_leaves_out(name, wrapper):
+    error, message = REFUSED[name, wrapper]
+    for sides in SIDES:
+        with pytest.raises(error, match=message):
+            limited(name, wrapper, sides).logp()
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -6,11 +6,14 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import integrate, optimize, special, stats
-from statsmodels.tools.numdiff import approx_hess
+from scipy import integrate, special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import mapfit
 from tests import reference
+
+# What docs/limits.md promises where random effects are integrated out.
+ACCURACY = 1e-5
 
 
 def effects(style, name, scale, size):
@@ -84,7 +87,10 @@ def four_effects(style, y=(-1.2, 0.3, 0.8, 2.1)):
 @pytest.mark.parametrize("style", ["centred", "standardised"])
 def test_four_effects_each_seen_once(style):
     fit = mapfit.fit(four_effects(style))
-    np.testing.assert_allclose([fit.params, fit.bse], [[0.5, 0.6285], [0.59055, 0.78475]], rtol=1e-4)
+    total = np.var([-1.2, 0.3, 0.8, 2.1])  # each response is Normal(mu, 1 + tau ** 2)
+    tau = np.sqrt(total - 1)
+    errors = [np.sqrt(total / 4), total * np.sqrt(2 / 4) / (2 * tau)]
+    np.testing.assert_allclose([fit.params, fit.bse], [[0.5, tau], errors], rtol=ACCURACY)
     assert "Random effects" in str(fit)
     variance = fit.params["tau"] ** 2
     expected = np.sqrt((variance if style == "centred" else 1) / (1 + variance))
@@ -110,13 +116,20 @@ def test_a_variance_of_zero_is_a_boundary(style, shift):
     assert mapfit.fit(four_effects(style, y), fixed={"tau": 0}).llf == pytest.approx(fit.llf)
 
 
-def check_against(fit, loglike, rtol=2e-5):
-    """The fit is the maximum of an independently written likelihood, with its curvature."""
-    theta = fit.params.to_numpy()
+def check_against(fit, loglike):
+    """The fit is the maximum of an independently written likelihood, with its Hessian, to the promised accuracy."""
+    theta, errors = fit.params.to_numpy(), fit.bse.to_numpy()
     assert fit.llf == pytest.approx(loglike(theta), rel=1e-8)
-    slope = optimize.approx_fprime(np.zeros(len(theta)), lambda t: loglike(theta + t * fit.bse.to_numpy()), 1e-5)
-    np.testing.assert_allclose(slope, 0, atol=1e-3)
-    np.testing.assert_allclose(fit.bse, np.sqrt(np.diag(np.linalg.inv(-approx_hess(theta, loglike)))), rtol=rtol)
+
+    def in_standard_errors(t):
+        return loglike(theta + t * errors)
+
+    # With this step, rounding and truncation each put about 1e-7 into the differences.
+    origin, step = np.zeros(len(theta)), 1e-3
+    gradient = approx_fprime(origin, in_standard_errors, step, centered=True)
+    covariance = np.linalg.inv(-approx_hess(origin, in_standard_errors, step))
+    np.testing.assert_allclose(covariance @ gradient, 0, atol=ACCURACY)
+    np.testing.assert_allclose(np.sqrt(np.diag(covariance)), 1, rtol=ACCURACY)
 
 
 @pytest.mark.parametrize("design", ["nested", "crossed", "matrix", "walk", "cumulative", "process"])
@@ -146,9 +159,11 @@ def test_gaussian_effects_against_the_dense_marginal(design):
 
     def loglike(t):
         cov = Z1 @ (t[1] ** 2 * K + start) @ Z1.T + t[2] ** 2 * Z2 @ Z2.T + t[3] ** 2 * np.eye(n)
-        return stats.multivariate_normal.logpdf(y, np.full(n, t[0]), cov)
+        return stats.multivariate_normal.logpdf(
+            y, np.full(n, t[0]), stats.Covariance.from_cholesky(np.linalg.cholesky(cov))
+        )
 
-    check_against(fit, loglike, 1e-4)
+    check_against(fit, loglike)
 
 
 def binary_pairs():
@@ -211,7 +226,7 @@ def test_a_singular_covariance_is_a_boundary_however_it_is_declared():
             pm.Normal("y", ((b + u[group]) * X).sum(axis=1), sigma, observed=y)
             fits.append(mapfit.fit(priors=False, progressbar=False))
     assert [[(f.kind, f.parameters) for f in fit.diagnostics] for fit in fits] == [[("boundary", ("chol[2]",))]] * 2
-    np.testing.assert_allclose(*([fit.params, fit.bse] for fit in fits), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(*([fit.params, fit.bse] for fit in fits), rtol=ACCURACY, atol=1e-6)
 
 
 def test_a_normal_effect_as_a_poisson_mean():
