@@ -3,7 +3,7 @@
 Its Op declares them by the protocols `HasRequirements` and `HasRegularity` of `mapfit.distributions.base`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,8 +11,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.distributions.base import HasRegularity, HasRequirements
-from mapfit.errors import Finding, ModelError, listing
-from mapfit.estimate.diagnosis import Verdict
+from mapfit.errors import ModelError
+from mapfit.estimate.diagnosis import Diagnosis, Ray
 from mapfit.model.structure import Structure
 from mapfit.target import Target
 
@@ -45,35 +45,39 @@ def _conditions_of(structure: Structure) -> list[_Condition]:
     return found
 
 
-def review(target: Target, verdict: Verdict, std_errors: np.ndarray) -> None:
-    """Refuse an estimate that fails a requirement, and add a finding to one that is not regular."""
-    problem, layout = target.problem, target.problem.layout
-    if problem.structure not in _conditions:
-        _conditions[problem.structure] = _conditions_of(problem.structure)
-    for condition in _conditions[problem.structure]:
-        [holds] = target.evaluate_at([condition.holds], verdict.theta, lowered=True)
+def check_conditions(target: Target, theta: np.ndarray, diagnosis: Diagnosis, std_errors: np.ndarray) -> Diagnosis:
+    """The diagnosis, with any regularity condition that fails at `theta`. A failed requirement is a ModelError."""
+    structure = target.problem.structure
+    if structure not in _conditions:
+        _conditions[structure] = _conditions_of(structure)
+    for condition in _conditions[structure]:
+        [holds] = target.evaluate_at([condition.holds], theta, lowered=True)
         if holds.all():
             continue
         place = f" in row {np.argmin(holds)}" if holds.any() else ""
         if condition.required:
             raise ModelError(f"At the best fit {condition.response!r} is invalid{place}. It needs {condition.words}.")
-        if any(finding.kind == "not_converged" for finding in verdict.findings):
+        if diagnosis.status == "not_converged":
             continue
-        named = np.zeros(layout.size, bool)
-        for name in condition.parameters & set(layout.columns):
-            named[layout.columns[name]] = True
-        named &= target.free
-        message = (
-            f"The fit of {condition.response!r} is not regular{place}: {condition.words}. The estimates of "
-            f"{listing(layout.names(named))} are not approximately normal there, so they have no standard errors. "
-            "Use the bootstrap or the posterior."
-        )
-        verdict.findings[:] = [finding for finding in verdict.findings if finding.kind != "non_regular"]
-        verdict.findings.append(Finding("non_regular", layout.names(named), message))
-        verdict.has_se &= ~named
-        if verdict.rays or not any(finding.kind == "no_finite_optimum" for finding in verdict.findings):
-            # Unequal steps, so that no ordinary function of these parameters is constant along them.
-            step = (
-                named * np.where(std_errors > 0, std_errors, 1.0) * np.sqrt(np.arange(2, layout.size + 2)) / layout.size
-            )
-            verdict.rays.append((verdict.theta, verdict.theta + step))
+        mask = _free_parameters(target, condition)
+        violation = f"The fit of {condition.response!r} is not regular{place}: {condition.words}."
+        diagnosis = replace(diagnosis.with_non_regular(mask), violation=violation)
+        if diagnosis.at_maximum:
+            diagnosis = replace(diagnosis, rays=(*diagnosis.rays, _ray_through(theta, mask, std_errors)))
+    return diagnosis
+
+
+def _free_parameters(target: Target, condition: _Condition) -> np.ndarray:
+    """A mask of the free parameters that a condition's response depends on."""
+    layout = target.problem.layout
+    mask = np.zeros(layout.size, bool)
+    for name in condition.parameters & set(layout.columns):
+        mask[layout.columns[name]] = True
+    return mask & target.free
+
+
+def _ray_through(theta: np.ndarray, mask: np.ndarray, std_errors: np.ndarray) -> Ray:
+    """A ray that moves the masked parameters by unequal steps, so that no simple function of them is constant."""
+    size = len(theta)
+    step = mask * np.where(std_errors > 0, std_errors, 1.0) * np.sqrt(np.arange(2, size + 2)) / size
+    return Ray(theta, theta + step)

@@ -11,8 +11,9 @@ import numpy as np
 
 from mapfit.errors import Finding, ModelError
 from mapfit.estimate.approximation import Jagged, Watched, approximation_findings, jagged_findings
-from mapfit.estimate.conditions import review
-from mapfit.estimate.diagnosis import judge
+from mapfit.estimate.conditions import check_conditions
+from mapfit.estimate.diagnosis import Diagnosis, diagnose
+from mapfit.estimate.findings import findings_of
 from mapfit.estimate.scipy_methods import run_method
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Transform
@@ -40,19 +41,36 @@ class SearchSettings:
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """`theta` is the parameter vector, and ``root @ root.T`` its covariance given the doubtful directions.
+    """A maximum of `target`, which has p parameters, fixed ones included.
 
-    Only the `has_se` parameters have a standard error. `x` is the point in the target's declared transform.
+    Attributes
+    ----------
+    theta
+        The parameters as declared, (p,).
+    unconstrained
+        The same point in the coordinates of ``target.transform``.
+    value
+        The log density there.
+    cov_factor
+        L, of shape (p, k), with L L' the covariance. It is conditional on the irregular directions, so k is the number
+        of the others. See `covariance_factor`.
+    diagnosis, findings
+        What is irregular: by position, for code, and in words, for users.
+    n_params
+        The number of free dimensions.
+    gradient
+        The gradient in the optimiser's coordinates, (n_params,).
+    path
+        The parameters after each step, (steps + 1, p).
     """
 
     target: Target
     theta: np.ndarray
-    x: np.ndarray
+    unconstrained: np.ndarray
     value: float
     cov_factor: np.ndarray
-    has_se: np.ndarray
+    diagnosis: Diagnosis
     findings: tuple[Finding, ...]
-    rays: tuple[tuple[np.ndarray, np.ndarray], ...]
     n_params: int
     method: str
     iterations: int
@@ -65,28 +83,55 @@ class Estimate:
 
     @property
     def converged(self) -> bool:
-        return not any(finding.kind in ("not_converged", "no_finite_optimum") for finding in self.findings)
+        """Whether a maximum was reached at finite values."""
+        return self.diagnosis.converged
 
     @property
     def at_maximum(self) -> bool:
         """Whether `value` is the supremum, even if it is only reached in a limit."""
-        return self.converged or bool(self.rays)
+        return self.diagnosis.at_maximum
+
+    @property
+    def has_se(self) -> np.ndarray:
+        """Which parameters have a standard error, (p,)."""
+        return self.diagnosis.has_se
 
     @cached_property
     def std_errors(self) -> np.ndarray:
+        """The standard errors (p,), with NaN where there is none.
+
+        For the observed information, se[i] = sqrt(V[i, i]) = |L[i]|, where V = L L' = J (-H)^-1 J'. H is the Hessian of
+        the log density in unconstrained coordinates, and J the Jacobian of the parameters in them: see
+        `covariance_factor`. For a sandwich, `inference.sandwich` has replaced L.
+        """
         return np.where(self.has_se, np.linalg.norm(self.cov_factor, axis=1), np.nan)
 
     @cached_property
     def covariance(self) -> np.ndarray:
+        """V = L L', (p, p), with NaN in the row and column of a parameter that has no standard error."""
         return np.where(np.outer(self.has_se, self.has_se), self.cov_factor @ self.cov_factor.T, np.nan)
 
     @cached_property
     @np.errstate(all="ignore")
     def llf(self) -> float:
+        """The log-likelihood, which is `value` without any priors and penalties."""
         density = self.target.density
         if all(term.role == "likelihood" for term in density.terms):
             return self.value
         return density.likelihood.evaluate(self.theta, 0).value
+
+
+def covariance_factor(transform: Transform, solution: Solution) -> np.ndarray:
+    """L, of shape (p, k), such that L L' is the covariance of the declared parameters theta = backward(x).
+
+    With H the Hessian of the log density in x at the maximum, and J = d theta / d x,
+
+        V = J (-H)^-1 J' = L L',    L = J R,    R R' = (-H)^-1
+
+    where R comes from `Quadratic.cov_factor`. The gradient is zero at a maximum, so V is the inverse of the observed
+    information in theta, whatever the transform (Pawitan 2001, In All Likelihood, chapters 2 and 3).
+    """
+    return transform.jvp(solution.x, solution.cov_factor)
 
 
 @np.errstate(all="ignore")
@@ -97,22 +142,23 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     transform, x = target.transform_at(first_start(target, initvals))
     log = Log(search.report)
     solution = solve(target, transform, x, user_supplied(target, initvals)[transform.owners], search, log)
-    cov_factor = transform.jvp(solution.x, solution.cov_factor)
-    verdict = judge(target, transform, solution, np.linalg.norm(cov_factor, axis=1))
-    review(target, verdict, np.linalg.norm(cov_factor, axis=1))
-    if target.random and verdict.has_se.any():
-        verdict.findings += approximation_findings(target, verdict.theta, cov_factor, verdict.has_se)
+    cov_factor = covariance_factor(transform, solution)
+    std_errors = np.linalg.norm(cov_factor, axis=1)
+    theta, diagnosis = diagnose(target, transform, solution, std_errors)
+    diagnosis = check_conditions(target, theta, diagnosis, std_errors)
+    findings = findings_of(target, theta, diagnosis, len(solution.path) - 1)
+    if target.random and diagnosis.has_se.any():
+        findings += approximation_findings(target, theta, cov_factor, diagnosis.has_se)
     elif solution.status != "maximum":
-        verdict.findings += jagged_findings(target)
+        findings += jagged_findings(target)
     return Estimate(
         target,
-        verdict.theta,
-        x=transform.lift(solution.x),
+        theta,
+        unconstrained=transform.lift(solution.x),
         value=solution.value,
         cov_factor=cov_factor,
-        has_se=verdict.has_se,
-        findings=tuple(verdict.findings),
-        rays=tuple(verdict.rays),
+        diagnosis=diagnosis,
+        findings=tuple(findings),
         n_params=transform.size,
         method=search.method,
         iterations=log.iterations,

@@ -41,7 +41,7 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     llf = fitted.llf if fitted.at_maximum else np.nan
     result = {"df_model": df_model, "llnull": llnull}
     if df_model and fitted.target.estimator == "MLE":
-        identified = not any(finding.kind == "not_identified" for finding in fitted.findings)
+        identified = not fitted.diagnosis.unidentified.any()
         result["llr_pvalue"] = chdtrc(df_model, max(2 * (llf - llnull), 0)) if identified else np.nan
     # A density's logarithm depends on the units, so a ratio of two means nothing.
     if not problem.structure.named[name].dtype.startswith("float"):

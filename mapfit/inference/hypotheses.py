@@ -12,10 +12,10 @@ from scipy import linalg, special
 
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.hessian.information import information
 from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import Parameters, Quantities, quantities
-from mapfit.inference.refit import estimate_near, warm_start
 from mapfit.inference.sandwich import meat, row_weights
 from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
@@ -59,7 +59,7 @@ def _on_edge(target: Target, values: np.ndarray) -> np.ndarray:
 
 def _under(fitted: Estimate, values: np.ndarray) -> Estimate:
     target = replace(fitted.target, fixed_values=np.where(np.isnan(values), fitted.target.fixed_values, values))
-    return estimate_near(target, warm_start(fitted))
+    return reestimate(target, warm_start(fitted))
 
 
 def _limit_under(fitted: Estimate, values: np.ndarray) -> Estimate:
@@ -71,14 +71,13 @@ def _limit_under(fitted: Estimate, values: np.ndarray) -> Estimate:
 
 
 def _flat(fitted: Estimate) -> set[str]:
-    return {label for f in fitted.findings if f.kind == "not_identified" for label in f.parameters}
+    """The labels of the unidentified parameters. Two models may have one parameter at different positions."""
+    return set(fitted.target.problem.layout.names(fitted.diagnosis.unidentified))
 
 
 def _dimensions(fitted: Estimate) -> int:
     """The number of free directions that the likelihood depends on."""
-    flat = np.isin(fitted.target.problem.layout.labels, list(_flat(fitted)))
-    moves = (np.abs(there - here) > 1e-6 * np.abs(there - here).max() for here, there in fitted.rays)
-    return fitted.n_params - sum(bool(flat[moving].all()) for moving in moves)
+    return fitted.n_params - fitted.diagnosis.n_null_directions
 
 
 def same_data(one: Estimate, other: Estimate) -> bool:
@@ -146,7 +145,7 @@ def lr_test(full: Estimate, null: Any) -> pd.Series:
         null, edges = _limit_under(full, values), _on_edge(full.target, values)
         _require_mle(null, "Under the null, lr_test")
         if null.llf > full.llf + SAME_SUPREMUM:
-            full, gain = max(full, estimate_near(full.target, null.theta), key=lambda e: e.value), null.llf - full.llf
+            full, gain = max(full, reestimate(full.target, null.theta), key=lambda e: e.value), null.llf - full.llf
             warn(
                 f"The likelihood under the null is higher than this fit's by {gain:.3g}, so this fit is at a local "
                 "maximum. The test uses the better one. Fit again with initvals= near the null."
@@ -222,7 +221,7 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     if around_singularity(fitted, values := _interior(target, null, "score_test")) is not None:
         raise ModelError("The likelihood's formula breaks down exactly at the null, so it has no score. Use lr_test.")
     restricted = _under(fitted, values)
-    if not restricted.converged or restricted.rays:
+    if not restricted.diagnosis.is_regular:
         raise ModelError(f"score_test needs an ordinary maximum under the null. {restricted.findings[0].message}")
     theta, df = restricted.theta, fitted.n_params - restricted.n_params
     if fitted.cluster is not None and (clusters := fitted.cluster.max() + 1) <= df:

@@ -35,7 +35,7 @@ class Profiler:
 
     def __init__(self, best: Estimate) -> None:
         self.best = best
-        transform, self.x = best.target.transform_at(best.x)
+        transform, self.x = best.target.transform_at(best.unconstrained)
         self.objective = TransformedDensity(best.target.density, transform)
 
     @cached_property
@@ -56,7 +56,7 @@ class Profiler:
 
     @cached_property
     def _origin(self) -> np.ndarray:
-        if not self.best.rays:
+        if not self.best.diagnosis.rays:
             return self.x
         return retreat(self.objective, self.x, self._fresh, self.best.value, RETREAT / len(self.x))
 
@@ -86,7 +86,7 @@ class Profiler:
         theta, transform = self.best.theta, self.objective.transform
         elsewhere = (transform.backward(self.x + shift * np.cos(np.arange(len(self.x)))) for shift in (0.0, 1.0, -40.0))
         same = all(function.values(other) == function.values(theta) for other in elsewhere)
-        return same and not self.best.rays
+        return same and not self.best.diagnosis.rays
 
     def limit(self, quantities: Quantities, element: int, z: float) -> float:
         function = quantities.function.select(np.array([element]))
@@ -102,10 +102,7 @@ class Profiler:
     def _heads(self, position: int, z: float, edge: float) -> bool:
         """Whether the maximum itself is at this end of a parameter's range."""
         best = self.best
-        label = best.target.problem.layout.labels[position]
-        runs = any(f.kind == "no_finite_optimum" and label in f.parameters for f in best.findings)
-        ways = {np.sign(there[position] - here[position]) for here, there in best.rays}
-        return best.theta[position] == edge or (runs and ways - {0.0} == {np.sign(z)})
+        return best.theta[position] == edge or best.diagnosis.diverges_towards(position, z)
 
 
 def profile_from_best[Result](start: Estimate, work: Callable[[Profiler], Result]) -> Result | None:
@@ -246,7 +243,10 @@ def _sides(best: Estimate, function: Any, walk: ProfilePath, value: float) -> li
 
 def _default_grid(profiler: Profiler, quantity: Quantities, walk: ProfilePath, count: int) -> np.ndarray:
     """Evenly spaced on each side of the estimate. A side with no limit is three times as long as the other."""
-    centre = walk.backward(walk.met[0].u) if profiler.best.rays else quantity.function.values(profiler.best.theta)[0]
+    if profiler.best.diagnosis.rays:
+        centre = walk.backward(walk.met[0].u)
+    else:
+        centre = quantity.function.values(profiler.best.theta)[0]
     ends = np.full(2, np.nan)
     for side, z in enumerate((-GRID_ROOT, GRID_ROOT)):
         try:
@@ -256,7 +256,7 @@ def _default_grid(profiler: Profiler, quantity: Quantities, walk: ProfilePath, c
     reach = np.abs(ends - centre)
     usual = 3 * (reach[np.isfinite(reach)].max(initial=0.0) or max(abs(centre), walk.step))
     ends = np.clip(np.where(np.isfinite(ends), ends, centre + usual * np.array([-1, 1])), *quantity.span)
-    if profiler.best.rays or count < 3:
+    if profiler.best.diagnosis.rays or count < 3:
         return np.linspace(ends[0], ends[1], count)
     below = np.linspace(ends[0], centre, count // 2, endpoint=False)
     return np.concatenate([below, np.linspace(centre, ends[1], count - count // 2)])

@@ -77,14 +77,19 @@ class Quantities:
 def _probes(estimate: Estimate, count: int) -> Iterator[np.ndarray]:
     """Parameter vectors from all over the parameter space, in opposite pairs."""
     transform, bounds, random = estimate.target.transform, estimate.target.density.bounds, np.random.default_rng(0)
-    size = np.fmax(np.abs(estimate.x), estimate.std_errors[transform.owners]) + (estimate.x == 0)
+    size = np.fmax(np.abs(estimate.unconstrained), estimate.std_errors[transform.owners]) + (
+        estimate.unconstrained == 0
+    )
     curved = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[transform.owners]
     joint = transform.kinds == Kind.JOINT
     for turn, reach in enumerate(REACHES[:count]):
         noise = random.normal(size=transform.size)
         gentle = (curved | joint) & (turn % 3 != 2)
         move = np.where(gentle, NEAR_EDGE * np.tanh(noise), reach * np.where(curved, 1.0, size) * noise)
-        yield from (transform.backward(estimate.x + move), transform.backward(estimate.x - move))
+        yield from (
+            transform.backward(estimate.unconstrained + move),
+            transform.backward(estimate.unconstrained - move),
+        )
 
 
 @np.errstate(all="ignore")

@@ -6,31 +6,11 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import ModelError
-from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.estimate import Estimate
+from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.new_data import bind
 from mapfit.model.problem import Problem
-from mapfit.target import Target
-
-
-def estimate_near(target: Target, theta: np.ndarray | None, search: SearchSettings | None = None) -> Estimate:
-    """Maximise from `theta`. If that ends in doubt, the start may be why, so a fresh fit has the last word."""
-    if theta is not None:
-        bounds = target.density.bounds
-        try:
-            found = estimate(target, np.where((theta > bounds.lower) & (theta < bounds.upper), theta, np.nan), search)
-        except ModelError:  # the start is outside the support that the new data set
-            return estimate(target)
-        if not found.findings:
-            return found
-        fresh = estimate(target)
-        return found if found.at_maximum and found.value > fresh.value + 1e-6 else fresh
-    return estimate(target)
-
-
-def warm_start(fitted: Estimate) -> np.ndarray | None:
-    """The estimate, unless it lies far out or on an edge, where the likelihood has no slope to follow."""
-    return fitted.theta if fitted.converged and not fitted.rays else None
 
 
 def refit(fitted: Estimate, data: Any, weights: Any, cluster: Any) -> Estimate:
@@ -54,7 +34,7 @@ def refit(fitted: Estimate, data: Any, weights: Any, cluster: Any) -> Estimate:
     if cluster is None and fitted.cluster is not None:
         cluster = np.where(fitted.cluster < 0, np.nan, fitted.cluster)
     covariance = cluster_codes(target, fitted.cov_type if cluster is None else "cluster", cluster)
-    return with_covariance(estimate_near(target, warm_start(fitted)), *covariance)
+    return with_covariance(reestimate(target, warm_start(fitted)), *covariance)
 
 
 def _rows(problem: Problem) -> int:

@@ -126,8 +126,15 @@ def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None)
         f"fitted exactly, so nothing shows how {unit}s vary. Use cov_type='observed' for those, or larger groups."
     )
     findings = (*fitted.findings, Finding("non_regular", labels, message))
-    cov_factor, has_se = np.where(lost[:, None], np.nan, cov_factor), fitted.has_se & ~lost
-    return replace(fitted, cov_factor=cov_factor, has_se=has_se, findings=findings, cov_type=cov_type, cluster=cluster)
+    cov_factor = np.where(lost[:, None], np.nan, cov_factor)
+    return replace(
+        fitted,
+        cov_factor=cov_factor,
+        diagnosis=fitted.diagnosis.with_non_regular(lost),
+        findings=findings,
+        cov_type=cov_type,
+        cluster=cluster,
+    )
 
 
 @np.errstate(all="ignore")
@@ -145,7 +152,7 @@ def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the free parameters, as in the information, and each row's weighted score in them."""
     target = fitted.target
     likelihood, weights = by_rows(target, "score_obs"), row_weights(target)
-    transform, x = target.transform_at(fitted.x)
+    transform, x = target.transform_at(fitted.unconstrained)
     free = np.flatnonzero(target.free)
     basis = np.eye(len(fitted.theta))[:, free]
     if transform.size < len(free):

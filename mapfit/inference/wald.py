@@ -7,19 +7,19 @@ import pandas as pd
 from scipy import special
 
 from mapfit.errors import check_alpha
-from mapfit.estimate.diagnosis import moved
+from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.function import Function
 from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.marginal.at_modes import AtModes
+from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.target import Target
 
 COLUMNS = pd.Index(["estimate", "std_error", "z", "p_value", "lower", "upper"])
 # The shares of the way back to zero at which a diverging parameter is probed: halfway, and nearly all of it.
 SHARES_BACK = (0.5, 0.99)
-# A value that moves by less than this share of its standard error, plus this share of its size, is constant.
+# A value that moves by less than this share of its standard error, plus rounding, is constant.
 NEGLIGIBLE_MOVE = 0.01
-VALUE_ROUNDING = 1e-12
 
 
 def critical_value(alpha: float) -> float:
@@ -42,7 +42,7 @@ def delta_method(fitted: Estimate, function: Function) -> tuple[np.ndarray, np.n
     """
     values = function.values(fitted.theta)
     cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
-    if fitted.rays:
+    if fitted.diagnosis.rays:
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:
         doubtful = np.full(len(values), not fitted.converged)
@@ -58,29 +58,27 @@ def delta_method(fitted: Estimate, function: Function) -> tuple[np.ndarray, np.n
 
 def _moves_along_rays(fitted: Estimate, function: Function, values: np.ndarray, std_errors: np.ndarray) -> np.ndarray:
     """Which of a function's values change along a doubtful direction."""
-    moving = np.zeros(len(values), bool)
-    for here, there in fitted.rays:
-        moving |= moved(function.values(here), function.values(there), std_errors)
+    moving = moving_along(fitted.diagnosis.rays, function.values, std_errors)
     if not fitted.converged:
         # Far out a probability has rounded to 0 or 1, and shows that it moves only on the way back.
-        negligible = NEGLIGIBLE_MOVE * std_errors + VALUE_ROUNDING * np.abs(values)
+        negligible = NEGLIGIBLE_MOVE * std_errors + RELATIVE_ROUNDING * np.abs(values)
         for point in _points_back(fitted):
             moving |= np.abs(function.values(point) - values) > negligible
     if (std_errors == 0).any():
         # Beside a bound the move along a ray is lost in rounding, but the derivative is not.
         doubtful = np.eye(len(fitted.theta))[:, ~fitted.has_se & fitted.target.free]
-        moving |= (std_errors == 0) & function.jacobian(fitted.rays[0][0], doubtful).any(axis=1)
+        moving |= (std_errors == 0) & function.jacobian(fitted.diagnosis.rays[0].origin, doubtful).any(axis=1)
     return moving
 
 
 def _points_back(fitted: Estimate) -> list[np.ndarray]:
     """Points along each doubtful direction at which the parameters that it moves are nearer zero."""
     points = []
-    for here, there in fitted.rays:
-        step = np.where(fitted.has_se, 0.0, there - here)
+    for ray in fitted.diagnosis.rays:
+        step = np.where(fitted.has_se, 0.0, ray.step)
         if step.any():
             lead = np.abs(step).argmax()
-            points += [here - share * here[lead] / step[lead] * step for share in SHARES_BACK]
+            points += [ray.origin - share * ray.origin[lead] / step[lead] * step for share in SHARES_BACK]
     return points
 
 

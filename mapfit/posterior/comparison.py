@@ -89,8 +89,10 @@ def _reasons(
     size, undefined = np.abs(gap).max(axis=1), np.isnan(wald).any(axis=1)
     differs = (undefined | (np.abs(gap) > BEYOND_CHANCE * std_errors).any(axis=1)) & (posterior[:, 0] < posterior[:, 1])
     moved = np.abs(limits.get("map", wald) - wald).max(axis=1)
-    edges = [f for f in mle.findings if f.kind in ("boundary", "non_regular")]
-    on_edge = labels.isin([label for f in edges for label in f.parameters]) | (len(edges) == len(mle.findings))
+    diagnosis = mle.diagnosis
+    on_edge = labels.isin(mle.target.problem.layout.names(diagnosis.on_boundary | diagnosis.non_regular))
+    # A derived quantity has no position, but if nothing else is wrong then a bound is why it has no limits.
+    on_edge |= diagnosis.converged and not diagnosis.unidentified.any()
     # Skew can cancel a shift at one limit, so the centre is asked too.
     centre = (tables["posterior"]["estimate"] - tables["wald"]["estimate"]).to_numpy()
     displaced = (np.abs(gap.sum(axis=1)) > np.abs(gap[:, 1] - gap[:, 0])) | (np.abs(centre) > size / 2)
@@ -106,7 +108,7 @@ def _reasons(
         "prior": moved > size / 2,
         "boundary": undefined | (wald[:, 0] < lower) | (wald[:, 1] > upper),
         "robust": np.full(len(size), mle.cov_type != "observed"),
-        "skew": displaced & (explained | (len(mle.x) + len(mle.target.random) == 1)),
+        "skew": displaced & (explained | (len(mle.unconstrained) + len(mle.target.random) == 1)),
         "shift": displaced,
         "wider": gap[:, 1] > gap[:, 0],
         "narrower": differs,

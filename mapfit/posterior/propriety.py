@@ -36,7 +36,7 @@ def propriety(mode: Estimate) -> Propriety:
     """`mode` is the maximum with every prior and penalty in place."""
     target, layout, transform = mode.target, mode.target.problem.layout, mode.target.transform
     open_ended = _open_ended(target) & mode.at_maximum
-    if (named := open_ended & _running(mode)).any() and not _penalised_far_out(mode):
+    if (named := open_ended & mode.diagnosis.diverging).any() and not _penalised_far_out(mode):
         return Propriety(_far_out(target, named, "the likelihood keeps rising"))
     tails = {name: np.zeros(layout.size, bool) for name in ("falls", "level", "heavy", "remote")}
     for coordinate, position in enumerate(transform.owners):
@@ -61,29 +61,24 @@ def ran_off(target: Target, theta: np.ndarray) -> Finding | None:
     return _far_out(target, named, "the chains drift without end") if named.any() else None
 
 
-def _running(mode: Estimate) -> np.ndarray:
-    labels = [label for finding in mode.findings if finding.kind == "no_finite_optimum" for label in finding.parameters]
-    return np.isin(mode.target.problem.layout.labels, labels)
-
-
 def _penalised_far_out(mode: Estimate) -> bool:
     """Whether a Potential bounds the parameters, further out than the likelihood has any slope left."""
     penalties = mode.target.full.only("penalty")
-    far = (here + 1e6 * (there - here) for here, there in mode.rays)
+    far = (ray.at(1e6) for ray in mode.diagnosis.rays)
     return bool(penalties.terms) and all(penalties.evaluate(theta, 0).value == -np.inf for theta in far)
 
 
 def _ways_to_edges(mode: Estimate) -> list[Way]:
     """An edge can hold infinite probability only under a Potential's prior, or in a spike of the likelihood."""
     target, transform = mode.target, mode.target.transform
-    suspect = np.zeros(len(mode.theta), bool) if mode.at_maximum else _running(mode)
+    suspect = np.zeros(len(mode.theta), bool) if mode.at_maximum else mode.diagnosis.diverging
     for term in target.full.only("penalty").terms if mode.at_maximum else ():
         suspect[term.function.columns()] = True
     suspect = (suspect & flat_priors(target))[transform.owners]
     logs, logits = (np.flatnonzero(transform.kinds == kind) for kind in (Kind.LOG, Kind.LOGIT))
     ways = [Way(mode, int(j), -1, True) for j in (*logs, *logits) if suspect[j]]
     ways += [Way(mode, int(j), 1, True) for j in logits if suspect[j]]
-    return [way for way in ways if mode.at_maximum or way.side * mode.x[way.coordinate] > 0]
+    return [way for way in ways if mode.at_maximum or way.side * mode.unconstrained[way.coordinate] > 0]
 
 
 def _at_an_edge(target: Target, named: np.ndarray) -> Finding:

@@ -76,7 +76,7 @@ def sample(
     # A marginal density starts each inner solve from the last, so only a fresh one repeats a seeded run exactly.
     target = mode.target.on(mode.target.problem) if mode.target.random else mode.target
     frame = frame_of(target, mode)
-    multimodal = any(finding.kind == "multimodal" for finding in mode.findings)
+    multimodal = mode.diagnosis.competitor is not None
     spread = WIDE_SPREAD if multimodal else SPREAD
 
     def reported(posterior: Whitened, settings: Settings, tuning: Tuning, spread: float) -> Chains:

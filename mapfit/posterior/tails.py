@@ -44,7 +44,9 @@ class Way:
     logarithmic: bool
 
     def point(self, distance: float) -> np.ndarray:
-        return self.mode.x + self.side * distance * np.eye(1, len(self.mode.x), self.coordinate)[0]
+        return (
+            self.mode.unconstrained + self.side * distance * np.eye(1, len(self.mode.unconstrained), self.coordinate)[0]
+        )
 
     @cached_property
     def objective(self) -> TransformedDensity:
@@ -86,7 +88,9 @@ def tail(way: Way) -> Tail:
 def edge(way: Way) -> Tail:
     """What it does on the way to a finite edge: from an ordinary maximum, or from the top of a spike on that edge."""
     # From a maximum beside the opposite edge, the stops are counted from the middle of the range.
-    behind = max(-way.side * way.mode.x[way.coordinate], 0.0) * (not way.mode.target.transform.scales[way.coordinate])
+    behind = max(-way.side * way.mode.unconstrained[way.coordinate], 0.0) * (
+        not way.mode.target.transform.scales[way.coordinate]
+    )
     masses = [mass for _, _, mass, _ in _walk(way, behind + _SCALE_STOPS if way.mode.at_maximum else _SPIKE_STOPS)]
     if not masses[-1] > masses[-2] - LEVEL_AT_EDGE:
         return "falls"
@@ -99,7 +103,7 @@ def _valley(masses: list[float]) -> float:
 
 def _stops(way: Way) -> np.ndarray:
     """The distances of a walk's stops from the maximum, in the coordinate."""
-    mode, here = way.mode, way.mode.x[way.coordinate]
+    mode, here = way.mode, way.mode.unconstrained[way.coordinate]
     error = mode.std_errors[mode.target.transform.owners[way.coordinate]]
     if not way.logarithmic:
         return _LOCATION_STOPS * (error if error > 0 else max(abs(here), 1.0))
@@ -125,13 +129,13 @@ def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, floa
     # A marginal likelihood's Hessian is dear, so there it is spent on scales and doubtful directions only.
     cheap = not target.random or way.logarithmic or not mode.has_se[position]
     profiled = cheap and 0 < len(others) <= MOST_PROFILED
-    x, axis = mode.x, np.eye(1, transform.size, coordinate)[0]
+    x, axis = mode.unconstrained, np.eye(1, transform.size, coordinate)[0]
     # The others are first guessed to stay, to follow their covariance with this one, or to follow a flat direction.
-    moves = [transform.forward(there) - transform.forward(here) for here, there in mode.rays]
+    moves = [ray.change(transform.forward) for ray in mode.diagnosis.rays]
     slopes = transform.jvp(x, np.ones(len(x)))[transform.owners]
     moves.append(np.where(joint, 0.0, mode.cov_factor[transform.owners] @ mode.cov_factor[position] / slopes))
     for distance in stops:
-        stride = mode.x[coordinate] + way.side * distance - x[coordinate]
+        stride = mode.unconstrained[coordinate] + way.side * distance - x[coordinate]
         guesses = [x + stride * move / move[coordinate] for move in (axis, *moves) if move[coordinate]]
         if joint[coordinate]:  # a coordinate of an ordered vector carries the later elements with it
             alone = np.where(
@@ -147,7 +151,7 @@ def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, floa
                 reached, value = part.lift(end.x), end.value
             if end.status == "stationary" and end.model.concave:
                 volume = np.linalg.slogdet(end.model.cov_factor)[1]
-        x, moves = reached, [reached - x, *moves[-len(mode.rays) - 1 :]]
+        x, moves = reached, [reached - x, *moves[-len(mode.diagnosis.rays) - 1 :]]
         e_folds = distance if way.logarithmic else math.log(distance / stops[0])
         yield (
             x,

@@ -83,7 +83,7 @@ def frame_of(target: Target, mode: Estimate) -> Frame:
 
     With its Jacobian the density has a mode inside the support even when the estimate is on an edge.
     """
-    transform, centre = target.transform_at(mode.x)
+    transform, centre = target.transform_at(mode.unconstrained)
     jacobian, density = LogJacobian(transform), TransformedDensity(target.density, transform)
     posterior = Blend(density, jacobian, 1.0)
     if not transform.size:  # only random effects are left

@@ -126,7 +126,7 @@ def _draws_with_error(predictive: Predictive) -> np.ndarray:
     fitted, random = predictive.fitted, np.random.default_rng(FIXED_SEED)
     if not fitted.converged:
         raise ModelError(f"These limits need a covariance of the estimates. {fitted.findings[0].message}")
-    transform, x = fitted.target.transform_at(fitted.x)
+    transform, x = fitted.target.transform_at(fitted.unconstrained)
     jacobian = transform.jvp(x, np.eye(transform.size))
     units = np.abs(jacobian).max(axis=0, initial=1e-300)
     cov_factor = np.linalg.lstsq(jacobian / units, fitted.cov_factor)[0] / units[:, None]

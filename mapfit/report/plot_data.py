@@ -11,9 +11,9 @@ import scipy
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, collecting_warnings
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.reestimate import warm_start
 from mapfit.inference.profile import profile_curve, profile_limits
 from mapfit.inference.quantities import Quantities, parameters
-from mapfit.inference.refit import warm_start
 from mapfit.model.responses import Response
 from mapfit.predict.prior import check_drawable, draw_parameters
 from mapfit.predict.residuals import residuals

@@ -10,11 +10,11 @@ import pandas as pd
 
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, listing, warn
-from mapfit.estimate.diagnosis import moved
+from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
+from mapfit.estimate.reestimate import warm_start
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import Parameters, Quantities
-from mapfit.inference.refit import warm_start
 from mapfit.inference.sandwich import by_rows, codes_of
 from mapfit.inference.wald import estimates_table
 from mapfit.numerics.seeded_runs import run_seeded
@@ -92,8 +92,7 @@ def _values(replicates: list[Replicate], block: Quantities) -> np.ndarray:
     for row, one in zip(values, replicates, strict=True):
         if one.runaway is not None and isinstance(function, Parameters):
             row[:] = np.where(np.isnan(edge := function.values(one.runaway)), row, edge)
-        for here, there in one.rays:
-            row[moved(function.values(here), function.values(there), scale)] = np.nan
+        row[moving_along(one.rays, function.values, scale)] = np.nan
     return values
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import ModelError
-from mapfit.estimate.diagnosis import moved
+from mapfit.estimate.diagnosis import Ray
 from mapfit.estimate.estimate import Estimate, SearchSettings
+from mapfit.estimate.reestimate import reestimate
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.inference.refit import estimate_near
 from mapfit.inference.sandwich import row_weights
 from mapfit.optimize.curvature import predicts
 from mapfit.optimize.newton import trust_region
@@ -29,7 +29,7 @@ class Replicate:
 
     theta: np.ndarray
     failure: str | None = None
-    rays: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # along the directions that it does not determine
+    rays: tuple[Ray, ...] = ()  # along the directions that it does not determine
     runaway: np.ndarray | None = None  # the edge that each parameter runs off to, or NaN
 
 
@@ -156,7 +156,7 @@ class Resampling:
         return self._nearby(target, target.density) or self._judged(target)
 
     def _judged(self, target: Target) -> Replicate:
-        return _replicate_of(estimate_near(target, self.start, SearchSettings(restarts=False)))
+        return _replicate_of(reestimate(target, self.start, SearchSettings(restarts=False)))
 
     def _nearby(self, target: Target, density: Any) -> Replicate | None:
         """The maximum, if it is an ordinary one that Newton's method reaches at once."""
@@ -171,16 +171,12 @@ class Resampling:
 
 
 def _replicate_of(found: Estimate) -> Replicate:
-    kinds = {finding.kind for finding in found.findings}
     if not found.at_maximum:
         return Replicate(found.theta * np.nan, found.findings[0].kind)
-    layout, bounds, runaway = found.target.problem.layout, found.target.density.bounds, found.theta * np.nan
-    named = {kind: {p for f in found.findings if f.kind == kind for p in f.parameters} for kind in kinds}
-    running = np.isin(layout.labels, list(named.get("no_finite_optimum", ())))
-    settled = np.isin(layout.labels, [*named.get("boundary", ()), *named.get("non_regular", ())]) | running
-    flat = []
-    for here, there in found.rays:
-        moving = moved(here, there, np.linalg.norm(found.cov_factor, axis=1))
-        runaway = np.where(moving & running, np.where(there > here, bounds.upper, bounds.lower), runaway)
-        flat += [] if (moving & settled).any() else [(here, there)]
-    return Replicate(found.theta, None if found.converged else "no_finite_optimum", tuple(flat), runaway)
+    bounds = found.target.density.bounds
+    return Replicate(
+        found.theta,
+        None if found.converged else "no_finite_optimum",
+        found.diagnosis.undetermined_rays(np.linalg.norm(found.cov_factor, axis=1)),
+        found.diagnosis.limits(bounds.lower, bounds.upper),
+    )

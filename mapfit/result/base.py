@@ -97,7 +97,7 @@ class Estimates:
         """Minus the Hessian of the objective, over the free parameters. A simplex leaves out its last."""
         estimate = self._estimate
         with np.errstate(all="ignore"):
-            transform, x = estimate.target.transform_at(estimate.x)
+            transform, x = estimate.target.transform_at(estimate.unconstrained)
             free, matrix = information(estimate.target.density, transform, estimate.theta, x)
         return pd.DataFrame(matrix, self._labels[free], self._labels[free])
 
@@ -150,7 +150,7 @@ class Estimates:
         """The method, its cost, the final gradient and the path."""
         estimate = self._estimate
         with np.errstate(all="ignore"):
-            owners = estimate.target.transform_at(estimate.x)[0].owners
+            owners = estimate.target.transform_at(estimate.unconstrained)[0].owners
         gradient = pd.Series(estimate.gradient, self._labels[owners], name="gradient", copy=True)
         path = pd.DataFrame(estimate.path, columns=self._labels, copy=True)
         return Optimizer(estimate.method, estimate.iterations, estimate.evaluations, gradient, path, estimate.seconds)
