@@ -2,14 +2,22 @@
 CANDIDATES = python3 python3.14 python3.13 python3.12 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin/python)
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
 BIN = .venv/bin
+MINIMUM = .venv-minimum
 
-.PHONY: demo test lint bench docs notebooks
+.PHONY: demo test test-slow test-minimum lint bench docs notebooks
 
 demo: .venv/runtime
 	$(BIN)/python -m mapfit
 
 test: .venv/dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m "not slow"
+
+test-slow: .venv/dev
+	$(BIN)/pytest -n auto -m slow
+
+# Old releases call what the newest releases of their own dependencies have deprecated.
+test-minimum: $(MINIMUM)/installed
+	$(MINIMUM)/bin/pytest -W ignore::DeprecationWarning tests/minimum_versions.py tests/test_dependencies.py tests/test_data.py tests/test_docs.py
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -40,3 +48,9 @@ $(BIN)/uv:
 .venv/dev: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable . --group dev
 	@touch $@ .venv/runtime
+
+# Made anew, since uv would keep an installed release that is newer than a lowered bound.
+$(MINIMUM)/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(MINIMUM)
+	$(BIN)/uv pip install --quiet --resolution lowest-direct --python $(MINIMUM)/bin/python --editable . --group minimum
+	@touch $@

@@ -58,6 +58,7 @@ def test_stored_outputs_come_from_one_clean_run(path):
     assert path.stat().st_size < MOST_BYTES
 
 
+@pytest.mark.slow
 @each_lesson
 def test_lesson_runs(path, tmp_path, monkeypatch):
     # A backend chosen for the other tests would keep the figures out of the notebook.

@@ -38,5 +38,6 @@ class TestNist:
     def test_from_the_published_start(self, name, start):
         check(name, start)
 
+    @pytest.mark.slow
     def test_from_nearby_as_a_vector_in_other_units_with_a_flat_sigma(self, name, start):
         check(name, start, sigma=pm.Flat, vector=True, decades=6, shift=0.1)

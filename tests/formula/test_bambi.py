@@ -1,3 +1,4 @@
+import bambi
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,11 +8,11 @@ from mapfit.formula.bambi import from_bambi, is_bambi
 from tests.formula.support import PYTHON, simulated
 from tests.reference import assert_matches, load
 
-bambi = pytest.importorskip("bambi")
 DATA = simulated().assign(x=lambda d: d.x + 5, level=lambda d: d.rating.astype(str))
 DATA = DATA.astype({"group": "category", "level": "category"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formula", "family"), [("real ~ x + group", "gaussian"), ("level ~ x + group", "categorical")]
 )

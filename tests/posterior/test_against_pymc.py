@@ -17,6 +17,7 @@ def hierarchical():
     pm.Binomial("y", n=20, logit_p=effects, observed=[2, 4, 5, 9, 12, 16])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declare", [skewed, hierarchical])
 def test_quantiles_agree_within_monte_carlo_error(declare):
     with pm.Model() as model:

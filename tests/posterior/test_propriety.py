@@ -134,6 +134,7 @@ def test_the_ordered_means_of_a_small_mixture():
     assert improper(model)[1].parameters == ("m[0]", "m[1]")
 
 
+@pytest.mark.slow
 def test_chains_that_drift_to_the_end_of_floating_point():
     with pm.Model() as model:  # the integral of (b - a)^-2 diverges, but only along both at once
         pm.Uniform("y", pm.Flat("a", initval=0), pm.Flat("b", initval=5), observed=[1, 2.0])
@@ -202,6 +203,7 @@ def test_an_estimate_on_its_edge_in_any_units(unit):
     assert_follows(fit.idata.posterior["rate"] / unit, stats.expon(scale=1 / 3).cdf)
 
 
+@pytest.mark.slow
 def test_separation_within_bounds_that_a_potential_sets():
     with pm.Model() as model:
         b = pm.Flat("b")

@@ -1,5 +1,6 @@
 """What a Jupyter kernel stores for a plot and for a progress bar."""
 
+import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -14,6 +15,7 @@ replicates = fit.bootstrap(20, progressbar=True)
 """
 
 
+@pytest.mark.slow
 def test_a_plot_appears_once_and_a_progress_bar_is_erased(monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     sources = [SETUP, "fit.plot_profile()", "figure = fit.plot_profile()", "figure"]

@@ -139,6 +139,7 @@ def dask_client():
     return Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, multiprocessing.get_context("spawn")), dask_client],
