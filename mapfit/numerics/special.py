@@ -1,13 +1,15 @@
 """Special functions on arrays, in forms that are fast and keep their digits in the tails."""
 
 import math
-import operator
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import numpy as np
 from scipy import special
+
+# An array or a NumPy scalar. NumPy's annotations cannot follow arithmetic that must work on both.
+type Values = Any
 
 # Above this, six terms of Stirling's series give every digit of log-gamma and its derivatives.
 STIRLING_FROM = 12.0
@@ -19,26 +21,34 @@ _STENCILS = {
 }
 # With those stencils, this share of an argument's scale leaves truncation and rounding near 1e-11.
 DIFFERENCE_STEP = 0.02
+# From this many elements, a method that makes more calls to do less work on each is the faster.
+LONG_ARRAY = 256
+# Above this probability, its logarithm is taken from its complement, which has more digits.
+NEAR_ONE = 0.9
 
 
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: Values) -> Values:
+    """1 / (1 + exp(-x))."""
     return 1.0 / (1.0 + np.exp(-x))
 
 
-def softplus(x: Any) -> Any:
+def softplus(x: Values) -> Values:
+    """log(1 + exp(x)), without overflow."""
     return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
 
 
-def log1mexp(x: Any) -> Any:
+def log_one_minus_exp(x: Values) -> Values:
+    """log(1 - exp(x)) for x <= 0, by log1p or expm1 on either side of -log 2 (Mächler 2012)."""
     return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
-def odds(log_p: Any) -> Any:
+def odds(log_p: Values) -> Values:
     """p / (1 - p), from log p."""
     return 1.0 / np.expm1(0.0 - log_p)
 
 
-def logsumexp(*terms: Any) -> Any:
+def logsumexp(*terms: Values) -> Values:
+    """log(sum(exp(term))), elementwise over arrays that broadcast together, without overflow."""
     top = reduce(np.maximum, terms)
     if len(terms) == 2:
         # The gap between equal infinities is NaN, which fmin turns into 0.
@@ -47,15 +57,18 @@ def logsumexp(*terms: Any) -> Any:
     return np.log(sum(np.exp(term - top) for term in terms)) + top
 
 
-def mills(x: Any) -> Any:
+def mills(x: Values) -> Values:
     """The normal density over the normal distribution function."""
     return math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
 
 
 def _log_probability(probability: Callable, complement: Callable) -> Callable:
-    def log_probability(*args: Any) -> Any:
+    """The logarithm of a function that gives a probability, given another that gives one minus it."""
+
+    def log_probability(*args: Values) -> Values:
         p = np.asarray(probability(*args))
-        result, large = np.asarray(np.log(p)), p > 0.9
+        result = np.asarray(np.log(p))
+        large = p > NEAR_ONE
         if large.any():
             result[large] = np.log1p(-complement(*(np.broadcast_to(a, p.shape)[large] for a in args)))
         return result
@@ -68,34 +81,38 @@ log_gammaincc = _log_probability(special.gammaincc, special.gammainc)
 log_betainc = _log_probability(special.betainc, lambda a, b, x: special.betainc(b, a, 1.0 - x))
 
 
-def _stirling_tail(order: int, x: Any) -> Any:
+def _stirling_tail(order: int, x: Values) -> Values:
     """The `order`-th derivative of gammaln(x) - (x - 1/2) log x + x - log(2 pi) / 2, for large x."""
     inverse = 1.0 / x
-    square, total = inverse * inverse, 0.0
+    square = inverse * inverse
+    total = 0.0
     for k in range(len(_BERNOULLI), 0, -1):
         rising = math.prod(range(2 * k - 1, 2 * k - 1 + order))
         total = total * square + _BERNOULLI[k - 1] / (2 * k * (2 * k - 1)) * rising
     return (-1) ** order * total * inverse ** (order + 1)
 
 
-def log_gamma(order: int, x: Any) -> Any:
+def log_gamma(order: int, x: Values) -> Values:
     """The `order`-th derivative of gammaln."""
     if order < 2:
         return (special.gammaln, special.psi)[order](x)
-    if order > 2 or np.size(x) < 256:
+    if order > 2 or np.size(x) < LONG_ARRAY:
         return (-1) ** order * math.factorial(order - 1) * special.zeta(order, x)
     # SciPy's trigamma takes five times as long as the recurrence up to Stirling's series.
     total = 0.0
     for _ in range(int(STIRLING_FROM)):
-        total, x = total + 1.0 / (x * x), x + 1.0
+        total = total + 1.0 / (x * x)
+        x = x + 1.0
     return total + (1.0 + 0.5 / x) / x + _stirling_tail(2, x)
 
 
-def log_rising(order: int, x: Any, step: Any) -> Any:
+def log_rising(order: int, x: Values, step: Values) -> Values:
     """The `order`-th derivative in x of gammaln(x + step) - gammaln(x), with no cancellation at large x."""
-    if np.ndim(x) == 0 and np.size(step) > 256:
+    if np.ndim(x) == 0 and np.size(step) > LONG_ARRAY:
         counts = step.astype(np.intp)
-        if counts.min() >= 0 and (top := counts.max()) < counts.size // 4 and (counts == step).all():
+        top = counts.max()
+        # Small counts repeat, so each is computed once and looked up.
+        if counts.min() >= 0 and top < counts.size // 4 and (counts == step).all():
             return log_rising(order, x, np.arange(top + 1.0))[counts]
     end = x + step
     large = np.minimum(x, end) > 4 * STIRLING_FROM
@@ -111,8 +128,11 @@ def log_rising(order: int, x: Any, step: Any) -> Any:
     return series if large.all() else np.where(large, series, log_gamma(order, end) - log_gamma(order, x))
 
 
-def difference(function: Callable, position: int, order: int, *args: Any) -> Any:
-    """A derivative of an elementwise function in one argument, where no formula for it is known."""
+def difference(function: Callable, position: int, order: int, *args: Values) -> Values:
+    """The `order`-th derivative of ``function(*args)`` in the argument at `position`, by central differences.
+
+    The function is elementwise. This is for derivatives with no formula, such as an incomplete gamma's in its shape.
+    """
     if order > 2:
         return difference(lambda *a: difference(function, position, 2, *a), position, order - 2, *args)
     # Such arguments are shapes, on which a function moves as a relative change, or as a standard deviation.
@@ -126,43 +146,6 @@ def difference(function: Callable, position: int, order: int, *args: Any) -> Any
     return total / step**order
 
 
-def multiply_keeping_zeros(a: Any, b: Any) -> Any:
+def multiply_keeping_zeros(a: Values, b: Values) -> Values:
     """A product in which zero times infinity is zero, as the limit is for a dose or an exposure of 0."""
     return np.where((a == 0) | (b == 0), 0.0, a * b)
-
-
-# What each operation of an expression computes. One with a payload takes it as its first argument.
-FUNCTIONS: dict[str, Callable] = {
-    "exp": np.exp,
-    "log": np.log,
-    "expm1": np.expm1,
-    "log1p": np.log1p,
-    "pow": np.power,
-    "abs": np.abs,
-    "sign": np.sign,
-    "minimum": np.minimum,
-    "maximum": np.maximum,
-    "sigmoid": sigmoid,
-    "softplus": softplus,
-    "log1mexp": log1mexp,
-    "odds": odds,
-    "logsumexp": logsumexp,
-    "ndtr": special.ndtr,
-    "log_ndtr": special.log_ndtr,
-    "erf": special.erf,
-    "mills": mills,
-    "log_gamma": log_gamma,
-    "log_rising": log_rising,
-    "log_gammainc": log_gammainc,
-    "log_gammaincc": log_gammaincc,
-    "log_betainc": log_betainc,
-    "switch": np.where,
-    "less": operator.lt,  # on scalars, operators take a thirtieth of the time of ufuncs
-    "less_equal": operator.le,
-    "equal": operator.eq,
-    "and": np.logical_and,
-    "or": np.logical_or,
-    "not": np.logical_not,
-    "dot": np.ndarray.dot,  # these two reduce over the rows
-    "all": np.logical_and.reduce,
-}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mapfit.graph.backends.sharing import with_shared_exponentials
-from mapfit.graph.expression.algebra import factors_of, terms_of
+from mapfit.graph.expression.algebra import FUNCTIONS, factors_of, terms_of
 from mapfit.graph.expression.derivatives import placeholders
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import vectorised
@@ -20,12 +20,12 @@ _POWERS = {1.0: "{0}", 2.0: "({0}*{0})", 3.0: "({0}*{0}*{0})", 4.0: "square({0}*
 
 def _function(x: Node) -> Callable:
     if x.op == "scalar_op":
-        return vectorised(x.payload)
+        return vectorised(x.scalar_op)
     if x.op == "difference":
-        formula, position, order = x.payload
+        formula, position, order = x.difference
         evaluate = generate(placeholders(len(x.args)), (formula,))
         return partial(special.difference, lambda *args: evaluate(*args)[0], position, order)
-    function = special.FUNCTIONS[x.op]
+    function = FUNCTIONS[x.op].value
     return function if x.payload is None else partial(function, x.payload)
 
 
@@ -90,7 +90,7 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
     for i, x in enumerate(steps):
         if x.op == "constant":
             names[x] = f"c{i}"
-            scope[names[x]] = np.float64(x.payload)
+            scope[names[x]] = np.float64(x.value)
             continue
         if x.op == "add":
             text = _sum(x, names)
@@ -112,7 +112,7 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
 def evaluate_on_data(x: Node, data: Sequence[Any]) -> Any:
     """The value of an expression that does not move with the parameters."""
     if x.op == "data":
-        return data[x.payload]
+        return data[x.slot]
     slots = tuple(leaf for leaf in walk([x]) if leaf.op == "data")
     with np.errstate(all="ignore"):
-        return generate(slots, (x,))(*(data[slot.payload] for slot in slots))[0]
+        return generate(slots, (x,))(*(data[slot.slot] for slot in slots))[0]

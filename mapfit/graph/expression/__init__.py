@@ -1,1 +1,4 @@
-"""The scalar expression of one row: its normal form and its derivatives. It holds no data."""
+"""Scalar expressions: their normal form, their derivatives, and their translation from PyTensor."""
+
+# The table of functions is written in terms of the algebra that reads it, so it is filled in here, before any use.
+import mapfit.graph.expression.functions  # noqa: F401

@@ -6,9 +6,10 @@ logarithm is pushed inwards until it meets the exponential, sigmoid or probabili
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+from pytensor.scalar import ScalarOp
 
 from mapfit.graph.expression.node import (
     INFINITY,
@@ -21,43 +22,67 @@ from mapfit.graph.expression.node import (
     node,
     walk,
 )
-from mapfit.numerics.special import FUNCTIONS
 
 type Weighted = Iterable[tuple[Node, float]]
 
 TRUE, FALSE = ONE, ZERO
 SYMMETRIC_CDFS = ("sigmoid", "ndtr")  # F(-x) = 1 - F(x)
-_SIGNS = {
-    **dict.fromkeys(("exp", "sigmoid", "softplus", "ndtr", "mills"), Sign.POSITIVE),
-    **dict.fromkeys(("abs", "odds"), Sign.NONNEGATIVE),
-    **dict.fromkeys(("log1mexp", "log_gammainc", "log_gammaincc", "log_betainc"), Sign.NONPOSITIVE),
-    "log_ndtr": Sign.NEGATIVE,
-}
-_KEEP_FINITE = {"exp", "expm1", "sigmoid", "softplus", "ndtr", "log_ndtr", "abs", "sign", "logsumexp"}
-_BOOLEAN = {"less", "less_equal", "equal", "and", "or", "not"}
 
 
-def call(op: str, *args: Node, payload: Any = None) -> Node:
-    """Apply one of `FUNCTIONS`, with no rule but constant folding."""
+@dataclass(frozen=True)
+class ScalarFunction:
+    """All that is known of one function. The entries are in `functions`."""
+
+    value: Callable  # on arrays, with the node's payload, if it has one, as the first argument
+    # Given a node of this function and the position of an argument. None asks for finite differences.
+    derivative: Callable[[Node, int], Node | None] = lambda node, position: None
+    sign: Sign = Sign.UNKNOWN  # at finite arguments
+    finite: bool = False  # wherever its arguments are
+    boolean: bool = False
+    smooth: bool = True
+    domain: tuple[float, float] | None = None  # (m, c) for a logarithm, which needs m x + c >= 0
+    pytensor_op: type[ScalarOp] | None = None  # the operation that is exactly this function
+
+
+FUNCTIONS: dict[str, ScalarFunction] = {}
+FUNCTION_OF_OP: dict[type[ScalarOp], str] = {}
+
+
+def define(name: str, function: ScalarFunction) -> None:
+    """Make `function` the meaning of nodes whose op is `name`."""
+    FUNCTIONS[name] = function
+    if function.pytensor_op is not None:
+        FUNCTION_OF_OP[function.pytensor_op] = name
+
+
+def call(op: str, *args: Node, payload: int | None = None) -> Node:
+    """The node for one of `FUNCTIONS`, with no rule applied but constant folding."""
+    function = FUNCTIONS[op]
     if all(arg.op == "constant" for arg in args):
         leading = () if payload is None else (payload,)
         with np.errstate(all="ignore"):
-            return constant(float(FUNCTIONS[op](*leading, *(np.float64(arg.payload) for arg in args))))
-    finite = all(arg.finite for arg in args) and (op in _KEEP_FINITE or (op == "log" and args[0].sign == Sign.POSITIVE))
-    sign: int = _SIGNS.get(op, Sign.UNKNOWN)
-    if not finite and abs(sign) == 2:
-        sign //= 2
-    return node(op, args, payload, sign=sign, finite=finite, boolean=op in _BOOLEAN)
+            return constant(float(function.value(*leading, *(np.float64(arg.value) for arg in args))))
+    keeps_finite = function.finite or (op == "log" and args[0].sign == Sign.POSITIVE)
+    finite = keeps_finite and all(arg.finite for arg in args)
+    sign: int = function.sign
+    if not finite and is_strict(sign):
+        sign //= 2  # exp(-inf) is 0
+    return node(op, args, payload, sign=sign, finite=finite, boolean=function.boolean)
+
+
+def is_strict(sign: int) -> bool:
+    """Whether a `Sign` excludes zero."""
+    return abs(sign) == Sign.POSITIVE
 
 
 # Sums
 
 
 def terms_of(x: Node) -> tuple[float, list[tuple[Node, float]]]:
-    """`x` as a number plus weighted terms."""
+    """`x` as an offset and a list of (term, weight), whether or not it is a sum."""
     if x.op == "add":
-        return x.payload[0], list(zip(x.args, x.payload[1], strict=True))
-    return (x.payload, []) if x.op == "constant" else (0.0, [(x, 1.0)])
+        return x.offset, list(zip(x.args, x.weights, strict=True))
+    return (x.value, []) if x.op == "constant" else (0.0, [(x, 1.0)])
 
 
 def _common_sign(signs: list[int]) -> int:
@@ -67,7 +92,7 @@ def _common_sign(signs: list[int]) -> int:
 
 
 def combination(parts: Weighted, offset: float = 0.0) -> Node:
-    """A weighted sum."""
+    """`offset` plus the sum of weight * node over `parts`, flattened, with like terms merged."""
     weights: dict[Node, float] = {}
     for part, factor in parts:
         if factor:
@@ -81,7 +106,9 @@ def combination(parts: Weighted, offset: float = 0.0) -> Node:
         return constant(offset)
     if not offset and len(terms) == 1 and terms[0][1] == 1:
         return terms[0][0]
-    signs = [t.sign if w > 0 else -t.sign for t, w in terms] + ([2 if offset > 0 else -2] if offset else [])
+    signs = [t.sign if w > 0 else -t.sign for t, w in terms]
+    if offset:
+        signs.append(Sign.POSITIVE if offset > 0 else Sign.NEGATIVE)
     args, factors = zip(*terms, strict=True)
     finite = all(t.finite and math.isfinite(w) for t, w in terms)
     return node("add", args, (offset + 0.0, factors), sign=_common_sign(signs), finite=finite)
@@ -89,7 +116,7 @@ def combination(parts: Weighted, offset: float = 0.0) -> Node:
 
 def _pair_log_gammas(weights: dict[Node, float]) -> None:
     """Join gammaln(x + d) - gammaln(x), whose halves cancel to nothing at a large dispersion."""
-    gammas = [t for t in weights if t.op == "log_gamma" and t.payload == 0 and t.varies]
+    gammas = [t for t in weights if t.op == "log_gamma" and t.order == 0 and t.varies]
     gammas.sort(key=lambda t: (len(terms_of(t.args[0])[1]), terms_of(t.args[0])[0]))
     for position, base in enumerate(gammas):
         for other in gammas[position + 1 :]:
@@ -102,24 +129,28 @@ def _pair_log_gammas(weights: dict[Node, float]) -> None:
 
 
 def add(*parts: Node) -> Node:
+    """The sum of `parts`."""
     return combination((part, 1.0) for part in parts)
 
 
 def subtract(a: Node, b: Node) -> Node:
+    """a - b."""
     return combination([(a, 1.0), (b, -1.0)])
 
 
 def scale(x: Node, factor: float, offset: float = 0.0) -> Node:
+    """factor * x + offset."""
     return combination([(x, factor)], offset)
 
 
 def negate(x: Node) -> Node:
+    """-x."""
     return scale(x, -1.0)
 
 
 def without_cancellation(x: Node) -> Node:
     """Remove the cancellation from ``1 - F(x)`` and its kin, once the sum is complete."""
-    if x.op != "add" or not x.payload[0]:
+    if x.op != "add" or not x.offset:
         return x
     offset, terms = terms_of(x)
     for term, weight in terms:
@@ -149,16 +180,19 @@ def _split_factor(x: Node) -> tuple[float, Node]:
 
 
 def factors_of(x: Node) -> list[tuple[Node, float]]:
-    return list(zip(x.args, x.payload, strict=True)) if x.op == "mul" else [(x, 1.0)]
+    """`x` as a list of (base, exponent), whether or not it is a product."""
+    return list(zip(x.args, x.exponents, strict=True)) if x.op == "mul" else [(x, 1.0)]
 
 
 def product(parts: Weighted) -> Node:
-    """A product of powers."""
-    number, powers = 1.0, dict[Node, float]()
+    """The product of node ** exponent over `parts`, flattened, with like bases and all exponentials merged."""
+    number = 1.0
+    powers: dict[Node, float] = {}
     for part, exponent in parts:
-        part, whole = without_cancellation(part), exponent.is_integer()
+        part = without_cancellation(part)
+        integral = exponent.is_integer()
         factor, rest = _split_factor(part)
-        if factor < 0 and not whole and rest is not ONE:
+        if factor < 0 and not integral and rest is not ONE:
             factor, rest = 1.0, part
         if factor == 0 and exponent > 0:
             return ZERO
@@ -166,7 +200,9 @@ def product(parts: Weighted) -> Node:
             with np.errstate(all="ignore"):
                 number *= float(np.float64(factor) ** exponent)
         inner = factors_of(rest)
-        for base, power in inner if whole or all(b.sign > 0 for b, _ in inner) else [(rest, 1.0)]:
+        if not integral and not all(b.sign > 0 for b, _ in inner):
+            inner = [(rest, 1.0)]  # sqrt(x y) is not sqrt(x) sqrt(y) if both are negative
+        for base, power in inner:
             if base is not ONE:
                 powers[base] = powers.get(base, 0.0) + power * exponent
     number *= _join_exponentials(powers)
@@ -177,7 +213,7 @@ def product(parts: Weighted) -> Node:
         return scale(pairs[0][0], number)
     signs = [b.sign if p % 2 == 1 else max(abs(b.sign), 1) for b, p in pairs]
     sign = min(map(abs, signs)) * math.prod(-1 if s < 0 else 1 for s in signs)
-    finite = all(b.finite and (p > 0 or abs(b.sign) == 2) for b, p in pairs)
+    finite = all(b.finite and (p > 0 or is_strict(b.sign)) for b, p in pairs)
     bases, exponents = zip(*pairs, strict=True)
     return scale(node("mul", bases, exponents, sign=sign, finite=finite), number)
 
@@ -186,12 +222,12 @@ def _join_exponentials(powers: dict[Node, float]) -> float:
     """Merge exponentials, and recognise a sigmoid written by hand. Returns the number left over."""
     number = 1.0
     for base, power in list(powers.items()):
-        if base.op == "add" and power < 0 and len(base.args) == 1 and base.args[0].op == "exp":
-            offset, (weight,) = base.payload
-            if offset == weight > 0:
-                sigmoid = call("sigmoid", negate(base.args[0].args[0]))
-                powers[sigmoid] = powers.get(sigmoid, 0.0) - powers.pop(base)
-                number *= offset**power
+        shifted_exponential = base.op == "add" and len(base.args) == 1 and base.args[0].op == "exp"
+        if power < 0 and shifted_exponential and base.offset == base.weights[0] > 0:
+            # 1 / (c + c exp(x)) = sigmoid(-x) / c
+            sigmoid = call("sigmoid", negate(base.args[0].args[0]))
+            powers[sigmoid] = powers.get(sigmoid, 0.0) - powers.pop(base)
+            number *= base.offset**power
     exponentials = [(base, power) for base, power in powers.items() if base.op == "exp"]
     if not exponentials:
         return number
@@ -203,22 +239,25 @@ def _join_exponentials(powers: dict[Node, float]) -> float:
     else:
         joined = call("exp", exponent)
     if joined.op == "constant":
-        return number * joined.payload
+        return number * joined.value
     powers[joined] = powers.get(joined, 0.0) + 1
     return number
 
 
 def multiply(*parts: Node) -> Node:
+    """The product of `parts`."""
     return product((part, 1.0) for part in parts)
 
 
 def divide(a: Node, b: Node) -> Node:
+    """a / b."""
     return product([(a, 1.0), (b, -1.0)])
 
 
 def power(base: Node, exponent: Node) -> Node:
+    """base ** exponent, as exp(exponent * log(base)) if the exponent varies and the base is not negative."""
     if exponent.op == "constant":
-        return product([(base, exponent.payload)])
+        return product([(base, exponent.value)])
     base = without_cancellation(base)
     return exp(multiply(exponent, log(base))) if base.sign > 0 else call("pow", base, exponent)
 
@@ -227,10 +266,12 @@ def power(base: Node, exponent: Node) -> Node:
 
 
 def exp(x: Node) -> Node:
+    """exp(x), which undoes a logarithm."""
     return x.args[0] if x.op == "log" else call("exp", x)
 
 
 def log(x: Node) -> Node:
+    """log(x), in a form that does not pass through a probability or an exponential that could underflow."""
     x = without_cancellation(x)
     match x.op:
         case "exp":
@@ -260,6 +301,7 @@ def _can_underflow(x: Node) -> bool:
 
 
 def _log_of_sum(x: Node) -> Node | None:
+    """The logarithm of a sum in terms of the logarithms of its terms, or None if that is no more accurate."""
     offset, terms = terms_of(x)
     if len(terms) == 1 and not offset:
         term, weight = terms[0]
@@ -311,6 +353,7 @@ def log1mexp(x: Node) -> Node:
 
 
 def log_betainc(a: Node, b: Node, x: Node) -> Node:
+    """The logarithm of the regularised incomplete beta function I_x(a, b), which is elementary if a or b is 1."""
     if b is ONE:
         return multiply(a, log(x))
     if a is ONE:
@@ -319,6 +362,7 @@ def log_betainc(a: Node, b: Node, x: Node) -> Node:
 
 
 def logsumexp(*parts: Node) -> Node:
+    """log(sum(exp(part))). With a single other term of zero, that is a softplus."""
     kept = sorted((part for part in parts if part is not MINUS_INFINITY), key=lambda part: part.rank)
     if len(kept) < 2:
         return kept[0] if kept else MINUS_INFINITY
@@ -336,10 +380,12 @@ def number(x: Node) -> Node:
 
 
 def truth(x: Node) -> Node:
+    """The condition that `x` is true, or is not zero."""
     return x if x.boolean else invert(equal(x, ZERO))
 
 
 def less(a: Node, b: Node, *, strict: bool = True) -> Node:
+    """The condition a < b, or a <= b unless `strict`. It is TRUE or FALSE where signs and finiteness decide it."""
     if (a is MINUS_INFINITY and b.finite) or (b is INFINITY and a.finite):
         return TRUE
     if (b is MINUS_INFINITY and a.finite) or (a is INFINITY and b.finite):
@@ -361,14 +407,16 @@ def less(a: Node, b: Node, *, strict: bool = True) -> Node:
 
 
 def equal(a: Node, b: Node) -> Node:
+    """The condition a == b. It is FALSE where signs and finiteness decide it."""
     if any(x in (INFINITY, MINUS_INFINITY) and y.finite for x, y in ((a, b), (b, a))):
         return FALSE
-    if (a.finite and b.finite) and abs(without_cancellation(subtract(a, b)).sign) == 2:
+    if (a.finite and b.finite) and is_strict(without_cancellation(subtract(a, b)).sign):
         return FALSE
     return call("equal", a, b)
 
 
 def invert(x: Node) -> Node:
+    """The negation of a condition, pushed inside any "and" and "or" by De Morgan's laws."""
     match x.op:
         case "not":
             return x.args[0]
@@ -389,6 +437,7 @@ def connect(op: str, *conditions: Node) -> Node:
 
 
 def switch(condition: Node, a: Node, b: Node) -> Node:
+    """`a` where the condition holds, and `b` elsewhere."""
     condition = truth(condition)
     if condition.op == "constant":
         return a if condition is TRUE else b
@@ -421,7 +470,8 @@ _CONSTRUCTORS: dict[str, Callable[..., Node]] = {
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The expressions with some of their nodes replaced."""
-    roots, done = list(roots), dict[Node, Node]()
+    roots = list(roots)
+    done: dict[Node, Node] = {}
     for old in walk(roots):
         args = tuple(done[arg] for arg in old.args)
         if old in replacements:
@@ -429,9 +479,9 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list
         elif args == old.args:
             new = old
         elif old.op == "add":
-            new = combination(zip(args, old.payload[1], strict=True), old.payload[0])
+            new = combination(zip(args, old.weights, strict=True), old.offset)
         elif old.op == "mul":
-            new = product(zip(args, old.payload, strict=True))
+            new = product(zip(args, old.exponents, strict=True))
         elif old.op in _CONSTRUCTORS:
             new = _CONSTRUCTORS[old.op](*args)
         else:

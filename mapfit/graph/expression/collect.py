@@ -22,7 +22,9 @@ def _collected_sum(x: Node) -> Node:
     parts = []
     for moving, group in groups.items():
         weights = [weight for _, weight in group]
-        if len(moving) and min(weights) < 0 < max(weights) and [(x.op, power) for x, power in moving] != [("input", 1)]:
+        cancels = min(weights) < 0 < max(weights)
+        linear_in_an_input = [(base.op, power) for base, power in moving] == [("input", 1)]
+        if moving and cancels and not linear_in_an_input:
             common = a.product(moving)
             group = [(a.multiply(common, a.combination((a.divide(t, common), w) for t, w in group)), 1.0)]
         parts += group
@@ -31,7 +33,13 @@ def _collected_sum(x: Node) -> Node:
 
 @lru_cache(maxsize=512)
 def collected(expression: Node) -> Node:
-    """Terms that are linear in one input are left for the design matrix, where they cancel in the same way."""
-    while sums := {x: new for x in walk([expression]) if x.op == "add" and (new := _collected_sum(x)) is not x}:
-        (expression,) = a.substitute([expression], sums)
-    return expression
+    """The expression with like terms of opposite signs collected in each of its sums.
+
+    Terms that are linear in one input are left for the design matrix, where they cancel in the same way.
+    """
+    while True:
+        sums = {x: _collected_sum(x) for x in walk([expression]) if x.op == "add"}
+        changed = {old: new for old, new in sums.items() if new is not old}
+        if not changed:
+            return expression
+        (expression,) = a.substitute([expression], changed)

@@ -1,10 +1,12 @@
-"""What is known about a graph once its data are given: every shape, and every value that is fixed."""
+"""Constant folding and shape inference: every shape in a graph, and every value that the data alone decide."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp, Second
@@ -14,11 +16,13 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
-from pytensor.tensor.utils import _parse_gufunc_signature
 
+from mapfit.compat.pytensor import core_axes
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH, implementation, widened
+from mapfit.graph.expression.scalar_ops import scalar_op_of
 
 ELEMENTWISE = (Elemwise, ScalarOp, special.LogAddExp, special.XLogY, special.XLog1PY)
+# Each element of the output of these is an element of their first input.
 MOVES = (
     DimShuffle,
     basic.Alloc,
@@ -32,19 +36,27 @@ MOVES = (
     subtensor.Subtensor,
     *PASS_THROUGH,
 )
+JOINS = (basic.Join, basic.MakeVector)
 UPDATES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
 
 
-def is_matmul(op: Any) -> bool:
-    return isinstance(op.core_op if isinstance(op, Blockwise) else op, Dot)
+def core_op_of(op: Op) -> Op:
+    """The Op that a Blockwise runs for each element of its batch, or else `op` itself."""
+    return op.core_op if isinstance(op, Blockwise) else op
+
+
+def is_matmul(op: Op) -> bool:
+    """Whether `op` is a product of dense matrices, or of batches of them."""
+    return isinstance(core_op_of(op), Dot)
 
 
 def reduced_axes(step: Apply) -> tuple[int, ...]:
+    """The axes of its input that a reduction or a softmax runs along, counted from the front."""
     ndim = step.inputs[0].ndim
     return tuple(range(ndim)) if step.op.axis is None or not ndim else tuple(axis % ndim for axis in step.op.axis)
 
 
-def blank(shape: tuple[int, ...], value: Any = 0) -> np.ndarray:
+def blank(shape: tuple[int, ...], value: ArrayLike = 0) -> np.ndarray:
     """An array of one value that takes no memory."""
     return np.broadcast_to(value, shape)
 
@@ -70,9 +82,11 @@ class Folder:
         self._computed: dict[tuple, list[Any]] = {}
 
     def varies(self, x: Variable) -> bool:
+        """Whether a variable that has been learnt depends on the parameters."""
         return x not in self.values
 
     def learn(self, outputs: Sequence[Variable]) -> None:
+        """Fill in `shapes` for `outputs` and their ancestors, `values` for the fixed, and `columns` for parameters."""
         with np.errstate(all="ignore"):
             for step in toposort(outputs, blockers=self.shapes):
                 self._learn_roots(step.inputs)
@@ -87,9 +101,14 @@ class Folder:
     def moved_inputs(self, step: Apply) -> int:
         """If a node only rearranges the elements of its first inputs, how many inputs those are."""
         op = step.op
-        if isinstance(op, basic.Join | basic.MakeVector):
+        if isinstance(op, JOINS):
             return len(step.inputs)
-        count = 1 if isinstance(op, MOVES) else 2 if getattr(op, "set_instead_of_inc", False) else 0
+        if isinstance(op, MOVES):
+            count = 1
+        elif isinstance(op, UPDATES) and op.set_instead_of_inc:
+            count = 2
+        else:
+            return 0
         return 0 if any(map(self.varies, step.inputs[count:])) else count
 
     def run(self, step: Apply, leading: Sequence[Any]) -> list[Any]:
@@ -105,7 +124,7 @@ class Folder:
 
     def _learn(self, step: Apply) -> None:
         op, inputs = step.op, step.inputs
-        second = isinstance(getattr(op, "scalar_op", op), Second)
+        second = isinstance(scalar_op_of(op), Second)
         if isinstance(op, Shape | Shape_i) or (second and not self.varies(inputs[1])):
             self._store(step, self.run(step, [blank(self.shapes[inputs[0]])]))
         elif not any(map(self.varies, inputs)):
@@ -114,23 +133,29 @@ class Folder:
             if key not in self._computed:
                 self._computed[key] = self.run(step, [])
             self._store(step, self._computed[key])
-        elif (count := self.moved_inputs(step)) and all(x in self.columns for x in inputs[:count]):
-            moved = self.run(step, [self.columns[x] for x in inputs[:count]])
-            for output, columns in zip(step.outputs, moved, strict=True):
-                self.columns[output] = np.asarray(columns).astype(np.intp, copy=False)
-                self.shapes[output] = np.shape(columns)
         else:
+            self._learn_varying(step)
+
+    def _learn_varying(self, step: Apply) -> None:
+        moved = step.inputs[: self.moved_inputs(step)]
+        if not moved or not all(x in self.columns for x in moved):
             self.shapes.update(zip(step.outputs, self._output_shapes(step), strict=True))
+            return
+        # Parameters that are only rearranged are still parameters.
+        for output, columns in zip(step.outputs, self.run(step, [self.columns[x] for x in moved]), strict=True):
+            self.columns[output] = np.asarray(columns).astype(np.intp, copy=False)
+            self.shapes[output] = np.shape(columns)
 
     @staticmethod
-    def _identity(value: Any) -> Any:
+    def _identity(value: object) -> Hashable:
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             return value.shape, value.dtype.kind, value.item()
         return id(value)
 
     def _store(self, step: Apply, values: Sequence[Any]) -> None:
         for output, value in zip(step.outputs, values, strict=True):
-            self.values[output], self.shapes[output] = value, np.shape(value)
+            self.values[output] = value
+            self.shapes[output] = np.shape(value)
 
     def _output_shapes(self, step: Apply) -> list[tuple[int, ...]]:
         op, shapes = step.op, [self.shapes[x] for x in step.inputs]
@@ -146,21 +171,31 @@ class Folder:
             if inner_a != inner_b:
                 raise ValueError(f"a matrix with {inner_a} columns multiplies one with {inner_b} rows")
             return [(*np.broadcast_shapes(tuple(batch_a), tuple(batch_b)), rows, columns)]
-        if count := self.moved_inputs(step):
+        count = self.moved_inputs(step)
+        if count:
             return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]
-        if signature := getattr(op, "signature", None) or getattr(op, "gufunc_signature", None):
-            # A matrix operation may fail at the sample, which is often singular.
-            ins, outs = _parse_gufunc_signature(signature)
-            lengths = {
-                d: n for core, s in zip(ins, shapes, strict=False) for d, n in zip(core[::-1], s[::-1], strict=False)
-            }
-            if len(ins) == len(shapes) and all(d in lengths for core in outs for d in core):
-                batch = np.broadcast_shapes(*(s[: len(s) - len(core)] for core, s in zip(ins, shapes, strict=True)))
-                return [(*batch, *(lengths[d] for d in core)) for core in outs]
-        return self._sampled_shapes(step)
+        # A matrix operation may fail at the sample, which is often singular, so its signature is tried first.
+        return _shapes_from_signature(op, shapes) or self._sampled_shapes(step)
 
     def _sampled_shapes(self, step: Apply) -> list[tuple[int, ...]]:
         for earlier in toposort(step.outputs, blockers=[*self._samples, *self.values]):
             values = [self._samples[x] if self.varies(x) else self.values[x] for x in earlier.inputs]
             self._samples.update(zip(earlier.outputs, self.run(earlier, values), strict=True))
         return [np.shape(self._samples[output]) for output in step.outputs]
+
+
+def _shapes_from_signature(op: Op, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]] | None:
+    """The shapes of an Op's outputs, if its signature decides them from the `shapes` of its inputs."""
+    axes = core_axes(op)
+    if axes is None or len(axes[0]) != len(shapes):
+        return None
+    input_axes, output_axes = axes
+    lengths: dict[str, int] = {}
+    batches = []
+    for names, shape in zip(input_axes, shapes, strict=True):
+        lengths.update(zip(reversed(names), reversed(shape), strict=False))
+        batches.append(shape[: len(shape) - len(names)])
+    if not all(name in lengths for names in output_axes for name in names):
+        return None
+    batch = np.broadcast_shapes(*batches)
+    return [(*batch, *(lengths[name] for name in names)) for names in output_axes]

@@ -1,17 +1,18 @@
-"""Products with a matrix of data, which become the linear inputs of a row."""
+"""Tracing rules for products with a matrix of data, which become the linear inputs of a row."""
 
 import math
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Variable
+from pytensor.scalar import Mul
+from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import ONE, Node
 from mapfit.graph.tracing.program import Address
-from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Index, Positions, Rule, take
+from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, take
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
@@ -20,15 +21,17 @@ if TYPE_CHECKING:
 LARGEST_TRIANGLE = 1_000_000
 
 
-def matmul(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
-    (left, right), (*batch, row, column) = step.inputs, index
+def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of a matrix product: one linear input if a side is data, or else a short sum written out."""
+    left, right = x.owner.inputs
+    *batch, row, column = index
     length = tracer.folder.shapes[left][-1]
-    fixed = next((x for x in step.inputs if not tracer.folder.varies(x)), None)
+    fixed = next((side for side in (left, right) if not tracer.folder.varies(side)), None)
     moving = right if fixed is left else left
     if fixed is not None and length and (_scaled_parameters(tracer, moving) or length > SHORT_SCALAR_AXIS):
 
-        def line(x: Variable, array: np.ndarray) -> np.ndarray:
-            return take(array, (*batch, row)) if x is left else take(array.mT, (*batch, column))
+        def line(side: Variable, array: np.ndarray) -> np.ndarray:
+            return take(array, (*batch, row)) if side is left else take(array.mT, (*batch, column))
 
         address, factor = yield from _factored(tracer, moving)
         weights = line(fixed, tracer.folder.values[fixed])
@@ -42,7 +45,11 @@ def matmul(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
     return a.add(*terms)
 
 
-def sparse_product(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
+def sparse_product(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of a sparse matrix of data times a dense vector or matrix, as one linear input."""
+    step = x.owner
+    if not sparse.issparse(tracer.folder.values.get(step.inputs[0])):
+        return None
     row, *column = index
     if not isinstance(row, Positions) or any(isinstance(i, Positions) for i in column):
         return None
@@ -51,15 +58,16 @@ def sparse_product(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
     return a.multiply(factor, tracer.slots.sparse_sum(address.source, take(address.columns.T, tuple(column)), matrix))
 
 
-def running_total(tracer: "RowTracer", step: Apply, index: Index) -> Node | None:
-    """A cumulative sum of a vector is a triangular matrix times it."""
+def running_total(tracer: "RowTracer", x: Variable, index: Index) -> Node | None:
+    """An element of the cumulative sum of a vector, which is a triangular matrix of ones times it."""
+    step = x.owner
     shape = tracer.folder.shapes[step.inputs[0]]
     if step.op.mode != "add" or len(shape) != 1 or tracer.slots.size * shape[0] > LARGEST_TRIANGLE:
         return None
-    address, positions = tracer.stages.address(step.inputs[0]), np.arange(shape[0])
-    return tracer.slots.weighted_sum(
-        address.source, address.columns, 1.0 * (positions <= take(positions, index)[..., None])
-    )
+    address = tracer.stages.address(step.inputs[0])
+    positions = np.arange(shape[0])
+    triangle = positions <= take(positions, index)[..., None]
+    return tracer.slots.weighted_sum(address.source, address.columns, triangle.astype(float))
 
 
 def _scaled_parameters(tracer: "RowTracer", x: Variable) -> tuple[np.ndarray, list[Variable]] | None:
@@ -69,18 +77,23 @@ def _scaled_parameters(tracer: "RowTracer", x: Variable) -> tuple[np.ndarray, li
         return folder.columns[x], []
     if step is None or not folder.varies(x):
         return None
-    if folder.moved_inputs(step) == 1 and (inner := _scaled_parameters(tracer, step.inputs[0])):
+    if folder.moved_inputs(step) == 1:
+        inner = _scaled_parameters(tracer, step.inputs[0])
+        if inner is None:
+            return None
         return folder.run(step, [inner[0]])[x.index], inner[1]
     scalars = [part for part in step.inputs if math.prod(folder.shapes[part]) == 1]
-    if type(getattr(step.op, "scalar_op", None)).__name__ == "Mul" and len(scalars) == len(step.inputs) - 1:
+    multiplies = isinstance(step.op, Elemwise) and isinstance(step.op.scalar_op, Mul)
+    if multiplies and len(scalars) == len(step.inputs) - 1:
         inner = _scaled_parameters(tracer, next(part for part in step.inputs if part not in scalars))
-        return inner and (inner[0], inner[1] + scalars)
+        return None if inner is None else (inner[0], inner[1] + scalars)
     return None
 
 
-def _factored(tracer: "RowTracer", x: Variable) -> Generator[Any, Node, tuple[Address, Node]]:
+def _factored(tracer: "RowTracer", x: Variable) -> Asking[tuple[Address, Node]]:
     """`x` as stored elements times a scalar, so that ``Z @ (scale * z)`` stays linear in z."""
-    if (found := _scaled_parameters(tracer, x)) is None:
+    found = _scaled_parameters(tracer, x)
+    if found is None:
         return tracer.stages.address(x), ONE
     factors = []
     for scalar in found[1]:

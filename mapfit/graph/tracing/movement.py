@@ -1,29 +1,40 @@
-"""Indexing, joining and updating, which only change which element is asked for."""
+"""Tracing rules for indexing, joining and updating, which only change which element is asked for."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Variable
 
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.node import ZERO
+from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.tracing.folding import blank
-from mapfit.graph.tracing.slots import Index, Rule, take
+from mapfit.graph.tracing.slots import Asking, Index, take
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
 
 
-def moved(tracer: "RowTracer", step: Apply, x: Variable, index: Index, count: int) -> Rule:
-    """Runs the operation on the coordinates of its inputs, to see where each element came from."""
+def transposed(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
+    """An element of a DimShuffle, which reorders axes, and adds and drops those of length one."""
+    (original,) = x.owner.inputs
+    picked = dict(zip(x.owner.op.new_order, index, strict=True))
+    return (yield original, tuple(picked.get(axis, 0) for axis in range(original.ndim)))
+
+
+def rearranged(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of any rearrangement. The Op is run on its inputs' coordinates, to see where that came from."""
+    step = x.owner
+    count = tracer.folder.moved_inputs(step)
+    if not count:
+        return None
     shapes = [tracer.folder.shapes[part] for part in step.inputs[:count]]
 
-    def follow(labels: list[Any]) -> np.ndarray:
+    def follow(labels: list) -> np.ndarray:
         grids = [blank(shape, label) for shape, label in zip(shapes, labels, strict=True)]
         return take(tracer.folder.run(step, grids)[x.index], index).astype(np.intp, copy=False)
 
-    def coordinate(shape: tuple[int, ...], axis: int) -> Any:
+    def coordinate(shape: tuple[int, ...], axis: int) -> np.ndarray | int:
         return np.arange(shape[axis]).reshape(-1, *[1] * (-axis - 1)) if len(shape) >= -axis else 0
 
     origin = follow(list(range(count))) if count > 1 else np.zeros((), np.intp)
@@ -47,8 +58,14 @@ def moved(tracer: "RowTracer", step: Apply, x: Variable, index: Index, count: in
     return choices[0][1]
 
 
-def incremented(tracer: "RowTracer", step: Apply, index: Index) -> Rule:
-    base, increment = step.inputs[:2]
+def updated(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of a tensor of which part is set or incremented, if that part is fixed and has no element twice."""
+    step = x.owner
+    base, increment, *indices = step.inputs
+    if any(map(tracer.folder.varies, indices)):
+        return None
+    if step.op.set_instead_of_inc:
+        return (yield from rearranged(tracer, x, index))
     shape, added = tracer.folder.shapes[base], tracer.folder.shapes[increment]
     hits = tracer.folder.run(step, [np.zeros(shape), blank(added, 1.0)])[0]
     if hits.max() > 1:

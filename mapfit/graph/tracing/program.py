@@ -1,7 +1,7 @@
 """A traced tensor: a short list of stages, each of which reads the parameters and earlier stages.
 
 Source 0 is the parameter vector, and source ``k`` is the flattened output of stage ``k - 1``.
-Nearly every likelihood is a single `RowStage` stage.
+Nearly every likelihood is a single `RowStage`.
 """
 
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply
+from scipy import sparse
 
 from mapfit.graph.expression.node import Node
 
@@ -23,7 +24,7 @@ class Linear:
 
     source: int
     columns: np.ndarray
-    matrix: Any = None
+    matrix: np.ndarray | sparse.csr_array | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class RowStage:
 
 @dataclass(frozen=True, eq=False)
 class Address:
-    """Where the elements of a tensor are: `columns` has its shape."""
+    """Where the elements of a tensor are: `columns`, which has the tensor's shape, holds positions in `source`."""
 
     source: int
     columns: np.ndarray

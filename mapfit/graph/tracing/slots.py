@@ -3,9 +3,9 @@
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 from scipy import sparse
 
@@ -15,6 +15,8 @@ from mapfit.graph.tracing.program import Linear
 
 # SciPy spends longer on calling a sparse product than BLAS does on a dense one of this many elements.
 SMALL_MATRIX = 50_000
+# Nor does a sparse matrix pay unless it has over this many elements for each that is not zero.
+LEAST_SPARSITY = 4
 
 
 @dataclass(eq=False)
@@ -26,19 +28,22 @@ class Positions:
 
     @cached_property
     def array(self) -> np.ndarray:
+        """The positions, of shape (size,)."""
         return np.arange(self.size) if self.chosen is None else self.chosen
 
 
 type Index = tuple[int | Positions, ...]
-# A rule yields the elements it needs and is sent their expressions, so a deep graph needs no recursion.
-type Rule = Generator[tuple[Variable, Index], Node, Node | None]
+type Question = tuple[Variable, Index]  # what is this element of this tensor?
+# A generator that yields questions, is sent the expression that answers each, and returns a T.
+type Asking[T] = Generator[Question, Node, T]
 
 # Up to these lengths an axis is written out: within rows, where each copy works on whole columns,
 # and outside them, where the axis is more likely to be the rows themselves.
-SHORT_AXIS, SHORT_SCALAR_AXIS = 64, 8
+SHORT_AXIS = 64
+SHORT_SCALAR_AXIS = 8
 
 
-def take(array: Any, index: Index) -> np.ndarray:
+def take(array: ArrayLike, index: Index) -> np.ndarray:
     """The elements that `index` picks on the leading axes. A row axis comes first, if it is needed."""
     array = np.asarray(array)
     index = tuple(i if array.strides[axis] and array.shape[axis] > 1 else 0 for axis, i in enumerate(index))
@@ -61,21 +66,25 @@ class Slots:
         self.data: list[np.ndarray] = []
         self.inputs: list[Linear] = []
         self._positions: dict[tuple, list[Positions]] = {}
-        self._leaves: dict[tuple, tuple[Node, Any]] = {}  # holds the array too, so its address stays unique
+        self._leaves: dict[tuple, tuple[Node, object]] = {}  # holds the array too, so its address stays unique
 
-    def positions(self, array: Any) -> int | Positions:
+    def positions(self, array: np.ndarray | np.integer) -> int | Positions:
         """The one object for these positions, so that an index can be a dictionary key."""
-        if np.ndim(array) == 0 or (low := int(array.min())) == (high := int(array.max())):
-            return int(np.ravel(array)[0])
+        if not isinstance(array, np.ndarray) or array.ndim == 0:
+            return int(array)
+        low, high = int(array.min()), int(array.max())
+        if low == high:
+            return low
         if (low, high) == (0, self.size - 1) and np.array_equal(array, self.every_row.array):
             return self.every_row
         similar = self._positions.setdefault((low, high, int(array[0]), int(array[-1])), [])
         found = next((known for known in similar if np.array_equal(known.array, array)), None)
         if found is None:
-            similar.append(found := Positions(self.size, array.astype(np.intp, copy=False)))
+            found = Positions(self.size, array.astype(np.intp, copy=False))
+            similar.append(found)
         return found
 
-    def column(self, array: Any, index: Index | None = None) -> Node:
+    def column(self, array: ArrayLike, index: Index | None = None) -> Node:
         """A leaf for data: a number if it is the same in every row."""
         array = np.asarray(array)
         if array.size == 1:
@@ -94,8 +103,8 @@ class Slots:
         finite = bool(np.isfinite(high - low))
         return data_slot(len(self.data) - 1, sign=sign_of_range(low, high), finite=finite, boolean=boolean)
 
-    def element(self, source: int, columns: Any, sign: int, finite: bool) -> Node:
-        """A leaf for one element of a source in each row."""
+    def element(self, source: int, columns: np.ndarray, sign: int, finite: bool) -> Node:
+        """A leaf for one element of a source (see `program`): at one position, or at one for each row."""
         where = self.positions(columns)
         key = (source, where)
         if key not in self._leaves:
@@ -106,12 +115,14 @@ class Slots:
             self._leaves[key] = self._input(linear, isinstance(where, Positions), sign, finite), None
         return self._leaves[key][0]
 
-    def weighted_sum(self, source: int, columns: np.ndarray, weights: Any) -> Node:
+    def weighted_sum(self, source: int, columns: np.ndarray, weights: np.ndarray) -> Node:
         """A leaf for a sum over the last axis. Either array has a first axis only if it differs by row."""
         key = (source, _memory(weights), columns.tobytes() if columns.ndim == 1 else _memory(columns))
         if key not in self._leaves:
-            rows, kept = columns.ndim == 2 or weights.ndim == 2, (weights, columns)
-            weights, unusable = np.asarray(weights, float), np.zeros(())
+            rows = columns.ndim == 2 or weights.ndim == 2
+            kept = (weights, columns)
+            weights = np.asarray(weights, float)
+            unusable = np.zeros(())
             if not np.isfinite((weights @ np.ones(weights.shape[-1])).sum()):
                 # The fault moves to a column of its own, where it is reported only if its row uses it.
                 unusable = np.where(np.isfinite(weights).all(axis=-1), 0.0, np.nan)
@@ -131,11 +142,12 @@ class Slots:
         return self._input(Linear(source, columns, matrix), rows=True, finite=source == 0)
 
     def _scattered(self, source: int, columns: np.ndarray, weights: np.ndarray) -> Linear:
-        first, width = columns.min(), columns.shape[1]
+        first = columns.min()
+        width = columns.shape[1]
         span = np.arange(first, columns.max() + 1)
         entries = np.broadcast_to(weights, columns.shape).flatten(), (columns - first).ravel()
         matrix = sparse.csr_array((*entries, np.arange(self.size + 1) * width), (self.size, len(span)))
-        dense = self.size * len(span) <= SMALL_MATRIX or len(span) <= 4 * width
+        dense = self.size * len(span) <= SMALL_MATRIX or len(span) <= LEAST_SPARSITY * width
         return Linear(source, span, matrix.toarray() if dense else matrix)
 
     def _input(self, linear: Linear, rows: bool, sign: int = Sign.UNKNOWN, finite: bool = True) -> Node:

@@ -1,80 +1,100 @@
-"""Cumulative sums and linear algebra on a few elements, written out so that they stay within rows."""
+"""Tracing rules for cumulative sums and linear algebra on a few elements, written out so that they stay in rows.
 
-from collections.abc import Generator, Mapping
-from typing import Any
+Each formula needs the same position in every row along its own axes, and gives None otherwise.
+"""
+
+from typing import TYPE_CHECKING
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
-from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import ZERO, Node
-from mapfit.graph.tracing.slots import Index, Positions
+from mapfit.graph.rewrite import once_per_node
+from mapfit.graph.tracing.folding import core_op_of
+from mapfit.graph.tracing.slots import Asking, Index, Positions
+
+if TYPE_CHECKING:
+    from mapfit.graph.tracing.trace import RowTracer
 
 # A written-out factorisation has about k^2 inputs, and so k^4 second derivatives.
 LARGEST_MATRIX = 4
+# A product with an inverse has k inputs a row.
 LARGEST_INVERSE = 12
+# A written-out cumulative sum has k^2 / 2 terms in all.
 LONGEST_SUM = 16
 
 
-def element(
-    step: Apply, index: Index, shapes: Mapping[Variable, tuple[int, ...]]
-) -> Generator[tuple[Variable, Index], Node, Node | None]:
-    """One element of the node's output, or None if it is not such an operation."""
-    op = step.op.core_op if isinstance(step.op, Blockwise) else step.op
-    shape = shapes[step.inputs[0]]
-    if isinstance(op, CumOp) and op.axis is not None and shape[op.axis] <= LONGEST_SUM:
-        rule, axes = _cumulative, [op.axis % len(shape)]
-    elif isinstance(op, Cholesky) and op.lower and shape[-1] <= LARGEST_MATRIX:
-        rule, axes = _cholesky, [len(index) - 2, len(index) - 1]
-    elif isinstance(op, SolveTriangular) and not op.unit_diagonal and shape[-1] <= LARGEST_MATRIX:
-        rule, axes = _substitution, [len(index) - op.b_ndim]
-    else:
+def cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of a cumulative sum or product along a short axis."""
+    op = core_op_of(x.owner.op)
+    terms = x.owner.inputs[0]
+    shape = tracer.folder.shapes[terms]
+    if op.axis is None or shape[op.axis] > LONGEST_SUM:
         return None
-    # The formulas need a fixed position along their own axes.
-    return (
-        None if any(isinstance(index[axis], Positions) for axis in axes) else (yield from rule(op, step, index, shape))
-    )
-
-
-def is_better_inverted(step: Apply, shapes: Mapping[Variable, tuple[int, ...]]) -> bool:
-    """Whether a solve has a small matrix and many columns, each of which can then be a row."""
-    if not isinstance(step.op, SolveBase) or step.op.b_ndim != 2:
-        return False
-    size, columns = shapes[step.inputs[1]]
-    return size <= LARGEST_INVERSE and columns > size
-
-
-def times_inverse(step: Apply) -> Variable:
-    matrix, right = step.inputs
-    return pt.dot(step.op(matrix, pt.eye(matrix.shape[0])), right)
-
-
-def _cumulative(op: Any, step: Apply, index: Any, shape: tuple[int, ...]) -> Generator[Any, Node, Node]:
-    axis, parts = op.axis % len(shape), []
-    for k in range(index[axis] + 1):
-        parts.append(a.number((yield step.inputs[0], (*index[:axis], k, *index[axis + 1 :]))))
+    axis = op.axis % len(shape)
+    last = index[axis]
+    if isinstance(last, Positions):
+        return None
+    parts = []
+    for k in range(last + 1):
+        parts.append(a.number((yield terms, (*index[:axis], k, *index[axis + 1 :]))))
     return a.add(*parts) if op.mode == "add" else a.multiply(*parts)
 
 
-def _cholesky(op: Any, step: Apply, index: Any, shape: tuple[int, ...]) -> Generator[Any, Node, Node]:
+def cholesky(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of A's lower factor L. With r = A_ij - sum_{k<j} L_ik L_jk, L_ii = sqrt(r) and L_ij = r / L_jj."""
+    matrix = x.owner.inputs[0]
     *batch, i, j = index
+    if not core_op_of(x.owner.op).lower or tracer.folder.shapes[matrix][-1] > LARGEST_MATRIX:
+        return None
+    if isinstance(i, Positions) or isinstance(j, Positions):
+        return None
     if j > i:
         return ZERO
-    rest = yield step.inputs[0], index
+    rest = yield matrix, index
     for k in range(j):
-        rest = a.subtract(rest, a.multiply((yield step.out, (*batch, i, k)), (yield step.out, (*batch, j, k))))
-    return a.product([(rest, 0.5)]) if i == j else a.divide(rest, (yield step.out, (*batch, j, j)))
+        rest = a.subtract(rest, a.multiply((yield x, (*batch, i, k)), (yield x, (*batch, j, k))))
+    if i == j:
+        return a.product([(rest, 0.5)])
+    return a.divide(rest, (yield x, (*batch, j, j)))
 
 
-def _substitution(op: Any, step: Apply, index: Any, shape: tuple[int, ...]) -> Generator[Any, Node, Node]:
-    (matrix, right), axis = step.inputs, len(index) - op.b_ndim
+def substitution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of the solution of T x = b for a triangular T: x_i = (b_i - sum_{k != i} T_ik x_k) / T_ii."""
+    op = core_op_of(x.owner.op)
+    matrix, right = x.owner.inputs
+    size = tracer.folder.shapes[matrix][-1]
+    axis = len(index) - op.b_ndim
     batch, i, tail = index[:axis], index[axis], index[axis + 1 :]
+    if op.unit_diagonal or size > LARGEST_MATRIX or isinstance(i, Positions):
+        return None
+    solved_before = range(i) if op.lower else range(i + 1, size)
     rest = yield right, index
-    for k in range(i) if op.lower else range(i + 1, shape[-1]):
-        rest = a.subtract(rest, a.multiply((yield matrix, (*batch, i, k)), (yield step.out, (*batch, k, *tail))))
+    for k in solved_before:
+        rest = a.subtract(rest, a.multiply((yield matrix, (*batch, i, k)), (yield x, (*batch, k, *tail))))
     return a.divide(rest, (yield matrix, (*batch, i, i)))
+
+
+def solve(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of any solve. A small matrix with many columns to solve is inverted, so that each can be a row."""
+    step = x.owner
+    if isinstance(step.op, SolveTriangular):
+        written_out = yield from substitution(tracer, x, index)
+        if written_out is not None:
+            return written_out
+    if step.op.b_ndim != 2:
+        return None
+    size, columns = tracer.folder.shapes[step.inputs[1]]
+    if size > LARGEST_INVERSE or columns <= size:
+        return None
+    product = _times_inverse(step)
+    tracer.folder.learn([product])
+    return (yield product, index)
+
+
+@once_per_node
+def _times_inverse(step: Apply) -> Variable:
+    matrix, right = step.inputs
+    return pt.dot(step.op(matrix, pt.eye(matrix.shape[0])), right)

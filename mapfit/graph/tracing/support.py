@@ -14,8 +14,9 @@ from mapfit.graph.tracing.program import Program, RowStage
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
 DEEPEST_CASE = 4
-# For each kind of logarithm, the multiple and the shift of its argument that must not be negative.
-_POSITIVE_PART = {"log": (1.0, 0.0), "log1p": (1.0, 1.0), "log1mexp": (-1.0, 0.0)}
+_DOMAINS = {name: function.domain for name, function in a.FUNCTIONS.items() if function.domain is not None}
+
+type Origin = Literal["check", "support", "argument", "number"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Requirement:
     stage: RowStage
     mask: Node
     condition: Node
-    origin: Literal["check", "support", "argument", "number"]
+    origin: Origin
     words: str = ""
 
     @property
@@ -42,6 +43,7 @@ class Requirement:
         return a.subtract(*(inner.args if negated else inner.args[::-1]))
 
     def on_data(self, x: Node) -> np.ndarray:
+        """The value in each of the stage's rows, of shape (size,), of an expression of the data alone."""
         return np.broadcast_to(evaluate_on_data(x, self.stage.data), self.stage.size)
 
     def failing_rows(self) -> np.ndarray:
@@ -50,16 +52,22 @@ class Requirement:
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """If the condition limits single parameters: their columns, the limits, and which are lower ones."""
-        if (slack := self.slack) is None:
+        slack = self.slack
+        if slack is None:
             return None
         inputs = [x for x in walk([slack]) if x.op == "input"]
-        if len(inputs) != 1 or (linear := self.stage.inputs[inputs[0].payload]).source:
+        if len(inputs) != 1:
+            return None
+        linear = self.stage.inputs[inputs[0].slot]
+        if linear.source:
             return None
         moving = [(term, weight) for term, weight in a.terms_of(slack)[1] if term.varies]
-        slope = a.divide(a.combination(moving), inputs[0])
-        if slope.varies:
+        coefficient = a.divide(a.combination(moving), inputs[0])
+        if coefficient.varies:
             return None
-        rate, level = self.on_data(slope), self.on_data(a.subtract(slack, a.combination(moving)))
+        # The condition is rate * parameter + level > 0.
+        rate = self.on_data(coefficient)
+        level = self.on_data(a.subtract(slack, a.combination(moving)))
         columns = np.broadcast_to(linear.columns[0], rate.shape)
         if linear.matrix is not None:
             if not inputs[0].rows or ((linear.matrix != 0).sum(axis=1) != 1).any():
@@ -73,22 +81,28 @@ class Requirement:
 
 
 def requirements(program: Program, position: int = -1, additive: bool = True) -> Iterator[Requirement]:
-    """What must hold for the program's output to be a number above minus infinity."""
+    """What must hold for the output of the stage at `position` to be a number above minus infinity.
+
+    `additive` says that the output is added to a log density, so that minus infinity there is minus infinity in all.
+    """
     stage = program[position]
     if not isinstance(stage, RowStage):
         return
     for check, words in stage.checks:
         yield from (Requirement(stage, a.TRUE, part, "check", words) for part in _conjuncts(check))
-    pending, seen = [(stage.expression, a.TRUE, additive, 0)], set()
+    # A case is a node, the rows that use it, whether it is added to the output, and how many switches lead to it.
+    pending = [(stage.expression, a.TRUE, additive, 0)]
+    seen = set()
     while pending:
-        x, mask, summed, depth = case = pending.pop()
+        case = pending.pop()
+        x, mask, summed, depth = case
         if case in seen or mask is a.FALSE:
             continue
         seen.add(case)
         for condition, origin in _needs(x, summed):
             yield from (Requirement(stage, mask, part, origin) for part in _conjuncts(condition))
-        if x.op == "input" and mask is a.TRUE and (source := stage.inputs[x.payload].source):
-            yield from requirements(program, source - 1, summed)
+        if x.op == "input" and mask is a.TRUE and stage.inputs[x.slot].source:
+            yield from requirements(program, stage.inputs[x.slot].source - 1, summed)
         elif x.op == "add":
             pending += [(term, mask, summed and weight > 0, depth) for term, weight in a.terms_of(x)[1]]
         elif x.op != "switch":
@@ -98,28 +112,36 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
         elif not x.args[0].varies and depth < DEEPEST_CASE:
             for branch, case_mask in zip(x.args[1:], (x.args[0], a.invert(x.args[0])), strict=True):
                 pending.append((branch, a.connect("and", mask, case_mask), summed, depth + 1))
-        if summed and x.op in ("mul", "switch"):
-            for product in (x,) if x.op == "mul" else x.args[1:] if x.args[0].varies else ():
-                yield from (Requirement(stage, mask, need, "support") for need in _off_the_edge(product))
+        if summed:
+            products = x.args[1:] if x.op == "switch" and x.args[0].varies else (x,)
+            for product in products:
+                yield from (Requirement(stage, mask, need, "support") for need in _finite_data(product))
 
 
-def _off_the_edge(x: Node) -> Iterator[Node]:
+def _finite_data(x: Node) -> Iterator[Node]:
     """``(shape - 1) * log(y)`` at y = 0 is infinite one way or the other, so such a row has no density."""
-    moving = [base for base in x.args if base.varies] if x.op == "mul" else []
-    unused = [a.equal(base, ZERO) for base in x.args if not base.varies] if moving else []
-    for base, power in a.factors_of(x) if moving else ():
+    if x.op != "mul" or not x.varies:
+        return
+    moving = [base for base in x.args if base.varies]
+    unused = [a.equal(base, ZERO) for base in x.args if not base.varies]
+    for base, power in a.factors_of(x):
         fixed = a.combination(pair for pair in a.terms_of(base)[1] if not pair[0].varies)
         if power > 0 and not fixed.finite and moving != [base]:
             yield a.connect("or", a.invert(a.call("equal", a.call("abs", fixed), INFINITY)), *unused)
 
 
-def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Literal["support", "argument", "number"]]]:
+def _log_argument(x: Node) -> Node:
+    """What must not be negative for the logarithm `x` to have a value."""
+    return a.scale(x.args[0], *_DOMAINS[x.op])
+
+
+def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Origin]]:
     if summed and x is MINUS_INFINITY:
         yield a.FALSE, "support"
     elif summed and x.op == "switch" and MINUS_INFINITY in x.args[1:]:
         yield (x.args[0] if x.args[2] is MINUS_INFINITY else a.invert(x.args[0])), "support"
     elif x.op in ("log", "log1p") and x.varies:
-        yield a.less(ZERO, a.scale(x.args[0], *_POSITIVE_PART[x.op]), strict=False), "argument"
+        yield a.less(ZERO, _log_argument(x), strict=False), "argument"
     elif x.op in ("data", "constant") and not x.finite:
         yield a.call("equal", x, x), "number"
     elif x.op == "mul":
@@ -137,8 +159,9 @@ def _conjuncts(condition: Node) -> Iterator[Node]:
 
 @lru_cache(maxsize=512)
 def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
-    """``y * log(m)`` is taken as 0 where y and m are both 0, but like PyMC it must have no value where m is negative.
+    """The checks that simplifying an expression would lose, each with its words.
 
+    ``y * log(m)`` is taken as 0 where y and m are both 0, but as in PyMC it must have no value where m is negative.
     A logarithm of one shared input needs no check, since it gives that parameter a bound.
     """
 
@@ -146,24 +169,28 @@ def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
         return walk(roots, stop=lambda x: x.op == "switch")
 
     weighted = (
-        x for x in taken([expression]) if x.op == "mul" and any(not b.varies and abs(b.sign) < 2 for b in x.args)
+        x
+        for x in taken([expression])
+        if x.op == "mul" and any(not b.varies and not a.is_strict(b.sign) for b in x.args)
     )
     checks = []
     for x in taken(weighted):
-        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"] if x.op in _POSITIVE_PART else []
+        if x.op not in _DOMAINS:
+            continue
+        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"]
         if len(inputs) > 1 or any(leaf.rows for leaf in inputs):
-            checks.append(a.invert(a.less(a.scale(x.args[0], *_POSITIVE_PART[x.op]), ZERO)))
+            checks.append(a.invert(a.less(_log_argument(x), ZERO)))
     return tuple((check, "no logarithm of a negative number") for check in checks)
 
 
 def is_nonsmooth(program: Program) -> bool:
-    """Whether the output may have a corner or a step where it is finite."""
-    return any(
-        not isinstance(stage, RowStage)
-        or any(
-            (x.varies and x.op in ("abs", "sign"))
-            or (x.op == "switch" and x.args[0].varies and MINUS_INFINITY not in x.args)
-            for x in walk([stage.expression])
-        )
-        for stage in program
-    )
+    """Whether the output or its derivative may jump at a point where the output is finite."""
+    if not all(isinstance(stage, RowStage) for stage in program):
+        return True  # nothing is known of an opaque Op
+    return any(map(_may_jump, walk(stage.expression for stage in program if isinstance(stage, RowStage))))
+
+
+def _may_jump(x: Node) -> bool:
+    if x.op == "switch":
+        return x.args[0].varies and MINUS_INFINITY not in x.args
+    return x.varies and x.op in a.FUNCTIONS and not a.FUNCTIONS[x.op].smooth

@@ -1,0 +1,242 @@
+"""The table of tracing rules, by type of Op, and the rules for elementwise Ops, reductions and checks.
+
+A rule is a generator ``rule(tracer, x, index)`` for the element ``x[index]`` of an Op's output. It yields each
+``(variable, index)`` that it needs, is sent that element's expression, and returns its own. An Op needs no rule to
+work: with none, or with one that returns None, it runs on whole tensors with PyTensor's derivatives, which is slower.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pytensor import scalar as ps
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import special
+from pytensor.tensor.basic import Alloc, MakeVector
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.solvers.core import SolveBase
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.math import All, Dot
+
+from mapfit.compat.pymc import is_parameter_check
+from mapfit.graph.backends.tensor_ops import PASS_THROUGH
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.node import ZERO, Node
+from mapfit.graph.expression.scalar_ops import apply, has_inner_graph, scalar_op_of
+from mapfit.graph.rewrite import once_per_node, open_wrapped
+from mapfit.graph.tracing import linear_maps, movement, small_matrices
+from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, reduced_axes
+from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, Question, take
+
+if TYPE_CHECKING:
+    from mapfit.graph.tracing.trace import RowTracer
+
+type Rule = Callable[[RowTracer, Variable, Index], Asking[Node | None]]
+
+
+def rule_for(op: Op) -> Rule | None:
+    """The rule for the nearest of the classes of `op` that has one."""
+    if isinstance(op, Blockwise):
+        return BATCHED_RULES.get(type(op.core_op))
+    for op_class in type(op).__mro__:
+        if op_class in RULES:
+            return RULES[op_class]
+    # By name, as importing pytensor.sparse is slow.
+    return linear_maps.sparse_product if type(op).__name__ in ("Dot", "StructuredDot") else None
+
+
+def _broadcast(tracer: "RowTracer", x: Variable, index: Index) -> Question:
+    """The element of `x` that is at `index` once `x` is given leading axes."""
+    return x, index[len(index) - len(tracer.folder.shapes[x]) :]
+
+
+def _first_input(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
+    return (yield _broadcast(tracer, x.owner.inputs[0], index))
+
+
+def _checked(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
+    value, *conditions = x.owner.inputs
+    if is_parameter_check(x.owner.op):
+        for condition in conditions:
+            for question in _parts_of_check(tracer, condition):
+                tracer.checks.setdefault(a.truth((yield question)), x.owner.op.msg)
+    return (yield value, index)
+
+
+def _parts_of_check(tracer: "RowTracer", condition: Variable) -> Iterator[Question]:
+    """The elements that make up a check. One over the rows is checked row by row, in the same pass."""
+    step, folder = condition.owner, tracer.folder
+    if not folder.varies(condition) and np.all(folder.values[condition]):
+        return
+    if step is not None and isinstance(step.op, MakeVector):
+        for part in step.inputs:
+            yield from _parts_of_check(tracer, part)
+        return
+    if step is not None and isinstance(step.op, (All, *PASS_THROUGH)):
+        yield from _parts_of_check(tracer, step.inputs[0])
+        return
+    choices: list[Sequence[int | Positions]] = []
+    for axis, length in enumerate(folder.shapes[condition]):
+        shared_with_output = tracer.shape[axis : axis + 1] == (length,)
+        choices.append([tracer.index[axis]] if shared_with_output else range(length))
+    if math.prod(map(len, choices)) <= SHORT_AXIS:
+        yield from ((condition, index) for index in itertools.product(*choices))
+    else:
+        everywhere = condition.all()
+        folder.learn([everywhere])
+        yield everywhere, ()
+
+
+# Elementwise Ops
+
+
+def _arguments(tracer: "RowTracer", x: Variable, index: Index) -> Asking[list[Node]]:
+    arguments = []
+    for argument in x.owner.inputs:
+        arguments.append((yield _broadcast(tracer, argument, index)))
+    return arguments
+
+
+def _elementwise(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    step = x.owner
+    op = scalar_op_of(step.op)
+    if len(step.outputs) > 1 or has_inner_graph(op):
+        return None
+    # An argument that cannot matter is not traced.
+    if type(op) is ps.Second:
+        return (yield _broadcast(tracer, step.inputs[1], index))
+    if type(op) is ps.Switch:
+        condition = yield _broadcast(tracer, step.inputs[0], index)
+        if condition.op == "constant":
+            return (yield _broadcast(tracer, step.inputs[1 if condition.value else 2], index))
+    arguments = yield from _arguments(tracer, x, index)
+    return apply(op, x.dtype, *arguments)
+
+
+def _log_add_exp(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
+    arguments = yield from _arguments(tracer, x, index)
+    return a.logsumexp(*map(a.number, arguments))
+
+
+def _weighted_log(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
+    """w log(y) or w log(1 + y), which is zero where the data w are."""
+    arguments = yield from _arguments(tracer, x, index)
+    weight, inner = map(a.number, arguments)
+    shift = 1.0 if isinstance(x.owner.op, special.XLog1PY) else 0.0
+    term = a.multiply(weight, a.log(a.scale(inner, 1.0, shift)))
+    return term if weight.varies else a.switch(a.equal(weight, ZERO), ZERO, term)
+
+
+# Ops along an axis
+
+
+def _along(tracer: "RowTracer", x: Variable, axes: tuple[int, ...], rest: Index) -> Asking[list[Node] | None]:
+    """The elements of `x` along `axes`, at `rest` on its other axes, or None if they are too many to write out."""
+    kept = iter(rest)
+    choices: list[Sequence[int | Positions]] = [
+        range(length) if axis in axes else [next(kept)] for axis, length in enumerate(tracer.folder.shapes[x])
+    ]
+    in_rows = any(isinstance(i, Positions) for i in rest)
+    if math.prod(map(len, choices)) > (SHORT_AXIS if in_rows else SHORT_SCALAR_AXIS):
+        return None
+    parts = []
+    for index in itertools.product(*choices):
+        parts.append((yield x, index))
+    return parts
+
+
+def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    step = x.owner
+    op = step.op.scalar_op
+    parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
+    if parts is None:
+        return _long_reduction(tracer, step, index) if isinstance(op, ps.Add | ps.AND | ps.OR) else None
+    if isinstance(op, ps.AND | ps.OR):
+        return a.connect("and" if isinstance(op, ps.AND) else "or", *parts)
+    if isinstance(op, ps.Add):
+        return a.add(*map(a.number, parts))
+    if isinstance(op, ps.Mul):
+        return a.multiply(*map(a.number, parts))
+    result = parts[0]
+    for part in parts[1:]:
+        result = apply(op, x.dtype, result, part)
+    return result
+
+
+def _long_reduction(tracer: "RowTracer", step: Apply, index: Index) -> Node:
+    """A sum is a linear input that reads an earlier stage. "All" and "any" compare the count of true elements."""
+    address = tracer.stages.address(step.inputs[0])
+    value = tracer.stages.constant_value(address)
+    if value is not None:
+        return tracer.slots.column(tracer.folder.run(step, [value])[0], index)
+    axes = reduced_axes(step)
+    columns = np.moveaxis(address.columns, axes, range(-len(axes), 0))
+    columns = take(columns.reshape(*columns.shape[: -len(axes)], -1), index)
+    total = tracer.slots.weighted_sum(address.source, columns, blank(columns.shape[-1:], 1.0))
+    if isinstance(step.op.scalar_op, ps.Add):
+        return total
+    needed = columns.shape[-1] if isinstance(step.op.scalar_op, ps.AND) else 1
+    return a.less(ZERO, a.scale(total, 1.0, 0.5 - needed))
+
+
+@once_per_node
+def _opened(step: Apply) -> Variable:
+    return open_wrapped(step.op.inner_outputs, {step.op.inner_inputs[0]: step.inputs[0]})[0]
+
+
+def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
+    """LogSumExp, Softmax and LogSoftmax. Along a long axis, the graph that they wrap is traced instead."""
+    step = x.owner
+    axes = reduced_axes(step)
+    reduces = isinstance(step.op, special.LogSumExp)
+    rest = index if reduces else tuple(i for axis, i in enumerate(index) if axis not in axes)
+    parts = yield from _along(tracer, step.inputs[0], axes, rest)
+    if parts is None:
+        tracer.folder.learn([_opened(step)])
+        return (yield _opened(step), index)
+    if reduces:
+        return a.logsumexp(*parts)
+    logarithm = a.subtract((yield step.inputs[0], index), a.logsumexp(*parts))
+    return a.exp(logarithm) if isinstance(step.op, special.Softmax) else logarithm
+
+
+def _cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    written_out = yield from small_matrices.cumulative(tracer, x, index)
+    return written_out or linear_maps.running_total(tracer, x, index)
+
+
+# A later entry for a class replaces an earlier one.
+RULES: dict[type[Op], Rule] = {
+    **dict.fromkeys((*MOVES, *JOINS), movement.rearranged),
+    **dict.fromkeys(UPDATES, movement.updated),
+    **dict.fromkeys((Alloc, *PASS_THROUGH), _first_input),
+    DimShuffle: movement.transposed,
+    CheckAndRaise: _checked,
+    Elemwise: _elementwise,
+    ps.ScalarOp: _elementwise,
+    special.LogAddExp: _log_add_exp,
+    special.XLogY: _weighted_log,
+    special.XLog1PY: _weighted_log,
+    CAReduce: _reduction,
+    special.LogSumExp: _normalised,
+    special.Softmax: _normalised,
+    special.LogSoftmax: _normalised,
+    CumOp: _cumulative,
+    Dot: linear_maps.matmul,
+    Cholesky: small_matrices.cholesky,
+    SolveBase: small_matrices.solve,
+}
+# For the Op inside a Blockwise. These rules pass on the leading axes of the index, which are the batch's.
+BATCHED_RULES: dict[type[Op], Rule] = {
+    CumOp: small_matrices.cumulative,
+    Dot: linear_maps.matmul,
+    Cholesky: small_matrices.cholesky,
+    SolveTriangular: small_matrices.substitution,
+}
