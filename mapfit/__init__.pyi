@@ -2,11 +2,13 @@ from .api.coverage import coverage as coverage
 from .api.fit import find_hessian as find_hessian
 from .api.fit import find_MAP as find_MAP
 from .api.fit import fit as fit
+from .api.marginal_effects import marginal_effects as marginal_effects
 from .api.return_levels import plot_return_level as plot_return_level
 from .api.return_levels import return_level as return_level
 from .api.survival import plot_survival as plot_survival
 from .api.survival import survival_curve as survival_curve
 from .api.survival import survival_quantile as survival_quantile
+from .api.table import table as table
 from .distributions.extremes import GEV as GEV
 from .distributions.extremes import GenPareto as GenPareto
 from .distributions.survival import Survival as Survival
@@ -14,6 +16,4 @@ from .errors import Finding as Finding
 from .errors import FitWarning as FitWarning
 from .errors import ModelError as ModelError
 from .formula.regression import regression as regression
-from .report.table import table as table
 from .result import Fit as Fit
-from .result.prediction import marginal_effects as marginal_effects

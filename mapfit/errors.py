@@ -58,7 +58,8 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 @contextmanager
 def collecting_warnings() -> Iterator[list[str]]:
     """Yields a list that receives this thread's warnings, which are then not raised."""
-    token = _collected.set(messages := list[str]())
+    messages: list[str] = []
+    token = _collected.set(messages)
     try:
         yield messages
     finally:
@@ -67,12 +68,19 @@ def collecting_warnings() -> Iterator[list[str]]:
 
 def warn(message: str) -> None:
     """Raise a FitWarning that points at the user's line, however deep the call."""
-    if (messages := _collected.get()) is not None:
+    messages = _collected.get()
+    if messages is not None:
         messages.append(message)
     else:
         # `np.errstate`, as a decorator, puts a frame of NumPy's between ours.
         packages = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, np.__file__))
         warnings.warn(message, FitWarning, skip_file_prefixes=packages)
+
+
+def warn_of(findings: Iterable[Finding]) -> None:
+    """Raise a FitWarning for each finding."""
+    for finding in findings:
+        warn(finding.message)
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -1,13 +1,13 @@
-"""The entry points."""
+"""`fit`, `find_MAP` and `find_hessian`, and `prepare`, which reads the model and options that they share."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, generator, listing, warn
+from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.formula.adapters import as_pymc, by_row
 from mapfit.hessian.information import information
@@ -20,7 +20,35 @@ from mapfit.result import Fit
 from mapfit.target import Target, target_of
 
 
-def _estimate(
+def prepare(
+    model: Any,
+    priors: bool,
+    penalties: Collection[str] | None,
+    fixed: Mapping[Any, Any] | None,
+    *,
+    random: str | Collection[str] = (),
+    quadrature: int = 1,
+    weights: Any = None,
+    cluster: Any = None,
+    needs_likelihood: bool = True,
+) -> Target:
+    """What is to be maximised, from a PyMC or Bambi model and the options of `fit`.
+
+    A formula remembers `weights` and `cluster` if they name columns, for refits. Without `needs_likelihood` the
+    caller uses only the sum of the terms, so while `priors` keeps them all no Potential need be named as a penalty.
+    """
+    converted, penalties = as_pymc(model, penalties)
+    if penalties is None and priors and not needs_likelihood:
+        penalties = ()
+    problem = problem_of(converted, penalties, fixed)
+    if problem.specification is not None:
+        problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
+    if weights is not None:
+        problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
+    return target_of(with_effects(problem, random, quadrature), priors, fixed)
+
+
+def _maximum(
     target: Target,
     initvals: Mapping[Any, Any] | None,
     method: str,
@@ -35,8 +63,7 @@ def _estimate(
         seed = 0 if random_seed is None else generator(random_seed)
         result = estimate(target, start, SearchSettings(method, options or {}, seed, report=advance))
     result = with_covariance(result, *covariance)
-    for finding in result.findings:
-        warn(finding.message)
+    warn_of(result.findings)
     return result
 
 
@@ -123,16 +150,12 @@ def fit(
     0.700 (0.102)
     """
     sampling = settings_of(mcmc)
-    problem = problem_of(*as_pymc(model, penalties), fixed)
-    if problem.specification is not None:
-        problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
-    problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
-    problem = with_effects(problem, random, quadrature)
-    target = target_of(problem, priors, fixed)
-    covariance = cluster_codes(target, cov_type, by_row(model, problem.specification, "cluster", cluster))
-    result = _estimate(target, initvals, method, options, random_seed, progressbar, covariance)
-    fitted = Fit(result, _progressbar=progressbar)
-    return fitted._sampling(sampling, random_seed) if sampling else fitted
+    target = prepare(
+        model, priors, penalties, fixed, random=random, quadrature=quadrature, weights=weights, cluster=cluster
+    )
+    covariance = cluster_codes(target, cov_type, by_row(model, target.problem.specification, "cluster", cluster))
+    fitted = Fit(_maximum(target, initvals, method, options, random_seed, progressbar, covariance), None, progressbar)
+    return fitted if sampling is None else fitted.sample(**asdict(sampling), random_seed=random_seed)
 
 
 def find_MAP(
@@ -162,9 +185,9 @@ def find_MAP(
     >>> print(point["mu"].round(4))
     1.3333
     """
-    model, penalties = as_pymc(model, penalties)
-    problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
-    result = _estimate(target_of(problem, priors, fixed), initvals, method, options, random_seed, progressbar)
+    target = prepare(model, priors, penalties, fixed, needs_likelihood=False)
+    problem = target.problem
+    result = _maximum(target, initvals, method, options, random_seed, progressbar)
     graphs = problem.structure.deterministic_graphs
     values = problem.evaluate_at(list(graphs.values()), result.theta, lowered=True)
     deterministics = {name: value.copy() for name, value in zip(graphs, values, strict=True)}
@@ -195,9 +218,8 @@ def find_hessian(
           rate
     rate   1.5
     """
-    model, penalties = as_pymc(model, penalties)
-    problem = problem_of(model, () if penalties is None and priors else penalties, fixed)
-    target = target_of(problem, priors, fixed)
+    target = prepare(model, priors, penalties, fixed, needs_likelihood=False)
+    problem = target.problem
     theta = np.where(target.free, target.checked(problem.free_values(point), "the point"), target.fixed_values)
     if np.isnan(theta).any():
         raise ModelError(f"The point has no value for {listing(problem.layout.names(np.isnan(theta)))}.")
@@ -206,4 +228,5 @@ def find_hessian(
     target.density.distrust_wrong_rules(theta)
     transform, x = target.transform_at(target.transform.forward(theta))
     free, matrix = information(target.density, transform, theta, x)
-    return pd.DataFrame(matrix, list(labels := problem.layout.names(free)), list(labels))
+    labels = list(problem.layout.names(free))
+    return pd.DataFrame(matrix, labels, labels)

@@ -15,7 +15,7 @@ from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.hessian.information import information
 from mapfit.inference.profile import around_singularity, warn_if_robust
-from mapfit.inference.quantities import Parameters, Quantities, quantities
+from mapfit.inference.quantities import Parameters, Quantities, estimated, quantities
 from mapfit.inference.sandwich import meat, row_weights
 from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
@@ -186,13 +186,13 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
     if isinstance(null, Mapping) and not any(isinstance(value, Variable) for value in null.values()):
         values = _interior(fitted.target, null, "wald_test")
         tested = np.flatnonzero(~np.isnan(values))
-        blocks = [Quantities(fitted, fitted.target.problem.layout.names(tested), Parameters(tested))]
+        blocks = [Quantities(fitted.target.problem.layout.names(tested), Parameters(tested)).at(fitted)]
         gaps = blocks[0].values - values[tested]
     else:
-        blocks = quantities(fitted, null)
+        blocks = estimated(quantities(fitted.target, null), fitted)
         gaps = np.concatenate([block.values for block in blocks])
     labels = np.array([label for block in blocks for label in block.labels])
-    width = max(block.delta[1].shape[1] for block in blocks)
+    width = max(block.cov_factor.shape[1] for block in blocks)
     if fitted.target.random and width > fitted.cov_factor.shape[1] and len(gaps) > 1:
         raise ModelError("wald_test can test one quantity that depends on the random effects, but not several at once.")
     if np.isnan(std_errors := np.concatenate([block.std_errors for block in blocks])).any():
@@ -201,7 +201,7 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
         raise ModelError(
             f"{listing(labels[std_errors == 0])} does not vary with the parameters, so it cannot be tested."
         )
-    cov_factor = np.vstack([block.delta[1] for block in blocks])
+    cov_factor = np.vstack([block.cov_factor for block in blocks])
     gaps, cov_factor = (gaps / std_errors)[std_errors > 0], (cov_factor / std_errors[:, None])[std_errors > 0]
     directions, sizes, _ = np.linalg.svd(cov_factor, full_matrices=False)
     directions, sizes = directions[:, sizes > REDUNDANT], sizes[sizes > REDUNDANT]

@@ -1,7 +1,7 @@
 """The profile likelihood of parameters and derived quantities, and the limits that it gives."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.inference.profile_path import Better, Linked, NotReached, ProfilePath, retreat
-from mapfit.inference.quantities import Parameters, Quantities
+from mapfit.inference.quantities import EstimatedQuantities, Parameters, quantities, refuse_effects
 from mapfit.inference.venzon_moolgavkar import Peak, venzon_moolgavkar
 from mapfit.inference.wald import critical_value
 from mapfit.numerics.tolerances import PROFILE_INSIDE_BOUND
@@ -88,7 +88,7 @@ class Profiler:
         same = all(function.values(other) == function.values(theta) for other in elsewhere)
         return same and not self.best.diagnosis.rays
 
-    def limit(self, quantities: Quantities, element: int, z: float) -> float:
+    def limit(self, quantities: EstimatedQuantities, element: int, z: float) -> float:
         function = quantities.function.select(np.array([element]))
         if self.peak is not None and (found := venzon_moolgavkar(self.peak, function, z)) is not None:
             return found
@@ -153,7 +153,9 @@ def warn_if_robust(fitted: Estimate, subject: str) -> None:
 
 
 @np.errstate(all="ignore")
-def profile_limits(blocks: list[Quantities], alpha: float, advance: Callable[[], None] | None = None) -> np.ndarray:
+def profile_limits(
+    blocks: Sequence[EstimatedQuantities], alpha: float, advance: Callable[[], None] | None = None
+) -> np.ndarray:
     """The lower and upper limit of each quantity. One that was not reached is NaN, with a warning."""
     z = critical_value(alpha)
     elements = [(block, element) for block in blocks for element in range(len(block.labels))]
@@ -176,13 +178,20 @@ def profile_limits(blocks: list[Quantities], alpha: float, advance: Callable[[],
     return limits
 
 
-@np.errstate(all="ignore")
-def profile_curve(blocks: list[Quantities], grid: Any = None) -> pd.DataFrame:
-    """The profile of one quantity: its `value`, the `loglike` there, and twice the drop as `statistic`."""
+def profile_of(fitted: Estimate, what: Any, grid: Any) -> pd.DataFrame:
+    """`profile_curve` for the one quantity that `what` names."""
+    blocks = quantities(fitted.target, what)
+    refuse_effects(blocks, "profile")
     labels = [label for block in blocks for label in block.labels]
     if len(labels) != 1:
         raise ModelError(f"A profile is of one quantity, but this has {len(labels)}: {listing(labels)}. Name one.")
-    (quantity,) = (block for block in blocks if len(block.labels))
+    return profile_curve(next(block for block in blocks if block.labels).at(fitted), grid)
+
+
+@np.errstate(all="ignore")
+def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFrame:
+    """The profile of one quantity: its `value`, the `loglike` there, and twice the drop as `statistic`."""
+    labels = quantity.labels
     if Profiler(quantity.estimate).is_constant(quantity.function):
         raise ModelError(f"{labels[0]!r} is fixed or depends on no free parameter, so it has no profile.")
     given = None if grid is None or isinstance(grid, int | np.integer) else _checked_grid(grid)
@@ -241,7 +250,7 @@ def _sides(best: Estimate, function: Any, walk: ProfilePath, value: float) -> li
     return [_position(walk, value)]
 
 
-def _default_grid(profiler: Profiler, quantity: Quantities, walk: ProfilePath, count: int) -> np.ndarray:
+def _default_grid(profiler: Profiler, quantity: EstimatedQuantities, walk: ProfilePath, count: int) -> np.ndarray:
     """Evenly spaced on each side of the estimate. A side with no limit is three times as long as the other."""
     if profiler.best.diagnosis.rays:
         centre = walk.backward(walk.met[0].u)

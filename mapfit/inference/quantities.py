@@ -1,11 +1,12 @@
 """What an interval or a test is about: parameters, Deterministics and expressions, each with its range."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import Elemwise
@@ -14,23 +15,46 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.constrained import Selection
+from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
 from mapfit.hessian.transforms import Kind
 from mapfit.inference.wald import delta_method
-from mapfit.marginal.at_modes import AtModes
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
+from mapfit.optimize.objective import Evaluation
+from mapfit.target import Target
 
 # How far each probe of a range goes, in standard errors or in the size of the estimate, whichever is larger.
 REACHES = (1e12, 3e3, 1e6, 30.0, 1e9, 3.0, 1e12, 300.0, 1e4, 10.0, 1e8, 1.0)
-# A logarithm or a logit that moves this far has all but reached its edge, and has not yet overflowed.
-NEAR_EDGE = 25.0
+# A logarithm or a logit that moves this far has all but reached its bound, and has not yet overflowed.
+NEAR_BOUND = 25.0
+# Constrained parameters stay within that, except in one probe of this many, where they may round onto their bounds.
+UNRESTRAINED_EVERY = 3
+# A probability that is computed as a sum or a difference may pass 0 or 1 by this much.
+RANGE_ROUNDING = 1e-14
 
 
-class Parameters(Selection):
-    """Some of the parameters, with the rest of `Function`'s interface."""
+@dataclass(frozen=True, eq=False)
+class Parameters(TwiceDifferentiable):
+    """The function whose elements are the parameters at `positions`."""
+
+    positions: np.ndarray
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", len(self.positions))
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        return theta[self.positions]
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
-        return super().jacobian(theta) if basis is None else basis[self.positions]
+        return Selection(self.positions).jacobian(theta) if basis is None else basis[self.positions]
+
+    def total(
+        self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> Evaluation:
+        weights = np.ones(self.size) if weights is None else weights
+        width = len(theta) if basis is None else basis.shape[1]
+        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), np.zeros((width, width)))
 
     def select(self, rows: np.ndarray) -> "Parameters":
         return Parameters(self.positions[rows])
@@ -38,32 +62,56 @@ class Parameters(Selection):
 
 @dataclass(frozen=True, eq=False)
 class Quantities:
-    """The elements of one tensor, as a function of the parameter vector."""
+    """The labelled elements of one tensor, as a function of a target's parameter vector."""
+
+    labels: Sequence[str]
+    function: VectorFunction
+
+    def at(self, estimate: Estimate) -> "EstimatedQuantities":
+        """These quantities with their values and errors, for an estimate of the target that they were read from."""
+        return EstimatedQuantities(estimate, self.labels, self.function)
+
+    def elements(self) -> list["Quantities"]:
+        """Each element as a quantity of its own."""
+        return [Quantities([label], self.function.select(np.array([row]))) for row, label in enumerate(self.labels)]
+
+
+# Reads the same quantities from any target of one model: with or without its priors, on other data, or as sampled.
+type Subject = Callable[[Target], list[Quantities]]
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatedQuantities:
+    """The m `Quantities` of one tensor at an estimate. Each result is computed when it is first asked for."""
 
     estimate: Estimate
-    labels: Sequence[Any]
-    function: Any
+    labels: Sequence[str]
+    function: VectorFunction
 
     @cached_property
-    def delta(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values at the estimate, and a factor of their covariance."""
+    def _delta(self) -> tuple[np.ndarray, np.ndarray]:
         estimate, function = self.estimate, self.function
         if not isinstance(function, Parameters):
             return delta_method(estimate, function)
-        cov_factor = np.where(
-            estimate.has_se[function.positions, None], estimate.cov_factor[function.positions], np.nan
-        )
-        return estimate.theta[function.positions], cov_factor
+        has_se = estimate.has_se[function.positions, None]
+        return estimate.theta[function.positions], np.where(has_se, estimate.cov_factor[function.positions], np.nan)
 
     @property
     def values(self) -> np.ndarray:
-        return self.delta[0]
+        """The estimates, of shape (m,)."""
+        return self._delta[0]
+
+    @property
+    def cov_factor(self) -> np.ndarray:
+        """F, of shape (m, k), such that F F' is their covariance. See `delta_method`."""
+        return self._delta[1]
 
     @cached_property
     def std_errors(self) -> np.ndarray:
+        """The standard errors, of shape (m,). NaN where there is none."""
         if isinstance(self.function, Parameters):
             return self.estimate.std_errors[self.function.positions]
-        return np.linalg.norm(self.delta[1], axis=1) if self.estimate.at_maximum else self.values * np.nan
+        return np.linalg.norm(self.cov_factor, axis=1) if self.estimate.at_maximum else self.values * np.nan
 
     @cached_property
     def span(self) -> tuple[np.ndarray, np.ndarray]:
@@ -74,26 +122,29 @@ class Quantities:
         return span_of(*extremes(self.estimate, self.function))
 
 
+def estimated(blocks: Sequence[Quantities], estimate: Estimate) -> list[EstimatedQuantities]:
+    """Each block at the estimate."""
+    return [block.at(estimate) for block in blocks]
+
+
 def _probes(estimate: Estimate, count: int) -> Iterator[np.ndarray]:
-    """Parameter vectors from all over the parameter space, in opposite pairs."""
-    transform, bounds, random = estimate.target.transform, estimate.target.density.bounds, np.random.default_rng(0)
-    size = np.fmax(np.abs(estimate.unconstrained), estimate.std_errors[transform.owners]) + (
-        estimate.unconstrained == 0
-    )
-    curved = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[transform.owners]
-    joint = transform.kinds == Kind.JOINT
+    """Parameter vectors from all over the parameter space, in `count` opposite pairs."""
+    transform, bounds, x = estimate.target.transform, estimate.target.density.bounds, estimate.unconstrained
+    random = np.random.default_rng(0)
+    size = np.fmax(np.abs(x), estimate.std_errors[transform.owners]) + (x == 0)
+    bounded = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[transform.owners]
+    constrained = bounded | (transform.kinds == Kind.JOINT)
     for turn, reach in enumerate(REACHES[:count]):
         noise = random.normal(size=transform.size)
-        gentle = (curved | joint) & (turn % 3 != 2)
-        move = np.where(gentle, NEAR_EDGE * np.tanh(noise), reach * np.where(curved, 1.0, size) * noise)
-        yield from (
-            transform.backward(estimate.unconstrained + move),
-            transform.backward(estimate.unconstrained - move),
-        )
+        move = reach * np.where(bounded, 1.0, size) * noise
+        if (turn + 1) % UNRESTRAINED_EVERY:
+            move = np.where(constrained, NEAR_BOUND * np.tanh(noise), move)
+        yield transform.backward(x + move)
+        yield transform.backward(x - move)
 
 
 @np.errstate(all="ignore")
-def extremes(estimate: Estimate, function: Any, count: int = len(REACHES)) -> tuple[np.ndarray, np.ndarray]:
+def extremes(estimate: Estimate, function: VectorFunction, count: int = len(REACHES)) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value of each element that far-flung parameters give."""
     least = function.values(estimate.theta)
     greatest = least.copy()
@@ -109,86 +160,92 @@ def span_of(least: np.ndarray, greatest: np.ndarray) -> tuple[np.ndarray, np.nda
 
     It is found by trial because no rule on the graph sees that, say, a difference of two CDFs is a probability.
     """
-    rounding = 1e-14
-    unit = (least >= -1 - rounding) & (greatest <= 1 + rounding)
-    positive = least >= -rounding * np.where(unit, np.abs(greatest), 0.0)
+    unit = (least >= -1 - RANGE_ROUNDING) & (greatest <= 1 + RANGE_ROUNDING)
+    positive = least >= -RANGE_ROUNDING * np.where(unit, np.abs(greatest), 0.0)
     lower = np.where(positive, 0.0, np.where(unit, -1.0, -np.inf))
     return lower, np.where((greatest <= 0) & ~positive, 0.0, np.where(unit, 1.0, np.inf))
 
 
 def refuse_effects(blocks: Sequence[Quantities], method: str) -> None:
+    """Refuse a `method` that needs functions of the parameters alone, if some block depends on random effects."""
     for block in blocks:
-        if isinstance(block.function, AtModes):
+        if block.function.depends_on_latents:
             raise ModelError(
                 f"{block.labels[0]!r} depends on the random effects, which are integrated out, so it has no {method}. "
                 "Use method='wald' or method='posterior'."
             )
 
 
-def parameters(estimate: Estimate, names: Any = None, where: str = "params=") -> Quantities:
+def parameters(target: Target, names: Any = None, where: str = "params=") -> Quantities:
     """The parameters with these names or labels, or all of them."""
-    layout = estimate.target.problem.layout
+    layout = target.problem.layout
     positions = np.arange(layout.size)
     if names is not None:
         names = [names] if isinstance(names, str | Variable) else list(names)
         found = [layout.find(getattr(name, "name", name), where).ravel() for name in names]
         positions = np.concatenate([positions[:0], *found])
-    return Quantities(estimate, layout.names(positions), Parameters(positions))
+    return Quantities(layout.names(positions), Parameters(positions))
 
 
-def quantities(estimate: Estimate, what: Any) -> list[Quantities]:
-    """Read a name, a label, an expression, a list of those, or a dict that gives each a name."""
+def quantities(target: Target, what: Any) -> list[Quantities]:
+    """A block for a name, a label or an expression, or for each in a list, or in a dict that gives each a title."""
     if isinstance(what, Mapping):
-        found = [_one(estimate, expression, str(name)) for name, expression in what.items()]
+        found = [_one(target, expression, str(title)) for title, expression in what.items()]
     else:
-        found = [_one(estimate, x, None) for x in (what if isinstance(what, list | tuple) else [what])]
+        listed = what if isinstance(what, list | tuple) else [what]
+        found = [_one(target, expression, None) for expression in listed]
     if not found:
         raise ModelError("No quantity was given. Pass a name from the model, or an expression of its variables.")
     return found
 
 
+def parameters_and_derived(labels: Sequence[str], derived: Any, target: Target) -> list[Quantities]:
+    """Some parameters, then any `derived` quantities. With its first two arguments given, this is a `Subject`."""
+    blocks = [parameters(target, labels)]
+    return blocks if derived is None else blocks + quantities(target, derived)
+
+
 @np.errstate(all="ignore")
-def _one(estimate: Estimate, what: Any, title: str | None) -> Quantities:
-    problem = estimate.target.problem
-    if not isinstance(what, str | Variable):
+def _one(target: Target, what: object, title: str | None) -> Quantities:
+    if isinstance(what, str):
+        name, is_variable = what, True
+    elif isinstance(what, Variable):
+        name, is_variable = what.name or "derived", _is_random(what)
+    else:
         raise ModelError(
             "A quantity is the name of a Deterministic, or a PyTensor expression of the model's variables such as "
             f"model['a'] / model['b'], but this is a {type(what).__name__}."
         )
-    layout, named = problem.layout, problem.structure.named
-    name = what if isinstance(what, str) else what.name or "derived"
-    is_random = isinstance(what, str) or isinstance(what.owner and what.owner.op, RandomVariable)
-    function: Any
-    if name in layout.columns and is_random:
-        shape, function = layout.shapes[name], Parameters(layout.columns[name].ravel())
-    elif isinstance(what, str) and name not in named:
-        return _element(estimate, name, title)
+    problem = target.problem
+    function: VectorFunction
+    if is_variable and name in problem.layout.columns:
+        shape, function = problem.layout.shapes[name], Parameters(problem.layout.columns[name].ravel())
+    elif isinstance(what, str) and name not in problem.structure.named:
+        return _element(target, name, title)
     else:
         graph, folder = _graph(problem, what), problem.folder()
         with explained(title or name):
-            function = estimate.target.density.function(graph)
-            shape = _shape(folder, graph)
+            function = target.density.function(graph)
+            folder.learn([graph])
+        shape = folder.shapes[graph]
     dims = problem.dims.get(name) or getattr(what, "dims", None) or _inherited_dims(problem, what, shape)
-    return Quantities(estimate, labels_of(title or name, shape, dims, problem.coords), function)
+    return Quantities(labels_of(title or name, shape, dims, problem.coords), function)
 
 
-def _shape(folder: Any, graph: Variable) -> tuple[int, ...]:
-    folder.learn([graph])
-    return folder.shapes[graph]
+def _is_random(x: Variable) -> bool:
+    return x.owner is not None and isinstance(x.owner.op, RandomVariable)
 
 
-def _element(estimate: Estimate, label: str, title: str | None) -> Quantities:
+def _element(target: Target, label: str, title: str | None) -> Quantities:
     """One element of a variable or of a Deterministic, by its label."""
-    problem = estimate.target.problem
-    known = [*problem.joint.layout.shapes, *problem.structure.deterministics]
-    for name in list(known):
+    names = [*target.problem.joint.layout.shapes, *target.problem.structure.deterministics]
+    known = list(names)
+    for name in names:
         if label.startswith(f"{name}["):
-            whole = _one(estimate, name, None)
-            known += whole.labels
-            if label in whole.labels:
-                return Quantities(
-                    estimate, [title or label], whole.function.select(np.array([whole.labels.index(label)]))
-                )
+            block = _one(target, name, None)
+            if label in block.labels:
+                return Quantities([title or label], block.function.select(np.array([block.labels.index(label)])))
+            known += block.labels
     raise unknown_name(label, known, "the model")
 
 
@@ -196,8 +253,8 @@ def _graph(problem: Problem, what: str | Variable) -> Variable:
     graph = problem.graph(what)
     own = {*problem.data, *(parameter.value for parameter in problem.structure.parameters)}
     for x in ancestors([graph]):
-        drawn = x.owner is not None and isinstance(x.owner.op, RandomVariable)
-        if drawn or (x.owner is None and x not in own and not isinstance(x, Constant) and not hasattr(x, "get_value")):
+        is_foreign_input = x.owner is None and x not in own and not isinstance(x, Constant | SharedVariable)
+        if _is_random(x) or is_foreign_input:
             raise ModelError(
                 f"The expression involves {x.name or 'a random draw'!r}, which is not a variable of the model that "
                 "was fitted. Write it in terms of that model's own variables."
@@ -207,7 +264,8 @@ def _graph(problem: Problem, what: str | Variable) -> Variable:
 
 def _inherited_dims(problem: Problem, what: Any, shape: tuple[int, ...]) -> tuple:
     """The dims of the model's variables, for an expression that keeps each of their elements in its place."""
-    found, pending = set(), [] if isinstance(what, str) else [what]
+    found = set()
+    pending = [] if isinstance(what, str) else [what]
     while pending:
         x = pending.pop()
         if x.name in problem.dims:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from mapfit.hessian.constrained import Selection
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.inference.quantities import Parameters
 from mapfit.optimize.objective import least_noise
 
 # In standard errors. The limit is stationary along the contour, so its own error is the square of this.
@@ -70,7 +70,7 @@ def venzon_moolgavkar(peak: Peak, function: Any, z: float) -> float | None:
         if length < max(CLOSE * min(1.0, abs(z)), 10 * least_noise(level)):
             if refreshed and not _is_first_crossing(peak, x, level, system[:size, :size], normal):
                 return None
-            shares = SHARES[:: 4 if isinstance(function, Selection) else 1]
+            shares = SHARES[:: 4 if isinstance(function, Parameters) else 1]
             # A ratio may have passed through infinity on the way, and then this is no limit of it.
             way = [function.values(objective.transform.backward(peak.x + share * (x - peak.x)))[0] for share in shares]
             return float(way[-1]) if (np.diff(way) * z >= 0).all() else None

@@ -1,1 +1,6 @@
 """Sampling from the posterior, starting at its mode, and comparing it with the estimate."""
+
+import lazy_loader
+
+# The modules in __init__.pyi are also attributes of the package, each imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,7 +10,7 @@ import pandas as pd
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.profile import profile_limits
-from mapfit.inference.quantities import Quantities
+from mapfit.inference.quantities import Subject, estimated
 from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import critical_value
 from mapfit.marginal.at_modes import AtModes
@@ -23,7 +23,6 @@ COLUMNS = ["estimate", "std_error", "lower", "upper"]
 BEYOND_CHANCE = 3.5
 
 type Reason = Literal["no_mle", "prior", "boundary", "robust", "skew", "shift", "wider", "narrower"]
-type Subject = Callable[[Estimate], list[Quantities]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +46,7 @@ def compare(
 ) -> Compared:
     """`subject` gives the quantities to compare, for any estimate of the model."""
     mle, mode = maximum(fitted, False), maximum(fitted, True)
-    blocks = subject(mle)
+    blocks = estimated(subject(mle.target), mle)
     wald = interval_table(blocks, alpha)[COLUMNS]
     tables = {"wald": wald, "profile": wald.assign(lower=np.nan, upper=np.nan)}
     # What depends on random effects has no profile.
@@ -56,10 +55,10 @@ def compare(
         rows = np.repeat([block in profiled for block in blocks], [len(block.labels) for block in blocks])
         tables["profile"].loc[rows, ["lower", "upper"]] = profile_limits(profiled, alpha, advance)
     if mode.target.estimator == "MAP":
-        tables["map"] = interval_table(subject(mode), alpha)[COLUMNS]
+        tables["map"] = interval_table(estimated(subject(mode.target), mode), alpha)[COLUMNS]
     reasons: dict[str, Reason] = {}
     if sample is not None:
-        draws = quantity_draws(sample, fitted, subject)[1]
+        draws = quantity_draws(sample, subject)[1]
         tables["posterior"] = posterior_table(wald.index, draws, alpha)[COLUMNS]
         lower, upper = map(np.concatenate, zip(*(block.span for block in blocks), strict=True))
         reasons = _reasons(mle, tables, limit_errors(draws, alpha), lower, upper)

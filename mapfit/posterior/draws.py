@@ -1,7 +1,6 @@
 """Functions of the draws: Deterministics, derived quantities and the pointwise log-likelihood."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,16 +8,15 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError
-from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.function import Function
-from mapfit.inference.quantities import Quantities
+from mapfit.hessian.protocols import VectorFunction
+from mapfit.inference.quantities import Subject
 from mapfit.inference.wald import estimates_table
 from mapfit.posterior.sample import Sample
 from mapfit.target import Target
 
 
 @np.errstate(all="ignore")
-def at_draws(sample: Sample, function: Function, size: int | None = None) -> np.ndarray:
+def at_draws(sample: Sample, function: VectorFunction, size: int | None = None) -> np.ndarray:
     """A function's values by chain, draw and element."""
     theta = sample.chains.theta
     values = np.empty((*theta.shape[:2], function.size if size is None else size))
@@ -27,11 +25,9 @@ def at_draws(sample: Sample, function: Function, size: int | None = None) -> np.
     return values
 
 
-def quantity_draws(
-    sample: Sample, fitted: Estimate, subject: Callable[[Estimate], list[Quantities]]
-) -> tuple[list[str], np.ndarray]:
-    """The labels of the quantities that `subject` reads from an estimate's model, and their draws."""
-    blocks = subject(replace(fitted, target=sample.target))
+def quantity_draws(sample: Sample, subject: Subject) -> tuple[list[str], np.ndarray]:
+    """The labels of the quantities that `subject` reads from the model, and their draws by chain, draw and label."""
+    blocks = subject(sample.target)
     values = [at_draws(sample, block.function, len(block.labels)) for block in blocks]
     return [label for block in blocks for label in block.labels], np.concatenate(values, axis=-1)
 

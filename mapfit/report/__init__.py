@@ -1,1 +1,6 @@
-"""Text, HTML, plots and the DataTree. Nothing here computes a statistic."""
+"""What a user sees of a fit: labelled tables, summaries, progress bars, plots and the DataTree."""
+
+import lazy_loader
+
+# The modules in __init__.pyi are also attributes of the package, each imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,13 +1,20 @@
 """The table of `Fit.compare`, which shows itself with sentences that say what to see in it."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import pandas as pd
 
-from mapfit.errors import listing
-from mapfit.posterior.comparison import Compared
+from mapfit.errors import Finding, check_alpha, listing
+from mapfit.estimate.estimate import Estimate
+from mapfit.inference.quantities import parameters, parameters_and_derived
+from mapfit.posterior.comparison import Compared, compare
+from mapfit.posterior.concerns import concerns
+from mapfit.report.progress import progress
+from mapfit.report.sampling import DrawSource
 from mapfit.report.summary import Summary
 
+_ESTIMATORS = {"wald": "the MLE", "map": "the MAP", "posterior": "the posterior"}
 _WHY = {
     "no_mle": "the data alone give no ordinary estimate, so the posterior leans on the prior",
     "prior": "the prior moves the estimate or narrows it, as the map row shows",
@@ -38,27 +45,40 @@ class Comparison(pd.DataFrame):
         return self._summary()._repr_html_()
 
 
-def comparison(compared: Compared, alpha: float, concerns: list[str]) -> Comparison:
-    """`concerns` are about the posterior."""
+def comparison(
+    fitted: Estimate, params: Any, derived: Any, alpha: float, draws: DrawSource, progressbar: bool
+) -> Comparison:
+    """The table of `Fit.compare`, whose arguments these are."""
+    subject = partial(parameters_and_derived, parameters(fitted.target, params).labels, derived)
+    # A bad argument is refused before any sampling.
+    check_alpha(alpha)
+    subject(fitted.target)
+    drawn = draws()
+    if isinstance(drawn, Finding):
+        sample, troubles = None, [f"{drawn.kind}: {drawn.message}"]
+    else:
+        sample, troubles = drawn, [f"{kind}: {message}" for kind, message in concerns(drawn).items()]
+    with progress("Profiling", progressbar) as advance:
+        compared = compare(fitted, sample, subject, alpha, advance)
     table = Comparison(compared.table)
-    methods = table.index.unique("method")
-    kinds = ["the MLE", *["the MAP"] * ("map" in methods), *["the posterior"] * ("posterior" in methods)]
+    kinds = [words for method, words in _ESTIMATORS.items() if method in table.index.unique("method")]
     table.heading = f"{100 * (1 - alpha):g}% limits for {listing(kinds)}."
     findings = [f"MLE, {f.kind}: {f.message}" for f in compared.mle.findings if f.kind != "improper_posterior"]
-    table.concerns = (*findings, *concerns)
-    table.remarks = tuple(_remarks(compared)) if "posterior" in methods else ()
+    table.concerns = (*findings, *troubles)
+    table.remarks = () if sample is None else tuple(_remarks(compared))
     return table
 
 
 def _remarks(compared: Compared) -> list[str]:
-    lines = [
-        f"For {listing(labels)} the posterior and Wald limits differ by more than Monte Carlo error. "
-        f"Likely reason: {why}."
-        for reason, why in _WHY.items()
-        if (labels := [label for label, given in compared.reasons.items() if given == reason])
-    ]
+    lines = []
+    for reason, why in _WHY.items():
+        labels = [label for label, given in compared.reasons.items() if given == reason]
+        if labels:
+            lines.append(
+                f"For {listing(labels)} the posterior and Wald limits differ by more than Monte Carlo error. "
+                f"Likely reason: {why}."
+            )
     if len(compared.reasons) < len(compared.table.index.unique("label")):
-        lines.append(
-            f"{'Elsewhere the' if lines else 'The'} posterior and Wald limits agree to within Monte Carlo error."
-        )
+        opening = "Elsewhere the" if lines else "The"
+        lines.append(f"{opening} posterior and Wald limits agree to within Monte Carlo error.")
     return [*lines, "The posterior row has the mean, the standard deviation and equal-tailed limits."]

@@ -9,6 +9,7 @@ from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
 from mapfit.estimate.estimate import Estimate
+from mapfit.inference.fit_statistics import likelihood_statistics
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem
 from mapfit.posterior import draws
@@ -36,9 +37,9 @@ def _coordinate(values: Any) -> Any:
     return index.to_numpy() if index.dtype.kind in "iufbM" else np.array(list(map(str, values)))
 
 
-def datatree(
-    estimate: Estimate, covariance: np.ndarray, statistics: Mapping[str, float], sample: Sample | None = None
-) -> xr.DataTree:
+def datatree(estimate: Estimate, sample: Sample | None) -> xr.DataTree:
+    """The groups ``fit``, ``point``, ``observed_data`` and ``constant_data``, and those of any draws."""
+    covariance = estimate.covariance
     problem, findings = estimate.target.problem, estimate.findings
     labels, folder = list(problem.layout.labels), problem.folder()
     named = np.array([np.isin(labels, finding.parameters) for finding in findings], bool)
@@ -56,7 +57,7 @@ def datatree(
             "format_version": 1,
             "estimator": estimate.target.estimator,
             "converged": int(estimate.converged),
-            **statistics,
+            **likelihood_statistics(estimate),
         },
     )
     observed = {d.name: folder.value(d.response) for d in problem.structure.terms if d.response is not None}

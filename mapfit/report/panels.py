@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from matplotlib import get_backend, pyplot
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from mapfit.errors import ModelError
 
@@ -13,11 +16,22 @@ from mapfit.errors import ModelError
 POSTERIOR, WALD, PROFILE, PRIOR, GUIDE = "#56B4E9", "#D55E00", "#005A8E", "#009E73", "0.45"
 # Beyond this many panels nothing can be read.
 MOST_PANELS = 36
+# The width of a panel in inches, for up to so many panels.
+PANEL_WIDTHS = ((1, 6.4), (4, 4.4), (9, 3.4), (MOST_PANELS, 2.7))
 INCHES_AN_ENTRY = 2.0  # of a legend
 LETTERS_AN_INCH = 10  # of an axis label
 
 
-def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
+class ShownOnce(Figure):
+    """Jupyter shows a cell's value and then each open figure, so a figure that is both would appear twice."""
+
+    def _repr_html_(self) -> str | None:
+        if "inline" in get_backend():
+            pyplot.close(self)
+        return super()._repr_html_()  # type: ignore[misc]
+
+
+def panels(count: int, ax: Any, square: bool = False) -> tuple[Figure, list[Axes]]:
     """A figure and `count` of its axes: the user's, or those of a new grid."""
     if not 0 < count <= MOST_PANELS:
         raise ModelError(f"A figure has 1 to {MOST_PANELS} panels, and this would have {count}. Choose with params=.")
@@ -26,12 +40,9 @@ def panels(count: int, ax: Any, square: bool = False) -> tuple[Any, list[Any]]:
         if len(axes) < count:
             raise ModelError(f"This plot has {count} panels, and ax= has {len(axes)}. Choose fewer with params=.")
         return axes[0].get_figure(root=True), axes[:count]
-    from matplotlib import pyplot
-
-    from mapfit.report.figure import ShownOnce
-
     columns = count if count <= 3 else math.ceil(math.sqrt(count))
-    rows, width = math.ceil(count / columns), 6.4 if count == 1 else 4.4 if count <= 4 else 3.4 if count <= 9 else 2.7
+    rows = math.ceil(count / columns)
+    width = next(inches for most, inches in PANEL_WIDTHS if count <= most)
     size = (columns * width, rows * width * (0.8 if square else 0.68) + 0.5)
     figure = pyplot.figure(figsize=size, FigureClass=ShownOnce)
     figure.set_layout_engine("constrained", wspace=0.05, hspace=0.05)
@@ -49,7 +60,7 @@ def _wrapped(text: str, width: int) -> str:
     )
 
 
-def label(axis: Any, x: str | None = None, y: str | None = None) -> None:
+def label(axis: Axes, x: str | None = None, y: str | None = None) -> None:
     """Axis labels that stay text, whatever dollar signs they have, and that stay within their panel."""
     for text, put, pixels in ((x, axis.set_xlabel, axis.bbox.width), (y, axis.set_ylabel, axis.bbox.height)):
         if text is not None:
@@ -57,7 +68,7 @@ def label(axis: Any, x: str | None = None, y: str | None = None) -> None:
             put(text, parse_math=False, usetex=False, fontsize="large")
 
 
-def legend(figure: Any, axes: Iterable[Any], own_figure: bool) -> None:
+def legend(figure: Figure, axes: Iterable[Axes], own_figure: bool) -> None:
     """One legend for all the panels: above a figure of ours, or inside the first of the user's axes."""
     axes = list(axes)
     entries = {name: handle for axis in axes for handle, name in zip(*axis.get_legend_handles_labels(), strict=True)}

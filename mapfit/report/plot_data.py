@@ -1,93 +1,210 @@
-"""The curves and regions that the plots draw."""
+"""The numbers that the plots of a fit show: a record for each kind of panel, and the function that computes it."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy
+from scipy import interpolate, stats
 
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, collecting_warnings
-from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
-from mapfit.estimate.reestimate import warm_start
-from mapfit.inference.profile import profile_curve, profile_limits
-from mapfit.inference.quantities import Quantities, parameters
+from mapfit.estimate.estimate import Estimate
+from mapfit.inference.profile import GRID_ROOT, profile_curve, profile_limits
+from mapfit.inference.quantities import EstimatedQuantities, Parameters, parameters
+from mapfit.inference.regions import likelihood_region, wald_ellipse
+from mapfit.inference.wald import critical_value
 from mapfit.model.responses import Response
 from mapfit.predict.prior import check_drawable, draw_parameters
 from mapfit.predict.residuals import residuals
 from mapfit.target import Target
 
-# Enough points that a curve looks smooth once interpolated, and enough draws for a prior's rough shape.
-CURVE_POINTS, REGION_COLUMNS, PRIOR_DRAWS = 25, 21, 2000
-# With less than this of a region's drop left to spend, its width is a hundredth of the greatest.
-SPENT = 5e-4
+# Enough points of a profile that it looks smooth once each gap is cut into this many by interpolation.
+CURVE_POINTS = 25
+INTERPOLATED = 8
+# Enough points for a curve that costs nothing to compute, and bins for a few thousand draws.
+FINE_POINTS = 400
+HISTOGRAM_BINS = 36
+# Enough draws for a prior's rough shape.
+PRIOR_DRAWS = 2000
+# More points than this only darken a panel and swell the file.
+MOST_POINTS = 4000
+# A panel shows the middle 99.9% of the normal approximation, which is this many standard errors to each side.
+SHOWN_ERRORS = 3.3
+# It shows draws up to this many interquartile ranges beyond the quartiles: a heavy tail would squeeze all else.
+SHOWN_IQRS = 5
+# The interquartile range of a standard normal.
+NORMAL_IQR = 1.35
+# Fitted means that vary by less than this share of the largest response are one mean, with rounding.
+CONSTANT_MEAN = 1e-9
+# A trend has up to this many bins, each with at least this many residuals.
+MOST_BINS = 12
+FEWEST_IN_BIN = 10
 
 
-def elements(blocks: Sequence[Quantities]) -> list[Quantities]:
-    """Each element as a quantity of its own."""
-    return [
-        Quantities(block.estimate, [label], block.function.select(np.array([row])))
-        for block in blocks
-        for row, label in enumerate(block.labels)
-    ]
+class Curve(NamedTuple):
+    """Points of a line or of a scatter."""
+
+    x: np.ndarray
+    y: np.ndarray
 
 
-def window(quantity: Quantities, draws: np.ndarray | None) -> tuple[float, float]:
-    """A range that shows the normal approximation, even past the edge of the support, and the bulk of the draws."""
-    ends = list(quantity.values + quantity.std_errors * np.array([-3.3, 3.3]))
-    ends += list(quantity.values) if quantity.estimate.converged else []
-    if draws is not None and len(draws := draws[np.isfinite(draws)]):
-        low, first, third, high = np.quantile(draws, [0.001, 0.25, 0.75, 0.999])
-        reach = 5 * (third - first)  # a heavy tail would squeeze everything else
+@dataclass(frozen=True, eq=False)
+class ProfilePanel:
+    """The profile of the `objective`, as its log ratio to the maximum. The finite `limits` are where it meets `cut`."""
+
+    label: str
+    objective: str
+    level: float
+    cut: float
+    profile: Curve
+    quadratic: Curve | None
+    limits: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class DensityPanel:
+    """Densities of one quantity over the range `shown`. The histogram's x are the borders of its bins."""
+
+    label: str
+    shown: tuple[float, float]
+    support: tuple[float, float]
+    histogram: Curve | None
+    profile: Curve | None
+    normal: Curve | None
+    prior: Curve | None
+
+
+@dataclass(frozen=True, eq=False)
+class RegionPanel:
+    """Two parameters. `shown` has a range for each, `draws` a column for each, and `regions` a level and an outline."""
+
+    labels: tuple[str, str]
+    level: float
+    shown: list[tuple[float, float]]
+    draws: np.ndarray | None
+    regions: list[tuple[float, Curve]]
+    ellipse: Curve | None
+    mle: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class QuantilePanel:
+    """Ordered residuals against normal quantiles. Normal ones would follow `line`, within the two rows of `band`."""
+
+    kind: str
+    points: Curve
+    line: np.ndarray
+    band: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class TrendPanel:
+    """Residuals against the quantity named by `against`, and their means in equally filled bins."""
+
+    kind: str
+    against: str
+    points: Curve
+    means: Curve | None
+
+
+def profile_panel(quantity: EstimatedQuantities, alpha: float) -> ProfilePanel:
+    """The profile of one quantity, Wald's quadratic ``-((x - estimate) / std_error)**2 / 2``, and the limits."""
+    table = profile_curve(quantity, CURVE_POINTS)
+    value, error = quantity.values[0], quantity.std_errors[0]
+    values, drops = _smoothed(table, value)
+    quadratic, limits = None, None
+    if error > 0:
+        z = np.linspace(-GRID_ROOT, GRID_ROOT, FINE_POINTS)
+        quadratic = Curve(value + z * error, -(z**2) / 2)
+    if table["statistic"].notna().any():
+        with collecting_warnings():  # the curve has raised them
+            both = profile_limits([quantity], alpha)[0]
+        limits = both[np.isfinite(both)]
+    objective = "log posterior" if quantity.estimate.target.estimator == "MAP" else "log-likelihood"
+    cut = -(critical_value(alpha) ** 2) / 2
+    return ProfilePanel(quantity.labels[0], objective, 1 - alpha, cut, Curve(values, -drops), quadratic, limits)
+
+
+def _smoothed(profile: pd.DataFrame, top: float) -> tuple[np.ndarray, np.ndarray]:
+    """Values and drops of a profile, filled in through its signed root, which is nearly straight. Gaps stay gaps."""
+    values, statistic = profile.drop_duplicates("value")[["value", "statistic"]].to_numpy().T
+    finite = np.isfinite(statistic)
+    if finite.sum() < 3:
+        return values, statistic / 2
+    # From a maximum on a bound, it is the statistic itself that is nearly straight.
+    power = 2 if values[0] < top < values[-1] else 1
+    signed_root = np.sign(values - top) * statistic ** (1 / power)
+    spline = interpolate.PchipInterpolator(values[finite], signed_root[finite])
+    gaps = len(values) - 1
+    fine = np.interp(np.linspace(0, gaps, INTERPOLATED * gaps + 1), range(len(values)), values)
+    # Beside a point that is not finite, interpolating the statistic itself gives NaN or infinity too.
+    linear = np.interp(fine, values, statistic)
+    return fine, np.where(np.isfinite(linear), np.abs(spline(fine)) ** power, linear) / 2
+
+
+def density_panel(quantity: EstimatedQuantities, draws: np.ndarray | None) -> DensityPanel:
+    """The densities of one quantity of the MLE, whose posterior `draws` are a vector."""
+    mle = quantity.estimate
+    low, high = _shown_range(quantity, draws)
+    lower, upper = (bound[0] for bound in quantity.span)
+    grid = np.linspace(low, high, FINE_POINTS)
+    histogram = profile = normal = prior = None
+    if draws is not None and np.ptp(draws) > 0:
+        ends = max(low, min(lower, draws.min())), min(high, max(upper, draws.max()))
+        counts, borders = np.histogram(draws, HISTOGRAM_BINS, ends)
+        histogram = Curve(borders, counts / np.diff(borders) / draws.size)
+    if mle.at_maximum and not quantity.function.depends_on_latents:
+        profile = _profile_density(quantity, max(low, lower), min(high, upper))
+    if quantity.std_errors[0] > 0:
+        normal = Curve(grid, stats.norm.pdf(grid, quantity.values[0], quantity.std_errors[0]))
+    if isinstance(quantity.function, Parameters):
+        heights = prior_density(mle.target, mle.theta, int(quantity.function.positions[0]), grid)
+        prior = None if heights is None else Curve(grid, heights)
+    return DensityPanel(quantity.labels[0], (low, high), (lower, upper), histogram, profile, normal, prior)
+
+
+def _shown_range(quantity: EstimatedQuantities, draws: np.ndarray | None) -> tuple[float, float]:
+    """A range that shows the normal approximation, even past the bound of the support, and the bulk of the draws."""
+    ends = list(quantity.values + quantity.std_errors * np.array([-SHOWN_ERRORS, SHOWN_ERRORS]))
+    if quantity.estimate.converged:
+        ends += list(quantity.values)
+    if draws is not None and np.isfinite(draws).any():
+        low, first, third, high = np.quantile(draws[np.isfinite(draws)], [0.001, 0.25, 0.75, 0.999])
+        reach = SHOWN_IQRS * (third - first)
         ends += [max(low, first - reach), min(high, third + reach)]
     else:
-        ends += list(profile_curve([quantity], 3)["value"])
+        ends += list(profile_curve(quantity, 3)["value"])
     return np.nanmin(ends), np.nanmax(ends)
 
 
 @np.errstate(all="ignore")
-def profile_density(quantity: Quantities, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+def _profile_density(quantity: EstimatedQuantities, low: float, high: float) -> Curve:
     """The profile likelihood, scaled to an area of one between `low` and `high`."""
-    (lower,), (upper,) = quantity.span
-    grid = np.linspace(max(low, lower), min(high, upper), CURVE_POINTS)
-    if grid[0] < quantity.values[0] < grid[-1]:
-        grid[np.abs(grid[1:-1] - quantity.values).argmin() + 1] = quantity.values[0]
+    grid, top = np.linspace(low, high, CURVE_POINTS), quantity.values[0]
+    if low < top < high:
+        grid[np.abs(grid[1:-1] - top).argmin() + 1] = top
     with collecting_warnings():  # a point that fails is a gap in the curve
-        values, drops = smoothed(profile_curve([quantity], grid), quantity.values[0])
-    return values, np.exp(-drops) / np.trapezoid(np.nan_to_num(np.exp(-drops)), values)
-
-
-def smoothed(profile: pd.DataFrame, top: float) -> tuple[np.ndarray, np.ndarray]:
-    """Values and drops of a profile, filled in through its signed root, which is nearly straight. Gaps stay gaps."""
-    values, statistic = profile.drop_duplicates("value")[["value", "statistic"]].to_numpy().T
-    if (finite := np.isfinite(statistic)).sum() < 3:
-        return values, statistic / 2
-    # From a maximum on an edge, it is the statistic itself that is nearly straight.
-    power = 2 if values[0] < top < values[-1] else 1
-    cov_factor = scipy.interpolate.PchipInterpolator(
-        values[finite], (np.sign(values - top) * statistic ** (1 / power))[finite]
-    )
-    fine = np.interp(np.linspace(0, len(values) - 1, 8 * len(values) - 7), range(len(values)), values)
-    # Beside a point that is not finite, interpolating the statistic itself gives NaN or infinity too.
-    plain = np.interp(fine, values, statistic)
-    return fine, np.where(np.isfinite(plain), np.abs(cov_factor(fine)) ** power, plain) / 2
+        values, drops = _smoothed(profile_curve(quantity, grid), top)
+    return Curve(values, np.exp(-drops) / np.trapezoid(np.nan_to_num(np.exp(-drops)), values))
 
 
 @np.errstate(all="ignore")
 def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.ndarray) -> np.ndarray | None:
-    """One parameter's marginal prior. It is infinite where that is flat and improper, and None if it is unknown."""
+    """One parameter's marginal prior on a grid: infinite where it is flat and improper, and None if it is unknown."""
     problem, mine = target.problem, np.arange(len(theta)) == position
-    if any(x.role == "penalty" and x.function.involves(mine) for x in target.full.terms):
+    if any(term.role == "penalty" and term.function.involves(mine) for term in target.full.terms):
         return None
-    p = next(p for p in problem.parameters if position in problem.layout.columns[p.name])
-    columns, (lower, upper) = problem.layout.columns[p.name].ravel(), problem.support
-    inside = (grid >= lower[position]) & (grid <= upper[position])
-    if family_name(problem.structure.named[p.name]) in ("flat", "half_flat"):
+    parameter = next(p for p in problem.parameters if position in problem.layout.columns[p.name])
+    columns = problem.layout.columns[parameter.name].ravel()
+    lower, upper = (bound[position] for bound in problem.support)
+    inside = (grid >= lower) & (grid <= upper)
+    if family_name(problem.structure.named[parameter.name]) in ("flat", "half_flat"):
         return np.where(inside, np.inf, 0.0)
-    function = next(x.function for x in target.full.terms if x.name == p.name)
-    if p.elementwise and not p.parents and function.size == len(columns):
+    function = next(term.function for term in target.full.terms if term.name == parameter.name)
+    if parameter.elementwise and not parameter.parents and function.size == len(columns):
         logs = [function.values(np.where(mine, value, theta))[position - columns[0]] for value in grid]
         return np.where(inside, np.exp(logs), 0.0)
     try:
@@ -96,72 +213,81 @@ def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.nda
         draws = np.array([draw_parameters(target, random)[position] for _ in range(PRIOR_DRAWS)])
     except ModelError:
         return None
-    # Reflection keeps the height at an edge, and the quartiles keep a heavy tail from widening the kernel.
-    smooth = scipy.stats.gaussian_kde(draws, min(1.0, scipy.stats.iqr(draws) / 1.35 / draws.std()) * PRIOR_DRAWS**-0.2)
-    mirrored = [smooth(2 * edge - grid) for edge in (lower[position], upper[position]) if math.isfinite(edge)]
+    # Scott's n^(-1/5), with the quartiles keeping a heavy tail from widening the kernel.
+    bandwidth = min(1.0, stats.iqr(draws) / NORMAL_IQR / draws.std()) * PRIOR_DRAWS**-0.2
+    smooth = stats.gaussian_kde(draws, bandwidth)
+    # Reflection keeps the height at a bound.
+    mirrored = [smooth(2 * bound - grid) for bound in (lower, upper) if math.isfinite(bound)]
     return np.where(inside, smooth(grid) + sum(mirrored), 0.0)
 
 
-def against(fitted: Estimate, response: Response) -> tuple[np.ndarray, str]:
-    """What to plot a response's residuals against, and its name: the fitted mean if there is one and it varies."""
+def region_panel(mle: Estimate, across: str, up: str, draws: np.ndarray | None, alpha: float) -> RegionPanel:
+    """The regions of level ``1 - alpha`` and 50% for two parameters, for each of which `draws` has a column."""
+    pair, level = parameters(mle.target, [across, up]), 1 - alpha
+    shown = [
+        _shown_range(one.at(mle), None if draws is None else draws[:, column])
+        for column, one in enumerate(pair.elements())
+    ]
+    regions = []
+    if mle.at_maximum:
+        outer = _outline(likelihood_region(mle, across, up, level, shown[0]))
+        shown = [_including(ends, values) for ends, values in zip(shown, outer, strict=True)]
+        regions = [(level, outer), (0.5, _outline(likelihood_region(mle, across, up, 0.5, shown[0])))]
+    estimates = pair.at(mle)
+    points = wald_ellipse(estimates, level)
+    ellipse = None if points is None else Curve(*points.T)
+    return RegionPanel((across, up), level, shown, draws, regions, ellipse, estimates.values if mle.converged else None)
+
+
+def _outline(region: np.ndarray) -> Curve:
+    """A closed line along the bottom of a region and back along its top."""
+    x, low, high = region.T
+    return Curve(np.concatenate([x, x[::-1], x[:1]]), np.concatenate([low, high[::-1], low[:1]]))
+
+
+def _including(ends: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
+    reached = [*ends, *values[np.isfinite(values)]]
+    return min(reached), max(reached)
+
+
+def quantile_panel(values: np.ndarray, kind: str) -> QuantilePanel:
+    """Residuals of one `kind` against normal quantiles at Blom's positions (k - 3/8) / (n + 1/4).
+
+    The kth of n ordered uniforms is Beta(k, n + 1 - k), which gives the band that each falls in 95% of the time.
+    """
+    ordered = np.sort(values[~np.isnan(values)])
+    count = len(ordered)
+    if count <= MOST_POINTS:
+        ranks = np.arange(1, count + 1)
+    else:  # every point in the tails, and in the middle as many as can be told apart
+        ranks = np.unique(np.ceil(count * stats.norm.cdf(np.linspace(-6, 6, MOST_POINTS))).astype(int))
+    expected = stats.norm.ppf((ranks - 3 / 8) / (count + 1 / 4))
+    centre, spread = 0.0, 1.0
+    if kind != "quantile":
+        finite = ordered[np.isfinite(ordered)]
+        centre, spread = finite.mean(), finite.std()
+    band = centre + spread * stats.norm.ppf(stats.beta.ppf([[0.025], [0.975]], ranks, count + 1 - ranks))
+    return QuantilePanel(kind, Curve(expected, ordered[ranks - 1]), centre + spread * expected, band)
+
+
+def trend_panel(fitted: Estimate, response: Response, values: np.ndarray, kind: str) -> TrendPanel:
+    """A response's residuals against its fitted mean if it has one that varies, and else against the row."""
+    across, name = _against(fitted, response)
+    shown, finite = ~np.isnan(values), np.isfinite(values)
+    bins = min(finite.sum() // FEWEST_IN_BIN, MOST_BINS)
+    means = None
+    if bins > 2:
+        table = pd.DataFrame({"x": across[finite], "y": values[finite]})
+        borders = np.quantile(across[finite], np.arange(1, bins) / bins)
+        means = Curve(*table.groupby(np.searchsorted(borders, across[finite])).mean().to_numpy().T)
+    return TrendPanel(kind, name, Curve(across[shown], values[shown]), means)
+
+
+def _against(fitted: Estimate, response: Response) -> tuple[np.ndarray, str]:
     values = response.values.astype(float).ravel()
     present = np.flatnonzero(~np.isnan(values))
     with suppress(ModelError):
         means = values[present] - residuals(fitted, "response", response.name, None).to_numpy()
-        if np.ptp(means) > 1e-9 * np.abs(values[present]).max():
+        if np.ptp(means) > CONSTANT_MEAN * np.abs(values[present]).max():
             return means, "fitted mean"
     return present // math.prod(response.values.shape[1:]), "row"
-
-
-def _two_sided(radius: float) -> float:
-    return 2 * scipy.stats.norm.sf(radius)
-
-
-@np.errstate(all="ignore")
-def region(mle: Estimate, across: str, up: str, level: float, shown: tuple[float, float]) -> np.ndarray:
-    """The likelihood-ratio region for two parameters, with the rest profiled out: rows of x, lowest y and highest y.
-
-    Each row is a profile interval of `up`, with `across` held and the rest of the allowed drop to spend.
-    An end of the region that is infinite is cut at `shown`.
-    """
-    cut, rows = scipy.stats.chi2.ppf(level, 2), []
-    with collecting_warnings():
-        (ends,) = profile_limits([parameters(mle, across)], _two_sided(math.sqrt(cut)))
-        ends = np.where(np.isfinite(ends), ends, np.where(np.isnan(ends), np.nan, shown))
-        if np.isnan(ends).any():
-            return np.empty((0, 3))
-        # Closer together at the ends, where the outline turns, and just inside them, which may be edges.
-        for x in ends.mean() - np.ptp(ends) / 2 * (1 - 1e-6) * np.cos(np.linspace(0, np.pi, REGION_COLUMNS)):
-            try:
-                fixed_values = estimate(
-                    mle.target.holding({across: x}), _start(mle, across, x), SearchSettings(restarts=False)
-                )
-            except ModelError:
-                continue
-            left = cut - 2 * max(mle.value - fixed_values.value, 0.0)
-            quantity = parameters(fixed_values, up)
-            tied = left < SPENT or quantity.std_errors[0] == 0 or fixed_values.n_params == 0
-            limits = quantity.values.repeat(2) if tied else profile_limits([quantity], _two_sided(math.sqrt(left)))[0]
-            rows.append([x, *limits])
-    rows = [row for row in rows if not np.isnan(row).any()]
-    return np.reshape(rows, (-1, 3))
-
-
-def _start(mle: Estimate, label: str, value: float) -> np.ndarray | None:
-    """The estimate moved along its covariance to where `label` has this value, unless that leaves the support."""
-    if (theta := warm_start(mle)) is None or mle.target.transform.coupled.any():
-        return None
-    position, bounds = mle.target.problem.layout.find(label, "params="), mle.target.full.bounds
-    moved = theta + mle.covariance[position] / mle.covariance[position, position] * (value - theta[position])
-    return np.where((moved > bounds.lower) & (moved < bounds.upper), moved, theta)
-
-
-def ellipse(quantities: Quantities, level: float) -> np.ndarray:
-    """The outline of the Wald region for two quantities, as rows of x and y. NaN if either has no error."""
-    values, cov_factor = quantities.delta
-    if not np.isfinite(cov_factor).all():
-        return np.full((1, 2), np.nan)
-    factor, angles = np.linalg.qr(np.pad(cov_factor, ((0, 0), (0, 2))).T, mode="r"), np.linspace(0, 2 * np.pi, 200)
-    return (
-        values + math.sqrt(scipy.stats.chi2.ppf(level, 2)) * np.column_stack([np.cos(angles), np.sin(angles)]) @ factor
-    )

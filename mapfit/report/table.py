@@ -1,15 +1,23 @@
 """Several fits side by side, for a paper."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
-from mapfit.errors import ModelError, listing, unknown_name, warn
+from mapfit.errors import listing, unknown_name, warn
+from mapfit.estimate.estimate import Estimate
+from mapfit.inference.fit_statistics import likelihood_statistics
 from mapfit.inference.hypotheses import same_data
+from mapfit.report.frames import parameter_table
 
 STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
+# A number with more decimal places than this, or as large as this, is written with an exponent.
+MOST_DECIMALS = 8
+LARGEST_PLAIN = 1e9
+# A row of the footer is left out if it would say this for every fit.
+_USUAL = {"estimator": "MLE", "cov_type": "observed", "findings": ""}
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -39,12 +47,16 @@ class Table(pd.DataFrame):
         return self.to_html(border=0, classes="tex2jax_ignore mathjax_ignore")
 
     def to_html(self, *args: Any, **keywords: Any) -> Any:
+        """As pandas' method, with one column of labels."""
         return self._printed().to_html(*args, **keywords)
 
     def to_latex(self, *args: Any, escape: bool = True, **keywords: Any) -> Any:
+        """As pandas' method, with one column of labels, and with all text escaped by default."""
+
         def escaped(text: object) -> str:
             # After the line break that ends a row, LaTeX would read a bracket or a star as its argument.
-            return "{}" * str(text).startswith(("[", "*")) + str(text).translate(_LATEX)
+            guard = "{}" if str(text).startswith(("[", "*")) else ""
+            return guard + str(text).translate(_LATEX)
 
         plain = self._printed()
         plain = plain.map(escaped).rename(index=escaped, columns=escaped) if escape else plain
@@ -54,7 +66,7 @@ class Table(pd.DataFrame):
 def _number(value: float, decimals: int) -> str:
     if not math.isfinite(value):
         return "-"
-    return f"{value:.{decimals}f}" if decimals <= 8 and abs(value) < 1e9 else f"{value:.3e}"
+    return f"{value:.{decimals}f}" if decimals <= MOST_DECIMALS and abs(value) < LARGEST_PLAIN else f"{value:.3e}"
 
 
 def _decimals(estimate: float, error: float, digits: int) -> int:
@@ -63,87 +75,59 @@ def _decimals(estimate: float, error: float, digits: int) -> int:
     return max(digits, 1 - math.floor(math.log10(size))) if 0 < size < math.inf else digits
 
 
-def _column(fit: Any, digits: int, stars: bool) -> tuple[dict, dict]:
-    cells, fixed_values = {}, fit._estimate.target.fixed_values
-    for (label, row), fixed in zip(fit.to_frame().iterrows(), fixed_values, strict=True):
+def _estimate_cells(fitted: Estimate, digits: int, stars: bool) -> dict[tuple[str, str], str]:
+    """The text of each estimate and standard error, by label and part."""
+    cells = {}
+    for (label, row), free in zip(parameter_table(fitted, 0.05).iterrows(), fitted.target.free, strict=True):
         decimals = _decimals(row["estimate"], row["std_error"], digits)
         mark = next((mark for level, mark in STARS if stars and row["p_value"] < level), "")
         cells[label, "estimate"] = _number(row["estimate"], decimals) + mark
-        cells[label, "std_error"] = f"({_number(row['std_error'], decimals) if math.isnan(fixed) else 'fixed'})"
-    notes = {name: _number(getattr(fit, name), 2) for name in ("llf", "aic", "bic")}
-    notes = {"nobs": "-" if math.isnan(fit.nobs) else f"{fit.nobs:.10g}", "n_params": str(fit.n_params), **notes}
-    notes["estimator"] = fit._estimate.target.estimator
-    notes["cov_type"] = fit._estimate.cov_type
-    notes["findings"] = ", ".join(dict.fromkeys(finding.kind for finding in fit.diagnostics))
-    return cells, notes
+        cells[label, "std_error"] = f"({_number(row['std_error'], decimals)})" if free else "(fixed)"
+    return cells
 
 
-def table(fits: Mapping[str, Any] | Sequence[Any], params: Any = None, digits: int = 3, stars: bool = False) -> Table:
-    """Several fits side by side: each estimate above its standard error, then the statistics of each fit.
+def _footer_cells(fitted: Estimate) -> dict[str, str]:
+    statistics = likelihood_statistics(fitted)
+    return {
+        "nobs": "-" if math.isnan(statistics["nobs"]) else f"{statistics['nobs']:.10g}",
+        "n_params": str(fitted.n_params),
+        **{name: _number(statistics[name], 2) for name in ("llf", "aic", "bic")},
+        "estimator": fitted.target.estimator,
+        "cov_type": fitted.cov_type,
+        "findings": ", ".join(dict.fromkeys(finding.kind for finding in fitted.findings)),
+    }
 
-    Parameters
-    ----------
-    fits : dict or list of Fit
-        By the heading of each column.
-    params : list of str, optional
-        The variables or labels to show, in order. By default all.
-    digits : int
-        Decimal places. A row has more if its standard error needs them.
-    stars : bool
-        Mark p-values below 0.05, 0.01 and 0.001.
 
-    Returns
-    -------
-    pandas.DataFrame
-        Of text, indexed by label and ``"estimate"`` or ``"std_error"``. Its ``to_latex`` and ``to_html``
-        escape the labels.
-
-    Warns
-    -----
-    FitWarning
-        If the fits have different data, so that their likelihoods cannot be compared.
-
-    Examples
-    --------
-    >>> import pymc as pm, mapfit
-    >>> with pm.Model():
-    ...     y = pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=[2, 4, 4, 5, 7, 8])
-    ...     fits = {"free": mapfit.fit(), "known": mapfit.fit(fixed={"sigma": 1})}
-    >>> table(fits).loc["mu"].to_numpy().tolist()
-    [['5.000', '5.000'], ['(0.816)', '(0.408)']]
-    """
-    if not isinstance(fits, Mapping):
-        fits = {f"({k})": fit for k, fit in enumerate(fits if isinstance(fits, list | tuple) else [fits], start=1)}
-    if not fits or not all(hasattr(fit, "_estimate") for fit in fits.values()):
-        raise ModelError("table takes results of mapfit.fit, as in {'small': fit1, 'large': fit2}.")
-    if not isinstance(digits, int) or digits < 0:
-        raise ModelError(f"digits= must be a whole number from 0 up, but it is {digits!r}.")
-    (first, reference), *others = fits.items()
-    if differing := [name for name, fit in others if not same_data(reference._estimate, fit._estimate)]:
+def side_by_side(estimates: Mapping[str, Estimate], params: Any, digits: int, stars: bool) -> Table:
+    """A column of text for each estimate, under its key. The other arguments are those of `mapfit.table`."""
+    (first, reference), *others = estimates.items()
+    differing = [name for name, fitted in others if not same_data(reference, fitted)]
+    if differing:
         warn(
             f"The responses or rows of {listing(map(repr, differing))} differ from those of {first!r}, so their llf, "
             "aic and bic cannot be compared. Fit all the models to the same complete rows."
         )
-    columns = {name: _column(fit, digits, stars) for name, fit in fits.items()}
-    rows = [(label, part) for label in _labels(fits, params) for part in ("estimate", "std_error")]
-    usual = {"estimator": "MLE", "cov_type": "observed", "findings": ""}
-    shown = [key for key in columns[first][1] if any(notes[key] != usual.get(key) for _, notes in columns.values())]
-    cells = {
-        name: [*(estimates.get(row, "") for row in rows), *(notes[key] for key in shown)]
-        for name, (estimates, notes) in columns.items()
-    }
-    return Table(cells, pd.MultiIndex.from_tuples([*rows, *((key, "") for key in shown)]))
+    rows = [(label, part) for label in _labels(estimates.values(), params) for part in ("estimate", "std_error")]
+    footers = {name: _footer_cells(fitted) for name, fitted in estimates.items()}
+    shown = [key for key in footers[first] if any(footer[key] != _USUAL.get(key) for footer in footers.values())]
+    columns = {}
+    for name, fitted in estimates.items():
+        cells = _estimate_cells(fitted, digits, stars)
+        columns[name] = [cells.get(row, "") for row in rows] + [footers[name][key] for key in shown]
+    return Table(columns, pd.MultiIndex.from_tuples(rows + [(key, "") for key in shown]))
 
 
-def _labels(fits: Mapping[str, Any], params: Any) -> list[str]:
-    """Every label, with those of one variable together."""
-    variables: dict[str, dict[str, None]] = {}
-    for fit in fits.values():
-        layout = fit._estimate.target.problem.layout
+def _labels(estimates: Iterable[Estimate], params: Any) -> list[str]:
+    """The labels that `params` names, or all of them, with those of one variable together."""
+    variables: dict[str, list[str]] = {}
+    for fitted in estimates:
+        layout = fitted.target.problem.layout
         for name, positions in layout.columns.items():
-            variables.setdefault(name, {}).update(dict.fromkeys(layout.names(positions.ravel())))
-    known = {label: {label: None} for labels in variables.values() for label in labels} | variables
-    names = list(variables) if params is None else [params] if isinstance(params, str) else params
+            variables.setdefault(name, []).extend(layout.names(positions.ravel()))
+    known = {label: [label] for labels in variables.values() for label in labels} | variables
+    if params is None:
+        params = list(variables)
+    names = [params] if isinstance(params, str) else params
     for name in names:
         if name not in known:
             raise unknown_name(name, known, "params=")

@@ -1,1 +1,6 @@
 """Many fits of one model: the bootstrap and coverage studies."""
+
+import lazy_loader
+
+# The modules in __init__.pyi are also attributes of the package, each imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

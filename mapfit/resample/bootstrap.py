@@ -14,7 +14,7 @@ from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.reestimate import warm_start
 from mapfit.inference.profile import Profiler
-from mapfit.inference.quantities import Parameters, Quantities
+from mapfit.inference.quantities import EstimatedQuantities, Parameters
 from mapfit.inference.sandwich import by_rows, codes_of
 from mapfit.inference.wald import estimates_table
 from mapfit.numerics.seeded_runs import run_seeded
@@ -49,7 +49,7 @@ def default_kind(fitted: Estimate) -> str:
 
 
 @np.errstate(all="ignore")
-def resample(
+def bootstrap_replicates(
     fitted: Estimate,
     n: int = 1000,
     kind: str | None = None,
@@ -85,7 +85,7 @@ def resample(
     return [one for batch in batches for one in batch][:n]
 
 
-def _values(replicates: list[Replicate], block: Quantities) -> np.ndarray:
+def _values(replicates: list[Replicate], block: EstimatedQuantities) -> np.ndarray:
     """Each quantity in each replicate: NaN where it is not determined, and at its edge where it ran off."""
     function, scale = block.function, np.nan_to_num(block.std_errors)
     values = np.array([function.values(one.theta) for one in replicates])
@@ -106,7 +106,7 @@ def _failures(replicates: list[Replicate], undetermined: int) -> tuple[dict[str,
 
 
 @np.errstate(all="ignore")
-def replicate_table(replicates: list[Replicate], block: Quantities) -> pd.DataFrame:
+def replicate_table(replicates: list[Replicate], block: EstimatedQuantities) -> pd.DataFrame:
     """One row a replicate. ``attrs["failures"]`` counts, by cause, those that have NaN in them."""
     values, failed = _values(replicates, block), np.array([one.failure is not None for one in replicates])
     values[failed] = np.nan
@@ -121,7 +121,7 @@ def replicate_table(replicates: list[Replicate], block: Quantities) -> pd.DataFr
 
 
 @np.errstate(all="ignore")
-def percentile_table(replicates: list[Replicate], blocks: list[Quantities], alpha: float) -> pd.DataFrame:
+def percentile_table(replicates: list[Replicate], blocks: list[EstimatedQuantities], alpha: float) -> pd.DataFrame:
     """The table of estimates with the replicates' standard deviation and percentile limits."""
     check_alpha(alpha)
     values = np.hstack([_values(replicates, block) for block in blocks])
@@ -140,7 +140,7 @@ def percentile_table(replicates: list[Replicate], blocks: list[Quantities], alph
     return estimates_table(labels, estimates, summaries[:, 0], alpha, testable, summaries[:, 1:])
 
 
-def _is_fixed(block: Quantities) -> np.ndarray:
+def _is_fixed(block: EstimatedQuantities) -> np.ndarray:
     if isinstance(block.function, Parameters):
         return ~np.isnan(block.function.values(block.estimate.target.fixed_values))
     return np.zeros(len(block.labels), bool)

@@ -1,26 +1,148 @@
 """How often intervals contain the truth, by simulating data sets and fitting each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, collecting_warnings, listing
+from mapfit.errors import Finding, ModelError, check_method, collecting_warnings, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.inference.intervals import interval_table
+from mapfit.inference.quantities import Quantities, Subject, estimated, parameters, parameters_and_derived
+from mapfit.inference.sandwich import cluster_codes, with_covariance
+from mapfit.inference.wald import COLUMNS
+from mapfit.posterior.concerns import grave_concerns
+from mapfit.posterior.draws import posterior_table, quantity_draws
+from mapfit.posterior.nuts import Settings, settings_of
+from mapfit.posterior.sample import sample
 from mapfit.predict.prior import check_drawable, draw_parameters, in_support
 from mapfit.predict.simulate import Simulator
+from mapfit.resample.bootstrap import bootstrap_replicates, percentile_table
 from mapfit.target import Target
 
-# A method takes a fit and a generator, and gives the estimate and the two limits of each quantity, as columns.
-type Method = Callable[[Estimate, np.random.Generator], np.ndarray]
+METHODS = ("wald", "transformed", "robust", "profile", "bootstrap", "posterior")
+# Noise in the limits of single replicates largely averages out, so these can be smaller than for one fit.
+BOOTSTRAP_SIZE = 400
+SAMPLER: dict[str, Any] = {"draws": 500, "chains": 2}
 
 _RECORD = ["truth", "estimate", "lower", "upper", "doubtful"]
+_FROM_TABLE = COLUMNS.get_indexer(_RECORD[1:-1])
 
 
-def true_values(target: Target, truth: Any) -> np.ndarray | None:
+def checked_methods(methods: str | Sequence[str]) -> list[str]:
+    """The distinct methods that ``methods=`` names, of which there must be one at least."""
+    names = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+    if not names:
+        check_method(repr(methods), METHODS, "methods")
+    for name in names:
+        check_method(name, METHODS, "methods")
+    return names
+
+
+def sampler_settings(mcmc: Any) -> Settings:
+    """The sampler's settings for each replicate: `SAMPLER`, with whatever ``mcmc=`` changes."""
+    if isinstance(mcmc, Mapping):
+        return settings_of({**SAMPLER, **mcmc}) or Settings(**SAMPLER)
+    settings_of(mcmc)  # which refuses all but None, True and False
+    return Settings(**SAMPLER)
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """The work of one replicate. The truth is `theta`, or if that is None a new draw from the prior."""
+
+    target: Target
+    theta: np.ndarray | None
+    subject: Subject
+    methods: Sequence[str]
+    alpha: float
+    settings: Settings
+
+    def __reduce__(self) -> tuple:
+        return Experiment, tuple(getattr(self, field.name) for field in fields(self))  # without what is cached
+
+    @cached_property
+    def simulator(self) -> Simulator:
+        """Draws new responses."""
+        return Simulator(self.target)
+
+    @cached_property
+    def blocks(self) -> list[Quantities]:
+        """The quantities that are studied."""
+        return self.subject(self.target)
+
+    def __call__(self, random: np.random.Generator) -> np.ndarray:
+        """One record, by quantity, method and `_RECORD`. Whatever goes wrong leaves NaN limits, and so is a miss."""
+        theta = draw_parameters(self.target, random) if self.theta is None else self.theta
+        truth = np.concatenate([block.function.values(theta) for block in self.blocks])
+        record = np.full((len(truth), len(self.methods), len(_RECORD)), np.nan)
+        record[..., 0] = truth[:, None]
+        record[..., -1] = True
+        try:
+            fitted = estimate(self.simulator.simulated(theta, random), theta, SearchSettings())
+        except ModelError:
+            return record
+        # Each method has a stream of its own, so that asking for another does not change it.
+        seed = int(random.integers(2**63))
+        for column, method in enumerate(self.methods):
+            with collecting_warnings() as trouble:
+                try:
+                    table = self._table(method, fitted, np.random.default_rng(seed))
+                except ModelError:
+                    continue
+            record[:, column, 1:-1] = table.to_numpy()[:, _FROM_TABLE]
+            record[:, column, -1] = bool(fitted.findings or trouble)
+        return record
+
+    def _table(self, method: str, fitted: Estimate, random: np.random.Generator) -> pd.DataFrame:
+        if method == "posterior":
+            drawn = sample(fitted, self.settings, random)
+            if isinstance(drawn, Finding):
+                raise ModelError(drawn.message)
+            for message in grave_concerns(drawn).values():
+                warn(message)
+            return posterior_table(*quantity_draws(drawn, self.subject), self.alpha)
+        blocks = self.subject(fitted.target)
+        if method == "bootstrap":
+            replicates = bootstrap_replicates(fitted, BOOTSTRAP_SIZE, random_seed=random)
+            return percentile_table(replicates, estimated(blocks, fitted), self.alpha)
+        if method == "robust":
+            return interval_table(estimated(blocks, with_covariance(fitted, "robust", None)), self.alpha)
+        return interval_table(estimated(blocks, fitted), self.alpha, method)
+
+    def replicates_frame(self, records: list[np.ndarray]) -> pd.DataFrame:
+        """The records by label, method and replicate, with the column ``covered`` added."""
+        labels = [label for block in self.blocks for label in block.labels]
+        index = pd.MultiIndex.from_tuples(
+            [(label, method, number) for label in labels for method in self.methods for number in range(len(records))],
+            names=["label", "method", "replicate"],
+        )
+        table = pd.DataFrame(np.stack(records, axis=2).reshape(-1, len(_RECORD)), index, _RECORD)
+        covered = (table["lower"] <= table["truth"]) & (table["truth"] <= table["upper"])
+        table.insert(_RECORD.index("doubtful"), "covered", covered)
+        return table.astype({"doubtful": bool})
+
+
+def experiment_of(
+    target: Target, truth: Any, methods: Sequence[str], params: Any, derived: Any, alpha: float, settings: Settings
+) -> Experiment:
+    """The experiment that the arguments of `mapfit.coverage` describe. What no replicate could do is refused now."""
+    theta = _true_values(target, truth)
+    labels = target.problem.layout.names(target.free) if params is None else parameters(target, params).labels
+    experiment = Experiment(target, theta, partial(parameters_and_derived, labels, derived), methods, alpha, settings)
+    unknowable = [label for block in experiment.blocks if block.function.depends_on_latents for label in block.labels]
+    if unknowable:
+        raise ModelError(f"{listing(unknowable)} depends on the random effects, so it has no true value to cover.")
+    if "robust" in methods:
+        cluster_codes(target, "robust", None)
+    experiment.simulator.check(draw_parameters(target, np.random.default_rng(0)) if theta is None else theta)
+    return experiment
+
+
+def _true_values(target: Target, truth: Any) -> np.ndarray | None:
     """The parameter vector that `truth` gives, or None for a new draw from the prior each time."""
     if truth is None or (isinstance(truth, str) and truth == "prior"):
         check_drawable(target)
@@ -36,62 +158,22 @@ def true_values(target: Target, truth: Any) -> np.ndarray | None:
     return theta
 
 
-@dataclass(frozen=True, eq=False)
-class Experiment:
-    """The work of one replicate. `values` gives the quantities for a target at a parameter vector."""
-
-    target: Target
-    theta: np.ndarray | None
-    values: Callable[[Target, np.ndarray], np.ndarray]
-    methods: Mapping[str, Method]
-
-    def __reduce__(self) -> tuple:
-        return Experiment, tuple(getattr(self, field.name) for field in fields(self))
-
-    @cached_property
-    def simulator(self) -> Simulator:
-        return Simulator(self.target)
-
-    def __call__(self, random: np.random.Generator) -> np.ndarray:
-        """The record by quantity and method. Whatever goes wrong leaves NaN limits, and so counts as a miss."""
-        theta = draw_parameters(self.target, random) if self.theta is None else self.theta
-        truth = self.values(self.target, theta)
-        record = np.full((len(truth), len(self.methods), len(_RECORD)), np.nan)
-        record[..., 0], record[..., -1] = truth[:, None], True
-        try:
-            fitted = estimate(self.simulator.simulated(theta, random), theta, SearchSettings())
-        except ModelError:
-            return record
-        # Each method has a stream of its own, so that asking for another does not change it.
-        seed = int(random.integers(2**63))
-        for column, method in enumerate(self.methods.values()):
-            with collecting_warnings() as trouble:
-                try:
-                    record[:, column, 1:-1] = method(fitted, np.random.default_rng(seed))
-                except ModelError:
-                    continue
-            record[:, column, -1] = bool(fitted.findings or trouble)
-        return record
-
-
-def replicates_frame(records: list[np.ndarray], labels: list[str], methods: list[str]) -> pd.DataFrame:
-    index = pd.MultiIndex.from_tuples(
-        [(label, method, number) for label in labels for method in methods for number in range(len(records))],
-        names=["label", "method", "replicate"],
-    )
-    frame = pd.DataFrame(np.stack(records, axis=2).reshape(-1, len(_RECORD)), index, _RECORD)
-    frame.insert(4, "covered", (frame["lower"] <= frame["truth"]) & (frame["truth"] <= frame["upper"]))
-    return frame.astype({"doubtful": bool})
-
-
 def coverage_table(replicates: pd.DataFrame) -> pd.DataFrame:
-    too_low, too_high = replicates["upper"] < replicates["truth"], replicates["lower"] > replicates["truth"]
+    """By label and method: the share c of n replicates covered, its error sqrt(c (1 - c) / n), and the misses."""
+    too_low = replicates["upper"] < replicates["truth"]
+    too_high = replicates["lower"] > replicates["truth"]
     counts = {"too_low": too_low, "too_high": too_high, "undefined": ~(replicates["covered"] | too_low | too_high)}
     widths = replicates["upper"] - replicates["lower"]
     groups = replicates.assign(width=widths, **counts).groupby(level=["label", "method"], sort=False)
     share = groups["covered"].mean()
-    table = {"coverage": share, "mc_error": np.sqrt(share * (1 - share) / groups.size())}
-    table["mean_width"] = groups["width"].agg(
-        lambda widths: np.mean(widths.dropna().to_numpy()) if widths.count() else np.nan
-    )
+    table = {
+        "coverage": share,
+        "mc_error": np.sqrt(share * (1 - share) / groups.size()),
+        "mean_width": groups["width"].agg(_mean_width),
+    }
     return pd.DataFrame(table).join(groups[[*counts, "doubtful"]].sum())
+
+
+def _mean_width(widths: pd.Series) -> float:
+    """The mean of those that exist, which is infinite if one is."""
+    return np.mean(widths.dropna().to_numpy()) if widths.count() else np.nan

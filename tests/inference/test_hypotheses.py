@@ -8,8 +8,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 import mapfit
-from mapfit import FitWarning, ModelError
-from mapfit.report.table import table
+from mapfit import FitWarning, ModelError, table
 
 RANDOM = np.random.default_rng(3)
 X = np.column_stack([np.ones(80), RANDOM.normal(size=(80, 2))])

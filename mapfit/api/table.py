@@ -1,0 +1,52 @@
+"""`table`: several fits side by side, for a paper."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mapfit.errors import ModelError
+from mapfit.report.table import Table, side_by_side
+from mapfit.result import Fit, estimate_of
+
+
+def table(fits: Mapping[str, Fit] | Sequence[Fit], params: Any = None, digits: int = 3, stars: bool = False) -> Table:
+    """Several fits side by side: each estimate above its standard error, then the statistics of each fit.
+
+    Parameters
+    ----------
+    fits : dict or list of Fit
+        By the heading of each column.
+    params : list of str, optional
+        The variables or labels to show, in order. By default all.
+    digits : int
+        Decimal places. A row has more if its standard error needs them.
+    stars : bool
+        Mark p-values below 0.05, 0.01 and 0.001.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Of text, indexed by label and ``"estimate"`` or ``"std_error"``. Its ``to_latex`` and ``to_html``
+        escape the labels.
+
+    Warns
+    -----
+    FitWarning
+        If the fits have different data, so that their likelihoods cannot be compared.
+
+    Examples
+    --------
+    >>> import pymc as pm, mapfit
+    >>> with pm.Model():
+    ...     y = pm.Normal("y", pm.Flat("mu"), pm.HalfFlat("sigma"), observed=[2, 4, 4, 5, 7, 8])
+    ...     fits = {"free": mapfit.fit(), "known": mapfit.fit(fixed={"sigma": 1})}
+    >>> table(fits).loc["mu"].to_numpy().tolist()
+    [['5.000', '5.000'], ['(0.816)', '(0.408)']]
+    """
+    if not isinstance(fits, Mapping):
+        listed: Sequence[Any] = fits if isinstance(fits, list | tuple) else [fits]
+        fits = {f"({number})": fit for number, fit in enumerate(listed, start=1)}
+    if not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
+        raise ModelError("table takes results of mapfit.fit, as in {'small': fit1, 'large': fit2}.")
+    if not isinstance(digits, int) or digits < 0:
+        raise ModelError(f"digits= must be a whole number from 0 up, but it is {digits!r}.")
+    return side_by_side({name: estimate_of(fit, "table") for name, fit in fits.items()}, params, digits, stars)

@@ -1,0 +1,4 @@
+from . import hypotheses as hypotheses
+from . import profile as profile
+from . import random_effects as random_effects
+from . import refit as refit

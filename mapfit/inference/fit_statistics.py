@@ -1,0 +1,38 @@
+"""The statistics that every fit has: its number of rows, and the information criteria."""
+
+import math
+
+from mapfit.estimate.estimate import Estimate
+from mapfit.target import Target
+
+
+def nobs(target: Target) -> float:
+    """The number of rows used, each counted by its weight: an int if whole, and NaN if the likelihood is one sum."""
+    rows, weights = target.full.rows, target.problem.weights
+    if rows.summed:
+        return math.nan
+    total = float(rows.used.sum() if weights is None else weights[rows.used].sum())
+    return int(total) if total.is_integer() else total
+
+
+def aic(fitted: Estimate) -> float:
+    """Akaike's criterion, ``-2 llf + 2 n_params``."""
+    return 2 * (fitted.n_params - fitted.llf)
+
+
+def bic(fitted: Estimate) -> float:
+    """Schwarz's criterion, ``-2 llf + log(nobs) n_params``."""
+    return math.log(nobs(fitted.target)) * fitted.n_params - 2 * fitted.llf
+
+
+def likelihood_statistics(fitted: Estimate) -> dict[str, float]:
+    """``llf, aic, bic, nobs, n_params`` and ``df_resid``, by name."""
+    rows = nobs(fitted.target)
+    return {
+        "llf": fitted.llf,
+        "aic": aic(fitted),
+        "bic": bic(fitted),
+        "nobs": rows,
+        "n_params": fitted.n_params,
+        "df_resid": rows - fitted.n_params,
+    }

@@ -1,0 +1,3 @@
+from . import concerns as concerns
+from . import draws as draws
+from . import nuts as nuts

@@ -1,0 +1,3 @@
+from . import prediction as prediction
+from . import predictive as predictive
+from . import residuals as residuals

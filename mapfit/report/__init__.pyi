@@ -1,0 +1,5 @@
+from . import comparison as comparison
+from . import datatree as datatree
+from . import figures as figures
+from . import intervals as intervals
+from . import sampling as sampling

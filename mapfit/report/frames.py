@@ -1,0 +1,95 @@
+"""An estimate's arrays under their labels. Each function returns a copy."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from mapfit import predict
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.information import information
+from mapfit.inference.sandwich import row_scores, row_values
+from mapfit.inference.wald import estimates_table, zero_is_testable
+from mapfit.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Optimizer:
+    """How the maximum was reached.
+
+    Attributes
+    ----------
+    method : str
+    iterations, evaluations : int
+        Steps taken and evaluations of the objective, over all starts.
+    gradient : pandas.Series
+        The final gradient, in the unconstrained coordinate of each free parameter.
+    path : pandas.DataFrame
+        The points visited on the way to the estimate, on the declared scale.
+    seconds : float
+    """
+
+    method: str
+    iterations: int
+    evaluations: int
+    gradient: pd.Series = field(repr=False)
+    path: pd.DataFrame = field(repr=False)
+    seconds: float
+
+
+def _labels(fitted: Estimate) -> pd.Index:
+    return fitted.target.problem.layout.index.view()  # a view, so that naming it names no other
+
+
+def by_label(fitted: Estimate, values: np.ndarray, name: str) -> pd.Series:
+    """A Series of `values`, which has one for each parameter."""
+    return pd.Series(values, _labels(fitted), name=name, copy=True)
+
+
+def parameter_table(fitted: Estimate, alpha: float) -> pd.DataFrame:
+    """The table of estimates for all the parameters, with Wald limits."""
+    bounds = fitted.target.full.bounds
+    testable = zero_is_testable(fitted.target, bounds.lower, bounds.upper)
+    return estimates_table(_labels(fitted), fitted.theta, fitted.std_errors, alpha, testable)
+
+
+def covariance_frame(fitted: Estimate) -> pd.DataFrame:
+    """The covariance of all the parameters."""
+    return pd.DataFrame(fitted.covariance, _labels(fitted), _labels(fitted), copy=True)
+
+
+@np.errstate(all="ignore")
+def information_frame(fitted: Estimate) -> pd.DataFrame:
+    """The observed information of the free parameters, at the estimate."""
+    transform, x = fitted.target.transform_at(fitted.unconstrained)
+    free, matrix = information(fitted.target.density, transform, fitted.theta, x)
+    return pd.DataFrame(matrix, _labels(fitted)[free], _labels(fitted)[free])
+
+
+@np.errstate(all="ignore")
+def optimizer_of(fitted: Estimate) -> Optimizer:
+    """The record of the search that found an estimate."""
+    transform, _ = fitted.target.transform_at(fitted.unconstrained)
+    gradient = pd.Series(fitted.gradient, _labels(fitted)[transform.owners], name="gradient", copy=True)
+    path = pd.DataFrame(fitted.path, columns=_labels(fitted), copy=True)
+    return Optimizer(fitted.method, fitted.iterations, fitted.evaluations, gradient, path, fitted.seconds)
+
+
+def llf_by_row(fitted: Estimate) -> pd.Series:
+    """The weighted log-likelihood of each row that has a response."""
+    values = row_values(fitted)
+    return pd.Series(values[fitted.target.full.rows.used], _used_index(fitted.target), name="llf")
+
+
+def scores_by_row(fitted: Estimate) -> pd.DataFrame:
+    """The weighted score of each row that has a response, with a column for each parameter of the information."""
+    free, scores = row_scores(fitted)
+    return pd.DataFrame(scores[fitted.target.full.rows.used], _used_index(fitted.target), _labels(fitted)[free])
+
+
+def _used_index(target: Target) -> pd.Index:
+    rows = target.full.rows
+    index = predict.predictive.fitted_index(target.problem, rows.total)
+    if index is None:
+        index = pd.RangeIndex(len(rows.used), name="row")
+    return index[rows.used]

@@ -1,0 +1,52 @@
+"""Runs the sampler for a user: with a progress bar, and with warnings of what went wrong."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mapfit.errors import Finding, warn
+from mapfit.estimate.estimate import Estimate
+from mapfit.posterior.concerns import grave_concerns
+from mapfit.posterior.draws import check_pointwise
+from mapfit.posterior.nuts import Settings
+from mapfit.posterior.sample import Sample, sample
+from mapfit.report.progress import progress
+
+# Gives a fit's draws, sampling if it has none, or why there are none. It is called once the arguments are checked.
+type DrawSource = Callable[[], Sample | Finding]
+
+
+def sampled(fitted: Estimate, settings: Settings, seed: Any, progressbar: bool) -> tuple[Estimate, Sample | None]:
+    """The estimate and its posterior's draws. If that is improper there are none, and the estimate has the finding."""
+    drawn = _run(fitted, settings, seed, progressbar)
+    if isinstance(drawn, Sample):
+        return fitted, drawn
+    return replace(fitted, findings=tuple(dict.fromkeys([*fitted.findings, drawn]))), None
+
+
+def default_draws(fitted: Estimate, progressbar: bool) -> Sample | Finding:
+    """A run with the default settings and a fixed seed, or the finding that the posterior is improper."""
+    for finding in fitted.findings:
+        if finding.kind == "improper_posterior":
+            return finding
+    return _run(fitted, Settings(), 0, progressbar)
+
+
+def _run(fitted: Estimate, settings: Settings, seed: Any, progressbar: bool) -> Sample | Finding:
+    if settings.log_likelihood:
+        check_pointwise(fitted.target)
+    drawn = sample(fitted, settings, seed, partial(_bar, progressbar))
+    if isinstance(drawn, Finding):
+        warn(drawn.message)
+    else:
+        for message in grave_concerns(drawn).values():
+            warn(message)
+    return drawn
+
+
+@contextmanager
+def _bar(show: bool, total: int) -> Iterator[Callable[[int], None]]:
+    with progress("Sampling", show, total) as advance:
+        yield lambda steps: advance(steps=steps)
