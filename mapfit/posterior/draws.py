@@ -17,9 +17,9 @@ from mapfit.target import Target
 
 @np.errstate(all="ignore")
 def at_draws(sample: Sample, function: VectorFunction, size: int | None = None) -> np.ndarray:
-    """A function's values by chain, draw and element."""
+    """A function's values at each draw, (chains, draws, function.size)."""
     theta = sample.chains.theta
-    values = np.empty((*theta.shape[:2], function.size if size is None else size))
+    values = np.empty((*theta.shape[:2], function.size))
     for at in np.ndindex(theta.shape[:2]):
         values[at] = function.values(theta[at])
     return values
@@ -28,35 +28,38 @@ def at_draws(sample: Sample, function: VectorFunction, size: int | None = None) 
 def quantity_draws(sample: Sample, subject: Subject) -> tuple[list[str], np.ndarray]:
     """The labels of the quantities that `subject` reads from the model, and their draws by chain, draw and label."""
     blocks = subject(sample.target)
-    values = [at_draws(sample, block.function, len(block.labels)) for block in blocks]
+    values = [at_draws(sample, block.function) for block in blocks]
     return [label for block in blocks for label in block.labels], np.concatenate(values, axis=-1)
 
 
 def tensor_draws(sample: Sample, graph: Variable) -> np.ndarray:
-    """A graph's values by chain and draw, in its own shape."""
+    """A graph's values at each draw, (chains, draws, *its shape)."""
     folder = sample.target.problem.folder()
     folder.learn([graph])
-    values = at_draws(sample, sample.target.full.function(graph)).reshape(
-        *sample.chains.theta.shape[:2], *folder.shapes[graph]
-    )
+    values = at_draws(sample, sample.target.full.function(graph))
+    values = values.reshape(*values.shape[:2], *folder.shapes[graph])
     return values if graph.dtype.startswith("float") else values.astype(graph.dtype)
 
 
 def variables(sample: Sample) -> dict[str, np.ndarray]:
-    """The free variables and the Deterministics, but not those that hold a missing response."""
-    problem, theta = sample.target.problem, sample.chains.theta
+    """The draws of the free variables and the Deterministics by name, less those that hold a missing response."""
+    problem = sample.target.problem
+    theta = sample.chains.theta
     result = problem.layout.point(theta)
     for name, value in problem.discrete.items():
         result[name] = np.broadcast_to(value, (*theta.shape[:2], *result[name].shape[2:]))
     missing = {p.value for p in problem.structure.parameters if p.name in problem.imputed}
-    graphs = problem.structure.deterministic_graphs
-    return result | {name: tensor_draws(sample, x) for name, x in graphs.items() if missing.isdisjoint(ancestors([x]))}
+    for name, graph in problem.structure.deterministic_graphs.items():
+        if missing.isdisjoint(ancestors([graph])):
+            result[name] = tensor_draws(sample, graph)
+    return result
 
 
 def check_pointwise(target: Target) -> None:
     """Refuse a log-likelihood by row where rows cannot be told apart."""
     target.full.rows.require("log_likelihood=True")
-    if (weights := target.problem.weights) is not None and (weights % 1).any():
+    weights = target.problem.weights
+    if weights is not None and (weights % 1).any():
         raise ModelError(
             "log_likelihood=True repeats each row as often as its weight, so weights= must be whole numbers."
         )
@@ -68,36 +71,38 @@ def log_likelihood(sample: Sample) -> tuple[dict[str, np.ndarray], dict[str, np.
     With weights or missing responses each has an entry for each row used, and the second result has those rows'
     numbers. With Potentials there is one such array for all the terms, which may be parts of one row's density.
     """
-    density, problem = sample.target.full.likelihood, sample.target.problem
-    rows, leading = density.rows, sample.chains.theta.shape[:2]
+    density = sample.target.full.by_rows("log_likelihood=True")
+    problem = sample.target.problem
+    rows = density.rows
+    leading = sample.chains.theta.shape[:2]
     values = {term.name: at_draws(sample, term.function) for term in density.terms}
-    potentials = any(x.kind == "potential" and x.name in values for x in problem.structure.terms)
-    if not potentials and problem.weights is None and all(term.present is None for term in rows.terms.values()):
+    has_potentials = any(term.kind == "potential" and term.name in values for term in problem.structure.terms)
+    is_complete = all(term.present is None for term in rows.terms.values())
+    if is_complete and not has_potentials and problem.weights is None:
         return {name: x.reshape(*leading, *rows.terms[name].shape) for name, x in values.items()}, {}
-    arrays, numbers = {}, {}
-    for terms in [density.terms] if potentials else [(term,) for term in density.terms]:
-        totals, used, name = (
-            np.zeros((rows.total, *leading)),
-            np.zeros(rows.total, int),
-            "+".join(x.name for x in terms),
-        )
+
+    groups = [density.terms] if has_potentials else [(term,) for term in density.terms]
+    repeats = 1 if problem.weights is None else problem.weights.astype(int)
+    arrays = {}
+    numbers = {}
+    for terms in groups:
+        totals = np.zeros((rows.total, *leading))
+        used = np.zeros(rows.total, bool)
         for term in terms:
             np.add.at(totals, density.rows_of(term), np.moveaxis(values[term.name], -1, 0))
-            used[density.rows_of(term)] = 1
-        numbers[name] = np.repeat(
-            np.arange(rows.total), used * (1 if problem.weights is None else problem.weights.astype(int))
-        )
+            used[density.rows_of(term)] = True
+        name = "+".join(term.name for term in terms)
+        numbers[name] = np.repeat(np.arange(rows.total), np.where(used, repeats, 0))
         arrays[name] = np.moveaxis(totals[numbers[name]], 0, -1)
     return arrays, numbers
 
 
 @np.errstate(all="ignore")
 def posterior_table(labels: Sequence[str], draws: np.ndarray, alpha: float) -> pd.DataFrame:
-    """The mean, the standard deviation and equal-tailed limits, in the shape of every table of estimates."""
+    """The mean, standard deviation and equal-tailed limits of `draws` (chains, draws, m), as a table of estimates."""
     flat = draws.reshape(-1, draws.shape[-1])
     centred = flat - flat[0]  # so that a constant keeps its value, and has no spread
-    table = estimates_table(
-        labels, flat[0] + centred.mean(axis=0), centred.std(axis=0, ddof=len(flat) > 1), alpha, False
-    )
+    means = flat[0] + centred.mean(axis=0)
+    table = estimates_table(labels, means, centred.std(axis=0, ddof=min(len(flat) - 1, 1)), alpha, False)
     table["lower"], table["upper"] = np.quantile(flat, [alpha / 2, 1 - alpha / 2], axis=0)
     return table

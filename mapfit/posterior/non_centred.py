@@ -1,17 +1,20 @@
 """Whitened coordinates for random effects, with no dense Hessian and no funnel.
 
 Given the other parameters, an effect is close to normal. Its precision is its prior's, p, plus the data's, w, and
-its mean is the prior's centre plus the share w / (p + w) of a pull from the data. So the sampler moves e in
+its mean is the prior's centre plus the share w / (p + w) of the data's offset from that. So the sampler moves e in
 
-    effect = centre + share * pull + (p + w) ** -0.5 * (R @ e)
+    effect = centre + w / (p + w) * offset + (p + w) ** -0.5 * (R @ e)
 
-where log p, log w and the pull are taken to be linear in the other coordinates, and R comes from the sparse factor
-of the effects' Hessian. That is the non-centred form where data are weak and the centred one where they are strong,
-however the model was declared. It is an exact change of variables, so a poor guess costs only time.
+where log p, log w and the offset are taken to be linear in the other coordinates z, and R comes from the sparse
+factor of the effects' Hessian. That is the non-centred form where data are weak and the centred one where they are
+strong, however the model was declared. It is an exact change of variables, so a poor guess costs only time.
+
+Below there are n other coordinates and q effects. The lines are fitted at the 2n + 1 stencil points 0, +I and -I of z.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -22,234 +25,294 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.totals import first_order
 from mapfit.marginal.density import MarginalDensity, integrand_of
 from mapfit.marginal.integrands import Integrand, Mode
-from mapfit.posterior.whitening import Frame, Whitened
+from mapfit.posterior.whitening import Preconditioner, Whitened
 from mapfit.target import Target
 
 # A precision below this share of the other one is rounding, and so is how it changes.
 NEGLIGIBLE = 1e-8
-# A funnel's neck lies further out than a departure is measured, so shrinking is given up only if this much worse.
+# A funnel's neck lies further out than non-normality is measured, so shrinkage is given up only if this much worse.
 MUCH_WORSE = 4.0
 # Up to this many, a dense product takes less time than the calls of a sparse solve.
 FEW_EFFECTS = 300
 
-type Map = Callable[[np.ndarray], np.ndarray]
+
+class _Operator(NamedTuple):
+    """The products of the matrix R (q, q), and of its transpose, with a vector."""
+
+    matvec: Callable[[np.ndarray], np.ndarray]
+    rmatvec: Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class _Line:
-    """A value for each effect that is linear in the whitened coordinates of the other parameters."""
+class _Affine:
+    """``intercept + jacobian @ z``, with shapes (q,) and (q, n)."""
 
-    level: np.ndarray
-    slopes: np.ndarray
+    intercept: np.ndarray
+    jacobian: np.ndarray
 
     @staticmethod
-    def through(values: np.ndarray) -> "_Line":
-        """From the values at zero, at one step along each axis, and at one step back."""
-        forward, back = np.split(values[1:], 2)
-        return _Line(values[0], np.nan_to_num((forward - back).T / 2, posinf=0.0, neginf=0.0))
+    def through(values: np.ndarray) -> "_Affine":
+        """By central differences, from the values (2n + 1, q) at the stencil. One that is not finite gives zero."""
+        ahead, behind = np.split(values[1:], 2)
+        return _Affine(values[0], np.nan_to_num((ahead - behind).T / 2, posinf=0.0, neginf=0.0))
 
     def at(self, z: np.ndarray) -> np.ndarray:
-        return self.level + self.slopes.dot(z)
+        return self.intercept + self.jacobian.dot(z)
 
 
 @dataclass(frozen=True)
 class _Shrinkage:
-    """The logs of the prior's and the data's shares of the precision at the centre, and how the precisions move.
+    """log p and log w, each over their sum at z = 0.
 
-    `dilution` is the slope of the log of a scale that multiplies a standardised effect, and so divides its pull.
+    A standardised effect is multiplied by a scale, which divides its offset. `log_scale_jacobian` (q, n) is the
+    derivative of that scale's logarithm in z, and is zero for other effects.
     """
 
-    prior: _Line
-    data: _Line
-    dilution: np.ndarray
+    log_prior: _Affine
+    log_data: _Affine
+    log_scale_jacobian: np.ndarray
 
     def at(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The prior's share now, and the factors by which the spread and the pull have changed."""
-        change, prior = self.data.slopes.dot(z), np.exp(self.prior.at(z))
-        variance = 1 / (prior + np.exp(self.data.level + change))
-        return prior * variance, np.sqrt(variance), variance * np.exp(change - self.dilution.dot(z))
+        """The prior's share p / (p + w), and the factors by which the spread and the mean differ from those at 0."""
+        data_change = self.log_data.jacobian.dot(z)
+        prior = np.exp(self.log_prior.at(z))
+        variance = 1 / (prior + np.exp(self.log_data.intercept + data_change))
+        return prior * variance, np.sqrt(variance), variance * np.exp(data_change - self.log_scale_jacobian.dot(z))
 
-    def pull_back(self, share: np.ndarray, by_log_spread: np.ndarray, by_log_pull: np.ndarray) -> np.ndarray:
-        by_variance = by_log_spread / 2 + by_log_pull
-        by_prior = by_variance * share
-        by_data = by_log_pull - by_variance + by_prior
-        return by_data.dot(self.data.slopes) - by_prior.dot(self.prior.slopes) - by_log_pull.dot(self.dilution)
+    def vjp(self, prior_share: np.ndarray, by_log_spread: np.ndarray, by_log_mean: np.ndarray) -> np.ndarray:
+        """The gradient in z, from those in the logarithms of the two factors of `at`."""
+        by_log_variance = by_log_spread / 2 + by_log_mean
+        by_prior = by_log_variance * prior_share
+        by_data = by_log_mean - by_log_variance + by_prior
+        return (
+            by_data.dot(self.log_data.jacobian)
+            - by_prior.dot(self.log_prior.jacobian)
+            - by_log_mean.dot(self.log_scale_jacobian)
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class _Centre:
-    """The centre of one variable's prior, for the `chosen` effects, which are at `columns` of the joint vector."""
+class _PriorCentre:
+    """The centre of one variable's prior. Its elements are at `effects` among the q, and at `columns` of a point."""
 
     name: str
     function: Function
-    chosen: slice
+    effects: slice
     columns: np.ndarray
 
 
-def whiten_with_effects(target: Target, frame: Frame) -> Whitened:
-    """The joint posterior, in the frame of the marginal one and then the effects' own coordinates."""
+def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> Whitened:
+    """The joint posterior in n + q coordinates: the z of the marginal posterior's `preconditioner`, and then e."""
     density = target.density
     assert isinstance(density, MarginalDensity)
-    size, effects = len(frame.centre), density.marginal.integrand.effects
-    stops = np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
-    modes = [density.marginal.mode(frame.backward(z)) for z in stops]
-    if (middle := modes[0]) is None:
+    size = len(preconditioner.centre)
+    effects = density.marginal.integrand.effects
+    stencil = np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
+    modes = [density.marginal.mode(preconditioner.backward(z)) for z in stencil]
+    middle = modes[0]
+    if middle is None:
         raise ModelError("The random effects have no mode to start sampling from. Fit with random=() and sample that.")
-    points = np.array([np.full(len(middle.point), np.nan) if mode is None else mode.point for mode in modes])
-    if (middle.factor.pivots[middle.factor.pattern.place] ** -0.5 < np.spacing(np.abs(middle.point[effects]))).any():
+    spread = middle.factor.pivots[middle.factor.pattern.place] ** -0.5
+    if (spread < np.spacing(np.abs(middle.point[effects]))).any():
         raise ModelError(
             f"The random effects {listing(target.random)} have no spread around their mean, so there is nothing to "
             "sample in them. Remove them from the model, or fix their scale at a small value and not at zero."
         )
-    noise, back = _correlated_noise(middle)
-    linear = _joint(density, frame, (), None, _Line.through(points[:, effects]), noise, back)
+    points = np.array([np.full(len(middle.point), np.nan) if mode is None else mode.point for mode in modes])
+    noise = _conditional_cov_factor(middle)
+    linear = _joint_posterior(density, preconditioner, (), None, _Affine.through(points[:, effects]), noise)
 
-    centres = _centres(density)
-    centred = np.array([_at_centres(centres, point, len(effects)) for point in points])
+    centres = _prior_centres(density)
+    centre_values = np.array([_centre_values(centres, point, len(effects)) for point in points])
     nesting = _nesting(centres, middle.point, effects)
-    shrinkage = _shrinkage(frame, *_precisions(density, centres, nesting, points, centred))
-    vjp = _Line.through((points[:, effects] - centred) / [shrinkage.at(z)[2] for z in stops])
-    # The part of an effect's noise that only follows the effects it is centred on comes through its centre.
+    shrinkage = _shrinkage(preconditioner, *_precisions(density, centres, nesting, points, centre_values))
+    mean_factors = np.array([shrinkage.at(z)[2] for z in stencil])
+    offset = _Affine.through((points[:, effects] - centre_values) / mean_factors)
     if nesting.nnz:
-        own, whole, whole_back = sparse.csr_array(sparse.eye_array(len(effects)) - nesting), noise, back
-        noise, back, transposed = lambda e: own @ whole(e), lambda slope: whole_back(transposed @ slope), own.T
+        noise = _without_inherited(noise, nesting)
     if len(effects) <= FEW_EFFECTS and not middle.factor.pattern.independent:
-        dense = np.column_stack([noise(unit) for unit in np.eye(len(effects))])
-        noise, back = dense.dot, dense.T.dot
-    shrinking = _joint(density, frame, centres, shrinkage, vjp, noise, back)
-    # Effects that lean on one another, as a random walk's do, do not shrink one by one.
-    return linear if shrinking.departure > MUCH_WORSE * linear.departure else shrinking
+        matrix = np.column_stack([noise.matvec(unit) for unit in np.eye(len(effects))])
+        noise = _Operator(matrix.dot, matrix.T.dot)
+    shrinking = _joint_posterior(density, preconditioner, centres, shrinkage, offset, noise)
+    # Effects that depend on one another, as a random walk's do, do not shrink one by one.
+    return linear if shrinking.non_normality > MUCH_WORSE * linear.non_normality else shrinking
 
 
-def _correlated_noise(mode: Mode) -> tuple[Map, Map]:
-    """R @ e and R.T @ e, where R @ R.T is the inverse of the effects' precision L @ D @ L.T."""
-    factor, pattern = mode.factor, mode.factor.pattern
+def _conditional_cov_factor(mode: Mode) -> _Operator:
+    """R = inv(A) L sqrt(D), so that R R' is the inverse of the effects' precision A = L D L'."""
+    factor = mode.factor
+    pattern = factor.pattern
     if pattern.independent:
         spread = factor.pivots[pattern.place] ** -0.5
-        return spread.__mul__, spread.__mul__
+        return _Operator(spread.__mul__, spread.__mul__)
     lower = sparse.csr_array(sparse.csr_array(factor.superlu.L) * np.sqrt(factor.pivots))[pattern.place]
     upper = sparse.csr_array(lower.T)
-    return lambda e: factor.solve(lower @ e), lambda slope: upper @ factor.solve(slope)
+    return _Operator(lambda e: factor.solve(lower @ e), lambda gradient: upper @ factor.solve(gradient))
 
 
-def _centres(density: MarginalDensity) -> tuple[_Centre, ...]:
-    joint, centres, end = density.marginal.joint, [], 0
+def _without_inherited(noise: _Operator, nesting: sparse.csr_array) -> _Operator:
+    """(I - nesting) R. The part of an effect's noise that follows those it is centred on comes through its centre."""
+    own = sparse.csr_array(sparse.eye_array(nesting.shape[0]) - nesting)
+    transposed = own.T
+    return _Operator(lambda e: own @ noise.matvec(e), lambda gradient: noise.rmatvec(transposed @ gradient))
+
+
+def _prior_centres(density: MarginalDensity) -> tuple[_PriorCentre, ...]:
+    joint = density.marginal.joint
+    layout = joint.problem.layout
+    centres = []
+    first = 0
     for p in joint.problem.parameters:
         if p.name in density.problem.random:
-            columns = joint.problem.layout.columns[p.name].ravel()
-            function = joint.function(pt.broadcast_to(p.start, joint.problem.layout.shapes[p.name]))
-            centres.append(_Centre(p.name, function, slice(end, end := end + len(columns)), columns))
+            columns = layout.columns[p.name].ravel()
+            function = joint.function(pt.broadcast_to(p.start, layout.shapes[p.name]))
+            centres.append(_PriorCentre(p.name, function, slice(first, first + len(columns)), columns))
+            first += len(columns)
     return tuple(centres)
 
 
-def _at_centres(centres: tuple[_Centre, ...], point: np.ndarray, count: int) -> np.ndarray:
+def _centre_values(centres: tuple[_PriorCentre, ...], point: np.ndarray, count: int) -> np.ndarray:
     values = np.zeros(count)
     for centre in centres:
-        values[centre.chosen] = centre.function.values(point)
+        values[centre.effects] = centre.function.values(point)
     return values
 
 
-def _nesting(centres: tuple[_Centre, ...], point: np.ndarray, effects: np.ndarray) -> sparse.csr_array:
-    """The slopes of the centres in the effects."""
-    numbers, blocks = np.full(len(point), -1), []
-    numbers[effects] = np.arange(len(effects))
+def _nesting(centres: tuple[_PriorCentre, ...], point: np.ndarray, effects: np.ndarray) -> sparse.csr_array:
+    """The Jacobian (q, q) of the centres in the effects."""
+    is_effect = np.zeros(len(point), bool)
+    is_effect[effects] = True
+    blocks = []
     for centre in centres:
-        block = sparse.csr_array((len(centre.columns), len(effects)))
-        if (function := centre.function).involves(numbers >= 0):
-            block = function.sparse_jacobian(point, effects)
-        blocks.append(block)
+        if centre.function.involves(is_effect):
+            blocks.append(centre.function.sparse_jacobian(point, effects))
+        else:
+            blocks.append(sparse.csr_array((len(centre.columns), len(effects))))
     return sparse.csr_array(sparse.vstack(blocks))
 
 
 def _precisions(
     density: MarginalDensity,
-    centres: tuple[_Centre, ...],
+    centres: tuple[_PriorCentre, ...],
     nesting: sparse.csr_array,
     points: np.ndarray,
-    centred: np.ndarray,
-) -> np.ndarray:
-    """At each point, each effect's precision from its own prior, and from the data."""
-    joint, whole = density.marginal.joint, density.marginal.integrand
-    prior, data = np.full((2, *centred.shape), np.nan)
-    usable, passed = np.flatnonzero(np.isfinite(points).all(axis=1)), np.zeros(centred.shape)
+    centre_values: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """p and w at the stencil, each (2n + 1, q). They are NaN at a point that has no mode."""
+    joint = density.marginal.joint
+    integrand = density.marginal.integrand
+    prior = np.full(centre_values.shape, np.nan)
+    data = np.full(centre_values.shape, np.nan)
+    released = np.zeros(centre_values.shape)
+    usable = np.flatnonzero(np.isfinite(points).all(axis=1))
     for centre in reversed(centres):
-        mine, terms = centre.chosen, tuple(x for x in joint.terms if x.name == centre.name)
-        own = integrand_of(replace(joint, terms=terms), whole.effects, density.problem)
-        for stop in usable:
-            point = points[stop].copy()
-            total = _diagonal(whole, point)[mine] - passed[stop, mine]
-            data[stop, mine] = total - _diagonal(own, point)[mine]
+        mine = centre.effects
+        terms = tuple(term for term in joint.terms if term.name == centre.name)
+        own_prior = integrand_of(replace(joint, terms=terms), integrand.effects, density.problem)
+        for row in usable:
+            point = points[row].copy()
+            total = _precision_diagonal(integrand, point)[mine] - released[row, mine]
+            data[row, mine] = total - _precision_diagonal(own_prior, point)[mine]
             # A heavy-tailed prior is only sure to be concave at its centre.
-            point[centre.columns] = centred[stop, mine]
-            prior[stop, mine] = _diagonal(own, point)[mine]
+            point[centre.columns] = centre_values[row, mine]
+            prior[row, mine] = _precision_diagonal(own_prior, point)[mine]
             # These effects follow those that they are centred on, and so hold them less tightly: Schur's complement.
-            passed[stop] += prior[stop, mine] ** 2 / total @ nesting[mine].power(2)
-    return np.array([prior, data])
+            released[row] += prior[row, mine] ** 2 / total @ nesting[mine].power(2)
+    return prior, data
 
 
-def _diagonal(integrand: Integrand, point: np.ndarray) -> np.ndarray:
+def _precision_diagonal(integrand: Integrand, point: np.ndarray) -> np.ndarray:
     return integrand.expand(point)[2][integrand.pattern.diagonal]
 
 
-def _shrinkage(frame: Frame, prior: np.ndarray, data: np.ndarray) -> _Shrinkage:
+def _shrinkage(preconditioner: Preconditioner, prior: np.ndarray, data: np.ndarray) -> _Shrinkage:
     total = np.maximum(prior[0], 0) + np.maximum(data[0], 0)
-    lines = []
-    for shares in (prior / total, data / total):
-        line = _Line.through(np.log(np.where(shares > NEGLIGIBLE, shares, np.nan)))
-        lines.append(replace(line, level=np.nan_to_num(line.level, nan=np.log(NEGLIGIBLE))))
-    by_coordinate = np.linalg.solve(frame.cov_factor.T, lines[1].slopes.T).T
-    standardised = ~(np.abs(lines[0].slopes) > NEGLIGIBLE).any(axis=1, keepdims=True)
-    dilution = (np.maximum(by_coordinate, 0) * frame.transform.scales * standardised / 2) @ frame.cov_factor
-    return _Shrinkage(lines[0], lines[1], dilution)
+    log_prior = _log_share(prior / total)
+    log_data = _log_share(data / total)
+    # An effect is standardised if its prior's precision is constant. Its w then grows as the square of its scale.
+    standardised = ~(np.abs(log_prior.jacobian) > NEGLIGIBLE).any(axis=1, keepdims=True)
+    log_data_by_x = np.linalg.solve(preconditioner.cov_factor.T, log_data.jacobian.T).T
+    log_scale_by_x = np.maximum(log_data_by_x, 0) * preconditioner.transform.scales * standardised / 2
+    return _Shrinkage(log_prior, log_data, log_scale_by_x @ preconditioner.cov_factor)
 
 
-def _joint(
+def _log_share(shares: np.ndarray) -> _Affine:
+    line = _Affine.through(np.log(np.where(shares > NEGLIGIBLE, shares, np.nan)))
+    return replace(line, intercept=np.nan_to_num(line.intercept, nan=np.log(NEGLIGIBLE)))
+
+
+def _joint_posterior(
     density: MarginalDensity,
-    frame: Frame,
-    centres: tuple[_Centre, ...],
+    preconditioner: Preconditioner,
+    centres: tuple[_PriorCentre, ...],
     shrinkage: _Shrinkage | None,
-    vjp: _Line,
-    noise: Map,
-    back: Map,
+    offset: _Affine,
+    noise: _Operator,
 ) -> Whitened:
-    marginal, transform, cov_factor, size = density.marginal, frame.transform, frame.cov_factor, len(frame.centre)
-    effects, others = marginal.integrand.effects, marginal.others
-    inside, priors = first_order(marginal.joint), first_order(density.priors)
-    length, everything = len(effects) + len(others), np.ones(len(effects) + len(others), bool)
-    moving = [centre for centre in centres if centre.function.involves(everything)]
-    still = _at_centres(tuple(c for c in centres if c not in moving), np.zeros(length), len(effects))
-    # Only a parameter that is fixed can lie on an edge, where `joined` moves it inside.
-    nudge = marginal.joined(frame.backward(np.zeros(size)))[others] - frame.backward(np.zeros(size))
+    """The map of the module's docstring. With no `centres` and no `shrinkage` it is ``offset(z) + R @ e``.
 
-    def place(theta: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    Its Jacobian is triangular, so it adds the sum of the log spreads to the log density.
+    """
+    marginal = density.marginal
+    transform = preconditioner.transform
+    cov_factor = preconditioner.cov_factor
+    size = len(preconditioner.centre)
+    effects = marginal.integrand.effects
+    others = marginal.others
+    length = len(effects) + len(others)
+    joint_density = first_order(marginal.joint)
+    prior_density = first_order(density.priors)
+    matvec, rmatvec = noise
+    moving = [centre for centre in centres if centre.function.involves(np.ones(length, bool))]
+    constant = tuple(centre for centre in centres if centre not in moving)
+    constant_values = _centre_values(constant, np.zeros(length), len(effects))
+    # Only a parameter that is fixed can lie on a bound, where `joined` moves it inside.
+    middle = preconditioner.backward(np.zeros(size))
+    nudge = marginal.joined(middle)[others] - middle
+
+    def joint_point(theta: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         point = np.empty(length)
-        point[others], point[effects] = theta + nudge, still + offsets
+        point[others] = theta + nudge
+        point[effects] = constant_values + deviations
         for centre in moving:
             point[centre.columns] += centre.function.values(point)
         return point
 
-    def offsets(z: np.ndarray, e: np.ndarray) -> tuple:
-        share, spread, factor = shrinkage.at(z) if shrinkage else (None, 1.0, 1.0)
-        return share, spread, factor, factor * vjp.at(z), spread * noise(e)
+    def no_shrinkage(z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return ones, ones, ones
+
+    ones = np.ones(len(effects))
+    factors_at = shrinkage.at if shrinkage else no_shrinkage
 
     def log_density(both: np.ndarray) -> tuple[float, np.ndarray]:
-        z, x = both[:size], frame.centre + cov_factor.dot(both[:size])
-        theta, (share, spread, factor, mean, scatter) = transform.backward(x), offsets(z, both[size:])
-        (value, gradient), (prior, by_theta) = inside(point := place(theta, mean + scatter)), priors(theta)
+        z = both[:size]
+        x = preconditioner.centre + cov_factor.dot(z)
+        theta = transform.backward(x)
+        prior_share, spread, mean_factor = factors_at(z)
+        mean = mean_factor * offset.at(z)
+        scatter = spread * matvec(both[size:])
+        point = joint_point(theta, mean + scatter)
+        value, gradient = joint_density(point)
+        prior_value, prior_gradient = prior_density(theta)
+        log_volume, volume_gradient, _ = transform.log_jac_det(x, 1)
+
         for centre in reversed(moving):
             gradient += centre.function.total(point, 1, weights=gradient[centre.columns]).gradient
-        by_theta, by_effect = by_theta + gradient[others], gradient[effects]
-        volume, slope, _ = frame.jacobian.evaluate(x, 1)
-        by_z = (transform.vjp(x, by_theta) + slope).dot(cov_factor) + (by_effect * factor).dot(vjp.slopes)
+        by_effect = gradient[effects]
+        by_x = transform.vjp(x, prior_gradient + gradient[others]) + volume_gradient
+        by_z = by_x.dot(cov_factor) + (by_effect * mean_factor).dot(offset.jacobian)
         if shrinkage:
             value += np.log(spread).sum()
-            by_z += shrinkage.pull_back(share, by_effect * scatter + 1, by_effect * mean)
-        return value + prior + volume, np.concatenate([by_z, back(by_effect * spread)])
+            by_z += shrinkage.vjp(prior_share, by_effect * scatter + 1, by_effect * mean)
+        return value + prior_value + log_volume, np.concatenate([by_z, rmatvec(by_effect * spread)])
 
     def backward(both: np.ndarray) -> np.ndarray:
-        *_, mean, scatter = offsets(both[:size], both[size:])
-        theta, layout = frame.backward(both[:size]), density.problem.joint.layout
-        point, result = place(theta, mean + scatter), np.empty(layout.size)
+        z = both[:size]
+        theta = preconditioner.backward(z)
+        _, spread, mean_factor = factors_at(z)
+        point = joint_point(theta, mean_factor * offset.at(z) + spread * matvec(both[size:]))
+        layout = density.problem.joint.layout
+        result = np.empty(layout.size)
         for name, columns in density.problem.layout.columns.items():
             result[layout.columns[name]] = theta[columns]
         for name, effect in density.latents.items():

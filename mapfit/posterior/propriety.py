@@ -1,14 +1,18 @@
 """Whether the posterior has a finite integral, found by following each parameter that has a flat prior."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.transforms import EXTREME, Kind
-from mapfit.posterior.tails import OUT_OF_REACH, Way, edge, tail, ways_out
+from mapfit.posterior.tails import OUT_OF_REACH, HalfAxis, Tail, tail_at_bound, tail_at_infinity, unbounded_half_axes
 from mapfit.target import Target
+
+# A Potential's bound is looked for at this multiple of the distance along which a diverging estimate was followed.
+FAR_ALONG_A_RAY = 1e6
 
 
 @dataclass(frozen=True)
@@ -19,69 +23,92 @@ class Propriety:
     remote: tuple[str, ...] = ()
 
 
-def flat_priors(target: Target) -> np.ndarray:
-    """Which free parameters have a prior that is constant."""
-    flat, columns = target.free.copy(), target.problem.layout.columns
-    for term in target.full.terms:
+def propriety(mode: Estimate) -> Propriety:
+    """Judge the posterior's tails from `mode`, the maximum with every prior and penalty in place."""
+    target = mode.target
+    layout = target.problem.layout
+    suspect = _flat_and_unbounded(target) & mode.at_maximum
+    rising = suspect & mode.diagnosis.diverging
+    if rising.any() and not _penalised_far_out(mode):
+        return Propriety(_improper_far_out(target, rising, "the likelihood keeps rising"))
+
+    # For each kind of tail, a mask of the parameters that have one.
+    tails = {name: np.zeros(layout.size, bool) for name in get_args(Tail.__value__)}
+    for axis in _towards_infinity(mode, suspect):
+        tails[tail_at_infinity(axis)][axis.position] = True
+    if tails["level"].any():
+        reason = f"the likelihood levels off within {OUT_OF_REACH:g} of its maximum"
+        return Propriety(_improper_far_out(target, tails["level"], reason))
+    if tails["heavy"].any():
+        reason = "the likelihood falls too slowly to have a finite integral"
+        return Propriety(_improper_far_out(target, tails["heavy"], reason))
+
+    for axis in _towards_bounds(mode):
+        tails[tail_at_bound(axis)][axis.position] = True
+    if tails["heavy"].any():
+        return Propriety(_improper_at_bound(target, tails["heavy"]))
+    return Propriety(remote=layout.names(tails["remote"]))
+
+
+def drifted_to_infinity(target: Target, theta: np.ndarray) -> Finding | None:
+    """The finding for draws (chains, draws, P) that reached the end of floating point, in a direction not checked."""
+    drifted = _flat_and_unbounded(target) & ~(np.abs(theta) < EXTREME).all(axis=(0, 1))
+    return _improper_far_out(target, drifted, "the chains drift without end") if drifted.any() else None
+
+
+def _flat_priors(target: Target) -> np.ndarray:
+    """A mask of the free parameters whose prior is constant."""
+    flat = target.free.copy()
+    columns = target.problem.layout.columns
+    for term in target.full.priors.terms:
         if term.role == "prior" and not term.constant and term.name in columns:
             flat[columns[term.name]] = False
     return flat
 
 
-def _open_ended(target: Target) -> np.ndarray:
-    return flat_priors(target) & (np.isinf(target.full.bounds.lower) | np.isinf(target.full.bounds.upper))
-
-
-def propriety(mode: Estimate) -> Propriety:
-    """`mode` is the maximum with every prior and penalty in place."""
-    target, layout, transform = mode.target, mode.target.problem.layout, mode.target.transform
-    open_ended = _open_ended(target) & mode.at_maximum
-    if (named := open_ended & mode.diagnosis.diverging).any() and not _penalised_far_out(mode):
-        return Propriety(_far_out(target, named, "the likelihood keeps rising"))
-    tails = {name: np.zeros(layout.size, bool) for name in ("falls", "level", "heavy", "remote")}
-    for coordinate, position in enumerate(transform.owners):
-        if len(transform.tied) and transform.kinds[coordinate] == Kind.JOINT:
-            continue
-        for way in ways_out(mode, coordinate) if open_ended[position] else ():
-            tails[tail(way)][position] = True
-    if (named := tails["level"]).any():
-        return Propriety(_far_out(target, named, f"the likelihood levels off within {OUT_OF_REACH:g} of its maximum"))
-    if (named := tails["heavy"]).any():
-        return Propriety(_far_out(target, named, "the likelihood falls too slowly to have a finite integral"))
-    for way in _ways_to_edges(mode):
-        tails[edge(way)][transform.owners[way.coordinate]] = True
-    if (named := tails["heavy"]).any():
-        return Propriety(_at_an_edge(target, named))
-    return Propriety(remote=layout.names(tails["remote"]))
-
-
-def ran_off(target: Target, theta: np.ndarray) -> Finding | None:
-    """For draws that reached the end of floating point, along a way that no single parameter's walk took."""
-    named = _open_ended(target) & ~(np.abs(theta) < EXTREME).all(axis=(0, 1))
-    return _far_out(target, named, "the chains drift without end") if named.any() else None
+def _flat_and_unbounded(target: Target) -> np.ndarray:
+    bounds = target.full.bounds
+    return _flat_priors(target) & (np.isinf(bounds.lower) | np.isinf(bounds.upper))
 
 
 def _penalised_far_out(mode: Estimate) -> bool:
-    """Whether a Potential bounds the parameters, further out than the likelihood has any slope left."""
-    penalties = mode.target.full.only("penalty")
-    far = (ray.at(1e6) for ray in mode.diagnosis.rays)
-    return bool(penalties.terms) and all(penalties.evaluate(theta, 0).value == -np.inf for theta in far)
+    """Whether a Potential bounds the parameters, further out than the likelihood has any gradient left."""
+    penalties = mode.target.full.priors.only("penalty")
+    if not penalties.terms:
+        return False
+    return all(penalties.evaluate(ray.at(FAR_ALONG_A_RAY), 0).value == -np.inf for ray in mode.diagnosis.rays)
 
 
-def _ways_to_edges(mode: Estimate) -> list[Way]:
-    """An edge can hold infinite probability only under a Potential's prior, or in a spike of the likelihood."""
-    target, transform = mode.target, mode.target.transform
-    suspect = np.zeros(len(mode.theta), bool) if mode.at_maximum else mode.diagnosis.diverging
-    for term in target.full.only("penalty").terms if mode.at_maximum else ():
-        suspect[term.function.columns()] = True
-    suspect = (suspect & flat_priors(target))[transform.owners]
-    logs, logits = (np.flatnonzero(transform.kinds == kind) for kind in (Kind.LOG, Kind.LOGIT))
-    ways = [Way(mode, int(j), -1, True) for j in (*logs, *logits) if suspect[j]]
-    ways += [Way(mode, int(j), 1, True) for j in logits if suspect[j]]
-    return [way for way in ways if mode.at_maximum or way.side * mode.unconstrained[way.coordinate] > 0]
+def _towards_infinity(mode: Estimate, suspect: np.ndarray) -> list[HalfAxis]:
+    """The half axes on which a parameter in the mask `suspect` goes to infinity."""
+    transform = mode.target.transform
+    followed = suspect[transform.owners]
+    if len(transform.tied):  # a joint coordinate would move a fixed parameter
+        followed &= transform.kinds != Kind.JOINT
+    return [axis for coordinate in np.flatnonzero(followed).tolist() for axis in unbounded_half_axes(mode, coordinate)]
 
 
-def _at_an_edge(target: Target, named: np.ndarray) -> Finding:
+def _towards_bounds(mode: Estimate) -> list[HalfAxis]:
+    """The half axes to a bound that could hold infinite probability: under a Potential's prior, or in a spike."""
+    target = mode.target
+    transform = target.transform
+    if mode.at_maximum:
+        suspect = np.zeros(len(mode.theta), bool)
+        for term in target.full.priors.only("penalty").terms:
+            suspect[term.function.columns()] = True
+    else:
+        suspect = mode.diagnosis.diverging
+    followed = (suspect & _flat_priors(target))[transform.owners]
+    sides: dict[int, tuple[int, ...]] = {Kind.LOG: (-1,), Kind.LOGIT: (-1, 1)}
+    axes = []
+    for coordinate in np.flatnonzero(followed).tolist():
+        for side in sides.get(transform.kinds[coordinate], ()):
+            if mode.at_maximum or side * mode.unconstrained[coordinate] > 0:
+                axes.append(HalfAxis(mode, coordinate, side, logarithmic=True))
+    return axes
+
+
+def _improper_at_bound(target: Target, named: np.ndarray) -> Finding:
     labels = target.problem.layout.names(named)
     message = (
         f"The posterior is improper, so there are no draws: at the edge of the range of {listing(labels)} its density "
@@ -91,15 +118,18 @@ def _at_an_edge(target: Target, named: np.ndarray) -> Finding:
     return Finding("improper_posterior", labels, message)
 
 
-def _far_out(target: Target, named: np.ndarray, reason: str) -> Finding:
-    layout, first = target.problem.layout, np.flatnonzero(named)[0]
-    labels, bounds = layout.names(named), target.full.bounds
+def _improper_far_out(target: Target, named: np.ndarray, reason: str) -> Finding:
+    layout = target.problem.layout
+    bounds = target.full.bounds
+    labels = layout.names(named)
+    first = np.flatnonzero(named)[0]
     variable = next(name for name, columns in layout.columns.items() if first in columns)
-    example = f"pm.Normal({variable!r}, 0, s), with s the size of the largest plausible value"
     if bounds.lower[first] == 0:
         example = f"pm.Exponential({variable!r}, scale=s), with s a plausible value"
     elif np.isfinite([bounds.lower[first], bounds.upper[first]]).any():
         example = f"pm.TruncatedNormal({variable!r}, ...)"
+    else:
+        example = f"pm.Normal({variable!r}, 0, s), with s the size of the largest plausible value"
     message = (
         f"The posterior is improper, so there are no draws: far out along {listing(labels)}, where the prior is flat, "
         f"{reason}. Declare a proper prior, such as {example}. priors=False will still give the MLE."

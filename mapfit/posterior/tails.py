@@ -1,10 +1,18 @@
-"""Walks from the maximum along one coordinate, to see whether the posterior's probability dies away."""
+"""Whether the posterior's probability dies away along one coordinate, judged at a few stops far from the maximum.
+
+At each stop the other coordinates are maximised, and integrated out by Laplace's method. The log probability for
+each e-fold of distance is then
+
+    profile + log det(cov_factor of the others) + log Jacobian + log(distance)
+
+where the last term is left out for a coordinate that is a logarithm already. The integral is finite if this falls.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,150 +26,218 @@ from mapfit.optimize.objective import Restricted
 OUT_OF_REACH = 20.0
 # It is sure to cross one that is shallower than this.
 WITHIN_REACH = 5.0
-# A change below this, over the last stride of a walk, means that the density has levelled off.
-LEVEL = 0.05
-# At an edge the test is finer, so that a vague Gamma(0.001, 0.001) written as a Potential passes as proper.
-LEVEL_AT_EDGE = 0.002
-# The stops of a walk. A location goes this many standard errors. A scale goes to 1e10 times its estimate, in
-# logarithms: much further, and differences of log-gamma functions have no digits left.
-_LOCATION_STOPS = np.array([3.0, 8.0, 30.0, 300.0, 1e4, 1e6])
-_SCALE_STOPS = np.array([0.5, 1.0, 2.0, 4.0, 7.0, 11.0, 17.0, 23.0])
-# A climb into a spike ends where floating point does. These stops, short of that, still have their digits.
-_SPIKE_STOPS = np.array([-12.0, -8.0])
+# A change below this between the last two stops means that the density has levelled off.
+LEVELLED_OFF = 0.05
+# Far below the maximum, so does a change below this share of the drop.
+LEVELLED_SHARE = 1e-5
+# At a bound the test is finer, so that a vague Gamma(0.001, 0.001) written as a Potential passes as proper.
+LEVELLED_AT_BOUND = 0.002
+# A location's stops, in standard errors.
+LOCATION_STOPS = np.array([3.0, 8.0, 30.0, 300.0, 1e4, 1e6])
+# A scale's, in logarithms, up to 1e10 times its estimate. Much further, differences of log-gammas have no digits left.
+SCALE_STOPS = np.array([0.5, 1.0, 2.0, 4.0, 7.0, 11.0, 17.0, 23.0])
+# A scale estimated at zero needs more stops. They are this far apart, and its units are sought up to this logarithm.
+LOG_STRIDE = 6
+LARGEST_LOG = 200
+# A search that runs into a spike ends where floating point does. These stops, short of that, still have their digits.
+SPIKE_STOPS = np.array([-12.0, -8.0])
 # Each stop maximises over the other parameters, at a cubic cost. Beyond this many they follow a straight line.
 MOST_PROFILED = 100
+# The Newton steps allowed at a stop, and those where each Hessian costs many inner solves.
+STEPS_AT_A_STOP = 40
+STEPS_WITH_EFFECTS = 10
+# A joint transform is probed at these equally spaced values of a coordinate. The ratio of its two moves is about 0
+# if it is bounded, 1 if it is linear and exp(10) if it is exponential, and the two thresholds lie between those.
+GROWTH_PROBES = (10, 20, 30)
+LINEAR_GROWTH = 0.9
+EXPONENTIAL_GROWTH = 2
 
+# "falls": the integral is finite. "level": the density levels off near its maximum. "heavy": it falls too slowly.
+# "remote": the integral is infinite, but only beyond a valley that no chain crosses.
 type Tail = Literal["falls", "level", "heavy", "remote"]
 
 
 @dataclass(frozen=True, eq=False)
-class Way:
-    """One `side` of a coordinate of the declared transform, which may be `logarithmic`, as a scale's or a logit is."""
+class HalfAxis:
+    """The half line from the maximum `mode` along one `coordinate` of the model's transform, on the `side` 1 or -1.
+
+    It is `logarithmic` if a unit along it is an e-fold of the parameter, as for a log or a logit.
+    """
 
     mode: Estimate
     coordinate: int
     side: int
     logarithmic: bool
 
+    @property
+    def position(self) -> int:
+        """The position in theta of the parameter that moves."""
+        return int(self.mode.target.transform.owners[self.coordinate])
+
     def point(self, distance: float) -> np.ndarray:
-        return (
-            self.mode.unconstrained + self.side * distance * np.eye(1, len(self.mode.unconstrained), self.coordinate)[0]
-        )
+        """The coordinates at `distance` along it, with the others left at the maximum."""
+        x = self.mode.unconstrained.copy()
+        x[self.coordinate] += self.side * distance
+        return x
 
     @cached_property
     def objective(self) -> TransformedDensity:
+        """The log density in the model's coordinates, without the Jacobian."""
         return TransformedDensity(self.mode.target.density, self.mode.target.transform)
 
 
-def ways_out(mode: Estimate, coordinate: int) -> list[Way]:
-    """The sides of a coordinate on which its parameter goes to infinity."""
+class _Stop(NamedTuple):
+    """The best point at one distance, its log density, the log probability an e-fold, and the e-folds gone."""
+
+    x: np.ndarray
+    value: float
+    log_mass: float
+    e_folds: float
+
+
+def unbounded_half_axes(mode: Estimate, coordinate: int) -> list[HalfAxis]:
+    """The sides of a coordinate on which its parameter, which has at most one bound, goes to infinity."""
     transform = mode.target.transform
+    if transform.kinds[coordinate] == Kind.LOG:
+        return [HalfAxis(mode, coordinate, 1, logarithmic=True)]
     if transform.kinds[coordinate] != Kind.JOINT:
-        scale = bool(transform.scales[coordinate])
-        return [Way(mode, coordinate, side, scale) for side in ((1,) if scale else (1, -1))]
-    # A joint transform is asked how its moves grow: like the coordinate, like its exponential, or not at all.
-    ways, axis = [], np.arange(transform.size) == coordinate
+        return [HalfAxis(mode, coordinate, side, logarithmic=False) for side in (1, -1)]
+    half_axes = []
+    unit = np.arange(transform.size) == coordinate
     for side in (1, -1):
-        near, middle, far = (transform.backward(side * distance * axis) for distance in (10, 20, 30))
-        if (growth := np.abs(far - middle).max() / np.abs(middle - near).max()) > 0.9:
-            ways.append(Way(mode, coordinate, side, bool(growth > 2)))
-    return ways
+        near, middle, far = (transform.backward(side * distance * unit) for distance in GROWTH_PROBES)
+        growth = np.abs(far - middle).max() / np.abs(middle - near).max()
+        if growth > LINEAR_GROWTH:
+            half_axes.append(HalfAxis(mode, coordinate, side, logarithmic=bool(growth > EXPONENTIAL_GROWTH)))
+    return half_axes
 
 
-def tail(way: Way) -> Tail:
-    """What the posterior does on the way to infinity."""
-    mode, stops, drops, masses = way.mode, _stops(way), [], []
-    for x, value, mass, e_folds in _walk(way, stops):
-        drops.append(mode.value - value)
-        masses.append(mass)
+def tail_at_infinity(axis: HalfAxis) -> Tail:
+    """What the posterior does as a parameter goes to infinity along `axis`."""
+    distances = _distances(axis)
+    drops = []
+    masses = []
+    for stop in _stops(axis, distances):
+        drops.append(axis.mode.value - stop.value)
+        masses.append(stop.log_mass)
         # Far out there is room for much probability where the density is low, but only so much in each dimension.
-        room = len(x) * max(e_folds, 0.0) if _valley(masses) < WITHIN_REACH else 0.0
+        room = len(stop.x) * max(stop.e_folds, 0.0) if _deepest_valley(masses) < WITHIN_REACH else 0.0
         if not drops[-1] < OUT_OF_REACH + room:
-            return "remote" if math.isfinite(value) and _levels_off(way, x, stops) else "falls"
-    if max(drops) < OUT_OF_REACH and drops[-1] < drops[-2] + LEVEL:
+            return "remote" if math.isfinite(stop.value) and _levels_off(axis, stop.x, distances) else "falls"
+    if max(drops) < OUT_OF_REACH and drops[-1] < drops[-2] + LEVELLED_OFF:
         return "level"
-    if not masses[-1] > masses[-2] - LEVEL:
+    if not masses[-1] > masses[-2] - LEVELLED_OFF:
         return "falls"
-    return "heavy" if _valley(masses) < WITHIN_REACH else "remote"
+    return "heavy" if _deepest_valley(masses) < WITHIN_REACH else "remote"
 
 
-def edge(way: Way) -> Tail:
-    """What it does on the way to a finite edge: from an ordinary maximum, or from the top of a spike on that edge."""
-    # From a maximum beside the opposite edge, the stops are counted from the middle of the range.
-    behind = max(-way.side * way.mode.unconstrained[way.coordinate], 0.0) * (
-        not way.mode.target.transform.scales[way.coordinate]
-    )
-    masses = [mass for _, _, mass, _ in _walk(way, behind + _SCALE_STOPS if way.mode.at_maximum else _SPIKE_STOPS)]
-    if not masses[-1] > masses[-2] - LEVEL_AT_EDGE:
+def tail_at_bound(axis: HalfAxis) -> Tail:
+    """What the posterior does towards a finite bound: from a maximum, or from the top of a spike on that bound."""
+    mode = axis.mode
+    if not mode.at_maximum:
+        distances = SPIKE_STOPS
+    elif mode.target.transform.kinds[axis.coordinate] == Kind.LOGIT:
+        # From a maximum beside the opposite bound, the stops are counted from the middle of the range.
+        distances = max(-axis.side * mode.unconstrained[axis.coordinate], 0.0) + SCALE_STOPS
+    else:
+        distances = SCALE_STOPS
+    masses = [stop.log_mass for stop in _stops(axis, distances)]
+    if not masses[-1] > masses[-2] - LEVELLED_AT_BOUND:
         return "falls"
-    return "heavy" if _valley(masses) < OUT_OF_REACH else "remote"
+    return "heavy" if _deepest_valley(masses) < OUT_OF_REACH else "remote"
 
 
-def _valley(masses: list[float]) -> float:
+def _deepest_valley(masses: list[float]) -> float:
     return float((np.maximum.accumulate(masses) - masses).max())
 
 
-def _stops(way: Way) -> np.ndarray:
-    """The distances of a walk's stops from the maximum, in the coordinate."""
-    mode, here = way.mode, way.mode.unconstrained[way.coordinate]
-    error = mode.std_errors[mode.target.transform.owners[way.coordinate]]
-    if not way.logarithmic:
-        return _LOCATION_STOPS * (error if error > 0 else max(abs(here), 1.0))
-    if error > 0:
-        return _SCALE_STOPS
-    # An estimate on its edge is at minus infinity here, so its units are those in which the density first falls.
-    falling = (
-        distance
-        for distance in np.arange(0, 200 - here, 6)
-        if way.objective.value(way.point(distance)) < mode.value - 1
-    )
-    last = _SCALE_STOPS[-1] + max(next(falling, 0.0), -here)
-    return np.concatenate([_SCALE_STOPS, np.arange(_SCALE_STOPS[-1] + 6, last + 6, 6)])
+def _distances(axis: HalfAxis) -> np.ndarray:
+    """The distances of the stops from the maximum, in the coordinate."""
+    mode = axis.mode
+    here = mode.unconstrained[axis.coordinate]
+    std_error = mode.std_errors[axis.position]
+    if not axis.logarithmic:
+        return LOCATION_STOPS * (std_error if std_error > 0 else max(abs(here), 1.0))
+    if std_error > 0:
+        return SCALE_STOPS
+    # An estimate on its bound is at minus infinity here, so its units are those in which the density first falls.
+    first_fall = 0.0
+    for distance in np.arange(0, LARGEST_LOG - here, LOG_STRIDE):
+        if axis.objective.value(axis.point(distance)) < mode.value - 1:
+            first_fall = distance
+            break
+    last = SCALE_STOPS[-1] + max(first_fall, -here)
+    return np.concatenate([SCALE_STOPS, np.arange(SCALE_STOPS[-1] + LOG_STRIDE, last + LOG_STRIDE, LOG_STRIDE)])
 
 
-def _walk(way: Way, stops: np.ndarray) -> Iterator[tuple[np.ndarray, float, float, float]]:
-    """At each stop: the point, the profile, Laplace's log probability for each e-fold, and the e-folds gone."""
-    mode, coordinate, target, transform = way.mode, way.coordinate, way.mode.target, way.mode.target.transform
-    objective, position = way.objective, transform.owners[coordinate]
-    joint = transform.kinds == Kind.JOINT
-    tied = joint & (len(transform.tied) > 0)
-    others = np.flatnonzero((np.arange(transform.size) != coordinate) & ~tied)
+def _stops(axis: HalfAxis, distances: np.ndarray) -> Iterator[_Stop]:
+    """The stop at each distance in turn, each begun from the one before."""
+    mode = axis.mode
+    target = mode.target
+    transform = target.transform
+    movable = np.arange(transform.size) != axis.coordinate
+    if len(transform.tied):
+        movable &= transform.kinds != Kind.JOINT
+    others = np.flatnonzero(movable)
     # A marginal likelihood's Hessian is dear, so there it is spent on scales and doubtful directions only.
-    cheap = not target.random or way.logarithmic or not mode.has_se[position]
-    profiled = cheap and 0 < len(others) <= MOST_PROFILED
-    x, axis = mode.unconstrained, np.eye(1, transform.size, coordinate)[0]
-    # The others are first guessed to stay, to follow their covariance with this one, or to follow a flat direction.
-    moves = [ray.change(transform.forward) for ray in mode.diagnosis.rays]
-    slopes = transform.jvp(x, np.ones(len(x)))[transform.owners]
-    moves.append(np.where(joint, 0.0, mode.cov_factor[transform.owners] @ mode.cov_factor[position] / slopes))
-    for distance in stops:
-        stride = mode.unconstrained[coordinate] + way.side * distance - x[coordinate]
-        guesses = [x + stride * move / move[coordinate] for move in (axis, *moves) if move[coordinate]]
-        if joint[coordinate]:  # a coordinate of an ordered vector carries the later elements with it
-            alone = np.where(
-                np.arange(len(mode.theta)) == position, transform.backward(guesses[0]), transform.backward(x)
-            )
-            guesses.append(np.where(axis, guesses[0], transform.forward(alone)))
-        reached = max(guesses, key=objective.value)
-        value, volume = objective.value(reached), math.nan if len(others) else 0.0
+    affordable = not target.random or axis.logarithmic or not mode.has_se[axis.position]
+    profiled = affordable and 0 < len(others) <= MOST_PROFILED
+    most_steps = STEPS_WITH_EFFECTS if target.random else STEPS_AT_A_STOP
+
+    known_directions = _likely_directions(axis)
+    directions = known_directions
+    x = mode.unconstrained
+    for distance in distances:
+        best = _best_guess(axis, x, distance, directions)
+        value = axis.objective.value(best)
+        log_volume = math.nan if len(others) else 0.0
         if profiled:
-            part = Restricted(objective, reached, others)
-            end = trust_region(part, reached[others], 10 if target.random else 40, LEVEL / 100)
+            rest = Restricted(axis.objective, best, others)
+            end = trust_region(rest, best[others], most_steps, LEVELLED_OFF / 100)
             if end.value >= value:
-                reached, value = part.lift(end.x), end.value
+                best = rest.lift(end.x)
+                value = end.value
             if end.status == "stationary" and end.model.concave:
-                volume = np.linalg.slogdet(end.model.cov_factor)[1]
-        x, moves = reached, [reached - x, *moves[-len(mode.diagnosis.rays) - 1 :]]
-        e_folds = distance if way.logarithmic else math.log(distance / stops[0])
-        yield (
-            x,
-            value,
-            value + volume + transform.log_jac_det(x, 0).value + (0.0 if way.logarithmic else e_folds),
-            e_folds,
-        )
+                log_volume = np.linalg.slogdet(end.model.cov_factor)[1]
+        directions = [best - x, *known_directions]
+        x = best
+        log_mass = value + log_volume + transform.log_jac_det(x, 0).value
+        if axis.logarithmic:
+            yield _Stop(x, value, log_mass, distance)
+        else:
+            e_folds = math.log(distance / distances[0])
+            yield _Stop(x, value, log_mass + e_folds, e_folds)
 
 
-def _levels_off(way: Way, x: np.ndarray, stops: np.ndarray) -> bool:
-    axis = np.arange(len(x)) == way.coordinate
-    near_value, far_value = (way.objective.value(np.where(axis, way.point(distance), x)) for distance in stops[-2:])
-    return abs(far_value - near_value) < LEVEL + 1e-5 * abs(way.mode.value - near_value) < math.inf
+def _likely_directions(axis: HalfAxis) -> list[np.ndarray]:
+    """How the other coordinates may follow this one: along a flat direction of the fit, or by their covariance."""
+    mode = axis.mode
+    transform = mode.target.transform
+    directions = [ray.change(transform.forward) for ray in mode.diagnosis.rays]
+    covariance = mode.cov_factor[transform.owners] @ mode.cov_factor[axis.position]
+    derivative = transform.jvp(mode.unconstrained, np.ones(transform.size))[transform.owners]
+    directions.append(np.where(transform.kinds == Kind.JOINT, 0.0, covariance / derivative))
+    return directions
+
+
+def _best_guess(axis: HalfAxis, x: np.ndarray, distance: float, directions: list[np.ndarray]) -> np.ndarray:
+    """The highest of the points at `distance` that are reached from x along the axis, or along one of `directions`."""
+    transform = axis.mode.target.transform
+    coordinate = axis.coordinate
+    unit = np.eye(1, transform.size, coordinate)[0]
+    stride = axis.mode.unconstrained[coordinate] + axis.side * distance - x[coordinate]
+    guesses = [x + stride * move / move[coordinate] for move in (unit, *directions) if move[coordinate]]
+    if transform.kinds[coordinate] == Kind.JOINT:
+        # A coordinate of an ordered vector carries the later elements with it, so its element is also moved alone.
+        theta = transform.backward(x)
+        theta[axis.position] = transform.backward(guesses[0])[axis.position]
+        guesses.append(np.where(unit, guesses[0], transform.forward(theta)))
+    return max(guesses, key=axis.objective.value)
+
+
+def _levels_off(axis: HalfAxis, x: np.ndarray, distances: np.ndarray) -> bool:
+    """Whether the density is the same at the last two distances, with the other coordinates as in x."""
+    moved = np.arange(len(x)) == axis.coordinate
+    near, far = (axis.objective.value(np.where(moved, axis.point(distance), x)) for distance in distances[-2:])
+    allowed = LEVELLED_OFF + LEVELLED_SHARE * abs(axis.mode.value - near)
+    return abs(far - near) < allowed < math.inf

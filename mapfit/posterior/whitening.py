@@ -1,4 +1,10 @@
-"""Coordinates in which the posterior is close to a standard normal, so that NUTS needs few steps."""
+"""Coordinates z in which the posterior is close to a standard normal, so that NUTS needs few steps.
+
+    theta = transform.backward(centre + cov_factor @ z)
+
+The centre is the mode of the density of the unconstrained coordinates, and ``cov_factor @ cov_factor.T`` is the
+inverse of minus its Hessian there: Laplace's approximation, used as a preconditioner.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,15 +22,59 @@ from mapfit.optimize.objective import Blend, Evaluation, Objective
 from mapfit.starts.search import Starts, first_start
 from mapfit.target import Target
 
-# The centre need only be within a hundredth of a standard deviation of the mode.
+# The centre need only be within a hundredth of a standard deviation of the mode, and is sought for this many steps.
 NEAR_THE_MODE = 1e-4
-# Where the curvature is to be believed, one standard deviation along it lowers the density by 0.5, within this factor.
+STEPS_TO_THE_MODE = 100
+# Where the Hessian is to be believed, one standard deviation lowers the log density by 0.5, within this factor.
 CURVATURE_AGREEMENT = 10.0
+# That is checked along this many axes at most, since each costs two evaluations.
+MOST_AXES_CHECKED = 50
+# A width is sought between 2 to the power of plus and minus this.
+MOST_DOUBLINGS = 60
+# This many points measure the non-normality to about a tenth, which is enough to choose a warm-up by.
+PROBES = 40
 
 
-class LogJacobian(Objective):
-    """A transform's `log_jac_det`, as an objective that can be added to a density."""
+@dataclass(frozen=True)
+class Preconditioner:
+    """The affine map x = centre + cov_factor @ z to the n coordinates of `transform`, with shapes (n,) and (n, n).
 
+    It is `dense` if it knows the correlations. If not, `cov_factor` is diagonal.
+    """
+
+    transform: Transform
+    centre: np.ndarray
+    cov_factor: np.ndarray
+    dense: bool
+
+    def backward(self, z: np.ndarray) -> np.ndarray:
+        """theta (P,) from z (n,)."""
+        return self.transform.backward(self.centre + self.cov_factor.dot(z))
+
+
+@dataclass(frozen=True, eq=False)
+class Whitened:
+    """A posterior in `size` coordinates z: `log_density` gives its value and gradient, and `backward` gives theta.
+
+    It is `constrained` if its support has a boundary that the transform does not remove. Where that is known to be
+    flat, each row k of `faces` (m, size) says that ``k @ z < 1``, the nearest first.
+    """
+
+    size: int
+    log_density: Callable[[np.ndarray], tuple[float, np.ndarray]]
+    backward: Callable[[np.ndarray], np.ndarray]
+    constrained: bool = False
+    faces: np.ndarray | None = None
+
+    @cached_property
+    def non_normality(self) -> float:
+        """The standard deviation of log p(z) + z'z / 2 over standard normal z. It is zero for a standard normal p."""
+        points = np.random.default_rng(0).normal(size=(PROBES, self.size))
+        spread = float(np.std([self.log_density(z)[0] + z @ z / 2 for z in points]))
+        return spread if math.isfinite(spread) else math.inf
+
+
+class _LogJacobian(Objective):
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
 
@@ -32,90 +82,72 @@ class LogJacobian(Objective):
         return self.transform.log_jac_det(x, order, basis)
 
 
-@dataclass(frozen=True)
-class Frame:
-    """The coordinates are ``centre + cov_factor @ z``. Unless it is `curved`, `cov_factor` is diagonal."""
-
-    transform: Transform
-    jacobian: Objective
-    centre: np.ndarray
-    cov_factor: np.ndarray
-    curved: bool
-
-    def backward(self, z: np.ndarray) -> np.ndarray:
-        return self.transform.backward(self.centre + self.cov_factor.dot(z))
+def log_posterior(density: TransformedDensity) -> Objective:
+    """The log density of the coordinates x themselves: log p(theta(x)) + log |det J(x)|, up to a constant."""
+    return Blend(density, _LogJacobian(density.transform), 1.0)
 
 
-@dataclass(frozen=True)
-class Whitened:
-    """A log posterior with its gradient, and the parameter vector, as functions of `size` coordinates.
-
-    It is `constrained` if its support has edges that the coordinates do not remove.
-    """
-
-    size: int
-    log_density: Callable[[np.ndarray], tuple[float, np.ndarray]]
-    backward: Callable[[np.ndarray], np.ndarray]
-    constrained: bool = False
-
-    @cached_property
-    def departure(self) -> float:
-        """How far from a standard normal it is: the SD of the difference in log density, at draws from that normal."""
-        points = np.random.default_rng(0).normal(size=(40, self.size))
-        spread = float(np.std([self.log_density(z)[0] + z @ z / 2 for z in points]))
-        return spread if math.isfinite(spread) else math.inf
-
-
-def whiten(target: Target, frame: Frame) -> Whitened:
-    centre, cov_factor, backward, vjp = frame.centre, frame.cov_factor, frame.transform.backward, frame.transform.vjp
-    density, jacobian = first_order(target.density), frame.transform.log_jac_det
+def whiten(target: Target, preconditioner: Preconditioner) -> Whitened:
+    """The posterior of a target without random effects, in the coordinates z of `preconditioner`."""
+    # Everything is looked up once, since the sampler spends its time in `log_density`.
+    centre = preconditioner.centre
+    cov_factor = preconditioner.cov_factor
+    backward = preconditioner.transform.backward
+    vjp = preconditioner.transform.vjp
+    log_jac_det = preconditioner.transform.log_jac_det
+    density = first_order(target.density)
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
         x = centre + cov_factor.dot(z)
-        (value, gradient), (volume, slope, _) = density(backward(x)), jacobian(x, 1)
-        return value + volume, (vjp(x, gradient) + slope).dot(cov_factor)
+        value, gradient = density(backward(x))
+        log_volume, volume_gradient, _ = log_jac_det(x, 1)
+        return value + log_volume, (vjp(x, gradient) + volume_gradient).dot(cov_factor)
 
-    return Whitened(len(centre), log_density, frame.backward, bool(target.density.constraints))
+    return Whitened(len(centre), log_density, preconditioner.backward, bool(target.density.constraints))
 
 
-def frame_of(target: Target, mode: Estimate) -> Frame:
-    """Centre on the posterior's mode in the transform, and scale by the curvature there.
+def preconditioner_for(target: Target, mode: Estimate) -> Preconditioner:
+    """Centre on the mode of `log_posterior`, sought from the maximum `mode`, and scale by the Hessian there.
 
-    With its Jacobian the density has a mode inside the support even when the estimate is on an edge.
+    With its Jacobian the density has a mode inside the support even when the estimate is on a bound. Where the
+    Hessian is no guide, the scale is a width along each axis.
     """
     transform, centre = target.transform_at(mode.unconstrained)
-    jacobian, density = LogJacobian(transform), TransformedDensity(target.density, transform)
-    posterior = Blend(density, jacobian, 1.0)
     if not transform.size:  # only random effects are left
-        return Frame(transform, jacobian, centre, np.eye(0), True)
-
-    def plain_start() -> np.ndarray:
-        """The estimate, with each parameter that has no standard error back at the model's initial value."""
-        x = first_start(target, np.where(mode.has_se, mode.theta, target.fixed_values))
-        x = transform.forward(target.transform.backward(x))
-        return Starts(density, x, np.zeros(len(x), bool), np.random.default_rng(0)).usable()
-
-    for again in (False, True):
-        start = plain_start() if again else centre
-        end = trust_region(posterior, start, 100, NEAR_THE_MODE)
-        if end.status == "stationary" and end.model.concave and _believable(posterior, end.x, end.model.cov_factor):
-            return Frame(transform, jacobian, end.x, end.model.cov_factor, True)
+        return Preconditioner(transform, centre, np.eye(0), dense=True)
+    density = TransformedDensity(target.density, transform)
+    posterior = log_posterior(density)
+    for from_estimate in (True, False):
+        start = centre if from_estimate else _ordinary_start(target, mode, density)
+        end = trust_region(posterior, start, STEPS_TO_THE_MODE, NEAR_THE_MODE)
+        is_maximum = end.status == "stationary" and end.model.concave
+        if is_maximum and _hessian_agrees(posterior, end.x, end.model.cov_factor):
+            return Preconditioner(transform, end.x, end.model.cov_factor, dense=True)
         # Where the density has no upper limit, as in the neck of a funnel, high is not typical.
         if not mode.at_maximum or end.status == "unbounded":
             centre = start
         elif end.value > posterior.value(centre):
             centre = end.x
-    return Frame(transform, jacobian, centre, widths(posterior, centre), False)
+    return Preconditioner(transform, centre, diagonal_cov_factor(posterior, centre), dense=False)
 
 
-def _believable(posterior: Objective, x: np.ndarray, cov_factor: np.ndarray) -> bool:
+def _ordinary_start(target: Target, mode: Estimate, density: TransformedDensity) -> np.ndarray:
+    """The estimate, with each parameter that has no standard error back at the model's initial value."""
+    x = first_start(target, np.where(mode.has_se, mode.theta, target.fixed_values))
+    x = density.transform.forward(target.transform.backward(x))
+    return Starts(density, x, np.zeros(len(x), bool), np.random.default_rng(0)).usable()
+
+
+def _hessian_agrees(posterior: Objective, x: np.ndarray, cov_factor: np.ndarray) -> bool:
+    """Whether the density falls about as a normal would, one standard deviation along each column."""
     top = posterior.value(x)
-    drops = np.array([top - max(posterior.value(x + step), posterior.value(x - step)) for step in cov_factor.T[:50]])
+    steps = cov_factor.T[:MOST_AXES_CHECKED]
+    drops = np.array([top - max(posterior.value(x + step), posterior.value(x - step)) for step in steps])
     return bool(((drops > 0.5 / CURVATURE_AGREEMENT) & (drops < 0.5 * CURVATURE_AGREEMENT)).all())
 
 
-def widths(posterior: Objective, x: np.ndarray) -> np.ndarray:
-    """A diagonal root, for where the curvature is no guide."""
+def diagonal_cov_factor(posterior: Objective, x: np.ndarray) -> np.ndarray:
+    """A diagonal matrix (n, n) of the density's widths at x (n,), found without derivatives."""
     return np.diag([_width(posterior, x, axis) for axis in np.eye(len(x))])
 
 
@@ -124,11 +156,12 @@ def _width(posterior: Objective, x: np.ndarray, axis: np.ndarray) -> float:
     top = posterior.value(x)
 
     def is_short(step: float) -> bool:
-        sides = np.array([posterior.value(x + step * axis), posterior.value(x - step * axis)]) - top
-        return bool(np.abs(sides).min() < 0.5 and sides.max() < 0.5)
+        changes = np.array([posterior.value(x + step * axis), posterior.value(x - step * axis)]) - top
+        return bool(np.abs(changes).min() < 0.5 and changes.max() < 0.5)
 
-    step, growing = 1.0, is_short(1.0)
-    for _ in range(60):
+    step = 1.0
+    growing = is_short(step)
+    for _ in range(MOST_DOUBLINGS):
         trial = 2 * step if growing else step / 2
         if is_short(trial) != growing:
             return min(step, trial)

@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import mapfit
 from mapfit.posterior.non_centred import whiten_with_effects
-from mapfit.posterior.whitening import frame_of
+from mapfit.posterior.whitening import preconditioner_for
 from tests.posterior.support import SCHOOLS, assert_follows, grid_cdf, sampled, schools
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .* is highest on the edge")
@@ -76,12 +76,12 @@ def test_nested_and_crossed_effects_have_the_right_gradient_and_volume():
         c = pm.HalfNormal("s_c") * pm.Normal("c", shape=5)
         pm.Normal("y", b[room] + c[rater], pm.HalfNormal("sigma"), observed=y + random.normal(size=80))
     estimate = mapfit.fit(model)._estimate
-    posterior = whiten_with_effects(estimate.target, frame_of(estimate.target, estimate))
+    posterior = whiten_with_effects(estimate.target, preconditioner_for(estimate.target, estimate))
     steps, gaps = 1e-5 * np.eye(posterior.size), []
     for z in random.normal(size=(3, posterior.size)):
         value, gradient = posterior.log_density(z)
-        slopes = [(posterior.log_density(z + h)[0] - posterior.log_density(z - h)[0]) / 2e-5 for h in steps]
-        np.testing.assert_allclose(gradient, slopes, atol=1e-5)
+        differences = [(posterior.log_density(z + h)[0] - posterior.log_density(z - h)[0]) / 2e-5 for h in steps]
+        np.testing.assert_allclose(gradient, differences, atol=1e-5)
         volume = np.linalg.slogdet([posterior.backward(z + h) - posterior.backward(z - h) for h in steps])[1]
         gaps.append(value - volume - estimate.target.joint.density.evaluate(posterior.backward(z), 0).value)
     assert np.ptp(gaps) < 1e-6

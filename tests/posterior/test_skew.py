@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import mapfit
-from mapfit.posterior.skew import straightened
+from mapfit.posterior.maps import remove_skew
 from mapfit.posterior.whitening import Whitened
 from tests.posterior.support import assert_follows, grid_cdf, sampled
 
@@ -27,24 +27,24 @@ def rotated_log_gammas(shapes):
 
 def test_the_gradient_and_the_volume_are_exact():
     before = rotated_log_gammas(np.array([1.5, 4, 30]))
-    after, steps = straightened(before), 1e-5 * np.eye(3)
-    assert after.departure < before.departure / 2
+    after, steps = remove_skew(before), 1e-5 * np.eye(3)
+    assert after.non_normality < before.non_normality / 2
     for u in np.random.default_rng(0).normal(scale=3, size=(5, 3)):
         value, gradient = after.log_density(u)
-        slopes = [(after.log_density(u + h)[0] - after.log_density(u - h)[0]) / 2e-5 for h in steps]
-        np.testing.assert_allclose(gradient, slopes, atol=1e-6)
+        differences = [(after.log_density(u + h)[0] - after.log_density(u - h)[0]) / 2e-5 for h in steps]
+        np.testing.assert_allclose(gradient, differences, atol=1e-6)
         volume = np.linalg.slogdet([(after.backward(u + h) - after.backward(u - h)) / 2e-5 for h in steps])[1]
         assert value == pytest.approx(before.log_density(after.backward(u))[0] + volume, abs=1e-7)
 
 
 def test_a_nearly_normal_posterior_is_left_alone():
     posterior = rotated_log_gammas(np.full(3, 1e3))
-    assert straightened(posterior) is posterior
+    assert remove_skew(posterior) is posterior
 
 
 def test_a_support_too_narrow_to_probe_is_left_alone():
     posterior = Whitened(2, lambda z: (0.0 if z @ z < 1e-4 else -np.inf, np.zeros(2)), lambda z: z)
-    assert straightened(posterior) is posterior
+    assert remove_skew(posterior) is posterior
 
 
 @pytest.mark.parametrize("shape", [-0.2, 0.3])

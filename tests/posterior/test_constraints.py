@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import mapfit
-from mapfit.posterior.constraints import _opened_out
-from mapfit.posterior.nuts import Settings, Tuning, run
+from mapfit.posterior.maps import remove_faces
+from mapfit.posterior.nuts import Settings, Tuning, run_chains
 from mapfit.posterior.whitening import Whitened
 from tests.posterior.support import assert_follows, grid_cdf, sampled
 
@@ -62,12 +62,12 @@ def test_a_relative_risk():
 
 def test_the_gradient_and_the_volume_are_exact():
     random = np.random.default_rng(0)
-    before = Whitened(3, lambda z: (-z @ z / 2 + z[0], np.eye(3)[0] - z), lambda z: z)
-    after, steps = _opened_out(before, random.normal(size=(3, 3))), 1e-6 * np.eye(3)
+    before = Whitened(3, lambda z: (-z @ z / 2 + z[0], np.eye(3)[0] - z), lambda z: z, True, random.normal(size=(3, 3)))
+    after, steps = remove_faces(before), 1e-6 * np.eye(3)
     for u in random.normal(size=(20, 3)):
         value, gradient = after.log_density(u)
-        slopes = [(after.log_density(u + h)[0] - after.log_density(u - h)[0]) / 2e-6 for h in steps]
-        np.testing.assert_allclose(gradient, slopes, atol=1e-6)
+        differences = [(after.log_density(u + h)[0] - after.log_density(u - h)[0]) / 2e-6 for h in steps]
+        np.testing.assert_allclose(gradient, differences, atol=1e-6)
         volume = np.linalg.slogdet([(after.backward(u + h) - after.backward(u - h)) / 2e-6 for h in steps])[1]
         assert value == pytest.approx(before.log_density(after.backward(u))[0] + volume - np.log(4), abs=1e-6)
 
@@ -77,7 +77,7 @@ def test_a_gradient_that_is_exactly_zero():
         return (-(z[0] ** 2) / 2 if abs(z[1]) < 10 else -np.inf), np.array([-z[0], 0.0])
 
     posterior = Whitened(2, log_density, lambda z: z, True)
-    theta = run(posterior, Settings(3000, chains=2), Tuning(200, 0.7), 2.0, np.random.default_rng(0), None).theta
+    theta = run_chains(posterior, Settings(3000, chains=2), Tuning(200, 0.7), 2.0, np.random.default_rng(0), None).theta
     assert_follows(theta[..., 0], stats.norm.cdf)
     assert_follows(theta[..., 1], stats.uniform(-10, 20).cdf)
 
