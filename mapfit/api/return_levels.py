@@ -2,30 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
-from mapfit.distributions.extremes import GEVRV, ExtremeRV, from_reduced, to_reduced
-from mapfit.errors import ModelError
-from mapfit.model.responses import Response
-from mapfit.predict.distribution import distribution_of
-from mapfit.predict.latent import (
-    Latent,
-    chosen_rows,
-    evaluate,
-    latent_of,
-    numbers,
-    response_of,
-    uncensored,
-    weights_of,
-)
+from mapfit.api.tabulate import tabulator
+from mapfit.predict.return_levels import return_level_curve, return_level_table
 from mapfit.result import Fit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-# The plot runs to this many times the length of the record, and has this many points on its curve.
-EXTRAPOLATION, CURVE_POINTS = 10, 20
 
 
 def return_level(
@@ -72,8 +56,8 @@ def return_level(
     >>> mapfit.return_level(fit, 100)[["estimate", "lower", "upper"]].round().to_numpy()
     array([[19., 16., 27.]])
     """
-    latent, [rate] = latent_of(fit._estimate, _extreme(fit, var_name), data), numbers(rate, "rate", 0)[:1]
-    return _levels(fit, latent, chosen_rows(latent, data, rows), periods, rate, alpha, method)
+    tabulate = tabulator(fit, "return_level", alpha)
+    return return_level_table(fit._estimate, tabulate, periods, rate, data, rows, method, var_name)
 
 
 def plot_return_level(
@@ -103,40 +87,5 @@ def plot_return_level(
     """
     from mapfit.report.curves import draw_return_levels
 
-    response = _extreme(fit, var_name)
-    latent = latent_of(fit._estimate, response, data)
-    fitted = latent if data is None else latent_of(fit._estimate, response)
-    if len(row := chosen_rows(latent, data, rows)) != 1:
-        raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
-    reduced, _ = to_reduced(response.values, *fitted.parameters)
-    [observed] = evaluate(fit._estimate, from_reduced(reduced, *latent.at(row)))
-    weights = weights_of(fit._estimate, response)
-    order = np.argsort(-observed)
-    order = order[weights[order] > 0]
-    # Weibull's plotting positions: the k-th largest of n is exceeded once in (n + 1) / k observations.
-    count, [rate] = weights[order].sum(), numbers(rate, "rate", 0)[:1]
-    empirical = (count + 1) / (weights[order].cumsum() - (weights[order] - 1) / 2) / rate
-    periods = (1 + np.geomspace(1 / count, EXTRAPOLATION * count, CURVE_POINTS)) / rate
-    table = _levels(fit, latent, row, periods, rate, alpha, method)
-    return draw_return_levels(periods, table, (empirical, observed[order]), latent.name, alpha, ax)
-
-
-def _levels(
-    fit: Fit, latent: Latent, rows: np.ndarray, periods: Any, rate: float, alpha: float, method: str
-) -> pd.DataFrame:
-    chosen, periods, index = latent.crossed(rows, numbers(periods, "periods", 1 / rate), "period")
-    level = from_reduced(_reduced(latent, periods * rate), *latent.at(chosen))
-    table = fit.derived({"return_level": level}, alpha=alpha, method=method)
-    return table.set_axis(index).assign(z=np.nan, p_value=np.nan)
-
-
-def _extreme(fit: Fit, var_name: str | None) -> Response:
-    response = response_of(fit._estimate, var_name, "A return level")
-    if not isinstance(uncensored(distribution_of(response).declared).owner.op, ExtremeRV):
-        raise ModelError(f"A return level needs a mapfit.GEV or mapfit.GenPareto, and {response.name!r} is neither.")
-    return response
-
-
-def _reduced(latent: Latent, observations: np.ndarray) -> np.ndarray:
-    """The reduced variate that is exceeded once in so many observations."""
-    return -np.log(-np.log1p(-1 / observations)) if isinstance(latent.op, GEVRV) else np.log(observations)
+    curve = return_level_curve(fit._estimate, tabulator(fit, "return_level", alpha), rate, data, rows, method, var_name)
+    return draw_return_levels(curve.periods, curve.table, curve.observed, curve.name, alpha, ax)

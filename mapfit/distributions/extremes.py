@@ -70,7 +70,14 @@ def _checked_quantile(reduced: Any, value: Any, mu: Any, sigma: Any, xi: Any) ->
 
 
 class ExtremeRV(DrawnRV):
+    """The Op of a distribution with the parameters mu, sigma and xi. It implements `HasRegularity`."""
+
     extended_signature = "[rng],[size],(),(),()->[rng],()"
+
+    @staticmethod
+    def reduced_level(n: np.ndarray) -> np.ndarray:
+        """The reduced variate that is exceeded once in `n` observations."""
+        raise NotImplementedError
 
     def regularity(self, node: Any) -> list[Condition]:
         """The expected information is finite only above this shape, as the upper end then has little density."""
@@ -81,6 +88,10 @@ class ExtremeRV(DrawnRV):
 @printed_as("GEV")
 class GEVRV(ExtremeRV):
     name = "gev"
+
+    @staticmethod
+    def reduced_level(n: np.ndarray) -> np.ndarray:
+        return -np.log(-np.log1p(-1 / n))
 
     @staticmethod
     def draw(rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
@@ -149,6 +160,10 @@ def _gev_mean(op: Any, rv: Any, rng: Any, size: Any, mu: Any, sigma: Any, xi: An
 @printed_as("GenPareto")
 class GenParetoRV(ExtremeRV):
     name = "genpareto"
+
+    @staticmethod
+    def reduced_level(n: np.ndarray) -> np.ndarray:
+        return np.log(n)
 
     @staticmethod
     def draw(rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:

@@ -1,6 +1,6 @@
 """A model's random variable as a distribution of any size, which is drawn from and evaluated on NumPy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,191 +9,294 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.truncated import TruncatedRV
+from pymc.distributions.moments.means import mean as pymc_mean
+from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from mapfit.compat.pymc import censored_parts, partly_observed_parts
+from mapfit.compat.pymc import family_name, mixture_parts, partly_observed_parts
+from mapfit.distributions.censoring import Wrapper, unwrap
+from mapfit.distributions.hazard import HazardRV
+from mapfit.distributions.ordinal import OrderedRV
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
-from mapfit.graph.tracing.folding import Folder
-from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.density import JointDensity
-from mapfit.hessian.function import Function
 from mapfit.model.new_data import with_fitted_statistics
 from mapfit.model.problem import Problem, explained
-from mapfit.model.pymc_compat import has_custom, resized, untruncated, without_rejection
+from mapfit.model.pymc_compat import has_custom, resized, without_rejection
 from mapfit.model.responses import Response
 from mapfit.model.structure import Structure
 
-type Known = Mapping[Variable, Any]
-
-
-def runner(graph: Variable) -> Callable[..., np.ndarray]:
-    """A graph as a function of the values of its inputs, and of a generator if it draws."""
-    inputs = [x for x in ancestors([graph]) if x.owner is None and not isinstance(x, Constant)]
-    run = as_function(inputs, [graph])
-
-    def value(x: Variable, known: Known, random: np.random.Generator | None) -> Any:
-        if not isinstance(x.type, RandomType):
-            return known[x]
-        # PyTensor draws from a copy of its generator, so each must be a stream that no other is.
-        return np.random.default_rng(0 if random is None else random.integers(2**63))
-
-    return lambda known, random=None: np.asarray(run(*(value(x, known, random) for x in inputs))[0])
-
-
-def traced(density: JointDensity, graph: Variable, data: Mapping[Variable, Any]) -> Function:
-    """`Density.function` on other data. The likelihood is not traced again, as it may not fit those."""
-    old = density.problem.folder()
-    folder = Folder({**old.values, **data}, old.columns, density.problem.start)
-    return Function(trace(folder, graph, density.bounds.lower >= 0))
-
-
-@dataclass(frozen=True, eq=False)
-class ResponseDistribution:
-    """A distribution whose batch shape is the input `size`. It holds graphs and no data."""
-
-    name: str
-    declared: Variable
-    others: Mapping[Variable, Variable]  # what stands for each of the model's random variables
-    built: dict[Any, Any] = field(default_factory=dict)
-
-    @property
-    def ndim_supp(self) -> int:
-        return self.declared.owner.op.ndim_supp
-
-    @property
-    def discrete(self) -> bool:
-        return self.uncensored.discrete if self.uncensored else not self.declared.dtype.startswith("float")
-
-    def stack(self, values: np.ndarray) -> dict[Variable, np.ndarray]:
-        return {self.value: values.astype(wide(self.declared.dtype), copy=False)}
-
-    @property
-    def size(self) -> Variable:
-        return self.once("size", lambda: pt.tensor(shape=(self.declared.ndim - self.ndim_supp,), dtype="int64"))
-
-    def size_for(self, shape: tuple[int, ...]) -> dict[Variable, np.ndarray]:
-        return {self.size: np.array(shape[: len(shape) - self.ndim_supp], int)}
-
-    @cached_property
-    def rv(self) -> Variable:
-        return resized(self.declared, tuple(self.size), self.others)
-
-    @property
-    def value(self) -> Variable:
-        """Several values of the variable, stacked along a first axis."""
-        return self.once(
-            "value", lambda: pt.tensor(shape=(None,) * (self.declared.ndim + 1), dtype=self.declared.dtype)
-        )
-
-    @cached_property
-    def _stacked(self) -> Variable:
-        """With values for the other random variables, which PyMC would otherwise take for part of this one."""
-        return copy_graph([resized(self.declared, (self.value.shape[0], *self.size), self.others)], self.others)[0]
-
-    @cached_property
-    def uncensored(self) -> "ResponseDistribution | None":
-        """The distribution that this one censors, if it is a censored one."""
-        parts = censored_parts(self.declared)
-        return None if parts is None else ResponseDistribution(self.name, parts[0], self.others)
-
-    @cached_property
-    def untruncated(self) -> "ResponseDistribution | None":
-        step = self.declared.owner
-        return (
-            ResponseDistribution(self.name, untruncated(step), self.others)
-            if isinstance(step.op, TruncatedRV)
-            else None
-        )
-
-    def lower(self, graph: Variable) -> Variable:
-        return simplest_form([graph], self.others)[0]
-
-    def once[Built](self, key: Any, build: Callable[[], Built]) -> Built:
-        """Graphs take milliseconds to build, so each is kept for as long as its model's structure is."""
-        # Of two threads that build at once, both take the first one's result.
-        return self.built[key] if key in self.built else self.built.setdefault(key, build())
-
-    def graph(self, method: str) -> Variable | None:
-        """PyMC's ``logp``, ``logcdf``, ``logccdf`` or ``icdf`` of `value`, or None if it has none."""
-
-        def build() -> Variable | None:
-            try:
-                return self.lower(getattr(pm, method)(self._stacked, self.value, warn_rvs=False))
-            except (NotImplementedError, TypeError):  # the second from a CDF that takes one value at a time
-                return None
-
-        return self.once(method, build)
-
-    def evaluate(self, method: str, known: Known, values: np.ndarray) -> np.ndarray:
-        run = self.once(("run", method), lambda: runner(self.graph(method)))
-        with explained(self.name):
-            return run({**known, **self.stack(values)})
-
-    def draw(self, known: Known, random: np.random.Generator) -> np.ndarray:
-        try:
-            with explained(self.name):
-                return self.once("draw", lambda: runner(self.lower(without_rejection(self.rv, self.others))))(
-                    known, random
-                )
-        except NotImplementedError:
-            raise CannotDraw(
-                f"{self.name!r} cannot be simulated, because its distribution has a density and no way to draw. "
-                "Give pm.CustomDist a random= or a dist= function."
-            ) from None
-
-    def draws(self, known: Known, count: int, random: np.random.Generator) -> np.ndarray:
-        # A user's own generator was written for the size that it is given in the model.
-        if self.once("custom", lambda: has_custom(self.rv)):
-            return np.stack([self.draw(known, random) for _ in range(count)])
-        run = self.once("draws", lambda: runner(self.lower(without_rejection(self._stacked, self.others))))
-        with explained(self.name):
-            return run({**known, self.value: np.empty((count, *[0] * self.declared.ndim))}, random)
+# The value of each input of a graph: the data, the parameters, and a distribution's `size`.
+type Inputs = Mapping[Variable, Any]
+type Runner = Callable[[Inputs, np.random.Generator | None], np.ndarray]
 
 
 class CannotDraw(ModelError):
     """The distribution has no random generator."""
 
 
-_laws: WeakKeyDictionary[Structure, dict[str, ResponseDistribution]] = WeakKeyDictionary()
+@dataclass(frozen=True, eq=False)
+class ResponseDistribution:
+    """A distribution whose batch shape is the input `size`. It holds graphs and no data.
+
+    `logp`, `logcdf`, `logccdf` and `icdf` are graphs of the input `value`, of shape (count, *size, *support), and
+    `mean` is a graph of shape (*size, *support). Each is None if PyMC has no formula for it. `evaluate` runs them.
+    """
+
+    name: str
+    declared: Variable  # the random variable, with the size that it has in the model
+    others: Mapping[Variable, Variable]  # what stands for each of the model's random variables
+    _built: dict[Hashable, Any] = field(default_factory=dict)
+
+    def _once[Built](self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """Graphs take milliseconds to build, so each is kept for as long as its model's structure is."""
+        if key in self._built:
+            return self._built[key]
+        # Of two threads that build at once, both take the first one's result.
+        return self._built.setdefault(key, build())
+
+    @property
+    def ndim_supp(self) -> int:
+        """The number of axes of one value: 0 for a univariate distribution."""
+        return self.declared.owner.op.ndim_supp
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the values are declared as whole numbers, before any censoring."""
+        return not self.uncensored.declared.dtype.startswith("float")
+
+    # Censoring and truncation
+
+    @cached_property
+    def wrapper(self) -> Wrapper | None:
+        """The outermost censoring or truncation."""
+        return unwrap(self.declared)
+
+    @cached_property
+    def inner(self) -> "ResponseDistribution":
+        """The distribution without `wrapper`."""
+        return self if self.wrapper is None else ResponseDistribution(self.name, self.wrapper.inner, self.others)
+
+    @property
+    def is_censored(self) -> bool:
+        """Whether `wrapper` is censoring."""
+        return self.wrapper is not None and self.wrapper.censors
+
+    @property
+    def uncensored(self) -> "ResponseDistribution":
+        """The distribution before any censoring."""
+        return self.inner.uncensored if self.is_censored else self
+
+    # Parameters
+
+    @cached_property
+    def parameters(self) -> list[Variable]:
+        """The arguments of the distribution, or what its cumulative hazard depends on, as graphs of the model."""
+        node = self.declared.owner
+        if isinstance(node.op, HazardRV):
+            return list(node.op.split(node.inputs)[1])
+        if isinstance(node.op, RandomVariable) or getattr(node.op, "extended_signature", None):
+            return list(node.op.dist_params(node))
+        raise ModelError(f"The distribution of {self.name!r} does not have plain parameters for each row.")
+
+    def with_parameters(self, parameters: Sequence[Variable]) -> Variable:
+        """A random variable of this family, for one that is not given by its hazard. The parameters set its size."""
+        op = self.declared.owner.op
+        return _call(op, parameters) if isinstance(op, RandomVariable) else op.rebuild_rv(*parameters)
+
+    # Inputs
+
+    @property
+    def size(self) -> Variable:
+        """The input that holds the batch shape."""
+        return self._once("size", lambda: pt.tensor(shape=(self.declared.ndim - self.ndim_supp,), dtype="int64"))
+
+    def size_for(self, shape: tuple[int, ...]) -> dict[Variable, np.ndarray]:
+        """The `size` input for values of this shape."""
+        return {self.size: np.array(shape[: len(shape) - self.ndim_supp], int)}
+
+    @property
+    def value(self) -> Variable:
+        """The input that holds several values of the variable, stacked along a first axis."""
+        shape = (None,) * (self.declared.ndim + 1)
+        return self._once("value", lambda: pt.tensor(shape=shape, dtype=self.declared.dtype))
+
+    def stack(self, values: np.ndarray) -> dict[Variable, np.ndarray]:
+        """The `value` input for these values."""
+        return {self.value: values.astype(wide(self.declared.dtype), copy=False)}
+
+    # Graphs
+
+    @cached_property
+    def rv(self) -> Variable:
+        """The random variable with the batch shape `size`."""
+        return resized(self.declared, tuple(self.size), self.others)
+
+    @cached_property
+    def _stacked(self) -> Variable:
+        """With values for the other random variables, which PyMC would otherwise take for part of this one."""
+        return copy_graph([resized(self.declared, (self.value.shape[0], *self.size), self.others)], self.others)[0]
+
+    def _lower(self, graph: Variable) -> Variable:
+        return simplest_form([graph], self.others)[0]
+
+    def _of_value(self, method: Callable[..., Variable]) -> Variable | None:
+        def build() -> Variable | None:
+            try:
+                return self._lower(method(self._stacked, self.value, warn_rvs=False))
+            except (NotImplementedError, TypeError):  # the second from a CDF that takes one value at a time
+                return None
+
+        return self._once(method, build)
+
+    @property
+    def logp(self) -> Variable | None:
+        """The log density, or the log probability, of `value`."""
+        return self._of_value(pm.logp)
+
+    @property
+    def logcdf(self) -> Variable | None:
+        """log P(Y <= value)."""
+        return self._of_value(pm.logcdf)
+
+    @property
+    def logccdf(self) -> Variable | None:
+        """log P(Y > value)."""
+        return self._of_value(pm.logccdf)
+
+    @property
+    def icdf(self) -> Variable | None:
+        """The quantile at the probability `value`."""
+        return self._of_value(pm.icdf)
+
+    @cached_property
+    def mean(self) -> Variable | None:
+        """E[Y] in closed form."""
+        try:
+            if self.ndim_supp:
+                return self._lower(pymc_mean(self.rv))
+            return self._lower(pt.broadcast_to(_univariate_mean(self.rv), tuple(self.size)))
+        except (NotImplementedError, UndefinedMomentException):
+            return None
+
+    @cached_property
+    def n_levels(self) -> Variable | None:
+        """The number of levels of a categorical or an ordered distribution, and None for any other."""
+        if isinstance(self.declared.owner.op, OrderedRV):
+            return self.parameters[-1].shape[-1] + 1
+        if family_name(self.declared) == "categorical":
+            return self.parameters[-1].shape[-1]
+        return None
+
+    @cached_property
+    def probabilities(self) -> Variable:
+        """The probability of each of the values in `value`, of shape (*size, count)."""
+        return pt.moveaxis(pt.exp(self.logp), 0, -1)
+
+    # Numbers
+
+    def evaluate(self, graph: Variable, inputs: Inputs, values: np.ndarray | None = None) -> np.ndarray:
+        """One of this distribution's graphs, or a part of `declared`, at `inputs` and a stack of `values`."""
+        run = self._once(graph, lambda: _runner(self._lower(graph)))
+        with explained(self.name):
+            return run(inputs if values is None else {**inputs, **self.stack(values)}, None)
+
+    def _sampler(self, rv: Variable) -> Runner:
+        return self._once(("draw", rv), lambda: _runner(self._lower(without_rejection(rv, self.others))))
+
+    def draw(self, inputs: Inputs, random: np.random.Generator) -> np.ndarray:
+        """One value, of shape (*size, *support). Raises `CannotDraw` if there is only a density."""
+        try:
+            with explained(self.name):
+                return self._sampler(self.rv)(inputs, random)
+        except NotImplementedError:
+            raise CannotDraw(
+                f"{self.name!r} cannot be simulated, because its distribution has a density and no way to draw. "
+                "Give pm.CustomDist a random= or a dist= function."
+            ) from None
+
+    @cached_property
+    def is_custom(self) -> bool:
+        """Whether a `pm.CustomDist` is any part of it."""
+        return has_custom(self.rv)
+
+    def draws(self, inputs: Inputs, count: int, random: np.random.Generator) -> np.ndarray:
+        """Independent values, of shape (count, *size, *support)."""
+        # A user's own generator was written for the size that it is given in the model.
+        if self.is_custom:
+            return np.stack([self.draw(inputs, random) for _ in range(count)])
+        run = self._sampler(self._stacked)
+        with explained(self.name):
+            return run({**inputs, self.value: np.empty((count, *[0] * self.declared.ndim))}, random)
+
+
+def _runner(graph: Variable) -> Runner:
+    """A graph as a function of the values of its inputs, and of a generator if it draws."""
+    roots = [x for x in ancestors([graph]) if x.owner is None and not isinstance(x, Constant)]
+    function = as_function(roots, [graph])
+
+    def argument(x: Variable, inputs: Inputs, random: np.random.Generator | None) -> Any:
+        if not isinstance(x.type, RandomType):
+            return inputs[x]
+        # PyTensor draws from a copy of its generator, so each must be a stream that no other is.
+        return np.random.default_rng(0 if random is None else random.integers(2**63))
+
+    def run(inputs: Inputs, random: np.random.Generator | None) -> np.ndarray:
+        return np.asarray(function(*(argument(x, inputs, random) for x in roots))[0])
+
+    return run
+
+
+def _call(op: RandomVariable, parameters: Sequence[Variable]) -> Variable:
+    return op(*parameters, rng=pt.random.shared_rng(seed=0), return_next_rng=True)[1]
+
+
+def _univariate_mean(rv: Variable) -> Variable:
+    """PyMC's mean, which it does not extend to hurdles: that of a mixture is sum_k w_k E[Y_k]."""
+    weights, components = mixture_parts(rv) or (None, [])
+    if weights is None or len(components) == 1:
+        return pymc_mean(rv)
+    return sum(weights[..., k] * _univariate_mean(component) for k, component in enumerate(components))
+
+
+_as_declared: WeakKeyDictionary[Structure, dict[str, ResponseDistribution]] = WeakKeyDictionary()
+# Marginal effects predict many times from one fit, and each new distribution would build its graphs again.
+_for_new_rows: WeakKeyDictionary[Problem, dict[str, ResponseDistribution]] = WeakKeyDictionary()
 
 
 def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
-    """The law of a random variable. A response that PyMC split for its missing values is whole again."""
+    """The distribution of any random variable. A response that PyMC split for its missing values is whole again."""
     structure = problem.structure
-    known = _laws.setdefault(structure, {})
-    if name not in known:
-        split = name in problem.imputed.values()
-        rv, others = structure.named[f"{name}_observed" if split else name], structure.values
-        if has_named_dims(rv):
-            (copied,) = copy_graph([plain(rv)], {x: value for x, value in others.items() if x is not rv})
-            rv, others = rewrite_graph(copied, include=("lower_xtensor", "useless")), {}
-        while isinstance(rv.owner.op, SpecifyShape):
-            rv = rv.owner.inputs[0]
-        if getattr(rv.owner.op, "ndim_supp", None) is None:
-            raise ModelError(
-                f"{name!r} is a transformation of a distribution, which cannot be given a new size. Declare it with "
-                "pm.CustomDist(..., dist=), or with its dims in the order that its parameters have."
-            )
-        known[name] = ResponseDistribution(name, _whole(rv) if split else rv, others)
-    return known[name]
+    known = _as_declared.setdefault(structure, {})
+    if name in known:
+        return known[name]
+    split = name in problem.imputed.values()
+    rv = structure.named[f"{name}_observed" if split else name]
+    others = structure.values
+    if has_named_dims(rv):
+        (copied,) = copy_graph([plain(rv)], {x: value for x, value in others.items() if x is not rv})
+        rv = rewrite_graph(copied, include=("lower_xtensor", "useless"))
+        others = {}
+    while isinstance(rv.owner.op, SpecifyShape):
+        rv = rv.owner.inputs[0]
+    if getattr(rv.owner.op, "ndim_supp", None) is None:
+        raise ModelError(
+            f"{name!r} is a transformation of a distribution, which cannot be given a new size. Declare it with "
+            "pm.CustomDist(..., dist=), or with its dims in the order that its parameters have."
+        )
+    return known.setdefault(name, ResponseDistribution(name, _whole(rv) if split else rv, others))
 
 
 def distribution_of(response: Response) -> ResponseDistribution:
     """The distribution of an observed variable."""
     return distribution_for(response.problem, response.name)
-
-
-# Marginal effects predict many times from one fit, and each new distribution is traced anew.
-_for_new_rows: WeakKeyDictionary[Problem, dict[str, ResponseDistribution]] = WeakKeyDictionary()
 
 
 def distribution_for_new_rows(response: Response) -> ResponseDistribution:
@@ -213,7 +316,6 @@ def distribution_for_new_rows(response: Response) -> ResponseDistribution:
 
 def _whole(part: Variable) -> Variable:
     """The distribution of which `part` is the observed elements."""
-    step = part.owner
     parts = partly_observed_parts(part)
     if parts is not None:
         return parts[0]
@@ -222,5 +324,5 @@ def _whole(part: Variable) -> Variable:
         masked = x.owner and isinstance(x.owner.op, AdvancedSubtensor) and x.owner.inputs[1].dtype == "bool"
         return x.owner.inputs[0] if masked else x
 
-    parameters = map(unmasked, step.op.dist_params(step))
-    return step.op(*parameters, rng=pt.random.shared_rng(seed=0), return_next_rng=True)[1]
+    node = part.owner
+    return _call(node.op, [unmasked(x) for x in node.op.dist_params(node)])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,22 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.sandwich import row_weights
 from mapfit.inference.wald import estimates_table
 from mapfit.model.layout import axis_values
 from mapfit.model.pymc_compat import is_distribution, sources
 from mapfit.predict.moments import mean_of
 from mapfit.predict.predictive import Predictive, as_observed, on_data
+from mapfit.predict.row_tables import response_weights
 
-# The slope is a central difference over this share of the predictor's spread, which is good to about 1e-9.
-STEP = 1e-4
-# Over a tenth of that step a true slope changes by less than this share, and a jump's grows tenfold.
-SMOOTH = 0.01
-# Two means differ by up to this share from rounding alone, which is all there is where the slope is zero.
-ROUNDING = 1e-12
+# A derivative is a central difference over this share of the predictor's spread, which is good to about 1e-9.
+RELATIVE_STEP = 1e-4
+# At an end of the data the difference is one-sided, and so needs a step that is this many times shorter.
+ONE_SIDED_SHORTENING = 100
+# Over this share of the step a true derivative changes by less than `SMOOTH_CHANGE`, and a jump's grows tenfold.
+SHORTER_STEP = 0.1
+SMOOTH_CHANGE = 0.01
+# Two means differ by up to this share from rounding alone, which is all there is where the derivative is zero.
+MEAN_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,8 @@ class Predictors:
     homes: dict[str, tuple[str, int | None]] | None  # None for a formula, which reads the columns themselves
     others: dict[str, pd.Series]  # columns that the mean needs and that have no effect to report, such as offsets
 
-    def data(self, columns: Mapping[str, pd.Series]) -> Any:
+    def data(self, columns: Mapping[str, pd.Series]) -> pd.DataFrame | dict[str, np.ndarray]:
+        """Other values of the columns, as new data for a prediction."""
         if self.homes is None:
             return pd.DataFrame({**self.others, **columns})
         problem, data = self.base.problem, dict[str, np.ndarray]()
@@ -55,15 +59,18 @@ class Predictors:
 def _levels(values: pd.Series, is_category: bool) -> list[Any] | None:
     if isinstance(values.dtype, pd.CategoricalDtype):
         return list(values.cat.remove_unused_categories().cat.categories)
-    distinct = np.sort(values.unique()).tolist() if is_category or values.isin([0, 1]).all() else None
-    return distinct if is_category or distinct == [0, 1] else None
+    if is_category:
+        return np.sort(values.unique()).tolist()
+    is_dummy = values.isin([0, 1]).all() and values.nunique() == 2
+    return np.sort(values.unique()).tolist() if is_dummy else None
 
 
 def _of_formula(base: Predictive) -> Predictors:
     specification = base.problem.specification
+    assert specification is not None
     reader, frame, rows = specification.reader, specification.data.frame, specification.data.rows
-    fixed_values = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
-    if not all(np.array_equal(fixed_values[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
+    current = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
+    if not all(np.array_equal(current[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
         raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
     designs = list(specification.designs.values())
     terms = [x for design in designs for x in design.expressions() if x not in design.offsets]
@@ -80,8 +87,10 @@ def _is_count(x: Any) -> bool:
 
 
 def _of_model(base: Predictive) -> Predictors:
-    problem, columns, levels, homes = base.problem, {}, {}, dict[str, tuple[str, int | None]]()
-    distribution = base.distribution.uncensored or base.distribution
+    problem = base.problem
+    columns, levels = {}, {}
+    homes: dict[str, tuple[str, int | None]] = {}
+    distribution = base.distribution.uncensored
     graph = sources([distribution.rv], distribution.others)
     graph |= {x for rv in graph & set(distribution.others) for x in ancestors([distribution.others[rv]])}
     counts = [
@@ -103,7 +112,8 @@ def _of_model(base: Predictive) -> Predictors:
             mine = {f"{name}[{at}]": (k, values[:, k]) for k, at in enumerate(axis)}
         for label, (position, column) in mine.items():
             columns[label], homes[label] = pd.Series(column), (name, position)
-            if (found := _levels(columns[label], x in indices)) is not None:
+            found = _levels(columns[label], x in indices)
+            if found is not None:
                 levels[label] = found
     return Predictors(base, columns, levels, homes, {})
 
@@ -113,28 +123,37 @@ def _constant(column: pd.Series, value: Any) -> pd.Series:
     return pd.Series(value, column.index, dtype=column.dtype if categorical else None)
 
 
-def _contrasts(
-    predictors: Predictors, name: str, column: pd.Series, share: float = 1.0
-) -> Iterator[tuple[str, Any, Any, Any]]:
-    """For each effect of a column: its label, the column's two versions, and the distance between them."""
-    if (levels := predictors.levels.get(name)) is not None:
-        for level in levels[1:]:
-            label = name if levels == [0, 1] else f"{name}[{level} - {levels[0]}]"
-            yield label, _constant(column, level), _constant(column, levels[0]), 1.0
-        return
-    fitted, values = predictors.columns[name].astype(float), column.to_numpy(float)
-    step: Any = STEP * (fitted.std(ddof=0) or abs(fitted.iloc[0]) or 1.0)
+@dataclass(frozen=True, eq=False)
+class _Contrast:
+    """Two versions of a column. The effect is (mean at `high` - mean at `low`) / `distance`, in each row."""
+
+    label: str
+    high: pd.Series
+    low: pd.Series
+    distance: np.ndarray | float = 1.0
+
+
+def _level_contrasts(name: str, column: pd.Series, levels: list[Any]) -> Iterator[_Contrast]:
+    """Each level against the first."""
+    for level in levels[1:]:
+        label = name if levels == [0, 1] else f"{name}[{level} - {levels[0]}]"
+        yield _Contrast(label, _constant(column, level), _constant(column, levels[0]))
+
+
+def _derivative_contrast(name: str, column: pd.Series, fitted: pd.Series, share: float = 1.0) -> _Contrast:
+    """A difference over `share` of the usual step, which stays within the range of the column as it was `fitted`."""
+    fitted, values = fitted.astype(float), column.to_numpy(float)
+    step = np.full(len(values), RELATIVE_STEP * (fitted.std(ddof=0) or abs(fitted.iloc[0]) or 1.0))
     if (fitted > 0).all():  # it may be inside a logarithm, which bends on the scale of the value itself
-        step = np.where(values > 0, np.minimum(step, STEP * values), step)
-    step = step * share
-    # A spline is not defined beyond the data, so at their ends the difference is one-sided.
-    high = np.where(values <= fitted.max(), np.minimum(values + step, fitted.max()), values + step)
-    low = np.where(values >= fitted.min(), np.maximum(values - step, fitted.min()), values - step)
-    if fitted.min() == fitted.max():
-        high, low = values + step, values - step
-    ends = (high == values) | (low == values)
-    high, low = (np.where(ends, values + (side - values) / 100, side) for side in (high, low))
-    yield name, pd.Series(high), pd.Series(low), high - low
+        step = np.where(values > 0, np.minimum(step, RELATIVE_STEP * values), step)
+    high, low = values + step * share, values - step * share
+    if fitted.min() < fitted.max():
+        # A spline is not defined beyond the data, so at their ends the difference is one-sided.
+        high = np.where(values <= fitted.max(), np.minimum(high, fitted.max()), high)
+        low = np.where(values >= fitted.min(), np.maximum(low, fitted.min()), low)
+    one_sided = (high == values) | (low == values)
+    high, low = (np.where(one_sided, values + (side - values) / ONE_SIDED_SHORTENING, side) for side in (high, low))
+    return _Contrast(name, pd.Series(high), pd.Series(low), high - low)
 
 
 def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict[str, Any]]:
@@ -163,14 +182,16 @@ def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict
 def _chosen(predictors: Predictors, variables: Any) -> list[str]:
     columns, homes = predictors.columns, predictors.homes or {}
     if variables is None:
-        if not (varying := [name for name, values in columns.items() if values.nunique() > 1]):
+        varying = [name for name, values in columns.items() if values.nunique() > 1]
+        if not varying:
             raise ModelError(
                 "The mean depends on no predictor that has a name. Declare the predictors with pm.Data, or build the "
                 "model with mapfit.regression."
             )
         return varying
     chosen: list[str] = []
-    for name in [variables] if isinstance(variables, str) else variables:
+    names = [variables] if isinstance(variables, str) else variables
+    for name in names:
         inside = [label for label, (home, _) in homes.items() if home == name and columns[label].nunique() > 1]
         if name not in columns and not inside:
             raise unknown_name(name, columns, "variables=")
@@ -178,59 +199,84 @@ def _chosen(predictors: Predictors, variables: Any) -> list[str]:
     return chosen
 
 
+@dataclass(frozen=True, eq=False)
+class _Effect:
+    """One contrast, for each element of a row's mean."""
+
+    label: str
+    values: np.ndarray  # (elements, 1 + k): the effects, then a factor of their covariance
+    axes: list[pd.Index]  # the labels of the elements
+    rounding: float  # how much of `values` may be rounding
+
+
+def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[np.ndarray, list[pd.Index]]:
+    """The means beside a factor of their covariance, (rows, elements, 1 + k), and the labels of the elements."""
+    base = predictors.base
+    [predictive] = on_data(base.fitted, predictors.data(columns), "marginal_effects", base.response.name)
+    mean = mean_of(predictive)
+    # A further column is for the random effects, and is right for each variance but not for a sum over rows.
+    both = np.column_stack([mean.values, mean.cov_factor[:, : max(base.fitted.cov_factor.shape[1], 1)]])
+    axes = predictive.axes[1:] if mean.levels is None else [*predictive.axes[1:], mean.levels]
+    return both.reshape(base.shape[0], -1, both.shape[1]), axes
+
+
+def _effect(
+    predictors: Predictors, columns: dict[str, pd.Series], name: str, contrast: _Contrast, weights: np.ndarray
+) -> _Effect:
+    above, axes = _means(predictors, columns | {name: contrast.high})
+    below, _ = _means(predictors, columns | {name: contrast.low})
+    used = weights > 0
+    factors = (weights / weights.sum() / contrast.distance)[used]
+    rounding = MEAN_ROUNDING * np.tensordot(factors, np.abs(above[used]), 1).max()
+    return _Effect(contrast.label, np.tensordot(factors, (above - below)[used], 1), axes, rounding)
+
+
+def _effects_of(predictors: Predictors, columns: dict[str, pd.Series], name: str, weights: np.ndarray) -> list[_Effect]:
+    """The effect of each level of a category, or the derivative in a number."""
+    column = columns[name]
+    if name in predictors.levels:
+        contrasts = _level_contrasts(name, column, predictors.levels[name])
+        return [_effect(predictors, columns, name, contrast, weights) for contrast in contrasts]
+    fitted = predictors.columns[name]
+    effect = _effect(predictors, columns, name, _derivative_contrast(name, column, fitted), weights)
+    nearer = _effect(predictors, columns, name, _derivative_contrast(name, column, fitted, SHORTER_STEP), weights)
+    if np.abs(nearer.values - effect.values).max() > SMOOTH_CHANGE * np.abs(effect.values).max() + nearer.rounding:
+        warn(
+            f"The mean has no finite slope in {name!r} in some rows: it jumps there, as with "
+            f"`{name} > 40`, or is vertical. Its effect is NaN. Give the term a column of its own."
+        )
+        effect = replace(effect, values=np.full_like(effect.values, np.nan))
+    return [effect]
+
+
 @np.errstate(all="ignore")
 def marginal_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var_name: Any) -> pd.DataFrame:
+    """The table of average marginal effects, with delta-method errors. See `mapfit.marginal_effects`.
+
+    With m_i the mean of row i and w_i its weight, the effect of a number x is sum_i w_i (dm_i / dx) / sum_i w_i.
+    That of a level has the difference of m_i from the first level in place of the derivative.
+    """
     check_alpha(alpha)
     base, *more = as_observed(fitted, "marginal_effects", var_name)
     if more or not base.shape:
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
     predictors = _of_model(base) if base.problem.specification is None else _of_formula(base)
-    term = fitted.target.full.rows.terms[base.response.name]
-    weights = row_weights(fitted.target)[term.first :][: term.length]
-    weights = weights * ~np.isnan(base.response.values.reshape(len(weights), -1)).all(axis=1)
-
-    def means(columns: Mapping[str, pd.Series], factors: np.ndarray) -> tuple[np.ndarray, list[pd.Index]]:
-        (predictive,) = on_data(fitted, predictors.data(columns), "marginal_effects", base.response.name)
-        mean = mean_of(predictive)
-        both = np.column_stack([mean.values, mean.cov_factor[:, : max(fitted.cov_factor.shape[1], 1)]])
-        axes = [*predictive.axes[1:], *([] if mean.levels is None else [mean.levels])]
-        return both.reshape(len(factors), -1, both.shape[1]), axes
-
-    def change(
-        columns: dict[str, pd.Series], name: str, high: Any, low: Any, distance: Any
-    ) -> tuple[np.ndarray, list[pd.Index], float]:
-        factors = weights / weights.sum() / distance
-        (above, axes), (below, _) = (means(columns | {name: side}, factors) for side in (high, low))
-        used = weights > 0
-        noise = ROUNDING * np.tensordot(factors[used], np.abs(above[used]), 1).max()
-        return np.tensordot(factors[used], (above - below)[used], 1), axes, noise
-
-    settings, labels, parts = _settings(predictors, at, weights), [], []
+    weights = response_weights(fitted, base.response)
+    settings = _settings(predictors, at, weights)
+    setting_names = list(settings[0]) if len(settings) > 1 else []
+    effects, labels = [], []
     for setting, name in itertools.product(settings, _chosen(predictors, variables)):
         columns = predictors.columns | {key: _constant(predictors.columns[key], x) for key, x in setting.items()}
-        for label, high, low, distance in _contrasts(predictors, name, columns[name]):
-            part, axes, _ = change(columns, name, high, low, distance)
-            if name not in predictors.levels:
-                ((_, *nearer),) = _contrasts(predictors, name, columns[name], 0.1)
-                again, _, noise = change(columns, name, *nearer)
-                if np.abs(again - part).max() > SMOOTH * np.abs(part).max() + noise:
-                    part = part * np.nan
-                    warn(
-                        f"The mean has no finite slope in {name!r} in some rows: it jumps there, as with "
-                        f"`{name} > 40`, or is vertical. Its effect is NaN. Give the term a column of its own."
-                    )
-            parts.append(part)
-            fixed_values = tuple(setting.values()) if len(settings) > 1 else ()
-            labels += [(label, *fixed_values, *rest) for rest in itertools.product(*axes)]
-    if not parts:
+        for effect in _effects_of(predictors, columns, name, weights):
+            effects.append(effect)
+            place = (effect.label, *(setting[key] for key in setting_names))
+            labels += [(*place, *element) for element in itertools.product(*effect.axes)]
+    if not effects:
         raise ModelError("variables= names no predictor that varies.")
-    names = ["variable", *(settings[0] if len(settings) > 1 else ()), *(axis.name for axis in axes)]
+    names = ["variable", *setting_names, *(axis.name for axis in effects[0].axes)]
     index = pd.MultiIndex.from_tuples(labels, names=names)
-    effects = np.concatenate(parts)
-    return estimates_table(
-        index if len(names) > 1 else index.get_level_values(0),
-        effects[:, 0],
-        np.linalg.norm(effects[:, 1:], axis=1),
-        alpha,
-        not fitted.target.prior_names,
-    )
+    if len(names) == 1:
+        index = index.get_level_values(0)
+    values = np.concatenate([effect.values for effect in effects])
+    std_errors = np.linalg.norm(values[:, 1:], axis=1)
+    return estimates_table(index, values[:, 0], std_errors, alpha, fitted.target.estimator == "MLE")

@@ -2,171 +2,158 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
-from pymc.distributions.moments.means import mean
-from pymc.exceptions import UndefinedMomentException
-from pytensor.graph.basic import Variable
 
-from mapfit.compat.pymc import mixture_parts
+from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.quantities import extremes, span_of
 from mapfit.inference.wald import delta_method
-from mapfit.predict.distribution import ResponseDistribution, runner
 from mapfit.predict.predictive import FIXED_SEED, Predictive
-from mapfit.predict.quadrature import Rule, rule_for
+from mapfit.predict.quadrature import QuadratureRule, rule_for
 
-# Enough that a simulated standard deviation is good to about 1%, within 160 MB.
-MOST_DRAWS, FEWEST_DRAWS, MOST_DRAWN = 4000, 200, 2 * 10**7
+# Enough draws that a simulated standard deviation is good to about 1%, if they fit in 160 MB.
+MOST_DRAWS = 4000
+FEWEST_DRAWS = 200
+MOST_DRAWN_VALUES = 2 * 10**7
 # Probing the range of this many rows costs little more than probing one.
-SAMPLE = 500
+PROBED_ROWS = 500
+# A density whose range begins within this share of its mean above zero is taken to begin at zero.
+NEAR_ZERO = 1e-3
+# A mean that probes take beyond this is unbounded: every large float is whole, and is no number of trials.
+MOST_TRIALS = 1e9
 
 
 def draws_for(predictive: Predictive) -> int:
-    return int(np.clip(MOST_DRAWN // np.prod(predictive.shape), FEWEST_DRAWS, MOST_DRAWS))
-
-
-def _closed_form(rv: Variable) -> Variable:
-    """PyMC's mean, which it does not extend to hurdles."""
-    weights, components = mixture_parts(rv) or (None, [])
-    if weights is None or len(components) == 1 or rv.owner.op.ndim_supp:
-        return mean(rv)
-    return sum(weights[..., k] * _closed_form(component) for k, component in enumerate(components))
-
-
-def _mean_graph(distribution: ResponseDistribution) -> Variable | None:
-    def build() -> Variable | None:
-        try:
-            return distribution.lower(
-                pt.broadcast_to(_closed_form(distribution.rv), tuple(distribution.size))
-                if not distribution.ndim_supp
-                else mean(distribution.rv)
-            )
-        except (NotImplementedError, UndefinedMomentException):
-            return None
-
-    return distribution.once("mean", build)
+    """How many times to simulate the response, for a moment or a quantile that has no formula."""
+    return int(np.clip(MOST_DRAWN_VALUES // np.prod(predictive.shape), FEWEST_DRAWS, MOST_DRAWS))
 
 
 def levels_of(predictive: Predictive) -> pd.Index | None:
-    """The levels of a categorical or an ordered response, whose codes have no mean."""
-    distribution = predictive.distribution
-    name, last = getattr(distribution.declared.owner.op, "name", None), distribution.declared.owner.inputs[-1]
-    if name not in ("categorical", "ordered"):
+    """The levels of a categorical or an ordered response, whose codes have no mean. None for any other."""
+    distribution, specification = predictive.distribution, predictive.problem.specification
+    if distribution.n_levels is None:
         return None
-    count = distribution.once("levels", lambda: runner(distribution.lower(last.shape[-1])))(predictive.known) + (
-        name == "ordered"
-    )
-    specification = predictive.problem.specification
-    return pd.Index(range(count) if specification is None else specification.levels, name="level")
+    if specification is not None:
+        return pd.Index(specification.levels, name="level")
+    return pd.Index(range(distribution.evaluate(distribution.n_levels, predictive.inputs)), name="level")
 
 
 @dataclass(frozen=True, eq=False)
 class Mean:
-    """The flattened mean, with a factor of its covariance. With `levels`, it is the probability of each."""
+    """The flattened mean (m,), with a factor (m, k) of its covariance.
+
+    It came from one of three things: the probability of each of `levels`, the closed form `function`, or `rule`.
+    """
 
     values: np.ndarray
     cov_factor: np.ndarray
     levels: pd.Index | None = None
-    function: Any = None
-    rule: Rule | None = None
+    function: VectorFunction | None = None
+    rule: QuadratureRule | None = None
 
     def span(self, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
         """The range of each element: that of a probability, of a count of trials, or up to a censoring limit."""
-        if self.levels is not None:
-            return np.zeros(len(self.values)), np.ones(len(self.values))
+        size = len(self.values)
         if self.rule is not None:
-            ends, hard = self.rule.edges[[0, -1]].reshape(2, -1), self.rule.hard.reshape(2, -1)
-            positive = (ends[0] >= 0) & (ends[0] < 1e-3 * self.values)
-            return np.where(hard[0], ends[0], np.where(positive, 0.0, -np.inf)), np.where(hard[1], ends[1], np.inf)
-        fitted, size = predictive.fitted, len(self.values)
-        if size > 4 * SAMPLE:
+            first, last = self.rule.breaks[[0, -1]].reshape(2, -1)
+            stops_below, stops_above = self.rule.support_stops.reshape(2, -1)
+            positive = (first >= 0) & (first < NEAR_ZERO * self.values)
+            return np.where(stops_below, first, np.where(positive, 0.0, -np.inf)), np.where(stops_above, last, np.inf)
+        if self.function is None:
+            return np.zeros(size), np.ones(size)
+        if size > 4 * PROBED_ROWS:
             # Nearly always every row has one range. A sample finds it, and one pair of probes tests it on the rest.
-            sample = np.random.default_rng(0).choice(size, SAMPLE, replace=False)
+            sample = np.random.default_rng(0).choice(size, PROBED_ROWS, replace=False)
             lower, upper = map(np.unique, _range(predictive, self.function.select(sample), self.values[sample]))
-            least, greatest = extremes(fitted, self.function, 1)
+            least, greatest = extremes(predictive.fitted, self.function, 1)
             if len(lower) == len(upper) == 1 and not ((least < lower) | (greatest > upper)).any():
                 return np.broadcast_to(lower, size), np.broadcast_to(upper, size)
         return _range(predictive, self.function, self.values)
 
 
-def _range(predictive: Predictive, function: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _range(predictive: Predictive, function: VectorFunction, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean of a count that levels off at a whole number has reached its number of trials."""
     least, greatest = extremes(predictive.fitted, function)
     lower, upper = span_of(least, greatest)
-    levels_off = (lower == 0) & (greatest == np.floor(greatest)) & (greatest < 1e9) & (greatest > values)
+    levels_off = (lower == 0) & (greatest == np.floor(greatest)) & (greatest < MOST_TRIALS) & (greatest > values)
     return lower, np.where(levels_off & predictive.discrete, greatest, upper)
 
 
-@dataclass(frozen=True, eq=False)
-class _Integral:
-    """The mean near the estimate, but for a constant: the sum of (node - centre) times each node's probability."""
+class _IntegratedMean(VectorFunction):
+    """The mean near the estimate, with a rule's nodes y_j and weights w_j held still, and c the mean at the estimate.
 
-    rule: Rule
-    centre: np.ndarray
+        m(theta) = c + sum_j w_j (y_j - c) f(y_j; theta)
+        dm / dtheta = sum_j w_j (y_j - c) f(y_j; theta) dlog f(y_j; theta) / dtheta
 
-    def _parts(self) -> Iterator[tuple[Any, np.ndarray]]:
+    A rule for the CDF has -w_j F(y_j; theta) for the terms, which gives the mean but for a constant.
+    """
+
+    def __init__(self, rule: QuadratureRule, centre: np.ndarray) -> None:
+        self.rule = rule
+        self.centre = centre
+        self.size = centre.size
+
+    def _chunks(self) -> Iterator[tuple[VectorFunction, np.ndarray]]:
+        """log f or log F at some of the nodes, and the factor of each term, of shape (nodes, size)."""
         predictive = self.rule.predictive
         distribution = predictive.distribution
         for nodes, weights in self.rule.chunks():
-            method, factors = ("logcdf", -weights) if self.rule.by_cdf else ("logp", weights * (nodes - self.centre))
-            yield (
-                predictive.function(distribution.graph(method), distribution.stack(nodes)),
-                factors.reshape(len(nodes), -1),
-            )
+            if self.rule.by_cdf:
+                graph, factors = distribution.logcdf, -weights
+            else:
+                graph, factors = distribution.logp, weights * (nodes - self.centre)
+            yield predictive.function(graph, distribution.stack(nodes)), factors.reshape(len(nodes), -1)
 
     def values(self, theta: np.ndarray) -> np.ndarray:
-        parts = (
-            (np.exp(logp.values(theta)).reshape(factors.shape) * factors).sum(0) for logp, factors in self._parts()
-        )
-        return sum(parts, self.centre.ravel())
+        total = self.centre.ravel()
+        for logarithm, factors in self._chunks():
+            total = total + (np.exp(logarithm.values(theta)).reshape(factors.shape) * factors).sum(axis=0)
+        return total
 
-    def jacobian(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        total = np.zeros((self.centre.size, basis.shape[1]))
-        for logp, factors in self._parts():
-            shares = np.exp(logp.values(theta)) * factors.ravel()
-            for part, scores in logp.jacobian_blocks(theta, basis):
-                rows = np.arange(part.start, part.stop) % len(total)
-                for column, slopes in enumerate(np.where(shares[part, None] == 0, 0.0, scores).T):
-                    total[:, column] += np.bincount(rows, slopes * shares[part], len(total))
+    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        total = np.zeros((self.size, len(theta) if basis is None else basis.shape[1]))
+        for logarithm, factors in self._chunks():
+            terms = np.exp(logarithm.values(theta)) * factors.ravel()
+            for block, scores in logarithm.jacobian_blocks(theta, basis):
+                elements = np.arange(block.start, block.stop) % self.size
+                for column, score in enumerate(np.where(terms[block, None] == 0, 0.0, scores).T):
+                    total[:, column] += np.bincount(elements, score * terms[block], self.size)
         return total
 
 
 def mean_of(predictive: Predictive) -> Mean:
+    """The mean with its delta-method covariance. Raises `NoMoment` if there is none."""
     distribution, fitted = predictive.distribution, predictive.fitted
-    if (levels := levels_of(predictive)) is not None:
-        graph = distribution.once("probabilities", lambda: pt.moveaxis(pt.exp(distribution.graph("logp")), 0, -1))
+    levels = levels_of(predictive)
+    if levels is not None:
         codes = np.broadcast_to(np.arange(len(levels)), (*predictive.shape, len(levels)))
-        return Mean(
-            *delta_method(fitted, predictive.function(graph, {distribution.value: np.moveaxis(codes, -1, 0)})), levels
-        )
-    if (graph := _mean_graph(distribution)) is not None:
-        function = predictive.function(graph)
+        function = predictive.function(distribution.probabilities, {distribution.value: np.moveaxis(codes, -1, 0)})
+        return Mean(*delta_method(fitted, function), levels=levels)
+    if distribution.mean is not None:
+        function = predictive.function(distribution.mean)
         return Mean(*delta_method(fitted, function), function=function)
     rule, centre = _integrated_mean(predictive)
-    integral: Any = _Integral(rule, centre)
-    return Mean(centre.ravel(), delta_method(fitted, integral)[1], rule=rule)
+    _, cov_factor = delta_method(fitted, _IntegratedMean(rule, centre))
+    return Mean(centre.ravel(), cov_factor, rule=rule)
 
 
-def _integrated_mean(predictive: Predictive) -> tuple[Rule, np.ndarray]:
+def _integrated_mean(predictive: Predictive) -> tuple[QuadratureRule, np.ndarray]:
     rule = rule_for(predictive)
-    middle = rule.edges[2]
-    rule, shift = rule.moment(middle, 1)
-    return rule, middle + shift
+    rule, shift = rule.moment(rule.middle, 1)
+    return rule, rule.middle + shift
 
 
-def expected(predictive: Predictive) -> np.ndarray:
-    """The mean alone, in the response's shape."""
-    distribution = predictive.distribution
-    if (graph := _mean_graph(distribution)) is None:
+def expected_value(predictive: Predictive) -> np.ndarray:
+    """The mean alone, in the response's shape. For a response with levels it is the mean code."""
+    graph = predictive.distribution.mean
+    if graph is None:
         return _integrated_mean(predictive)[1]
     return predictive.function(graph).values(predictive.fitted.theta).reshape(predictive.shape)
 
 
 def variance(predictive: Predictive, centre: np.ndarray) -> np.ndarray:
-    """The mean square about `centre`. For a multivariate response it is simulated."""
+    """E[(Y - centre)^2], in the response's shape. For a multivariate response it is simulated."""
     if predictive.distribution.ndim_supp:
         draws = predictive.draws(draws_for(predictive), np.random.default_rng(FIXED_SEED))
         return ((draws - centre) ** 2).mean(axis=0)

@@ -1,6 +1,5 @@
 """Predicted means with confidence limits, prediction intervals, and simulated responses."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,23 +8,25 @@ from scipy import special
 
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.wald import critical_value, delta_method, estimates_table, transformed_limits
+from mapfit.inference.wald import critical_value, delta_method, estimates_table, transformed_limits, zero_is_testable
 from mapfit.numerics.bisection import least_reaching
-from mapfit.predict.moments import draws_for, expected, mean_of, variance
+from mapfit.predict.moments import draws_for, expected_value, mean_of, variance
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data
-from mapfit.predict.quadrature import NoMoment, landmarks
+from mapfit.predict.quadrature import NoMoment, typical_values
 from mapfit.predict.simulate import draw_responses
 
 if TYPE_CHECKING:
     import xarray as xr
 
 # Beyond this many standard deviations a CDF is within rounding of 1, so its quantiles cannot be found.
-DEEPEST = 7.0
+DEEPEST_SCORE = 7.0
+# The error of a limit's score is taken at the plain quantile, and then once more at the widened one.
+WIDENINGS = 2
 # A vector or a time series is slow to draw and quick to draw in bulk, so this many share their parameters.
 SERIES_DRAWS = 10
 
 
-def side_by_side(tables: dict[str, Any]) -> Any:
+def side_by_side[Table: (pd.DataFrame, pd.Series)](tables: dict[str, Table]) -> Table:
     """One response's table as it is, or several under their names."""
     if len(tables) == 1:
         return next(iter(tables.values()))
@@ -35,6 +36,7 @@ def side_by_side(tables: dict[str, Any]) -> Any:
 
 @np.errstate(all="ignore")
 def predict(fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any) -> pd.DataFrame:
+    """The table of predictions, with a line for each element of each response. See `Fit.predict`."""
     check_method(kind, ("mean", "observation"), "kind")
     check_alpha(alpha)
     table = _means if kind == "mean" else _observations
@@ -46,20 +48,19 @@ def _means(predictive: Predictive, alpha: float) -> pd.DataFrame:
         mean = mean_of(predictive)
     except NoMoment as reason:
         raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
-    std_errors, (lower, upper) = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor)), mean.span(predictive)
-    testable = (lower < 0) & (upper > 0) & (not predictive.fitted.target.prior_names)
+    std_errors = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor))
+    lower, upper = mean.span(predictive)
+    testable = zero_is_testable(predictive.fitted.target, lower, upper)
     limits = transformed_limits(mean.values, std_errors, lower, upper, alpha)
     return predictive.labelled(estimates_table(None, mean.values, std_errors, alpha, testable, limits), mean.levels)
 
 
 def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
-    """The mean, the standard deviation and the quantiles of a new response, allowing for the estimate's error."""
+    """The mean of a new response, its standard deviation sqrt(Var Y + Var mean), and its prediction limits."""
     distribution = predictive.distribution
-    limits = (
-        _quantiles(predictive, alpha)
-        if not distribution.ndim_supp and distribution.graph("logcdf") is not None
-        else None
-    )
+    limits = None
+    if not distribution.ndim_supp and distribution.logcdf is not None:
+        limits = _prediction_limits(predictive, alpha)
     centre = spread = np.full(int(np.prod(predictive.shape)), np.nan)
     if limits is None:
         draws = _draws_with_error(predictive).reshape(-1, len(centre))
@@ -69,85 +70,95 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     try:
         mean = mean_of(predictive)
         if mean.levels is None:
-            centre, doubt = mean.values, (mean.cov_factor**2).sum(axis=1)
+            centre, cov_factor = mean.values, mean.cov_factor
         else:
-            roots = mean.cov_factor.reshape(len(centre), len(mean.levels), -1)
-            centre, doubt = expected(predictive).ravel(), ((np.arange(len(mean.levels)) @ roots) ** 2).sum(axis=1)
+            centre = expected_value(predictive).ravel()
+            cov_factor = np.arange(len(mean.levels)) @ mean.cov_factor.reshape(len(centre), len(mean.levels), -1)
         if not distribution.ndim_supp:
-            spread = np.sqrt(variance(predictive, centre.reshape(predictive.shape)).ravel() + doubt)
+            own_variance = variance(predictive, centre.reshape(predictive.shape)).ravel()
+            spread = np.sqrt(own_variance + (cov_factor**2).sum(axis=1))
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
     return predictive.labelled(estimates_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T))
 
 
-def _quantiles(predictive: Predictive, alpha: float) -> np.ndarray | None:
-    """The limits, or None if the estimate's error is so large that they lie deeper than a CDF can resolve.
+def _prediction_limits(predictive: Predictive, alpha: float) -> np.ndarray | None:
+    """The limits (2, *shape), or None if the estimate's error puts them deeper than a CDF can resolve.
 
     The normal score of a value, ndtri(F(y)), has a delta-method variance v. A new response's score under
-    the estimate then has variance 1 + v, which for a normal regression is the textbook interval.
+    the estimate then has variance 1 + v, so the limits are the quantiles at Phi(-+z sqrt(1 + v)). For a normal
+    regression that is the textbook interval.
     """
-    distribution, z = (
-        predictive.distribution,
-        critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(predictive.shape)),
-    )
-    values = _quantile(predictive, np.broadcast_to(z, (2, *predictive.shape)))
-    for _ in range(2):
-        # The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle.
-        inner = np.stack([values[0], values[1] - 1 if predictive.discrete else np.nextafter(values[1], -np.inf)])
-        inner = np.where(np.isfinite(inner), inner, 0.0)
-        heights, cov_factor = delta_method(
-            predictive.fitted, predictive.function(distribution.graph("logcdf"), distribution.stack(inner))
-        )
-        scores = special.ndtri_exp(heights)
-        std_errors = np.linalg.norm(cov_factor, axis=1) * np.exp(heights + scores**2 / 2) * np.sqrt(2 * np.pi)
-        std_errors = np.where(np.isfinite(scores), std_errors, 0.0).reshape(values.shape)
-        if (np.abs(widened := z * np.hypot(1.0, np.nan_to_num(std_errors))) > np.maximum(DEEPEST, np.abs(z))).any():
+    z = critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(predictive.shape))
+    limits = _quantile(predictive, np.broadcast_to(z, (2, *predictive.shape)))
+    for _ in range(WIDENINGS):
+        std_errors = _score_std_errors(predictive, limits)
+        widened = z * np.hypot(1.0, np.nan_to_num(std_errors))
+        if (np.abs(widened) > np.maximum(DEEPEST_SCORE, np.abs(z))).any():
             return None
-        values = _quantile(predictive, widened)
-    return np.where(np.isnan(std_errors), np.nan, values)
+        limits = _quantile(predictive, widened)
+    return np.where(np.isnan(std_errors), np.nan, limits)
+
+
+def _score_std_errors(predictive: Predictive, limits: np.ndarray) -> np.ndarray:
+    """The standard error of the score s = ndtri(F) at each limit: se(log F) F / phi(s)."""
+    distribution, (lower, upper) = predictive.distribution, limits
+    # The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle.
+    inner = np.stack([lower, upper - 1 if predictive.discrete else np.nextafter(upper, -np.inf)])
+    inner = np.where(np.isfinite(inner), inner, 0.0)
+    function = predictive.function(distribution.logcdf, distribution.stack(inner))
+    log_cdf, cov_factor = delta_method(predictive.fitted, function)
+    scores = special.ndtri_exp(log_cdf)
+    std_errors = np.linalg.norm(cov_factor, axis=1) * np.exp(log_cdf + scores**2 / 2) * np.sqrt(2 * np.pi)
+    return np.where(np.isfinite(scores), std_errors, 0.0).reshape(limits.shape)
 
 
 def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
     """The least value whose CDF reaches the normal's at each score."""
     distribution = predictive.distribution
-    if not predictive.discrete and distribution.uncensored is None and distribution.graph("icdf") is not None:
-        return np.broadcast_to(predictive.evaluate("icdf", special.ndtr(scores)), scores.shape)
-    marks, scale = landmarks(predictive)
-    start = np.broadcast_to(
-        np.where(np.isfinite(marks[1]), marks[1], np.nan_to_num(marks[0], posinf=1.0)), scores.shape
-    )
-    scale, wanted = np.where(np.isfinite(scale), scale, np.abs(start)), special.log_ndtr(scores)
-    found = least_reaching(partial(predictive.evaluate, "logcdf"), wanted, start, scale, predictive.discrete)
-    return np.where(np.isnan(marks[1]), np.nan, found)
+    if not predictive.discrete and not distribution.is_censored and distribution.icdf is not None:
+        quantiles = distribution.evaluate(distribution.icdf, predictive.inputs, special.ndtr(scores))
+        return np.broadcast_to(quantiles, scores.shape)
+    (low, middle, _), scale = typical_values(predictive)
+    start = np.broadcast_to(np.where(np.isfinite(middle), middle, np.nan_to_num(low, posinf=1.0)), scores.shape)
+    scale = np.where(np.isfinite(scale), scale, np.abs(start))
+    found = least_reaching(predictive.logcdf, special.log_ndtr(scores), start, scale, predictive.discrete)
+    return np.where(np.isnan(middle), np.nan, found)
 
 
 def _draws_with_error(predictive: Predictive) -> np.ndarray:
     """New responses, each at parameters drawn from the estimate's normal approximation on the unconstrained scale."""
-    fitted, random = predictive.fitted, np.random.default_rng(FIXED_SEED)
+    fitted, distribution = predictive.fitted, predictive.distribution
     if not fitted.converged:
         raise ModelError(f"These limits need a covariance of the estimates. {fitted.findings[0].message}")
     transform, x = fitted.target.transform_at(fitted.unconstrained)
     jacobian = transform.jvp(x, np.eye(transform.size))
-    units = np.abs(jacobian).max(axis=0, initial=1e-300)
+    units = np.abs(jacobian).max(axis=0, initial=np.finfo(float).tiny)
     cov_factor = np.linalg.lstsq(jacobian / units, fitted.cov_factor)[0] / units[:, None]
-    each = SERIES_DRAWS if predictive.distribution.ndim_supp else 1
-    noise = random.normal(size=(draws_for(predictive) // (2 * each), cov_factor.shape[1])) @ cov_factor.T
-    points = (transform.backward(x + move) for move in (*noise, *-noise))
-    return np.concatenate([predictive.distribution.draws(predictive.known_at(theta), each, random) for theta in points])
+    each = SERIES_DRAWS if distribution.ndim_supp else 1
+    random = np.random.default_rng(FIXED_SEED)
+    moves = random.normal(size=(draws_for(predictive) // (2 * each), cov_factor.shape[1])) @ cov_factor.T
+    points = (transform.backward(x + move) for move in (*moves, *-moves))
+    return np.concatenate([distribution.draws(predictive.inputs_at(theta), each, random) for theta in points])
 
 
 @np.errstate(all="ignore")
 def simulate(fitted: Estimate, n: int, data: Any, random_seed: Any) -> "xr.Dataset":
+    """`n` new values of each response, along a first dimension ``draw``. See `Fit.simulate`."""
     import xarray as xr
 
     count, random = checked_count(n), generator(random_seed)
     found = as_observed(fitted, "simulate") if data is None else on_data(fitted, data, "simulate")
-    problem, laws = found[0].problem, {x.response: (x.distribution, x.shape) for x in found}
-    draws = [draw_responses(problem, laws, fitted.theta, random) for _ in range(count)]
-    first, arrays = "draw_" if "draw" in {*problem.structure.named, *problem.coords} else "draw", {}
-    for x in found:
-        name, dims = x.response.name, [*problem.dims.get(x.response.name, ()), *[None] * len(x.shape)]
-        coords = {first: np.arange(count)}
-        coords |= {dims[k] or f"{name}_dim_{k}": np.asarray(axis.to_flat_index()) for k, axis in enumerate(x.axes)}
+    problem = found[0].problem
+    distributions = {x.response: (x.distribution, x.shape) for x in found}
+    draws = [draw_responses(problem, distributions, fitted.theta, random) for _ in range(count)]
+    draw_dim = "draw_" if "draw" in {*problem.structure.named, *problem.coords} else "draw"
+    arrays = {}
+    for predictive in found:
+        name = predictive.response.name
+        coords = {draw_dim: np.arange(count)}
+        dims = [*problem.dims.get(name, ()), *[None] * len(predictive.shape)]
+        for k, axis in enumerate(predictive.axes):
+            coords[dims[k] or f"{name}_dim_{k}"] = np.asarray(axis.to_flat_index())
         arrays[name] = xr.DataArray(np.stack([draw[name] for draw in draws]), coords, list(coords))
     return xr.Dataset(arrays)

@@ -1,44 +1,48 @@
 """A response's distribution at the estimate, in the fitted rows or in new ones."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pymc.distributions.censored import CensoredRV
-from pymc.distributions.truncated import TruncatedRV
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
-from mapfit.marginal.at_modes import AtModes
+from mapfit.hessian.protocols import VectorFunction
 from mapfit.model.layout import axis_values
 from mapfit.model.new_data import NewData, bind
 from mapfit.model.problem import Problem, explained
-from mapfit.model.pymc_compat import has_custom
 from mapfit.model.responses import Response, responses_of
 from mapfit.predict.distribution import (
     CannotDraw,
+    Inputs,
     ResponseDistribution,
     distribution_for_new_rows,
     distribution_of,
-    runner,
-    traced,
 )
 
 # Results that use random numbers only as a device are the same each time. No user is likely to share this seed.
 FIXED_SEED = 0x6D6170666974
+# This many draws of each element show where its values lie, and whether they are whole.
+TRIAL_DRAWS = 15
 # A density that needs more whole numbers than this to add up to 1 can as well be integrated.
 MOST_COUNTS = 2000
+# Probabilities that add up to 1 this closely are all of a distribution.
+TOTAL_PROBABILITY_ERROR = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
 class Predictive:
-    """`problem` holds the data, and `shape` is the response's there. Random effects are at their modes."""
+    """A response's `distribution` at the estimate `fitted`, with random effects at their conditional modes.
+
+    `problem` holds the data of the rows to predict, and `shape` is the response's shape there. `response` has
+    the values that were fitted.
+    """
 
     fitted: Estimate
     response: Response
@@ -48,50 +52,78 @@ class Predictive:
     index: pd.Index | None = None  # of the user's rows, if they have labels of their own
     complete: np.ndarray | None = None  # the positions of the rows in `index`, if some were left out
 
-    def known_at(self, theta: np.ndarray) -> dict[Variable, Any]:
-        density: Any = self.fitted.target.density
-        effects = density.modes(theta) if self.problem.random else None
-        return self.problem.inputs_at(theta, effects) | self.distribution.size_for(self.shape)
+    def inputs_at(self, theta: np.ndarray) -> Inputs:
+        """The inputs of the distribution's graphs at a parameter vector."""
+        latent = self.fitted.target.density.latent_values(theta)
+        return self.problem.inputs_at(theta, latent) | self.distribution.size_for(self.shape)
 
     @cached_property
-    def known(self) -> dict[Variable, Any]:
-        return self.known_at(self.fitted.theta)
+    def inputs(self) -> Inputs:
+        """The inputs of the distribution's graphs at the estimate."""
+        return self.inputs_at(self.fitted.theta)
+
+    def logp(self, values: np.ndarray) -> np.ndarray:
+        """The log density at a stack of values, of shape (count, *shape)."""
+        return self.distribution.evaluate(self.distribution.logp, self.inputs, values)
+
+    def logcdf(self, values: np.ndarray) -> np.ndarray:
+        """log P(Y <= value) at a stack of values, for a distribution that has a CDF."""
+        return self.distribution.evaluate(self.distribution.logcdf, self.inputs, values)
+
+    def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """Independent responses, of shape (count, *shape)."""
+        return self.distribution.draws(self.inputs, count, random)
+
+    def function(self, graph: Variable, extra: Inputs | None = None) -> VectorFunction:
+        """A graph of the distribution as a function of the parameter vector, with `extra` for its other inputs."""
+        data = self.problem.data | self.distribution.size_for(self.shape) | dict(extra or {})
+        with explained(self.distribution.name):
+            return self.fitted.target.density.function(graph, data)
 
     @cached_property
     def discrete(self) -> bool:
-        """A CustomDist for counts is often left with the default dtype, which is float."""
-        y = self.response.values
-        if (
-            self.distribution.discrete
-            or self.distribution.ndim_supp
-            or not has_custom(self.distribution.rv)
-            or (y % 1 > 0).any()
-        ):
-            return self.distribution.discrete
+        """Whether the response is a count. A CustomDist for counts is often left with the default dtype, float."""
+        distribution, y = self.distribution, self.response.values
+        if distribution.discrete:
+            return True
+        if distribution.ndim_supp or not distribution.is_custom or (y % 1 > 0).any():
+            return False
         try:
-            return not (self.draws(15, np.random.default_rng(FIXED_SEED)) % 1 > 0).any()
+            return not (self.draws(TRIAL_DRAWS, np.random.default_rng(FIXED_SEED)) % 1 > 0).any()
         except CannotDraw:
             counts = np.arange(min(np.nanmin(y), 0), min(3 * np.nanmax(y) + 100, MOST_COUNTS))
-            total = sum(np.nan_to_num(np.exp(self.evaluate("logp", np.full((1, *self.shape), k)))) for k in counts)
-            return bool(np.abs(np.median(total) - 1) < 1e-4)
+            total = sum(np.nan_to_num(np.exp(self.logp(np.full((1, *self.shape), k)))) for k in counts)
+            return bool(np.abs(np.median(total) - 1) < TOTAL_PROBABILITY_ERROR)
 
-    def evaluate(self, method: str, values: np.ndarray) -> np.ndarray:
-        """PyMC's ``logp``, ``logcdf`` and so on, at a stack of values."""
-        return self.distribution.evaluate(method, self.known, values)
+    # Graphs for `Fit.derived`, which knows the model's variables and the fitted data only
 
-    def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
-        return self.distribution.draws(self.known, count, random)
+    @cached_property
+    def parameters(self) -> list[Variable]:
+        """The distribution's parameters as graphs of the model's variables, with any new data as constants."""
+        old = self.fitted.target.problem
+        new_values = {x: pt.as_tensor(value) for x, value in self.problem.data.items() if value is not old.data[x]}
+        if not new_values:
+            return self.distribution.parameters
+        return copy_graph(self.distribution.parameters, new_values | {rv: rv for rv in old.structure.values})
 
-    def function(self, graph: Variable, extra: Mapping[Variable, Any] | None = None) -> Any:
-        """A graph of the law as a function of the parameter vector, given values for its other inputs."""
-        density: Any = self.fitted.target.density
-        data = self.problem.data | self.distribution.size_for(self.shape) | dict(extra or {})
+    @cached_property
+    def has_rows(self) -> list[bool]:
+        """Which of `parameters` have an entry for each row."""
+        shape = self.response.values.shape
+        if len(shape) != 1:
+            raise ModelError(f"{self.response.name!r} has shape {shape}, but this needs one value a row.")
+        return [value.shape[:1] == shape for value in self.at_estimate(*self.distribution.parameters)]
+
+    def parameters_in(self, rows: np.ndarray) -> list[Variable]:
+        """The `parameters` of the rows at these positions, which may repeat."""
+        return [x[rows] if has_rows else x for x, has_rows in zip(self.parameters, self.has_rows, strict=True)]
+
+    def at_estimate(self, *graphs: Variable) -> list[np.ndarray]:
+        """The values of graphs of the model's variables."""
         with explained(self.distribution.name):
-            if not self.problem.random:
-                return traced(density, graph, data)
-            return AtModes(
-                traced(density.marginal.joint, copy_graph([graph], density.natural)[0], data), density.marginal
-            )
+            return self.fitted.target.evaluate_at(graphs, self.fitted.theta)
+
+    # Labels
 
     @cached_property
     def axes(self) -> list[pd.Index]:
@@ -106,9 +138,12 @@ class Predictive:
 
     def labelled(self, table: pd.DataFrame, levels: pd.Index | None = None) -> pd.DataFrame:
         """A table of the flattened elements, indexed by them. Incomplete rows of the user's frame are NaN."""
-        axes = [*self.axes, *([] if levels is None else [levels])] or [pd.RangeIndex(1)]
+        axes = list(self.axes) if levels is None else [*self.axes, levels]
+        if not axes:
+            axes = [pd.RangeIndex(1)]
         if self.complete is not None and self.index is not None:
-            axes[0], width = self.index, len(table) // len(self.complete)
+            axes[0] = self.index
+            width = len(table) // len(self.complete)
             positions = (self.complete[:, None] * width + np.arange(width)).ravel()
             table = table.set_axis(positions).reindex(range(len(self.index) * width))
         if len(axes) == 1:
@@ -117,75 +152,94 @@ class Predictive:
 
 
 def fitted_index(problem: Problem, length: int) -> pd.Index | None:
-    """The labels that a regression's rows have in the user's frame."""
-    data = problem.specification.data if problem.specification is not None else None
-    return data.frame.index[data.rows] if data is not None and len(data.rows) == length else None
+    """The labels that a regression's `length` rows have in the user's frame, or None if it has no such frame."""
+    if problem.specification is None:
+        return None
+    data = problem.specification.data
+    return data.frame.index[data.rows] if len(data.rows) == length else None
+
+
+def in_fitted_rows(fitted: Estimate, response: Response) -> Predictive:
+    """One response in the fitted rows, with its censoring."""
+    problem = fitted.target.problem
+    index = fitted_index(problem, len(np.atleast_1d(response.values)))
+    return Predictive(fitted, response, distribution_of(response), problem, response.values.shape, index)
 
 
 def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Predictive]:
-    """Each response in the fitted rows, with its censoring."""
-    problem = fitted.target.problem
-    if not fitted.at_maximum:
-        raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
-    return [
-        Predictive(
-            fitted, x, distribution_of(x), problem, x.values.shape, fitted_index(problem, len(np.atleast_1d(x.values)))
-        )
-        for x in responses_of(problem, purpose, var_name)
-    ]
+    """Each response, or the one named, in the fitted rows and with its censoring. `purpose` begins any error."""
+    _require_estimate(fitted, purpose)
+    return [in_fitted_rows(fitted, response) for response in responses_of(fitted.target.problem, purpose, var_name)]
 
 
 def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> list[Predictive]:
-    """Each response as it would be in new rows, or in the fitted ones if `data` is None."""
-    old = fitted.target.problem
-    new = NewData(old, old) if data is None else bind(old, data, response=False)
-    if new.fitted is not old:
-        fitted = replace(fitted, target=fitted.target.on(new.fitted))
+    """Each response, or the one named, as it would be in the rows of `data`, or in the fitted ones if that is None."""
+    fitted, new = _bound(fitted, data)
     found = []
-    for base in as_observed(fitted, purpose, var_name):
-        problem, shape = new.sized_for(base.response, base.distribution.rv)
-        distribution = distribution_for_new_rows(base.response) if new.changed else base.distribution
-        distribution = _for_new_rows(base, distribution, new.changed, shape)
-        index = base.index if data is None else None
-        if new.complete is not None or _fits(new.index, shape):
-            index = new.index
-        found.append(Predictive(fitted, base.response, distribution, problem, shape, index, new.complete))
+    for old in as_observed(fitted, purpose, var_name):
+        predictive = old if data is None else _in_new_rows(old, new)
+        distribution = _without_follow_up(old, predictive.distribution, new.changed, predictive.shape)
+        found.append(replace(predictive, distribution=distribution))
     return found
 
 
-def _fits(index: pd.Index | None, shape: tuple[int, ...]) -> bool:
-    return index is not None and shape[:1] == (len(index),)
+def uncensored_on_data(fitted: Estimate, response: Response, data: Any = None) -> Predictive:
+    """One response before any censoring, in the rows of `data`, or in the fitted ones if that is None."""
+    fitted, new = _bound(fitted, data)
+    predictive = in_fitted_rows(fitted, replace(response, problem=new.fitted))
+    if data is not None:
+        predictive = _in_new_rows(predictive, new)
+    return replace(predictive, distribution=predictive.distribution.uncensored)
 
 
-def _for_new_rows(
-    base: Predictive, distribution: ResponseDistribution, changed: set[Variable], shape: tuple[int, ...]
+def _require_estimate(fitted: Estimate, purpose: str) -> None:
+    if not fitted.at_maximum:
+        raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
+
+
+def _bound(fitted: Estimate, data: Any) -> tuple[Estimate, NewData]:
+    """The data bound for prediction, and the same estimate with a random effect for each new group in them."""
+    problem = fitted.target.problem
+    new = NewData(problem, problem) if data is None else bind(problem, data, response=False)
+    if new.fitted is not problem:
+        fitted = replace(fitted, target=fitted.target.on(new.fitted))
+    return fitted, new
+
+
+def _in_new_rows(old: Predictive, new: NewData) -> Predictive:
+    problem, shape = new.sized_for(old.response, old.distribution.rv)
+    distribution = distribution_for_new_rows(old.response) if new.changed else old.distribution
+    index = new.index
+    if index is not None and new.complete is None and shape[:1] != (len(index),):
+        index = None
+    return Predictive(old.fitted, old.response, distribution, problem, shape, index, new.complete)
+
+
+def _without_follow_up(
+    old: Predictive, distribution: ResponseDistribution, changed: set[Variable], shape: tuple[int, ...]
 ) -> ResponseDistribution:
     """Without censoring that records how long each row was followed, which is no part of a prediction.
 
     Such a limit is infinite wherever the event was seen. Any other, as in a Tobit model, belongs to the response.
     """
-    step, inner = distribution.declared.owner, distribution.uncensored or distribution.untruncated
-    if inner is None:
+    wrapper = distribution.wrapper
+    if wrapper is None:
         return distribution
-    if not isinstance(step.op, CensoredRV | TruncatedRV):
-        return _for_new_rows(base, inner, changed, shape)
-    for position, limit in enumerate(step.inputs[-2:] if base.problem.specification is None else ()):
-        values = np.atleast_1d(
-            distribution.once(("limit", position), partial(_runner_of, distribution, limit))(base.known)
-        )
+    if wrapper.kind == "interval":
+        return _without_follow_up(old, distribution.inner, changed, shape)
+    if old.problem.specification is not None:  # a formula reads its limits from the new rows
+        return distribution
+    for limit in (wrapper.lower, wrapper.upper):
+        values = np.atleast_1d(distribution.evaluate(limit, old.inputs))
         if (values == values[:1]).all() or changed & set(ancestors([limit])):
             continue
-        if distribution.uncensored and np.isinf(values).any():
-            return _for_new_rows(base, inner, changed, shape)
-        if shape != base.shape:
+        if wrapper.censors and np.isinf(values).any():
+            return _without_follow_up(old, distribution.inner, changed, shape)
+        if shape != old.shape:
             warn(
-                f"Each fitted row of {distribution.name!r} has its own censoring or truncation limit, "
-                "and the new rows are "
-                "taken to have none. To give them limits, declare those with pm.Data and put them in the new data."
+                f"Each fitted row of {distribution.name!r} has its own censoring or truncation limit, and the new "
+                "rows are taken to have none. To give them limits, declare those with pm.Data and put them in the "
+                "new data."
             )
-            return _for_new_rows(base, inner, changed, shape)
+            return _without_follow_up(old, distribution.inner, changed, shape)
     return distribution
-
-
-def _runner_of(distribution: ResponseDistribution, graph: Variable) -> Callable:
-    return runner(distribution.lower(graph))

@@ -3,36 +3,40 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from mapfit.errors import ModelError
-from mapfit.hessian.density import Bounds
+from mapfit.hessian.density import Bounds, JointDensity
 from mapfit.model.problem import Problem
 from mapfit.model.pymc_compat import sources
 from mapfit.model.responses import Response, responses_of
-from mapfit.predict.distribution import ResponseDistribution, distribution_for, distribution_of
+from mapfit.predict.distribution import Inputs, ResponseDistribution, distribution_for, distribution_of
 from mapfit.target import Target
 
 
 def draw_responses(
     problem: Problem,
-    laws: Mapping[Response, tuple[ResponseDistribution, tuple[int, ...]]],
+    distributions: Mapping[Response, tuple[ResponseDistribution, tuple[int, ...]]],
     theta: np.ndarray,
     random: np.random.Generator,
 ) -> dict[str, np.ndarray]:
-    """One value of each response, after new random effects. One that depends on another follows its new value."""
-    known, drawn = problem.inputs_at(theta), {}
+    """One value of each response by name, given its distribution and its shape, after new random effects.
+
+    A response that depends on another follows that one's new value.
+    """
+    inputs = problem.inputs_at(theta)
     for p in problem.structure.parameters:
         if p.name in problem.random:
             distribution = distribution_for(problem, p.name)
-            known[p.value] = distribution.draw(
-                known | distribution.size_for(problem.joint.layout.shapes[p.name]), random
-            )
-    for response, (distribution, shape) in laws.items():
-        drawn[response.name] = distribution.draw(known | distribution.size_for(shape), random)
-        if response.holder is not None and response.name == response.term:
-            known[response.holder] = drawn[response.name]
+            size = distribution.size_for(problem.joint.layout.shapes[p.name])
+            inputs[p.value] = distribution.draw(inputs | size, random)
+    drawn = {}
+    for response, (distribution, shape) in distributions.items():
+        drawn[response.name] = distribution.draw(inputs | distribution.size_for(shape), random)
+        if response.holder is not None and not response.is_split:
+            inputs[response.holder] = drawn[response.name]
     return drawn
 
 
@@ -53,20 +57,21 @@ class Simulator:
 
     @cached_property
     def responses(self) -> list[Response]:
+        """The observed variables."""
         return responses_of(self.target.problem, "Simulation")
 
     def draw(self, theta: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
         """One value of each observed variable."""
-        laws = {response: (distribution_of(response), response.values.shape) for response in self.responses}
-        return draw_responses(self.target.problem, laws, theta, random)
+        distributions = {response: (distribution_of(response), response.values.shape) for response in self.responses}
+        return draw_responses(self.target.problem, distributions, theta, random)
 
     def check(self, theta: np.ndarray) -> None:
         """Raise a ModelError if `simulated` would not give a data set from the model."""
         problem, responses = self.target.problem, self.responses
-        for density in problem.structure.terms:
-            if density.kind == "potential" and density.name not in problem.penalties:
+        for term in problem.structure.terms:
+            if term.kind == "potential" and term.name not in problem.penalties:
                 raise ModelError(
-                    f"The Potential {density.name!r} is part of the likelihood and cannot be simulated. Declare it "
+                    f"The Potential {term.name!r} is part of the likelihood and cannot be simulated. Declare it "
                     "as an observed variable, or resample the rows instead."
                 )
         for response in responses:
@@ -89,37 +94,41 @@ class Simulator:
             return self._with_copies(theta, random)
         return self.on(self.draw(theta, random))
 
-    def known(self, theta: np.ndarray, response: Response) -> dict:
+    def inputs_for(self, theta: np.ndarray, response: Response) -> Inputs:
         """What a response that depends on no other draw is drawn from."""
         return self.target.problem.inputs_at(theta) | distribution_of(response).size_for(response.values.shape)
 
     def on(self, drawn: Mapping[str, np.ndarray], weights: np.ndarray | None = None) -> Target:
+        """The target with these values, by name, for its responses, and with these weights."""
         problem = self.target.problem
         data = {response.holder: response.for_holder(drawn[response.name]) for response in self.responses}
         return self.target.on(problem.with_inputs(problem.data | data, weights=weights))
 
     def _with_copies(self, theta: np.ndarray, random: np.random.Generator) -> Target:
         """A row of weight w has w responses. The k-th distinct one of every row goes in the k-th copy of the term."""
-        (response,), weights = self.responses, np.asarray(self.target.problem.weights, int)
+        [response] = self.responses
+        weights = np.asarray(self.target.problem.weights, int)
         shape, pieces = response.values.shape, []
         for copy in range(weights.max()):
             values = self.draw(theta, random)[response.name].reshape(len(weights), -1)
-            pieces.append(np.column_stack([rows := np.flatnonzero(weights > copy), values[rows]]))
+            rows = np.flatnonzero(weights > copy)
+            pieces.append(np.column_stack([rows, values[rows]]))
         distinct, counts = np.unique(np.concatenate(pieces), axis=0, return_counts=True)
         rows = distinct[:, 0].astype(int)
-        rank, targets = np.arange(len(rows)) - np.searchsorted(rows, rows), []
+        rank = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        targets = []
         for k in range(rank.max() + 1):
             layer, mine = values.copy(), rank == k
             layer[rows[mine]] = distinct[mine, 1:]
             repeats = np.bincount(rows[mine], counts[mine], len(weights))
             targets.append(self.on({response.name: layer.reshape(shape)}, repeats))
-        first, *others = (target.full for target in targets)
-        every = [target.full.bounds for target in targets]
+        densities = [cast(JointDensity, target.full) for target in targets]  # `check` refuses random effects
+        first, *others = densities
         bounds = Bounds(
-            np.max([b.lower for b in every], 0),
-            np.min([b.upper for b in every], 0),
-            np.any([b.set_by_data for b in every], 0),
+            np.max([density.bounds.lower for density in densities], axis=0),
+            np.min([density.bounds.upper for density in densities], axis=0),
+            np.any([density.bounds.set_by_data for density in densities], axis=0),
         )
-        terms = first.terms + tuple(x for other in others for x in other.likelihood.terms)
-        constraints = tuple(wall for target in targets for wall in target.full.constraints)
+        terms = first.terms + tuple(term for other in others for term in other.likelihood.terms)
+        constraints = tuple(constraint for density in densities for constraint in density.constraints)
         return replace(targets[0], full=replace(first, terms=terms, bounds=bounds, constraints=constraints))

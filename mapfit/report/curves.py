@@ -1,30 +1,17 @@
 """The return-level plot and the survival plot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mapfit.distributions.empirical import Steps
+from mapfit.predict.survival import SurvivalCurves
 from mapfit.report.panels import panels
 
 BAND_OPACITY = 0.2
 # Beyond this many observations, points in the bulk only overprint one another.
 MOST_POINTS = 2000
-
-
-@dataclass(frozen=True)
-class SurvivalCurves:
-    """One group's fitted curve with its limits, and its nonparametric estimate up to its last time."""
-
-    label: str
-    times: np.ndarray
-    table: pd.DataFrame
-    estimator: str
-    steps: Steps
-    last: float
 
 
 def _literal(text: str) -> str:

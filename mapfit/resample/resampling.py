@@ -14,7 +14,7 @@ from mapfit.hessian.objective import TransformedDensity
 from mapfit.inference.sandwich import row_weights
 from mapfit.optimize.curvature import predicts
 from mapfit.optimize.newton import trust_region
-from mapfit.predict.distribution import distribution_of, traced
+from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
 from mapfit.resample.batched import TOLERANCE, Batch, Stacked, batch_size
 from mapfit.target import Target
@@ -57,7 +57,7 @@ class Resampling:
             return 1
         if self.kind == "parametric":
             response, *others = self._simulator.responses
-            if others or self.target.problem.weights is not None or distribution_of(response).graph("logp") is None:
+            if others or self.target.problem.weights is not None or distribution_of(response).logp is None:
                 return 1
         return batch_size(self.target)
 
@@ -107,7 +107,7 @@ class Resampling:
         if self.size == 1:
             return self._each(None, lambda _: self._refitted(self._simulator.simulated(self.theta, random)))
         (response,) = self._simulator.responses
-        drawn = distribution_of(response).draws(self._simulator.known(self.theta, response), self.size, random)
+        drawn = distribution_of(response).draws(self._simulator.inputs_for(self.theta, response), self.size, random)
         return self._each(
             self._simulated_maxima(drawn), lambda k: self._refitted(self._simulator.on({response.name: drawn[k]}))
         )
@@ -133,8 +133,8 @@ class Resampling:
     def _simulated_maxima(self, drawn: np.ndarray) -> np.ndarray | None:
         (response,) = self._simulator.responses
         distribution, density = distribution_of(response), self.target.density
-        function = traced(
-            density, distribution.graph("logp"), {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
+        function = density.function(
+            distribution.logp, {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
         )
         if function.earlier:
             return None

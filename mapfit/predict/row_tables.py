@@ -1,0 +1,99 @@
+"""What survival curves and return levels share: a table with a line for each chosen row and each argument."""
+
+from itertools import compress
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+
+from mapfit.errors import ModelError, listing
+from mapfit.estimate.estimate import Estimate
+from mapfit.inference.sandwich import row_weights
+from mapfit.model.responses import Response, responses_of
+from mapfit.predict.predictive import Predictive
+
+
+class Tabulate(Protocol):
+    """Gives the table of estimates for a graph of the model's variables, with limits by any method of `Fit.derived`.
+
+    The bootstrap and the posterior lie in layers above this one, so the caller supplies it.
+    """
+
+    def __call__(self, fitted: Estimate, graph: Variable, method: str) -> pd.DataFrame: ...
+
+
+def only_response(fitted: Estimate, var_name: str | None, purpose: str) -> Response:
+    """The observed variable named, or the model's only one. `purpose` begins any error."""
+    responses = responses_of(fitted.target.problem, purpose, var_name)
+    if len(responses) > 1:
+        names = listing(repr(response.name) for response in responses)
+        raise ModelError(f"{purpose} is for one observed variable, and the model has {names}. Choose with var_name=.")
+    return responses[0]
+
+
+def response_weights(fitted: Estimate, response: Response) -> np.ndarray:
+    """How many times each of a response's rows counts: not at all if it is missing."""
+    term = fitted.target.full.rows.terms[response.name]
+    weights = row_weights(fitted.target)[term.first : term.first + term.length]
+    return weights * ~np.isnan(response.values.reshape(len(weights), -1)).all(axis=1)
+
+
+def _values_by_row(predictive: Predictive) -> list[np.ndarray]:
+    return predictive.at_estimate(*compress(predictive.parameters, predictive.has_rows))
+
+
+def rows_are_alike(predictive: Predictive) -> bool:
+    """Whether every row has the same distribution at the estimate."""
+    return all((values == values[0]).all() for values in _values_by_row(predictive))
+
+
+def chosen_rows(predictive: Predictive, rows: Any, *, is_new: bool) -> tuple[np.ndarray, pd.Index | None]:
+    """The positions and the labels of the rows that the argument `rows` picks. By default it picks all new rows.
+
+    Fitted rows that are all alike are stood for by the first, with None for its labels.
+    """
+    name = predictive.response.name
+    if not is_new and rows_are_alike(predictive):
+        return np.zeros(1, int), None
+    if not is_new and rows is None:
+        raise ModelError(
+            f"The distribution of {name!r} differs from row to row. Give the covariates of interest as "
+            "data=, or choose among the fitted rows with rows=, such as rows=-1 for the last."
+        )
+    labels = predictive.index
+    if labels is not None and predictive.complete is not None:
+        row = np.setdiff1d(np.arange(len(labels)), predictive.complete)[0]
+        raise ModelError(f"Row {row} of `data` lacks a value that the model needs.")
+    lengths = {len(values) for values in _values_by_row(predictive)}
+    if len(lengths) > 1:
+        raise ModelError(f"The new data give the parameters of {name!r} {listing(sorted(lengths))} rows.")
+    if labels is None:
+        labels = pd.RangeIndex(max(lengths, default=1))
+    try:
+        positions = np.atleast_1d(np.arange(len(labels))[slice(None) if rows is None else rows])
+    except IndexError:
+        raise ModelError(f"rows= must be positions among the {len(labels)} rows, not {rows!r}.") from None
+    return positions, labels[positions]
+
+
+def crossed(
+    positions: np.ndarray, labels: pd.Index | None, values: np.ndarray, name: str
+) -> tuple[np.ndarray, np.ndarray, pd.Index]:
+    """Every pair of a chosen row and a value: the rows' positions, the values, and the index of their table."""
+    index = pd.Index(values, name=name)
+    if labels is not None:
+        index = pd.MultiIndex.from_product([labels.to_flat_index(), values], names=["row", name])
+    return np.repeat(positions, len(values)), np.tile(values, len(positions)), index
+
+
+def numbers_between(values: Any, name: str, above: float, below: float = np.inf) -> np.ndarray:
+    """The argument `name` as a vector of numbers that lie strictly between two limits."""
+    try:
+        array = np.array(values, float, ndmin=1)
+    except (TypeError, ValueError):
+        raise ModelError(f"`{name}` must be numbers, not {values!r}.") from None
+    if array.ndim != 1 or not len(array) or not ((array > above) & (array < below)).all():
+        limits = [f" {word} {limit:g}" for word, limit in (("above", above), ("below", below)) if np.isfinite(limit)]
+        raise ModelError(f"`{name}` must be one or more finite numbers{' and'.join(limits)}, not {values!r}.")
+    return array

@@ -1,0 +1,225 @@
+"""Survival curves and quantiles of a fitted time to an event."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from mapfit import columns
+from mapfit.distributions.censoring import reported
+from mapfit.distributions.empirical import Steps, kaplan_meier, turnbull
+from mapfit.distributions.hazard import HazardRV
+from mapfit.errors import ModelError
+from mapfit.estimate.estimate import Estimate
+from mapfit.model.problem import Problem
+from mapfit.model.responses import Response
+from mapfit.predict.distribution import distribution_of
+from mapfit.predict.predictive import Predictive, uncensored_on_data
+from mapfit.predict.row_tables import (
+    Tabulate,
+    chosen_rows,
+    crossed,
+    numbers_between,
+    only_response,
+    response_weights,
+    rows_are_alike,
+)
+
+# A plotted curve looks smooth with this many points.
+CURVE_POINTS = 60
+# A mean curve over this many evenly spaced rows is within the width of a line of the mean over all.
+AVERAGED_ROWS = 2000
+# Matplotlib has ten colours by default.
+MOST_GROUPS = 10
+# From a quantile's estimate one Newton step has the right gradient. This many follow it to the ends of its interval.
+NEWTON_STEPS = 4
+
+_PURPOSE = "A survival curve"
+
+
+@dataclass(frozen=True)
+class SurvivalCurves:
+    """One group's fitted curve with its limits, and its nonparametric estimate up to its last time."""
+
+    label: str
+    times: np.ndarray
+    table: pd.DataFrame
+    estimator: str
+    steps: Steps
+    last: float
+
+
+def survival_table(
+    fitted: Estimate, tabulate: Tabulate, times: Any, data: Any, rows: Any, method: str, var_name: str | None
+) -> pd.DataFrame:
+    """The table of S(t) = P(T > t), for each chosen row and time. See `mapfit.survival_curve`."""
+    predictive = uncensored_on_data(fitted, only_response(fitted, var_name, _PURPOSE), data)
+    positions, labels = chosen_rows(predictive, rows, is_new=data is not None)
+    positions, times, index = crossed(positions, labels, numbers_between(times, "times", -np.inf), "time")
+
+    def log_survival(kept: np.ndarray) -> TensorVariable:
+        return _log_survival(predictive, positions[kept], times[kept])
+
+    return _probabilities(predictive, tabulate, log_survival, len(times), method).set_axis(index)
+
+
+def quantile_table(
+    fitted: Estimate, tabulate: Tabulate, q: Any, data: Any, rows: Any, method: str, var_name: str | None
+) -> pd.DataFrame:
+    """The table of the time t with S(t) = 1 - q, for each chosen row and q. See `mapfit.survival_quantile`."""
+    predictive = uncensored_on_data(fitted, only_response(fitted, var_name, _PURPOSE), data)
+    positions, labels = chosen_rows(predictive, rows, is_new=data is not None)
+    positions, q, index = crossed(positions, labels, numbers_between(q, "q", 0, 1), "q")
+    distribution = predictive.distribution
+    op = distribution.declared.owner.op
+    if isinstance(op, HazardRV):
+        cumulative = -np.log1p(-q)
+        by_bisection = op.hazard.inverse(None, pt.as_tensor(cumulative), predictive.parameters_in(positions))
+        [times] = predictive.at_estimate(by_bisection)
+        kept = np.isfinite(times)
+        steps = 1 if method in ("wald", "transformed") else NEWTON_STEPS
+        quantile = op.hazard.inverse_near(
+            times[kept], cumulative[kept], predictive.parameters_in(positions[kept]), steps
+        )
+    else:
+        try:
+            quantile = pm.icdf(distribution.with_parameters(predictive.parameters_in(positions)), pt.as_tensor(q))
+        except NotImplementedError:
+            raise ModelError(f"PyMC has no quantile function for the distribution of {distribution.name!r}.") from None
+        [times] = predictive.at_estimate(quantile)
+        kept = np.ones(len(q), bool)
+    table = _constant_table(times, np.nan)
+    if kept.any():
+        if method == "transformed" and (times > 0).all():
+            found = _mapped(tabulate(predictive.fitted, pt.log(quantile), "wald"), np.exp, np.exp)
+        else:
+            found = tabulate(predictive.fitted, quantile, "wald" if method == "transformed" else method)
+        table.loc[kept] = found.to_numpy()
+    return table.set_axis(index)
+
+
+def survival_by_group(
+    fitted: Estimate, tabulate: Tabulate, by: Any, method: str, var_name: str | None
+) -> tuple[list[SurvivalCurves], str]:
+    """Each group's mean fitted curve beside its nonparametric one, and the response's name."""
+    response = only_response(fitted, var_name, _PURPOSE)
+    predictive = uncensored_on_data(fitted, response)
+    alike = rows_are_alike(predictive)
+    lower, upper, entry = _observed_intervals(predictive, response)
+    weights = response_weights(fitted, response) * (upper > entry)
+    ends = np.concatenate([lower, upper])
+    ends = ends[np.isfinite(ends)]
+    times = np.linspace(min(ends.min(), 0), ends.max(), CURVE_POINTS)
+    curves = []
+    for label, members in _groups(response.problem, by, weights > 0).items():
+        sample = members[:1] if alike else members[:: 1 + len(members) // AVERAGED_ROWS]
+        log_survival = partial(_log_mean_survival, predictive, sample, weights[sample], times)
+        table = _probabilities(predictive, tabulate, log_survival, len(times), method)
+        low, high, start, weight = (x[members] for x in (lower, upper, entry, weights))
+        if ((low == high) | np.isinf(high)).all():
+            estimator, steps = "Kaplan-Meier", kaplan_meier(low, low == high, start, weight)
+        else:
+            estimator, steps = "Turnbull", turnbull(low, high, start, weight)
+        curves.append(SurvivalCurves(label, times, table, estimator, steps, np.where(np.isinf(high), low, high).max()))
+    return curves, response.name
+
+
+def _log_survival(predictive: Predictive, rows: np.ndarray, times: np.ndarray) -> TensorVariable:
+    """The log probability that each row outlasts its time, counted from time 0 and not from entry."""
+    op, parameters = predictive.distribution.declared.owner.op, predictive.parameters_in(rows)
+    if isinstance(op, HazardRV):
+        return -op.hazard.since(None, times, parameters)
+    return pm.logccdf(predictive.distribution.with_parameters(parameters), pt.as_tensor(times))
+
+
+def _log_mean_survival(
+    predictive: Predictive, rows: np.ndarray, weights: np.ndarray, times: np.ndarray, kept: np.ndarray
+) -> TensorVariable:
+    """log(sum_i w_i S_i(t) / sum_i w_i) at the times that the mask `kept` picks, accurate where S is near 1."""
+    each = _log_survival(predictive, np.tile(rows, kept.sum()), np.repeat(times[kept], len(rows)))
+    return pt.log1p(pt.expm1(each).reshape((kept.sum(), len(rows))) @ (weights / weights.sum()))
+
+
+def _probabilities(
+    predictive: Predictive,
+    tabulate: Tabulate,
+    log_survival: Callable[[np.ndarray], TensorVariable],
+    count: int,
+    method: str,
+) -> pd.DataFrame:
+    """The table for `count` probabilities. `log_survival` gives the graph of those that a mask keeps.
+
+    ``"transformed"`` limits are Wald's for x = -log(-log S), carried back through S = exp(-exp(-x)).
+    """
+    try:
+        [values] = predictive.at_estimate(log_survival(np.ones(count, bool)))
+    except NotImplementedError:
+        raise ModelError("PyMC has no distribution function for this response.") from None
+    table = _constant_table(np.exp(values), 0.0)
+    kept = np.isfinite(values) & (values < 0)
+    if not kept.any():
+        return table
+    if method == "transformed":
+        on_scale = tabulate(predictive.fitted, -pt.log(-log_survival(kept)), "wald")
+        found = _mapped(on_scale, lambda x: np.exp(-np.exp(-x)), lambda x: np.exp(-x - np.exp(-x)))
+    else:
+        found = tabulate(predictive.fitted, pt.exp(log_survival(kept)), method)
+    table.loc[kept] = found.to_numpy()
+    return table
+
+
+def _constant_table(values: np.ndarray, std_error: float) -> pd.DataFrame:
+    """A table of values that do not vary with the parameters, with a standard error of 0 or NaN."""
+    table = {"estimate": values, "std_error": std_error, "z": np.nan, "p_value": np.nan}
+    return pd.DataFrame(table | dict.fromkeys(("lower", "upper"), values + std_error))
+
+
+@np.errstate(all="ignore")
+def _mapped(table: pd.DataFrame, function: Callable, derivative: Callable) -> pd.DataFrame:
+    """A table of estimates carried through an increasing function, with delta-method errors."""
+    mapped = {name: function(table[name]) for name in ("estimate", "lower", "upper")}
+    return table.assign(std_error=table.std_error * derivative(table.estimate), **mapped)
+
+
+def _observed_intervals(predictive: Predictive, response: Response) -> list[np.ndarray]:
+    """For each row, the ends of the interval that holds its time, and its entry."""
+    wrapper, time = distribution_of(response).wrapper, pt.as_tensor(response.values)
+    lower = upper = time
+    if wrapper is not None and wrapper.kind == "interval":
+        censored = pt.eq(time, reported(wrapper.lower, wrapper.upper))
+        lower = pt.switch(censored, wrapper.lower, time)
+        upper = pt.switch(censored, wrapper.upper, time)
+    elif wrapper is not None and wrapper.kind == "censored":
+        lower = pt.switch(time <= wrapper.lower, -np.inf, time)
+        upper = pt.switch(time >= wrapper.upper, np.inf, time)
+    node = predictive.distribution.declared.owner
+    entry = node.op.split(node.inputs)[0] if isinstance(node.op, HazardRV) else None
+    if entry is None:
+        entry = pt.constant(-np.inf)
+    return list(np.broadcast_arrays(*predictive.at_estimate(lower, upper, entry)))
+
+
+def _groups(problem: Problem, by: Any, used: np.ndarray) -> dict[str, np.ndarray]:
+    """The positions of the used rows in each group, by its label."""
+    if by is None:
+        return {"": np.flatnonzero(used)}
+    if problem.specification is not None:
+        values = problem.specification.data.series("by", by)
+    elif np.shape(by) == used.shape:
+        values = columns.plain(pd.Series(by))
+    else:
+        raise ModelError(f"`by` needs a group for each of the {len(used)} rows, not shape {np.shape(by)}.")
+    codes, levels = pd.factorize(values, sort=True)
+    if len(levels) > MOST_GROUPS:
+        raise ModelError(
+            f"`by` has {len(levels)} groups, and a plot has room for {MOST_GROUPS}. Merge some with pd.qcut."
+        )
+    prefix = f"{by} = " if isinstance(by, str) else ""
+    groups = {f"{prefix}{level}": np.flatnonzero(used & (codes == code)) for code, level in enumerate(levels)}
+    return {label: members for label, members in groups.items() if len(members)}
