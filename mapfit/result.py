@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
 
-    from mapfit.posterior.sample import Sample
+    from mapfit.posterior.sample import PosteriorDraws
 
 __all__ = ["Fit", "Optimizer", "estimate_of"]
 
@@ -39,10 +39,10 @@ class Fit:
     """
 
     _estimate: Estimate
-    _posterior: Sample | None
+    _posterior: PosteriorDraws | None
     _progressbar: bool
 
-    def __init__(self, estimate: Estimate, sample: Sample | None = None, progressbar: bool = True) -> None:
+    def __init__(self, estimate: Estimate, sample: PosteriorDraws | None = None, progressbar: bool = True) -> None:
         vars(self).update(_estimate=estimate, _posterior=sample, _progressbar=progressbar)
 
     # Estimates. Each member returns a copy.
@@ -655,7 +655,7 @@ class Fit:
         return glm_statistics.formula_statistics(self._estimate)
 
     @cached_property
-    def _draws(self) -> Sample | Finding:
+    def _draws(self) -> PosteriorDraws | Finding:
         return self._posterior or report.sampling.default_draws(self._estimate, self._progressbar)
 
 

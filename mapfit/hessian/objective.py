@@ -5,72 +5,91 @@ import math
 import numpy as np
 
 from mapfit.hessian.protocols import LogDensity
-from mapfit.hessian.transforms import Transform
+from mapfit.hessian.transforms import Transform, undefined_evaluation
 from mapfit.optimize.objective import Evaluation, Objective
 
-# A longer step can land where a probability has rounded to 1, and no slope leads back.
+# A longer step can land where a probability has rounded to 1, and no gradient leads back.
 LONGEST_LOGIT_STEP = 2.0
+# Two maxima at which every row's log-likelihood agrees to this are one solution under other labels.
+SAME_ROW_LIKELIHOOD = 1e-2
 
 
 class TransformedDensity(Objective):
+    """The log density at theta = transform.backward(x), as a function of x. No Jacobian determinant is added.
+
+    With J = d theta / dx, the gradient is J'g and the Hessian is J'HJ + transform.hessian_term(x, g).
+    """
+
     def __init__(self, density: LogDensity, transform: Transform) -> None:
-        self.density, self.transform = density, transform
+        self.density = density
+        self.transform = transform
         self._latest: tuple[bytes, Evaluation] | None = None
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        """The value at x (n,), with the gradient (n,) from order 1, and B'HB (k, k) for a `basis` (n, k) at order 2."""
         if order < 2 or basis is not None:
             return self._evaluate(x, order, basis)
         # One stage of a solve often begins at the point that another has just judged.
-        if (latest := self._latest) is None or latest[0] != x.tobytes():
-            latest = self._latest = x.tobytes(), self._evaluate(x, order, None)
+        latest = self._latest
+        if latest is None or latest[0] != x.tobytes():
+            latest = (x.tobytes(), self._evaluate(x, order, None))
+            self._latest = latest
         return latest[1]
 
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
         transform = self.transform
         theta = transform.backward(x)
         if math.isnan(np.add.reduce(theta)):
-            width = len(x) if basis is None else basis.shape[1]
-            return Evaluation(math.nan, *(np.full(len(x), np.nan), np.full((width, width), np.nan))[:order])
+            return undefined_evaluation(len(x), order, basis)
         if basis is None and order > 1 and self.density.differenced_hessian:
             basis = np.eye(len(x))
-        value, gradient, hessian = self.density.evaluate(
-            theta, order, None if basis is None else transform.jvp(x, basis)
-        )
+        directions = None if basis is None else transform.jvp(x, basis)
+        value, gradient, hessian = self.density.evaluate(theta, order, directions)
         if order > 1:
-            bend = transform.hessian_term(x, gradient)
-            hessian = (
-                transform.vjp(x, transform.vjp(x, hessian).T) + bend
-                if basis is None
-                else hessian + basis.T @ bend @ basis
-            )
+            from_transform = transform.hessian_term(x, gradient)
+            if basis is None:
+                hessian = transform.vjp(x, transform.vjp(x, hessian).T) + from_transform
+            else:
+                hessian = hessian + basis.T @ from_transform @ basis
         return Evaluation(value, transform.vjp(x, gradient) if order else None, hessian)
 
     def scales(self, x: np.ndarray) -> np.ndarray:
+        """A mask of the coordinates that are logarithms."""
         return self.transform.scales
 
     def longest_steps(self, x: np.ndarray) -> np.ndarray:
-        bounds, owners = self.density.bounds, self.transform.owners
+        """How far each coordinate may move at once. That of a parameter with two bounds is limited too."""
+        bounds = self.density.bounds
+        owners = self.transform.owners
         logits = np.isfinite(bounds.lower[owners]) & np.isfinite(bounds.upper[owners])
         return np.where(logits, LONGEST_LOGIT_STEP + np.abs(x) / 2, super().longest_steps(x))
 
     def resolution(self, x: np.ndarray) -> np.ndarray:
+        """The smallest change of each coordinate that survives rounding, in x and in theta."""
         return self.transform.resolution(x)
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
+        """A mask of the coordinates that have gone about as far as floating point lets them."""
         return self.transform.exhausted(x)
 
     def is_nonsmooth(self) -> bool:
+        """Whether the density's gradient can jump."""
         return self.density.is_nonsmooth
 
     def is_opaque(self) -> bool:
+        """Whether part of the density has no derivative rule, and so is differenced."""
         return self.density.is_opaque
 
     def barrier(self) -> Objective | None:
-        return TransformedDensity(barrier, self.transform) if (barrier := self.density.barrier) else None
+        """The log barrier of the density's constraints in the same coordinates, or None if it has none."""
+        barrier = self.density.barrier
+        return TransformedDensity(barrier, self.transform) if barrier else None
 
     def may_be_multimodal(self, x: np.ndarray) -> bool:
+        """Whether something at x suggests a second maximum."""
         return not self.density.looks_concave(self.transform.backward(x))
 
     def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
+        """Whether two points give each row the same likelihood, as when a mixture's components swap."""
         here, there = (self.density.likelihood.by_element(self.transform.backward(point)) for point in (x, other))
-        return bool(np.abs(here - there).max() < 1e-2)
+        return bool(np.abs(here - there).max() < SAME_ROW_LIKELIHOOD)

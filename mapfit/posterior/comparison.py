@@ -15,7 +15,7 @@ from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import critical_value
 from mapfit.posterior.draws import posterior_table, quantity_draws
 from mapfit.posterior.nuts import chain_diagnostic
-from mapfit.posterior.sample import Sample, with_priors
+from mapfit.posterior.sample import PosteriorDraws, with_priors
 
 COLUMNS = ["estimate", "std_error", "lower", "upper"]
 # In Monte Carlo standard errors. With twenty parameters, one of forty limits passes this by chance once in fifty.
@@ -50,7 +50,11 @@ def maximum(fitted: Estimate, priors: bool) -> Estimate:
 
 @np.errstate(all="ignore")
 def compare(
-    fitted: Estimate, sample: Sample | None, subject: Subject, alpha: float, advance: Callable[[], None] | None = None
+    fitted: Estimate,
+    sample: PosteriorDraws | None,
+    subject: Subject,
+    alpha: float,
+    advance: Callable[[], None] | None = None,
 ) -> Compared:
     """Wald, profile, MAP and posterior limits at level 1 - alpha, as far as the model and `sample` have them.
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from mapfit.errors import listing
 from mapfit.posterior.nuts import HIGH_RHAT, LOW_ESS
-from mapfit.posterior.sample import CAREFUL, Sample
+from mapfit.posterior.sample import CAREFUL, PosteriorDraws
 
 # Beyond this R-hat, or this share of divergent draws, the draws are probably wrong and not merely few.
 GRAVE_RHAT = 1.1
@@ -13,7 +13,7 @@ GRAVE_DIVERGENCES = 0.01
 type ConcernKind = Literal["divergences", "r_hat", "ess"]
 
 
-def concerns(sample: Sample) -> dict[ConcernKind, str]:
+def concerns(sample: PosteriorDraws) -> dict[ConcernKind, str]:
     """A message for each kind of trouble that the chains show, for a summary."""
     found = _failures(sample, HIGH_RHAT, 0.0)
     chains = sample.chains
@@ -29,12 +29,12 @@ def concerns(sample: Sample) -> dict[ConcernKind, str]:
     return found
 
 
-def grave_concerns(sample: Sample) -> dict[ConcernKind, str]:
+def grave_concerns(sample: PosteriorDraws) -> dict[ConcernKind, str]:
     """Those of the `concerns` that deserve a warning as well."""
     return _failures(sample, GRAVE_RHAT, GRAVE_DIVERGENCES)
 
 
-def _failures(sample: Sample, most_rhat: float, most_divergent_share: float) -> dict[ConcernKind, str]:
+def _failures(sample: PosteriorDraws, most_rhat: float, most_divergent_share: float) -> dict[ConcernKind, str]:
     chains = sample.chains
     total = chains.constrained.size
     found: dict[ConcernKind, str] = {}

@@ -11,12 +11,12 @@ from mapfit.errors import ModelError
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.quantities import Subject
 from mapfit.inference.wald import estimates_table
-from mapfit.posterior.sample import Sample
+from mapfit.posterior.sample import PosteriorDraws
 from mapfit.target import Target
 
 
 @np.errstate(all="ignore")
-def at_draws(sample: Sample, function: VectorFunction, size: int | None = None) -> np.ndarray:
+def at_draws(sample: PosteriorDraws, function: VectorFunction, size: int | None = None) -> np.ndarray:
     """A function's values at each draw, (chains, draws, function.size)."""
     theta = sample.chains.theta
     values = np.empty((*theta.shape[:2], function.size))
@@ -25,14 +25,14 @@ def at_draws(sample: Sample, function: VectorFunction, size: int | None = None) 
     return values
 
 
-def quantity_draws(sample: Sample, subject: Subject) -> tuple[list[str], np.ndarray]:
+def quantity_draws(sample: PosteriorDraws, subject: Subject) -> tuple[list[str], np.ndarray]:
     """The labels of the quantities that `subject` reads from the model, and their draws by chain, draw and label."""
     blocks = subject(sample.target)
     values = [at_draws(sample, block.function) for block in blocks]
     return [label for block in blocks for label in block.labels], np.concatenate(values, axis=-1)
 
 
-def tensor_draws(sample: Sample, graph: Variable) -> np.ndarray:
+def tensor_draws(sample: PosteriorDraws, graph: Variable) -> np.ndarray:
     """A graph's values at each draw, (chains, draws, *its shape)."""
     folder = sample.target.problem.folder()
     folder.learn([graph])
@@ -41,7 +41,7 @@ def tensor_draws(sample: Sample, graph: Variable) -> np.ndarray:
     return values if graph.dtype.startswith("float") else values.astype(graph.dtype)
 
 
-def variables(sample: Sample) -> dict[str, np.ndarray]:
+def variables(sample: PosteriorDraws) -> dict[str, np.ndarray]:
     """The draws of the free variables and the Deterministics by name, less those that hold a missing response."""
     problem = sample.target.problem
     theta = sample.chains.theta
@@ -65,7 +65,7 @@ def check_pointwise(target: Target) -> None:
         )
 
 
-def log_likelihood(sample: Sample) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def log_likelihood(sample: PosteriorDraws) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """By chain and draw: each response's log density in its own shape, as PyMC gives it.
 
     With weights or missing responses each has an entry for each row used, and the second result has those rows'

@@ -43,7 +43,7 @@ type RunProgress = Callable[[int], AbstractContextManager[Callable[[int], None] 
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class PosteriorDraws:
     """Draws of the parameters of `target`, in which random effects are parameters too, and the time that they took.
 
     Along the `remote` parameters the posterior is improper, but only beyond a valley that no chain crosses.
@@ -67,7 +67,7 @@ def with_priors(fitted: Estimate, priors: bool) -> Estimate:
 @np.errstate(all="ignore")
 def sample(
     fitted: Estimate, settings: Settings, seed: object, progress: RunProgress = lambda _: nullcontext()
-) -> Sample | Finding:
+) -> PosteriorDraws | Finding:
     """Draws from the posterior of the model of `fitted`, with every prior, or the finding that it is improper.
 
     The steps are: find the mode, check the tails, whiten, apply the optional maps, and run NUTS. After divergences
@@ -105,7 +105,7 @@ def sample(
         chains = run(posterior, settings, _as_asked(careful, settings), spread)
     fixed = ~target.joint.free
     chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
-    return Sample(target.joint, chains, settings, tails.remote, time.perf_counter() - began)
+    return PosteriorDraws(target.joint, chains, settings, tails.remote, time.perf_counter() - began)
 
 
 def _prepared(

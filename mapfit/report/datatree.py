@@ -13,7 +13,7 @@ from mapfit.inference.fit_statistics import likelihood_statistics
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem
 from mapfit.posterior import draws
-from mapfit.posterior.sample import Sample
+from mapfit.posterior.sample import PosteriorDraws
 
 
 def dataset(problem: Problem, arrays: Mapping[str, Any], leading: tuple[str, ...] = ()) -> xr.Dataset:
@@ -37,7 +37,7 @@ def _coordinate(values: Any) -> Any:
     return index.to_numpy() if index.dtype.kind in "iufbM" else np.array(list(map(str, values)))
 
 
-def datatree(estimate: Estimate, sample: Sample | None) -> xr.DataTree:
+def datatree(estimate: Estimate, sample: PosteriorDraws | None) -> xr.DataTree:
     """The groups ``fit``, ``point``, ``observed_data`` and ``constant_data``, and those of any draws."""
     covariance = estimate.covariance
     problem, findings = estimate.target.problem, estimate.findings
@@ -74,7 +74,7 @@ def datatree(estimate: Estimate, sample: Sample | None) -> xr.DataTree:
     return xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
 
 
-def _sampled_groups(sample: Sample) -> dict[str, xr.Dataset]:
+def _sampled_groups(sample: PosteriorDraws) -> dict[str, xr.Dataset]:
     problem, chains, leading = sample.target.problem, sample.chains, ("chain", "draw")
     attributes = {
         "inference_library": "nutpie",

@@ -16,7 +16,7 @@ from mapfit.inference.quantities import Quantities, parameters, quantities
 from mapfit.model.responses import responses_of
 from mapfit.posterior.comparison import maximum
 from mapfit.posterior.draws import quantity_draws
-from mapfit.posterior.sample import Sample
+from mapfit.posterior.sample import PosteriorDraws
 from mapfit.predict.residuals import residuals
 from mapfit.report import plot_data, plots
 from mapfit.report.panels import legend, panels
@@ -46,7 +46,7 @@ def compare_figure(fitted: Estimate, params: Any, draws: DrawSource, ax: Any) ->
     chosen = _chosen(mle.target, params, fitted)
     figure, axes = panels(len(chosen), ax)
     drawn = draws()
-    values = _flat_draws(drawn, params, fitted) if isinstance(drawn, Sample) else None
+    values = _flat_draws(drawn, params, fitted) if isinstance(drawn, PosteriorDraws) else None
     for column, (axis, quantity) in enumerate(zip(axes, chosen, strict=True)):
         own = None if values is None else values[:, column]
         plots.draw_densities(axis, plot_data.density_panel(quantity.at(mle), own))
@@ -55,7 +55,7 @@ def compare_figure(fitted: Estimate, params: Any, draws: DrawSource, ax: Any) ->
 
 
 @np.errstate(all="ignore")
-def contour_figure(fitted: Estimate, params: Any, sample: Sample | None, alpha: float, ax: Any) -> Figure:
+def contour_figure(fitted: Estimate, params: Any, sample: PosteriorDraws | None, alpha: float, ax: Any) -> Figure:
     """A panel for the confidence regions of each pair of parameters."""
     check_alpha(alpha)
     target = fitted.target
@@ -105,7 +105,7 @@ def _chosen(target: Target, params: Any, fitted: Estimate) -> list[Quantities]:
     return [one for block in blocks for one in block.elements() if one.labels[0] not in fixed]
 
 
-def _flat_draws(sample: Sample, params: Any, fitted: Estimate) -> np.ndarray:
+def _flat_draws(sample: PosteriorDraws, params: Any, fitted: Estimate) -> np.ndarray:
     """The draws of all the chains, with a column for each quantity that `_chosen` gives."""
     _, draws = quantity_draws(sample, lambda target: _chosen(target, params, fitted))
     return draws.reshape(-1, draws.shape[-1])

@@ -20,7 +20,7 @@ from mapfit.report.summary import Summary
 from mapfit.target import Target
 
 if TYPE_CHECKING:
-    from mapfit.posterior.sample import Sample
+    from mapfit.posterior.sample import PosteriorDraws
 
 _STATISTIC_WORDS = {"llf": "log-likelihood", "aic": "AIC", "bic": "BIC"}
 _CONCERN_WORDS = {"divergences": "divergences", "r_hat": "a high R-hat", "ess": "a low ESS"}
@@ -28,7 +28,7 @@ _CONCERN_WORDS = {"divergences": "divergences", "r_hat": "a high R-hat", "ess": 
 
 def summarize(
     fitted: Estimate,
-    sample: Sample | None,
+    sample: PosteriorDraws | None,
     formula_statistics: Mapping[str, float],
     var_names: str | Sequence[str] | None,
     alpha: float,
@@ -100,7 +100,7 @@ def _rows_note(target: Target) -> str:
     return f"Rows: {'; '.join(parts)}"
 
 
-def _sample_notes(sample: Sample) -> list[str]:
+def _sample_notes(sample: PosteriorDraws) -> list[str]:
     chains = sample.chains
     count, draws = chains.theta.shape[:2]
     line = f"Posterior: {_counted(count, 'chain')} of {draws:,} draws"

@@ -11,22 +11,24 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.posterior.concerns import grave_concerns
 from mapfit.posterior.draws import check_pointwise
 from mapfit.posterior.nuts import Settings
-from mapfit.posterior.sample import Sample, sample
+from mapfit.posterior.sample import PosteriorDraws, sample
 from mapfit.report.progress import progress
 
 # Gives a fit's draws, sampling if it has none, or why there are none. It is called once the arguments are checked.
-type DrawSource = Callable[[], Sample | Finding]
+type DrawSource = Callable[[], PosteriorDraws | Finding]
 
 
-def sampled(fitted: Estimate, settings: Settings, seed: Any, progressbar: bool) -> tuple[Estimate, Sample | None]:
+def sampled(
+    fitted: Estimate, settings: Settings, seed: Any, progressbar: bool
+) -> tuple[Estimate, PosteriorDraws | None]:
     """The estimate and its posterior's draws. If that is improper there are none, and the estimate has the finding."""
     drawn = _run(fitted, settings, seed, progressbar)
-    if isinstance(drawn, Sample):
+    if isinstance(drawn, PosteriorDraws):
         return fitted, drawn
     return replace(fitted, findings=tuple(dict.fromkeys([*fitted.findings, drawn]))), None
 
 
-def default_draws(fitted: Estimate, progressbar: bool) -> Sample | Finding:
+def default_draws(fitted: Estimate, progressbar: bool) -> PosteriorDraws | Finding:
     """A run with the default settings and a fixed seed, or the finding that the posterior is improper."""
     for finding in fitted.findings:
         if finding.kind == "improper_posterior":
@@ -34,7 +36,7 @@ def default_draws(fitted: Estimate, progressbar: bool) -> Sample | Finding:
     return _run(fitted, Settings(), 0, progressbar)
 
 
-def _run(fitted: Estimate, settings: Settings, seed: Any, progressbar: bool) -> Sample | Finding:
+def _run(fitted: Estimate, settings: Settings, seed: Any, progressbar: bool) -> PosteriorDraws | Finding:
     if settings.log_likelihood:
         check_pointwise(fitted.target)
     drawn = sample(fitted, settings, seed, partial(_bar, progressbar))
