@@ -1,6 +1,7 @@
 """The log density of a problem, on the scale the user declared and without Jacobians."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
@@ -70,6 +71,21 @@ class JointDensity:
         for term in others:
             total = total.plus(term.function.total(theta, order, basis, term.weights))
         return total
+
+    def value_and_gradient(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """`evaluate` at order 1 for a sampler. The terms share one gradient, and one check that it is finite."""
+        terms = [term.function.bind_sums(term.weights) for term in self.terms]
+
+        def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
+            value = 0.0
+            gradient = np.zeros(len(theta))
+            for add_to in terms:
+                value += add_to(theta, gradient)
+            if value == -math.inf or math.isfinite(value + gradient.dot(gradient)):
+                return value, gradient
+            return self.evaluate(theta, 1)[:2]
+
+        return evaluate
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The elements of all the terms, without their weights."""

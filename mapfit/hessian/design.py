@@ -1,8 +1,9 @@
 """Design matrices: how a predictor depends on the parameters, and the product X'g."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,17 @@ from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression.node import ONE
 from mapfit.graph.tracing.program import RowStage
 from mapfit.graph.tracing.slots import SMALL_MATRIX
-from mapfit.hessian.kernels import Predictor
+from mapfit.hessian.predictors import Predictor
+
+
+class NotRowwise(Exception):
+    """Some parameters reach a function through something other than its own linear predictors."""
 
 
 def as_slice(positions: np.ndarray) -> slice | np.ndarray:
     """A slice if the positions are consecutive, which is much quicker to index by."""
-    first, count = int(positions[0]) if len(positions) else 0, len(positions)
+    count = len(positions)
+    first = int(positions[0]) if count else 0
     consecutive = count < 2 or np.array_equal(positions, np.arange(first, first + count))
     return slice(first, first + count) if consecutive else positions
 
@@ -29,7 +35,11 @@ def _multiplier(matrix: Any) -> Callable[[Any], Any]:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """``matrix @ source[columns]``. A `shared` part is the same in every row, as for `Linear`."""
+    """One summand of a predictor: ``matrix @ source[columns]``, where `source` is numbered as on the tape.
+
+    The matrix is dense or sparse. A `shared` part is the same in every row: its matrix has one row, or is None for a
+    single element of the source.
+    """
 
     source: int
     columns: np.ndarray
@@ -38,25 +48,31 @@ class Part:
 
     @cached_property
     def where(self) -> slice | np.ndarray:
+        """`columns`, as a slice if possible."""
         return as_slice(self.columns)
 
     @cached_property
     def first(self) -> int:
+        """The first of the `columns`."""
         return int(self.columns[0])
 
     @cached_property
     def transposed(self) -> Any:
+        """X'."""
         return self.matrix.T
 
     @cached_property
     def forward(self) -> Callable[[Any], Any]:
+        """The product with X."""
         return _multiplier(self.matrix)
 
     @cached_property
     def backward(self) -> Callable[[Any], Any]:
+        """The product with X'."""
         return _multiplier(self.transposed)
 
     def rows(self, rows: slice) -> "Part":
+        """The part for these rows only."""
         return self if self.shared else Part(self.source, self.columns, self.matrix[rows])
 
     def times(self, source: np.ndarray) -> Any:
@@ -66,11 +82,11 @@ class Part:
         product = self.forward(source[self.where])
         return product[0] if self.shared else product
 
-    def vjp(self, slopes: Any, count: int) -> Any:
-        """X'g, for `count` rows."""
+    def vjp(self, derivatives: Any, count: int) -> Any:
+        """X'g, where g is an array over `count` rows, or a scalar that they share."""
         if not self.shared:
-            return self.backward(slopes if slopes.ndim else np.full(count, slopes))
-        total = total_of(slopes, count)
+            return self.backward(derivatives if derivatives.ndim else np.full(count, derivatives))
+        total = total_of(derivatives, count)
         return total if self.matrix is None else total * self.matrix[0]
 
 
@@ -79,7 +95,8 @@ def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
     if not predictor.node.rows:
         linear = stage.inputs[predictor.node.payload]
         return (Part(linear.source, linear.columns, linear.matrix, shared=True),)
-    parts, narrow = [], []
+    parts = []
+    narrow = []
     for slot, coefficient in predictor.terms:
         linear = stage.inputs[slot.payload]
         matrix = linear.matrix
@@ -99,12 +116,35 @@ def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
     return tuple(parts)
 
 
+def reader_of(parts: Sequence[Part]) -> Callable[[np.ndarray], Any]:
+    """A predictor as a function of the parameters, with as few calls as its parts allow."""
+    first, *others = [itemgetter(part.first) if part.matrix is None else part.times for part in parts]
+    if not others:
+        return first
+    return lambda theta: sum([read(theta) for read in others], first(theta))
+
+
+def sparse_design(parts: Sequence[Part], numbers: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
+    """The sum of the parts' matrices in some of the parameters. `numbers` gives each parameter its column, or -1."""
+    designs = []
+    for part in parts:
+        matrix = np.ones((1, 1)) if part.matrix is None else part.matrix
+        if part.shared:
+            matrix = sparse.csr_array(matrix)[np.zeros(shape[0], int)]
+        entries = sparse.coo_array(matrix)
+        columns = numbers[part.columns[entries.col]]
+        chosen = columns >= 0
+        designs.append(sparse.csr_array((entries.data[chosen], (entries.row[chosen], columns[chosen])), shape))
+    return sum(designs[1:], designs[0])
+
+
 def total_of(values: Any, count: int) -> Any:
     """The sum over `count` rows of an array, or of a scalar that they share."""
     return np.add.reduce(values) if values.ndim else values * count
 
 
 def scatter(target: np.ndarray, part: Part, values: Any) -> None:
+    """Add `values` to `target` at the part's columns, which may repeat."""
     if isinstance(part.where, slice):
         target[part.where] += values
     else:

@@ -1,9 +1,11 @@
 """A traced tensor as a function of the parameter vector, with exact first and second derivatives."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from pytensor.scan.op import Scan
@@ -13,48 +15,54 @@ from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
 from mapfit.graph.tracing.slots import SMALL_MATRIX
+from mapfit.hessian.design import NotRowwise, sparse_design
+from mapfit.hessian.kernels import Request
+from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
-from mapfit.hessian.rows import Rows
+from mapfit.hessian.rows import Block, BoundSums, Rows
 from mapfit.hessian.scan import ScanStates
-from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
-from mapfit.hessian.tape import Stage, Tape
-from mapfit.hessian.tensor_op import TensorOp, differenced
-from mapfit.numerics import differences
+from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
+from mapfit.hessian.tensor_op import TensorOp, differenced_program
+from mapfit.numerics.differences import disagree_with_differences
 from mapfit.numerics.threads import blas_for
 from mapfit.optimize.objective import Evaluation
 
-# Differences are good to about 1e-7, and a wrong rule is wrong in its first digits.
-RULE_AGREEMENT = 1e-4
-# Differences at these multiples of the best step show how far they can be trusted.
-RETRIALS = np.array([1.0, 0.8, 0.6])
-# A whole operation has no rows to judge by, and costs a pass for each parameter. With this few, as for a
+# A tensor operation has no rows to judge by, and costs a pass for each parameter. With this few, as for a
 # kernel's or an ODE's, other maxima are likely and cheap to seek. With more it is a covariance matrix's.
 FEW_PARAMETERS = 6
+# A positive second derivative below this share of the largest in size is the rounding of a zero.
+CONVEXITY_ROUNDING = 1e-8
+# BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
+UNTHREADED_MATRIX = SMALL_MATRIX / 10
 
 
 class Function(TwiceDifferentiable):
-    """The flattened elements of a tensor. Log densities, transforms and derived quantities are all these.
+    """The flattened elements of a tensor, from its program. Terms, transforms and derived quantities are all these.
 
-    A result that is not finite is computed once more with zero times infinity taken as zero.
-    Callers silence NumPy's floating-point warnings, once, around a whole solve.
+    `last` is the stage whose rows are the elements, and `earlier` are the stages that it reads. A result that is not
+    finite is computed once more with zero times infinity taken as zero. Callers silence NumPy's floating-point
+    warnings, once, around a whole solve.
     """
 
     def __init__(self, program: Program) -> None:
         self._load(program)
 
     def _load(self, program: Program) -> None:
-        self.program = program
         *earlier, last = program
         assert isinstance(last, RowStage)
+        self.program = program
         self.earlier = tuple(map(_runnable, earlier))
         self.last = Rows(last)
         self.size = last.size
-        wholes = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, RowStage)]
+        sides = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, RowStage)]
         widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
-        uses_threads = wholes or self.size * sum(widths) > SMALL_MATRIX / 10
-        self._threads = blas_for(max([*wholes, *widths])) if uses_threads else nullcontext()
+        uses_threads = sides or self.size * sum(widths) > UNTHREADED_MATRIX
+        self._threads = blas_for(max([*sides, *widths])) if uses_threads else nullcontext()
+
+    # Passes
 
     def tape(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Tape:
+        """The forward pass through the stages before the last."""
         tape = Tape(self.earlier, [theta], basis, keep_zeros)
         if self.earlier:
             with self._threads:
@@ -62,55 +70,120 @@ class Function(TwiceDifferentiable):
                     tape.values.append(stage.values(tape))
         return tape
 
-    def values(self, theta: np.ndarray) -> np.ndarray:
-        values = self.last.values(self.tape(theta))
-        return self.last.values(self.tape(theta, keep_zeros=True)) if np.isnan(values).any() else values
+    def _backpropagate(self, tape: Tape, order: int) -> None:
+        """The reverse pass: take the adjoints that the last stage left on earlier ones back to the parameters."""
+        for source in range(len(self.earlier), 0, -1):
+            if source in tape.adjoints:
+                self.earlier[source - 1].accumulate(tape, tape.adjoints[source], order)
 
-    def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
-        """The rows of the Jacobian, a block at a time, along the parameters or the columns of `basis`."""
-        done = 0
-        for keep_zeros in (False, True):
-            for rows, block in self.last.jacobian_blocks(self.tape(theta, basis, keep_zeros)):
-                if not keep_zeros and not np.isfinite(block).all():
-                    break
-                if rows.stop > done or not self.size:
-                    done = rows.stop
-                    yield rows, block
-            else:
-                return
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """The elements, of shape (size,)."""
+        return retry_keeping_zeros(lambda keep_zeros: self.last.values(self.tape(theta, None, keep_zeros)), _has_no_nan)
+
+    def jacobian_blocks(
+        self, theta: np.ndarray, basis: np.ndarray | None = None, of: Key = ()
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """The Jacobian of the elements, or of their derivative `of` in the predictors, a block of rows at a time."""
+        tape = cache(partial(self.tape, theta, basis))
+
+        def compute(block: Block, keep_zeros: bool) -> np.ndarray:
+            return self.last.jacobian_of_block(tape(keep_zeros), block, of)
+
+        for block in self.last.blocks:
+            yield block.rows, retry_keeping_zeros(partial(compute, block), lambda result: np.isfinite(result).all())
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        """The Jacobian times `basis`, of shape (size, k)."""
         return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
 
     def total(
-        self,
-        theta: np.ndarray,
-        order: int,
-        basis: np.ndarray | None = None,
-        weights: np.ndarray | None = None,
+        self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: np.ndarray | None = None
     ) -> Evaluation:
-        """The weighted sum of the elements, with its gradient, and its Hessian along `basis`."""
-        for keep_zeros in (False, True):
+        """The sum of the elements times `weights`, with its gradient (p,) from order 1 and B'HB (k, k) at order 2."""
+
+        def compute(keep_zeros: bool) -> Evaluation:
             tape = self.tape(theta, basis, keep_zeros)
             if order > 1:
                 tape.hessian = np.zeros((tape.width, tape.width))
             with self._threads:
                 value = self.last.accumulate(tape, weights, order)
                 if self.earlier and np.isfinite(value):
-                    self.carry_back(tape, order)
-            result = Evaluation(float(value), tape.slope(0) if order else None, tape.hessian)
-            if value == -np.inf or result.finite:
-                break
-        return result
+                    self._backpropagate(tape, order)
+            return Evaluation(float(value), tape.adjoint(0) if order else None, tape.hessian)
 
-    def carry_back(self, tape: Tape, order: int) -> None:
-        """Take the slopes that the last stage left on earlier stages back to the parameters."""
-        for source in range(len(self.earlier), 0, -1):
-            if source in tape.slopes:
-                self.earlier[source - 1].accumulate(tape, tape.slopes[source], order)
+        return retry_keeping_zeros(compute, _is_settled)
+
+    def bind_sums(self, weights: np.ndarray | None) -> BoundSums:
+        """`total` at order 1, for many thousands of calls. See `Rows.bind_sums`."""
+        if self.is_single_stage and len(self.last.blocks) == 1:
+            return self.last.bind_sums(weights)
+
+        def evaluate(theta: np.ndarray, gradient: np.ndarray) -> float:
+            total = self.total(theta, 1, None, weights)
+            gradient += total.gradient
+            return total.value
+
+        return evaluate
+
+    # Derivatives in the predictors, for a large set of parameters of which each element reads few
+
+    def per_row(self, theta: np.ndarray, keys: tuple[Key, ...]) -> dict[Key, np.ndarray]:
+        """The elements' derivatives in the predictors, each of shape (size,). One that is always zero is absent."""
+        return retry_keeping_zeros(
+            lambda keep_zeros: self.last.per_row(self.tape(theta, None, keep_zeros), keys),
+            lambda result: all(map(_has_no_nan, result.values())),
+        )
+
+    def contracted_gradient(
+        self, theta: np.ndarray, factors: Mapping[Key, Any], weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The gradient, (p,), of the weighted sum of ``factors[key] * per_row[key]``, for constant factors."""
+
+        def compute(keep_zeros: bool) -> np.ndarray:
+            tape = self.tape(theta, None, keep_zeros)
+            self.last.accumulate_contracted(tape, factors, weights)
+            self._backpropagate(tape, 1)
+            return tape.adjoint(0)
+
+        return retry_keeping_zeros(compute, _has_no_nan)
+
+    def sparse_designs(self, columns: np.ndarray, n_parameters: int) -> dict[int, sparse.csr_array]:
+        """For each predictor that reads the parameters at `columns`, its matrix in them: (size, len(columns)).
+
+        Raises NotRowwise if they also reach the elements through an earlier stage.
+        """
+        numbers = np.full(n_parameters, -1)
+        numbers[columns] = np.arange(len(columns))
+        reached = [False]  # by source, through an earlier stage
+        for stage in self.program[:-1]:
+            reads = [x for x in stage.inputs if isinstance(x, Linear | Address)]
+            reached.append(any(reached[x.source] if x.source else (numbers[x.columns] >= 0).any() for x in reads))
+        designs = {}
+        for i, parts in enumerate(self.last.parts):
+            if not self.last.form.depends_on((i,)):
+                continue
+            if any(reached[part.source] for part in parts):
+                raise NotRowwise
+            mine = [part for part in parts if not part.source and (numbers[part.columns] >= 0).any()]
+            if mine:
+                designs[i] = sparse_design(mine, numbers, (self.size, len(columns)))
+        return designs
+
+    def sparse_jacobian(self, theta: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
+        """The Jacobian in the parameters at `columns`, of shape (size, len(columns))."""
+        try:
+            designs = self.sparse_designs(columns, len(theta))
+        except NotRowwise:
+            return sparse.csr_array(self.jacobian(theta)[:, columns])
+        return retry_keeping_zeros(
+            lambda keep_zeros: self.last.sparse_jacobian(self.tape(theta, None, keep_zeros), designs, len(columns)),
+            lambda result: _has_no_nan(result.data),
+        )
+
+    # Related functions
 
     def select(self, rows: np.ndarray) -> "Function":
-        """The function of some of the elements only."""
+        """The function that has only the elements at the positions `rows`."""
         stage = self.last.stage
         inputs = tuple(
             x if x.matrix is None or x.matrix.shape[0] == 1 else Linear(x.source, x.columns, x.matrix[rows])
@@ -119,14 +192,16 @@ class Function(TwiceDifferentiable):
         chosen = replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
         return Function((*self.program[:-1], chosen))
 
+    def with_expression(self, expression: Node) -> "Function":
+        """The function for another expression of the same rows, data and inputs, with no checks."""
+        return Function(with_expression(self.program, self.last.stage, expression))
+
+    # What is known of its form
+
     @property
     def expression(self) -> Node:
         """The scalar expression of one element."""
         return self.last.stage.expression
-
-    def with_expression(self, expression: Node) -> "Function":
-        """The function for another expression of the same rows, data and inputs, with no checks."""
-        return Function(with_expression(self.program, self.last.stage, expression))
 
     @property
     def checks(self) -> tuple[str, ...]:
@@ -138,26 +213,28 @@ class Function(TwiceDifferentiable):
         """Whether each element is an expression of linear predictors in the parameters themselves."""
         return not self.earlier
 
-    def sparse_jacobian(self, theta: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
-        """The Jacobian in the parameters at `columns`, of which each element reads few: (size, len(columns))."""
-        numbers = np.full(len(theta), -1)
-        numbers[columns] = np.arange(len(columns))
-        try:
-            designs = sparse_designs(self.program, self.last, numbers)
-        except NotRowwise:
-            return sparse.csr_array(self.jacobian(theta)[:, columns])
-        return sparse_jacobian(self.last, designs, len(columns), self.tape(theta))
+    @property
+    def is_opaque(self) -> bool:
+        """Whether a tensor operation has no derivative rule."""
+        return any(isinstance(stage, TensorOp) and stage.differenced for stage in self.earlier)
+
+    def is_differenced(self, theta: np.ndarray) -> bool:
+        """Whether any derivative is taken by differences, on the branch that `theta` is on."""
+        tape = self.tape(theta)
+        stages = [stage for stage in (*self.earlier, self.last) if isinstance(stage, Rows)]
+        return self.is_opaque or any(stage.kernel(tape, Request(stage.form, 2)).differenced for stage in stages)
 
     def columns(self) -> np.ndarray:
-        """The parameters that the function reads."""
+        """The positions of the parameters that the function reads, in order."""
         reads = (x for stage in self.program for x in stage.inputs if isinstance(x, Linear | Address))
         return np.unique(np.concatenate([np.zeros(0, int), *(x.columns.ravel() for x in reads if not x.source)]))
 
     def involves(self, parameters: np.ndarray) -> bool:
+        """Whether the function reads a parameter in this mask."""
         return bool(parameters[self.columns()].any())
 
     def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
-        """Judged on the first block, for the predictors that involve a parameter that is not `exempt`."""
+        """Whether the first block's rows are concave in each predictor that has a parameter outside the mask."""
         if not all(isinstance(stage, Rows) for stage in self.earlier):
             return len(self.columns()) > FEW_PARAMETERS
         tape = self.tape(theta)
@@ -165,50 +242,47 @@ class Function(TwiceDifferentiable):
             assert isinstance(stage, Rows)
             if any(term.op == "logsumexp" and weight > 0 for term, weight in terms_of(stage.form.expression)[1]):
                 return False  # a mixture may be concave in each parameter alone
-            code = stage.kernel(tape, 2)
-            second = stage.run(code, stage.blocks[0], tape)[1 + len(code.first) :]
-            for (i, j), curvature in zip(code.second, second, strict=True):
-                judged = any(part.source or not exempt[part.columns].all() for part in stage.parts[i])
-                if i == j and judged and np.max(curvature) > 1e-8 * np.abs(curvature).max():
+            kernel = stage.kernel(tape, Request(stage.form, 2))
+            outputs = stage.run(kernel, stage.blocks[0], tape)
+            for position, i, j in kernel.second:
+                judged = i == j and any(part.source or not exempt[part.columns].all() for part in stage.parts[i])
+                if judged and np.max(outputs[position]) > CONVEXITY_ROUNDING * np.abs(outputs[position]).max():
                     return False
         return True
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
-        """Compare derivatives that rest on PyTensor's rules for whole operations with differences, along one line.
+        """Compare derivatives that rest on PyTensor's rules for tensor operations with differences, along one line.
 
-        Some are finite and wrong, as at repeated eigenvalues. The function is then differenced from here on.
+        Some are finite and wrong, as at repeated eigenvalues. The function is then differenced from here on, and the
+        result is True.
         """
-        wholes = [stage for stage in self.earlier if isinstance(stage, TensorOp)]
-        if not wholes or (len(self.earlier) == 1 and wholes[0].differenced):
+        operations = [stage for stage in self.earlier if isinstance(stage, TensorOp)]
+        if not operations or (len(self.earlier) == 1 and operations[0].differenced):
             return False
-        columns, (_, gradient, hessian), move = self.columns(), self.total(theta, 2), np.zeros(len(theta))
+        columns = self.columns()
+        _, gradient, hessian = self.total(theta, 2)
         spread = np.fmin(np.abs(hessian.diagonal()[columns]) ** -0.5, np.maximum(np.abs(theta[columns]), 1.0))
+        move = np.zeros(len(theta))
         move[columns] = np.random.default_rng(0).uniform(0.5, 1, len(columns)) * spread
 
         def line(t: float) -> np.ndarray:
             return np.array([self.total(theta + t * move, 0).value])
 
-        step = differences.best_step(line, 0.1)
-        measures = np.array([[differences.slope(line, h), differences.curvature(line, h)] for h in step * RETRIALS])
-        measured = measures[0].ravel()
-        gap = np.abs(measured - [gradient @ move, move @ hessian @ move]).max()
-        # Where the function is noisy, it is the differences that are wrong.
-        doubt = RULE_AGREEMENT * np.abs(measured).max(initial=1e-2) + 3 * np.ptp(measures, axis=0).max()
-        if not gap > doubt:
+        if not disagree_with_differences(line, gradient @ move, move @ hessian @ move):
             return False
-        exact, width = Function(self.program), len(theta)
-        self._load(differenced(lambda x: exact.values(np.bincount(columns, x, width)), columns, self.size))
+        exact = Function(self.program)
+        width = len(theta)
+        self._load(differenced_program(lambda x: exact.values(np.bincount(columns, x, width)), columns, self.size))
         return True
 
-    def is_differenced(self, theta: np.ndarray) -> bool:
-        tape = self.tape(theta)
-        rows = (stage for stage in (*self.earlier, self.last) if isinstance(stage, Rows))
-        return self.is_opaque or any(stage.kernel(tape, 2).differenced for stage in rows)
 
-    @property
-    def is_opaque(self) -> bool:
-        """Whether a whole operation has no derivatives of its own."""
-        return any(getattr(stage, "differenced", False) for stage in self.earlier)
+def _has_no_nan(values: np.ndarray) -> bool:
+    return not np.isnan(values).any()
+
+
+def _is_settled(total: Evaluation) -> bool:
+    """Whether a sum is finite with its derivatives, or plainly outside the support."""
+    return total.value == -np.inf or total.finite
 
 
 def _runnable(stage: RowStage | OpStage) -> Stage:

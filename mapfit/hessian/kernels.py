@@ -1,124 +1,135 @@
-"""From a row's expression to code for its derivatives in a few predictors. No data is seen here."""
+"""From a `Request` for a row's derivatives to a `Kernel` that computes them. No data is seen here."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
 
-from mapfit.graph.backends.numpy import generate
+from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.derivatives import Derivative, is_differenced
-from mapfit.graph.expression.node import NAN, ONE, ZERO, Node, input_slot, walk
+from mapfit.graph.expression.derivatives import is_differenced
+from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, node, walk
+from mapfit.hessian.predictors import Form, Key, Partials
+from mapfit.hessian.summation import Summation, split_support
 
 
-@dataclass(frozen=True, eq=False)
-class Predictor:
-    """A sum of input slots, each times a coefficient that depends on the data alone."""
+class Request(NamedTuple):
+    """What a kernel is to compute from a row's value f, as a function of its predictors.
 
-    node: Node
-    terms: tuple[tuple[Node, Node], ...]
+    `derivatives` lists the keys wanted, or is an order, 0 to 2, which stands for all of them up to it. `output` is
 
+    - "rows": each of those derivatives, in each row. The value is NaN where the form is not valid.
+    - "contracted": given weights w_key for each row, the first derivatives of the sum over keys of w_key f_key.
+    - "sums": whether all rows are valid, and then each derivative under `summation`. One in a predictor that
+      differs by row is only weighted, since its design matrix is still to be applied.
+    """
 
-@dataclass(frozen=True, eq=False)
-class Form:
-    """A row's expression in its predictors. `branches` are the conditions that all rows share."""
-
-    expression: Node
-    valid: Node
-    predictors: tuple[Predictor, ...]
-    branches: tuple[Node, ...]
-    evaluate_branches: Callable
+    form: Form
+    derivatives: int | tuple[Key, ...]
+    output: Literal["rows", "contracted", "sums"] = "rows"
+    summation: Summation | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Maps the predictors and `columns` to the value, then the derivatives that are not always zero."""
+    """`function` maps the predictors, any weights of a contraction, and the values of `columns`, to the outputs.
 
-    function: Callable
-    columns: tuple[Node, ...]
-    first: tuple[int, ...]
-    second: tuple[tuple[int, int], ...]
-    differenced: bool
+    `keys` names the outputs. A derivative that is always zero is left out.
+    """
 
+    function: Compiled
+    columns: tuple[Node, ...]  # expressions of the data alone, each computed once, ahead of any pass
+    keys: tuple[Key, ...]
+    differenced: bool  # whether some operation has no derivative rule
 
-def as_linear(term: Node) -> tuple[Node, Node] | None:
-    """`term` as an input slot times finite data."""
-    moving = [(base, power) for base, power in a.factors_of(term) if base.varies]
-    if len(moving) != 1 or moving[0][0].op != "input" or moving[0][1] != 1:
-        return None
-    coefficient = a.divide(term, moving[0][0])
-    return (moving[0][0], coefficient) if coefficient.finite else None
+    @cached_property
+    def first(self) -> tuple[tuple[int, int], ...]:
+        """For each first derivative, its position among the outputs, and its predictor."""
+        return tuple((position, key[0]) for position, key in enumerate(self.keys) if len(key) == 1)
 
+    @cached_property
+    def second(self) -> tuple[tuple[int, int, int], ...]:
+        """For each second derivative, its position among the outputs, and its two predictors."""
+        return tuple((position, key[0], key[1]) for position, key in enumerate(self.keys) if len(key) == 2)
 
-def _inseparable_terms(roots: list[Node]) -> list[list[tuple[Node, float]]]:
-    """Groups of linear terms that only ever appear added together, in the same proportions."""
-    uses: dict[Node, list[tuple[object, float]]] = defaultdict(list)
-    for parent in walk(roots, stop=lambda x: as_linear(x) is not None):
-        if as_linear(parent) is None:
-            for position, arg in enumerate(parent.args):
-                summed = parent.op == "add"
-                uses[arg].append((parent, parent.payload[1][position]) if summed else (object(), 1.0))
-    groups: dict[tuple, list[tuple[Node, float]]] = defaultdict(list)
-    for term, places in uses.items():
-        if term not in roots and as_linear(term) is not None:
-            weight = places[0][1]
-            groups[tuple((place, w / weight) for place, w in places)].append((term, weight))
-    return [group for group in groups.values() if len(group) > 1 and any(term.rows for term, _ in group)]
+    @cached_property
+    def curved(self) -> frozenset[int]:
+        """The predictors that appear in a second derivative."""
+        return frozenset(predictor for _, i, j in self.second for predictor in (i, j))
 
 
-@lru_cache(maxsize=256)
-def form(expression: Node, valid: Node) -> Form:
-    """Find the predictors: ``a + b * x + u[g]`` is one, however many parameters it has."""
-    replacements, definitions = {}, {}
-    for number, group in enumerate(_inseparable_terms([expression, valid])):
-        # A design matrix keeps a weight of one, so that it is not copied.
-        group.sort(key=lambda pair: not (pair[0].op == "input" and pair[0].rows))
-        merged, unit = input_slot(("sum", number), rows=True), group[0][1]
-        replacements.update({term: ZERO for term, _ in group} | {group[0][0]: merged})
-        linear = [(pair, weight / unit) for term, weight in group if (pair := as_linear(term))]
-        definitions[merged] = tuple((slot, a.scale(data, weight)) for (slot, data), weight in linear)
-    expression, valid = _replace_terms([expression, valid], replacements)
-    nodes = list(walk([expression, valid]))
-    predictors = tuple(Predictor(x, definitions.get(x, ((x, ONE),))) for x in nodes if x.op == "input")
-
-    def is_guard(x: Node) -> bool:
-        return x.boolean and x.varies and not x.rows
-
-    branches = tuple(filter(is_guard, walk([expression, valid], stop=is_guard)))
-    shared = tuple(p.node for p in predictors if not p.node.rows)
-    return Form(expression, valid, predictors, branches, generate(shared, branches))
-
-
-def _replace_terms(roots: list[Node], replacements: dict[Node, Node]) -> list[Node]:
-    """Replace terms where they are added. A slot inside another term, such as ``b * x``, stays."""
-    kept = {x: x for x in walk(roots) if as_linear(x) is not None}
-    return a.substitute(roots, kept | replacements)
+@lru_cache(maxsize=1024)
+def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: bool, backend: Backend) -> Kernel:
+    """The kernel for one setting of the form's branches. With `keep_zeros`, zero times infinity is zero in it."""
+    form = request.form
+    expression, valid = form.on_branch(branches)
+    weights: tuple[Node, ...] = ()
+    if request.output == "sums":
+        by_key, all_valid = _sums(request, expression, valid)
+        outputs = (all_valid, *by_key.values())
+        columns = _constant_parts(outputs)
+    else:
+        if request.output == "contracted":
+            by_key, weights = _contracted(request, expression)
+        else:
+            by_key = _derivatives(form, expression, request.derivatives)
+            if () in by_key:
+                by_key[()] = a.switch(valid, expression, NAN)
+        outputs = tuple(by_key.values())
+        columns = _data_columns(outputs, weights)
+    function = backend.compile((*form.nodes, *weights, *columns), outputs, expression if keep_zeros else None)
+    return Kernel(function, columns, tuple(by_key), is_differenced(outputs))
 
 
-def specialised(form: Form, branches: tuple[bool, ...]) -> list[Node]:
-    """The expression and its validity for one setting of the guards, so that a branch no row takes costs nothing."""
-    settings = {guard: a.TRUE if holds else a.FALSE for guard, holds in zip(form.branches, branches, strict=True)}
-    return a.substitute([form.expression, form.valid], settings)
+def _derivatives(form: Form, expression: Node, wanted: int | tuple[Key, ...]) -> dict[Key, Node]:
+    """The derivatives that are wanted and can be other than zero. For an order, a pair (i, j) has i <= j."""
+    partials = Partials(form, expression)
+    keys: list[Key] = []
+    if isinstance(wanted, tuple):
+        keys += wanted
+    else:
+        keys.append(())
+        if wanted > 0:
+            used = [i for i in range(len(form.predictors)) if partials.of((i,)) is not ZERO]
+            keys += [(i,) for i in used]
+            if wanted > 1:
+                keys += [(i, j) for i in used for j in used if j >= i]
+    found = {key: partials.of(key) for key in keys}
+    return {key: x for key, x in found.items() if x is not ZERO or key == ()}
 
 
-def data_columns(outputs: Sequence[Node], given: Sequence[Node] = ()) -> tuple[Node, ...]:
-    """The largest parts that depend on the stage's data alone. Each is computed once, ahead of any pass."""
-    moving = set(given)
+def _contracted(request: Request, expression: Node) -> tuple[dict[Key, Node], tuple[Node, ...]]:
+    """The first derivatives of the contraction, and the slots of its weights."""
+    form, keys = request.form, request.derivatives
+    assert isinstance(keys, tuple)
+    partials = Partials(form, expression)
+    weights = tuple(data_slot(-1 - i, finite=True) for i in range(len(keys)))  # numbers that no data column has
+    contraction = a.add(*map(a.multiply, weights, map(partials.of, keys)))
+    return _derivatives(form, contraction, tuple((i,) for i in range(len(form.predictors)))), weights
+
+
+def _sums(request: Request, expression: Node, valid: Node) -> tuple[dict[Key, Node], Node]:
+    """The summed derivatives, and the condition that every row is valid and in its support."""
+    form, summation = request.form, request.summation
+    assert summation is not None
+    expression, conditions = split_support(expression)
+    valid = a.connect("and", valid, *conditions)
+    by_key = {}
+    for key, derivative in _derivatives(form, expression, request.derivatives).items():
+        by_row = any(form.nodes[i].rows for i in key)
+        by_key[key] = summation.weigh(derivative) if by_row else summation.total(derivative)
+    return by_key, node("all", (valid,)) if valid.rows else valid
+
+
+def _data_columns(outputs: Sequence[Node], weights: Sequence[Node]) -> tuple[Node, ...]:
+    """The largest parts that differ by row, and depend on neither the parameters nor the `weights`."""
+    varying = set(weights)
     for x in walk(outputs):
-        if x.varies or not moving.isdisjoint(x.args):
-            moving.add(x)
-    return tuple(x for x in walk(outputs, stop=lambda x: x not in moving) if x.rows and x not in moving)
+        if x.varies or not varying.isdisjoint(x.args):
+            varying.add(x)
+    return tuple(x for x in walk(outputs, stop=lambda x: x not in varying) if x.rows and x not in varying)
 
 
-@lru_cache(maxsize=512)
-def kernel(form: Form, order: int, branches: tuple[bool, ...], keep_zeros: bool) -> Kernel:
-    expression, valid = specialised(form, branches)
-    nodes = tuple(predictor.node for predictor in form.predictors)
-    by = [Derivative(x) for x in nodes]
-    first = {i: d for i in range(len(nodes) if order else 0) if (d := by[i](expression)) is not ZERO}
-    pairs = [(i, j) for i in first for j in first if j >= i] if order > 1 else []
-    second = {(i, j): d for i, j in pairs if (d := by[j](first[i])) is not ZERO}
-    outputs = (a.switch(valid, expression, NAN), *first.values(), *second.values())
-    columns = data_columns(outputs)
-    function = generate((*nodes, *columns), outputs, expression if keep_zeros else None)
-    return Kernel(function, columns, tuple(first), tuple(second), is_differenced(outputs))
+def _constant_parts(outputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The largest parts that do not depend on the parameters, among them sums of the data."""
+    return tuple(x for x in walk(outputs, stop=lambda x: not x.varies) if not x.varies and x.op != "constant")

@@ -18,7 +18,11 @@ WIDE_HESSIAN = 40
 
 @dataclass(frozen=True)
 class Products:
-    """One block's share. `among` is for pairs of shared predictors, and `across` for a shared one and another."""
+    """One block's share of the Hessian, for a stage with s predictors that all rows share.
+
+    `among`, (s, s), has the sums of second derivatives in two shared predictors, and `across`, (s, width), has X'w
+    for a shared one and another. Each of `blocks` is two parts, their X'WZ, and whether its transpose is added too.
+    """
 
     among: np.ndarray
     across: np.ndarray
@@ -26,39 +30,46 @@ class Products:
 
 
 def products(
-    second: Iterable[tuple[tuple[int, int], Any]],
-    sides: Mapping[int, tuple[Part, ...]],
+    second: Iterable[tuple[int, int, Any]],
+    designs: Mapping[int, tuple[Part, ...]],
     shared: Mapping[int, int],
     count: int,
     tape: Tape,
 ) -> Products:
-    """`sides` has the parts of the predictors that differ by row, and `shared` numbers the others."""
+    """X_i' diag(w) X_j over `count` rows, for each second derivative (i, j, w), with i <= j.
+
+    `designs` has the parts of the predictors that differ by row, and `shared` numbers the others.
+    """
     result = Products(np.zeros((len(shared),) * 2), np.zeros((len(shared), tape.width)), [])
     cross: Any = _cross_keeping_zeros if tape.keep_zeros else _cross
-    for (i, j), weights in second:
+    for i, j, weights in second:
         if i in shared and j in shared:
             result.among[shared[i], shared[j]] = result.among[shared[j], shared[i]] = total_of(weights, count)
         elif i in shared or j in shared:
             one, other = (i, j) if i in shared else (j, i)
-            for part in sides[other]:
+            for part in designs[other]:
                 scatter(result.across[shared[one]], part, part.vjp(weights, count))
         else:
-            for position, left in enumerate(sides[i]):
-                for right in sides[j][position if i == j else 0 :]:
+            for position, left in enumerate(designs[i]):
+                for right in designs[j][position if i == j else 0 :]:
                     product = cross(left, weights, right)
                     result.blocks.append((left, right, product, i != j or left is not right))
     return result
 
 
 def add_products(tape: Tape, shares: Sequence[Products], design: np.ndarray) -> None:
-    """`design` is the Jacobian of the shared predictors."""
+    """Add the blocks' shares to the tape's Hessian. `design` D, (s, width), is the Jacobian of the shared predictors.
+
+    Those contribute D' among D + D' across + across' D.
+    """
     hessian = tape.hessian
     for left, right, product, mirrored in (block for share in shares for block in share.blocks):
         _scatter_block(hessian, left, right, product)
         if mirrored:
             _scatter_block(hessian.T, left, right, product)
     if len(design):
-        among, across = (sum(getattr(share, name) for share in shares) for name in ("among", "across"))
+        among = sum(share.among for share in shares)
+        across = sum(share.across for share in shares)
         times: Any = _times_keeping_zeros if tape.keep_zeros else np.dot
         used = np.flatnonzero(design.any(axis=0)) if tape.width > WIDE_HESSIAN else slice(None)
         half = times(design[:, used].T, times(design.T, among).T / 2 + across)
@@ -82,8 +93,9 @@ def _cross(left: Part, weights: Any, right: Part) -> Any:
 
 
 def _cross_keeping_zeros(left: Part, weights: Any, right: Part) -> Any:
-    """An infinite weight, as at the edge of a support, spoils only the entries that its row reaches."""
-    if (finite := np.isfinite(weights)).all():
+    """An infinite weight, as at the bound of a support, spoils only the entries that its row reaches."""
+    finite = np.isfinite(weights)
+    if finite.all():
         return _cross(left, weights, right)
     product = _cross(left, np.where(finite, weights, 0.0), right)
     spoiled = _cross(Part(0, left.columns, abs(left.matrix)), 1.0 - finite, Part(0, right.columns, abs(right.matrix)))

@@ -1,18 +1,27 @@
-"""A stage with rows: per-row derivatives in a few predictors, put together as X'WX in blocks."""
+"""The row evaluator: runs kernels on a stage's data, and applies the chain rule through its design matrices.
 
-from collections.abc import Iterator
+Row r has the value f_r(eta_1r, ..., eta_mr), where each predictor is linear in its sources: eta_i = X_i theta.
+Everything that evaluates rows does so here: values, Jacobians, X'WX, Laplace's higher derivatives and a sampler's sums.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from mapfit.graph.backends.numpy import evaluate_on_data
+from mapfit.graph.backends.base import Backend, Compiled
+from mapfit.graph.backends.numpy import NUMPY, evaluate_on_data
 from mapfit.graph.expression.algebra import connect
-from mapfit.graph.expression.node import Node
+from mapfit.graph.expression.node import Node, data_slot
 from mapfit.graph.tracing.program import RowStage
-from mapfit.hessian.design import Part, parts_of, scatter, total_of
-from mapfit.hessian.kernels import Kernel, form, kernel
-from mapfit.hessian.products import add_products, products
+from mapfit.hessian.design import Part, parts_of, reader_of, scatter, total_of
+from mapfit.hessian.kernels import Kernel, Request, compile_kernel
+from mapfit.hessian.predictors import Key, form_of
+from mapfit.hessian.products import Products, add_products, products
+from mapfit.hessian.summation import Summation
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import map_blocks
@@ -20,9 +29,14 @@ from mapfit.numerics.threads import map_blocks
 # Long enough that NumPy's calls outweigh the interpreter, short enough that a block stays in cache.
 BLOCK_ROWS = 16_384
 
+# Takes the parameters and a gradient. It adds to that gradient in place, and returns the value.
+type BoundSums = Callable[[np.ndarray, np.ndarray], float]
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """`count` consecutive rows, with their share of each predictor's matrices and of each kernel's data columns."""
+
     rows: slice
     count: int
     parts: tuple[tuple[Part, ...], ...]  # by predictor
@@ -30,133 +44,242 @@ class Block:
 
 
 class Rows:
-    def __init__(self, stage: RowStage) -> None:
-        self.stage, self.size = stage, stage.size
-        self.form = form(stage.expression, connect("and", *(check for check, _ in stage.checks)))
+    """The `Stage` of one expression over `size` rows. `backend` compiles all of its kernels."""
+
+    def __init__(self, stage: RowStage, backend: Backend = NUMPY) -> None:
+        self.stage = stage
+        self.size = stage.size
+        self.backend = backend
+        self.form = form_of(stage.expression, connect("and", *(check for check, _ in stage.checks)))
         self.parts = tuple(parts_of(predictor, stage) for predictor in self.form.predictors)
-        self._shared = [parts[0] for parts in self.parts if parts[0].shared]
-        self._shared_rank = {i: self._shared.index(parts[0]) for i, parts in enumerate(self.parts) if parts[0].shared}
-        self._columns: dict[Any, np.ndarray] = {}
+        self.blocks = self._blocks()
+        # A predictor that is the same in every row has one part. Its rank is its place among those.
+        self._shared = {i: parts[0] for i, parts in enumerate(self.parts) if parts[0].shared}
+        self._shared_rank = {i: rank for rank, i in enumerate(self._shared)}
+        self._columns: dict[Node, np.ndarray] = {}
+
+    def _blocks(self) -> list[Block]:
         if self.size <= 2 * BLOCK_ROWS:
-            self.blocks = [Block(slice(0, self.size), self.size, self.parts)]
-        else:
-            cuts = [slice(start, min(start + BLOCK_ROWS, self.size)) for start in range(0, self.size, BLOCK_ROWS)]
-            self.blocks = [
-                Block(
-                    cut,
-                    cut.stop - cut.start,
-                    tuple(tuple(p.rows(cut) for p in parts) for parts in self.parts),
-                )
-                for cut in cuts
-            ]
+            return [Block(slice(0, self.size), self.size, self.parts)]
+        blocks = []
+        for start in range(0, self.size, BLOCK_ROWS):
+            rows = slice(start, min(start + BLOCK_ROWS, self.size))
+            parts = tuple(tuple(part.rows(rows) for part in parts) for parts in self.parts)
+            blocks.append(Block(rows, rows.stop - start, parts))
+        return blocks
+
+    # Kernels
+
+    @cached_property
+    def branches_of(self) -> Compiled:
+        """From the predictors to the truth of each of the form's branches. It reads only those that the rows share."""
+        return self.backend.compile(self.form.nodes, self.form.branches)
 
     def branches(self, tape: Tape) -> tuple[bool, ...]:
+        """The truth of each of the form's branches at the tape's point."""
         if not self.form.branches:
             return ()
-        return tuple(map(bool, self.form.evaluate_branches(*(p.times(tape.values[p.source]) for p in self._shared))))
+        predictors = [None] * len(self.parts)
+        for i, part in self._shared.items():
+            predictors[i] = part.times(tape.values[part.source])
+        return tuple(map(bool, self.branches_of(*predictors)))
 
     def column(self, x: Node) -> np.ndarray:
+        """An expression of the data alone, in every row. Each is computed once."""
         if x not in self._columns:
             self._columns[x] = evaluate_on_data(x, self.stage.data)
         return self._columns[x]
 
-    def kernel(self, tape: Tape, order: int) -> Kernel:
-        code = kernel(self.form, order, self.branches(tape), tape.keep_zeros)
-        if code not in self.blocks[-1].columns:
+    def kernel(self, tape: Tape, request: Request) -> Kernel:
+        """The kernel for a request at the tape's point, with its data columns laid out in the blocks."""
+        kernel = compile_kernel(request, self.branches(tape), tape.keep_zeros, self.backend)
+        if kernel not in self.blocks[-1].columns:
             for block in self.blocks:
-                block.columns[code] = [self.column(x)[block.rows] for x in code.columns]
-        return code
+                block.columns[kernel] = [self.column(x)[block.rows] for x in kernel.columns]
+        return kernel
 
-    @staticmethod
-    def predictors(by_predictor: tuple[tuple[Part, ...], ...], tape: Tape) -> list[Any]:
+    def run(self, kernel: Kernel, block: Block, tape: Tape, weights: Sequence[Any] = ()) -> tuple[Any, ...]:
+        """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
         predictors = []
-        for parts in by_predictor:
+        for parts in block.parts:
             total = parts[0].times(tape.values[parts[0].source])
             for part in parts[1:]:
                 total += part.times(tape.values[part.source])
             predictors.append(total)
-        return predictors
+        return kernel.function(*predictors, *weights, *block.columns[kernel])
 
-    def run(self, code: Kernel, block: Block, tape: Tape) -> tuple[Any, ...]:
-        """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
-        return code.function(*self.predictors(block.parts, tape), *block.columns[code])
+    # Row by row
 
-    def values(self, tape: Tape) -> np.ndarray:
-        code, result = self.kernel(tape, 0), np.empty(self.size)
+    def per_row(self, tape: Tape, derivatives: int | tuple[Key, ...]) -> dict[Key, np.ndarray]:
+        """Derivatives in the predictors, as in `Request`, each of shape (size,). One that is always zero is absent."""
+        kernel = self.kernel(tape, Request(self.form, derivatives))
+        results = [np.empty(self.size) for _ in kernel.keys]
 
         def fill(block: Block) -> None:
-            result[block.rows] = self.run(code, block, tape)[0]
+            for result, output in zip(results, self.run(kernel, block, tape), strict=True):
+                result[block.rows] = output
 
         map_blocks(fill, self.blocks)
+        return dict(zip(kernel.keys, results, strict=True))
+
+    def values(self, tape: Tape) -> np.ndarray:
+        """Each row's value, of shape (size,)."""
+        return self.per_row(tape, 0)[()]
+
+    def jacobian_of_block(self, tape: Tape, block: Block, of: Key = ()) -> np.ndarray:
+        """The Jacobian of the rows' values, or of their derivative `of`: the sum over i of diag(f_i) X_i B.
+
+        Its shape is (block.count, tape.width).
+        """
+        derivatives = tuple((*of, i) for i in range(len(self.parts))) if of else 1
+        kernel = self.kernel(tape, Request(self.form, derivatives))
+        times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
+        result = np.zeros((block.count, tape.width))
+        for key, derivative in zip(kernel.keys, self.run(kernel, block, tape), strict=True):
+            if key != of:
+                result += times(np.reshape(derivative, (-1, 1)), _dense_design(block.parts[key[-1]], tape))
         return result
 
-    def jacobian_blocks(self, tape: Tape) -> Iterator[tuple[slice, np.ndarray]]:
-        code = self.kernel(tape, 1)
-        times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
-        for block in self.blocks:
-            result = np.zeros((block.count, tape.width))
-            for i, slopes in zip(code.first, self.run(code, block, tape)[1:], strict=True):
-                result += times(np.reshape(slopes, (-1, 1)), _design(block.parts[i], tape))
-            yield block.rows, result
-
     def jacobian(self, tape: Tape) -> np.ndarray:
-        return np.concatenate([result for _, result in self.jacobian_blocks(tape)])
+        """The Jacobian of the rows' values, of shape (size, tape.width)."""
+        return np.concatenate([self.jacobian_of_block(tape, block) for block in self.blocks])
+
+    def sparse_jacobian(self, tape: Tape, designs: Mapping[int, sparse.csr_array], width: int) -> sparse.csr_array:
+        """The sum over i of diag(f_i) Z_i, of shape (size, width), where Z_i is ``designs[i]``."""
+        derivatives = self.per_row(tape, 1)
+        total = sparse.csr_array((self.size, width))
+        for i, design in designs.items():
+            if (i,) in derivatives:
+                total = total + design * derivatives[i,][:, None]
+        return sparse.csr_array(total)
+
+    # Sums over the rows
 
     def accumulate(self, tape: Tape, weights: np.ndarray | None, order: int) -> float:
-        code, shared = self.kernel(tape, order), self._shared_rank
-        curved = {i for pair in code.second for i in pair}
+        """Return the sum of w_r f_r over the rows, and add its derivatives to the tape. By the chain rule,
+
+            gradient = sum_i X_i' (w f_i)
+            Hessian = sum_ij X_i' W_ij X_j,   W_ij = diag(w f_ij),
+
+        where f_i and f_ij are the rows' derivatives in the predictors. With one predictor that is the X'WX of a
+        generalised linear model (McCullagh and Nelder 1989, Generalized Linear Models, section 2.5), with observed
+        weights. For several, see Wood, Pya and Saefken (2016), JASA 111, 1548-1563.
+        """
+        kernel = self.kernel(tape, Request(self.form, order))
+        curved = kernel.curved
         for source in {part.source for i in curved for part in self.parts[i]} - {0}:
             tape.jacobian(source)  # before the threads start, so that it is computed once
 
-        def summarise(block: Block) -> tuple[float, list, Any]:
-            outputs, count = self.run(code, block, tape), block.count
-            if weights is not None:
-                times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
-                outputs = tuple(times(output, weights[block.rows]) for output in outputs)
-            slopes = [
-                (part, part.vjp(outputs[position], count))
-                for position, i in enumerate(code.first, start=1)
-                for part in block.parts[i]
-            ]
+        def summarise(block: Block) -> tuple[float, list[tuple[Part, Any]], Products | None]:
+            outputs = _weighted(self.run(kernel, block, tape), weights, block, tape)
+            value = total_of(outputs[0], block.count)
+            gradients = _gradients(kernel, outputs, block)
             if not curved:
-                return total_of(outputs[0], count), slopes, None
-            sides = {i: _sides(block, i, tape) for i in curved if i not in shared}
-            second = zip(code.second, outputs[1 + len(code.first) :], strict=True)
-            return total_of(outputs[0], count), slopes, products(second, sides, shared, count, tape)
+                return value, gradients, None
+            designs = {i: _hessian_design(block.parts[i], tape) for i in curved if i not in self._shared}
+            second = [(i, j, outputs[position]) for position, i, j in kernel.second]
+            return value, gradients, products(second, designs, self._shared_rank, block.count, tape)
 
-        total, results = 0.0, map_blocks(summarise, self.blocks)
-        for value, slopes, _ in results:
+        total = 0.0
+        shares = []
+        for value, gradients, share in map_blocks(summarise, self.blocks):
             total += value
-            for part, slope in slopes:
-                scatter(tape.slope(part.source), part, slope)
+            _add_to_adjoints(tape, gradients)
+            if share is not None:
+                shares.append(share)
         if curved:
-            add_products(tape, [result[2] for result in results], self._shared_design(curved, tape))
+            add_products(tape, shares, self._shared_design(curved, tape))
         return total
 
-    def _shared_design(self, curved: set[int], tape: Tape) -> np.ndarray:
-        """The Jacobian of the predictors that all rows share."""
-        design = np.zeros((len(self._shared), tape.width))
-        for i, rank in self._shared_rank.items():
-            if i in curved:
-                part = self._shared[rank]
-                if tape.basis is None and not part.source and part.matrix is None:
-                    design[rank, part.columns[0]] = 1.0
+    def accumulate_contracted(self, tape: Tape, factors: Mapping[Key, Any], weights: np.ndarray | None) -> None:
+        """Add to the tape the gradient of the sum over rows and keys of w_r c_key,r f_key,r, with c held constant.
+
+        Each of the `factors` c is of shape (size,), or a number.
+        """
+        kernel = self.kernel(tape, Request(self.form, tuple(factors), "contracted"))
+
+        def summarise(block: Block) -> list[tuple[Part, Any]]:
+            mine = [factor[block.rows] if np.ndim(factor) else np.float64(factor) for factor in factors.values()]
+            return _gradients(kernel, _weighted(self.run(kernel, block, tape, mine), weights, block, tape), block)
+
+        for gradients in map_blocks(summarise, self.blocks):
+            _add_to_adjoints(tape, gradients)
+
+    def bind_sums(self, weights: np.ndarray | None) -> BoundSums:
+        """`accumulate` at order 1 for a sampler, with all look-ups done now. The stage must read no earlier one.
+
+        It takes the rows as one block, and gives minus infinity where some row is not valid.
+        """
+        data = (*self.stage.data, np.ones(self.size) if weights is None else weights)
+        total_weight = self.size if weights is None else float(weights.sum())
+        summation = Summation(data_slot(len(data) - 1, finite=True), total_weight, weights is not None)
+        request = Request(self.form, 1, "sums", summation)
+        readers = [reader_of(parts) for parts in self.parts]
+        branches_of = self.branches_of
+
+        @cache
+        def bound(branches: tuple[bool, ...]) -> tuple[Compiled, list[Any], list[tuple[int, Part]]]:
+            kernel = compile_kernel(request, tuple(map(bool, branches)), False, self.backend)
+            # The outputs begin with the validity, which has no key.
+            targets = [(position + 1, part) for position, i in kernel.first for part in self.parts[i]]
+            return kernel.function, [evaluate_on_data(x, data) for x in kernel.columns], targets
+
+        def evaluate(theta: np.ndarray, gradient: np.ndarray) -> float:
+            predictors = [read(theta) for read in readers]
+            function, columns, targets = bound(branches_of(*predictors))
+            outputs = function(*predictors, *columns)
+            if not outputs[0]:
+                return -np.inf
+            for position, part in targets:
+                derivative = outputs[position]
+                if part.matrix is None:
+                    gradient[part.first] += derivative
                 else:
-                    design[rank] = part.times(tape.jacobian(part.source))
+                    scatter(gradient, part, derivative * part.matrix[0] if part.shared else part.backward(derivative))
+            return outputs[1]
+
+        return evaluate
+
+    def _shared_design(self, curved: frozenset[int], tape: Tape) -> np.ndarray:
+        """The Jacobian of the predictors that all rows share. It is left zero for one that is not `curved`."""
+        design = np.zeros((len(self._shared), tape.width))
+        for rank, (i, part) in enumerate(self._shared.items()):
+            if i not in curved:
+                continue
+            if tape.basis is None and not part.source and part.matrix is None:
+                design[rank, part.first] = 1.0
+            else:
+                design[rank] = part.times(tape.jacobian(part.source))
         return design
 
 
-def _design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:
-    """A predictor's dense Jacobian."""
+def _weighted(outputs: tuple[Any, ...], weights: np.ndarray | None, block: Block, tape: Tape) -> tuple[Any, ...]:
+    if weights is None:
+        return outputs
+    times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
+    return tuple(times(output, weights[block.rows]) for output in outputs)
+
+
+def _gradients(kernel: Kernel, outputs: tuple[Any, ...], block: Block) -> list[tuple[Part, Any]]:
+    """X'g for each part of each predictor, where g is the first derivative in that predictor."""
+    return [(part, part.vjp(outputs[position], block.count)) for position, i in kernel.first for part in block.parts[i]]
+
+
+def _add_to_adjoints(tape: Tape, gradients: list[tuple[Part, Any]]) -> None:
+    for part, gradient in gradients:
+        scatter(tape.adjoint(part.source), part, gradient)
+
+
+def _dense_design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:
+    """A predictor's Jacobian along the tape's directions. It has one row if all rows share the predictor."""
     return np.atleast_2d(sum(part.times(tape.jacobian(part.source)) for part in parts))
 
 
-def _sides(block: Block, predictor: int, tape: Tape) -> tuple[Part, ...]:
+def _hessian_design(parts: tuple[Part, ...], tape: Tape) -> tuple[Part, ...]:
     """A predictor's Jacobian as parts whose columns are those of the Hessian."""
-    parts = block.parts[predictor]
     if tape.basis is None and not any(part.source for part in parts):
         return parts
     # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
-    design = _design(parts, tape)
+    design = _dense_design(parts, tape)
     used = np.flatnonzero(design.any(axis=0))
     return (Part(0, used, design[:, used]),) if len(used) else ()

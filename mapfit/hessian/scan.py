@@ -1,13 +1,17 @@
 """A Scan's derivatives without a loop.
 
-Once the loop has produced its states S, they satisfy S = F(S, inputs), where F is the loop's body
-applied to all steps at once. F has rows, and the implicit function theorem does the rest with one
-sparse triangular solve.
+Once the loop has produced its states S from its inputs a, they satisfy S = F(S, a), where F is the loop's body applied
+to all steps at once. F has rows, and I - dF/dS is sparse and triangular. By the implicit function theorem,
+
+    tangents:  dS = (I - dF/dS)^-1 (dF/da) da
+    adjoints:  the gradient of w'S in a is that of v'F, where v = (I - dF/dS)^-T w is held constant,
+
+and the Hessian of w'S is that of v'F along the tangents (dS, da).
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytensor.tensor as pt
@@ -21,9 +25,12 @@ from mapfit.graph.rewrite import once_per_node, open_wrapped
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program
 from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
+from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.tape import Tape
 from mapfit.hessian.tensor_op import Operation
+
+if TYPE_CHECKING:
+    from mapfit.hessian.function import Function
 
 
 @once_per_node
@@ -49,9 +56,9 @@ def _all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variab
 
 
 class ScanStates:
-    """`make_function` turns a program into a `Function`. Raises NotRowwise for a Scan that F cannot stand for."""
+    """The `Stage` of a Scan. `make_function` is `Function`. Raises NotRowwise for a Scan that F cannot stand for."""
 
-    def __init__(self, stage: OpStage, make_function: Callable[[Program], Any]) -> None:
+    def __init__(self, stage: OpStage, make_function: Callable[[Program], "Function"]) -> None:
         step, layout = stage.step, scan_layout(stage.step.op)
         real = all(getattr(x, "dtype", "").startswith("float") for x in step.outputs)
         steps = stage.inputs[0]
@@ -61,59 +68,62 @@ class ScanStates:
         if any(shape[0] != steps + lag for shape, lag in zip(stage.shapes, lags, strict=True)):
             raise NotRowwise
         states, inputs, graphs = _all_steps(step)
-        self.size, self.operation = stage.size, Operation(stage)
+        self.size = stage.size
+        self.operation = Operation(stage)
         self._addresses = [x for x in stage.inputs if isinstance(x, Address)]
         moving = [*states, *(x for x, given in zip(inputs, stage.inputs, strict=True) if isinstance(given, Address))]
         shapes = [*stage.shapes, *(x.columns.shape for x in self._addresses)]
         self._ends = np.cumsum([0, *map(math.prod, shapes)])
         columns = {x: np.arange(*self._ends[i : i + 2]).reshape(shapes[i]) for i, x in enumerate(moving)}
         data = {x: given for x, given in zip(inputs, stage.inputs, strict=True) if x not in columns}
-        folder, numbers = Folder(data, columns, np.ones(self._ends[-1])), np.arange(self._ends[-1])
-        numbers[self.size :] = -1
-        self._body = [make_function(trace(folder, graph, np.zeros(len(numbers), bool))) for graph in graphs]
-        self._designs = [sparse_designs(f.program, f.last, numbers) for f in self._body]
+        length = int(self._ends[-1])
+        folder = Folder(data, columns, np.ones(length))
+        self._body = [make_function(trace(folder, graph, np.zeros(length, bool))) for graph in graphs]
+        self._designs = [function.sparse_designs(np.arange(self.size), length) for function in self._body]
 
     def values(self, tape: Tape) -> np.ndarray:
+        """The states, from running the loop."""
         return self.operation.evaluate(self.operation.inputs(tape))
 
     def _linearised(self, tape: Tape) -> tuple[np.ndarray, Callable]:
         """F's argument, and a solver for I minus F's Jacobian in the states."""
-        if self not in tape.notes:
-            given = (tape.values[x.source][x.columns.ravel()] for x in self._addresses)
-            point = np.concatenate([tape.values[tape.stages.index(self) + 1], *given])
-            pairs = zip(self._body, self._designs, strict=True)
-            feedback = sparse.vstack(
-                [sparse_jacobian(f.last, d, self.size, f.tape(point, None, tape.keep_zeros)) for f, d in pairs]
-            )
-            finite = np.isfinite(feedback.data).all()
-            solve = (
-                splu(sparse.csc_array(sparse.eye_array(self.size) - feedback), diag_pivot_thresh=0.0).solve
-                if finite
-                else _no_solution
-            )
-            tape.notes[self] = point, solve
-        return tape.notes[self]
+        if self not in tape.saved:
+            inputs = [tape.values[x.source][x.columns.ravel()] for x in self._addresses]
+            point = np.concatenate([tape.values[tape.stages.index(self) + 1], *inputs])
+            blocks = [
+                function.last.sparse_jacobian(function.tape(point, None, tape.keep_zeros), designs, self.size)
+                for function, designs in zip(self._body, self._designs, strict=True)
+            ]
+            feedback = sparse.vstack(blocks)
+            solve = _no_solution
+            if np.isfinite(feedback.data).all():
+                solve = splu(sparse.csc_array(sparse.eye_array(self.size) - feedback), diag_pivot_thresh=0.0).solve
+            tape.saved[self] = point, solve
+        return tape.saved[self]
 
     def _input_jacobian(self, tape: Tape) -> np.ndarray:
         return np.concatenate([tape.jacobian(x.source)[x.columns.ravel()] for x in self._addresses])
 
     def jacobian(self, tape: Tape) -> np.ndarray:
+        """The states' tangents, of shape (size, tape.width)."""
         point, solve = self._linearised(tape)
         basis = np.vstack([np.zeros((self.size, tape.width)), self._input_jacobian(tape)])
         return solve(np.concatenate([f.jacobian(point, basis) for f in self._body]))
 
-    def accumulate(self, tape: Tape, weights: Any, order: int) -> float:
+    def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
+        """The reverse pass for the states times `weights`. See `Stage.accumulate`."""
         point, solve = self._linearised(tape)
-        adjoint, ends, basis = solve(weights, "T"), self._ends, None
+        adjoint = solve(weights, "T")
+        ends = self._ends
+        basis = None
         if order > 1:
             basis = np.vstack([tape.jacobian(tape.stages.index(self) + 1), self._input_jacobian(tape)])
         for i, function in enumerate(self._body):
             _, gradient, hessian = function.total(point, order, basis, adjoint[ends[i] : ends[i + 1]])
             for j, x in enumerate(self._addresses, start=len(self._body)):
-                np.add.at(tape.slope(x.source), x.columns.ravel(), gradient[ends[j] : ends[j + 1]])
+                np.add.at(tape.adjoint(x.source), x.columns.ravel(), gradient[ends[j] : ends[j + 1]])
             if order > 1:
                 tape.hessian += hessian
-        return 0.0
 
 
 def _no_solution(right: np.ndarray, *_: str) -> np.ndarray:

@@ -26,11 +26,11 @@ from mapfit.numerics import differences
 
 @dataclass(frozen=True)
 class _Rules:
-    """Functions of the operation's inputs, then of slopes for its outputs or tangents for its inputs."""
+    """The products with the Jacobian J of an operation f, and with its Hessian. None where PyTensor has no rule."""
 
-    backward: Callable | None = None
-    forward: Callable | None = None
-    second: Callable | None = None
+    vjp: Callable | None = None  # (inputs, cotangents w) -> J'w
+    jvp: Callable | None = None  # (inputs, any cotangents, tangents v) -> J v
+    hvp: Callable | None = None  # (inputs, cotangents w, tangents v) -> the Hessian of w'f, times v
 
 
 _known: WeakKeyDictionary[Apply, tuple[tuple, _Rules]] = WeakKeyDictionary()
@@ -62,10 +62,12 @@ def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], 
     arguments = [kind() for kind in types[: len(step.inputs)]]
     inputs = [x if isinstance(x, Constant) else new for x, new in zip(step.inputs, arguments, strict=True)]
     outputs = Apply(step.op, inputs, [kind() for kind in types[len(inputs) :]]).outputs
-    outputs, wrt = list(filter(_is_real, outputs)), [inputs[i] for i in moving]
-    slopes, tangents = [x.type() for x in outputs], [x.type() for x in wrt]
+    outputs = list(filter(_is_real, outputs))
+    wrt = [inputs[i] for i in moving]
+    cotangents = [x.type() for x in outputs]
+    tangents = [x.type() for x in wrt]
 
-    def back(ends: list[Any], variables: list[Any], weights: list[Any]) -> list[Any]:
+    def reverse(ends: list[Any], variables: list[Any], weights: list[Any]) -> list[Any]:
         # Through one scalar, because `pullback` would ignore that one end may depend on another.
         total = sum((end * weight).sum() for end, weight in zip(ends, weights, strict=True))
         return grad(total, variables, disconnected_inputs="ignore")
@@ -73,25 +75,27 @@ def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], 
     found: dict[str, Callable] = {}
     with warnings.catch_warnings(action="ignore"):  # about how a user's Op spells its gradient
         try:
-            pulled = back(outputs, wrt, slopes)
-            found["backward"] = _flattened(as_function([*arguments, *slopes], pulled, static=exact))
-            # The pullback is linear in the slopes, so pulling back through it pushes forward.
-            for name, variables in (("forward", slopes), ("second", wrt)):
-                graphs = back(pulled, variables, tangents)
-                found[name] = _flattened(as_function([*arguments, *slopes, *tangents], graphs, static=exact))
+            adjoints = reverse(outputs, wrt, cotangents)
+            found["vjp"] = _flattened(as_function([*arguments, *cotangents], adjoints, static=exact))
+            # The VJP is linear in the cotangents, so its own VJP in those is the JVP.
+            for name, variables in (("jvp", cotangents), ("hvp", wrt)):
+                graphs = reverse(adjoints, variables, tangents)
+                found[name] = _flattened(as_function([*arguments, *cotangents, *tangents], graphs, static=exact))
         except NO_DERIVATIVE:
             pass
     return _Rules(**found)
 
 
 class Operation:
-    """Runs the operation on what a sweep has computed so far."""
+    """Runs a stage's operation on the values that a tape holds."""
 
     def __init__(self, stage: OpStage) -> None:
-        self.stage, run = stage, implementation(stage.step)
+        self.stage = stage
+        run = implementation(stage.step)
         self._run = _flattened(run if len(stage.shapes) > 1 else lambda *values: [run(*values)])
 
     def inputs(self, tape: Tape) -> list[Any]:
+        """The value of each input, in its own shape."""
         return [
             np.asarray(tape.values[x.source][x.columns], float if _is_real(variable) else variable.dtype)
             if isinstance(x, Address)
@@ -100,13 +104,18 @@ class Operation:
         ]
 
     def evaluate(self, inputs: list[Any]) -> np.ndarray:
+        """The outputs, flattened and joined. They are NaN outside the operation's domain."""
         result = self._run(*inputs)
         return result if len(result) == self.stage.size else np.full(self.stage.size, np.nan)
 
 
 class TensorOp:
+    """The `Stage` of an operation that has no rows. Each direction of a derivative costs a pass through it."""
+
     def __init__(self, stage: OpStage) -> None:
-        self.stage, self.size, step = stage, stage.size, stage.step
+        self.stage = stage
+        self.size = stage.size
+        step = stage.step
         self.operation = Operation(stage)
         self._moving = tuple(
             i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and _is_real(step.inputs[i])
@@ -126,7 +135,8 @@ class TensorOp:
 
     @property
     def differenced(self) -> bool:
-        return not self._constant and self._rules.second is None
+        """Whether it lacks a rule for its first or second derivatives."""
+        return not self._constant and self._rules.hvp is None
 
     def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[where].reshape(shape) for where, shape in self._input_pieces]
@@ -142,7 +152,7 @@ class TensorOp:
         return self.operation.evaluate(inputs)
 
     def _tangents(self, tape: Tape) -> tuple[np.ndarray, np.ndarray]:
-        """How the inputs move along each direction of the sweep, and the directions that move them."""
+        """How the inputs move along each direction of the tape, and the directions that move them."""
         addresses = [self.stage.inputs[i] for i in self._moving]
         tangents = np.concatenate([tape.jacobian(x.source)[x.columns.ravel()] for x in addresses])
         used = np.flatnonzero(tangents.any(axis=0))
@@ -155,50 +165,57 @@ class TensorOp:
         size = np.abs(_flat([inputs[i] for i in self._moving])[tangent != 0]).max()
         return line, differences.best_step(line, max(size, 1.0) / np.abs(tangent).max())
 
-    def _push(self, inputs: list[Any], tangent: np.ndarray) -> np.ndarray:
-        if self._rules.forward is not None:
+    def _jvp(self, inputs: list[Any], tangent: np.ndarray) -> np.ndarray:
+        if self._rules.jvp is not None:
             result = np.zeros(self.size)
-            result[self._real] = self._rules.forward(*inputs, *self._as_outputs(result), *self._as_inputs(tangent))
+            result[self._real] = self._rules.jvp(*inputs, *self._as_outputs(result), *self._as_inputs(tangent))
             if np.isfinite(result).all():
                 return result
-        return differences.slope(*self._line(inputs, tangent))
+        return differences.first_derivative(*self._line(inputs, tangent))
 
-    def _curve(self, inputs: list[Any], weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
-        if (second := self._rules.second) is not None:
-            slopes = self._as_outputs(weights)
-            rows = [second(*inputs, *slopes, *self._as_inputs(tangent)) for tangent in tangents.T]
+    def _hessian(self, inputs: list[Any], weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        hvp = self._rules.hvp
+        if hvp is not None:
+            cotangents = self._as_outputs(weights)
+            rows = [hvp(*inputs, *cotangents, *self._as_inputs(tangent)) for tangent in tangents.T]
             if all(np.isfinite(row).all() for row in rows):
                 return np.array(rows) @ tangents
         steps = np.array([self._line(inputs, tangent)[1] for tangent in tangents.T])
-        scaled = differences.hessian(lambda shift: weights @ self._evaluate(inputs, shift), tangents * steps)
+        scaled = differences.differenced_hessian(
+            lambda shift: weights @ self._evaluate(inputs, shift), tangents * steps
+        )
         return scaled / np.outer(steps, steps)
 
     def values(self, tape: Tape) -> np.ndarray:
+        """The outputs, of shape (size,)."""
         return self._evaluate(self.operation.inputs(tape))
 
     def jacobian(self, tape: Tape) -> np.ndarray:
+        """The outputs' tangents, of shape (size, tape.width)."""
         result = np.zeros((self.size, tape.width))
         if not self._constant:
-            inputs, (tangents, used) = self.operation.inputs(tape), self._tangents(tape)
+            inputs = self.operation.inputs(tape)
+            tangents, used = self._tangents(tape)
             for column, tangent in zip(used, tangents.T, strict=True):
-                result[:, column] = self._push(inputs, tangent)
+                result[:, column] = self._jvp(inputs, tangent)
         return result
 
-    def accumulate(self, tape: Tape, weights: Any, order: int) -> float:
+    def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
+        """The reverse pass for the outputs times `weights`. See `Stage.accumulate`."""
         if self._constant:
-            return 0.0
-        inputs, backward = self.operation.inputs(tape), self._rules.backward
-        pulled = backward(*inputs, *self._as_outputs(weights)) if backward else np.array(np.nan)
-        if not np.isfinite(pulled).all():
+            return
+        inputs = self.operation.inputs(tape)
+        vjp = self._rules.vjp
+        adjoints = vjp(*inputs, *self._as_outputs(weights)) if vjp else np.array(np.nan)
+        if not np.isfinite(adjoints).all():
             units = np.eye(self._input_pieces[-1][0].stop)
-            pulled = np.array([weights @ differences.slope(*self._line(inputs, unit)) for unit in units])
-        for i, piece in zip(self._moving, self._as_inputs(pulled), strict=True):
-            np.add.at(tape.slope(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
+            adjoints = np.array([weights @ differences.first_derivative(*self._line(inputs, unit)) for unit in units])
+        for i, piece in zip(self._moving, self._as_inputs(adjoints), strict=True):
+            np.add.at(tape.adjoint(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
         if order > 1:
             tangents, used = self._tangents(tape)
             if len(used):
-                tape.hessian[np.ix_(used, used)] += self._curve(inputs, weights, tangents)
-        return 0.0
+                tape.hessian[np.ix_(used, used)] += self._hessian(inputs, weights, tangents)
 
 
 class _Opaque(Op):
@@ -214,12 +231,12 @@ class _Opaque(Op):
         return Apply(self, [x], [x.type()])
 
 
-def differenced(function: Callable[[np.ndarray], np.ndarray], columns: np.ndarray, size: int) -> Program:
+def differenced_program(function: Callable[[np.ndarray], np.ndarray], columns: np.ndarray, size: int) -> Program:
     """The program for a function of some parameters whose derivatives are all taken by differences."""
-    whole = OpStage(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
+    operation = OpStage(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
     slots = Slots(size)
     expression = slots.element(1, np.arange(size), Sign.UNKNOWN, finite=False)
-    return whole, RowStage(size, expression, (), (), tuple(slots.inputs))
+    return operation, RowStage(size, expression, (), (), tuple(slots.inputs))
 
 
 def _pieces(shapes: Sequence[tuple[int, ...]]) -> list[tuple[slice, tuple[int, ...]]]:

@@ -1,71 +1,79 @@
-"""Quantities that depend on the effects, with those at their conditional modes."""
+"""Quantities that depend on the random effects, with those at their conditional modes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from mapfit.errors import ModelError
+from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import VectorFunction
-from mapfit.hessian.sparse_rows import NotRowwise, sparse_designs, sparse_jacobian
 from mapfit.marginal.laplace import Marginal
 from mapfit.numerics.sparse_cholesky import row_pairs
-from mapfit.optimize.objective import Evaluation
 
 
 class AtModes(VectorFunction):
-    """A `Function` of the joint vector, as a function of the other parameters. The modes move with them."""
+    """g(theta, u(theta)), where `function` is g of the joint vector, and u(theta) is the effects' conditional mode."""
 
     def __init__(self, function: Function, marginal: Marginal) -> None:
-        self.function, self.marginal, self.size = function, marginal, function.size
-
-    def _point(self, theta: np.ndarray) -> np.ndarray:
-        mode = self.marginal.mode(theta)
-        return self.marginal.joined(theta, np.array(np.nan)) if mode is None else mode.point
-
-    def values(self, theta: np.ndarray) -> np.ndarray:
-        return self.function.values(self._point(theta))
-
-    def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
-        basis, point = np.eye(len(theta)) if basis is None else basis, self._point(theta)
-        following = np.full((len(point), basis.shape[1]), np.nan)
-        if basis.size and (mode := self.marginal.mode(theta)) is not None:
-            mixing, unmixing = self.marginal.steps(mode, basis)
-            changes = [self._point(theta + move) - self._point(theta - move) for move in (basis @ mixing).T]
-            following = np.transpose(changes) @ unmixing / 2
-        following[self.marginal.others] = basis
-        return self.function.jacobian_blocks(point, following)
-
-    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
-        return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
+        self.function = function
+        self.marginal = marginal
+        self.size = function.size
 
     @property
     def depends_on_latents(self) -> bool:
+        """True."""
         return True
 
+    def _without_mode(self, theta: np.ndarray) -> np.ndarray:
+        return self.marginal.joined(theta, np.array(np.nan))
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """The elements, of shape (size,). The effects are NaN if they have no mode."""
+        mode = self.marginal.mode(theta)
+        return self.function.values(self._without_mode(theta) if mode is None else mode.point)
+
+    def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
+        """The total derivative along `basis`, in blocks of rows.
+
+        At the mode the joint log density l has dl/du = 0 for every theta. So by the implicit function theorem
+        du/dtheta = H^-1 d2l/du dtheta, where H = -d2l/du2 is the matrix that the inner solve has factorised.
+        """
+        basis = np.eye(len(theta)) if basis is None else basis
+        integrand = self.marginal.integrand
+        mode = self.marginal.mode(theta)
+        point = self._without_mode(theta) if mode is None else mode.point
+        tangents = np.zeros((len(point), basis.shape[1]))
+        tangents[self.marginal.others] = basis
+        if mode is None:
+            tangents[integrand.effects] = np.nan
+        elif basis.size:
+            tangents[integrand.effects] = mode.factor.solve(integrand.mixed_derivatives(point, tangents))
+        return self.function.jacobian_blocks(point, tangents)
+
+    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        """The total derivative along `basis`, of shape (size, k)."""
+        return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
+
     def select(self, rows: np.ndarray) -> "AtModes":
+        """The function that has only the elements at the positions `rows`."""
         return AtModes(self.function.select(rows), self.marginal)
 
-    def total(self, *args: Any, **keywords: Any) -> Evaluation:
-        raise ModelError(
-            "A quantity that depends on the random effects has no profile likelihood, because they are integrated "
-            "out. Use method='wald', or the posterior."
-        )
-
     def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
-        """The uncertainty that the effects leave in each element, were the other parameters known."""
-        mode, effects = self.marginal.mode(theta), self.marginal.integrand.effects
+        """The square root of the diagonal of G H^-1 G', where G = dg/du, of shape (size,).
+
+        That is the uncertainty left if theta is known. Adding the delta method's variance gives the approximation
+        of Kass and Steffey (1989), JASA 84, 717-726.
+        """
+        mode = self.marginal.mode(theta)
         if mode is None:
             return np.full(self.size, np.nan)
-        numbers = np.full(len(mode.point), -1)
-        numbers[effects] = np.arange(len(effects))
+        effects = self.marginal.integrand.effects
         try:
-            designs = sparse_designs(self.function.program, self.function.last, numbers)
+            self.function.sparse_designs(effects, len(mode.point))
         except NotRowwise:
-            slopes = self.function.jacobian(mode.point)[:, effects]
-            return np.sqrt((slopes * mode.factor.solve(slopes.T).T).sum(axis=1))
-        slopes = sparse_jacobian(self.function.last, designs, len(effects), self.function.tape(mode.point))
-        rows, first, second = row_pairs(slopes, slopes)
-        covariances = mode.factor.inverse_at(slopes.indices[first], slopes.indices[second])
-        return np.sqrt(np.bincount(rows, covariances * slopes.data[first] * slopes.data[second], self.size))
+            dense = self.function.jacobian(mode.point)[:, effects]
+            return np.sqrt((dense * mode.factor.solve(dense.T).T).sum(axis=1))
+        jacobian = self.function.sparse_jacobian(mode.point, effects)
+        rows, first, second = row_pairs(jacobian, jacobian)
+        covariances = mode.factor.inverse_at(jacobian.indices[first], jacobian.indices[second])
+        return np.sqrt(np.bincount(rows, covariances * jacobian.data[first] * jacobian.data[second], self.size))

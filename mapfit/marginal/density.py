@@ -1,6 +1,6 @@
 """The density of a problem that has random effects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -15,11 +15,11 @@ from mapfit.graph.tracing.program import Program, RowStage
 from mapfit.graph.tracing.support import Requirement
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import Bounds, JointDensity, density_of
+from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
-from mapfit.hessian.sparse_rows import NotRowwise
 from mapfit.marginal.at_modes import AtModes
-from mapfit.marginal.integrands import CoupledIntegrand, RowIntegrand
+from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
 from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.terms import EffectTerm
 from mapfit.marginal.variables import for_integration
@@ -74,6 +74,10 @@ class MarginalDensity:
         """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
         total = self.marginal.evaluate(theta, order, basis)
         return total.plus(self.priors.evaluate(theta, order, basis)) if self.priors.terms else total
+
+    def value_and_gradient(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """`evaluate` at order 1. The inner solve outweighs anything that could be bound ahead."""
+        return lambda theta: self.evaluate(theta, 1)[:2]
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The log of the integral, and then the elements of the terms outside it."""
@@ -174,7 +178,7 @@ class MarginalDensity:
     def approximation_error(self, theta: np.ndarray) -> np.ndarray | None:
         """What quadrature with `EXTRA_NODES` more nodes adds to the gradient. None if it is not needed or possible."""
         marginal = self.marginal
-        if marginal.integrand.gaussian or marginal.integrand.groups is None:
+        if marginal.integrand.is_gaussian or not marginal.integrand.is_separable:
             return None
         finer = marginal.first_order(theta, 1, marginal.nodes + EXTRA_NODES)
         return finer.gradient - marginal.first_order(theta, 1, marginal.nodes).gradient
@@ -182,7 +186,7 @@ class MarginalDensity:
     @property
     def latents_look_multimodal(self) -> bool:
         """Whether an inner solve has met a point at which the joint density is not concave in the effects."""
-        return self.marginal.met_a_hollow
+        return self.marginal.found_nonconcave
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -201,11 +205,12 @@ class MarginalDensity:
 
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:
+    """Trace a problem, and put the likelihood and the densities of its random effects under an integral."""
     working, backward = for_integration(problem.joint, problem.random)
-    joint, columns = density_of(working), working.layout.columns
-    effects = np.concatenate([columns[name].ravel() for name in problem.random])
-    others = np.setdiff1d(np.arange(working.layout.size), effects)
+    joint = density_of(working)
+    effects = np.concatenate([working.layout.columns[name].ravel() for name in problem.random])
     is_effect = np.isin(np.arange(working.layout.size), effects)
+    others = np.flatnonzero(~is_effect)
     inside = [x for x in joint.terms if x.role == "likelihood" or x.name in problem.random]
     outside = [x for x in joint.terms if x not in inside]
     for term in outside:
@@ -217,18 +222,21 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
     joint = replace(joint, terms=tuple(inside), constraints=())
     marginal = Marginal(joint, integrand_of(joint, effects, problem), others, problem.quadrature)
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
-    graphs, folder = {d.name: d.graph for d in problem.structure.terms}, problem.folder()
+    graphs = {term.name: term.graph for term in problem.structure.terms}
+    folder = problem.folder()
     priors = [replace(x, function=Function(trace(folder, graphs[x.name], bounds.lower >= 0))) for x in outside]
     return MarginalDensity(marginal, JointDensity(problem, tuple(priors), joint.rows, bounds, ()), backward)
 
 
-def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> RowIntegrand | CoupledIntegrand:
-    numbers = np.full(joint.problem.layout.size, -1)
-    numbers[effects] = np.arange(len(effects))
-    integrand: RowIntegrand | CoupledIntegrand
+def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> Integrand:
+    """The terms of `joint` as a function of the effects at those positions, or a ModelError if none will serve."""
+    size = joint.problem.layout.size
+    integrand: Integrand
     try:
         pieces = [piece for term in joint.terms for piece in _unsummed(term.function, term.weights)]
-        integrand = RowIntegrand([EffectTerm(function, weights, numbers) for function, weights in pieces], effects)
+        integrand = RowIntegrand(
+            [EffectTerm(function, weights, effects, size) for function, weights in pieces], effects
+        )
     except NotRowwise:
         if len(effects) > MOST_COUPLED_EFFECTS:
             raise ModelError(
@@ -236,12 +244,12 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
                 f"limit for that is {MOST_COUPLED_EFFECTS}. Let each row pick its effects by indexing, as in u[group]."
             ) from None
         integrand = CoupledIntegrand(joint, effects)
-    if isinstance(integrand, RowIntegrand) and any(term.kinked for term in integrand.terms):
+    if isinstance(integrand, RowIntegrand) and any(term.is_nonsmooth for term in integrand.terms):
         raise ModelError(
             f"The density has a corner in the random effects {listing(problem.random)}, as a Laplace distribution "
             "gives it, so its curvature cannot be used to integrate them out. Use a smooth distribution, or pm.sample."
         )
-    if problem.quadrature > 1 and integrand.groups is None:
+    if problem.quadrature > 1 and not integrand.is_separable:
         raise ModelError(
             "quadrature= needs independent scalar effects, with at most one in each row. For nested, crossed or "
             "correlated effects leave it at 1, which is Laplace's approximation, or sample with mcmc=True."
@@ -251,12 +259,14 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
 
 def _unsummed(function: Function, weights: np.ndarray | None) -> Iterator[tuple[Function, np.ndarray | None]]:
     """A term that only adds up an earlier stage, as a random walk's does, is that stage's rows."""
-    stage, (*earlier, _) = function.last.stage, function.program
+    stage = function.last.stage
+    earlier = function.program[:-1]
     if stage.expression.op == "input" and not stage.checks and weights is None:
-        linear = stage.inputs[stage.expression.payload]
-        if linear.source and isinstance(inner := earlier[linear.source - 1], RowStage) and linear.matrix is not None:
+        linear = stage.inputs[stage.expression.slot]
+        if linear.source and linear.matrix is not None and isinstance(earlier[linear.source - 1], RowStage):
+            summed = Function(earlier[: linear.source])
             repeats = stage.size / linear.matrix.shape[0]
-            counts = np.bincount(linear.columns, linear.matrix.sum(axis=0) * repeats, inner.size)
-            yield from _unsummed(Function(tuple(earlier[: linear.source])), None if (counts == 1).all() else counts)
+            counts = np.bincount(linear.columns, linear.matrix.sum(axis=0) * repeats, summed.size)
+            yield from _unsummed(summed, None if (counts == 1).all() else counts)
             return
     yield function, weights

@@ -1,7 +1,10 @@
-"""The joint log density as a function of the effects, and its integral over them around the mode."""
+"""The joint log density l(theta, u) as a function of the q effects u, and its integral over them around the mode.
+
+The joint vector holds both theta and u. H = -d2l/du2 is stored as its entries on a sparse `Pattern`.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -10,15 +13,18 @@ import numpy as np
 from scipy import sparse, special
 
 from mapfit.hessian.density import JointDensity
-from mapfit.marginal.terms import EffectTerm, Key
+from mapfit.hessian.predictors import Key
+from mapfit.marginal.terms import EffectTerm
+from mapfit.numerics.differences import GRADIENT_STEP
 from mapfit.numerics.sparse_cholesky import Factor, Pattern, row_pairs
+from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
 @dataclass(frozen=True)
 class Mode:
-    """The joint vector at the effects' mode, the log density there, and minus its Hessian in the effects."""
+    """The joint vector at the effects' conditional mode, the value of l there, and the factor of H."""
 
     point: np.ndarray
     value: float
@@ -26,28 +32,54 @@ class Mode:
 
     @property
     def laplace(self) -> float:
+        """Laplace's approximation to the marginal log-likelihood, which is exact if l is quadratic in u:
+
+            log of the integral of exp(l) du  ~  l(theta, mode) + (q / 2) log(2 pi) - (1 / 2) log det H.
+
+        See Tierney and Kadane (1986), JASA 81, 82-86.
+        """
         return self.value + self.factor.pattern.size * LOG_ROOT_TWO_PI - self.factor.log_determinant / 2
 
 
 class Integrand(Protocol):
+    """What the inner solve and the marginal likelihood need of l. A new structure of effects is a new one of these."""
+
     effects: np.ndarray  # their positions in the joint vector
-    pattern: Pattern
-    gaussian: bool  # in the effects, so that Laplace's formula is exact
+    pattern: Pattern  # of H
+    is_gaussian: bool  # whether l is known to be quadratic in u
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the integral is a product of one for each effect, so that quadrature can be used."""
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """The value, the gradient in the effects, and the entries of minus their Hessian."""
+        """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
 
-    def integral(self, mode: Mode, nodes: int, order: int) -> tuple[float, Any]:
-        """The log of the integral; and at order 1 its gradient, at the other parameters' places in the joint vector."""
+    def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""
+
+    def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
+        """The log of the integral, with `nodes` nodes for each effect, and at order 1 its gradient.
+
+        The gradient has the joint vector's length, and only its elements at the places of theta mean anything.
+        """
 
 
 class RowIntegrand:
-    """Terms in which the effects sit in linear predictors. The Hessian is sparse, and the gradient exact."""
+    """Terms in which the effects sit in linear predictors. H is sparse, and the gradient of the integral is exact.
+
+    With f_i and f_ij the rows' derivatives in the predictors, and Z_i the predictors' matrices in the effects,
+
+        dl/du = sum_i Z_i' f_i,    H = -sum_ij Z_i' diag(f_ij) Z_j.
+    """
 
     def __init__(self, terms: Sequence[EffectTerm], effects: np.ndarray) -> None:
-        self.terms, self.effects = terms, effects
-        self.gaussian = all(term.quadratic for term in terms)
+        self.terms = terms
+        self.effects = effects
+        self.is_gaussian = all(term.is_quadratic for term in terms)
         links = {}
+        first_effects = [np.zeros(0, int)]
+        second_effects = [np.zeros(0, int)]
         for term in terms:
             for i, j in term.pairs:
                 left, right = term.designs[i], term.designs[j]
@@ -56,110 +88,173 @@ class RowIntegrand:
                 # An entry stands for itself and its mirror image, and so does a pair of different predictors.
                 share = np.where(u == v, 1.0, 0.5) * (1 if i == j else 2)
                 links[term, (i, j)] = rows, u, v, share * left.data[first] * right.data[second]
-        ends = ([np.zeros(0, int), *(link[k] for link in links.values())] for k in (1, 2))
-        self.pattern = Pattern(len(effects), *map(np.concatenate, ends))
-        # Each maps the rows' second derivatives to the Hessian's entries, and its transpose maps back.
-        self._maps = {
-            (term, pair): sparse.csr_array(
-                (weights, (rows, self.pattern.find(u, v))), (term.size, len(self.pattern.keys))
-            )
+                first_effects.append(u)
+                second_effects.append(v)
+        self.pattern = Pattern(len(effects), np.concatenate(first_effects), np.concatenate(second_effects))
+        n_entries = len(self.pattern.keys)
+        # The linear maps between the entries of -H and the rows' second derivatives, for each term and pair.
+        self._to_rows = {
+            (term, pair): sparse.csr_array((weights, (rows, self.pattern.find(u, v))), (term.size, n_entries))
             for (term, pair), (rows, u, v, weights) in links.items()
         }
-        self._transposed = {key: matrix.T for key, matrix in self._maps.items()}
-        self._multiplicity = np.where(self.pattern.rows == self.pattern.columns, 1.0, 2.0)
+        self._to_entries = {key: matrix.T for key, matrix in self._to_rows.items()}
 
-    def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        value, gradient, entries = 0.0, np.zeros(len(self.effects)), np.zeros(len(self.pattern.keys))
-        for term in self.terms:
-            derivatives = term.derivatives(point, 2)
-            value += derivatives[()].sum()
-            for i, design in term.transposed.items():
-                gradient += design @ derivatives[i,]
-            for pair in term.pairs:
-                entries -= self._transposed[term, pair] @ derivatives[pair]
-        return value, gradient, entries
+    @property
+    def is_separable(self) -> bool:
+        """Whether no row has more than one effect."""
+        return self._groups is not None
 
     @cached_property
-    def groups(self) -> dict[EffectTerm, np.ndarray] | None:
-        """The one effect of each row, or one past the last for a row with none. None if a row has several."""
+    def _groups(self) -> dict[EffectTerm, np.ndarray] | None:
+        """The one effect of each row, or q for a row with none. None if a row has several."""
         groups = {}
         for term in self.terms:
             reach = sum(map(abs, term.designs.values()), sparse.csr_array((term.size, len(self.effects))))
-            if (counts := np.diff(reach.indptr)).max(initial=0) > 1:
+            counts = np.diff(reach.indptr)
+            if counts.max(initial=0) > 1:
                 return None
             groups[term] = np.full(term.size, len(self.effects))
             groups[term][counts > 0] = reach.indices
         return groups
 
-    def integral(self, mode: Mode, nodes: int, order: int) -> tuple[float, Any]:
+    def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
+        value = 0.0
+        gradient = np.zeros(len(self.effects))
+        entries = np.zeros(len(self.pattern.keys))
+        for term in self.terms:
+            derivatives = term.derivatives(point)
+            value += derivatives[()].sum()
+            for i, design in term.transposed.items():
+                gradient += design @ derivatives[i,]
+            for pair in term.pairs:
+                entries -= self._to_entries[term, pair] @ derivatives[pair]
+        return value, gradient, entries
+
+    def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""
+        total = np.zeros((len(self.effects), basis.shape[1]))
+        for term in self.terms:
+            term.mixed_derivatives(point, basis, total)
+        return total
+
+    def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
+        """The log of the integral, by Laplace's approximation for one node and by quadrature for more."""
         if nodes > 1:
             return self._quadrature(mode, nodes, order)
-        return mode.laplace, self._gradient(mode, mode.factor.inverse, {(): 1.0}, 0.0) if order else None
+        if not order:
+            return Evaluation(mode.laplace)
+        return Evaluation(mode.laplace, self._gradient(mode, mode.factor.inverse, {(): 1.0}, 0.0))
 
-    def _gradient(self, mode: Mode, covariance: np.ndarray, own: dict[Key, Any], slope: Any) -> np.ndarray:
-        """Add to `slope` what comes from the change in the curvature, and then from the mode's own move."""
-        spread = covariance * self._multiplicity / 2
+    def _gradient(self, mode: Mode, covariance: np.ndarray, factors: Mapping[Key, Any], direct: Any) -> np.ndarray:
+        """The total derivative in theta of a function F(theta, u, H(theta, u)) at the mode u(theta).
+
+        For Laplace's approximation F = l - (1 / 2) log det H. Let C = -2 dF/dH, which is then H^-1, and of which
+        `covariance` has the entries on the pattern. With z the joint vector, and C held constant,
+
+            s = dF/dz - (1 / 2) d tr(C H)/dz,    -tr(C H) = sum_r sum_ij (Z_i C Z_j')_rr f_ij,r,
+
+        which takes the rows' third derivatives. The mode moves by du/dtheta = H^-1 d2l/du dtheta, so
+
+            gradient = s_theta + d(v' dl/du)/dtheta,    v = H^-1 s_u held constant.
+
+        That is two reverse passes and one solve. See Skaug and Fournier (2006), Computational Statistics & Data
+        Analysis 51, 699-709, and Kristensen et al. (2016), Journal of Statistical Software 70(5).
+
+        dF/dz is `direct`, plus the gradient of the rows' derivatives times `factors`, which joins the first pass.
+        """
+        half_trace = covariance * self.pattern.multiplicity / 2
+        gradient = direct
         for term in self.terms:
-            weights = own | {pair: self._maps[term, pair] @ spread for pair in term.pairs}
-            slope = slope + term.slope(mode.point, weights) if weights else slope
-        move = mode.factor.solve(slope[self.effects])
+            mine = {**factors, **{pair: self._to_rows[term, pair] @ half_trace for pair in term.pairs}}
+            if mine:
+                gradient = gradient + term.gradient(mode.point, mine)
+        adjoint = mode.factor.solve(gradient[self.effects])
         for term in self.terms:
             if term.designs:
-                slope += term.slope(mode.point, {(i,): design @ move for i, design in term.designs.items()})
-        return slope
+                gradient += term.gradient(mode.point, {(i,): design @ adjoint for i, design in term.designs.items()})
+        return gradient
 
-    def _quadrature(self, mode: Mode, nodes: int, order: int) -> tuple[float, Any]:
-        """Gauss-Hermite quadrature for each effect, centred on its mode and scaled by its curvature."""
-        groups, count, diagonal = self.groups or {}, len(self.effects), self.pattern.diagonal
-        scale, (places, masses) = np.sqrt(mode.factor.inverse[diagonal]), special.roots_hermitenorm(nodes)
+    def _quadrature(self, mode: Mode, nodes: int, order: int) -> Evaluation:
+        """Adaptive Gauss-Hermite quadrature. For an effect with the mode m, the scale s = H^-1/2 and the rows' sum l,
+
+            integral of exp(l(u)) du  ~  s sum_k w_k exp(z_k^2 / 2) exp(l(m + s z_k)),
+
+        where z_k and w_k are the nodes and weights for exp(-z^2 / 2). See Liu and Pierce (1994), Biometrika 81,
+        624-629. With p_k the share of node k in that sum, the gradient is `_gradient` for
+
+            dF/dz = sum_k p_k dl/dz at node k,    C = s^2 (1 + s sum_k p_k z_k dl/du at node k).
+        """
+        groups = self._groups
+        assert groups is not None
+        count = len(self.effects)
+        scale = np.sqrt(mode.factor.inverse[self.pattern.diagonal])
+        abscissas, weights = special.roots_hermitenorm(nodes)
         points = np.tile(mode.point, (nodes, 1))
-        points[:, self.effects] += np.outer(places, scale)
-        logs = np.array(
-            [sum(np.bincount(groups[t], t.derivatives(x, 0)[()], count + 1) for t in self.terms) for x in points]
-        )
-        heights = np.where(np.isnan(logs[:, :-1]), -np.inf, logs[:, :-1]) + (np.log(masses) + places**2 / 2)[:, None]
-        totals = special.logsumexp(heights, axis=0)
-        value = float((totals + np.log(scale)).sum() + logs[0, -1])
+        points[:, self.effects] += np.outer(abscissas, scale)
+        by_group = np.zeros((nodes, count + 1))  # the last column is for the rows that have no effect
+        for point, sums in zip(points, by_group, strict=True):
+            for term in self.terms:
+                sums += np.bincount(groups[term], term.values(point), count + 1)
+        log_terms = np.where(np.isnan(by_group[:, :-1]), -np.inf, by_group[:, :-1])
+        log_terms += (np.log(weights) + abscissas**2 / 2)[:, None]
+        log_sums = special.logsumexp(log_terms, axis=0)
+        value = float((log_sums + np.log(scale)).sum() + by_group[0, -1])
         if not order:
-            return value, None
-        shares = np.column_stack([np.exp(heights - totals), np.full(nodes, 1 / nodes)])
-        slopes = np.array(
-            [
-                sum(t.slope(x, {(): share[groups[t]]}) for t in self.terms)
-                for x, share in zip(points, shares, strict=True)
-            ]
-        )
+            return Evaluation(value)
+
+        shares = np.column_stack([np.exp(log_terms - log_sums), np.full(nodes, 1 / nodes)])
+        gradients = np.zeros(points.shape)
+        for point, share, gradient in zip(points, shares, gradients, strict=True):
+            for term in self.terms:
+                gradient += term.gradient(point, {(): share[groups[term]]})
         covariance = np.zeros(len(self.pattern.keys))
-        covariance[diagonal] = scale**2 * (1 + scale * (places @ slopes[:, self.effects]))
-        return value, self._gradient(mode, covariance, {}, slopes.sum(axis=0))
+        covariance[self.pattern.diagonal] = scale**2 * (1 + scale * (abscissas @ gradients[:, self.effects]))
+        return Evaluation(value, self._gradient(mode, covariance, {}, gradients.sum(axis=0)))
 
 
 class CoupledIntegrand:
-    """Effects that a matrix operation ties all together, as in a Gaussian process. Their Hessian is full anyway."""
+    """Effects that a matrix operation ties all together, as in a Gaussian process. H is dense."""
 
-    # Of the log determinant's differences, in conditional standard errors: its error is then near 1e-8.
-    STEP = 2e-4
-    gaussian, groups = False, None
+    is_gaussian = False
+    is_separable = False
 
     def __init__(self, density: JointDensity, effects: np.ndarray) -> None:
-        self.density, self.effects = density, effects
+        self.density = density
+        self.effects = effects
         self.pattern = Pattern(len(effects), *np.tril_indices(len(effects)))
-        self._entries = tuple(effects[self.pattern.order[index]] for index in (self.pattern.rows, self.pattern.columns))
+        in_factor_order = effects[self.pattern.order]
+        self._entries = in_factor_order[self.pattern.rows], in_factor_order[self.pattern.columns]
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
         value, gradient, hessian = self.density.evaluate(point, 2)
         return value, gradient[self.effects], -hessian[self._entries]
 
-    def integral(self, mode: Mode, nodes: int, order: int) -> tuple[float, Any]:
+    def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""
+        moving = basis.any(axis=1)  # a fixed parameter may be on a bound, where its own derivatives are not finite
+        return self.density.evaluate(point, 2).hessian[np.ix_(self.effects, moving)] @ basis[moving]
+
+    def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
+        """Laplace's approximation. Along the tangent t = (e_j, du/dtheta_j) its derivative is
+
+            t' dl/dz - (1 / 2) tr(H^-1 dH/dt),
+
+        in which dH/dt is a central difference, since a tensor operation has no third derivatives.
+        """
         if not order:
-            return mode.laplace, None
-        (_, gradient, hessian), bounds = self.density.evaluate(mode.point, 2), self.density.bounds
-        spread = mode.factor.inverse * np.where(self.pattern.rows == self.pattern.columns, 0.5, 1.0)
+            return Evaluation(mode.laplace)
+        _, gradient, hessian = self.density.evaluate(mode.point, 2)
+        bounds = self.density.bounds
+        half_trace = mode.factor.inverse * self.pattern.multiplicity / 2
         room = np.minimum(mode.point - bounds.lower, bounds.upper - mode.point)
         for j in np.setdiff1d(np.flatnonzero(hessian.any(axis=0)), self.effects):
-            move = np.zeros(len(gradient))
-            move[j], move[self.effects] = 1.0, mode.factor.solve(hessian[self.effects, j])
-            step = self.STEP * min(abs(hessian[j, j]) ** -0.5, room[j], 1 + abs(mode.point[j]))
-            traces = [spread @ self.expand(mode.point + t * step * move)[2] for t in (-1, 1)]
-            gradient[j] = gradient @ move - (traces[1] - traces[0]) / (2 * step)
-        return mode.laplace, gradient
+            tangent = np.zeros(len(gradient))
+            tangent[j] = 1.0
+            tangent[self.effects] = mode.factor.solve(hessian[self.effects, j])
+            step = GRADIENT_STEP * min(abs(hessian[j, j]) ** -0.5, room[j], 1 + abs(mode.point[j]))
+            behind = half_trace @ self.expand(mode.point - step * tangent)[2]
+            ahead = half_trace @ self.expand(mode.point + step * tangent)[2]
+            gradient[j] = gradient @ tangent - (ahead - behind) / (2 * step)
+        return Evaluation(mode.laplace, gradient)

@@ -1,94 +1,57 @@
-"""One term's per-row derivatives in the predictors that hold random effects, up to the third."""
+"""One term of the joint density, as a function of the linear predictors that hold random effects."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from mapfit.graph.backends.numpy import generate
-from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.derivatives import Derivative
-from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, walk
-from mapfit.hessian.design import scatter
+from mapfit.graph.expression.node import walk
 from mapfit.hessian.function import Function
-from mapfit.hessian.kernels import Form, data_columns, specialised
-from mapfit.hessian.sparse_rows import NotRowwise as NotRowwise
-from mapfit.hessian.sparse_rows import sparse_designs
-from mapfit.hessian.tape import Tape
-
-type Key = tuple[int, ...]  # the predictors in which a row's value is differentiated: none, one or two
-
-
-@dataclass(frozen=True)
-class _Code:
-    function: Callable
-    columns: tuple[Node, ...]
-
-
-def _derivative(expression: Node, form: Form, key: Key) -> Node:
-    for predictor in key:
-        expression = Derivative(form.predictors[predictor].node)(expression)
-    return expression
-
-
-@lru_cache(maxsize=256)
-def _code(form: Form, branches: tuple[bool, ...], keys: tuple[Key, ...], weighted: bool, keep_zeros: bool) -> _Code:
-    """The derivatives `keys`; or, if `weighted`, the slope in each predictor of their weighted sum."""
-    expression, valid = specialised(form, branches)
-    outputs, weights = [_derivative(expression, form, key) for key in keys], []
-    if weighted:
-        weights = [data_slot(-1 - i, finite=True) for i in range(len(keys))]
-        total = a.add(*map(a.multiply, weights, outputs))
-        outputs = [_derivative(total, form, (i,)) for i in range(len(form.predictors))]
-    else:
-        outputs[0] = a.switch(valid, outputs[0], NAN)
-    columns = data_columns(outputs, given=weights)
-    inputs = (*(predictor.node for predictor in form.predictors), *weights, *columns)
-    return _Code(generate(inputs, tuple(outputs), expression if keep_zeros else None), columns)
+from mapfit.hessian.predictors import Key
 
 
 class EffectTerm:
-    """`designs` holds, for each predictor that has effects, its sparse matrix in them."""
+    """The sum of `function` times `weights`, where the q effects are at the positions `effects` of the joint vector.
 
-    def __init__(self, function: Function, weights: np.ndarray | None, effects: np.ndarray) -> None:
-        """`effects` gives each position of the joint vector its number among the effects, or -1."""
-        self.function, self.stage, self.size = function, function.last, function.size
+    `designs` has the sparse (size, q) matrix Z_i of each predictor i that holds effects, and `pairs` are the (i, j),
+    i <= j, of those whose second derivative can be other than zero. Raises NotRowwise if effects enter otherwise.
+    """
+
+    def __init__(self, function: Function, weights: np.ndarray | None, effects: np.ndarray, joint_size: int) -> None:
+        self.function = function
+        self.size = function.size
         self.weights = weights
-        form, self.designs = self.stage.form, sparse_designs(function.program, function.last, effects)
-        pairs = ((i, j) for i in self.designs for j in self.designs if j >= i)
-        self.pairs = tuple(pair for pair in pairs if _derivative(form.expression, form, pair) is not ZERO)
-        reads = {form.predictors[i].node for i in self.designs}
-        corners = (x for x in walk([form.expression], stop=lambda x: x.boolean) if x.op in ("abs", "sign"))
-        self.kinked = any(not reads.isdisjoint(walk([x])) for x in corners)
+        self.designs = function.sparse_designs(effects, joint_size)
         self.transposed = {i: design.T for i, design in self.designs.items()}
-        self.quadratic = not any(
-            _derivative(form.expression, form, (*p, k)) is not ZERO for p in self.pairs for k in self.designs
-        )
+        form = function.last.form
+        self.pairs = tuple((i, j) for i in self.designs for j in self.designs if j >= i and form.depends_on((i, j)))
+        self.is_quadratic = not any(form.depends_on((*pair, k)) for pair in self.pairs for k in self.designs)
+        with_effects = {form.nodes[i] for i in self.designs}
+        nonsmooth = [x for x in walk([form.expression], stop=lambda x: x.boolean) if x.op in ("abs", "sign")]
+        self.is_nonsmooth = not with_effects.isdisjoint(walk(nonsmooth))
+        self._keys: tuple[Key, ...] = ((), *((i,) for i in self.designs), *self.pairs)
 
-    def _run(self, point: np.ndarray, keys: tuple[Key, ...], weights: list[Any] | None) -> tuple[Tape, list[Any]]:
-        for keep_zeros in (False, True):
-            tape = self.function.tape(point, keep_zeros=keep_zeros)
-            code = _code(self.stage.form, self.stage.branches(tape), keys, weights is not None, keep_zeros)
-            columns = map(self.stage.column, code.columns)
-            outputs = code.function(*self.stage.predictors(self.stage.parts, tape), *(weights or ()), *columns)
-            if not any(np.isnan(np.add.reduce(output, axis=None)) for output in outputs):
-                break
-        return tape, list(outputs) if self.weights is None else [output * self.weights for output in outputs]
+    def values(self, point: np.ndarray) -> np.ndarray:
+        """Each row's weighted value, of shape (size,)."""
+        values = self.function.values(point)
+        return values if self.weights is None else values * self.weights
 
-    def derivatives(self, point: np.ndarray, order: int) -> dict[Key, np.ndarray]:
-        """Each row's value under the key (), and its derivatives in the predictors that have effects."""
-        keys = ((), *((i,) for i in self.designs if order), *(self.pairs if order > 1 else ()))
-        outputs = self._run(point, keys, None)[1]
-        return {key: x if x.ndim else np.full(self.size, x) for key, x in zip(keys, outputs, strict=True)}
+    def derivatives(self, point: np.ndarray) -> dict[Key, np.ndarray]:
+        """Each row's weighted value, under the key (), and its derivatives in `designs` and `pairs`: each (size,)."""
+        found = self.function.per_row(point, self._keys)
+        if self.weights is not None:
+            found = {key: values * self.weights for key, values in found.items()}
+        # A derivative may vanish on the branch that the parameters are on.
+        return {key: found[key] if key in found else np.zeros(self.size) for key in self._keys}
 
-    def slope(self, point: np.ndarray, weights: dict[Key, Any]) -> np.ndarray:
-        """The gradient, in the whole joint vector, of a weighted sum of the rows' derivatives."""
-        tape, outputs = self._run(point, tuple(weights), list(weights.values()))
-        for parts, output in zip(self.stage.parts, outputs, strict=True):
-            if output.ndim or output:
-                for part in parts:
-                    scatter(tape.slope(part.source), part, part.vjp(output, self.size))
-        self.function.carry_back(tape, 1)
-        return tape.slope(0)
+    def gradient(self, point: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
+        """The gradient, in the joint vector, of the sum of ``factors[key] * derivatives[key]`` over rows and keys."""
+        return self.function.contracted_gradient(point, factors, self.weights)
+
+    def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray, total: np.ndarray) -> None:
+        """Add to `total`, (q, k), the derivatives along `basis` of the gradient in the effects, sum_i Z_i' (w f_i)."""
+        for i, design in self.designs.items():
+            for rows, block in self.function.jacobian_blocks(point, basis, of=(i,)):
+                if self.weights is not None:
+                    block *= self.weights[rows, None]
+                total += design[rows].T @ block

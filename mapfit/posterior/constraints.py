@@ -16,8 +16,8 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import ONE, Node
 from mapfit.graph.tracing.program import with_expression
 from mapfit.hessian.function import Function
-from mapfit.hessian.kernels import as_linear
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.predictors import as_linear
 from mapfit.hessian.transforms import ModelTransform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.nonsmooth import RETREATS

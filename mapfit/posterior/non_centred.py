@@ -22,7 +22,6 @@ from scipy import sparse
 
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.function import Function
-from mapfit.hessian.totals import first_order
 from mapfit.marginal.density import MarginalDensity, integrand_of
 from mapfit.marginal.integrands import Integrand, Mode
 from mapfit.posterior.whitening import Preconditioner, Whitened
@@ -260,8 +259,8 @@ def _joint_posterior(
     effects = marginal.integrand.effects
     others = marginal.others
     length = len(effects) + len(others)
-    joint_density = first_order(marginal.joint)
-    prior_density = first_order(density.priors)
+    joint_density = marginal.joint.value_and_gradient()
+    prior_density = density.priors.value_and_gradient()
     matvec, rmatvec = noise
     moving = [centre for centre in centres if centre.function.involves(np.ones(length, bool))]
     constant = tuple(centre for centre in centres if centre not in moving)

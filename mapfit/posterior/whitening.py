@@ -15,7 +15,6 @@ import numpy as np
 
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.hessian.totals import first_order
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
@@ -95,7 +94,7 @@ def whiten(target: Target, preconditioner: Preconditioner) -> Whitened:
     backward = preconditioner.transform.backward
     vjp = preconditioner.transform.vjp
     log_jac_det = preconditioner.transform.log_jac_det
-    density = first_order(target.density)
+    density = target.density.value_and_gradient()
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
         x = centre + cov_factor.dot(z)

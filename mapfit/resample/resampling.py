@@ -10,13 +10,15 @@ from mapfit.errors import ModelError
 from mapfit.estimate.diagnosis import Ray
 from mapfit.estimate.estimate import Estimate, SearchSettings
 from mapfit.estimate.reestimate import reestimate
+from mapfit.hessian.batched import BatchedTerm
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.inference.sandwich import row_weights
+from mapfit.numerics.tolerances import REPLICATE_TOLERANCE
 from mapfit.optimize.curvature import predicts
 from mapfit.optimize.newton import trust_region
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
-from mapfit.resample.batched import TOLERANCE, Batch, Stacked, batch_size
+from mapfit.resample.batched import Batch, batch_size
 from mapfit.target import Target
 
 # From the estimate, a replicate that needs more steps than this is not an ordinary one.
@@ -67,7 +69,7 @@ class Resampling:
         return Batch(self.target, self.theta, self.cov_factor, self.size)
 
     @cached_property
-    def _terms(self) -> list[tuple[Any, Stacked]]:
+    def _terms(self) -> list[tuple[Any, BatchedTerm]]:
         """The terms whose data are the same in every replicate."""
         terms = (x for x in self.target.density.terms if self.kind != "parametric" or x.role != "likelihood")
         return [(term, self._batch.stacked(term.function)) for term in terms]
@@ -136,7 +138,7 @@ class Resampling:
         function = density.function(
             distribution.logp, {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
         )
-        if function.earlier:
+        if not function.is_single_stage:
             return None
         present = density.rows.terms[response.name].present
         likelihood = self._batch.stacked(function, self.size), None if present is None else present.ravel()
@@ -164,7 +166,7 @@ class Resampling:
         if self.start is None or len(transform.tied) or not transform.size:
             return None
         objective = TransformedDensity(density, transform)
-        end = trust_region(objective, transform.forward(self.start), MOST_STEPS, TOLERANCE)
+        end = trust_region(objective, transform.forward(self.start), MOST_STEPS, REPLICATE_TOLERANCE)
         if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.cov_factor):
             return Replicate(transform.backward(end.x + end.model.newton / end.model.scale))
         return None

@@ -21,7 +21,7 @@ from mapfit.graph.expression import derivatives as calculus
 from mapfit.graph.expression import scalar_ops
 from mapfit.graph.expression.collect import collected
 from mapfit.graph.tracing.support import hidden_checks
-from mapfit.hessian import kernels
+from mapfit.hessian import kernels, predictors
 from mapfit.model import structure
 from tests import reference, reference_models
 from tests.benchmarks.harness import Job, Timed
@@ -43,8 +43,8 @@ def unseen(model, **keywords):
         collected,
         hidden_checks,
         codegen.generate,
-        kernels.form,
-        kernels.kernel,
+        predictors.form_of,
+        kernels.compile_kernel,
     ):
         cached.cache_clear()
     return numbers(model, **keywords)

@@ -13,7 +13,6 @@ import pytensor.tensor as pt
 import pytest
 
 from mapfit.hessian.density import density_of
-from mapfit.hessian.totals import first_order
 from mapfit.model.problem import problem_of
 
 REAL, POSITIVE = np.array([-0.7, 0.2, 0.9, 1.4, 2.6]), np.array([0.3, 0.8, 1.1, 1.9, 2.7])
@@ -163,7 +162,7 @@ def check(model, theta=THETA, differenced=False, rtol=1e-6):
     value, gradient, hessian = density.evaluate(theta, 2)
     assert np.isfinite(expected)
     assert value == pytest.approx(expected, rel=1e-10)
-    np.testing.assert_allclose(np.hstack(first_order(density)(theta)), [value, *gradient], 1e-9, 1e-9)
+    np.testing.assert_allclose(np.hstack(density.value_and_gradient()(theta)), [value, *gradient], 1e-9, 1e-9)
     np.testing.assert_allclose(gradient, central(lambda t: density.evaluate(t, 0).value, theta), 1e-7, 1e-8)
     np.testing.assert_allclose(hessian, central(lambda t: density.evaluate(t, 1).gradient, theta), rtol, rtol / 10)
 

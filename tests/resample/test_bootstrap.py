@@ -115,7 +115,7 @@ def test_replicates_that_are_solved_together_are_those_solved_alone(name, kind, 
     fit = mapfit.fit(reference_models.build(name)[2], progressbar=False)
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # some of the smallest resamples are singular
         together = fit.bootstrap(6, kind, random_seed=1)
-        monkeypatch.setattr("mapfit.resample.batched.MOST_STEPS", 0)
+        monkeypatch.setattr("mapfit.optimize.batched.MOST_STEPS", 0)
         alone = fit.bootstrap(6, kind, random_seed=1)
     assert together.notna().any(axis=None)
     np.testing.assert_allclose(together / fit.bse, alone / fit.bse, atol=1e-5)

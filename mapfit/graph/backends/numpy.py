@@ -1,11 +1,12 @@
-"""Expressions become one straight-line Python function of NumPy calls."""
+"""The NumPy back end: expressions become one straight-line Python function of NumPy calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from mapfit.graph.backends.base import Compiled
 from mapfit.graph.backends.sharing import with_shared_exponentials
 from mapfit.graph.expression.algebra import FUNCTIONS, factors_of, terms_of
 from mapfit.graph.expression.derivatives import placeholders
@@ -41,37 +42,22 @@ def _sum(x: Node, names: dict[Node, str]) -> str:
     return "+".join(f"({''.join(group).removeprefix('+')})" for group in groups)
 
 
-def _never(_: Node) -> bool:
-    return False
-
-
-def _always(_: Node) -> bool:
-    return True
-
-
-def _is_data(x: Node) -> bool:
-    return not x.varies
-
-
-def _product(x: Node, names: dict[Node, str], absorbs: Callable[[Node], bool]) -> str:
-    """A zero in a factor that `absorbs` makes the product zero, whatever the rest is."""
-    text, absorbing = "1.0", []
+def _product(x: Node, names: dict[Node, str], absorbers: Collection[Node]) -> str:
+    """A zero in a factor that is among the `absorbers` makes the product zero, whatever the rest is."""
+    text = "1.0"
+    absorbing = []
     for base, power in sorted(factors_of(x), key=lambda pair: (pair[0].rows, pair[1] < 0)):
         raised = _POWERS.get(abs(power), f"{{0}}**{abs(power)!r}").format(names[base])
         text += f"{'/' if power < 0 else '*'}{raised}"
-        if absorbs(base):
+        if base in absorbers:
             absorbing.append(f"({raised}==0)" if power > 0 else f"isinf({raised})")
     text = text.removeprefix("1.0*")
     return f"where({'|'.join(absorbing)}, 0.0, {text})[()]" if absorbing else text
 
 
 @lru_cache(maxsize=512)
-def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: Node | None = None) -> Callable:
-    """A function from the values of `inputs` to a tuple of the values of `outputs`.
-
-    With `keep_zeros`, which is slower, zero times anything is zero, as the limit is in a derivative at
-    a dose of 0. It names the value, in which only data may absorb: a shape of 0 over itself is undefined.
-    """
+def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: Node | None = None) -> Compiled:
+    """Write and load the function that `Backend.compile` describes. Equal requests share one function."""
     scope: dict[str, Any] = {
         "inf": np.inf,
         "nan": np.nan,
@@ -86,7 +72,8 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
     steps = [x for x in walk(outputs, stop=names.__contains__) if x not in names]
     in_value = set(walk([keep_zeros] if keep_zeros else []))
     last_use = {arg: x for x in steps for arg in x.args}
-    lines, spare = [f"def kernel({', '.join(f'i{i}' for i in range(len(inputs)))}):"], list[str]()
+    lines = [f"def kernel({', '.join(f'i{i}' for i in range(len(inputs)))}):"]
+    spare: list[str] = []
     for i, x in enumerate(steps):
         if x.op == "constant":
             names[x] = f"c{i}"
@@ -95,7 +82,10 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
         if x.op == "add":
             text = _sum(x, names)
         elif x.op == "mul":
-            text = _product(x, names, _never if keep_zeros is None else _is_data if x in in_value else _always)
+            absorbers = []
+            if keep_zeros is not None:
+                absorbers = [base for base in x.args if x not in in_value or not base.varies]
+            text = _product(x, names, absorbers)
         else:
             scope[f"f{i}"] = _function(x)
             text = f"f{i}({', '.join(names[arg] for arg in x.args)})"
@@ -107,6 +97,17 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
     lines.append(f"    return ({''.join(names[x] + ', ' for x in outputs)})")
     exec("\n".join(lines), scope)  # the source holds generated names and numbers only, never a user's text
     return scope["kernel"]
+
+
+class NumpyBackend:
+    """The `Backend` that needs no compiler, and can run every operation."""
+
+    def compile(self, inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: Node | None = None) -> Compiled:
+        """See `Backend.compile`."""
+        return generate(inputs, outputs, keep_zeros)
+
+
+NUMPY = NumpyBackend()
 
 
 def evaluate_on_data(x: Node, data: Sequence[Any]) -> Any:
