@@ -88,7 +88,8 @@ def test_random_effects_are_compared_through_the_marginal_likelihood():
 
 def test_a_function_of_a_parameter_on_its_edge_has_no_wald_limits():
     with pm.Model() as model:
-        pm.Poisson("y", rate := pm.HalfFlat("rate"), observed=[0, 0, 0])
+        rate = pm.HalfFlat("rate")
+        pm.Poisson("y", rate, observed=[0, 0, 0])
     with pytest.warns(mapfit.FitWarning, match="edge"):
         table = sampled(model).compare({"none": pm.math.exp(-rate), "square": 1 + rate**2})
     assert table.xs("wald", level="method")["std_error"].isna().all()

@@ -187,7 +187,8 @@ def test_one_over_sigma_gives_students_t():
 
 def test_a_spike_with_a_finite_integral_is_sampled_and_blamed_on_the_prior():
     with pm.Model() as model:
-        pm.Poisson("y", rate := pm.HalfFlat("rate"), observed=[0, 0, 0])
+        rate = pm.HalfFlat("rate")
+        pm.Poisson("y", rate, observed=[0, 0, 0])
         one_over(rate**0.5)
     with pytest.warns(mapfit.FitWarning, match="The prior's density grows without limit"):
         fit = sampled(model, penalties=["prior"])
@@ -218,7 +219,8 @@ def test_separation_within_bounds_that_a_potential_sets():
 @pytest.mark.parametrize("successes", [0, 10])
 def test_a_bounded_density_with_its_mode_on_an_edge(successes):
     with pm.Model() as model:
-        pm.Binomial("y", 10, p := pm.Uniform("p", 0, 1), observed=successes)
+        p = pm.Uniform("p", 0, 1)
+        pm.Binomial("y", 10, p, observed=successes)
         pm.Potential("pull", -(p**2))
     with pytest.warns(mapfit.FitWarning, match="edge"):
         fit = sampled(model, penalties=["pull"])
@@ -228,7 +230,8 @@ def test_a_bounded_density_with_its_mode_on_an_edge(successes):
 
 def test_a_vague_gamma_written_as_a_potential_is_proper():
     with pm.Model() as model:
-        pm.Poisson("y", rate := pm.HalfFlat("rate"), observed=[0, 0, 0])
+        rate = pm.HalfFlat("rate")
+        pm.Poisson("y", rate, observed=[0, 0, 0])
         pm.Potential("prior", pm.logp(pm.Gamma.dist(0.001, 0.001), rate))
     with pytest.warns(mapfit.FitWarning, match="prior's density"):
         estimate = mapfit.fit(model, penalties=["prior"])._estimate
