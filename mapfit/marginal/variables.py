@@ -13,7 +13,6 @@ from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, open_wrapped
 from mapfit.graph.tracing.folding import is_matmul
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
-from mapfit.model.effects import distribution_of
 from mapfit.model.problem import Problem
 from mapfit.model.structure import DeclaredTerm, Parameter
 
@@ -47,7 +46,7 @@ def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, 
 def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> Change | None:
     """An effect with a transform is integrated over all real numbers, with the Jacobian in its density."""
     if p.maps is None:
-        rv = distribution_of(problem, p)
+        rv = problem.structure.declared_distribution(p)
         if default_transform(rv) is not None:
             raise ModelError(
                 f"The random effect {p.name!r} has a bounded support but no transform, so it cannot be integrated "
@@ -62,7 +61,7 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
 
 def _standardised(problem: Problem, p: Parameter) -> Change | None:
     """Correlated effects as a factor times standard normals, which stay well posed at a singular covariance."""
-    step, shape = distribution_of(problem, p).owner, problem.layout.shapes[p.name]
+    step, shape = problem.structure.declared_distribution(p).owner, problem.layout.shapes[p.name]
     if getattr(step.op, "name", None) != "multivariate_normal" or problem.structure.named[p.name].owner is not step:
         return None
     mean, covariance = problem.structure.lower(step.op.dist_params(step))

@@ -1,15 +1,21 @@
 """Which of a model's variables are data, and what identifies the model apart from them."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 import numpy as np
+import pymc as pm
+from pymc.logprob.transforms import Transform
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
+
+from mapfit.compat.pymc import family_name, reads_bounds_from_distribution, size_argument
+
+NORMAL_FAMILIES = ("normal", "multivariate_normal")
+# A constant vector of up to this many integers may be a shape.
+MOST_AXES = 4
 
 
 def _is_data(x: Variable) -> bool:
@@ -18,18 +24,24 @@ def _is_data(x: Variable) -> bool:
         return not isinstance(x.type, RandomType)
     if not isinstance(x, Constant) or not hasattr(x.data, "shape"):
         return False
-    return x.data.size > (4 if x.data.ndim == 1 and x.data.dtype.kind == "i" else 1)
+    could_be_shape = x.data.ndim == 1 and x.data.dtype.kind == "i"
+    return x.data.size > (MOST_AXES if could_be_shape else 1)
 
 
-def data_and_key(model: Any, outputs: list[Variable]) -> tuple[list[Variable], Hashable | None]:
-    """The variables that hold data, and what identifies the model apart from them."""
+def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variable], Hashable | None]:
+    """The variables under `outputs` that hold data, and a key that is equal for models that differ only in those.
+
+    The key is None for a model whose structure must not be shared.
+    """
     observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     always = {x for x in ancestors(observed) if x.owner is None and np.ndim(getattr(x, "data", 0))}
     always |= {x for x in observed if x.owner is None}
     sized = [*model.observed_RVs, *(rv for rv in model.free_RVs if _may_change_length(rv))]
     always |= {size for rv in sized for size in size_inputs(rv, model.basic_RVs)}
     numbers: dict[Variable, int] = {}
-    data, parts, reusable = [], list[Hashable](), True
+    data: list[Variable] = []
+    parts: list[Hashable] = []
+    reusable = True
 
     def number(x: Variable) -> int:
         if x not in numbers:
@@ -60,25 +72,17 @@ def data_and_key(model: Any, outputs: list[Variable]) -> tuple[list[Variable], H
 
 def _may_change_length(rv: Variable) -> bool:
     """Missing responses do with new data, and random effects do with new groups."""
-    return rv.name.endswith("_unobserved") or getattr(rv.owner.op, "name", None) in ("normal", "multivariate_normal")
+    return rv.name.endswith("_unobserved") or family_name(rv) in NORMAL_FAMILIES
 
 
 def size_inputs(rv: Variable, variables: Iterable[Variable]) -> list[Variable]:
     """The sizes of a response and of its components. Held as data, they can follow a response of a new length."""
     others = {x for x in variables if x is not rv}
-    sizes = (_size_input(x) for x in ancestors([rv], others) if x.owner and x not in others)
+    sizes = (size_argument(x) for x in ancestors([rv], others) if x.owner and x not in others)
     found = [size for size in sizes if size is not None]
     measured = [x for x in ancestors(found) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
     roots = (x for x in ancestors(found, measured) if x.owner is None and x.name is None)
     return [x for x in roots if getattr(x, "ndim", None) == 1 and x.dtype.startswith("int")]
-
-
-def _size_input(rv: Variable) -> Variable | None:
-    op = getattr(rv.owner.op, "base_rv_op", rv.owner.op)  # a Truncated begins with its base's inputs
-    if not (isinstance(op, RandomVariable) or getattr(op, "extended_signature", None)) or not hasattr(op, "size_param"):
-        return None
-    size = op.size_param(rv.owner)
-    return size if getattr(size, "ndim", None) == 1 else None
 
 
 def _constant_key(x: Variable) -> Hashable:
@@ -87,11 +91,10 @@ def _constant_key(x: Variable) -> Hashable:
     return (x.data.shape, x.data.tobytes()) if hasattr(x.data, "shape") else repr(x.data)
 
 
-def _transform_key(transform: Any) -> Any:
+def _transform_key(transform: Transform | None) -> Hashable:
     if transform is None:
         return None
-    function = getattr(transform, "args_fn", None)
-    if function is not None and function.__qualname__.startswith("bounded_cont_transform"):
+    if reads_bounds_from_distribution(transform):
         return "bounds of the distribution"
     settings = tuple(vars(transform).items())
     simple = all(isinstance(value, bool | int | str | tuple) for _, value in settings)

@@ -33,10 +33,12 @@ def labels_of(name: str, shape: tuple[int, ...], dims: Sequence[str | None], coo
 
 
 def by_name(values: Any, where: str) -> dict[str, Any]:
-    """A dict or a Series of values whose keys are names, or variables that have them."""
-    if values is not None and not hasattr(values, "items"):
+    """A dict by name, from a dict or a Series keyed by names or variables. `where` begins the error for any other."""
+    if values is None:
+        return {}
+    if not hasattr(values, "items"):
         raise ModelError(f"{where} must be a dict of values by name, such as {{'sigma': 1.0}}, not {values!r}.")
-    return {getattr(key, "name", key): value for key, value in ({} if values is None else values).items()}
+    return {getattr(key, "name", key): value for key, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,18 @@ class Layout:
 
     @cached_property
     def size(self) -> int:
+        """The length of the parameter vector."""
         return sum(map(math.prod, self.shapes.values()))
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
+        """The label of each position, such as ``beta[x]``."""
         per_variable = (labels_of(n, s, self.dims.get(n, ()), self.coords) for n, s in self.shapes.items())
         return tuple(itertools.chain.from_iterable(per_variable))
 
     @cached_property
     def index(self) -> pd.Index:
+        """The labels, for a Series or a DataFrame."""
         return pd.Index(self.labels)
 
     @cached_property
@@ -98,5 +103,6 @@ class Layout:
         """A vector, or an array of them along its last axis, as a dict by variable."""
         return {name: np.array(vector[..., columns]) for name, columns in self.columns.items()}
 
-    def names(self, positions: Any) -> tuple[str, ...]:
+    def names(self, positions: np.ndarray | Sequence[int] | slice) -> tuple[str, ...]:
+        """The labels at some positions, or where a mask of shape (size,) is true."""
         return tuple(self.labels[position] for position in np.arange(self.size)[positions])

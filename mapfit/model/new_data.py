@@ -1,6 +1,6 @@
 """New data for a fitted problem. Refits, predictions and everything else that takes `data=` go through `bind`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,6 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import CAReduce
-from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, unknown_name
@@ -18,8 +17,8 @@ from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
 from mapfit.model.problem import Problem, numeric_copy
-from mapfit.model.pymc_compat import sources
 from mapfit.model.responses import Response, responses_of, split_values
+from mapfit.model.usage import index_inputs, indexings, sources
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +164,7 @@ def with_values(problem: Problem, values: Mapping[str, Any]) -> Problem:
         if name not in holders:
             raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
         holder, new = holders[name], numeric_copy(name, value)
-        is_index = holder in structure.index_inputs and holder.dtype != "bool"
+        is_index = holder in index_inputs(structure) and holder.dtype != "bool"
         data[holder] = _group_numbers(name, new, problem.data[holder]) if is_index else new
         if new.ndim != holder.ndim:
             raise ModelError(f"The new {name!r} has shape {new.shape}, but it needs {holder.ndim} axes.")
@@ -262,7 +261,7 @@ def _overruns(problem: Problem, new: Problem) -> Iterator[tuple[str, int, int]]:
     old_folder, new_folder = problem.joint.folder(), Folder(new.data)
     old_folder.learn(graphs)
     changed = {x for x in new.data if new.data[x] is not problem.data[x] and x.name is not None}
-    for indexed, axis, index in _indexings(graphs):
+    for indexed, axis, index in indexings(toposort(graphs)):
         roots = {x for x in ancestors([index]) if x.owner is None}
         if not roots & changed or any(map(old_folder.varies, roots)):
             continue
@@ -271,15 +270,6 @@ def _overruns(problem: Problem, new: Problem) -> Iterator[tuple[str, int, int]]:
         for x in ancestors([indexed]):
             if x in effects and needed > length and length in problem.joint.layout.shapes[effects[x]]:
                 yield effects[x], length, needed
-
-
-def _indexings(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, int, Variable]]:
-    """Each `u[index]` in the graphs, as `u`, the axis and `index`."""
-    for node in toposort(graphs):
-        if isinstance(node.op, AdvancedSubtensor):
-            for axis, entry in enumerate(node.op.idx_list):
-                if isinstance(entry, int):
-                    yield node.inputs[0], axis, node.inputs[1 + entry]
 
 
 def with_fitted_statistics(problem: Problem, graph: Variable, n_rows: int) -> Variable:

@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
@@ -19,8 +20,14 @@ from mapfit.graph.rewrite import copy_graph, plain
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.responses import check_response, imputed_variables, present_elements
-from mapfit.model.rows import RowMap, map_rows
+from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.structure import Parameter, Structure, structure_of
+
+if TYPE_CHECKING:  # importing formulas is slow
+    from mapfit.formula.specification import Specification
+
+# What a fit does with a free variable.
+type Role = Literal["estimated", "fixed", "integrated"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +51,11 @@ class Problem:
     dim_lengths: Mapping[str, Variable]  # the input that holds a dim's length, where there is one
     initvals: Mapping[str, Any] = field(default_factory=dict)  # as declared in the model
     penalties: tuple[str, ...] = ()
-    discrete: dict[str, np.ndarray] = field(default_factory=dict)  # the values they are fixed at
+    discrete: dict[str, np.ndarray] = field(default_factory=dict)  # the values of the variables whose role is "fixed"
     weights: np.ndarray | None = None  # frequency weights, one for each row before any is left out
-    specification: Any = None  # the formula, for a model that was built from one
-    random: tuple[str, ...] = ()  # the variables that are integrated out, and so are not among the parameters
-    quadrature: int = 1
+    specification: "Specification | None" = None  # the formula, for a model that was built from one
+    random: tuple[str, ...] = ()  # the random effects
+    quadrature: int = 1  # the number of nodes on which they are integrated
 
     @cached_property
     def joint(self) -> "Problem":
@@ -60,9 +67,21 @@ class Problem:
         """The variables that PyMC made for missing responses and nothing else uses, with their responses."""
         return imputed_variables(self.structure)
 
+    def role(self, variable: Parameter) -> Role:
+        """What a fit does with one of the structure's free variables.
+
+        Random effects and missing responses are ``"integrated"`` out. A ``"fixed"`` variable is a constant in every
+        graph, as a discrete one must be. A continuous one that `fixed=` names is still ``"estimated"`` here: the
+        density keeps its derivatives in it, and the target leaves it out of the search.
+        """
+        if variable.name in self.random or variable.name in self.imputed:
+            return "integrated"
+        return "fixed" if variable.name in self.discrete else "estimated"
+
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(p for p in self.structure.parameters if p.name not in (*self.imputed, *self.random))
+        """The variables in the parameter vector: those that are not integrated out."""
+        return tuple(p for p in self.structure.parameters if self.role(p) != "integrated")
 
     @cached_property
     def _starts(self) -> dict[Parameter, np.ndarray]:
@@ -77,56 +96,57 @@ class Problem:
 
     @cached_property
     def layout(self) -> Layout:
+        """The positions and labels of `parameters` in the parameter vector."""
         return Layout({p.name: self._starts[p].shape for p in self.parameters}, self.dims, self.coords)
 
     @cached_property
     def start(self) -> np.ndarray:
+        """PyMC's initial point, as a parameter vector on the scale declared."""
         return np.concatenate([self._starts[p].ravel() for p in self.parameters], dtype=float)
 
     @cached_property
     def support(self) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper edge that each parameter's transform implies, whatever the others are."""
+        """The lower and upper bounds, each of shape (parameters,), that the transforms imply by themselves."""
         lower, upper = np.full(self.layout.size, -np.inf), np.full(self.layout.size, np.inf)
         for p in self.parameters:
+            if p.maps is None:
+                continue
             columns = self.layout.columns[p.name]
-            if p.maps is not None and p.elementwise:
-                ends = [Folder(self.data | {p.maps[0]: edge[columns]}).value(p.maps[1]) for edge in (lower, upper)]
+            if p.elementwise:
+                folders = [Folder(self.data | {p.maps.unconstrained: end[columns]}) for end in (lower, upper)]
+                ends = [folder.value(p.maps.backward) for folder in folders]
                 lower[columns], upper[columns] = np.minimum(*ends), np.maximum(*ends)
-            elif p.maps is not None:
-                chain = [t.name for t in getattr(p.transform, "transform_list", [p.transform])]
-                if chain[0] in ("simplex", "logodds", "log") or getattr(p.transform, "positive", False):
-                    lower[columns], upper[columns] = (
-                        0.0,
-                        1.0 if chain[0] in ("simplex", "logodds") else np.inf,
-                    )
+            else:
+                lower[columns], upper[columns] = _joint_range(p.transform)
         return lower, upper
 
     def folder(self, sample: np.ndarray | None = None) -> Folder:
-        """A fresh view of the data and the parameters, for tracing graphs."""
-        columns = {p.value: self.layout.columns[p.name] for p in self.parameters if not p.discrete}
-        held = {p.value: x for p, x in self._starts.items() if p.value not in columns}
+        """A new `Folder` for tracing graphs, in which the estimated variables vary and all else is constant."""
+        columns = {p.value: self.layout.columns[p.name] for p in self.parameters if self.role(p) == "estimated"}
+        constants = {p.value: x for p, x in self._starts.items() if p.value not in columns}
         # Random effects have no value of their own here. What depends on them goes through the marginal density.
-        held |= {p.value: x * np.nan for p, x in self._starts.items() if p.name in self.random}
-        return Folder(self.data | held, columns, self.start if sample is None else sample)
+        constants |= {p.value: x * np.nan for p, x in self._starts.items() if p.name in self.random}
+        return Folder(self.data | constants, columns, self.start if sample is None else sample)
 
     def terms(self, folder: Folder) -> tuple[tuple[BoundTerm, ...], RowMap]:
         """The terms of the log density, and the rows of those that are likelihood."""
         terms, shapes = [], []
-        for density in self.structure.terms:
-            name, graph = density.name, density.graph
+        for term in self.structure.terms:
+            name, graph = term.name, term.graph
             if name in self.imputed:
                 continue
             with explained(name):
                 folder.learn([graph])
-            if density.kind == "prior" or name in self.penalties:
-                terms.append(BoundTerm(name, "prior" if density.kind == "prior" else "penalty", graph))
+            if term.kind == "prior" or name in self.penalties:
+                terms.append(BoundTerm(name, "prior" if term.kind == "prior" else "penalty", graph))
                 continue
-            shape, present, elements = folder.shapes[graph], None, None
-            if density.response is not None:
-                check_response(density, folder)
-                name, shape, present, elements = present_elements(density, self.structure, folder)
+            shape = folder.shapes[graph]
+            present = elements = None
+            if term.response is not None:
+                check_response(term, folder)
+                name, shape, present, elements = present_elements(term, self.structure, folder)
             dims = self.dims.get(name, ()) if shape else ()
-            shapes.append((name, density.kind == "potential", shape, present, dims[0] if dims else None))
+            shapes.append(TermShape(name, term.kind == "potential", shape, present, dims[0] if dims else None))
             terms.append(BoundTerm(name, "likelihood", graph, elements))
         return tuple(terms), map_rows(shapes)
 
@@ -174,11 +194,11 @@ class Problem:
             point = {name: x.values[0, 0] for name, x in point["posterior"].data_vars.items()}
         point = by_name(point, "The point")
         for p in self.structure.parameters:
-            if p.maps is not None and (unconstrained := point.pop(p.maps[0].name, None)) is not None:
+            unconstrained = None if p.maps is None else point.pop(p.maps.unconstrained.name, None)
+            if p.maps is not None and unconstrained is not None:
                 known = {q.value: np.asarray(point[q.name]) for q in self.parameters if q.name in point}
-                point.setdefault(
-                    p.name, Folder(self.data | known | {p.maps[0]: np.asarray(unconstrained)}).value(p.maps[1])
-                )
+                known[p.maps.unconstrained] = np.asarray(unconstrained)
+                point.setdefault(p.name, Folder(self.data | known).value(p.maps.backward))
         extra = {*self.structure.deterministics, *self.imputed}
         return {name: value for name, value in point.items() if name not in extra}
 
@@ -187,7 +207,9 @@ class Problem:
         if weights is None:
             return replace(self, weights=None)
         weights = self.terms(self.folder())[1].per_row(numeric_copy("weights=", weights), "weights").astype(float)
-        for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf))):
+        usable = (weights >= 0) & (weights < np.inf)
+        if not usable.all():
+            row = np.argmin(usable)
             raise ModelError(f"weights= must be finite and not negative, but it is {weights[row]:g} in row {row}.")
         if not weights.any():
             raise ModelError("weights= is zero in every row, so there are no data.")
@@ -199,6 +221,16 @@ class Problem:
         if problem.coords == self.coords and all(data[x] is self.data[x] for x in self.structure.parameter_inputs):
             vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})
         return problem
+
+
+def _joint_range(transform: Transform) -> tuple[float, float]:
+    """The range of every element under a transform that moves them together. In a chain, the first decides."""
+    outermost = getattr(transform, "transform_list", [transform])[0].name
+    if outermost in ("simplex", "logodds"):
+        return 0.0, 1.0
+    if outermost == "log" or getattr(transform, "positive", False):
+        return 0.0, np.inf
+    return -np.inf, np.inf
 
 
 @contextmanager
@@ -232,7 +264,9 @@ def _current(x: Variable) -> Any:
     return x.data if isinstance(x, Constant) else x.get_value(borrow=True)
 
 
-def problem_of(model: Any, penalties: Collection[str] | None = None, fixed: Mapping[Any, Any] | None = None) -> Problem:
+def problem_of(
+    model: pm.Model | None, penalties: Collection[str] | None = None, fixed: Mapping[Any, Any] | None = None
+) -> Problem:
     """Read a model, or the enclosing ``with`` block. `fixed` supplies the values of discrete variables."""
     if model is None and pm.Model.get_context(error_if_none=False) is None:
         raise ModelError("There is no model: pass one, or call this inside its `with` block.")

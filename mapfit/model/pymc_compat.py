@@ -1,6 +1,6 @@
 """Resizing and drawing a distribution's graph as PyMC does, but so that they work on a copy and on new rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.shape import Shape
 
 from mapfit.compat.pymc import base_op, is_custom, is_distribution, untruncated
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.rewrite import copy_graph
+from mapfit.model.usage import sources  # noqa: F401
 from mapfit.numerics.bisection import least_reaching
 
 
@@ -62,12 +63,6 @@ def _declared_shape(x: Variable) -> Variable | None:
     if getattr(size, "ndim", None) == 1 and None not in support:
         return pt.concatenate([size, np.array(support, int)])
     return None if None in x.type.shape else pt.as_tensor(np.array(x.type.shape, int))
-
-
-def sources(graphs: Sequence[Variable], others: Iterable[Variable] = ()) -> set[Variable]:
-    """The variables whose values, and not merely whose shapes, reach these graphs."""
-    shapes = [x for x in ancestors(graphs) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
-    return set(ancestors(graphs, [*shapes, *others]))
 
 
 def without_rejection(rv: Variable, others: Iterable[Variable]) -> Variable:

@@ -11,6 +11,7 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.compat.pymc import observed_mask
 from mapfit.errors import ModelError, unknown_name
+from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
 from mapfit.model.structure import DeclaredTerm, Structure
@@ -39,7 +40,7 @@ class Response:
     def holder(self) -> Variable | None:
         """The input that holds the response, if the response is that input as it stands."""
         x = self.problem.structure.responses[self.term]
-        while x.owner is not None and type(getattr(x.owner.op, "scalar_op", x.owner.op)).__name__ in _UNCHANGED:
+        while x.owner is not None and type(scalar_op_of(x.owner.op)).__name__ in _UNCHANGED:
             x = x.owner.inputs[0]
         return x if x in self.problem.data else None
 
@@ -91,18 +92,21 @@ def _base_name(name: str, structure: Structure) -> str | None:
 
 
 def imputed_variables(structure: Structure) -> dict[str, str]:
+    """For each `y_unobserved` that no other term uses, and that therefore integrates to one, the name `y`."""
     imputed = {}
     for parameter in structure.parameters:
-        if (base := _base_name(parameter.name, structure)) is not None:
+        base = _base_name(parameter.name, structure)
+        if base is not None:
             own = (parameter.name, f"{base}_observed")
             if parameter.value not in ancestors([d.graph for d in structure.terms if d.name not in own]):
                 imputed[parameter.name] = base
     return imputed
 
 
-def _given_values(density: DeclaredTerm, folder: Folder) -> np.ndarray:
+def _given_values(term: DeclaredTerm, folder: Folder) -> np.ndarray:
     """The response as the user gave it, before PyMC casts it to the distribution's type."""
-    response = density.response
+    response = term.response
+    assert response is not None
     while (
         response.owner is not None
         and len(response.owner.inputs) == 1
@@ -112,42 +116,44 @@ def _given_values(density: DeclaredTerm, folder: Folder) -> np.ndarray:
     return np.asarray(folder.value(response))
 
 
-def check_response(density: DeclaredTerm, folder: Folder) -> None:
-    values, shape = _given_values(density, folder), folder.shapes[density.graph]
+def check_response(term: DeclaredTerm, folder: Folder) -> None:
+    """Refuse an observed term that has no values, counts any twice, or has one that its type cannot hold."""
+    values, shape = _given_values(term, folder), folder.shapes[term.graph]
     if not values.size:
-        raise ModelError(f"The model has no data: {density.name!r} has no observed value.")
+        raise ModelError(f"The model has no data: {term.name!r} has no observed value.")
     if math.prod(shape) > values.size:
         raise ModelError(
-            f"The response {density.name!r} has shape {values.shape}, but it broadcasts against its parameters to "
+            f"The response {term.name!r} has shape {values.shape}, but it broadcasts against its parameters to "
             f"{shape}, so each value would count many times. Give both the same shape, with .ravel() for example."
         )
     if values.dtype.kind == "f":
         wrong = np.isinf(values)
-        if not density.response.dtype.startswith("float"):
+        if term.response is not None and not term.response.dtype.startswith("float"):
             wrong |= np.mod(values, 1) > 0
         if wrong.any():
             first = tuple(np.argwhere(np.atleast_1d(wrong))[0])
             raise ModelError(
-                f"The response {density.name!r} is {np.atleast_1d(values)[first]} in row {first[0]}, which its "
+                f"The response {term.name!r} is {np.atleast_1d(values)[first]} in row {first[0]}, which its "
                 "distribution cannot produce. Correct that value, or set it to NaN to leave the row out."
             )
 
 
 def present_elements(
-    density: DeclaredTerm, structure: Structure, folder: Folder
+    term: DeclaredTerm, structure: Structure, folder: Folder
 ) -> tuple[str, tuple[int, ...], np.ndarray | None, np.ndarray | None]:
     """An observed term's name and shape as declared, which elements are present, and which to evaluate."""
-    name, shape = density.name, folder.shapes[density.graph]
-    if (base := _base_name(name, structure)) is not None:
+    name, shape = term.name, folder.shapes[term.graph]
+    base = _base_name(name, structure)
+    if base is not None:
         mask = observed_mask(structure.named[base])
         present = np.asarray(folder.value(structure.lower([mask])[0]))
         if present.sum() != shape[0]:
             raise _partly_missing(base)
         return base, (*present.shape, *shape[1:]), np.repeat(present, math.prod(shape[1:])), None
-    values = _given_values(density, folder)
-    if values.dtype.kind != "f" or not (missing := np.isnan(values)).any():
+    values = _given_values(term, folder)
+    if values.dtype.kind != "f" or not np.isnan(values).any():
         return name, shape, None, None
-    missing = missing.reshape(math.prod(shape), -1)
+    missing = np.isnan(values).reshape(math.prod(shape), -1)
     if (missing.any(axis=1) != missing.all(axis=1)).any() or missing.all():
         raise _partly_missing(name)
     return name, shape, ~missing[:, 0], np.flatnonzero(~missing[:, 0])

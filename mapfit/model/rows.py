@@ -1,12 +1,12 @@
 """Which row of the data each element of a term belongs to."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mapfit.errors import ModelError
 
@@ -25,6 +25,7 @@ class TermRows:
 
     @property
     def length(self) -> int:
+        """The number of the term's rows, with those that are missing."""
         return self.shape[0] if self.shape else 1
 
     @cached_property
@@ -40,12 +41,13 @@ class TermRows:
 
     @property
     def count(self) -> int:
+        """The number of the term's rows that have a response."""
         return self.length if self.present is None else len(np.unique(self.local))
 
 
 @dataclass(frozen=True, eq=False)
 class RowMap:
-    """`total` counts the model's rows before any is left out."""
+    """The rows of each likelihood term, by name. `total` counts the model's rows before any is left out."""
 
     terms: Mapping[str, TermRows]
     total: int
@@ -65,39 +67,62 @@ class RowMap:
         return used
 
     def require(self, purpose: str) -> None:
+        """Raise a ModelError, which begins with `purpose`, unless every term has rows."""
         if self.summed:
             raise ModelError(
                 f"{purpose} needs a likelihood with one term a row, but the Potential {self.summed[0]!r} is a "
                 "single sum. Give pm.Potential the vector of terms, without summing it."
             )
 
-    def per_row(self, values: Any, name: str) -> np.ndarray:
-        """An argument that must have one entry a row."""
+    def per_row(self, values: ArrayLike, name: str) -> np.ndarray:
+        """A copy of the argument `name`, which must have shape (total,)."""
         self.require(f"{name}=")
         if np.shape(values) != (self.total,):
-            length = f"{len(values)}" if np.ndim(values) == 1 else f"shape {np.shape(values)}"
+            length = f"{np.size(values)}" if np.ndim(values) == 1 else f"shape {np.shape(values)}"
             raise ModelError(f"{name}= needs one entry for each of the {self.total} rows, but it has {length}.")
         return np.array(values)
 
 
-def map_rows(
-    terms: Sequence[tuple[str, bool, tuple[int, ...], np.ndarray | None, str | None]],
-) -> RowMap:
-    """Lay out terms, each given as (name, is a Potential, shape, present, its first dim)."""
+@dataclass(frozen=True, eq=False)
+class TermShape:
+    """A likelihood term to lay out. `present` is as in `TermRows`, and `dim` names its first axis, if anything does."""
+
+    name: str
+    is_potential: bool
+    shape: tuple[int, ...]
+    present: np.ndarray | None
+    dim: str | None
+
+    @property
+    def is_unlabelled_potential(self) -> bool:
+        """Whether nothing says what its rows are."""
+        return self.is_potential and self.dim is None
+
+    @property
+    def own_rows(self) -> Hashable:
+        """A key for its rows, which terms share if they have the same dim."""
+        return self.dim or (self.name,)
+
+
+def map_rows(terms: Sequence[TermShape]) -> RowMap:
+    """Number the model's rows. Terms with the same first dim share theirs, and any other term's come after."""
     # A vector Potential with no dims follows another term of its length, wherever that was declared.
-    owners: dict[int, Any] = {}
-    for name, _, shape, _, dim in sorted(terms, key=lambda term: term[1] and term[4] is None):
-        if shape:
-            owners.setdefault(shape[0], dim or (name,))
-    firsts: dict[Any, int] = {}
-    laid_out, total = {}, 0
-    for name, potential, shape, present, dim in terms:
-        if potential and not shape:
-            laid_out[name] = TermRows(shape, None, None)
+    rows_by_length: dict[int, Hashable] = {}
+    for term in sorted(terms, key=lambda term: term.is_unlabelled_potential):
+        if term.shape:
+            rows_by_length.setdefault(term.shape[0], term.own_rows)
+    firsts: dict[Hashable, int] = {}
+    laid_out = {}
+    total = 0
+    for term in terms:
+        if term.is_potential and not term.shape:
+            laid_out[term.name] = TermRows(term.shape, None, None)
             continue
-        length = shape[0] if shape else 1
-        group = (owners[length] if potential and dim is None and len(shape) == 1 else dim or (name,), length)
+        length = term.shape[0] if term.shape else 1
+        follows = term.is_unlabelled_potential and len(term.shape) == 1
+        group = (rows_by_length[length] if follows else term.own_rows, length)
         if group not in firsts:
-            firsts[group], total = total, total + length
-        laid_out[name] = TermRows(shape, present, firsts[group])
+            firsts[group] = total
+            total += length
+        laid_out[term.name] = TermRows(term.shape, term.present, firsts[group])
     return RowMap(laid_out, total)

@@ -4,26 +4,27 @@ import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from cachetools import LRUCache
-from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.distribution import PartialObservedRV, support_point
-from pymc.distributions.distribution import _support_point as _support_point_of
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.logprob.abstract import _logcdf, _logprob
+from pymc.distributions.distribution import support_point
 from pymc.logprob.basic import conditional_logp
-from pytensor.graph.basic import Apply, Constant, Variable
+from pymc.logprob.transforms import Transform
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from mapfit.compat.pymc import Registration, custom_registrations, partly_observed_parts, restore_registrations
 from mapfit.errors import ModelError
+from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
 from mapfit.model.identity import data_and_key
+
+type TermKind = Literal["observed", "potential", "prior"]
 
 # An entry holds graphs but no data, and takes some tens of kilobytes.
 _structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
@@ -31,25 +32,39 @@ _lock = threading.Lock()
 _ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
 
 
+class TransformGraphs(NamedTuple):
+    """A variable's transform, as graphs."""
+
+    unconstrained: Variable
+    backward: Variable  # the value, from `unconstrained`
+    forward: Variable  # the unconstrained value, from the value
+
+
 @dataclass(frozen=True, eq=False)
 class Parameter:
     """A free variable. `value` stands for it, on the scale declared, in every graph.
 
-    If it has a transform, `maps` holds the unconstrained variable, the graph from that to the value,
-    and the graph back. It is `elementwise` if each element has a range of its own.
+    `start` is the graph of PyMC's initial value, and `parents` names the free variables in its distribution.
+    If it has a `transform`, `maps` holds that as graphs. It is `elementwise` if each element has a range of its own.
     """
 
     name: str
     value: Variable
     start: Variable
     parents: tuple[str, ...]
-    transform: Any
+    transform: Transform | None
     elementwise: bool = True
-    maps: tuple[Variable, Variable, Variable] | None = None
+    maps: TransformGraphs | None = None
 
     @property
     def discrete(self) -> bool:
+        """Whether it takes whole numbers. `Problem.role` says what a fit does with it."""
         return not self.value.dtype.startswith("float")
+
+    @property
+    def transform_name(self) -> str:
+        """PyMC's name for its transform, or the empty string if it has none."""
+        return getattr(self.transform, "name", "")
 
 
 @dataclass(frozen=True)
@@ -57,14 +72,14 @@ class DeclaredTerm:
     """One term of the model's log density. An observed one also has its `response`."""
 
     name: str
-    kind: Literal["observed", "potential", "prior"]
+    kind: TermKind
     graph: Variable
-    response: Any = None
+    response: Variable | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """`named` is a copy of the model's own variables, in which `inputs` stand for the data."""
+    """A model without its data. `named` is a copy of the model's own variables, in which `inputs` stand for data."""
 
     named: Mapping[str, Variable]
     inputs: tuple[Variable, ...]
@@ -74,18 +89,21 @@ class Structure:
     terms: tuple[DeclaredTerm, ...]
     deterministics: tuple[str, ...]
 
-    def __getstate__(self) -> tuple[dict, list]:
-        """With the methods that PyMC registered for each CustomDist's class, which another process would lack."""
-        ops = (getattr(step.op, "base_rv_op", step.op) for step in toposort(list(self.named.values())))
-        kinds = {type(op) for op in ops if isinstance(op, CustomDistRV | CustomSymbolicDistRV)}
-        tables = (_logprob, _logcdf, _support_point_of, _change_dist_size)
-        return vars(self), [(t, kind, t.registry[kind]) for t in tables for kind in kinds if kind in t.registry]
+    def __getstate__(self) -> tuple[dict, list[Registration]]:
+        steps = toposort(list(self.named.values()))
+        return vars(self), custom_registrations(step.op for step in steps)
 
-    def __setstate__(self, state: tuple[dict, list]) -> None:
-        vars(self).update(state[0])
-        for table, kind, method in state[1]:
-            if kind not in table.registry:
-                table.register(kind, method)
+    def __setstate__(self, state: tuple[dict, list[Registration]]) -> None:
+        attributes, registrations = state
+        vars(self).update(attributes)
+        restore_registrations(registrations)
+
+    def declared_distribution(self, parameter: Parameter) -> Variable:
+        """A free variable's distribution, without any transposition or named dims that PyMC put around it."""
+        rv = self.named[parameter.name]
+        while isinstance(rv.owner.op, (DimShuffle, *PASS_THROUGH)):
+            rv = rv.owner.inputs[0]
+        return rv
 
     def lower(self, graphs: Sequence[Variable]) -> list[Variable]:
         """Graphs of the variables in `named`, as graphs of the parameters and the data."""
@@ -93,10 +111,12 @@ class Structure:
 
     def log_jacobian(self, parameter: Parameter) -> Variable:
         """The log Jacobian of a parameter's transform, as a graph of its unconstrained variable."""
+        assert parameter.transform is not None
         assert parameter.maps is not None
         rv = self.named[parameter.name]
         like = parameter.transform.forward(rv, *rv.owner.inputs)
-        return self.lower([parameter.transform.log_jac_det(_like(like, parameter.maps[0]), *rv.owner.inputs)])[0]
+        unconstrained = _like(like, parameter.maps.unconstrained)
+        return self.lower([parameter.transform.log_jac_det(unconstrained, *rv.owner.inputs)])[0]
 
     @cached_property
     def parameter_inputs(self) -> frozenset[Variable]:
@@ -105,19 +125,13 @@ class Structure:
         return frozenset(ancestors(graphs)).intersection(self.inputs)
 
     @cached_property
-    def index_inputs(self) -> frozenset[Variable]:
-        """The inputs that pick elements of something, as group numbers do."""
-        steps = toposort([density.graph for density in self.terms])
-        indices = (x for step in steps if isinstance(step.op, AdvancedSubtensor) for x in step.inputs[1:])
-        return frozenset(indices).intersection(self.inputs)
-
-    @cached_property
     def deterministic_graphs(self) -> dict[str, Variable]:
+        """The lowered graph of each Deterministic, by name."""
         graphs = self.lower([self.named[name] for name in self.deterministics])
         return dict(zip(self.deterministics, graphs, strict=True))
 
 
-def structure_of(model: Any) -> tuple[Structure, list[Variable]]:
+def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     """The model's structure, and its own variables that hold the data for the structure's inputs."""
     responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     outputs = [*model.named_vars.values(), *responses]
@@ -132,7 +146,7 @@ def structure_of(model: Any) -> tuple[Structure, list[Variable]]:
     return structure, data
 
 
-def _build(model: Any, outputs: list[Variable], data: list[Variable]) -> Structure:
+def _build(model: pm.Model, outputs: list[Variable], data: list[Variable]) -> Structure:
     inputs = {x: x.type(name=x.name) for x in data}
     # Interpolated reads its table while it builds, so that stays a constant.
     tables = [x for step in toposort(outputs) if "Interpolated" in type(step.op).__name__ for x in step.inputs]
@@ -146,24 +160,39 @@ def _build(model: Any, outputs: list[Variable], data: list[Variable]) -> Structu
     values |= {named[name]: response for name, response in responses.items()}
 
     transforms = {rv.name: model.rvs_to_transforms[rv] for rv in model.free_RVs}
-    informative = [x for x in values if x.name in responses or not _says_nothing(x, transforms[x.name])]
-    logps = _log_densities(informative, values)
-    named_graphs = [(x.name, "observed" if x.name in responses else "prior", logps[x]) for x in informative]
-    named_graphs += [(x.name, "potential", named[x.name]) for x in model.potentials]
-    named_graphs.sort(key=lambda term: list(named).index(term[0]))
-    graphs = simplest_form([graph for *_, graph in named_graphs] + list(responses.values()), values)
-    lowered = dict(zip(responses, graphs[len(named_graphs) :], strict=True))
-    terms = tuple(
-        DeclaredTerm(name, kind, graph, lowered.get(name))  # type: ignore[arg-type]
-        for (name, kind, _), graph in zip(named_graphs, graphs, strict=False)
-    )
-    _refuse_random(terms)
+    terms = _terms(model, named, responses, values)
     parameters = tuple(_parameter(named[name], free, transforms[name], values) for name in free)
     deterministics = tuple(x.name for x in model.deterministics)
     return Structure(named, tuple(inputs.values()), responses, values, parameters, terms, deterministics)
 
 
-def _says_nothing(rv: Variable, transform: Any) -> bool:
+def _terms(
+    model: pm.Model,
+    named: Mapping[str, Variable],
+    responses: Mapping[str, Variable],
+    values: Mapping[Variable, Variable],
+) -> tuple[DeclaredTerm, ...]:
+    """The terms of the log density in the order declared, less the priors that are zero everywhere."""
+    flat = {rv.name for rv in model.free_RVs if _says_nothing(named[rv.name], model.rvs_to_transforms[rv])}
+    logps = _log_densities([rv for rv in values if rv.name not in flat], values)
+    kinds: dict[str, TermKind] = {rv.name: "observed" if rv.name in responses else "prior" for rv in logps}
+    graphs = {rv.name: logp for rv, logp in logps.items()}
+    for potential in model.potentials:
+        kinds[potential.name] = "potential"
+        graphs[potential.name] = named[potential.name]
+    names = [name for name in named if name in graphs]
+    # They are lowered together, so that they go on sharing their nodes.
+    lowered = simplest_form([*(graphs[name] for name in names), *responses.values()], values)
+    lowered_responses = dict(zip(responses, lowered[len(names) :], strict=True))
+    terms = tuple(
+        DeclaredTerm(name, kinds[name], graph, lowered_responses.get(name))
+        for name, graph in zip(names, lowered, strict=False)
+    )
+    _refuse_random(terms)
+    return terms
+
+
+def _says_nothing(rv: Variable, transform: Transform | None) -> bool:
     """Whether a prior's log density is zero wherever its transform can reach."""
     logarithmic = getattr(transform, "name", None) == "log"
     return isinstance(rv.owner.op, pm.Flat) or (isinstance(rv.owner.op, pm.HalfFlat) and logarithmic)
@@ -193,47 +222,51 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
 
 
 def _refuse_random(terms: Iterable[DeclaredTerm]) -> None:
-    for density in terms:
-        for x in ancestors([density.graph]):
+    for term in terms:
+        for x in ancestors([term.graph]):
             if x.owner and isinstance(x.owner.op, RandomVariable):
                 raise ModelError(
-                    f"The log density of {density.name!r} involves a random draw ({x.name or x.owner.op}), so it "
+                    f"The log density of {term.name!r} involves a random draw ({x.name or x.owner.op}), so it "
                     "has no maximum. Use the full data rather than a Minibatch, and variables of this model only."
                 )
 
 
 def _parameter(
-    rv: Variable, free: Mapping[str, Variable], transform: Any, values: Mapping[Variable, Variable]
+    rv: Variable, free: Mapping[str, Variable], transform: Transform | None, values: Mapping[Variable, Variable]
 ) -> Parameter:
-    name, value, arguments = rv.name, free[rv.name], rv.owner.inputs
-    if isinstance(rv.owner.op, PartialObservedRV):
-        return Parameter(name, value, pt.zeros(rv.owner.inputs[1].sum()), (), None)
-    (start,) = simplest_form([_support_point(rv)], {x: v for x, v in values.items() if x is not rv})
-    # A support point may ask a variable for its shape, which must not need a draw.
-    drawn = [
-        x for x in ancestors([start]) if x.owner and isinstance(x.owner.op, RandomVariable) and hasattr(x, "dtype")
-    ]
-    (start,) = copy_graph(
-        [start], {x: pt.zeros(x.owner.op.infer_shape(x.owner, _shapes(x.owner))[1], x.dtype) for x in drawn}
-    )
+    name = rv.name
+    value = free[name]
+    partly_observed = partly_observed_parts(rv)
+    if partly_observed is not None:
+        _, missing = partly_observed
+        return Parameter(name, value, pt.zeros(missing.sum()), (), None)
+    start = _start(rv, values)
     others = [x for x in values if x is not rv]
     parents = tuple(x.name for x in ancestors([rv], others) if x in others and x.name in free)
     if transform is None:
         return Parameter(name, value, start, parents, None)
-    forward = transform.forward(values[rv], *arguments)
+    forward = transform.forward(values[rv], *rv.owner.inputs)
     unconstrained = plain(forward).type(name=f"{name}_{transform.name}__")
-    backward = transform.backward(_like(forward, unconstrained), *arguments)
+    backward = transform.backward(_like(forward, unconstrained), *rv.owner.inputs)
     backward, forward = simplest_form([backward, forward], values)
-    box = transform.name in _ELEMENTWISE_TRANSFORMS and not set(ancestors([backward])) & set(free.values())
-    return Parameter(name, value, start, parents, transform, box, (unconstrained, backward, forward))
+    has_fixed_range = set(free.values()).isdisjoint(ancestors([backward]))
+    elementwise = transform.name in _ELEMENTWISE_TRANSFORMS and has_fixed_range
+    return Parameter(
+        name, value, start, parents, transform, elementwise, TransformGraphs(unconstrained, backward, forward)
+    )
 
 
-def _shapes(step: Apply) -> list[tuple | None]:
-    return [tuple(x.shape) if hasattr(x, "ndim") else None for x in step.inputs]
-
-
-def _support_point(rv: Variable) -> Variable:
+def _start(rv: Variable, values: Mapping[Variable, Variable]) -> Variable:
+    """The graph of PyMC's support point for `rv`, or of zeros if it has none."""
     try:
-        return support_point(rv)
+        point = support_point(rv)
     except NotImplementedError:
-        return pt.zeros(plain(rv).shape)
+        point = pt.zeros(plain(rv).shape)
+    (start,) = simplest_form([point], {x: value for x, value in values.items() if x is not rv})
+    # A support point may ask a variable for its shape, which must not need a draw.
+    stand_ins = {}
+    for x in ancestors([start]):
+        if x.owner and isinstance(x.owner.op, RandomVariable) and isinstance(x.type, pt.TensorType):
+            shapes = [tuple(i.shape) if isinstance(i.type, pt.TensorType) else None for i in x.owner.inputs]
+            stand_ins[x] = pt.zeros(x.owner.op.infer_shape(x.owner, shapes)[1], x.dtype)
+    return copy_graph([start], stand_ins)[0]

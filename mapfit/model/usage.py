@@ -1,26 +1,177 @@
-"""How each variable first meets the data, which tells what size of value would suit it."""
+"""How a model uses its variables and its data. `operation_of` classifies the nodes, and each walk asks one question.
 
+- `usages`: where does each free variable first meet the data? That tells what size of value would suit it.
+- `effect_uses`: what does one variable meet on its way to the likelihood? That tells whether it is a random effect.
+- `indexings`: which tensors pick the elements of which? Those are group numbers.
+- `sources` and `predictor_sources`: whose values reach a graph?
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+from mapfit.compat.pymc import is_distribution
+from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.rewrite import has_named_dims
-from mapfit.graph.tracing.folding import is_matmul
-from mapfit.model.structure import Structure
+from mapfit.graph.tracing.folding import MOVES, UPDATES, is_matmul, is_sparse_product
+from mapfit.model.structure import Parameter, Structure
+
+
+class Operation(Enum):
+    """What a node does with its inputs."""
+
+    # On whole tensors
+    SHAPE = auto()  # reads a shape, and no value
+    INDEX = auto()
+    REARRANGE = auto()
+    JOIN = auto()
+    MATMUL = auto()
+    LINEAR = auto()  # any other linear map: a sum, a cumulative sum, an update or a sparse product
+    OTHER = auto()  # such as a distribution or a factorisation
+    # On elements
+    ADD = auto()
+    SUBTRACT = auto()
+    NEGATE = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    CAST = auto()
+    COMPARE = auto()
+    SELECT = auto()
+    EXP = auto()
+    POSITIVE = auto()  # any other function that makes a scale of a real number
+    NONLINEAR = auto()
+
+
+_SCALAR_OPERATIONS = {
+    ps.Add: Operation.ADD,
+    ps.Sub: Operation.SUBTRACT,
+    ps.Neg: Operation.NEGATE,
+    ps.Mul: Operation.MULTIPLY,
+    ps.TrueDiv: Operation.DIVIDE,
+    ps.Cast: Operation.CAST,
+    ps.Exp: Operation.EXP,
+    **dict.fromkeys((ps.LT, ps.LE, ps.GT, ps.GE, ps.Maximum, ps.Minimum), Operation.COMPARE),
+    **dict.fromkeys((ps.Switch, ps.Second), Operation.SELECT),
+    **dict.fromkeys((ps.Softplus, ps.Abs, ps.Sqrt), Operation.POSITIVE),
+}
+# The first that matches applies.
+_TENSOR_OPERATIONS = (
+    ((Shape, Shape_i), Operation.SHAPE),
+    ((Subtensor, AdvancedSubtensor), Operation.INDEX),
+    (MOVES, Operation.REARRANGE),
+    (Join, Operation.JOIN),
+    ((CumOp, *UPDATES), Operation.LINEAR),
+)
+_MOVES = {Operation.INDEX, Operation.REARRANGE}
+_SUMS = {Operation.ADD, Operation.SUBTRACT}
+_PRODUCTS = {Operation.MULTIPLY, Operation.MATMUL}
+# Linear in each input while the others are fixed.
+_LINEAR = _MOVES | _SUMS | _PRODUCTS | {Operation.JOIN, Operation.LINEAR, Operation.NEGATE}
+# These hand a variable on, and do not combine it with data.
+_PASSIVE = _MOVES | {Operation.SHAPE, Operation.JOIN, Operation.LINEAR, Operation.OTHER, Operation.SELECT}
+# These make a curve of a straight line.
+_CURVED = {
+    Operation.DIVIDE,
+    Operation.COMPARE,
+    Operation.SELECT,
+    Operation.EXP,
+    Operation.POSITIVE,
+    Operation.NONLINEAR,
+}
+
+
+def operation_of(step: Apply) -> Operation:
+    """The class of a node, in a lowered graph or in the model's own."""
+    op = step.op
+    scalar_op = scalar_op_of(op)
+    if isinstance(op, CAReduce):
+        return Operation.LINEAR if isinstance(scalar_op, ps.Add) else Operation.NONLINEAR
+    if isinstance(scalar_op, ps.ScalarOp):
+        return _SCALAR_OPERATIONS.get(type(scalar_op), Operation.NONLINEAR)
+    for classes, operation in _TENSOR_OPERATIONS:
+        if isinstance(op, classes):
+            return operation
+    if is_matmul(op):
+        return Operation.MATMUL
+    return Operation.LINEAR if is_sparse_product(op) else Operation.OTHER
+
+
+# Whose values reach a graph
+
+
+def sources(graphs: Sequence[Variable], others: Iterable[Variable] = ()) -> set[Variable]:
+    """The variables whose values, and not merely whose shapes, reach `graphs`. The walk stops at `others`."""
+    shapes = [x for x in ancestors(graphs) if x.owner and isinstance(x.owner.op, Shape | Shape_i)]
+    return set(ancestors(graphs, [*shapes, *others]))
+
+
+def predictor_sources(rv: Variable, others: Mapping[Variable, Variable]) -> tuple[set[Variable], set[Variable]]:
+    """The variables that could be predictors of the distribution `rv`, and those that are used as group numbers.
+
+    `others` gives the values of the model's other random variables. A distribution's own whole-number arguments,
+    such as a number of trials, are not predictors.
+    """
+    reaching = sources([rv], others)
+    reaching.update(ancestors([others[x] for x in reaching if x in others]))
+    counts = []
+    for x in reaching:
+        if is_distribution(x) and x not in others:
+            counts += [argument for argument in x.owner.inputs if _is_count(argument)]
+    indices = [indexing.positions for indexing in indexings(x.owner for x in reaching if x.owner)]
+    return reaching - sources(counts), sources(indices)
+
+
+def _is_count(x: Variable) -> bool:
+    return getattr(x, "dtype", "").startswith("int") and not is_distribution(x)
+
+
+# Group numbers
+
+
+class Indexing(NamedTuple):
+    """An array `positions` picks elements of `indexed` along `axis`, as in ``u[group]``."""
+
+    indexed: Variable
+    axis: int
+    positions: Variable
+
+
+def indexings(steps: Iterable[Apply]) -> Iterator[Indexing]:
+    """Each use of an array as an index among these nodes."""
+    for step in steps:
+        if not isinstance(step.op, AdvancedSubtensor):
+            continue
+        for axis, entry in enumerate(step.op.idx_list):
+            if isinstance(entry, int):  # and not a slice
+                yield Indexing(step.inputs[0], axis, step.inputs[1 + entry])
+
+
+@lru_cache(maxsize=64)
+def index_inputs(structure: Structure) -> frozenset[Variable]:
+    """The structure's inputs that the log density uses as indices just as they stand."""
+    steps = toposort([term.graph for term in structure.terms])
+    return frozenset(indexing.positions for indexing in indexings(steps)).intersection(structure.inputs)
+
+
+# Where each variable first meets the data
 
 type Kind = Literal["threshold", "intercept", "factor", "amplitude", "divisor", "coefficients", "argument", "other"]
 
-_ARITHMETIC = (None, "add", "sub", "mul", "neg", "cast")
-_COMPARISONS = ("sub", "lt", "le", "gt", "ge", "maximum", "minimum")
-
 
 @dataclass(frozen=True)
-class Role:
-    """How a variable meets `data`.
+class Usage:
+    """How a variable first meets `data`.
 
     A ``"threshold"`` is compared with it, a ``"factor"`` multiplies it, a ``"divisor"`` divides it, and
     ``"coefficients"`` multiply it as a matrix. An ``"intercept"`` is added to a term made of it, and an
@@ -33,51 +184,126 @@ class Role:
 
 
 @lru_cache(maxsize=64)
-def roles(structure: Structure) -> dict[str, Role]:
-    """By the name of each free variable."""
+def usages(structure: Structure) -> dict[str, Usage]:
+    """The `Usage` of each free variable, by name."""
     free = {structure.named[parameter.name]: parameter.name for parameter in structure.parameters}
-    # For each node, the variables that reach it untouched by data, and the nearest data that it is made of.
+    # For a tensor that no data reach, the free variables in it. For any other, the nearest data that it is made of.
     pure: dict[Variable, set[str]] = {variable: {name} for variable, name in free.items()}
-    source: dict[Variable, Variable] = {x: x for x in structure.inputs if getattr(x, "ndim", 0)}
-    varying, logged, found = set(free), set[str](), dict[str, Role]()
+    nearest_data: dict[Variable, Variable] = {x: x for x in structure.inputs if getattr(x, "ndim", 0)}
+    varying = set(free)
     curves: set[Variable] = set()
+    logged: set[str] = set()
+    found: dict[str, Usage] = {}
     for step in toposort(structure.named.values(), blockers=free):
-        inputs = step.inputs[:1] if isinstance(step.op, Subtensor | AdvancedSubtensor) else step.inputs
+        operation = operation_of(step)
+        inputs = step.inputs[:1] if operation is Operation.INDEX else step.inputs
         names = {name for x in inputs for name in pure.get(x, ())}
-        data = next((source[x] for x in inputs if x in source), None)
-        moves = not varying.isdisjoint(step.inputs)
-        varying.update(step.outputs if moves else ())
-        if data is not None and (kind := _kind(step, pure, varying, curves)) is not None:
-            found = {name: Role(kind, data, name in logged) for name in names} | found
-            source |= {x: data if moves else x for x in step.outputs}
-            if moves and (_operation(step) not in _ARITHMETIC or not curves.isdisjoint(inputs)):
+        data = next((nearest_data[x] for x in inputs if x in nearest_data), None)
+        varies = not varying.isdisjoint(step.inputs)
+        if varies:
+            varying.update(step.outputs)
+        only_hands_on = operation in _PASSIVE and any(x in pure for x in step.inputs)
+        if data is not None and not only_hands_on:
+            kind = _kind(step, operation, pure, varying, curves)
+            for name in names:
+                found.setdefault(name, Usage(kind, data, name in logged))
+            nearest_data.update({x: data if varies else x for x in step.outputs})
+            if varies and (operation in _CURVED or not curves.isdisjoint(inputs)):
                 curves.update(step.outputs)
         elif names:
-            pure |= dict.fromkeys(step.outputs, names)
-            logged |= names if _operation(step) == "exp" else set()
-    for name, role in found.items():
+            pure.update(dict.fromkeys(step.outputs, names))
+            if operation is Operation.EXP:
+                logged.update(names)
+    for name, usage in found.items():
         # An operation of `pymc.dims` can only be evaluated once it is lowered.
-        if role.data is not None and role.data.owner and any(map(has_named_dims, ancestors([role.data]))):
-            found[name] = replace(role, data=structure.lower([role.data])[0])
-    return {name: found.get(name, Role("argument", None, name in logged)) for name in free.values()}
+        if usage.data is not None and usage.data.owner and any(map(has_named_dims, ancestors([usage.data]))):
+            found[name] = replace(usage, data=structure.lower([usage.data])[0])
+    return {name: found.get(name, Usage("argument", None, name in logged)) for name in free.values()}
 
 
-def _operation(step: Apply) -> str | None:
-    """The name of an elementwise operation."""
-    return type(step.op.scalar_op).__name__.lower() if hasattr(step.op, "scalar_op") else None
-
-
-def _kind(step: Apply, pure: dict[Variable, set[str]], varying: set[Variable], curves: set[Variable]) -> Kind | None:
-    """None for an operation that only passes a variable on, such as a distribution or a change of shape."""
-    if is_matmul(step.op):
+def _kind(
+    step: Apply, operation: Operation, pure: Collection[Variable], varying: set[Variable], curves: set[Variable]
+) -> Kind:
+    """The part that free variables play at the node where they meet data."""
+    if operation is Operation.MATMUL:
         return "coefficients"
-    operation = _operation(step)
-    if operation in (None, "switch", "second"):
-        return None if any(x in pure for x in step.inputs) else "other"
-    if operation == "truediv" and step.inputs[1] in pure:
+    if operation is Operation.DIVIDE and step.inputs[1] in pure:
         return "divisor"
-    if operation == "mul":
+    if operation is Operation.MULTIPLY:
         return "factor" if curves.isdisjoint(step.inputs) else "amplitude"
-    if operation in _COMPARISONS and not varying.issuperset(step.inputs):
+    if operation in (Operation.SUBTRACT, Operation.COMPARE) and not varying.issuperset(step.inputs):
         return "threshold"
-    return "intercept" if operation in ("add", "sub") else "other"
+    return "intercept" if operation in _SUMS else "other"
+
+
+# What one variable meets on its way to the likelihood
+
+type EffectUse = Literal["scaled", "multiplied", "other"]
+
+# The names of the transforms that scales have begin with one of these.
+_TRANSFORMS_OF_SCALES = ("log", "interval", "cholesky")
+
+
+def effect_uses(
+    structure: Structure, effect: Parameter, sizes: Mapping[Parameter, int], *, standard: bool
+) -> set[EffectUse]:
+    """How the model uses a variable, once it has been indexed, summed or multiplied by data.
+
+    It is ``"scaled"`` by a free scale, ``"multiplied"`` by some other free quantity, or put to an ``"other"`` use.
+    A `standard` normal is followed further, through sums with other variables and a division by a scale.
+    `sizes` gives the number of elements of each free variable: one that is larger than `effect` is not its scale.
+    """
+    parameters = {p.value: p for p in sizes}
+    larger = {p.value for p, size in sizes.items() if size > sizes[effect]}
+    ends = _arguments_of_densities(structure, children={p.name for p in sizes if p.parents})
+    varying = set(parameters)
+    carriers = {effect.value}  # the tensors that are linear in the effect
+    products: set[Variable] = set()
+    scales: set[Variable] = set()
+    uses: set[EffectUse] = set()
+    for step in toposort(ends):
+        operation = operation_of(step)
+        if operation is Operation.SHAPE or varying.isdisjoint(step.inputs):
+            continue
+        varying.update(step.outputs)
+        if carriers.isdisjoint(step.inputs):
+            continue
+        partners = [x for x in step.inputs if x in varying and x not in carriers]
+        is_divided = operation is Operation.DIVIDE and step.inputs[1] not in carriers
+        takes_one_element = operation in _MOVES and not step.outputs[0].ndim
+        is_product = operation in _PRODUCTS or (standard and is_divided)
+        if (operation in _LINEAR or is_divided) and not partners and not takes_one_element:
+            carriers.update(step.outputs)
+        elif is_product and larger.isdisjoint(ancestors(partners)):
+            uses.add("scaled" if _are_scales(partners, parameters) else "multiplied")
+            products.update(step.outputs)
+            scales.update(parameters.keys() & ancestors(partners))
+        else:
+            uses.add("other")
+            if standard and (operation in _SUMS or operation is Operation.JOIN):
+                carriers.update(step.outputs)
+    # A scale that the data use directly as well, as in a conjugate prior, is not the effect's own.
+    scale_is_shared = bool(scales) and scales <= set(ancestors(ends, products))
+    if scale_is_shared or not carriers.isdisjoint(ends):
+        uses.add("other")
+    return uses
+
+
+def _arguments_of_densities(structure: Structure, children: Collection[str]) -> list[Variable]:
+    """Lowered graphs for the Potentials, and for the arguments of the responses and of the variables in `children`."""
+    users = [rv for rv in structure.values if rv.name in structure.responses or rv.name in children]
+    arguments = [x for rv in users for x in rv.owner.inputs if hasattr(x.type, "dtype")]
+    potentials = [structure.named[term.name] for term in structure.terms if term.kind == "potential"]
+    return structure.lower(arguments + potentials)
+
+
+def _are_scales(factors: list[Variable], parameters: Mapping[Variable, Parameter]) -> bool:
+    """Whether each free variable in `factors` is made positive on the way, or has the transform of a scale."""
+    positive = (Operation.EXP, Operation.POSITIVE)
+    made_positive = [x for x in ancestors(factors) if x.owner and operation_of(x.owner) in positive]
+    bare = [parameters[x] for x in ancestors(factors, made_positive) if x in parameters]
+    return all(p.transform_name.startswith(_TRANSFORMS_OF_SCALES) for p in bare)
+
+
+Role = Usage
+roles = usages

@@ -50,6 +50,12 @@ def is_matmul(op: Op) -> bool:
     return isinstance(core_op_of(op), Dot)
 
 
+def is_sparse_product(op: Op) -> bool:
+    """Whether `op` is a product of matrices of which one may be sparse."""
+    # By name, as importing pytensor.sparse is slow.
+    return type(op).__name__ in ("Dot", "StructuredDot") and not isinstance(op, Dot)
+
+
 def reduced_axes(step: Apply) -> tuple[int, ...]:
     """The axes of its input that a reduction or a softmax runs along, counted from the front."""
     ndim = step.inputs[0].ndim

@@ -32,7 +32,7 @@ from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.expression.scalar_ops import apply, has_inner_graph, scalar_op_of
 from mapfit.graph.rewrite import once_per_node, open_wrapped
 from mapfit.graph.tracing import linear_maps, movement, small_matrices
-from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, reduced_axes
+from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, is_sparse_product, reduced_axes
 from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, Question, take
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ def rule_for(op: Op) -> Rule | None:
     for op_class in type(op).__mro__:
         if op_class in RULES:
             return RULES[op_class]
-    # By name, as importing pytensor.sparse is slow.
-    return linear_maps.sparse_product if type(op).__name__ in ("Dot", "StructuredDot") else None
+    return linear_maps.sparse_product if is_sparse_product(op) else None
 
 
 def _broadcast(tracer: "RowTracer", x: Variable, index: Index) -> Question:
