@@ -19,6 +19,8 @@ DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d)?"
 
 # Text with more levels than this is suspect if the levels start with digits or are nearly one a row.
 MANY_LEVELS = 20
+# The names of a misread file's columns are sought in this many of its first rows.
+HEADER_ROWS = 10
 
 YES_NO = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("failure", "success"), ("0", "1")]
 EVENTS = [*YES_NO, ("censored", "event"), ("alive", "dead")]
@@ -57,10 +59,11 @@ def find(frame: pd.DataFrame, name: str) -> pd.Series | None:
 
 def column(frame: pd.DataFrame, name: str) -> pd.Series:
     """The column with this name, or the likeliest reason why there is none."""
-    if (found := find(frame, name)) is not None:
+    found = find(frame, name)
+    if found is not None:
         return found
     labels = [str(label) for label in frame.columns]
-    top = [labels, *frame.head(10).reset_index().astype(str).to_numpy().tolist()]
+    top = [labels, *frame.head(HEADER_ROWS).reset_index().astype(str).to_numpy().tolist()]
     for row, cells in enumerate(top):
         cause = []
         for separator in ";\t|,":
@@ -82,7 +85,7 @@ def _parts(cell: str, separator: str) -> list[str]:
     return [_spelling(part).strip("\"'") for part in cell.split(separator)]
 
 
-def plain(values: pd.Series) -> pd.Series:
+def cleaned(values: pd.Series) -> pd.Series:
     """Any column as NumPy numbers, nullable booleans, times, or categories. Blank text is missing."""
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
@@ -116,6 +119,7 @@ def _tidy(values: pd.Series, sort: bool) -> pd.Series:
 
 
 def is_categorical(values: pd.Series) -> bool:
+    """Whether a column has pandas' categorical dtype."""
     return isinstance(values.dtype, pd.CategoricalDtype)
 
 
@@ -157,7 +161,7 @@ def _text_for_numbers(values: pd.Series, name: str, advice: str = "") -> ModelEr
 
 def as_numbers(values: pd.Series, name: str) -> np.ndarray:
     """A column that must be numeric, as a new float array with NaN where it is missing."""
-    values = plain(values)
+    values = cleaned(values)
     if is_categorical(values):
         if values.cat.categories.dtype.kind not in "biuf" and values.notna().any():
             raise _text_for_numbers(values, name)
@@ -168,6 +172,7 @@ def as_numbers(values: pd.Series, name: str) -> np.ndarray:
 
 
 def not_numbers(values: pd.Series, name: str) -> ModelError:
+    """The error for a column of dates, complex numbers or the like, where real numbers are needed."""
     return ModelError(
         f"{name} holds {values.dtype} values. Convert it to real numbers in units that you choose, "
         "such as `(dates - start).dt.days` for dates."
@@ -182,11 +187,12 @@ def no_and_yes(levels: Iterable[object], pairs: list[tuple[str, str]]) -> tuple[
 
 def as_flags(values: pd.Series, name: str) -> np.ndarray:
     """An event indicator as 1, 0 and NaN."""
-    values = plain(values)
+    values = cleaned(values)
     rule = "it must be 1 (or true, or yes) for an event and 0 (or false, or no) for a censored row."
     if is_categorical(values) and values.cat.categories.dtype.kind not in "biuf":
         levels = values.cat.remove_unused_categories().cat.categories
-        if (pair := no_and_yes(levels, EVENTS)) is None:
+        pair = no_and_yes(levels, EVENTS)
+        if pair is None:
             raise ModelError(f"{name} holds {listing(map(repr, levels))}, but {rule}")
         values = values.astype(object).map(lambda level: float(level.casefold() == pair[1]), "ignore")
     flags = as_numbers(values, name)

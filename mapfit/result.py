@@ -17,7 +17,7 @@ import pandas as pd
 from mapfit import inference, posterior, predict, report
 from mapfit.errors import Finding, ModelError, warn_of
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference import fit_statistics, glm_statistics
+from mapfit.inference import fit_statistics
 from mapfit.report import fit_summary, frames
 from mapfit.report.frames import Optimizer
 from mapfit.report.summary import Summary
@@ -652,7 +652,7 @@ class Fit:
 
     @cached_property
     def _formula_statistics(self) -> dict[str, float]:
-        return glm_statistics.formula_statistics(self._estimate)
+        return predict.glm_statistics.formula_statistics(self._estimate)
 
     @cached_property
     def _draws(self) -> PosteriorDraws | Finding:

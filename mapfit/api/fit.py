@@ -9,7 +9,8 @@ import pandas as pd
 
 from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
-from mapfit.formula.adapters import as_pymc, by_row
+from mapfit.formula.bambi import as_pymc
+from mapfit.formula.specification import by_row
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.effects import with_effects

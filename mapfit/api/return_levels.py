@@ -6,7 +6,7 @@ import pandas as pd
 
 from mapfit.api.tabulate import tabulator
 from mapfit.predict.return_levels import return_level_curve, return_level_table
-from mapfit.result import Fit
+from mapfit.result import Fit, estimate_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,7 +57,8 @@ def return_level(
     array([[19., 16., 27.]])
     """
     tabulate = tabulator(fit, "return_level", alpha)
-    return return_level_table(fit._estimate, tabulate, periods, rate, data, rows, method, var_name)
+    fitted = estimate_of(fit, "return_level")
+    return return_level_table(fitted, tabulate, periods, rate, data, rows, method, var_name)
 
 
 def plot_return_level(
@@ -87,5 +88,6 @@ def plot_return_level(
     """
     from mapfit.report.curves import draw_return_levels
 
-    curve = return_level_curve(fit._estimate, tabulator(fit, "return_level", alpha), rate, data, rows, method, var_name)
+    fitted = estimate_of(fit, "plot_return_level")
+    curve = return_level_curve(fitted, tabulator(fit, "return_level", alpha), rate, data, rows, method, var_name)
     return draw_return_levels(curve.periods, curve.table, curve.observed, curve.name, alpha, ax)

@@ -6,7 +6,7 @@ import pandas as pd
 
 from mapfit.api.tabulate import tabulator
 from mapfit.predict.survival import quantile_table, survival_by_group, survival_table
-from mapfit.result import Fit
+from mapfit.result import Fit, estimate_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +56,8 @@ def survival_curve(
     >>> mapfit.survival_curve(fit, 5)[["estimate", "lower", "upper"]].round(3).to_numpy()
     array([[0.472, 0.098, 0.785]])
     """
-    return survival_table(fit._estimate, tabulator(fit, "survival", alpha), times, data, rows, method, var_name)
+    fitted = estimate_of(fit, "survival_curve")
+    return survival_table(fitted, tabulator(fit, "survival", alpha), times, data, rows, method, var_name)
 
 
 def survival_quantile(
@@ -84,7 +85,8 @@ def survival_quantile(
     >>> mapfit.survival_quantile(fit)[["estimate", "lower", "upper"]].round(2).to_numpy()
     array([[ 4.62,  1.49, 14.33]])
     """
-    return quantile_table(fit._estimate, tabulator(fit, "survival", alpha), q, data, rows, method, var_name)
+    fitted = estimate_of(fit, "survival_quantile")
+    return quantile_table(fitted, tabulator(fit, "survival", alpha), q, data, rows, method, var_name)
 
 
 def plot_survival(
@@ -118,5 +120,6 @@ def plot_survival(
     """
     from mapfit.report.curves import draw_survival
 
-    curves, name = survival_by_group(fit._estimate, tabulator(fit, "survival", alpha), by, method, var_name)
+    fitted = estimate_of(fit, "plot_survival")
+    curves, name = survival_by_group(fitted, tabulator(fit, "survival", alpha), by, method, var_name)
     return draw_survival(curves, name, alpha, ax)

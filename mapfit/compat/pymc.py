@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
+from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV, _support_point
 from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import _mean
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.transforms import _default_transform
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
 from pymc.logprob.transforms import Transform
 from pymc.logprob.utils import CheckParameterValue
@@ -90,9 +92,16 @@ def untruncated(step: Apply) -> Variable:
     return step.op.base_rv_op.make_node(*step.inputs[:-2]).default_output()
 
 
+def truncated_parts(rv: Variable) -> tuple[Variable, list[Variable]] | None:
+    """The untruncated distribution and the two limits, if `rv` is PyMC's Truncated."""
+    if not isinstance(rv.owner.op, TruncatedRV):
+        return None
+    return untruncated(rv.owner), rv.owner.inputs[-2:]
+
+
 def censored_parts(rv: Variable) -> tuple[Variable, list[Variable]] | None:
-    """The uncensored distribution and the limits, if `rv` is PyMC's Censored or another that prints as one."""
-    if getattr(rv.owner.op, "_print_name", ("",))[0] != "Censored":
+    """The uncensored distribution and the two limits, if `rv` is PyMC's Censored."""
+    if not isinstance(rv.owner.op, CensoredRV):
         return None
     uncensored, *limits = rv.owner.inputs
     return uncensored, limits

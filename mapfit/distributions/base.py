@@ -1,4 +1,4 @@
-"""What this package's distributions share: draws as a graph, and the probability of an interval."""
+"""What this package's distributions share: their optional hooks, their draws, and the mass of an interval."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-type Function = Callable[[TensorVariable], TensorVariable]
+type TensorFunction = Callable[[TensorVariable], TensorVariable]
 
 
 class Condition(NamedTuple):
@@ -49,6 +49,7 @@ class DrawnRV(SymbolicRandomVariable):
 
     @classmethod
     def rv_op(cls, *parameters: Any, size: Any = None, rng: Any = None) -> TensorVariable:
+        """The random variable with these parameters, as `pm.Distribution` asks for it."""
         tensors = [pt.as_tensor(parameter) for parameter in parameters]
         size = normalize_size_param(size)
         if rv_size_is_none(size):
@@ -59,13 +60,13 @@ class DrawnRV(SymbolicRandomVariable):
         return cls(inputs=inner, outputs=list(cls.draw(*inner)))(*outer)
 
 
-def resized(point: TensorVariable, size: Any) -> TensorVariable:
+def broadcast_point(point: TensorVariable, size: Any) -> TensorVariable:
     """A support point, broadcast to the size of its variable."""
     return point if rv_size_is_none(size) else pt.full(size, point)
 
 
-def log_between(log_cdf: Function, log_sf: Function, lower: Any, upper: Any) -> TensorVariable:
-    """The log probability of (lower, upper], taken in the nearer tail, where it does not cancel."""
+def log_between(log_cdf: TensorFunction, log_sf: TensorFunction, lower: Any, upper: Any) -> TensorVariable:
+    """log(F(upper) - F(lower)), or the equal log(S(lower) - S(upper)): whichever is in the nearer tail."""
     below, above = log_cdf(upper), log_sf(lower)
     return pt.switch(
         below < above,

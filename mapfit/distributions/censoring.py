@@ -1,7 +1,7 @@
 """Right, left and interval censoring, as one distribution.
 
-Each row has a window (start, end]. A value that falls inside is reported as the start, and any other
-value as it is. Right censoring is a window with no end, and left censoring one with no start, which is
+Each row has a censoring interval (start, end]. A value that falls inside is reported as the start, and any
+other value as it is. Right censoring is an interval with no end, and left censoring one with no start, which is
 reported as its end. Because a reported value shows whether it was censored, a simulated response is a
 complete data set.
 """
@@ -12,20 +12,19 @@ from typing import Any, Literal
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.distributions.truncated import TruncatedRV
 from pytensor.tensor import TensorVariable
 
 from mapfit.columns import require
 from mapfit.compat.pymc import (
+    censored_parts,
     logcdf_methods,
     logp_methods,
     printed_as,
     resize_methods,
     support_point_methods,
-    untruncated,
+    truncated_parts,
 )
 from mapfit.distributions.base import log_between
 from mapfit.distributions.empirical import kaplan_meier
@@ -35,62 +34,69 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @printed_as("Censored")
-class WindowedRV(SymbolicRandomVariable):
+class IntervalCensoredRV(SymbolicRandomVariable):
     """Its inputs are the uncensored variable, the start, and the end unless no row has one."""
 
     name = "censored"
 
 
 def reported(start: Any, end: Any) -> TensorVariable:
-    """The value that stands for a window: its start, or its end if it is open below."""
+    """The value that stands for an interval: its start, or its end if it is open below."""
     return pt.switch(pt.isneginf(start), end, start)
 
 
-def windowed(latent: TensorVariable, start: Any, end: Any = None) -> TensorVariable:
-    """The variable that is `latent`, except where that falls in (start, end]."""
-    outer = [latent, *(pt.as_tensor(edge) for edge in (start, end) if edge is not None)]
-    inner = value, first, *last = [variable.type() for variable in outer]
-    if last:
-        result = pt.switch((value > first) & (value <= last[0]), reported(first, last[0]), value)
+def interval_censored(inner: TensorVariable, start: Any, end: Any = None) -> TensorVariable:
+    """The variable that is `inner`, except where that falls in (start, end]."""
+    outer = [inner, pt.as_tensor(start)]
+    if end is not None:
+        outer.append(pt.as_tensor(end))
+    stand_ins = [variable.type() for variable in outer]
+    if end is None:
+        result = pt.minimum(*stand_ins)
     else:
-        result = pt.minimum(value, first)
-    return WindowedRV(inner, [result], extended_signature=",".join(["()"] * len(outer)) + "->()")(*outer)
+        value, lower, upper = stand_ins
+        result = pt.switch((value > lower) & (value <= upper), reported(lower, upper), value)
+    signature = ",".join(["()"] * len(outer)) + "->()"
+    return IntervalCensoredRV(stand_ins, [result], extended_signature=signature)(*outer)
 
 
-@logp_methods.register(WindowedRV)
-def _windowed_logp(op: Any, values: Any, latent: Any, start: Any, end: Any = None, **_: Any) -> Any:
+@logp_methods.register(IntervalCensoredRV)
+def _logp(op: Any, values: Any, inner: Any, start: Any, end: Any = None, **_: Any) -> Any:
+    """The probability of the interval at the value that stands for it, and elsewhere the density."""
     [value] = values
     if end is None:
-        exact = pt.switch(value > start, -np.inf, pm.logp(latent, value))
-        return pt.switch(pt.eq(value, start), pm.logccdf(latent, value), exact)
+        exact = pt.switch(value > start, -np.inf, pm.logp(inner, value))
+        return pt.switch(pt.eq(value, start), pm.logccdf(inner, value), exact)
 
-    censored, open_above, open_below = pt.eq(value, reported(start, end)), pt.isinf(end), pt.isneginf(start)
+    censored = pt.eq(value, reported(start, end))
+    open_above, open_below = pt.isinf(end), pt.isneginf(start)
     closed = censored & ~open_above & ~open_below
     # Other rows get a stand-in interval, to keep reverse-mode gradients finite. It ends at their own value,
     # because the distribution need not be valid beyond the data.
-    lower, upper = pt.switch(closed, value, value - pt.abs(value) / 2 - pt.eq(value, 0)), pt.switch(closed, end, value)
-    window = log_between(lambda x: pm.logcdf(latent, x), lambda x: pm.logccdf(latent, x), lower, upper)
-    window = pt.switch(open_below, pm.logcdf(latent, value), window)
-    window = pt.switch(open_above, pm.logccdf(latent, value), window)
-    exact = pm.logp(latent, upper)
-    return pt.switch(censored, window, pt.switch((value > start) & (value <= end), -np.inf, exact))
+    lower = pt.switch(closed, value, value - pt.abs(value) / 2 - pt.eq(value, 0))
+    upper = pt.switch(closed, end, value)
+    inside = log_between(lambda x: pm.logcdf(inner, x), lambda x: pm.logccdf(inner, x), lower, upper)
+    inside = pt.switch(open_below, pm.logcdf(inner, value), inside)
+    inside = pt.switch(open_above, pm.logccdf(inner, value), inside)
+    exact = pm.logp(inner, upper)
+    return pt.switch(censored, inside, pt.switch((value > start) & (value <= end), -np.inf, exact))
 
 
-@logcdf_methods.register(WindowedRV)
-def _windowed_logcdf(op: Any, value: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
+@logcdf_methods.register(IntervalCensoredRV)
+def _logcdf(op: Any, value: Any, inner: Any, start: Any, end: Any = np.inf) -> TensorVariable:
     reach = pt.switch(value >= reported(start, end), pt.maximum(value, end), pt.minimum(value, start))
-    return pt.switch(pt.isinf(reach), pt.minimum(reach, 0), pm.logcdf(latent, reach))
+    return pt.switch(pt.isinf(reach), pt.minimum(reach, 0), pm.logcdf(inner, reach))
 
 
-@support_point_methods.register(WindowedRV)
-def _windowed_support_point(op: Any, rv: Any, latent: Any, start: Any, end: Any = np.inf) -> TensorVariable:
-    return pt.minimum(support_point(latent), reported(start, end))
+@support_point_methods.register(IntervalCensoredRV)
+def _support_point(op: Any, rv: Any, inner: Any, start: Any, end: Any = np.inf) -> TensorVariable:
+    return pt.minimum(support_point(inner), reported(start, end))
 
 
-@resize_methods.register(WindowedRV)
-def _resize_windowed(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
-    latent, *edges = rv.owner.inputs
-    return windowed(change_dist_size(latent, new_size, expand), *edges)
+@resize_methods.register(IntervalCensoredRV)
+def _resize(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
+    inner, *ends = rv.owner.inputs
+    return interval_censored(change_dist_size(inner, new_size, expand), *ends)
 
 
 def _follow_up(time: np.ndarray, censored: np.ndarray, entry: Any) -> np.ndarray:
@@ -106,13 +112,14 @@ def _follow_up(time: np.ndarray, censored: np.ndarray, entry: Any) -> np.ndarray
     return np.where(censored, time, np.append(curve.times, np.inf)[position])
 
 
-def windows(time: np.ndarray, event: Any, upper: Any, entry: Any = None) -> tuple[np.ndarray, Any]:
-    """The start of each row's window, and its end unless `upper` is None.
+def censoring_intervals(time: np.ndarray, event: Any, upper: Any, entry: Any = None) -> tuple[np.ndarray, Any]:
+    """The start of each row's censoring interval, and its end unless `upper` is None.
 
     A row without an event lies in (time, upper]. If `event` is None, it is true where upper == time.
     """
     if upper is None:
-        start, seen = np.full(len(time), np.inf), ~np.isnan(time)
+        start = np.full(len(time), np.inf)
+        seen = ~np.isnan(time)
         start[seen] = _follow_up(time[seen], event[seen] == 0, None if entry is None else entry[seen])
         return start, None
     upper = np.where(np.isnan(upper), np.inf, upper)
@@ -150,12 +157,13 @@ class Wrapper:
 
 def unwrap(rv: TensorVariable) -> Wrapper | None:
     """The outermost censoring or truncation of a distribution, or None if it has neither."""
-    node = rv.owner
-    if isinstance(node.op, WindowedRV):
-        inner, start, *end = node.inputs
+    if isinstance(rv.owner.op, IntervalCensoredRV):
+        inner, start, *end = rv.owner.inputs
         return Wrapper("interval", inner, start, end[0] if end else pt.constant(np.inf))
-    if isinstance(node.op, CensoredRV):
-        return Wrapper("censored", *node.inputs)
-    if isinstance(node.op, TruncatedRV):
-        return Wrapper("truncated", untruncated(node), *node.inputs[-2:])
+    censored = censored_parts(rv)
+    if censored is not None:
+        return Wrapper("censored", censored[0], *censored[1])
+    truncated = truncated_parts(rv)
+    if truncated is not None:
+        return Wrapper("truncated", truncated[0], *truncated[1])
     return None

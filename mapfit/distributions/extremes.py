@@ -13,11 +13,12 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value, check_parameters
 from pymc.distributions.distribution import Continuous
 from pymc.distributions.shape_utils import maybe_resize
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from scipy.special import zeta
 
 from mapfit.compat.pymc import mean_methods, printed_as
-from mapfit.distributions.base import Condition, DrawnRV, Function, resized
+from mapfit.distributions.base import Condition, DrawnRV, TensorFunction, broadcast_point
 
 # The second derivative of f(u) / u loses eps / u^2 to cancellation, and that of a series of six terms
 # is off by about 4 u^4. Changing over here keeps both below 1e-9.
@@ -27,10 +28,11 @@ EXPM1_SERIES = [1 / math.factorial(k + 1) for k in range(6)]
 LOG_GAMMA_SERIES = [np.euler_gamma, *(float(zeta(k)) / k for k in range(2, 7))]
 
 
-def _over_shape(function: Function, series: Sequence[float], xi: Any, z: Any) -> TensorVariable:
+def _over_shape(function: TensorFunction, series: Sequence[float], xi: Any, z: Any) -> TensorVariable:
     """function(xi z) / xi, with its derivatives right through xi = 0."""
+    u = xi * z
     # The first test is usually one for all rows, and then spares them the series.
-    near = (pt.abs(xi) < SERIES_RADIUS) & (pt.abs(u := xi * z) < SERIES_RADIUS)
+    near = (pt.abs(xi) < SERIES_RADIUS) & (pt.abs(u) < SERIES_RADIUS)
     polynomial = series[-1]
     for coefficient in reversed(series[:-1]):
         polynomial = coefficient + u * polynomial
@@ -79,14 +81,16 @@ class ExtremeRV(DrawnRV):
         """The reduced variate that is exceeded once in `n` observations."""
         raise NotImplementedError
 
-    def regularity(self, node: Any) -> list[Condition]:
-        """The expected information is finite only above this shape, as the upper end then has little density."""
+    def regularity(self, node: Apply) -> list[Condition]:
+        """The expected information is finite only for xi > -0.5 (Smith 1985, Biometrika 72)."""
         cause = "its shape xi is at or below -0.5, where the data press against the upper end of the support"
         return [Condition(node.inputs[-1] > -0.5, cause)]
 
 
 @printed_as("GEV")
 class GEVRV(ExtremeRV):
+    """The Op of `GEV`, whose reduced variate is a standard Gumbel."""
+
     name = "gev"
 
     @staticmethod
@@ -127,26 +131,32 @@ class GEV(Continuous):
 
     @classmethod
     def dist(cls, mu: Any = 0.0, sigma: Any = 1.0, xi: Any = 0.0, **kwargs: Any) -> TensorVariable:
+        """The distribution outside a model."""
         return super().dist([mu, sigma, xi], **kwargs)
 
     def support_point(rv: Any, size: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        return resized(from_reduced(-math.log(math.log(2)), mu, sigma, xi), size)
+        """The median."""
+        return broadcast_point(from_reduced(-math.log(math.log(2)), mu, sigma, xi), size)
 
     def logp(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """The log density."""
         reduced, inside = to_reduced(value, mu, sigma, xi)
         density = -pt.log(sigma) - (1 + xi) * reduced - pt.exp(-reduced)
         return _checked(pt.switch(inside, density, -np.inf), sigma)
 
     def logcdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """log P(Y <= value)."""
         reduced, inside = to_reduced(value, mu, sigma, xi)
         return _checked(_tail(-pt.exp(-reduced), inside, value > mu, value, (-np.inf, 0.0)), sigma)
 
     def logccdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """log P(Y > value)."""
         reduced, inside = to_reduced(value, mu, sigma, xi)
         inner = pt.log1mexp(-pt.exp(-reduced))
         return _checked(_tail(inner, inside, value > mu, value, (0.0, -np.inf)), sigma)
 
     def icdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """The quantile at the probability `value`."""
         return _checked_quantile(-pt.log(-pt.log(value)), value, mu, sigma, xi)
 
 
@@ -159,6 +169,8 @@ def _gev_mean(op: Any, rv: Any, rng: Any, size: Any, mu: Any, sigma: Any, xi: An
 
 @printed_as("GenPareto")
 class GenParetoRV(ExtremeRV):
+    """The Op of `GenPareto`, whose reduced variate is a standard exponential."""
+
     name = "genpareto"
 
     @staticmethod
@@ -198,27 +210,33 @@ class GenPareto(Continuous):
 
     @classmethod
     def dist(cls, mu: Any = 0.0, sigma: Any = 1.0, xi: Any = 0.0, **kwargs: Any) -> TensorVariable:
+        """The distribution outside a model."""
         return super().dist([mu, sigma, xi], **kwargs)
 
     def support_point(rv: Any, size: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
-        return resized(from_reduced(math.log(2), mu, sigma, xi), size)
+        """The median."""
+        return broadcast_point(from_reduced(math.log(2), mu, sigma, xi), size)
 
     def logp(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """The log density."""
         reduced, inside = to_reduced(value, mu, sigma, xi)
         density = pt.switch(inside, -pt.log(sigma) - (1 + xi) * reduced, -np.inf)
         return _checked(pt.switch(value >= mu, density, -np.inf), sigma)
 
     def logcdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """log P(Y <= value)."""
         reduced, inside = to_reduced(value, mu, sigma, xi)
         above = value > mu
         return _checked(_tail(pt.log1mexp(-reduced), inside & above, above, value, (-np.inf, 0.0)), sigma)
 
     def logccdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """log P(Y > value)."""
         reduced, inside = to_reduced(value, mu, sigma, xi)
         above = value > mu
         return _checked(_tail(-reduced, inside & above, above, value, (0.0, -np.inf)), sigma)
 
     def icdf(value: Any, mu: Any, sigma: Any, xi: Any) -> TensorVariable:
+        """The quantile at the probability `value`."""
         return _checked_quantile(-pt.log1p(-value), value, mu, sigma, xi)
 
 

@@ -1,4 +1,7 @@
-"""The distribution of a time, given its cumulative hazard as a graph."""
+"""The distribution of a time, given its cumulative hazard H as a graph.
+
+With h = dH / dt and entry at time e, log S(t) = H(e) - H(t) and log f(t) = log h(t) + log S(t).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_value, check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.logprob.utils import CheckParameterValue
-from pytensor.graph import Constant, Variable, ancestors, vectorize_graph
+from pytensor.graph import Apply, Constant, Variable, ancestors, vectorize_graph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import truncated_graph_inputs
 from pytensor.tensor import TensorVariable
@@ -24,21 +27,22 @@ from mapfit.compat.pymc import (
     resize_methods,
     support_point_methods,
 )
-from mapfit.distributions.base import Condition, Function
+from mapfit.distributions.base import Condition, TensorFunction
 from mapfit.errors import ModelError
 
 # The hazard is taken this far before a time, relatively. On the knot of a piecewise hazard PyTensor
-# would add the slopes of both pieces; the convention is that an event belongs to the piece it ends.
+# would add the derivatives of both pieces; the convention is that an event belongs to the piece it ends.
 JUST_BEFORE = 1 - 1e-13
 
 # A time is sought as exp(sinh(z)), so that bisection covers every float and yet tries moderate times first.
 SEARCH_LIMIT = 7.2
 BISECTIONS = 56
 
-# Between the data the hazard is inspected at about this many points in all, and at most 50 for each row.
+# Between the data the hazard is inspected at about this many points in all.
 INSPECTIONS = 50_000
+MOST_INSPECTIONS_A_ROW = 50
 # Relative to the cumulative hazard at a row's own time, a smaller fault than this may be rounding.
-ROUNDING = 1e-9
+HAZARD_ROUNDING = 1e-9
 
 NOT_DECREASING = "a cumulative hazard that is not negative and does not decrease"
 
@@ -94,12 +98,12 @@ class Hazard:
         )[-1]
         return pt.switch(z > SEARCH_LIMIT * JUST_BEFORE, np.inf, pt.exp(pt.sinh(z)))
 
-    def inverse_near(self, root: Any, target: Any, parameters: Sequence[Variable], steps: int) -> TensorVariable:
-        """As `inverse`, but differentiable: Newton's method on log H against log t, from a nearby `root`."""
+    def inverse_near(self, time: Any, target: Any, parameters: Sequence[Variable], steps: int) -> TensorVariable:
+        """As `inverse`, but differentiable: Newton's method on log H against log t, from a nearby `time`."""
         for _ in range(steps):
-            total, rate = self.at(root, parameters)
-            root = root * pt.exp(pt.log(target / total) * total / (rate * root))
-        return root
+            total, rate = self.at(time, parameters)
+            time = time * pt.exp(pt.log(target / total) * total / (rate * time))
+        return time
 
 
 def _without_checks(graph: TensorVariable, time: TensorVariable) -> TensorVariable:
@@ -111,7 +115,7 @@ def _without_checks(graph: TensorVariable, time: TensorVariable) -> TensorVariab
     return graph
 
 
-def trace(name: str, cumulative_hazard: Function, ndim: int) -> tuple[Hazard, list[Variable]]:
+def hazard_of(name: str, cumulative_hazard: TensorFunction, ndim: int) -> tuple[Hazard, list[Variable]]:
     """Call the user's function once. Returns it as a Hazard, with the variables that it closes over."""
     time = pt.tensor("time", shape=(None,) * ndim, dtype="float64")
     cumulative = cumulative_hazard(time)
@@ -141,7 +145,6 @@ class HazardRV(SymbolicRandomVariable):
 
     name = "survival"
     default_output = 1
-    _ndim_supp = 0
     hazard: Hazard
     delayed: bool
 
@@ -149,16 +152,16 @@ class HazardRV(SymbolicRandomVariable):
         """The entry time or None, and the hazard's parameters."""
         return (inputs[2], inputs[3:]) if self.delayed else (None, inputs[2:])
 
-    def requirements(self, node: Any, time: Any) -> list[Condition]:
+    def requirements(self, node: Apply, time: TensorVariable) -> list[Condition]:
         """What the density cannot see, as it looks only at the observed times."""
         entry, parameters = self.split(node.inputs)
         start = pt.zeros_like(time) if entry is None else entry
-        count = pt.clip(INSPECTIONS // time.shape[0], 1, 50)
+        count = pt.clip(INSPECTIONS // time.shape[0], 1, MOST_INSPECTIONS_A_ROW)
         between = start + (time - start) * ((pt.arange(count) + 0.5) / count)[:, None]
         total, _ = self.hazard.at(time, parameters)
         at_zero, _ = self.hazard.at(pt.zeros_like(time), parameters)
         earlier, rate = self.hazard.at(between, parameters)
-        slack = ROUNDING * total
+        slack = HAZARD_ROUNDING * total
         falls = (time > start) & ((rate * time < -slack) | (earlier > total + slack) | (earlier < -slack))
         return [
             Condition(
@@ -173,23 +176,25 @@ class HazardRV(SymbolicRandomVariable):
 def time_to_event(hazard: Hazard, parameters: Sequence[Variable], entry: Any, size: Any) -> TensorVariable:
     """The random time with this hazard, given that it exceeds `entry`."""
     size = pt.as_tensor(size, dtype="int64", ndim=1)
-    outer = [pt.random.shared_rng(seed=None), size, *([] if entry is None else [entry]), *parameters]
+    entries = [] if entry is None else [entry]
+    outer = [pt.random.shared_rng(seed=None), size, *entries, *parameters]
     inner = [variable.type() for variable in outer]
     rng, exposure = pt.random.exponential(1.0, size=inner[1], rng=inner[0], return_next_rng=True)
     time = hazard.inverse(None if entry is None else inner[2], exposure, inner[len(inner) - len(parameters) :])
-    op = HazardRV(inner, [rng, time])
-    op.hazard, op.delayed = hazard, entry is not None
+    op = HazardRV(inner, [rng, time], ndim_supp=0)
+    op.hazard = hazard
+    op.delayed = entry is not None
     return op(*outer)
 
 
 @logccdf_methods.register(HazardRV)
-def _hazard_logccdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
+def _hazard_logccdf(op: HazardRV, value: Any, *inputs: Any) -> TensorVariable:
     entry, parameters = op.split(inputs)
     return -op.hazard.since(entry, value, parameters)
 
 
 @logcdf_methods.register(HazardRV)
-def _hazard_logcdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
+def _hazard_logcdf(op: HazardRV, value: Any, *inputs: Any) -> TensorVariable:
     entry, parameters = op.split(inputs)
     later = value > (0 if entry is None else entry)
     total = pt.switch(later, op.hazard.since(entry, value, parameters), 1)
@@ -197,27 +202,28 @@ def _hazard_logcdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
 
 
 @logp_methods.register(HazardRV)
-def _hazard_logp(op: Any, values: Any, *inputs: Any, **_: Any) -> TensorVariable:
-    [value], (entry, parameters) = values, op.split(inputs)
+def _hazard_logp(op: HazardRV, values: Any, *inputs: Any, **_: Any) -> TensorVariable:
+    [value] = values
+    entry, parameters = op.split(inputs)
     start = 0.0 if entry is None else entry
     _, rate = op.hazard.at(pt.switch(value > start, value, start + 1), parameters)
     return pt.switch(value > start, pt.log(rate) - op.hazard.since(entry, value, parameters), -np.inf)
 
 
 @icdf_methods.register(HazardRV)
-def _hazard_icdf(op: Any, value: Any, *inputs: Any) -> TensorVariable:
+def _hazard_icdf(op: HazardRV, value: Any, *inputs: Any) -> TensorVariable:
     entry, parameters = op.split(inputs)
     return check_icdf_value(op.hazard.inverse(entry, -pt.log1p(-value), parameters), value)
 
 
 @support_point_methods.register(HazardRV)
-def _hazard_support_point(op: Any, rv: Any, *inputs: Any) -> TensorVariable:
+def _hazard_support_point(op: HazardRV, rv: Any, *inputs: Any) -> TensorVariable:
     entry, _ = op.split(inputs)
     return pt.full(inputs[1], 1.0 if entry is None else entry + 1)
 
 
 @resize_methods.register(HazardRV)
-def _resize_hazard(op: Any, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
+def _resize_hazard(op: HazardRV, rv: Any, new_size: Any, expand: bool) -> TensorVariable:
     entry, parameters = op.split(rv.owner.inputs)
     size = (*new_size, *rv.owner.inputs[1]) if expand else new_size
     return time_to_event(op.hazard, parameters, entry, size)

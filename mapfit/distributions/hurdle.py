@@ -1,7 +1,11 @@
 """Hurdle distributions for counts.
 
-PyMC's own truncate through an incomplete beta function and draw in a rejection loop. The chance of a
-zero has a closed form, and a count known to be positive is one arrival plus those that follow it.
+PyMC's own truncate the count through its CDF and draw in a rejection loop. They have no closed-form mean, so
+a prediction would sum over the counts of every row. Here, with p0 the count's chance of a zero in closed form,
+
+    P(0) = 1 - psi,    P(y) = psi f(y) / (1 - p0),    E[Y] = psi mu / (1 - p0),
+
+and a count known to be positive is drawn as one arrival plus those that follow it.
 """
 
 from typing import Any
@@ -15,7 +19,7 @@ from pymc.distributions.shape_utils import maybe_resize
 from pytensor.tensor import TensorVariable
 
 from mapfit.compat.pymc import mean_methods, printed_as
-from mapfit.distributions.base import DrawnRV, resized
+from mapfit.distributions.base import DrawnRV, broadcast_point
 
 
 def _log_zero(mu: Any, alpha: Any = None) -> TensorVariable:
@@ -32,6 +36,8 @@ def _checked(result: TensorVariable, psi: Any) -> TensorVariable:
 
 
 class HurdleRV(DrawnRV):
+    """The Op of a hurdle, with the parameters psi and mu, and alpha for a negative binomial."""
+
     @staticmethod
     def draw(rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
         psi, mu, *dispersion = parameters
@@ -51,18 +57,22 @@ class HurdleRV(DrawnRV):
 
 @printed_as("HurdlePoisson")
 class HurdlePoissonRV(HurdleRV):
+    """The Op of `HurdlePoisson`."""
+
     name = "hurdle_poisson"
     extended_signature = "[rng],[size],(),()->[rng],()"
 
 
 @printed_as("HurdleNegativeBinomial")
 class HurdleNegativeBinomialRV(HurdleRV):
+    """The Op of `HurdleNegativeBinomial`."""
+
     name = "hurdle_negative_binomial"
     extended_signature = "[rng],[size],(),(),()->[rng],()"
 
 
 def _support_point(rv: Any, size: Any, psi: Any, mu: Any, *dispersion: Any) -> TensorVariable:
-    return resized(pt.switch(psi < 0.5, 0, pt.ceil(mu)), size)
+    return broadcast_point(pt.switch(psi < 0.5, 0, pt.ceil(mu)), size)
 
 
 def _logp(value: Any, psi: Any, *count: Any) -> TensorVariable:
@@ -89,6 +99,7 @@ class HurdlePoisson(Discrete):
 
     @classmethod
     def dist(cls, psi: Any, mu: Any, **kwargs: Any) -> TensorVariable:
+        """The distribution outside a model."""
         return super().dist([psi, mu], **kwargs)
 
 
@@ -101,4 +112,5 @@ class HurdleNegativeBinomial(Discrete):
 
     @classmethod
     def dist(cls, psi: Any, mu: Any, alpha: Any, **kwargs: Any) -> TensorVariable:
+        """The distribution outside a model."""
         return super().dist([psi, mu, alpha], **kwargs)

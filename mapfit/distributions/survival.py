@@ -12,15 +12,15 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
 from mapfit.columns import as_flags, as_numbers, require
-from mapfit.distributions.base import Function
-from mapfit.distributions.censoring import check_intervals, windowed, windows
-from mapfit.distributions.hazard import time_to_event, trace
+from mapfit.distributions.base import TensorFunction
+from mapfit.distributions.censoring import censoring_intervals, check_intervals, interval_censored
+from mapfit.distributions.hazard import hazard_of, time_to_event
 from mapfit.errors import ModelError
 
 
 def Survival(
     name: str,
-    cumulative_hazard: Function,
+    cumulative_hazard: TensorFunction,
     *,
     event: Any = None,
     upper: Any = None,
@@ -76,21 +76,24 @@ def Survival(
     if observed is not None and not isinstance(observed, Variable):
         observed = arrays["observed"]
 
-    size = shape_from_dims(dims, model) if observed is None and dims else ()
-    size = size if observed is None else tuple(observed.shape)
-    variable = time_to_event(*trace(name, cumulative_hazard, len(size)), tensors.get("entry"), size)
+    size = ()
+    if observed is not None:
+        size = tuple(observed.shape)
+    elif dims:
+        size = shape_from_dims(dims, model)
+    variable = time_to_event(*hazard_of(name, cumulative_hazard, len(size)), tensors.get("entry"), size)
     if event is not None or upper is not None:
         if any(isinstance(given.get(key), Variable) for key in ("observed", "event", "upper")):
-            edges = _symbolic_windows(name, observed, tensors.get("event"), tensors.get("upper"))
+            interval = _symbolic_intervals(name, observed, tensors.get("event"), tensors.get("upper"))
         else:
-            edges = windows(observed, arrays.get("event"), arrays.get("upper"), arrays.get("entry"))
-        variable = windowed(variable, *edges)
+            interval = censoring_intervals(observed, arrays.get("event"), arrays.get("upper"), arrays.get("entry"))
+        variable = interval_censored(variable, *interval)
     # As a tensor, missing times stay NaN. Given an array, PyMC would try to impute them.
     return model.register_rv(variable, name, observed=None if observed is None else pt.as_tensor(observed), dims=dims)
 
 
-def _symbolic_windows(name: str, time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
-    """Windows that follow their data when that is replaced."""
+def _symbolic_intervals(name: str, time: Any, event: Any, upper: Any) -> tuple[Any, Any]:
+    """Censoring intervals that follow their data when that is replaced."""
     if isinstance(time, Variable):
         time = CheckAndRaise(ModelError, f"The times of {name!r} must not be negative.")(time, ~pt.any(pt.lt(time, 0)))
     exact = np.array(False)

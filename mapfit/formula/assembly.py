@@ -12,9 +12,9 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor import TensorVariable
 from scipy.special import logit
 
-from mapfit.distributions.censoring import windowed
-from mapfit.distributions.links import INVERSE_LINKS
+from mapfit.distributions.censoring import interval_censored
 from mapfit.errors import ModelError, unknown_name
+from mapfit.formula.families import INVERSE_LINKS
 from mapfit.formula.specification import MAIN, RESPONSE, Specification, suffixed
 
 ROW = "row"
@@ -53,14 +53,16 @@ def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Mode
         # Sized by the matrix and not by the response, which prediction leaves as it is.
         variable = family.distribution(main, **others, size=(model["X"].shape[0],))
         if "window_start" in arrays:
-            variable = windowed(variable, model["window_start"], model.named_vars.get("window_end"))
+            variable = interval_censored(variable, model["window_start"], model.named_vars.get("window_end"))
         if "floor" in arrays or "ceiling" in arrays:
             variable = pm.Censored.dist(variable, *map(model.named_vars.get, ("floor", "ceiling")))
         name = _free_name(specification.response.text, model)
         model.register_rv(variable, name, observed=model[RESPONSE], dims=(ROW,))
 
     declared = [variable.name for variable in model.free_RVs]
-    for name in priors.keys() - set(declared):
+    unknown = [name for name in priors if name not in declared]
+    if unknown:
+        name = unknown[0]
         if str(name).split("[")[0] in declared:
             raise ModelError(
                 f"`priors` has the label {name!r}, but a prior is for a whole variable. Give it one value "
@@ -99,7 +101,8 @@ def _sized(name: str, prior: Any, shape: tuple[int, ...]) -> TensorVariable:
 
 def _predictor(specification: Specification, parameter: str, declare: _Declarer) -> TensorVariable:
     """X @ beta plus any offset, with one column for each level but the first if each has an equation."""
-    model, labels, term = declare.model, specification.labels(parameter), suffixed("term", parameter)
+    model, labels = declare.model, specification.labels(parameter)
+    term = suffixed("term", parameter)
     model.add_coord(term, labels)
     name = suffixed("X", parameter)
     matrix = pm.Data(name, specification.data.arrays[name], dims=(ROW, term), shape=(None, len(labels)))

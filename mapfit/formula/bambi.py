@@ -1,18 +1,51 @@
-"""A Bambi model as a PyMC model whose variables are the ones that its user declared."""
+"""A Bambi model as a PyMC model whose variables are the ones that its user declared.
+
+Only this module uses Bambi's internals. `tests/formula/test_bambi.py` checks each assumption about them.
+"""
 
 import copy
+import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from mapfit.distributions.links import INVERSE_LINKS
+from mapfit.errors import ModelError
+from mapfit.formula.families import INVERSE_LINKS
+
+# The first release whose model has the parts that are read here.
+OLDEST_BAMBI = (0, 21)
 
 
 def is_bambi(model: object) -> bool:
     """Whether this is a Bambi model, found out without importing Bambi."""
     return any((kind.__module__, kind.__name__) == ("bambi.models", "Model") for kind in type(model).__mro__)
+
+
+def as_pymc(model: Any, penalties: Collection[str] | None) -> tuple[Any, Collection[str] | None]:
+    """The PyMC model, and the Potentials that are penalties. Any model but Bambi's is passed through."""
+    if not is_bambi(model):
+        return model, penalties
+    converted, potentials = from_bambi(model)
+    if penalties is None:
+        return converted, potentials
+    named = [penalties] if isinstance(penalties, str) else penalties
+    intercepts = [name for name in potentials if name.endswith("_prior")]
+    return converted, [*intercepts, *named]
+
+
+def _require_recent_bambi() -> None:
+    import bambi
+
+    release = tuple(int(number) for number in re.findall(r"\d+", bambi.__version__)[:2])
+    if release < OLDEST_BAMBI:
+        oldest = ".".join(map(str, OLDEST_BAMBI))
+        raise ModelError(
+            f"mapfit needs Bambi {oldest} or later, and this is {bambi.__version__}. Upgrade it with "
+            f'`pip install --upgrade "bambi>={oldest}"`.'
+        )
 
 
 def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
@@ -22,6 +55,7 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
     Here the variable is the uncentred intercept, and that same prior becomes a Potential. The change has
     a constant Jacobian, so the likelihood, the posterior and its mode are all Bambi's.
     """
+    _require_recent_bambi()
     from bambi import Prior
     from bambi.backend import PyMCModel
     from bambi.backend.utils import get_distribution_from_prior

@@ -7,13 +7,25 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.dist_math import normal_lcdf
 from scipy.special import xlog1py, xlogy
 
 from mapfit.distributions import hurdle
+from mapfit.distributions.base import TensorFunction
 from mapfit.distributions.extremes import GEV
 from mapfit.distributions.ordinal import ORDERED
 from mapfit.errors import unknown_name
-from mapfit.formula import responses
+from mapfit.formula import supports
+
+# Each is written so that its logarithm stays accurate far into both tails.
+INVERSE_LINKS: dict[str, TensorFunction] = {
+    "identity": lambda eta: eta,
+    "log": pt.exp,
+    "inverse": pt.reciprocal,
+    "logit": pt.sigmoid,
+    "probit": lambda eta: pt.exp(normal_lcdf(0, 1, eta)),
+    "cloglog": lambda eta: 1 - pt.exp(-pt.exp(eta)),
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +36,7 @@ class Family:
     ----------
     distribution : callable
         Takes the main parameter, then by keyword the others and `size`.
-    support : Support
+    support : ResponseSupport
         What the response may hold.
     links : tuple of str
         The links of the main parameter, the default first.
@@ -36,7 +48,7 @@ class Family:
     """
 
     distribution: Callable[..., Any]
-    support: responses.Support
+    support: supports.ResponseSupport
     links: tuple[str, ...]
     others: Mapping[str, str] = field(default_factory=dict)
     deviance: Callable[..., np.ndarray] | None = None
@@ -44,15 +56,18 @@ class Family:
 
     @property
     def has_trials(self) -> bool:
-        return self.support is responses.SUCCESSES
+        """Whether the response counts successes, and `distribution` takes `trials`."""
+        return self.support is supports.SUCCESSES
 
     @property
     def has_cutpoints(self) -> bool:
-        return self.support is responses.ORDERED
+        """Whether the response is ordered, and `distribution` takes `cutpoints` and `link`."""
+        return self.support is supports.ORDERED
 
     @property
     def has_equation_per_level(self) -> bool:
-        return self.support is responses.UNORDERED
+        """Whether the response is categorical, with a linear predictor for each level but the first."""
+        return self.support is supports.UNORDERED
 
 
 def _binomial_deviance(y: Any, mean: Any, trials: Any = 1.0) -> np.ndarray:
@@ -76,14 +91,14 @@ MEAN = ("log", "identity")
 
 _ordered = Family(
     lambda eta, cutpoints, link, size: ORDERED[link].rv_op(eta, cutpoints, size=size),
-    responses.ORDERED,
+    supports.ORDERED,
     PROBABILITY,
 )
 
 FAMILIES = {
     "normal": Family(
         pm.Normal.dist,
-        responses.REAL,
+        supports.REAL,
         ("identity", "log", "inverse"),
         {"sigma": "log"},
         deviance=lambda y, mean, sigma: (y - mean) ** 2,
@@ -91,100 +106,100 @@ FAMILIES = {
     ),
     "studentt": Family(
         lambda mu, **rest: pm.StudentT.dist(mu=mu, **rest),
-        responses.REAL,
+        supports.REAL,
         ("identity", "log"),
         {"sigma": "log", "nu": "log"},
     ),
-    "lognormal": Family(pm.LogNormal.dist, responses.POSITIVE, ("identity",), {"sigma": "log"}),
+    "lognormal": Family(pm.LogNormal.dist, supports.POSITIVE, ("identity",), {"sigma": "log"}),
     "gamma": Family(
         lambda mu, alpha, size: pm.Gamma.dist(alpha, alpha / mu, size=size),
-        responses.POSITIVE,
+        supports.POSITIVE,
         (*MEAN, "inverse"),
         {"alpha": "log"},
         deviance=lambda y, mean, alpha: 2 * ((y - mean) / mean - np.log(y / mean)),
         variance=lambda mean, alpha: mean**2,
     ),
-    "beta": Family(lambda mu, **rest: pm.Beta.dist(mu=mu, **rest), responses.PROPORTION, PROBABILITY, {"nu": "log"}),
+    "beta": Family(lambda mu, **rest: pm.Beta.dist(mu=mu, **rest), supports.PROPORTION, PROBABILITY, {"nu": "log"}),
     "weibull": Family(
         lambda scale, alpha, size: pm.Weibull.dist(alpha, scale, size=size),
-        responses.POSITIVE,
+        supports.POSITIVE,
         ("log",),
         {"alpha": "log"},
     ),
-    "gev": Family(GEV.dist, responses.REAL, ("identity", "log"), {"sigma": "log", "xi": "identity"}),
+    "gev": Family(GEV.dist, supports.REAL, ("identity", "log"), {"sigma": "log", "xi": "identity"}),
     "bernoulli": Family(
         pm.Bernoulli.dist,
-        responses.BINARY,
+        supports.BINARY,
         (*PROBABILITY, "log", "identity"),
         deviance=_binomial_deviance,
         variance=_binomial_variance,
     ),
     "binomial": Family(
         lambda p, trials, size: pm.Binomial.dist(trials.astype("int64"), p, size=size),
-        responses.SUCCESSES,
+        supports.SUCCESSES,
         (*PROBABILITY, "log", "identity"),
         deviance=_binomial_deviance,
         variance=_binomial_variance,
     ),
     "poisson": Family(
         pm.Poisson.dist,
-        responses.COUNT,
+        supports.COUNT,
         MEAN,
         deviance=lambda y, mean: 2 * (xlogy(y, y) - xlogy(y, mean) - (y - mean)),
         variance=lambda mean: mean,
     ),
     "negativebinomial": Family(
         pm.NegativeBinomial.dist,
-        responses.COUNT,
+        supports.COUNT,
         MEAN,
         {"alpha": "log"},
         deviance=_negative_binomial_deviance,
         variance=lambda mean, alpha: mean + mean**2 / alpha,
     ),
     "zeroinflatedpoisson": Family(
-        lambda mu, **rest: pm.ZeroInflatedPoisson.dist(mu=mu, **rest), responses.COUNT, MEAN, {"psi": "logit"}
+        lambda mu, **rest: pm.ZeroInflatedPoisson.dist(mu=mu, **rest), supports.COUNT, MEAN, {"psi": "logit"}
     ),
     "zeroinflatednegativebinomial": Family(
         lambda mu, **rest: pm.ZeroInflatedNegativeBinomial.dist(mu=mu, **rest),
-        responses.COUNT,
+        supports.COUNT,
         MEAN,
         {"psi": "logit", "alpha": "log"},
     ),
     "zeroinflatedbinomial": Family(
         lambda p, trials, **rest: pm.ZeroInflatedBinomial.dist(n=trials.astype("int64"), p=p, **rest),
-        responses.SUCCESSES,
+        supports.SUCCESSES,
         PROBABILITY,
         {"psi": "logit"},
     ),
     "hurdlepoisson": Family(
-        lambda mu, **rest: hurdle.HurdlePoisson.dist(mu=mu, **rest), responses.COUNT, MEAN, {"psi": "logit"}
+        lambda mu, **rest: hurdle.HurdlePoisson.dist(mu=mu, **rest), supports.COUNT, MEAN, {"psi": "logit"}
     ),
     "hurdlenegativebinomial": Family(
         lambda mu, **rest: hurdle.HurdleNegativeBinomial.dist(mu=mu, **rest),
-        responses.COUNT,
+        supports.COUNT,
         MEAN,
         {"psi": "logit", "alpha": "log"},
     ),
     "hurdlegamma": Family(
         lambda mu, psi, alpha, size: pm.HurdleGamma.dist(psi, alpha, alpha / mu, size=size),
-        responses.NOT_NEGATIVE,
+        supports.NOT_NEGATIVE,
         MEAN,
         {"psi": "logit", "alpha": "log"},
     ),
     "hurdlelognormal": Family(
         lambda mu, **rest: pm.HurdleLogNormal.dist(mu=mu, **rest),
-        responses.NOT_NEGATIVE,
+        supports.NOT_NEGATIVE,
         ("identity",),
         {"psi": "logit", "sigma": "log"},
     ),
     "ordered": _ordered,
     "orderedlogistic": replace(_ordered, links=("logit",)),
     "orderedprobit": replace(_ordered, links=("probit",)),
-    "categorical": Family(_categorical, responses.UNORDERED, ("logit",)),
+    "categorical": Family(_categorical, supports.UNORDERED, ("logit",)),
 }
 
 
-def family_name(name: object) -> str:
+def family_key(name: object) -> str:
     """The table's key for a name in any case, with or without underscores."""
     key = "".join(filter(str.isalnum, str(name).lower()))
     key = {"gaussian": "normal", "multinomial": "categorical"}.get(key, key)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from mapfit import columns
 from mapfit.errors import ModelError, listing
-from mapfit.formula.parse import Expression
+from mapfit.formula.parse import ColumnExpression
 
 # Whole floats up to this size are exactly integers.
 LARGEST_EXACT = 2.0**53
@@ -26,17 +26,20 @@ class Reader:
     kinds: Mapping[str, Literal["number", "label", "category", "other"]]
     context: Mapping[str, Any]
 
-    def needs(self, expressions: Iterable[Expression]) -> list[str]:
+    def needs(self, expressions: Iterable[ColumnExpression]) -> list[str]:
         """The columns that these expressions read."""
-        names = [expression.names() for expression in expressions]
-        return list(dict.fromkeys(n for each in names for n in each.columns + each.values if n in self.kinds))
+        needed = []
+        for expression in expressions:
+            names = expression.names()
+            needed += [name for name in names.columns + names.values if name in self.kinds]
+        return list(dict.fromkeys(needed))
 
-    def read(self, frame: pd.DataFrame, expressions: Iterable[Expression]) -> dict[str, pd.Series]:
+    def read(self, frame: pd.DataFrame, expressions: Iterable[ColumnExpression]) -> dict[str, pd.Series]:
         """Every row of the columns that these expressions need."""
         return {name: self._as_kind(columns.column(frame, name), name) for name in self.needs(expressions)}
 
     def _as_kind(self, raw: pd.Series, name: str) -> pd.Series:
-        values, kind = columns.plain(raw), self.kinds[name]
+        values, kind = columns.cleaned(raw), self.kinds[name]
         if kind == "category":
             return values.astype("category")
         if kind == "other" or values.dtype.kind == "b" or (kind == "label" and values.dtype.kind == "i"):
@@ -57,10 +60,10 @@ class Reader:
             gaps = [f"{name!r} is missing in {(~has).sum()}" for name, has in present.items() if not has.all()]
             cause = f"None of the {length} rows is complete: {listing(gaps)}." if gaps else ""
             raise ModelError(cause or "The data has no rows.")
-        kept = {name: self._settled(values, rows, name) for name, values in read.items()}
+        kept = {name: self._kept(values, rows, name) for name, values in read.items()}
         return pd.DataFrame(kept, index=pd.RangeIndex(len(rows)), copy=False), rows
 
-    def _settled(self, values: pd.Series, rows: np.ndarray, name: str) -> pd.Series:
+    def _kept(self, values: pd.Series, rows: np.ndarray, name: str) -> pd.Series:
         if len(rows) < len(values):
             values = values.iloc[rows].reset_index(drop=True)
         if columns.is_categorical(values):
@@ -72,8 +75,8 @@ class Reader:
         return values
 
 
-def reader(
-    frame: pd.DataFrame, predictors: list[Expression], others: list[Expression], caller: Mapping[str, Any]
+def reader_for(
+    frame: pd.DataFrame, predictors: list[ColumnExpression], others: list[ColumnExpression], caller: Mapping[str, Any]
 ) -> Reader:
     """Decide how to read each column, and refuse a predictor that is not what it seems."""
     from formulaic.transforms import TRANSFORMS
@@ -104,7 +107,7 @@ def _is_column(value: Any, length: int) -> bool:
 
 
 def _kind(raw: pd.Series, name: str, as_label: bool, checked: bool) -> str:
-    values = columns.plain(raw)
+    values = columns.cleaned(raw)
     if columns.is_categorical(values):
         if checked and not as_label and not columns.is_categorical(raw) and values.notna().any():
             quoted = name if name.isidentifier() else f"`{name}`"

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,9 +15,12 @@ import pandas as pd
 from mapfit.columns import require
 from mapfit.errors import ModelError, listing
 
+if TYPE_CHECKING:
+    from formulaic import ModelSpec
+
 
 @dataclass(frozen=True)
-class Expression:
+class ColumnExpression:
     """A column's name, or Python code over columns. `state` holds what transforms such as scale learnt."""
 
     text: str
@@ -90,8 +93,8 @@ class Names:
     labels: tuple[str, ...] = ()
 
 
-def _expression(factor: Any) -> Expression:
-    return Expression(factor.expr, is_code=factor.eval_method.value != "lookup")
+def _expression(factor: Any) -> ColumnExpression:
+    return ColumnExpression(factor.expr, is_code=factor.eval_method.value != "lookup")
 
 
 def _unreadable(text: str, reason: str) -> ModelError:
@@ -102,22 +105,25 @@ def _unreadable(text: str, reason: str) -> ModelError:
 
 
 @dataclass(frozen=True)
-class Design:
+class RightSide:
     """The right side of a formula. Once learnt from data, `terms` keeps its centring, knots and levels."""
 
-    terms: Any
-    offsets: tuple[Expression, ...] = ()
+    terms: "ModelSpec"
+    offsets: tuple[ColumnExpression, ...] = ()
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of the design matrix's columns."""
         return tuple(self.terms.column_names)
 
-    def expressions(self) -> list[Expression]:
+    def expressions(self) -> list[ColumnExpression]:
+        """Every factor of the terms that is not a literal, and then the offsets."""
         factors = [factor for term in self.terms.formula for factor in term.factors]
         return [*(_expression(f) for f in factors if f.eval_method.value != "literal"), *self.offsets]
 
-    def matrix(self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray) -> tuple["Design", Any]:
+    def matrix(
+        self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray
+    ) -> tuple["RightSide", np.ndarray]:
         """The design as learnt, and its matrix for a clean frame."""
         from formulaic.materializers import PandasMaterializer
 
@@ -125,9 +131,9 @@ class Design:
         with self._explained(materializer, rows):
             result = materializer.get_model_matrix(self.terms)
             matrix = np.ascontiguousarray(result.__wrapped__, dtype=float)
-        design = Design(result.model_spec, self.offsets)
+        design = RightSide(result.model_spec, self.offsets)
         for factor, (_, state) in design.terms.encoder_state.items():
-            if len(state.get("categories", "ab")) < 2:
+            if "categories" in state and len(state["categories"]) < 2:
                 raise ModelError(
                     f"{factor!r} is {state['categories'][0]!r} in every row that is used, so its effect "
                     "cannot be estimated. Remove it from the formula."
@@ -170,7 +176,7 @@ def _as_python_spells(text: str) -> str:
     return re.sub(r"`[^`]*`", respell, text)
 
 
-def parse(text: Any, columns: list[str], intercept: bool = False) -> tuple[Expression | None, Design]:
+def parse(text: Any, columns: list[str], intercept: bool = False) -> tuple[ColumnExpression | None, RightSide]:
     """The response of a formula, if it has one, and its right side. `intercept` insists on having one."""
     from formulaic import Formula, ModelSpec, SimpleFormula
     from formulaic.errors import FormulaicError
@@ -196,11 +202,12 @@ def parse(text: Any, columns: list[str], intercept: bool = False) -> tuple[Expre
         )
     terms, offsets = [], []
     for term in right:
-        if call := re.fullmatch(r"offset\((.*)\)", term.factors[0].expr if len(term.factors) == 1 else ""):
-            offsets.append(Expression(call[1], is_code=True))
+        call = re.fullmatch(r"offset\((.*)\)", term.factors[0].expr)
+        if call and len(term.factors) == 1:
+            offsets.append(ColumnExpression(call[1], is_code=True))
         else:
             terms.append(term)
     if intercept and "1" not in terms:
         terms = [*Formula("1"), *terms]
-    design = Design(ModelSpec(SimpleFormula(terms), na_action="ignore", output="numpy"), tuple(offsets))
+    design = RightSide(ModelSpec(SimpleFormula(terms), na_action="ignore", output="numpy"), tuple(offsets))
     return None if left is None else _expression(left[0].factors[0]), design

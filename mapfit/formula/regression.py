@@ -10,14 +10,14 @@ import pymc as pm
 
 from mapfit import columns
 from mapfit.errors import ModelError, listing
-from mapfit.formula import responses
+from mapfit.formula import supports
 from mapfit.formula.assembly import assemble
-from mapfit.formula.families import FAMILIES, Family, family_name
-from mapfit.formula.frames import reader
-from mapfit.formula.parse import Design, Expression, parse
+from mapfit.formula.families import FAMILIES, Family, family_key
+from mapfit.formula.frames import reader_for
+from mapfit.formula.parse import ColumnExpression, RightSide, parse
 from mapfit.formula.specification import MAIN, Specification, aligned
 
-CONTINUOUS = (responses.REAL, responses.POSITIVE, responses.PROPORTION)
+CONTINUOUS = (supports.REAL, supports.POSITIVE, supports.PROPORTION)
 
 
 def regression(
@@ -78,7 +78,7 @@ def regression(
     >>> model.coords["term"], model.specification.event_level
     (('Intercept', 'dose'), 'yes')
     """
-    frame, family = columns.as_frame(data), family_name(family)
+    frame, family = columns.as_frame(data), family_key(family)
     entry = FAMILIES[family]
     link = entry.links[0] if link is None else link
     if link not in entry.links:
@@ -113,44 +113,46 @@ def regression(
 
     caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
     predictors = [expression for design in designs.values() for expression in design.expressions()]
-    how = reader(frame, predictors, [response, *arguments.values()], {**caller.f_globals, **caller.f_locals})
-    specification = Specification(formula, family, link, response, designs, arguments, how)
+    reader = reader_for(frame, predictors, [response, *arguments.values()], {**caller.f_globals, **caller.f_locals})
+    specification = Specification(formula, family, link, response, designs, arguments, reader)
     return assemble(specification.on(frame), priors or {})
 
 
-def _check_arguments(family: str, link: str, given: Mapping[str, Any], design: Design) -> None:
+def _check_arguments(family: str, link: str, given: Mapping[str, Any], design: RightSide) -> None:
     entry: Family = FAMILIES[family]
-    has_window, has_limit = "event" in given or "upper" in given, "floor" in given or "ceiling" in given
+    has_interval, has_limit = "event" in given or "upper" in given, "floor" in given or "ceiling" in given
     if "trials" in given and not entry.has_trials:
         raise ModelError(f"`trials` is for the binomial families, and the family is {family}.")
     if "exposure" in given and link != "log":
         raise ModelError(f"`exposure` needs a log link, and the link is {link}. Use `offset` instead.")
     if entry.has_equation_per_level and ("offset" in given or design.offsets or not len(design.terms.formula)):
         raise ModelError("The categorical family needs at least one term, and takes no offset.")
-    if has_window and has_limit:
+    if has_interval and has_limit:
         raise ModelError("Describe the censoring either by `event` and `upper`, or by `censored`.")
-    if has_window and entry.support not in CONTINUOUS:
+    if has_interval and entry.support not in CONTINUOUS:
         raise ModelError(
             f"`event` and `upper` are for a continuous response, and the family is {family}. For counts "
             "that are capped, give the caps as censored=(None, caps)."
         )
-    if has_limit and entry.support in (responses.BINARY, responses.ORDERED, responses.UNORDERED):
+    if has_limit and entry.support in (supports.BINARY, supports.ORDERED, supports.UNORDERED):
         raise ModelError(f"A response of the {family} family cannot be censored.")
 
 
-def _as_expression(key: str, value: Any, frame: pd.DataFrame) -> tuple[pd.DataFrame, Expression]:
+def _as_expression(key: str, value: Any, frame: pd.DataFrame) -> tuple[pd.DataFrame, ColumnExpression]:
     """An argument as an expression of columns. An array becomes a column named after its keyword."""
     if isinstance(value, str):
-        return frame, Expression(value, is_code=columns.find(frame, value) is None)
+        return frame, ColumnExpression(value, is_code=columns.find(frame, value) is None)
     if isinstance(value, numbers.Real):
-        return frame, Expression(repr(float(value)).replace("inf", "np.inf").replace("nan", "np.nan"), True)
+        return frame, ColumnExpression(repr(float(value)).replace("inf", "np.inf").replace("nan", "np.nan"), True)
     values, name = aligned(value, frame, key), key
-    while (present := columns.find(frame, name)) is not None and not present.equals(values):
+    present = columns.find(frame, name)
+    while present is not None and not present.equals(values):
         name += "_"
-    return frame.assign(**{name: values.array}), Expression(name)
+        present = columns.find(frame, name)
+    return frame.assign(**{name: values.array}), ColumnExpression(name)
 
 
-def _other_design(family: str, parameter: str, text: Any, names: list[str]) -> Design:
+def _other_design(family: str, parameter: str, text: Any, names: list[str]) -> RightSide:
     if parameter in ("weights", "cluster"):
         raise ModelError(f"`{parameter}` belongs to the fit: mapfit.fit(model, {parameter}='column').")
     if parameter not in FAMILIES[family].others:

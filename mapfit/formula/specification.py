@@ -10,22 +10,26 @@ import pandas as pd
 
 from mapfit import columns
 from mapfit.columns import require
-from mapfit.distributions.censoring import check_intervals, windows
+from mapfit.distributions.censoring import censoring_intervals, check_intervals
 from mapfit.errors import ModelError, listing
-from mapfit.formula import responses
+from mapfit.formula import supports
+from mapfit.formula.bambi import is_bambi
 from mapfit.formula.families import FAMILIES, Family
 from mapfit.formula.frames import Reader
-from mapfit.formula.parse import Design, Expression
+from mapfit.formula.parse import ColumnExpression, RightSide
 
 MAIN = ""
 RESPONSE = "response"
 
 # The arguments that describe the response's censoring, and so are not needed to predict it.
 ABOUT_RESPONSE = ("event", "upper")
+# The arguments in which a missing value means that there is no limit.
+LIMITS = ("upper", "floor", "ceiling")
 
 # Two halves of this many rows are read again, to see whether a term depends on the rest. The same
 # arithmetic on an array of another length may differ by rounding, which stays well below this share.
-SAMPLED_ROWS, ROUNDING = 20, 1e-10
+SAMPLED_ROWS = 20
+TERM_ROUNDING = 1e-10
 
 
 def suffixed(stem: str, parameter: str) -> str:
@@ -59,7 +63,7 @@ class Encoded:
     def series(self, keyword: str, values: Any) -> pd.Series:
         """An argument for the complete rows, from a column's name or a value for every row."""
         whole = columns.column(self.frame, values) if isinstance(values, str) else aligned(values, self.frame, keyword)
-        series = columns.plain(whole.iloc[self.rows])
+        series = columns.cleaned(whole.iloc[self.rows])
         rule = "every row that is used needs a value. Fill it in or leave the row out."
         require(series.notna().to_numpy(), _argument_name(keyword, values), series, rule, self.rows)
         return series
@@ -101,7 +105,7 @@ class Specification:
     ----------
     formula, family, link : str
         As given to `regression`, with the default link filled in.
-    response : Expression
+    response : ColumnExpression
         The left side of the formula.
     designs : mapping
         The right side for each parameter that has a formula. The main one has the key "".
@@ -118,11 +122,11 @@ class Specification:
     formula: str
     family: str
     link: str
-    response: Expression
-    designs: Mapping[str, Design]
-    arguments: Mapping[str, Expression]
+    response: ColumnExpression
+    designs: Mapping[str, RightSide]
+    arguments: Mapping[str, ColumnExpression]
     reader: Reader
-    levels: responses.Levels = ()
+    levels: supports.Levels = ()
     data: Encoded = None  # type: ignore[assignment]
     row_columns: Mapping[str, str] = field(default_factory=dict)
 
@@ -133,17 +137,23 @@ class Specification:
 
     @property
     def is_censored(self) -> bool:
+        """Whether the response is censored in any way."""
         return any(key in self.arguments for key in (*ABOUT_RESPONSE, "floor", "ceiling"))
 
     @property
     def event_level(self) -> Any:
         """The level of a two-level response whose probability is modelled, or None."""
-        is_binary = self.entry.support is responses.BINARY or self.entry.has_trials
+        is_binary = self.entry.support is supports.BINARY or self.entry.has_trials
         return self.levels[1] if self.levels and is_binary else None
 
+    @property
+    def _first_column(self) -> int:
+        """Cutpoints take the place of the intercept, which is the first column of a design matrix."""
+        return 1 if self.entry.has_cutpoints else 0
+
     def labels(self, parameter: str) -> tuple[str, ...]:
-        """The labels of a parameter's coefficients. Cutpoints take the place of an intercept."""
-        return self.designs[parameter].labels[self.entry.has_cutpoints :]
+        """The labels of a parameter's coefficients."""
+        return self.designs[parameter].labels[self._first_column :]
 
     def notes(self) -> list[str]:
         """What a reader of the coefficients needs to know, as sentences."""
@@ -152,7 +162,8 @@ class Specification:
             notes.append(f"The event is {self.response.text} = {self.event_level!r}.")
         if self.entry.has_equation_per_level:
             notes.append(f"The reference level is {self.response.text} = {self.levels[0]!r}.")
-        if left_out := self.data.left_out:
+        left_out = self.data.left_out
+        if left_out:
             notes.append(f"{left_out:,} of {len(self.data.frame):,} rows were left out for a missing value.")
         return notes
 
@@ -181,8 +192,8 @@ class Specification:
                 same = np.isclose(
                     values,
                     fitted,
-                    rtol=ROUNDING,
-                    atol=ROUNDING * np.abs(np.nan_to_num(fitted, posinf=0, neginf=0)).max(axis=0),
+                    rtol=TERM_ROUNDING,
+                    atol=TERM_ROUNDING * np.abs(np.nan_to_num(fitted, posinf=0, neginf=0)).max(axis=0),
                 )
                 if name.startswith("X") and not same.all():
                     return f"The term {self.labels(name[2:])[np.argmin(same.all(axis=0))]!r}"
@@ -199,23 +210,31 @@ class Specification:
         """This specification with other data, and with whatever it had yet to learn taken from them."""
         return self._read(columns.as_frame(data), response=True)
 
-    def _read(self, source: pd.DataFrame, response: bool) -> "Specification":
-        arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
+    def _complete_rows(
+        self, source: pd.DataFrame, arguments: Mapping[str, ColumnExpression], response: bool
+    ) -> tuple[pd.DataFrame, np.ndarray]:
+        """The columns that are read, in the rows that have every value they need, and the positions of those rows."""
         needed = [e for design in self.designs.values() for e in design.expressions()]
-        needed += [e for key, e in arguments.items() if key not in ("upper", "floor", "ceiling")]
-        edges = [e for key, e in arguments.items() if key in ("upper", "floor", "ceiling")]
-        # A gap in one end of an interval means that it is open there. Such a row is censored, not incomplete.
-        (edges if "upper" in arguments else needed).extend([self.response] if response else [])
-        read = self.reader.read(source, [*edges, *needed])
+        needed += [e for key, e in arguments.items() if key not in LIMITS]
+        limits = [e for key, e in arguments.items() if key in LIMITS]
+        if "upper" in arguments:
+            # A gap in one end of an interval means that it is open there. Such a row is censored, not incomplete.
+            limits.append(self.response)
+        elif response:
+            needed.append(self.response)
+        read = self.reader.read(source, [*limits, *needed])
         optional = set(read) - set(self.reader.needs(needed))
+        also = {}
         if "upper" in arguments:
             ends = self.reader.needs([self.response, arguments["upper"]])
-            either = pd.concat([read[name] for name in ends], axis=1).notna().any(axis=1)
-            frame, rows = self.reader.complete(read, len(source), optional, {"both ends": either.to_numpy()})
-        else:
-            frame, rows = self.reader.complete(read, len(source), optional, {})
+            also["both ends"] = pd.concat([read[name] for name in ends], axis=1).notna().any(axis=1).to_numpy()
+        return self.reader.complete(read, len(source), optional, also)
 
-        def evaluate(expression: Expression) -> pd.Series:
+    def _read(self, source: pd.DataFrame, response: bool) -> "Specification":
+        arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
+        frame, rows = self._complete_rows(source, arguments, response)
+
+        def evaluate(expression: ColumnExpression) -> pd.Series:
             return expression.evaluate(frame, self.reader.context, rows)
 
         given = {key: _argument(key, expression, evaluate(expression)) for key, expression in arguments.items()}
@@ -223,7 +242,7 @@ class Specification:
         designs = {}
         for parameter, design in self.designs.items():
             designs[parameter], matrix = design.matrix(frame, self.reader.context, rows)
-            arrays[suffixed("X", parameter)] = np.ascontiguousarray(matrix[:, self.entry.has_cutpoints :])
+            arrays[suffixed("X", parameter)] = np.ascontiguousarray(matrix[:, self._first_column :])
             offsets = [_argument("offset", e, evaluate(e)) for e in design.offsets]
             if parameter == MAIN:
                 offsets += [given[key] for key in ("offset", "exposure") if key in given]
@@ -232,9 +251,9 @@ class Specification:
 
         levels = self.levels
         if response:
-            values, name = columns.plain(evaluate(self.response)), f"The response {self.response.text!r}"
+            values, name = columns.cleaned(evaluate(self.response)), f"The response {self.response.text!r}"
             levels = levels if self.data else self.entry.support.levels(values, name)
-            arrays |= self._observations(responses.as_codes(values, name, levels), name, given, rows)
+            arrays |= self._observations(supports.as_codes(values, name, levels), name, given, rows)
         elif any(key in self.arguments for key in ABOUT_RESPONSE):
             unseen = [name for name in ("window_start", "window_end") if name in self.data.arrays]
             arrays |= {name: np.full(len(rows), np.inf) for name in unseen}
@@ -243,17 +262,17 @@ class Specification:
     def _observations(
         self, y: np.ndarray, name: str, given: Mapping[str, np.ndarray], rows: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """The checked response, with its censoring windows."""
+        """The checked response, with its censoring intervals."""
         support, event, upper = self.entry.support, given.get("event"), given.get("upper")
         rule = f"the {self.family} family needs {support.rule}."
         start, end, uninformative = None, None, False
         if upper is not None:
             check_intervals(f"`upper` ({self.arguments['upper'].text})", y, event, upper, rows)
             open_below = (np.isnan(y) | (y == support.lowest)) & np.isfinite(upper)
-            start, end = windows(np.where(open_below, -np.inf, y), event, upper)
+            start, end = censoring_intervals(np.where(open_below, -np.inf, y), event, upper)
             y = np.where(open_below, upper, y)
         elif event is not None:
-            start, end = windows(y, event, None)
+            start, end = censoring_intervals(y, event, None)
         if start is not None:
             uninformative = (y == support.lowest) & (y == start)
         require(np.isfinite(y) & (support.holds(y) | uninformative), name, y, rule, rows)
@@ -268,7 +287,7 @@ class Specification:
         return {key: values for key, values in arrays.items() if values is not None}
 
 
-def _argument(key: str, expression: Expression, series: pd.Series) -> np.ndarray:
+def _argument(key: str, expression: ColumnExpression, series: pd.Series) -> np.ndarray:
     """The checked values of an argument such as `exposure`, on the scale on which the model uses them."""
     name, rows = f"`{'censored' if key in ('floor', 'ceiling') else key}` ({expression.text})", series.index
     values = columns.as_flags(series, name) if key == "event" else columns.as_numbers(series, name)
@@ -277,8 +296,19 @@ def _argument(key: str, expression: Expression, series: pd.Series) -> np.ndarray
     if key != "upper":
         require(np.isfinite(values), name, values, "it must be finite.", rows)
     if key == "trials":
-        require(responses.COUNT.holds(values), name, values, f"it must be {responses.COUNT.rule}.", rows)
+        require(supports.COUNT.holds(values), name, values, f"it must be {supports.COUNT.rule}.", rows)
     if key == "exposure":
         require(values > 0, name, values, "it must be above 0. Leave out rows that were not at risk.", rows)
         return np.log(values)
     return values
+
+
+def by_row(model: Any, specification: Specification | None, keyword: str, values: Any) -> Any:
+    """`weights` or `cluster` for the model's own rows. For a formula or a Bambi model it may be a column's name."""
+    if specification is not None:
+        return specification.data.by_row(keyword, values)
+    if not isinstance(values, str):
+        return values
+    if not is_bambi(model):
+        raise ModelError(f"{keyword}={values!r} names a column, but this model has no DataFrame. Pass the values.")
+    return columns.column(model.data, values)

@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 
 from mapfit import columns
 from mapfit.distributions.censoring import reported
-from mapfit.distributions.empirical import Steps, kaplan_meier, turnbull
+from mapfit.distributions.empirical import StepFunction, kaplan_meier, turnbull
 from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
@@ -51,7 +51,7 @@ class SurvivalCurves:
     times: np.ndarray
     table: pd.DataFrame
     estimator: str
-    steps: Steps
+    steps: StepFunction
     last: float
 
 
@@ -212,7 +212,7 @@ def _groups(problem: Problem, by: Any, used: np.ndarray) -> dict[str, np.ndarray
     if problem.specification is not None:
         values = problem.specification.data.series("by", by)
     elif np.shape(by) == used.shape:
-        values = columns.plain(pd.Series(by))
+        values = columns.cleaned(pd.Series(by))
     else:
         raise ModelError(f"`by` needs a group for each of the {len(used)} rows, not shape {np.shape(by)}.")
     codes, levels = pd.factorize(values, sort=True)

@@ -12,9 +12,9 @@ from mapfit import posterior
 from mapfit.errors import listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.fit_statistics import likelihood_statistics
-from mapfit.inference.glm_statistics import formula_notes
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import estimated, quantities
+from mapfit.predict.glm_statistics import formula_notes
 from mapfit.report.frames import parameter_table
 from mapfit.report.summary import Summary
 from mapfit.target import Target

@@ -69,6 +69,13 @@ def test_the_base_of_a_truncated():
     assert value(pm.logp(compat.untruncated(truncated.owner), 1.0)) == pytest.approx(value(pm.logp(base, 1.0)))
 
 
+def test_the_parts_of_a_truncated():
+    untruncated, limits = compat.truncated_parts(pm.Truncated.dist(pm.Gumbel.dist(0, 1), lower=-1, upper=2))
+    assert compat.family_name(untruncated) == "gumbel"
+    assert list(map(value, limits)) == [-1, 2]
+    assert compat.truncated_parts(untruncated) is None
+
+
 def test_the_parts_of_a_censored():
     uncensored, limits = compat.censored_parts(pm.Censored.dist(pm.Normal.dist(), lower=-1, upper=2))
     assert compat.family_name(uncensored) == "normal"

@@ -65,3 +65,28 @@ def test_separation_is_not_hidden_by_bambis_clipped_link():
     data = pd.DataFrame({"x": [-3, -2, -1, 1, 2, 3], "y": [0, 0, 0, 1, 1, 1]})
     with pytest.warns(mapfit.FitWarning, match="separation"):
         assert not mapfit.fit(bambi.Model("y ~ x", data, family="bernoulli"), priors=False).converged
+
+
+@pytest.mark.parametrize("version", ["0.20.0", "0.9.3", "0.17.1.dev4+g1a2b3c"])
+def test_an_old_bambi_is_told_to_upgrade(monkeypatch, version):
+    model = bambi.Model("real ~ x", DATA)
+    monkeypatch.setattr(bambi, "__version__", version)
+    with pytest.raises(mapfit.ModelError, match=r"needs Bambi 0\.21 or later.*Upgrade"):
+        mapfit.fit(model)
+
+
+def test_bambis_internals_are_as_the_conversion_assumes():
+    changed = "Bambi's internals have changed: update mapfit/formula/bambi.py"
+    model = bambi.Model("real ~ x", DATA)
+    used = {
+        model: ["_components", "conditional_parameters", "center_predictors", "data"],
+        bambi.backend: ["PyMCModel"],
+        bambi.backend.utils: ["get_distribution_from_prior"],
+    }
+    for owner, names in used.items():
+        assert [name for name in names if not hasattr(owner, name)] == [], changed
+    [component] = model.conditional_parameters.values()
+    assert component is model._components["mu"], changed
+    assert component.terms == {"Intercept": component.intercept_term, **component.common_terms}, changed
+    assert all(hasattr(component.common_terms["x"], name) for name in ("alias", "name", "prior", "data")), changed
+    assert {"identity", "log", "logit", "probit", "cloglog"} <= set(bambi.backend.PyMCModel.INVLINKS), changed

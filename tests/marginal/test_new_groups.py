@@ -28,3 +28,16 @@ def test_a_number_past_the_last_group_is_a_new_group(size, centred):
     assert new_row.std_error.item() == pytest.approx(np.sqrt(1 + between + MEANS.var() / 12), rel=1e-6)
     assert fit.simulate(500, {"group": [12, 13]}, 1)["y"].std().item() == pytest.approx(np.sqrt(1 + between), rel=0.1)
     assert len(fit.random_effects) == 12
+
+
+def test_a_survival_curve_is_for_a_new_group_as_a_prediction_is():
+    with pm.Model():
+        u = pm.Normal("u", pm.Flat("mu"), pm.HalfFlat("tau"), shape=12)
+        pm.Normal("y", u[pm.Data("group", GROUPS)], 1, observed=Y)
+        fit = mapfit.fit()
+    median = mapfit.survival_quantile(fit, data={"group": [12]}, method="wald")
+    assert median.estimate.item() == pytest.approx(Y.mean())
+    assert median.std_error.item() == pytest.approx(np.sqrt(MEANS.var() - 0.2 + MEANS.var() / 12), rel=1e-6)
+    assert mapfit.survival_curve(fit, Y.mean(), data={"group": [12]}).estimate.item() == pytest.approx(0.5)
+    with pytest.raises(mapfit.ModelError, match="no draws for a group"):
+        mapfit.survival_curve(fit, 1, data={"group": [12]}, method="posterior")

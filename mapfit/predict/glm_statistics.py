@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from pymc.distributions.moments.means import mean
 from scipy.special import chdtrc
 
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate, estimate
+from mapfit.formula.specification import Specification, suffixed
 from mapfit.model.new_data import with_values
+from mapfit.model.responses import responses_of
+from mapfit.predict.moments import expected_value
+from mapfit.predict.predictive import in_fitted_rows
+from mapfit.predict.residuals import pearson_residuals
 from mapfit.target import Target
 
 # Columns span a constant if they reproduce one this closely, which leaves room for their conditioning.
-SPANNED = 1e-7
+SPANNING_ERROR = 1e-7
 
 _WORDS = {
     "llnull": "null log-likelihood {:.3f}",
@@ -27,11 +30,17 @@ _WORDS = {
 
 @np.errstate(all="ignore")
 def formula_statistics(fitted: Estimate) -> dict[str, float]:
-    """Those of ``df_model, llnull, llr_pvalue, prsquared, rsquared, deviance, pearson_chi2`` that are defined."""
+    """Those of ``df_model, llnull, llr_pvalue, prsquared, rsquared, deviance, pearson_chi2`` that are defined.
+
+    The likelihood ratio test is against the null model, `prsquared` is McFadden's 1 - llf / llnull, and `rsquared` is
+    1 - deviance / null deviance. A model without a formula has none of them.
+    """
     problem = fitted.target.problem
-    if (specification := problem.specification) is None:
+    specification = problem.specification
+    if specification is None:
         return {}
-    target, [name] = _null_target(fitted), problem.structure.responses
+    [name] = problem.structure.responses
+    target = _null_target(fitted, specification)
     try:
         null: Estimate | None = estimate(target)
     except ModelError:  # with no constant, a mean of zero may be impossible
@@ -47,21 +56,25 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     if not problem.structure.named[name].dtype.startswith("float"):
         result["prsquared"] = 1 - np.divide(llf, llnull)
     if specification.entry.deviance and len(specification.designs) == 1 and not specification.is_censored:
-        deviance, pearson = _distances(fitted)
+        deviance, pearson = _distances(fitted, specification)
         if specification.family == "normal" and null is not None:
-            result["rsquared"] = 1 - deviance / _distances(null)[0]
+            result["rsquared"] = 1 - deviance / _distances(null, specification)[0]
         result |= {"deviance": deviance, "pearson_chi2": pearson}
     return result
 
 
 def formula_notes(fitted: Estimate, statistics: Mapping[str, float]) -> list[str]:
     """The sentences that a summary adds for a formula."""
-    if (specification := fitted.target.problem.specification) is None:
+    specification = fitted.target.problem.specification
+    if specification is None:
         return []
     figures = [
         words.format(statistics[key]) for key, words in _WORDS.items() if np.isfinite(statistics.get(key, np.nan))
     ]
-    return [*specification.notes(), *([", ".join(figures)] if statistics["df_model"] and figures else [])]
+    notes = specification.notes()
+    if statistics["df_model"] and figures:
+        notes.append(", ".join(figures))
+    return notes
 
 
 def _data(fitted: Estimate, name: str) -> np.ndarray:
@@ -69,14 +82,14 @@ def _data(fitted: Estimate, name: str) -> np.ndarray:
     return problem.data[problem.structure.named[name]]
 
 
-def _null_target(fitted: Estimate) -> Target:
+def _null_target(fitted: Estimate, specification: Specification) -> Target:
     """The likelihood with each formula cut down to its constant, if it has one. Offsets and fixed values stay."""
-    from mapfit.formula.specification import suffixed
-
-    target, specification = fitted.target, fitted.target.problem.specification
-    fixed_values, constants = target.fixed_values.copy(), {}
+    target = fitted.target
+    fixed_values = target.fixed_values.copy()
+    constants = {}
     for parameter in specification.designs:
-        if (columns := target.problem.layout.columns.get(suffixed("beta", parameter))) is None:
+        columns = target.problem.layout.columns.get(suffixed("beta", parameter))
+        if columns is None:
             continue
         matrix = _data(fitted, suffixed("X", parameter))
         dropped = columns[1:]
@@ -88,32 +101,31 @@ def _null_target(fitted: Estimate) -> Target:
             else:
                 dropped = columns
         fixed_values[dropped] = np.nan_to_num(fixed_values[dropped])
-    return replace(
-        target.on(with_values(target.problem, constants)) if constants else target,
-        priors=False,
-        fixed_values=fixed_values,
-    )
+    if constants:
+        target = target.on(with_values(target.problem, constants))
+    return replace(target, priors=False, fixed_values=fixed_values)
 
 
 def _spans_constant(matrix: np.ndarray) -> bool:
     scaled, ones = matrix / np.maximum(np.abs(matrix).max(axis=0), np.finfo(float).tiny), np.ones(len(matrix))
-    return bool(np.abs(scaled @ np.linalg.lstsq(scaled, ones)[0] - ones).max() < SPANNED)
+    return bool(np.abs(scaled @ np.linalg.lstsq(scaled, ones)[0] - ones).max() < SPANNING_ERROR)
 
 
-def _distances(fitted: Estimate) -> tuple[float, float]:
-    """The deviance and Pearson's chi-squared, neither divided by a dispersion."""
-    from mapfit.formula.specification import RESPONSE
+def _distances(fitted: Estimate, specification: Specification) -> tuple[float, float]:
+    """The deviance sum_i w_i d(y_i, m_i) and Pearson's sum_i w_i (y_i - m_i)^2 / V(m_i), with no dispersion.
 
-    problem = fitted.target.problem
-    family, structure, point = problem.specification.entry, problem.structure, problem.layout.point(fitted.theta)
-    [name] = structure.responses
-    expected = fitted.target.full.function(structure.lower([mean(structure.named[name])])[0]).values(fitted.theta)
-    others: dict[str, Any] = {key: point[key] for key in family.others}
-    others |= {"trials": _data(fitted, "trials")} if family.has_trials else {}
-    y, weights = _data(fitted, RESPONSE), 1.0 if problem.weights is None else problem.weights
-    pearson = np.where(y == expected, 0.0, (y - expected) ** 2 / family.variance(expected, **others))
-    deviance, chi2 = (
-        np.sum(weights * terms, where=np.not_equal(weights, 0))
-        for terms in (family.deviance(y, expected, **others), pearson)
-    )
+    d is the family's unit deviance and V its variance function (McCullagh and Nelder 1989, section 2.3).
+    """
+    problem, family = fitted.target.problem, specification.entry
+    assert family.deviance is not None
+    assert family.variance is not None
+    [response] = responses_of(problem, "A deviance")
+    y, mean = response.values, expected_value(in_fitted_rows(fitted, response))
+    point = problem.layout.point(fitted.theta)
+    others = {name: point[name] for name in family.others}
+    if family.has_trials:
+        others["trials"] = _data(fitted, "trials")
+    weights = np.ones(len(y)) if problem.weights is None else problem.weights
+    deviance = np.sum(weights * family.deviance(y, mean, **others), where=weights != 0)
+    chi2 = np.sum(weights * pearson_residuals(y, mean, family.variance(mean, **others)) ** 2, where=weights != 0)
     return deviance, chi2

@@ -18,7 +18,7 @@ def _no_levels(values: pd.Series, name: str) -> Levels:
 
 
 @dataclass(frozen=True)
-class Support:
+class ResponseSupport:
     """The values that a response may take, in words and as a test, and how to find any levels."""
 
     rule: str
@@ -44,7 +44,8 @@ def _two_levels(values: pd.Series, name: str) -> Levels:
     if not columns.is_categorical(values):
         return ()
     found = _found(values)
-    if pair := columns.no_and_yes(found, columns.YES_NO):
+    pair = columns.no_and_yes(found, columns.YES_NO)
+    if pair is not None:
         spelling = {str(level).casefold(): level for level in found}
         return tuple(spelling.get(word, word) for word in pair)
     if len(found) != 2:
@@ -76,15 +77,17 @@ def _ordered_levels(values: pd.Series, name: str) -> Levels:
     return tuple(sorted(found))
 
 
-REAL = Support("a finite number", np.isfinite)
-POSITIVE = Support("a number above 0", lambda y: y > 0, lowest=0.0)
-NOT_NEGATIVE = Support("a number from 0 up", lambda y: y >= 0, lowest=0.0)
-PROPORTION = Support("a number strictly between 0 and 1", lambda y: (y > 0) & (y < 1), lowest=0.0)
-COUNT = Support("a whole number from 0 up", _is_count)
-SUCCESSES = Support("a whole number of successes, with the number of trials in `trials=`", _is_count, _two_levels)
-BINARY = Support("0 or 1, or one of two text labels", lambda y: (y == 0) | (y == 1), _two_levels)
-UNORDERED = Support("a level", _is_count, _unordered_levels)
-ORDERED = Support("a level", _is_count, _ordered_levels)
+REAL = ResponseSupport("a finite number", np.isfinite)
+POSITIVE = ResponseSupport("a number above 0", lambda y: y > 0, lowest=0.0)
+NOT_NEGATIVE = ResponseSupport("a number from 0 up", lambda y: y >= 0, lowest=0.0)
+PROPORTION = ResponseSupport("a number strictly between 0 and 1", lambda y: (y > 0) & (y < 1), lowest=0.0)
+COUNT = ResponseSupport("a whole number from 0 up", _is_count)
+SUCCESSES = ResponseSupport(
+    "a whole number of successes, with the number of trials in `trials=`", _is_count, _two_levels
+)
+BINARY = ResponseSupport("0 or 1, or one of two text labels", lambda y: (y == 0) | (y == 1), _two_levels)
+UNORDERED = ResponseSupport("a level", _is_count, _unordered_levels)
+ORDERED = ResponseSupport("a level", _is_count, _ordered_levels)
 
 
 def as_codes(values: pd.Series, name: str, levels: Levels) -> np.ndarray:
@@ -96,7 +99,8 @@ def as_codes(values: pd.Series, name: str, levels: Levels) -> np.ndarray:
     def spelt(level: Any) -> Any:
         return level.casefold() if yes_or_no and isinstance(level, str) else level
 
-    position, categories = {spelt(level): code for code, level in enumerate(levels)}, values.astype("category").cat
+    position = {spelt(level): code for code, level in enumerate(levels)}
+    categories = values.astype("category").cat
     lookup = [position.get(spelt(level), np.nan) for level in categories.categories]
     codes = np.array([*lookup, np.nan], dtype=float)[categories.codes]
     rule = f"the model knows only the levels {listing(map(repr, levels))}."
