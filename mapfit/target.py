@@ -10,7 +10,8 @@ from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.constrained import ConstrainedTransform, Selection
-from mapfit.hessian.density import JointDensity, density_of
+from mapfit.hessian.density import density_of
+from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import marginal_density_of
 from mapfit.model.problem import Problem
@@ -24,7 +25,7 @@ MOST_PARAMETERS = 5_000
 class Target:
     """`full` has every term of the model. `fixed_values` has the value of each fixed parameter, and NaN elsewhere."""
 
-    full: JointDensity
+    full: LogDensity
     priors: bool
     fixed_values: np.ndarray
 
@@ -61,14 +62,14 @@ class Target:
         return Target(density_of(self.problem.joint), self.priors, fixed_values)
 
     @cached_property
-    def density(self) -> JointDensity:
+    def density(self) -> LogDensity:
         """The terms that are maximised."""
         return self.full.only("likelihood", *(("prior", "penalty") if self.priors else ()))
 
     @cached_property
     def prior_names(self) -> tuple[str, ...]:
         """The priors and penalties that move the maximum. With none, it is the MLE."""
-        return tuple(x.name for x in self.density.terms if x.role != "likelihood" and x.function.involves(self.free))
+        return self.density.prior_names(self.free)
 
     @cached_property
     def transform(self) -> ModelTransform:
@@ -117,7 +118,7 @@ class Target:
         return replace(self, full=_density(problem))
 
 
-def _density(problem: Problem) -> JointDensity:
+def _density(problem: Problem) -> LogDensity:
     return marginal_density_of(problem) if problem.random else density_of(problem)
 
 

@@ -116,7 +116,7 @@ class Estimate:
     def llf(self) -> float:
         """The log-likelihood, which is `value` without any priors and penalties."""
         density = self.target.density
-        if all(term.role == "likelihood" for term in density.terms):
+        if not density.priors.terms:
             return self.value
         return density.likelihood.evaluate(self.theta, 0).value
 
@@ -147,7 +147,7 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     theta, diagnosis = diagnose(target, transform, solution, std_errors)
     diagnosis = check_conditions(target, theta, diagnosis, std_errors)
     findings = findings_of(target, theta, diagnosis, len(solution.path) - 1)
-    if target.random and diagnosis.has_se.any():
+    if diagnosis.has_se.any():
         findings += approximation_findings(target, theta, cov_factor, diagnosis.has_se)
     elif solution.status != "maximum":
         findings += jagged_findings(target)
@@ -185,7 +185,7 @@ def _solve(
     target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, search: SearchSettings, log: Log
 ) -> Solution:
     iterations, random = _iterations(search), np.random.default_rng(search.seed)
-    objective = (Watched if target.random else TransformedDensity)(target.density, transform)
+    objective: TransformedDensity = Watched(target.density, transform)
     pilot, before = subsample_of(objective), list[np.ndarray]()
     starts = Starts(pilot, x, given, random)
     x = starts.usable()

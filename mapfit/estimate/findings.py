@@ -81,7 +81,7 @@ class _Writer:
                 f"for the joint mode of a hierarchical model. Use mapfit.fit with random={effects!r} to integrate the "
                 "effects out, or sample with mcmc=True.",
             )
-        priors = self.target.density.only("prior", "penalty")
+        priors = self.target.density.priors
         if priors.terms and priors.evaluate(self.theta, 0).value > PRIOR_SPIKE:
             return self._finding(
                 "no_finite_optimum",

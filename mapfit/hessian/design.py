@@ -93,16 +93,17 @@ class Part:
 def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
     """The matrices that make up a predictor. A large one is used where it lies; small ones are joined."""
     if not predictor.node.rows:
-        linear = stage.inputs[predictor.node.payload]
+        linear = stage.inputs[predictor.node.slot]
         return (Part(linear.source, linear.columns, linear.matrix, shared=True),)
     parts = []
     narrow = []
     for slot, coefficient in predictor.terms:
-        linear = stage.inputs[slot.payload]
+        linear = stage.inputs[slot.slot]
         matrix = linear.matrix
         if coefficient is not ONE or not slot.rows:
             factor = np.broadcast_to(evaluate_on_data(coefficient, stage.data), stage.size)[:, None]
             matrix = factor if matrix is None else matrix * factor
+        assert matrix is not None
         if sparse.issparse(matrix):
             parts.append(Part(linear.source, linear.columns, sparse.csr_array(matrix)))
         elif linear.source == 0 and (matrix.shape[1] == 1 or matrix.size <= SMALL_MATRIX):

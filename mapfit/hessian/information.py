@@ -3,7 +3,7 @@
 import numpy as np
 
 from mapfit.hessian.constrained import TINY
-from mapfit.hessian.density import JointDensity
+from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import Transform
 
 # A parameter whose direction leaves less than this outside those before it is determined by them.
@@ -11,7 +11,7 @@ INDEPENDENT = 1e-9
 
 
 def information(
-    density: JointDensity, transform: Transform, theta: np.ndarray, x: np.ndarray
+    density: LogDensity, transform: Transform, theta: np.ndarray, x: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The positions (k,) of the free parameters, and minus the log density's Hessian in them, (k, k).
 

@@ -111,7 +111,7 @@ def _inseparable_terms(roots: list[Node]) -> list[list[tuple[Node, float]]]:
             continue
         for position, arg in enumerate(parent.args):
             if parent.op == "add":
-                uses[arg].append((parent, parent.payload[1][position]))
+                uses[arg].append((parent, parent.weights[position]))
             else:
                 uses[arg].append((object(), 1.0))  # a use that no other term can share
     groups: dict[tuple, list[tuple[Node, float]]] = defaultdict(list)

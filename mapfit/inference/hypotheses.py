@@ -192,8 +192,7 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
         blocks = estimated(quantities(fitted.target, null), fitted)
         gaps = np.concatenate([block.values for block in blocks])
     labels = np.array([label for block in blocks for label in block.labels])
-    width = max(block.cov_factor.shape[1] for block in blocks)
-    if fitted.target.random and width > fitted.cov_factor.shape[1] and len(gaps) > 1:
+    if any(block.function.depends_on_latents for block in blocks) and len(gaps) > 1:
         raise ModelError("wald_test can test one quantity that depends on the random effects, but not several at once.")
     if np.isnan(std_errors := np.concatenate([block.std_errors for block in blocks])).any():
         raise ModelError(f"wald_test needs a standard error for {listing(labels[np.isnan(std_errors)])}. Use lr_test.")

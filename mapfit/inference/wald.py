@@ -9,9 +9,8 @@ from scipy import special
 from mapfit.errors import check_alpha
 from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.function import Function
+from mapfit.hessian.protocols import VectorFunction
 from mapfit.hessian.transforms import ElementwiseTransform
-from mapfit.marginal.at_modes import AtModes
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.target import Target
 
@@ -29,7 +28,7 @@ def critical_value(alpha: float) -> float:
 
 
 @np.errstate(all="ignore")
-def delta_method(fitted: Estimate, function: Function) -> tuple[np.ndarray, np.ndarray]:
+def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray, np.ndarray]:
     """The m values of a function g at the estimate, and a factor F of their covariance, of shape (m, k).
 
     With V = L L' the covariance of the parameters and G the Jacobian of g at the estimate,
@@ -46,7 +45,7 @@ def delta_method(fitted: Estimate, function: Function) -> tuple[np.ndarray, np.n
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:
         doubtful = np.full(len(values), not fitted.converged)
-    if isinstance(function, AtModes):
+    if function.depends_on_latents:
         cov_factor = np.column_stack([cov_factor, function.conditional_std_errors(fitted.theta)])
     if not cov_factor.shape[1]:
         # With no well-determined direction the factor has no column, and needs one to hold its NaN.
@@ -56,7 +55,9 @@ def delta_method(fitted: Estimate, function: Function) -> tuple[np.ndarray, np.n
     return values, cov_factor
 
 
-def _moves_along_rays(fitted: Estimate, function: Function, values: np.ndarray, std_errors: np.ndarray) -> np.ndarray:
+def _moves_along_rays(
+    fitted: Estimate, function: VectorFunction, values: np.ndarray, std_errors: np.ndarray
+) -> np.ndarray:
     """Which of a function's values change along a doubtful direction."""
     moving = moving_along(fitted.diagnosis.rays, function.values, std_errors)
     if not fitted.converged:

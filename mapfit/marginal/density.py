@@ -197,12 +197,6 @@ class MarginalDensity:
         method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
         return (f"Random effects, integrated out by {method}: {counts}",)
 
-    # Being removed: use `priors.terms`, `latents`, `latent_values` and `function(graph, data)`.
-    terms = property(lambda self: self.priors.terms)
-    effects = property(lambda self: self.latents)
-    modes = property(lambda self: self.latent_values)
-    natural = property(lambda self: self.backward)
-
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:
     """Trace a problem, and put the likelihood and the densities of its random effects under an integral."""

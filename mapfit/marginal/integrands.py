@@ -166,7 +166,9 @@ class RowIntegrand:
         half_trace = covariance * self.pattern.multiplicity / 2
         gradient = direct
         for term in self.terms:
-            mine = {**factors, **{pair: self._to_rows[term, pair] @ half_trace for pair in term.pairs}}
+            mine = dict(factors)
+            for pair in term.pairs:
+                mine[pair] = self._to_rows[term, pair] @ half_trace
             if mine:
                 gradient = gradient + term.gradient(mode.point, mine)
         adjoint = mode.factor.solve(gradient[self.effects])

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +15,10 @@ from threadpoolctl import ThreadpoolController
 
 # NumPy holds the interpreter's lock between calls, so more threads than this mostly wait for it.
 MOST_THREADS = 8
+# From this many columns, a factorisation or a product is long enough to gain from BLAS's own threads.
 WIDE_MATRIX = 1000
+# Starting threads and handing blocks to them takes a millisecond or two, so less work than this is done without.
+SECONDS_WORTH_THREADS = 5e-3
 
 
 @cache
@@ -31,7 +35,9 @@ class _OneBlasThread:
     """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._before = threading.Lock(), 0, list[int]()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._before: list[int] = []
 
     def __enter__(self) -> None:
         with self._lock:
@@ -58,7 +64,10 @@ def blas_for(width: int) -> AbstractContextManager:
 
 
 def map_blocks[Block, Result](work: Callable[[Block], Result], blocks: Sequence[Block]) -> list[Result]:
-    """The results in order, so that sums do not depend on the number of threads."""
+    """`work` for each block, on threads if the first block shows that they will pay.
+
+    The results are in order, so that a sum of them does not depend on whether threads were used, or on how many.
+    """
     if len(blocks) == 1 or multiprocessing.parent_process() is not None:
         return [work(block) for block in blocks]
 
@@ -66,6 +75,11 @@ def map_blocks[Block, Result](work: Callable[[Block], Result], blocks: Sequence[
         with np.errstate(all="ignore"):
             return work(block)
 
-    # Threads start in a fraction of the time that a block takes, so none needs to outlive the pass.
-    with one_blas_thread, ThreadPoolExecutor(_blas()[1], thread_name_prefix="mapfit") as pool:
-        return list(pool.map(quietly, blocks))
+    with one_blas_thread:
+        began = time.thread_time()
+        first = quietly(blocks[0])
+        rest = blocks[1:]
+        if (time.thread_time() - began) * len(rest) < SECONDS_WORTH_THREADS:
+            return [first, *map(quietly, rest)]
+        with ThreadPoolExecutor(_blas()[1], thread_name_prefix="mapfit") as pool:
+            return [first, *pool.map(quietly, rest)]

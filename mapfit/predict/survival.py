@@ -52,7 +52,7 @@ class SurvivalCurves:
     table: pd.DataFrame
     estimator: str
     steps: StepFunction
-    last: float
+    last_time: float
 
 
 def survival_table(

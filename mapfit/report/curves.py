@@ -54,7 +54,7 @@ def draw_survival(groups: Sequence[SurvivalCurves], name: str, alpha: float, ax:
         [line] = ax.plot(group.times, group.table.estimate, lw=2, label=_literal(group.label))
         colour = line.get_color()
         ax.fill_between(group.times, group.table.lower, group.table.upper, color=colour, alpha=BAND_OPACITY, lw=0)
-        times = np.concatenate([group.times[:1], group.steps.times, [group.last]])
+        times = np.concatenate([group.times[:1], group.steps.times, [group.last_time]])
         ax.step(times, group.steps.at(times), where="post", color=colour, lw=0.9)
         handles += [line] if group.label else []
     key = "0.35" if handles else colour

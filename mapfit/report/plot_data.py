@@ -195,7 +195,7 @@ def _profile_density(quantity: EstimatedQuantities, low: float, high: float) -> 
 def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.ndarray) -> np.ndarray | None:
     """One parameter's marginal prior on a grid: infinite where it is flat and improper, and None if it is unknown."""
     problem, mine = target.problem, np.arange(len(theta)) == position
-    if any(term.role == "penalty" and term.function.involves(mine) for term in target.full.terms):
+    if any(term.role == "penalty" and term.function.involves(mine) for term in target.full.priors.terms):
         return None
     parameter = next(p for p in problem.parameters if position in problem.layout.columns[p.name])
     columns = problem.layout.columns[parameter.name].ravel()
@@ -203,7 +203,7 @@ def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.nda
     inside = (grid >= lower) & (grid <= upper)
     if family_name(problem.structure.named[parameter.name]) in ("flat", "half_flat"):
         return np.where(inside, np.inf, 0.0)
-    function = next(term.function for term in target.full.terms if term.name == parameter.name)
+    function = next(term.function for term in target.full.priors.terms if term.name == parameter.name)
     if parameter.elementwise and not parameter.parents and function.size == len(columns):
         logs = [function.values(np.where(mine, value, theta))[position - columns[0]] for value in grid]
         return np.where(inside, np.exp(logs), 0.0)

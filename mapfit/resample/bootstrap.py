@@ -39,7 +39,7 @@ def default_kind(fitted: Estimate) -> str:
     target = fitted.target
     if fitted.cov_type != "observed":
         return "rows" if fitted.cluster is None else "cluster"
-    if target.random:
+    if target.full.as_terms is None:
         return "parametric"
     try:
         (simulator := Simulator(target)).check(fitted.theta)

@@ -11,7 +11,9 @@ from mapfit.estimate.diagnosis import Ray
 from mapfit.estimate.estimate import Estimate, SearchSettings
 from mapfit.estimate.reestimate import reestimate
 from mapfit.hessian.batched import BatchedTerm
+from mapfit.hessian.density import JointDensity
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.protocols import LogDensity
 from mapfit.inference.sandwich import row_weights
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE
 from mapfit.optimize.curvature import predicts
@@ -64,6 +66,13 @@ class Resampling:
         return batch_size(self.target)
 
     @cached_property
+    def _density(self) -> JointDensity:
+        """The target's terms. Only a density that has them is reweighted, or solved in batches."""
+        density = self.target.density.as_terms
+        assert density is not None
+        return density
+
+    @cached_property
     def _batch(self) -> Batch:
         assert self.cov_factor is not None
         return Batch(self.target, self.theta, self.cov_factor, self.size)
@@ -71,7 +80,7 @@ class Resampling:
     @cached_property
     def _terms(self) -> list[tuple[Any, BatchedTerm]]:
         """The terms whose data are the same in every replicate."""
-        terms = (x for x in self.target.density.terms if self.kind != "parametric" or x.role != "likelihood")
+        terms = (x for x in self._density.terms if self.kind != "parametric" or x.role != "likelihood")
         return [(term, self._batch.stacked(term.function)) for term in terms]
 
     @cached_property
@@ -127,14 +136,14 @@ class Resampling:
     def _weighted_maxima(self, weights: np.ndarray) -> np.ndarray | None:
         if self.size == 1:
             return None
-        rows = self.target.density.rows_of
+        rows = self._density.rows_of
         return self._batch.maxima(
             [(term, weights[:, rows(x)] if x.role == "likelihood" else None) for x, term in self._terms]
         )
 
     def _simulated_maxima(self, drawn: np.ndarray) -> np.ndarray | None:
         (response,) = self._simulator.responses
-        distribution, density = distribution_of(response), self.target.density
+        distribution, density = distribution_of(response), self._density
         function = density.function(
             distribution.logp, {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
         )
@@ -145,8 +154,8 @@ class Resampling:
         return self._batch.maxima([likelihood, *((term, None) for _, term in self._terms)])
 
     def _weighted(self, weights: np.ndarray) -> Replicate:
-        target, density = self.target, self.target.density
-        # Unlike `Density.weighted`, this keeps the rows of weight zero, which is quicker than copying the rest.
+        target, density = self.target, self._density
+        # This keeps the rows of weight zero, which is quicker than copying the rest.
         terms = (
             replace(x, weights=weights[density.rows_of(x)]) if x.role == "likelihood" else x for x in density.terms
         )
@@ -160,7 +169,7 @@ class Resampling:
     def _judged(self, target: Target) -> Replicate:
         return _replicate_of(reestimate(target, self.start, SearchSettings(restarts=False)))
 
-    def _nearby(self, target: Target, density: Any) -> Replicate | None:
+    def _nearby(self, target: Target, density: LogDensity) -> Replicate | None:
         """The maximum, if it is an ordinary one that Newton's method reaches at once."""
         transform = target.transform
         if self.start is None or len(transform.tied) or not transform.size:

@@ -1,6 +1,6 @@
 """The interface between scalar expressions and whatever runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from mapfit.graph.expression.node import Node
@@ -9,7 +9,7 @@ from mapfit.graph.expression.node import Node
 type Compiled = Callable[..., tuple[Any, ...]]
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """Turns expressions into a function. It sees no data, and must be hashable, since its results are cached."""
 
     def compile(self, inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: Node | None = None) -> Compiled:

@@ -20,8 +20,8 @@ def _shared_form(op: str, x: Node, sign: float) -> Node:
     falling = _reciprocal(rising)
     if op == "sigmoid":
         return _reciprocal(node("add", (falling if sign > 0 else rising,), (1.0, (1.0,))))
-    bend = node("log1p", (node("minimum", (rising, falling)),))
-    return node("add", (bend, node("maximum" if sign > 0 else "minimum", (x, ZERO))), (0.0, (1.0, sign)))
+    remainder = node("log1p", (node("minimum", (rising, falling)),))
+    return node("add", (remainder, node("maximum" if sign > 0 else "minimum", (x, ZERO))), (0.0, (1.0, sign)))
 
 
 def with_shared_exponentials(roots: Sequence[Node], inputs: Collection[Node]) -> list[Node]:
@@ -29,14 +29,17 @@ def with_shared_exponentials(roots: Sequence[Node], inputs: Collection[Node]) ->
     steps = [x for x in walk(roots, stop=inputs.__contains__) if x not in inputs]
     met: dict[Node, Node] = {}  # for an argument and for its negative, the one that is computed first
     for x in steps:
-        if x.op in ("sigmoid", "softplus") and (argument := x.args[0]) not in met:
+        if x.op in ("sigmoid", "softplus") and x.args[0] not in met:
+            argument = x.args[0]
             met[negate(argument)] = met[argument] = argument
     shared = {x: met[x.args[0]] for x in steps if x.op in ("sigmoid", "softplus")}
-    uses, new = Counter(shared.values()), {x: x for x in inputs}
+    uses = Counter(shared.values())
+    new = {x: x for x in inputs}
     if len(uses) == len(shared):
         return list(roots)
     for x in steps:
-        if x in shared and uses[argument := shared[x]] > 1:
+        if x in shared and uses[shared[x]] > 1:
+            argument = shared[x]
             new[x] = _shared_form(x.op, new[argument], 1.0 if argument is x.args[0] else -1.0)
         else:
             args = tuple(new[arg] for arg in x.args)

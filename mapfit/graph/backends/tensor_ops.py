@@ -35,6 +35,7 @@ PASS_THROUGH = (SpecifyShape, TypeCastingOp, TensorFromScalar, ScalarFromTensor)
 
 
 def widened(value: Any) -> Any:
+    """An array in the widest dtype of its kind. Any other value is left as it is."""
     return value.astype(wide(value.dtype), copy=False) if hasattr(value, "astype") else value
 
 
@@ -186,7 +187,8 @@ def _invertible(op: Any, step: Apply) -> Callable:
 
     def run(*values: np.ndarray) -> np.ndarray:
         with suppress(np.linalg.LinAlgError):
-            if (result := perform(*values)).shape == values[-1].shape:
+            result = perform(*values)
+            if result.shape == values[-1].shape:
                 return result
         return np.full(values[-1].shape, np.nan)
 
@@ -221,7 +223,9 @@ def _scan(op: Any, step: Apply) -> Callable:
         reading = [(s, o + tap) for s, o, reads in zip(states, origins, taps, strict=True) for tap in reads]
         writing = [(s, o + tap) for s, o, slots in zip(states, origins, writes, strict=True) for tap in slots]
         # A result may be a view of a state that is about to be overwritten.
-        produced, done, aliased = [], 0, any(state.ndim > 1 for state in states)
+        aliased = any(state.ndim > 1 for state in states)
+        produced = []
+        done = 0
         for t in range(int(n_steps)):
             past = [state[(t + shift) % len(state)] for state, shift in reading]
             results = body(*[sequence[t] for sequence in sequences], *past, *carried, *shared)
@@ -230,7 +234,8 @@ def _scan(op: Any, step: Apply) -> Callable:
             for (state, shift), result in zip(writing, results, strict=False):
                 state[(t + shift) % len(state)] = result
             done = t + 1
-            if rest := results[len(writing) :]:
+            rest = results[len(writing) :]
+            if rest:
                 produced.append(rest[: layout.n_series])
                 carried = tuple(rest[layout.n_series : layout.n_series + len(carried)])
                 if layout.stops_early and rest[-1]:
