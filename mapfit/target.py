@@ -9,8 +9,9 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError, listing
-from mapfit.hessian.constrained import ConstrainedTransform, Selection
+from mapfit.hessian.constrained import ConstrainedTransform
 from mapfit.hessian.density import density_of
+from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import marginal_density_of
@@ -83,7 +84,7 @@ class Target:
         targets = np.clip(
             self.fixed_values[tied], bounds.lower[tied] + FIXED_INSIDE_BOUND, bounds.upper[tied] - FIXED_INSIDE_BOUND
         )
-        transform = ConstrainedTransform(self.transform, Selection(tied), targets, x, np.ones(len(x)))
+        transform = ConstrainedTransform(self.transform, Parameters(tied), targets, x, np.ones(len(x)))
         if not transform.feasible:
             names = listing(self.problem.layout.names(tied))
             raise ModelError(f"The values fixed for {names} are outside the support of their variable.")

@@ -6,7 +6,6 @@ theorem gives the surface's tangents T = dx / dz, which are the identity in z an
     ds / dz = -inv(C_s) C_z
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,7 +32,7 @@ TINY = 1e-300
 
 
 class Constraint(Protocol):
-    """m functions of the parameter vector theta (P,), with two derivatives."""
+    """m functions of the parameter vector theta (P,): the part of `TwiceDifferentiable` that a surface needs."""
 
     def values(self, theta: np.ndarray) -> np.ndarray:
         """Their values, (m,)."""
@@ -43,26 +42,6 @@ class Constraint(Protocol):
 
     def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
         """``weights @ values(theta)``, with its derivatives up to `order`."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The `Constraint` whose functions are the parameters at `positions`."""
-
-    positions: np.ndarray
-
-    def values(self, theta: np.ndarray) -> np.ndarray:
-        """Those parameters, (m,)."""
-        return theta[self.positions]
-
-    def jacobian(self, theta: np.ndarray) -> np.ndarray:
-        """Those rows of the identity, (m, P)."""
-        return (self.positions[:, None] == np.arange(len(theta))).astype(float)
-
-    def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
-        """Their weighted sum, its gradient, and a Hessian of zeros."""
-        hessian = np.zeros((len(theta), len(theta)))
-        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), hessian)
 
 
 class _Linearisation(NamedTuple):

@@ -287,43 +287,49 @@ def _tighten(
     bounds: Bounds, term: BoundTerm, program: Program, rows: RowMap, problem: Problem
 ) -> Iterator[Requirement]:
     """Apply a term's requirements: refuse bad data, narrow the bounds, and yield the constraints that remain."""
-    for need in requirements(program):
-        if not need.condition.varies:
-            failing = need.failing_rows()
+    for requirement in requirements(program):
+        if not requirement.condition.varies:
+            failing = requirement.failing_rows()
             if len(failing):
-                raise ModelError(_bad_row(term, need, failing[0], program, rows, problem))
+                raise ModelError(_bad_row(term, requirement, failing[0], program, rows, problem))
             continue
-        limits = need.bounds()
+        limits = requirement.bounds()
         if limits is not None:
             columns, values, are_lower = limits
             from_data = term.role == "likelihood" and (
-                need.origin == "support" or (need.origin == "argument" and need.condition.rows and values.any())
+                requirement.origin == "support"
+                or (requirement.origin == "argument" and requirement.condition.rows and values.any())
             )
             sides = ((bounds.lower, np.maximum, are_lower), (bounds.upper, np.minimum, ~are_lower))
             for side, (bound, tighter, mine) in enumerate(sides):
                 before = bound.copy()
                 tighter.at(bound, columns[mine], values[mine])
                 bounds.set_by_data[side, bound != before] = from_data
-        elif need.origin != "argument":
-            yield need
+        elif requirement.origin != "argument":
+            yield requirement
 
 
-def _bad_row(term: BoundTerm, need: Requirement, element: int, program: Program, rows: RowMap, problem: Problem) -> str:
+def _bad_row(
+    term: BoundTerm, requirement: Requirement, element: int, program: Program, rows: RowMap, problem: Problem
+) -> str:
     place = ""
-    if term.role == "likelihood" and need.stage is program[-1]:
+    if term.role == "likelihood" and requirement.stage is program[-1]:
         local = rows.terms[term.name].local
         if problem.weights is not None:
             local = local[problem.weights[rows.terms[term.name].rows] > 0]
         place = f" in row {local[element]}"
-    elif need.stage.size > 1:
+    elif requirement.stage.size > 1:
         place = f" in row {element}"
-    if need.origin == "number":
+    if requirement.origin == "number":
         return (
             f"A predictor or another input of {term.name!r} is NaN or infinite{place}. "
             "Remove such rows, or fill in their values."
         )
-    if need.origin == "check":
-        return f"{term.name!r} needs {need.words}, and that fails{place} whatever the parameters are. Check its inputs."
+    if requirement.origin == "check":
+        return (
+            f"{term.name!r} needs {requirement.words}, and that fails{place} whatever the parameters are. "
+            "Check its inputs."
+        )
     return (
         f"The value of {term.name!r}{place} has no finite density under its distribution, whatever the parameters are. "
         "Correct that value, or choose a distribution whose support includes it."

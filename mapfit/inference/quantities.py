@@ -1,7 +1,7 @@
 """What an interval or a test is about: parameters, Deterministics and expressions, each with its range."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,12 @@ from pytensor.tensor.random.op import RandomVariable
 
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.constrained import Selection
-from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
+from mapfit.hessian.parameters import Parameters
+from mapfit.hessian.protocols import VectorFunction
 from mapfit.hessian.transforms import Kind
 from mapfit.inference.wald import delta_method
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
-from mapfit.optimize.objective import Evaluation
 from mapfit.target import Target
 
 # How far each probe of a range goes, in standard errors or in the size of the estimate, whichever is larger.
@@ -31,33 +30,6 @@ NEAR_BOUND = 25.0
 UNRESTRAINED_EVERY = 3
 # A probability that is computed as a sum or a difference may pass 0 or 1 by this much.
 RANGE_ROUNDING = 1e-14
-
-
-@dataclass(frozen=True, eq=False)
-class Parameters(TwiceDifferentiable):
-    """The function whose elements are the parameters at `positions`."""
-
-    positions: np.ndarray
-    size: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "size", len(self.positions))
-
-    def values(self, theta: np.ndarray) -> np.ndarray:
-        return theta[self.positions]
-
-    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
-        return Selection(self.positions).jacobian(theta) if basis is None else basis[self.positions]
-
-    def total(
-        self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: np.ndarray | None = None
-    ) -> Evaluation:
-        weights = np.ones(self.size) if weights is None else weights
-        width = len(theta) if basis is None else basis.shape[1]
-        return Evaluation(weights @ self.values(theta), weights @ self.jacobian(theta), np.zeros((width, width)))
-
-    def select(self, rows: np.ndarray) -> "Parameters":
-        return Parameters(self.positions[rows])
 
 
 @dataclass(frozen=True, eq=False)

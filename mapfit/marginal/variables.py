@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -16,34 +17,47 @@ from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
 from mapfit.model.problem import Problem
 from mapfit.model.structure import DeclaredTerm, Parameter
 
-# The new variable, the effect in terms of it, its start, and its log density given the effect's.
-type Change = tuple[Variable, Variable, Variable, Variable]
+
+class _Change(NamedTuple):
+    """A change of variables for one effect, as graphs."""
+
+    value: Variable  # the new variable
+    backward: Variable  # the effect in terms of it
+    start: Variable  # its start value
+    log_density: Variable  # the effect's log density, with the Jacobian of the change
 
 
 def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, dict[Variable, Variable]]:
-    """The problem with some of the named effects replaced, and each of those in terms of its replacement."""
-    structure, natural = problem.structure, dict[Variable, Variable]()
-    graphs, parameters = {density.name: density.graph for density in structure.terms}, list(structure.parameters)
-    for position, p in enumerate(parameters):
-        if p.name in names and (change := _unconstrained(problem, p, graphs.get(p.name)) or _standardised(problem, p)):
-            value, effect, start, graphs[p.name] = change
-            natural[p.value], start = copy_graph([effect, start], natural)
-            parameters[position] = replace(p, value=value, start=start, transform=None, elementwise=True, maps=None)
+    """The problem with some of the named effects replaced, and the graph of each of those in its replacement."""
+    structure = problem.structure
+    graphs = {term.name: term.graph for term in structure.terms}
+    backward: dict[Variable, Variable] = {}
+    parameters = []
+    for p in structure.parameters:
+        change = None
+        if p.name in names:
+            change = _unconstrained(problem, p, graphs.get(p.name)) or _standardised(problem, p)
+        if change is not None:
+            graphs[p.name] = change.log_density
+            backward[p.value], start = copy_graph([change.backward, change.start], backward)
+            parameters.append(replace(p, value=change.value, start=start, transform=None, elementwise=True, maps=None))
+        elif backward:
+            parameters.append(replace(p, start=copy_graph([p.start], backward)[0]))
         else:
-            parameters[position] = replace(p, start=copy_graph([p.start], natural)[0]) if natural else p
-    if not natural:
+            parameters.append(p)
+    if not backward:
         return problem, {}
-    kinds = {density.name: density for density in structure.terms}
+    declared = {term.name: term for term in structure.terms}
     terms = [
-        replace(kinds.get(name, DeclaredTerm(name, "prior", graph)), graph=copy_graph([graph], natural)[0])
+        replace(declared.get(name, DeclaredTerm(name, "prior", graph)), graph=copy_graph([graph], backward)[0])
         for name, graph in graphs.items()
     ]
     changed = replace(structure, parameters=tuple(parameters), terms=tuple(terms))
     initvals = {name: value for name, value in problem.initvals.items() if name not in names}
-    return replace(problem, structure=changed, initvals=initvals), natural
+    return replace(problem, structure=changed, initvals=initvals), backward
 
 
-def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> Change | None:
+def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> _Change | None:
     """An effect with a transform is integrated over all real numbers, with the Jacobian in its density."""
     if p.maps is None:
         rv = problem.structure.declared_distribution(p)
@@ -53,15 +67,17 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
                 "out. Declare it with its default transform."
             )
         return None
-    (value, effect, forward), jacobian = p.maps, problem.structure.log_jacobian(p)
+    value, effect, forward = p.maps
+    jacobian = problem.structure.log_jacobian(p)
     if density is not None:
         jacobian = density + jacobian if density.ndim == jacobian.ndim else density.sum() + jacobian.sum()
-    return value, effect, copy_graph([forward], {p.value: p.start})[0], jacobian
+    return _Change(value, effect, copy_graph([forward], {p.value: p.start})[0], jacobian)
 
 
-def _standardised(problem: Problem, p: Parameter) -> Change | None:
+def _standardised(problem: Problem, p: Parameter) -> _Change | None:
     """Correlated effects as a factor times standard normals, which stay well posed at a singular covariance."""
-    step, shape = problem.structure.declared_distribution(p).owner, problem.layout.shapes[p.name]
+    step = problem.structure.declared_distribution(p).owner
+    shape = problem.layout.shapes[p.name]
     if getattr(step.op, "name", None) != "multivariate_normal" or problem.structure.named[p.name].owner is not step:
         return None
     mean, covariance = problem.structure.lower(step.op.dist_params(step))
@@ -71,7 +87,7 @@ def _standardised(problem: Problem, p: Parameter) -> Change | None:
         return None
     value = p.value.type(name=p.name)
     (effect,) = open_wrapped([mean + value @ _factor(covariance, shape[-1]).T], {})
-    return value, effect, pt.zeros_like(p.start), -(value**2 + math.log(2 * math.pi)) / 2
+    return _Change(value, effect, pt.zeros_like(p.start), -(value**2 + math.log(2 * math.pi)) / 2)
 
 
 def _factor(covariance: Variable, size: int) -> Variable:

@@ -7,7 +7,8 @@ import pytest
 from pymc.distributions import transforms
 
 import mapfit
-from mapfit.hessian.constrained import ConstrainedTransform, Selection
+from mapfit.hessian.constrained import ConstrainedTransform
+from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.transforms import Kind
 from mapfit.optimize.objective import Evaluation
 
@@ -154,7 +155,7 @@ class Product:
     hessian[1, 4] = hessian[4, 1] = 1
 
 
-@pytest.mark.parametrize("constraint", [None, Selection(np.array([4])), Product()])
+@pytest.mark.parametrize("constraint", [None, Parameters(np.array([4])), Product()])
 def test_a_transforms_derivatives_and_volume_match_differences(every_kind, constraint):
     random, transform = np.random.default_rng(0), every_kind.transform
     if constraint:

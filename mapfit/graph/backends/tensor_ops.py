@@ -63,9 +63,12 @@ def as_function(
                 scope[names[x]] = widened(x.data if isinstance(x, Constant) else x.get_value())
         return names[x]
 
-    header, lines = f"def run({', '.join(names.values())}):", []
+    header = f"def run({', '.join(names.values())}):"
+    lines = []
     for i, step in enumerate(toposort(outputs)):
-        function, reads, writes = implementation(step), list(map(name, step.inputs)), list(map(name, step.outputs))
+        function = implementation(step)
+        reads = list(map(name, step.inputs))
+        writes = list(map(name, step.outputs))
         if static and isinstance(step.op, Shape) and None not in step.inputs[0].type.shape:
             scope[writes[0]] = np.array(step.inputs[0].type.shape, int)
         elif static and len(writes) == 1 and all(read in scope for read in reads):
@@ -73,7 +76,8 @@ def as_function(
         else:
             scope[f"f{i}"] = function
             lines.append((writes, reads, f"    {', '.join(writes)} = f{i}({', '.join(reads)})"))
-    needed, body = set(map(name, outputs)), [f"    return [{', '.join(map(name, outputs))}]"]
+    needed = set(map(name, outputs))
+    body = [f"    return [{', '.join(map(name, outputs))}]"]
     for writes, reads, line in reversed(lines):
         if not needed.isdisjoint(writes):
             needed.update(reads)
