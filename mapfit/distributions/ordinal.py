@@ -4,7 +4,7 @@ PyMC's OrderedLogistic subtracts probabilities, which cancels in the tails, and 
 every row. This one takes only the two cutpoints beside the observed level, on the log scale.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,7 +12,7 @@ from pymc.distributions.dist_math import check_parameters, normal_lccdf, normal_
 from pytensor.tensor import TensorVariable
 
 from mapfit.compat.pymc import logcdf_methods, logp_methods, printed_as, support_point_methods
-from mapfit.distributions.base import DrawnRV, TensorFunction, broadcast_point, log_between
+from mapfit.distributions.base import DrawnRV, broadcast_point, log_between
 
 
 @printed_as("Ordered")
@@ -21,8 +21,16 @@ class OrderedRV(DrawnRV):
 
     name = "ordered"
     extended_signature = "[rng],[size],(),(k)->[rng],()"
-    log_cdf: ClassVar[TensorFunction]
-    log_sf: ClassVar[TensorFunction]
+
+    @staticmethod
+    def log_cdf(x: TensorVariable) -> TensorVariable:
+        """log F(x)."""
+        raise NotImplementedError
+
+    @staticmethod
+    def log_sf(x: TensorVariable) -> TensorVariable:
+        """log(1 - F(x))."""
+        raise NotImplementedError
 
     @classmethod
     def draw(cls, rng: Any, size: Any, *parameters: Any) -> tuple[Any, TensorVariable]:
@@ -35,22 +43,37 @@ class OrderedRV(DrawnRV):
 class OrderedLogitRV(OrderedRV):
     """F is the logistic distribution: proportional odds."""
 
-    log_cdf = staticmethod(lambda x: -pt.softplus(-x))
-    log_sf = staticmethod(lambda x: -pt.softplus(x))
+    @staticmethod
+    def log_cdf(x: TensorVariable) -> TensorVariable:
+        return -pt.softplus(-x)
+
+    @staticmethod
+    def log_sf(x: TensorVariable) -> TensorVariable:
+        return -pt.softplus(x)
 
 
 class OrderedProbitRV(OrderedRV):
     """F is the standard normal distribution."""
 
-    log_cdf = staticmethod(lambda x: normal_lcdf(0, 1, x))
-    log_sf = staticmethod(lambda x: normal_lccdf(0, 1, x))
+    @staticmethod
+    def log_cdf(x: TensorVariable) -> TensorVariable:
+        return normal_lcdf(0, 1, x)
+
+    @staticmethod
+    def log_sf(x: TensorVariable) -> TensorVariable:
+        return normal_lccdf(0, 1, x)
 
 
 class OrderedCloglogRV(OrderedRV):
     """F(x) = 1 - exp(-exp(x)): proportional hazards."""
 
-    log_cdf = staticmethod(lambda x: pt.log1mexp(-pt.exp(x)))
-    log_sf = staticmethod(lambda x: -pt.exp(x))
+    @staticmethod
+    def log_cdf(x: TensorVariable) -> TensorVariable:
+        return pt.log1mexp(-pt.exp(x))
+
+    @staticmethod
+    def log_sf(x: TensorVariable) -> TensorVariable:
+        return -pt.exp(x)
 
 
 ORDERED = {"logit": OrderedLogitRV, "probit": OrderedProbitRV, "cloglog": OrderedCloglogRV}

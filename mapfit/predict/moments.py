@@ -10,7 +10,7 @@ from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.quantities import extremes, span_of
 from mapfit.inference.wald import delta_method
 from mapfit.predict.predictive import FIXED_SEED, Predictive
-from mapfit.predict.quadrature import QuadratureRule, rule_for
+from mapfit.predict.quadrature import QuadratureRule, quadrature_rule
 
 # Enough draws that a simulated standard deviation is good to about 1%, if they fit in 160 MB.
 MOST_DRAWS = 4000
@@ -139,7 +139,7 @@ def mean_of(predictive: Predictive) -> Mean:
 
 
 def _integrated_mean(predictive: Predictive) -> tuple[QuadratureRule, np.ndarray]:
-    rule = rule_for(predictive)
+    rule = quadrature_rule(predictive)
     rule, shift = rule.moment(rule.middle, 1)
     return rule, rule.middle + shift
 
@@ -157,4 +157,4 @@ def variance(predictive: Predictive, centre: np.ndarray) -> np.ndarray:
     if predictive.distribution.ndim_supp:
         draws = predictive.draws(draws_for(predictive), np.random.default_rng(FIXED_SEED))
         return ((draws - centre) ** 2).mean(axis=0)
-    return rule_for(predictive).moment(centre, 2)[1]
+    return quadrature_rule(predictive).moment(centre, 2)[1]

@@ -26,7 +26,7 @@ WIDENINGS = 2
 SERIES_DRAWS = 10
 
 
-def side_by_side[Table: (pd.DataFrame, pd.Series)](tables: dict[str, Table]) -> Table:
+def by_response[Table: (pd.DataFrame, pd.Series)](tables: dict[str, Table]) -> Table:
     """One response's table as it is, or several under their names."""
     if len(tables) == 1:
         return next(iter(tables.values()))
@@ -40,7 +40,7 @@ def predict(fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any)
     check_method(kind, ("mean", "observation"), "kind")
     check_alpha(alpha)
     table = _means if kind == "mean" else _observations
-    return side_by_side({x.response.name: table(x, alpha) for x in on_data(fitted, data, "predict", var_name)})
+    return by_response({x.response.name: table(x, alpha) for x in on_data(fitted, data, "predict", var_name)})
 
 
 def _means(predictive: Predictive, alpha: float) -> pd.DataFrame:

@@ -36,8 +36,6 @@ SMALLEST_ATOM = 1e-13
 ATOM_RTOL = 1e-6
 ATOM_ATOL = 1e-15
 
-type Integrand = Callable[[np.ndarray], np.ndarray]
-
 
 class NoMoment(ModelError):
     """The moment does not exist, or cannot be computed."""
@@ -132,7 +130,7 @@ class QuadratureRule:
             weight = (distance + self.scale) * length * done * remaining * np.pi * np.cosh(t) * spacing
             yield node, np.where((node == near) | (node == far), 0.0, weight)
 
-    def _sums(self, integrand: Integrand) -> tuple[np.ndarray, np.ndarray]:
+    def _sums(self, integrand: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The total probability, and the sum for `integrand`."""
         mass, total = np.zeros(self.scale.shape), np.zeros(self.scale.shape)
         for nodes, weights in self.chunks():
@@ -142,7 +140,7 @@ class QuadratureRule:
         return mass, total
 
     def expectation(
-        self, integrand: Integrand, within: float = TOTAL_PROBABILITY_ERROR
+        self, integrand: Callable[[np.ndarray], np.ndarray], within: float = TOTAL_PROBABILITY_ERROR
     ) -> tuple["QuadratureRule", np.ndarray]:
         """The first refinement whose probabilities add up to 1, and E[integrand(Y)] by it.
 
@@ -198,7 +196,7 @@ class QuadratureRule:
             raise NoMoment(f"{self.predictive.distribution.name!r} has tails too heavy for a {moment}.")
 
 
-def rule_for(predictive: Predictive, through: np.ndarray | None = None) -> QuadratureRule:
+def quadrature_rule(predictive: Predictive, through: np.ndarray | None = None) -> QuadratureRule:
     """A rule for a univariate response. No panel has a value of `through`, in the response's shape, inside it."""
     distribution = predictive.distribution
     if distribution.ndim_supp:

@@ -9,9 +9,9 @@ from scipy import special
 from mapfit.errors import ModelError, check_method, generator
 from mapfit.estimate.estimate import Estimate
 from mapfit.predict.moments import draws_for, expected_value, variance
-from mapfit.predict.prediction import side_by_side
+from mapfit.predict.prediction import by_response
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed
-from mapfit.predict.quadrature import NoMoment, rule_for
+from mapfit.predict.quadrature import NoMoment, quadrature_rule
 
 
 @np.errstate(all="ignore")
@@ -32,7 +32,7 @@ def residuals(fitted: Estimate, kind: str, var_name: Any, random_seed: Any) -> p
                 raise ModelError(f"{reason} Use kind='quantile', which needs no moments.") from None
         table = predictive.labelled(pd.DataFrame({"residual": np.ravel(values)}))
         tables[predictive.response.name] = table["residual"][~np.isnan(y).ravel()]
-    return side_by_side(tables)
+    return by_response(tables)
 
 
 def pearson_residuals(y: np.ndarray, mean: np.ndarray, variances: np.ndarray | float) -> np.ndarray:
@@ -66,7 +66,7 @@ def _position_without_cdf(
     """The CDF from the density where that can be integrated, and otherwise the rank among simulated values."""
     ties = uniform if predictive.discrete else 0.0
     try:
-        _, position = rule_for(predictive, y).expectation(lambda nodes: (nodes < y) + ties * (nodes == y))
+        _, position = quadrature_rule(predictive, y).expectation(lambda nodes: (nodes < y) + ties * (nodes == y))
     except NoMoment:
         draws = predictive.draws(draws_for(predictive), random)
         return ((draws < y).sum(axis=0) + uniform * ((draws == y).sum(axis=0) + 1)) / (len(draws) + 1)

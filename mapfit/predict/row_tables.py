@@ -35,7 +35,7 @@ def only_response(fitted: Estimate, var_name: str | None, purpose: str) -> Respo
 def response_weights(fitted: Estimate, response: Response) -> np.ndarray:
     """How many times each of a response's rows counts: not at all if it is missing."""
     term = fitted.target.full.rows.terms[response.name]
-    weights = row_weights(fitted.target)[term.first : term.first + term.length]
+    weights = row_weights(fitted.target)[term.first :][: term.length]
     return weights * ~np.isnan(response.values.reshape(len(weights), -1)).all(axis=1)
 
 
