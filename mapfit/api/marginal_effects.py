@@ -39,4 +39,4 @@ def marginal_effects(
     >>> marginal_effects(fit)[["estimate", "std_error"]].round(3).to_numpy().tolist()
     [[6.0, 3.0]]
     """
-    return effects.effects_table(estimate_of(fit, "marginal_effects"), variables, at, alpha, var_name)
+    return effects.average_effects(estimate_of(fit, "marginal_effects"), variables, at, alpha, var_name)

@@ -250,7 +250,7 @@ def _effects_of(predictors: Predictors, columns: dict[str, pd.Series], name: str
 
 
 @np.errstate(all="ignore")
-def effects_table(fitted: Estimate, variables: Any, at: Any, alpha: float, var_name: Any) -> pd.DataFrame:
+def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var_name: Any) -> pd.DataFrame:
     """The table of average marginal effects, with delta-method errors. See `mapfit.marginal_effects`.
 
     With m_i the mean of row i and w_i its weight, the effect of a number x is sum_i w_i (dm_i / dx) / sum_i w_i.

@@ -160,8 +160,8 @@ def test_new_times_never_lose_their_censoring():
         with pytest.raises(ModelError, match=r"pm\.Data"):
             fitted.refit({"T": new})
     assert fitted.refit({"T": fitted.simulate(1, random_seed=1)["T"].values[0]}).converged
-    held = fit(weibull(lambda name, value: pm.Data(name, value), observed=time, event=event))
-    np.testing.assert_allclose(held.refit({"observed": time / 2}).params, fitted.params * [0.5, 1], rtol=1e-6)
+    with_data = fit(weibull(lambda name, value: pm.Data(name, value), observed=time, event=event))
+    np.testing.assert_allclose(with_data.refit({"observed": time / 2}).params, fitted.params * [0.5, 1], rtol=1e-6)
 
 
 @pytest.mark.parametrize("flags", [[2, 2, 1, 2, 1], [1, np.nan, 0, 1, 0]])

@@ -27,8 +27,8 @@ def hurdle(logp, zero=0.0):
 
 
 def ordered(cdf):
-    edges = np.array([-np.inf, *CUTS, np.inf])
-    return lambda y: np.log(cdf(edges[y + 1] - ETA) - cdf(edges[y] - ETA))
+    cutpoints = np.array([-np.inf, *CUTS, np.inf])
+    return lambda y: np.log(cdf(cutpoints[y + 1] - ETA) - cdf(cutpoints[y] - ETA))
 
 
 def categorical(y):

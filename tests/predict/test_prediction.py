@@ -118,9 +118,9 @@ def test_the_mean_and_its_error_on_new_rows(name):
         return LIKELIHOODS[name][1](theta[0] + theta[1] * NEW, theta[2])
 
     theta, table = fit.params.to_numpy(), fit.predict({"x": NEW})
-    slopes = np.transpose([(mean(theta + step) - mean(theta - step)) / 2e-5 for step in 1e-5 * np.eye(3)])
+    jacobian = np.transpose([(mean(theta + step) - mean(theta - step)) / 2e-5 for step in 1e-5 * np.eye(3)])
     np.testing.assert_allclose(table["estimate"], mean(theta), rtol=1e-7)
-    errors = np.sqrt(np.diag(slopes @ fit.cov_params().fillna(0).to_numpy() @ slopes.T))
+    errors = np.sqrt(np.diag(jacobian @ fit.cov_params().fillna(0).to_numpy() @ jacobian.T))
     np.testing.assert_allclose(table["std_error"], errors, rtol=1e-6)
     effect = (LIKELIHOODS[name][1](theta[0] + theta[1] * np.add(X, [[1e-5], [-1e-5]]), theta[2])).mean(axis=1) @ [
         5e4,
@@ -212,7 +212,8 @@ def test_an_ordered_response_has_a_probability_for_each_level():
 
 
 def test_a_multivariate_response():
-    y = np.random.default_rng(9).multivariate_normal([0, 0], cov := [[1, 1], [1, 4]], N) + X[:, None] * [1, 2]
+    cov = [[1, 1], [1, 4]]
+    y = np.random.default_rng(9).multivariate_normal([0, 0], cov, N) + X[:, None] * [1, 2]
     with pm.Model(coords={"side": ["left", "right"], "row": range(N)}):
         mu = pm.Data("x", X, dims="row")[:, None] * pm.Flat("b", dims="side")
         pm.MvNormal("y", mu, cov=np.array(cov), observed=y, dims=("row", "side"))
