@@ -7,6 +7,7 @@ import mapfit
 
 
 def main() -> None:
+    """Run the demonstration, and print each step."""
     random = np.random.default_rng(1)
     dose = np.linspace(0, 10, 40)
     responded = random.random(len(dose)) < 1 / (1 + np.exp(3 - 0.6 * dose))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mapfit.errors import ModelError
-from mapfit.report.table import Table, side_by_side
+from mapfit.report.table import Table, text_table
 from mapfit.result import Fit, estimate_of
 
 
@@ -49,4 +49,4 @@ def table(fits: Mapping[str, Fit] | Sequence[Fit], params: Any = None, digits: i
         raise ModelError("table takes results of mapfit.fit, as in {'small': fit1, 'large': fit2}.")
     if not isinstance(digits, int) or digits < 0:
         raise ModelError(f"digits= must be a whole number from 0 up, but it is {digits!r}.")
-    return side_by_side({name: estimate_of(fit, "table") for name, fit in fits.items()}, params, digits, stars)
+    return text_table({name: estimate_of(fit, "table") for name, fit in fits.items()}, params, digits, stars)

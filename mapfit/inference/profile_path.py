@@ -1,38 +1,75 @@
-"""Follows the profile of one quantity outwards, maximising over everything else at each value.
+"""Follows the profile of one quantity outwards by continuation, maximising over everything else at each value.
 
-It assumes nothing of the likelihood's shape, so it serves doubtful fits too. Positions are on the
-log or logit scale of a bounded quantity, which puts every edge at infinity.
+It assumes nothing of the likelihood's shape, so it serves doubtful fits too. A position `u` is a value of the quantity
+on the log or logit scale of its range, which puts every bound at infinity.
 """
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import scipy  # which imports its slow optimize module only when it is used
+import scipy  # which imports its slow submodules only when they are used
 
 from mapfit.hessian.constrained import ConstrainedTransform
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.hessian.transforms import ElementwiseTransform, Transform
+from mapfit.hessian.protocols import TwiceDifferentiable
+from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, RELATIVE_ROUNDING, SAME_SUPREMUM
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Evaluation, least_noise, rounding_noise
 
-# A profile that falls by less than this share of what is left, when the distance doubles, has levelled off.
-LEVEL = 1e-6
-# A profile that has not begun to fall this many first steps out, or this far on the log scale, never will.
-FAR, FAR_LOG = 1e7, 60.0
-# A value with this much rounding error says nothing, and a profile this level when that happens has no limit.
-CANCELLED, NEARLY_LEVEL = 1e-4, 1e-2
-# And one with less than this gives a limit all its digits.
+# One point of the profile.
+
+# From a neighbouring point a regular maximum takes far fewer Newton steps than this. Others go to the full search.
+MOST_NEWTON_STEPS = 60
+# Two points predict a third only if they are apart by this share of the way to it: the line magnifies their errors.
+LEAST_BASELINE = 1e-3
+# A value with this much rounding error says nothing, and one with less than `EXACT` gives a limit all its digits.
+CANCELLED = 1e-4
 EXACT = 1e-8
-# At a limit the signed root misses its target by rounding only. More than this is a jump in the profile.
+
+# The way out.
+
+# Each move doubles the distance, so this many pass any value that a limit could have.
+MOST_MOVES = 200
+# On a log or logit scale no move is longer than this, or it would soon land where the quantity rounds to its bound.
+LONGEST_LOG_MOVE = 10.0
+# A profile that falls by less than this share of what is left, when the distance doubles, has levelled off.
+LEVELLED = 1e-6
+# That is judged only once it has plainly fallen, and this many first steps out, since it is level at the top too.
+PLAINLY_FALLEN = 100 * SAME_SUPREMUM
+STEPS_TO_LEVEL = 8
+# A profile that was this level when its digits were lost has no limit either.
+NEARLY_LEVELLED = 1e-2
+# A profile that has not fallen to the cut this many first steps out, or this far on the log scale, never will.
+FAR = 1e7
+FAR_LOG = 60.0
+
+# The crossing.
+
+# The signed root has reached its target when it misses by less than this, which is about its rounding error.
+ROOT_REACHED = 1e-9
+# A miss of more than this, at the end of the search, is a jump in the profile.
 JUMP = 1e-4
+# The search for a jump ends at this share of the first bracket, or at the rounding of `u`.
+NARROWEST_BRACKET = 1e-11
+POSITION_ROUNDING = 1e-15
+MOST_BRACKET_STEPS = 200
+# The signed root is cut off at this multiple of its target, so that interpolation survives an infinite one.
+LARGEST_ROOT = 10
+# A jump this many first steps out is overflow, and one within this share of the way from a bound is that bound.
+JUMP_AT_INFINITY = 1e5
+JUMP_AT_BOUND = 1e-6
+
+# A start need only be roughly at its height. Each coordinate costs this many evaluations, so only so many are moved.
+RETREAT_HALVINGS = 12
+MOST_RETREATING = 50
 
 
-class Better(Exception):
-    """The profile rose above the maximum that it is measured from."""
+class HigherMaximum(Exception):
+    """The profile rose above the maximum that it is measured from, at the parameter vector `theta`."""
 
     def __init__(self, theta: np.ndarray) -> None:
         self.theta = theta
@@ -43,166 +80,234 @@ class NotReached(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Linked:
-    """A scalar function on the unbounded scale of its range."""
+class LinkedQuantity:
+    """The `Constraint` u = h(g(theta)) for a scalar `function` g, where h is ``link.forward``."""
 
-    function: Any
-    box: ElementwiseTransform
+    function: TwiceDifferentiable
+    link: ElementwiseTransform
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether g has a finite bound, so that h is not the identity."""
+        return bool(np.isfinite(self.link.lower[0]) or np.isfinite(self.link.upper[0]))
 
     def values(self, theta: np.ndarray) -> np.ndarray:
-        return self.box.forward(self.function.values(theta))
+        """u, of shape (1,)."""
+        return self.link.forward(self.function.values(theta))
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
-        return self.function.jacobian(theta) / self.box.derivative(self.values(theta))
+        """grad u = grad g / b'(u), of shape (1, p), where b is the inverse of h."""
+        return self.function.jacobian(theta) / self.link.derivative(self.values(theta))
 
     def total(self, theta: np.ndarray, order: int, *, weights: np.ndarray) -> Evaluation:
+        """u and its derivatives, times the one weight: hess u = hess g / b' - (b'' / b') grad u grad u'."""
         u = self.values(theta)
+        derivative = self.link.derivative(u)
         _, gradient, hessian = self.function.total(theta, 2, weights=np.ones(1))
-        gradient, hessian = gradient / self.box.derivative(u), hessian / self.box.derivative(u)
-        hessian = hessian - self.box.log_jac_gradient(u) * np.outer(gradient, gradient)
+        gradient = gradient / derivative
+        hessian = hessian / derivative - self.link.log_jac_gradient(u) * np.outer(gradient, gradient)
         return Evaluation(weights @ u, weights * gradient, weights * hessian)
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
-    """The best `x` found at the position `u`. If it is not `settled`, `value` is only a lower bound."""
+class ProfilePoint:
+    """The best `x` found at the position `u`. If not `converged`, `value` is a lower bound, or NaN if it cancelled."""
 
     u: float
     x: np.ndarray
     value: float
-    settled: bool = True
+    converged: bool = True
+
+
+class _Surface(NamedTuple):
+    """The objective where the quantity has one value, in the remaining coordinates, and its `value` at the start."""
+
+    objective: TransformedDensity
+    transform: ConstrainedTransform
+    value: float
 
 
 @dataclass(eq=False)
 class ProfilePath:
-    """`origin` is at or near the maximum `top`. `spread` has a size for each coordinate, and `step` one for `u`.
+    """The profile P(u) = max {l(x) : quantity(x) = u} of the objective l, whose maximum is `top`.
 
-    `fresh` is an unrelated start, for when the other parameters may be stuck far out or on an edge.
+    Attributes
+    ----------
+    origin
+        The point (n,) at or near the maximum where the path begins.
+    spread, step
+        A typical size for each coordinate (n,), and one for `u`.
+    fresh
+        An unrelated start (n,), for when the other parameters may be stuck far out or on a bound.
+    doubtful
+        Whether the fit has findings, in which case every point is tried from `fresh` too.
+    visited
+        The points so far, the first of which is at `origin`.
     """
 
     objective: TransformedDensity
-    quantity: Linked
+    quantity: LinkedQuantity
     top: float
     origin: np.ndarray
     spread: np.ndarray
     step: float
     fresh: np.ndarray
     doubtful: bool
-    met: list[Point] = field(default_factory=list)
+    visited: list[ProfilePoint] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         u = float(self.quantity.values(self.objective.transform.backward(self.origin))[0])
-        self.met.append(Point(u, self.origin, self.objective.value(self.origin)))
+        self.visited.append(ProfilePoint(u, self.origin, self.objective.value(self.origin)))
+
+    @property
+    def start(self) -> float:
+        """The position of `origin`."""
+        return self.visited[0].u
+
+    def forward(self, value: float) -> float:
+        """The position of a value of the quantity: infinite on a bound, and NaN outside the range."""
+        return float(self.quantity.link.forward(np.array([value]))[0])
 
     def backward(self, u: float) -> float:
-        box = self.quantity.box
+        """The value of the quantity at a position."""
+        link = self.quantity.link
         if math.isinf(u):
-            return float(box.upper[0] if (u > 0) == box.increasing[0] else box.lower[0])
-        return float(box.backward(np.array([u]))[0])
+            return float(link.upper[0] if (u > 0) == link.increasing[0] else link.lower[0])
+        return float(link.backward(np.array([u]))[0])
 
-    def _on_surface(self, u: float, x: np.ndarray) -> tuple[TransformedDensity, np.ndarray, float]:
-        transform = ConstrainedTransform(self.objective.transform, self.quantity, np.array([u]), x, self.spread)
-        objective, z = TransformedDensity(self.objective.density, transform), transform.start
-        return objective, z, objective.value(z) if transform.feasible else -math.inf
+    def at(self, u: float, floor: float = -math.inf) -> ProfilePoint:
+        """P(u), continued from the points visited on the way there that are above `floor`.
 
-    def _best(self, u: float, objective: TransformedDensity, z: np.ndarray, value: float) -> tuple[Point, bool]:
-        """The maximum on one surface, and whether it is an ordinary one."""
-        transform = objective.transform
-        assert isinstance(transform, ConstrainedTransform)
-        if value == -math.inf or not len(z):
-            return Point(u, transform.anchor, value), value > -math.inf
-        end = trust_region(objective, z, 60, PROFILE_TOLERANCE)
-        if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
-            last, noise = _surest_point(objective, end.path)
-            if noise > CANCELLED:
-                return Point(u, transform.anchor, math.nan, settled=False), True
-            if last is not end.x:
-                return Point(u, transform.lift(last), objective.value(last)), True
-        if end.status == "stationary":
-            return Point(u, transform.lift(end.x), end.value), end.model.concave
-        found = maximize(objective, end.x)
-        return Point(u, transform.lift(found.x), max(found.value, value), found.status == "maximum"), False
-
-    def at(self, u: float, floor: float = -math.inf) -> Point:
-        """The profile at `u`, continued from the points met on the way there that are above `floor`."""
-        start = self.met[0].u
-        behind = [p for p in self.met[1:] if p.value > floor and min(start, u) <= p.u <= max(start, u)]
-        near, *others = sorted([self.met[0], *behind], key=lambda p: abs(p.u - u))
-        starts = [near.x]
-        if before := next((p for p in others if abs(p.u - near.u) > 1e-3 * abs(u - near.u)), None):
-            starts.append(near.x + (near.x - before.x) * (u - near.u) / (near.u - before.u))
-        point, regular = self._best(u, *max((self._on_surface(u, x) for x in starts), key=lambda found: found[2]))
-        if point.value < self.top - SAME_SUPREMUM and len(self.origin) > 1 and (self.doubtful or not regular):
-            point = max(point, self._best(u, *self._on_surface(u, self.fresh))[0], key=lambda p: p.value)
+        Raises `HigherMaximum` if it is above `top`.
+        """
+        surfaces = [self._surface(u, x) for x in self._predictions(u, floor)]
+        point, regular = self._maximum_on(max(surfaces, key=lambda surface: surface.value), u)
+        may_be_stuck = len(self.origin) > 1 and (self.doubtful or not regular)
+        if may_be_stuck and point.value < self.top - SAME_SUPREMUM:
+            other, _ = self._maximum_on(self._surface(u, self.fresh), u)
+            if other.value > point.value:
+                point = other
         if math.isnan(point.value):
             return point
         if point.value > self.top + SAME_SUPREMUM + RELATIVE_ROUNDING * abs(self.top):
-            raise Better(self.objective.transform.backward(point.x))
-        self.met.append(point)
+            raise HigherMaximum(self.objective.transform.backward(point.x))
+        self.visited.append(point)
         return point
 
-    def _root(self, point: Point) -> float:
-        return math.sqrt(2 * max(self.top - point.value, 0.0))
+    def _predictions(self, u: float, floor: float) -> list[np.ndarray]:
+        """Starts for the position `u`: the nearest point on the way there, and the line through it and the next."""
+        low, high = sorted([self.start, u])
+        behind = [point for point in self.visited[1:] if point.value > floor and low <= point.u <= high]
+        near, *others = sorted([self.visited[0], *behind], key=lambda point: abs(point.u - u))
+        for before in others:
+            if abs(before.u - near.u) > LEAST_BASELINE * abs(u - near.u):
+                return [near.x, near.x + (near.x - before.x) * (u - near.u) / (near.u - before.u)]
+        return [near.x]
+
+    def _surface(self, u: float, x: np.ndarray) -> _Surface:
+        transform = ConstrainedTransform(self.objective.transform, self.quantity, np.array([u]), x, self.spread)
+        objective = TransformedDensity(self.objective.density, transform)
+        return _Surface(objective, transform, objective.value(transform.start) if transform.feasible else -math.inf)
+
+    def _maximum_on(self, surface: _Surface, u: float) -> tuple[ProfilePoint, bool]:
+        """The maximum on one surface, and whether it is a regular one."""
+        objective, transform, value = surface
+        if value == -math.inf or not len(transform.start):
+            return ProfilePoint(u, transform.anchor, value), value > -math.inf
+        end = trust_region(objective, transform.start, MOST_NEWTON_STEPS, PROFILE_TOLERANCE)
+        if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
+            surest, noise = _surest_point(objective, end.path)
+            if noise > CANCELLED:
+                return ProfilePoint(u, transform.anchor, math.nan, converged=False), True
+            if surest is not end.x:
+                return ProfilePoint(u, transform.lift(surest), objective.value(surest)), True
+        if end.status == "stationary":
+            return ProfilePoint(u, transform.lift(end.x), end.value), end.model.concave
+        found = maximize(objective, end.x)
+        return ProfilePoint(u, transform.lift(found.x), max(found.value, value), found.status == "maximum"), False
 
     def limit(self, z: float) -> float:
-        """Where the signed root of the likelihood ratio first reaches `z`."""
-        inside = self.met[0]
+        """The value of the quantity at which the signed root of the likelihood ratio first reaches `z`:
+
+            r(u) = sign(value at u - estimate) sqrt(2 (top - P(u))) = z
+
+        (Bates and Watts 1988, Nonlinear Regression Analysis and Its Applications, chapter 6). The distance from the
+        start doubles until P is below the cut top - z^2 / 2, and Brent's method then solves r = z, since r is nearly
+        straight. If P levels off above the cut, the limit is the end of the quantity's range. Raises `NotReached`.
+        """
+        inside, floor = self.visited[0], self.top - z**2 / 2
         if not math.isfinite(inside.u):
             raise NotReached("it is not finite at the estimate, or it is on an edge there")
-        way, z = math.copysign(1.0, z) * (1.0 if self.quantity.box.increasing[0] else -1.0), abs(z)
-        if inside.value < self.top - z**2 / 2:
+        if inside.value < floor:
             raise NotReached("the cut is within rounding of the maximum")
-        floor, start, distance = self.top - z**2 / 2, inside.u, self.step * min(z, 1.0)
-        bounded = not (np.isinf(self.quantity.box.lower) & np.isinf(self.quantity.box.upper)).all()
-        fall = math.inf
-        for _ in range(200):
-            point = self.at(start + way * distance, floor)
+        way = math.copysign(1.0, z if self.quantity.link.increasing[0] else -z)
+        root, bound = abs(z), self.backward(way * math.inf)
+        if self.quantity.is_bounded:
+            longest_move, farthest = LONGEST_LOG_MOVE, FAR_LOG + abs(self.start)
+        else:
+            longest_move, farthest = math.inf, FAR * max(self.step, abs(self.start))
+        distance, last_fall = self.step * min(root, 1.0), math.inf
+        for _ in range(MOST_MOVES):
+            point = self.at(self.start + way * distance, floor)
             if math.isnan(point.value):
-                if fall < NEARLY_LEVEL * (inside.value - floor):
-                    return self.backward(way * math.inf)
+                if last_fall < NEARLY_LEVELLED * (inside.value - floor):
+                    return bound
                 raise NotReached("the likelihood's formula lost its digits before the profile fell far enough")
             if point.value < floor:
-                inside, point = self._crossing(inside, point, z, floor)
-                if point.value < floor or abs(self._root(point) - z) < JUMP:
-                    return self._verdict(inside, point, z, way)
-            fallen, fall = self.top - point.value, abs(inside.value - point.value)
-            distance = abs(point.u - start)
-            levelled = (
-                fallen > 100 * SAME_SUPREMUM and distance > 8 * self.step and fall < LEVEL * (point.value - floor)
-            )
-            if levelled or distance > (FAR_LOG + abs(start) if bounded else FAR * max(self.step, abs(start))):
-                return self.backward(way * math.inf)
-            inside, distance = point, distance + min(distance, 10.0 if bounded else math.inf)
+                inside, point = self._crossing(inside, point, root, floor)
+                if point.value < floor or self._reaches(point, root):
+                    return self._limit_at_crossing(inside, point, root, bound)
+            last_fall = abs(inside.value - point.value)
+            distance = abs(point.u - self.start)
+            past_the_top = self.top - point.value > PLAINLY_FALLEN and distance > STEPS_TO_LEVEL * self.step
+            if distance > farthest or (past_the_top and last_fall < LEVELLED * (point.value - floor)):
+                return bound
+            inside = point
+            distance += min(distance, longest_move)
         raise NotReached("the profile neither fell far enough nor levelled off")
 
-    def _crossing(self, inside: Point, outside: Point, z: float, floor: float) -> tuple[Point, Point]:
+    def _root(self, point: ProfilePoint) -> float:
+        """|r| at a point."""
+        return math.sqrt(2 * max(self.top - point.value, 0.0))
+
+    def _reaches(self, point: ProfilePoint, root: float) -> bool:
+        return abs(self._root(point) - root) < JUMP
+
+    def _crossing(
+        self, inside: ProfilePoint, outside: ProfilePoint, root: float, floor: float
+    ) -> tuple[ProfilePoint, ProfilePoint]:
         """Close in on the cut. The second point is inside it if the fall was only a poor solve from afar."""
-        ends = {True: inside, False: outside}
 
         def miss(u: float) -> float:
-            point = next((p for p in ends.values() if p.u == u), None) or self.at(u, floor)
+            nonlocal inside, outside
+            point = next((end for end in (inside, outside) if end.u == u), None) or self.at(u, floor)
             if math.isnan(point.value):
                 raise NotReached("the likelihood's formula loses its digits near the limit")
-            ends[point.value >= floor] = point
-            gap = min(self._root(point), 10 * z) - z
-            return gap if abs(gap) > 1e-9 else 0.0
+            if point.value >= floor:
+                inside = point
+            else:
+                outside = point
+            gap = min(self._root(point), LARGEST_ROOT * root) - root
+            return gap if abs(gap) > ROOT_REACHED else 0.0
 
-        width = 1e-11 * abs(outside.u - inside.u)
-        u = scipy.optimize.brentq(miss, inside.u, outside.u, xtol=width, rtol=1e-15, maxiter=200, disp=False)
-        found = min(ends.values(), key=lambda p: abs(p.u - u))
-        return ends[True], found if abs(self._root(found) - z) < JUMP else self.at(ends[False].u, floor)
+        width = NARROWEST_BRACKET * abs(outside.u - inside.u)
+        u = scipy.optimize.brentq(
+            miss, inside.u, outside.u, xtol=width, rtol=POSITION_ROUNDING, maxiter=MOST_BRACKET_STEPS, disp=False
+        )
+        nearest = min(inside, outside, key=lambda end: abs(end.u - u))
+        return inside, nearest if self._reaches(nearest, root) else self.at(outside.u, floor)
 
-    def _verdict(self, inside: Point, point: Point, z: float, way: float) -> float:
-        if not point.settled:
+    def _limit_at_crossing(self, inside: ProfilePoint, point: ProfilePoint, root: float, bound: float) -> float:
+        if not point.converged:
             raise NotReached(f"the other parameters could not be maximised near {self.backward(point.u):.6g}")
-        if abs(self._root(point) - z) < JUMP:
+        if self._reaches(point, root):
             return self.backward(point.u)
-        # The quantity can go no further. Within rounding of the end of its range, that end is the reason.
-        here, edge = self.backward(inside.u), self.backward(way * math.inf)
-        travelled = abs(here - self.backward(self.met[0].u))
-        if math.isinf(edge):
-            return edge if travelled > 1e5 * max(self.step, abs(self.backward(self.met[0].u))) else here
-        return edge if abs(edge - here) < 1e-6 * max(travelled, abs(edge)) else here
+        # The profile jumps: the quantity can go no further. Within rounding of its bound, that bound is the reason.
+        first, last = self.backward(self.start), self.backward(inside.u)
+        travelled = abs(last - first)
+        if math.isinf(bound):
+            return bound if travelled > JUMP_AT_INFINITY * max(self.step, abs(first)) else last
+        return bound if abs(bound - last) < JUMP_AT_BOUND * max(travelled, abs(bound)) else last
 
 
 def _surest_point(objective: TransformedDensity, path: list[np.ndarray]) -> tuple[np.ndarray, float]:
@@ -219,16 +324,24 @@ def _surest_point(objective: TransformedDensity, path: list[np.ndarray]) -> tupl
     return path[best], noise[best]
 
 
-def retreat(objective: TransformedDensity, x: np.ndarray, fresh: np.ndarray, top: float, drop: float) -> np.ndarray:
-    """A point about `drop` below a maximum that lies on an edge or at infinity, where slopes can be felt again."""
-    transform: Transform = objective.transform
-    x = x.copy()
-    for group in (np.ones(transform.size, bool), *np.eye(transform.size, dtype=bool)[: 50 * (transform.size > 1)]):
-        near, far, move = 0.0, 1.0, np.where(group, fresh - x, 0.0)
-        drop_so_far = top - objective.value(x)
-        for _ in range(12):
+def retreat(objective: TransformedDensity, x: np.ndarray, fresh: np.ndarray, drop: float) -> np.ndarray:
+    """A point a little below a maximum `x` on a bound or at infinity, at which the gradient is not lost in rounding.
+
+    It moves towards `fresh` in all the coordinates together and then in each, losing at most `drop` each time.
+    """
+    size = len(x)
+    groups = [np.ones(size, bool)]
+    if size > 1:
+        groups += list(np.eye(min(size, MOST_RETREATING), size, dtype=bool))
+    for group in groups:
+        move = np.where(group, fresh - x, 0.0)
+        floor = objective.value(x) - drop
+        near, far = 0.0, 1.0
+        for _ in range(RETREAT_HALVINGS):
             share = (near + far) / 2
-            fits = objective.value(x + share * move) > top - drop_so_far - drop
-            near, far = (share, far) if fits else (near, share)
-        x += near * move
+            if objective.value(x + share * move) > floor:
+                near = share
+            else:
+                far = share
+        x = x + near * move
     return x

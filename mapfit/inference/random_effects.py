@@ -10,14 +10,15 @@ from mapfit.inference.wald import estimates_table
 
 @np.errstate(all="ignore")
 def effects_table(estimate: Estimate) -> pd.DataFrame:
+    """The table of each effect's conditional mode, with its standard error given the parameters and 95% limits."""
     density = estimate.target.full
     if not density.latents:
         raise ModelError("This fit has no random effects. Name the variables to integrate out in random=.")
-    layout, tables = density.problem.joint.layout, []
+    layout = density.problem.joint.layout
+    tables = []
     for name, function in density.latents.items():
-        values, std_errors = function.values(estimate.theta), function.conditional_std_errors(estimate.theta)
+        values = function.values(estimate.theta)
+        std_errors = function.conditional_std_errors(estimate.theta) if estimate.converged else values * np.nan
         labels = list(layout.names(layout.columns[name].ravel()))
-        tables.append(
-            estimates_table(labels, values, std_errors if estimate.converged else std_errors * np.nan, 0.05, False)
-        )
+        tables.append(estimates_table(labels, values, std_errors, 0.05, testable=False))
     return pd.concat(tables)

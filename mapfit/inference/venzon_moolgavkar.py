@@ -1,87 +1,127 @@
-"""A profile limit in a few passes over the data: the quantity's extreme on a contour of the likelihood.
+"""A profile limit in a few passes over the data, by Newton's method on all the parameters at once.
 
-Newton's method on the Lagrange conditions (Venzon and Moolgavkar) moves every parameter at once. It
-gives an answer only where the likelihood behaves as a regular one should, and `walk` does the rest.
+It gives an answer only where the likelihood behaves as a regular one should, and `profile_path` does the rest.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import linalg
 
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.inference.quantities import Parameters
 from mapfit.optimize.objective import least_noise
 
-# In standard errors. The limit is stationary along the contour, so its own error is the square of this.
-CLOSE = 3e-5
+# The last step, in standard errors. The limit is stationary along the contour, so its own error is the square of this.
+LAST_STEP = 3e-5
+# A step of less than this many times the objective's rounding error cannot be improved on.
+ROUNDING_STEPS = 10
 # While each step is this much shorter than the last, a new Hessian would cost more than it saves.
 CONTRACTION = 0.1
 # A step longer than this many standard errors has left the region that the Hessian describes.
-LONGEST = 1.0
+LONGEST_STEP = 1.0
+# Newton's method takes a handful of steps on a regular likelihood. One that needs more than this is not regular.
 MOST_STEPS = 20
+# The shares of the way from the maximum to the limit at which the answer is checked.
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
-class Peak:
-    """An ordinary maximum. Along the columns of `cov_factor` the objective has unit curvature."""
+class RegularMaximum:
+    """A strict interior maximum `x` (n,) of an objective whose Hessian is H.
+
+    `cov_factor` is an L (n, n) with L'(-H)L = I. In the whitened coordinates w of the point x + L w, a unit is one
+    standard error in every direction.
+    """
 
     objective: TransformedDensity
     x: np.ndarray
     value: float
     cov_factor: np.ndarray
 
-    def slope(self, function: Any, x: np.ndarray) -> np.ndarray:
+    def gradient(self, function: TwiceDifferentiable, x: np.ndarray) -> np.ndarray:
+        """The gradient (n,) in whitened coordinates of a scalar function of the parameters, at the point `x`."""
         transform = self.objective.transform
         return transform.vjp(x, function.jacobian(transform.backward(x))[0]) @ self.cov_factor
 
-    def bend(self, function: Any, x: np.ndarray) -> np.ndarray:
+    def hessian(self, function: TwiceDifferentiable, x: np.ndarray) -> np.ndarray:
+        """Its Hessian (n, n) in whitened coordinates."""
         transform = self.objective.transform
         _, gradient, hessian = function.total(transform.backward(x), 2, weights=np.ones(1))
         basis = transform.jvp(x, self.cov_factor)
         return basis.T @ hessian @ basis + self.cov_factor.T @ transform.hessian_term(x, gradient) @ self.cov_factor
 
+    def towards(self, x: np.ndarray, share: float) -> np.ndarray:
+        """The point that is this share of the way from the maximum to `x`."""
+        return self.x + share * (x - self.x)
 
-def venzon_moolgavkar(peak: Peak, function: Any, z: float) -> float | None:
-    """The limit of a scalar function at the signed root `z` of the likelihood ratio, or None if in doubt."""
-    objective, cov_factor, level = peak.objective, peak.cov_factor, peak.value - z**2 / 2
-    normal = peak.slope(function, peak.x)
-    if not 0 < (error := np.linalg.norm(normal)) < np.inf:
+
+def venzon_moolgavkar(maximum: RegularMaximum, function: TwiceDifferentiable, z: float) -> float | None:
+    """The profile limit of a scalar function g at the signed root `z` of the likelihood ratio, or None if in doubt.
+
+    The limit is the extreme of g on the contour l = l_max - z^2 / 2 of the log-likelihood. With c = sign(z) g / se(g)
+    and a multiplier m > 0 it solves grad l + m grad c = 0 on that contour. Each Newton step d, with the next m, solves
+
+        [ hess l + m hess c    grad c ] [ d ]   [ -grad l             ]
+        [ grad l'              0      ] [ m ] = [ l_max - z^2 / 2 - l ]
+
+    from Wald's limit. The upper left block starts as -I, and is recomputed only when the steps stop shrinking.
+    This is Venzon and Moolgavkar (1988), "A method for computing profile-likelihood-based confidence intervals",
+    Applied Statistics 37, with a multiplier so that g need not be a parameter.
+    """
+    objective, cov_factor = maximum.objective, maximum.cov_factor
+    level = maximum.value - z**2 / 2
+    normal = maximum.gradient(function, maximum.x)
+    std_error = np.linalg.norm(normal)
+    if not 0 < std_error < np.inf:
         return None
-    size, weight = len(normal), np.sign(z) / error
-    x, multiplier = peak.x + cov_factor @ normal * (z / error), abs(z)
-    system, refresh, refreshed, last = -np.eye(size + 1), False, False, abs(z)
+    size, weight = len(normal), np.sign(z) / std_error
+    x = maximum.x + cov_factor @ normal * (z / std_error)
+    multiplier = last_length = abs(z)
+    system = -np.eye(size + 1)
     system[size, size] = 0.0
+    needs_hessian = had_hessian = False
     for _ in range(MOST_STEPS):
-        at = objective.evaluate(x, 2 if refresh else 1)
-        if not at.finite or at.value > peak.value:
+        at = objective.evaluate(x, 2 if needs_hessian else 1)
+        if not at.finite or at.value > maximum.value:
             return None
-        gradient, normal = at.gradient @ cov_factor, weight * peak.slope(function, x)
-        if refresh:
-            system[:size, :size] = cov_factor.T @ at.hessian @ cov_factor + multiplier * weight * peak.bend(function, x)
-        system[:size, size], system[size, :size] = normal, gradient
-        *_, solution, failed = linalg.lapack.dgesv(system, np.append(-gradient, level - at.value))
+        gradient = at.gradient @ cov_factor
+        normal = weight * maximum.gradient(function, x)
+        if needs_hessian:
+            whitened = cov_factor.T @ at.hessian @ cov_factor
+            system[:size, :size] = whitened + multiplier * weight * maximum.hessian(function, x)
+            had_hessian = True
+        system[:size, size] = normal
+        system[size, :size] = gradient
+        *_, solution, singular = linalg.lapack.dgesv(system, np.append(-gradient, level - at.value))
         step, multiplier = solution[:size], solution[size]
-        if failed or not (multiplier > 0 and np.isfinite(length := np.linalg.norm(step))):
+        length = np.linalg.norm(step)
+        if singular or not (multiplier > 0 and np.isfinite(length)):
             return None
-        x = x + cov_factor @ step * min(1.0, LONGEST / length)
-        if length < max(CLOSE * min(1.0, abs(z)), 10 * least_noise(level)):
-            if refreshed and not _is_first_crossing(peak, x, level, system[:size, :size], normal):
+        x = x + cov_factor @ step * min(1.0, LONGEST_STEP / length)
+        if length < max(LAST_STEP * min(1.0, abs(z)), ROUNDING_STEPS * least_noise(level)):
+            if had_hessian and not _is_first_crossing(maximum, x, level, system[:size, :size], normal):
                 return None
-            shares = SHARES[:: 4 if isinstance(function, Parameters) else 1]
-            # A ratio may have passed through infinity on the way, and then this is no limit of it.
-            way = [function.values(objective.transform.backward(peak.x + share * (x - peak.x)))[0] for share in shares]
-            return float(way[-1]) if (np.diff(way) * z >= 0).all() else None
-        refresh, last = length > CONTRACTION * last, length
-        refreshed |= refresh
+            return _value_if_monotone(maximum, function, x, z)
+        needs_hessian = length > CONTRACTION * last_length
+        last_length = length
     return None
 
 
-def _is_first_crossing(peak: Peak, x: np.ndarray, level: float, hessian: np.ndarray, normal: np.ndarray) -> bool:
+def _is_first_crossing(
+    maximum: RegularMaximum, x: np.ndarray, level: float, hessian: np.ndarray, normal: np.ndarray
+) -> bool:
     """Whether the point is a maximum given the quantity, and the way to it falls steadily."""
     tangents = linalg.null_space(normal[None])
-    values = [peak.objective.value(peak.x + share * (x - peak.x)) for share in SHARES[1:-1]]
-    falling = (np.diff([peak.value, *values, level]) < 0).all()
+    values = [maximum.objective.value(maximum.towards(x, share)) for share in SHARES[1:-1]]
+    falling = (np.diff([maximum.value, *values, level]) < 0).all()
     return bool(falling and (np.linalg.eigvalsh(tangents.T @ hessian @ tangents) < 0).all())
+
+
+def _value_if_monotone(maximum: RegularMaximum, function: TwiceDifferentiable, x: np.ndarray, z: float) -> float | None:
+    """The function's value at `x`, unless it passed through infinity on the way there, as a ratio may."""
+    shares = (0.0, 1.0) if isinstance(function, Parameters) else SHARES
+    backward = maximum.objective.transform.backward
+    values = [function.values(backward(maximum.towards(x, share)))[0] for share in shares]
+    return float(values[-1]) if (np.diff(values) * z >= 0).all() else None

@@ -1,44 +1,66 @@
-"""Bisection over whole arrays of counts or floats."""
+"""Bisection over whole arrays of counts or floats, each element with its own bracket."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-_SIGN = np.int64(-(2**63))
+# A step grows by these factors in turn while a bracket is sought. Counts stop at 4^16 first steps, or 4e9. Floats go
+# on much faster after ten turns, since bisection on their bits costs the same at any width, and stop at 1e126.
+DISCRETE_GROWTH = (4.0,) * 16
+CONTINUOUS_GROWTH = (4.0,) * 10 + (1e4,) * 30
+# Each halving settles one bit of a float.
+MOST_HALVINGS = 64
+
+_SIGN_BIT = np.int64(-(2**63))
+
+type Elementwise = Callable[[np.ndarray], np.ndarray]
 
 
 def _ordinal(x: np.ndarray) -> np.ndarray:
-    """Floats as integers in the same order, and back again."""
+    """Floats as integers in the same order. On the bits of its result it is its own inverse."""
     bits = x.view(np.int64)
-    return np.where(bits < 0, _SIGN - bits, bits)
+    return np.where(bits < 0, _SIGN_BIT - bits, bits)
 
 
-def boundary(holds: Callable, inside: np.ndarray, step: np.ndarray, discrete: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The last value at which a condition holds, going from `inside` in the direction of `step`, and the next."""
-    inside, step = inside.astype(float), np.sign(step) * np.ceil(np.abs(step)) if discrete else step
-    outside, searching = inside + step, np.ones(inside.shape, bool)
-    for turn in range(16 if discrete else 40):
-        if not (searching := searching & holds(outside)).any():
+def _middle_float(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The float with as many floats between it and `a` as `b`. Halving their count finds an atom at any scale."""
+    first, second = _ordinal(a), _ordinal(b)
+    mean = (first >> 1) + (second >> 1) + (first & second & 1)  # without overflow
+    return _ordinal(mean.view(float)).view(float)
+
+
+def boundary(holds: Elementwise, inside: np.ndarray, step: np.ndarray, discrete: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The last value at which a condition `holds`, going from `inside` in the direction of `step`, and the next value.
+
+    All the arrays have one shape. The values are whole numbers if `discrete`, and infinite where it never fails.
+    """
+    if discrete:
+        step = np.sign(step) * np.ceil(np.abs(step))
+    inside = inside.astype(float)
+    outside = inside + step
+    searching = np.ones(inside.shape, bool)
+    for growth in DISCRETE_GROWTH if discrete else CONTINUOUS_GROWTH:
+        searching = searching & holds(outside)
+        if not searching.any():
             break
-        step = np.where(searching, step * (4 if discrete or turn < 10 else 1e4), step)
-        inside, outside = np.where(searching, outside, inside), np.where(searching, outside + step, outside)
-    for _ in range(64):
-        if discrete:
-            middle = np.floor((inside + outside) / 2)
-        else:  # halving the count of floats between the two finds an atom exactly, at any scale
-            a, b = _ordinal(inside), _ordinal(outside)
-            middle = _ordinal(((a >> 1) + (b >> 1) + (a & b & 1)).view(float)).view(float)
-        if not (between := (middle != inside) & (middle != outside) & ~searching & ~np.isnan(middle)).any():
+        step = np.where(searching, step * growth, step)
+        inside = np.where(searching, outside, inside)
+        outside = np.where(searching, outside + step, outside)
+    for _ in range(MOST_HALVINGS):
+        middle = np.floor((inside + outside) / 2) if discrete else _middle_float(inside, outside)
+        between = (middle != inside) & (middle != outside) & ~searching & ~np.isnan(middle)
+        if not between.any():
             break
         good = holds(middle)
-        inside, outside = np.where(between & good, middle, inside), np.where(between & ~good, middle, outside)
+        inside = np.where(between & good, middle, inside)
+        outside = np.where(between & ~good, middle, outside)
     return np.where(searching, step * np.inf, inside), np.where(searching, step * np.inf, outside)
 
 
 def least_reaching(
-    log_cdf: Callable, wanted: np.ndarray, start: np.ndarray, scale: np.ndarray, discrete: bool
+    log_cdf: Elementwise, wanted: np.ndarray, start: np.ndarray, scale: np.ndarray, discrete: bool
 ) -> np.ndarray:
-    """The quantile: the least value whose log CDF reaches `wanted`."""
+    """The quantile: the least value whose log CDF reaches `wanted`. The search takes a step of `scale` from `start`."""
     below = log_cdf(start) < wanted
 
     def same_side(y: np.ndarray) -> np.ndarray:

@@ -3,44 +3,57 @@
 import math
 import pickle
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Protocol, runtime_checkable
 
+import cloudpickle
 import numpy as np
 
 from mapfit.errors import ModelError, checked_count, generator
 
 # Enough batches to keep many workers busy, each long enough to outweigh sending the model with it.
-FEWEST_BATCHES, LARGEST_BATCH = 16, 250
+FEWEST_BATCHES = 16
+LARGEST_BATCH = 250
+
+
+@runtime_checkable
+class Submitter(Protocol):
+    """What a `concurrent.futures` executor and a Dask client have in common."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future:
+        """Start a call, and return its future."""
 
 
 def run_seeded[Result](
     work: Callable[[np.random.Generator], Result],
     n: int,
     random_seed: Any = None,
-    executor: Any = None,
+    executor: Submitter | None = None,
     advance: Callable[..., None] | None = None,
 ) -> list[Result]:
-    """The results of `n` calls of `work`, in order. Each call has a generator of its own.
+    """The results of `n` calls of `work`, in order. Each call's generator depends only on the seed and its number.
 
-    `executor` is anything with ``submit``, such as a `concurrent.futures` executor or a Dask client.
     `advance` is told ``steps=``, the number of calls that have just finished.
     """
-    n, entropy = checked_count(n), generator(random_seed).integers(2**63, size=2).tolist()
-    advance, results = advance or (lambda steps: None), []
+    n = checked_count(n)
+    entropy = generator(random_seed).integers(2**63, size=2).tolist()
+    advance = advance or (lambda steps: None)
+    results: list[Result] = []
     if executor is None:
         for number in range(n):
             results += _run(work, entropy, range(number, number + 1))
             advance(steps=1)
         return results
-    if not hasattr(executor, "submit"):
+    if not isinstance(executor, Submitter):
         raise ModelError(f"executor= takes a concurrent.futures executor or a Dask client, not {executor!r}.")
-    import cloudpickle  # a model may hold lambdas, and classes that PyMC made on the spot
-
-    parcel, size = _Parcel(cloudpickle.dumps(work)), min(math.ceil(n / FEWEST_BATCHES), LARGEST_BATCH)
-    futures = [executor.submit(parcel, entropy, start, min(start + size, n)) for start in range(0, n, size)]
+    # A model may hold lambdas, and classes that PyMC made on the spot, which plain pickle refuses.
+    pickled = _PickledWork(cloudpickle.dumps(work))
+    size = min(math.ceil(n / FEWEST_BATCHES), LARGEST_BATCH)
+    futures = [executor.submit(pickled, entropy, start, min(start + size, n)) for start in range(0, n, size)]
     try:
         for future in futures:
-            results += (batch := future.result())
+            batch = future.result()
+            results += batch
             advance(steps=len(batch))
     except BaseException:
         for future in futures:
@@ -49,7 +62,7 @@ def run_seeded[Result](
     return results
 
 
-class _Parcel:
+class _PickledWork:
     """The work, pickled once. Each batch opens its own copy, so that threads share nothing."""
 
     def __init__(self, pickled: bytes) -> None:

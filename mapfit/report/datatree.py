@@ -15,15 +15,18 @@ from mapfit.model.problem import Problem
 from mapfit.posterior import draws
 from mapfit.posterior.sample import PosteriorDraws
 
+SAMPLE_DIMS = ("chain", "draw")
+
 
 def dataset(problem: Problem, arrays: Mapping[str, Any], leading: tuple[str, ...] = ()) -> xr.Dataset:
     """Arrays named as in the model, under its dims and coords. They start with the `leading` axes."""
     variables = {}
     for name, array in arrays.items():
         shape = np.shape(array)[len(leading) :]
-        declared = (*problem.dims.get(name, ()), *[None] * len(shape))[: len(shape)]
+        declared = list(problem.dims.get(name, ()))[: len(shape)]
+        declared += [None] * (len(shape) - len(declared))
         dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(declared)]
-        values = [*map(range, np.shape(array)[: len(leading)]), *axis_values(shape, declared, problem.coords)]
+        values = [*map(range, np.shape(array)[: len(leading)]), *axis_values(shape, tuple(declared), problem.coords)]
         coords = {dim: _coordinate(axis) for dim, axis in zip([*leading, *dims], values, strict=True)}
         variables[name] = xr.DataArray(np.array(array), coords, [*leading, *dims])
     return xr.Dataset(variables)
@@ -70,32 +73,39 @@ def datatree(estimate: Estimate, sample: PosteriorDraws | None) -> xr.DataTree:
         "observed_data": dataset(problem, observed),
         "constant_data": dataset(problem, {name: x for name, x in constant.items() if not sparse.issparse(x)}),
     }
-    groups |= _sampled_groups(sample) if sample else {}
+    if sample is not None:
+        groups |= _sampled_groups(sample)
     return xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
 
 
 def _sampled_groups(sample: PosteriorDraws) -> dict[str, xr.Dataset]:
-    problem, chains, leading = sample.target.problem, sample.chains, ("chain", "draw")
+    problem, chains = sample.target.problem, sample.chains
     attributes = {
         "inference_library": "nutpie",
         "modeling_interface": "pymc",
         "sampling_time": sample.seconds,
         "tuning_steps": int(chains.tuning.tune),
     }
-    posterior = dataset(problem, draws.variables(sample), leading).assign_attrs(attributes)
-    statistics = {name: (leading, x.copy()) for name, x in chains.statistics.items()}
+    posterior = dataset(problem, draws.variables(sample), SAMPLE_DIMS).assign_attrs(attributes)
+    statistics = {name: (SAMPLE_DIMS, x.copy()) for name, x in chains.statistics.items()}
     groups = {
         "posterior": posterior,
-        "sample_stats": xr.Dataset(statistics, {dim: posterior[dim] for dim in leading}, attributes),
+        "sample_stats": xr.Dataset(statistics, {dim: posterior[dim] for dim in SAMPLE_DIMS}, attributes),
     }
     if sample.settings.log_likelihood:
-        values, rows = draws.log_likelihood(sample)
-        group = (
-            xr.Dataset(coords={dim: posterior[dim] for dim in leading}) if rows else dataset(problem, values, leading)
-        )
-        for name, numbers in rows.items():
-            case, row = (f"{name}_{word}" if len(rows) > 1 else word for word in ("case", "row"))
-            group = group.assign_coords({case: np.arange(len(numbers)), row: (case, numbers)})
-            group[name] = (*leading, case), values[name]
-        groups["log_likelihood"] = group
+        groups["log_likelihood"] = _log_likelihood(sample, posterior)
     return groups
+
+
+def _log_likelihood(sample: PosteriorDraws, posterior: xr.Dataset) -> xr.Dataset:
+    """Each response in its own shape; or, where rows are weighted or missing, by case with the row of each."""
+    values, rows = draws.log_likelihood(sample)
+    if not rows:
+        return dataset(sample.target.problem, values, SAMPLE_DIMS)
+    group = xr.Dataset(coords={dim: posterior[dim] for dim in SAMPLE_DIMS})
+    for name, numbers in rows.items():
+        prefix = f"{name}_" if len(rows) > 1 else ""
+        case = f"{prefix}case"
+        group = group.assign_coords({case: np.arange(len(numbers)), f"{prefix}row": (case, numbers)})
+        group[name] = (*SAMPLE_DIMS, case), values[name]
+    return group

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# A job that ends sooner than this has kept nobody waiting.
 SECONDS_BEFORE_SHOWING = 1.0
 
 
@@ -31,21 +32,29 @@ def _in_notebook() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
+def _new_bar(title: str, total: int | None, done: int) -> Any:
+    from tqdm import tqdm  # only now, so that a quick fit pays nothing for it
+
+    class Bar(tqdm):
+        monitor_interval = 0  # without the thread that would outlive the job
+
+    file = _NotebookLine() if _in_notebook() else sys.stdout
+    return Bar(desc=title, total=total, initial=done, leave=False, file=file, unit=" steps", miniters=1)
+
+
 @contextmanager
 def progress(title: str, show: bool, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Yields a function to call after each step, with the objective's value if there is one."""
-    began, done, bars = time.perf_counter(), 0, list[Any]()
+    """Yields a function to call after some `steps`, with the objective's `value` if there is one."""
+    began = time.perf_counter()
+    done = 0
+    bar = None
 
     def advance(value: float | None = None, steps: int = 1) -> None:
-        nonlocal done
+        nonlocal done, bar
         done += steps
-        if show and not bars and time.perf_counter() - began >= SECONDS_BEFORE_SHOWING:
-            from tqdm import tqdm  # only now, so that a quick fit pays nothing for it
-
-            quiet = type("Bar", (tqdm,), {"monitor_interval": 0})  # without the thread that would outlive the job
-            file = _NotebookLine() if _in_notebook() else sys.stdout
-            bars.append(quiet(desc=title, total=total, initial=done, leave=False, file=file, unit=" steps", miniters=1))
-        for bar in bars:
+        if show and bar is None and time.perf_counter() - began >= SECONDS_BEFORE_SHOWING:
+            bar = _new_bar(title, total, done)
+        if bar is not None:
             if value is not None:
                 bar.set_postfix_str(f"log density {value:.6g}", refresh=False)
             bar.update(done - bar.n)
@@ -53,5 +62,5 @@ def progress(title: str, show: bool, total: int | None = None) -> Iterator[Calla
     try:
         yield advance
     finally:
-        for bar in bars:
+        if bar is not None:
             bar.close()

@@ -10,10 +10,12 @@ import pandas as pd
 # Longer tables lose their middle, as pandas' do. `table` still has every row.
 MOST_ROWS = 60
 # Translucent, so that the page's own colours show through in light and dark themes alike.
-_COLOURS = {True: "46, 160, 67", False: "219, 130, 20"}
+_SOUND_COLOUR = "46, 160, 67"
+_DOUBTFUL_COLOUR = "219, 130, 20"
 
 
 def format_number(value: object, column: object = "") -> str:
+    """The text of one cell: five significant digits, fewer in the columns ``z`` and ``p_value``, and a dash for NaN."""
     if not isinstance(value, float):
         return str(value)
     if math.isnan(value):
@@ -56,7 +58,7 @@ class Summary:
         return "\n".join([self.verdict, *concerns, "", self._cells().to_string(max_rows=MOST_ROWS), "", *notes])
 
     def _repr_html_(self) -> str:
-        colour = _COLOURS[not self.concerns]
+        colour = _DOUBTFUL_COLOUR if self.concerns else _SOUND_COLOUR
         concerns = "".join(f'<div style="margin-top:.4em">{html.escape(text)}</div>' for text in self.concerns)
         notes = "<br>".join(map(html.escape, self.notes))
         # These classes stop MathJax from reading a label with dollar signs as a formula.

@@ -98,7 +98,7 @@ def _footer_cells(fitted: Estimate) -> dict[str, str]:
     }
 
 
-def side_by_side(estimates: Mapping[str, Estimate], params: Any, digits: int, stars: bool) -> Table:
+def text_table(estimates: Mapping[str, Estimate], params: Any, digits: int, stars: bool) -> Table:
     """A column of text for each estimate, under its key. The other arguments are those of `mapfit.table`."""
     (first, reference), *others = estimates.items()
     differing = [name for name, fitted in others if not same_data(reference, fitted)]

@@ -13,10 +13,10 @@ from mapfit.errors import ModelError, check_alpha, check_method, checked_count, 
 from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.reestimate import warm_start
+from mapfit.inference.intervals import quantities_table
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import EstimatedQuantities, Parameters
-from mapfit.inference.sandwich import by_rows, codes_of
-from mapfit.inference.wald import estimates_table
+from mapfit.inference.sandwich import codes_of
 from mapfit.numerics.seeded_runs import run_seeded
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
@@ -42,7 +42,8 @@ def default_kind(fitted: Estimate) -> str:
     if target.full.as_terms is None:
         return "parametric"
     try:
-        (simulator := Simulator(target)).check(fitted.theta)
+        simulator = Simulator(target)
+        simulator.check(fitted.theta)
     except ModelError:
         return "rows"
     return "rows" if target.problem.weights is not None or _records_follow_up(simulator) else "parametric"
@@ -58,26 +59,25 @@ def bootstrap_replicates(
     random_seed: Any = None,
     advance: Callable[..., None] | None = None,
 ) -> list[Replicate]:
-    target, kind = fitted.target, kind or (default_kind(fitted) if cluster is None else "cluster")
+    """`n` refits to simulated or resampled data. The arguments are those of `Fit.bootstrap`.
+
+    `advance` is told ``steps=``, the number of replicates that have just finished.
+    """
+    target = fitted.target
+    if not kind:
+        kind = default_kind(fitted) if cluster is None else "cluster"
     check_method(kind, ("parametric", "rows", "cluster"), "kind")
     if kind == "parametric":
         if not fitted.at_maximum:
             raise ModelError(f"There is no estimate to simulate from. {fitted.findings[0].message}")
         Simulator(target).check(fitted.theta)
     else:
-        by_rows(target, f"The {kind} bootstrap".replace("rows", "row"))
+        target.density.by_rows("The row bootstrap" if kind == "rows" else "The cluster bootstrap")
     if cluster is not None and kind != "cluster":
         raise ModelError(f"cluster= is for kind='cluster', and the kind is {kind!r}.")
-    if cluster is not None and (specification := target.problem.specification) is not None:
-        cluster = specification.data.by_row("cluster", cluster)
-    codes = None if kind != "cluster" else fitted.cluster if cluster is None else codes_of(target, cluster)
-    if kind == "cluster" and codes is None:
-        raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
-    profiler, n = Profiler(fitted), checked_count(n)
-    cov_factor = (
-        None if profiler.peak is None else profiler.objective.transform.jvp(profiler.x, profiler.peak.cov_factor)
-    )
-    work = Resampling(target, kind, fitted.theta, warm_start(fitted), cov_factor, codes, n)
+    codes = _cluster_codes(fitted, cluster) if kind == "cluster" else None
+    n = checked_count(n)
+    work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), codes, n)
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
     report = None if advance is None else lambda steps: advance(steps=steps * work.size)
@@ -85,33 +85,57 @@ def bootstrap_replicates(
     return [one for batch in batches for one in batch][:n]
 
 
+def _cluster_codes(fitted: Estimate, cluster: Any) -> np.ndarray:
+    """The codes of the groups that were given, or else the fit's own."""
+    if cluster is None:
+        if fitted.cluster is None:
+            raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
+        return fitted.cluster
+    specification = fitted.target.problem.specification
+    if specification is not None:
+        cluster = specification.data.by_row("cluster", cluster)
+    return codes_of(fitted.target, cluster)
+
+
+def _observed_cov_factor(fitted: Estimate) -> np.ndarray | None:
+    """A factor of the inverse information, whatever the fit's `cov_type`, or None if the maximum is not regular."""
+    maximum = Profiler(fitted).regular
+    return None if maximum is None else maximum.objective.transform.jvp(maximum.x, maximum.cov_factor)
+
+
 def _values(replicates: list[Replicate], block: EstimatedQuantities) -> np.ndarray:
-    """Each quantity in each replicate: NaN where it is not determined, and at its edge where it ran off."""
+    """Each quantity in each replicate: NaN where it is not determined, and at its bound where it diverged."""
     function, scale = block.function, np.nan_to_num(block.std_errors)
     values = np.array([function.values(one.theta) for one in replicates])
     for row, one in zip(values, replicates, strict=True):
         if one.runaway is not None and isinstance(function, Parameters):
-            row[:] = np.where(np.isnan(edge := function.values(one.runaway)), row, edge)
+            bounds = function.values(one.runaway)
+            row[:] = np.where(np.isnan(bounds), row, bounds)
         row[moving_along(one.rays, function.values, scale)] = np.nan
     return values
 
 
-def _failures(replicates: list[Replicate], undetermined: int) -> tuple[dict[str, int], str]:
+def _failures(replicates: list[Replicate], values: np.ndarray) -> tuple[dict[str, int], str]:
+    """The number of replicates that failed or left some of their `values` undetermined, by cause and in a sentence."""
     counts = Counter(one.failure for one in replicates if one.failure)
-    counts += Counter(not_identified=undetermined)
-    causes = listing(
-        f"{count} {cause if ' ' not in cause else f'refused ({cause})'}" for cause, count in counts.items()
-    )
-    return dict(counts), f"{counts.total()} of the {len(replicates)} bootstrap replicates failed: {causes}."
+    undetermined = ~_failed(replicates) & np.isnan(values).any(axis=1)
+    counts += Counter(not_identified=int(undetermined.sum()))
+    # A cause is the kind of a finding, which is one word, or the message of a refusal.
+    causes = [f"{count} refused ({cause})" if " " in cause else f"{count} {cause}" for cause, count in counts.items()]
+    return dict(counts), f"{counts.total()} of the {len(replicates)} bootstrap replicates failed: {listing(causes)}."
+
+
+def _failed(replicates: list[Replicate]) -> np.ndarray:
+    return np.array([one.failure is not None for one in replicates])
 
 
 @np.errstate(all="ignore")
 def replicate_table(replicates: list[Replicate], block: EstimatedQuantities) -> pd.DataFrame:
     """One row a replicate. ``attrs["failures"]`` counts, by cause, those that have NaN in them."""
-    values, failed = _values(replicates, block), np.array([one.failure is not None for one in replicates])
-    values[failed] = np.nan
+    values = _values(replicates, block)
+    values[_failed(replicates)] = np.nan
     table = pd.DataFrame(values, pd.RangeIndex(len(values), name="replicate"), list(block.labels))
-    table.attrs["failures"], sentence = _failures(replicates, int(np.isnan(values[~failed]).any(axis=1).sum()))
+    table.attrs["failures"], sentence = _failures(replicates, values)
     if table.attrs["failures"]:
         warn(
             f"{sentence} They are NaN in the table. They are often the extreme ones, so the rest understate the "
@@ -122,31 +146,31 @@ def replicate_table(replicates: list[Replicate], block: EstimatedQuantities) -> 
 
 @np.errstate(all="ignore")
 def percentile_table(replicates: list[Replicate], blocks: list[EstimatedQuantities], alpha: float) -> pd.DataFrame:
-    """The table of estimates with the replicates' standard deviation and percentile limits."""
+    """The table of estimates with the replicates' standard deviation, and their quantiles alpha / 2 and 1 - alpha / 2.
+
+    These are percentile limits (Efron and Tibshirani 1993, An Introduction to the Bootstrap, chapter 13).
+    """
     check_alpha(alpha)
     values = np.hstack([_values(replicates, block) for block in blocks])
-    failed = np.array([one.failure is not None for one in replicates])
-    counts, sentence = _failures(replicates, int(np.isnan(values[~failed]).any(axis=1).sum()))
+    counts, sentence = _failures(replicates, values)
     if counts:
         warn(
             f"{sentence} One with no finite optimum counts as lying beyond all the others, and the rest are left out, "
             "so the limits may be too narrow. method='profile' does not have this fault."
         )
-    estimates, lower, upper = map(np.concatenate, zip(*((b.values, *b.span) for b in blocks), strict=True))
     summaries = np.array([_summary(column[~np.isnan(column)], alpha) for column in values.T]).reshape(-1, 3)
     summaries[np.concatenate([_is_fixed(block) for block in blocks])] = np.nan
-    testable = (lower < 0) & (upper > 0) & (not blocks[0].estimate.target.prior_names)
-    labels = [label for block in blocks for label in block.labels]
-    return estimates_table(labels, estimates, summaries[:, 0], alpha, testable, summaries[:, 1:])
+    return quantities_table(blocks, summaries[:, 0], alpha, summaries[:, 1:])
 
 
 def _is_fixed(block: EstimatedQuantities) -> np.ndarray:
     if isinstance(block.function, Parameters):
-        return ~np.isnan(block.function.values(block.estimate.target.fixed_values))
+        return ~block.estimate.target.free[block.function.positions]
     return np.zeros(len(block.labels), bool)
 
 
 def _summary(values: np.ndarray, alpha: float) -> list[float]:
+    """The standard deviation and the two limits."""
     if len(values) < 2:
         return [np.nan] * 3
     levels = [alpha / 2, 1 - alpha / 2]
