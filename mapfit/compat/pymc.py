@@ -142,6 +142,11 @@ def is_custom(op: Op) -> bool:
     return isinstance(base_op(op), CustomDistRV | CustomSymbolicDistRV)
 
 
+def custom_arguments(rv: Variable) -> list[Variable]:
+    """All the inputs but the size of a CustomDist that was declared with ``dist=``."""
+    return rv.owner.inputs[1:]
+
+
 def custom_registrations(ops: Iterable[Op]) -> list[Registration]:
     """The methods that PyMC registered for the class of each CustomDist among `ops`, which another process lacks."""
     classes = {type(base_op(op)) for op in ops if is_custom(op)}

@@ -51,14 +51,14 @@ def has_named_dims(variable: Variable) -> bool:
     return type(variable.type).__name__ == "XTensorType"  # by name, as importing xtensor is slow
 
 
-def plain(variable: Variable) -> Variable:
+def plain_tensor(variable: Variable) -> Variable:
     """The ordinary tensor behind a variable of `pymc.dims`, or any other variable as it is."""
     return variable.values if has_named_dims(variable) else variable
 
 
 def simplest_form(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     """Copies of `outputs` in ordinary tensor operations, none of which would start a compiler for an inner graph."""
-    outputs = copy_graph([plain(output) for output in outputs], replacements)
+    outputs = copy_graph([plain_tensor(output) for output in outputs], replacements)
     if any(map(has_named_dims, ancestors(outputs))):
         outputs = rewrite_graph(outputs, include=("lower_xtensor",))
     return open_wrapped(outputs, {})

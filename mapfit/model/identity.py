@@ -98,4 +98,7 @@ def _transform_key(transform: Transform | None) -> Hashable:
         return "bounds of the distribution"
     settings = tuple(vars(transform).items())
     simple = all(isinstance(value, bool | int | str | tuple) for _, value in settings)
-    return (type(transform), settings) if simple else transform
+    if not simple:
+        return transform
+    kind: type = type(transform)
+    return kind, settings

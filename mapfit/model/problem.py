@@ -16,7 +16,7 @@ from scipy import sparse
 
 from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.expression.scalar_ops import wide
-from mapfit.graph.rewrite import copy_graph, plain
+from mapfit.graph.rewrite import copy_graph, plain_tensor
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.responses import check_response, imputed_variables, present_elements
@@ -287,7 +287,7 @@ def problem_of(
         coords=dict(model.coords),
         dim_lengths={dim: inputs[x] for dim, x in model.dim_lengths.items() if x in inputs},
         initvals={
-            rv.name: np.array(Folder({}).value(plain(value)) if isinstance(value, Variable) else value, float)
+            rv.name: np.array(Folder({}).value(plain_tensor(value)) if isinstance(value, Variable) else value, float)
             for rv, value in model.rvs_to_initial_values.items()
             if value is not None and not isinstance(value, str)
         },

@@ -17,10 +17,9 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape
 
-from mapfit.compat.pymc import base_op, is_custom, is_distribution, untruncated
+from mapfit.compat.pymc import base_op, custom_arguments, is_custom, is_distribution, untruncated
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.rewrite import copy_graph
-from mapfit.model.usage import sources  # noqa: F401
 from mapfit.numerics.bisection import least_reaching
 
 
@@ -41,8 +40,8 @@ def resized(rv: Variable, size: tuple, others: Iterable[Variable]) -> Variable:
     ours = {x: x for x in others}
     for custom in _custom(rv, others):
         pairs = zip(
-            change_dist_size(custom, (1,) * (custom.ndim - custom.owner.op.ndim_supp)).owner.inputs[1:],
-            custom.owner.inputs[1:],
+            custom_arguments(change_dist_size(custom, (1,) * (custom.ndim - custom.owner.op.ndim_supp))),
+            custom_arguments(custom),
             strict=True,
         )
         ours |= {theirs: x for theirs, x in pairs if not isinstance(x.type, RandomType)}

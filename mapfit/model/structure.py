@@ -21,7 +21,7 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.compat.pymc import Registration, custom_registrations, partly_observed_parts, restore_registrations
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
-from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form
 from mapfit.model.identity import data_and_key
 
 type TermKind = Literal["observed", "potential", "prior"]
@@ -155,7 +155,7 @@ def _build(model: pm.Model, outputs: list[Variable], data: list[Variable]) -> St
     copied = copy_graph(outputs, inputs | copies)
     named = dict(zip(model.named_vars, copied, strict=False))
     responses = dict(zip((rv.name for rv in model.observed_RVs), copied[len(named) :], strict=True))
-    free = {rv.name: plain(rv).type(name=rv.name) for rv in model.free_RVs}
+    free = {rv.name: plain_tensor(rv).type(name=rv.name) for rv in model.free_RVs}
     values = {named[name]: _like(named[name], x) for name, x in free.items()}
     values |= {named[name]: response for name, response in responses.items()}
 
@@ -246,7 +246,7 @@ def _parameter(
     if transform is None:
         return Parameter(name, value, start, parents, None)
     forward = transform.forward(values[rv], *rv.owner.inputs)
-    unconstrained = plain(forward).type(name=f"{name}_{transform.name}__")
+    unconstrained = plain_tensor(forward).type(name=f"{name}_{transform.name}__")
     backward = transform.backward(_like(forward, unconstrained), *rv.owner.inputs)
     backward, forward = simplest_form([backward, forward], values)
     has_fixed_range = set(free.values()).isdisjoint(ancestors([backward]))
@@ -261,7 +261,7 @@ def _start(rv: Variable, values: Mapping[Variable, Variable]) -> Variable:
     try:
         point = support_point(rv)
     except NotImplementedError:
-        point = pt.zeros(plain(rv).shape)
+        point = pt.zeros(plain_tensor(rv).shape)
     (start,) = simplest_form([point], {x: value for x, value in values.items() if x is not rv})
     # A support point may ask a variable for its shape, which must not need a draw.
     stand_ins = {}

@@ -26,7 +26,7 @@ from mapfit.distributions.ordinal import OrderedRV
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.expression.scalar_ops import wide
-from mapfit.graph.rewrite import copy_graph, has_named_dims, plain, simplest_form
+from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form
 from mapfit.model.new_data import with_fitted_statistics
 from mapfit.model.problem import Problem, explained
 from mapfit.model.pymc_compat import has_custom, resized, without_rejection
@@ -281,7 +281,7 @@ def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
     rv = structure.named[f"{name}_observed" if split else name]
     others = structure.values
     if has_named_dims(rv):
-        (copied,) = copy_graph([plain(rv)], {x: value for x, value in others.items() if x is not rv})
+        (copied,) = copy_graph([plain_tensor(rv)], {x: value for x, value in others.items() if x is not rv})
         rv = rewrite_graph(copied, include=("lower_xtensor", "useless"))
         others = {}
     while isinstance(rv.owner.op, SpecifyShape):

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table
 from mapfit.model.layout import axis_values
-from mapfit.model.pymc_compat import is_distribution, sources
+from mapfit.model.usage import predictor_sources
 from mapfit.predict.moments import mean_of
 from mapfit.predict.predictive import Predictive, as_observed, on_data
 from mapfit.predict.row_tables import response_weights
@@ -81,23 +79,12 @@ def _of_formula(base: Predictive) -> Predictors:
     return Predictors(base, columns, {name: x for name, x in found.items() if x is not None}, None, read)
 
 
-def _is_count(x: Any) -> bool:
-    """Whether a distribution's input is a number of trials or the like, which is no predictor."""
-    return getattr(x, "dtype", "").startswith("int") and not is_distribution(x)
-
-
 def _of_model(base: Predictive) -> Predictors:
     problem = base.problem
     columns, levels = {}, {}
     homes: dict[str, tuple[str, int | None]] = {}
     distribution = base.distribution.uncensored
-    graph = sources([distribution.rv], distribution.others)
-    graph |= {x for rv in graph & set(distribution.others) for x in ancestors([distribution.others[rv]])}
-    counts = [
-        x for rv in graph - set(distribution.others) if is_distribution(rv) for x in rv.owner.inputs if _is_count(x)
-    ]
-    picks = [i for x in graph if x.owner and isinstance(x.owner.op, AdvancedSubtensor) for i in x.owner.inputs[1:]]
-    graph, indices = graph - sources(counts), sources(picks)
+    graph, indices = predictor_sources(distribution.rv, distribution.others)
     for name, x in problem.structure.named.items():
         values = problem.data.get(x)
         if x not in graph or x is base.response.holder or not isinstance(values, np.ndarray):

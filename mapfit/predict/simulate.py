@@ -10,8 +10,8 @@ import numpy as np
 from mapfit.errors import ModelError
 from mapfit.hessian.density import Bounds, JointDensity
 from mapfit.model.problem import Problem
-from mapfit.model.pymc_compat import sources
 from mapfit.model.responses import Response, responses_of
+from mapfit.model.usage import sources
 from mapfit.predict.distribution import Inputs, ResponseDistribution, distribution_for, distribution_of
 from mapfit.target import Target
 

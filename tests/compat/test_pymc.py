@@ -103,6 +103,11 @@ def test_the_masks_of_a_response_with_missing_values():
     assert compat.partly_observed_parts(model["y_unobserved"]) is None
 
 
+def test_a_custom_distributions_size_comes_before_its_arguments():
+    rv = pm.CustomDist.dist(7.0, dist=lambda mu, size: pm.Normal.dist(mu, size=size), size=3)
+    assert value(compat.custom_arguments(rv)[0]) == 7
+
+
 def test_a_custom_distribution_registers_methods_for_a_class_of_its_own():
     op = pm.CustomDist.dist(logp=lambda x: -x * x).owner.op
     registrations = compat.custom_registrations([op, pm.Normal.dist().owner.op])

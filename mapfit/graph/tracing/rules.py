@@ -230,7 +230,7 @@ RULES: dict[type[Op], Rule] = {
     CumOp: _cumulative,
     Dot: linear_maps.matmul,
     Cholesky: small_matrices.cholesky,
-    SolveBase: small_matrices.solve,
+    SolveBase: small_matrices.solution,
 }
 # For the Op inside a Blockwise. These rules pass on the leading axes of the index, which are the batch's.
 BATCHED_RULES: dict[type[Op], Rule] = {

@@ -77,7 +77,7 @@ def substitution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node 
     return a.divide(rest, (yield matrix, (*batch, i, i)))
 
 
-def solve(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+def solution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
     """An element of any solve. A small matrix with many columns to solve is inverted, so that each can be a row."""
     step = x.owner
     if isinstance(step.op, SolveTriangular):
