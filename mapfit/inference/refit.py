@@ -21,11 +21,11 @@ def refit(fitted: Estimate, data: Any, weights: Any, cluster: Any) -> Estimate:
         named = problem.specification.row_columns
         given = {"weights": weights, "cluster": cluster}
         merged = {key: named.get(key) if x is None else x for key, x in given.items()}
-        problem, given = (
-            replace(problem, specification=problem.specification.remembering(**merged)),
-            merged if frame else given,
-        )
-        weights, cluster = (problem.specification.data.by_row(*pair) for pair in given.items())
+        specification = problem.specification.remembering(**merged)
+        problem = replace(problem, specification=specification)
+        if frame:
+            given = merged
+        weights, cluster = (specification.data.by_row(*pair) for pair in given.items())
     old: dict[str, Any] = {"weights": problem.weights, "cluster": fitted.cluster}
     for keyword, new in (("weights", weights), ("cluster", cluster)):
         if new is None and old[keyword] is not None and (frame or _rows(problem) != len(old[keyword])):

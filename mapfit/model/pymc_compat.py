@@ -32,6 +32,7 @@ def _custom(rv: Variable, others: Iterable[Variable]) -> Iterator[Variable]:
 
 
 def has_custom(rv: Variable) -> bool:
+    """Whether the graph of `rv` holds a CustomDist."""
     return any(is_custom(step.op) for step in toposort([rv]))
 
 
@@ -49,7 +50,8 @@ def resized(rv: Variable, size: tuple, others: Iterable[Variable]) -> Variable:
     # A mixture reads its number of components from the shape of the old ones, which may no longer be drawn.
     shapes = {x: x for x in others}
     for step in toposort([new], blockers=list(shapes)):
-        if isinstance(step.op, Shape) and (shape := _declared_shape(step.inputs[0])) is not None:
+        shape = _declared_shape(step.inputs[0]) if isinstance(step.op, Shape) else None
+        if shape is not None:
             shapes[step.out] = shape
     return copy_graph([new], shapes)[0]
 

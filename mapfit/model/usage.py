@@ -1,4 +1,4 @@
-"""How a model uses its variables and its data. `operation_of` classifies the nodes, and each walk asks one question.
+"""How a model uses its variables and its data. `class_of` classifies the nodes, and each walk asks one question.
 
 - `usages`: where does each free variable first meet the data? That tells what size of value would suit it.
 - `effect_uses`: what does one variable meet on its way to the likelihood? That tells whether it is a random effect.
@@ -28,7 +28,7 @@ from mapfit.graph.tracing.folding import MOVES, UPDATES, is_matmul, is_sparse_pr
 from mapfit.model.structure import Parameter, Structure
 
 
-class Operation(Enum):
+class OpClass(Enum):
     """What a node does with its inputs."""
 
     # On whole tensors
@@ -53,58 +53,58 @@ class Operation(Enum):
     NONLINEAR = auto()
 
 
-_SCALAR_OPERATIONS = {
-    ps.Add: Operation.ADD,
-    ps.Sub: Operation.SUBTRACT,
-    ps.Neg: Operation.NEGATE,
-    ps.Mul: Operation.MULTIPLY,
-    ps.TrueDiv: Operation.DIVIDE,
-    ps.Cast: Operation.CAST,
-    ps.Exp: Operation.EXP,
-    **dict.fromkeys((ps.LT, ps.LE, ps.GT, ps.GE, ps.Maximum, ps.Minimum), Operation.COMPARE),
-    **dict.fromkeys((ps.Switch, ps.Second), Operation.SELECT),
-    **dict.fromkeys((ps.Softplus, ps.Abs, ps.Sqrt), Operation.POSITIVE),
+_SCALAR_CLASSES = {
+    ps.Add: OpClass.ADD,
+    ps.Sub: OpClass.SUBTRACT,
+    ps.Neg: OpClass.NEGATE,
+    ps.Mul: OpClass.MULTIPLY,
+    ps.TrueDiv: OpClass.DIVIDE,
+    ps.Cast: OpClass.CAST,
+    ps.Exp: OpClass.EXP,
+    **dict.fromkeys((ps.LT, ps.LE, ps.GT, ps.GE, ps.Maximum, ps.Minimum), OpClass.COMPARE),
+    **dict.fromkeys((ps.Switch, ps.Second), OpClass.SELECT),
+    **dict.fromkeys((ps.Softplus, ps.Abs, ps.Sqrt), OpClass.POSITIVE),
 }
 # The first that matches applies.
-_TENSOR_OPERATIONS = (
-    ((Shape, Shape_i), Operation.SHAPE),
-    ((Subtensor, AdvancedSubtensor), Operation.INDEX),
-    (MOVES, Operation.REARRANGE),
-    (Join, Operation.JOIN),
-    ((CumOp, *UPDATES), Operation.LINEAR),
+_TENSOR_CLASSES = (
+    ((Shape, Shape_i), OpClass.SHAPE),
+    ((Subtensor, AdvancedSubtensor), OpClass.INDEX),
+    (MOVES, OpClass.REARRANGE),
+    (Join, OpClass.JOIN),
+    ((CumOp, *UPDATES), OpClass.LINEAR),
 )
-_MOVES = {Operation.INDEX, Operation.REARRANGE}
-_SUMS = {Operation.ADD, Operation.SUBTRACT}
-_PRODUCTS = {Operation.MULTIPLY, Operation.MATMUL}
+_MOVES = {OpClass.INDEX, OpClass.REARRANGE}
+_SUMS = {OpClass.ADD, OpClass.SUBTRACT}
+_PRODUCTS = {OpClass.MULTIPLY, OpClass.MATMUL}
 # Linear in each input while the others are fixed.
-_LINEAR = _MOVES | _SUMS | _PRODUCTS | {Operation.JOIN, Operation.LINEAR, Operation.NEGATE}
+_LINEAR = _MOVES | _SUMS | _PRODUCTS | {OpClass.JOIN, OpClass.LINEAR, OpClass.NEGATE}
 # These hand a variable on, and do not combine it with data.
-_PASSIVE = _MOVES | {Operation.SHAPE, Operation.JOIN, Operation.LINEAR, Operation.OTHER, Operation.SELECT}
+_PASSIVE = _MOVES | {OpClass.SHAPE, OpClass.JOIN, OpClass.LINEAR, OpClass.OTHER, OpClass.SELECT}
 # These make a curve of a straight line.
 _CURVED = {
-    Operation.DIVIDE,
-    Operation.COMPARE,
-    Operation.SELECT,
-    Operation.EXP,
-    Operation.POSITIVE,
-    Operation.NONLINEAR,
+    OpClass.DIVIDE,
+    OpClass.COMPARE,
+    OpClass.SELECT,
+    OpClass.EXP,
+    OpClass.POSITIVE,
+    OpClass.NONLINEAR,
 }
 
 
-def operation_of(step: Apply) -> Operation:
+def class_of(step: Apply) -> OpClass:
     """The class of a node, in a lowered graph or in the model's own."""
     op = step.op
     scalar_op = scalar_op_of(op)
     if isinstance(op, CAReduce):
-        return Operation.LINEAR if isinstance(scalar_op, ps.Add) else Operation.NONLINEAR
+        return OpClass.LINEAR if isinstance(scalar_op, ps.Add) else OpClass.NONLINEAR
     if isinstance(scalar_op, ps.ScalarOp):
-        return _SCALAR_OPERATIONS.get(type(scalar_op), Operation.NONLINEAR)
-    for classes, operation in _TENSOR_OPERATIONS:
+        return _SCALAR_CLASSES.get(type(scalar_op), OpClass.NONLINEAR)
+    for classes, operation in _TENSOR_CLASSES:
         if isinstance(op, classes):
             return operation
     if is_matmul(op):
-        return Operation.MATMUL
-    return Operation.LINEAR if is_sparse_product(op) else Operation.OTHER
+        return OpClass.MATMUL
+    return OpClass.LINEAR if is_sparse_product(op) else OpClass.OTHER
 
 
 # Whose values reach a graph
@@ -195,8 +195,8 @@ def usages(structure: Structure) -> dict[str, Usage]:
     logged: set[str] = set()
     found: dict[str, Usage] = {}
     for step in toposort(structure.named.values(), blockers=free):
-        operation = operation_of(step)
-        inputs = step.inputs[:1] if operation is Operation.INDEX else step.inputs
+        operation = class_of(step)
+        inputs = step.inputs[:1] if operation is OpClass.INDEX else step.inputs
         names = {name for x in inputs for name in pure.get(x, ())}
         data = next((nearest_data[x] for x in inputs if x in nearest_data), None)
         varies = not varying.isdisjoint(step.inputs)
@@ -212,7 +212,7 @@ def usages(structure: Structure) -> dict[str, Usage]:
                 curves.update(step.outputs)
         elif names:
             pure.update(dict.fromkeys(step.outputs, names))
-            if operation is Operation.EXP:
+            if operation is OpClass.EXP:
                 logged.update(names)
     for name, usage in found.items():
         # An operation of `pymc.dims` can only be evaluated once it is lowered.
@@ -222,16 +222,16 @@ def usages(structure: Structure) -> dict[str, Usage]:
 
 
 def _kind(
-    step: Apply, operation: Operation, pure: Collection[Variable], varying: set[Variable], curves: set[Variable]
+    step: Apply, operation: OpClass, pure: Collection[Variable], varying: set[Variable], curves: set[Variable]
 ) -> Kind:
     """The part that free variables play at the node where they meet data."""
-    if operation is Operation.MATMUL:
+    if operation is OpClass.MATMUL:
         return "coefficients"
-    if operation is Operation.DIVIDE and step.inputs[1] in pure:
+    if operation is OpClass.DIVIDE and step.inputs[1] in pure:
         return "divisor"
-    if operation is Operation.MULTIPLY:
+    if operation is OpClass.MULTIPLY:
         return "factor" if curves.isdisjoint(step.inputs) else "amplitude"
-    if operation in (Operation.SUBTRACT, Operation.COMPARE) and not varying.issuperset(step.inputs):
+    if operation in (OpClass.SUBTRACT, OpClass.COMPARE) and not varying.issuperset(step.inputs):
         return "threshold"
     return "intercept" if operation in _SUMS else "other"
 
@@ -262,14 +262,14 @@ def effect_uses(
     scales: set[Variable] = set()
     uses: set[EffectUse] = set()
     for step in toposort(ends):
-        operation = operation_of(step)
-        if operation is Operation.SHAPE or varying.isdisjoint(step.inputs):
+        operation = class_of(step)
+        if operation is OpClass.SHAPE or varying.isdisjoint(step.inputs):
             continue
         varying.update(step.outputs)
         if carriers.isdisjoint(step.inputs):
             continue
         partners = [x for x in step.inputs if x in varying and x not in carriers]
-        is_divided = operation is Operation.DIVIDE and step.inputs[1] not in carriers
+        is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
         takes_one_element = operation in _MOVES and not step.outputs[0].ndim
         is_product = operation in _PRODUCTS or (standard and is_divided)
         if (operation in _LINEAR or is_divided) and not partners and not takes_one_element:
@@ -280,7 +280,7 @@ def effect_uses(
             scales.update(parameters.keys() & ancestors(partners))
         else:
             uses.add("other")
-            if standard and (operation in _SUMS or operation is Operation.JOIN):
+            if standard and (operation in _SUMS or operation is OpClass.JOIN):
                 carriers.update(step.outputs)
     # A scale that the data use directly as well, as in a conjugate prior, is not the effect's own.
     scale_is_shared = bool(scales) and scales <= set(ancestors(ends, products))
@@ -299,8 +299,8 @@ def _arguments_of_densities(structure: Structure, children: Collection[str]) -> 
 
 def _are_scales(factors: list[Variable], parameters: Mapping[Variable, Parameter]) -> bool:
     """Whether each free variable in `factors` is made positive on the way, or has the transform of a scale."""
-    positive = (Operation.EXP, Operation.POSITIVE)
-    made_positive = [x for x in ancestors(factors) if x.owner and operation_of(x.owner) in positive]
+    positive = (OpClass.EXP, OpClass.POSITIVE)
+    made_positive = [x for x in ancestors(factors) if x.owner and class_of(x.owner) in positive]
     bare = [parameters[x] for x in ancestors(factors, made_positive) if x in parameters]
     return all(p.transform_name.startswith(_TRANSFORMS_OF_SCALES) for p in bare)
 

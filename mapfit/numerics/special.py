@@ -47,7 +47,7 @@ def odds(log_p: Values) -> Values:
     return 1.0 / np.expm1(0.0 - log_p)
 
 
-def logsumexp(*terms: Values) -> Values:
+def log_sum_exp(*terms: Values) -> Values:
     """log(sum(exp(term))), elementwise over arrays that broadcast together, without overflow."""
     top = reduce(np.maximum, terms)
     if len(terms) == 2:

@@ -8,7 +8,7 @@ from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.sharing import with_shared_exponentials
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import input_slot, walk
-from mapfit.numerics.special import logsumexp
+from mapfit.numerics.special import log_sum_exp
 
 SIZES = np.array([0, 1e-300, 1e-9, 0.3, 1, 20, 40, 700, 800, 1e300, np.inf])
 VALUES = np.concatenate([SIZES, -SIZES, [np.nan]])
@@ -26,4 +26,4 @@ def test_sigmoids_and_softpluses_share_one_exponential(sign):
 
 @np.errstate(all="ignore")
 def test_the_logarithm_of_a_sum_of_two():
-    np.testing.assert_allclose(logsumexp(VALUES, VALUES[:, None]), np.logaddexp(VALUES, VALUES[:, None]), rtol=1e-15)
+    np.testing.assert_allclose(log_sum_exp(VALUES, VALUES[:, None]), np.logaddexp(VALUES, VALUES[:, None]), rtol=1e-15)

@@ -121,7 +121,8 @@ def test_missing_responses_of_other_kinds(family):
                 pm.MvNormal("y", pt.stack([mu, mu], 1), np.eye(2) + 1, observed=np.column_stack([y, y + 1]))
             return mapfit.fit()
 
-    same(gappy := fit(changed(Y, 2, np.nan), changed(X, 2, np.nan)), fit(np.delete(Y, 2), np.delete(X, 2)))
+    gappy = fit(changed(Y, 2, np.nan), changed(X, 2, np.nan))
+    same(gappy, fit(np.delete(Y, 2), np.delete(X, 2)))
     assert gappy.nobs == 5
 
 
@@ -270,7 +271,8 @@ def test_frozen_nested_and_named_dims_models():
         eta = (design * pmd.Flat("beta", dims="term")).sum("term")
         pmd.Poisson("y", pmd.math.exp(eta), observed=pmd.Data("counts", Y, dims="row"))
     for form in (model, freeze_dims_and_data(model)):
-        same(fit := mapfit.fit(form), expected)
+        fit = mapfit.fit(form)
+        same(fit, expected)
         assert list(fit.params.index) == ["beta[a]", "beta[b]"]
     with pm.Model("outer") as named:
         pm.Poisson("y", pt.exp(pm.Flat("a") + pm.Flat("b") * X), observed=Y)

@@ -105,7 +105,7 @@ _unary("erf", scipy.special.erf, _erf_derivative, pytensor_op=ps.Erf)
 _unary("ndtr", scipy.special.ndtr, _normal_density, sign=Sign.POSITIVE, finite=True)
 _unary("log_ndtr", scipy.special.log_ndtr, lambda x, y: a.call("mills", x), sign=Sign.NEGATIVE, finite=True)
 _unary("mills", special.mills, lambda x, y: a.negate(a.multiply(y, a.add(x, y))), sign=Sign.POSITIVE)
-define("logsumexp", ScalarFunction(special.logsumexp, _logsumexp_derivative, finite=True))
+define("logsumexp", ScalarFunction(special.log_sum_exp, _logsumexp_derivative, finite=True))
 
 
 # The gamma function and its kin
