@@ -180,9 +180,9 @@ def _stops(axis: HalfAxis, distances: np.ndarray) -> Iterator[_Stop]:
         movable &= transform.kinds != Kind.JOINT
     others = np.flatnonzero(movable)
     # A marginal likelihood's Hessian is dear, so there it is spent on scales and doubtful directions only.
-    affordable = not target.random or axis.logarithmic or not mode.has_se[axis.position]
+    affordable = not target.density.differenced_hessian or axis.logarithmic or not mode.has_se[axis.position]
     profiled = affordable and 0 < len(others) <= MOST_PROFILED
-    most_steps = STEPS_WITH_EFFECTS if target.random else STEPS_AT_A_STOP
+    most_steps = STEPS_WITH_EFFECTS if target.density.differenced_hessian else STEPS_AT_A_STOP
 
     known_directions = _likely_directions(axis)
     directions = known_directions

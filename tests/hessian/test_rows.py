@@ -101,6 +101,24 @@ def test_the_modes_move_as_their_implicit_derivative_says(form, monkeypatch):
     np.testing.assert_allclose(modes.jacobian(theta), np.transpose(changes), atol=1e-7)
 
 
+@pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
+def test_a_level_of_effects_with_no_variance_leaves_predictions_as_they_are_without_it():
+    random = np.random.default_rng(1)
+    offsets = np.array([2.0, -2.0, 1.0, -1.1, -1.5, 1.6])  # the pairs have nearly one mean
+    group = np.arange(60) % 6
+    y = offsets[group] + random.normal(size=60)
+    fits = []
+    for effects in (["u"], ["v", "u"]):
+        with pm.Model():
+            centre = pm.Flat("centre")
+            if "v" in effects:
+                centre = pm.Normal("v", centre, pm.HalfFlat("outer"), shape=3)[np.arange(6) // 2]
+            pm.Normal("y", pm.Normal("u", centre, pm.HalfFlat("inner"), shape=6)[group], 1.0, observed=y)
+            fits.append(mapfit.fit(random=effects, progressbar=False))
+    assert fits[1].params["outer"] == 0
+    np.testing.assert_allclose(fits[1].predict()["std_error"], fits[0].predict()["std_error"], rtol=1e-6)
+
+
 def test_only_the_engine_reads_the_stages_of_a_function():
     package = Path(mapfit.__file__).parent
     reads = [
