@@ -113,6 +113,8 @@ import sys, numpy as np, pymc as pm
 before = set(sys.modules)
 import mapfit
 assert not {name.partition(".")[0] for name in set(sys.modules) - before} & {"matplotlib", "formulaic", "nutpie"}
+unneeded = "inference.hypotheses posterior.sample predict.prediction report.figures resample.bootstrap".split()
+assert not {f"mapfit.{name}" for name in unneeded} & set(sys.modules)
 from pytensor.link.basic import Linker
 def refuse(*args, **keywords):
     raise AssertionError("a graph was handed to a linker")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from mapfit import report
 from mapfit.api.tabulate import tabulator
 from mapfit.predict.return_levels import return_level_curve, return_level_table
 from mapfit.result import Fit, estimate_of
@@ -86,8 +87,6 @@ def plot_return_level(
     >>> mapfit.plot_return_level(fit, method="wald", ax=Figure().subplots()).axes[0].get_xlabel()
     'Return period'
     """
-    from mapfit.report.curves import draw_return_levels
-
     fitted = estimate_of(fit, "plot_return_level")
     curve = return_level_curve(fitted, tabulator(fit, "return_level", alpha), rate, data, rows, method, var_name)
-    return draw_return_levels(curve.periods, curve.table, curve.observed, curve.name, alpha, ax)
+    return report.curves.draw_return_levels(curve.periods, curve.table, curve.observed, curve.name, alpha, ax)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from mapfit import report
 from mapfit.api.tabulate import tabulator
 from mapfit.predict.survival import quantile_table, survival_by_group, survival_table
 from mapfit.result import Fit, estimate_of
@@ -118,8 +119,6 @@ def plot_survival(
     >>> mapfit.plot_survival(fit, ax=Figure().subplots()).axes[0].get_ylabel()
     'Survival'
     """
-    from mapfit.report.curves import draw_survival
-
     fitted = estimate_of(fit, "plot_survival")
     curves, name = survival_by_group(fitted, tabulator(fit, "survival", alpha), by, method, var_name)
-    return draw_survival(curves, name, alpha, ax)
+    return report.curves.draw_survival(curves, name, alpha, ax)

@@ -1,4 +1,5 @@
 from . import comparison as comparison
+from . import curves as curves
 from . import datatree as datatree
 from . import figures as figures
 from . import intervals as intervals

@@ -108,8 +108,8 @@ def _values(replicates: list[Replicate], block: EstimatedQuantities) -> np.ndarr
     function, scale = block.function, np.nan_to_num(block.std_errors)
     values = np.array([function.values(one.theta) for one in replicates])
     for row, one in zip(values, replicates, strict=True):
-        if one.runaway is not None and isinstance(function, Parameters):
-            bounds = function.values(one.runaway)
+        if one.diverged_to is not None and isinstance(function, Parameters):
+            bounds = function.values(one.diverged_to)
             row[:] = np.where(np.isnan(bounds), row, bounds)
         row[moving_along(one.rays, function.values, scale)] = np.nan
     return values

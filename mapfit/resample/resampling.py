@@ -1,8 +1,8 @@
 """One bootstrap replicate, or a batch of small ones: new data, and their maximum."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from mapfit.estimate.diagnosis import Ray
 from mapfit.estimate.estimate import Estimate, SearchSettings
 from mapfit.estimate.reestimate import reestimate
 from mapfit.hessian.batched import BatchedTerm
-from mapfit.hessian.density import JointDensity
+from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.inference.sandwich import row_weights
@@ -23,7 +23,7 @@ from mapfit.predict.simulate import Simulator
 from mapfit.resample.batched import Batch, batch_size
 from mapfit.target import Target
 
-# From the estimate, a replicate that needs more steps than this is not an ordinary one.
+# From the estimate, a replicate that needs more steps than this is not a regular one.
 MOST_STEPS = 25
 
 
@@ -34,14 +34,15 @@ class Replicate:
     theta: np.ndarray
     failure: str | None = None
     rays: tuple[Ray, ...] = ()  # along the directions that it does not determine
-    runaway: np.ndarray | None = None  # the edge that each parameter runs off to, or NaN
+    diverged_to: np.ndarray | None = None  # the bound that each parameter tends to, or NaN
 
 
 @dataclass(frozen=True, eq=False)
 class Resampling:
     """Gives `size` replicates a call, of which at most `wanted` are used.
 
-    `start` is the estimate if that is an ordinary maximum, and `cov_factor` a factor of its observed covariance.
+    `start` is the estimate if that is a regular maximum, and `cov_factor` a factor of its observed covariance.
+    `cluster` has each row's group for the cluster bootstrap. A parametric one simulates at `theta`.
     """
 
     target: Target
@@ -57,6 +58,7 @@ class Resampling:
 
     @cached_property
     def size(self) -> int:
+        """The number of replicates that are solved together, which is 1 unless the estimate is regular."""
         if self.cov_factor is None:
             return 1
         if self.kind == "parametric":
@@ -78,7 +80,7 @@ class Resampling:
         return Batch(self.target, self.theta, self.cov_factor, self.size)
 
     @cached_property
-    def _terms(self) -> list[tuple[Any, BatchedTerm]]:
+    def _terms(self) -> list[tuple[Term, BatchedTerm]]:
         """The terms whose data are the same in every replicate."""
         terms = (x for x in self._density.terms if self.kind != "parametric" or x.role != "likelihood")
         return [(term, self._batch.stacked(term.function)) for term in terms]
@@ -97,7 +99,8 @@ class Resampling:
         spans = dict.fromkeys((term.first or 0, term.length) for term in self.target.full.rows.terms.values())
         return [first + np.flatnonzero(self._weights[first : first + length]) for first, length in spans]
 
-    def _resampled(self, random: np.random.Generator) -> np.ndarray:
+    def _resampled_weights(self, random: np.random.Generator) -> np.ndarray:
+        """How many times each row counts in one resample, drawn with replacement, of rows or of clusters."""
         if self.cluster is not None:
             groups = self.cluster.max() + 1
             return self._weights * np.bincount(random.integers(groups, size=groups), minlength=groups)[self.cluster]
@@ -106,14 +109,16 @@ class Resampling:
             if self.target.problem.weights is None:
                 weights[rows] = np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows))
             elif len(rows):
+                # A weight of 2 is that row twice, so as many are drawn as the weights add up to.
                 total = self._weights[rows].sum()
                 count = max(round(total), 1)
                 weights[rows] = random.multinomial(count, self._weights[rows] / total) * (total / count)
         return weights
 
     def __call__(self, random: np.random.Generator) -> list[Replicate]:
+        """One batch of replicates."""
         if self.kind != "parametric":
-            weights = np.array([self._resampled(random) for _ in range(self.size)])
+            weights = np.array([self._resampled_weights(random) for _ in range(self.size)])
             return self._each(self._weighted_maxima(weights), lambda k: self._weighted(weights[k]))
         if self.size == 1:
             return self._each(None, lambda _: self._refitted(self._simulator.simulated(self.theta, random)))
@@ -123,12 +128,15 @@ class Resampling:
             self._simulated_maxima(drawn), lambda k: self._refitted(self._simulator.on({response.name: drawn[k]}))
         )
 
-    def _each(self, maxima: np.ndarray | None, alone: Any) -> list[Replicate]:
-        """The batch's maxima, and the solver's for those that it left in doubt."""
+    def _each(self, maxima: np.ndarray | None, alone: Callable[[int], Replicate]) -> list[Replicate]:
+        """The batch's maxima, and ``alone(k)`` for each replicate k that it left in doubt."""
         replicates = []
         for k in range(min(self.size, self.wanted)):
+            if maxima is not None and not np.isnan(maxima[k, 0]):
+                replicates.append(Replicate(maxima[k]))
+                continue
             try:
-                replicates.append(alone(k) if maxima is None or np.isnan(maxima[k, 0]) else Replicate(maxima[k]))
+                replicates.append(alone(k))
             except ModelError as refusal:
                 replicates.append(Replicate(self.theta * np.nan, str(refusal)))
         return replicates
@@ -150,8 +158,9 @@ class Resampling:
         if not function.is_single_stage:
             return None
         present = density.rows.terms[response.name].present
-        likelihood = self._batch.stacked(function, self.size), None if present is None else present.ravel()
-        return self._batch.maxima([likelihood, *((term, None) for _, term in self._terms)])
+        weights = None if present is None else present.ravel()
+        priors = [(term, None) for _, term in self._terms]
+        return self._batch.maxima([(self._batch.stacked(function, self.size), weights), *priors])
 
     def _weighted(self, weights: np.ndarray) -> Replicate:
         target, density = self.target, self._density
@@ -161,16 +170,17 @@ class Resampling:
         )
         # If that fails, trace again: a row that is left out must take with it any bound that it set.
         found = self._nearby(target, replace(density, terms=tuple(terms)))
-        return found or self._judged(target.on(replace(target.problem, weights=weights)))
+        return found or self._diagnosed(target.on(replace(target.problem, weights=weights)))
 
     def _refitted(self, target: Target) -> Replicate:
-        return self._nearby(target, target.density) or self._judged(target)
+        return self._nearby(target, target.density) or self._diagnosed(target)
 
-    def _judged(self, target: Target) -> Replicate:
+    def _diagnosed(self, target: Target) -> Replicate:
+        """The maximum by the full search, with whatever is irregular about it."""
         return _replicate_of(reestimate(target, self.start, SearchSettings(restarts=False)))
 
     def _nearby(self, target: Target, density: LogDensity) -> Replicate | None:
-        """The maximum, if it is an ordinary one that Newton's method reaches at once."""
+        """The maximum, if it is a regular one that Newton's method reaches at once."""
         transform = target.transform
         if self.start is None or len(transform.tied) or not transform.size:
             return None

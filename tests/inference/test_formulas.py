@@ -53,8 +53,8 @@ def test_effects_pass_through_interactions_powers_and_logarithms():
     result = fit("z ~ x * d + I(x**2) + np.log(w) + g")
     b, terms = result.params, [f"beta[{term}]" for term in ("x", "x:d", "I(x ** 2)")]
     table = marginal_effects(result)
-    slope = np.array([1, DATA.d.mean(), 2 * DATA.x.mean()])
-    expected = [slope @ b[terms], np.sqrt(slope @ result.cov_params().loc[terms, terms] @ slope)]
+    gradient = np.array([1, DATA.d.mean(), 2 * DATA.x.mean()])
+    expected = [gradient @ b[terms], np.sqrt(gradient @ result.cov_params().loc[terms, terms] @ gradient)]
     np.testing.assert_allclose(table.loc["x", COLUMNS], expected, rtol=1e-6)
     assert table.loc["w", "estimate"] == pytest.approx(b["beta[np.log(w)]"] * (1 / DATA.w).mean(), rel=1e-6)
     np.testing.assert_allclose(table.loc["g[c - a]"], result.to_frame().loc["beta[g[T.c]]"], rtol=1e-6)

@@ -1,4 +1,4 @@
-"""Intervals and profiles, on sound fits and on doubtful ones."""
+"""Intervals and profiles, on regular fits and on doubtful ones."""
 
 import numpy as np
 import pymc as pm
@@ -126,11 +126,11 @@ def test_only_what_is_identified_has_finite_limits():
         fit = doubtful()
     with pm.Model():
         pm.Binomial("y", 8, logit_p=pm.Flat("a") + pm.Flat("b") * x, observed=[3, 6])
-        sound = mapfit.fit()
+        regular = mapfit.fit()
     table = fit.derived({"sum": b1 + 2 * b2, "b1": b1, "a": a}, method="profile")
     np.testing.assert_allclose(table.loc["sum", ["estimate", "std_error"]], [1.6094, 1.0954], atol=5e-5)
     assert np.isnan(table.loc["b1", "std_error"])
-    expected = [limits(sound, "b"), [-np.inf, np.inf], limits(sound, "a")]
+    expected = [limits(regular, "b"), [-np.inf, np.inf], limits(regular, "a")]
     np.testing.assert_allclose(table[["lower", "upper"]], expected, atol=1e-5)
 
 
@@ -185,14 +185,14 @@ def test_a_simplex_is_profiled_like_a_binomial_and_fixed_parameters_have_no_limi
     with pm.Model():
         p = pm.Dirichlet("p", np.ones(3))
         pm.Multinomial("y", 100, p, observed=[10, 20, 70])
-        fit, held = mapfit.fit(), mapfit.fit(fixed={"p[0]": 0.1})
+        fit, restricted = mapfit.fit(), mapfit.fit(fixed={"p[0]": 0.1})
 
     def binomial(k, n):
         return [crossing(lambda q: stats.binom.logpmf(k, n, q), k / n, far) for far in (1e-6, 1 - 1e-6)]
 
     np.testing.assert_allclose(fit.conf_int(method="profile"), [binomial(k, 100) for k in (10, 20, 70)], rtol=1e-6)
     expected = 0.9 * np.array([[np.nan, np.nan], binomial(20, 90), binomial(70, 90)])
-    np.testing.assert_allclose(held.conf_int(method="profile"), expected, rtol=1e-6)
+    np.testing.assert_allclose(restricted.conf_int(method="profile"), expected, rtol=1e-6)
 
 
 def test_the_profile_of_a_normal_mean_is_the_closed_form():

@@ -29,12 +29,12 @@ def expressions(case, model):
     return {name: eval(x["formula"].replace("lambda", "scale"), scope) for name, x in case.get("derived", {}).items()}
 
 
-@pytest.mark.parametrize("solver", ["contour", "walk"])
+@pytest.mark.parametrize("solver", ["venzon_moolgavkar", "path"])
 @pytest.mark.parametrize("name", reference_models.MODELS)
 def test_profile_limits_and_derived_quantities(name, solver, monkeypatch):
     case, _, model, fit, labels = fitted(name)
     stored = case.get("profile_ci", {})
-    if solver == "walk":
+    if solver == "path":
         monkeypatch.setattr("mapfit.inference.profile.venzon_moolgavkar", lambda *_: None)
         stored = dict(list(stored.items())[-2:])
     limits = fit.conf_int(method="profile", params=[labels[key] for key in stored])
