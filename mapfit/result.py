@@ -18,7 +18,7 @@ from mapfit import inference, posterior, predict, report
 from mapfit.errors import Finding, ModelError, warn_of
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference import fit_statistics
-from mapfit.report import fit_summary, frames
+from mapfit.report import frames
 from mapfit.report.frames import Optimizer
 from mapfit.report.summary import Summary
 
@@ -622,7 +622,7 @@ class Fit:
 
     def summary(self, var_names: str | Sequence[str] | None = None, alpha: float = 0.05) -> Summary:
         """The verdict, then the table. `var_names` may name variables, labels and Deterministics."""
-        return fit_summary.summarize(self._estimate, self._posterior, self._formula_statistics, var_names, alpha)
+        return report.fit_summary.summarize(self._estimate, self._posterior, self._formula_statistics, var_names, alpha)
 
     @property
     def idata(self) -> xr.DataTree:
