@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapfit.columns import column
 from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
-from mapfit.formula.bambi import as_pymc
-from mapfit.formula.specification import by_row
+from mapfit.formula.bambi import as_pymc, is_bambi
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.effects import with_effects
-from mapfit.model.problem import problem_of
+from mapfit.model.problem import Problem, problem_of
 from mapfit.posterior.nuts import settings_of
 from mapfit.report.progress import progress
 from mapfit.result import Fit
@@ -45,8 +45,19 @@ def prepare(
     if problem.specification is not None:
         problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
     if weights is not None:
-        problem = problem.with_weights(by_row(model, problem.specification, "weights", weights))
+        problem = problem.with_weights(_by_row(model, problem, "weights", weights))
     return target_of(with_effects(problem, random, quadrature), priors, fixed)
+
+
+def _by_row(model: Any, problem: Problem, keyword: str, values: Any) -> Any:
+    """`weights` or `cluster` for the model's own rows. For a formula or a Bambi model it may be a column's name."""
+    if problem.specification is not None:
+        return problem.specification.data.by_row(keyword, values)
+    if not isinstance(values, str):
+        return values
+    if not is_bambi(model):
+        raise ModelError(f"{keyword}={values!r} names a column, but this model has no DataFrame. Pass the values.")
+    return column(model.data, values)
 
 
 def _maximum(
@@ -154,7 +165,7 @@ def fit(
     target = prepare(
         model, priors, penalties, fixed, random=random, quadrature=quadrature, weights=weights, cluster=cluster
     )
-    covariance = cluster_codes(target, cov_type, by_row(model, target.problem.specification, "cluster", cluster))
+    covariance = cluster_codes(target, cov_type, _by_row(model, target.problem, "cluster", cluster))
     fitted = Fit(_maximum(target, initvals, method, options, random_seed, progressbar, covariance), None, progressbar)
     return fitted if sampling is None else fitted.sample(**asdict(sampling), random_seed=random_seed)
 

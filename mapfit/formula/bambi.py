@@ -13,7 +13,6 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from mapfit.errors import ModelError
-from mapfit.formula.families import INVERSE_LINKS
 
 # The first release whose model has the parts that are read here.
 OLDEST_BAMBI = (0, 21)
@@ -59,6 +58,8 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
     from bambi import Prior
     from bambi.backend import PyMCModel
     from bambi.backend.utils import get_distribution_from_prior
+
+    from mapfit.formula.families import INVERSE_LINKS  # only now, since every fit imports this module
 
     declared = _copy(original)
     declared.center_predictors = False

@@ -13,7 +13,6 @@ from mapfit.columns import require
 from mapfit.distributions.censoring import censoring_intervals, check_intervals
 from mapfit.errors import ModelError, listing
 from mapfit.formula import supports
-from mapfit.formula.bambi import is_bambi
 from mapfit.formula.families import FAMILIES, Family
 from mapfit.formula.frames import Reader
 from mapfit.formula.parse import ColumnExpression, RightSide
@@ -301,14 +300,3 @@ def _argument(key: str, expression: ColumnExpression, series: pd.Series) -> np.n
         require(values > 0, name, values, "it must be above 0. Leave out rows that were not at risk.", rows)
         return np.log(values)
     return values
-
-
-def by_row(model: Any, specification: Specification | None, keyword: str, values: Any) -> Any:
-    """`weights` or `cluster` for the model's own rows. For a formula or a Bambi model it may be a column's name."""
-    if specification is not None:
-        return specification.data.by_row(keyword, values)
-    if not isinstance(values, str):
-        return values
-    if not is_bambi(model):
-        raise ModelError(f"{keyword}={values!r} names a column, but this model has no DataFrame. Pass the values.")
-    return columns.column(model.data, values)

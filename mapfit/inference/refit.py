@@ -14,21 +14,25 @@ from mapfit.model.problem import Problem
 
 
 def refit(fitted: Estimate, data: Any, weights: Any, cluster: Any) -> Estimate:
-    """The fit's own weights and clusters carry over only to values by name that keep the number of rows."""
+    """The estimate on new data, with the same kind of standard errors. The arguments are those of `Fit.refit`.
+
+    The fit's own weights and clusters carry over to a frame if they named columns, and to values by name if those keep
+    the number of rows.
+    """
     new_data = bind(fitted.target.problem, data, response=True)
-    problem, frame = new_data.problem, new_data.from_frame
+    problem = new_data.problem
     if problem.specification is not None:
-        named = problem.specification.row_columns
-        given = {"weights": weights, "cluster": cluster}
-        merged = {key: named.get(key) if x is None else x for key, x in given.items()}
-        specification = problem.specification.remembering(**merged)
+        remembered = problem.specification.row_columns
+        carried_weights = remembered.get("weights") if weights is None else weights
+        carried_cluster = remembered.get("cluster") if cluster is None else cluster
+        specification = problem.specification.remembering(weights=carried_weights, cluster=carried_cluster)
         problem = replace(problem, specification=specification)
-        if frame:
-            given = merged
-        weights, cluster = (specification.data.by_row(*pair) for pair in given.items())
-    old: dict[str, Any] = {"weights": problem.weights, "cluster": fitted.cluster}
-    for keyword, new in (("weights", weights), ("cluster", cluster)):
-        if new is None and old[keyword] is not None and (frame or _rows(problem) != len(old[keyword])):
+        if new_data.from_frame:
+            weights, cluster = carried_weights, carried_cluster
+        weights = specification.data.by_row("weights", weights)
+        cluster = specification.data.by_row("cluster", cluster)
+    for keyword, old, new in (("weights", problem.weights, weights), ("cluster", fitted.cluster, cluster)):
+        if new is None and old is not None and (new_data.from_frame or _rows(problem) != len(old)):
             raise ModelError(f"This fit has {keyword}=, and the new data have other rows. Pass {keyword}= for them.")
     target = fitted.target.on(problem if weights is None else problem.with_weights(weights))
     if cluster is None and fitted.cluster is not None:
