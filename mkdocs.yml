@@ -42,4 +42,5 @@ nav:
       - limits.md
       - api.md
       - architecture.md
+      - formulas.md
       - performance.md
