@@ -1,4 +1,4 @@
-"""What is to be maximised: a problem, with or without its priors, with some parameters held."""
+"""What is to be maximised: a problem, with or without its priors, with some parameters fixed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +35,7 @@ class Target:
 
     @property
     def problem(self) -> Problem:
+        """The model and its data."""
         return self.full.problem
 
     @property
@@ -74,11 +75,13 @@ class Target:
 
     @cached_property
     def transform(self) -> ModelTransform:
+        """The unconstrained coordinates of the free parameters."""
         return ModelTransform(self.problem, self.full.bounds, self.fixed_values)
 
     def transform_at(self, x: np.ndarray) -> tuple[Transform, np.ndarray]:
-        """Coordinates in which every held parameter stays put, and the point nearest to `x` of `transform`."""
-        if not len(tied := self.transform.tied):
+        """Coordinates in which every fixed parameter stays put, and the point nearest to `x` of `transform`."""
+        tied = self.transform.tied
+        if not len(tied):
             return self.transform, x
         bounds = self.full.bounds
         targets = np.clip(
@@ -90,8 +93,8 @@ class Target:
             raise ModelError(f"The values fixed for {names} are outside the support of their variable.")
         return transform, transform.start
 
-    def holding(self, values: Mapping[Any, Any] | None, where: str = "fixed=") -> "Target":
-        """The target with more parameters held, given by variable or by label."""
+    def with_fixed(self, values: Mapping[Any, Any] | None, where: str = "fixed=") -> "Target":
+        """The target with more parameters fixed, given by variable or by label."""
         fixed_values = self.checked(values, where)
         return replace(self, fixed_values=np.where(np.isnan(fixed_values), self.fixed_values, fixed_values))
 
@@ -100,7 +103,9 @@ class Target:
         layout, bounds = self.problem.layout, self.full.bounds
         vector = layout.assign(values, where)
         lower, upper = np.where(bounds.set_by_data, self.problem.support, [bounds.lower, bounds.upper])
-        for position in np.flatnonzero((vector < lower) | (vector > upper)):
+        outside = (vector < lower) | (vector > upper)
+        if outside.any():
+            position = int(outside.argmax())
             raise ModelError(
                 f"In {where}, {layout.labels[position]!r} is {vector[position]:g}, outside its support, "
                 f"which is {lower[position]:g} to {upper[position]:g}."
@@ -128,11 +133,13 @@ def _rebuilt(problem: Problem, priors: bool, fixed_values: np.ndarray) -> Target
 
 
 def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | None = None) -> Target:
+    """Trace a problem's log density. `priors` and `fixed` are as for `mapfit.fit`."""
     if priors not in (True, False):
         raise ModelError(f"priors= must be True or False, not {priors!r}. Priors themselves go in the model.")
-    if (size := problem.layout.size) > MOST_PARAMETERS:
+    size = problem.layout.size
+    if size > MOST_PARAMETERS:
         raise ModelError(
             f"The model has {size:,} parameters, and the limit is {MOST_PARAMETERS:,}. "
             "If most of them are group effects, give them a distribution and integrate them out with random=."
         )
-    return Target(_density(problem), bool(priors), np.full(size, np.nan)).holding(fixed)
+    return Target(_density(problem), bool(priors), np.full(size, np.nan)).with_fixed(fixed)

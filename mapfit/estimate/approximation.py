@@ -11,21 +11,25 @@ from mapfit.target import Target
 NOTICEABLE = 0.3
 # The message advises this many more nodes: twice what the check adds.
 ADVISED_NODES = 20
-# A sound marginal fit takes about ten Hessians, and one with a variance of zero under a hundred.
+# A regular marginal fit takes about ten Hessians, and one with a variance of zero under a hundred.
 MOST_HESSIANS = 150
 
 
 def approximation_findings(
     target: Target, theta: np.ndarray, cov_factor: np.ndarray, has_se: np.ndarray
 ) -> list[Finding]:
-    """One Newton step on the better integral says how far the estimates would move."""
+    """A finding, if a more accurate integral over the latent variables would move an estimate noticeably.
+
+    The move is one Newton step, V d, where V = L L' is the covariance and d is what that integral adds to the gradient.
+    """
     change = target.full.approximation_error(theta)
     if change is None:
         return []
     nodes = target.problem.quadrature
     moving = cov_factor.any(axis=1)
     shifts = np.abs(cov_factor @ (change[moving] @ cov_factor[moving])) / np.linalg.norm(cov_factor, axis=1)
-    if not (named := has_se & (shifts > NOTICEABLE)).any():
+    named = has_se & (shifts > NOTICEABLE)
+    if not named.any():
         return []
     labels = target.problem.layout.names(named)
     way = "Laplace's approximation" if nodes == 1 else f"Quadrature with {nodes} nodes"
@@ -37,15 +41,15 @@ def approximation_findings(
     return [Finding("approximation", labels, message)]
 
 
-class Jagged(Exception):
+class GaveUp(Exception):
     """The search was given up at `x`."""
 
     def __init__(self, x: np.ndarray) -> None:
         self.x = x
 
 
-class Watched(TransformedDensity):
-    """A marginal density that gives up a long search, if the effects have shown that they can have several modes.
+class LimitedDensity(TransformedDensity):
+    """A density that gives up a long search, if its latent variables have shown that they can have several modes.
 
     Where one mode splits in two its curvature vanishes, and Laplace's formula has a spike that leads nowhere.
     """
@@ -55,11 +59,11 @@ class Watched(TransformedDensity):
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
         self.hessians += order > 1
         if self.hessians > MOST_HESSIANS and self.density.latents_look_multimodal:
-            raise Jagged(x)
+            raise GaveUp(x)
         return super()._evaluate(x, order, basis)
 
 
-def jagged_findings(target: Target) -> list[Finding]:
+def multimodal_latent_findings(target: Target) -> list[Finding]:
     """The likely cause of a marginal fit that did not converge."""
     if not target.full.latents_look_multimodal:
         return []

@@ -1,42 +1,22 @@
-"""The estimate: a maximum, its covariance, and whatever is doubtful about it."""
+"""The estimate: a maximum, its covariance, and whatever is irregular about it."""
 
-import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from mapfit.errors import Finding, ModelError
-from mapfit.estimate.approximation import Jagged, Watched, approximation_findings, jagged_findings
+from mapfit.errors import Finding
+from mapfit.estimate.approximation import approximation_findings, multimodal_latent_findings
 from mapfit.estimate.conditions import check_conditions
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
-from mapfit.estimate.scipy_methods import run_method
-from mapfit.hessian.objective import TransformedDensity
+from mapfit.estimate.solve import SearchSettings, solve
 from mapfit.hessian.transforms import Transform
-from mapfit.numerics.threads import blas_for
-from mapfit.optimize.maximize import Solution, maximize
-from mapfit.optimize.multistart import Restarts
-from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
-from mapfit.optimize.second_order import failure
-from mapfit.starts.frequencies import peak_starts
-from mapfit.starts.search import Starts, first_start, user_supplied
-from mapfit.starts.subsample import subsample_of, warm_start_on_subsample
+from mapfit.optimize.newton import Log
+from mapfit.optimize.second_order import Solution
+from mapfit.starts.first import first_start, user_supplied
 from mapfit.target import Target
-
-
-@dataclass(frozen=True)
-class SearchSettings:
-    """How to look for the maximum. Without `restarts` it stays with the first ordinary maximum it finds."""
-
-    method: str = "newton"
-    options: Mapping[str, Any] = field(default_factory=dict)
-    seed: Any = 0
-    restarts: bool = True
-    report: Callable[[float], None] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +116,9 @@ def covariance_factor(transform: Transform, solution: Solution) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchSettings | None = None) -> Estimate:
-    """Maximise a target. `initvals` has NaN for each parameter that has no start value."""
-    began, search = time.perf_counter(), search or SearchSettings()
+    """Maximise a target. `initvals` (p,) has NaN for each parameter that has no start value."""
+    began = time.perf_counter()
+    search = search or SearchSettings()
     initvals = np.full(len(target.fixed_values), np.nan) if initvals is None else initvals
     transform, x = target.transform_at(first_start(target, initvals))
     log = Log(search.report)
@@ -150,7 +131,7 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     if diagnosis.has_se.any():
         findings += approximation_findings(target, theta, cov_factor, diagnosis.has_se)
     elif solution.status != "maximum":
-        findings += jagged_findings(target)
+        findings += multimodal_latent_findings(target)
     return Estimate(
         target,
         theta,
@@ -167,52 +148,3 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
         path=np.array([transform.backward(x) for x in solution.path]),
         seconds=time.perf_counter() - began,
     )
-
-
-def solve(
-    target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, search: SearchSettings, log: Log
-) -> Solution:
-    """The maximum of a target's density in any transform, from `x`, of which the `given` coordinates are meant."""
-    with blas_for(transform.size):
-        try:
-            return _solve(target, transform, x, given, search, log)
-        except Jagged as stopped:
-            objective = TransformedDensity(target.density, transform)
-            return failure(objective, trust_region(objective, stopped.x, 0))
-
-
-def _solve(
-    target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, search: SearchSettings, log: Log
-) -> Solution:
-    iterations, random = _iterations(search), np.random.default_rng(search.seed)
-    objective: TransformedDensity = Watched(target.density, transform)
-    pilot, before = subsample_of(objective), list[np.ndarray]()
-    starts = Starts(pilot, x, given, random)
-    x = starts.usable()
-    searching = search.restarts and search.method == "newton" and iterations >= MOST_ITERATIONS
-    if searching and (peaks := peak_starts(target, transform, x, given, log)):
-        x, starts = peaks[0], Starts(pilot, peaks[0], np.ones_like(given), random, peaks[1:])
-    others: Restarts | None = starts if search.restarts else None
-    if search.method != "newton" and len(x):
-        *before, x = run_method(objective, x, search.method, search.options, int(random.integers(2**30)), log)
-    elif len(x) and iterations >= MOST_ITERATIONS:
-        (*before, x), others = warm_start_on_subsample(objective, pilot, x, others, log)
-    for _ in range(3):
-        solution = maximize(objective, x, more_starts=others, iterations=iterations, log=log)
-        if solution.value == -math.inf:  # a row that the pilot did not see, or a start with no derivatives
-            x = Starts(objective, x, np.zeros_like(given), random).usable()
-        elif not objective.density.distrust_wrong_rules(transform.backward(solution.x)):
-            break
-        objective = TransformedDensity(target.density, transform)  # one that remembers nothing from before
-    return replace(solution, path=before + solution.path)
-
-
-def _iterations(search: SearchSettings) -> int:
-    if search.method != "newton":
-        return MOST_ITERATIONS
-    if unknown := set(search.options) - {"maxiter"}:
-        raise ModelError(f"method='newton' has one option, 'maxiter', and not {sorted(unknown)}.")
-    limit = search.options.get("maxiter", MOST_ITERATIONS)
-    if not isinstance(limit, int | np.integer) or limit < 0:
-        raise ModelError(f"options['maxiter'] must be a whole number that is not negative, not {limit!r}.")
-    return int(limit)

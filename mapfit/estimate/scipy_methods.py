@@ -24,9 +24,12 @@ class _Derivative(Op):
     """The objective's value, gradient or Hessian. `path` collects each point that is the best so far."""
 
     def __init__(self, objective: Objective, order: int, path: list, log: Log) -> None:
-        self.objective, self.order, self.path, self.log = objective, order, path, log
+        self.objective = objective
+        self.order = order
+        self.path = path
+        self.log = log
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: pt.TensorVariable) -> Apply:
         return Apply(self, [x], [pt.tensor(dtype="float64", shape=x.type.shape * self.order)])
 
     def perform(self, node: Apply, inputs: list, outputs: list) -> None:
@@ -49,7 +52,7 @@ class _Derivative(Op):
 def run_method(
     objective: Objective, start: np.ndarray, method: str, options: Mapping[str, Any], seed: int, log: Log
 ) -> list[np.ndarray]:
-    """The path of the named method from `start`."""
+    """The points, from `start` on, at which the named method improved on all before."""
     path = [(objective.value(start), start)]
     with pm.Model(model=None) as model:
         x = pm.Flat("x", shape=start.shape, dtype="float64")

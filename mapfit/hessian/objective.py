@@ -84,12 +84,3 @@ class TransformedDensity(Objective):
         """The log barrier of the density's constraints in the same coordinates, or None if it has none."""
         barrier = self.density.barrier
         return TransformedDensity(barrier, self.transform) if barrier else None
-
-    def may_be_multimodal(self, x: np.ndarray) -> bool:
-        """Whether something at x suggests a second maximum."""
-        return not self.density.looks_concave(self.transform.backward(x))
-
-    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
-        """Whether two points give each row the same likelihood, as when a mixture's components swap."""
-        here, there = (self.density.likelihood.by_element(self.transform.backward(point)) for point in (x, other))
-        return bool(np.abs(here - there).max() < SAME_ROW_LIKELIHOOD)

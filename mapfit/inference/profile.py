@@ -19,7 +19,7 @@ from mapfit.inference.venzon_moolgavkar import RegularMaximum, venzon_moolgavkar
 from mapfit.inference.wald import critical_value
 from mapfit.numerics.tolerances import PROFILE_INSIDE_BOUND, SAME_SUPREMUM
 from mapfit.optimize.subproblem import Quadratic
-from mapfit.starts.search import first_start
+from mapfit.starts.first import first_start
 
 # The default grid reaches this signed root on each side, which is past the 99% limits.
 GRID_ROOT = 2.8

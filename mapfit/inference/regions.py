@@ -38,7 +38,7 @@ def likelihood_region(mle: Estimate, across: str, up: str, level: float, shown: 
         for x in ends.mean() - np.ptp(ends) / 2 * (1 - INSIDE_ENDS) * np.cos(np.linspace(0, np.pi, REGION_COLUMNS)):
             try:
                 given = estimate(
-                    mle.target.holding({across: x}), _start(mle, across, x), SearchSettings(restarts=False)
+                    mle.target.with_fixed({across: x}), _start(mle, across, x), SearchSettings(restarts=False)
                 )
             except ModelError:
                 continue

@@ -10,43 +10,51 @@ import numpy as np
 
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, NOTHING_TO_GAIN
 from mapfit.optimize.objective import Evaluation, Objective, Restricted, least_noise, rounding_noise
-from mapfit.optimize.subproblem import Quadratic, is_concave
-from mapfit.optimize.varpro import Projected, SeparableParts, separable_parts
+from mapfit.optimize.subproblem import Quadratic, Step, quadratic_at
 
-# Within a standard error of the maximum, which is near enough to hand over to another stage.
-ROUGH = 0.5
-# Sound fits take tens of steps. This leaves room for a long curved valley.
+# Regular fits take tens of steps. This leaves room for a long curved valley.
 MOST_ITERATIONS = 500
-# A climb that takes more steps than this is creeping, and is worth the cost of a better method.
+# A run that takes more steps than this is creeping, and is worth the cost of a better method.
 PATIENCE = 30
-# After half as many, a step that leaves a bending valley is brought back to its floor, in this many more.
+# After half as many, a step that leaves a curved valley is brought back to its floor, in at most this many more.
 CORRECTIONS = 4
-# A turn that takes more steps than this is not the easy problem it was meant to be.
-TURN = 6
-# A scale whose logarithm has less curvature than this is not known to within a factor of five.
-FADED = 0.4
-# Each round of variable projection can shrink the noise a thousandfold.
-ROUNDS, ROUND_TOLERANCE = 6, 1e-6
-# At a slope above this, a coordinate that has run out of floating point was still gaining.
-UNBOUNDED_SLOPE = 1e-2
+# A decrement that puts a point within a standard error of the maximum: near enough to hand over to another stage.
+ROUGH_TOLERANCE = 0.5
+# With a gradient above this, a coordinate that has run out of floating point was still gaining.
+UNBOUNDED_GRADIENT = 1e-2
 # If rounding alone moves a log-likelihood this much, it has become a spike narrower than a float.
-SPIKE = 0.5
-# Shares of its promise that a step must deliver to be taken, to keep the radius, to widen it, and to be doubled.
-ACCEPTED, FAIR, GOOD, SURPASSED = 1e-4, 0.25, 0.75, 1.15
+SPIKE_NOISE = 0.5
+# Asking whether the objective is unbounded costs evaluations, so it is done once in this many steps.
+UNBOUNDED_CHECK_EVERY = 8
+
+# Ratios of a step's actual increase to its predicted one. Above these, in turn, the step is taken, the radius is kept,
+# the next trial is evaluated with its Hessian at once, the radius is tripled, and twice the step is tried.
+ACCEPTED_RATIO = 1e-4
+FAIR_RATIO = 0.25
+TRUSTED_RATIO = 0.5
+GOOD_RATIO = 0.75
+DOUBLING_RATIO = 1.15
+# With a ratio this near 1 the quadratic model is as good as exact, and the radius is dropped.
+EXACT_RATIO_ERROR = 0.1
+# The radius shrinks threefold after a failed trial, tenfold after a few, and a thousandfold after many.
+FEW_FAILURES = 3
+MANY_FAILURES = 10
 
 type Status = Literal["stationary", "stopped", "stalled", "unbounded", "out_of_iterations", "invalid"]
 type Until = Callable[[np.ndarray, Evaluation, Quadratic], bool]
+type _Iterate = tuple[np.ndarray, Evaluation]
 
 
 @dataclass
 class Log:
-    """What a solve has cost so far. `report` is told the value after each step."""
+    """What a maximisation has cost so far. `report` is told the value after each step."""
 
     report: Callable[[float], None] | None = None
     iterations: int = 0
     evaluations: int = 0
 
     def step(self, value: float) -> None:
+        """Count a step that reached this value."""
         self.iterations += 1
         if self.report:
             self.report(value)
@@ -54,9 +62,11 @@ class Log:
 
 @dataclass(frozen=True)
 class NewtonRun:
-    """Where a run of Newton's method ended. `at` and `model` belong to `x`.
+    """Where a run of Newton's method ended. `at` and `model` belong to `x`, and `noise` is the value's rounding error.
 
-    It is `bent` if the objective proved to be a curve with a shape, which can have several maxima.
+    The status is ``"stationary"`` if the decrement is small, ``"stopped"`` if the caller ended the run, ``"stalled"``
+    if no step gains although the model predicts that one would, and ``"invalid"`` if the start was not finite.
+    `separable` says that the objective proved to be a separable least-squares problem, which can have several maxima.
     """
 
     x: np.ndarray
@@ -65,25 +75,26 @@ class NewtonRun:
     status: Status
     noise: float
     path: list[np.ndarray] = field(repr=False)
-    bent: bool = False
+    separable: bool = False
 
     @property
     def value(self) -> float:
+        """The objective at `x`, or minus infinity if the run is invalid."""
         return self.at.value if self.status != "invalid" else -math.inf
 
-    def after(self, path: list[np.ndarray], bent: bool = False) -> "NewtonRun":
-        """This climb as the sequel to a path that ended at its start."""
-        return replace(self, path=path[:-1] + self.path, bent=bent or self.bent)
+    def after(self, path: list[np.ndarray], separable: bool = False) -> "NewtonRun":
+        """This run as the sequel to a path that ended at its start."""
+        return replace(self, path=path[:-1] + self.path, separable=separable or self.separable)
 
 
 def escaping(objective: Objective, x: np.ndarray, at: Evaluation) -> np.ndarray:
-    """Which coordinates have run out of floating point while they were still gaining."""
-    return objective.exhausted(x) & (np.abs(at.gradient) > UNBOUNDED_SLOPE)
+    """A mask of the coordinates that have run out of floating point while they were still gaining."""
+    return objective.exhausted(x) & (np.abs(at.gradient) > UNBOUNDED_GRADIENT)
 
 
 def _is_unbounded(objective: Objective, x: np.ndarray, at: Evaluation, steps: int) -> bool:
     # Far below the maximum the value is huge, and so is its rounding. A spike is high.
-    spiked = steps > PATIENCE / 2 and at.value > 0 and rounding_noise(objective, x, at.value) > SPIKE
+    spiked = steps > PATIENCE / 2 and at.value > 0 and rounding_noise(objective, x, at.value) > SPIKE_NOISE
     return spiked or bool(escaping(objective, x, at).any())
 
 
@@ -96,52 +107,65 @@ def trust_region(
     at: Evaluation | None = None,
     until: Until | None = None,
 ) -> NewtonRun:
-    """Go uphill from `x` until the decrement is below `tolerance`, or as small as rounding allows.
+    """Maximise from `x` (n,) until the Newton decrement is below `tolerance`, or as small as rounding allows.
 
-    `at` is the evaluation at `x`, if it is known. The climb is ``"stopped"`` early when `until` says so.
+    Each iteration takes the step s of `Quadratic.step`, and accepts it and resizes the region by the ratio
+
+        rho = (f(x + s) - f(x)) / (g's + s'Hs / 2)
+
+    (Nocedal and Wright 2006, Numerical Optimization, algorithm 4.1). `at` is the evaluation of order 2 at `x`, if it is
+    known. The run is ``"stopped"`` as soon as `until` returns True.
     """
-    region, path = _TrustRegion(objective, log or Log()), [x]
+    region = _TrustRegion(objective, log or Log())
+    path = [x]
     at = at or region.evaluate(x, 2)
     if not at.finite:
         blank = Evaluation(at.value, np.zeros(len(x)), -np.eye(len(x)))
-        return NewtonRun(x, at, _model(objective, x, blank), "invalid", 0.0, path)
+        return NewtonRun(x, at, quadratic_at(objective, x, blank), "invalid", 0.0, path)
     status: Status
     while True:
-        model = _model(objective, x, at)
+        model = quadratic_at(objective, x, at)
         if model.decrement < tolerance and not model.saddle:
             status = "stationary"
-        elif until and until(x, at, model):
+            break
+        if until and until(x, at, model):
             status = "stopped"
-        elif len(path) % 8 == 0 and _is_unbounded(objective, x, at, len(path)):  # asking has a cost
+            break
+        if len(path) % UNBOUNDED_CHECK_EVERY == 0 and _is_unbounded(objective, x, at, len(path)):
             status = "unbounded"
-        elif len(path) > iterations:
+            break
+        if len(path) > iterations:
             status = "out_of_iterations"
-        elif (found := region.advance(x, at, model)) is None:
+            break
+        found = region.advance(x, at, model)
+        if found is None:
             status = "stationary" if model.decrement < max(NOTHING_TO_GAIN, region.noise_floor(at)) else "stalled"
-        else:
-            x, at = found
-            path.append(x)
-            region.log.step(at.value)
-            continue
-        return NewtonRun(x, at, model, status, max(region.noise, least_noise(at.value)), path)
+            break
+        x, at = found
+        path.append(x)
+        region.log.step(at.value)
+    return NewtonRun(x, at, model, status, max(region.noise, least_noise(at.value)), path)
 
 
-def _model(objective: Objective, x: np.ndarray, at: Evaluation) -> Quadratic:
-    return Quadratic(at, lambda basis: objective.evaluate(x, 2, basis).hessian)
+def _limited_step(model: Quadratic, radius: float, limits: np.ndarray) -> Step:
+    """`Quadratic.step`, with no coordinate moving farther than its limit."""
+    step = model.step(radius)
+    excess = np.abs(step.move / limits).max()
+    if not excess > 1:
+        return step
+    move = max(step.move / excess, np.clip(step.move, -limits, limits), key=model.gain)
+    return Step(move, float(np.linalg.norm(move * model.scale)), abs(model.gain(move)))
 
 
-def _limited(model: Quadratic, radius: float, limits: np.ndarray) -> tuple[np.ndarray, float, float]:
-    """As `Quadratic.step`, with no coordinate moving farther than its limit."""
-    step, length, predicted = model.step(radius)
-    if not (excess := np.abs(step / limits).max()) > 1:
-        return step, length, predicted
-    step = max(step / excess, np.clip(step, -limits, limits), key=model.gain)
-    return step, float(np.linalg.norm(step * model.scale)), abs(model.gain(step))
+def _shrinkage(failures: int) -> int:
+    if failures < FEW_FAILURES:
+        return 3
+    return 10 if failures < MANY_FAILURES else 1000
 
 
 @dataclass
 class _TrustRegion:
-    """Finds the steps of one climb, and remembers how far the quadratic model could be trusted."""
+    """Finds the steps of one run, and remembers how far the quadratic model could be trusted."""
 
     objective: Objective
     log: Log
@@ -159,149 +183,94 @@ class _TrustRegion:
         """The largest change of value that could be rounding."""
         return NOISE_MARGIN * max(self.noise, least_noise(at.value))
 
-    def advance(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> tuple[np.ndarray, Evaluation] | None:
+    def advance(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> _Iterate | None:
+        """The next point with its evaluation of order 2, or None if no step is an improvement."""
         self.steps += 1
         if model.decrement > 1:
             self.noise = 0.0
         if model.saddle or model.decrement > self.noise_floor(at):
-            if (found := self._search(x, at, model)) or self.noise:
+            found = self._search(x, at, model)
+            if found is not None or self.noise:
                 return found
             self.noise = rounding_noise(self.objective, x, at.value)
-        return self._polish(x, at, model) if not model.saddle and model.decrement <= self.noise_floor(at) else None
-
-    def _polish(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> tuple[np.ndarray, Evaluation] | None:
-        """The value can no longer tell a good step from a bad one, but the gradient still can."""
-        if not model.decrement < self.polished / 2:
-            return None
-        self.polished, trial = model.decrement, self.evaluate(x + model.full_step, 2)
-        return (x + model.full_step, trial) if trial.finite and trial.value > at.value - self.noise_floor(at) else None
-
-    def _search(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> tuple[np.ndarray, Evaluation] | None:
-        limits, radius = self.objective.longest_steps(x), self.radius
-        step, length, predicted = _limited(model, radius, limits)
-        for failures in count():
-            if not (self.noise_floor(at) / NOISE_MARGIN < predicted < math.inf and (x + step != x).any()):
-                break
-            # A step that is likely to be taken is evaluated in full at once, which saves a pass.
-            target = x + step
-            trial = self.evaluate(target, 2 if self.trusted and model.concave and not failures else 0)
-            if trial.value < at.value + GOOD * predicted and self.steps > PATIENCE / 2 and failures < 2:
-                target, trial = self._corrected(target, trial, step * model.scale, predicted)
-            ratio = (trial.value - at.value) / predicted if trial.finite else -math.inf
-            if ratio > ACCEPTED:
-                stretch = self._stretch(x, target - x, trial, limits) if ratio > SURPASSED and not failures else 1.0
-                if stretch > 1 or trial.hessian is None:
-                    trial = self.evaluate(target := x + stretch * (target - x), 2)
-                if trial.finite:
-                    self._resize(radius, stretch * length, ratio, failures)
-                    return target, trial
-            shrink = 3 if failures < 3 else 10 if failures < 10 else 1000
-            radius = min(length, radius) / shrink
-            if model.concave and not trial.finite and failures < 10:  # a wall says nothing against the direction
-                step, length, predicted = step / shrink, length / shrink, abs(model.gain(step / shrink))
-            else:
-                step, length, predicted = _limited(model, radius, limits)
+        if not model.saddle and model.decrement <= self.noise_floor(at):
+            return self._polish(x, at, model)
         return None
 
-    def _corrected(
-        self, x: np.ndarray, trial: Evaluation, scaled_step: np.ndarray, predicted: float
-    ) -> tuple[np.ndarray, Evaluation]:
+    def _polish(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> _Iterate | None:
+        """Newton's step, while the decrement keeps halving. The value cannot judge it, but the gradient still can."""
+        if not model.decrement < self.polished / 2:
+            return None
+        self.polished = model.decrement
+        point = x + model.full_step
+        trial = self.evaluate(point, 2)
+        if trial.finite and trial.value > at.value - self.noise_floor(at):
+            return point, trial
+        return None
+
+    def _search(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> _Iterate | None:
+        """Shrink the region until a step is accepted, or until what it predicts is lost in rounding."""
+        limits = self.objective.longest_steps(x)
+        radius = self.radius
+        step = _limited_step(model, radius, limits)
+        for failures in count():
+            point = x + step.move
+            if not (self.noise_floor(at) / NOISE_MARGIN < step.predicted < math.inf and (point != x).any()):
+                break
+            # A step that is likely to be taken is evaluated in full at once, which saves a pass.
+            trial = self.evaluate(point, 2 if self.trusted and model.concave and not failures else 0)
+            if trial.value < at.value + GOOD_RATIO * step.predicted and self.steps > PATIENCE / 2 and failures < 2:
+                point, trial = self._corrected(point, trial, step.move * model.scale, step.predicted)
+            ratio = (trial.value - at.value) / step.predicted if trial.finite else -math.inf
+            if ratio > ACCEPTED_RATIO:
+                multiple = 1.0
+                if ratio > DOUBLING_RATIO and not failures:
+                    multiple = self._doubled(x, point - x, trial, limits)
+                if multiple > 1 or trial.hessian is None:
+                    point = x + multiple * (point - x)
+                    trial = self.evaluate(point, 2)
+                if trial.finite:
+                    self._resize(radius, multiple * step.length, ratio, failures)
+                    return point, trial
+            shrinkage = _shrinkage(failures)
+            radius = min(step.length, radius) / shrinkage
+            if model.concave and not trial.finite and failures < MANY_FAILURES:
+                # A violated constraint says nothing against the direction, so only the length changes.
+                move = step.move / shrinkage
+                step = Step(move, step.length / shrinkage, abs(model.gain(move)))
+            else:
+                step = _limited_step(model, radius, limits)
+        return None
+
+    def _corrected(self, x: np.ndarray, trial: Evaluation, scaled_move: np.ndarray, predicted: float) -> _Iterate:
         """The best point nearby that keeps the progress of the coordinate that led the step."""
         if len(x) == 1 or not trial.finite:
             return x, trial
-        rest = Restricted(self.objective, x, np.delete(np.arange(len(x)), np.abs(scaled_step).argmax()))
-        end = trust_region(rest, x[rest.free], CORRECTIONS, predicted / 10, log := Log())
+        rest = Restricted(self.objective, x, np.delete(np.arange(len(x)), np.abs(scaled_move).argmax()))
+        log = Log()
+        end = trust_region(rest, x[rest.free], CORRECTIONS, predicted / 10, log)
         self.log.evaluations += log.evaluations
         return rest.lift(end.x), Evaluation(end.value)
 
     def _resize(self, radius: float, length: float, ratio: float, failures: int) -> None:
-        self.trusted = ratio > 0.5
-        if abs(ratio - 1) < 0.1 and not failures:
+        self.trusted = ratio > TRUSTED_RATIO
+        if abs(ratio - 1) < EXACT_RATIO_ERROR and not failures:
             self.radius = math.inf
+        elif ratio > GOOD_RATIO:
+            self.radius = max(3 * length, radius)
+        elif ratio > FAIR_RATIO:
+            self.radius = length
         else:
-            self.radius = max(3 * length, radius) if ratio > GOOD else length if ratio > FAIR else length / 2
+            self.radius = length / 2
 
-    def _stretch(self, x: np.ndarray, step: np.ndarray, reached: Evaluation, limits: np.ndarray) -> float:
-        """How often over a step that did better than promised can be taken, as on the slope of an exponential."""
-        stretch, gain = 1.0, max(NOTHING_TO_GAIN, self.noise_floor(reached))
-        while (np.abs(2 * stretch * step) <= limits).all():
-            further = self.evaluate(x + 2 * stretch * step, 0)
-            if not (further.finite and further.value > reached.value + gain):
+    def _doubled(self, x: np.ndarray, move: np.ndarray, reached: Evaluation, limits: np.ndarray) -> float:
+        """The power of two by which a step that beat its prediction can be multiplied, as on an exponential."""
+        multiple = 1.0
+        least_gain = max(NOTHING_TO_GAIN, self.noise_floor(reached))
+        while (np.abs(2 * multiple * move) <= limits).all():
+            further = self.evaluate(x + 2 * multiple * move, 0)
+            if not (further.finite and further.value > reached.value + least_gain):
                 break
-            stretch, reached = 2 * stretch, further
-        return stretch
-
-
-def globalized_newton(
-    objective: Objective,
-    x: np.ndarray,
-    iterations: int,
-    tolerance: float,
-    log: Log | None = None,
-    until: Until | None = None,
-    parts: SeparableParts | None = None,
-) -> NewtonRun:
-    """`trust_region` from a poor start. `parts` is the objective's `separable_parts`, if it is known."""
-    log, at, scales = log or Log(), objective.evaluate(x, 2), objective.scales(x)
-    log.evaluations += 1
-    if not at.finite or not iterations:
-        return trust_region(objective, x, iterations, tolerance, log, at)
-    patient = parts is not None
-    path, concave = [x], is_concave(at.hessian)
-    if parts is None and not (concave or scales.all() or is_concave(at.hessian[~scales][:, ~scales])):
-        parts = separable_parts(objective, x)
-    bent = parts is not None and parts.useful
-    if parts and bent:
-        path += _projected_path(objective, x, parts, iterations, log)
-    elif not concave:
-        path += _path_by_turns(objective, x, at, iterations, log)
-
-    def finish(path: list[np.ndarray], most: int, at: Evaluation | None) -> NewtonRun:
-        steps = min(most, iterations - len(path) + 1)
-        return trust_region(objective, path[-1], steps, tolerance, log, at, until).after(path, bent)
-
-    end = finish(path, iterations if patient or bent else PATIENCE, at if len(path) == 1 else None)
-    if end.status != "out_of_iterations" or len(end.path) > iterations:
-        return end
-    if (parts := separable_parts(objective, end.x)).useful:
-        rest = _projected_path(objective, end.x, parts, iterations - len(end.path) + 1, log)
-        return replace(finish(end.path + rest, iterations, None), bent=True)
-    return finish(end.path, iterations, end.at)
-
-
-def _projected_path(
-    objective: Objective, x: np.ndarray, parts: SeparableParts, iterations: int, log: Log
-) -> list[np.ndarray]:
-    """Fit the noise and the shape by turns. With the noise held, the shape's is a least-squares problem."""
-    projected, path = Projected(objective, parts, x), list[np.ndarray]()
-    if not objective.value(x := projected.lift(x[parts.shape])) > -math.inf:
-        return path
-    for _ in range(ROUNDS):
-        if parts.noise.any():
-            noise = Restricted(objective, x, np.flatnonzero(parts.noise))
-            x = noise.lift(trust_region(noise, x[parts.noise], PATIENCE, ROUGH, Log()).x)
-        path.append(x)
-        projected = Projected(objective, parts, x)
-        turn = trust_region(projected, x[parts.shape], iterations - len(path), ROUND_TOLERANCE, log)
-        path += map(projected.lift, turn.path[1:])
-        if len(turn.path) == 1 or len(path) >= iterations or not parts.noise.any():
-            break
-        x = path[-1]
-    return path
-
-
-def _path_by_turns(objective: Objective, x: np.ndarray, at: Evaluation, iterations: int, log: Log) -> list[np.ndarray]:
-    """Far from the data, a scale and a location mislead one another's steps, while each is easy given the other."""
-    scales, path = objective.scales(x), list[np.ndarray]()
-    for block in (scales, ~scales, scales) if scales.any() and not scales.all() else ():
-        part = Restricted(objective, x, np.flatnonzero(block))
-        turn = trust_region(
-            part, x[block], min(iterations - len(path), TURN), ROUGH, log, None if path else part.part(at)
-        )
-        path += map(part.lift, turn.path[1:])
-        x = part.lift(turn.x)
-        # A variance that the far location has pushed onto its plateau at zero would be slow to come back.
-        if block is scales and (faded := np.abs(turn.at.hessian.diagonal()) < FADED).any() and len(turn.path) > 1:
-            back = part.lift(np.where(faded, turn.path[0], turn.x))
-            x = path[-1] = back if objective.evaluate(back, 1).finite else x
-    return path
+            multiple *= 2
+            reached = further
+        return multiple

@@ -1,4 +1,4 @@
-"""Reaching a maximum that lies on a wall or a kink, where Newton's method stalls."""
+"""Reaching a maximum that lies on a constraint or a non-smooth point, where Newton's method stalls."""
 
 import math
 from dataclasses import replace
@@ -13,34 +13,42 @@ from mapfit.optimize.objective import Blend, Objective, Restricted, least_noise
 BARRIER_WEIGHTS = 10.0 ** -np.arange(13)
 # The way to the maximum has been followed if a stage this light converged.
 LIGHT_BARRIER = 1e-6
-# Far from its maximum a barrier is climbed in short steps, each of which gains about its weight.
+# Far from its maximum a barrier is ascended in short steps, each of which gains about its weight.
 BARRIER_ITERATIONS = 100
 # A stage ends at a decrement of this share of its weight.
 CENTRED = 1e-4
-# The shares of the way back to the start at which to look for room between the walls.
+# The shares of the way back to the start at which to look for a point strictly inside the constraints.
 RETREATS = (0.1, 1e-2, 1e-4, 1e-8, 0.0)
-# A step must gain this share of what its slope promises, and leave no more than this share of the slope.
-ARMIJO, WOLFE = 1e-6, 0.5
+# A step must gain this share of what the derivative along it predicts, and leave at most this share of that derivative.
+ARMIJO = 1e-6
+WOLFE = 0.5
+# BFGS begins with steps of about this share of each coordinate's size.
+BFGS_FIRST_STEP = 1e-2
+# It converges only linearly on a non-smooth point, so it has this many iterations for each coordinate, and two more.
+BFGS_ITERATIONS = 100
 # Enough halvings to exhaust a float.
 LINE_SEARCH_STEPS = 60
 
 
 def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> NewtonRun:
-    """Continue a climb that stalled, if the objective has walls or kinks that would explain it."""
-    x, converged = end.x, True
-    if (barrier := objective.barrier()) is not None:
-        inside, converged = _along_walls(objective, barrier, x, end.path[0], log)
+    """Continue a run that stalled, if the objective has constraints or non-smooth points that would explain it."""
+    x = end.x
+    converged = True
+    barrier = objective.barrier()
+    if barrier is not None:
+        inside, converged = _interior_point(objective, barrier, x, end.path[0], log)
         x = max(x, inside, key=objective.value)
     if objective.is_nonsmooth():
-        converged, curvatures = True, -end.at.hessian.diagonal()
+        converged = True
+        curvatures = -end.at.hessian.diagonal()
         std_errors = np.where(curvatures > 0, curvatures, math.inf) ** -0.5
-        for _ in range(2):  # the second run forgets a curvature that belonged to other corners
-            x = _across_kinks(
-                objective, x, 1e-2 * np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(std_errors, 1.0)), log
-            )
+        for _ in range(2):  # the second run forgets a curvature that belonged to other non-smooth points
+            sizes = np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(std_errors, 1.0))
+            x = _bfgs(objective, x, BFGS_FIRST_STEP * sizes, log)
     if x is not end.x:
-        again = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x], end.bent)
-        end = again if again.value >= end.value else end
+        again = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x], end.separable)
+        if again.value >= end.value:
+            end = again
     elif barrier is None:
         return end
     if end.status in ("stalled", "out_of_iterations"):
@@ -48,53 +56,61 @@ def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> Newton
     return end
 
 
-def _along_walls(
+def _interior_point(
     objective: Objective, barrier: Objective, x: np.ndarray, start: np.ndarray, log: Log
 ) -> tuple[np.ndarray, bool]:
-    """The interior-point method: maximise with a barrier at the walls, and weaken it by stages.
+    """The interior-point method: maximise with a logarithmic barrier, and weaken it by stages.
 
-    Also says whether that converged, since any point that is pressed against a wall looks like a maximum.
+    Also says whether that converged, since any point that is pressed against a constraint looks like a maximum.
     """
     inside = (x + share * (start - x) for share in RETREATS)
     x = next((point for point in inside if Blend(objective, barrier, 1.0).value(point) > -math.inf), x)
-    scales, converged = objective.scales(x), False
+    scales = objective.scales(x)
+    blocks = (~scales, scales, ~scales) if scales.any() and not scales.all() else ()
+    converged = False
     for weight in BARRIER_WEIGHTS:
         blend = Blend(objective, barrier, weight)
-        # Off the central path the joint Hessian is a saddle's, whose steps run into the walls.
-        for block in (~scales, scales, ~scales) if scales.any() and not scales.all() else ():
+        # Off the central path the joint Hessian is a saddle's, whose steps run into the constraints.
+        for block in blocks:
             part = Restricted(blend, x, np.flatnonzero(block))
             x = part.lift(trust_region(part, x[block], BARRIER_ITERATIONS, weight * CENTRED, log).x)
         end = trust_region(blend, x, BARRIER_ITERATIONS, weight * CENTRED, log)
-        x, converged = end.x, converged or (end.status == "stationary" and weight <= LIGHT_BARRIER)
+        x = end.x
+        if end.status == "stationary" and weight <= LIGHT_BARRIER:
+            converged = True
         if end.status == "unbounded":
             break
     return x, converged
 
 
-def _across_kinks(objective: Objective, x: np.ndarray, scale: np.ndarray, log: Log) -> np.ndarray:
-    """BFGS with a weak Wolfe line search, which converges on corners too (Lewis and Overton, 2013)."""
-    at, inverse = objective.evaluate(x, 1), np.diag(scale**2)
-    for _ in range(200 + 100 * len(x)):
+def _bfgs(objective: Objective, x: np.ndarray, scale: np.ndarray, log: Log) -> np.ndarray:
+    """BFGS with a weak Wolfe line search, which converges on non-smooth points too (Lewis and Overton, 2013)."""
+    at = objective.evaluate(x, 1)
+    inverse = np.diag(scale**2)
+    for _ in range(BFGS_ITERATIONS * (len(x) + 2)):
         direction = inverse @ at.gradient
-        slope = direction @ at.gradient
-        if not slope > least_noise(at.value) / 100:
+        derivative = direction @ at.gradient
+        if not derivative > least_noise(at.value) / 100:
             break
-        low, high, length = 0.0, math.inf, 1.0
+        low, high = 0.0, math.inf
+        length = 1.0
         for _ in range(LINE_SEARCH_STEPS):
             trial = objective.evaluate(x + length * direction, 1)
             log.evaluations += 1
-            if not trial.finite or trial.value < at.value + ARMIJO * length * slope:
+            if not trial.finite or trial.value < at.value + ARMIJO * length * derivative:
                 high = length
-            elif trial.gradient @ direction > WOLFE * slope:
+            elif trial.gradient @ direction > WOLFE * derivative:
                 low = length
             else:
                 break
             length = 2 * low if math.isinf(high) else (low + high) / 2
         else:
             return x + low * direction
-        step, change = length * direction, at.gradient - trial.gradient
+        step = length * direction
+        change = at.gradient - trial.gradient
         keep = np.eye(len(x)) - np.outer(step, change) / (step @ change)
         inverse = keep @ inverse @ keep.T + np.outer(step, step) / (step @ change)
-        x, at = x + step, trial
+        x = x + step
+        at = trial
         log.step(at.value)
     return x

@@ -1,4 +1,4 @@
-"""What the solver needs to know about a function."""
+"""What the optimiser needs to know about a function, and how much of its value is rounding."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,21 +8,29 @@ import numpy as np
 
 # A logarithm has no units, so a step in one can be too long: this one multiplies a scale by 150.
 LONGEST_LOG_STEP = 5.0
+# Beyond this, the square or the cube of a coordinate is about to overflow.
+LARGEST_COORDINATE = 1e100
 # A relative move that changes several bits of a single-precision number.
 SINGLE_PRECISION = 5e-7
+# The relative rounding error of a long sum: a few units in the last place.
+SUM_ROUNDING = 1e-15
 # Moves of a few units in the last place, in patterns that do not cancel along any simple direction.
 _JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (3, 61))
 
+# An array, or None if it was not asked for. Callers know which they asked for, so mypy is not to make them check.
+type OptionalArray = np.ndarray | Any
+
 
 class Evaluation(NamedTuple):
-    """A value, with its gradient from order 1 and its Hessian from order 2."""
+    """A value, with its gradient (n,) from order 1 and its Hessian from order 2."""
 
     value: float
-    gradient: Any = None
-    hessian: Any = None
+    gradient: OptionalArray = None
+    hessian: OptionalArray = None
 
     @property
     def finite(self) -> bool:
+        """Whether the value and the derivatives that it has are all finite."""
         return (
             math.isfinite(self.value)
             and (self.gradient is None or math.isfinite(np.add.reduce(self.gradient)))
@@ -30,15 +38,24 @@ class Evaluation(NamedTuple):
         )
 
     def plus(self, other: "Evaluation", weight: float = 1.0) -> "Evaluation":
-        return Evaluation._make(None if a is None else a + weight * b for a, b in zip(self, other, strict=True))
+        """This evaluation plus a multiple of another of the same order."""
+        if self.gradient is None:
+            return Evaluation(self.value + weight * other.value)
+        if self.hessian is None:
+            return Evaluation(self.value + weight * other.value, self.gradient + weight * other.gradient)
+        return Evaluation(
+            self.value + weight * other.value,
+            self.gradient + weight * other.gradient,
+            self.hessian + weight * other.hessian,
+        )
 
 
 class Objective(ABC):
-    """A function of unconstrained coordinates. Only `evaluate` is required; the rest are hints."""
+    """A function of n unconstrained coordinates. Only `evaluate` is required; the rest are hints for taking steps."""
 
     @abstractmethod
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        """The gradient is along the coordinates. With a basis B, the Hessian is B'HB."""
+        """The value, the gradient (n,) from order 1, and at order 2 the Hessian H, or B'HB for a basis B (n, k)."""
 
     def value(self, x: np.ndarray) -> float:
         """The value, with anything that is not a finite number as minus infinity."""
@@ -59,9 +76,10 @@ class Objective(ABC):
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         """Which coordinates have gone about as far as floating point lets them."""
-        return np.abs(x) > 1e100
+        return np.abs(x) > LARGEST_COORDINATE
 
     def is_nonsmooth(self) -> bool:
+        """Whether the value or the gradient can jump."""
         return False
 
     def is_opaque(self) -> bool:
@@ -69,25 +87,20 @@ class Objective(ABC):
         return False
 
     def barrier(self) -> "Objective | None":
-        """A function that falls to minus infinity at the walls beyond which this one is undefined."""
+        """A function that falls to minus infinity at the constraints beyond which this one is undefined."""
         return None
-
-    def may_be_multimodal(self, x: np.ndarray) -> bool:
-        """False if the function looks concave, so that other starts would lead to this maximum."""
-        return False
-
-    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
-        """Whether two maxima are the same solution under other names."""
-        return False
 
 
 class Restricted(Objective):
-    """An objective in some of its coordinates, with the others held at `anchor`."""
+    """An objective in the coordinates at the positions `free`, with the others fixed at `anchor`."""
 
     def __init__(self, objective: Objective, anchor: np.ndarray, free: np.ndarray) -> None:
-        self.objective, self.anchor, self.free = objective, anchor, free
+        self.objective = objective
+        self.anchor = anchor
+        self.free = free
 
     def lift(self, x: np.ndarray) -> np.ndarray:
+        """The point of the whole objective that has these free coordinates."""
         result = self.anchor.copy()
         result[self.free] = x
         return result
@@ -98,9 +111,11 @@ class Restricted(Objective):
             embedded[self.free] = basis
             basis = embedded
         value, gradient, hessian = self.objective.evaluate(self.lift(x), order, basis)
+        if gradient is not None:
+            gradient = gradient[self.free]
         if hessian is not None and basis is None:
             hessian = hessian[self.free][:, self.free]
-        return Evaluation(value, None if gradient is None else gradient[self.free], hessian)
+        return Evaluation(value, gradient, hessian)
 
     def part(self, at: Evaluation) -> Evaluation:
         """This objective's share of an evaluation of the whole one, of order 2."""
@@ -126,7 +141,9 @@ class Blend(Objective):
     """One objective plus a multiple of another."""
 
     def __init__(self, main: Objective, extra: Objective, weight: float) -> None:
-        self.main, self.extra, self.weight = main, extra, weight
+        self.main = main
+        self.extra = extra
+        self.weight = weight
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         return self.main.evaluate(x, order, basis).plus(self.extra.evaluate(x, order, basis), self.weight)
@@ -142,14 +159,17 @@ def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
     """How much the value jitters when the point moves by no more than rounding."""
     signs = _JITTER.take(range(len(x)), axis=1, mode="wrap")
     steps = signs * objective.resolution(x)
-    # A step or a wall shows on one side only, and rounding on both.
+    # A jump or a constraint shows on one side only, and rounding on both.
     changes = [min(abs(objective.value(x + step) - value), abs(objective.value(x - step) - value)) for step in steps]
-    # Coarser rounding makes a staircase. It shows in fourth differences, taken to one side in case of a corner here.
-    for step in signs * x * SINGLE_PRECISION if objective.is_opaque() else ():
-        changes.append(abs(np.diff([objective.value(x + k * step) for k in range(1, 6)], 4).item()) / 8)
+    if objective.is_opaque():
+        # Coarser rounding makes a staircase. It shows in fourth differences, taken to one side in case the point
+        # itself is not smooth.
+        for step in signs * x * SINGLE_PRECISION:
+            values = [objective.value(x + k * step) for k in range(1, 6)]
+            changes.append(abs(np.diff(values, 4).item()) / 8)
     return max([least_noise(value), *(2 * change for change in changes if math.isfinite(change))])
 
 
 def least_noise(value: float) -> float:
     """The rounding error of a sum whose terms are exact."""
-    return 1e-15 * (10 + abs(value))
+    return SUM_ROUNDING * (10 + abs(value))

@@ -1,4 +1,4 @@
-"""The quadratic model of an objective at a point, in coordinates that have no units."""
+"""The quadratic model of an objective at a point: Newton's step, the decrement, and the trust-region step."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mapfit.optimize.objective import Evaluation
+from mapfit.optimize.objective import Evaluation, Objective
 
 # Entries of a Hessian carry errors near 1e-16, so a scaled eigenvalue below this has fewer than eight
 # digits. It is computed again, along its own direction.
 ILL_CONDITIONED = 1e-7
 # Even then, this much is what rounding leaves of an exactly flat direction.
 NO_CURVATURE = 1e-24
-# And this share of the largest slope is what rounding leaves of the slope along one.
-NO_SLOPE = 1e-9
+# And this share of the gradient's largest component is what rounding leaves of its component along one.
+NO_GRADIENT = 1e-9
 # A negative eigenvalue smaller than this is rounding, not a saddle.
 SADDLE = 1e-9
 # Beside one as large as this, the digits of the small eigenvalues do not matter to the step.
@@ -26,35 +26,57 @@ STEEP_SADDLE = 1e-3
 KRYLOV_SIZE = 30
 # Scaled entries are cut to this, so that their squares are finite.
 LARGEST_ENTRY = 1e150
+# The radius is only a rough guide, so a step within this share of it counts as reaching it.
+RADIUS_SLACK = 0.05
+# The damping is found in a few iterations. This many guard against entries that are not finite.
+DAMPING_ITERATIONS = 30
 
 
-class Spectrum(NamedTuple):
-    """Eigenvalues, their eigenvectors, and the gradient along each."""
+class Step(NamedTuple):
+    """A `move` (n,), its `length` in scaled coordinates, and the increase that the quadratic model has `predicted`."""
+
+    move: np.ndarray
+    length: float
+    predicted: float
+
+
+class _Spectrum(NamedTuple):
+    """Eigenvalues (k,), their eigenvectors (n, k), and the gradient's component along each (k,)."""
 
     values: np.ndarray
     vectors: np.ndarray
-    slopes: np.ndarray
+    components: np.ndarray
 
 
 def is_concave(hessian: np.ndarray) -> bool:
+    """Whether a Hessian is negative definite."""
     return not lapack.dpotrf(-hessian, lower=True)[1]
 
 
 class Quadratic:
-    """``value + gradient'step - step'A step / 2``, where A is minus the Hessian.
+    """The model m(s) = f + g's + s'Hs / 2, from an evaluation of order 2. `along` gives B'HB for a basis B.
 
-    `along` gives the Hessian in a basis. Coordinates are multiplied by `scale`, to give A a unit diagonal.
-    Newton's step is `newton` in those and `full_step` in the original ones. `decrement` is its squared
-    length in standard errors, and twice the gain it promises.
+    It works in coordinates D s, with D = diag(`scale`) = sqrt|diag H|, which have no units. There minus the Hessian is
+    `matrix`, A = -D^-1 H D^-1, with a unit diagonal. Newton's step is `newton` in those coordinates, and `full_step` in
+    the original ones:
+
+        full_step = (-H)^-1 g,    decrement = g'(-H)^-1 g
+
+    The decrement is the squared length of the step in standard errors, and twice its predicted increase. It is the
+    square of lambda in Boyd and Vandenberghe 2004, Convex Optimization, section 9.5.1. Where A is not positive
+    definite, both use the absolute values of its eigenvalues. The model is `concave` if all of those are positive,
+    and a `saddle` if one is clearly negative.
     """
 
     def __init__(self, at: Evaluation, along: Callable[[np.ndarray], np.ndarray]) -> None:
         self._along = along
-        scale, unused = np.sqrt(np.abs(at.hessian.diagonal())), []
+        scale = np.sqrt(np.abs(at.hessian.diagonal()))
+        unused = []
         if not scale.all():
             unused = np.flatnonzero((at.gradient == 0) & ~at.hessian.any(axis=0)).tolist()
             scale = np.where(scale > 0, scale, np.where(at.gradient != 0, np.abs(at.gradient), 1.0))
-        self.scale, self.gradient = scale, at.gradient / scale
+        self.scale = scale
+        self.gradient = at.gradient / scale
         self.matrix = at.hessian / -scale / scale[:, None]
         if unused:  # any curvature keeps these still, and lets the rest be factored
             self.matrix[unused, unused] = 1.0
@@ -63,46 +85,60 @@ class Quadratic:
         self._factor = factor if well_posed else None
         if well_posed:
             self.newton = lapack.dpotrs(factor, self.gradient, lower=True)[0]
-            self.concave, self.saddle = not unused, False
+            self.concave = not unused
+            self.saddle = False
         else:
-            values, vectors, slopes = self._spectrum
-            self.newton = vectors @ (slopes / np.maximum(np.abs(values), NO_CURVATURE))
-            self.concave, self.saddle = not unused and values.min() > NO_CURVATURE, values.min() < -SADDLE
+            values, vectors, components = self._spectrum
+            self.newton = vectors @ (components / np.maximum(np.abs(values), NO_CURVATURE))
+            self.concave = not unused and values.min() > NO_CURVATURE
+            self.saddle = values.min() < -SADDLE
         self.full_step = self.newton / scale
         self.decrement = float(self.newton @ self.gradient)
 
     @cached_property
     def cov_factor(self) -> np.ndarray:
-        """R with R R' the inverse of A, in the original coordinates. Only a concave model has one."""
+        """R, of shape (n, n), with R R' = (-H)^-1. Only a concave model has one.
+
+        With the Cholesky factorisation A = C C', R = D^-1 C'^-1. If A is ill-conditioned, R = D^-1 Q diag(w)^-1/2, from
+        its eigenvectors Q and eigenvalues w.
+        """
         if self._factor is not None:
             return lapack.dtrtri(self._factor, lower=True)[0].T / self.scale[:, None]
         values, vectors, _ = self._spectrum
         return vectors / np.sqrt(values) / self.scale[:, None]
 
-    def gain(self, step: np.ndarray) -> float:
-        scaled = step * self.scale
+    def gain(self, move: np.ndarray) -> float:
+        """The increase that the model predicts for a move s: g's + s'Hs / 2."""
+        scaled = move * self.scale
         return float(scaled @ self.gradient - scaled @ self.matrix @ scaled / 2)
 
-    def step(self, radius: float) -> tuple[np.ndarray, float, float]:
-        """The best step within a scaled radius, its scaled length, and the gain it promises."""
+    def step(self, radius: float) -> Step:
+        """The trust-region step: the s that maximises m(s) subject to |D s| <= radius.
+
+        It is Newton's step if that is short enough, and otherwise
+
+            D s = (A + mu I)^-1 D^-1 g,    for the least mu >= max(0, -least eigenvalue of A) with |D s| <= radius.
+
+        At a saddle, what is left of the radius is taken along the least eigenvector, which is the "hard case"
+        (Moré and Sorensen 1983, Computing a trust region step; Nocedal and Wright 2006, section 4.3).
+        """
         length = math.sqrt(self.newton @ self.newton)
         if not self.saddle and length <= radius:
-            return self.full_step, length, self.decrement / 2
-        values, vectors, slopes = self._spectrum
+            return Step(self.full_step, length, self.decrement / 2)
+        values, vectors, components = self._spectrum
         if math.isinf(radius):  # a saddle has no step of its own, so the gradient suggests one
-            radius = max(min(length, 10 * np.abs(slopes).max()), 1.0)
+            radius = max(min(length, 10 * np.abs(components).max()), 1.0)
         if not self.saddle:
             values = np.maximum(np.abs(values), NO_CURVATURE)
-        moves, length = _damped(slopes, values - min(values.min(), 0.0), radius)
-        if self.saddle and length < 0.95 * radius:
-            # The gradient says nothing about the way off the saddle, so take it by the curvature.
-            steepest = values.argmin()
-            moves[steepest] += math.copysign(radius * math.sqrt(1 - (length / radius) ** 2), moves[steepest])
-        gain = float(moves @ slopes - values @ moves**2 / 2)
-        return vectors @ moves / self.scale, math.sqrt(moves @ moves), gain
+        moves, length = _damped(components, values - min(values.min(), 0.0), radius)
+        if self.saddle and length < (1 - RADIUS_SLACK) * radius:
+            least = values.argmin()
+            moves[least] += math.copysign(radius * math.sqrt(1 - (length / radius) ** 2), moves[least])
+        gain = float(moves @ components - values @ moves**2 / 2)
+        return Step(vectors @ moves / self.scale, math.sqrt(moves @ moves), gain)
 
     @cached_property
-    def _spectrum(self) -> Spectrum:
+    def _spectrum(self) -> _Spectrum:
         matrix = self.matrix
         if not np.abs(matrix).max() < LARGEST_ENTRY:
             matrix = np.clip(np.nan_to_num(matrix), -LARGEST_ENTRY, LARGEST_ENTRY)
@@ -110,17 +146,18 @@ class Quadratic:
             basis = _krylov(matrix, self.gradient, [] if self._factor is None else [self.newton])
             values, vectors = np.linalg.eigh(basis @ matrix @ basis.T)
             if self._factor is not None or values[0] < -STEEP_SADDLE:
-                return Spectrum(values, basis.T @ vectors, basis @ self.gradient @ vectors)
+                return _Spectrum(values, basis.T @ vectors, basis @ self.gradient @ vectors)
         values, vectors = np.linalg.eigh(matrix)
         if -STEEP_SADDLE < values[0] < ILL_CONDITIONED:
             return self._refined(values, vectors)
-        return Spectrum(values, vectors, self.gradient @ vectors)
+        return _Spectrum(values, vectors, self.gradient @ vectors)
 
-    def _refined(self, values: np.ndarray, vectors: np.ndarray) -> Spectrum:
+    def _refined(self, values: np.ndarray, vectors: np.ndarray) -> _Spectrum:
         """Compute the small eigenvalues again, and then those that are small among them."""
         threshold = ILL_CONDITIONED
         for _ in range(2):
-            if not (weak := np.abs(values) < threshold).any():
+            weak = np.abs(values) < threshold
+            if not weak.any():
                 break
             again = -self._along(vectors[:, weak] / self.scale[:, None])
             if not np.isfinite(again).all():
@@ -128,19 +165,24 @@ class Quadratic:
             values[weak], rotation = np.linalg.eigh(again)
             vectors[:, weak] = vectors[:, weak] @ rotation
             threshold = ILL_CONDITIONED * np.abs(values[weak]).max()
-        slopes = self.gradient @ vectors
-        idle = (np.abs(values) <= NO_CURVATURE) & (np.abs(slopes) < NO_SLOPE * (1 + np.abs(slopes).max()))
-        return Spectrum(values, vectors, np.where(idle, 0.0, slopes))
+        components = self.gradient @ vectors
+        flat = (np.abs(values) <= NO_CURVATURE) & (np.abs(components) < NO_GRADIENT * (1 + np.abs(components).max()))
+        return _Spectrum(values, vectors, np.where(flat, 0.0, components))
 
 
-def _damped(slopes: np.ndarray, curvatures: np.ndarray, radius: float) -> tuple[np.ndarray, float]:
-    """``slopes / (curvatures + damping)`` for the least damping that keeps it about within `radius`."""
+def quadratic_at(objective: Objective, x: np.ndarray, at: Evaluation) -> Quadratic:
+    """The quadratic model of an objective at `x`, where its evaluation of order 2 is `at`."""
+    return Quadratic(at, lambda basis: objective.evaluate(x, 2, basis).hessian)
+
+
+def _damped(components: np.ndarray, curvatures: np.ndarray, radius: float) -> tuple[np.ndarray, float]:
+    """``components / (curvatures + damping)`` for the least damping that keeps it within `radius`, and its length."""
     # Newton's method on 1 / length, which is nearly linear in the damping, rises to its root.
-    damping = max((np.abs(slopes) / radius - curvatures).max(), NO_CURVATURE)
-    for _ in range(30):
-        moves = slopes / (curvatures + damping)
+    damping = max((np.abs(components) / radius - curvatures).max(), NO_CURVATURE)
+    for _ in range(DAMPING_ITERATIONS):
+        moves = components / (curvatures + damping)
         length = math.sqrt(moves @ moves)
-        if not length > 1.05 * radius:
+        if not length > (1 + RADIUS_SLACK) * radius:
             break
         damping += (length / radius - 1) / ((moves / length) ** 2 / (curvatures + damping)).sum()
     return moves, length
@@ -151,7 +193,8 @@ def _krylov(matrix: np.ndarray, vector: np.ndarray, extra: list[np.ndarray]) -> 
     basis = np.empty((0, len(vector)))
     for _ in range(KRYLOV_SIZE):
         vector = vector - basis @ vector @ basis
-        if not (length := np.linalg.norm(vector)) > 0:
+        length = np.linalg.norm(vector)
+        if not length > 0:
             break
         basis = np.vstack([basis, vector / length])
         vector = matrix @ basis[-1]

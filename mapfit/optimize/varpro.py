@@ -2,12 +2,16 @@
 
 A curve's amplitudes are such coordinates. Removing them straightens the valleys along which Newton's
 method would creep, and lets a start be judged by the curve's shape alone (Golub and Pereyra, 1973).
+The other devices for fitting a sum of curves are here too: screening starts, and exchanging and relabelling terms.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations, product
 
 import numpy as np
 
+from mapfit.optimize.newton import PATIENCE, ROUGH_TOLERANCE, Log, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, Restricted
 
 # Each coordinate costs an evaluation to test, and curves have few.
@@ -18,55 +22,76 @@ UNCHANGED = 1e-9
 COLLINEAR = 1e-13
 # A shape moves by at most this share of its size in a step, so that two terms seldom leap past one another.
 SHAPE_STEP = 0.4
+# Each round of fitting the noise and then the shape can shrink the noise a thousandfold.
+ROUNDS = 6
+ROUND_TOLERANCE = 1e-6
+# Each pair of terms costs a trial to exchange.
+MOST_EXCHANGED = 4
 
 
 @dataclass(frozen=True)
 class SeparableParts:
-    """The `linear` coordinates, and the `noise` ones, which only multiply the slopes of all others."""
+    """Masks of the `linear` coordinates, and of the `noise` ones, which only multiply the gradient in all others."""
 
     linear: np.ndarray
     noise: np.ndarray
 
     @property
     def shape(self) -> np.ndarray:
+        """A mask of the remaining coordinates, which enter nonlinearly."""
         return ~(self.linear | self.noise)
 
     @property
     def useful(self) -> bool:
-        """A curve has a place and a width for each amplitude. With more, as beside a covariance, it is not one."""
+        """Whether it looks like a sum of curves, with at most a place and a width for each amplitude."""
         return bool(self.linear.any() and 0 < self.shape.sum() <= 2 * self.linear.sum() + 1)
 
 
 def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
-    """Found by moving each coordinate a long way, and seeing what that does to the Hessian."""
-    found = SeparableParts(np.zeros(len(x), bool), np.zeros(len(x), bool))
-    if len(x) > MOST_TESTED or not (at := objective.evaluate(x, 2)).finite:
-        return found
-    linear, size = found.linear, np.sqrt(np.abs(at.hessian.diagonal()))
+    """The linear and the noise coordinates, found by moving each a long way from `x` and comparing Hessians."""
+    linear = np.zeros(len(x), bool)
+    noise = np.zeros(len(x), bool)
+    if len(x) > MOST_TESTED:
+        return SeparableParts(linear, noise)
+    at = objective.evaluate(x, 2)
+    if not at.finite:
+        return SeparableParts(linear, noise)
+    size = np.sqrt(np.abs(at.hessian.diagonal()))
+    far = 1.7 * x + np.copysign(3, x) / size  # three standard errors further out, and by no round factor
     for j in np.flatnonzero(~objective.scales(x) & (at.hessian.diagonal() < 0)):
         linear[j] = True
-        there = objective.evaluate(np.where(linear, 1.7 * x + np.copysign(3, x) / size, x), 2)
+        there = objective.evaluate(np.where(linear, far, x), 2)
         change = (there.hessian - at.hessian) / size / size[:, None]
         linear[j] = there.finite and np.abs(change[linear][:, linear]).max() < UNCHANGED
-    for j in np.flatnonzero(~linear) if linear.any() and (~linear).sum() <= 2 * linear.sum() + 2 else ():
-        moved, others = np.arange(len(x)) == j, (np.arange(len(x)) != j) & (size > 0)
-        ratios = (objective.evaluate(x + moved / 2, 2).hessian.diagonal() / at.hessian.diagonal())[others]
-        found.noise[j] = not found.noise.any() and len(ratios) > 1 and np.ptp(ratios) < UNCHANGED * abs(ratios[0] - 1)
-    return found
+    if not linear.any() or (~linear).sum() > 2 * linear.sum() + 2:  # it could not be `useful`
+        return SeparableParts(linear, noise)
+    for j in np.flatnonzero(~linear):
+        moved = np.arange(len(x)) == j
+        there = objective.evaluate(x + moved / 2, 2)
+        ratios = (there.hessian.diagonal() / at.hessian.diagonal())[~moved & (size > 0)]
+        noise[j] = not noise.any() and len(ratios) > 1 and np.ptp(ratios) < UNCHANGED * abs(ratios[0] - 1)
+    return SeparableParts(linear, noise)
 
 
 class Projected(Objective):
-    """The maximum over the linear coordinates as a function of the shape, with the noise held as in `anchor`."""
+    """The maximum over the linear coordinates as a function of the shape, with the noise fixed as in `anchor`.
+
+    With s the shape and l the linear coordinates, its Hessian is the Schur complement H_ss - H_sl H_ll^-1 H_ls.
+    """
 
     def __init__(self, objective: Objective, parts: SeparableParts, anchor: np.ndarray) -> None:
-        self.objective, self.linear, self.free = objective, np.flatnonzero(parts.linear), np.flatnonzero(parts.shape)
+        self.objective = objective
+        self.linear = np.flatnonzero(parts.linear)
+        self.free = np.flatnonzero(parts.shape)
         self._zeroed = Restricted(objective, np.where(parts.linear, 0.0, anchor), self.free)
         self._least = np.where(anchor == 0, np.inf, np.abs(anchor) / 10)[self.free]  # so that zero can be crossed
         self._solved: dict[bytes, np.ndarray] = {}
 
     def lift(self, x: np.ndarray) -> np.ndarray:
+        """The point of the whole objective that has this shape and the best linear coordinates for it."""
         # From zero, because the last point's amplitudes may be wrong by any number of powers of ten.
-        if (key := x.tobytes()) not in self._solved:
+        key = x.tobytes()
+        if key not in self._solved:
             point = self._zeroed.lift(x)
             at = self.objective.evaluate(point, 2)
             point[self.linear] = self._inverse(at.hessian) @ at.gradient[self.linear]
@@ -99,8 +124,84 @@ class Projected(Objective):
         """A generalised inverse of minus the linear coordinates' block."""
         block = -hessian[self.linear][:, self.linear]
         size = np.sqrt(np.where(block.diagonal() > 0, block.diagonal(), 1.0))
-        if not np.isfinite(block := block / size / size[:, None]).all():
+        block = block / size / size[:, None]
+        if not np.isfinite(block).all():
             return block * np.nan
         values, vectors = np.linalg.eigh(block)
         cov_factor = vectors / np.sqrt(np.where(values > COLLINEAR, values, np.inf)) / size[:, None]
         return cov_factor @ cov_factor.T
+
+
+def projected_path(
+    objective: Objective, x: np.ndarray, parts: SeparableParts, iterations: int, log: Log
+) -> list[np.ndarray]:
+    """The points after `x` from fitting the noise and the shape in turn. Given the noise, it is least squares."""
+    path: list[np.ndarray] = []
+    x = Projected(objective, parts, x).lift(x[parts.shape])
+    if objective.value(x) == -np.inf:
+        return path
+    for _ in range(ROUNDS):
+        if parts.noise.any():
+            noise = Restricted(objective, x, np.flatnonzero(parts.noise))
+            x = noise.lift(trust_region(noise, x[parts.noise], PATIENCE, ROUGH_TOLERANCE, Log()).x)
+        path.append(x)
+        projected = Projected(objective, parts, x)
+        run = trust_region(projected, x[parts.shape], iterations - len(path), ROUND_TOLERANCE, log)
+        path += map(projected.lift, run.path[1:])
+        if len(run.path) == 1 or len(path) >= iterations or not parts.noise.any():
+            break
+        x = path[-1]
+    return path
+
+
+def screened_start(
+    objective: Objective, parts: SeparableParts, draw: Callable[[], np.ndarray], count: int
+) -> np.ndarray:
+    """The best of `count` starts, judged with their amplitudes solved for. With no such amplitudes, a single one."""
+    if not parts.useful:
+        return draw()
+    starts = [draw() for _ in range(count)]
+    projected = Projected(objective, parts, starts[0])
+    return max(starts, key=lambda start: projected.value(start[parts.shape]))
+
+
+def exchangeable_pairs(objective: Objective, parts: SeparableParts, origin: np.ndarray) -> list[tuple[int, int]]:
+    """The pairs of shape coordinates whose terms may have traded places, if there are few."""
+    shape = np.flatnonzero(parts.shape & (origin != 0) & ~objective.scales(origin))
+    if len(shape) > min(parts.linear.sum(), MOST_EXCHANGED):
+        return []
+    return list(combinations(shape, 2))
+
+
+def exchanged(x: np.ndarray, origin: np.ndarray, pair: tuple[int, int]) -> np.ndarray:
+    """`x` with each of two coordinates taking the other's relative move from `origin`, since their units may differ."""
+    j, k = pair
+    result = x.copy()
+    result[[j, k]] = origin[[j, k]] * (x / origin)[[k, j]]
+    return result
+
+
+def relabelling_pairs(parts: SeparableParts) -> list[tuple[int, int]]:
+    """The pairs of shape coordinates to pass to `relabelled`, if there are few."""
+    if len(parts.shape) > MOST_TESTED:
+        return []
+    shape = np.flatnonzero(parts.shape)
+    return list(product(shape, shape))
+
+
+def relabelled(
+    objective: Objective, parts: SeparableParts, x: np.ndarray, origin: np.ndarray, pair: tuple[int, int]
+) -> np.ndarray | None:
+    """`x` with a pair back in their order at `origin`, or a coordinate paired with itself back at its sign there.
+
+    None if there is nothing to undo.
+    """
+    j, k = pair
+    x = x.copy()
+    if j == k and (x[j] < 0) != (origin[j] < 0) and not objective.scales(x)[j]:
+        x[j] = -x[j]
+    elif parts.useful and origin[j] < origin[k] and x[j] > x[k]:
+        x[[j, k]] = x[[k, j]]
+    else:
+        return None
+    return Projected(objective, parts, x).lift(x[parts.shape]) if parts.useful else x

@@ -18,7 +18,7 @@ from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
-from mapfit.starts.search import Starts, first_start
+from mapfit.starts.first import first_start, usable_start
 from mapfit.target import Target
 
 # The centre need only be within a hundredth of a standard deviation of the mode, and is sought for this many steps.
@@ -134,7 +134,7 @@ def _ordinary_start(target: Target, mode: Estimate, density: TransformedDensity)
     """The estimate, with each parameter that has no standard error back at the model's initial value."""
     x = first_start(target, np.where(mode.has_se, mode.theta, target.fixed_values))
     x = density.transform.forward(target.transform.backward(x))
-    return Starts(density, x, np.zeros(len(x), bool), np.random.default_rng(0)).usable()
+    return usable_start(density, x, np.random.default_rng(0))
 
 
 def _hessian_agrees(posterior: Objective, x: np.ndarray, cov_factor: np.ndarray) -> bool:

@@ -10,8 +10,8 @@ from pytensor.graph.basic import Variable
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.model.usage import Role, roles
 
-# Quantiles and a rough regression need no more rows than a pilot fit has.
-SAMPLED_ROWS = 16_384
+# Quantiles and a rough regression need no more rows than this.
+GUESSING_ROWS = 16_384
 # Least squares is skipped for a matrix wider than this, where it costs more than the steps it would save.
 WIDEST_REGRESSION = 100
 
@@ -24,14 +24,17 @@ class SortedColumn:
 
     @cached_property
     def middle(self) -> float:
+        """The median."""
         return float(self.values[len(self.values) // 2])
 
     @cached_property
     def spread(self) -> float:
+        """The standard deviation, or something positive in its place."""
         return float(self.values.std()) or abs(self.middle) or 1.0
 
     @cached_property
     def size(self) -> float:
+        """A typical magnitude, which is never zero."""
         return abs(self.middle) or self.spread
 
     def spaced(self, count: int) -> np.ndarray:
@@ -60,19 +63,29 @@ class Group:
 
 @dataclass
 class Guesses:
+    """Guesses at an objective's coordinates, from the way that each variable meets the data."""
+
     objective: TransformedDensity
 
     def __post_init__(self) -> None:
-        self.transform, self.problem = self.objective.transform, self.objective.density.problem
-        self._facts, self._samples = self.problem.folder(), dict[Variable, SortedColumn]()
+        self.transform = self.objective.transform
+        self.problem = self.objective.density.problem
+        self._folder = self.problem.folder()
+        self._samples: dict[Variable, SortedColumn] = {}
 
     @cached_property
     def groups(self) -> list[Group]:
-        owners, bounds, found = self.transform.owners, self.objective.density.bounds, roles(self.problem.structure)
+        """One for each variable that has a free coordinate."""
+        owners = self.transform.owners
+        bounds = self.objective.density.bounds
+        found = roles(self.problem.structure)
         groups = []
         for parameter in self.problem.parameters:
             columns = self.problem.layout.columns.get(parameter.name, np.array([], int)).ravel()
-            if len(columns) and len(mine := np.flatnonzero((columns[0] <= owners) & (owners <= columns[-1]))):
+            if not len(columns):
+                continue
+            mine = np.flatnonzero((columns[0] <= owners) & (owners <= columns[-1]))
+            if len(mine):
                 unbounded = bool(np.isinf(bounds.lower[columns[0]]) and np.isinf(bounds.upper[columns[0]]))
                 logged = unbounded and parameter.elementwise and found[parameter.name].logged
                 scale = logged or bool(self.transform.scales[mine[0]])
@@ -83,15 +96,16 @@ class Guesses:
 
     @cached_property
     def scales(self) -> np.ndarray:
+        """A mask of the coordinates that are logarithms of their values."""
         scales = np.zeros(self.transform.size, bool)
         for group in self.groups:
             scales[group.coordinates] = group.scale
         return scales
 
     def _rows(self, data: Variable) -> np.ndarray:
-        array = self._facts.value(data)
+        array = self._folder.value(data)
         array = np.atleast_1d(array) if isinstance(array, np.ndarray | np.number) else np.zeros(1)
-        return np.ascontiguousarray(array[:: 1 + len(array) // SAMPLED_ROWS], float)
+        return np.ascontiguousarray(array[:: 1 + len(array) // GUESSING_ROWS], float)
 
     @cached_property
     def _responses(self) -> np.ndarray:
@@ -104,11 +118,13 @@ class Guesses:
 
     @cached_property
     def response(self) -> SortedColumn:
+        """A sample of the most varied response."""
         return _sample(self._responses)
 
     def partner(self, group: Group) -> SortedColumn:
         """The data that a variable meets first."""
-        if (data := group.role.data) is None:
+        data = group.role.data
+        if data is None:
             return self.response
         if data not in self._samples:
             self._samples[data] = _sample(self._rows(data).ravel())
@@ -116,7 +132,8 @@ class Guesses:
 
     def placed(self, x: np.ndarray, group: Group, values: np.ndarray | float) -> np.ndarray:
         """`x` with a variable at these values, on its own scale, as far as its support allows."""
-        result, mine = x.copy(), group.coordinates
+        result = x.copy()
+        mine = group.coordinates
         if group.elementwise and (group.open or group.role.logged):
             result[mine] = values if group.open else np.where(np.greater(values, 0), np.log(values), x[mine])
             return result
@@ -139,7 +156,8 @@ class Guesses:
 
     def locations(self, x: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
         """Ways to put the model's centre on the data by moving one variable, each with the spread that is left."""
-        designs, response = list(self._designs()), self.response
+        designs = list(self._designs())
+        response = self.response
         for coordinates, X in designs:
             for coefficients, spread in self._regressions(X):
                 fitted = x.copy()
@@ -159,28 +177,38 @@ class Guesses:
                     yield self.placed(x, group, logged.middle), logged.spread
 
     def _designs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each matrix of predictors, joined by an intercept and the slopes that were declared one by one."""
-        rows, matrices, slopes, intercepts = len(self._responses), [], [], []
+        """Each matrix of predictors, joined by an intercept and the coefficients that were declared one by one."""
+        rows = len(self._responses)
+        intercepts, singles, matrices = [], [], []
         for group in self.groups:
-            mine, kind = group.coordinates, group.role.kind
+            mine = group.coordinates
+            kind = group.role.kind
             if not (group.open and group.elementwise) or len(mine) > WIDEST_REGRESSION:
                 continue
             if kind == "intercept" and len(mine) == 1:
                 intercepts.append((mine, np.ones(rows)))
-            elif kind == "factor" and len(mine) == 1 and (column := self._rows(group.role.data)).shape == (rows,):
-                slopes.append((mine, column))
-            elif kind == "coefficients" and (matrix := self._rows(group.role.data)).shape == (rows, len(mine)):
-                matrices.append([(mine, matrix)])
-        for pieces in matrices or [[]] * bool(slopes):
-            coordinates, columns = zip(*intercepts[:1], *slopes, *pieces, strict=True)
+            elif kind == "factor" and len(mine) == 1:
+                column = self._rows(group.role.data)
+                if column.shape == (rows,):
+                    singles.append((mine, column))
+            elif kind == "coefficients":
+                matrix = self._rows(group.role.data)
+                if matrix.shape == (rows, len(mine)):
+                    matrices.append([(mine, matrix)])
+        if singles and not matrices:
+            matrices.append([])
+        for pieces in matrices:
+            coordinates, columns = zip(*intercepts[:1], *singles, *pieces, strict=True)
             yield np.concatenate(coordinates), np.column_stack(columns)
 
     def _regressions(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
         """Least squares on the response and on its logarithm, which stand for any link."""
         y = self._responses
-        if not (kept := np.isfinite(y + X @ np.ones(X.shape[1]))).all():
+        kept = np.isfinite(y + X @ np.ones(X.shape[1]))
+        if not kept.all():
             X, y = X[kept], y[kept]
-        if not len(y) or not np.isfinite(squares := X.T @ X).all():
+        squares = X.T @ X
+        if not len(y) or not np.isfinite(squares).all():
             return
         targets = np.array([y, np.log(y + 0.5 * (y.min() == 0))] if y.min() >= 0 else [y])
         sizes = np.sqrt(np.where(squares.diagonal() > 0, squares.diagonal(), 1.0))
@@ -203,7 +231,8 @@ class Guesses:
 
     def redrawn(self, x: np.ndarray, group: Group, random: np.random.Generator) -> np.ndarray:
         """`x` with a variable drawn afresh. One that lies between two bounds is often drawn evenly between them."""
-        mine, result = group.coordinates, self.placed(x, group, self._drawn(group, random))
+        mine = group.coordinates
+        result = self.placed(x, group, self._drawn(group, random))
         if group.elementwise and not (group.open or group.scale):
             evenly = (result[mine] == x[mine]) | (random.random(len(mine)) < 0.5)
             result[mine] = np.where(evenly, random.logistic(size=len(mine)), result[mine])
@@ -211,7 +240,9 @@ class Guesses:
 
     def _drawn(self, group: Group, random: np.random.Generator) -> np.ndarray:
         """Random values for a variable, on its own scale, that suit the way it meets the data."""
-        sample, count, kind = self.partner(group), len(group.coordinates), group.role.kind
+        sample = self.partner(group)
+        count = len(group.coordinates)
+        kind = group.role.kind
         scale = not group.open and kind == "argument"
         signs = random.choice([1.0, -1.0], count, p=[0.7, 0.3]) if group.open else 1.0
         if kind in ("threshold", "argument") and not scale:

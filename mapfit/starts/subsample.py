@@ -1,76 +1,93 @@
-"""Fits to subsamples, which leave only the last few steps for the whole of a long data set."""
+"""Warm starts from subsamples, which leave only the last few steps for the whole of a long data set."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.multistart import Restarts
-from mapfit.optimize.newton import PATIENCE, Log, globalized_newton, trust_region
+from mapfit.optimize.newton import PATIENCE, trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
+from mapfit.starts.strategy import Start, StartContext
 
 # A fit to this many rows starts Newton's method within two steps of the end.
-PILOT_ROWS = 16_384
+SUBSAMPLE_ROWS = 16_384
 # And this many show whether the likelihood has several maxima.
-SCOUT_ROWS = 2_048
+SEARCH_ROWS = 2_048
 # Either needs at least so many for each parameter.
 ROWS_EACH = 40
-# The pilot's correction is right to about this decrement, and if it takes more steps it is not to be trusted.
-CORRECTED, CORRECTION_STEPS = 1e-5, 4
+# A subsample's rows are weighted up, so a decrement of one is far finer than its own sampling error.
+SUBSAMPLE_TOLERANCE = 1.0
+# The corrected step is right to about this decrement, and if it takes more iterations it is not to be trusted.
+CORRECTION_TOLERANCE = 1e-5
+CORRECTION_ITERATIONS = 4
 
 
-def subsample_of(objective: TransformedDensity, rows: int = PILOT_ROWS) -> TransformedDensity:
-    """The objective on a subsample, or the objective itself if it is short."""
+def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
+    """The objective on a subsample of about `rows`, or the objective itself if it is short."""
     subsample = objective.density.subsample(max(rows, ROWS_EACH * objective.transform.size))
     return objective if subsample is objective.density else TransformedDensity(subsample, objective.transform)
 
 
-def _blur(objective: TransformedDensity, rows: int) -> float:
-    """How far a subsample may misjudge the gap between two maxima: two errors, if rows differ by about one."""
-    return 2 * objective.density.longest_term / rows**0.5
+def from_a_subsample(context: StartContext, start: Start) -> Start:
+    """The strategy of maximising on a subsample. It drops the further starts if a search there finds one maximum."""
+    if not len(start.x):
+        return start
+    subsample = context.subsample
+    policy = start.policy(subsample)
+    if policy and subsample.density.longest_term > 2 * SEARCH_ROWS and policy.is_suspect(start.x):
+        small = subsample_of(subsample, SEARCH_ROWS)
+        if small is not subsample:
+            start = _searched(context, small, SEARCH_ROWS, start) or start
+    if subsample is context.objective:
+        return start
+    run = globalized_newton(subsample, start.x, 2 * PATIENCE, SUBSAMPLE_TOLERANCE, context.log).after(start.path)
+    rough = replace(start, path=run.path)
+    policy = rough.policy(subsample)
+    if policy and (run.status != "stationary" or run.separable or not policy.looks_concave(run.x)):
+        found = _searched(context, subsample, SUBSAMPLE_ROWS, rough)
+        if found:
+            return _corrected(context, found)
+    return _corrected(context, rough) if run.status == "stationary" else start
 
 
-def warm_start_on_subsample(
-    objective: TransformedDensity, pilot: TransformedDensity, x: np.ndarray, others: Restarts | None, log: Log
-) -> tuple[list[np.ndarray], Restarts | None]:
-    """A path from `x` towards the maximum, and `others` unless a subsample showed that there is only one."""
-    path = [x]
-    long = pilot.density.longest_term > 2 * SCOUT_ROWS
-    rugged = others and long and (others.needed or pilot.may_be_multimodal(x))
-    if others and rugged and (scout := subsample_of(pilot, SCOUT_ROWS)) is not pilot:
-        found = maximize(scout, x, more_starts=others, log=log, gap=_blur(objective, SCOUT_ROWS))
-        if found.regular:
-            path, others = list(found.path), others if found.competitors else None
-    if pilot is objective:
-        return path, others
-    # The pilot's rows are weighted up, so a decrement of one is far finer than its own sampling error.
-    rough = globalized_newton(pilot, path[-1], 2 * PATIENCE, 1.0, log).after(path)
-    if others and (rough.status != "stationary" or rough.bent or pilot.may_be_multimodal(rough.x)):
-        found = maximize(pilot, rough.x, more_starts=others, log=log, gap=_blur(objective, PILOT_ROWS))
-        if found.regular:
-            path = rough.path + found.path[1:]
-            return [*path, _corrected(objective, pilot, found.x, log)], others if found.competitors else None
-    if rough.status != "stationary":
-        return path, others
-    return [*rough.path, _corrected(objective, pilot, rough.x, log)], others
+def _searched(context: StartContext, subsample: TransformedDensity, rows: int, start: Start) -> Start | None:
+    """The start continued to the best maximum of a subsample of `rows`, or None if that is not regular."""
+    # How far the subsample may misjudge the gap between two maxima: two standard errors, if rows differ by about one.
+    gap = 2 * context.objective.density.longest_term / rows**0.5
+    found = maximize(subsample, start.x, restarts=start.policy(subsample), log=context.log, gap=gap)
+    if not found.regular:
+        return None
+    # The solution's own point is a last Newton step beyond its path.
+    return Start([*start.path[:-1], *found.path[:-1], found.x], start.further if found.competitors else None)
 
 
-def _corrected(objective: Objective, pilot: Objective, x: np.ndarray, log: Log) -> np.ndarray:
-    """A step from `x` that is better than Newton's for one pass: the pilot supplies the higher derivatives."""
-    whole, part = objective.evaluate(x, 2), pilot.evaluate(x, 2)
-    log.evaluations += 2
-    end = trust_region(
-        Blend(pilot, _Parabola(x, whole.plus(part, -1.0)), 1.0), x, CORRECTION_STEPS, CORRECTED, log, whole
-    )
-    return end.x if end.status == "stationary" else x
+def _corrected(context: StartContext, start: Start) -> Start:
+    """A step that is better than Newton's for one pass over the data: the subsample supplies higher derivatives."""
+    x = start.x
+    whole = context.objective.evaluate(x, 2)
+    part = context.subsample.evaluate(x, 2)
+    context.log.evaluations += 2
+    corrected = Blend(context.subsample, _Parabola(x, whole.plus(part, -1.0)), 1.0)
+    end = trust_region(corrected, x, CORRECTION_ITERATIONS, CORRECTION_TOLERANCE, context.log, whole)
+    return replace(start, path=[*start.path, end.x if end.status == "stationary" else x])
 
 
 class _Parabola(Objective):
     """The quadratic function that has a given value and derivatives at `centre`."""
 
     def __init__(self, centre: np.ndarray, at: Evaluation) -> None:
-        self.centre, self.at = centre, at
+        self.centre = centre
+        self.at = at
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        (value, gradient, hessian), step = self.at, x - self.centre
-        value, gradient = value + step @ (gradient + hessian @ step / 2), gradient + hessian @ step
-        return Evaluation(*(value, gradient, hessian if basis is None else basis.T @ hessian @ basis)[: order + 1])
+        at = self.at
+        step = x - self.centre
+        value = at.value + step @ (at.gradient + at.hessian @ step / 2)
+        if order == 0:
+            return Evaluation(value)
+        gradient = at.gradient + at.hessian @ step
+        if order == 1:
+            return Evaluation(value, gradient)
+        return Evaluation(value, gradient, at.hessian if basis is None else basis.T @ at.hessian @ basis)

@@ -1,4 +1,4 @@
-"""Objectives from formulas, so that the solver is tested apart from any model."""
+"""Objectives from formulas, so that the optimiser is tested apart from any model."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,8 @@ quietly = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 class Plain(Objective):
     """An objective from functions for the value, the gradient and the Hessian."""
 
-    def __init__(self, value, gradient, hessian, kinks=False):
-        self.functions, self.kinks, self.calls = (value, gradient, hessian), kinks, []
+    def __init__(self, value, gradient, hessian, nonsmooth=False):
+        self.functions, self.nonsmooth, self.calls = (value, gradient, hessian), nonsmooth, []
 
     def evaluate(self, x, order, basis=None):
         self.calls.append(order)
@@ -20,7 +20,7 @@ class Plain(Objective):
         return result if basis is None or order < 2 else result._replace(hessian=basis.T @ result.hessian @ basis)
 
     def is_nonsmooth(self):
-        return self.kinks
+        return self.nonsmooth
 
 
 def bowl(matrix, centre):
@@ -29,22 +29,26 @@ def bowl(matrix, centre):
     )
 
 
-def separable(*terms, kinks=False):
+def separable(*terms, nonsmooth=False):
     """A sum of functions of one coordinate each. A term returns its value and two derivatives."""
 
     def part(x, order):
         return np.array([term(u)[order] for term, u in zip(terms, x, strict=True)], float)
 
-    return Plain(lambda x: part(x, 0).sum(), lambda x: part(x, 1), lambda x: np.diag(part(x, 2)), kinks)
+    return Plain(lambda x: part(x, 0).sum(), lambda x: part(x, 1), lambda x: np.diag(part(x, 2)), nonsmooth)
 
 
 class Listed:
     """Restarts from a list."""
 
-    needed = True
-
     def __init__(self, *points):
         self.points = points
 
-    def others(self, best):
+    def are_needed(self, start, run, first):
+        return True
+
+    def is_relabelling(self, x, other):
+        return False
+
+    def draws(self, best):
         return (lambda point=point: np.array(point, float) for point in self.points)

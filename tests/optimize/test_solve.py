@@ -48,11 +48,11 @@ def test_a_start_at_a_minimum_is_left():
     assert abs(maximize(two_humps(0), np.zeros(1)).x) == approx([1])
 
 
-@pytest.mark.parametrize(("tilt", "rivals"), [(0.5, 1), (2, 0)])
-def test_only_a_close_second_is_a_rival(tilt, rivals):
-    solution = maximize(two_humps(tilt), -np.ones(1), more_starts=Listed([2], [-2]))
+@pytest.mark.parametrize(("tilt", "competitors"), [(0.5, 1), (2, 0)])
+def test_only_a_close_second_is_a_competitor(tilt, competitors):
+    solution = maximize(two_humps(tilt), -np.ones(1), restarts=Listed([2], [-2]))
     assert solution.x == approx([np.roots([-20, 0, 20, tilt]).real.max()])
-    assert len(solution.competitors) == rivals
+    assert len(solution.competitors) == competitors
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_only_a_close_second_is_a_rival(tilt, rivals):
         (lambda u: (u if u <= 2 else -np.inf, 1, 0), "active_constraint"),
     ],
 )
-def test_a_doubtful_direction_is_named_and_spares_the_other(term, kind):
-    solution = maximize(separable(parabola, term, kinks=kind == "nonsmooth"), np.array([1.0, 0.3]))
+def test_an_irregular_direction_is_named_and_spares_the_other(term, kind):
+    solution = maximize(separable(parabola, term, nonsmooth=kind == "nonsmooth"), np.array([1.0, 0.3]))
     assert [(way.kind, way.positions) for way in solution.directions] == [(kind, (1,))]
     assert (solution.x[0], np.linalg.norm(solution.cov_factor[0])) == approx((1, 1))
 
@@ -92,12 +92,12 @@ def test_restricting_and_projecting():
 
 @pytest.mark.parametrize("size", [5, 300])
 @pytest.mark.parametrize("lowest", [0.01, -1])
-def test_a_damped_step_gains_what_it_promises(size, lowest):
+def test_a_damped_step_gains_what_it_predicts(size, lowest):
     random = np.random.default_rng(0)
     rotation = np.linalg.qr(random.normal(size=(size, size)))[0]
     hessian, gradient = -rotation * np.linspace(lowest, 9, size) @ rotation.T, random.normal(size=size)
     model = Quadratic(Evaluation(0.0, gradient, hessian), lambda basis: basis.T @ hessian @ basis)
-    step, length, promise = model.step(0.3)
+    step, length, predicted = model.step(0.3)
     assert length == approx(np.linalg.norm(step * model.scale)) == approx(0.3, rel=0.06)
-    assert promise == approx(gradient @ step + step @ hessian @ step / 2)
-    assert promise >= model.gain(length * model.gradient / np.linalg.norm(model.gradient) / model.scale)
+    assert predicted == approx(gradient @ step + step @ hessian @ step / 2)
+    assert predicted >= model.gain(length * model.gradient / np.linalg.norm(model.gradient) / model.scale)

@@ -1,0 +1,107 @@
+"""From a target and a first start to the optimiser's solution: the strategies for starting, then Newton's method."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mapfit.errors import ModelError
+from mapfit.estimate.approximation import GaveUp, LimitedDensity
+from mapfit.estimate.scipy_methods import run_method
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import Transform
+from mapfit.numerics.threads import blas_for
+from mapfit.optimize.maximize import maximize
+from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
+from mapfit.optimize.second_order import Solution, failure
+from mapfit.starts.first import usable_start
+from mapfit.starts.frequencies import from_a_periodogram
+from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_the_data
+from mapfit.starts.subsample import from_a_subsample, subsample_of
+from mapfit.target import Target
+
+# The maximisation is repeated for a start that proves impossible, and for a derivative rule that proves wrong.
+MOST_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """How to look for the maximum: by which `method`, with its `options`, and with what `seed` for random starts.
+
+    Without `restarts` it stays with the first maximum that it finds. `report` is told the value after each step.
+    """
+
+    method: str = "newton"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    seed: Any = 0
+    restarts: bool = True
+    report: Callable[[float], None] | None = None
+
+
+def solve(
+    target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, search: SearchSettings, log: Log
+) -> Solution:
+    """The maximum of a target's density in the coordinates of `transform`, from `x`.
+
+    `given` masks the coordinates of `x` that came from the user.
+    """
+    with blas_for(transform.size):
+        try:
+            return _solve(target, transform, x, given, search, log)
+        except GaveUp as stopped:
+            objective = TransformedDensity(target.density, transform)
+            return failure(objective, trust_region(objective, stopped.x, 0))
+
+
+def _solve(
+    target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, search: SearchSettings, log: Log
+) -> Solution:
+    iterations = _iterations(search)
+    random = np.random.default_rng(search.seed)
+    objective: TransformedDensity = LimitedDensity(target.density, transform)
+    context = StartContext(target, objective, subsample_of(objective), given, search.restarts, random, log)
+    start = Start([x])
+    for strategy in _strategies(search, iterations):
+        start = strategy(context, start)
+    x = start.x
+    for _ in range(MOST_ATTEMPTS):
+        solution = maximize(objective, x, restarts=start.policy(objective), iterations=iterations, log=log)
+        if solution.value == -math.inf:  # a row that the subsample lacks, or a start with no derivatives
+            x = usable_start(objective, x, random)
+        elif not objective.density.distrust_wrong_rules(transform.backward(solution.x)):
+            break
+        objective = TransformedDensity(target.density, transform)  # one that remembers nothing from before
+    return replace(solution, path=start.path[:-1] + solution.path)
+
+
+def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
+    """The strategies to apply, in order. A user who limits the iterations gets none that take steps of their own."""
+    if search.method != "newton":
+        return [from_the_data, partial(_from_another_method, search)]
+    if iterations < MOST_ITERATIONS:
+        return [from_the_data]
+    return [from_the_data, from_a_periodogram, from_a_subsample]
+
+
+def _from_another_method(search: SearchSettings, context: StartContext, start: Start) -> Start:
+    """The strategy of running one of SciPy's methods, which leaves Newton's to finish and check the result."""
+    if not len(start.x):
+        return start
+    seed = int(context.random.integers(2**30))
+    return replace(start, path=run_method(context.objective, start.x, search.method, search.options, seed, context.log))
+
+
+def _iterations(search: SearchSettings) -> int:
+    """The limit on the steps of Newton's method."""
+    if search.method != "newton":
+        return MOST_ITERATIONS
+    unknown = set(search.options) - {"maxiter"}
+    if unknown:
+        raise ModelError(f"method='newton' has one option, 'maxiter', and not {sorted(unknown)}.")
+    limit = search.options.get("maxiter", MOST_ITERATIONS)
+    if not isinstance(limit, int | np.integer) or limit < 0:
+        raise ModelError(f"options['maxiter'] must be a whole number that is not negative, not {limit!r}.")
+    return int(limit)
