@@ -268,7 +268,7 @@ class Function(TwiceDifferentiable):
         def line(t: float) -> np.ndarray:
             return np.array([self.total(theta + t * move, 0).value])
 
-        if not disagree_with_differences(line, gradient @ move, move @ hessian @ move):
+        if not disagree_with_differences(line, float(gradient @ move), float(move @ hessian @ move)):
             return False
         exact = Function(self.program)
         width = len(theta)

@@ -303,7 +303,3 @@ def _are_scales(factors: list[Variable], parameters: Mapping[Variable, Parameter
     made_positive = [x for x in ancestors(factors) if x.owner and class_of(x.owner) in positive]
     bare = [parameters[x] for x in ancestors(factors, made_positive) if x in parameters]
     return all(p.transform_name.startswith(_TRANSFORMS_OF_SCALES) for p in bare)
-
-
-Role = Usage
-roles = usages

@@ -29,7 +29,7 @@ from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form
 from mapfit.model.new_data import with_fitted_statistics
 from mapfit.model.problem import Problem, explained
-from mapfit.model.pymc_compat import has_custom, resized, without_rejection
+from mapfit.model.resizing import has_custom, resized, without_rejection
 from mapfit.model.responses import Response
 from mapfit.model.structure import Structure
 

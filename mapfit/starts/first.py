@@ -34,7 +34,7 @@ def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
     x = transform.forward(theta)
     for parameter in problem.parameters:
         columns = problem.layout.columns[parameter.name].ravel()
-        if parameter.transform is None or parameter.elementwise or np.isnan(initvals[columns]).any():
+        if parameter.elementwise or np.isnan(initvals[columns]).any():
             continue
         mine = np.isin(transform.owners, columns)
         outside = bool(np.isnan(x[mine]).any())
@@ -43,7 +43,7 @@ def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
         if outside:
             raise ModelError(
                 f"In initvals=, {parameter.name!r} is outside its support, which its "
-                f"{parameter.transform.name} transform sets."
+                f"{parameter.transform_name} transform sets."
             )
     return np.where(np.isfinite(x), x, 0.0)
 

@@ -141,7 +141,7 @@ def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:
 
 
 def _is_wave(x: Node) -> bool:
-    return x.op == "scalar_op" and type(x.payload).__name__ in ("Sin", "Cos") and x.varies and x.rows
+    return x.op == "scalar_op" and type(x.scalar_op).__name__ in ("Sin", "Cos") and x.varies and x.rows
 
 
 def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.model.usage import Role, roles
+from mapfit.model.usage import Usage, usages
 
 # Quantiles and a rough regression need no more rows than this.
 GUESSING_ROWS = 16_384
@@ -55,7 +55,7 @@ class Group:
     """
 
     coordinates: np.ndarray
-    role: Role
+    usage: Usage
     open: bool
     elementwise: bool
     scale: bool
@@ -78,7 +78,7 @@ class Guesses:
         """One for each variable that has a free coordinate."""
         owners = self.transform.owners
         bounds = self.objective.density.bounds
-        found = roles(self.problem.structure)
+        found = usages(self.problem.structure)
         groups = []
         for parameter in self.problem.parameters:
             columns = self.problem.layout.columns.get(parameter.name, np.array([], int)).ravel()
@@ -123,7 +123,7 @@ class Guesses:
 
     def partner(self, group: Group) -> SortedColumn:
         """The data that a variable meets first."""
-        data = group.role.data
+        data = group.usage.data
         if data is None:
             return self.response
         if data not in self._samples:
@@ -134,7 +134,7 @@ class Guesses:
         """`x` with a variable at these values, on its own scale, as far as its support allows."""
         result = x.copy()
         mine = group.coordinates
-        if group.elementwise and (group.open or group.role.logged):
+        if group.elementwise and (group.open or group.usage.logged):
             result[mine] = values if group.open else np.where(np.greater(values, 0), np.log(values), x[mine])
             return result
         theta = self.transform.backward(x).copy()
@@ -148,9 +148,9 @@ class Guesses:
     def shaped(self, x: np.ndarray) -> np.ndarray:
         """`x` with each threshold amid its data, and with each divisor as wide as they are."""
         for group in self.groups:
-            if group.role.kind == "threshold":
+            if group.usage.kind == "threshold":
                 x = self.placed(x, group, self.partner(group).spaced(len(group.coordinates)))
-            elif group.role.kind == "divisor":
+            elif group.usage.kind == "divisor":
                 x = self.placed(x, group, self.partner(group).spread)
         return x
 
@@ -166,7 +166,7 @@ class Guesses:
         kinds = ("argument", "threshold") if designs else ("argument", "threshold", "intercept")
         for group in self.groups:
             count = len(group.coordinates)
-            if group.role.kind in kinds and (group.open or group.elementwise):
+            if group.usage.kind in kinds and (group.open or group.elementwise):
                 if count > 1:
                     yield self.placed(x, group, response.spaced(count)), response.spread / count
                     yield self.placed(x, group, np.linspace(-1, 1, count)), response.spread
@@ -182,17 +182,17 @@ class Guesses:
         intercepts, singles, matrices = [], [], []
         for group in self.groups:
             mine = group.coordinates
-            kind = group.role.kind
+            kind = group.usage.kind
             if not (group.open and group.elementwise) or len(mine) > WIDEST_REGRESSION:
                 continue
             if kind == "intercept" and len(mine) == 1:
                 intercepts.append((mine, np.ones(rows)))
             elif kind == "factor" and len(mine) == 1:
-                column = self._rows(group.role.data)
+                column = self._rows(group.usage.data)
                 if column.shape == (rows,):
                     singles.append((mine, column))
             elif kind == "coefficients":
-                matrix = self._rows(group.role.data)
+                matrix = self._rows(group.usage.data)
                 if matrix.shape == (rows, len(mine)):
                     matrices.append([(mine, matrix)])
         if singles and not matrices:
@@ -242,7 +242,7 @@ class Guesses:
         """Random values for a variable, on its own scale, that suit the way it meets the data."""
         sample = self.partner(group)
         count = len(group.coordinates)
-        kind = group.role.kind
+        kind = group.usage.kind
         scale = not group.open and kind == "argument"
         signs = random.choice([1.0, -1.0], count, p=[0.7, 0.3]) if group.open else 1.0
         if kind in ("threshold", "argument") and not scale:
@@ -252,7 +252,7 @@ class Guesses:
         if kind == "other":
             return signs * 10 ** random.uniform(-0.7, 0.7, count)
         # A feature may span all of the data, or a hundredth of it.
-        centred = kind != "factor" or any(other.role.kind == "threshold" for other in self.groups)
+        centred = kind != "factor" or any(other.usage.kind == "threshold" for other in self.groups)
         span = sample.spread if centred else max(sample.spread, abs(sample.middle) / 2)  # as for timestamps
         lengths = signs * span * 10 ** random.uniform(-1 if scale else -1.5, 0 if scale else 0.7, count)
         return lengths if scale or kind == "divisor" else 1 / lengths

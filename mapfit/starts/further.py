@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from mapfit.model.usage import roles
+from mapfit.model.usage import usages
 from mapfit.optimize.multistart import Draw
 from mapfit.starts.first import StartFinder
 from mapfit.starts.from_data import Group
@@ -36,8 +36,8 @@ class FurtherStarts:
     @property
     def expects_several_maxima(self) -> bool:
         """Whether others are known, or there is a threshold: a knot or a peak can settle anywhere among the data."""
-        found = roles(self.finder.objective.density.problem.structure)
-        return bool(self.peaks) or any(role.kind == "threshold" for role in found.values())
+        found = usages(self.finder.objective.density.problem.structure)
+        return bool(self.peaks) or any(usage.kind == "threshold" for usage in found.values())
 
     def draws(self, best: np.ndarray) -> Iterator[Draw]:
         """An endless supply of ways to draw a start, given the best point so far."""
@@ -87,14 +87,14 @@ class FurtherStarts:
     def _is_redrawn(self, group: Group, base: np.ndarray, turn: int) -> bool:
         """Whether a variable is drawn afresh from the data in this turn, rather than moved from where it is."""
         kind = turn % 3
-        if group.role.kind in ("coefficients", "intercept") or not (group.open or group.elementwise):
+        if group.usage.kind in ("coefficients", "intercept") or not (group.open or group.elementwise):
             return False
         if kind == AROUND_GIVEN and self.finder.given[group.coordinates].all():
             return False
-        if group.role.kind == "factor" and self.expects_several_maxima:
+        if group.usage.kind == "factor" and self.expects_several_maxima:
             # Beside a threshold, a factor is more often a background's trend than a rate.
             return turn % 2 == 1
-        if group.role.kind == "argument":
+        if group.usage.kind == "argument":
             # Those of a distribution's arguments that lie among the data are taken for locations.
             transform = self.finder.objective.transform
             values = transform.backward(base)[transform.owners][group.coordinates]
