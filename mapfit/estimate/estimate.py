@@ -42,6 +42,8 @@ class Estimate:
         The gradient in the optimiser's coordinates, (n_params,).
     path
         The parameters after each step, (steps + 1, p).
+    other_maxima
+        The parameters (p,) at each other local maximum that the search met, however low, highest first.
     """
 
     target: Target
@@ -60,6 +62,7 @@ class Estimate:
     seconds: float
     cov_type: str = "observed"
     cluster: np.ndarray | None = None  # each row's group, counted from 0, and -1 in a row that is left out
+    other_maxima: tuple[np.ndarray, ...] = ()
 
     @property
     def converged(self) -> bool:
@@ -147,4 +150,5 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
         gradient=solution.gradient,
         path=np.array([transform.backward(x) for x in solution.path]),
         seconds=time.perf_counter() - began,
+        other_maxima=tuple(transform.backward(x) for x, _ in solution.other_maxima),
     )

@@ -95,6 +95,7 @@ class Multistart:
     log: Log
     gap: float
     known: list[Solution] = field(default_factory=list)
+    peaks: list[NewtonRun] = field(default_factory=list)  # the trials that ended at a local maximum, however low
 
     def run(self) -> Solution:
         """The best solution that was met, with its competitors."""
@@ -104,7 +105,7 @@ class Multistart:
             self._try_exchanges(parts)
         if self.best.regular:
             self._undo_relabelling(parts)
-        return replace(self.best, competitors=self._competitors())
+        return replace(self.best, competitors=self._competitors(), other_maxima=self._other_maxima())
 
     def _run_trials(self) -> varpro.SeparableParts:
         """Try starts until enough have returned to the best maximum. Returns the objective's separable parts."""
@@ -185,6 +186,8 @@ class Multistart:
 
     def _consider(self, end: NewtonRun) -> None:
         """Finish a trial if it is worth that, and keep it if it is the best."""
+        if end.status == "stationary" and end.model.concave:
+            self.peaks.append(end)
         if not self._is_worth_finishing(end):
             return
         rest = trust_region(self.objective, end.x, FIRST_ITERATIONS, NEWTON_TOLERANCE, self.log, end.at)
@@ -221,6 +224,16 @@ class Multistart:
         """How far a point is from the first start, with each coordinate counted in proportion to its size."""
         sizes = np.abs(solution.x) + np.abs(self.origin)
         return float(np.linalg.norm((solution.x - self.origin) / np.where(sizes > 0, sizes, 1.0)))
+
+    def _other_maxima(self) -> tuple[tuple[np.ndarray, float], ...]:
+        """Each distinct local maximum that was met but the best, with its value, highest first."""
+        met = [(found.x, found.value, found.hessian) for found in self.known]
+        met += [(end.x, end.value, end.at.hessian) for end in self.peaks]
+        distinct = [(self.best.x, self.best.value)]
+        for x, value, hessian in sorted(met, key=lambda maximum: -maximum[1]):
+            if all(abs((x - other) @ hessian @ (x - other)) > SAME_POINT for other, _ in distinct):
+                distinct.append((x, value))
+        return tuple(distinct[1:])
 
     def _competitors(self) -> tuple[tuple[np.ndarray, float], ...]:
         best = self.best

@@ -31,7 +31,8 @@ class Solution:
     `directions` are the ways in which a maximum is not regular. `cov_factor` is R, of shape (n, k), with R R' the
     covariance of x given the n - k coordinates that they name. `culprits` are the coordinates that were still moving,
     if the status is not ``"maximum"``. `competitors` are other maxima of nearly the same height, each with its value,
-    highest first.
+    highest first. `other_maxima` are the points of all the other local maxima that were met, however low or roughly
+    located, relabellings included. The posterior needs them, since a low maximum can be wide.
     """
 
     x: np.ndarray
@@ -44,6 +45,7 @@ class Solution:
     directions: tuple[Direction, ...] = ()
     culprits: tuple[int, ...] = ()
     competitors: tuple[tuple[np.ndarray, float], ...] = ()
+    other_maxima: tuple[tuple[np.ndarray, float], ...] = ()
     noise: float = 0.0  # the rounding error of `value`, where it has been measured
 
     @property
