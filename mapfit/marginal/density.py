@@ -1,6 +1,6 @@
 """The density of a problem that has random effects."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,10 +11,12 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.rewrite import copy_graph
-from mapfit.graph.tracing.program import Program, RowStage
+from mapfit.graph.tracing.inlining import inlined
+from mapfit.graph.tracing.program import Program
+from mapfit.graph.tracing.summands import summands
 from mapfit.graph.tracing.support import Requirement
 from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.density import Bounds, JointDensity, density_of
+from mapfit.hessian.density import Bounds, JointDensity, Term, density_of
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
@@ -225,12 +227,15 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
 def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> Integrand:
     """The terms of `joint` as a function of the effects at those positions, or a ModelError if none will serve."""
     size = joint.problem.layout.size
+    is_effect = np.isin(np.arange(size), effects)
     integrand: Integrand
     try:
-        pieces = [piece for term in joint.terms for piece in _unsummed(term.function, term.weights)]
-        integrand = RowIntegrand(
-            [EffectTerm(function, weights, effects, size) for function, weights in pieces], effects
-        )
+        terms = [
+            EffectTerm(function, weights, effects, size)
+            for term in joint.terms
+            for function, weights in _local_pieces(term, is_effect)
+        ]
+        integrand = RowIntegrand(terms, effects)
     except NotRowwise:
         if len(effects) > MOST_COUPLED_EFFECTS:
             raise ModelError(
@@ -251,16 +256,9 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
     return integrand
 
 
-def _unsummed(function: Function, weights: np.ndarray | None) -> Iterator[tuple[Function, np.ndarray | None]]:
-    """A term that only adds up an earlier stage, as a random walk's does, is that stage's rows."""
-    stage = function.last.stage
-    earlier = function.program[:-1]
-    if stage.expression.op == "input" and not stage.checks and weights is None:
-        linear = stage.inputs[stage.expression.slot]
-        if linear.source and linear.matrix is not None and isinstance(earlier[linear.source - 1], RowStage):
-            summed = Function(earlier[: linear.source])
-            repeats = stage.size / linear.matrix.shape[0]
-            counts = np.bincount(linear.columns, linear.matrix.sum(axis=0) * repeats, summed.size)
-            yield from _unsummed(summed, None if (counts == 1).all() else counts)
-            return
-    yield function, weights
+def _local_pieces(term: Term, is_effect: np.ndarray) -> list[tuple[Function, np.ndarray | None]]:
+    """Weighted rows that add up to a term, in which the effects sit in linear predictors as far as they can."""
+    if term.function.is_single_stage:
+        return [(term.function, term.weights)]
+    pieces = summands(term.function.program, term.weights)
+    return [(Function(inlined(program, is_effect)), weights) for program, weights in pieces]

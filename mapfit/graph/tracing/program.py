@@ -4,6 +4,7 @@ Source 0 is the parameter vector, and source ``k`` is the flattened output of st
 Nearly every likelihood is a single `RowStage`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from pytensor.graph.basic import Apply
 from scipy import sparse
 
-from mapfit.graph.expression.node import Node
+from mapfit.graph.expression.algebra import substitute
+from mapfit.graph.expression.node import Node, input_slot, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,3 +64,55 @@ type Program = tuple[RowStage | OpStage, ...]
 def with_expression(program: Program, stage: RowStage, expression: Node) -> Program:
     """The program for another expression of one stage's rows, data and inputs, with no checks."""
     return (*program[: program.index(stage)], replace(stage, expression=expression, checks=()))
+
+
+def inputs_in(*roots: Node) -> list[Node]:
+    """The input slots that these expressions read."""
+    return [x for x in walk(roots) if x.op == "input"]
+
+
+def renumbered(slot: Node, number: int) -> Node:
+    """The leaf for the same input, at another position among a stage's inputs."""
+    return input_slot(number, rows=slot.rows, sign=slot.sign, finite=slot.finite)
+
+
+def substituted(stage: RowStage, replacements: Mapping[Node, Node]) -> RowStage:
+    """The stage with some nodes replaced, in its expression and in its checks."""
+    expression, *conditions = substitute([stage.expression, *(check for check, _ in stage.checks)], replacements)
+    checks = tuple(zip(conditions, (words for _, words in stage.checks), strict=True))
+    return replace(stage, expression=expression, checks=checks)
+
+
+def pruned(program: Program) -> Program:
+    """The same program, without the inputs and the stages that its last stage does not depend on."""
+    program = tuple(without_unused_inputs(x) if isinstance(x, RowStage) else x for x in program)
+    kept = {len(program): program[-1]}  # by source
+    for source in range(len(program) - 1, 0, -1):
+        if any(x.source == source for stage in kept.values() for x in reads(stage)):
+            kept[source] = program[source - 1]
+    sources = [0, *sorted(kept)]
+
+    def moved(x: Any) -> Any:
+        return replace(x, source=sources.index(x.source)) if isinstance(x, Linear | Address) else x
+
+    return tuple(replace(kept[source], inputs=tuple(map(moved, kept[source].inputs))) for source in sources[1:])
+
+
+def reaching(program: Program, marked: np.ndarray) -> list[bool]:
+    """For each source, whether a stage computes it from a parameter in the mask `marked`. That of source 0 is False."""
+    reached = [False]
+    for stage in program:
+        reached.append(any(reached[x.source] if x.source else marked[x.columns].any() for x in reads(stage)))
+    return reached
+
+
+def reads(stage: RowStage | OpStage) -> list[Linear | Address]:
+    """The inputs of a stage that move with the parameters."""
+    return [x for x in stage.inputs if isinstance(x, Linear | Address)]
+
+
+def without_unused_inputs(stage: RowStage) -> RowStage:
+    """The same stage, with only the inputs that its expression and its checks read."""
+    used = sorted(inputs_in(stage.expression, *(check for check, _ in stage.checks)), key=lambda x: x.slot)
+    compact = substituted(stage, {x: renumbered(x, number) for number, x in enumerate(used)})
+    return replace(compact, inputs=tuple(stage.inputs[x.slot] for x in used))
