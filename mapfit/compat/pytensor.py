@@ -1,8 +1,8 @@
 """PyTensor's private names, and the layout of its Scan. `tests/compat/test_pytensor.py` checks each assumption."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.scan.op import Scan
 from pytensor.tensor.linalg.solvers.core import SolveBase
@@ -64,3 +64,8 @@ def scan_layout(op: Scan) -> ScanLayout:
         n_constants=info.n_non_seqs,
         stops_early=info.as_while,
     )
+
+
+def scan_with_body(op: Scan, inputs: list[Variable], outputs: list[Variable], n_constants: int) -> Scan:
+    """A Scan like `op` with another body, whose inputs differ only in the `n_constants` at their end."""
+    return Scan(inputs, outputs, replace(op.info, n_non_seqs=n_constants), name=op.name)

@@ -1,16 +1,18 @@
 """Copies of PyTensor graphs, with variables replaced and wrapped graphs opened."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from weakref import WeakKeyDictionary
 
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor import expand_dims
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
 
@@ -40,10 +42,26 @@ def copy_graph(outputs: Sequence[Variable], replacements: Mapping[Variable, Vari
     """Copies of `outputs` that share no node with the originals. Each replacement must keep its variable's type."""
     new = dict(replacements)
     for step in toposort(outputs, blockers=list(replacements)):
-        copies = _copy_node(step, [new.get(x, x) for x in step.inputs])
+        copies = copy_node(step, [new.get(x, x) for x in step.inputs])
         for old, copy in zip(step.outputs, copies, strict=True):
             new.setdefault(old, copy)
     return [new.get(output, output) for output in outputs]
+
+
+def operations_under(outputs: Sequence[Variable]) -> Iterator[Op]:
+    """The Op of each node under `outputs`, and every Op within those: in a loop, a batch or a wrapped graph."""
+    for step in toposort(outputs):
+        yield from _operations_within(step.op)
+
+
+def _operations_within(op: Op) -> Iterator[Op]:
+    yield op
+    if isinstance(op, Elemwise | CAReduce):
+        yield from _operations_within(op.scalar_op)
+    elif isinstance(op, Blockwise):
+        yield from _operations_within(op.core_op)
+    elif isinstance(op, HasInnerGraph):
+        yield from operations_under(op.inner_outputs)
 
 
 def has_named_dims(variable: Variable) -> bool:
@@ -73,7 +91,8 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
     return [new.get(output, output) for output in outputs]
 
 
-def _copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
+def copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
+    """The outputs of a node like `step` on other inputs of the same types."""
     outputs = [output.type(name=output.name) for output in step.outputs]
     return Apply(step.op, inputs, outputs).outputs
 
@@ -83,7 +102,7 @@ def _open_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
     if isinstance(op, OpFromGraph) and not isinstance(op, KEPT_WRAPPED):
         return _inner_graph(op, inputs)
     if not isinstance(op, Blockwise):
-        return _copy_node(step, inputs)
+        return copy_node(step, inputs)
     if isinstance(op.core_op, OpFromGraph):
         cores = [x.type() for x in op.core_op.inner_inputs]
         batched = [x.type() for x in inputs]
@@ -98,7 +117,7 @@ def _open_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
         # As in a multivariate normal. One solve with many columns replaces a loop over the rows.
         matrix, rows = inputs
         return [matrix_solve(op.core_op)(matrix.squeeze(0), rows.T).T]
-    return _copy_node(step, inputs)
+    return copy_node(step, inputs)
 
 
 def _inner_graph(op: OpFromGraph, inputs: list[Variable]) -> list[Variable]:

@@ -1,21 +1,27 @@
 """Which of a model's variables are data, and what identifies the model apart from them."""
 
 from collections.abc import Hashable, Iterable
+from types import FunctionType
 
 import numpy as np
 import pymc as pm
 from pymc.logprob.transforms import Transform
+from pytensor.compile.ops import FromFunctionOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
-from mapfit.compat.pymc import family_name, reads_bounds_from_distribution, size_argument
+from mapfit.compat.pymc import base_op, family_name, is_custom, reads_bounds_from_distribution, size_argument
+from mapfit.graph.rewrite import operations_under
 
 NORMAL_FAMILIES = ("normal", "multivariate_normal")
 # A constant vector of up to this many integers may be a shape.
 MOST_AXES = 4
+# Where the classes come from whose equal instances always mean the same. PyMC's ODEs hold a user's function.
+_STATELESS_MODULES = ("pytensor.", "pymc.distributions.", "pymc.logprob.", "pymc.dims.", "pymc.math", "mapfit.")
 
 
 def _is_data(x: Variable) -> bool:
@@ -41,7 +47,6 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
     numbers: dict[Variable, int] = {}
     data: list[Variable] = []
     parts: list[Hashable] = []
-    reusable = True
 
     def number(x: Variable) -> int:
         if x not in numbers:
@@ -56,8 +61,6 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
 
     for step in toposort(outputs):
         parts.append((step.op, *map(number, step.inputs), *map(number, step.outputs)))
-        # A user's function may read variables that have changed since it was last called.
-        reusable &= not type(step.op).__name__.startswith(("CustomDist", "CustomSymbolic", "Interpolated"))
     parts.append(tuple(map(number, outputs)))
     transforms = [_transform_key(model.rvs_to_transforms[rv]) for rv in model.free_RVs]
     groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
@@ -67,7 +70,31 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
         tuple(model.named_vars),
         tuple(tuple(x.name for x in g) for g in groups),
     )
+    reusable = all(map(_is_stateless, operations_under(outputs)))
+    reusable &= all(_is_stateless_transform(model.rvs_to_transforms[rv]) for rv in model.free_RVs)
     return data, key if reusable else None
+
+
+def _is_from_a_library(code: object) -> bool:
+    return code.__module__.startswith(_STATELESS_MODULES)
+
+
+def _is_stateless(op: Op) -> bool:
+    """Whether any equal Op means the same, now and later.
+
+    A user's Op may hold data that its equality ignores, and a user's function may read variables that have changed.
+    """
+    if is_custom(op) or isinstance(op, FromFunctionOp) or type(op).__name__.startswith("Interpolated"):
+        return False
+    return _is_from_a_library(type(op)) and _is_from_a_library(type(base_op(op)))
+
+
+def _is_stateless_transform(transform: Transform | None) -> bool:
+    if transform is None:
+        return True
+    functions = [value for value in vars(transform).values() if isinstance(value, FunctionType)]
+    chained = getattr(transform, "transform_list", ())
+    return all(map(_is_from_a_library, [type(transform), *functions])) and all(map(_is_stateless_transform, chained))
 
 
 def _may_change_length(rv: Variable) -> bool:

@@ -21,7 +21,8 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.compat.pymc import Registration, custom_registrations, partly_observed_parts, restore_registrations
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
-from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form
+from mapfit.graph.rewrite import copy_graph, has_named_dims, operations_under, plain_tensor, simplest_form
+from mapfit.model.closures import without_closures
 from mapfit.model.identity import data_and_key
 
 type TermKind = Literal["observed", "potential", "prior"]
@@ -134,7 +135,7 @@ class Structure:
 def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     """The model's structure, and its own variables that hold the data for the structure's inputs."""
     responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    outputs = [*model.named_vars.values(), *responses]
+    outputs = without_closures([*model.named_vars.values(), *responses], model.basic_RVs)
     data, key = data_and_key(model, outputs)
     with _lock:
         structure = _structures.get(key)
@@ -223,12 +224,13 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
 
 def _refuse_random(terms: Iterable[DeclaredTerm]) -> None:
     for term in terms:
-        for x in ancestors([term.graph]):
-            if x.owner and isinstance(x.owner.op, RandomVariable):
-                raise ModelError(
-                    f"The log density of {term.name!r} involves a random draw ({x.name or x.owner.op}), so it "
-                    "has no maximum. Use the full data rather than a Minibatch, and variables of this model only."
-                )
+        draws = [op for op in operations_under([term.graph]) if isinstance(op, RandomVariable)]
+        if draws:
+            names = [x.name for x in ancestors([term.graph]) if x.name and x.owner and x.owner.op in draws]
+            raise ModelError(
+                f"The log density of {term.name!r} involves a random draw ({names[0] if names else draws[0]}), so it "
+                "has no maximum. Use the full data rather than a Minibatch, and variables of this model only."
+            )
 
 
 def _parameter(

@@ -1,7 +1,8 @@
 """Constructors that keep an expression in a normal form that is accurate in the tails.
 
-Each rule is an identity. Sums and products are flat, so that ``1 - (1 - p)`` cancels, and a
-logarithm is pushed inwards until it meets the exponential, sigmoid or probability that it undoes.
+Sums and products are flat, so that ``1 - (1 - p)`` cancels, and a logarithm is pushed inwards until it meets the
+exponential, sigmoid or probability that it undoes. Each rule is an identity wherever its left side has a value. It may
+give a value elsewhere too, which `domain` takes away again, but it must never lose one.
 """
 
 import math
@@ -209,11 +210,12 @@ def product(parts: Weighted) -> Node:
     pairs = sorted(((b, p) for b, p in powers.items() if p and b is not ONE), key=lambda pair: pair[0].rank)
     if not pairs:
         return constant(number)
-    if len(pairs) == 1 and pairs[0][1] == 1:
+    # An infinite factor is not spread over a sum, whose sign it must take.
+    if len(pairs) == 1 and pairs[0][1] == 1 and (math.isfinite(number) or pairs[0][0].op != "add"):
         return scale(pairs[0][0], number)
     signs = [b.sign if p % 2 == 1 else max(abs(b.sign), 1) for b, p in pairs]
     sign = min(map(abs, signs)) * math.prod(-1 if s < 0 else 1 for s in signs)
-    finite = all(b.finite and (p > 0 or is_strict(b.sign)) for b, p in pairs)
+    finite = all(b.finite and (p > 0 or is_strict(b.sign)) and (p.is_integer() or b.sign > 0) for b, p in pairs)
     bases, exponents = zip(*pairs, strict=True)
     return scale(node("mul", bases, exponents, sign=sign, finite=finite), number)
 
@@ -280,8 +282,6 @@ def log(x: Node) -> Node:
             return negate(call("softplus", negate(x.args[0])))
         case "ndtr":
             return call("log_ndtr", *x.args)
-        case "pow":
-            return multiply(x.args[1], log(x.args[0]))
         case "switch":
             return switch(x.args[0], log(x.args[1]), log(x.args[2]))
         case "mul" if any(base.sign > 0 for base in x.args):

@@ -132,7 +132,9 @@ def node(
     rows: bool = False,
 ) -> Node:
     """The one node with this operation, these arguments and these properties."""
-    key = (op, args, payload, sign, finite, boolean, rows)
+    # Two of a user's Ops are equal if their class is, whatever they hold.
+    meaning = id(payload) if op == "scalar_op" else payload
+    key = (op, args, meaning, sign, finite, boolean, rows)
     with _lock:
         found = _nodes.get(key)
         if found is None:

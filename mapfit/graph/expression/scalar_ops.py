@@ -13,9 +13,11 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.type import TensorType
 
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.node import INFINITY, ONE, ZERO, Node, Sign, constant, node
+from mapfit.graph.expression.domain import comparing, keeping_domain
+from mapfit.graph.expression.node import INFINITY, NAN, ONE, ZERO, Node, Sign, constant, node
 from mapfit.numerics import special
 
 
@@ -29,12 +31,28 @@ def _sign(x: Node) -> Node:
     return constant(math.copysign(1, x.sign)) if a.is_strict(x.sign) else a.call("sign", x)
 
 
-def _maximum(x: Node, y: Node) -> Node:
-    return a.switch(a.less(x, y), y, x)
+def _is_number(x: Node) -> Node:
+    return a.TRUE if x.finite else a.call("equal", x, x)
 
 
-def _minimum(x: Node, y: Node) -> Node:
-    return a.switch(a.less(y, x), y, x)
+def _extreme(x: Node, y: Node, *, greatest: bool) -> Node:
+    """The greater or the lesser: `x` at a tie, and NaN if either is. A comparison with NaN is false."""
+    low, high = (x, y) if greatest else (y, x)
+    if x.finite and not y.finite:
+        return a.switch(a.less(high, low, strict=False), x, y)
+    return a.switch(a.connect("or", a.less(low, high), a.invert(_is_number(y))), y, x)
+
+
+def _clip(x: Node, low: Node, high: Node) -> Node:
+    return a.switch(a.less(x, low), low, a.switch(a.less(high, x), high, x))
+
+
+def _incomplete_beta(p: Node, q: Node, x: Node) -> Node:
+    value = a.exp(a.log_betainc(p, q, x))
+    if ONE not in (p, q):
+        return value
+    # The elementary forms go on past the ends.
+    return a.switch(a.connect("and", a.less(ZERO, x, strict=False), a.less(x, ONE, strict=False)), value, NAN)
 
 
 def _polygamma(order: Node, x: Node) -> Node | None:
@@ -68,28 +86,30 @@ _MEANINGS: dict[type, Callable[..., Node | None]] = {
     ps.PolyGamma: _polygamma,
     ps.GammaInc: lambda k, x: a.exp(a.call("log_gammainc", k, x)),
     ps.GammaIncC: lambda k, x: a.exp(a.call("log_gammaincc", k, x)),
-    ps.BetaInc: lambda p, q, x: a.exp(a.log_betainc(p, q, x)),
+    ps.BetaInc: _incomplete_beta,
     ps.Abs: _absolute,
     ps.Sign: _sign,
-    ps.Maximum: _maximum,
-    ps.Minimum: _minimum,
-    ps.Clip: lambda x, low, high: a.switch(a.less(x, low), low, _minimum(x, high)),
+    ps.Maximum: partial(_extreme, greatest=True),
+    ps.Minimum: partial(_extreme, greatest=False),
     ps.Identity: lambda x: x,
-    ps.Second: lambda _, x: x,
+}
+_COMPARISONS: dict[type, Callable[..., Node]] = {
     ps.LT: a.less,
     ps.GT: lambda x, y: a.less(y, x),
     ps.LE: partial(a.less, strict=False),
     ps.GE: lambda x, y: a.less(y, x, strict=False),
     ps.EQ: a.equal,
-    ps.NEQ: lambda x, y: a.invert(a.equal(x, y)),
     ps.IsInf: lambda x: a.equal(_absolute(x), INFINITY),
-    ps.IsNan: lambda x: ZERO if x.finite else a.invert(a.call("equal", x, x)),
 }
+# Each of these is the negation of a comparison, and so is true of NaN. An exclusive or is one if its result is boolean.
+_NEGATIONS: dict[type, Callable[..., Node]] = {ps.NEQ: a.equal, ps.XOR: a.equal, ps.IsNan: _is_number}
 # What these mean when their result is boolean.
 _CONNECTIVES = {ps.AND: "and", ps.Mul: "and", ps.Minimum: "and", ps.OR: "or", ps.Add: "or", ps.Maximum: "or"}
 # What is known of operations that are left to PyTensor.
 _POSITIVE_FUNCTIONS = (ps.Erfcx, ps.Cosh, ps.I0)
-STEP_FUNCTIONS = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv, ps.Cast)
+_BITWISE = {ps.AND: np.bitwise_and, ps.OR: np.bitwise_or, ps.XOR: np.bitwise_xor, ps.Invert: np.invert}
+_ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv, ps.Cast)
+STEP_FUNCTIONS = (*_ROUNDING, *_BITWISE)
 
 
 def scalar_op_of(op: Op) -> Op:
@@ -97,9 +117,14 @@ def scalar_op_of(op: Op) -> Op:
     return getattr(op, "scalar_op", op)
 
 
-@lru_cache(maxsize=8192)
 def apply(op: ps.ScalarOp, dtype: str, *args: Node) -> Node:
     """The expression for a PyTensor scalar operation on `args`, whose output has the given dtype."""
+    return _apply(id(op), op, dtype, *args)
+
+
+@lru_cache(maxsize=8192)
+def _apply(identity: int, op: ps.ScalarOp, dtype: str, *args: Node) -> Node:
+    """`identity` tells apart two of a user's Ops, which are equal if their class is."""
     kind = type(op)
     if kind is ps.Switch:
         return a.switch(*args)
@@ -111,8 +136,21 @@ def apply(op: ps.ScalarOp, dtype: str, *args: Node) -> Node:
         if kind is ps.Cast:
             return a.truth(args[0])
     args = tuple(map(a.number, args))
-    if kind is ps.Cast and dtype.startswith("float"):
-        return args[0]
+    if dtype == "bool" and kind in _NEGATIONS:
+        return a.invert(comparing(_NEGATIONS[kind], *args))
+    if kind in _COMPARISONS:
+        return comparing(_COMPARISONS[kind], *args)
+    if kind is ps.Second or (kind is ps.Cast and dtype.startswith("float")):
+        return args[-1]
+    if kind is ps.Clip:
+        return keeping_domain(lambda x: _clip(x, *args[1:]), args[0])
+    if kind is ps.Pow and args[1] is ZERO:
+        return ONE  # even of NaN
+    return keeping_domain(partial(_function, op), *args)
+
+
+def _function(op: ps.ScalarOp, *args: Node) -> Node:
+    kind = type(op)
     if kind in a.FUNCTION_OF_OP:
         return a.call(a.FUNCTION_OF_OP[kind], *args)
     meaning = _MEANINGS[kind](*args) if kind in _MEANINGS else None
@@ -129,6 +167,8 @@ def translate(output: Variable, known: dict[Variable, Node]) -> Node:
     known = dict(known)
 
     def lookup(variable: Variable) -> Node:
+        if not has_real_elements(variable):
+            raise NotImplementedError(f"{variable} is not real")
         return known[variable] if variable in known else constant(float(variable.data))
 
     for step in toposort([output], blockers=list(known)):
@@ -140,6 +180,11 @@ def translate(output: Variable, known: dict[Variable, Node]) -> Node:
         else:
             raise NotImplementedError(f"{op} is not a scalar formula")
     return lookup(output)
+
+
+def has_real_elements(x: Variable) -> bool:
+    """Whether `x` is a scalar or a dense tensor of real numbers, integers or truth values."""
+    return type(x.type) in (TensorType, ps.ScalarType) and not x.dtype.startswith("complex")
 
 
 def has_inner_graph(op: Op) -> bool:
@@ -156,6 +201,10 @@ _VECTORISED: dict[type, Callable] = {
     ps.Clip: lambda x, low, high: np.where(x < low, low, np.minimum(x, high)),  # PyMC censors below by clip(x, low, x)
     ps.Log1mexp: special.log_one_minus_exp,
     ps.TriGamma: partial(special.log_gamma, 2),
+    ps.basic.Real: np.real,
+    ps.basic.Imag: np.imag,
+    ps.basic.Conj: np.conj,
+    ps.basic.Complex: lambda real, imaginary: real + 1j * imaginary,
 }
 
 
@@ -163,7 +212,13 @@ _VECTORISED: dict[type, Callable] = {
 def wide(dtype: DTypeLike) -> np.dtype:
     """The type in which values of `dtype` are computed: small types would lose digits or overflow."""
     dtype = np.dtype(dtype)
-    return np.dtype({"f": np.float64, "i": np.int64, "u": np.int64}.get(dtype.kind, dtype))
+    return np.dtype({"f": np.float64, "i": np.int64, "u": np.int64, "c": np.complex128}.get(dtype.kind, dtype))
+
+
+def _whole(x: np.ndarray) -> np.ndarray:
+    """An expression holds whole numbers as floats, which have no bits to operate on."""
+    x = np.asarray(x)
+    return x.astype(np.int64) if x.dtype.kind == "f" else x
 
 
 def vectorised(op: ps.ScalarOp) -> Callable:
@@ -171,6 +226,8 @@ def vectorised(op: ps.ScalarOp) -> Callable:
     kind = type(op)
     if kind in _VECTORISED:
         return _VECTORISED[kind]
+    if kind in _BITWISE:
+        return lambda *args: _BITWISE[kind](*map(_whole, args))
     if kind is ps.Cast:
         return partial(np.asarray, dtype=wide(op.o_type.dtype))
     specification = getattr(op, "nfunc_spec", None)

@@ -10,6 +10,7 @@ from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
 
 from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ONE, Node
 from mapfit.graph.tracing.program import Address
 from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, take
@@ -41,8 +42,8 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
     terms = []
     for k in range(length):
         factors = (yield left, (*batch, row, k)), (yield right, (*batch, k, column))
-        terms.append(a.multiply(*map(a.number, factors)))
-    return a.add(*terms)
+        terms.append(keeping_domain(a.multiply, *map(a.number, factors)))
+    return keeping_domain(a.add, *terms)
 
 
 def sparse_product(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:

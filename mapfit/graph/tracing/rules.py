@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
@@ -28,6 +29,7 @@ from pytensor.tensor.math import All, Dot
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.expression.scalar_ops import apply, has_inner_graph, scalar_op_of
 from mapfit.graph.rewrite import once_per_node, open_wrapped
@@ -121,7 +123,7 @@ def _elementwise(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node 
 
 def _log_add_exp(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
     arguments = yield from _arguments(tracer, x, index)
-    return a.logsumexp(*map(a.number, arguments))
+    return keeping_domain(a.logsumexp, *map(a.number, arguments))
 
 
 def _weighted_log(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
@@ -129,7 +131,7 @@ def _weighted_log(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node
     arguments = yield from _arguments(tracer, x, index)
     weight, inner = map(a.number, arguments)
     shift = 1.0 if isinstance(x.owner.op, special.XLog1PY) else 0.0
-    term = a.multiply(weight, a.log(a.scale(inner, 1.0, shift)))
+    term = keeping_domain(lambda w, y: a.multiply(w, a.log(a.scale(y, 1.0, shift))), weight, inner)
     return term if weight.varies else a.switch(a.equal(weight, ZERO), ZERO, term)
 
 
@@ -156,17 +158,29 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     op = step.op.scalar_op
     parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
     if parts is None:
+        if isinstance(op, ps.Maximum | ps.Minimum):
+            tracer.folder.learn([_first_extreme(step)])
+            return (yield _first_extreme(step), index)
         return _long_reduction(tracer, step, index) if isinstance(op, ps.Add | ps.AND | ps.OR) else None
     if isinstance(op, ps.AND | ps.OR):
         return a.connect("and" if isinstance(op, ps.AND) else "or", *parts)
-    if isinstance(op, ps.Add):
-        return a.add(*map(a.number, parts))
-    if isinstance(op, ps.Mul):
-        return a.multiply(*map(a.number, parts))
+    if isinstance(op, ps.Add | ps.Mul):
+        return keeping_domain(a.add if isinstance(op, ps.Add) else a.multiply, *map(a.number, parts))
     result = parts[0]
     for part in parts[1:]:
         result = apply(op, x.dtype, result, part)
     return result
+
+
+@once_per_node
+def _first_extreme(step: Apply) -> Variable:
+    """A maximum or a minimum as the first element that attains it. PyTensor's derivative adds up all that are tied."""
+    (x,) = step.inputs
+    axes = reduced_axes(step)
+    kept = x.ndim - len(axes)
+    flat = pt.moveaxis(x.astype("float64"), axes, range(kept, x.ndim)).flatten(kept + 1)
+    position = pt.argmax(flat if isinstance(step.op.scalar_op, ps.Maximum) else -flat, axis=-1, keepdims=True)
+    return pt.switch(pt.eq(pt.arange(flat.shape[-1]), position), flat, 0.0).sum(axis=-1)
 
 
 def _long_reduction(tracer: "RowTracer", step: Apply, index: Index) -> Node:
@@ -201,9 +215,13 @@ def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
         tracer.folder.learn([_opened(step)])
         return (yield _opened(step), index)
     if reduces:
-        return a.logsumexp(*parts)
-    logarithm = a.subtract((yield step.inputs[0], index), a.logsumexp(*parts))
-    return a.exp(logarithm) if isinstance(step.op, special.Softmax) else logarithm
+        return keeping_domain(a.logsumexp, *parts)
+
+    def share(own: Node, *terms: Node) -> Node:
+        logarithm = a.subtract(own, a.logsumexp(*terms))
+        return a.exp(logarithm) if isinstance(step.op, special.Softmax) else logarithm
+
+    return keeping_domain(share, (yield step.inputs[0], index), *parts)
 
 
 def _cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:

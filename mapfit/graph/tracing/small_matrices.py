@@ -10,6 +10,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
 from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing.folding import core_op_of
@@ -40,7 +41,7 @@ def cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     parts = []
     for k in range(last + 1):
         parts.append(a.number((yield terms, (*index[:axis], k, *index[axis + 1 :]))))
-    return a.add(*parts) if op.mode == "add" else a.multiply(*parts)
+    return keeping_domain(a.add if op.mode == "add" else a.multiply, *parts)
 
 
 def cholesky(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:

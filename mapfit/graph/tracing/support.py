@@ -9,12 +9,12 @@ import numpy as np
 
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.domain import conjuncts, is_guard, nonnegative_arguments
 from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
 from mapfit.graph.tracing.program import Program, RowStage
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
 DEEPEST_CASE = 4
-_DOMAINS = {name: function.domain for name, function in a.FUNCTIONS.items() if function.domain is not None}
 
 type Origin = Literal["check", "support", "argument", "number"]
 
@@ -89,7 +89,7 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
     if not isinstance(stage, RowStage):
         return
     for check, words in stage.checks:
-        yield from (Requirement(stage, a.TRUE, part, "check", words) for part in _conjuncts(check))
+        yield from (Requirement(stage, a.TRUE, part, "check", words) for part in conjuncts(check))
     # A case is a node, the rows that use it, whether it is added to the output, and how many switches lead to it.
     pending = [(stage.expression, a.TRUE, additive, 0)]
     seen = set()
@@ -100,13 +100,16 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
             continue
         seen.add(case)
         for condition, origin in _needs(x, summed):
-            yield from (Requirement(stage, mask, part, origin) for part in _conjuncts(condition))
+            yield from (Requirement(stage, mask, part, origin) for part in conjuncts(condition))
         if x.op == "input" and mask is a.TRUE and stage.inputs[x.slot].source:
             yield from requirements(program, stage.inputs[x.slot].source - 1, summed)
         elif x.op == "add":
             pending += [(term, mask, summed and weight > 0, depth) for term, weight in a.terms_of(x)[1]]
         elif x.op != "switch":
             pending += [(arg, mask, False, depth) for arg in x.args]
+        elif is_guard(x):
+            pending.append((x.args[1], mask, summed, depth))
+            continue
         elif summed and MINUS_INFINITY in x.args[1:]:
             pending += [(arg, mask, True, depth) for arg in x.args[1:] if arg is not MINUS_INFINITY]
         elif not x.args[0].varies and depth < DEEPEST_CASE:
@@ -130,18 +133,15 @@ def _finite_data(x: Node) -> Iterator[Node]:
             yield a.connect("or", a.invert(a.call("equal", a.call("abs", fixed), INFINITY)), *unused)
 
 
-def _log_argument(x: Node) -> Node:
-    """What must not be negative for the logarithm `x` to have a value."""
-    return a.scale(x.args[0], *_DOMAINS[x.op])
-
-
 def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Origin]]:
     if summed and x is MINUS_INFINITY:
         yield a.FALSE, "support"
     elif summed and x.op == "switch" and MINUS_INFINITY in x.args[1:]:
         yield (x.args[0] if x.args[2] is MINUS_INFINITY else a.invert(x.args[0])), "support"
+    elif is_guard(x):
+        yield x.args[0], "argument"
     elif x.op in ("log", "log1p") and x.varies:
-        yield a.less(ZERO, _log_argument(x), strict=False), "argument"
+        yield a.less(ZERO, *nonnegative_arguments(x), strict=False), "argument"
     elif x.op in ("data", "constant") and not x.finite:
         yield a.call("equal", x, x), "number"
     elif x.op == "mul":
@@ -152,17 +152,12 @@ def _needs(x: Node, summed: bool) -> Iterator[tuple[Node, Origin]]:
                 yield a.call("less", a.call("abs", base), INFINITY), "number"
 
 
-def _conjuncts(condition: Node) -> Iterator[Node]:
-    parts = walk([condition], stop=lambda x: x.op != "and")
-    return (x for x in parts if x.op != "and" and x is not a.TRUE)
-
-
 @lru_cache(maxsize=512)
 def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
     """The checks that simplifying an expression would lose, each with its words.
 
     ``y * log(m)`` is taken as 0 where y and m are both 0, but as in PyMC it must have no value where m is negative.
-    A logarithm of one shared input needs no check, since it gives that parameter a bound.
+    A logarithm or a root of one shared input needs no check, since it gives that parameter a bound.
     """
 
     def taken(roots: Iterable[Node]) -> Iterator[Node]:
@@ -175,12 +170,11 @@ def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
     )
     checks = []
     for x in taken(weighted):
-        if x.op not in _DOMAINS:
-            continue
-        inputs = [leaf for leaf in walk([x]) if leaf.op == "input"]
-        if len(inputs) > 1 or any(leaf.rows for leaf in inputs):
-            checks.append(a.invert(a.less(_log_argument(x), ZERO)))
-    return tuple((check, "no logarithm of a negative number") for check in checks)
+        for argument in nonnegative_arguments(x):
+            inputs = [leaf for leaf in walk([argument]) if leaf.op == "input"]
+            if len(inputs) > 1 or any(leaf.rows for leaf in inputs):
+                checks.append(a.invert(a.less(argument, ZERO)))
+    return tuple((check, "no logarithm or root of a negative number") for check in checks)
 
 
 def is_nonsmooth(program: Program) -> bool:
@@ -192,5 +186,5 @@ def is_nonsmooth(program: Program) -> bool:
 
 def _may_jump(x: Node) -> bool:
     if x.op == "switch":
-        return x.args[0].varies and MINUS_INFINITY not in x.args
+        return x.args[0].varies and MINUS_INFINITY not in x.args and not is_guard(x)
     return x.varies and x.op in a.FUNCTIONS and not a.FUNCTIONS[x.op].smooth

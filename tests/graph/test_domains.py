@@ -1,0 +1,67 @@
+"""Simplifying changes neither a function nor where it has a value."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+import mapfit
+from mapfit.hessian.density import density_of
+from mapfit.model.problem import problem_of
+
+X = np.array([0.5, 1.0, 2.0])
+FORMS = {
+    "squared root": lambda v: pt.sqrt(v) ** 2,
+    "product of roots": lambda v: pt.sqrt(v) * pt.sqrt(v) + 1,
+    "exponential of a logarithm": lambda v: pt.exp(pt.log(v)),
+    "logarithms that cancel": lambda v: pt.log(v) + v - pt.log(v),
+    "sum that cancels": lambda v: pt.stack([pt.log(v), v, -pt.log(v)]).sum(axis=0),
+    "complement of a logarithm": lambda v: pt.log1mexp(pt.log(v)),
+    "complement twice": lambda v: pt.log1mexp(pt.log1mexp(v)),
+    "logarithm of an even power": lambda v: pt.log(v ** np.array([2, 4, 0])),
+    "maximum": lambda v: pt.maximum(0.1, pt.arcsin(v)),
+    "minimum": lambda v: pt.minimum(pt.arcsin(v / 9), pt.arccosh(v)),
+    "root is a number": lambda v: pt.switch(pt.isnan(pt.sqrt(v)), 7.0, v),
+    "root is not negative": lambda v: pt.switch(pt.sqrt(v) >= 0, v, 7.0),
+    "branch not taken": lambda v: pt.switch(v > 0, pt.sqrt(v) ** 2, 7.0),
+    "elementary incomplete beta": lambda v: pt.betainc(2.0, 1.0, v),
+    "infinite factor": lambda v: pt.arctan(np.inf * (v - 1)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form_has_pytensors_value_or_none(name):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("b"), observed=X)
+    problem = problem_of(model)
+    function = density_of(problem).function(problem.graph(FORMS[name](model["b"] * X)))
+    b = pt.dscalar()
+    exact = pytensor.function([b], FORMS[name](b * X), mode=pytensor.Mode("py", None))
+    with np.errstate(all="ignore"):
+        for value in (-1.3, -0.2, 0.3, 0.7, 3.0):
+            np.testing.assert_allclose(function.values(np.array([value])), exact(value), 1e-12, err_msg=str(value))
+
+
+def test_a_squared_root_keeps_its_bound():
+    se = np.linspace(1, 2, 30)
+    y = 0.8 * se * np.random.default_rng(1).normal(size=30)
+    with pm.Model() as model:
+        tau = pt.sqrt(pm.Flat("v"))
+        pm.Normal("y", pm.Flat("mu"), pt.sqrt(tau**2 + se**2), observed=y)
+    with pytest.warns(mapfit.FitWarning):
+        fit = mapfit.fit(model)
+    np.testing.assert_allclose(fit.params, [0, np.average(y, weights=se**-2)], atol=1e-7)
+    assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
+
+
+def test_an_even_power_may_have_a_negative_base():
+    t, k = np.linspace(-3, 1, 40), np.tile([2, 4], 20)
+    y = np.random.default_rng(0).poisson(t**k)
+    with pm.Model():
+        pm.Poisson("y", (pm.Flat("a") + pm.Flat("b", initval=0.5) * t) ** k, observed=y)
+        fit = mapfit.fit()
+    truth = stats.poisson.logpmf(y, t**k).sum()
+    assert fit.loglike([0, 1]) == pytest.approx(truth)
+    assert fit.llf >= truth
