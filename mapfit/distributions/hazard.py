@@ -36,7 +36,7 @@ JUST_BEFORE = 1 - 1e-13
 
 # A time is sought as exp(sinh(z)), so that bisection covers every float and yet tries moderate times first.
 SEARCH_LIMIT = 7.2
-BISECTIONS = 56
+TIME_BISECTIONS = 56
 
 # Between the data the hazard is inspected at about this many points in all.
 INSPECTIONS = 50_000
@@ -91,7 +91,7 @@ class Hazard:
 
         z = pytensor.scan(
             bisect,
-            sequences=[pt.as_tensor(SEARCH_LIMIT * 0.5 ** np.arange(BISECTIONS))],
+            sequences=[pt.as_tensor(SEARCH_LIMIT * 0.5 ** np.arange(TIME_BISECTIONS))],
             outputs_info=[pt.full_like(target, -SEARCH_LIMIT)],
             non_sequences=[target, *parameters],
             return_updates=False,

@@ -23,10 +23,10 @@ STALLED_ON_SURFACE = 1e-9
 # No coordinate reaches a target on a bound. The approach ends when this share of the first residual is left.
 RESIDUAL_LEFT = 1e-16
 # That approach gains a factor of e a step. The halvings take a step below rounding.
-MOST_STEPS = 200
-MOST_HALVINGS = 60
+MOST_PROJECTION_STEPS = 200
+MOST_STEP_HALVINGS = 60
 # A constraint whose scaled gradient leaves less than this outside the others' span follows from them.
-REDUNDANT = 1e-10
+REDUNDANT_CONSTRAINT = 1e-10
 # The scale of a row of zeros, so that it can be divided by.
 TINY = 1e-300
 
@@ -73,7 +73,7 @@ class ConstrainedTransform:
         jacobian = np.nan_to_num(self._constraint_jacobian(self.anchor if self.feasible else x) * spread)
         row_sizes = np.abs(jacobian).max(axis=1, keepdims=True, initial=TINY)
         _, triangle, order = linalg.qr(jacobian / row_sizes, pivoting=True)
-        rank = int((np.abs(triangle.diagonal()) > REDUNDANT).sum())
+        rank = int((np.abs(triangle.diagonal()) > REDUNDANT_CONSTRAINT).sum())
         self._solved = order[:rank]
         self._kept = np.sort(order[rank:])
         self._moves = np.diag(spread)[:, self._solved]
@@ -99,7 +99,7 @@ class ConstrainedTransform:
         """The point of the surface that damped Gauss-Newton reaches from x along the columns of `moves`, or NaN."""
         not_found = np.full(len(x), np.nan)
         residual = first_residual = self._residual(x)
-        for _ in range(MOST_STEPS):
+        for _ in range(MOST_PROJECTION_STEPS):
             jacobian = self._constraint_jacobian(x) @ moves
             if not (np.isfinite(jacobian).all() and np.isfinite(residual).all()):
                 return not_found
@@ -111,7 +111,7 @@ class ConstrainedTransform:
             if (np.abs(step) <= CONVERGED * (np.abs(x) + np.abs(moves).sum(axis=1))).all():
                 reached = np.abs(scaled) < ON_SURFACE * (1 + np.abs(self._targets / row_sizes))
                 return x + step if reached.all() else not_found
-            for _ in range(MOST_HALVINGS):
+            for _ in range(MOST_STEP_HALVINGS):
                 trial = self._residual(x + step)
                 if np.linalg.norm(trial / row_sizes) < np.linalg.norm(scaled):
                     break

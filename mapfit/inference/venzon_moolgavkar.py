@@ -22,7 +22,7 @@ CONTRACTION = 0.1
 # A step longer than this many standard errors has left the region that the Hessian describes.
 LONGEST_STEP = 1.0
 # Newton's method takes a handful of steps on a regular likelihood. One that needs more than this is not regular.
-MOST_STEPS = 20
+MOST_LIMIT_STEPS = 20
 # The shares of the way from the maximum to the limit at which the answer is checked.
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -82,7 +82,7 @@ def venzon_moolgavkar(maximum: RegularMaximum, function: TwiceDifferentiable, z:
     system = -np.eye(size + 1)
     system[size, size] = 0.0
     needs_hessian = had_hessian = False
-    for _ in range(MOST_STEPS):
+    for _ in range(MOST_LIMIT_STEPS):
         at = objective.evaluate(x, 2 if needs_hessian else 1)
         if not at.finite or at.value > maximum.value:
             return None

@@ -14,12 +14,12 @@ from mapfit.optimize.objective import Evaluation
 # The log determinant is only first-order accurate in the mode, so the inner decrement is wanted to rounding.
 AT_MODE = 1e-20
 # Newton's method converges quadratically, so the step after a decrement of this has reached `AT_MODE`.
-LAST_STEP = 1e-9
+LAST_DECREMENT = 1e-9
 # A decrement below this that has not even halved is rounding noise.
 STALLED = 1e-5
 # Below this decrement a full step is safe, and its gain may be lost in the rounding of the value.
 FULL_STEP = 1e-4
-MOST_STEPS = 100
+MOST_MODE_STEPS = 100
 # A step that loses is quartered, at most this many times, which takes it below rounding.
 MOST_BACKTRACKS = 40
 # The factors on the diagonal that are tried in turn where the inner Hessian is not definite.
@@ -75,7 +75,7 @@ class Marginal:
         integrand = self.integrand
         value, gradient, entries = integrand.expand(point)
         previous = math.inf
-        for _ in range(MOST_STEPS):
+        for _ in range(MOST_MODE_STEPS):
             if not math.isfinite(value):
                 return None
             exact = integrand.pattern.factor(entries)
@@ -86,7 +86,7 @@ class Marginal:
                 return None
             step = factor.solve(gradient)
             decrement = float(step @ gradient)
-            if decrement < AT_MODE or previous < LAST_STEP or previous / 2 < decrement < STALLED:
+            if decrement < AT_MODE or previous < LAST_DECREMENT or previous / 2 < decrement < STALLED:
                 return None if exact is None else Mode(point, value + decrement / 2, exact)
             lowest = value - RELATIVE_ROUNDING * abs(value)
             for _ in range(MOST_BACKTRACKS):

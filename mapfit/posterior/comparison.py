@@ -17,7 +17,7 @@ from mapfit.posterior.draws import posterior_table, quantity_draws
 from mapfit.posterior.nuts import chain_diagnostic
 from mapfit.posterior.sample import PosteriorDraws, with_priors
 
-COLUMNS = ["estimate", "std_error", "lower", "upper"]
+COMPARED_COLUMNS = ["estimate", "std_error", "lower", "upper"]
 # In Monte Carlo standard errors. With twenty parameters, one of forty limits passes this by chance once in fifty.
 BEYOND_CHANCE = 3.5
 # The distance between a normal's quartiles, in standard deviations.
@@ -63,7 +63,7 @@ def compare(
     mle = maximum(fitted, priors=False)
     mode = maximum(fitted, priors=True)
     blocks = estimated(subject(mle.target), mle)
-    wald = interval_table(blocks, alpha)[COLUMNS]
+    wald = interval_table(blocks, alpha)[COMPARED_COLUMNS]
     tables = {"wald": wald, "profile": wald.assign(lower=np.nan, upper=np.nan)}
     # What depends on random effects has no profile.
     profiled = [block for block in blocks if not block.function.depends_on_latents]
@@ -71,16 +71,16 @@ def compare(
         rows = np.repeat([block in profiled for block in blocks], [len(block.labels) for block in blocks])
         tables["profile"].loc[rows, ["lower", "upper"]] = profile_limits(profiled, alpha, advance)
     if mode.target.estimator == "MAP":
-        tables["map"] = interval_table(estimated(subject(mode.target), mode), alpha)[COLUMNS]
+        tables["map"] = interval_table(estimated(subject(mode.target), mode), alpha)[COMPARED_COLUMNS]
     reasons: dict[str, Reason] = {}
     if sample is not None:
         draws = quantity_draws(sample, subject)[1]
-        tables["posterior"] = posterior_table(wald.index, draws, alpha)[COLUMNS]
+        tables["posterior"] = posterior_table(wald.index, draws, alpha)[COMPARED_COLUMNS]
         lower, upper = np.hstack([block.span for block in blocks])
         reasons = _reasons(mle, tables, limit_errors(draws, alpha), lower, upper)
     index = pd.MultiIndex.from_tuples([(x, method) for x in wald.index for method in tables], names=["label", "method"])
-    values = np.stack([table.to_numpy() for table in tables.values()], axis=1).reshape(-1, len(COLUMNS))
-    return Compared(pd.DataFrame(values, index, COLUMNS), reasons, mle)
+    values = np.stack([table.to_numpy() for table in tables.values()], axis=1).reshape(-1, len(COMPARED_COLUMNS))
+    return Compared(pd.DataFrame(values, index, COMPARED_COLUMNS), reasons, mle)
 
 
 def limit_errors(draws: np.ndarray, alpha: float) -> np.ndarray:

@@ -26,14 +26,14 @@ HYPERBOLA_WIDTH = 1.5
 # Its two sides are matched to the posterior's this many standard deviations out.
 MATCHED_AT = 2.5
 # The distance that matches is found to about 1% by this many bisections of its logarithm.
-BISECTIONS = 8
+DISTANCE_BISECTIONS = 8
 # The steep side is compressed at most 20-fold.
 MOST_SKEW = 0.95
 # With less skew than this along every axis, the longer steps do not pay for the map's arithmetic.
 LEAST_SKEW = 0.2
 # The axes are found from this many pairs of opposite points, which tell only about a dozen axes apart.
 PAIRS = 96
-MOST_AXES = 12
+MOST_SKEWED_AXES = 12
 # The points have this standard deviation, at which few are outside the support.
 PAIR_SCALE = 0.7
 
@@ -100,16 +100,16 @@ def _skewed_axes(posterior: Whitened) -> np.ndarray:
     gradients = np.array([gradient for _, gradient in evaluations])
     even = gradients[:PAIRS] + gradients[PAIRS:]
     even = even[np.isfinite(values[:PAIRS] + values[PAIRS:] + even.sum(axis=1))]
-    if len(even) <= MOST_AXES:
+    if len(even) <= MOST_SKEWED_AXES:
         return np.zeros((0, posterior.size))
-    return np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_AXES]
+    return np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_SKEWED_AXES]
 
 
 def _matching_distance(posterior: Whitened, direction: np.ndarray) -> float:
     """How far out the density has fallen as much as a normal's has at `MATCHED_AT`."""
     level = posterior.log_density(0 * direction)[0] - MATCHED_AT**2 / 2
     distance = MATCHED_AT
-    for halving in range(BISECTIONS):
+    for halving in range(DISTANCE_BISECTIONS):
         sign = 1 if posterior.log_density(distance * direction)[0] > level else -1
         distance *= 4 ** (sign / 2**halving)
     return distance

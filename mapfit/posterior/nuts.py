@@ -17,11 +17,11 @@ from mapfit.posterior.whitening import Whitened
 HIGH_RHAT = 1.01
 LOW_ESS = 400
 # ArviZ has no diagnostics for chains shorter than this.
-FEWEST_DRAWS = 4
+SHORTEST_CHAIN = 4
 # Over a standard deviation this force changes the energy by too little to cost any acceptance.
 FAINT_FORCE = 0.05
 # A first point outside the support is halved towards the centre. After this many halvings it is the centre.
-MOST_HALVINGS = 60
+MOST_START_HALVINGS = 60
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def chain_diagnostic(name: str, draws: np.ndarray, **options: str | float) -> np
     from arviz_stats.base import array_stats
 
     result = np.full(draws.shape[-1], np.nan)
-    if draws.shape[1] < FEWEST_DRAWS:
+    if draws.shape[1] < SHORTEST_CHAIN:
         return result
     usable = np.isfinite(draws).all((0, 1)) & (np.ptp(draws, (0, 1)) > 0)
     if usable.any():
@@ -148,7 +148,7 @@ def run_chains(
     @np.errstate(all="ignore")
     def start(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-spread, spread, size)
-        for _ in range(MOST_HALVINGS):
+        for _ in range(MOST_START_HALVINGS):
             value, gradient = log_density(z)
             if math.isfinite(value + gradient.sum()):
                 break

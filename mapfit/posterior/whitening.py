@@ -31,7 +31,7 @@ MOST_AXES_CHECKED = 50
 # A width is sought between 2 to the power of plus and minus this.
 MOST_DOUBLINGS = 60
 # This many points measure the non-normality to about a tenth, which is enough to choose a warm-up by.
-PROBES = 40
+NORMALITY_PROBES = 40
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Whitened:
     @cached_property
     def non_normality(self) -> float:
         """The standard deviation of log p(z) + z'z / 2 over standard normal z. It is zero for a standard normal p."""
-        points = np.random.default_rng(0).normal(size=(PROBES, self.size))
+        points = np.random.default_rng(0).normal(size=(NORMALITY_PROBES, self.size))
         spread = float(np.std([self.log_density(z)[0] + z @ z / 2 for z in points]))
         return spread if math.isfinite(spread) else math.inf
 

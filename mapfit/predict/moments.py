@@ -21,7 +21,7 @@ PROBED_ROWS = 500
 # A density whose range begins within this share of its mean above zero is taken to begin at zero.
 NEAR_ZERO = 1e-3
 # A mean that probes take beyond this is unbounded: every large float is whole, and is no number of trials.
-MOST_TRIALS = 1e9
+LARGEST_BOUNDED_MEAN = 1e9
 
 
 def draws_for(predictive: Predictive) -> int:
@@ -76,7 +76,9 @@ def _range(predictive: Predictive, function: VectorFunction, values: np.ndarray)
     """The mean of a count that levels off at a whole number has reached its number of trials."""
     least, greatest = extremes(predictive.fitted, function)
     lower, upper = span_of(least, greatest)
-    levels_off = (lower == 0) & (greatest == np.floor(greatest)) & (greatest < MOST_TRIALS) & (greatest > values)
+    levels_off = (
+        (lower == 0) & (greatest == np.floor(greatest)) & (greatest < LARGEST_BOUNDED_MEAN) & (greatest > values)
+    )
     return lower, np.where(levels_off & predictive.discrete, greatest, upper)
 
 

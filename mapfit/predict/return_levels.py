@@ -17,7 +17,7 @@ from mapfit.predict.row_tables import Tabulate, chosen_rows, crossed, numbers_be
 # The plot runs to this many times the length of the record.
 EXTRAPOLATION = 10
 # Each point of its curve may cost a profile, and on a logarithmic axis this many look smooth.
-CURVE_POINTS = 20
+RETURN_CURVE_POINTS = 20
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def return_level_curve(
     # Weibull's plotting positions: the k-th largest of n is exceeded once in (n + 1) / k observations.
     count = weights[order].sum()
     ranks = weights[order].cumsum() - (weights[order] - 1) / 2
-    periods = (1 + np.geomspace(1 / count, EXTRAPOLATION * count, CURVE_POINTS)) / rate
+    periods = (1 + np.geomspace(1 / count, EXTRAPOLATION * count, RETURN_CURVE_POINTS)) / rate
     table = _levels(predictive, tabulate, row, label, periods, rate, method)
     return ReturnLevelCurve(response.name, periods, table, ((count + 1) / ranks / rate, observed[order]))
 

@@ -32,7 +32,7 @@ from mapfit.predict.row_tables import (
 )
 
 # A plotted curve looks smooth with this many points.
-CURVE_POINTS = 60
+SURVIVAL_CURVE_POINTS = 60
 # A mean curve over this many evenly spaced rows is within the width of a line of the mean over all.
 AVERAGED_ROWS = 2000
 # Matplotlib has ten colours by default.
@@ -115,7 +115,7 @@ def survival_by_group(
     weights = response_weights(fitted, response) * (upper > entry)
     ends = np.concatenate([lower, upper])
     ends = ends[np.isfinite(ends)]
-    times = np.linspace(min(ends.min(), 0), ends.max(), CURVE_POINTS)
+    times = np.linspace(min(ends.min(), 0), ends.max(), SURVIVAL_CURVE_POINTS)
     curves = []
     for label, members in _groups(response.problem, by, weights > 0).items():
         sample = members[:1] if alike else members[:: 1 + len(members) // AVERAGED_ROWS]

@@ -17,10 +17,10 @@ from mapfit.target import Target
 # The rows of a batch: long enough to outweigh the interpreter, and short enough to stay in cache.
 BATCH_ROWS = 32_768
 # A smaller batch does not repay its setting up, and a larger one gains no more.
-SMALLEST_BATCH = 8
-LARGEST_BATCH = 64
+SMALLEST_STACK = 8
+LARGEST_STACK = 64
 # Each predictor's design is dense here, which stops paying at about this many parameters.
-MOST_PARAMETERS = 32
+MOST_STACKED_PARAMETERS = 32
 
 
 def batch_size(target: Target) -> int:
@@ -29,10 +29,10 @@ def batch_size(target: Target) -> int:
     if density is None or not all(term.function.is_single_stage for term in density.terms):
         return 1
     n_params = target.transform.size
-    if n_params != target.free.sum() or not 0 < n_params <= MOST_PARAMETERS:
+    if n_params != target.free.sum() or not 0 < n_params <= MOST_STACKED_PARAMETERS:
         return 1
     size = BATCH_ROWS // max(sum(term.function.size for term in density.terms), 1)
-    return min(size, LARGEST_BATCH) if size >= SMALLEST_BATCH else 1
+    return min(size, LARGEST_STACK) if size >= SMALLEST_STACK else 1
 
 
 @dataclass(frozen=True, eq=False)

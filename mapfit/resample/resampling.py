@@ -24,7 +24,7 @@ from mapfit.resample.batched import Batch, batch_size
 from mapfit.target import Target
 
 # From the estimate, a replicate that needs more steps than this is not a regular one.
-MOST_STEPS = 25
+MOST_REPLICATE_STEPS = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +185,7 @@ class Resampling:
         if self.start is None or len(transform.tied) or not transform.size:
             return None
         objective = TransformedDensity(density, transform)
-        end = trust_region(objective, transform.forward(self.start), MOST_STEPS, REPLICATE_TOLERANCE)
+        end = trust_region(objective, transform.forward(self.start), MOST_REPLICATE_STEPS, REPLICATE_TOLERANCE)
         if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.cov_factor):
             return Replicate(transform.backward(end.x + end.model.newton / end.model.scale))
         return None

@@ -10,7 +10,7 @@ USUAL_NYQUISTS = 4
 MOST_NYQUISTS = 32
 # The periodogram has this many bins in the shortest cycle, and this many frequencies across a peak.
 FINENESS = 8
-MOST_BINS = 2**19
+MOST_FOURIER_BINS = 2**19
 # Times that keep this well in step with a frequency, as months do, give each wave a near alias beyond half of it.
 IN_STEP = 0.9
 
@@ -22,12 +22,12 @@ def peaks(times: np.ndarray, signal: np.ndarray, fewest: float, most: float) -> 
     """
     times = (times - times.min()) / np.ptp(times)
     nyquist = 0.5 / np.median(np.diff(np.unique(times.round(12))))
-    if most < MOST_BINS / FINENESS:
+    if most < MOST_FOURIER_BINS / FINENESS:
         usual = most
     else:
         usual = USUAL_NYQUISTS * nyquist + fewest
         most = MOST_NYQUISTS * nyquist + fewest
-    bins = min(2 ** int(np.ceil(np.log2(FINENESS * (most + 1)))), MOST_BINS)
+    bins = min(2 ** int(np.ceil(np.log2(FINENESS * (most + 1)))), MOST_FOURIER_BINS)
     places = (times * bins).round().astype(int)
 
     def power(weights: np.ndarray | None) -> np.ndarray:

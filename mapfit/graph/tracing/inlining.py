@@ -39,7 +39,7 @@ MOST_SCALARS = 16
 type Separated = list[tuple[Node, Node]]
 
 
-class _Affine(NamedTuple):
+class _AffineStage(NamedTuple):
     """A stage as `rest`, which does not read the marked parameters, plus each scalar times its linear input."""
 
     rest: RowStage
@@ -65,7 +65,7 @@ def inlined(program: Program, marked: np.ndarray) -> Program:
     return pruned(tuple(stages))
 
 
-def _as_affine(stage: RowStage, reached: list[bool], marked: np.ndarray) -> _Affine | None:
+def _as_affine(stage: RowStage, reached: list[bool], marked: np.ndarray) -> _AffineStage | None:
     """The stage in the form of the module's docstring, or None if it has no such form or reads nothing marked."""
 
     def is_marked(slot: Node) -> bool:
@@ -89,7 +89,7 @@ def _as_affine(stage: RowStage, reached: list[bool], marked: np.ndarray) -> _Aff
             parts.append((scalar, Linear(linear.source, linear.columns, sparse.csr_array(scaled))))
     if len(parts) > MOST_SCALARS:
         return None
-    return _Affine(substituted(stage, dict.fromkeys(slots, ZERO)), parts)
+    return _AffineStage(substituted(stage, dict.fromkeys(slots, ZERO)), parts)
 
 
 def _with_narrow_inputs_shared(stage: RowStage, slots: set[Node]) -> RowStage:
@@ -140,7 +140,7 @@ def _sum_of_products(products: list[list[Node]]) -> Separated | None:
     return separated if len(separated) <= MOST_SCALARS else None
 
 
-def _reading_directly(reader: RowStage, source: int, affine: _Affine) -> RowStage:
+def _reading_directly(reader: RowStage, source: int, affine: _AffineStage) -> RowStage:
     """The stage with each input that reads `source` written in terms of that stage's own inputs."""
     rest = affine.rest
     inputs = list(reader.inputs)
