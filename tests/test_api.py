@@ -99,13 +99,19 @@ def test_the_verdict_comes_first_and_labels_stay_text():
 def test_only_slow_fits_show_progress(capsys, monkeypatch):
     with pm.Model() as model:
         pm.Gamma("y", pm.HalfFlat("shape"), pm.HalfFlat("rate"), observed=Y[:50])
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", 60)
     mapfit.fit(model)
     monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", 0)
     mapfit.fit(model, progressbar=False)
     assert capsys.readouterr() == ("", "")
     mapfit.fit(model)
-    assert "Maximising" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert not out
+    assert "Maximising" in err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: False)
+    mapfit.fit(model)
+    assert capsys.readouterr() == ("", "")
 
 
 COLD = """

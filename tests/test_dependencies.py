@@ -55,6 +55,7 @@ def test_cloudpickle_keeps_a_fit(fit):
 
 
 def test_tqdm_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", 0)
     mapfit.fit(poisson())
     assert "Maximising" in "".join(capsys.readouterr())

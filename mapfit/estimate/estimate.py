@@ -34,6 +34,8 @@ class Estimate:
     cov_factor
         L, of shape (p, k), with L L' the covariance. It is conditional on the irregular directions, so k is the number
         of the others. See `covariance_factor`.
+    unmeasured
+        D, of shape (p, r): directions in which a sandwich has no measure of the variance. None if there are none.
     diagnosis, findings
         What is irregular: by position, for code, and in words, for users.
     n_params
@@ -62,6 +64,7 @@ class Estimate:
     seconds: float
     cov_type: str = "observed"
     cluster: np.ndarray | None = None  # each row's group, counted from 0, and -1 in a row that is left out
+    unmeasured: np.ndarray | None = None
     other_maxima: tuple[np.ndarray, ...] = ()
 
     @property

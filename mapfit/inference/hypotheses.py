@@ -151,6 +151,9 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
             raise ModelError(
                 f"With {clusters} clusters there are too few to test {df} restrictions at once. Test fewer."
             )
+    unmeasured = target.problem.layout.names(~np.isnan(values) & ~fitted.has_se)
+    if fitted.unmeasured is not None and unmeasured:
+        raise ModelError(f"The sandwich has no variance for {listing(unmeasured)}, so score_test cannot test it.")
     basis = _whitening_basis(target, restricted.theta)
     score = target.density.evaluate(restricted.theta, 1).gradient @ basis
     if fitted.cov_type == "observed":

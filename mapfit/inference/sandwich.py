@@ -1,5 +1,6 @@
 """The likelihood row by row, and the sandwich covariance that is made of its scores."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,16 +9,19 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mapfit.errors import Finding, ModelError, check_method, listing
+from mapfit.errors import Finding, ModelError, check_method, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
+from mapfit.inference.wald import rests_on_unmeasured
 from mapfit.target import Target
 
 # Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
 RANK_ROUNDING = 1e-14
 # A sandwich error this small beside the model's own is what rounding leaves of zero.
 NO_VARIATION = 1e-6
+# A leverage within this of 1 is 1: that cluster alone has a score in some direction.
+LEVERAGE_ROUNDING = 1e-8
 
 
 def row_weights(target: Target) -> np.ndarray:
@@ -37,7 +41,23 @@ def cluster_codes(target: Target, cov_type: str | None, cluster: Any) -> tuple[s
         raise ModelError(f"cov_type={cov_type!r} cannot go with cluster=. Drop one.")
     if cov_type != "observed":
         target.density.by_rows(f"cov_type={cov_type!r}")
+    if cov_type == "robust":
+        warn_if_rows_may_be_paired(target)
     return cov_type, None if cluster is None else codes_of(target, cluster)
+
+
+def warn_if_rows_may_be_paired(target: Target) -> None:
+    """Warn of two responses of one length that are taken for different rows, with no dims to say that they are."""
+    terms, dims = target.full.rows.terms, target.problem.dims
+    for (name, term), (other_name, other) in itertools.combinations(terms.items(), 2):
+        declared = all(any(dims.get(x, ())[:1]) for x in (name, other_name))
+        if term.length == other.length > 1 and term.first != other.first and not declared:
+            warn(
+                f"{name!r} and {other_name!r} both have {term.length:,} rows, which are taken to be independent. If "
+                "they were measured on the same units, the errors are wrong: give both the same first dim in dims=. "
+                "If they are separate samples, give them different ones."
+            )
+            return
 
 
 def codes_of(target: Target, cluster: Any) -> np.ndarray:
@@ -116,40 +136,88 @@ def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None)
         V = A^-1 M A^-1 = L (L'ML) L'
 
     where A is the observed information, L L' = A^-1, and M is the `meat` (White 1982, Econometrica 50; for clusters,
-    Liang and Zeger 1986, Biometrika 73). With L'ML = Q D Q', the new factor is L Q sqrt(D). A parameter to which the
-    sandwich gives no variance has no standard error, and gets a finding.
+    Liang and Zeger 1986, Biometrika 73). With L'ML = Q D Q', the new factor is L Q sqrt(D). Whatever changes along
+    one of the `_unmeasured_directions` has no standard error, and the estimate has a finding that says so.
     """
     if cov_type == "observed":
         return fitted
-    cov_factor = _sandwich_factor(fitted, cluster)
-    lost = np.linalg.norm(cov_factor, axis=1) < NO_VARIATION * fitted.std_errors
-    if not lost.any():
-        return replace(fitted, cov_factor=cov_factor, cov_type=cov_type, cluster=cluster)
-    labels = fitted.target.problem.layout.names(lost)
-    unit = "row" if cluster is None else "cluster"
-    message = (
-        f"The sandwich has no variance for {listing(labels)}: each rests on a single {unit}, or on {unit}s that are "
-        f"fitted exactly, so nothing shows how {unit}s vary. Use cov_type='observed' for those, or larger groups."
-    )
-    return replace(
-        fitted,
-        cov_type=cov_type,
-        cluster=cluster,
-        cov_factor=np.where(lost[:, None], np.nan, cov_factor),
-        diagnosis=fitted.diagnosis.with_non_regular(lost),
-        findings=(*fitted.findings, Finding("non_regular", labels, message)),
-    )
-
-
-def _sandwich_factor(fitted: Estimate, cluster: np.ndarray | None) -> np.ndarray:
+    robust = replace(fitted, cov_type=cov_type, cluster=cluster)
     if not fitted.cov_factor.size:
-        return fitted.cov_factor
+        return robust
     inner = meat(fitted.target, fitted.theta, fitted.cov_factor, cluster)
     if not np.isfinite(inner).all():
-        return np.full_like(fitted.cov_factor, np.nan)
-    values, vectors = np.linalg.eigh(inner)
-    values[values < RANK_ROUNDING * values[-1]] = 0.0
-    return fitted.cov_factor @ (vectors * np.sqrt(np.maximum(values, 0.0)))
+        cause = "the score of some row is not finite at the estimate"
+        return _without_errors(replace(robust, cov_factor=fitted.cov_factor * np.nan), fitted.has_se, cause)
+    variances, axes = np.linalg.eigh(inner)
+    variances[variances < RANK_ROUNDING * variances[-1]] = 0.0
+    robust = replace(robust, cov_factor=fitted.cov_factor @ (axes * np.sqrt(np.maximum(variances, 0.0))))
+    directions = _unmeasured_directions(fitted, cluster, variances, axes)
+    if not directions.shape[1]:
+        return robust
+    # The variance that is missing may be as far above the model's as any that was measured.
+    unmeasured = fitted.cov_factor @ directions * np.sqrt(max(variances[-1], 1.0))
+    lost = rests_on_unmeasured(robust.cov_factor, unmeasured) & fitted.has_se
+    unit = "row" if cluster is None else "cluster"
+    cause = (
+        f"part of each estimate rests on a single {unit}, or on {unit}s that are fitted exactly, so nothing shows how "
+        f"such {unit}s vary"
+    )
+    return _without_errors(replace(robust, unmeasured=unmeasured), lost, cause)
+
+
+def _without_errors(fitted: Estimate, lost: np.ndarray, cause: str) -> Estimate:
+    """The estimate with no standard error for the parameters in the mask `lost`, and the finding that says why."""
+    labels = fitted.target.problem.layout.names(lost)
+    message = (
+        f"The sandwich has no variance for {listing(labels) or 'a combination of the parameters'}: {cause}. Whatever "
+        "depends on that part has no standard error. Use cov_type='observed' for those"
+    )
+    message += "." if fitted.cluster is None else ", in a model with a random effect for each cluster."
+    findings = (*fitted.findings, Finding("non_regular", labels, message))
+    return replace(fitted, diagnosis=fitted.diagnosis.with_non_regular(lost), findings=findings)
+
+
+def _unmeasured_directions(
+    fitted: Estimate, cluster: np.ndarray | None, variances: np.ndarray, axes: np.ndarray
+) -> np.ndarray:
+    """Orthonormal directions (k, r), in the columns of L, along which at most one cluster has any score.
+
+    `variances` (k,) and `axes` (k, k) are the eigenvalues and eigenvectors of L'ML. The scores add up to zero, so
+    such a cluster's is zero whatever its data, and the meat is singular. That proves nothing by itself where it is as
+    singular as G clusters must leave it, with rank G - 1, or where a prior keeps the sum from zero.
+    """
+    target = fitted.target
+    if target.density.priors.terms:
+        return _informed_by_one_cluster(fitted, cluster, axes)
+    null = axes[:, variances < NO_VARIATION**2 * max(variances[-1], 1.0)]
+    n_clusters = np.count_nonzero(row_weights(target)) if cluster is None else cluster.max() + 1
+    if not null.size or len(variances) - null.shape[1] < n_clusters - 1:
+        return null
+    return _informed_by_one_cluster(fitted, cluster, null)
+
+
+def _informed_by_one_cluster(fitted: Estimate, cluster: np.ndarray | None, within: np.ndarray) -> np.ndarray:
+    """The directions (k, r) in the span of the orthonormal `within` in which no row has a score, or one cluster's do.
+
+    With Z the rows' scores in a basis in which Z'Z = I, the second kind are the right singular vectors of a
+    cluster's rows Z_g whose singular value is 1. That needs the leverages |z_i|^2 to add up to 1 or more there.
+    """
+    target, theta = fitted.target, fitted.theta
+    sizes, axes = np.linalg.eigh(meat(target, theta, fitted.cov_factor @ within, None))
+    varies = sizes > NO_VARIATION**2 * max(sizes[-1], 1.0)
+    found = [within @ axes[:, ~varies]]
+    if varies.any():
+        whitening = within @ (axes[:, varies] / np.sqrt(sizes[varies]))
+        weights = row_weights(target)
+        rows = np.arange(len(weights))
+        likelihood = target.density.by_rows("A robust covariance")
+        scores = _summed(likelihood, theta, fitted.cov_factor @ whitening, rows, np.sqrt(weights))
+        groups = rows if cluster is None else np.maximum(cluster, 0)  # a row that is left out has no score
+        leverages = np.bincount(groups, np.einsum("ij,ij->i", scores, scores))
+        for group in np.flatnonzero(leverages > 1 - LEVERAGE_ROUNDING):
+            _, singular_values, vectors = np.linalg.svd(scores[groups == group], full_matrices=False)
+            found.append(whitening @ vectors[singular_values**2 > 1 - LEVERAGE_ROUNDING].T)
+    return np.linalg.qr(np.hstack(found)).Q
 
 
 @np.errstate(all="ignore")

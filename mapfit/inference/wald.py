@@ -19,6 +19,8 @@ COLUMNS = pd.Index(["estimate", "std_error", "z", "p_value", "lower", "upper"])
 SHARES_BACK = (0.5, 0.99)
 # A value that moves by less than this share of its standard error, plus rounding, is constant.
 NEGLIGIBLE_MOVE = 0.01
+# A variance that lacks less than this share is as good as whole: its standard error is short by 0.05%.
+NEGLIGIBLE_VARIANCE = 1e-3
 
 
 def critical_value(alpha: float) -> float:
@@ -35,9 +37,10 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
 
         Var g = G V G' = F F',    F = G L,    std_error[i] = |F[i]|
 
-    (van der Vaart 1998, Asymptotic Statistics, chapter 3). A value that changes along a doubtful direction has no
-    standard error, and its row of F is NaN. If g depends on random effects, F has one more column: each value's
-    standard error given the parameters, which makes the variances right but not the covariances.
+    (van der Vaart 1998, Asymptotic Statistics, chapter 3). A value that changes along a doubtful direction, or
+    along one that a sandwich has not measured, has no standard error, and its row of F is NaN. If g depends on random
+    effects, F has one more column: each value's standard error given the parameters, which makes the variances right
+    but not the covariances.
     """
     values = function.values(fitted.theta)
     cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
@@ -45,6 +48,8 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:
         doubtful = np.full(len(values), not fitted.converged)
+    if fitted.unmeasured is not None:
+        doubtful |= rests_on_unmeasured(cov_factor, function.jacobian(fitted.theta, fitted.unmeasured))
     if function.depends_on_latents:
         cov_factor = np.column_stack([cov_factor, function.conditional_std_errors(fitted.theta)])
     if not cov_factor.shape[1]:
@@ -53,6 +58,11 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
     if doubtful.any():
         cov_factor = np.where(doubtful[:, None], np.nan, cov_factor)
     return values, cov_factor
+
+
+def rests_on_unmeasured(cov_factor: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Which of m values lack part of their variance, given its factor (m, k) and G D (m, r). D is `unmeasured`."""
+    return (changes**2).sum(axis=1) > NEGLIGIBLE_VARIANCE * (cov_factor**2).sum(axis=1)
 
 
 def _moves_along_rays(

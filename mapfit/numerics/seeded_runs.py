@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol, runtime_checkable
 
-import cloudpickle
 import numpy as np
 
+from mapfit.compat.pickling import pickled
 from mapfit.errors import ModelError, checked_count, generator
 
 # Enough batches to keep many workers busy, each long enough to outweigh sending the model with it.
@@ -46,10 +46,9 @@ def run_seeded[Result](
         return results
     if not isinstance(executor, Submitter):
         raise ModelError(f"executor= takes a concurrent.futures executor or a Dask client, not {executor!r}.")
-    # A model may hold lambdas, and classes that PyMC made on the spot, which plain pickle refuses.
-    pickled = _PickledWork(cloudpickle.dumps(work))
+    copied = _PickledWork(pickled(work))
     size = min(math.ceil(n / FEWEST_BATCHES), LARGEST_BATCH)
-    futures = [executor.submit(pickled, entropy, start, min(start + size, n)) for start in range(0, n, size)]
+    futures = [executor.submit(copied, entropy, start, min(start + size, n)) for start in range(0, n, size)]
     try:
         for future in futures:
             batch = future.result()

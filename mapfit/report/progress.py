@@ -38,13 +38,17 @@ def _new_bar(title: str, total: int | None, done: int) -> Any:
     class Bar(tqdm):
         monitor_interval = 0  # without the thread that would outlive the job
 
-    file = _NotebookLine() if _in_notebook() else sys.stdout
+    file = _NotebookLine() if _in_notebook() else sys.stderr
     return Bar(desc=title, total=total, initial=done, leave=False, file=file, unit=" steps", miniters=1)
 
 
 @contextmanager
 def progress(title: str, show: bool, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Yields a function to call after some `steps`, with the objective's `value` if there is one."""
+    """Yields a function to call after some `steps`, with the objective's `value` if there is one.
+
+    The bar is drawn in a notebook, or on standard error if that is a terminal. It never reaches a pipe or a file.
+    """
+    show = show and (_in_notebook() or (sys.stderr is not None and sys.stderr.isatty()))
     began = time.perf_counter()
     done = 0
     bar = None

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,31 @@ from mapfit.estimate.reestimate import warm_start
 from mapfit.inference.intervals import quantities_table
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import EstimatedQuantities, Parameters
-from mapfit.inference.sandwich import codes_of
+from mapfit.inference.sandwich import codes_of, warn_if_rows_may_be_paired
 from mapfit.numerics.seeded_runs import run_seeded
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
 from mapfit.resample.resampling import Replicate, Resampling
 
 
-def _records_follow_up(simulator: Simulator) -> bool:
-    """Whether a censoring limit is infinite just where the event was seen, and so is an outcome and not the design."""
+def _limits_are_outcomes(simulator: Simulator) -> Iterator[bool]:
+    """For each limit of censoring that differs by row, and so may be an outcome: whether it certainly is.
+
+    The interval in which a value fell is one, and so is a limit that is infinite wherever the event was seen.
+    A simulation holds them fixed, as if they were the design, and so censors too few of its values.
+    Right censoring by `Survival`, whose intervals have no ends, is not among these: it simulates its follow-up.
+    """
     for response in simulator.responses:
         wrapper = unwrap(distribution_of(response).declared)
-        if wrapper is not None and wrapper.kind == "censored":
-            for limit in response.problem.evaluate_at([wrapper.lower, wrapper.upper]):
-                if len(np.unique(np.isinf(limit))) > 1:
-                    return True
-    return False
+        if wrapper is None or not wrapper.censors:
+            continue
+        lower, upper = response.problem.evaluate_at([wrapper.lower, wrapper.upper])
+        if wrapper.kind == "censored":
+            for limit in (lower, upper):
+                if len(np.unique(limit)) > 1:
+                    yield len(np.unique(np.isinf(limit))) > 1
+        elif upper.ndim and (np.isfinite(lower) | np.isfinite(upper)).any():
+            yield True
 
 
 def default_kind(fitted: Estimate) -> str:
@@ -46,7 +55,8 @@ def default_kind(fitted: Estimate) -> str:
         simulator.check(fitted.theta)
     except ModelError:
         return "rows"
-    return "rows" if target.problem.weights is not None or _records_follow_up(simulator) else "parametric"
+    limits_differ = bool(list(_limits_are_outcomes(simulator)))
+    return "rows" if target.problem.weights is not None or limits_differ else "parametric"
 
 
 @np.errstate(all="ignore")
@@ -70,9 +80,18 @@ def bootstrap_replicates(
     if kind == "parametric":
         if not fitted.at_maximum:
             raise ModelError(f"There is no estimate to simulate from. {fitted.findings[0].message}")
-        Simulator(target).check(fitted.theta)
+        simulator = Simulator(target)
+        simulator.check(fitted.theta)
+        if any(_limits_are_outcomes(simulator)):
+            remedy = "method='profile'" if target.full.as_terms is None else "kind='rows'"
+            warn(
+                "The censoring limits record what happened in each row, and not when it was looked at. Simulated data "
+                f"are censored less than the real ones, so the replicates vary too little. Use {remedy}."
+            )
     else:
         target.density.by_rows("The row bootstrap" if kind == "rows" else "The cluster bootstrap")
+    if kind == "rows" and fitted.cov_type != "robust":  # a robust fit has said so already
+        warn_if_rows_may_be_paired(target)
     if cluster is not None and kind != "cluster":
         raise ModelError(f"cluster= is for kind='cluster', and the kind is {kind!r}.")
     codes = _cluster_codes(fitted, cluster) if kind == "cluster" else None

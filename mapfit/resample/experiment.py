@@ -12,7 +12,7 @@ from mapfit.errors import Finding, ModelError, check_method, collecting_warnings
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import Quantities, Subject, estimated, parameters, parameters_and_derived
-from mapfit.inference.sandwich import cluster_codes, with_covariance
+from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import COLUMNS
 from mapfit.posterior.concerns import grave_concerns
 from mapfit.posterior.draws import posterior_table, quantity_draws
@@ -137,7 +137,7 @@ def experiment_of(
     if unknowable:
         raise ModelError(f"{listing(unknowable)} depends on the random effects, so it has no true value to cover.")
     if "robust" in methods:
-        cluster_codes(target, "robust", None)
+        target.density.by_rows("cov_type='robust'")
     experiment.simulator.check(draw_parameters(target, np.random.default_rng(0)) if theta is None else theta)
     return experiment
 
