@@ -4,7 +4,7 @@ Every Series here is indexed by position in the user's data, so that a message c
 """
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,6 +121,38 @@ def _tidy(values: pd.Series, sort: bool) -> pd.Series:
 def is_categorical(values: pd.Series) -> bool:
     """Whether a column has pandas' categorical dtype."""
     return isinstance(values.dtype, pd.CategoricalDtype)
+
+
+def _meaning(level: object) -> object:
+    """A level as a number if it is one or spells one, with true as 1. Any other is itself."""
+    if not isinstance(level, str):
+        return level
+    try:
+        return float({"false": 0, "true": 1}.get(level.casefold(), level))
+    except ValueError:
+        return level
+
+
+def as_levels(values: pd.Series, levels: Sequence[Any]) -> pd.Series:
+    """Values as categories that begin with `levels`. Each is the level that it equals, or else the one that it means.
+
+    So True, 1, 1.0 and "1" are one level. Two texts stay apart, as "1" and "01" may be different codes. A value
+    that is none of the levels gets a further category.
+    """
+    codes, found = pd.factorize(values)
+    positions = {level: k for k, level in enumerate(levels)}
+    categories, lookup = list(levels), []
+    for value in found.tolist():
+        if value not in positions:
+            others = [level for level in levels if isinstance(level, str) != isinstance(value, str)]
+            meant = [level for level in others if _meaning(level) == _meaning(value)]
+            if len(meant) == 1:
+                positions[value] = positions[meant[0]]
+            else:
+                positions[value] = len(categories)
+                categories.append(value)
+        lookup.append(positions[value])
+    return pd.Series(pd.Categorical.from_codes(np.array([*lookup, -1])[codes], categories), index=values.index)
 
 
 def refuse_disguised(values: pd.Series, name: str, advice: str = "") -> None:

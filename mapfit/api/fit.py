@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.columns import column
 from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
-from mapfit.formula.bambi import as_pymc, is_bambi
+from mapfit.formula.bambi import as_pymc, in_kept_rows, is_bambi
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.effects import with_effects
@@ -53,11 +52,11 @@ def _by_row(model: Any, problem: Problem, keyword: str, values: Any) -> Any:
     """`weights` or `cluster` for the model's own rows. For a formula or a Bambi model it may be a column's name."""
     if problem.specification is not None:
         return problem.specification.data.by_row(keyword, values)
-    if not isinstance(values, str):
-        return values
-    if not is_bambi(model):
+    if is_bambi(model):
+        return in_kept_rows(model, values)
+    if isinstance(values, str):
         raise ModelError(f"{keyword}={values!r} names a column, but this model has no DataFrame. Pass the values.")
-    return column(model.data, values)
+    return values
 
 
 def _maximum(

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.transforms import Ordered
 from pytensor.tensor import TensorVariable
-from scipy.special import logit
 
 from mapfit.distributions.censoring import interval_censored
 from mapfit.errors import ModelError, unknown_name
@@ -115,12 +114,24 @@ def _predictor(specification: Specification, parameter: str, declare: _Declarer)
     return eta if offset is None else eta + offset
 
 
+class _OrderedApart(Ordered):
+    """PyMC's ordered transform, which also takes a start with every element equal, and spreads it out.
+
+    That is where PyMC starts any variable. An `initval` would mend it too, but `pm.do`, `pm.observe` and
+    `Model.copy` refuse a model that has one.
+    """
+
+    def forward(self, value: Any, *inputs: Any) -> Any:
+        count = value.shape[-1]
+        log_odds = pt.log(pt.arange(1.0, count + 1) / pt.arange(count, 0.0, -1))  # of equally likely levels
+        all_equal = pt.eq(value, value[..., :1]).all(axis=-1, keepdims=True)
+        return super().forward(value + all_equal * log_odds, *inputs)
+
+
 def _cutpoints(specification: Specification, declare: _Declarer) -> TensorVariable:
     levels = specification.levels
     declare.model.add_coord("cutpoint", [f"{below}|{above}" for below, above in pairwise(levels)])
-    # PyMC would start them all at the same value, where no ordered variable can be.
-    start = logit(np.arange(1, len(levels)) / len(levels))
-    return declare("cutpoints", dims=("cutpoint",), transform=pm.distributions.transforms.ordered, initval=start)
+    return declare("cutpoints", dims=("cutpoint",), transform=_OrderedApart())
 
 
 def _free_name(name: str, model: pm.Model) -> str:

@@ -9,9 +9,11 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
+from mapfit.columns import column
 from mapfit.errors import ModelError
 
 # The first release whose model has the parts that are read here.
@@ -52,7 +54,8 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
 
     Bambi centres the predictors and puts the intercept's prior on the intercept of the centred model.
     Here the variable is the uncentred intercept, and that same prior becomes a Potential. The change has
-    a constant Jacobian, so the likelihood, the posterior and its mode are all Bambi's.
+    a constant Jacobian, so the likelihood, the posterior and its mode are all Bambi's. The user's
+    `potentials` see the centred intercept, as they do in Bambi.
     """
     _require_recent_bambi()
     from bambi import Prior
@@ -63,6 +66,7 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
 
     declared = _copy(original)
     declared.center_predictors = False
+    declared.potentials = None
     centred = []
     for component in declared.conditional_parameters.values():
         if original.center_predictors and component.intercept_term and component.common_terms:
@@ -75,13 +79,27 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
     # Bambi's model nests in the enclosing one, which must not be the user's.
     with pm.Model(model=None) as model:
         backend.build(declared)
+        as_bambi_has_them = dict(model.named_vars)
         for component, prior in centred:
+            name = component.intercept_term.alias or component.intercept_term.name
+            as_bambi_has_them[name] = model[name] + _mean_effect(component, model, model[name].ndim)
             if prior.name != "Flat":
-                name = component.intercept_term.alias or component.intercept_term.name
                 distribution = get_distribution_from_prior(prior).dist(**prior.args)
-                at_means = model[name] + _mean_effect(component, model, model[name].ndim)
-                pm.Potential(f"{name}_prior", pm.logp(distribution, at_means).sum())
+                pm.Potential(f"{name}_prior", pm.logp(distribution, as_bambi_has_them[name]).sum())
+        for k, (names, potential) in enumerate(original.potentials or ()):
+            arguments = [as_bambi_has_them[name] for name in ([names] if isinstance(names, str) else names)]
+            pm.Potential(f"pot_{k}", potential(*arguments))
     return model, tuple(potential.name for potential in model.potentials)
+
+
+def in_kept_rows(model: Any, values: Any) -> Any:
+    """A column by name, or a value for each row of a Bambi model's frame, in the rows that ``dropna=True`` keeps."""
+    if isinstance(values, str):
+        values = column(model.data, values)
+    if np.shape(values) != (len(model.data),):
+        return values
+    used = model.conditional_parameters[model.family.likelihood.parent].design.data.columns
+    return pd.Series(values)[model.data[used].notna().all(axis=1).to_numpy()]
 
 
 def _copy(original: Any) -> Any:

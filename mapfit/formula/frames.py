@@ -9,7 +9,7 @@ import pandas as pd
 
 from mapfit import columns
 from mapfit.errors import ModelError, listing
-from mapfit.formula.parse import ColumnExpression
+from mapfit.formula.expressions import ColumnExpression
 
 # Whole floats up to this size are exactly integers.
 LARGEST_EXACT = 2.0**53
@@ -20,10 +20,11 @@ class Reader:
     """How each column is read, and the functions and constants that the formulas take from the caller.
 
     A "label" is numeric and used as in C(rank). It is read as integers where it can be, so that a
-    missing value elsewhere in the column does not turn the level 2 into 2.0.
+    missing value elsewhere in the column does not turn the level 2 into 2.0. A "flag" was boolean
+    in the fit, and later data may give it as 0 and 1.
     """
 
-    kinds: Mapping[str, Literal["number", "label", "category", "other"]]
+    kinds: Mapping[str, Literal["number", "label", "flag", "category", "other"]]
     context: Mapping[str, Any]
 
     def needs(self, expressions: Iterable[ColumnExpression]) -> list[str]:
@@ -42,8 +43,14 @@ class Reader:
         values, kind = columns.cleaned(raw), self.kinds[name]
         if kind == "category":
             return values.astype("category")
-        if kind == "other" or values.dtype.kind == "b" or (kind == "label" and values.dtype.kind == "i"):
+        if kind == "other" or (kind == "flag" and values.dtype.kind == "b"):
             return values
+        if kind == "label" and values.dtype.kind == "i":
+            return values
+        if kind == "flag":
+            flags = columns.as_levels(values, [False, True])
+            if len(flags.cat.categories) == 2:
+                return flags.astype(object).astype("boolean")
         return pd.Series(columns.as_numbers(values, f"The column {name!r}"))
 
     def complete(
@@ -94,8 +101,11 @@ def reader_for(
                 if name in caller and not _is_column(caller[name], len(frame)):
                     context[name] = caller[name]
                     continue
+                if name in ("bool", "float", "int", "str"):  # as in x.astype(float)
+                    continue
             raw = columns.column(frame, name)
-            kind = _kind(raw, name, as_label=name in names.labels, checked=expression in predictors)
+            checked = expression in predictors and name not in names.objects
+            kind = _kind(raw, name, as_label=name in names.labels, checked=checked)
             kinds[name] = "label" if kinds.get(name) == "label" else kind
     return Reader(kinds, context)
 
@@ -114,7 +124,9 @@ def _kind(raw: pd.Series, name: str, as_label: bool, checked: bool) -> str:
             advice = f" If these really are categories, write C({quoted})."
             columns.refuse_disguised(values, f"The column {name!r}", advice)
         return "category"
-    if values.dtype.kind in "biuf":
+    if values.dtype.kind == "b":
+        return "flag"
+    if values.dtype.kind in "iuf":
         return "label" if as_label else "number"
     if checked and not as_label:
         raise columns.not_numbers(values, f"The column {name!r}")

@@ -1,125 +1,48 @@
-"""Formulas: which columns they read, and the design matrices they give for old and new data."""
+"""Formulas: their terms, and the design matrices they give for old and new data."""
 
-import ast
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from mapfit import columns
 from mapfit.columns import require
 from mapfit.errors import ModelError, listing
+from mapfit.formula.expressions import Aliases, ColumnExpression, unreadable, unwrapped
 
 if TYPE_CHECKING:
     from formulaic import ModelSpec
 
-
-@dataclass(frozen=True)
-class ColumnExpression:
-    """A column's name, or Python code over columns. `state` holds what transforms such as scale learnt."""
-
-    text: str
-    is_code: bool = False
-    state: dict[str, Any] = field(default_factory=dict, compare=False)
-
-    def evaluate(self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray) -> pd.Series:
-        """One value for each row of a clean frame, indexed by `rows`."""
-        if not self.is_code:
-            return frame[self.text].set_axis(rows)
-        from formulaic.transforms import TRANSFORMS
-        from formulaic.utils.stateful_transforms import stateful_eval
-
-        names = {**TRANSFORMS, **context, **dict(frame.items())}
-        names["Q"] = frame.__getitem__
-        try:
-            with np.errstate(all="ignore"):
-                values = stateful_eval(self.text, names, None, self.state, None)
-            return pd.Series(getattr(values, "__wrapped__", values), index=frame.index).set_axis(rows)
-        except Exception as error:
-            raise ModelError(f"{self.text!r} cannot be evaluated as one value a row: {error}") from error
-
-    def names(self) -> "Names":
-        """The names that it reads."""
-        if not self.is_code:
-            return Names(columns=(self.text,))
-        from formulaic.utils.code import sanitize_variable_names
-
-        aliases: dict[str, str] = {}
-        try:
-            nodes = list(ast.walk(ast.parse(sanitize_variable_names(self.text, {}, aliases), mode="eval")))
-        except SyntaxError as error:
-            raise _unreadable(self.text, error.msg) from error
-
-        def name(node: ast.AST) -> str | None:
-            match node:
-                case ast.Name(id=text):
-                    return aliases.get(text, text)
-                case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(text))]):
-                    return text
-            return None
-
-        functions = [node.func for node in nodes if isinstance(node, ast.Call)]
-        bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        values = [name(node) for node in nodes if node not in functions]
-        return Names(
-            values=tuple(value for value in values if value is not None and value not in bound),
-            functions=tuple(filter(None, map(name, functions))),
-            labels=tuple(filter(None, (name(operand) for node in nodes for operand in _used_as_labels(node)))),
-        )
-
-
-def _used_as_labels(node: ast.AST) -> list[ast.expr]:
-    """The operands that this node takes as they are, whatever they look like."""
-    match node:
-        case ast.Call(func=ast.Name(id="C" | "hashed"), args=[first, *_]) | ast.Attribute(value=first):
-            return [first]
-        case ast.Compare(left=left, comparators=[ast.Constant(value=str())]):
-            return [left]
-    return []
-
-
-@dataclass(frozen=True)
-class Names:
-    """Names that must be columns, that may be, and that are called; and those whose values are labels."""
-
-    columns: tuple[str, ...] = ()
-    values: tuple[str, ...] = ()
-    functions: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-
-
-def _expression(factor: Any) -> ColumnExpression:
-    return ColumnExpression(factor.expr, is_code=factor.eval_method.value != "lookup")
-
-
-def _unreadable(text: str, reason: str) -> ModelError:
-    return ModelError(
-        f"The formula {text!r} cannot be read: {reason.rstrip('.')}. A column name with spaces or "
-        "punctuation goes in backticks, as in `body mass`, and arithmetic goes in I(...)."
-    )
+# A column's name that could be taken for a number, the intercept, a call, an interaction or a level.
+AMBIGUOUS_NAME = re.compile(r"[\d.]+|Intercept|.*[(:\[].*")
 
 
 @dataclass(frozen=True)
 class RightSide:
-    """The right side of a formula. Once learnt from data, `terms` keeps its centring, knots and levels."""
+    """The right side of a formula. Once learnt from data, `terms` keeps its levels and contrasts.
+
+    `factors` has the expression for each factor of the terms, by its text. formulaic only encodes their values.
+    """
 
     terms: "ModelSpec"
     offsets: tuple[ColumnExpression, ...] = ()
+    factors: Mapping[str, ColumnExpression] = field(default_factory=dict)
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the design matrix's columns."""
-        return tuple(self.terms.column_names)
+        """The names of the design matrix's columns. A column's name keeps its backticks only if two would be alike."""
+        quoted = tuple(self.terms.column_names)
+        bare = tuple(re.sub(r"(?<![^:])`([^`]+)`(?![^:\[])", r"\1", label) for label in quoted)
+        return bare if len(set(bare)) == len(bare) else quoted
 
     def expressions(self) -> list[ColumnExpression]:
         """Every factor of the terms that is not a literal, and then the offsets."""
-        factors = [factor for term in self.terms.formula for factor in term.factors]
-        return [*(_expression(f) for f in factors if f.eval_method.value != "literal"), *self.offsets]
+        return [*self.factors.values(), *self.offsets]
 
     def matrix(
         self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray
@@ -127,12 +50,15 @@ class RightSide:
         """The design as learnt, and its matrix for a clean frame."""
         from formulaic.materializers import PandasMaterializer
 
-        materializer = PandasMaterializer(frame, context)
-        with self._explained(materializer, rows):
-            result = materializer.get_model_matrix(self.terms)
+        values = {text: self._in_levels(text, x.values(frame, context), rows) for text, x in self.factors.items()}
+        with self._explained():
+            result = PandasMaterializer(frame.iloc[:, :0], values).get_model_matrix(self.terms)
             matrix = np.ascontiguousarray(result.__wrapped__, dtype=float)
-        design = RightSide(result.model_spec, self.offsets)
+        design = replace(self, terms=result.model_spec)
         for factor, (_, state) in design.terms.encoder_state.items():
+            if "categories" in state:
+                given = pd.Series(unwrapped(values[factor]))
+                require(given.notna().to_numpy(), repr(factor), given, "every row needs a category.", rows)
             if "categories" in state and len(state["categories"]) < 2:
                 raise ModelError(
                     f"{factor!r} is {state['categories'][0]!r} in every row that is used, so its effect "
@@ -144,8 +70,23 @@ class RightSide:
                 require(np.isfinite(values), f"The term {label!r}", values, rule, rows)
         return design, matrix
 
+    def _in_levels(self, factor: str, values: Any, rows: np.ndarray) -> Any:
+        """A factor's values as the levels that were learnt for it, if it has any."""
+        from formulaic.materializers import FactorValues
+
+        _, state = self.terms.encoder_state.get(factor, (None, {}))
+        if "categories" not in state:
+            return values
+        levels = state["categories"]
+        matched = columns.as_levels(pd.Series(unwrapped(values)), levels)
+        rule = f"the model knows only the categories {listing(map(repr, levels))}."
+        require(matched.cat.codes.between(0, len(levels) - 1).to_numpy(), repr(factor), matched, rule, rows)
+        if isinstance(values, FactorValues):
+            return FactorValues(matched, metadata=values.__formulaic_metadata__)
+        return matched
+
     @contextmanager
-    def _explained(self, materializer: Any, rows: np.ndarray) -> Iterator[None]:
+    def _explained(self) -> Iterator[None]:
         from formulaic.errors import DataMismatchWarning, FormulaicError
 
         try:
@@ -154,31 +95,53 @@ class RightSide:
                 warnings.simplefilter("error", DataMismatchWarning)
                 yield
         except DataMismatchWarning as warning:
-            for factor, (_, state) in self.terms.encoder_state.items():
-                if "categories" in state:
-                    values = pd.Series(materializer.factor_cache[factor].values.__wrapped__)
-                    rule = f"the model knows only the categories {listing(map(repr, state['categories']))}."
-                    require(values.isin(state["categories"]).to_numpy(), repr(factor), values, rule, rows)
             cause = str(warning).split(". They")[0]
             raise ModelError(f"In {str(self.terms.formula)!r}: {cause}. Add them to `levels`.") from None
         except (FormulaicError, ValueError, TypeError) as error:
             raise ModelError(f"The formula {str(self.terms.formula)!r} fails on this data: {error}") from error
 
 
-def _as_python_spells(text: str) -> str:
-    """Quoted names inside calls in the Unicode form that Python gives them, or formulaic loses them."""
-
-    def respell(quoted: re.Match[str]) -> str:
-        before = re.sub(r"`[^`]*`", "", text[: quoted.start()])
-        in_code = sum(map(before.count, "({")) > sum(map(before.count, ")}"))
-        return unicodedata.normalize("NFKC", quoted[0]) if in_code else quoted[0]
-
-    return re.sub(r"`[^`]*`", respell, text)
+def _named_factor(factor: Any, aliases: Aliases) -> tuple[str, ColumnExpression]:
+    """The text by which the terms know one of formulaic's factors, and its expression."""
+    if factor.eval_method.value != "lookup":
+        code = aliases.show(factor.expr)
+        return code, ColumnExpression(code, is_code=True)
+    name = aliases.get(factor.expr, factor.expr)
+    return f"`{name}`" if AMBIGUOUS_NAME.fullmatch(name) else name, ColumnExpression(name)
 
 
-def parse(text: Any, columns: list[str], intercept: bool = False) -> tuple[ColumnExpression | None, RightSide]:
-    """The response of a formula, if it has one, and its right side. `intercept` insists on having one."""
+def _right_side(parsed: Any, aliases: Aliases, intercept: bool) -> RightSide:
     from formulaic import Formula, ModelSpec, SimpleFormula
+    from formulaic.parser.types import Factor, Term
+
+    factors: dict[str, ColumnExpression] = {}
+
+    def looked_up(factor: Any) -> Any:
+        if factor.eval_method.value == "literal":
+            return factor
+        text, expression = _named_factor(factor, aliases)
+        factors.setdefault(text, expression)
+        return Factor(text, eval_method="lookup")
+
+    terms, offsets = [], []
+    for term in parsed:
+        call = re.fullmatch(r"offset\((.*)\)", term.factors[0].expr)
+        if call and len(term.factors) == 1:
+            offsets.append(ColumnExpression(aliases.show(call[1]), is_code=True))
+        else:
+            terms.append(Term(map(looked_up, term.factors)))
+    if intercept:
+        terms = [*Formula("1"), *terms]
+    specification = ModelSpec(SimpleFormula(list(dict.fromkeys(terms))), na_action="ignore", output="numpy")
+    return RightSide(specification, tuple(offsets), factors)
+
+
+def parse(text: Any, names: list[str], intercept: bool = False) -> tuple[ColumnExpression | None, RightSide]:
+    """The response of a formula, if it has one, and its right side.
+
+    `names` are the columns that a dot stands for, and `intercept` insists on having one.
+    """
+    from formulaic import Formula, SimpleFormula
     from formulaic.errors import FormulaicError
 
     if not isinstance(text, str):
@@ -188,10 +151,15 @@ def parse(text: Any, columns: list[str], intercept: bool = False) -> tuple[Colum
             f"The formula {text!r} has a random effect, which `regression` does not build. Write the model "
             "with Bambi and fit that: mapfit.fit(bambi.Model(formula, data), priors=False)."
         )
+    aliases = Aliases()
+    hidden = aliases.hide(text)
+    # formulaic reads a name such as Sepal.Length without backticks.
+    bare = {name for name in names if re.fullmatch(r"[^\W\d][\w.]*", name)} - set(aliases.values())
+    available = [name if name in bare else aliases.of(name) for name in names]
     try:
-        formula = Formula(_as_python_spells(text), _context={"__formulaic_variables_available__": columns})
+        formula = Formula(hidden, _context={"__formulaic_variables_available__": available})
     except (FormulaicError, SyntaxError) as error:
-        raise _unreadable(text, str(error).splitlines()[0]) from error
+        raise unreadable(text, aliases.show(str(error).splitlines()[0])) from error
     left, right = getattr(formula, "lhs", None), getattr(formula, "rhs", formula)
     if not isinstance(right, SimpleFormula):
         raise ModelError(f"The formula {text!r} has parts. Give each parameter its own, as in psi='~ x'.")
@@ -200,14 +168,5 @@ def parse(text: Any, columns: list[str], intercept: bool = False) -> tuple[Colum
             f"The formula {text!r} needs one response. Arithmetic goes in I(...), binomial trials in "
             "`trials=`, and a name with spaces or punctuation in backticks."
         )
-    terms, offsets = [], []
-    for term in right:
-        call = re.fullmatch(r"offset\((.*)\)", term.factors[0].expr)
-        if call and len(term.factors) == 1:
-            offsets.append(ColumnExpression(call[1], is_code=True))
-        else:
-            terms.append(term)
-    if intercept and "1" not in terms:
-        terms = [*Formula("1"), *terms]
-    design = RightSide(ModelSpec(SimpleFormula(terms), na_action="ignore", output="numpy"), tuple(offsets))
-    return None if left is None else _expression(left[0].factors[0]), design
+    response = None if left is None else _named_factor(left[0].factors[0], aliases)[1]
+    return response, _right_side(right, aliases, intercept)

@@ -12,9 +12,10 @@ from mapfit import columns
 from mapfit.errors import ModelError, listing
 from mapfit.formula import supports
 from mapfit.formula.assembly import assemble
+from mapfit.formula.expressions import ColumnExpression
 from mapfit.formula.families import FAMILIES, Family, family_key
 from mapfit.formula.frames import reader_for
-from mapfit.formula.parse import ColumnExpression, RightSide, parse
+from mapfit.formula.parse import RightSide, parse
 from mapfit.formula.specification import MAIN, Specification, aligned
 
 CONTINUOUS = (supports.REAL, supports.POSITIVE, supports.PROPORTION)

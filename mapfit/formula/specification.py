@@ -11,11 +11,12 @@ import pandas as pd
 from mapfit import columns
 from mapfit.columns import require
 from mapfit.distributions.censoring import censoring_intervals, check_intervals
-from mapfit.errors import ModelError, listing
+from mapfit.errors import ModelError
 from mapfit.formula import supports
+from mapfit.formula.expressions import ColumnExpression
 from mapfit.formula.families import FAMILIES, Family
 from mapfit.formula.frames import Reader
-from mapfit.formula.parse import ColumnExpression, RightSide
+from mapfit.formula.parse import RightSide
 
 MAIN = ""
 RESPONSE = "response"
@@ -24,11 +25,6 @@ RESPONSE = "response"
 ABOUT_RESPONSE = ("event", "upper")
 # The arguments in which a missing value means that there is no limit.
 LIMITS = ("upper", "floor", "ceiling")
-
-# Two halves of this many rows are read again, to see whether a term depends on the rest. The same
-# arithmetic on an array of another length may differ by rounding, which stays well below this share.
-SAMPLED_ROWS = 20
-TERM_ROUNDING = 1e-10
 
 
 def suffixed(stem: str, parameter: str) -> str:
@@ -168,37 +164,12 @@ class Specification:
 
     def encode(self, data: Any, response: bool = True) -> Encoded:
         """A DataFrame as values for the model's data. Without `response`, only what prediction needs."""
-        if self._unrepeatable:
-            raise ModelError(
-                f"{self._unrepeatable} depends on the other rows of the data, so it would mean something else in new "
-                "data. Use center(x) or scale(x), which remember the fit's values, or make it a column beforehand."
-            )
         return self._read(columns.as_frame(data), response).data
 
     @cached_property
-    def _unrepeatable(self) -> str | None:
-        """A term, such as I(x - x.mean()), that has other values when some of the fitted rows are read alone."""
-        code = [e.text for design in self.designs.values() for e in design.expressions() if e.is_code]
-        if not code and not any(e.is_code and e.names().values for e in self.arguments.values()):
-            return None
-        for part in np.array_split(np.arange(len(self.data.rows))[:SAMPLED_ROWS], min(2, len(self.data.rows))):
-            try:
-                arrays = self._read(self.data.frame.iloc[self.data.rows[part]], response=False).data.arrays
-            except ModelError:
-                return f"One of {listing(map(repr, code))}"
-            for name, values in arrays.items():
-                fitted = self.data.arrays[name][part]
-                same = np.isclose(
-                    values,
-                    fitted,
-                    rtol=TERM_ROUNDING,
-                    atol=TERM_ROUNDING * np.abs(np.nan_to_num(fitted, posinf=0, neginf=0)).max(axis=0),
-                )
-                if name.startswith("X") and not same.all():
-                    return f"The term {self.labels(name[2:])[np.argmin(same.all(axis=0))]!r}"
-                if not name.startswith("window") and not same.all():
-                    return f"The {name}"
-        return None
+    def _fitted_frame(self) -> pd.DataFrame:
+        """The clean columns, in the rows that the model was built on."""
+        return self._complete_rows(self.data.frame, self.arguments, response=True)[0]
 
     def remembering(self, **arguments: Any) -> "Specification":
         """This specification with those of the arguments that are names of columns."""
@@ -232,6 +203,10 @@ class Specification:
     def _read(self, source: pd.DataFrame, response: bool) -> "Specification":
         arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
         frame, rows = self._complete_rows(source, arguments, response)
+        if not response:
+            for expression in [*(e for x in self.designs.values() for e in x.expressions()), *arguments.values()]:
+                if expression.is_code:
+                    expression.check_new_rows(self._fitted_frame, frame, self.reader.context)
 
         def evaluate(expression: ColumnExpression) -> pd.Series:
             return expression.evaluate(frame, self.reader.context, rows)

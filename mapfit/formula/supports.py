@@ -99,10 +99,8 @@ def as_codes(values: pd.Series, name: str, levels: Levels) -> np.ndarray:
     def spelt(level: Any) -> Any:
         return level.casefold() if yes_or_no and isinstance(level, str) else level
 
-    position = {spelt(level): code for code, level in enumerate(levels)}
-    categories = values.astype("category").cat
-    lookup = [position.get(spelt(level), np.nan) for level in categories.categories]
-    codes = np.array([*lookup, np.nan], dtype=float)[categories.codes]
+    spellings = values.astype("category").map(spelt, na_action="ignore")
+    codes = columns.as_levels(spellings, [spelt(level) for level in levels]).cat.codes.to_numpy(float)
     rule = f"the model knows only the levels {listing(map(repr, levels))}."
-    columns.require(~np.isnan(codes), name, values, rule, values.index)
+    columns.require((codes >= 0) & (codes < len(levels)), name, values, rule, values.index)
     return codes

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,23 @@ SMOOTH_CHANGE = 0.01
 MEAN_ROUNDING = 1e-12
 
 
+@dataclass(frozen=True)
+class _Factor:
+    """Columns of 0 and 1 in one matrix, of which no row has two. `levels` has each one's name by its label.
+
+    The reference is the rows that have none of them, or the first if the factor `is_complete` and there are none.
+    """
+
+    levels: dict[str, Any]
+    is_complete: bool
+
+    def at(self, label: str | None) -> dict[str, int]:
+        """The value of each column at one level, or at the reference."""
+        if label is None and self.is_complete:
+            label = next(iter(self.levels))
+        return {other: int(other == label) for other in self.levels}
+
+
 @dataclass(frozen=True, eq=False)
 class Predictors:
     """The `columns` that the mean depends on, by label. `homes` says where each lies in a `pm.Data`."""
@@ -37,6 +54,7 @@ class Predictors:
     levels: dict[str, list[Any]]  # of the columns that are categories or dummies
     homes: dict[str, tuple[str, int | None]] | None  # None for a formula, which reads the columns themselves
     others: dict[str, pd.Series]  # columns that the mean needs and that have no effect to report, such as offsets
+    factors: dict[str, _Factor] = field(default_factory=dict)  # by the label of each of their columns
 
     def data(self, columns: Mapping[str, pd.Series]) -> pd.DataFrame | dict[str, np.ndarray]:
         """Other values of the columns, as new data for a prediction."""
@@ -83,6 +101,7 @@ def _of_model(base: Predictive) -> Predictors:
     problem = base.problem
     columns, levels = {}, {}
     homes: dict[str, tuple[str, int | None]] = {}
+    factors: dict[str, _Factor] = {}
     distribution = base.distribution.uncensored
     graph, indices = predictor_sources(distribution.rv, distribution.others)
     for name, x in problem.structure.named.items():
@@ -97,12 +116,35 @@ def _of_model(base: Predictive) -> Predictors:
         else:
             axis = axis_values(values.shape, problem.dims.get(name, ()), problem.coords)[1]
             mine = {f"{name}[{at}]": (k, values[:, k]) for k, at in enumerate(axis)}
+            for members in _exclusive_dummies(values):
+                is_complete = bool(values[:, members].any(axis=1).all())
+                factor = _Factor({f"{name}[{axis[k]}]": axis[k] for k in members}, is_complete)
+                factors |= dict.fromkeys(factor.levels, factor)
         for label, (position, column) in mine.items():
             columns[label], homes[label] = pd.Series(column), (name, position)
             found = _levels(columns[label], x in indices)
             if found is not None:
                 levels[label] = found
-    return Predictors(base, columns, levels, homes, {})
+    return Predictors(base, columns, levels, homes, {}, factors)
+
+
+def _exclusive_dummies(matrix: np.ndarray) -> list[list[int]]:
+    """The positions of each set of two or more columns of 0 and 1 that are never 1 in the same row."""
+    sets: list[list[int]] = []
+    taken: list[np.ndarray] = []  # for each set, the rows in which one of its columns is 1
+    for k, column in enumerate(matrix.T):
+        ones = column == 1
+        if not (ones | (column == 0)).all() or ones.all() or not ones.any():
+            continue
+        # A factor's columns are usually neighbours, so the latest set is tried first.
+        place = next((j for j in reversed(range(len(sets))) if not (taken[j] & ones).any()), None)
+        if place is None:
+            sets.append([k])
+            taken.append(ones)
+        else:
+            sets[place].append(k)
+            taken[place] |= ones
+    return [members for members in sets if len(members) > 1]
 
 
 def _constant(column: pd.Series, value: Any) -> pd.Series:
@@ -112,11 +154,11 @@ def _constant(column: pd.Series, value: Any) -> pd.Series:
 
 @dataclass(frozen=True, eq=False)
 class _Contrast:
-    """Two versions of a column. The effect is (mean at `high` - mean at `low`) / `distance`, in each row."""
+    """Two versions of some columns. The effect is (mean at `high` - mean at `low`) / `distance`, in each row."""
 
     label: str
-    high: pd.Series
-    low: pd.Series
+    high: dict[str, pd.Series]
+    low: dict[str, pd.Series]
     distance: np.ndarray | float = 1.0
 
 
@@ -124,7 +166,16 @@ def _level_contrasts(name: str, column: pd.Series, levels: list[Any]) -> Iterato
     """Each level against the first."""
     for level in levels[1:]:
         label = name if levels == [0, 1] else f"{name}[{level} - {levels[0]}]"
-        yield _Contrast(label, _constant(column, level), _constant(column, levels[0]))
+        yield _Contrast(label, {name: _constant(column, level)}, {name: _constant(column, levels[0])})
+
+
+def _dummy_contrasts(name: str, home: str, column: pd.Series, factor: _Factor) -> Iterator[_Contrast]:
+    """One level of a factor against the reference, unless it is the reference."""
+    if factor.at(name) == factor.at(None):
+        return
+    high, low = ({key: _constant(column, x) for key, x in factor.at(level).items()} for level in (name, None))
+    first = next(iter(factor.levels.values()))
+    yield _Contrast(f"{home}[{factor.levels[name]} - {first}]" if factor.is_complete else name, high, low)
 
 
 def _derivative_contrast(name: str, column: pd.Series, fitted: pd.Series, share: float = 1.0) -> _Contrast:
@@ -140,7 +191,7 @@ def _derivative_contrast(name: str, column: pd.Series, fitted: pd.Series, share:
         low = np.where(values >= fitted.min(), np.maximum(low, fitted.min()), low)
     one_sided = (high == values) | (low == values)
     high, low = (np.where(one_sided, values + (side - values) / ONE_SIDED_SHORTENING, side) for side in (high, low))
-    return _Contrast(name, pd.Series(high), pd.Series(low), high - low)
+    return _Contrast(name, {name: pd.Series(high)}, {name: pd.Series(low)}, high - low)
 
 
 def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict[str, Any]]:
@@ -155,8 +206,8 @@ def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict
         raise ModelError(f"at= is 'mean', or a dict of values such as {{'age': [30, 50]}}, but it is {at!r}.")
     choices = {name: list(values) if np.ndim(values) else [values] for name, values in at.items()}
     for name, values in choices.items():
-        if name not in columns:
-            raise unknown_name(name, columns, "at=")
+        if name not in columns and name not in predictors.others:
+            raise unknown_name(name, [*columns, *predictors.others], "at=")
         levels = predictors.levels.get(name)
         for value in values or [None]:
             number = isinstance(value, int | float | np.number) and np.isfinite(value)
@@ -164,6 +215,20 @@ def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict
                 allowed = "a finite number" if levels is None else f"one of {listing(map(repr, levels))}"
                 raise ModelError(f"In at=, {name!r} must be {allowed}, but it is {value!r}.")
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def _held(predictors: Predictors, setting: Mapping[str, Any]) -> dict[str, pd.Series]:
+    """The columns with some held at a value. Holding a dummy at 1 holds the rest of its factor at 0."""
+    values = dict(setting)
+    for name, value in setting.items():
+        if name in predictors.factors and value == 1:
+            values = predictors.factors[name].at(name) | values
+    for name in setting:
+        factor = predictors.factors.get(name)
+        if factor is not None and factor.is_complete and not factor.levels.keys() <= values.keys():
+            raise ModelError(f"Every row has one of {listing(map(repr, factor.levels))}. In at=, set one of them to 1.")
+    known = predictors.others | predictors.columns
+    return predictors.columns | {name: _constant(known[name], value) for name, value in values.items()}
 
 
 def _chosen(predictors: Predictors, variables: Any) -> list[str]:
@@ -207,11 +272,9 @@ def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[np
     return both.reshape(base.shape[0], -1, both.shape[1]), axes
 
 
-def _effect(
-    predictors: Predictors, columns: dict[str, pd.Series], name: str, contrast: _Contrast, weights: np.ndarray
-) -> _Effect:
-    above, axes = _means(predictors, columns | {name: contrast.high})
-    below, _ = _means(predictors, columns | {name: contrast.low})
+def _effect(predictors: Predictors, columns: dict[str, pd.Series], contrast: _Contrast, weights: np.ndarray) -> _Effect:
+    above, axes = _means(predictors, columns | contrast.high)
+    below, _ = _means(predictors, columns | contrast.low)
     used = weights > 0
     factors = (weights / weights.sum() / contrast.distance)[used]
     rounding = MEAN_ROUNDING * np.tensordot(factors, np.abs(above[used]), 1).max()
@@ -221,12 +284,15 @@ def _effect(
 def _effects_of(predictors: Predictors, columns: dict[str, pd.Series], name: str, weights: np.ndarray) -> list[_Effect]:
     """The effect of each level of a category, or the derivative in a number."""
     column = columns[name]
+    if predictors.homes is not None and name in predictors.factors:
+        contrasts = _dummy_contrasts(name, predictors.homes[name][0], column, predictors.factors[name])
+        return [_effect(predictors, columns, contrast, weights) for contrast in contrasts]
     if name in predictors.levels:
         contrasts = _level_contrasts(name, column, predictors.levels[name])
-        return [_effect(predictors, columns, name, contrast, weights) for contrast in contrasts]
+        return [_effect(predictors, columns, contrast, weights) for contrast in contrasts]
     fitted = predictors.columns[name]
-    effect = _effect(predictors, columns, name, _derivative_contrast(name, column, fitted), weights)
-    nearer = _effect(predictors, columns, name, _derivative_contrast(name, column, fitted, SHORTER_STEP), weights)
+    effect = _effect(predictors, columns, _derivative_contrast(name, column, fitted), weights)
+    nearer = _effect(predictors, columns, _derivative_contrast(name, column, fitted, SHORTER_STEP), weights)
     if np.abs(nearer.values - effect.values).max() > SMOOTH_CHANGE * np.abs(effect.values).max() + nearer.rounding:
         warn(
             f"The mean has no finite slope in {name!r} in some rows: it jumps there, as with "
@@ -253,7 +319,7 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     setting_names = list(settings[0]) if len(settings) > 1 else []
     effects, labels = [], []
     for setting, name in itertools.product(settings, _chosen(predictors, variables)):
-        columns = predictors.columns | {key: _constant(predictors.columns[key], x) for key, x in setting.items()}
+        columns = _held(predictors, setting)
         for effect in _effects_of(predictors, columns, name, weights):
             effects.append(effect)
             place = (effect.label, *(setting[key] for key in setting_names))

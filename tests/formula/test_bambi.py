@@ -67,6 +67,23 @@ def test_separation_is_not_hidden_by_bambis_clipped_link():
         assert not mapfit.fit(bambi.Model("y ~ x", data, family="bernoulli"), priors=False).converged
 
 
+def test_potentials_see_the_centred_intercept():
+    flat = {"Intercept": bambi.Prior("Flat"), "x": bambi.Prior("Flat"), "sigma": 1.0}
+    potentials = [("Intercept", lambda a: -0.5 * (a / 0.05) ** 2), (("Intercept", "x"), lambda a, b: 0 * a * b)]
+    fit = mapfit.fit(bambi.Model("real ~ x", DATA, priors=flat, potentials=potentials))
+    slope = np.polyfit(DATA.x, DATA.real, 1)[0]
+    centred = DATA.real.sum() / (len(DATA) + 0.05**-2)
+    np.testing.assert_allclose(fit.params[["Intercept", "x"]], [centred - slope * DATA.x.mean(), slope])
+
+
+def test_weights_and_clusters_follow_the_rows_that_dropna_keeps():
+    data = DATA.assign(x=DATA.x.mask(DATA.index % 50 == 3), z=np.nan).set_axis([0] * len(DATA))
+    peer = mapfit.fit(mapfit.regression("real ~ x", data), weights="n", cluster="rating")
+    for weights in ("n", data.n.to_numpy(), data.n[data.x.notna()]):
+        fit = mapfit.fit(bambi.Model("real ~ x", data, dropna=True), priors=False, weights=weights, cluster="rating")
+        np.testing.assert_allclose(fit.bse[["Intercept", "x"]], peer.bse.iloc[:2], rtol=1e-6)
+
+
 @pytest.mark.parametrize("version", ["0.20.0", "0.9.3", "0.17.1.dev4+g1a2b3c"])
 def test_an_old_bambi_is_told_to_upgrade(monkeypatch, version):
     model = bambi.Model("real ~ x", DATA)

@@ -202,7 +202,7 @@ def test_new_data_must_be_like_the_old(change, message):
         read(DATA).encode(DATA.assign(**change), response=False)
 
 
-@pytest.mark.parametrize("term", ["I(x - x.mean())", "I(x / np.max(x))", "pd.qcut(x, 3)", "offset(x - x.mean())"])
+@pytest.mark.parametrize("term", ["I(x.rank())", "pd.qcut(x, 3)", "np.arange(len(x))", "offset(x.rank())"])
 def test_a_term_that_depends_on_the_other_rows_is_not_recomputed_for_prediction(term):
     specification = regression(f"binary ~ {term}", DATA, "bernoulli").specification
     with pytest.raises(ModelError, match="depends on the other rows"):

@@ -1,0 +1,46 @@
+"""Marginal effects of columns that belong together, and at values of an exposure."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+
+import mapfit
+
+RANDOM = np.random.default_rng(0)
+GROUP, OTHER = RANDOM.integers(3, size=(2, 400))
+Y = RANDOM.random(400) < np.array([0.1, 0.5, 0.9])[GROUP]
+SHARES = pd.Series(Y).groupby(GROUP).mean().to_numpy()
+
+
+def logit(*columns):
+    with pm.Model():
+        matrix = pm.Data("X", np.column_stack(columns).astype(float))
+        pm.Bernoulli("y", logit_p=matrix @ pm.Flat("b", shape=len(columns)), observed=Y)
+        return mapfit.fit()
+
+
+@pytest.mark.parametrize(
+    ("first", "labels"), [(np.ones(400), ["X[1]", "X[2]"]), (GROUP == 0, ["X[1 - 0]", "X[2 - 0]"])]
+)
+def test_exclusive_dummies_are_one_factor(first, labels):
+    effects = mapfit.marginal_effects(logit(first, GROUP == 1, GROUP == 2))
+    assert list(effects.index) == labels
+    np.testing.assert_allclose(effects.estimate, SHARES[1:] - SHARES[0])
+
+
+def test_two_factors_in_a_matrix_are_those_of_the_formula():
+    fit = logit(np.ones(400), GROUP == 1, OTHER == 1, GROUP == 2, OTHER == 2)
+    peer = mapfit.fit(mapfit.regression("y ~ C(g) + C(h)", {"y": Y, "g": GROUP, "h": OTHER}, "bernoulli"))
+    np.testing.assert_allclose(
+        mapfit.marginal_effects(fit).iloc[[0, 2, 1, 3]], mapfit.marginal_effects(peer), atol=1e-7
+    )
+    held = mapfit.marginal_effects(fit, ["X[2]", "X[4]"], at={"X[1]": 1})
+    np.testing.assert_allclose(held, mapfit.marginal_effects(peer, "h", at={"g": 1}), atol=1e-7)
+
+
+def test_an_effect_at_unit_exposure_is_a_difference_of_rates():
+    data = pd.DataFrame({"d": [0, 0, 1, 1], "t": [1.0, 3, 2, 3], "y": [3, 5, 9, 16]})
+    fit = mapfit.fit(mapfit.regression("y ~ d", data, "poisson", exposure="t"))
+    effects = mapfit.marginal_effects(fit, at={"t": [1, 2]})
+    np.testing.assert_allclose(effects.estimate, np.array([1, 2]) * (25 / 5 - 8 / 4))
