@@ -186,7 +186,9 @@ class Problem:
         `lowered` says that they have been through `Structure.lower` already, which saves a copy of each.
         """
         folder = Folder(self.data if theta is None else self.inputs_at(theta, latent))
-        return [np.asarray(folder.value(graph)) for graph in (graphs if lowered else self.structure.lower(graphs))]
+        if not lowered:
+            graphs = self.structure.lower(graphs)
+        return [np.asarray(folder.value(graph)) for graph in graphs]
 
     def free_values(self, point: Any) -> dict[str, Any]:
         """The free variables' part of a point from PyMC, which may be a DataTree or hold transformed values."""

@@ -39,7 +39,8 @@ def boundary(holds: Elementwise, inside: np.ndarray, step: np.ndarray, discrete:
     inside = inside.astype(float)
     outside = inside + step
     searching = np.ones(inside.shape, bool)
-    for growth in DISCRETE_GROWTH if discrete else CONTINUOUS_GROWTH:
+    growths = DISCRETE_GROWTH if discrete else CONTINUOUS_GROWTH
+    for growth in growths:
         searching = searching & holds(outside)
         if not searching.any():
             break

@@ -11,6 +11,8 @@ from scipy import special
 # An array or a NumPy scalar. NumPy's annotations cannot follow arithmetic that must work on both.
 type Values = Any
 
+# The distance between a normal's quartiles, in standard deviations.
+NORMAL_IQR = 1.35
 # Above this, six terms of Stirling's series give every digit of log-gamma and its derivatives.
 STIRLING_FROM = 12.0
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)

@@ -13,6 +13,7 @@ from mapfit.inference.profile import profile_limits
 from mapfit.inference.quantities import Subject, estimated
 from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import critical_value
+from mapfit.numerics.special import NORMAL_IQR
 from mapfit.posterior.draws import posterior_table, quantity_draws
 from mapfit.posterior.nuts import chain_diagnostic
 from mapfit.posterior.sample import PosteriorDraws, with_priors
@@ -20,8 +21,6 @@ from mapfit.posterior.sample import PosteriorDraws, with_priors
 COMPARED_COLUMNS = ["estimate", "std_error", "lower", "upper"]
 # In Monte Carlo standard errors. With twenty parameters, one of forty limits passes this by chance once in fifty.
 BEYOND_CHANCE = 3.5
-# The distance between a normal's quartiles, in standard deviations.
-NORMAL_IQR = 1.35
 # A cause is named if it accounts for this share of the gap between the limits.
 MAIN_SHARE = 1 / 2
 # Less is asked of skew, since the asymmetry that is measured shows only a part of its effect.

@@ -14,7 +14,7 @@ from mapfit.report.panels import panels
 
 BAND_OPACITY = 0.2
 # Beyond this many observations, points in the bulk only overprint one another.
-MOST_POINTS = 2000
+MOST_MARKERS = 2000
 
 
 def _literal(text: str) -> str:
@@ -33,8 +33,8 @@ def draw_return_levels(
     [line] = ax.plot(periods, table.estimate, label="Fitted")
     count = len(observed[0])
     shown = np.arange(count)
-    if count > MOST_POINTS:
-        shown = np.unique(np.geomspace(1, count, MOST_POINTS).round().astype(int)) - 1
+    if count > MOST_MARKERS:
+        shown = np.unique(np.geomspace(1, count, MOST_MARKERS).round().astype(int)) - 1
     ax.scatter(observed[0][shown], observed[1][shown], s=14, color="0.25", zorder=3, label="Observed")
     low, high = ax.get_ylim()
     # A heavy tail's upper limit may be huge or infinite. It runs off the top and does not squash the data.

@@ -17,6 +17,7 @@ from mapfit.inference.quantities import EstimatedQuantities, Parameters, paramet
 from mapfit.inference.regions import likelihood_region, wald_ellipse
 from mapfit.inference.wald import critical_value
 from mapfit.model.responses import Response
+from mapfit.numerics.special import NORMAL_IQR
 from mapfit.predict.prior import check_drawable, draw_parameters
 from mapfit.predict.residuals import residuals
 from mapfit.target import Target
@@ -35,8 +36,6 @@ MOST_POINTS = 4000
 SHOWN_ERRORS = 3.3
 # It shows draws up to this many interquartile ranges beyond the quartiles: a heavy tail would squeeze all else.
 SHOWN_IQRS = 5
-# The interquartile range of a standard normal.
-NORMAL_IQR = 1.35
 # Fitted means that vary by less than this share of the largest response are one mean, with rounding.
 CONSTANT_MEAN = 1e-9
 # A trend has up to this many bins, each with at least this many residuals.

@@ -5,7 +5,10 @@ for a form that is more accurate in the tails, or for a derivative that PyTensor
 
     _unary("sinh", np.sinh, lambda x, y: a.scale(a.add(a.exp(x), a.exp(a.negate(x))), 0.5), pytensor_op=ps.Sinh)
 
-is all that tracing, constant folding, differentiation and code generation need.
+is all that tracing, constant folding, differentiation and code generation need. The value is a function of arrays.
+The derivative is an expression in the nodes x and y = f(x), which have no operators, so it is built with `algebra`:
+``a.scale(x, m, c)`` is m x + c, and ``a.call(name, x)`` applies another entry. Without `pytensor_op` no model reaches
+the entry, unless `scalar_ops` or an identity calls it. `ScalarFunction` lists the other properties.
 """
 
 import math
