@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import check_method
+from mapfit.errors import check_method, listing, warn
 from mapfit.inference.profile import profile_limits
-from mapfit.inference.quantities import EstimatedQuantities
+from mapfit.inference.quantities import EstimatedQuantities, Parameters
 from mapfit.inference.wald import estimates_table, transformed_limits, zero_is_testable
 
 
@@ -38,4 +38,25 @@ def quantities_table(
     values = np.concatenate([block.values for block in blocks])
     lower, upper = np.hstack([block.span for block in blocks])
     testable = zero_is_testable(blocks[0].estimate.target, lower, upper)
+    for block in blocks:
+        _explain_gaps(block)
     return estimates_table(labels, values, std_errors, alpha, testable, limits)
+
+
+def _explain_gaps(block: EstimatedQuantities) -> None:
+    """Warn of an estimate or a standard error that is missing, unless one of the fit's findings is the reason."""
+    fitted = block.estimate
+    if isinstance(block.function, Parameters) or not fitted.at_maximum:
+        return
+    labels, undefined = np.array(block.labels), np.isnan(block.values)
+    if undefined.any():
+        warn(
+            f"{listing(labels[undefined])} has no value at the estimate: its formula meets something like 0 / 0, "
+            "missing data, or the logarithm or root of a negative number. Check the expression against params."
+        )
+    rough = ~undefined & ~np.isfinite(block.std_errors)
+    if rough.any() and not fitted.findings:
+        warn(
+            f"{listing(labels[rough])} has no standard error, as it is infinite or has no finite slope at the "
+            "estimate. Use method='bootstrap', or a function of it that is smooth there."
+        )

@@ -1,6 +1,6 @@
 """What an interval or a test is about: parameters, Deterministics and expressions, each with its range."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,20 +16,12 @@ from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
-from mapfit.hessian.transforms import Kind
+from mapfit.inference.ranges import range_of
+from mapfit.inference.singularity import with_limits
 from mapfit.inference.wald import delta_method
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
 from mapfit.target import Target
-
-# How far each probe of a range goes, in standard errors or in the size of the estimate, whichever is larger.
-REACHES = (1e12, 3e3, 1e6, 30.0, 1e9, 3.0, 1e12, 300.0, 1e4, 10.0, 1e8, 1.0)
-# A logarithm or a logit that moves this far has all but reached its bound, and has not yet overflowed.
-NEAR_BOUND = 25.0
-# Constrained parameters stay within that, except in one probe of this many, where they may round onto their bounds.
-UNRESTRAINED_EVERY = 3
-# A probability that is computed as a sum or a difference may pass 0 or 1 by this much.
-RANGE_ROUNDING = 1e-14
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +33,7 @@ class Quantities:
 
     def at(self, estimate: Estimate) -> "EstimatedQuantities":
         """These quantities with their values and errors, for an estimate of the target that they were read from."""
-        return EstimatedQuantities(estimate, self.labels, self.function)
+        return EstimatedQuantities(estimate, self.labels, with_limits(estimate, self.function))
 
     def elements(self) -> list["Quantities"]:
         """Each element as a quantity of its own."""
@@ -87,55 +79,13 @@ class EstimatedQuantities:
 
     @cached_property
     def span(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest value that each can take."""
-        if isinstance(self.function, Parameters):
-            bounds = self.estimate.target.density.bounds
-            return bounds.lower[self.function.positions], bounds.upper[self.function.positions]
-        return span_of(*extremes(self.estimate, self.function))
+        """Bounds that each never passes."""
+        return range_of(self.estimate.target, self.function)
 
 
 def estimated(blocks: Sequence[Quantities], estimate: Estimate) -> list[EstimatedQuantities]:
     """Each block at the estimate."""
     return [block.at(estimate) for block in blocks]
-
-
-def _probes(estimate: Estimate, count: int) -> Iterator[np.ndarray]:
-    """Parameter vectors from all over the parameter space, in `count` opposite pairs."""
-    transform, bounds, x = estimate.target.transform, estimate.target.density.bounds, estimate.unconstrained
-    random = np.random.default_rng(0)
-    size = np.fmax(np.abs(x), estimate.std_errors[transform.owners]) + (x == 0)
-    bounded = (np.isfinite(bounds.lower) | np.isfinite(bounds.upper))[transform.owners]
-    constrained = bounded | (transform.kinds == Kind.JOINT)
-    for turn, reach in enumerate(REACHES[:count]):
-        noise = random.normal(size=transform.size)
-        move = reach * np.where(bounded, 1.0, size) * noise
-        if (turn + 1) % UNRESTRAINED_EVERY:
-            move = np.where(constrained, NEAR_BOUND * np.tanh(noise), move)
-        yield transform.backward(x + move)
-        yield transform.backward(x - move)
-
-
-@np.errstate(all="ignore")
-def extremes(estimate: Estimate, function: VectorFunction, count: int = len(REACHES)) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest value of each element that far-flung parameters give."""
-    least = function.values(estimate.theta)
-    greatest = least.copy()
-    for theta in _probes(estimate, count):
-        values = function.values(theta)
-        np.fmin(least, values, out=least)
-        np.fmax(greatest, values, out=greatest)
-    return least, greatest
-
-
-def span_of(least: np.ndarray, greatest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The range of a probability, a correlation, a value of one sign, or any number.
-
-    It is found by trial because no rule on the graph sees that, say, a difference of two CDFs is a probability.
-    """
-    unit = (least >= -1 - RANGE_ROUNDING) & (greatest <= 1 + RANGE_ROUNDING)
-    positive = least >= -RANGE_ROUNDING * np.where(unit, np.abs(greatest), 0.0)
-    lower = np.where(positive, 0.0, np.where(unit, -1.0, -np.inf))
-    return lower, np.where((greatest <= 0) & ~positive, 0.0, np.where(unit, 1.0, np.inf))
 
 
 def refuse_effects(blocks: Sequence[Quantities], method: str) -> None:

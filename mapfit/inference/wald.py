@@ -48,6 +48,7 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:
         doubtful = np.full(len(values), not fitted.converged)
+    doubtful |= np.isnan(values)
     if fitted.unmeasured is not None:
         doubtful |= rests_on_unmeasured(cov_factor, function.jacobian(fitted.theta, fitted.unmeasured))
     if function.depends_on_latents:

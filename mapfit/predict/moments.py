@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.hessian.protocols import VectorFunction
-from mapfit.inference.quantities import extremes, span_of
+from mapfit.inference.ranges import range_of
 from mapfit.inference.wald import delta_method
 from mapfit.predict.predictive import FIXED_SEED, Predictive
 from mapfit.predict.quadrature import QuadratureRule, quadrature_rule
@@ -16,12 +16,8 @@ from mapfit.predict.quadrature import QuadratureRule, quadrature_rule
 MOST_DRAWS = 4000
 FEWEST_DRAWS = 200
 MOST_DRAWN_VALUES = 2 * 10**7
-# Probing the range of this many rows costs little more than probing one.
-PROBED_ROWS = 500
 # A density whose range begins within this share of its mean above zero is taken to begin at zero.
 NEAR_ZERO = 1e-3
-# A mean that probes take beyond this is unbounded: every large float is whole, and is no number of trials.
-LARGEST_BOUNDED_MEAN = 1e9
 
 
 def draws_for(predictive: Predictive) -> int:
@@ -62,24 +58,7 @@ class Mean:
             return np.where(stops_below, first, np.where(positive, 0.0, -np.inf)), np.where(stops_above, last, np.inf)
         if self.function is None:
             return np.zeros(size), np.ones(size)
-        if size > 4 * PROBED_ROWS:
-            # Nearly always every row has one range. A sample finds it, and one pair of probes tests it on the rest.
-            sample = np.random.default_rng(0).choice(size, PROBED_ROWS, replace=False)
-            lower, upper = map(np.unique, _range(predictive, self.function.select(sample), self.values[sample]))
-            least, greatest = extremes(predictive.fitted, self.function, 1)
-            if len(lower) == len(upper) == 1 and not ((least < lower) | (greatest > upper)).any():
-                return np.broadcast_to(lower, size), np.broadcast_to(upper, size)
-        return _range(predictive, self.function, self.values)
-
-
-def _range(predictive: Predictive, function: VectorFunction, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of a count that levels off at a whole number has reached its number of trials."""
-    least, greatest = extremes(predictive.fitted, function)
-    lower, upper = span_of(least, greatest)
-    levels_off = (
-        (lower == 0) & (greatest == np.floor(greatest)) & (greatest < LARGEST_BOUNDED_MEAN) & (greatest > values)
-    )
-    return lower, np.where(levels_off & predictive.discrete, greatest, upper)
+        return range_of(predictive.fitted.target, self.function)
 
 
 class _IntegratedMean(VectorFunction):
