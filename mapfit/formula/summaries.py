@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapfit.numerics.row_probes import has_most_rows
+
 # The name by which rewritten code reaches its `Summaries`.
 SUMMARIES = "_mapfit_summaries"
-# An array with this share of the rows still has rows, as a difference of neighbours does.
-MOST_ROWS = 2 / 3
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _is_summary(value: Any, length: int) -> bool:
         return all(map(pd.api.types.is_scalar, value.values()))
     if isinstance(value, np.ndarray | pd.Series | pd.DataFrame | pd.Index | list):
         is_ragged = isinstance(value, list) and not all(map(pd.api.types.is_scalar, value))
-        return not is_ragged and all(axis < MOST_ROWS * length for axis in np.shape(value))
+        return not is_ragged and not any(has_most_rows(axis, length) for axis in np.shape(value))
     return pd.api.types.is_scalar(value)
 
 

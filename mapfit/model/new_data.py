@@ -6,19 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.elemwise import CAReduce
 
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, unknown_name
-from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
 from mapfit.model.problem import Problem, numeric_copy
 from mapfit.model.responses import Response, responses_of, split_values
-from mapfit.model.usage import index_inputs, indexings, sources
+from mapfit.model.usage import index_inputs, indexings
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +93,7 @@ def bind(problem: Problem, data: Any, *, response: bool) -> NewData:
     `data` holds values by name for `pm.Data` and observed variables, or is a frame for the problem's formula.
     With `response` it is a data set to fit. Without, it holds the predictors of rows to predict: these may be
     in groups that the fit never saw, and graphs that are evaluated on them must first go through
-    `with_fitted_statistics`.
+    `row_summaries.with_fitted_summaries`.
     """
     return _for_refit(problem, data) if response else _for_prediction(problem, data)
 
@@ -270,35 +267,3 @@ def _overruns(problem: Problem, new: Problem) -> Iterator[tuple[str, int, int]]:
         for x in ancestors([indexed]):
             if x in effects and needed > length and length in problem.joint.layout.shapes[effects[x]]:
                 yield effects[x], length, needed
-
-
-def with_fitted_statistics(problem: Problem, graph: Variable, n_rows: int) -> Variable:
-    """The graph with a constant for each statistic of the `n_rows` fitted rows, or the graph itself if it has none.
-
-    A statistic reduces the data over their rows and has no rows itself. So `x - x.mean()` keeps the mean
-    that was fitted, as a formula's `center` does.
-    """
-
-    def has_rows(x: Variable) -> bool:
-        return x.ndim > 0 and np.shape(problem.evaluate_at([x])[0])[0] == n_rows
-
-    reaching = sources([graph])
-    of_data_alone = set(problem.data)
-    of_statistics: set[Variable] = set()
-    constants = {}
-    for node in toposort([graph]):
-        if not all(x in of_data_alone or isinstance(x, Constant) for x in node.inputs):
-            continue
-        of_data_alone.update(node.outputs)
-        output = node.outputs[0]
-        reduces = isinstance(node.op, CAReduce) and output in reaching and 0 in (node.op.axis or [0])
-        if of_statistics.intersection(node.inputs) or (reduces and has_rows(node.inputs[0])):
-            of_statistics.update(node.outputs)
-            if isinstance(output.type, pt.TensorType) and not has_rows(output):
-                value = np.array(problem.evaluate_at([output])[0], output.dtype)
-                constants[output] = output.type.filter_variable(pt.constant(value))
-    if not constants:
-        return graph
-    structure = problem.structure
-    kept = {rv: rv for rv in structure.values if rv is not graph or rv.name not in structure.responses}
-    return copy_graph([graph], kept | constants)[0]

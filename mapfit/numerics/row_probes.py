@@ -18,6 +18,13 @@ ROUNDING = 1e-11
 SOLVER_ERROR = 1e-3
 # New rows may be a small step from the fitted ones, as in a derivative. An error must be below this share of the step.
 SHARE_OF_STEP = 1e-2
+# An axis with this share of the rows still runs over them, as a lag or a difference of neighbours does.
+MOST_ROWS = 2 / 3
+
+
+def has_most_rows(length: int, n_rows: int) -> bool:
+    """Whether an axis of this length is long enough to run over `n_rows` rows, and not over their groups."""
+    return length >= MOST_ROWS * n_rows
 
 
 def runs_along_rows(at: OnRows, fitted: np.ndarray) -> bool:

@@ -27,10 +27,10 @@ from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form
-from mapfit.model.new_data import with_fitted_statistics
 from mapfit.model.problem import Problem, explained
 from mapfit.model.resizing import has_custom, resized, without_rejection
 from mapfit.model.responses import Response
+from mapfit.model.row_summaries import FittedGraph, with_fitted_summaries
 from mapfit.model.structure import Structure
 
 # The value of each input of a graph: the data, the parameters, and a distribution's `size`.
@@ -268,7 +268,7 @@ def _univariate_mean(rv: Variable) -> Variable:
 
 _as_declared: WeakKeyDictionary[Structure, dict[str, ResponseDistribution]] = WeakKeyDictionary()
 # Marginal effects predict many times from one fit, and each new distribution would build its graphs again.
-_for_new_rows: WeakKeyDictionary[Problem, dict[str, ResponseDistribution]] = WeakKeyDictionary()
+_for_new_rows: WeakKeyDictionary[Problem, dict[str, tuple[ResponseDistribution, FittedGraph]]] = WeakKeyDictionary()
 
 
 def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
@@ -299,18 +299,20 @@ def distribution_of(response: Response) -> ResponseDistribution:
     return distribution_for(response.problem, response.name)
 
 
-def distribution_for_new_rows(response: Response) -> ResponseDistribution:
-    """The distribution of an observed variable, with statistics of the fitted rows frozen at their values."""
+def distribution_for_new_rows(response: Response) -> tuple[ResponseDistribution, FittedGraph]:
+    """The distribution of an observed variable with its summaries of the fitted rows kept, and its graph to check."""
     distribution, shape = distribution_of(response), response.values.shape
-    if len(shape) <= distribution.ndim_supp:
-        return distribution
+    # The elements of a lone composition are shares of one total, and not rows.
+    is_composition = distribution.discrete or family_name(distribution.declared) == "dirichlet"
+    if not shape or (len(shape) <= distribution.ndim_supp and is_composition):
+        return distribution, FittedGraph(distribution.declared)
     known = _for_new_rows.setdefault(response.problem, {})
     if response.name not in known:
-        declared = with_fitted_statistics(response.problem, distribution.declared, shape[0])
-        if declared is not distribution.declared:
-            others = {declared if rv is distribution.declared else rv: x for rv, x in distribution.others.items()}
-            distribution = ResponseDistribution(response.name, declared, others)
-        known[response.name] = distribution
+        kept = with_fitted_summaries(response.problem, distribution.declared, shape[0])
+        if kept.graph is not distribution.declared:
+            others = {kept.graph if rv is distribution.declared else rv: x for rv, x in distribution.others.items()}
+            distribution = ResponseDistribution(response.name, kept.graph, others)
+        known[response.name] = distribution, kept
     return known[response.name]
 
 

@@ -208,11 +208,17 @@ def _bound(fitted: Estimate, data: Any) -> tuple[Estimate, NewData]:
 
 def _in_new_rows(old: Predictive, new: NewData) -> Predictive:
     problem, shape = new.sized_for(old.response, old.distribution.rv)
-    distribution = distribution_for_new_rows(old.response) if new.changed else old.distribution
     index = new.index
     if index is not None and new.complete is None and shape[:1] != (len(index),):
         index = None
-    return Predictive(old.fitted, old.response, distribution, problem, shape, index, new.complete)
+    if not new.changed:
+        return Predictive(old.fitted, old.response, old.distribution, problem, shape, index, new.complete)
+    distribution, kept = distribution_for_new_rows(old.response)
+    predictive = Predictive(old.fitted, old.response, distribution, problem, shape, index, new.complete)
+    if kept.opaque:
+        with explained(distribution.name):
+            kept.check(old.inputs, predictive.inputs)
+    return predictive
 
 
 def _without_follow_up(
