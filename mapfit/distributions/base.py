@@ -30,15 +30,6 @@ class HasRequirements(Protocol):
         ...
 
 
-@runtime_checkable
-class HasRegularity(Protocol):
-    """The Op of a distribution whose MLE is not always asymptotically normal. A fit that fails gets a finding."""
-
-    def regularity(self, node: Apply, /) -> list[Condition]:
-        """The conditions on the inputs of `node`. Their words follow "The fit is not regular:"."""
-        ...
-
-
 class DrawnRV(SymbolicRandomVariable):
     """A random variable whose subclass says only how to draw it from other random variables."""
 

@@ -13,12 +13,11 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value, check_parameters
 from pymc.distributions.distribution import Continuous
 from pymc.distributions.shape_utils import maybe_resize
-from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 from scipy.special import zeta
 
 from mapfit.compat.pymc import mean_methods, printed_as
-from mapfit.distributions.base import Condition, DrawnRV, TensorFunction, broadcast_point
+from mapfit.distributions.base import DrawnRV, TensorFunction, broadcast_point
 
 # The second derivative of f(u) / u loses eps / u^2 to cancellation, and that of a series of six terms
 # is off by about 4 u^4. Changing over here keeps both below 1e-9.
@@ -72,7 +71,7 @@ def _checked_quantile(reduced: Any, value: Any, mu: Any, sigma: Any, xi: Any) ->
 
 
 class ExtremeRV(DrawnRV):
-    """The Op of a distribution with the parameters mu, sigma and xi. It implements `HasRegularity`."""
+    """The Op of a distribution with the parameters mu, sigma and xi."""
 
     extended_signature = "[rng],[size],(),(),()->[rng],()"
 
@@ -80,11 +79,6 @@ class ExtremeRV(DrawnRV):
     def reduced_level(n: np.ndarray) -> np.ndarray:
         """The reduced variate that is exceeded once in `n` observations."""
         raise NotImplementedError
-
-    def regularity(self, node: Apply) -> list[Condition]:
-        """The expected information is finite only for xi > -0.5 (Smith 1985, Biometrika 72)."""
-        cause = "its shape xi is at or below -0.5, where the data press against the upper end of the support"
-        return [Condition(node.inputs[-1] > -0.5, cause)]
 
 
 @printed_as("GEV")

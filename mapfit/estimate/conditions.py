@@ -1,7 +1,4 @@
-"""Conditions that a response's distribution sets on the estimate, beyond a finite density.
-
-Its Op declares them by the protocols `HasRequirements` and `HasRegularity` of `mapfit.distributions.base`.
-"""
+"""Conditions on an estimate that the optimiser cannot see: a distribution's requirements, and a regular support."""
 
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
@@ -10,74 +7,77 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.distributions.base import HasRegularity, HasRequirements
+from mapfit.distributions.base import HasRequirements
 from mapfit.errors import ModelError
 from mapfit.estimate.diagnosis import Diagnosis, Ray
+from mapfit.estimate.support_ends import may_have_steep_ends, steep_ends
 from mapfit.model.structure import Structure
 from mapfit.target import Target
 
 
 @dataclass(frozen=True)
-class _Condition:
+class _Requirement:
     response: str
-    required: bool
     holds: Variable
     words: str
-    parameters: frozenset[str]  # the free variables that the response depends on
 
 
-_conditions: WeakKeyDictionary[Structure, list[_Condition]] = WeakKeyDictionary()
+_requirements: WeakKeyDictionary[Structure, list[_Requirement]] = WeakKeyDictionary()
 
 
-def _conditions_of(structure: Structure) -> list[_Condition]:
+def _requirements_of(structure: Structure) -> list[_Requirement]:
     free = [structure.named[p.name] for p in structure.parameters]
     found = []
     for name, response in structure.responses.items():
-        upstream = list(ancestors([structure.named[name]], free))
-        parameters = frozenset(x.name for x in upstream if x in free)
-        for node in {x.owner for x in upstream if x.owner and x not in free}:
-            op = node.op
-            required = op.requirements(node, response) if isinstance(op, HasRequirements) else []
-            regular = op.regularity(node) if isinstance(op, HasRegularity) else []
-            for is_required, pairs in ((True, required), (False, regular)):
-                for graph, words in pairs:
-                    found.append(_Condition(name, is_required, structure.lower([graph])[0], words, parameters))
+        for node in {x.owner for x in ancestors([structure.named[name]], free) if x.owner and x not in free}:
+            if isinstance(node.op, HasRequirements):
+                for graph, words in node.op.requirements(node, response):
+                    found.append(_Requirement(name, structure.lower([graph])[0], words))
     return found
 
 
-def check_conditions(target: Target, theta: np.ndarray, diagnosis: Diagnosis, std_errors: np.ndarray) -> Diagnosis:
-    """The diagnosis, with any regularity condition that fails at `theta`. A failed requirement is a ModelError."""
+def check_requirements(target: Target, theta: np.ndarray) -> None:
+    """Raise a ModelError if `theta` (p,) fails a condition that a response's Op declares by `HasRequirements`."""
     structure = target.problem.structure
-    if structure not in _conditions:
-        _conditions[structure] = _conditions_of(structure)
-    for condition in _conditions[structure]:
-        [holds] = target.evaluate_at([condition.holds], theta, lowered=True)
-        if holds.all():
-            continue
-        place = f" in row {np.argmin(holds)}" if holds.any() else ""
-        if condition.required:
-            raise ModelError(f"At the best fit {condition.response!r} is invalid{place}. It needs {condition.words}.")
-        if diagnosis.status == "not_converged":
-            continue
-        mask = _free_parameters(target, condition)
-        violation = f"The fit of {condition.response!r} is not regular{place}: {condition.words}."
+    if structure not in _requirements:
+        _requirements[structure] = _requirements_of(structure)
+    for needed in _requirements[structure]:
+        [holds] = target.evaluate_at([needed.holds], theta, lowered=True)
+        if not holds.all():
+            place = f" in row {np.argmin(holds)}" if holds.any() else ""
+            raise ModelError(f"At the best fit {needed.response!r} is invalid{place}. It needs {needed.words}.")
+
+
+def with_steep_ends(target: Target, theta: np.ndarray, diagnosis: Diagnosis, std_errors: np.ndarray) -> Diagnosis:
+    """The diagnosis, with the parameters of each term that has a `SteepEnd` at `theta` (p,) marked as not regular."""
+    if diagnosis.status == "not_converged":
+        return diagnosis
+    joint, point = target.full.given_latents(theta)
+    if not may_have_steep_ends(joint):
+        return diagnosis
+    columns = joint.problem.layout.columns
+    point = point.copy()
+    for name, values in target.full.latent_values(theta).items():
+        point[columns[name]] = values
+    positions = np.concatenate([columns[name].ravel() for name in target.problem.layout.columns])
+    moved = point.copy()
+    moved[positions] = _ray_through(theta, target.free, std_errors).point
+    for end in steep_ends(joint, point, moved):
+        mask = target.free & np.isin(positions, end.term.function.columns())
+        violation = (
+            f"The fit of {end.term.name!r} is not regular: the data press against an end of the support that the "
+            f"parameters move. The density goes as the power {end.exponent:.2g} of the distance from it, and a regular "
+            "fit needs 1 or more (an extreme value shape xi from -0.5 up, or a Weibull or gamma shape from 2 up)."
+        )
         diagnosis = replace(diagnosis.with_non_regular(mask), violation=violation)
         if diagnosis.at_maximum:
             diagnosis = replace(diagnosis, rays=(*diagnosis.rays, _ray_through(theta, mask, std_errors)))
     return diagnosis
 
 
-def _free_parameters(target: Target, condition: _Condition) -> np.ndarray:
-    """A mask of the free parameters that a condition's response depends on."""
-    layout = target.problem.layout
-    mask = np.zeros(layout.size, bool)
-    for name in condition.parameters & set(layout.columns):
-        mask[layout.columns[name]] = True
-    return mask & target.free
-
-
 def _ray_through(theta: np.ndarray, mask: np.ndarray, std_errors: np.ndarray) -> Ray:
     """A ray that moves the masked parameters by unequal steps, so that no simple function of them is constant."""
     size = len(theta)
-    step = mask * np.where(std_errors > 0, std_errors, 1.0) * np.sqrt(np.arange(2, size + 2)) / size
+    own_sizes = np.where(theta == 0, 1.0, np.abs(theta))
+    step = mask * np.where(std_errors > 0, std_errors, own_sizes) * np.sqrt(np.arange(2, size + 2)) / size
     return Ray(theta, theta + step)

@@ -100,7 +100,7 @@ class Diagnosis:
     non_regular
         Those whose curvature does not give their variance. It is `constrained` if the support of the data ends there.
     violation
-        The regularity condition of a distribution that fails, in words, if that is why they are `non_regular`.
+        The regularity condition that fails, in words, if that is why they are `non_regular`.
     rays
         One for each irregular direction. A quantity has a standard error only if it is constant along all of them.
     competitor

@@ -8,7 +8,7 @@ import numpy as np
 
 from mapfit.errors import Finding
 from mapfit.estimate.approximation import approximation_findings, multimodal_latent_findings
-from mapfit.estimate.conditions import check_conditions
+from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
 from mapfit.estimate.solve import SearchSettings, solve
@@ -132,7 +132,8 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     cov_factor = covariance_factor(transform, solution)
     std_errors = np.linalg.norm(cov_factor, axis=1)
     theta, diagnosis = diagnose(target, transform, solution, std_errors)
-    diagnosis = check_conditions(target, theta, diagnosis, std_errors)
+    check_requirements(target, theta)
+    diagnosis = with_steep_ends(target, theta, diagnosis, std_errors)
     findings = findings_of(target, theta, diagnosis, len(solution.path) - 1)
     if diagnosis.has_se.any():
         findings += approximation_findings(target, theta, cov_factor, diagnosis.has_se)
