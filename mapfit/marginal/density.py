@@ -16,17 +16,19 @@ from mapfit.graph.tracing.program import Program
 from mapfit.graph.tracing.summands import summands
 from mapfit.graph.tracing.support import Requirement
 from mapfit.graph.tracing.trace import trace
-from mapfit.hessian.density import Bounds, JointDensity, Term, density_of
+from mapfit.hessian.density import Bounds, JointDensity, density_of
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.marginal.at_modes import AtModes
 from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
 from mapfit.marginal.laplace import Marginal
+from mapfit.marginal.sums import with_sums_apart
 from mapfit.marginal.terms import EffectTerm
 from mapfit.marginal.variables import for_integration
 from mapfit.model.problem import Problem
 from mapfit.model.rows import RowMap
+from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
 from mapfit.optimize.objective import Evaluation
 
 # With a full Hessian, a fit of this many effects takes minutes.
@@ -230,12 +232,12 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
     is_effect = np.isin(np.arange(size), effects)
     integrand: Integrand
     try:
-        terms = [
-            EffectTerm(function, weights, effects, size)
-            for term in joint.terms
-            for function, weights in _local_pieces(term, is_effect)
-        ]
-        integrand = RowIntegrand(terms, effects)
+        integrand = _row_integrand(joint, effects, is_effect)
+    except TooDense as dense:
+        raise ModelError(
+            f"{dense.count:,} of the random effects {listing(problem.random)} are all tied together, and the limit "
+            f"for that is {LARGEST_CORNER:,}. Merge rare levels, use fewer basis functions, or use pm.sample."
+        ) from None
     except NotRowwise:
         if len(effects) > MOST_COUPLED_EFFECTS:
             raise ModelError(
@@ -256,9 +258,13 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
     return integrand
 
 
-def _local_pieces(term: Term, is_effect: np.ndarray) -> list[tuple[Function, np.ndarray | None]]:
-    """Weighted rows that add up to a term, in which the effects sit in linear predictors as far as they can."""
-    if term.function.is_single_stage:
-        return [(term.function, term.weights)]
-    pieces = summands(term.function.program, term.weights)
-    return [(Function(inlined(program, is_effect)), weights) for program, weights in pieces]
+def _row_integrand(joint: JointDensity, effects: np.ndarray, is_effect: np.ndarray) -> RowIntegrand:
+    """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
+    pieces = [piece for term in joint.terms for piece in summands(term.function.program, term.weights)]
+    programs, sums = with_sums_apart([inlined(piece.program, is_effect) for piece in pieces], is_effect)
+    known = {term.function.program: term.function for term in joint.terms}
+    terms = [
+        EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums)
+        for program, piece in zip(programs, pieces, strict=True)
+    ]
+    return RowIntegrand(terms, effects, sums)

@@ -14,9 +14,12 @@ from scipy import sparse, special
 
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.predictors import Key
+from mapfit.marginal.links import Link
+from mapfit.marginal.sums import Sums
 from mapfit.marginal.terms import EffectTerm
+from mapfit.numerics.dense_cholesky import packed
 from mapfit.numerics.differences import GRADIENT_STEP
-from mapfit.numerics.sparse_cholesky import Factor, Pattern, row_pairs
+from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -73,31 +76,21 @@ class RowIntegrand:
         dl/du = sum_i Z_i' f_i,    H = -sum_ij Z_i' diag(f_ij) Z_j.
     """
 
-    def __init__(self, terms: Sequence[EffectTerm], effects: np.ndarray) -> None:
+    def __init__(self, terms: Sequence[EffectTerm], effects: np.ndarray, sums: Sums) -> None:
         self.terms = terms
         self.effects = effects
         self.is_gaussian = all(term.is_quadratic for term in terms)
-        links = {}
-        first_effects = [np.zeros(0, int)]
-        second_effects = [np.zeros(0, int)]
-        for term in terms:
-            for i, j in term.pairs:
-                left, right = term.designs[i], term.designs[j]
-                rows, first, second = row_pairs(left, right)
-                u, v = left.indices[first], right.indices[second]
-                # An entry stands for itself and its mirror image, and so does a pair of different predictors.
-                share = np.where(u == v, 1.0, 0.5) * (1 if i == j else 2)
-                links[term, (i, j)] = rows, u, v, share * left.data[first] * right.data[second]
-                first_effects.append(u)
-                second_effects.append(v)
-        self.pattern = Pattern(len(effects), np.concatenate(first_effects), np.concatenate(second_effects))
-        n_entries = len(self.pattern.keys)
-        # The linear maps between the entries of -H and the rows' second derivatives, for each term and pair.
-        self._to_rows = {
-            (term, pair): sparse.csr_array((weights, (rows, self.pattern.find(u, v))), (term.size, n_entries))
-            for (term, pair), (rows, u, v, weights) in links.items()
-        }
-        self._to_entries = {key: matrix.T for key, matrix in self._to_rows.items()}
+        self._effect_sums = Sums(sums.matrix[:, effects])
+        self._width = len(effects) + len(sums.matrix)  # of the designs
+        self.links = {(term, (i, j)): Link(term.designs[i], term.designs[j]) for term in terms for i, j in term.pairs}
+        links = self.links.values()
+        none = np.zeros(0, int)
+        rows = np.concatenate([none, *(link.rows for link in links)])
+        columns = np.concatenate([none, *(link.columns for link in links)])
+        dense = np.unique(np.concatenate([none, *(link.dense for link in links)]))
+        self.pattern = Pattern(len(effects), rows, columns, dense[dense < len(effects)], self._effect_sums.matrix)
+        for link in links:
+            link.bind(self.pattern)
 
     @property
     def is_separable(self) -> bool:
@@ -107,6 +100,8 @@ class RowIntegrand:
     @cached_property
     def _groups(self) -> dict[EffectTerm, np.ndarray] | None:
         """The one effect of each row, or q for a row with none. None if a row has several."""
+        if not self.pattern.independent:
+            return None
         groups = {}
         for term in self.terms:
             reach = sum(map(abs, term.designs.values()), sparse.csr_array((term.size, len(self.effects))))
@@ -120,23 +115,23 @@ class RowIntegrand:
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
         value = 0.0
-        gradient = np.zeros(len(self.effects))
-        entries = np.zeros(len(self.pattern.keys))
+        gradient = np.zeros(self._width)
+        entries = np.zeros(self.pattern.n_entries)
         for term in self.terms:
             derivatives = term.derivatives(point)
             value += derivatives[()].sum()
             for i, design in term.transposed.items():
                 gradient += design @ derivatives[i,]
             for pair in term.pairs:
-                entries -= self._to_entries[term, pair] @ derivatives[pair]
-        return value, gradient, entries
+                entries -= self.links[term, pair].entries(derivatives[pair])
+        return value, self._effect_sums.folded(gradient), entries
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""
-        total = np.zeros((len(self.effects), basis.shape[1]))
+        total = np.zeros((self._width, basis.shape[1]))
         for term in self.terms:
             term.mixed_derivatives(point, basis, total)
-        return total
+        return self._effect_sums.folded(total)
 
     def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
         """The log of the integral, by Laplace's approximation for one node and by quadrature for more."""
@@ -168,10 +163,10 @@ class RowIntegrand:
         for term in self.terms:
             mine = dict(factors)
             for pair in term.pairs:
-                mine[pair] = self._to_rows[term, pair] @ half_trace
+                mine[pair] = self.links[term, pair].by_row(half_trace)
             if mine:
                 gradient = gradient + term.gradient(mode.point, mine)
-        adjoint = mode.factor.solve(gradient[self.effects])
+        adjoint = self._effect_sums.appended(mode.factor.solve(gradient[self.effects]))
         for term in self.terms:
             if term.designs:
                 gradient += term.gradient(mode.point, {(i,): design @ adjoint for i, design in term.designs.items()})
@@ -210,7 +205,7 @@ class RowIntegrand:
         for point, share, gradient in zip(points, shares, gradients, strict=True):
             for term in self.terms:
                 gradient += term.gradient(point, {(): share[groups[term]]})
-        covariance = np.zeros(len(self.pattern.keys))
+        covariance = np.zeros(self.pattern.n_entries)
         covariance[self.pattern.diagonal] = scale**2 * (1 + scale * (abscissas @ gradients[:, self.effects]))
         return Evaluation(value, self._gradient(mode, covariance, {}, gradients.sum(axis=0)))
 
@@ -224,14 +219,12 @@ class CoupledIntegrand:
     def __init__(self, density: JointDensity, effects: np.ndarray) -> None:
         self.density = density
         self.effects = effects
-        self.pattern = Pattern(len(effects), *np.tril_indices(len(effects)))
-        in_factor_order = effects[self.pattern.order]
-        self._entries = in_factor_order[self.pattern.rows], in_factor_order[self.pattern.columns]
+        self.pattern = dense_pattern(len(effects))
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
         value, gradient, hessian = self.density.evaluate(point, 2)
-        return value, gradient[self.effects], -hessian[self._entries]
+        return value, gradient[self.effects], packed(-hessian[np.ix_(self.effects, self.effects)])
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""

@@ -8,6 +8,7 @@ import numpy as np
 from mapfit.graph.expression.node import walk
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
+from mapfit.marginal.sums import Sums
 
 
 class EffectTerm:
@@ -15,13 +16,17 @@ class EffectTerm:
 
     `designs` has the sparse (size, q) matrix Z_i of each predictor i that holds effects, and `pairs` are the (i, j),
     i <= j, of those whose second derivative can be other than zero. Raises NotRowwise if effects enter otherwise.
+    The function reads the joint vector with its m `sums` appended, so the designs have m further columns for those.
     """
 
-    def __init__(self, function: Function, weights: np.ndarray | None, effects: np.ndarray, joint_size: int) -> None:
+    def __init__(self, function: Function, weights: np.ndarray | None, effects: np.ndarray, sums: Sums) -> None:
         self.function = function
         self.size = function.size
         self.weights = weights
-        self.designs = function.sparse_designs(effects, joint_size)
+        self.sums = sums
+        n_sums, joint_size = sums.matrix.shape
+        self._columns = np.concatenate([effects, joint_size + np.arange(n_sums)])
+        self.designs = function.sparse_designs(self._columns, joint_size + n_sums)
         self.transposed = {i: design.T for i, design in self.designs.items()}
         form = function.last.form
         self.pairs = tuple((i, j) for i in self.designs for j in self.designs if j >= i and form.depends_on((i, j)))
@@ -33,23 +38,25 @@ class EffectTerm:
 
     def values(self, point: np.ndarray) -> np.ndarray:
         """Each row's weighted value, of shape (size,)."""
-        values = self.function.values(point)
+        values = self.function.values(self.sums.appended(point))
         return values if self.weights is None else values * self.weights
 
-    def derivatives(self, point: np.ndarray) -> dict[Key, np.ndarray]:
-        """Each row's weighted value, under the key (), and its derivatives in `designs` and `pairs`: each (size,)."""
-        found = self.function.per_row(point, self._keys)
+    def derivatives(self, point: np.ndarray, keys: tuple[Key, ...] | None = None) -> dict[Key, np.ndarray]:
+        """The rows' weighted derivatives, each (size,): by default their values, and those in `designs` and `pairs`."""
+        keys = self._keys if keys is None else keys
+        found = self.function.per_row(self.sums.appended(point), keys)
         if self.weights is not None:
             found = {key: values * self.weights for key, values in found.items()}
         # A derivative may vanish on the branch that the parameters are on.
-        return {key: found[key] if key in found else np.zeros(self.size) for key in self._keys}
+        return {key: found[key] if key in found else np.zeros(self.size) for key in keys}
 
     def gradient(self, point: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
         """The gradient, in the joint vector, of the sum of ``factors[key] * derivatives[key]`` over rows and keys."""
-        return self.function.contracted_gradient(point, factors, self.weights)
+        return self.sums.folded(self.function.contracted_gradient(self.sums.appended(point), factors, self.weights))
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray, total: np.ndarray) -> None:
-        """Add to `total`, (q, k), the derivatives along `basis` of the gradient in the effects, sum_i Z_i' (w f_i)."""
+        """Add to `total`, (q + m, k), the derivatives along `basis` of the effects' gradient, sum_i Z_i' (w f_i)."""
+        point, basis = self.sums.appended(point), self.sums.appended(basis)
         for i, design in self.designs.items():
             for rows, block in self.function.jacobian_blocks(point, basis, of=(i,)):
                 if self.weights is not None:

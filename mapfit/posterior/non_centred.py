@@ -24,6 +24,7 @@ from mapfit.errors import ModelError, listing
 from mapfit.hessian.function import Function
 from mapfit.marginal.density import MarginalDensity, integrand_of
 from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.numerics.sparse_cholesky import RANK_OF_A_SUM
 from mapfit.posterior.whitening import Preconditioner, Whitened
 from mapfit.target import Target
 
@@ -111,7 +112,7 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
     middle = modes[0]
     if middle is None:
         raise ModelError("The random effects have no mode to start sampling from. Fit with random=() and sample that.")
-    spread = middle.factor.pivots[middle.factor.pattern.place] ** -0.5
+    spread = middle.factor.pivots**-0.5
     if (spread < np.spacing(np.abs(middle.point[effects]))).any():
         raise ModelError(
             f"The random effects {listing(target.random)} have no spread around their mean, so there is nothing to "
@@ -138,15 +139,27 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
 
 
 def _conditional_cov_factor(mode: Mode) -> _Operator:
-    """R = inv(A) L sqrt(D), so that R R' is the inverse of the effects' precision A = L D L'."""
+    """R = inv(A) G, so that R R' is the inverse of the effects' precision A = G G'."""
     factor = mode.factor
     pattern = factor.pattern
     if pattern.independent:
-        spread = factor.pivots[pattern.place] ** -0.5
+        spread = factor.pivots**-0.5
         return _Operator(spread.__mul__, spread.__mul__)
-    lower = sparse.csr_array(sparse.csr_array(factor.superlu.L) * np.sqrt(factor.pivots))[pattern.place]
+    lower = factor.root
     upper = sparse.csr_array(lower.T)
-    return _Operator(lambda e: factor.solve(lower @ e), lambda gradient: upper @ factor.solve(gradient))
+    if not pattern.n_sums:
+        return _Operator(lambda e: factor.solve(lower @ e), lambda gradient: upper @ factor.solve(gradient))
+    # R'AR = G' inv(A) G is then the identity but for a few directions, which are found and rescaled.
+    probes = np.random.default_rng(0).normal(size=(pattern.size, RANK_OF_A_SUM * pattern.n_sums))
+    span = np.linalg.qr(upper @ factor.solve(lower @ probes) - probes).Q
+    variances, rotation = np.linalg.eigh(span.T @ (upper @ factor.solve(lower @ span)))
+    span = span @ rotation
+    correction = span * (variances**-0.5 - 1)
+
+    def rescaled(e: np.ndarray) -> np.ndarray:
+        return e + correction @ (e @ span)
+
+    return _Operator(lambda e: factor.solve(lower @ rescaled(e)), lambda g: rescaled(upper @ factor.solve(g)))
 
 
 def _without_inherited(noise: _Operator, nesting: sparse.csr_array) -> _Operator:

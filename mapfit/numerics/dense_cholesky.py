@@ -1,0 +1,82 @@
+"""The dense corner of a factor, through LAPACK. A symmetric matrix is packed as its lower triangle, by columns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+
+def packed(matrix: np.ndarray) -> np.ndarray:
+    """The lower triangle of a square matrix, by columns."""
+    return lapack.dtrttp(matrix, "L")[0] if len(matrix) else np.zeros(0)
+
+
+def triangle(entries: np.ndarray, size: int) -> np.ndarray:
+    """The lower triangular matrix with these packed entries."""
+    return lapack.dtpttr(size, entries, "L")[0] if size else np.zeros((0, 0))
+
+
+def mirrored(lower: np.ndarray) -> np.ndarray:
+    """The symmetric matrix with this lower triangle. `lower` must be zero above its diagonal."""
+    matrix = lower + lower.T
+    np.fill_diagonal(matrix, lower.diagonal())
+    return matrix
+
+
+def cholesky(matrix: np.ndarray) -> np.ndarray | None:
+    """The lower Cholesky factor, from a lower triangle that may be overwritten. None unless it is positive definite."""
+    lower, failed = lapack.dpotrf(matrix, lower=True, overwrite_a=True)
+    return None if failed or not np.isfinite(lower.diagonal()).all() else lower
+
+
+@dataclass(frozen=True, eq=False)
+class DenseFactor:
+    """M = [[A, B'], [B, E]], where E may be empty or indefinite, and S = A - B' E^-1 B is positive definite.
+
+    `lower` is the Cholesky factor of S, `border_inverse` is E^-1, and `coupling` is E^-1 B.
+    """
+
+    lower: np.ndarray
+    border_inverse: np.ndarray
+    coupling: np.ndarray
+    log_determinant: float  # of |det M|
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        """M^-1 times a vector or a matrix."""
+        count = len(self.lower)
+        if not len(self.coupling):
+            return lapack.dpotrs(self.lower, right, lower=True)[0] if count else right
+        top = lapack.dpotrs(self.lower, right[:count] - self.coupling.T @ right[count:], lower=True)[0]
+        return np.concatenate([top, self.border_inverse @ right[count:] - self.coupling @ top])
+
+    def inverse(self) -> np.ndarray:
+        """M^-1, packed."""
+        if not len(self.lower):
+            return np.zeros(0)
+        top = lapack.dpotri(self.lower, lower=True)[0]
+        if not len(self.coupling):
+            return packed(top)
+        side = -self.coupling @ mirrored(top)
+        return packed(np.block([[top, side.T], [side, self.border_inverse - side @ self.coupling.T]]))
+
+
+def dense_factor(entries: np.ndarray, size: int, negative: int) -> DenseFactor | None:
+    """The factor of a packed (size, size) matrix whose last 2 * `negative` rows are the border E of `DenseFactor`.
+
+    None unless S is positive definite and the sign of det E is that of so many negative eigenvalues.
+    """
+    matrix = triangle(entries, size)
+    count = size - 2 * negative
+    border_inverse, coupling, log_border = np.zeros((0, 0)), np.zeros((0, count)), 0.0
+    if negative:
+        border = mirrored(matrix[count:, count:])
+        sign, log_border = np.linalg.slogdet(border)
+        if sign != (-1) ** negative:
+            return None
+        border_inverse = np.linalg.inv(border)
+        coupling = border_inverse @ matrix[count:, :count]
+        matrix = matrix[:count, :count] - matrix[count:, :count].T @ coupling
+    lower = cholesky(matrix)
+    if lower is None:
+        return None
+    return DenseFactor(lower, border_inverse, coupling, float(2 * np.log(lower.diagonal()).sum() + log_border))
