@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.errors import ModelError, listing, unknown_name, warn
 
 # Digits with any separators, and perhaps a sign, currency, percent or exponent: 1.234,5 or $ 12 or (40%).
 NUMBER = r"[-+\u2212(<>~]?\s*[$€£¥]?\s*[-+\u2212]?[.,]?\d[\d\s.,'\u2019_]*([eE][-+]?\d+)?\s*[%$€£¥]?[-)]?"
@@ -19,6 +19,8 @@ DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d)?"
 
 # Text with more levels than this is suspect if the levels start with digits or are nearly one a row.
 MANY_LEVELS = 20
+# Shorter text is a code, in which case matters.
+SHORTEST_WORD = 3
 # The names of a misread file's columns are sought in this many of its first rows.
 HEADER_ROWS = 10
 
@@ -175,6 +177,20 @@ def refuse_disguised(values: pd.Series, name: str, advice: str = "") -> None:
             f"{name} is text with {len(levels)} different values in {len(values)} rows, such as "
             f"{levels.iloc[0]!r}, and each would get a coefficient. Leave it out or convert it.{advice}"
         )
+
+
+def warn_of_misspelt(values: pd.Series, name: str, advice: str = "") -> None:
+    """Warn of categories that look like one word typed in two ways, such as "east", "East" and "east."."""
+    seen: dict[str, str] = {}
+    for level in values.cat.categories:
+        visible = "".join(c for c in _spelling(level) if c.isprintable()).rstrip(".")
+        # Case does tell short codes and mixed ones apart, such as the genotypes "Aa" and "AaBb".
+        usual_cases = (visible.lower(), visible.upper(), visible.title(), visible.capitalize())
+        is_word = len(visible) >= SHORTEST_WORD and visible in usual_cases
+        first = seen.setdefault(visible.casefold() if is_word else visible, level)
+        if first != level:
+            warn(f"{name} has both {first!r} and {level!r}, and each gets a coefficient. Spell them alike.{advice}")
+            return
 
 
 def _text_for_numbers(values: pd.Series, name: str, advice: str = "") -> ModelError:

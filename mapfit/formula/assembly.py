@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.transforms import Ordered
+from pymc.pytensorf import resolve_shapes
 from pytensor.tensor import TensorVariable
 
 from mapfit.distributions.censoring import interval_censored
@@ -68,8 +69,22 @@ def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Mode
                 "for each coefficient, as in {'beta': pm.Normal.dist(0, [100, 1, 1])}."
             )
         raise unknown_name(name, declared, "`priors`")
+    for variable in model.basic_RVs:
+        variable.__class__ = _ShapedWithoutDraw
     model.specification = specification
     return model
+
+
+class _ShapedWithoutDraw(TensorVariable):
+    """A random variable whose shape follows from its size.
+
+    `pm.model_to_graphviz` evaluates each shape as it stands, which would otherwise draw from a flat prior, and fail.
+    """
+
+    @property
+    def shape(self) -> TensorVariable:
+        """Its length along each axis."""
+        return pt.as_tensor(resolve_shapes([pt.shape(self)])[0], dtype="int64")
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ def _kind(raw: pd.Series, name: str, as_label: bool, checked: bool) -> str:
             quoted = name if name.isidentifier() else f"`{name}`"
             advice = f" If these really are categories, write C({quoted})."
             columns.refuse_disguised(values, f"The column {name!r}", advice)
+            columns.warn_of_misspelt(values, f"The column {name!r}", f" If they do differ, write C({quoted}).")
         return "category"
     if values.dtype.kind == "b":
         return "flag"

@@ -114,3 +114,15 @@ def test_a_dot_takes_numbered_columns():
     model = regression("`2` ~ .", data)
     assert model.coords["term"] == ("Intercept", "0", "1")
     np.testing.assert_array_equal(model["X"].get_value()[:, 1:], data[[0, 1]])
+
+
+@pytest.mark.parametrize("stray", ["East", "EAST", "east.", "\uff45ast", "ea\u200bst"])
+def test_a_level_that_is_typed_in_two_ways_is_named(stray):
+    data = DATA.assign(site=[stray, *["east", "west", "north"] * 13])
+    with pytest.warns(mapfit.FitWarning, match=r"has both.*C\(site\)"):
+        regression("y ~ site", data)
+    assert len(regression("y ~ C(site)", data).coords["term"]) == 4
+
+
+def test_codes_that_differ_in_case_are_levels():
+    assert len(regression("y ~ gene", DATA.assign(gene=["AA", "Aa", "aa", "AaBb", "AABB"] * 8)).coords["term"]) == 5
