@@ -2,6 +2,7 @@ from .api.coverage import coverage as coverage
 from .api.fit import find_hessian as find_hessian
 from .api.fit import find_MAP as find_MAP
 from .api.fit import fit as fit
+from .api.load import load as load
 from .api.marginal_effects import marginal_effects as marginal_effects
 from .api.return_levels import plot_return_level as plot_return_level
 from .api.return_levels import return_level as return_level

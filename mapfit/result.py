@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 
 from mapfit import inference, posterior, predict, report
+from mapfit.compat.pickling import pickled
 from mapfit.errors import Finding, ModelError, warn_of
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference import fit_statistics
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from mapfit.posterior.sample import PosteriorDraws
+    from mapfit.report.record import Record
 
 __all__ = ["Fit", "Optimizer", "estimate_of"]
 
@@ -34,8 +35,8 @@ __all__ = ["Fit", "Optimizer", "estimate_of"]
 class Fit:
     """The result of `mapfit.fit`. It is immutable, and later changes to the model or its data do not reach it.
 
-    Store a result as its `idata`. A pickled Fit is for passing between processes that run the same
-    versions of mapfit and PyMC, and not for keeping.
+    Store a result as its `idata`, which `mapfit.load` opens. A pickled Fit is for passing between processes that run
+    the same versions of mapfit and PyMC, and not for keeping.
     """
 
     _estimate: Estimate
@@ -622,7 +623,7 @@ class Fit:
 
     def summary(self, var_names: str | Sequence[str] | None = None, alpha: float = 0.05) -> Summary:
         """The verdict, then the table. `var_names` may name variables, labels and Deterministics."""
-        return report.fit_summary.summarize(self._estimate, self._posterior, self._formula_statistics, var_names, alpha)
+        return report.fit_summary.summarize(self._record, var_names, alpha, self._estimate)
 
     @property
     def idata(self) -> xr.DataTree:
@@ -630,7 +631,7 @@ class Fit:
 
         Each access gives a new one, so keep it in a variable to add groups to it.
         """
-        return report.datatree.datatree(self._estimate, self._posterior)
+        return report.datatree.datatree(self._estimate, self._posterior, self._record)
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -645,14 +646,17 @@ class Fit:
         raise AttributeError("A Fit is immutable.")
 
     def __reduce__(self) -> tuple:
-        # A model may hold lambdas, and classes that PyMC made on the spot, which plain pickle refuses.
-        return _unpickled, (cloudpickle.dumps((self._estimate, self._posterior, self._progressbar)),)
+        return _unpickled, (pickled((self._estimate, self._posterior, self._progressbar)),)
 
     # What is costly, and so is computed once.
 
     @cached_property
     def _formula_statistics(self) -> dict[str, float]:
         return predict.glm_statistics.formula_statistics(self._estimate)
+
+    @cached_property
+    def _record(self) -> Record:
+        return report.record.record_of(self._estimate, self._posterior, self._formula_statistics)
 
     @cached_property
     def _draws(self) -> PosteriorDraws | Finding:
@@ -662,7 +666,7 @@ class Fit:
 def estimate_of(fit: object, caller: str) -> Estimate:
     """The estimate behind the `fit` that a user gave to the public function `caller`. No other code reads it."""
     if not isinstance(fit, Fit):
-        raise ModelError(f"{caller} takes the result of mapfit.fit, not a {type(fit).__name__}.")
+        raise ModelError(f"{caller} takes the result of mapfit.fit, which has a model, not a {type(fit).__name__}.")
     return fit._estimate
 
 

@@ -3,18 +3,25 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mapfit.api.load import StoredFit, contents_of
 from mapfit.errors import ModelError
+from mapfit.inference.hypotheses import response_moments
+from mapfit.report.record import record_of
 from mapfit.report.table import Table, text_table
 from mapfit.result import Fit, estimate_of
 
+type AnyFit = Fit | StoredFit
 
-def table(fits: Mapping[str, Fit] | Sequence[Fit], params: Any = None, digits: int = 3, stars: bool = False) -> Table:
+
+def table(
+    fits: Mapping[str, AnyFit] | Sequence[AnyFit], params: Any = None, digits: int = 3, stars: bool = False
+) -> Table:
     """Several fits side by side: each estimate above its standard error, then the statistics of each fit.
 
     Parameters
     ----------
     fits : dict or list of Fit
-        By the heading of each column.
+        By the heading of each column. Results of `load` will do.
     params : list of str, optional
         The variables or labels to show, in order. By default all.
     digits : int
@@ -45,8 +52,17 @@ def table(fits: Mapping[str, Fit] | Sequence[Fit], params: Any = None, digits: i
     if not isinstance(fits, Mapping):
         listed: Sequence[Any] = fits if isinstance(fits, list | tuple) else [fits]
         fits = {f"({number})": fit for number, fit in enumerate(listed, start=1)}
-    if not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
-        raise ModelError("table takes results of mapfit.fit, as in {'small': fit1, 'large': fit2}.")
+    if not fits or not all(isinstance(fit, Fit | StoredFit) for fit in fits.values()):
+        raise ModelError("table takes results of mapfit.fit or mapfit.load, as in {'small': fit1, 'large': fit2}.")
     if not isinstance(digits, int) or digits < 0:
         raise ModelError(f"digits= must be a whole number from 0 up, but it is {digits!r}.")
-    return text_table({name: estimate_of(fit, "table") for name, fit in fits.items()}, params, digits, stars)
+    records, moments = {}, {}
+    for name, fit in fits.items():
+        if isinstance(fit, StoredFit):
+            records[name], known = contents_of(fit)
+        else:
+            fitted = estimate_of(fit, "table")
+            records[name], known = record_of(fitted), response_moments(fitted.target)
+        if known is not None:
+            moments[name] = known
+    return text_table(records, moments, params, digits, stars)

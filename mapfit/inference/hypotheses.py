@@ -184,42 +184,44 @@ def loglike(fitted: Estimate, point: Any) -> float:
 
 
 def same_data(one: Estimate, other: Estimate) -> bool:
-    """Whether two fits have the same responses, in any order and however weighted.
+    """Whether two fits have the same responses, in any order and however weighted."""
+    return same_moments(response_moments(one.target), response_moments(other.target))
 
-    If one has only Potentials, and so no responses, just the numbers of rows are compared.
+
+def same_moments(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two results of `response_moments` agree. NaN, which is unknown, differs from nothing."""
+    scale = np.abs(one)
+    scale[2:] = scale[2:].max()
+    return not (np.abs(one - other) > SAME_DATA * scale).any()
+
+
+@np.errstate(all="ignore")
+def response_moments(target: Target) -> np.ndarray:
+    """Six numbers that identify the data, whatever their order and however they are weighted.
+
+    They are the number of rows, the number of responses, their mean m, and for d = y - m the mean of |d|, the root
+    mean square of d, and that of its positive part. Those that a likelihood of Potentials lacks are NaN.
     """
-    if _differ(_total_weight(one.target), _total_weight(other.target)):
-        return False
-    values, counts = _response_counts(one.target)
-    other_values, other_counts = _response_counts(other.target)
-    if not len(values) or not len(other_values):
-        return True
-    return not (_differ(values, other_values) or _differ(counts, other_counts))
-
-
-def _differ(a: np.ndarray | float, b: np.ndarray | float) -> bool:
-    """NaN, which is unknown, differs from nothing."""
-    return np.shape(a) != np.shape(b) or bool(np.any(np.abs(a - b) > SAME_DATA * np.abs(a)))
-
-
-def _total_weight(target: Target) -> float:
-    return math.nan if target.full.rows.summed else row_weights(target).sum()
-
-
-def _response_counts(target: Target) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values of all the responses, in order, and the total weight of each."""
-    if not target.problem.structure.responses:
-        return np.zeros(0), np.zeros(0)
-    weights = row_weights(target)
-    values, counts = [], []
-    for response in responses_of(target.problem, ""):
-        term, y = target.full.rows.terms[response.name], np.ravel(response.values).astype(float)
-        values.append(y)
-        counts.append(np.repeat(weights[term.first :][: term.length], len(y) // term.length))
+    rows, weights = target.full.rows, row_weights(target)
+    n_rows = math.nan if rows.summed else weights.sum()
+    values, counts = [np.zeros(0)], [np.zeros(0)]
+    if target.problem.structure.responses:
+        for response in responses_of(target.problem, ""):
+            y = np.ravel(response.values).astype(float)
+            values.append(y[~np.isnan(y)])
+            counts.append(np.ones(len(values[-1])))
+            if target.problem.weights is not None:
+                term = rows.terms.get(response.name) or rows.terms[response.name.removesuffix("_observed")]
+                counts[-1] = np.repeat(weights[term.rows], len(values[-1]) // len(term.rows))
     y, count = np.concatenate(values), np.concatenate(counts)
-    used = (count > 0) & ~np.isnan(y)
-    distinct, which = np.unique(y[used], return_inverse=True)
-    return distinct, np.bincount(which, count[used])
+    used = (count > 0) & np.isfinite(y)
+    if not used.any():
+        return np.append(n_rows, np.full(5, np.nan))
+    y, shares = y[used], count[used] / count[used].sum()
+    mean = shares @ y
+    gaps = y - mean
+    spreads = shares @ np.abs(gaps), np.sqrt(shares @ gaps**2), np.sqrt(shares @ np.maximum(gaps, 0) ** 2)
+    return np.array([n_rows, count[used].sum(), mean, *spreads])
 
 
 def _result(statistic: float, df: int, p_value: float | None = None) -> pd.Series:

@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.fit_statistics import likelihood_statistics
+from mapfit.inference.hypotheses import response_moments
+from mapfit.inference.random_effects import effects_table
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem
 from mapfit.posterior import draws
 from mapfit.posterior.sample import PosteriorDraws
+from mapfit.report.record import Record
+from mapfit.report.storage import fit_group
 
 SAMPLE_DIMS = ("chain", "draw")
 
@@ -36,46 +40,39 @@ def _coordinate(values: Any) -> Any:
     if isinstance(values, range):
         return np.arange(len(values))
     index = xr.Variable("axis", np.fromiter(values, object, len(values))).to_index().infer_objects()
-    # netCDF holds numbers, dates and text, but not tuples or a mixture.
+    if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
+        index = index.tz_convert(None)  # to UTC
+    # netCDF holds numbers, dates and text, but not time zones, tuples or a mixture.
     return index.to_numpy() if index.dtype.kind in "iufbM" else np.array(list(map(str, values)))
 
 
-def datatree(estimate: Estimate, sample: PosteriorDraws | None) -> xr.DataTree:
-    """The groups ``fit``, ``point``, ``observed_data`` and ``constant_data``, and those of any draws."""
-    covariance = estimate.covariance
-    problem, findings = estimate.target.problem, estimate.findings
-    labels, folder = list(problem.layout.labels), problem.folder()
-    named = np.array([np.isin(labels, finding.parameters) for finding in findings], bool)
-    fit = xr.Dataset(
-        {
-            "estimate": ("label", estimate.theta.copy()),
-            "std_error": ("label", np.sqrt(covariance.diagonal())),
-            "covariance": (("label", "other_label"), covariance.copy()),
-            "finding_kind": ("finding", np.array([finding.kind for finding in findings], str)),
-            "finding_message": ("finding", np.array([finding.message for finding in findings], str)),
-            "finding_names": (("finding", "label"), named.reshape(len(findings), len(labels))),
-        },
-        {"label": labels, "other_label": labels},
-        {
-            "format_version": 1,
-            "estimator": estimate.target.estimator,
-            "converged": int(estimate.converged),
-            **likelihood_statistics(estimate),
-        },
-    )
+def datatree(estimate: Estimate, sample: PosteriorDraws | None, record: Record) -> xr.DataTree:
+    """The groups ``fit``, ``point``, ``observed_data`` and ``constant_data``, and those of any effects and draws."""
+    problem = estimate.target.problem
+    folder = problem.folder()
     observed = {d.name: folder.value(d.response) for d in problem.structure.terms if d.response is not None}
     constant = {name: problem.data[x] for name, x in problem.structure.named.items() if x in problem.data}
     responses = set(ancestors(problem.structure.responses.values()))
     constant = {name: x for name, x in constant.items() if problem.structure.named[name] not in responses}
+    # PyMC compares these with its own, and refuses a wider type than it declared.
+    constant = {name: x.astype(problem.structure.named[name].dtype) for name, x in constant.items()}
     groups = {
-        "fit": fit,
+        "fit": fit_group(record, estimate.covariance, response_moments(estimate.target)),
         "point": dataset(problem, problem.layout.point(estimate.theta)),
         "observed_data": dataset(problem, observed),
         "constant_data": dataset(problem, {name: x for name, x in constant.items() if not sparse.issparse(x)}),
     }
+    if estimate.target.full.latents:
+        groups["random_effects"] = xr.Dataset.from_dataframe(effects_table(estimate).rename_axis("label"))
     if sample is not None:
         groups |= _sampled_groups(sample)
-    return xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
+    return xr.DataTree.from_dict({name: _without_slashes(group) for name, group in groups.items() if group.data_vars})
+
+
+def _without_slashes(group: xr.Dataset) -> xr.Dataset:
+    """The group with a look-alike for each slash in a dim's name, which a DataTree and a file would read as a path."""
+    names = [str(name) for name in {*group.variables, *group.dims} if "/" in str(name)]
+    return group.rename({name: name.replace("/", "\N{DIVISION SLASH}") for name in names})
 
 
 def _sampled_groups(sample: PosteriorDraws) -> dict[str, xr.Dataset]:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit import predict
+from mapfit.errors import unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import row_scores, row_values
@@ -37,6 +38,33 @@ class Optimizer:
     seconds: float
 
 
+@dataclass(frozen=True, eq=False)
+class ParameterEstimates:
+    """All that the table of p parameters is made from. Each field but `label` is an array (p,), stored by its name.
+
+    `variable` names the variable of each. `testable` marks those that have a test of zero.
+    """
+
+    label: pd.Index
+    variable: np.ndarray
+    estimate: np.ndarray
+    std_error: np.ndarray
+    testable: np.ndarray
+    fixed: np.ndarray
+
+    def table(self, alpha: float) -> pd.DataFrame:
+        """The table of estimates, with Wald limits."""
+        return estimates_table(self.label.view(), self.estimate, self.std_error, alpha, self.testable)
+
+    def find(self, name: str, where: str) -> np.ndarray:
+        """The positions of a variable or a label. `where` says, for the error, who asked."""
+        for names in (self.variable, self.label):
+            positions = np.flatnonzero(names == name) if isinstance(name, str) else np.zeros(0, int)
+            if len(positions):
+                return positions
+        raise unknown_name(name, dict.fromkeys([*self.variable.tolist(), *self.label]), where)
+
+
 def _labels(fitted: Estimate) -> pd.Index:
     return fitted.target.problem.layout.index.view()  # a view, so that naming it names no other
 
@@ -46,11 +74,18 @@ def by_label(fitted: Estimate, values: np.ndarray, name: str) -> pd.Series:
     return pd.Series(values, _labels(fitted), name=name, copy=True)
 
 
+def parameter_estimates(fitted: Estimate) -> ParameterEstimates:
+    """The parameters of an estimate."""
+    target = fitted.target
+    bounds, columns = target.full.bounds, target.problem.layout.columns
+    variable = np.repeat(np.array(list(columns), str), [x.size for x in columns.values()])
+    testable = zero_is_testable(target, bounds.lower, bounds.upper)
+    return ParameterEstimates(_labels(fitted), variable, fitted.theta, fitted.std_errors, testable, ~target.free)
+
+
 def parameter_table(fitted: Estimate, alpha: float) -> pd.DataFrame:
     """The table of estimates for all the parameters, with Wald limits."""
-    bounds = fitted.target.full.bounds
-    testable = zero_is_testable(fitted.target, bounds.lower, bounds.upper)
-    return estimates_table(_labels(fitted), fitted.theta, fitted.std_errors, alpha, testable)
+    return parameter_estimates(fitted).table(alpha)
 
 
 def covariance_frame(fitted: Estimate) -> pd.DataFrame:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mapfit.errors import listing, unknown_name, warn
-from mapfit.estimate.estimate import Estimate
-from mapfit.inference.fit_statistics import likelihood_statistics
-from mapfit.inference.hypotheses import same_data
-from mapfit.report.frames import parameter_table
+from mapfit.inference.hypotheses import same_moments
+from mapfit.report.record import Record
 
 STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
 # A number with more decimal places than this, or as large as this, is written with an exponent.
@@ -75,55 +74,59 @@ def _decimals(estimate: float, error: float, digits: int) -> int:
     return max(digits, 1 - math.floor(math.log10(size))) if 0 < size < math.inf else digits
 
 
-def _estimate_cells(fitted: Estimate, digits: int, stars: bool) -> dict[tuple[str, str], str]:
+def _estimate_cells(record: Record, digits: int, stars: bool) -> dict[tuple[str, str], str]:
     """The text of each estimate and standard error, by label and part."""
     cells = {}
-    for (label, row), free in zip(parameter_table(fitted, 0.05).iterrows(), fitted.target.free, strict=True):
+    for (label, row), fixed in zip(record.parameters.table(0.05).iterrows(), record.parameters.fixed, strict=True):
         decimals = _decimals(row["estimate"], row["std_error"], digits)
         mark = next((mark for level, mark in STARS if stars and row["p_value"] < level), "")
         cells[label, "estimate"] = _number(row["estimate"], decimals) + mark
-        cells[label, "std_error"] = f"({_number(row['std_error'], decimals)})" if free else "(fixed)"
+        cells[label, "std_error"] = "(fixed)" if fixed else f"({_number(row['std_error'], decimals)})"
     return cells
 
 
-def _footer_cells(fitted: Estimate) -> dict[str, str]:
-    statistics = likelihood_statistics(fitted)
+def _footer_cells(record: Record) -> dict[str, str]:
+    statistics = record.statistics
     return {
         "nobs": "-" if math.isnan(statistics["nobs"]) else f"{statistics['nobs']:.10g}",
-        "n_params": str(fitted.n_params),
+        "n_params": f"{statistics['n_params']:.0f}",
         **{name: _number(statistics[name], 2) for name in ("llf", "aic", "bic")},
-        "estimator": fitted.target.estimator,
-        "cov_type": fitted.cov_type,
-        "findings": ", ".join(dict.fromkeys(finding.kind for finding in fitted.findings)),
+        "estimator": record.estimator,
+        "cov_type": record.cov_type,
+        "findings": ", ".join(dict.fromkeys(finding.kind for finding in record.findings)),
     }
 
 
-def text_table(estimates: Mapping[str, Estimate], params: Any, digits: int, stars: bool) -> Table:
-    """A column of text for each estimate, under its key. The other arguments are those of `mapfit.table`."""
-    (first, reference), *others = estimates.items()
-    differing = [name for name, fitted in others if not same_data(reference, fitted)]
+def text_table(
+    records: Mapping[str, Record], moments: Mapping[str, np.ndarray], params: Any, digits: int, stars: bool
+) -> Table:
+    """A column of text for each record, under its key. `moments` has the `response_moments` of those that know them.
+
+    The other arguments are those of `mapfit.table`.
+    """
+    first = next(iter(moments or records))
+    differing = [name for name in moments if not same_moments(moments[first], moments[name])]
     if differing:
         warn(
             f"The responses or rows of {listing(map(repr, differing))} differ from those of {first!r}, so their llf, "
             "aic and bic cannot be compared. Fit all the models to the same complete rows."
         )
-    rows = [(label, part) for label in _labels(estimates.values(), params) for part in ("estimate", "std_error")]
-    footers = {name: _footer_cells(fitted) for name, fitted in estimates.items()}
+    rows = [(label, part) for label in _labels(records.values(), params) for part in ("estimate", "std_error")]
+    footers = {name: _footer_cells(record) for name, record in records.items()}
     shown = [key for key in footers[first] if any(footer[key] != _USUAL.get(key) for footer in footers.values())]
     columns = {}
-    for name, fitted in estimates.items():
-        cells = _estimate_cells(fitted, digits, stars)
+    for name, record in records.items():
+        cells = _estimate_cells(record, digits, stars)
         columns[name] = [cells.get(row, "") for row in rows] + [footers[name][key] for key in shown]
     return Table(columns, pd.MultiIndex.from_tuples(rows + [(key, "") for key in shown]))
 
 
-def _labels(estimates: Iterable[Estimate], params: Any) -> list[str]:
+def _labels(records: Iterable[Record], params: Any) -> list[str]:
     """The labels that `params` names, or all of them, with those of one variable together."""
     variables: dict[str, list[str]] = {}
-    for fitted in estimates:
-        layout = fitted.target.problem.layout
-        for name, positions in layout.columns.items():
-            variables.setdefault(name, []).extend(layout.names(positions.ravel()))
+    for record in records:
+        for name, label in zip(record.parameters.variable.tolist(), record.parameters.label, strict=True):
+            variables.setdefault(name, []).append(label)
     known = {label: [label] for labels in variables.values() for label in labels} | variables
     if params is None:
         params = list(variables)
