@@ -23,6 +23,8 @@ from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# Where the curvature is constant, the gradient's part through the mode is rounding, with a decrement below this.
+NO_ADJOINT = 1e-22
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,21 @@ class Integrand(Protocol):
     is_gaussian: bool  # whether l is known to be quadratic in u
 
     @property
+    def coefficients(self) -> np.ndarray:
+        """A mask of the joint vector's elements that are known to leave H as it is, wherever the mode moves to."""
+
+    @property
     def is_separable(self) -> bool:
         """Whether the integral is a product of one for each effect, so that quadrature can be used."""
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
+
+    def score(self, point: np.ndarray) -> np.ndarray:
+        """The gradient of l in the effects, (q,)."""
+
+    def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The Hessian of l along k directions of theta, (k, k). Outside `coefficients` it only sizes steps."""
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""
@@ -98,6 +110,12 @@ class RowIntegrand:
         return self._groups is not None
 
     @cached_property
+    def coefficients(self) -> np.ndarray:
+        """If l is quadratic in the effects, the elements on which no row's second derivatives in those depend."""
+        moving = np.any([term.moving_the_curvature() for term in self.terms], axis=0)
+        return ~moving & self.is_gaussian
+
+    @cached_property
     def _groups(self) -> dict[EffectTerm, np.ndarray] | None:
         """The one effect of each row, or q for a row with none. None if a row has several."""
         if not self.pattern.independent:
@@ -125,6 +143,19 @@ class RowIntegrand:
             for pair in term.pairs:
                 entries -= self.links[term, pair].entries(derivatives[pair])
         return value, self._effect_sums.folded(gradient), entries
+
+    def score(self, point: np.ndarray) -> np.ndarray:
+        """The gradient of l in the effects, (q,)."""
+        gradient = np.zeros(self._width)
+        for term in self.terms:
+            if term.designs:
+                for (i,), derivative in term.derivatives(point, tuple((i,) for i in term.designs)).items():
+                    gradient += term.transposed[i] @ derivative
+        return self._effect_sums.folded(gradient)
+
+    def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The Hessian of l along k directions of the joint vector, (k, k)."""
+        return np.sum([term.curvature(point, basis) for term in self.terms], axis=0)
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""
@@ -166,7 +197,10 @@ class RowIntegrand:
                 mine[pair] = self.links[term, pair].by_row(half_trace)
             if mine:
                 gradient = gradient + term.gradient(mode.point, mine)
-        adjoint = self._effect_sums.appended(mode.factor.solve(gradient[self.effects]))
+        adjoint = mode.factor.solve(gradient[self.effects])
+        if adjoint @ gradient[self.effects] < NO_ADJOINT:
+            return gradient
+        adjoint = self._effect_sums.appended(adjoint)
         for term in self.terms:
             if term.designs:
                 gradient += term.gradient(mode.point, {(i,): design @ adjoint for i, design in term.designs.items()})
@@ -220,11 +254,20 @@ class CoupledIntegrand:
         self.density = density
         self.effects = effects
         self.pattern = dense_pattern(len(effects))
+        self.coefficients = np.zeros(density.problem.layout.size, bool)
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
         value, gradient, hessian = self.density.evaluate(point, 2)
         return value, gradient[self.effects], packed(-hessian[np.ix_(self.effects, self.effects)])
+
+    def score(self, point: np.ndarray) -> np.ndarray:
+        """The gradient of l in the effects, (q,)."""
+        return self.density.evaluate(point, 1).gradient[self.effects]
+
+    def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The Hessian of l along k directions of the joint vector, (k, k)."""
+        return self.density.evaluate(point, 2, basis).hessian
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The derivatives of dl/du along k directions of the joint vector, of shape (q, k)."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from mapfit.hessian.density import JointDensity
 from mapfit.marginal.integrands import Integrand, Mode
-from mapfit.numerics.differences import uncorrelated_steps
+from mapfit.marginal.outer_hessian import OuterHessian
 from mapfit.numerics.sparse_cholesky import Factor
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
@@ -26,8 +26,13 @@ MOST_BACKTRACKS = 40
 DAMPINGS = 10.0 ** np.arange(0, 12, 2)
 # Stands in for a scale of exactly zero, at which a centred effect has no density.
 NEARLY_ZERO = 1e-30
-# Above this outer decrement, in any one direction, one-sided differences of the gradient steer well enough.
-FAR_FROM_MAXIMUM = 1e-3
+# A matrix that this share of its diagonal makes positive definite has only lost that to rounding.
+LOST_IN_ROUNDING = 1e-10
+# A step that gains this many times its prediction is on an exponential slope, and is doubled while that gains more.
+DOUBLING_RATIO = 1.2
+# After a small move of theta, the last factor serves for at most this many steps, each of which gains four digits or
+# so. They are cheaper than Newton's if the factor has more entries than the longest term has rows.
+MOST_STALE_STEPS = 4
 
 
 class Marginal:
@@ -48,6 +53,7 @@ class Marginal:
         self._lower = bounds[0] + margins[0]
         self._upper = bounds[1] - margins[1]
         self._latest: Mode | None = None
+        self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
         """The joint vector, with `theta` moved just inside any bound. The effects default to their start values."""
@@ -57,9 +63,9 @@ class Marginal:
             point[self.integrand.effects] = effects
         return point
 
-    def mode(self, theta: np.ndarray, near: Mode | None = None) -> Mode | None:
-        """The effects' conditional mode, sought from `near` or the last one found, then afresh. None if none is."""
-        near = near or self._latest
+    def mode(self, theta: np.ndarray) -> Mode | None:
+        """The effects' conditional mode, sought from the last one found, and then afresh. None if there is none."""
+        near = self._latest
         found = None
         if near is not None:
             point = self.joined(theta, near.point[self.integrand.effects])
@@ -70,6 +76,31 @@ class Marginal:
             self._latest = found
         return found
 
+    def _nearby_mode(self, theta: np.ndarray, effects: np.ndarray, factor: Factor) -> Mode | None:
+        """The mode after a small move to `theta`, from a guess at it and the factor from before the move."""
+        integrand = self.integrand
+        point = self.joined(theta, effects)
+        reuses = not integrand.is_gaussian and integrand.pattern.n_entries > self.joint.longest_term
+        previous = 1.0
+        for _ in range(MOST_STALE_STEPS if reuses else 0):
+            gradient = integrand.score(point)
+            step = factor.solve(gradient)
+            decrement = float(step @ gradient)
+            if not decrement < previous:
+                break
+            point[integrand.effects] += step
+            if decrement**2 / previous < AT_MODE and previous < 1:
+                break
+            previous = decrement
+        return self._newton(point) or self._newton(self.joined(theta))
+
+    def _factor(self, entries: np.ndarray) -> Factor | None:
+        """The factor of H. The last one serves again if H has not changed, as it does not where l is quadratic."""
+        factorised = self._factorised
+        if not np.array_equal(entries, factorised[0]):
+            factorised = self._factorised = entries, self.integrand.pattern.factor(entries)
+        return factorised[1]
+
     def _newton(self, point: np.ndarray) -> Mode | None:
         """Maximise l over the effects by damped Newton steps with backtracking, from a joint vector."""
         integrand = self.integrand
@@ -78,9 +109,7 @@ class Marginal:
         for _ in range(MOST_MODE_STEPS):
             if not math.isfinite(value):
                 return None
-            exact = integrand.pattern.factor(entries)
-            if exact is None and np.isfinite(entries).all():
-                self.found_nonconcave = True
+            exact = self._factor(entries)
             factor = exact or self._damped_factor(entries, gradient)
             if factor is None:
                 return None
@@ -88,10 +117,12 @@ class Marginal:
             decrement = float(step @ gradient)
             if decrement < AT_MODE or previous < LAST_DECREMENT or previous / 2 < decrement < STALLED:
                 return None if exact is None else Mode(point, value + decrement / 2, exact)
+            if integrand.is_gaussian and exact is not None and decrement < 1:
+                return Mode(self._moved(point, step), value + decrement / 2, exact)
+            before = value
             lowest = value - RELATIVE_ROUNDING * abs(value)
             for _ in range(MOST_BACKTRACKS):
-                trial = point.copy()
-                trial[integrand.effects] += step
+                trial = self._moved(point, step)
                 value, gradient, entries = integrand.expand(trial)
                 if value >= lowest or (decrement < FULL_STEP and math.isfinite(value)):
                     break
@@ -100,22 +131,43 @@ class Marginal:
                 return None
             point = trial
             previous = decrement
+            while decrement > 1 and value - before > DOUBLING_RATIO * decrement / 2:
+                trial = self._moved(point, step)
+                further = integrand.expand(trial)
+                if not further[0] > value:
+                    break
+                point, step = trial, 2 * step
+                value, gradient, entries = further
         return None
+
+    def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+        moved = point.copy()
+        moved[self.integrand.effects] += step
+        return moved
 
     def _damped_factor(self, entries: np.ndarray, gradient: np.ndarray) -> Factor | None:
         """The factor of H with its diagonal raised until it is positive definite. It only steers the search."""
         pattern = self.integrand.pattern
+        if not np.isfinite(entries).all():
+            return None
+        damped = entries.copy()
+        damped[pattern.diagonal] *= 1 + LOST_IN_ROUNDING
+        factor = pattern.factor(damped)
+        if factor is not None:
+            return factor
+        self.found_nonconcave = True
         for damping in DAMPINGS:
-            damped = entries.copy()
             damped[pattern.diagonal] = np.abs(entries[pattern.diagonal]) * damping + gradient**2
             factor = pattern.factor(damped)
             if factor is not None:
                 return factor
         return None
 
-    def first_order(self, theta: np.ndarray, order: int, nodes: int, near: Mode | None = None) -> Evaluation:
+    def first_order(self, theta: np.ndarray, order: int, nodes: int) -> Evaluation:
         """The value with this many nodes, and at order 1 the gradient (p,). They are NaN where there is no mode."""
-        mode = self.mode(theta, near)
+        return self._around(self.mode(theta), theta, order, nodes)
+
+    def _around(self, mode: Mode | None, theta: np.ndarray, order: int, nodes: int) -> Evaluation:
         if mode is None:
             return Evaluation(math.nan, np.full(len(theta), np.nan) if order else None)
         integral = self.integrand.integral(mode, nodes, order)
@@ -125,7 +177,7 @@ class Marginal:
         return Evaluation(integral.value, np.where(unclipped, integral.gradient[self.others], 0.0))
 
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        """The value, with the gradient (p,) from order 1, and at order 2 B'HB (k, k) by differences of the gradient."""
+        """The value, with the gradient (p,) from order 1, and at order 2 B'HB (k, k)."""
         here = self.first_order(theta, min(order, 1), self.nodes)
         if order < 2:
             return here
@@ -133,26 +185,11 @@ class Marginal:
         mode = self.mode(theta) if math.isfinite(here.value) else None
         if mode is None or not basis.size:
             return here._replace(hessian=np.full((basis.shape[1],) * 2, np.nan))
-        moving = basis.any(axis=1)  # a fixed parameter may be on a bound, where its own derivative is not finite
-        mixing, unmixing = self._steps(mode, basis)
-        moves = basis @ mixing
 
-        def one_sided(sign: float) -> np.ndarray:
-            gradients = [self.first_order(theta + sign * move, 1, self.nodes, mode).gradient for move in moves.T]
-            return sign * (np.array(gradients) - here.gradient)[:, moving] @ moves[moving]
+        def displaced(move: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            found = self._nearby_mode(theta + move, effects, mode.factor)
+            gradient = self._around(found, theta + move, 1, self.nodes).gradient
+            return gradient, (found or mode).point[self.integrand.effects]
 
-        hessian = one_sided(1.0)
-        decrements = (here.gradient[moving] @ moves[moving]) ** 2 / np.abs(hessian.diagonal())
-        if not decrements.max() > FAR_FROM_MAXIMUM:
-            hessian = (hessian + one_sided(-1.0)) / 2
-        self._latest = mode
-        return here._replace(hessian=unmixing.T @ (hessian + hessian.T) @ unmixing / 2)
-
-    def _steps(self, mode: Mode, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`uncorrelated_steps` for the curvature of l in theta, with the effects held at their mode."""
-        embedded = np.zeros((len(mode.point), basis.shape[1]))
-        embedded[self.others] = basis
-        curvature = self.joint.evaluate(mode.point, 2, embedded).hessian
-        bounds = self.joint.bounds
-        room = np.minimum(mode.point - bounds.lower, bounds.upper - mode.point)
-        return uncorrelated_steps(mode.point[self.others], basis, curvature, room[self.others])
+        outer = OuterHessian(self.integrand, mode, here.gradient, self.others, self.joint.bounds, displaced)
+        return here._replace(hessian=outer.along(basis))

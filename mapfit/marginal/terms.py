@@ -30,11 +30,30 @@ class EffectTerm:
         self.transposed = {i: design.T for i, design in self.designs.items()}
         form = function.last.form
         self.pairs = tuple((i, j) for i in self.designs for j in self.designs if j >= i and form.depends_on((i, j)))
-        self.is_quadratic = not any(form.depends_on((*pair, k)) for pair in self.pairs for k in self.designs)
         with_effects = {form.nodes[i] for i in self.designs}
+        # A term that is quadratic in pieces, as an asymmetric normal's is, has no third derivatives either.
+        in_pieces = not with_effects.isdisjoint(walk(x for x in walk([form.expression]) if x.boolean))
+        self.is_quadratic = not in_pieces and not any(
+            form.depends_on((*x, k)) for x in self.pairs for k in self.designs
+        )
         nonsmooth = [x for x in walk([form.expression], stop=lambda x: x.boolean) if x.op in ("abs", "sign")]
         self.is_nonsmooth = not with_effects.isdisjoint(walk(nonsmooth))
         self._keys: tuple[Key, ...] = ((), *((i,) for i in self.designs), *self.pairs)
+
+    def moving_the_curvature(self) -> np.ndarray:
+        """A mask of the joint vector's elements on which the second derivatives in `pairs` may depend."""
+        rows = self.function.last
+        columns = [np.zeros(0, int)]
+        for k, parts in enumerate(rows.parts):
+            if any(rows.form.depends_on((*pair, k)) for pair in self.pairs):
+                columns += [self.function.columns() if part.source else part.columns for part in parts]
+        moving = np.zeros(sum(self.sums.matrix.shape))
+        moving[np.concatenate(columns)] = 1.0
+        return Sums(np.abs(self.sums.matrix)).folded(moving) > 0
+
+    def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The Hessian of the term along k directions of the joint vector, (k, k)."""
+        return self.function.total(self.sums.appended(point), 2, self.sums.appended(basis), self.weights).hessian
 
     def values(self, point: np.ndarray) -> np.ndarray:
         """Each row's weighted value, of shape (size,)."""
@@ -61,4 +80,4 @@ class EffectTerm:
             for rows, block in self.function.jacobian_blocks(point, basis, of=(i,)):
                 if self.weights is not None:
                     block *= self.weights[rows, None]
-                total += design[rows].T @ block
+                total += (self.transposed[i] if len(block) == self.size else design[rows].T) @ block

@@ -48,6 +48,8 @@ class _AffineStage(NamedTuple):
 
 def inlined(program: Program, marked: np.ndarray) -> Program:
     """An equal program, in which no stage that is linear in the parameters of the mask `marked` still reads them."""
+    if len(program) == 1:
+        return program
     stages = list(program)
     for source in range(1, len(stages)):
         stage = stages[source - 1]

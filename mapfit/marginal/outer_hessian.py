@@ -1,0 +1,97 @@
+"""The Hessian of the marginal log-likelihood in theta: exact where it can be, and otherwise by differences."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapfit.hessian.density import Bounds
+from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.numerics.differences import uncorrelated_steps
+
+# Above this outer decrement, in any one direction, one-sided differences of the gradient steer well enough.
+FAR_FROM_MAXIMUM = 1e-3
+# The exact block is a difference of two matrices. If less than this share of them is left, too few digits are.
+LEAST_REMAINDER = 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class OuterHessian:
+    """At the `mode` of one theta, where the marginal has the `gradient` (p,). `others` are the places of theta.
+
+    ``displaced(move, effects)`` gives the gradient and the effects' mode at theta + move, sought from these effects.
+    """
+
+    integrand: Integrand
+    mode: Mode
+    gradient: np.ndarray
+    others: np.ndarray
+    bounds: Bounds  # of the joint vector
+    displaced: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+    def along(self, basis: np.ndarray) -> np.ndarray:
+        """B'HB, (k, k), for a basis (p, k).
+
+        B = C + D, where C moves only the integrand's `coefficients`. C'HC is exact, so just D is differenced.
+        """
+        coefficients = basis * self.integrand.coefficients[self.others, None]
+        exact = np.flatnonzero(coefficients.any(axis=0))
+        rest = basis - coefficients
+        moved = np.flatnonzero(rest.any(axis=1))
+        differenced = np.flatnonzero(rest.any(axis=0))
+        # D is spanned by its columns, and by the parameters that it moves. The fewer serve.
+        if len(moved) < len(differenced):
+            directions, weights = np.eye(len(basis))[:, moved], rest[moved]
+        else:
+            directions, weights = rest[:, differenced], np.eye(basis.shape[1])[differenced]
+        block = self._exact(coefficients[:, exact]) if len(weights) < basis.shape[1] else None
+        if block is None:
+            return self._differenced(basis, basis[:, :0])[0]
+        hessian = np.zeros((basis.shape[1],) * 2)
+        hessian[np.ix_(exact, exact)] = block
+        if len(weights):
+            own, across = self._differenced(directions, coefficients)
+            hessian += weights.T @ own @ weights + weights.T @ across + across.T @ weights
+        return hessian
+
+    def _embedded(self, basis: np.ndarray) -> np.ndarray:
+        embedded = np.zeros((len(self.mode.point), basis.shape[1]))
+        embedded[self.others] = basis
+        return embedded
+
+    def _exact(self, basis: np.ndarray) -> np.ndarray | None:
+        """B'HB for directions that leave the effects' Hessian H_u as it is. None if it is lost in rounding.
+
+        The log determinant is then constant, and the rest is l at the mode, whose Hessian is the Schur complement
+
+            d2l/dtheta2 + (d2l/dtheta du) H_u^-1 (d2l/du dtheta).
+        """
+        embedded = self._embedded(basis)
+        given_effects = self.integrand.curvature(self.mode.point, embedded)
+        mixed = self.integrand.mixed_derivatives(self.mode.point, embedded)
+        hessian = given_effects + mixed.T @ self.mode.factor.solve(mixed)
+        kept = np.abs(hessian.diagonal()) >= LEAST_REMAINDER * np.abs(given_effects.diagonal())
+        return (hessian + hessian.T) / 2 if kept.all() else None
+
+    def _differenced(self, basis: np.ndarray, partners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """B'HB and B'HP, by differences of the gradient along B, where P is `partners`."""
+        point = self.mode.point
+        room = np.minimum(point - self.bounds.lower, self.bounds.upper - point)[self.others]
+        curvature = self.integrand.curvature(point, self._embedded(basis))
+        mixing, unmixing = uncorrelated_steps(point[self.others], basis, curvature, room)
+        moves = basis @ mixing
+        # A fixed parameter may be on a bound, where its own derivative is not finite.
+        moving = basis.any(axis=1) | partners.any(axis=1)
+
+        effects = point[self.integrand.effects]
+        ahead = [self.displaced(move, effects) for move in moves.T]
+        changes = np.array([gradient - self.gradient for gradient, _ in ahead])[:, moving]
+        decrements = (self.gradient[moving] @ moves[moving]) ** 2 / np.abs((changes @ moves[moving]).diagonal())
+        if not decrements.max() > FAR_FROM_MAXIMUM:
+            # The mode moves backwards as it moved forwards, to second order.
+            behind = [
+                self.displaced(-move, 2 * effects - found) for move, (_, found) in zip(moves.T, ahead, strict=True)
+            ]
+            changes = (changes - np.array([gradient - self.gradient for gradient, _ in behind])[:, moving]) / 2
+        own = changes @ moves[moving]
+        return unmixing.T @ (own + own.T) @ unmixing / 2, unmixing.T @ changes @ partners[moving]
