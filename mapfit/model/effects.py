@@ -1,22 +1,37 @@
-"""Which variables are random effects. In doubt it asks, because the answer changes the estimates."""
+"""Which variables are random effects, judged by their roles in the graph.
 
+An effect is a draw from a population that the model describes: its distribution has hyperparameters of its own, or
+it grows with the data. Where a variable could as well be a parameter with a prior, the user is asked.
+"""
+
+import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import toposort
 
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
-from mapfit.model.problem import Problem
+from mapfit.model.problem import Problem, explained
+from mapfit.model.responses import is_imputed
 from mapfit.model.structure import Parameter
-from mapfit.model.usage import effect_uses
+from mapfit.model.usage import Multipliers, indexings, multipliers, sources
 
 # Each node of the quadrature costs a pass over the rows, and the weights of far more than this underflow.
 MOST_NODES = 200
+# A vector with a fixed prior and fewer elements than this is a set of coefficients, however few the data.
+FEWEST_GROWING = 20
+# With at most this many observations an element, maximising over the elements biases a variance by a third or more.
+FEW_OBSERVATIONS = 3
+
+type Verdict = Literal["effect", "likely effect", "likely parameter", "parameter"]
 
 
 def with_effects(problem: Problem, random: str | Collection[str | Variable] | None, quadrature: int = 1) -> Problem:
@@ -50,49 +65,180 @@ def _given_names(random: str | Variable | Collection[str | Variable] | None) -> 
 
 
 def _detected(problem: Problem) -> list[str]:
-    verdicts = {p.name: _verdict(problem, p) for p in problem.parameters if problem.role(p) == "estimated"}
+    verdicts = _Roles(problem).verdicts()
     effects = [name for name, verdict in verdicts.items() if verdict == "effect"]
-    doubtful = [name for name, verdict in verdicts.items() if verdict == "doubtful"]
+    doubtful = [name for name, verdict in verdicts.items() if verdict.startswith("likely")]
+    if len(effects) + len(doubtful) == len(verdicts):
+        return effects if doubtful else []  # something must be left to estimate
     if doubtful:
+        readings = [
+            f"random={[*effects, *doubtful]!r} to integrate it out",
+            f"random={effects or ()!r} to treat it as a parameter with a prior",
+        ]
+        if "likely effect" not in verdicts.values():
+            readings.reverse()
         raise ModelError(
-            f"It is not clear whether {listing(map(repr, doubtful))} is a random effect, because its distribution or "
-            f"its scale involves another free variable. Pass random={[*effects, *doubtful]!r} to integrate it out, or "
-            f"random={effects or ()!r} to treat it as a parameter with a prior."
+            f"{listing(map(repr, doubtful))} could be a random effect or a parameter with a prior, and the estimates "
+            f"depend on which. Pass {readings[0]}, which is the likelier, or {readings[1]}."
         )
     return effects
 
 
-def _verdict(problem: Problem, p: Parameter) -> Literal["effect", "parameter", "doubtful"]:
-    """An effect is a normal vector with a free scale of its own: in its distribution, or as a factor after it."""
-    structure = problem.structure
-    several = problem.layout.columns[p.name].size > 1
-    has_prior = any(term.name == p.name and term.kind == "prior" for term in structure.terms)
-    if not p.parents and not (several and has_prior):
+class _Roles:
+    """What a problem's graph says of each of its continuous free variables."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.structure = problem.structure
+        self.candidates = [p for p in problem.parameters if problem.role(p) == "estimated"]
+        self.sizes = {p.name: problem.layout.columns[p.name].size for p in self.candidates}
+        self.with_prior = {term.name for term in self.structure.terms if term.kind == "prior"}
+        self.likelihood = [x for x in self.structure.terms if x.kind != "prior" and x.name not in problem.penalties]
+
+    def verdicts(self) -> dict[str, Verdict]:
+        """The verdict on each candidate, by name. They are judged in the order declared, so parents come first."""
+        verdicts: dict[str, Verdict] = {}
+        for p in self.candidates:
+            if is_imputed(p.name, self.structure) or any(verdicts.get(name) == "effect" for name in p.parents):
+                verdicts[p.name] = "effect"
+            elif self.sizes[p.name] == 1:
+                verdicts[p.name] = self._of_scalar(p)
+            elif p.parents:
+                verdicts[p.name] = self._of_centred(p)
+            else:
+                verdicts[p.name] = self._of_vector(p)
+        return verdicts
+
+    def _of_scalar(self, p: Parameter) -> Verdict:
+        """An effect if it is one of several draws from one population, or a draw that no data bear on."""
+        if not p.parents or (p.transform_name == "interval" and not p.elementwise):
+            return "parameter"
+        if any(p.name in q.parents for q in self.structure.parameters) or p.name in self._scales:
+            return "parameter"
+        if p.name not in self._in_likelihood:
+            return "effect"
+        own = self._hyperparameters(p)
+        return "effect" if any(q is not p and own.intersection(q.parents) for q in self.candidates) else "parameter"
+
+    def _of_centred(self, p: Parameter) -> Verdict:
+        """A vector with free parents. If the data use them all directly, it may only have a conjugate prior."""
+        if self._hyperparameters(p) or self._observations_each(p) < math.inf or self._non_centred(p).scales:
+            return "effect"
+        is_needed = p.name in self._in_likelihood or any(p.name in q.parents for q in self.structure.parameters)
+        return self._with_shared_scale(p) if is_needed else "effect"
+
+    def _of_vector(self, p: Parameter) -> Verdict:
+        """A vector whose own distribution is fixed."""
+        if not self._has_distribution(p) or self._is_hyperparameter(p):
+            return "parameter"
+        found = self._non_centred(p)
+        if found.scales:
+            return "effect"
+        if p.name not in self.with_prior:
+            return "likely effect" if self._potential_has_hyperparameter(p) else "parameter"
+        each = self._observations_each(p)
+        if each <= 1 or (each < math.inf and (self._is_standard(p) or any(found))):
+            return "effect"
+        if each <= FEW_OBSERVATIONS or (self._is_standard(p) and any(self.sizes[q.name] == 1 for q in found.signed)):
+            return "likely effect"
+        return self._with_shared_scale(p) if found.shared else "parameter"
+
+    def _with_shared_scale(self, p: Parameter) -> Verdict:
+        """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect."""
+        free = {q.value for q in self.structure.parameters}
+        for indexing in indexings(toposort([term.graph for term in self.likelihood])):
+            if p.value in sources([indexing.indexed]) and free.isdisjoint(sources([indexing.positions])):
+                return "likely parameter"
         return "parameter"
-    rv = structure.declared_distribution(p)
-    normal = family_name(rv) in NORMAL_FAMILIES and p.transform is None
-    moments = structure.lower(rv.owner.op.dist_params(rv.owner)) if normal else []
-    if p.parents:
-        return "effect" if several and normal and _has_own_scale(problem, moments[1]) else "doubtful"
-    if family_name(rv) in ("half_flat", "uniform") or not (p.elementwise or p.transform_name == "zerosum"):
-        return "parameter"
-    standard = normal and _is_standard(problem, moments)
-    sizes = {q: problem.layout.columns[q.name].size for q in problem.parameters}
-    uses = effect_uses(structure, p, sizes, standard=standard)
-    if standard and uses == {"scaled"}:
-        return "effect"
-    return "doubtful" if "scaled" in uses or (standard and uses == {"multiplied"}) else "parameter"
 
+    @cached_property
+    def _in_likelihood(self) -> set[str]:
+        """The variables that the likelihood uses directly."""
+        used = sources([term.graph for term in self.likelihood])
+        return {p.name for p in self.structure.parameters if p.value in used}
 
-def _has_own_scale(problem: Problem, scale: Variable) -> bool:
-    """Whether the scale is free, and not merely the data's own, as in a conjugate prior on coefficients."""
-    free = {q.value for q in problem.parameters} & set(ancestors([scale]))
-    observed = [term.graph for term in problem.structure.terms if term.kind == "observed"]
-    return bool(free - set(ancestors(observed)))
+    def _hyperparameters(self, p: Parameter) -> set[str]:
+        """The parents that reach the data only through random effects."""
+        return {name for name in p.parents if name not in self._in_likelihood or name in self._scales}
 
+    def _has_distribution(self, p: Parameter) -> bool:
+        """Whether a vector has a prior that says more than its support, or is long and has a Potential for one."""
+        if p.name not in self.with_prior:
+            return self.sizes[p.name] >= FEWEST_GROWING and bool(self._potentials_on(p))
+        is_constant = family_name(self.structure.declared_distribution(p)) in ("half_flat", "uniform")
+        return not is_constant and (p.elementwise or p.transform_name == "zerosum")
 
-def _is_standard(problem: Problem, moments: list[Variable]) -> bool:
-    """Whether a normal's mean is zero, and its scale or covariance is the identity."""
-    mean, scale = problem.evaluate_at(moments, lowered=True)
-    unit = np.all(scale == 1) or (np.ndim(scale) > 1 and np.all(scale == np.eye(scale.shape[-1])))
-    return bool(not np.any(mean) and unit)
+    def _potentials_on(self, p: Parameter) -> list[Variable]:
+        """The Potentials that could be the distribution of a vector that a response depends on."""
+        using = [term for term in self.likelihood if p.value in sources([term.graph])]
+        if all(term.kind == "potential" for term in using):
+            return []
+        return [term.graph for term in using if term.kind == "potential"]
+
+    def _potential_has_hyperparameter(self, p: Parameter) -> bool:
+        observed = sources([term.graph for term in self.likelihood if term.kind == "observed"])
+        own = sources(self._potentials_on(p)) - observed
+        return any(q.value in own for q in self.candidates)
+
+    @cached_property
+    def _multipliers(self) -> dict[Parameter, Multipliers]:
+        vectors = [p for p in self.candidates if self.sizes[p.name] > 1 and self._has_distribution(p)]
+        return {p: multipliers(self.structure, p) for p in vectors}
+
+    def _non_centred(self, p: Parameter) -> Multipliers:
+        """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""
+        largest = self.sizes[p.name] if p.transform is None or p.transform_name == "zerosum" else 1
+        groups = self._multipliers.get(p, (set(), set(), set()))
+        return Multipliers(*({q for q in group if self.sizes.get(q.name, math.inf) <= largest} for group in groups))
+
+    @cached_property
+    def _scales(self) -> set[str]:
+        """The scales of the non-centred effects."""
+        return {q.name for p in self._multipliers for q in self._non_centred(p).scales}
+
+    def _is_hyperparameter(self, p: Parameter) -> bool:
+        """Whether it is a parent or a scale of a longer vector, as the deviations of correlated effects are."""
+        longer = [q for q in self.candidates if self.sizes[q.name] > self.sizes[p.name]]
+        if p.transform is not None and any(p in self._non_centred(q).scales for q in longer):
+            return True
+        return any(p.name in q.parents for q in longer) and not self._non_centred(p).scales
+
+    def _is_standard(self, p: Parameter) -> bool:
+        """Whether it is normal, with a mean of zero and the identity for its scale or covariance."""
+        rv = self.structure.declared_distribution(p)
+        if family_name(rv) not in NORMAL_FAMILIES or p.transform is not None:
+            return False
+        mean, scale = self.problem.evaluate_at(rv.owner.op.dist_params(rv.owner))
+        is_square = scale.ndim > 1 and scale.shape[-1] == scale.shape[-2]
+        unit = np.all(scale == 1) or (is_square and np.all(scale == np.eye(scale.shape[-1])))
+        return bool(not np.any(mean) and unit)
+
+    def _observations_each(self, p: Parameter) -> float:
+        """How many observations bear on each element of a vector that grows with the data, or else infinity.
+
+        It grows if it has more elements, n, than observations on each, T. Maximising over them then biases the other
+        parameters by O(1 / T), which outweighs their standard errors of O(1 / sqrt(n T)) (Neyman and Scott 1948).
+        The term with the fewest decides. A child's density counts as one, since data may lie beyond it.
+        """
+        size = self.sizes[p.name]
+        if size < FEWEST_GROWING:
+            return math.inf
+        folder = self.problem.folder()
+        free = [q.value for q in self.structure.parameters]
+        fewest = math.inf
+        for term in self.structure.terms:
+            if term.name in (p.name, *self.problem.penalties) or p.value not in sources([term.graph]):
+                continue
+            with explained(term.name):
+                folder.learn([term.graph])
+            length = math.prod(folder.shapes[term.graph])
+            if not FEWEST_GROWING <= length < size**2:
+                continue
+            if length - size in (0, 1):  # one for each row, or each step, even if a sum or a matrix mixes them
+                return 1
+            with suppress(TooDense):
+                (pattern,) = dependence(folder, [term.graph], [p.value], free, FEWEST_GROWING * (length + size))
+                reached = len(np.unique(pattern.indices))
+                if reached >= FEWEST_GROWING and pattern.nnz < reached * min(reached, length / 2):
+                    fewest = min(fewest, pattern.nnz / reached)
+        return fewest

@@ -91,6 +91,11 @@ def _base_name(name: str, structure: Structure) -> str | None:
     return base if split and f"{base}_unobserved" in structure.named else None
 
 
+def is_imputed(name: str, structure: Structure) -> bool:
+    """Whether the free variable `name` is one that PyMC made for the missing values of a response."""
+    return name.endswith("_unobserved") and _base_name(name, structure) is not None
+
+
 def imputed_variables(structure: Structure) -> dict[str, str]:
     """For each `y_unobserved` that no other term uses, and that therefore integrates to one, the name `y`."""
     imputed = {}

@@ -1,7 +1,7 @@
 """How a model uses its variables and its data. `class_of` classifies the nodes, and each walk asks one question.
 
 - `usages`: where does each free variable first meet the data? That tells what size of value would suit it.
-- `effect_uses`: what does one variable meet on its way to the likelihood? That tells whether it is a random effect.
+- `multipliers`: which free variables multiply one on its way to the likelihood? That tells a non-centred effect.
 - `indexings`: which tensors pick the elements of which? Those are group numbers.
 - `sources` and `predictor_sources`: whose values reach a graph?
 """
@@ -50,6 +50,7 @@ class OpClass(Enum):
     SELECT = auto()
     EXP = auto()
     POSITIVE = auto()  # any other function that makes a scale of a real number
+    POWER = auto()
     NONLINEAR = auto()
 
 
@@ -61,6 +62,7 @@ _SCALAR_CLASSES = {
     ps.TrueDiv: OpClass.DIVIDE,
     ps.Cast: OpClass.CAST,
     ps.Exp: OpClass.EXP,
+    **dict.fromkeys((ps.Pow, ps.Sqr, ps.Reciprocal), OpClass.POWER),
     **dict.fromkeys((ps.LT, ps.LE, ps.GT, ps.GE, ps.Maximum, ps.Minimum), OpClass.COMPARE),
     **dict.fromkeys((ps.Switch, ps.Second), OpClass.SELECT),
     **dict.fromkeys((ps.Softplus, ps.Abs, ps.Sqrt), OpClass.POSITIVE),
@@ -77,7 +79,7 @@ _MOVES = {OpClass.INDEX, OpClass.REARRANGE}
 _SUMS = {OpClass.ADD, OpClass.SUBTRACT}
 _PRODUCTS = {OpClass.MULTIPLY, OpClass.MATMUL}
 # Linear in each input while the others are fixed.
-_LINEAR = _MOVES | _SUMS | _PRODUCTS | {OpClass.JOIN, OpClass.LINEAR, OpClass.NEGATE}
+_LINEAR = _MOVES | _SUMS | _PRODUCTS | {OpClass.JOIN, OpClass.LINEAR, OpClass.NEGATE, OpClass.CAST, OpClass.SELECT}
 # These hand a variable on, and do not combine it with data.
 _PASSIVE = _MOVES | {OpClass.SHAPE, OpClass.JOIN, OpClass.LINEAR, OpClass.OTHER, OpClass.SELECT}
 # These make a curve of a straight line.
@@ -87,6 +89,7 @@ _CURVED = {
     OpClass.SELECT,
     OpClass.EXP,
     OpClass.POSITIVE,
+    OpClass.POWER,
     OpClass.NONLINEAR,
 }
 
@@ -236,70 +239,126 @@ def _kind(
     return "intercept" if operation in _SUMS else "other"
 
 
-# What one variable meets on its way to the likelihood
-
-type EffectUse = Literal["scaled", "multiplied", "other"]
+# What multiplies one variable on its way to the likelihood
 
 # The names of the transforms that scales have begin with one of these.
 _TRANSFORMS_OF_SCALES = ("log", "interval", "cholesky")
 
 
-def effect_uses(
-    structure: Structure, effect: Parameter, sizes: Mapping[Parameter, int], *, standard: bool
-) -> set[EffectUse]:
-    """How the model uses a variable, once it has been indexed, summed or multiplied by data.
+class Multipliers(NamedTuple):
+    """The free variables that multiply a vector, so that the likelihood cannot tell its size from theirs."""
 
-    It is ``"scaled"`` by a free scale, ``"multiplied"`` by some other free quantity, or put to an ``"other"`` use.
-    A `standard` normal is followed further, through sums with other variables and a division by a scale.
-    `sizes` gives the number of elements of each free variable: one that is larger than `effect` is not its scale.
-    """
-    parameters = {p.value: p for p in sizes}
-    larger = {p.value for p, size in sizes.items() if size > sizes[effect]}
-    ends = _arguments_of_densities(structure, children={p.name for p in sizes if p.parents})
+    scales: set[Parameter]  # positive ones that serve nothing but products
+    shared: set[Parameter]  # positive ones that the data also use directly, as in a conjugate prior
+    signed: set[Parameter]  # those that may have either sign, as a loading may
+
+
+def multipliers(structure: Structure, vector: Parameter) -> Multipliers:
+    """What multiplies `vector` while it is still linear and unshifted: indexed, summed, masked or times data."""
+    parameters = {p.value: p for p in structure.parameters}
+    ends = _arguments_of_densities(structure)
     varying = set(parameters)
-    carriers = {effect.value}  # the tensors that are linear in the effect
+    with_data = {x for x in structure.inputs if getattr(x, "ndim", 0)}
+    carriers = {vector.value}  # the tensors that are linear in the vector
     products: set[Variable] = set()
-    scales: set[Variable] = set()
-    uses: set[EffectUse] = set()
+    factors: dict[Variable, bool] = {}
     for step in toposort(ends):
         operation = class_of(step)
-        if operation is OpClass.SHAPE or varying.isdisjoint(step.inputs):
+        if operation is OpClass.SHAPE:
+            continue
+        if not with_data.isdisjoint(_operands(step)):
+            with_data.update(step.outputs)
+        if varying.isdisjoint(step.inputs):
             continue
         varying.update(step.outputs)
-        if carriers.isdisjoint(step.inputs):
+        operands = _operands(step)
+        if carriers.isdisjoint(operands):
+            if operation in _PRODUCTS and sum(x in varying for x in operands) > 1:  # it may scale another effect
+                products.update(step.outputs)
             continue
-        partners = [x for x in step.inputs if x in varying and x not in carriers]
+        partners = [x for x in operands if x not in carriers]
         is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
-        takes_one_element = operation in _MOVES and not step.outputs[0].ndim
-        is_product = operation in _PRODUCTS or (standard and is_divided)
-        if (operation in _LINEAR or is_divided) and not partners and not takes_one_element:
-            carriers.update(step.outputs)
-        elif is_product and larger.isdisjoint(ancestors(partners)):
-            uses.add("scaled" if _are_scales(partners, parameters) else "multiplied")
+        # A loop or a solve that takes the vector and a scale is taken to be linear in the vector.
+        if operation in _PRODUCTS or is_divided or operation is OpClass.OTHER:
+            factors |= _factors([x for x in partners if x in varying], parameters, varying, with_data)
             products.update(step.outputs)
-            scales.update(parameters.keys() & ancestors(partners))
-        else:
-            uses.add("other")
-            if standard and (operation in _SUMS or operation is OpClass.JOIN):
+            carriers.update(step.outputs)
+        elif operation in _SUMS:
+            if not any(_shifts(x, varying) for x in partners):
                 carriers.update(step.outputs)
-    # A scale that the data use directly as well, as in a conjugate prior, is not the effect's own.
-    scale_is_shared = bool(scales) and scales <= set(ancestors(ends, products))
-    if scale_is_shared or not carriers.isdisjoint(ends):
-        uses.add("other")
-    return uses
+        elif operation in _LINEAR and (step.outputs[0].ndim or operation not in _MOVES):
+            carriers.update(step.outputs)
+    direct = sources(ends, products)
+    positive = {x for x, made in factors.items() if made or _is_scale(parameters[x])}
+    groups = (positive - direct, positive & direct, factors.keys() - positive)
+    return Multipliers(*({parameters[x] for x in group} - {vector} for group in groups))
 
 
-def _arguments_of_densities(structure: Structure, children: Collection[str]) -> list[Variable]:
-    """Lowered graphs for the Potentials, and for the arguments of the responses and of the variables in `children`."""
+def _is_scale(p: Parameter) -> bool:
+    return p.transform_name.startswith(_TRANSFORMS_OF_SCALES)
+
+
+def _shifts(x: Variable, varying: set[Variable]) -> bool:
+    """Whether adding `x` gives a vector a location, as an intercept or a cut point does, and another effect does not."""
+    return x not in varying or all(x.type.broadcastable)
+
+
+def _operands(step: Apply) -> list[Variable]:
+    """A node's inputs, less those that only say which elements to take."""
+    operation = class_of(step)
+    if operation in _MOVES:
+        return step.inputs[:1]
+    if isinstance(step.op, UPDATES):
+        return step.inputs[:2]
+    return step.inputs[1:] if operation is OpClass.SELECT else step.inputs
+
+
+def _factors(
+    graphs: list[Variable], free: Collection[Variable], varying: set[Variable], with_data: set[Variable]
+) -> dict[Variable, bool]:
+    """The free variables that can rescale `graphs` as a whole, each with whether it is made positive on the way.
+
+    In ``sd * x``, ``exp(a + b * x)`` and ``cholesky(eta**2 * K + jitter)`` they are sd, a and eta. The k of
+    ``exp(-k * x)`` or ``x / (k + x)`` is none: it changes the shape of a curve.
+    """
+    found: dict[Variable, bool] = {}
+    pending = [(x, "product", False) for x in graphs]
+    seen = set()
+    while pending:
+        entry = pending.pop()
+        x, within, positive = entry
+        if entry in seen or x not in varying:
+            continue
+        seen.add(entry)
+        if x in free:
+            found[x] = found.get(x, False) or positive
+            continue
+        operation, operands = class_of(x.owner), _operands(x.owner)
+        if x in with_data and not _keeps_factors(operation, within, varying.issuperset(operands)):
+            continue
+        if operation is OpClass.EXP:
+            within = "exponent"
+        elif operation is OpClass.OTHER:
+            within = "matrix"
+        positive = positive or operation in (OpClass.EXP, OpClass.POSITIVE)
+        pending += [(operand, within, positive) for operand in operands]
+    return found
+
+
+def _keeps_factors(operation: OpClass, within: str, all_vary: bool) -> bool:
+    """Whether what rescales an input of a node that involves data also rescales the product, exponent or matrix."""
+    if operation in _SUMS:
+        return within != "product" or all_vary
+    if within == "exponent":
+        return operation in _LINEAR - _PRODUCTS
+    return operation not in (OpClass.NONLINEAR, OpClass.COMPARE)
+
+
+@lru_cache(maxsize=64)
+def _arguments_of_densities(structure: Structure) -> list[Variable]:
+    """Lowered graphs for the Potentials, and for the arguments of the responses and of variables with free parents."""
+    children = {p.name for p in structure.parameters if p.parents}
     users = [rv for rv in structure.values if rv.name in structure.responses or rv.name in children]
     arguments = [x for rv in users for x in rv.owner.inputs if hasattr(x.type, "dtype")]
     potentials = [structure.named[term.name] for term in structure.terms if term.kind == "potential"]
     return structure.lower(arguments + potentials)
-
-
-def _are_scales(factors: list[Variable], parameters: Mapping[Variable, Parameter]) -> bool:
-    """Whether each free variable in `factors` is made positive on the way, or has the transform of a scale."""
-    positive = (OpClass.EXP, OpClass.POSITIVE)
-    made_positive = [x for x in ancestors(factors) if x.owner and class_of(x.owner) in positive]
-    bare = [parameters[x] for x in ancestors(factors, made_positive) if x in parameters]
-    return all(p.transform_name.startswith(_TRANSFORMS_OF_SCALES) for p in bare)

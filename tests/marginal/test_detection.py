@@ -2,8 +2,10 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
+from scipy import stats
 
 import mapfit
 from mapfit.model.effects import with_effects
@@ -11,6 +13,7 @@ from mapfit.model.problem import problem_of
 from tests.benchmarks import effects
 
 GROUP, X = np.arange(24) % 6, np.linspace(-1, 1, 24)
+RING = np.roll(np.eye(6, dtype=int), 1, 0) + np.roll(np.eye(6, dtype=int), -1, 0)
 
 
 def z(**keywords):
@@ -45,6 +48,27 @@ def detected(mean):
         lambda s: (z(shape=(6, 2)) * pm.HalfNormal("sd", shape=2))[GROUP, 0],
         lambda s: (pm.LKJCholeskyCov("L", n=2, eta=1, sd_dist=pm.HalfNormal.dist())[0] @ z(shape=(2, 6)))[1, GROUP],
         lambda s: pm.MvNormal("z", np.zeros(2), tau() * np.eye(2), shape=(6, 2))[GROUP, 0],
+        lambda s: z(mu=pm.Flat("m"))[GROUP],
+        lambda s: pm.StudentT("z", 3, sigma=tau(), shape=6)[GROUP],
+        lambda s: pm.Gamma("z", tau(), 1, shape=6)[GROUP],
+        lambda s: pm.HalfNormal("z", shape=24) * tau(),
+        lambda s: z(sigma=2)[GROUP] * tau(),
+        lambda s: (lambda v: v[GROUP] * tau() + v[0])(z()),
+        lambda s: tau() * pt.where(X > 0, z()[GROUP], 0),
+        lambda s: tau() * pt.cumsum(z())[GROUP],
+        lambda s: z()[GROUP] * pt.exp(pm.Flat("a") + pm.Flat("b") * X),
+        lambda s: pm.ZeroSumNormal("z", tau(), shape=6)[GROUP],
+        lambda s: pm.ZeroSumNormal("z", shape=6)[GROUP] * tau(),
+        lambda s: pm.GaussianRandomWalk("z", sigma=tau(), init_dist=pm.Normal.dist(), shape=6)[GROUP],
+        lambda s: pm.AR("z", pm.Uniform("rho", -1, 1, shape=1), init_dist=pm.Normal.dist(), shape=6)[GROUP],
+        lambda s: pm.CAR("z", np.zeros(6), W=RING, alpha=0.9, tau=tau())[GROUP],
+        lambda s: pm.ICAR("z", W=RING)[GROUP] * tau(),
+        lambda s: (pt.linalg.cholesky(tau() * pt.exp(-RING / pm.HalfFlat("ell")) + np.eye(6)) @ z())[GROUP],
+        lambda s: pytensor.scan(lambda e, x, t: x / 2 + t * e, z(), pt.zeros(()), tau(), return_updates=False)[GROUP],
+        # These have no hyperparameter, and grow with the data.
+        lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
+        lambda s: pt.cumsum(z(shape=24)),
+        lambda s: z(shape=24, sigma=s),
     ],
 )
 def test_effects(mean):
@@ -56,8 +80,18 @@ def test_effects(mean):
     [
         lambda s: z()[GROUP] + pm.Normal("intercept"),
         lambda s: z()[0] * pt.exp(-pm.HalfNormal("rate") * X),
+        lambda s: z()[GROUP] * pt.exp(-pm.HalfNormal("rate") * X),
+        lambda s: z(mu=5)[GROUP] * X / (pm.HalfNormal("half") + X),
         lambda s: pm.Flat("z", shape=6)[GROUP] * tau(),
         lambda s: z(sigma=10)[GROUP] * pm.Normal("gain"),
+        lambda s: z(shape=(), sigma=pt.sqrt(s)),
+        lambda s: np.vander(X, 6) @ z(sigma=10 * s),
+        lambda s: np.vander(X, 6) @ (s * z()),
+        lambda s: np.vander(X, 30) @ z(shape=30),
+        lambda s: (lambda a: a + X * pm.Uniform("z", 0, 1 - a))(pm.Uniform("a", 0, 1)),
+        lambda s: pm.math.sigmoid((0.5 - np.vander(X, 6) @ z()) / tau()),
+        lambda s: pt.tanh(np.vander(X, 2) @ z(shape=(2, 3))) @ pm.Normal("out", shape=3),
+        lambda s: pm.Flat("z", shape=24),
     ],
 )
 def test_priors(mean):
@@ -65,23 +99,75 @@ def test_priors(mean):
 
 
 @pytest.mark.parametrize(
-    "mean",
+    ("mean", "first"),
     [
-        lambda s: z(shape=(), sigma=pt.sqrt(s)),
-        lambda s: z(sigma=10 * s)[GROUP],
-        lambda s: z(mu=pm.Flat("m"))[GROUP],
-        lambda s: pm.StudentT("z", 3, sigma=tau(), shape=6)[GROUP],
-        lambda s: pm.HalfNormal("z", shape=24) * tau(),
-        lambda s: tau() * (z()[GROUP] - pm.Flat("difficulty")),
-        lambda s: (s * z())[GROUP],
-        lambda s: z(sigma=2)[GROUP] * tau(),
-        lambda s: z()[GROUP] * pm.Flat("loading"),
-        lambda s: (lambda v: v[GROUP] * tau() + v[0])(z()),
+        (lambda s: z(sigma=10 * s)[GROUP], r"\(\)"),
+        (lambda s: (s * z())[GROUP], r"\(\)"),
+        (lambda s: z()[GROUP] * pm.Flat("loading"), r"\['z'\]"),
     ],
 )
-def test_doubtful(mean):
-    with pytest.raises(mapfit.ModelError, match=r"random=\['z'\]"):
+def test_the_likelier_reading_is_offered_first(mean, first):
+    with pytest.raises(mapfit.ModelError, match=f"Pass random={first}"):
         detected(mean)
+
+
+@pytest.mark.parametrize("form", ["wide", "long", "dummies"])
+def test_abilities_grow_with_the_data_and_items_do_not(form):
+    person, item = np.divmod(np.arange(240), 6)
+    with pm.Model() as model:
+        ability, hardness = pm.Normal("ability", shape=40), pm.Normal("hardness", shape=6)
+        if form == "wide":
+            eta = (ability[:, None] - hardness).ravel()
+        else:
+            eta = (ability[person] if form == "long" else np.eye(40)[person] @ ability) - hardness[item]
+        pm.Bernoulli("y", logit_p=eta, observed=item % 2)
+    assert with_effects(problem_of(model), "auto").random == ("ability",)
+
+
+def test_scalars_from_one_population_are_effects():
+    def mean(noise):
+        scale = tau()
+        return pt.stack([pm.Normal(name, 0, scale) for name in "abc"])[GROUP % 3]
+
+    assert detected(mean) == ("a", "b", "c")
+
+
+def test_true_values_behind_a_noisy_predictor():
+    """Given x, y is normal with mean slope * x / 1.25, so the marginal MLE is a least-squares slope."""
+    rng = np.random.default_rng(1)
+    truth = rng.normal(size=60)
+    x, y = truth + rng.normal(0, 0.5, 60), truth + rng.normal(0, 1.4, 60)
+    with pm.Model():
+        x_true = pm.Normal("x_true", shape=60)
+        y_true = pm.Normal("y_true", pm.Flat("slope") * x_true, pm.HalfFlat("sigma"), shape=60)
+        pm.Normal("x", x_true, 0.5, observed=x)
+        pm.Normal("y", y_true, 0.8, observed=y)
+        fit = mapfit.fit(priors=False)
+    assert fit.params["slope"] == pytest.approx(1.25 * (x @ y) / (x @ x), rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Data in")
+def test_an_imputed_predictor_is_integrated_out():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=40)
+    y = x + rng.normal(size=40)
+    seen = np.arange(40) >= 8
+    with pm.Model():
+        whole = pm.Normal("x", pm.Flat("mean"), 1, observed=np.where(seen, x, np.nan))
+        pm.Normal("y", pm.Flat("slope") * whole, 1, observed=y)
+        fit = mapfit.fit()
+    mean, slope = fit.params
+    complete = stats.norm.logpdf(x[seen], mean).sum() + stats.norm.logpdf(y[seen], slope * x[seen]).sum()
+    assert fit.llf == pytest.approx(complete + stats.norm.logpdf(y[~seen], slope * mean, np.hypot(1, slope)).sum())
+
+
+def test_a_matrix_of_prior_scales():
+    rng = np.random.default_rng(0)
+    design, y = rng.normal(size=(40, 2)), rng.normal(size=(40, 3))
+    with pm.Model():
+        pm.Normal("y", design @ pm.Normal("B", 0, np.full((2, 3), 2.0)), 1, observed=y)
+        fit = mapfit.fit()
+    np.testing.assert_allclose(fit.params, np.linalg.solve(design.T @ design + np.eye(2) / 4, design.T @ y).ravel())
 
 
 def test_quadrature_is_refused_for_crossed_effects():
