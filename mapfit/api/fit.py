@@ -112,9 +112,9 @@ def fit(
         The Potentials that are priors and not data. A scalar Potential beside other data must be
         named here, or declared to be likelihood with ``penalties=()``.
     random : "auto" or collection of str
-        The variables to integrate out; ``()`` asks for the joint mode. ``"auto"`` takes a Normal or
-        MvNormal vector that has a free scale, or that is a standardised effect times one, and raises
-        an error in any doubtful case.
+        The variables to integrate out; ``()`` asks for the joint mode. ``"auto"`` takes a vector that
+        has free hyperparameters, centred or not, one that grows with the data, and imputed values. It
+        raises an error only where a variable could as well be a parameter with a prior.
     quadrature : int
         Adaptive Gauss-Hermite nodes, for independent scalar effects. 1 is Laplace's approximation.
     initvals, fixed : dict, optional

@@ -299,7 +299,7 @@ def _is_scale(p: Parameter) -> bool:
 
 
 def _shifts(x: Variable, varying: set[Variable]) -> bool:
-    """Whether adding `x` gives a vector a location, as an intercept or a cut point does, and another effect does not."""
+    """Whether adding `x` gives a vector a location, as an intercept or a cut point does. Another effect does not."""
     return x not in varying or all(x.type.broadcastable)
 
 

@@ -199,9 +199,7 @@ def test_a_stochastic_frontier_against_its_closed_form():
     with pm.Model():
         level, noise = pm.Flat("level"), pm.HalfFlat("noise")
         pm.Normal("y", level - pm.HalfNormal("waste", pm.HalfFlat("spread"), shape=300), noise, observed=y)
-        with pytest.raises(mapfit.ModelError, match=r"random=\['waste'\]"):
-            mapfit.fit()
-        fit = mapfit.fit(random=["waste"], quadrature=150)
+        fit = mapfit.fit(quadrature=150)
     exact = stats.skewnorm.fit(y)
     assert fit.llf == pytest.approx(stats.skewnorm.logpdf(y, *exact).sum(), abs=2e-3)
     assert fit.params["level"] == pytest.approx(exact[1], abs=1e-3)
