@@ -23,8 +23,6 @@ from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-# Where the curvature is constant, the gradient's part through the mode is rounding, with a decrement below this.
-NO_ADJOINT = 1e-22
 
 
 @dataclass(frozen=True)
@@ -197,10 +195,7 @@ class RowIntegrand:
                 mine[pair] = self.links[term, pair].by_row(half_trace)
             if mine:
                 gradient = gradient + term.gradient(mode.point, mine)
-        adjoint = mode.factor.solve(gradient[self.effects])
-        if adjoint @ gradient[self.effects] < NO_ADJOINT:
-            return gradient
-        adjoint = self._effect_sums.appended(adjoint)
+        adjoint = self._effect_sums.appended(mode.factor.solve(gradient[self.effects]))
         for term in self.terms:
             if term.designs:
                 gradient += term.gradient(mode.point, {(i,): design @ adjoint for i, design in term.designs.items()})
