@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -12,7 +13,8 @@ from pytensor.scan.op import Scan
 from scipy import sparse
 
 from mapfit.graph.expression.algebra import terms_of
-from mapfit.graph.expression.node import Node
+from mapfit.graph.expression.node import Node, walk
+from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
@@ -25,6 +27,7 @@ from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
 from mapfit.hessian.tensor_op import TensorOp, differenced_program
 from mapfit.numerics.differences import disagree_with_differences
 from mapfit.numerics.threads import blas_for
+from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
 # A tensor operation has no rows to judge by, and costs a pass for each parameter. With this few, as for a
@@ -32,6 +35,8 @@ from mapfit.optimize.objective import Evaluation
 FEW_PARAMETERS = 6
 # A positive second derivative below this share of the largest in size is the rounding of a zero.
 CONVEXITY_ROUNDING = 1e-8
+# An operation with no rule is differenced in its own inputs, which loses fewer digits, up to so many a parameter.
+INPUTS_PER_PARAMETER = 4
 # BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
 UNTHREADED_MATRIX = SMALL_MATRIX / 10
 
@@ -46,6 +51,10 @@ class Function(TwiceDifferentiable):
 
     def __init__(self, program: Program) -> None:
         self._load(program)
+        # A black box of a whole column would need a pass for each row.
+        widest = max((stage.differenced_inputs for stage in self.earlier if isinstance(stage, TensorOp)), default=0)
+        if widest and widest > INPUTS_PER_PARAMETER * len(self.columns()):
+            self._difference_whole()
 
     def _load(self, program: Program) -> None:
         *earlier, last = program
@@ -250,30 +259,58 @@ class Function(TwiceDifferentiable):
                     return False
         return True
 
-    def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
-        """Compare derivatives that rest on PyTensor's rules for tensor operations with differences, along one line.
+    @property
+    def has_unchecked_rules(self) -> bool:
+        """Whether a derivative rests on the rule of a tensor operation, or on that of a user's scalar one."""
+        for stage in self.earlier:
+            if isinstance(stage, TensorOp) and stage.uses_rules:
+                return True
+            if isinstance(stage, ScanStates) and any(body.has_unchecked_rules for body in stage.body):
+                return True
+        expressions = [stage.expression for stage in self.program if isinstance(stage, RowStage)]
+        return any(map(has_unchecked_rule, walk(expressions)))
 
-        Some are finite and wrong, as at repeated eigenvalues. The function is then differenced from here on, and the
-        result is True.
+    def distrust_wrong_rules(self, theta: np.ndarray, basis: np.ndarray | None = None) -> bool:
+        """Compare derivatives that rest on unchecked rules with differences, along one line.
+
+        The line is a random mix of the columns of `basis`, which should be about a standard error long. By default the
+        function is taken for a log density, whose curvature gives such lengths. Some rules are finite and wrong, as at
+        repeated eigenvalues. The function is then differenced from here on, and the result is True.
         """
-        operations = [stage for stage in self.earlier if isinstance(stage, TensorOp)]
-        if not operations or (len(self.earlier) == 1 and operations[0].differenced):
+        if not self.has_unchecked_rules:
             return False
-        columns = self.columns()
-        _, gradient, hessian = self.total(theta, 2)
-        spread = np.fmin(np.abs(hessian.diagonal()[columns]) ** -0.5, np.maximum(np.abs(theta[columns]), 1.0))
-        move = np.zeros(len(theta))
-        move[columns] = np.random.default_rng(0).uniform(0.5, 1, len(columns)) * spread
+        random = np.random.default_rng(0)
+        if basis is None:
+            columns = self.columns()
+            weights = None
+            _, gradient, hessian = self.total(theta, 2)
+            spread = np.fmin(np.abs(hessian.diagonal()[columns]) ** -0.5, np.maximum(np.abs(theta[columns]), 1.0))
+            move = np.bincount(columns, random.uniform(0.5, 1, len(columns)) * spread, len(theta))
+            claimed = gradient @ move, move @ hessian @ move
+        else:
+            # Each element counts in its own standard errors, and at random, as the errors of shares may add up to zero.
+            jacobian = self.jacobian(theta, basis)
+            errors = np.linalg.norm(jacobian, axis=1)
+            usable = np.isfinite(errors) & (errors > 0)
+            scales = errors + RELATIVE_ROUNDING * np.abs(self.values(theta))
+            weights = np.where(usable, random.uniform(0.5, 1, self.size) / scales, 0.0)
+            mix = random.uniform(0.5, 1, basis.shape[1])
+            move = basis @ mix
+            claimed = weights[usable] @ jacobian[usable] @ mix, mix @ self.total(theta, 2, basis, weights).hessian @ mix
 
         def line(t: float) -> np.ndarray:
-            return np.array([self.total(theta + t * move, 0).value])
+            return np.array([self.total(theta + t * move, 0, None, weights).value])
 
-        if not disagree_with_differences(line, float(gradient @ move), float(move @ hessian @ move)):
+        if not disagree_with_differences(line, *claimed):
             return False
-        exact = Function(self.program)
-        width = len(theta)
-        self._load(differenced_program(lambda x: exact.values(np.bincount(columns, x, width)), columns, self.size))
+        self._difference_whole()
         return True
+
+    def _difference_whole(self) -> None:
+        """From here on, take every derivative by differences in the parameters."""
+        exact = copy(self)
+        columns = self.columns()
+        self._load(differenced_program(lambda x: exact.values(np.bincount(columns, x)), columns, self.size))
 
 
 def _has_no_nan(values: np.ndarray) -> bool:

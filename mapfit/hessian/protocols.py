@@ -45,6 +45,10 @@ class VectorFunction(Protocol):
         """The function that has only the elements at the positions `rows`."""
         return _Subset(self, rows)
 
+    def distrust_wrong_rules(self, theta: np.ndarray, basis: np.ndarray) -> bool:
+        """Check its derivative rules along `basis`. True if one was wrong, and is differenced from now on."""
+        return False
+
     @property
     def depends_on_latents(self) -> bool:
         """Whether latent variables enter. The function then has no profile likelihood, and no true value."""
@@ -83,6 +87,9 @@ class _Subset(VectorFunction):
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
         return self.function.jacobian(theta, basis)[self.rows]
+
+    def distrust_wrong_rules(self, theta: np.ndarray, basis: np.ndarray) -> bool:
+        return self.function.distrust_wrong_rules(theta, basis)
 
     @property
     def depends_on_latents(self) -> bool:

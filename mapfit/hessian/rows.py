@@ -28,6 +28,8 @@ from mapfit.numerics.threads import map_blocks
 
 # Long enough that NumPy's calls outweigh the interpreter, short enough that a block stays in cache.
 BLOCK_ROWS = 16_384
+# A dense Jacobian with fewer elements than this is formed sooner than SciPy forms the sparse products that avoid it.
+LARGE_JACOBIAN = 200_000
 
 # Takes the parameters and a gradient. It adds to that gradient in place, and returns the value.
 type BoundSums = Callable[[np.ndarray, np.ndarray], float]
@@ -106,7 +108,8 @@ class Rows:
             for part in parts[1:]:
                 total += part.times(tape.values[part.source])
             predictors.append(total)
-        return kernel.function(*predictors, *weights, *block.columns[kernel])
+        outputs = kernel.function(*predictors, *weights, *block.columns[kernel])
+        return _without_unmoved_rows(kernel, outputs, block) if tape.keep_zeros else outputs
 
     # Row by row
 
@@ -144,6 +147,29 @@ class Rows:
         """The Jacobian of the rows' values, of shape (size, tape.width)."""
         return np.concatenate([self.jacobian_of_block(tape, block) for block in self.blocks])
 
+    def combined_jacobian(self, tape: Tape, part: Part) -> np.ndarray:
+        """The Jacobian of a sparse combination M of the rows: the sum over i of (M diag(f_i) X_i) B.
+
+        Multiplied from the left, it never needs the rows' own Jacobian, which for n x K rows is K times as large.
+        """
+        result = np.zeros((part.matrix.shape[0], tape.width))
+        for (i,), derivative in self.first_derivatives(tape).items():
+            scaled = part.matrix * derivative[part.where]
+            for inner in self.parts[i]:
+                if inner.shared:
+                    result += np.outer(scaled.sum(axis=1), inner.times(tape.jacobian(inner.source)))
+                else:
+                    result += (scaled @ inner.matrix[part.where]) @ tape.jacobian(inner.source)[inner.where]
+        return result
+
+    def first_derivatives(self, tape: Tape) -> dict[Key, np.ndarray]:
+        """The rows' first derivatives in the predictors. They, and the Jacobians that they need, stay on the tape."""
+        if self not in tape.saved:
+            tape.saved[self] = {key: x for key, x in self.per_row(tape, 1).items() if key}
+            for source in {part.source for (i,) in tape.saved[self] for part in self.parts[i]}:
+                tape.jacobian(source)
+        return tape.saved[self]
+
     def sparse_jacobian(self, tape: Tape, designs: Mapping[int, sparse.csr_array], width: int) -> sparse.csr_array:
         """The sum over i of diag(f_i) Z_i, of shape (size, width), where Z_i is ``designs[i]``."""
         derivatives = self.per_row(tape, 1)
@@ -167,8 +193,13 @@ class Rows:
         """
         kernel = self.kernel(tape, Request(self.form, order))
         curved = kernel.curved
-        for source in {part.source for i in curved for part in self.parts[i]} - {0}:
-            tape.jacobian(source)  # before the threads start, so that it is computed once
+        # What the blocks share is computed before the threads start.
+        for part in (part for i in curved for part in self.parts[i] if part.source):
+            combined = _combined_stage(part, tape)
+            if combined is None:
+                tape.jacobian(part.source)
+            else:
+                combined.first_derivatives(tape)
 
         def summarise(block: Block) -> tuple[float, list[tuple[Part, Any]], Products | None]:
             outputs = _weighted(self.run(kernel, block, tape), weights, block, tape)
@@ -272,7 +303,33 @@ def _add_to_adjoints(tape: Tape, gradients: list[tuple[Part, Any]]) -> None:
 
 def _dense_design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:
     """A predictor's Jacobian along the tape's directions. It has one row if all rows share the predictor."""
-    return np.atleast_2d(sum(part.times(tape.jacobian(part.source)) for part in parts))
+    return np.atleast_2d(sum(_part_jacobian(part, tape) for part in parts))
+
+
+def _part_jacobian(part: Part, tape: Tape) -> np.ndarray:
+    combined = _combined_stage(part, tape)
+    return part.times(tape.jacobian(part.source)) if combined is None else combined.combined_jacobian(tape, part)
+
+
+def _combined_stage(part: Part, tape: Tape) -> Rows | None:
+    """The stage whose rows `part` adds up in groups, if that stage's own Jacobian is worth avoiding."""
+    if not part.source or not sparse.issparse(part.matrix) or tape.keep_zeros:
+        return None
+    stage = tape.stages[part.source - 1]
+    in_groups = part.matrix.nnz > 2 * part.matrix.shape[0]
+    return stage if isinstance(stage, Rows) and in_groups and stage.size * tape.width > LARGE_JACOBIAN else None
+
+
+def _without_unmoved_rows(kernel: Kernel, outputs: tuple[Any, ...], block: Block) -> tuple[Any, ...]:
+    """An infinite derivative in a predictor counts for nothing in a row where no parameter moves that predictor."""
+    kept = []
+    for key, output in zip(kernel.keys, outputs, strict=True):
+        for parts in (block.parts[i] for i in key if not block.parts[i][0].shared):
+            if not np.isfinite(output).all():
+                moved = sum(abs(part.matrix).sum(axis=1) for part in parts) > 0
+                output = np.where(moved, output, 0.0)
+        kept.append(output)
+    return tuple(kept)
 
 
 def _hessian_design(parts: tuple[Part, ...], tape: Tape) -> tuple[Part, ...]:

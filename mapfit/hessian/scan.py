@@ -78,8 +78,8 @@ class ScanStates:
         data = {x: given for x, given in zip(inputs, stage.inputs, strict=True) if x not in columns}
         length = int(self._ends[-1])
         folder = Folder(data, columns, np.ones(length))
-        self._body = [make_function(trace(folder, graph, np.zeros(length, bool))) for graph in graphs]
-        self._designs = [function.sparse_designs(np.arange(self.size), length) for function in self._body]
+        self.body = [make_function(trace(folder, graph, np.zeros(length, bool))) for graph in graphs]
+        self._designs = [function.sparse_designs(np.arange(self.size), length) for function in self.body]
 
     def values(self, tape: Tape) -> np.ndarray:
         """The states, from running the loop."""
@@ -92,7 +92,7 @@ class ScanStates:
             point = np.concatenate([tape.values[tape.stages.index(self) + 1], *inputs])
             blocks = [
                 function.last.sparse_jacobian(function.tape(point, None, tape.keep_zeros), designs, self.size)
-                for function, designs in zip(self._body, self._designs, strict=True)
+                for function, designs in zip(self.body, self._designs, strict=True)
             ]
             feedback = sparse.vstack(blocks)
             solve = _no_solution
@@ -108,7 +108,7 @@ class ScanStates:
         """The states' tangents, of shape (size, tape.width)."""
         point, solve = self._linearised(tape)
         basis = np.vstack([np.zeros((self.size, tape.width)), self._input_jacobian(tape)])
-        return solve(np.concatenate([f.jacobian(point, basis) for f in self._body]))
+        return solve(np.concatenate([f.jacobian(point, basis) for f in self.body]))
 
     def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
         """The reverse pass for the states times `weights`. See `Stage.accumulate`."""
@@ -118,9 +118,9 @@ class ScanStates:
         basis = None
         if order > 1:
             basis = np.vstack([tape.jacobian(tape.stages.index(self) + 1), self._input_jacobian(tape)])
-        for i, function in enumerate(self._body):
+        for i, function in enumerate(self.body):
             _, gradient, hessian = function.total(point, order, basis, adjoint[ends[i] : ends[i + 1]])
-            for j, x in enumerate(self._addresses, start=len(self._body)):
+            for j, x in enumerate(self._addresses, start=len(self.body)):
                 np.add.at(tape.adjoint(x.source), x.columns.ravel(), gradient[ends[j] : ends[j + 1]])
             if order > 1:
                 tape.hessian += hessian

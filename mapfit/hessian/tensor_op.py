@@ -5,6 +5,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,12 +13,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pytensor.gradient import grad
 from pytensor.graph.basic import Apply, Constant
-from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor import TensorType, dvector
 
+from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function, implementation
-from mapfit.graph.expression.derivatives import NO_DERIVATIVE
 from mapfit.graph.expression.node import Sign
+from mapfit.graph.tracing.black_box import BlackBox
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.slots import Slots
 from mapfit.hessian.tape import Tape
@@ -47,6 +49,8 @@ def _flattened(function: Callable) -> Callable[..., np.ndarray]:
     def run(*values: Any) -> np.ndarray:
         try:
             return _flat(function(*values))
+        except ModelError:
+            raise
         except (ValueError, ArithmeticError):
             return np.array([np.nan])
 
@@ -73,16 +77,15 @@ def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], 
         return grad(total, variables, disconnected_inputs="ignore")
 
     found: dict[str, Callable] = {}
-    with warnings.catch_warnings(action="ignore"):  # about how a user's Op spells its gradient
-        try:
-            adjoints = reverse(outputs, wrt, cotangents)
-            found["vjp"] = _flattened(as_function([*arguments, *cotangents], adjoints, static=exact))
-            # The VJP is linear in the cotangents, so its own VJP in those is the JVP.
-            for name, variables in (("jvp", cotangents), ("hvp", wrt)):
-                graphs = reverse(adjoints, variables, tangents)
-                found[name] = _flattened(as_function([*arguments, *cotangents, *tangents], graphs, static=exact))
-        except NO_DERIVATIVE:
-            pass
+    # The warnings are about how a user's Op spells its gradient. One that was never meant to be differentiated, or
+    # not twice, may raise anything.
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):
+        adjoints = reverse(outputs, wrt, cotangents)
+        found["vjp"] = _flattened(as_function([*arguments, *cotangents], adjoints, static=exact))
+        # The VJP is linear in the cotangents, so its own VJP in those is the JVP.
+        for name, variables in (("jvp", cotangents), ("hvp", wrt)):
+            graphs = reverse(adjoints, variables, tangents)
+            found[name] = _flattened(as_function([*arguments, *cotangents, *tangents], graphs, static=exact))
     return _Rules(**found)
 
 
@@ -138,18 +141,30 @@ class TensorOp:
         """Whether it lacks a rule for its first or second derivatives."""
         return not self._constant and self._rules.hvp is None
 
+    @property
+    def uses_rules(self) -> bool:
+        """Whether any of its derivatives come from the Op's own rule."""
+        return self._rules.vjp is not None
+
+    @property
+    def differenced_inputs(self) -> int:
+        """How many numbers its gradient is differenced in."""
+        return 0 if self._constant or self.uses_rules else self._input_pieces[-1][0].stop
+
     def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[where].reshape(shape) for where, shape in self._input_pieces]
 
     def _as_outputs(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[where].reshape(shape) for where, shape in self._output_pieces]
 
-    def _evaluate(self, inputs: list[Any], shift: np.ndarray | None = None) -> np.ndarray:
-        if shift is not None:
-            inputs = list(inputs)
-            for i, piece in zip(self._moving, self._as_inputs(shift), strict=True):
-                inputs[i] = inputs[i] + piece
-        return self.operation.evaluate(inputs)
+    def _shifted(self, inputs: list[Any], shift: np.ndarray) -> list[Any]:
+        inputs = list(inputs)
+        for i, piece in zip(self._moving, self._as_inputs(shift), strict=True):
+            inputs[i] = inputs[i] + piece
+        return inputs
+
+    def _evaluate(self, inputs: list[Any], shift: np.ndarray) -> np.ndarray:
+        return self.operation.evaluate(self._shifted(inputs, shift))
 
     def _tangents(self, tape: Tape) -> tuple[np.ndarray, np.ndarray]:
         """How the inputs move along each direction of the tape, and the directions that move them."""
@@ -173,6 +188,12 @@ class TensorOp:
                 return result
         return differences.first_derivative(*self._line(inputs, tangent))
 
+    def _differenced_vjp(self, inputs: list[Any], weights: np.ndarray, tangent: np.ndarray, step: float) -> np.ndarray:
+        """The Hessian times `tangent`, for an Op with a rule for its first derivatives alone, as an ODE solver has."""
+        vjp, cotangents = self._rules.vjp, self._as_outputs(weights)
+        assert vjp is not None
+        return differences.first_derivative(lambda t: vjp(*self._shifted(inputs, t * tangent), *cotangents), step)
+
     def _hessian(self, inputs: list[Any], weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
         hvp = self._rules.hvp
         if hvp is not None:
@@ -181,6 +202,11 @@ class TensorOp:
             if all(np.isfinite(row).all() for row in rows):
                 return np.array(rows) @ tangents
         steps = np.array([self._line(inputs, tangent)[1] for tangent in tangents.T])
+        if self._rules.vjp is not None:
+            rows = [self._differenced_vjp(inputs, weights, *pair) for pair in zip(tangents.T, steps, strict=True)]
+            if all(np.isfinite(row).all() for row in rows):
+                product = np.array(rows) @ tangents
+                return (product + product.T) / 2
         scaled = differences.differenced_hessian(
             lambda shift: weights @ self._evaluate(inputs, shift), tangents * steps
         )
@@ -188,7 +214,7 @@ class TensorOp:
 
     def values(self, tape: Tape) -> np.ndarray:
         """The outputs, of shape (size,)."""
-        return self._evaluate(self.operation.inputs(tape))
+        return self.operation.evaluate(self.operation.inputs(tape))
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The outputs' tangents, of shape (size, tape.width)."""
@@ -208,7 +234,8 @@ class TensorOp:
         vjp = self._rules.vjp
         adjoints = vjp(*inputs, *self._as_outputs(weights)) if vjp else np.array(np.nan)
         if not np.isfinite(adjoints).all():
-            units = np.eye(self._input_pieces[-1][0].stop)
+            count = self._input_pieces[-1][0].stop
+            units = (np.eye(1, count, i)[0] for i in range(count))
             adjoints = np.array([weights @ differences.first_derivative(*self._line(inputs, unit)) for unit in units])
         for i, piece in zip(self._moving, self._as_inputs(adjoints), strict=True):
             np.add.at(tape.adjoint(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
@@ -218,22 +245,9 @@ class TensorOp:
                 tape.hessian[np.ix_(used, used)] += self._hessian(inputs, weights, tangents)
 
 
-class _Opaque(Op):
-    """A vector function with no rule for its derivatives."""
-
-    def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.function = function
-
-    def perform(self, node: Apply, inputs: list, outputs: list) -> None:
-        outputs[0][0] = self.function(inputs[0])
-
-    def make_node(self, x: Any) -> Apply:
-        return Apply(self, [x], [x.type()])
-
-
 def differenced_program(function: Callable[[np.ndarray], np.ndarray], columns: np.ndarray, size: int) -> Program:
     """The program for a function of some parameters whose derivatives are all taken by differences."""
-    operation = OpStage(size, _Opaque(function).make_node(dvector()), (Address(0, columns),), ((size,),))
+    operation = OpStage(size, BlackBox(function).applied([dvector()], 1), (Address(0, columns),), ((size,),))
     slots = Slots(size)
     expression = slots.element(1, np.arange(size), Sign.UNKNOWN, finite=False)
     return operation, RowStage(size, expression, (), (), tuple(slots.inputs))

@@ -33,7 +33,17 @@ class AtModes(VectorFunction):
         return self.function.values(self._without_mode(theta) if mode is None else mode.point)
 
     def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
-        """The total derivative along `basis`, in blocks of rows.
+        """The total derivative along `basis`, in blocks of rows."""
+        return self.function.jacobian_blocks(*self._joint_tangents(theta, basis))
+
+    def distrust_wrong_rules(self, theta: np.ndarray, basis: np.ndarray) -> bool:
+        """`Function.distrust_wrong_rules`, with the effects moving as their modes do."""
+        if not self.function.has_unchecked_rules:
+            return False
+        return self.function.distrust_wrong_rules(*self._joint_tangents(theta, basis))
+
+    def _joint_tangents(self, theta: np.ndarray, basis: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """The joint vector with the effects at their mode, and its derivatives along `basis`.
 
         At the mode the joint log density l has dl/du = 0 for every theta. So by the implicit function theorem
         du/dtheta = H^-1 d2l/du dtheta, where H = -d2l/du2 is the matrix that the inner solve has factorised.
@@ -48,7 +58,7 @@ class AtModes(VectorFunction):
             tangents[integrand.effects] = np.nan
         elif basis.size:
             tangents[integrand.effects] = mode.factor.solve(integrand.mixed_derivatives(point, tangents))
-        return self.function.jacobian_blocks(point, tangents)
+        return point, tangents
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
         """The total derivative along `basis`, of shape (size, k)."""

@@ -257,7 +257,7 @@ def numeric_copy(name: str, value: Any) -> Any:
         if isinstance(value, pd.Series | pd.DataFrame) and np.asarray(value[:1]).dtype.kind not in "iub":
             value = value.to_numpy(float, na_value=np.nan)
         array = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else np.asarray(value)
-        return array.astype(wide(array.dtype) if array.dtype.kind in "fiub" else float)
+        return array.astype(wide(array.dtype) if array.dtype.kind in "fiubc" else float)
     except (TypeError, ValueError) as error:
         raise ModelError(f"The data for {name!r} must be numbers: {error}.") from None
 

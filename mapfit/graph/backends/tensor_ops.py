@@ -11,6 +11,7 @@ from pytensor.compile.ops import TypeCastingOp
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp
 from pytensor.scan.op import Scan
@@ -25,6 +26,7 @@ from pytensor.tensor.shape import Shape, SpecifyShape
 
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.compat.pytensor import core_node, scan_layout
+from mapfit.errors import ModelError
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression.node import input_slot
 from mapfit.graph.expression.scalar_ops import translate, vectorised, wide
@@ -90,7 +92,13 @@ def as_function(
 def _implementation(op: Any, step: Apply) -> Callable:
     def perform(*values: Any) -> Any:
         storage: list[list[Any]] = [[None] for _ in step.outputs]
-        op.perform(step, [np.asarray(v) if isinstance(v, np.generic | int | float) else v for v in values], storage)
+        arguments = [np.asarray(v) if isinstance(v, np.generic | int | float) else v for v in values]
+        try:
+            op.perform(step, arguments, storage)
+        except (NotImplementedError, MethodNotDefined) as error:
+            raise ModelError(
+                f"The operation {op} cannot run in Python, and mapfit starts no compiler. Give it a `perform` method."
+            ) from error
         return widened(storage[0][0]) if len(storage) == 1 else [widened(cell[0]) for cell in storage]
 
     return perform
@@ -101,7 +109,8 @@ def _implementation(op: Any, step: Apply) -> Callable:
 def _elementwise(op: Any, step: Apply) -> Callable:
     scalar_op, dtype = getattr(op, "scalar_op", op), wide(step.outputs[0].dtype)
     function, name = vectorised(scalar_op), type(scalar_op).__name__
-    if dtype.kind == "b" or all(wide(x.dtype) == dtype for x in step.inputs):
+    reads_complex = any(wide(x.dtype).kind == "c" for x in step.inputs)
+    if dtype.kind == "b" or reads_complex or all(wide(x.dtype) == dtype for x in step.inputs):
         return function
     if name == "Switch":
         return lambda *values: function(*values).astype(dtype, copy=False)

@@ -15,6 +15,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.type import TensorType
 
+from mapfit.errors import ModelError
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import comparing, keeping_domain
 from mapfit.graph.expression.node import INFINITY, NAN, ONE, ZERO, Node, Sign, constant, node
@@ -182,6 +183,11 @@ def translate(output: Variable, known: dict[Variable, Node]) -> Node:
     return lookup(output)
 
 
+def has_unchecked_rule(x: Node) -> bool:
+    """Whether the derivative of `x` may come from a rule outside PyTensor, whose own are checked in the tests."""
+    return x.op == "scalar_op" and x.varies and not type(x.scalar_op).__module__.startswith("pytensor.")
+
+
 def has_real_elements(x: Variable) -> bool:
     """Whether `x` is a scalar or a dense tensor of real numbers, integers or truth values."""
     return type(x.type) in (TensorType, ps.ScalarType) and not x.dtype.startswith("complex")
@@ -236,4 +242,8 @@ def vectorised(op: ps.ScalarOp) -> Callable:
         return attrgetter(path.removeprefix("scipy."))(scipy if path.startswith("scipy.") else np)
     if kind in a.FUNCTION_OF_OP:
         return a.FUNCTIONS[a.FUNCTION_OF_OP[kind]].value
+    if kind.impl is ps.ScalarOp.impl:
+        raise ModelError(
+            f"The operation {op} cannot run in Python, and mapfit starts no compiler. Give it an `impl` method."
+        )
     return np.vectorize(op.impl, otypes=[float] * op.nout)

@@ -34,6 +34,9 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
         def line(side: Variable, array: np.ndarray) -> np.ndarray:
             return take(array, (*batch, row)) if side is left else take(array.mT, (*batch, column))
 
+        shared = None if _scaled_parameters(tracer, moving) else tracer.computed_once(x, index, moving, length)
+        if shared is not None:
+            return shared
         address, factor = yield from _factored(tracer, moving)
         weights = line(fixed, tracer.folder.values[fixed])
         return a.multiply(factor, tracer.slots.weighted_sum(address.source, line(moving, address.columns), weights))

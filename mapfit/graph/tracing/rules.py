@@ -32,15 +32,22 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.expression.scalar_ops import apply, has_inner_graph, scalar_op_of
-from mapfit.graph.rewrite import once_per_node, open_wrapped
+from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, movement, small_matrices
 from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, is_sparse_product, reduced_axes
+from mapfit.graph.tracing.program import inputs_in
 from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, Question, take
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
 
 type Rule = Callable[[RowTracer, Variable, Index], Asking[Node | None]]
+
+# A mixture or a softmax that is written out has a second derivative for each pair of its predictors. Past this many,
+# writing that code takes longer than a whole fit in stages.
+MOST_PREDICTORS = 36
+# The greatest whole number that 64 bits hold, less a margin.
+LARGEST_SHIFT = 9e18
 
 
 def rule_for(op: Op) -> Rule | None:
@@ -156,9 +163,11 @@ def _along(tracer: "RowTracer", x: Variable, axes: tuple[int, ...], rest: Index)
 def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
     step = x.owner
     op = step.op.scalar_op
-    parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
+    parts = None
+    if step not in tracer.stages.long_reductions:
+        parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
     if parts is None:
-        if isinstance(op, ps.Maximum | ps.Minimum):
+        if isinstance(op, ps.Maximum | ps.Minimum) and x.dtype.startswith("float"):
             tracer.folder.learn([_first_extreme(step)])
             return (yield _first_extreme(step), index)
         return _long_reduction(tracer, step, index) if isinstance(op, ps.Add | ps.AND | ps.OR) else None
@@ -178,18 +187,23 @@ def _first_extreme(step: Apply) -> Variable:
     (x,) = step.inputs
     axes = reduced_axes(step)
     kept = x.ndim - len(axes)
-    flat = pt.moveaxis(x.astype("float64"), axes, range(kept, x.ndim)).flatten(kept + 1)
+    flat = pt.moveaxis(x, axes, range(kept, x.ndim)).flatten(kept + 1)
     position = pt.argmax(flat if isinstance(step.op.scalar_op, ps.Maximum) else -flat, axis=-1, keepdims=True)
     return pt.switch(pt.eq(pt.arange(flat.shape[-1]), position), flat, 0.0).sum(axis=-1)
 
 
 def _long_reduction(tracer: "RowTracer", step: Apply, index: Index) -> Node:
     """A sum is a linear input that reads an earlier stage. "All" and "any" compare the count of true elements."""
-    address = tracer.stages.address(step.inputs[0])
+    (operand,) = step.inputs
+    axes = reduced_axes(step)
+    length = math.prod(tracer.folder.shapes[operand][axis] for axis in axes)
+    shared = tracer.computed_once(step.out, index, operand, length)
+    if shared is not None:
+        return shared
+    address = tracer.stages.address(operand)
     value = tracer.stages.constant_value(address)
     if value is not None:
         return tracer.slots.column(tracer.folder.run(step, [value])[0], index)
-    axes = reduced_axes(step)
     columns = np.moveaxis(address.columns, axes, range(-len(axes), 0))
     columns = take(columns.reshape(*columns.shape[: -len(axes)], -1), index)
     total = tracer.slots.weighted_sum(address.source, columns, blank(columns.shape[-1:], 1.0))
@@ -200,20 +214,47 @@ def _long_reduction(tracer: "RowTracer", step: Apply, index: Index) -> Node:
 
 
 @once_per_node
-def _opened(step: Apply) -> Variable:
-    return open_wrapped(step.op.inner_outputs, {step.op.inner_inputs[0]: step.inputs[0]})[0]
+def _opened(step: Apply) -> tuple[Variable, tuple[Apply, Apply]]:
+    """LogSumExp, Softmax or LogSoftmax, from log sum exp(x) = m + log sum exp(x - m); and its two reductions.
+
+    Any m near the greatest x prevents overflow. A whole number has no derivative, and so costs nothing in a Hessian.
+    """
+    (x,) = step.inputs
+    axes = reduced_axes(step)
+    whole = pt.clip(x, -LARGEST_SHIFT, LARGEST_SHIFT).astype("int64")
+    greatest = whole.max(axes)
+    shift = pt.floor(greatest.astype("float64"))
+    total = pt.exp(x - pt.expand_dims(shift, axes)).sum(axes)
+    result = shift + pt.log(total)
+    if not isinstance(step.op, special.LogSumExp):
+        result = x - pt.expand_dims(result, axes)
+    return pt.exp(result) if isinstance(step.op, special.Softmax) else result, (greatest.owner, total.owner)
+
+
+def _count_predictors(parts: list[Node]) -> int:
+    """Roughly how many predictors these expressions have: one for each that is linear, and the inputs of the rest."""
+    nonlinear = [part for part in parts if not all(_is_linear(term) for term, _ in a.terms_of(part)[1])]
+    linear = [part for part in parts if part.varies and part not in nonlinear]
+    return min(len(linear), len(inputs_in(*linear))) + len(inputs_in(*nonlinear))
+
+
+def _is_linear(term: Node) -> bool:
+    moving = [(base.op, power) for base, power in a.factors_of(term) if base.varies]
+    return moving in ([], [("input", 1)])
 
 
 def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
-    """LogSumExp, Softmax and LogSoftmax. Along a long axis, the graph that they wrap is traced instead."""
+    """LogSumExp, Softmax and LogSoftmax. With many terms, the sum is a stage of its own."""
     step = x.owner
     axes = reduced_axes(step)
     reduces = isinstance(step.op, special.LogSumExp)
     rest = index if reduces else tuple(i for axis, i in enumerate(index) if axis not in axes)
     parts = yield from _along(tracer, step.inputs[0], axes, rest)
-    if parts is None:
-        tracer.folder.learn([_opened(step)])
-        return (yield _opened(step), index)
+    if parts is None or _count_predictors(parts) > MOST_PREDICTORS:
+        opened, reductions = _opened(step)
+        tracer.folder.learn([opened])
+        tracer.stages.long_reductions.update(reductions)
+        return (yield opened, index)
     if reduces:
         return keeping_domain(a.logsumexp, *parts)
 

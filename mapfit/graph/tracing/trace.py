@@ -12,14 +12,17 @@ import math
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
 
+from mapfit.errors import ModelError
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.collect import collected
 from mapfit.graph.expression.node import ZERO, Node, Sign
+from mapfit.graph.expression.scalar_ops import has_real_elements
+from mapfit.graph.tracing.black_box import boxed, has_traceable_inputs
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.rules import rule_for
-from mapfit.graph.tracing.slots import Asking, Index, Question, Slots, take
+from mapfit.graph.tracing.slots import SHORT_AXIS, SMALL_MATRIX, Asking, Index, Positions, Question, Slots, take
 from mapfit.graph.tracing.support import hidden_checks
 
 
@@ -28,6 +31,11 @@ def trace(folder: Folder, output: Variable, positive: np.ndarray, elements: np.n
 
     `positive`, of shape (parameters,), marks the parameters that are known to be positive.
     """
+    if not has_real_elements(output):
+        raise ModelError(
+            f"{output} is of type {output.type}, where a dense tensor of real numbers is needed. "
+            "Take the real part or the modulus of a complex value."
+        )
     folder.learn([output])
     stages = EarlierStages(folder, positive)
     last = RowTracer(stages, output, elements).stage()
@@ -41,8 +49,10 @@ class EarlierStages:
         self.folder = folder
         self.positive = positive
         self.done: list[RowStage | OpStage] = []
+        self.long_reductions: set[Apply] = set()  # never written out, however short their axes
         self._traced: dict[Variable, Address] = {}
         self._opaque: dict[Apply, list[Address]] = {}
+        self._boxes: dict[Variable, Variable] = {}
 
     def address(self, x: Variable) -> Address:
         """Where the elements of `x` are: among the parameters, or else in a row stage that computes them."""
@@ -56,7 +66,12 @@ class EarlierStages:
 
     def opaque_address(self, x: Variable) -> Address:
         """Where the elements of `x` are, in a stage that runs its Op on whole tensors."""
-        step, folder = x.owner, self.folder
+        folder = self.folder
+        if not has_traceable_inputs(folder, x.owner):
+            if x not in self._boxes:
+                self._boxes[x] = boxed(folder, x)
+            x = self._boxes[x]
+        step = x.owner
         if step not in self._opaque:
             inputs = tuple(self.address(i) if folder.varies(i) else folder.values[i] for i in step.inputs)
             shapes = tuple(folder.shapes[output] for output in step.outputs)
@@ -106,6 +121,18 @@ class RowTracer:
         sign = Sign.POSITIVE if self.stages.positive[columns].all() else Sign.UNKNOWN
         return self.slots.element(0, columns, sign, finite=True)
 
+    def computed_once(self, x: Variable, index: Index, operand: Variable, length: int) -> Node | None:
+        """`x[index]` from a stage of its own, if it sums `length` elements of `operand` and many rows ask for each.
+
+        A row of weights for every row that asks would take memory with the square of the rows, as for column means.
+        """
+        size = self.slots.size
+        repeated = any(isinstance(i, Positions) for i in index) and size > 2 * math.prod(self.folder.shapes[x])
+        large = length > SHORT_AXIS and size * length > SMALL_MATRIX
+        if not (repeated and large) or operand in self.folder.columns:
+            return None
+        return self._read(self.stages.address(x), index)
+
     def _answer(self, question: Question) -> Node:
         """Runs the rules on a stack of its own, as a graph may be deeper than Python's recursion allows."""
         answers: dict[Question, Node] = {}
@@ -129,7 +156,7 @@ class RowTracer:
             return self.slots.column(self.folder.values[x], index)
         if x in self.folder.columns:
             return self._read(self.stages.address(x), index)
-        rule = rule_for(x.owner.op)
+        rule = rule_for(x.owner.op) if has_traceable_inputs(self.folder, x.owner) else None
         found = None if rule is None else (yield from rule(self, x, index))
         return found or self._read(self.stages.opaque_address(x), index)
 

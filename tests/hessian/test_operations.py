@@ -1,0 +1,154 @@
+"""Operations with no derivative rule, a wrong one, or values that are not real; and graphs on both sides of a size."""
+
+import tracemalloc
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.scalar as ps
+import pytensor.sparse
+import pytensor.tensor as pt
+import pytest
+from pytensor.compile.ops import wrap_py
+from scipy import optimize
+
+import mapfit
+from mapfit.hessian.density import density_of
+from mapfit.model.problem import problem_of
+from tests.hessian.test_distributions import check
+
+X = np.linspace(0.2, 4, 20)
+NOISE = 0.02 * np.random.default_rng(0).normal(size=20)
+
+
+def assert_least_squares(mean, curve, rtol):
+    """Fit `mean` of two positive parameters, and compare with SciPy on `curve` and with that curve's own Hessian."""
+    y = curve(3.0, 0.7, np) + NOISE
+    fits = []
+    for build in (mean, lambda a, b: curve(a, b, pt)):
+        with pm.Model():
+            pm.Normal("y", build(pm.HalfFlat("a"), pm.HalfFlat("b")), 0.02, observed=y)
+            fits.append(mapfit.fit())
+    best = optimize.least_squares(lambda t: curve(*t, np) - y, [3, 0.7], xtol=1e-14, ftol=1e-14).x
+    np.testing.assert_allclose(fits[0].params, best, rtol=rtol)
+    np.testing.assert_allclose(fits[0].bse, fits[1].bse, rtol=rtol)
+
+
+def test_complex_values_on_the_way():
+    assert_least_squares(lambda a, b: pt.abs(a / (1 + 1j * X * b)), lambda a, b, m: a / m.sqrt(1 + (b * X) ** 2), 1e-5)
+    assert_least_squares(lambda a, b: a * pt.real(pt.exp(0.3j * b * X)), lambda a, b, m: a * m.cos(0.3 * b * X), 1e-5)
+
+
+def test_a_sparse_matrix_of_parameters():
+    def mean(a, b):
+        return pytensor.sparse.structured_dot(
+            pytensor.sparse.csr_from_dense(pt.diag(a + b * X)), pt.as_tensor(X[:, None])
+        )[:, 0]
+
+    assert_least_squares(mean, lambda a, b, m: (a + b * X) * X, 1e-5)
+
+
+def test_a_root_of_a_predictor_that_is_zero_in_some_rows():
+    dose = X * (X > 1)
+    assert_least_squares(
+        lambda a, b: pt.sqrt(a * dose + b * dose**2), lambda a, b, m: (X > 1) * m.sqrt(a * X + b * X**2), 1e-6
+    )
+
+
+@pytest.mark.slow
+def test_pymcs_differential_equation():
+    decay = pm.ode.DifferentialEquation(lambda y, t, p: -p[0] * y[0], times=X, n_states=1, n_theta=1, t0=0)
+    assert_least_squares(lambda a, b: decay(y0=[a], theta=[b])[:, 0], lambda a, b, m: a * m.exp(-b * X), 1e-4)
+
+
+def test_a_black_box_of_a_column_is_not_run_for_each_row():
+    calls = []
+
+    def sine(v):
+        calls.append(v)
+        return np.sin(v)
+
+    x = np.linspace(0, 1, 3000)
+    with pm.Model() as model:
+        eta = pt.specify_shape(pm.Flat("b") * x, [None])
+        pm.Normal("y", wrap_py([pt.dvector], [pt.dvector])(sine)(eta), observed=x)
+    gradient = density_of(problem_of(model)).evaluate(np.array([0.5]), 2).gradient
+    assert gradient[0] == pytest.approx((x - np.sin(x / 2)) @ (x * np.cos(x / 2)))
+    assert len(calls) < 300
+
+
+class OnlyCompiled(pytensor.graph.Op):
+    itypes, otypes = [pt.dscalar], [pt.dscalar]
+
+    def perform(self, node, inputs, outputs):
+        raise NotImplementedError
+
+
+class OnlyCompiledScalar(ps.UnaryScalarOp):
+    output_types_preference = staticmethod(ps.upgrade_to_float)
+
+
+@pytest.mark.parametrize("op", [OnlyCompiled(), pt.elemwise.Elemwise(OnlyCompiledScalar())])
+def test_an_op_with_no_python_code_is_refused_by_name(op):
+    with pm.Model() as model:
+        pm.Normal("y", op(pm.Flat("b")), observed=X)
+    with pytest.raises(mapfit.ModelError, match="OnlyCompiled"):
+        mapfit.fit(model)
+
+
+class WrongSinh(ps.UnaryScalarOp):
+    output_types_preference = staticmethod(ps.upgrade_to_float)
+
+    def impl(self, x):
+        return np.sinh(x)
+
+    def pullback(self, inputs, outputs, cotangents):
+        return [cotangents[0] * 1.05 * ps.cosh(inputs[0])]
+
+
+wrong_sinh = pt.elemwise.Elemwise(WrongSinh())
+
+
+def test_a_wrong_rule_of_a_scalar_op_is_mended():
+    assert_least_squares(lambda a, b: a * wrong_sinh(b * X), lambda a, b, m: a * m.sinh(b * X), 1e-5)
+
+
+def peak_megabytes(model):
+    tracemalloc.start()
+    problem = problem_of(model)
+    density_of(problem).evaluate(problem.start + 0.1, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+@pytest.mark.parametrize("centre", [lambda eta: eta.mean(axis=0), lambda eta: np.full((1, 3000), 1 / 3000) @ eta])
+def test_a_mean_over_rows_takes_memory_in_proportion(centre):
+    x = np.random.default_rng(0).normal(size=(3000, 2))
+    with pm.Model() as model:
+        eta = pt.exp(pm.Flat("t", shape=4)[:2] * x)
+        pm.Normal("y", eta - centre(eta), observed=x)
+    assert peak_megabytes(model) < 10  # a row of weights for each row would be 144
+    check(model)
+
+
+def mixture(t, count):
+    spread = np.linspace(-1, 1, count)
+    weights = pt.special.softmax(t[0] * spread)
+    y = np.random.default_rng(0).normal(size=2000)
+    pm.NormalMixture("y", weights, pt.cumsum(pt.exp(t[1] * spread)) / count + t[2], pt.exp(t[3]), observed=y)
+
+
+def categories(t, count):
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(900, 2)) @ t[random.integers(4, size=(2, count))] * np.linspace(0, 1, count)
+    pm.Categorical("y", logit_p=logits, observed=np.arange(900) % count)
+
+
+@pytest.mark.parametrize(("family", "count"), [(mixture, 40), (mixture, 65), (categories, 65)])
+def test_many_components_are_not_written_out(family, count):
+    with pm.Model() as model:
+        family(pm.Flat("t", shape=4), count)
+    check(model)
+    function = density_of(problem_of(model)).terms[0].function
+    assert sum(function.last.form.depends_on((i,)) for i in range(len(function.last.parts))) < 5
