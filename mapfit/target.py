@@ -95,8 +95,25 @@ class Target:
 
     def with_fixed(self, values: Mapping[Any, Any] | None, where: str = "fixed=") -> "Target":
         """The target with more parameters fixed, given by variable or by label."""
-        fixed_values = self.checked(values, where)
-        return replace(self, fixed_values=np.where(np.isnan(fixed_values), self.fixed_values, fixed_values))
+        return self.restricted(self.checked(values, where))
+
+    def restricted(self, values: np.ndarray) -> "Target":
+        """The target with more parameters fixed: those that are not NaN in the parameter vector `values`."""
+        fixed_values = np.where(np.isnan(values), self.fixed_values, values)
+        return replace(self.reaching(fixed_values), fixed_values=fixed_values)
+
+    def reaching(self, theta: np.ndarray) -> "Target":
+        """The same target, traced again if `theta` has a zero where the trace took a parameter to be above it.
+
+        A model may ask whether a parameter is zero, to give the limit of a formula there.
+        """
+        problem = self.problem
+        at_zero = (theta == 0) & problem.known_positive(self.full.bounds.lower)
+        if not at_zero.any():
+            return self
+        by_variable = problem.layout.columns.items()
+        zeros = [(name, int(i)) for name, columns in by_variable for i in np.flatnonzero(at_zero[columns])]
+        return self.on(replace(problem, zeros=(*problem.zeros, *zeros)))
 
     def checked(self, values: Mapping[Any, Any] | None, where: str) -> np.ndarray:
         """`Layout.assign`, refusing a value outside the support."""

@@ -96,7 +96,7 @@ class JointDensity:
         folder = self.problem.folder()
         if data is not None:
             folder = Folder({**folder.values, **data}, folder.columns, self.problem.start)
-        return Function(trace(folder, graph, self.bounds.lower >= 0))
+        return Function(trace(folder, graph, self.problem.known_positive(self.bounds.lower)))
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term."""
@@ -232,13 +232,13 @@ def density_of(problem: Problem) -> JointDensity:
 
     # A parameter that is known to be positive simplifies the expressions, which may then reveal further bounds.
     while True:
-        positive = bounds.lower >= 0
+        positive = problem.known_positive(bounds.lower)
         traced = []
         for term in terms:
             with explained(term.name):
                 program = trace(folder, term.graph, positive, term.elements)
             traced.append((term, program, list(_tighten(bounds, term, program, rows, problem))))
-        if np.array_equal(positive, bounds.lower >= 0):
+        if np.array_equal(positive, problem.known_positive(bounds.lower)):
             break
     crossed = bounds.lower >= bounds.upper
     if crossed.any():

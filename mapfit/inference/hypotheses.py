@@ -179,7 +179,7 @@ def loglike(fitted: Estimate, point: Any) -> float:
     bounds = target.density.bounds
     if not ((theta >= bounds.lower) & (theta <= bounds.upper)).all():
         return -math.inf
-    value = target.density.likelihood.evaluate(theta, 0).value
+    value = target.reaching(theta).density.likelihood.evaluate(theta, 0).value
     return -math.inf if math.isnan(value) else value
 
 
@@ -298,13 +298,9 @@ def _on_bound(target: Target, values: np.ndarray) -> np.ndarray:
     return (values == target.density.bounds.lower) | (values == target.density.bounds.upper)
 
 
-def _restricted_target(target: Target, values: np.ndarray) -> Target:
-    return replace(target, fixed_values=np.where(np.isnan(values), target.fixed_values, values))
-
-
 def _under(fitted: Estimate, values: np.ndarray) -> Estimate:
     """The maximum with the parameters fixed whose `values` are not NaN."""
-    return reestimate(_restricted_target(fitted.target, values), warm_start(fitted))
+    return reestimate(fitted.target.restricted(values), warm_start(fitted))
 
 
 def _limit_under(fitted: Estimate, values: np.ndarray) -> Estimate:
@@ -342,7 +338,7 @@ def _bounds_reached(full: Estimate, null: Estimate) -> np.ndarray:
             values = others.copy()
             values[position] = bound if math.isfinite(bound) else math.copysign(NEARLY_INFINITE, bound)
             try:
-                llf = estimate(_restricted_target(target, values), None, SearchSettings(restarts=False)).llf
+                llf = estimate(target.restricted(values), None, SearchSettings(restarts=False)).llf
             except ModelError:  # the data are impossible on that bound
                 continue
             found[position] |= abs(llf - null.llf) < SAME_ROUGH_SUPREMUM

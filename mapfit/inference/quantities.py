@@ -14,6 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
+from mapfit.graph.rewrite import operations_under
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
@@ -181,6 +182,11 @@ def _graph(problem: Problem, what: str | Variable) -> Variable:
                 f"The expression involves {x.name or 'a random draw'!r}, which is not a variable of the model that "
                 "was fitted. Write it in terms of that model's own variables."
             )
+    if any(isinstance(op, RandomVariable) for op in operations_under([graph])):
+        raise ModelError(
+            "The expression has a Scan whose step reads a random variable from outside. Pass that variable in "
+            "non_sequences=, or declare the expression as a Deterministic of the model."
+        )
     return graph
 
 

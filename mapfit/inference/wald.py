@@ -42,6 +42,7 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
     effects, F has one more column: each value's standard error given the parameters, which makes the variances right
     but not the covariances.
     """
+    function.distrust_wrong_rules(fitted.theta, fitted.cov_factor)
     values = function.values(fitted.theta)
     cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
     if fitted.diagnosis.rays:

@@ -102,6 +102,9 @@ class MarginalDensity:
         """`Function.distrust_wrong_rules` for every term, with the effects at their modes."""
         mode = self.marginal.mode(theta)
         wrong_inside = mode is not None and self.marginal.joint.distrust_wrong_rules(mode.point)
+        if wrong_inside:
+            marginal = self.marginal
+            marginal.integrand = integrand_of(marginal.joint, marginal.integrand.effects, self.problem)
         return self.priors.distrust_wrong_rules(theta) or wrong_inside
 
     def only(self, *roles: str) -> LogDensity:
@@ -222,7 +225,8 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
     graphs = {term.name: term.graph for term in problem.structure.terms}
     folder = problem.folder()
-    priors = [replace(x, function=Function(trace(folder, graphs[x.name], bounds.lower >= 0))) for x in outside]
+    positive = problem.known_positive(bounds.lower)
+    priors = [replace(x, function=Function(trace(folder, graphs[x.name], positive))) for x in outside]
     return MarginalDensity(marginal, JointDensity(problem, tuple(priors), joint.rows, bounds, ()), backward)
 
 

@@ -56,6 +56,7 @@ class Problem:
     specification: "Specification | None" = None  # the formula, for a model that was built from one
     random: tuple[str, ...] = ()  # the random effects
     quadrature: int = 1  # the number of nodes on which they are integrated
+    zeros: tuple[tuple[str, int], ...] = ()  # the elements, by variable, that are fixed at a lower bound of zero
 
     @cached_property
     def joint(self) -> "Problem":
@@ -119,6 +120,13 @@ class Problem:
             else:
                 lower[columns], upper[columns] = _joint_range(p.transform)
         return lower, upper
+
+    def known_positive(self, lower: np.ndarray) -> np.ndarray:
+        """The mask of the parameters with these `lower` bounds that tracing may take to be above zero."""
+        positive = lower >= 0
+        for name, element in self.zeros:
+            positive[self.layout.columns[name].flat[element]] = False
+        return positive
 
     def folder(self, sample: np.ndarray | None = None) -> Folder:
         """A new `Folder` for tracing graphs, in which the estimated variables vary and all else is constant."""

@@ -95,6 +95,8 @@ class _IntegratedMean(VectorFunction):
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
         total = np.zeros((self.size, len(theta) if basis is None else basis.shape[1]))
         for logarithm, factors in self._chunks():
+            if basis is not None:
+                logarithm.distrust_wrong_rules(theta, basis)
             terms = np.exp(logarithm.values(theta)) * factors.ravel()
             for block, scores in logarithm.jacobian_blocks(theta, basis):
                 elements = np.arange(block.start, block.stop) % self.size

@@ -105,6 +105,8 @@ class Guesses:
     def _rows(self, data: Variable) -> np.ndarray:
         array = self._folder.value(data)
         array = np.atleast_1d(array) if isinstance(array, np.ndarray | np.number) else np.zeros(1)
+        if np.iscomplexobj(array):
+            array = np.abs(array)
         return np.ascontiguousarray(array[:: 1 + len(array) // GUESSING_ROWS], float)
 
     @cached_property

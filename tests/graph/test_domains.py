@@ -1,5 +1,7 @@
 """Simplifying changes neither a function nor where it has a value."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -65,3 +67,21 @@ def test_an_even_power_may_have_a_negative_base():
     truth = stats.poisson.logpmf(y, t**k).sum()
     assert fit.loglike([0, 1]) == pytest.approx(truth)
     assert fit.llf >= truth
+
+
+@pytest.mark.parametrize("is_zero", [lambda xi: pt.eq(xi, 0), lambda xi: xi <= 0, lambda xi: ~(xi > 0)])
+@pytest.mark.parametrize("seed", [0, 3])
+def test_a_positive_parameter_may_be_asked_whether_it_is_zero(is_zero, seed):
+    y = np.random.default_rng(seed).exponential(size=60)
+    with pm.Model() as model:
+        xi, scale = pm.HalfFlat("xi"), pm.HalfFlat("scale")
+        tail = pt.switch(is_zero(xi), y / scale, (1 + 1 / xi) * pt.log1p(xi * y / scale))
+        pm.Potential("y", -pt.log(scale) - tail)
+    exponential = stats.expon(scale=y.mean()).logpdf(y).sum()
+    null = mapfit.fit(model, fixed={"xi": 0})
+    assert (null.params["scale"], null.llf) == pytest.approx((y.mean(), exponential))
+    with warnings.catch_warnings(action="ignore", category=mapfit.FitWarning):
+        fit = mapfit.fit(model)
+    assert [finding.kind for finding in fit.diagnostics] == ([] if y.std() > y.mean() else ["boundary"])
+    assert fit.loglike([0, y.mean()]) == pytest.approx(exponential)
+    assert fit.lr_test({"xi": 0})["statistic"] == pytest.approx(2 * (fit.llf - exponential), abs=1e-7)

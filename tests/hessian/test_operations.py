@@ -113,6 +113,42 @@ def test_a_wrong_rule_of_a_scalar_op_is_mended():
     assert_least_squares(lambda a, b: a * wrong_sinh(b * X), lambda a, b, m: a * m.sinh(b * X), 1e-5)
 
 
+def test_a_wrong_rule_is_mended_in_derived_quantities_and_predictions():
+    with pm.Model():
+        b = pm.Flat("b")
+        x = pm.Data("x", X)
+        pm.Normal("y", b * x + pt.switch(x > 5, wrong_sinh(b), 0.0), observed=X)
+        fit = mapfit.fit()
+    error = (X @ X) ** -0.5
+    assert fit.derived(wrong_sinh(b))["std_error"].item() == pytest.approx(np.cosh(1) * error)
+    assert fit.predict({"x": [6.0]})["std_error"].item() == pytest.approx((6 + np.cosh(1)) * error)
+
+
+def test_a_wrong_rule_is_mended_under_random_effects():
+    random = np.random.default_rng(0)
+    group = np.arange(40) % 8
+    y = np.sinh(0.5 + 0.5 * random.normal(size=8))[group] + 0.3 * random.normal(size=40)
+    fits = []
+    for sinh in (wrong_sinh, pt.sinh):
+        with pm.Model():
+            u = pm.Normal("u", 0, pm.HalfFlat("tau"), shape=8)
+            pm.Normal("y", sinh(pm.Flat("a")) + u[group], 0.3, observed=y)
+            fits.append(mapfit.fit())
+    np.testing.assert_allclose(*([fit.params, fit.bse] for fit in fits), rtol=1e-4)
+
+
+@pytest.mark.parametrize("extreme", [pt.max, lambda x: -pt.min(-x), lambda x: pt.sort(x)[-1]])
+def test_a_maximum_with_ties_has_the_error_of_one_of_them(extreme):
+    dose = np.repeat([0.0, 1, 2, 3], 5)
+    with pm.Model():
+        mean = pm.Flat("a") + pm.Flat("b") * dose
+        pm.Normal("y", mean, 1, observed=dose + NOISE)
+        fit = mapfit.fit()
+    design, top = np.column_stack([np.ones(20), dose]), np.array([1, 3])
+    expected = np.sqrt(top @ np.linalg.solve(design.T @ design, top))
+    assert fit.derived(extreme(mean))["std_error"].item() == pytest.approx(expected)
+
+
 def peak_megabytes(model):
     tracemalloc.start()
     problem = problem_of(model)
