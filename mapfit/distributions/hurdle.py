@@ -21,14 +21,31 @@ from pytensor.tensor import TensorVariable
 from mapfit.compat.pymc import mean_methods, printed_as
 from mapfit.distributions.base import DrawnRV, broadcast_point
 
+# Beyond this, as in PyMC, a negative binomial is taken for a Poisson, since its log-gammas would cancel to noise.
+POISSON_ALPHA = 1e10
+
 
 def _log_zero(mu: Any, alpha: Any = None) -> TensorVariable:
     """The log probability of a zero: Poisson without alpha, and negative binomial with it."""
     return -mu if alpha is None else -alpha * pt.log1p(mu / alpha)
 
 
-def _count(mu: Any, alpha: Any = None) -> TensorVariable:
-    return pm.Poisson.dist(mu) if alpha is None else pm.NegativeBinomial.dist(mu=mu, alpha=alpha)
+def _log_count(value: Any, mu: Any, alpha: Any = None) -> TensorVariable:
+    """log f(value). PyMC's negative binomial forms alpha / (mu + alpha), which loses the digits of a small mu."""
+    poisson = pm.logp(pm.Poisson.dist(mu), value)
+    if alpha is None:
+        return poisson
+    ways = pt.gammaln(value + alpha) - pt.gammaln(alpha) - pt.gammaln(value + 1)
+    result = ways + value * (pt.log(mu) - pt.log(alpha)) - (value + alpha) * pt.log1p(mu / alpha)
+    result = pt.switch(alpha > POISSON_ALPHA, poisson, pt.switch(value < 0, -np.inf, result))
+    return check_parameters(result, mu > 0, alpha > 0, msg="mu > 0, alpha > 0")
+
+
+def _count_above(value: Any, mu: Any, alpha: Any = None) -> TensorVariable:
+    """The count's chance of exceeding `value`, with its digits however small it is."""
+    least = pt.maximum(pt.floor(value), 0) + 1
+    above = pt.gammainc(least, mu) if alpha is None else pt.betainc(least, alpha, mu / (mu + alpha))
+    return pt.switch(pt.isinf(value), 0.0, above)
 
 
 def _checked(result: TensorVariable, psi: Any) -> TensorVariable:
@@ -76,12 +93,12 @@ def _support_point(rv: Any, size: Any, psi: Any, mu: Any, *dispersion: Any) -> T
 
 
 def _logp(value: Any, psi: Any, *count: Any) -> TensorVariable:
-    positive = pt.log(psi) + pm.logp(_count(*count), value) - pt.log1mexp(_log_zero(*count))
+    positive = pt.log(psi) + _log_count(value, *count) - pt.log1mexp(_log_zero(*count))
     return _checked(pt.switch(pt.eq(value, 0), pt.log(1 - psi), positive), psi)
 
 
 def _logcdf(value: Any, psi: Any, *count: Any) -> TensorVariable:
-    beyond = pt.expm1(pm.logcdf(_count(*count), value)) / pt.expm1(_log_zero(*count))
+    beyond = -_count_above(value, *count) / pt.expm1(_log_zero(*count))
     return _checked(pt.switch(value < 0, -np.inf, pt.log1p(-psi * beyond)), psi)
 
 

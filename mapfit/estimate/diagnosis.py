@@ -251,7 +251,9 @@ class _DirectionReader:
             self.masks[direction.kind] |= involved
             return ray
         distance = np.abs(self._along(direction, STEPS_TO_DIVERGE) - self.origin)
-        if (moving & ~(distance <= DIVERGING_RATIO * np.abs(ray.step))).any():
+        bounds = self.target.full.bounds
+        can_diverge = np.isinf(bounds.lower) | np.isinf(bounds.upper)
+        if (moving & can_diverge & ~(distance <= DIVERGING_RATIO * np.abs(ray.step))).any():
             self.masks["diverging"] |= involved
             self.heading[involved] = np.sign(ray.step[involved])
         else:

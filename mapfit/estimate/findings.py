@@ -9,6 +9,7 @@ from pytensor.graph.traversal import ancestors
 from mapfit.compat.pymc import family_name
 from mapfit.errors import Finding, Kind, listing
 from mapfit.estimate.diagnosis import Competitor, Diagnosis
+from mapfit.optimize.newton import UNBOUNDED_GRADIENT
 from mapfit.target import Target
 
 # By distribution: the arguments that can diverge, and the simpler model that it then approaches.
@@ -22,8 +23,6 @@ _SEPARATION = (
     "Drop or merge those predictors, add a prior or a penalty such as Firth's, or report a one-sided profile limit."
 )
 _LIMITING_CASE = "The data favour a limiting case of the model, as under separation: fit that one, or add a prior."
-# A run into a spike goes on until floating point ends, where even a weak one has a log density above this.
-PRIOR_SPIKE = 10.0
 
 
 def findings_of(target: Target, theta: np.ndarray, diagnosis: Diagnosis, iterations: int) -> list[Finding]:
@@ -81,8 +80,7 @@ class _Writer:
                 f"for the joint mode of a hierarchical model. Use mapfit.fit with random={effects!r} to integrate the "
                 "effects out, or sample with mcmc=True.",
             )
-        priors = self.target.density.priors
-        if priors.terms and priors.evaluate(self.theta, 0).value > PRIOR_SPIKE:
+        if self._prior_is_the_spike(mask):
             return self._finding(
                 "no_finite_optimum",
                 mask,
@@ -98,6 +96,21 @@ class _Writer:
             "exactly, or a threshold meets an observation. Bound or fix that parameter, give it a prior, or treat "
             "the data as rounded (interval censored).",
         )
+
+    def _prior_is_the_spike(self, mask: np.ndarray) -> bool:
+        """Whether the prior gains more than the likelihood as a masked parameter nears its bound, or else zero.
+
+        Where a density goes as d ** -k at the distance d, its log has the gradient k / d, and k has no units.
+        """
+        density = self.target.density
+        if not density.priors.terms:
+            return False
+        lower, upper = density.bounds.lower, density.bounds.upper
+        nearest = np.where(self.theta - lower < upper - self.theta, lower, upper)
+        approach = np.where(np.isfinite(nearest), nearest, 0.0) - self.theta
+        prior = density.priors.evaluate(self.theta, 1).gradient * approach
+        likelihood = density.likelihood.evaluate(self.theta, 1).gradient * approach
+        return bool((mask & (prior > np.fmax(likelihood, UNBOUNDED_GRADIENT))).any())
 
     def diverging(self) -> Finding:
         labels = self.target.problem.layout.labels

@@ -11,6 +11,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
+from scipy.optimize import OptimizeWarning
 
 from mapfit.errors import ModelError
 from mapfit.optimize.newton import Log
@@ -18,6 +19,18 @@ from mapfit.optimize.objective import Objective
 
 # What SciPy is told where the density is not finite. Its line searches fail on infinity.
 IMPOSSIBLE = -1e100
+# Options that say where the answer may lie, each with what to do instead. SciPy sees only unconstrained coordinates,
+# and Newton's method goes on from where it stops, so none of them would hold.
+_DECLARE_BOUNDS = "Declare the range in the model, as in pm.Uniform('slope', 0, 1), which leaves the MLE an MLE."
+_DECLARE_CONSTRAINTS = (
+    "Reparameterise, or add pm.Potential('limit', pm.math.switch(condition, 0, -np.inf)) with penalties=['limit']."
+)
+_RESTRICTIONS = {
+    "bounds": _DECLARE_BOUNDS,
+    "constraints": _DECLARE_CONSTRAINTS,
+    "accept_test": _DECLARE_CONSTRAINTS,
+    "vars": "Hold the other parameters with fixed=.",
+}
 
 
 class _Derivative(Op):
@@ -49,16 +62,31 @@ class _Derivative(Op):
         return [pt.dot(higher, cotangents[0])]
 
 
+def _refuse_restrictions(options: Mapping[str, Any]) -> None:
+    """Raise a ModelError for any of `_RESTRICTIONS`, also among the options that basin hopping passes on."""
+    for name, value in options.items():
+        is_empty = value is None or (isinstance(value, list | tuple) and not value)
+        if name in _RESTRICTIONS and not is_empty:
+            raise ModelError(
+                f"options[{name!r}] cannot be honoured, since the estimate, its errors and its intervals all come from "
+                f"the model as declared. {_RESTRICTIONS[name]}"
+            )
+        if isinstance(value, Mapping):
+            _refuse_restrictions(value)
+
+
 def run_method(
     objective: Objective, start: np.ndarray, method: str, options: Mapping[str, Any], seed: int, log: Log
 ) -> list[np.ndarray]:
     """The points, from `start` on, at which the named method improved on all before."""
+    _refuse_restrictions(options)
     path = [(objective.value(start), start)]
     with pm.Model(model=None) as model:
         x = pm.Flat("x", shape=start.shape, dtype="float64")
         pm.Potential("objective", _Derivative(objective, 0, path, log)(x))
     # Whether the method converged is judged afterwards, so its own opinion is not wanted.
     with warnings.catch_warnings(action="ignore"), pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
+        warnings.filterwarnings("error", "Unknown solver options", OptimizeWarning)
         try:
             pm.find_MAP(
                 method,
@@ -70,7 +98,7 @@ def run_method(
                 compile_kwargs={"mode": "FAST_COMPILE"},
                 **options,
             )
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, OptimizeWarning) as error:
             if len(path) == 1:
                 raise ModelError(f"pm.find_MAP could not run method={method!r} with these options: {error}") from error
     return [x for _, x in path]

@@ -25,6 +25,8 @@ RESIDUAL_LEFT = 1e-16
 # That approach gains a factor of e a step. The halvings take a step below rounding.
 MOST_PROJECTION_STEPS = 200
 MOST_STEP_HALVINGS = 60
+# A long move can leave a constraint saturated, as a share at 0 or 1 is. It is then made again in this many stages.
+WALK_STAGES = 16
 # A constraint whose scaled gradient leaves less than this outside the others' span follows from them.
 REDUNDANT_CONSTRAINT = 1e-10
 # The scale of a row of zeros, so that it can be divided by.
@@ -86,6 +88,7 @@ class ConstrainedTransform:
         self.tied = np.array([], int)
         self.start = self.anchor[self._kept]
         self._last_lift = (self.start.tobytes(), self.anchor)
+        self._last_found = self.anchor
         self._last_linearisation: _Linearisation | None = None
 
     def _constraint_jacobian(self, x: np.ndarray) -> np.ndarray:
@@ -144,10 +147,25 @@ class ConstrainedTransform:
         """The point of the whole transform whose kept coordinates are z. It is solved for from the last one found."""
         key, x = self._last_lift
         if key != z.tobytes():
-            x = (x if np.isfinite(x).all() else self.anchor).copy()
-            x[self._kept] = z
-            x = self._project(x, self._moves)
+            x = self._walk(self._last_found, z, 1)
+            if not np.isfinite(x).all():
+                x = self._walk(self.anchor, z, WALK_STAGES)
+            if np.isfinite(x).all():
+                self._last_found = x
             self._last_lift = (z.tobytes(), x)
+        return x
+
+    def _walk(self, x: np.ndarray, z: np.ndarray, stages: int) -> np.ndarray:
+        """Follow the surface from its point x to the kept coordinates z in equal stages. NaN if it is lost."""
+        drift = np.zeros(len(x))
+        for kept in np.linspace(x[self._kept], z, stages + 1)[1:]:
+            guess = x + drift
+            guess[self._kept] = kept
+            found = self._project(guess, self._moves)
+            if not np.isfinite(found).all():
+                return found
+            drift = found - x
+            x = found
         return x
 
     def forward(self, theta: np.ndarray) -> np.ndarray:

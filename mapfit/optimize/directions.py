@@ -183,14 +183,19 @@ class _Prober:
         return ((early.diagonal() != 0) | (halfway.diagonal() != 0)) & ~self.parts.curved_alone
 
 
+def _is_overflow(line: Line, positions: tuple[int, ...], level: float, fallen: float) -> bool:
+    """Whether the value is lost to floating point: far out on a level part, or by rounding onto a strict bound."""
+    if line.loss(fallen) < math.inf:
+        return False
+    return level != 0 or bool(line.objective.exhausted(line.points[fallen])[list(positions)].all())
+
+
 def _endless(line: Line, positions: tuple[int, ...]) -> Direction | None:
     """A recession or null direction, if the objective never falls on one side of the line."""
     reaches = {side: line.reach(side) for side in (1.0, -1.0)}
     for side, (level, fallen) in reaches.items():
         other_level, other_fallen = reaches[-side]
-        # Far out on a level part, a value that is suddenly not finite is an overflow and not a loss.
-        overflowed = fallen is not None and level != 0 and line.loss(fallen) == math.inf
-        if fallen is not None and not overflowed:
+        if fallen is not None and not _is_overflow(line, positions, level, fallen):
             continue
         if other_fallen is not None and line.levels_off(other_level, other_fallen):
             return Direction("recession", positions, line.points[side * LONG_MOVES[0]])

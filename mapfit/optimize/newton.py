@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, NOTHING_TO_GAIN
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, NOTHING_TO_GAIN, RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation, Objective, Restricted, least_noise, rounding_noise
 from mapfit.optimize.subproblem import Quadratic, Step, quadratic_at
 
@@ -24,6 +24,10 @@ ROUGH_TOLERANCE = 0.5
 UNBOUNDED_GRADIENT = 1e-2
 # If rounding alone moves a log-likelihood this much, it has become a spike narrower than a float.
 SPIKE_NOISE = 0.5
+# Unless it is below this share of what the last step gained. Far below a maximum the value is huge, and so are both.
+SPIKE_SHARE_OF_GAIN = 1e-6
+# A spike is looked for once the derivatives predict that the last bit of the point changes the value by this much.
+SUSPECT_CHANGE = 1e-6
 # Asking whether the objective is unbounded costs evaluations, so it is done once in this many steps.
 UNBOUNDED_CHECK_EVERY = 8
 
@@ -92,9 +96,20 @@ def escaping(objective: Objective, x: np.ndarray, at: Evaluation) -> np.ndarray:
     return objective.exhausted(x) & (np.abs(at.gradient) > UNBOUNDED_GRADIENT)
 
 
-def _is_unbounded(objective: Objective, x: np.ndarray, at: Evaluation, steps: int) -> bool:
-    # Far below the maximum the value is huge, and so is its rounding. A spike is high.
-    spiked = steps > PATIENCE / 2 and at.value > 0 and rounding_noise(objective, x, at.value) > SPIKE_NOISE
+def is_spike(objective: Objective, path: list[np.ndarray], value: float, noise: float) -> bool:
+    """Whether the rounding `noise` of the `value` at the end of a path is that of a peak narrower than a float."""
+    if not noise > max(SPIKE_NOISE, RELATIVE_ROUNDING * abs(value)):
+        return False
+    return len(path) < 2 or noise > SPIKE_SHARE_OF_GAIN * (value - objective.value(path[-2]))
+
+
+def _is_unbounded(objective: Objective, path: list[np.ndarray], at: Evaluation) -> bool:
+    x = path[-1]
+    # Measuring the noise costs evaluations, and the derivatives say when it cannot be large.
+    resolution = objective.resolution(x)
+    change = np.abs(at.gradient) @ resolution + np.abs(at.hessian.diagonal()) @ resolution**2
+    suspect = len(path) > PATIENCE / 2 and change > SUSPECT_CHANGE
+    spiked = suspect and is_spike(objective, path, at.value, rounding_noise(objective, x, at.value))
     return spiked or bool(escaping(objective, x, at).any())
 
 
@@ -131,7 +146,7 @@ def trust_region(
         if until and until(x, at, model):
             status = "stopped"
             break
-        if len(path) % UNBOUNDED_CHECK_EVERY == 0 and _is_unbounded(objective, x, at, len(path)):
+        if len(path) % UNBOUNDED_CHECK_EVERY == 0 and _is_unbounded(objective, path, at):
             status = "unbounded"
             break
         if len(path) > iterations:

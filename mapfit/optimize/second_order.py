@@ -10,9 +10,9 @@ from mapfit.numerics.tolerances import NEWTON_TOLERANCE
 from mapfit.optimize.curvature import curvature_change, partition
 from mapfit.optimize.directions import Direction, classify
 from mapfit.optimize.line import Improved
-from mapfit.optimize.newton import PATIENCE, SPIKE_NOISE, Log, NewtonRun, escaping, trust_region
+from mapfit.optimize.newton import PATIENCE, SPIKE_NOISE, Log, NewtonRun, escaping, is_spike, trust_region
 from mapfit.optimize.nonsmooth import without_smoothness
-from mapfit.optimize.objective import Objective, Restricted, rounding_noise
+from mapfit.optimize.objective import Objective, Restricted, rounding_noise, stair_height
 
 # A run that ran out of steps with a decrement above this was not creeping towards a limit.
 UNFINISHED = 1e-2
@@ -72,9 +72,9 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
             end = trust_region(objective, end.x, PATIENCE, NEWTON_TOLERANCE, log, end.at).after(end.path)
             continue
         end = replace(end, noise=_measured_noise(objective, end))
-        if end.noise > SPIKE_NOISE or escaping(objective, end.x, end.at).any():
+        if is_spike(objective, end.path, end.value, end.noise) or escaping(objective, end.x, end.at).any():
             return failure(objective, replace(end, status="unbounded"))
-        if end.status == "out_of_iterations" and end.model.decrement > UNFINISHED:
+        if end.noise > SPIKE_NOISE or (end.status == "out_of_iterations" and end.model.decrement > UNFINISHED):
             break
         parts = partition(objective, end)
         try:
@@ -95,7 +95,8 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
 def _measured_noise(objective: Objective, end: NewtonRun) -> float:
     # A coordinate with no gradient and no curvature can only show a jump, which is not noise.
     smooth = Restricted(objective, end.x, np.flatnonzero((end.at.gradient != 0) | (end.at.hessian.diagonal() != 0)))
-    return rounding_noise(smooth, end.x[smooth.free], end.value)
+    x = end.x[smooth.free]
+    return max(rounding_noise(smooth, x, end.value), stair_height(smooth, x, end.value))
 
 
 def _regular(objective: Objective, end: NewtonRun, rate: float, log: Log) -> Solution:
