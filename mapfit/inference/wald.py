@@ -1,6 +1,7 @@
 """The delta method, Wald's limits, and the table that every set of estimates is shown in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -65,6 +66,24 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
 def rests_on_unmeasured(cov_factor: np.ndarray, changes: np.ndarray) -> np.ndarray:
     """Which of m values lack part of their variance, given its factor (m, k) and G D (m, r). D is `unmeasured`."""
     return (changes**2).sum(axis=1) > NEGLIGIBLE_VARIANCE * (cov_factor**2).sum(axis=1)
+
+
+def with_unmeasured_columns(fitted: Estimate) -> Estimate:
+    """The estimate with the factor [L, D], for a caller that adds up rows of F before it asks for `std_errors_of_sums`.
+
+    What rests on an unmeasured direction may cancel in such a sum, as a group's level does in a slope.
+    """
+    if fitted.unmeasured is None:
+        return fitted
+    return replace(fitted, cov_factor=np.hstack([fitted.cov_factor, fitted.unmeasured]), unmeasured=None)
+
+
+def std_errors_of_sums(fitted: Estimate, cov_factor: np.ndarray) -> np.ndarray:
+    """The standard errors (m,) for a factor that came from ``with_unmeasured_columns(fitted)``."""
+    if fitted.unmeasured is None:
+        return np.linalg.norm(cov_factor, axis=1)
+    measured, changes = np.hsplit(cov_factor, [fitted.cov_factor.shape[1]])
+    return np.where(rests_on_unmeasured(measured, changes), np.nan, np.linalg.norm(measured, axis=1))
 
 
 def _moves_along_rays(

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.wald import estimates_table
+from mapfit.inference.wald import estimates_table, std_errors_of_sums, with_unmeasured_columns
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
 from mapfit.predict.moments import mean_of
@@ -310,7 +310,7 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     That of a level has the difference of m_i from the first level in place of the derivative.
     """
     check_alpha(alpha)
-    base, *more = as_observed(fitted, "marginal_effects", var_name)
+    base, *more = as_observed(with_unmeasured_columns(fitted), "marginal_effects", var_name)
     if more or not base.shape:
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
     predictors = _of_model(base) if base.problem.specification is None else _of_formula(base)
@@ -331,5 +331,5 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     if len(names) == 1:
         index = index.get_level_values(0)
     values = np.concatenate([effect.values for effect in effects])
-    std_errors = np.linalg.norm(values[:, 1:], axis=1)
+    std_errors = std_errors_of_sums(fitted, values[:, 1:])
     return estimates_table(index, values[:, 0], std_errors, alpha, fitted.target.estimator == "MLE")

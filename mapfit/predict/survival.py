@@ -17,6 +17,7 @@ from mapfit.distributions.empirical import StepFunction, kaplan_meier, turnbull
 from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
+from mapfit.inference.wald import estimates_table
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response
 from mapfit.predict.distribution import distribution_of
@@ -176,8 +177,8 @@ def _probabilities(
 
 def _constant_table(values: np.ndarray, std_error: float) -> pd.DataFrame:
     """A table of values that do not vary with the parameters, with a standard error of 0 or NaN."""
-    table = {"estimate": values, "std_error": std_error, "z": np.nan, "p_value": np.nan}
-    return pd.DataFrame(table | dict.fromkeys(("lower", "upper"), values + std_error))
+    limits = np.column_stack([values + std_error] * 2)
+    return estimates_table(None, values, np.full(len(values), std_error), 0.05, False, limits)
 
 
 @np.errstate(all="ignore")

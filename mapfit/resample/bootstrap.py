@@ -43,6 +43,15 @@ def _limits_are_outcomes(simulator: Simulator) -> Iterator[bool]:
             yield True
 
 
+def warn_if_limits_are_outcomes(simulator: Simulator, remedy: str) -> None:
+    """Warn, ending with `remedy`, if simulated data would be censored less than the real ones."""
+    if any(_limits_are_outcomes(simulator)):
+        warn(
+            "The censoring limits record what happened in each row, and not when it was looked at. Simulated data "
+            f"are censored less than the real ones, so the replicates vary too little. {remedy}"
+        )
+
+
 def default_kind(fitted: Estimate) -> str:
     """The bootstrap that assumes what the fit's own standard errors do, where the model can be simulated."""
     target = fitted.target
@@ -82,12 +91,8 @@ def bootstrap_replicates(
             raise ModelError(f"There is no estimate to simulate from. {fitted.findings[0].message}")
         simulator = Simulator(target)
         simulator.check(fitted.theta)
-        if any(_limits_are_outcomes(simulator)):
-            remedy = "method='profile'" if target.full.as_terms is None else "kind='rows'"
-            warn(
-                "The censoring limits record what happened in each row, and not when it was looked at. Simulated data "
-                f"are censored less than the real ones, so the replicates vary too little. Use {remedy}."
-            )
+        remedy = "method='profile'" if target.full.as_terms is None else "kind='rows'"
+        warn_if_limits_are_outcomes(simulator, f"Use {remedy}.")
     else:
         target.density.by_rows("The row bootstrap" if kind == "rows" else "The cluster bootstrap")
     if kind == "rows" and fitted.cov_type != "robust":  # a robust fit has said so already
@@ -170,6 +175,11 @@ def percentile_table(replicates: list[Replicate], blocks: list[EstimatedQuantiti
     These are percentile limits (Efron and Tibshirani 1993, An Introduction to the Bootstrap, chapter 13).
     """
     check_alpha(alpha)
+    if blocks[0].estimate.diagnosis.constrained:
+        warn(
+            "The estimate is where the support of the data ends, so every replicate falls on one side of it, and the "
+            "truth on the other. Percentile limits of what sets that end miss it. Use method='profile' or 'posterior'."
+        )
     values = np.hstack([_values(replicates, block) for block in blocks])
     counts, sentence = _failures(replicates, values)
     if counts:

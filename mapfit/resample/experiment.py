@@ -20,7 +20,7 @@ from mapfit.posterior.nuts import Settings, settings_of
 from mapfit.posterior.sample import sample
 from mapfit.predict.prior import check_drawable, draw_parameters, in_support
 from mapfit.predict.simulate import Simulator
-from mapfit.resample.bootstrap import bootstrap_replicates, percentile_table
+from mapfit.resample.bootstrap import bootstrap_replicates, percentile_table, warn_if_limits_are_outcomes
 from mapfit.target import Target
 
 METHODS = ("wald", "transformed", "robust", "profile", "bootstrap", "posterior")
@@ -139,6 +139,7 @@ def experiment_of(
     if "robust" in methods:
         target.density.by_rows("cov_type='robust'")
     experiment.simulator.check(draw_parameters(target, np.random.default_rng(0)) if theta is None else theta)
+    warn_if_limits_are_outcomes(experiment.simulator, "Give the model the limits that the design sets in every row.")
     return experiment
 
 

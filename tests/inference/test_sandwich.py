@@ -34,6 +34,8 @@ def test_only_what_rests_on_one_treated_cluster_loses_its_error(n_clusters, n_sl
     expected[1] = np.nan
     np.testing.assert_allclose(fit.bse.iloc[:-1], expected, rtol=1e-6)
     assert (fit.predict()["std_error"].isna() == (data.g == 0)).all()
+    effects = mapfit.marginal_effects(fit, ["treated", "x0"])
+    np.testing.assert_allclose(effects["std_error"], expected[1:3], rtol=1e-6)
     beta = model["beta"]
     assert fit.derived([beta[0] + beta[1], beta[0] + beta[2]])["std_error"].isna().tolist() == [True, False]
     for test in (fit.wald_test, fit.score_test):

@@ -42,3 +42,12 @@ def test_a_local_black_box_runs_on_an_executor():
         assert fit.bootstrap(4, executor=executor, random_seed=1).equals(fit.bootstrap(4, random_seed=1))
         with pytest.raises(mapfit.ModelError, match="Leave out executor="):
             black_box(threading.Lock()).bootstrap(4, executor=executor)
+
+
+def test_percentiles_of_the_end_of_a_support_are_doubted():
+    with pm.Model() as model:
+        pm.Uniform("y", 0, pm.HalfFlat("end"), observed=[0.2, 0.5, 0.9])
+    with pytest.warns(mapfit.FitWarning):
+        fit = mapfit.fit(model)
+    with pytest.warns(mapfit.FitWarning, match="one side"):
+        fit.conf_int(method="bootstrap", n=3, random_seed=1)
