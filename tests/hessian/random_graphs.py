@@ -13,6 +13,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 
 import mapfit
 
@@ -66,6 +67,7 @@ class Grower:
         self.x = x
         self.rows = rows
         self.grown = []
+        self.may_mix_rows = False
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -77,7 +79,10 @@ class Grower:
         kinds = [self.unary] * 4 + [self.binary] * 4 + [self.power, self.switch, self.reduced, self.indexed]
         if shape:
             kinds += [self.reshaped, self.joined, self.updated, self.along, self.multiplied, self.scanned, self.centred]
-        x = self.pick(kinds)(shape, depth - 1) if depth > 0 else self.leaf(shape)
+        kind = self.pick(kinds) if depth > 0 else None
+        x = self.leaf(shape) if kind is None else kind(shape, depth - 1)
+        if kind not in (None, self.unary, self.binary, self.power, self.switch) and self.x in ancestors([x]):
+            self.may_mix_rows = True
         self.grown.append((shape, x))
         return x
 
@@ -191,7 +196,9 @@ def is_smooth(derivatives, errors):
 
 
 def grown(seed):
-    """A model whose mean is a random graph, a point at which that has a value, and PyMC's own functions of `t`."""
+    """A model whose mean is a random graph, a point where that has a value, PyMC's own functions of `t`, and
+    whether a row may depend on other rows of `x`.
+    """
     random = np.random.default_rng(seed)
     while True:
         rows = int(random.choice(ROWS))
@@ -199,7 +206,8 @@ def grown(seed):
         with pm.Model() as model:
             t = pm.Normal("t", centre, PRIOR_SD, shape=PARAMETERS)
             x = pm.Data("x", random.uniform(-1, 1, rows))
-            mean = Grower(random, t, x, rows).grow((rows,), int(random.integers(2, 5))) + 0.1 * t[0] * x
+            grower = Grower(random, t, x, rows)
+            mean = grower.grow((rows,), int(random.integers(2, 5))) + 0.1 * t[0] * x
             y = pm.Data("observed", np.zeros(rows))
             pm.Normal("y", pm.Deterministic("mean", mean), pt.exp(t[1] / 4), observed=y)
         theta = t.type()
@@ -209,7 +217,8 @@ def grown(seed):
                 centre.set_value(point)
                 y.set_value(mean_at(point) + 0.1 * random.normal(size=rows))
                 logp = model.logp(model["y"], sum=False)[0].sum()
-                return model, point, mean_at, pytensor.function(model.value_vars, logp, mode=PYTHON)
+                logp_at = pytensor.function(model.value_vars, logp, mode=PYTHON)
+                return model, point, mean_at, logp_at, grower.may_mix_rows
 
 
 def compare(seed):
@@ -220,7 +229,7 @@ def compare(seed):
 
 
 def _compare(seed):
-    model, point, mean_at, logp_at = grown(seed)
+    model, point, mean_at, logp_at, may_mix_rows = grown(seed)
     random = np.random.default_rng(seed)
     direction = random.normal(size=PARAMETERS) / 2
     derivatives, errors = differences(logp_at, point, direction)
@@ -243,7 +252,8 @@ def _compare(seed):
     checked = _compare_errors(fit, mean_at, tables)
     new = random.permutation(model["x"].get_value())
     model["x"].set_value(new)
-    if np.isfinite(mean_at(fit.params.to_numpy())).all():
+    # What a row takes from the other rows is kept from the fit, on purpose, so PyMC is no oracle for it.
+    if not may_mix_rows and np.isfinite(mean_at(fit.params.to_numpy())).all():
         _compare_errors(fit, mean_at, [fit.predict({"x": new})])
     return "all" if checked else "value and Hessian"
 
