@@ -10,7 +10,7 @@ from mapfit.posterior.sample import CAREFUL, PosteriorDraws
 GRAVE_RHAT = 1.1
 GRAVE_DIVERGENCES = 0.01
 
-type ConcernKind = Literal["divergences", "r_hat", "ess"]
+type ConcernKind = Literal["divergences", "r_hat", "ess", "multimodal"]
 
 
 def concerns(sample: PosteriorDraws) -> dict[ConcernKind, str]:
@@ -38,6 +38,8 @@ def _failures(sample: PosteriorDraws, most_rhat: float, most_divergent_share: fl
     chains = sample.chains
     total = chains.constrained.size
     found: dict[ConcernKind, str] = {}
+    if sample.finding:
+        found["multimodal"] = sample.finding.message
     if chains.divergences > most_divergent_share * total:
         can_raise = chains.tuning.target_accept < CAREFUL.target_accept
         remedy = "Raise target_accept, or reparameterise" if can_raise else "Reparameterise"

@@ -14,10 +14,12 @@ from mapfit.model.effects import with_effects
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.posterior.constraints import whiten_within_constraints
 from mapfit.posterior.maps import Reparameterisation, remove_faces, remove_skew
+from mapfit.posterior.modes import MOST_MODES, lost_modes, modes_of
 from mapfit.posterior.non_centred import whiten_with_effects
 from mapfit.posterior.nuts import Chains, Settings, Tuning, run_chains
 from mapfit.posterior.propriety import drifted_to_infinity, propriety
-from mapfit.posterior.whitening import Whitened, preconditioner_for, whiten
+from mapfit.posterior.superposition import superposed
+from mapfit.posterior.whitening import Preconditioner, Whitened, preconditioner_for, whiten
 from mapfit.target import Target, target_of
 
 # For a posterior that is nearly normal once whitened, little but the step size is left to tune.
@@ -46,7 +48,8 @@ type RunProgress = Callable[[int], AbstractContextManager[Callable[[int], None] 
 class PosteriorDraws:
     """Draws of the parameters of `target`, in which random effects are parameters too, and the time that they took.
 
-    Along the `remote` parameters the posterior is improper, but only beyond a valley that no chain crosses.
+    Along the `remote` parameters the posterior is improper, but only beyond a valley that no chain crosses. The draws
+    cover this number of `modes`, and there is a `finding` if others were left out.
     """
 
     target: Target
@@ -54,6 +57,8 @@ class PosteriorDraws:
     settings: Settings
     remote: tuple[str, ...]
     seconds: float
+    modes: int = 1
+    finding: Finding | None = None
 
 
 def with_priors(fitted: Estimate, priors: bool) -> Estimate:
@@ -70,8 +75,8 @@ def sample(
 ) -> PosteriorDraws | Finding:
     """Draws from the posterior of the model of `fitted`, with every prior, or the finding that it is improper.
 
-    The steps are: find the mode, check the tails, whiten, apply the optional maps, and run NUTS. After divergences
-    it is run once more with shorter steps.
+    The steps are: find the mode, check the tails, look for other modes, whiten, apply the optional maps, and run NUTS.
+    After divergences it is run once more with shorter steps.
     """
     began = time.perf_counter()
     random = generator(seed)
@@ -81,7 +86,6 @@ def sample(
     tails = propriety(mode)
     if tails.finding:
         return tails.finding
-    multimodal = mode.diagnosis.competitor is not None
     # A marginal density starts each inner solve from the last, so only a fresh one repeats a seeded run exactly.
     fresh = mode.target.full.without_history()
     target = mode.target if fresh is mode.target.full else replace(mode.target, full=fresh)
@@ -94,7 +98,15 @@ def sample(
     def warm_up(posterior: Whitened) -> np.ndarray:
         return run(posterior, WARM_UP_RUN, BRIEF, SPREAD).theta.reshape(-1, posterior.size)
 
-    posterior, first = _prepared(target, mode, multimodal, warm_up)
+    modes = modes_of(target, preconditioner_for(target, mode), _maxima_met(mode, fitted))
+    # The effects' coordinates are made for one mode of the parameters.
+    kept = modes[: 1 if target.random else MOST_MODES]
+    multimodal = len(kept) == 1 and mode.diagnosis.competitor is not None
+    if len(kept) > 1:
+        posterior = superposed(target, kept, random)
+        first = ORDINARY if all(each.shape.dense for each in kept) else UNKNOWN_CORRELATIONS
+    else:
+        posterior, first = _prepared(target, mode, kept[0].shape, multimodal, warm_up)
     spread = WIDE_SPREAD if multimodal else SPREAD
     chains = run(posterior, settings, _as_asked(first, settings), spread)
     finding = drifted_to_infinity(target.joint, chains.theta)
@@ -105,14 +117,25 @@ def sample(
         chains = run(posterior, settings, _as_asked(careful, settings), spread)
     fixed = ~target.joint.free
     chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
-    return PosteriorDraws(target.joint, chains, settings, tails.remote, time.perf_counter() - began)
+    lost = lost_modes(target, modes, len(kept))
+    return PosteriorDraws(target.joint, chains, settings, tails.remote, time.perf_counter() - began, len(kept), lost)
+
+
+def _maxima_met(mode: Estimate, fitted: Estimate) -> list[np.ndarray]:
+    """The other maxima of the search for the posterior's `mode`, and the fit's if it had the same parameters."""
+    if fitted is mode or fitted.target.random != mode.target.random:
+        return list(mode.other_maxima)
+    return [*mode.other_maxima, fitted.theta, *fitted.other_maxima]
 
 
 def _prepared(
-    target: Target, mode: Estimate, multimodal: bool, warm_up: Callable[[Whitened], np.ndarray]
+    target: Target,
+    mode: Estimate,
+    preconditioner: Preconditioner,
+    multimodal: bool,
+    warm_up: Callable[[Whitened], np.ndarray],
 ) -> tuple[Whitened, Tuning]:
     """The posterior in the sampler's coordinates, and the warm-up that its shape calls for."""
-    preconditioner = preconditioner_for(target, mode)
     with one_blas_thread:
         if target.random:
             posterior = whiten_with_effects(target, preconditioner)

@@ -120,7 +120,7 @@ def preconditioner_for(target: Target, mode: Estimate) -> Preconditioner:
         start = centre if from_estimate else _ordinary_start(target, mode, density)
         end = trust_region(posterior, start, STEPS_TO_THE_MODE, NEAR_THE_MODE)
         is_maximum = end.status == "stationary" and end.model.concave
-        if is_maximum and _hessian_agrees(posterior, end.x, end.model.cov_factor):
+        if is_maximum and hessian_agrees(posterior, end.x, end.model.cov_factor):
             return Preconditioner(transform, end.x, end.model.cov_factor, dense=True)
         # Where the density has no upper limit, as in the neck of a funnel, high is not typical.
         if not mode.at_maximum or end.status == "unbounded":
@@ -137,7 +137,7 @@ def _ordinary_start(target: Target, mode: Estimate, density: TransformedDensity)
     return usable_start(density, x, np.random.default_rng(0))
 
 
-def _hessian_agrees(posterior: Objective, x: np.ndarray, cov_factor: np.ndarray) -> bool:
+def hessian_agrees(posterior: Objective, x: np.ndarray, cov_factor: np.ndarray) -> bool:
     """Whether the density falls about as a normal would, one standard deviation along each column."""
     top = posterior.value(x)
     steps = cov_factor.T[:MOST_AXES_CHECKED]

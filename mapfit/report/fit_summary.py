@@ -11,7 +11,12 @@ from mapfit.inference.quantities import estimated, quantities
 from mapfit.report.record import Record
 from mapfit.report.summary import Summary
 
-_CONCERN_WORDS = {"divergences": "divergences", "r_hat": "a high R-hat", "ess": "a low ESS"}
+_CONCERN_WORDS = {
+    "divergences": "divergences",
+    "r_hat": "a high R-hat",
+    "ess": "a low ESS",
+    "multimodal": "a mode left out",
+}
 
 
 def summarize(
@@ -30,7 +35,7 @@ def summarize(
         words = listing(_CONCERN_WORDS.get(kind, kind) for kind in troubles)
         verdict += f" Posterior: sampled, with {words}." if troubles else " Posterior: sampled."
         concerns += [f"{kind}: {message}" for kind, message in troubles.items()]
-    return Summary(verdict, tuple(concerns), table, record.notes)
+    return Summary(verdict, tuple(dict.fromkeys(concerns)), table, record.notes)
 
 
 def _named_rows(record: Record, fitted: Estimate | None, name: str, table: pd.DataFrame, alpha: float) -> pd.DataFrame:

@@ -115,6 +115,11 @@ def _sample_notes(sample: PosteriorDraws) -> list[str]:
     if chains.constrained.any():
         times = _counted(int(chains.constrained.sum()), "time")
         lines.append(f"The sampler turned back at the edge of the support {times}. ArviZ counts those as divergences.")
+    if sample.modes > 1:
+        lines.append(
+            f"The posterior has {sample.modes} separate modes, and each has its share of the draws. "
+            "A mean may lie between them, so look at a histogram."
+        )
     if sample.remote:
         lines.append(
             f"Strictly, the posterior is improper far out along {listing(sample.remote)}, where the prior is flat. "

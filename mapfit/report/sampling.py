@@ -21,11 +21,15 @@ type DrawSource = Callable[[], PosteriorDraws | Finding]
 def sampled(
     fitted: Estimate, settings: Settings, seed: Any, progressbar: bool
 ) -> tuple[Estimate, PosteriorDraws | None]:
-    """The estimate and its posterior's draws. If that is improper there are none, and the estimate has the finding."""
+    """The estimate and its posterior's draws. If that is improper there are none. The estimate gains any finding."""
     drawn = _run(fitted, settings, seed, progressbar)
-    if isinstance(drawn, PosteriorDraws):
-        return fitted, drawn
-    return replace(fitted, findings=tuple(dict.fromkeys([*fitted.findings, drawn]))), None
+    if isinstance(drawn, Finding):
+        return _with_finding(fitted, drawn), None
+    return (_with_finding(fitted, drawn.finding) if drawn.finding else fitted), drawn
+
+
+def _with_finding(fitted: Estimate, finding: Finding) -> Estimate:
+    return replace(fitted, findings=tuple(dict.fromkeys([*fitted.findings, finding])))
 
 
 def default_draws(fitted: Estimate, progressbar: bool) -> PosteriorDraws | Finding:

@@ -1,0 +1,194 @@
+"""The posterior's other modes: finding those that hold real mass, and telling them from relabellings.
+
+The starts are the maxima that the search met, and the images of each mode under the symmetries that likelihoods often
+have: a change of sign, the other end of a range, and an exchange of two components.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal
+
+import numpy as np
+from scipy import special
+
+from mapfit.errors import Finding, listing
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import Kind
+from mapfit.numerics.tolerances import REPLICATE_TOLERANCE, SAME_ROUGH_SUPREMUM
+from mapfit.optimize.newton import trust_region
+from mapfit.posterior.whitening import (
+    STEPS_TO_THE_MODE,
+    Preconditioner,
+    diagonal_cov_factor,
+    hessian_agrees,
+    log_posterior,
+)
+from mapfit.target import Target
+
+# A mode with less than this share of the mass would get about four of the default 4,000 draws.
+LEAST_SHARE = 1e-3
+# Each mode costs the sampler one more gradient at every step.
+MOST_MODES = 8
+# Modes that are left out get a finding if together they have this share, which would move a 95% limit.
+NOTABLE_SHARE = 0.01
+# An image of a mode is climbed from if it is within this of the mode's own log density.
+PROMISING = 25.0
+# Log odds at which to try the far end of a range: from an eighth of its width away to a three-thousandth.
+FAR_ENDS = (2.0, 4.0, 6.0, 8.0)
+# Exchanges are tried along axes no longer than this. A longer one holds levels, and not components.
+MOST_COMPONENTS = 6
+# A valley between two points is looked for at these shares of the way, since either peak may be narrow.
+VALLEY_SHARES = (0.5, 0.25, 0.75, 0.1, 0.9, 0.01, 0.99)
+# Coordinates that differ by less than this share of a standard deviation are equal.
+SAME_COORDINATE = 0.05
+# Two modes at which no row's log-likelihood differs by this much are one fit.
+SAME_FIT = 1e-2
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """A local maximum of `log_posterior`: its `shape`, and its `height`, the log density at the centre."""
+
+    shape: Preconditioner
+    height: float
+
+    @property
+    def log_volume(self) -> float:
+        """log |det cov_factor|."""
+        return float(np.linalg.slogdet(self.shape.cov_factor).logabsdet)
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's approximation, up to a constant. It only chooses modes: their weights in the draws are exact."""
+        return self.height + self.log_volume
+
+
+def modes_of(target: Target, main: Preconditioner, maxima: Sequence[np.ndarray]) -> list[Mode]:
+    """The mode of `main`, and then the others that have real mass, heaviest first. `maxima` are parameter vectors (P,).
+
+    The search ends once it has more than `MOST_MODES`.
+    """
+    finder = _Finder(target, main)
+    for theta in maxima:
+        finder.climb(main.transform.forward(theta))
+    visited: list[Mode] = []
+    while len(finder.heavy()) <= MOST_MODES:
+        mode = next((mode for mode in finder.heavy() if mode not in visited), None)
+        if mode is None:
+            break
+        visited.append(mode)
+        for x in finder.images(mode.shape.centre):
+            if len(finder.heavy()) <= MOST_MODES and finder.is_promising(x, mode):
+                finder.climb(x)
+    return finder.heavy()
+
+
+def lost_modes(target: Target, modes: Sequence[Mode], kept: int) -> Finding | None:
+    """The finding for draws from only the first `kept` of the `modes`, or None if the others hardly matter."""
+    share = special.softmax([mode.log_mass for mode in modes])[kept:].sum()
+    if share < NOTABLE_SHARE:
+        return None
+    main, lost = modes[0].shape, modes[kept].shape
+    here, there = main.transform.backward(main.centre), lost.transform.backward(lost.centre)
+    spread = np.linalg.norm(main.transform.jvp(main.centre, main.cov_factor), axis=1)
+    distances = np.where(target.free, np.abs(there - here) / spread, 0.0)
+    differs = distances >= min(1.0, np.nanmax(distances))
+    labels = target.problem.layout.names(differs)
+    place = listing(f"{label} = {value:.6g}" for label, value in zip(labels, there[differs], strict=True))
+    message = (
+        f"The draws may miss a mode of the posterior, at {place}. Such modes hold roughly {share:.0%} of the mass that "
+        "was found. Choose between them with bounds or priors, or fit and sample within the range of each in turn."
+    )
+    return Finding("multimodal", labels, message)
+
+
+class _Finder:
+    """Climbs from one start after another, and keeps the distinct `modes`. The first is the one that was given."""
+
+    def __init__(self, target: Target, main: Preconditioner) -> None:
+        self.target = target
+        self.transform = main.transform
+        self.density = TransformedDensity(target.density, main.transform)
+        self.posterior = log_posterior(self.density)
+        self.modes = [Mode(main, self.posterior.value(main.centre))]
+        self.first_has_copies = False
+
+    def heavy(self) -> list[Mode]:
+        """The first mode, and those of the others that have `LEAST_SHARE` of the mass, heaviest first."""
+        first, *others = self.modes
+        if not others:
+            return [first]
+        least = special.logsumexp([mode.log_mass for mode in self.modes]) + math.log(LEAST_SHARE)
+        return [first, *sorted((mode for mode in others if mode.log_mass > least), key=lambda mode: -mode.log_mass)]
+
+    def images(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        """Points at which a symmetry of the likelihood, or a range that closes on itself, would put another mode."""
+        for j, kind in enumerate(self.transform.kinds):
+            values = [-x[j]] if kind in (Kind.IDENTITY, Kind.LOGIT) else []
+            if kind == Kind.LOGIT:
+                values += [-math.copysign(end, x[j]) for end in FAR_ENDS]
+            for value in values:
+                yield np.where(np.arange(len(x)) == j, value, x)
+        theta = self.transform.backward(x)
+        variables = [columns for columns in self.target.problem.layout.columns.values() if columns.ndim]
+        for length in sorted({len(columns) for columns in variables if len(columns) <= MOST_COMPONENTS}):
+            for i, k in combinations(range(length), 2):
+                exchanged = theta.copy()
+                for columns in variables:
+                    if len(columns) == length:
+                        exchanged[columns[[i, k]]] = theta[columns[[k, i]]]
+                yield self.transform.forward(exchanged)
+
+    def is_promising(self, x: np.ndarray, mode: Mode) -> bool:
+        """Whether an image of a mode is nearly as high, and beyond a valley."""
+        height = self.posterior.value(x)
+        return height > mode.height - PROMISING and self._is_apart(x, height, mode)
+
+    def climb(self, x: np.ndarray) -> None:
+        """Go uphill from `x`, and keep the mode that is reached if it is new."""
+        if not np.isfinite(x).all():
+            return
+        end = trust_region(self.posterior, x, STEPS_TO_THE_MODE, REPLICATE_TOLERANCE)
+        is_smooth_peak = end.status == "stationary" and end.model.concave
+        is_corner = end.status in ("stationary", "stalled") and self.density.is_nonsmooth()
+        if not (is_smooth_peak or is_corner):
+            return
+        if not all(self._is_apart(end.x, end.value, mode) for mode in self.modes):
+            return
+        if self._is_relabelling(end.x, end.value):
+            return
+        dense = is_smooth_peak and hessian_agrees(self.posterior, end.x, end.model.cov_factor)
+        cov_factor = end.model.cov_factor if dense else diagonal_cov_factor(self.posterior, end.x)
+        self.modes.append(Mode(Preconditioner(self.transform, end.x, cov_factor, dense), end.value))
+
+    def _is_apart(self, x: np.ndarray, height: float, mode: Mode) -> bool:
+        """Whether the straight way from `x` to a mode dips below both."""
+        floor = min(height, mode.height) - SAME_ROUGH_SUPREMUM
+        return any(self.posterior.value(x + share * (mode.shape.centre - x)) < floor for share in VALLEY_SHARES)
+
+    def _is_relabelling(self, x: np.ndarray, height: float) -> bool:
+        """Whether `x` is a known mode under other names, so that a mixture of the two would only hide what each says.
+
+        Leaving it out keeps the weights right only if every mode has as many copies, so the first must have one too.
+        """
+        likenesses = [self._likeness(x, height, mode) for mode in self.modes]
+        if "mirror" in likenesses:
+            return False
+        self.first_has_copies |= likenesses[0] == "copy"
+        return self.first_has_copies and "copy" in likenesses
+
+    def _likeness(self, x: np.ndarray, height: float, mode: Mode) -> Literal["mirror", "copy", "none"]:
+        """A point with a mode's fit and prior is its copy, or its mirror if one coordinate that is no phase differs."""
+        if abs(height - mode.height) > SAME_ROUGH_SUPREMUM:
+            return "none"
+        centre = trust_region(self.posterior, mode.shape.centre, STEPS_TO_THE_MODE, REPLICATE_TOLERANCE).x
+        here, there = (self.target.density.likelihood.by_element(self.transform.backward(at)) for at in (x, centre))
+        if np.abs(here - there).max() > SAME_FIT:
+            return "none"
+        near = SAME_COORDINATE * np.linalg.norm(mode.shape.cov_factor, axis=1)
+        if np.count_nonzero(np.abs(x - centre) > near) > 1:
+            return "copy"
+        comes_round_again = abs(self.posterior.value(2 * x - centre) - height) < SAME_ROUGH_SUPREMUM
+        return "copy" if comes_round_again else "mirror"
