@@ -34,6 +34,9 @@ KNOWN = {
     "two of three": ((s + t) / (s + t + pt.exp(a)), 0, 1),
     "saturation": (X / (s + X), 0, 1),
     "correlation": (a / pt.sqrt(a**2 + s**2), -1, 1),
+    "cosine": (v @ cuts / pt.sqrt(v @ v) / pt.sqrt(cuts @ cuts), -1, 1),
+    "no cosine": (v @ cuts / pt.sqrt(v @ v) / pt.sqrt(shares @ shares), -INF, INF),
+    "three classes": ((shares * pt.stack([w, p, q])).sum(), 0, 1),
     "tanh": (pt.tanh(a), -1, 1),
     "softmax": (pt.special.softmax(v), 0, 1),
     "written softmax": (pt.exp(v) / pt.exp(v).sum(), 0, 1),
@@ -118,3 +121,13 @@ def test_a_formula_that_fails_at_a_fixed_value_has_its_limit_or_a_reason():
         assert fit.derived(mu + pt.log(sigma - 1)).isna().all(axis=None)
     with pytest.warns(mapfit.FitWarning, match="no standard error"):
         assert np.isinf(fit.derived(sigma / xi)["estimate"]).all()
+
+
+def test_a_correlation_from_a_cholesky_factor_has_fisher_s_limits():
+    y = np.random.default_rng(0).normal(size=(20, 3))
+    with pm.Model():
+        chol, _, _ = pm.LKJCholeskyCov("L", n=3, eta=1, sd_dist=pm.HalfNormal.dist(5))
+        pm.MvNormal("y", pm.Flat("mu", shape=3), chol=chol, observed=y)
+        row = mapfit.fit(priors=False).derived("L_corr[1, 2]", method="transformed").iloc[0]
+    expected = np.tanh(np.arctanh(np.corrcoef(y.T)[1, 2]) + stats.norm.ppf([0.025, 0.975]) / np.sqrt(20))
+    np.testing.assert_allclose(row[["lower", "upper"]], expected, rtol=1e-6)

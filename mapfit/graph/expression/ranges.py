@@ -1,15 +1,17 @@
 """Interval arithmetic: the least and the greatest value that an expression can take, in each row.
 
 A range always holds every value, and may be wider than it need be. Plain interval arithmetic forgets that two parts
-move together, so it puts a / (a + b) between 0 and infinity. Five rules restore the usual links: a share of a sum, a
-term less a log-sum-exp, a weighted average, a difference of one increasing function, and a branch under its condition.
+move together, so it puts a / (a + b) between 0 and infinity. A few rules restore the usual links: a share of a sum,
+a correlation, a term less a log-sum-exp, a weighted average, a difference of one increasing function, and a branch
+under its condition.
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from pytensor import scalar as ps
@@ -158,9 +160,11 @@ class Ranges:
             case "input":
                 return self._linear([(x, 1.0)])
             case "add":
-                return self._sum(x) & self._less_a_maximum(x) & self._difference(x) & self._average(x)
+                return (
+                    self._sum(x) & self._less_a_maximum(x) & self._difference(x) & self._average(x) & self._mixture(x)
+                )
             case "mul":
-                return self._product(a.factors_of(x)) & self._share(x)
+                return self._product(a.factors_of(x)) & self._share(x) & _correlation(x)
             case "switch":
                 return self._branches(x, ())
             case "abs":
@@ -248,6 +252,29 @@ class Ranges:
                 return first | second
         return Range()
 
+    def _mixture(self, x: Node) -> Range:
+        """For weights w >= 0, sum w f lies within sum w, which is 1 on a simplex, times the range of all the f."""
+        offset, terms = a.terms_of(x)
+        choices = [[base for base, power in a.factors_of(term) if self._is_weight(base, power)] for term, _ in terms]
+        found = Range()
+        if len(terms) < 2 or not all(choices):
+            return found
+        for first in choices[0]:
+            weights = [first, *(min(bases, key=partial(self._greatest_total, first)) for bases in choices[1:])]
+            rests = (
+                self._product(pair for pair in a.factors_of(term) if pair[0] is not weight).scaled(multiple)
+                for (term, multiple), weight in zip(terms, weights, strict=True)
+            )
+            found &= Range(offset, offset) + self._sum(a.add(*weights)) * reduce(operator.or_, rests)
+        return found
+
+    def _is_weight(self, base: Node, power: float) -> bool:
+        ends = self.of(base)
+        return base.op == "input" and power == 1 and bool(np.all((ends.lower >= 0) & (ends.upper <= 1)))
+
+    def _greatest_total(self, one: Node, other: Node) -> float:
+        return float(np.max(self._sum(a.add(one, other)).upper))
+
     def _holding(self, weight: Node, complement: Node | None, value: Numbers) -> "Ranges":
         held = {**self._held, weight: Range(value, value)}
         if complement is not None:
@@ -299,6 +326,31 @@ def _parts(total: Node, numerator: Sequence[tuple[Node, float]]) -> Iterator[tup
     for base, exponent in numerator:
         if base.op == "add" and exponent > 0:
             yield base, 1.0
+
+
+def _correlation(x: Node) -> Range:
+    """By the inequality of Cauchy and Schwarz, sum u v / sqrt(sum u^2 sum v^2) is between -1 and 1."""
+    factors = sorted(a.factors_of(x), key=lambda pair: pair[1])
+    if [exponent for _, exponent in factors] != [-0.5, -0.5, 1.0]:
+        return Range()
+    first, second = (_squares(total) for total, _ in factors[:2])
+    offset, terms = a.terms_of(factors[2][0])
+    for term, weight in terms:
+        pair = [base for base, power in a.factors_of(term) for _ in range(2 if power == 2 else 1)]
+        if offset or len(pair) != 2 or any(power not in (1, 2) for _, power in a.factors_of(term)):
+            return Range()
+        u, v = pair if pair[0] in first and pair[1] in second else reversed(pair)
+        if weight**2 > first.pop(u, 0.0) * second.pop(v, 0.0):
+            return Range()
+    return Range(-1.0, 1.0)
+
+
+def _squares(total: Node) -> dict[Node, float]:
+    """The weight of each u in a sum of squares u^2, and nothing for any other sum."""
+    offset, terms = a.terms_of(total)
+    if offset < 0 or any(weight < 0 or term.op != "mul" or term.exponents != (2.0,) for term, weight in terms):
+        return {}
+    return {term.args[0]: weight for term, weight in terms}
 
 
 def _factored(x: Node) -> Node:
