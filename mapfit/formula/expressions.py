@@ -114,6 +114,7 @@ class ColumnExpression:
 
         functions = [node.func for node in nodes if isinstance(node, ast.Call)]
         bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        bound |= {n.arg for n in nodes if isinstance(n, ast.arg)}
         values = [name(node) for node in nodes if node not in functions]
         return Names(
             values=tuple(value for value in values if value is not None and value not in bound),

@@ -103,11 +103,24 @@ def with_fitted_summaries(problem: Problem, graph: Variable, n_rows: int) -> Fit
     result = rewriter.new.get(graph, graph)
     reaching = sources([result], variables)
     opaque = []
-    for step in filter(rows.is_opaque, steps):
-        for output in step.outputs:
-            if output in rows.axes and rewriter.new[output] in reaching:
-                opaque.append(_opaque_step(rows, output, rewriter.new[output].owner.inputs))
+    for output in (x for step in steps for x in step.outputs if x in rows.axes and rewriter.new[x] in reaching):
+        if rows.is_opaque(output.owner):
+            opaque.append(_opaque_step(rows, output, rewriter.new[output].owner.inputs))
+        elif rows.pools_rows(output):
+            opaque += _pooling_step(rows, output, rewriter.new[output])
     return FittedGraph(result, tuple(opaque))
+
+
+def _pooling_step(rows: "_Rows", output: Variable, new: Variable) -> list[_OpaqueStep]:
+    """All that leads from the data to `output` as one operation, or none if the data say how rows are tied."""
+    [lowered] = rows.problem.structure.lower([new])
+    [axis] = rows.axes[output]
+    length = rows.shape(output)[axis]
+    roots = [x for x in ancestors([lowered]) if x.owner is None and not isinstance(x, Constant)]
+    axes = {x: rows.axes[x][0] for x in roots if x in rows.axes and length in rows.shape(x)}
+    if not axes or any(rows.shape(x).count(length) > 1 for x in axes):  # such as a matrix of neighbours
+        return []
+    return [_OpaqueStep("a sum over rows", roots, axes, lowered, axis, roots, roots)]
 
 
 def _opaque_step(rows: "_Rows", output: Variable, new_inputs: Sequence[Variable]) -> _OpaqueStep:
@@ -248,6 +261,16 @@ class _Rows:
         for x in with_rows:
             other_lengths += [length for axis, length in enumerate(self.shape(x)) if axis not in self.axes[x]]
         return tuple(axis for axis, length in enumerate(self.shape(output)) if length not in other_lengths)
+
+    def pools_rows(self, output: Variable) -> bool:
+        """Whether each row of a tensor gathers other rows, as when pairs of rows are compared and summed."""
+        step = output.owner
+        if len(self.axes[output]) > 1:
+            return False
+        if isinstance(step.op, UPDATES):
+            return any(x in self.axes for x in step.inputs[2:])
+        contracts = isinstance(step.op, REDUCTIONS) or is_matmul(step.op)
+        return contracts and any(len(self.axes.get(x, ())) > 1 for x in step.inputs)
 
     def is_opaque(self, step: Apply) -> bool:
         """Whether a node maps rows to as many rows, in a way that its kind does not tell."""

@@ -70,6 +70,8 @@ TERMS = {
         (NEW_X - X.mean()).cumsum(),
     ),
     "lag": (lambda b, x, g: b * pt.concatenate([x[:1], x[:-1]]), np.r_[X[0], X[:-1]], np.r_[NEW_X[0], NEW_X[:-1]]),
+    "lags by a matrix": (lambda b, x, g: b * pt.tri(x.shape[0]) @ x, X.cumsum(), NEW_X.cumsum()),
+    "some rows": (lambda b, x, g: pt.zeros_like(x)[g > 1].set(b * x[g > 1]), X * (G > 1), NEW_X * (NEW_G > 1)),
     "scan": (lambda b, x, g: scanned(b * x / x.std()), smoothed(X), smoothed(NEW_X)),
     "black box by row": (lambda b, x, g: b * black_box(np.sqrt)(x / x.max()), np.sqrt(X), np.sqrt(NEW_X)),
     "black box along rows": (lambda b, x, g: b * black_box(smoothed)(x), smoothed(X), smoothed(NEW_X)),
@@ -109,6 +111,8 @@ def test_a_predictor_of_the_groups_keeps_its_centre():
         black_box(lambda x: x - x.mean()),
         lambda x: x.argsort().argsort(),
         pt.special.softmax,
+        lambda x: (x[:, None] > x).mean(axis=1),
+        lambda x: x - pt.eq(x[:, None] > 5, x > 5) @ x / 60,
     ],
 )
 def test_a_summary_that_cannot_be_seen_is_refused(function):
