@@ -13,7 +13,7 @@ import pandas as pd
 from mapfit import columns
 from mapfit.errors import ModelError
 from mapfit.formula.summaries import SUMMARIES, Summaries, remembering
-from mapfit.numerics.row_probes import keeps_rows_apart, runs_along_rows
+from mapfit.numerics.row_probes import keeps_rows_apart, probed_rows, runs_along_rows
 
 # A name in backticks, or else a string, inside which a backtick means nothing.
 QUOTED = re.compile(r"""`([^`]+)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
@@ -77,17 +77,24 @@ class ColumnExpression:
         except (ValueError, TypeError) as error:
             raise ModelError(f"{self.text!r} cannot be evaluated as one value a row: {error}") from error
 
-    def check_new_rows(self, fitted: pd.DataFrame, new: pd.DataFrame, context: Mapping[str, Any]) -> None:
-        """Refuse code that would mean something else in the clean frame `new` than it did in `fitted`."""
+    def sample(self, fitted: pd.DataFrame, context: Mapping[str, Any]) -> "Sample":
+        """Some rows of the clean frame that was fitted, for `check_new_rows`."""
+        rows = probed_rows(len(fitted))
+        return Sample(
+            fitted.iloc[rows].reset_index(drop=True), _as_array(self.values(fitted, context), len(fitted))[rows]
+        )
+
+    def check_new_rows(self, fitted: "Sample", new: pd.DataFrame, context: Mapping[str, Any]) -> None:
+        """Refuse code that would mean something else in the clean frame `new` than it did in the fitted rows."""
         read = [name for name in dict.fromkeys(self.names().values) if name in new]
-        if not read or not self.is_code or fitted[read].equals(new[read]):
+        if not read:
             return
-        both = pd.DataFrame({name: _joined(fitted[name], new[name]) for name in read})
+        both = pd.DataFrame({name: _joined(fitted.frame[name], new[name]) for name in read})
 
         def at(positions: np.ndarray) -> np.ndarray:
             return _as_array(self.values(both.iloc[positions].reset_index(drop=True), context), len(positions))
 
-        before, after = (_as_array(self.values(frame, context), len(frame)) for frame in (fitted, new))
+        before, after = fitted.values, _as_array(self.values(new, context), len(new))
         if not keeps_rows_apart(at, before, after) and not runs_along_rows(at, before):
             raise ModelError(
                 f"{self.text!r} depends on the other rows of the data, so it would mean something else in new data. "
@@ -138,6 +145,14 @@ def _used_as_labels(node: ast.AST) -> list[ast.expr]:
     return []
 
 
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Some of the fitted rows, and the `values` that an expression had in them."""
+
+    frame: pd.DataFrame
+    values: np.ndarray
+
+
 @dataclass(frozen=True)
 class Names:
     """Names that must be columns, that may be, and that are called.
@@ -177,8 +192,7 @@ def _as_category(data: Any, *args: Any, levels: Any = None, **kwargs: Any) -> An
 def _joined(first: pd.Series, second: pd.Series) -> pd.Series:
     if columns.is_categorical(first) and columns.is_categorical(second):
         levels = list(dict.fromkeys([*first.cat.categories, *second.cat.categories]))
-        both = pd.Categorical([*first, *second], levels, ordered=first.cat.ordered)
-        return pd.Series(both)
+        first, second = (x.cat.set_categories(levels, ordered=first.cat.ordered) for x in (first, second))
     return pd.concat([first, second], ignore_index=True)
 
 

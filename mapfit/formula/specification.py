@@ -13,7 +13,7 @@ from mapfit.columns import require
 from mapfit.distributions.censoring import censoring_intervals, check_intervals
 from mapfit.errors import ModelError
 from mapfit.formula import supports
-from mapfit.formula.expressions import ColumnExpression
+from mapfit.formula.expressions import ColumnExpression, Sample
 from mapfit.formula.families import FAMILIES, Family
 from mapfit.formula.frames import Reader
 from mapfit.formula.parse import RightSide
@@ -171,6 +171,19 @@ class Specification:
         """The clean columns, in the rows that the model was built on."""
         return self._complete_rows(self.data.frame, self.arguments, response=True)[0]
 
+    @cached_property
+    def _samples(self) -> list[tuple[ColumnExpression, Sample]]:
+        """Each piece of code that a prediction runs, with some of its fitted values."""
+        expressions = [e for design in self.designs.values() for e in design.expressions()]
+        expressions += [e for key, e in self.arguments.items() if key not in ABOUT_RESPONSE]
+        return [(e, e.sample(self._fitted_frame, self.reader.context)) for e in expressions if e.is_code]
+
+    def _check_new_rows(self, frame: pd.DataFrame) -> None:
+        for expression, sample in self._samples:
+            read = self.reader.needs([expression])
+            if not frame[read].equals(self._fitted_frame[read]):
+                expression.check_new_rows(sample, frame, self.reader.context)
+
     def remembering(self, **arguments: Any) -> "Specification":
         """This specification with those of the arguments that are names of columns."""
         named = {key: x for key, x in arguments.items() if isinstance(x, str)}
@@ -204,9 +217,7 @@ class Specification:
         arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
         frame, rows = self._complete_rows(source, arguments, response)
         if not response:
-            for expression in [*(e for x in self.designs.values() for e in x.expressions()), *arguments.values()]:
-                if expression.is_code:
-                    expression.check_new_rows(self._fitted_frame, frame, self.reader.context)
+            self._check_new_rows(frame)
 
         def evaluate(expression: ColumnExpression) -> pd.Series:
             return expression.evaluate(frame, self.reader.context, rows)

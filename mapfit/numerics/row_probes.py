@@ -4,6 +4,7 @@ A function such as x - min(x) learns something from the rows that it is given, a
 Both probes take it as `at(positions)`: its values, with rows along the first axis, for some rows of a fixed table.
 """
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -27,12 +28,20 @@ def has_most_rows(length: int, n_rows: int) -> bool:
     return length >= MOST_ROWS * n_rows
 
 
+def probed_rows(n_rows: int) -> np.ndarray:
+    """The positions of the fitted rows that the probes read: a run from the first, then some spread over the rest."""
+    if n_rows <= PROBED_ROWS:
+        return np.arange(n_rows)
+    run = PROBED_ROWS // 2 + 1
+    return np.concatenate([np.arange(run), np.linspace(run, n_rows - 1, PROBED_ROWS - run).astype(int)])
+
+
 def runs_along_rows(at: OnRows, fitted: np.ndarray) -> bool:
     """Whether each row's value follows from the earlier rows and their order, as a lag's or a filter's does.
 
     `fitted` holds the values of the table's first rows, when those are given together.
     """
-    first = np.arange(min(len(fitted) // 2 + 1, PROBED_ROWS))
+    first = np.arange(min(len(fitted), PROBED_ROWS) // 2 + 1)
     order = np.random.default_rng(0).permutation(first)
     in_order = _attempt(at, first)
     if in_order is None:  # it is written for this number of rows, and so for their positions
@@ -52,7 +61,7 @@ def keeps_rows_apart(at: OnRows, fitted: np.ndarray, new: np.ndarray) -> bool:
 
     The table holds the fitted rows and then the new ones.
     """
-    some = np.linspace(0, len(fitted) - 1, min(len(fitted), PROBED_ROWS)).astype(int)
+    some = probed_rows(len(fitted))
     together = _attempt(at, np.concatenate([some, len(fitted) + np.arange(len(new))]))
     if together is None:
         return False
@@ -64,7 +73,8 @@ def keeps_rows_apart(at: OnRows, fitted: np.ndarray, new: np.ndarray) -> bool:
 
 def _attempt(at: OnRows, positions: np.ndarray) -> np.ndarray | None:
     try:
-        with np.errstate(all="ignore"):
+        # These are not the user's rows, so a complaint about them would only mislead.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return at(positions)
     except Exception:  # the function is the user's, and may raise anything
         return None

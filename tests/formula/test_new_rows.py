@@ -126,3 +126,17 @@ def test_a_level_that_is_typed_in_two_ways_is_named(stray):
 
 def test_codes_that_differ_in_case_are_levels():
     assert len(regression("y ~ gene", DATA.assign(gene=["AA", "Aa", "aa", "AaBb", "AABB"] * 8)).coords["term"]) == 5
+
+
+def test_one_new_row_does_not_read_all_the_fitted_ones_again():
+    lengths = []
+
+    def counted(values):
+        lengths.append(len(values))
+        return values
+
+    specification = regression("y ~ counted(x)", pd.concat([DATA] * 100)).specification
+    specification.encode(NEW, response=False)
+    lengths.clear()
+    specification.encode(NEW, response=False)
+    assert sum(lengths) < 1100
