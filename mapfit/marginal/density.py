@@ -104,7 +104,7 @@ class MarginalDensity:
         wrong_inside = mode is not None and self.marginal.joint.distrust_wrong_rules(mode.point)
         if wrong_inside:
             marginal = self.marginal
-            marginal.integrand = integrand_of(marginal.joint, marginal.integrand.effects, self.problem)
+            marginal.restart(integrand_of(marginal.joint, marginal.integrand.effects, self.problem))
         return self.priors.distrust_wrong_rules(theta) or wrong_inside
 
     def only(self, *roles: str) -> LogDensity:

@@ -44,7 +44,6 @@ class Marginal:
 
     def __init__(self, joint: JointDensity, integrand: Integrand, others: np.ndarray, nodes: int) -> None:
         self.joint = joint
-        self.integrand = integrand
         self.others = others
         self.nodes = nodes
         self.found_nonconcave = False  # whether an inner solve has met a point where l is not concave in u
@@ -52,6 +51,11 @@ class Marginal:
         margins = np.where(np.isfinite(bounds), NEARLY_ZERO + RELATIVE_ROUNDING * np.abs(bounds), 0.0)
         self._lower = bounds[0] + margins[0]
         self._upper = bounds[1] - margins[1]
+        self.restart(integrand)
+
+    def restart(self, integrand: Integrand) -> None:
+        """Use this form of the integrand from here on, and forget the solves of any other."""
+        self.integrand = integrand
         self._latest: Mode | None = None
         self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
 

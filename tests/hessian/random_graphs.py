@@ -13,6 +13,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors
 
 import mapfit
@@ -27,6 +28,7 @@ PRIOR_SD = 0.01
 LARGEST_VALUE = 1e3
 STEP = 1e-3
 PYTHON = pytensor.Mode("py", None)
+CANONICAL = RewriteDatabaseQuery(include=["merge", "canonicalize"])
 
 UNARY = (
     *(pt.exp, pt.log, pt.sqrt, pt.square, pt.abs, pt.neg, pt.sigmoid, pt.softplus, pt.log1p, pt.expm1, pt.tanh),
@@ -55,7 +57,14 @@ BINARY = (
     lambda x, y: x * ((x > 0.2) ^ (y > 0.1)),
 )
 REDUCTIONS = (pt.sum, pt.mean, pt.max, pt.min, pt.logsumexp, pt.var, lambda x, axis: pt.prod(1 + x / 50, axis))
-ALONG_AN_AXIS = (pt.special.softmax, pt.special.log_softmax, pt.cumsum, pt.sort, pt.flip)
+ALONG_AN_AXIS = (
+    pt.special.softmax,
+    pt.special.log_softmax,
+    pt.cumsum,
+    lambda x, axis: pt.cumprod(1 + x / 9, axis),
+    pt.sort,
+    pt.flip,
+)
 
 
 class Grower:
@@ -242,7 +251,10 @@ def _compare(seed):
     for theta in (point, *random.uniform(-2, 2, (4, PARAMETERS))):
         # Where an intermediate value overflows or rounds to a limit, the forms that mapfit uses are the better ones.
         if np.isnan(mean_at(theta)).any() and not _is_extreme(mean_at, theta):
-            assert fit.loglike(theta) == -np.inf, f"a value outside the domain, at {theta}"
+            if fit.loglike(theta) > -np.inf:
+                # PyMC's compiled density cancels x / x and x - x, whatever x is.
+                simplified = model.compile_logp(model["y"], mode=pytensor.Mode("py", CANONICAL))({"t": theta})
+                np.testing.assert_allclose(fit.loglike(theta), simplified, 1e-6, err_msg=f"no value at {theta}")
         elif (np.abs(mean_at(theta)) < LARGEST_VALUE).all() and not _is_extreme(mean_at, theta):
             np.testing.assert_allclose(fit.loglike(theta), logp_at(theta), 1e-6, 1e-6, err_msg=f"value at {theta}")
     if fit.diagnostics:

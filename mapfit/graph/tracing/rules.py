@@ -46,6 +46,8 @@ type Rule = Callable[[RowTracer, Variable, Index], Asking[Node | None]]
 # A mixture or a softmax that is written out has a second derivative for each pair of its predictors. Past this many,
 # writing that code takes longer than a whole fit in stages.
 MOST_PREDICTORS = 36
+# A running product in stages keeps a Jacobian for each. A larger one is an operation of its own, which keeps one.
+LARGEST_RUNNING_PRODUCT = 10_000
 # The greatest whole number that 64 bits hold, less a margin.
 LARGEST_SHIFT = 9e18
 
@@ -164,7 +166,7 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     step = x.owner
     op = step.op.scalar_op
     parts = None
-    if step not in tracer.stages.long_reductions:
+    if x not in tracer.stages.apart:
         parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
     if parts is None:
         if isinstance(op, ps.Maximum | ps.Minimum) and x.dtype.startswith("float"):
@@ -214,7 +216,7 @@ def _long_reduction(tracer: "RowTracer", step: Apply, index: Index) -> Node:
 
 
 @once_per_node
-def _opened(step: Apply) -> tuple[Variable, tuple[Apply, Apply]]:
+def _opened(step: Apply) -> tuple[Variable, tuple[Variable, Variable]]:
     """LogSumExp, Softmax or LogSoftmax, from log sum exp(x) = m + log sum exp(x - m); and its two reductions.
 
     Any m near the greatest x prevents overflow. A whole number has no derivative, and so costs nothing in a Hessian.
@@ -228,7 +230,7 @@ def _opened(step: Apply) -> tuple[Variable, tuple[Apply, Apply]]:
     result = shift + pt.log(total)
     if not isinstance(step.op, special.LogSumExp):
         result = x - pt.expand_dims(result, axes)
-    return pt.exp(result) if isinstance(step.op, special.Softmax) else result, (greatest.owner, total.owner)
+    return pt.exp(result) if isinstance(step.op, special.Softmax) else result, (greatest, total)
 
 
 def _count_predictors(parts: list[Node]) -> int:
@@ -253,7 +255,7 @@ def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
     if parts is None or _count_predictors(parts) > MOST_PREDICTORS:
         opened, reductions = _opened(step)
         tracer.folder.learn([opened])
-        tracer.stages.long_reductions.update(reductions)
+        tracer.stages.apart.update(reductions)
         return (yield opened, index)
     if reduces:
         return keeping_domain(a.logsumexp, *parts)
@@ -267,7 +269,31 @@ def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
 
 def _cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
     written_out = yield from small_matrices.cumulative(tracer, x, index)
-    return written_out or linear_maps.running_total(tracer, x, index)
+    step = x.owner
+    if written_out is not None or step.op.mode == "add":
+        return written_out or linear_maps.running_total(tracer, x, index)
+    shape = tracer.folder.shapes[x]
+    if step.op.axis is None or math.prod(shape) > LARGEST_RUNNING_PRODUCT:
+        return None
+    products = _running_products(step.inputs[0], step.op.axis, shape[step.op.axis])
+    tracer.folder.learn(products)
+    tracer.stages.apart.update(products[1:])
+    return (yield products[-1], index)
+
+
+def _running_products(x: Variable, axis: int, length: int) -> list[Variable]:
+    """`x`, and the products of its last 4, 16, 64, ... elements along an axis, until that is all `length` of them.
+
+    Each is a product of four shifts of the one before (Hillis and Steele 1986), so no derivative divides by a zero.
+    """
+    products = [x]
+    span = 1
+    while span < length:
+        padded = pt.concatenate([pt.take(products[-1], [0], axis).ones_like(), products[-1]], axis)
+        shifts = [np.maximum(np.arange(1, length + 1) - k * span, 0) for k in range(4)]
+        products.append(pt.mul(*(pt.take(padded, shift, axis) for shift in shifts)))
+        span *= 4
+    return products
 
 
 # A later entry for a class replaces an earlier one.

@@ -49,7 +49,7 @@ class EarlierStages:
         self.folder = folder
         self.positive = positive
         self.done: list[RowStage | OpStage] = []
-        self.long_reductions: set[Apply] = set()  # never written out, however short their axes
+        self.apart: set[Variable] = set()  # each has a stage of its own, and is not written out even if it is short
         self._traced: dict[Variable, Address] = {}
         self._opaque: dict[Apply, list[Address]] = {}
         self._boxes: dict[Variable, Variable] = {}
@@ -154,7 +154,7 @@ class RowTracer:
     def _element(self, x: Variable, index: Index) -> Asking[Node]:
         if not self.folder.varies(x):
             return self.slots.column(self.folder.values[x], index)
-        if x in self.folder.columns:
+        if x in self.folder.columns or (x in self.stages.apart and x is not self.output):
             return self._read(self.stages.address(x), index)
         rule = rule_for(x.owner.op) if has_traceable_inputs(self.folder, x.owner) else None
         found = None if rule is None else (yield from rule(self, x, index))
