@@ -178,7 +178,9 @@ class TensorOp:
             return self._evaluate(inputs, t * tangent)
 
         size = np.abs(_flat([inputs[i] for i in self._moving])[tangent != 0]).max()
-        return line, differences.best_step(line, max(size, 1.0) / np.abs(tangent).max())
+        # An input's own size has its units. One that is zero, or is small only by chance, says nothing of its scale.
+        sizes = [size] if size >= 1 else [size, 1.0]
+        return line, differences.best_step(line, *(each / np.abs(tangent).max() for each in sizes if each))
 
     def _jvp(self, inputs: list[Any], tangent: np.ndarray) -> np.ndarray:
         if self._rules.jvp is not None:

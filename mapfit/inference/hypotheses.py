@@ -21,9 +21,10 @@ from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
 from mapfit.target import Target
 
-# Stands in for an infinite bound, as where a negative binomial becomes a Poisson. The log-likelihood is then within
-# about n / 1e9 of its limit, and a formula that subtracts terms of this size still has seven digits.
-NEARLY_INFINITE = 1e9
+# Multiples of an estimate that stand in for an infinite bound, as where a negative binomial becomes a Poisson. At the
+# first, the log-likelihood is within about n / 1e9 of its limit. The others serve where that is too near, and where
+# the estimate is already so far out that the first would leave no digits.
+NEARLY_INFINITE = (1e9, 1e14, 1.0)
 # Responses, or sums of weights, that differ by less than this share were the same before rounding.
 SAME_DATA = 1e-9
 # Restrictions whose estimates are this nearly collinear say the same thing twice.
@@ -334,15 +335,25 @@ def _bounds_reached(full: Estimate, null: Estimate) -> np.ndarray:
         others[extra & zero_inside] = 0.0  # the other restrictions are taken to be the usual one
     found = np.zeros(len(labels), bool)
     for position in np.flatnonzero(extra & ~zero_inside):
-        for bound in (bounds.lower[position], bounds.upper[position]):
+        for edge in _edges(bounds.lower[position], bounds.upper[position], full.theta[position]):
             values = others.copy()
-            values[position] = bound if math.isfinite(bound) else math.copysign(NEARLY_INFINITE, bound)
+            values[position] = edge
             try:
                 llf = estimate(target.restricted(values), None, SearchSettings(restarts=False)).llf
             except ModelError:  # the data are impossible on that bound
                 continue
-            found[position] |= abs(llf - null.llf) < SAME_ROUGH_SUPREMUM
+            if abs(llf - null.llf) < SAME_ROUGH_SUPREMUM:
+                found[position] = True
+                break
     return found
+
+
+def _edges(lower: float, upper: float, value: float) -> list[float]:
+    """The ends of a range that has a finite one. Points far beyond the estimate `value` stand in for infinity."""
+    finite = [bound for bound in (lower, upper) if math.isfinite(bound)]
+    if len(finite) == 2 or value == finite[0]:
+        return finite
+    return [*finite, *(finite[0] + multiple * (value - finite[0]) for multiple in NEARLY_INFINITE)]
 
 
 def _restrictions(fitted: Estimate, null: Any) -> tuple[list[EstimatedQuantities], np.ndarray]:

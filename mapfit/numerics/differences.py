@@ -15,6 +15,8 @@ _LADDER = 2.0 ** np.arange(6, -27, -1)
 DEFAULT_STEP = 1e-4
 # Once neighbouring steps agree this well, smaller ones only add rounding error.
 GOOD_AGREEMENT = 1e-9
+# With this agreement, standard errors have the digits that the manual states for a differenced term.
+USABLE_AGREEMENT = 1e-7
 # A noisy function gets no further than this agreement. Past it, errors that are so many times larger only grow.
 FAIR_AGREEMENT = 1e-2
 INTO_THE_NOISE = 1e3
@@ -47,11 +49,24 @@ LEAST_EIGENVALUE = 1e-10
 type Line = Callable[[float], np.ndarray]
 
 
-def best_step(line: Line, natural: float) -> float:
+def best_step(line: Line, *naturals: float) -> float:
     """The step at which Richardson-extrapolated differences of both orders change least when it is halved.
 
-    `natural` is the distance that changes the function's input by its own size.
+    `naturals` are guesses at the distance over which the function changes. Each is tried only if those before it
+    gave no step with `USABLE_AGREEMENT`.
     """
+    best, least = naturals[-1] * DEFAULT_STEP, np.inf
+    for natural in naturals:
+        step, error = _best_on_ladder(line, natural)
+        if error < least:
+            best, least = step, error
+        if least < USABLE_AGREEMENT:
+            break
+    return best
+
+
+def _best_on_ladder(line: Line, natural: float) -> tuple[float, float]:
+    """The best of the steps around one natural distance, and the relative error of its differences."""
     centre = line(0.0)
     longest = natural * _LADDER[0]
     best = natural * DEFAULT_STEP
@@ -73,7 +88,7 @@ def best_step(line: Line, natural: float) -> float:
             best, least = step, error
         if least < GOOD_AGREEMENT or (least < FAIR_AGREEMENT and error > INTO_THE_NOISE * least):
             break
-    return best
+    return best, least
 
 
 def first_derivative(line: Line, step: float) -> np.ndarray:

@@ -22,6 +22,8 @@ SEARCH_PASSES = 3
 RANDOM_TRIES = 300
 # Far enough off a singular point for the derivatives to have digits, and too little to matter otherwise.
 NUDGE = 1e-3
+# A start is far from the data if Newton's step in one coordinate is this many of a single row's standard errors.
+FAR_FROM_DATA = 3.0
 # Equal probabilities of this size sum to less than one, in any vector of fewer than a hundred.
 SMALL_PROBABILITY = 1 / 99
 
@@ -132,8 +134,8 @@ class StartFinder:
         at = self.objective.evaluate(x, 2)
         if not (at.finite and is_concave(at.hessian)):
             return False
-        # A model that is predicted to gain more than the whole log-likelihood is far from its data.
-        return (at.gradient**2 / -at.hessian.diagonal()).max() < 2 * abs(at.value)
+        rows = self.objective.density.longest_term
+        return (at.gradient**2 / -at.hessian.diagonal()).max() < FAR_FROM_DATA**2 * rows
 
     def _is_smooth(self, x: np.ndarray) -> bool:
         return self.objective.evaluate(x, 1 if self.objective.density.differenced_hessian else 2).finite

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 from scipy import special, stats
 
 import mapfit
@@ -122,3 +123,44 @@ def test_a_hurdle_keeps_its_digits_at_a_small_mean(mu):
     assert pm.logp(hurdle, y[:3]).eval(mode="FAST_COMPILE") == pytest.approx(exact[:3], abs=1e-12)
     below = np.cumsum([1 - psi, *np.exp(exact[:2])])
     assert np.exp(pm.logcdf(hurdle, np.arange(3)).eval(mode="FAST_COMPILE")) == pytest.approx(below, abs=1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_a_black_box_is_differenced_in_its_own_units(scale):
+    times = np.linspace(0, 3, 20)
+    y = np.exp(-times) + np.random.default_rng(0).normal(0, 0.05, 20)
+
+    @wrap_py(itypes=[pt.dscalar], otypes=[pt.dvector])
+    def decay(rate):
+        return np.exp(-rate / scale * times)
+
+    with pm.Model():
+        pm.Normal("y", decay(pm.HalfFlat("rate", initval=scale)), 0.05, observed=y)
+        fit = fitted()
+    curve = np.exp(-fit.params["rate"] / scale * times)
+    assert (y - curve) @ (times * curve) == pytest.approx(0, abs=1e-7)
+    assert fit.bse["rate"] / scale == pytest.approx(0.05 / np.sqrt(times**2 @ (curve * (2 * curve - y))), rel=1e-5)
+
+
+def test_a_null_at_infinity_is_recognised_in_any_units():
+    y = np.random.default_rng(3).negative_binomial(10, 0.7, 200)
+    with pm.Model():
+        pm.Poisson("y", pm.HalfFlat("mu"), observed=y)
+        null = fitted()
+    for scale in (1e-12, 1.0, 1e12):
+        with pm.Model():
+            pm.NegativeBinomial("y", mu=pm.HalfFlat("mu"), alpha=pm.HalfFlat("a", initval=scale) / scale, observed=y)
+            full = fitted()
+        half = stats.chi2.sf(2 * (full.llf - null.llf), 1) / 2
+        assert full.lr_test(null)["p_value"] == pytest.approx(half)
+
+
+def test_a_start_is_judged_alike_in_any_units():
+    x = np.linspace(0, 1, 30)
+    y = 40 + 10 * x + np.random.default_rng(0).normal(size=30)
+    evaluations = set()
+    for scale in (1e-30, 1.0, 1e30):
+        with pm.Model():
+            pm.Normal("y", pm.Flat("a") + pm.Flat("b") * x, scale, observed=scale * y / 20)
+            evaluations.add(fitted().optimizer.evaluations)
+    assert len(evaluations) == 1
