@@ -8,6 +8,7 @@ work: with none, or with one that returns None, it runs on whole tensors with Py
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -275,10 +276,16 @@ def _cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node |
     shape = tracer.folder.shapes[x]
     if step.op.axis is None or math.prod(shape) > LARGEST_RUNNING_PRODUCT:
         return None
-    products = _running_products(step.inputs[0], step.op.axis, shape[step.op.axis])
+    products = _running_products_by_length(step)(shape[step.op.axis])
     tracer.folder.learn(products)
     tracer.stages.apart.update(products[1:])
     return (yield products[-1], index)
+
+
+@once_per_node
+def _running_products_by_length(step: Apply) -> Callable[[int], list[Variable]]:
+    """Every element that is asked for must meet the same graph, or each would add stages of its own."""
+    return cache(partial(_running_products, step.inputs[0], step.op.axis))
 
 
 def _running_products(x: Variable, axis: int, length: int) -> list[Variable]:
