@@ -153,13 +153,15 @@ class Rows:
         Multiplied from the left, it never needs the rows' own Jacobian, which for n x K rows is K times as large.
         """
         result = np.zeros((part.matrix.shape[0], tape.width))
+        matrix = part.matrix
+        rows = part.columns[matrix.indices]
         for (i,), derivative in self.first_derivatives(tape).items():
-            scaled = part.matrix * derivative[part.where]
+            scaled = sparse.csr_array((matrix.data * derivative[rows], rows, matrix.indptr), (len(result), self.size))
             for inner in self.parts[i]:
                 if inner.shared:
                     result += np.outer(scaled.sum(axis=1), inner.times(tape.jacobian(inner.source)))
                 else:
-                    result += (scaled @ inner.matrix[part.where]) @ tape.jacobian(inner.source)[inner.where]
+                    result += (scaled @ inner.matrix) @ tape.jacobian(inner.source)[inner.where]
         return result
 
     def first_derivatives(self, tape: Tape) -> dict[Key, np.ndarray]:
