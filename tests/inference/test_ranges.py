@@ -39,6 +39,12 @@ KNOWN = {
     "three classes": ((shares * pt.stack([w, p, q])).sum(), 0, 1),
     "tanh": (pt.tanh(a), -1, 1),
     "softmax": (pt.special.softmax(v), 0, 1),
+    "reference level": (
+        pt.special.softmax(pt.concatenate([pt.zeros((3, 1)), np.vander(X) @ pt.stack([v, cuts], 1)], 1), axis=1),
+        0,
+        1,
+    ),
+    "reference in a vector": (pt.special.softmax(pt.concatenate([[0.0], v])), 0, 1),
     "written softmax": (pt.exp(v) / pt.exp(v).sum(), 0, 1),
     "mixture": (w * p + (1 - w) * q, 0, 1),
     "logit mixture": (pt.sigmoid(a) * p + (1 - pt.sigmoid(a)) * q, 0, 1),

@@ -213,6 +213,15 @@ class Ranges:
         for term, weight in terms:
             if (term, weight) not in inputs:
                 total += self.of(term).scaled(weight)
+        # Where the data choose a term, as between the parts of a joined tensor, each choice may cancel other terms.
+        chosen = [(term, weight) for term, weight in terms if term.op == "switch" and not term.args[0].varies]
+        if len(chosen) == 1 and len(terms) > 1:
+            [(term, weight)] = chosen
+            condition, *branches = term.args
+            sums = (self._sum(a.combination([(x, 1.0), (term, -weight), (branch, weight)])) for branch in branches)
+            if_true, if_false = sums
+            total &= if_true.where(self.of(condition).lower == 1, Range())
+            total &= if_false.where(self.of(condition).upper == 0, Range())
         return total
 
     def _less_a_maximum(self, x: Node) -> Range:
