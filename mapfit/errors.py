@@ -111,10 +111,10 @@ def check_alpha(alpha: object) -> None:
         raise ModelError(f"alpha must be between 0 and 1, such as 0.05 for 95% limits, but it is {alpha!r}.")
 
 
-def checked_count(n: object) -> int:
-    """The argument ``n=`` as an int, if it is a whole number from 1 up."""
+def checked_count(n: object, name: str = "n") -> int:
+    """The argument `name` as an int, if it is a whole number from 1 up."""
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
-        raise ModelError(f"n must be a whole number from 1 up, but it is {n!r}.")
+        raise ModelError(f"{name} must be a whole number from 1 up, but it is {n!r}.")
     return int(n)
 
 

@@ -410,6 +410,30 @@ class Fit:
         """
         return predict.prediction.predict(self._estimate, data, kind, alpha, var_name)
 
+    def forecast(self, steps: int, data: Any = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The next `steps` values of a series given its past, as a table like that of ``predict(kind="observation")``.
+
+        Parameters
+        ----------
+        steps : int
+        data : dict, optional
+            By name: another past for the series, or the next `steps` values of a `pm.Data` that each step reads.
+        alpha : float
+
+        Examples
+        --------
+        >>> import pymc as pm, mapfit
+        >>> with pm.Model():
+        ...     start = pm.Normal.dist(0, 10)
+        ...     y = pm.GaussianRandomWalk("y", pm.Flat("drift"), 1, init_dist=start, observed=[0.0, 1, 4, 5, 8])
+        ...     fit = mapfit.fit()
+        >>> fit.forecast(2)[["estimate", "std_error"]].round(2)
+           estimate  std_error
+        5      10.0       1.12
+        6      12.0       1.73
+        """
+        return predict.forecast.forecast(self._estimate, steps, data, alpha)
+
     def simulate(self, n: int = 1, data: Any = None, random_seed: Any = None) -> xr.Dataset:
         """`n` new values of each observed variable, at the estimate and with new random effects.
 

@@ -29,7 +29,8 @@ def return_level(
     Parameters
     ----------
     fit : Fit
-        Of a model whose response is a `GEV` or a `GenPareto`.
+        Of a model whose response is a `GEV`, a `GenPareto`, or any other continuous distribution that has a
+        quantile function, such as `pm.Gumbel`.
     periods : float or array_like
         Return periods.
     rate : float

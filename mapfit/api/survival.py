@@ -73,8 +73,9 @@ def survival_quantile(
 ) -> pd.DataFrame:
     """The time by which a share `q` has had the event: by default, the median.
 
-    It is infinite, with no limits, if the fitted curve never falls that far. ``"transformed"`` forms Wald
-    limits for the log of the time. The other arguments are those of `survival_curve`.
+    It is infinite if the fitted curve never falls that far, and its lower limit is then where the curve's lower limit
+    does. ``"transformed"`` forms Wald limits for the log of the time. The other arguments are those of
+    `survival_curve`.
 
     Examples
     --------

@@ -1,20 +1,26 @@
 """PyMC's private names, and the order of the inputs of its Ops. `tests/compat/test_pymc.py` checks each assumption."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 
+import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV, _support_point
 from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import _mean
+from pymc.distributions.multivariate import KroneckerNormalRV
 from pymc.distributions.shape_utils import _change_dist_size
+from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pymc.distributions.transforms import _default_transform
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
 from pymc.logprob.transforms import Transform
 from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
+from pytensor.tensor.math import Sum
 from pytensor.tensor.random.op import RandomVariable
 
 # PyMC's dispatch tables. A distribution adds its own methods with ``@logp_methods.register(ItsOp)``.
@@ -132,6 +138,67 @@ def observed_mask(joined: Variable) -> Variable:
     `joined` is the Deterministic ``empty[missing].set(y_unobserved)[~missing].set(y_observed)``.
     """
     return joined.owner.inputs[0].owner.inputs[2]
+
+
+def elliptical_parts(rv: Variable) -> tuple[Variable | None, Variable, Variable] | None:
+    """The degrees of freedom, the location and the scale matrix of a multivariate t, or of a normal, which has None."""
+    if isinstance(rv.owner.op, KroneckerNormalRV):
+        _, _, mean, sigma, *factors = rv.owner.inputs
+        product = reduce(pt.linalg.kron, factors)
+        return None, mean, product + sigma**2 * pt.eye(product.shape[0])
+    if family_name(rv) not in ("multivariate_normal", "multivariate_studentt"):
+        return None
+    *nu, mean, scale = rv.owner.op.dist_params(rv.owner)
+    return nu[0] if nu else None, mean, scale
+
+
+def tail_index(rv: Variable) -> Variable | None:
+    """The order below which the moments of `rv` are finite, for the families whose mean PyMC gives regardless."""
+    name = family_name(rv)
+    if name in ("t", "halfstudentt", "invgamma", "pareto"):
+        return rv.owner.op.dist_params(rv.owner)[0]
+    if name == "multivariate_studentt":
+        return rv.owner.op.dist_params(rv.owner)[0][..., None]
+    if name == "skewstudentt":
+        return 2 * pt.minimum(*rv.owner.op.dist_params(rv.owner)[:2])
+    return None
+
+
+# Series
+
+
+def is_series(rv: Variable) -> bool:
+    """Whether `rv` is one of PyMC's time series, whose log density is summed over time."""
+    return isinstance(rv.owner.op, AutoRegressiveRV | EulerMaruyamaRV | GARCH11RV | RandomWalkRV)
+
+
+def logp_by_time(logp: Variable, series: Variable) -> Variable:
+    """The log density of one of PyMC's series, with an element for each time of the values `series`.
+
+    PyMC writes it as ``steps.sum()`` or ``start + steps.sum()``. The joint density of several first values
+    goes to the last of them.
+    """
+    parts = logp.owner.inputs if len(logp.owner.inputs) == 2 else [logp]
+    by_time = [x.owner.inputs[0] if isinstance(x.owner.op, Sum) else x for x in parts]
+    if len(by_time) == 1:
+        return by_time[0]
+    start, steps = by_time[0].ravel(), by_time[1]
+    return pt.concatenate([pt.zeros(series.shape[0] - steps.shape[0] - start.shape[0]), start, steps])
+
+
+def random_walk_parts(rv: Variable) -> tuple[Variable, Variable] | None:
+    """The distributions of the first value and of the innovations, each with time first, if `rv` is a random walk."""
+    if not isinstance(rv.owner.op, RandomWalkRV):
+        return None
+    first, innovations, _ = rv.owner.inputs
+    return first, innovations
+
+
+def drawing_graph(rv: Variable) -> Variable | None:
+    """The graph that draws a distribution that is defined by one, in terms of its arguments."""
+    if not isinstance(rv.owner.op, OpFromGraph):
+        return None
+    return rv.owner.op.fgraph.bind(rv.owner.inputs)[rv.index]
 
 
 # CustomDist

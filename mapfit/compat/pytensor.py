@@ -69,3 +69,13 @@ def scan_layout(op: Scan) -> ScanLayout:
 def scan_with_body(op: Scan, inputs: list[Variable], outputs: list[Variable], n_constants: int) -> Scan:
     """A Scan like `op` with another body, whose inputs differ only in the `n_constants` at their end."""
     return Scan(inputs, outputs, replace(op.info, n_non_seqs=n_constants), name=op.name)
+
+
+def initial_states(buffer: Variable) -> Variable:
+    """A state's values before the first step. `pytensor.scan` passes them as ``empty[:depth].set(initial)``."""
+    return buffer.owner.inputs[1]
+
+
+def whole_sequence(sequence: Variable) -> Variable:
+    """One of a Scan's sequences, before `pytensor.scan` cut it to the number of steps."""
+    return sequence.owner.inputs[0]

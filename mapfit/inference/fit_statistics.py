@@ -7,11 +7,11 @@ from mapfit.target import Target
 
 
 def nobs(target: Target) -> float:
-    """The number of rows used, each counted by its weight: an int if whole, and NaN if the likelihood is one sum."""
+    """The number of observations, each counted by its weight: an int if whole, and NaN if the likelihood is one sum."""
     rows, weights = target.full.rows, target.problem.weights
     if rows.summed:
         return math.nan
-    total = float(rows.used.sum() if weights is None else weights[rows.used].sum())
+    total = float(rows.observations.sum() if weights is None else weights @ rows.observations)
     return int(total) if total.is_integer() else total
 
 

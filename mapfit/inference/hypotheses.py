@@ -14,6 +14,7 @@ from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.hessian.information import information
+from mapfit.inference.fit_statistics import nobs
 from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import EstimatedQuantities, Parameters, Quantities, estimated, quantities
 from mapfit.inference.sandwich import meat, row_weights
@@ -204,7 +205,7 @@ def response_moments(target: Target) -> np.ndarray:
     mean square of d, and that of its positive part. Those that a likelihood of Potentials lacks are NaN.
     """
     rows, weights = target.full.rows, row_weights(target)
-    n_rows = math.nan if rows.summed else weights.sum()
+    n_rows = nobs(target)
     values, counts = [np.zeros(0)], [np.zeros(0)]
     if target.problem.structure.responses:
         for response in responses_of(target.problem, ""):

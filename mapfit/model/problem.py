@@ -19,7 +19,7 @@ from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, plain_tensor
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.layout import Coords, Layout, by_name
-from mapfit.model.responses import check_response, imputed_variables, present_elements
+from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
 from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.structure import Parameter, Structure, structure_of
 
@@ -150,11 +150,14 @@ class Problem:
                 continue
             shape = folder.shapes[graph]
             present = elements = None
+            observations = 1
             if term.response is not None:
                 check_response(term, folder)
+                observations = observations_in_a_row(term, self.structure, folder)
                 name, shape, present, elements = present_elements(term, self.structure, folder)
             dims = self.dims.get(name, ()) if shape else ()
-            shapes.append(TermShape(name, term.kind == "potential", shape, present, dims[0] if dims else None))
+            dim = dims[0] if dims else None
+            shapes.append(TermShape(name, term.kind == "potential", shape, present, dim, observations))
             terms.append(BoundTerm(name, "likelihood", graph, elements))
         return tuple(terms), map_rows(shapes)
 

@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.compat.pymc import observed_mask
+from mapfit.compat.pymc import is_series, observed_mask, partly_observed_parts
 from mapfit.errors import ModelError, unknown_name
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
@@ -143,6 +143,14 @@ def check_response(term: DeclaredTerm, folder: Folder) -> None:
             )
 
 
+def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Folder) -> int:
+    """The sample size of one row: the length of each of several series, the size of a lone vector, and otherwise 1."""
+    rv, shape, values = structure.named[term.name], folder.shapes[term.graph], _given_values(term, folder)
+    if is_series(rv):
+        return math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
+    return values.size if math.prod(shape) == 1 else 1
+
+
 def present_elements(
     term: DeclaredTerm, structure: Structure, folder: Folder
 ) -> tuple[str, tuple[int, ...], np.ndarray | None, np.ndarray | None]:
@@ -150,18 +158,30 @@ def present_elements(
     name, shape = term.name, folder.shapes[term.graph]
     base = _base_name(name, structure)
     if base is not None:
+        whole, _ = partly_observed_parts(structure.named[name]) or (structure.named[name], None)
+        if is_series(whole):
+            raise _gap_in_series(base)
         mask = observed_mask(structure.named[base])
         present = np.asarray(folder.value(structure.lower([mask])[0]))
-        if present.sum() != shape[0]:
+        if (present.sum(),) != shape[:1]:
             raise _partly_missing(base)
         return base, (*present.shape, *shape[1:]), np.repeat(present, math.prod(shape[1:])), None
     values = _given_values(term, folder)
     if values.dtype.kind != "f" or not np.isnan(values).any():
         return name, shape, None, None
+    if is_series(structure.named[name]):
+        raise _gap_in_series(name)
     missing = np.isnan(values).reshape(math.prod(shape), -1)
     if (missing.any(axis=1) != missing.all(axis=1)).any() or missing.all():
         raise _partly_missing(name)
     return name, shape, ~missing[:, 0], np.flatnonzero(~missing[:, 0])
+
+
+def _gap_in_series(name: str) -> ModelError:
+    return ModelError(
+        f"The series {name!r} has missing values, and later ones depend on them, so they cannot simply be left out. "
+        "Fit its longest complete stretch, or declare it as a pm.MvNormal of the times that were observed."
+    )
 
 
 def _partly_missing(name: str) -> ModelError:

@@ -16,12 +16,14 @@ class TermRows:
     """A likelihood term of this `shape`, with its missing responses in place.
 
     `present` marks the elements that have a response, or is None if all do. `first` is the number
-    of the term's first row among all the model's rows, or None for a sum that has no rows.
+    of the term's first row among all the model's rows, or None for a sum that has no rows. A row stands for
+    several `observations` if it is a whole series, or a vector that is the term's only one.
     """
 
     shape: tuple[int, ...]
     present: np.ndarray | None
     first: int | None
+    observations: int = 1
 
     @property
     def length(self) -> int:
@@ -66,6 +68,15 @@ class RowMap:
                 used[slice(term.first, term.first + term.length) if term.present is None else term.rows] = True
         return used
 
+    @property
+    def observations(self) -> np.ndarray:
+        """How many observations each row stands for: none if it has no response."""
+        counts = self.used.astype(int)
+        for term in self.terms.values():
+            if term.observations > 1:
+                counts[term.rows] = np.maximum(counts[term.rows], term.observations)
+        return counts
+
     def require(self, purpose: str) -> None:
         """Raise a ModelError, which begins with `purpose`, unless every term has rows."""
         if self.summed:
@@ -92,6 +103,7 @@ class TermShape:
     shape: tuple[int, ...]
     present: np.ndarray | None
     dim: str | None
+    observations: int = 1
 
     @property
     def is_unlabelled_potential(self) -> bool:
@@ -124,5 +136,5 @@ def map_rows(terms: Sequence[TermShape]) -> RowMap:
         if group not in firsts:
             firsts[group] = total
             total += length
-        laid_out[term.name] = TermRows(term.shape, term.present, firsts[group])
+        laid_out[term.name] = TermRows(term.shape, term.present, firsts[group], term.observations)
     return RowMap(laid_out, total)

@@ -18,7 +18,14 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
-from mapfit.compat.pymc import Registration, custom_registrations, partly_observed_parts, restore_registrations
+from mapfit.compat.pymc import (
+    Registration,
+    custom_registrations,
+    is_series,
+    logp_by_time,
+    partly_observed_parts,
+    restore_registrations,
+)
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.rewrite import copy_graph, has_named_dims, operations_under, plain_tensor, simplest_form
@@ -178,6 +185,9 @@ def _terms(
     logps = _log_densities([rv for rv in values if rv.name not in flat], values)
     kinds: dict[str, TermKind] = {rv.name: "observed" if rv.name in responses else "prior" for rv in logps}
     graphs = {rv.name: logp for rv, logp in logps.items()}
+    for name, response in responses.items():
+        if is_series(named[name]) and graphs[name].ndim == 0:
+            graphs[name] = logp_by_time(graphs[name], response)
     for potential in model.potentials:
         kinds[potential.name] = "potential"
         graphs[potential.name] = named[potential.name]
@@ -215,7 +225,7 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
     copies = copy_graph(rvs, flat)
     try:
         logps = conditional_logp({c: stand_ins[rv] for c, rv in zip(copies, rvs, strict=True)}, warn_rvs=False)
-    except (NotImplementedError, RuntimeError, TypeError) as error:
+    except (IndexError, NotImplementedError, RuntimeError, TypeError) as error:
         names = ", ".join(rv.name for rv in rvs)
         raise ModelError(f"PyMC cannot write down the log density of this model ({names}): {error}") from error
     graphs = copy_graph([logps[stand_ins[rv]] for rv in rvs], {stand_ins[rv]: values[rv] for rv in values})

@@ -1,3 +1,4 @@
+from . import forecast as forecast
 from . import glm_statistics as glm_statistics
 from . import prediction as prediction
 from . import predictive as predictive

@@ -10,16 +10,27 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.moments.means import mean as pymc_mean
+from pymc.distributions.shape_utils import change_dist_size
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import Nonzero
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from mapfit.compat.pymc import family_name, mixture_parts, partly_observed_parts
+from mapfit.compat.pymc import (
+    elliptical_parts,
+    family_name,
+    is_distribution,
+    mixture_parts,
+    observed_mask,
+    partly_observed_parts,
+    tail_index,
+)
 from mapfit.distributions.censoring import Wrapper, unwrap
 from mapfit.distributions.hazard import HazardRV
 from mapfit.distributions.ordinal import OrderedRV
@@ -55,7 +66,7 @@ class ResponseDistribution:
     others: Mapping[Variable, Variable]  # what stands for each of the model's random variables
     _built: dict[Hashable, Any] = field(default_factory=dict)
 
-    def _once[Built](self, key: Hashable, build: Callable[[], Built]) -> Built:
+    def once[Built](self, key: Hashable, build: Callable[[], Built]) -> Built:
         """Graphs take milliseconds to build, so each is kept for as long as its model's structure is."""
         if key in self._built:
             return self._built[key]
@@ -69,8 +80,13 @@ class ResponseDistribution:
 
     @property
     def discrete(self) -> bool:
-        """Whether the values are declared as whole numbers, before any censoring."""
-        return not self.uncensored.declared.dtype.startswith("float")
+        """Whether the values are declared as whole numbers, before any censoring or truncation."""
+        return _is_discrete(self.declared)
+
+    @cached_property
+    def detached(self) -> Variable:
+        """`declared`, with the values of the model's other random variables in their place."""
+        return copy_graph([self.declared], {x: value for x, value in self.others.items() if x is not self.declared})[0]
 
     # Censoring and truncation
 
@@ -116,7 +132,7 @@ class ResponseDistribution:
     @property
     def size(self) -> Variable:
         """The input that holds the batch shape."""
-        return self._once("size", lambda: pt.tensor(shape=(self.declared.ndim - self.ndim_supp,), dtype="int64"))
+        return self.once("size", lambda: pt.tensor(shape=(self.declared.ndim - self.ndim_supp,), dtype="int64"))
 
     def size_for(self, shape: tuple[int, ...]) -> dict[Variable, np.ndarray]:
         """The `size` input for values of this shape."""
@@ -126,7 +142,7 @@ class ResponseDistribution:
     def value(self) -> Variable:
         """The input that holds several values of the variable, stacked along a first axis."""
         shape = (None,) * (self.declared.ndim + 1)
-        return self._once("value", lambda: pt.tensor(shape=shape, dtype=self.declared.dtype))
+        return self.once("value", lambda: pt.tensor(shape=shape, dtype=self.declared.dtype))
 
     def stack(self, values: np.ndarray) -> dict[Variable, np.ndarray]:
         """The `value` input for these values."""
@@ -147,14 +163,18 @@ class ResponseDistribution:
     def _lower(self, graph: Variable) -> Variable:
         return simplest_form([graph], self.others)[0]
 
+    def _formula(self, method: Callable[..., Variable]) -> Variable:
+        """PyMC's `method`, such as `pm.logp`, at `value`."""
+        return method(self._stacked, self.value, warn_rvs=False)
+
     def _of_value(self, method: Callable[..., Variable]) -> Variable | None:
         def build() -> Variable | None:
             try:
-                return self._lower(method(self._stacked, self.value, warn_rvs=False))
+                return self._lower(self._formula(method))
             except (NotImplementedError, TypeError):  # the second from a CDF that takes one value at a time
                 return None
 
-        return self._once(method, build)
+        return self.once(method, build)
 
     @property
     def logp(self) -> Variable | None:
@@ -176,13 +196,25 @@ class ResponseDistribution:
         """The quantile at the probability `value`."""
         return self._of_value(pm.icdf)
 
+    def _mean_formula(self) -> Variable:
+        if not self.ndim_supp:
+            return pt.broadcast_to(_univariate_mean(self.rv), tuple(self.size))
+        parts = elliptical_parts(self.rv)
+        if parts is None:
+            return pymc_mean(self.rv)
+        _, location, scale = parts
+        return pt.broadcast_to(location, (*self.size, scale.shape[-1]))
+
+    @cached_property
+    def tail_index(self) -> Variable | None:
+        """The order below which moments are finite, where the formula for `mean` may not hold. Otherwise None."""
+        return _tail_index(self.rv)
+
     @cached_property
     def mean(self) -> Variable | None:
         """E[Y] in closed form."""
         try:
-            if self.ndim_supp:
-                return self._lower(pymc_mean(self.rv))
-            return self._lower(pt.broadcast_to(_univariate_mean(self.rv), tuple(self.size)))
+            return self._lower(self._mean_formula())
         except (NotImplementedError, UndefinedMomentException):
             return None
 
@@ -204,12 +236,12 @@ class ResponseDistribution:
 
     def evaluate(self, graph: Variable, inputs: Inputs, values: np.ndarray | None = None) -> np.ndarray:
         """One of this distribution's graphs, or a part of `declared`, at `inputs` and a stack of `values`."""
-        run = self._once(graph, lambda: _runner(self._lower(graph)))
+        run = self.once(graph, lambda: _runner(self._lower(graph)))
         with explained(self.name):
             return run(inputs if values is None else {**inputs, **self.stack(values)}, None)
 
     def _sampler(self, rv: Variable) -> Runner:
-        return self._once(("draw", rv), lambda: _runner(self._lower(without_rejection(rv, self.others))))
+        return self.once(("draw", rv), lambda: _runner(self._lower(without_rejection(rv, self.others))))
 
     def draw(self, inputs: Inputs, random: np.random.Generator) -> np.ndarray:
         """One value, of shape (*size, *support). Raises `CannotDraw` if there is only a density."""
@@ -258,6 +290,25 @@ def _call(op: RandomVariable, parameters: Sequence[Variable]) -> Variable:
     return op(*parameters, rng=pt.random.shared_rng(seed=0), return_next_rng=True)[1]
 
 
+def _is_discrete(rv: Variable) -> bool:
+    """PyMC gives some truncated and censored counts the type float."""
+    wrapper, mixture = unwrap(rv), mixture_parts(rv)
+    if wrapper is not None:
+        return _is_discrete(wrapper.inner)
+    if not rv.dtype.startswith("float"):
+        return True
+    return mixture is not None and all(map(_is_discrete, mixture[1]))
+
+
+def _tail_index(rv: Variable) -> Variable | None:
+    """A mixture has the heaviest of its components' tails."""
+    mixture = mixture_parts(rv)
+    if mixture is None:
+        return tail_index(rv)
+    indices = [index for index in map(_tail_index, mixture[1]) if index is not None]
+    return pt.stack([index.min() for index in indices]).min() if indices else None
+
+
 def _univariate_mean(rv: Variable) -> Variable:
     """PyMC's mean, which it does not extend to hurdles: that of a mixture is sum_k w_k E[Y_k]."""
     weights, components = mixture_parts(rv) or (None, [])
@@ -286,12 +337,16 @@ def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
         others = {}
     while isinstance(rv.owner.op, SpecifyShape):
         rv = rv.owner.inputs[0]
+    if isinstance(rv.owner.op, DimShuffle) and rv.owner.op.is_transpose and is_distribution(rv.owner.inputs[0]):
+        rv = _transposed(name, rv)
     if getattr(rv.owner.op, "ndim_supp", None) is None:
         raise ModelError(
             f"{name!r} is a transformation of a distribution, which cannot be given a new size. Declare it with "
             "pm.CustomDist(..., dist=), or with its dims in the order that its parameters have."
         )
-    return known.setdefault(name, ResponseDistribution(name, _whole(rv) if split else rv, others))
+    if split:
+        rv = _whole(rv, observed_mask(structure.named[name]))
+    return known.setdefault(name, ResponseDistribution(name, rv, others))
 
 
 def distribution_of(response: Response) -> ResponseDistribution:
@@ -316,15 +371,29 @@ def distribution_for_new_rows(response: Response) -> tuple[ResponseDistribution,
     return known[response.name]
 
 
-def _whole(part: Variable) -> Variable:
-    """The distribution of which `part` is the observed elements."""
+def _transposed(name: str, transposition: Variable) -> Variable:
+    """The distribution with transposed parameters, if only its batch axes are transposed. Else `transposition`."""
+    distribution = ResponseDistribution(name, transposition.owner.inputs[0], {})
+    order, n_batch = transposition.owner.op.new_order, transposition.ndim - distribution.ndim_supp
+    if sorted(order[:n_batch]) != list(range(n_batch)) or any(x.ndim < n_batch for x in distribution.parameters):
+        return transposition
+    parameters = [x.transpose(*order[:n_batch], *range(n_batch, x.ndim)) for x in distribution.parameters]
+    return distribution.with_parameters(parameters)
+
+
+def _whole(part: Variable, mask: Variable) -> Variable:
+    """The distribution of which `part` is the elements that `mask` picks."""
     parts = partly_observed_parts(part)
     if parts is not None:
         return parts[0]
 
+    def is_mask(index: Variable) -> bool:
+        return index.dtype == "bool" or (index.owner is not None and isinstance(index.owner.op, Nonzero))
+
     def unmasked(x: Variable) -> Variable:
-        masked = x.owner and isinstance(x.owner.op, AdvancedSubtensor) and x.owner.inputs[1].dtype == "bool"
+        masked = x.owner and isinstance(x.owner.op, AdvancedSubtensor) and any(map(is_mask, x.owner.inputs[1:]))
         return x.owner.inputs[0] if masked else x
 
     node = part.owner
-    return _call(node.op, [unmasked(x) for x in node.op.dist_params(node)])
+    whole = _call(node.op, [unmasked(x) for x in node.op.dist_params(node)])
+    return change_dist_size(whole, tuple(mask.shape)) if whole.ndim - node.op.ndim_supp < mask.ndim else whole

@@ -10,7 +10,7 @@ from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.wald import delta_method
 from mapfit.predict.predictive import FIXED_SEED, Predictive
-from mapfit.predict.quadrature import QuadratureRule, quadrature_rule
+from mapfit.predict.quadrature import NoMoment, QuadratureRule, quadrature_rule
 
 # Enough draws that a simulated standard deviation is good to about 1%, if they fit in 160 MB.
 MOST_DRAWS = 4000
@@ -114,11 +114,21 @@ def mean_of(predictive: Predictive) -> Mean:
         function = predictive.function(distribution.probabilities, {distribution.value: np.moveaxis(codes, -1, 0)})
         return Mean(*delta_method(fitted, function), levels=levels)
     if distribution.mean is not None:
+        _require_mean(predictive)
         function = predictive.function(distribution.mean)
         return Mean(*delta_method(fitted, function), function=function)
     rule, centre = _integrated_mean(predictive)
     _, cov_factor = delta_method(fitted, _IntegratedMean(rule, centre))
     return Mean(centre.ravel(), cov_factor, rule=rule)
+
+
+def _require_mean(predictive: Predictive) -> None:
+    """PyMC gives the location of a t for its mean, whatever its degrees of freedom."""
+    distribution = predictive.distribution
+    if distribution.tail_index is None:
+        return
+    if (distribution.evaluate(distribution.tail_index, predictive.inputs) <= 1).any():
+        raise NoMoment(f"{distribution.name!r} has tails too heavy for a mean.")
 
 
 def _integrated_mean(predictive: Predictive) -> tuple[QuadratureRule, np.ndarray]:
@@ -132,6 +142,7 @@ def expected_value(predictive: Predictive) -> np.ndarray:
     graph = predictive.distribution.mean
     if graph is None:
         return _integrated_mean(predictive)[1]
+    _require_mean(predictive)
     return predictive.function(graph).values(predictive.fitted.theta).reshape(predictive.shape)
 
 

@@ -8,11 +8,21 @@ from scipy import special
 
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.wald import critical_value, delta_method, estimates_table, transformed_limits, zero_is_testable
+from mapfit.inference.wald import (
+    COLUMNS,
+    critical_value,
+    delta_method,
+    estimates_table,
+    transformed_limits,
+    zero_is_testable,
+)
 from mapfit.numerics.bisection import least_reaching
-from mapfit.predict.moments import draws_for, expected_value, mean_of, variance
-from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data
+from mapfit.predict.conditional import Part, parts_of, steps_to_come
+from mapfit.predict.forecast import forecast_table
+from mapfit.predict.moments import draws_for, expected_value, levels_of, mean_of, variance
+from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near
 from mapfit.predict.quadrature import NoMoment, typical_values
+from mapfit.predict.row_tables import by_response
 from mapfit.predict.simulate import draw_responses
 
 if TYPE_CHECKING:
@@ -22,16 +32,8 @@ if TYPE_CHECKING:
 DEEPEST_SCORE = 7.0
 # The error of a limit's score is taken at the plain quantile, and then once more at the widened one.
 WIDENINGS = 2
-# A vector or a time series is slow to draw and quick to draw in bulk, so this many share their parameters.
-SERIES_DRAWS = 10
-
-
-def by_response[Table: (pd.DataFrame, pd.Series)](tables: dict[str, Table]) -> Table:
-    """One response's table as it is, or several under their names."""
-    if len(tables) == 1:
-        return next(iter(tables.values()))
-    flat = {name: table.set_axis(table.index.to_flat_index()) for name, table in tables.items()}
-    return pd.concat(flat, names=["variable", "row"])
+# A vector is slow to draw and quick to draw in bulk, so this many share their parameters.
+VECTOR_DRAWS = 10
 
 
 @np.errstate(all="ignore")
@@ -39,20 +41,50 @@ def predict(fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any)
     """The table of predictions, with a line for each element of each response. See `Fit.predict`."""
     check_method(kind, ("mean", "observation"), "kind")
     check_alpha(alpha)
-    table = _means if kind == "mean" else _observations
-    return by_response({x.response.name: table(x, alpha) for x in on_data(fitted, data, "predict", var_name)})
+    tables = {}
+    for old, new in zip(
+        as_observed(fitted, "predict", var_name), on_data(fitted, data, "predict", var_name), strict=True
+    ):
+        tables[new.response.name] = _table(old, new, kind, alpha)
+    return by_response(tables)
 
 
-def _means(predictive: Predictive, alpha: float) -> pd.DataFrame:
-    try:
-        mean = mean_of(predictive)
-    except NoMoment as reason:
-        raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
+def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.DataFrame:
+    """The predictions of one response, put together from its parts. The NaN that end a series are forecast."""
+    parts = parts_of(old, new, with_noise=kind == "observation")
+    levels = levels_of(parts[0].predictive) if kind == "mean" else None
+    width = 1 if levels is None else len(levels)
+    values = np.full((int(np.prod(new.shape)), width, len(COLUMNS)), np.nan)
+    for part in parts:
+        try:
+            table = _means(part, alpha) if kind == "mean" else _observations(part.predictive, alpha)
+        except NoMoment as reason:
+            if part.is_start:
+                continue
+            raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
+        values[part.positions.ravel()] = table.to_numpy().reshape(part.positions.size, width, -1)
+    steps, future = steps_to_come(new)
+    if steps:
+        if kind == "mean":
+            raise ModelError(
+                f"The new {new.response.name!r} ends in NaN. Values to come are new observations, so use "
+                "kind='observation', or fit.forecast."
+            )
+        values[future, 0] = forecast_table(old, new, steps, alpha).to_numpy()
+    return new.labelled(pd.DataFrame(values.reshape(-1, len(COLUMNS)), columns=COLUMNS.copy()), levels)
+
+
+def _means(part: Part, alpha: float) -> pd.DataFrame:
+    predictive = part.predictive
+    mean = mean_of(predictive)
     std_errors = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor))
+    if part.signal_variance is not None:
+        unknown = predictive.distribution.evaluate(part.signal_variance, predictive.inputs)
+        return estimates_table(None, mean.values, np.sqrt(std_errors**2 + unknown), alpha, False)
     lower, upper = mean.span(predictive)
     testable = zero_is_testable(predictive.fitted.target, lower, upper)
     limits = transformed_limits(mean.values, std_errors, lower, upper, alpha)
-    return predictive.labelled(estimates_table(None, mean.values, std_errors, alpha, testable, limits), mean.levels)
+    return estimates_table(None, mean.values, std_errors, alpha, testable, limits)
 
 
 def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
@@ -79,7 +111,7 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
             spread = np.sqrt(own_variance + (cov_factor**2).sum(axis=1))
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
-    return predictive.labelled(estimates_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T))
+    return estimates_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T)
 
 
 def _prediction_limits(predictive: Predictive, alpha: float) -> np.ndarray | None:
@@ -129,16 +161,10 @@ def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
 def _draws_with_error(predictive: Predictive) -> np.ndarray:
     """New responses, each at parameters drawn from the estimate's normal approximation on the unconstrained scale."""
     fitted, distribution = predictive.fitted, predictive.distribution
-    if not fitted.converged:
-        raise ModelError(f"These limits need a covariance of the estimates. {fitted.findings[0].message}")
-    transform, x = fitted.target.transform_at(fitted.unconstrained)
-    jacobian = transform.jvp(x, np.eye(transform.size))
-    units = np.abs(jacobian).max(axis=0, initial=np.finfo(float).tiny)
-    cov_factor = np.linalg.lstsq(jacobian / units, fitted.cov_factor)[0] / units[:, None]
-    each = SERIES_DRAWS if distribution.ndim_supp else 1
+    each = VECTOR_DRAWS if distribution.ndim_supp else 1
     random = np.random.default_rng(FIXED_SEED)
-    moves = random.normal(size=(draws_for(predictive) // (2 * each), cov_factor.shape[1])) @ cov_factor.T
-    points = (transform.backward(x + move) for move in (*moves, *-moves))
+    moves = random.normal(size=(draws_for(predictive) // (2 * each), fitted.cov_factor.shape[1]))
+    points = parameters_near(fitted, np.concatenate([moves, -moves]))
     return np.concatenate([distribution.draws(predictive.inputs_at(theta), each, random) for theta in points])
 
 

@@ -80,6 +80,13 @@ class Predictive:
         with explained(self.distribution.name):
             return self.fitted.target.density.function(graph, data)
 
+    def with_distribution(
+        self, distribution: ResponseDistribution, extra: Inputs | None = None, shape: tuple[int, ...] | None = None
+    ) -> "Predictive":
+        """Another distribution of the response, or of a part with this `shape`. `extra` holds its further inputs."""
+        problem = self.problem if extra is None else self.problem.with_inputs(self.problem.data | dict(extra))
+        return replace(self, distribution=distribution, problem=problem, shape=self.shape if shape is None else shape)
+
     @cached_property
     def discrete(self) -> bool:
         """Whether the response is a count. A CustomDist for counts is often left with the default dtype, float."""
@@ -146,9 +153,26 @@ class Predictive:
             width = len(table) // len(self.complete)
             positions = (self.complete[:, None] * width + np.arange(width)).ravel()
             table = table.set_axis(positions).reindex(range(len(self.index) * width))
-        if len(axes) == 1:
-            return table.set_axis(axes[0])
-        return table.set_axis(pd.MultiIndex.from_product([axis.to_flat_index() for axis in axes]))
+        return table.set_axis(product_index(axes))
+
+
+def product_index(axes: list[pd.Index]) -> pd.Index:
+    """The labels of the flattened elements of an array with these axes."""
+    return axes[0] if len(axes) == 1 else pd.MultiIndex.from_product([axis.to_flat_index() for axis in axes])
+
+
+def parameters_near(fitted: Estimate, moves: np.ndarray) -> list[np.ndarray]:
+    """A parameter vector for each of `moves` (count, k), in units of the k columns of the covariance factor.
+
+    They are made on the unconstrained scale, and so stay inside the bounds.
+    """
+    if not fitted.converged:
+        raise ModelError(f"These limits need a covariance of the estimates. {fitted.findings[0].message}")
+    transform, x = fitted.target.transform_at(fitted.unconstrained)
+    jacobian = transform.jvp(x, np.eye(transform.size))
+    units = np.abs(jacobian).max(axis=0, initial=np.finfo(float).tiny)
+    cov_factor = np.linalg.lstsq(jacobian / units, fitted.cov_factor)[0] / units[:, None]
+    return [transform.backward(x + move) for move in moves @ cov_factor.T]
 
 
 def fitted_index(problem: Problem, length: int) -> pd.Index | None:

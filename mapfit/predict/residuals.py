@@ -8,10 +8,11 @@ from scipy import special
 
 from mapfit.errors import ModelError, check_method, generator
 from mapfit.estimate.estimate import Estimate
+from mapfit.predict.conditional import independent_parts, parts_of
 from mapfit.predict.moments import draws_for, expected_value, variance
-from mapfit.predict.prediction import by_response
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed
 from mapfit.predict.quadrature import NoMoment, quadrature_rule
+from mapfit.predict.row_tables import by_response
 
 
 @np.errstate(all="ignore")
@@ -22,17 +23,25 @@ def residuals(fitted: Estimate, kind: str, var_name: Any, random_seed: Any) -> p
     tables = {}
     for predictive in as_observed(fitted, "A residual", var_name):
         y = predictive.response.values.astype(float)
-        if kind == "quantile":
-            values = _normal_scores(predictive, np.where(np.isnan(y), np.nanmin(y), y), random)
-        else:
+        values = np.full(y.size, np.nan)
+        parts = parts_of(predictive, predictive) if kind == "response" else independent_parts(predictive)
+        for part in parts:
+            observed = part.take(np.where(np.isnan(y), np.nanmin(y), y))
             try:
-                mean = expected_value(predictive)
-                values = pearson_residuals(y, mean, variance(predictive, mean) if kind == "pearson" else 1.0)
+                values[part.positions] = _of_kind(part.predictive, observed, kind, random)
             except NoMoment as reason:
-                raise ModelError(f"{reason} Use kind='quantile', which needs no moments.") from None
-        table = predictive.labelled(pd.DataFrame({"residual": np.ravel(values)}))
+                if not part.is_start:
+                    raise ModelError(f"{reason} Use kind='quantile', which needs no moments.") from None
+        table = predictive.labelled(pd.DataFrame({"residual": values}))
         tables[predictive.response.name] = table["residual"][~np.isnan(y).ravel()]
     return by_response(tables)
+
+
+def _of_kind(predictive: Predictive, y: np.ndarray, kind: str, random: np.random.Generator) -> np.ndarray:
+    if kind == "quantile":
+        return _normal_scores(predictive, y, random)
+    mean = expected_value(predictive)
+    return pearson_residuals(y, mean, variance(predictive, mean) if kind == "pearson" else 1.0)
 
 
 def pearson_residuals(y: np.ndarray, mean: np.ndarray, variances: np.ndarray | float) -> np.ndarray:

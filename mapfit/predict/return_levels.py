@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from mapfit.distributions.extremes import ExtremeRV, from_reduced, to_reduced
+from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
 from mapfit.model.responses import Response
@@ -42,8 +46,9 @@ def return_level_table(
 ) -> pd.DataFrame:
     """The table of the level z with P(Y > z) = 1 / (period * rate), for each chosen row and period.
 
-    It is z = mu + sigma (exp(xi r) - 1) / xi, where the reduced variate r has that chance of being exceeded (Coles
-    2001, An Introduction to Statistical Modeling of Extreme Values, chapters 3 and 4). See `mapfit.return_level`.
+    For a GEV or a generalised Pareto it is z = mu + sigma (exp(xi r) - 1) / xi, where the reduced variate r has
+    that chance of being exceeded (Coles 2001, An Introduction to Statistical Modeling of Extreme Values, chapters 3
+    and 4). See `mapfit.return_level`.
     """
     predictive = uncensored_on_data(fitted, _extreme_response(fitted, var_name), data)
     rate = numbers_between(rate, "rate", 0)[0]
@@ -61,8 +66,7 @@ def return_level_curve(
     if len(row) != 1:
         raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
     rate = numbers_between(rate, "rate", 0)[0]
-    reduced, _ = to_reduced(response.values, *predictive.distribution.parameters)
-    [observed] = predictive.at_estimate(from_reduced(reduced, *predictive.parameters_in(row)))
+    [observed] = predictive.at_estimate(_equally_rare(predictive, row))
     weights = response_weights(fitted, response)
     order = np.argsort(-observed)
     order = order[weights[order] > 0]
@@ -76,9 +80,24 @@ def return_level_curve(
 
 def _extreme_response(fitted: Estimate, var_name: str | None) -> Response:
     response = only_response(fitted, var_name, "A return level")
-    if not isinstance(distribution_of(response).uncensored.declared.owner.op, ExtremeRV):
-        raise ModelError(f"A return level needs a mapfit.GEV or mapfit.GenPareto, and {response.name!r} is neither.")
+    distribution = distribution_of(response).uncensored
+    has_quantiles = not distribution.discrete and distribution.wrapper is None and distribution.icdf is not None
+    if not has_quantiles or isinstance(distribution.declared.owner.op, HazardRV):
+        raise ModelError(
+            "A return level needs a continuous distribution with a quantile function, such as mapfit.GEV, "
+            f"mapfit.GenPareto, pm.Gumbel or pm.LogNormal, and that of {response.name!r} is not one."
+        )
     return response
+
+
+def _equally_rare(predictive: Predictive, row: np.ndarray) -> Variable:
+    """Each observation as the value that is as likely to be exceeded in the one `row`."""
+    distribution, values = predictive.distribution, predictive.response.values
+    if isinstance(distribution.declared.owner.op, ExtremeRV):
+        reduced, _ = to_reduced(values, *distribution.parameters)
+        return from_reduced(reduced, *predictive.parameters_in(row))
+    log_cdf = pm.logcdf(distribution.with_parameters(distribution.parameters), values, warn_rvs=False)
+    return pm.icdf(distribution.with_parameters(predictive.parameters_in(row)), pt.exp(log_cdf), warn_rvs=False)
 
 
 def _levels(
@@ -91,6 +110,9 @@ def _levels(
     method: str,
 ) -> pd.DataFrame:
     positions, periods, index = crossed(positions, labels, numbers_between(periods, "periods", 1 / rate), "period")
-    reduced = predictive.distribution.declared.owner.op.reduced_level(periods * rate)
-    level = from_reduced(reduced, *predictive.parameters_in(positions))
+    op, parameters = predictive.distribution.declared.owner.op, predictive.parameters_in(positions)
+    if isinstance(op, ExtremeRV):  # whose reduced variate keeps its digits for any period
+        level = from_reduced(op.reduced_level(periods * rate), *parameters)
+    else:
+        level = pm.icdf(predictive.distribution.with_parameters(parameters), 1 - 1 / (periods * rate), warn_rvs=False)
     return tabulate(predictive.fitted, level, method).set_axis(index)

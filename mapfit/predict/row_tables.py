@@ -23,6 +23,14 @@ class Tabulate(Protocol):
     def __call__(self, fitted: Estimate, graph: Variable, method: str) -> pd.DataFrame: ...
 
 
+def by_response[Table: (pd.DataFrame, pd.Series)](tables: dict[str, Table]) -> Table:
+    """One response's table as it is, or several under their names."""
+    if len(tables) == 1:
+        return next(iter(tables.values()))
+    flat = {name: table.set_axis(table.index.to_flat_index()) for name, table in tables.items()}
+    return pd.concat(flat, names=["variable", "row"])
+
+
 def only_response(fitted: Estimate, var_name: str | None, purpose: str) -> Response:
     """The observed variable named, or the model's only one. `purpose` begins any error."""
     responses = responses_of(fitted.target.problem, purpose, var_name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
+from scipy import optimize
 
 from mapfit import columns
 from mapfit.distributions.censoring import reported
@@ -40,6 +41,9 @@ AVERAGED_ROWS = 2000
 MOST_GROUPS = 10
 # From a quantile's estimate one Newton step has the right gradient. This many follow it to the ends of its interval.
 NEWTON_STEPS = 4
+# A limit of an infinite quantile is sought within this factor of the last time seen, and to this share of itself.
+TIME_RANGE = 1e4
+TIME_RTOL = 1e-8
 
 _PURPOSE = "A survival curve"
 
@@ -102,7 +106,29 @@ def quantile_table(
         else:
             found = tabulate(predictive.fitted, quantile, "wald" if method == "transformed" else method)
         table.loc[kept] = found.to_numpy()
+    for k in np.flatnonzero(np.isposinf(times) & ~kept):
+        table.loc[k, ["lower", "upper"]] = _earliest_time(predictive, tabulate, positions[k], q[k], method), np.inf
     return table.set_axis(index)
+
+
+def _earliest_time(predictive: Predictive, tabulate: Tabulate, row: int, q: float, method: str) -> float:
+    """The lower limit of a quantile that the fitted curve never reaches: where the curve's own falls to 1 - q."""
+
+    @cache
+    def excess(log_time: float) -> float:
+        def log_survival(_: np.ndarray) -> TensorVariable:
+            return _log_survival(predictive, np.array([row]), np.exp([log_time]))
+
+        return _probabilities(predictive, tabulate, log_survival, 1, method)["lower"].iloc[0] - (1 - q)
+
+    last_seen = np.log(np.nanmax(predictive.response.values))
+    early, late = last_seen - np.log(TIME_RANGE), last_seen + np.log(TIME_RANGE)
+    if excess(late) > 0:
+        return np.inf
+    if not excess(early) > 0 >= excess(late):
+        return np.nan  # the curve has no limits, for a reason that the fit has given
+    bracket = (early, last_seen) if excess(last_seen) < 0 else (last_seen, late)
+    return float(np.exp(optimize.brentq(excess, *bracket, xtol=TIME_RTOL)))
 
 
 def survival_by_group(

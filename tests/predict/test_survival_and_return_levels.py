@@ -192,3 +192,34 @@ def test_predict_and_refit_take_a_frame(formula, family, arguments):
     np.testing.assert_allclose(again.params.iloc[:2], fresh.params.iloc[:2] + np.array([shift, 0]), rtol=1e-6)
     np.testing.assert_allclose(again.statistics, fresh.statistics, rtol=1e-6)
     assert dict(fit.simulate(2).sizes)["row"] == len(DATA)
+
+
+def test_a_quantile_that_is_never_reached_has_a_lower_limit():
+    draws = np.random.default_rng(0).exponential(size=150)
+    time = np.where(0.8 * draws < 1, np.log1p(-np.minimum(0.8 * draws, 1 - 1e-12)) / -0.08, np.inf)
+    with pm.Model() as model:
+        b, a = pm.Flat("b"), pm.HalfFlat("a")
+        mapfit.Survival("t", lambda u: a * pt.expm1(b * u) / b, event=time < 60, observed=np.minimum(time, 60))
+    fit = mapfit.fit(model)
+    profile = mapfit.survival_quantile(fit, 0.7, method="profile").iloc[0]
+    assert profile.estimate == profile.upper == np.inf
+    assert profile.lower == pytest.approx(27.35537, 1e-5)  # by SciPy, with `a` solved for from the quantile
+    lower = mapfit.survival_quantile(fit, [0.7, 0.99]).lower
+    assert mapfit.survival_curve(fit, lower[0.7]).lower.iloc[0] == pytest.approx(0.3)
+    assert lower[0.99] == np.inf
+
+
+def test_any_distribution_with_quantiles_has_return_levels():
+    y = np.round(stats.gumbel_r(40, 15).rvs(30, random_state=3))
+    with pm.Model() as model:
+        pm.Gumbel("y", pm.Flat("mu"), pm.HalfFlat("b"), observed=y)
+    fit = mapfit.fit(model)
+    gev = mapfit.fit(mapfit.regression("y ~ 1", {"y": y}, "gev"), fixed={"xi": 0})
+    table = mapfit.return_level(fit, [10, 100])
+    np.testing.assert_allclose(table.estimate, stats.gumbel_r.ppf([0.9, 0.99], *stats.gumbel_r.fit(y)), 1e-6)
+    np.testing.assert_allclose(table, mapfit.return_level(gev, [10, 100]), 1e-5)
+    figure = mapfit.plot_return_level(fit, method="wald", ax=Figure().subplots())
+    heights = [line.get_ydata() for line in figure.axes[0].lines] + [
+        x.get_offsets()[:, 1] for x in figure.axes[0].collections
+    ]
+    assert any(len(points) == 30 and np.allclose(np.sort(points), np.sort(y)) for points in heights)
