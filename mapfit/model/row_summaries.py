@@ -20,6 +20,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.math import Argmax
+from pytensor.tensor.sort import SortOp
 from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
@@ -204,8 +205,12 @@ class _Rows:
     def _first_link(self, step: Apply) -> Link:
         if class_of(step) is OpClass.SHAPE:
             return Link.SIZE
-        at_fixed_place = not any(x in self.axes or x in self.links for x in step.inputs[1:])
-        return Link.ELEMENT if class_of(step) is OpClass.INDEX and at_fixed_place else Link.SUMMARY
+        if class_of(step) is not OpClass.INDEX:
+            return Link.SUMMARY
+        # The place of the last row follows from their number. A place among sorted rows is a quantile.
+        chosen_by_values = any(x in self.axes or self.links.get(x, Link.SIZE) > Link.SIZE for x in step.inputs[1:])
+        is_sorted = any(x.owner and isinstance(x.owner.op, SortOp) for x in ancestors(step.inputs[:1]))
+        return Link.SUMMARY if chosen_by_values or is_sorted else Link.ELEMENT
 
     def _like_rows(self, output: Variable, lengths: set[int]) -> tuple[int, ...]:
         """The axes that have one of these lengths, or else nearly one."""

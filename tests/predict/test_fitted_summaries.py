@@ -72,6 +72,8 @@ TERMS = {
     "lag": (lambda b, x, g: b * pt.concatenate([x[:1], x[:-1]]), np.r_[X[0], X[:-1]], np.r_[NEW_X[0], NEW_X[:-1]]),
     "lags by a matrix": (lambda b, x, g: b * pt.tri(x.shape[0]) @ x, X.cumsum(), NEW_X.cumsum()),
     "some rows": (lambda b, x, g: pt.zeros_like(x)[g > 1].set(b * x[g > 1]), X * (G > 1), NEW_X * (NEW_G > 1)),
+    "rotation": (lambda b, x, g: b * pt.roll(x, 1), np.roll(X, 1), np.roll(NEW_X, 1)),
+    "middle row": (lambda b, x, g: b * (x - x[x.shape[0] // 2]), X, NEW_X),
     "scan": (lambda b, x, g: scanned(b * x / x.std()), smoothed(X), smoothed(NEW_X)),
     "black box by row": (lambda b, x, g: b * black_box(np.sqrt)(x / x.max()), np.sqrt(X), np.sqrt(NEW_X)),
     "black box along rows": (lambda b, x, g: b * black_box(smoothed)(x), smoothed(X), smoothed(NEW_X)),
