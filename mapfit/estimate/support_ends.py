@@ -4,7 +4,7 @@ If at the distance d from such an end the density is of the order d ** k, the ex
 d ** (k - 2). For k < 1 that is infinite, and the estimate is not asymptotically normal (Smith 1985, Biometrika 72). A
 GEV or a generalised Pareto has k = -1 / xi - 1, and a shifted Weibull or gamma has its shape less one.
 
-The ends are the zeros of what the log density takes a logarithm or a root of. k is measured by moving the data there.
+The ends are the zeros of what the log density takes a logarithm or a power of. k is measured by moving the data there.
 """
 
 from collections.abc import Iterator
@@ -74,7 +74,10 @@ def _continuous_terms(density: JointDensity) -> list[Term]:
 def _slacks(expression: Node) -> tuple[tuple[Node, int], ...]:
     """Each part that must not be negative but can be zero, with the slot of each column of data that it reads."""
     found = []
-    for slack in dict.fromkeys(slack for x in walk([expression]) for slack in nonnegative_arguments(x)):
+    slacks: list[Node] = []
+    for x in walk([expression]):
+        slacks += x.args[:1] if x.op == "pow" else nonnegative_arguments(x)
+    for slack in dict.fromkeys(slacks):
         if slack.sign == Sign.POSITIVE:
             continue
         # With data only as a factor, as in y / scale, the zero stays where it is.
@@ -91,7 +94,7 @@ def _ends(density: JointDensity, term: Term, theta: np.ndarray) -> Iterator["_En
         responses = _response_slots(density, term, stage)
         for slack, slot in _slacks(stage.expression):
             if slot in responses or not responses:
-                yield _End(term.function.program, position, slack, slot, bool(responses)).shortened(theta)
+                yield _End(term.function.program, position, slack, slot).shortened(theta)
 
 
 def _response_slots(density: JointDensity, term: Term, stage: RowStage) -> set[int]:
@@ -124,7 +127,6 @@ class _End:
     position: int
     slack: Node
     slot: int
-    is_response: bool
 
     @property
     def _stage(self) -> RowStage:
@@ -165,11 +167,13 @@ class _End:
             heights.append(values if self._has_own_rows else np.full(len(column), values.sum()))
         near, far = np.diff(heights, axis=0) / np.diff(np.log(DISTANCES))[:, None]
         steep = found & (np.abs(near - far) < SAME_EXPONENT)
-        steep &= (near < 1 - EXPONENT_ERROR) & (np.abs(near) > np.abs(near - far) + EXPONENT_ERROR)
+        # No density goes as a power of -1 or less, so such a zero lies outside the support, as a heavy tail's does.
+        steep &= (near > -1) & (near < 1 - EXPONENT_ERROR)
+        steep &= np.abs(near) > np.abs(near - far) + EXPONENT_ERROR
         if steep.any():
             shift = np.abs(self._slack_at(moved, ends) - self._slack_at(theta, ends))
             steep &= shift > self._slack_at(theta, ends + inwards)
-        if steep.any() and (self.is_response or _data_reach_the_end(gaps, near[steep].max())):
+        if steep.any() and _data_reach_the_end(gaps, near[steep].max()):
             return near[steep]
         return np.zeros(0)
 
@@ -207,9 +211,9 @@ class _End:
 def _data_reach_the_end(gaps: np.ndarray, exponent: float) -> bool:
     """Whether data at these distances from a zero could have come from a density that ends there.
 
-    A Potential does not say which column is the response, or what its range is. The zero may be one of a rate in a
-    predictor, or lie beyond a range that is cut off. If it is a true end, then of the m least distances
-    (d_1 / d_m) ** (k + 1) is the least of m - 1 uniform numbers.
+    The zero may lie beyond a truncation. In a Potential, which does not say what its response is, it may also be that
+    of a rate in a predictor. If it is a true end, then of the m least distances (d_1 / d_m) ** (k + 1) is the least of
+    m - 1 uniform numbers.
     """
     nearest = np.unique(gaps[np.isfinite(gaps)])[:NEAREST_VALUES]
     least_uniform = (nearest[0] / nearest[-1]) ** (max(exponent, 0.0) + 1)

@@ -25,6 +25,8 @@ AGREEMENT = 0.05
 ROUGH_AGREEMENT = 0.5
 # Rounding may move a gradient, in standard errors, by this many times the noise of the value.
 GRADIENT_NOISE = 5
+# Hidden rounding is measured at this many points along a probe, so that one jump cannot move the median.
+NOISE_POINTS = 11
 
 
 def _probes(end: NewtonRun) -> list[float]:
@@ -55,6 +57,28 @@ def curvature_change(objective: Objective, end: NewtonRun, directions: np.ndarra
         if gradient_miss < AGREEMENT + rounding and value_miss < loss / 4 + NOISE_MARGIN * end.noise:
             return 2 * gradient_miss / probe
     return math.inf
+
+
+def hidden_noise(objective: Objective, end: NewtonRun) -> float:
+    """The rounding error of the value over the length of a probe, or 0 if no coordinate is truly curved.
+
+    Where large terms cancel, the value moves in stairs that are too wide for `rounding_noise` to see. If the gradient
+    shows that the objective is quadratic along a move, the third differences of the value there are all rounding.
+    """
+    curvatures = -end.at.hessian.diagonal()
+    curved = curvatures > 0
+    curved[_uncurved(objective, end, np.flatnonzero(curved))] = False
+    if not curved.any():
+        return 0.0
+    move = np.zeros(len(end.x))
+    move[curved] = np.where(end.at.gradient[curved] < 0, -PROBES[0], PROBES[0]) / np.sqrt(curvatures[curved])
+    there = objective.evaluate(end.x + move, 1)
+    miss = (there.gradient - end.at.gradient - end.at.hessian @ move)[curved] / (curvatures * move)[curved]
+    if not (np.abs(miss) < AGREEMENT).all():
+        return 0.0
+    values = [objective.value(end.x + share * move) for share in np.linspace(0, 1, NOISE_POINTS)]
+    noise = float(np.median(np.abs(np.diff(values, 3)))) / 2
+    return noise if math.isfinite(noise) else 0.0
 
 
 def predicts(objective: Objective, end: NewtonRun, directions: np.ndarray) -> bool:

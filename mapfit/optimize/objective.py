@@ -16,9 +16,6 @@ SINGLE_PRECISION = 5e-7
 SUM_ROUNDING = 1e-15
 # Moves of a few units in the last place, in patterns that do not cancel along any simple direction.
 _JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (3, 61))
-# Longer moves, as multiples of those, and how many points are taken along each.
-STAIR_MULTIPLES = (1, 37, 1369)
-STAIR_POINTS = 6
 
 # An array, or None if it was not asked for. Callers know which they asked for, so mypy is not to make them check.
 type OptionalArray = np.ndarray | Any
@@ -171,24 +168,6 @@ def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
             values = [objective.value(x + k * step) for k in range(1, 6)]
             changes.append(abs(np.diff(values, 4).item()) / 8)
     return max([least_noise(value), *(2 * change for change in changes if math.isfinite(change))])
-
-
-def stair_height(objective: Objective, x: np.ndarray, value: float) -> float:
-    """The rounding error of a smooth objective that is too coarse for `rounding_noise` to see, or else 0.
-
-    Where large terms cancel, the value moves in stairs, and the least moves may all stay on one. Longer ones then show
-    the stairs in their third differences, from which a gradient and a curvature drop out.
-    """
-    if objective.is_nonsmooth():
-        return 0.0
-    step = _JITTER[0].take(range(len(x)), mode="wrap") * objective.resolution(x)
-    for multiple in STAIR_MULTIPLES:
-        values = np.array([value, *(objective.value(x + k * multiple * step) for k in range(1, STAIR_POINTS))])
-        if not np.isfinite(values).all():
-            break
-        if np.ptp(values):
-            return float(np.abs(np.diff(values, 3)).max() / 4)
-    return 0.0
 
 
 def least_noise(value: float) -> float:

@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from mapfit.numerics.tolerances import NEWTON_TOLERANCE
-from mapfit.optimize.curvature import curvature_change, partition
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN
+from mapfit.optimize.curvature import curvature_change, hidden_noise, partition
 from mapfit.optimize.directions import Direction, classify
 from mapfit.optimize.line import Improved
 from mapfit.optimize.newton import PATIENCE, SPIKE_NOISE, Log, NewtonRun, escaping, is_spike, trust_region
 from mapfit.optimize.nonsmooth import without_smoothness
-from mapfit.optimize.objective import Objective, Restricted, rounding_noise, stair_height
+from mapfit.optimize.objective import Objective, Restricted, rounding_noise
 
 # A run that ran out of steps with a decrement above this was not creeping towards a limit.
 UNFINISHED = 1e-2
@@ -76,6 +76,7 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
             return failure(objective, replace(end, status="unbounded"))
         if end.noise > SPIKE_NOISE or (end.status == "out_of_iterations" and end.model.decrement > UNFINISHED):
             break
+        end = _with_hidden_noise(objective, end, log)
         parts = partition(objective, end)
         try:
             directions = tuple(classify(objective, end, parts, log))
@@ -95,8 +96,20 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
 def _measured_noise(objective: Objective, end: NewtonRun) -> float:
     # A coordinate with no gradient and no curvature can only show a jump, which is not noise.
     smooth = Restricted(objective, end.x, np.flatnonzero((end.at.gradient != 0) | (end.at.hessian.diagonal() != 0)))
-    x = end.x[smooth.free]
-    return max(rounding_noise(smooth, x, end.value), stair_height(smooth, x, end.value))
+    return rounding_noise(smooth, end.x[smooth.free], end.value)
+
+
+def _with_hidden_noise(objective: Objective, end: NewtonRun, log: Log) -> NewtonRun:
+    """The run with any `hidden_noise`, and with the Newton step that the noise kept it from taking."""
+    noise = hidden_noise(objective, end)
+    if noise <= end.noise:
+        return end
+    if end.status == "stalled" and end.model.concave and end.model.decrement < NOISE_MARGIN * noise:
+        x = end.x + end.model.full_step
+        closer = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x])
+        if closer.value > end.value - NOISE_MARGIN * noise and closer.model.decrement < end.model.decrement:
+            end = closer
+    return replace(end, noise=noise)
 
 
 def _regular(objective: Objective, end: NewtonRun, rate: float, log: Log) -> Solution:

@@ -105,3 +105,28 @@ def test_the_zero_of_a_rate_is_no_end_of_the_support(form):
             weight = 1.0 if form == "counts" else 0.5
             pm.Potential("y", weight * (random.poisson(1 + 2 * x) * pt.log(rate) - rate))
         fitted()
+
+
+def test_a_density_that_is_multiplied_out_before_its_logarithm():
+    y = 3 + np.random.default_rng(0).weibull(1.5, 150)
+    with pm.Model():
+        k, size = pm.HalfFlat("k"), pm.HalfFlat("size")
+        z = (y - pm.Flat("start", initval=2)) / size
+        pm.Potential("y", pt.log(k / size * z ** (k - 1) * pt.exp(-(z**k))))
+        fitted({"non_regular": ["start", "k", "size"]})
+
+
+@pytest.mark.parametrize(("xi", "rows"), [(0.2, 200), (2.0, 12)])
+def test_a_heavy_tail_has_its_zero_outside_the_support(xi, rows):
+    y = 30 + stats.genpareto(xi).rvs(rows, random_state=1)
+    with pm.Model():
+        mapfit.GenPareto("y", 30, pm.HalfFlat("sigma"), pm.Flat("xi"), observed=y)
+        assert fitted().params["xi"] > 0
+
+
+def test_an_end_beyond_a_truncation_is_not_reached():
+    y = stats.genpareto(-0.7).ppf(np.linspace(0, 0.8, 500))
+    with pm.Model():
+        excess = mapfit.GenPareto.dist(0, pm.HalfFlat("sigma"), pm.Flat("xi", initval=-0.1))
+        pm.Truncated("y", excess, upper=y.max(), observed=y)
+        assert fitted().params["xi"] < -0.5

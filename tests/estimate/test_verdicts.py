@@ -164,3 +164,21 @@ def test_a_start_is_judged_alike_in_any_units():
             pm.Normal("y", pm.Flat("a") + pm.Flat("b") * x, scale, observed=scale * y / 20)
             evaluations.add(fitted().optimizer.evaluations)
     assert len(evaluations) == 1
+
+
+@pytest.mark.parametrize(("scale", "origin"), [(1e-8, 0.0), (1e8, 0.0), (1e12, 0.0), (1.0, 1e9)])
+def test_the_ends_of_a_uniform_in_any_units(scale, origin):
+    y = origin + scale * np.random.default_rng(2).random(40)
+    with pm.Model():
+        pm.Uniform("y", pm.Flat("a"), pm.Flat("b"), observed=y)
+        assert list(fitted({"non_regular": ["a", "b"]}).params) == [y.min(), y.max()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_huge_overdispersed_counts_have_a_smooth_maximum(seed):
+    y = np.random.default_rng(seed).negative_binomial(5, 1e-8, 30).astype(float)
+    with pm.Model():
+        pm.NegativeBinomial("y", mu=pt.exp(pm.Flat("a")), alpha=pm.HalfFlat("alpha"), observed=y)
+        fit = fitted()
+    assert fit.params["a"] == pytest.approx(np.log(y.mean()), abs=1e-5)
+    assert fit.bse["a"] == pytest.approx(np.sqrt((1 / y.mean() + 1 / fit.params["alpha"]) / 30), rel=1e-5)
