@@ -36,6 +36,7 @@ nav:
       - extremes.md
       - survival.md
       - random-effects.md
+      - discrete.md
   - Reference:
       - translation.md
       - methods.md

@@ -78,6 +78,23 @@ class Fit:
         """The effects' conditional modes, with their standard errors given the estimated parameters."""
         return inference.random_effects.effects_table(self._estimate)
 
+    def class_probabilities(self, name: str) -> pd.DataFrame:
+        """The probabilities of a summed-out discrete variable's values, given the data and the estimate.
+
+        There is a row for each element of the variable, and a column for each value.
+
+        Examples
+        --------
+        >>> import pymc as pm, mapfit
+        >>> with pm.Model():
+        ...     occupied = pm.Bernoulli("occupied", pm.Uniform("psi", 0, 1), shape=4)
+        ...     seen = pm.Binomial("seen", 3, 0.5 * occupied, observed=[0, 0, 1, 2])
+        ...     fit = mapfit.fit()
+        >>> fit.class_probabilities("occupied").round(3).loc["occupied[0]"].tolist()
+        [0.857, 0.143]
+        """
+        return inference.discrete.class_probabilities(self._estimate, name)
+
     def cov_params(self) -> pd.DataFrame:
         """The covariance of the estimates, labelled on both axes."""
         return frames.covariance_frame(self._estimate)

@@ -9,10 +9,13 @@ import pandas as pd
 
 from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.reach import reaching_estimate
 from mapfit.formula.bambi import as_pymc, in_kept_rows, is_bambi
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
+from mapfit.marginal.discrete import DiscreteGivenData
 from mapfit.model.effects import with_effects
+from mapfit.model.layout import by_name
 from mapfit.model.problem import Problem, problem_of
 from mapfit.posterior.nuts import settings_of
 from mapfit.report.progress import progress
@@ -68,7 +71,8 @@ def _maximum(
     progressbar: bool,
     covariance: tuple[str, np.ndarray | None] = ("observed", None),
 ) -> Estimate:
-    start = target.checked(initvals, "initvals=")
+    given = {name: x for name, x in by_name(initvals, "initvals=").items() if name not in target.problem.summed}
+    start = target.checked(given, "initvals=")
     with progress("Maximising", progressbar) as advance:
         # Without a seed the restarts are still the same each time, so that a fit can be repeated.
         seed = 0 if random_seed is None else generator(random_seed)
@@ -114,7 +118,8 @@ def fit(
     random : "auto" or collection of str
         The variables to integrate out; ``()`` asks for the joint mode. ``"auto"`` takes a vector that
         has free hyperparameters, centred or not, one that grows with the data, and imputed values. It
-        raises an error only where a variable could as well be a parameter with a prior.
+        raises an error only where a variable could as well be a parameter with a prior. Discrete
+        variables are always summed out, unless they are fixed.
     quadrature : int
         Adaptive Gauss-Hermite nodes, for independent scalar effects. 1 is Laplace's approximation.
     initvals, fixed : dict, optional
@@ -184,7 +189,7 @@ def find_MAP(
     """The point that `pymc.find_MAP` aims at: the joint mode, with nothing integrated out.
 
     The arguments are those of `fit`. The result has the free variables, on the declared scale, and
-    the Deterministics.
+    the Deterministics. Discrete variables are summed out, and then given their most probable values.
 
     Examples
     --------
@@ -197,12 +202,14 @@ def find_MAP(
     1.3333
     """
     target = prepare(model, priors, penalties, fixed, needs_likelihood=False)
-    problem = target.problem
     result = _maximum(target, initvals, method, options, random_seed, progressbar)
-    graphs = problem.structure.deterministic_graphs
-    values = problem.evaluate_at(list(graphs.values()), result.theta, lowered=True)
+    problem = result.target.problem
+    modes = DiscreteGivenData(problem).modes(result.theta) if problem.summed else {}
+    declared = problem.structure.deterministic_graphs.items()
+    graphs = {name: graph for name, graph in declared if modes.keys() >= set(problem.discrete_in(graph))}
+    values = problem.evaluate_at(list(graphs.values()), result.theta, modes, lowered=True)
     deterministics = {name: value.copy() for name, value in zip(graphs, values, strict=True)}
-    return problem.layout.point(result.theta) | problem.discrete | deterministics
+    return problem.layout.point(result.theta) | problem.discrete | modes | deterministics
 
 
 @np.errstate(all="ignore")
@@ -234,6 +241,7 @@ def find_hessian(
     theta = np.where(target.free, target.checked(problem.free_values(point), "the point"), target.fixed_values)
     if np.isnan(theta).any():
         raise ModelError(f"The point has no value for {listing(problem.layout.names(np.isnan(theta)))}.")
+    target = reaching_estimate(target, theta)
     if not np.isfinite(target.density.evaluate(theta, 0).value):
         raise ModelError("The log density is not finite at this point, so it has no Hessian there.")
     target.density.distrust_wrong_rules(theta)

@@ -11,6 +11,7 @@ from mapfit.estimate.approximation import approximation_findings, multimodal_lat
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
+from mapfit.estimate.reach import MOST_REFITS, endless_sum, reaching_estimate, reaching_start
 from mapfit.estimate.solve import SearchSettings, solve
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import Log
@@ -126,6 +127,17 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     began = time.perf_counter()
     search = search or SearchSettings()
     initvals = np.full(len(target.fixed_values), np.nan) if initvals is None else initvals
+    target = reaching_start(target, initvals)
+    for _ in range(MOST_REFITS + 1):
+        found = _maximum(target, initvals, search, began)
+        target = reaching_estimate(target, found.theta, found.cov_factor)
+        if target is found.target:
+            return found
+        initvals = np.where(found.has_se, found.theta, np.nan)
+    raise endless_sum(found.target)
+
+
+def _maximum(target: Target, initvals: np.ndarray, search: SearchSettings, began: float) -> Estimate:
     transform, x = target.transform_at(first_start(target, initvals))
     log = Log(search.report)
     solution = solve(target, transform, x, user_supplied(target, initvals)[transform.owners], search, log)

@@ -93,6 +93,7 @@ class JointDensity:
 
     def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
         """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
+        self.problem.refuse_summed(graph, "This quantity")
         folder = self.problem.folder()
         if data is not None:
             folder = Folder({**folder.values, **data}, folder.columns, self.problem.start)

@@ -15,10 +15,12 @@ from scipy import sparse
 from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
+from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.kernels import Request
+from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.hessian.rows import Block, BoundSums, Rows
@@ -244,6 +246,8 @@ class Function(TwiceDifferentiable):
 
     def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
         """Whether the first block's rows are concave in each predictor that has a parameter outside the mask."""
+        if any(isinstance(stage, LogSumStage) for stage in self.earlier):
+            return False  # it is a mixture
         if not all(isinstance(stage, Rows) for stage in self.earlier):
             return len(self.columns()) > FEW_PARAMETERS
         tape = self.tape(theta)
@@ -325,6 +329,8 @@ def _is_settled(total: Evaluation) -> bool:
 def _runnable(stage: RowStage | OpStage) -> Stage:
     if isinstance(stage, RowStage):
         return Rows(stage)
+    if isinstance(stage.step.op, LogSum):
+        return LogSumStage(stage)
     if isinstance(stage.step.op, Scan):
         with suppress(NotRowwise):
             return ScanStates(stage, Function)

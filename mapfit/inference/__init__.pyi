@@ -1,3 +1,4 @@
+from . import discrete as discrete
 from . import hypotheses as hypotheses
 from . import profile as profile
 from . import random_effects as random_effects

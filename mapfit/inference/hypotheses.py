@@ -206,6 +206,8 @@ def response_moments(target: Target) -> np.ndarray:
     """
     rows, weights = target.full.rows, row_weights(target)
     n_rows = nobs(target)
+    if rows.data_rows is not None:
+        rows, weights = rows.data_rows, weights[rows.units]
     values, counts = [np.zeros(0)], [np.zeros(0)]
     if target.problem.structure.responses:
         for response in responses_of(target.problem, ""):

@@ -20,7 +20,7 @@ from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
 from mapfit.model.problem import Problem, explained
-from mapfit.model.responses import is_imputed
+from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
 from mapfit.model.usage import Multipliers, indexings, multipliers, sources
 
@@ -41,6 +41,7 @@ def with_effects(problem: Problem, random: str | Collection[str | Variable] | No
     """
     known = [p.name for p in problem.parameters if problem.role(p) == "estimated"]
     names = _detected(problem) if isinstance(random, str) and random == "auto" else _given_names(random)
+    names = [name for name in names if name not in problem.summed]  # those are summed out in any case
     for name in names:
         if name not in known:
             raise unknown_name(name, known, "random=, which names continuous free variables")
@@ -99,7 +100,8 @@ class _Roles:
         """The verdict on each candidate, by name. They are judged in the order declared, so parents come first."""
         verdicts: dict[str, Verdict] = {}
         for p in self.candidates:
-            if is_imputed(p.name, self.structure) or any(verdicts.get(name) == "effect" for name in p.parents):
+            has_latent_parent = any(verdicts.get(name) == "effect" or name in self.problem.summed for name in p.parents)
+            if has_latent_parent or imputed_response(p.name, self.structure):
                 verdicts[p.name] = "effect"
             elif self.sizes[p.name] == 1:
                 verdicts[p.name] = self._of_scalar(p)

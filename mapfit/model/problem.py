@@ -18,16 +18,19 @@ from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, plain_tensor
 from mapfit.graph.tracing.folding import Folder
+from mapfit.model.discrete_ranges import FIRST_REACH
 from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
 from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.structure import Parameter, Structure, structure_of
+from mapfit.model.summation import Summation, summation_of
+from mapfit.model.usage import sources
 
 if TYPE_CHECKING:  # importing formulas is slow
     from mapfit.formula.specification import Specification
 
 # What a fit does with a free variable.
-type Role = Literal["estimated", "fixed", "integrated"]
+type Role = Literal["estimated", "fixed", "integrated", "summed"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,32 +60,56 @@ class Problem:
     random: tuple[str, ...] = ()  # the random effects
     quadrature: int = 1  # the number of nodes on which they are integrated
     zeros: tuple[tuple[str, int], ...] = ()  # the elements, by variable, that are fixed at a lower bound of zero
+    reach: int = FIRST_REACH  # how many values past its start a discrete variable with no bound is summed over
+    effects_as_parameters: tuple[str, ...] = ()  # in a `joint` problem, those that were its random effects
 
     @cached_property
     def joint(self) -> "Problem":
         """The problem with its random effects as parameters."""
-        return replace(self, random=(), quadrature=1) if self.random else self
+        return replace(self, random=(), quadrature=1, effects_as_parameters=self.random) if self.random else self
 
     @cached_property
     def imputed(self) -> dict[str, str]:
         """The variables that PyMC made for missing responses and nothing else uses, with their responses."""
         return imputed_variables(self.structure)
 
+    @cached_property
+    def summed(self) -> tuple[str, ...]:
+        """The discrete variables that are not fixed, and on which the data depend."""
+        open_ = [p for p in self.structure.parameters if p.discrete and p.name not in self.discrete]
+        if not open_:
+            return ()
+        graphs = {term.name: term.graph for term in self.structure.terms if term.name not in self.imputed}
+        names = {p.name for p in open_}
+        needed = sources([graph for name, graph in graphs.items() if name not in names])
+        for p in reversed(open_):
+            if p.value in needed and p.name in graphs:
+                needed |= sources([graphs[p.name]])
+        return tuple(p.name for p in open_ if p.value in needed and p.name not in self.imputed)
+
+    @cached_property
+    def absent(self) -> frozenset[str]:
+        """The missing responses and the discrete variables on which no data depend. Their densities add up to one."""
+        open_ = {p.name for p in self.structure.parameters if p.discrete} - self.discrete.keys()
+        return frozenset(self.imputed) | (open_ - set(self.summed))
+
     def role(self, variable: Parameter) -> Role:
         """What a fit does with one of the structure's free variables.
 
-        Random effects and missing responses are ``"integrated"`` out. A ``"fixed"`` variable is a constant in every
-        graph, as a discrete one must be. A continuous one that `fixed=` names is still ``"estimated"`` here: the
-        density keeps its derivatives in it, and the target leaves it out of the search.
+        Random effects and missing responses are ``"integrated"`` out. A discrete variable is ``"summed"`` out, or is
+        ``"fixed"``, and then a constant in every graph. A continuous one that `fixed=` names is still
+        ``"estimated"`` here: the density keeps its derivatives in it, and the target leaves it out of the search.
         """
-        if variable.name in self.random or variable.name in self.imputed:
+        if variable.name in self.random or variable.name in self.absent:
             return "integrated"
+        if variable.name in self.summed:
+            return "summed"
         return "fixed" if variable.name in self.discrete else "estimated"
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        """The variables in the parameter vector: those that are not integrated out."""
-        return tuple(p for p in self.structure.parameters if self.role(p) != "integrated")
+        """The variables in the parameter vector: those that are not integrated or summed out."""
+        return tuple(p for p in self.structure.parameters if self.role(p) in ("estimated", "fixed"))
 
     @cached_property
     def _starts(self) -> dict[Parameter, np.ndarray]:
@@ -93,7 +120,18 @@ class Problem:
                 start = Folder(self.data | {p.value: x for p, x in starts.items()}).value(parameter.start)
             given = self.discrete.get(parameter.name, self.initvals.get(parameter.name))
             starts[parameter] = np.asarray(start) if given is None else np.broadcast_to(given, np.shape(start))
+            if parameter.discrete:
+                starts[parameter] = starts[parameter].astype(np.int64)
         return starts
+
+    @property
+    def discrete_starts(self) -> dict[str, np.ndarray]:
+        """A value in the support of each discrete variable, by name."""
+        return {p.name: start for p, start in self._starts.items() if p.discrete}
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """The shape of a free variable, whatever its role."""
+        return next(start.shape for p, start in self._starts.items() if p.name == name)
 
     @cached_property
     def layout(self) -> Layout:
@@ -138,10 +176,46 @@ class Problem:
 
     def terms(self, folder: Folder) -> tuple[tuple[BoundTerm, ...], RowMap]:
         """The terms of the log density, and the rows of those that are likelihood."""
+        if self.summed:
+            return self.summation.terms, self.summation.rows
+        terms, shapes = self._declared_terms(folder)
+        return terms, map_rows(shapes)
+
+    @cached_property
+    def summation(self) -> Summation:
+        """The sum over the variables in `summed`, of which there must be some."""
+        folder = self.folder()
+        with explained(self.summed[0]):
+            return summation_of(self, folder, *self._declared_terms(folder))
+
+    def refuse_summed(self, graph: Variable, what: str) -> None:
+        """Raise a ModelError, which begins with `what`, if `graph` depends on a discrete variable that has no value."""
+        names = self.discrete_in(graph)
+        if names:
+            raise ModelError(
+                f"{what} depends on {names[0]!r}, which is discrete and was summed out, so it has no one value. Use "
+                f"class_probabilities({names[0]!r}) or simulate, or fit with mcmc=True and use the draws in idata."
+            )
+
+    def discrete_in(self, graph: Variable) -> list[str]:
+        """The discrete variables with no value on which a graph depends, other than missing responses."""
+        names = {*self.summed, *self.absent} - self.imputed.keys()
+        used = sources([graph]) if names else set()
+        open_ = [p for p in self.structure.parameters if p.name in names]
+        return [p.name for p in open_ if p.value in used or self.structure.named[p.name] in used]
+
+    def joint_vector(self, theta: np.ndarray, latent: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
+        """The parameter vector of `joint`, with the random effects at their values in `latent`, or at their starts."""
+        vector = self.joint.start.copy()
+        for name, values in {**self.layout.point(theta), **(latent or {})}.items():
+            vector[self.joint.layout.columns[name]] = values
+        return vector
+
+    def _declared_terms(self, folder: Folder) -> tuple[tuple[BoundTerm, ...], list[TermShape]]:
         terms, shapes = [], []
         for term in self.structure.terms:
             name, graph = term.name, term.graph
-            if name in self.imputed:
+            if name in self.absent:
                 continue
             with explained(name):
                 folder.learn([graph])
@@ -159,7 +233,7 @@ class Problem:
             dim = dims[0] if dims else None
             shapes.append(TermShape(name, term.kind == "potential", shape, present, dim, observations))
             terms.append(BoundTerm(name, "likelihood", graph, elements))
-        return tuple(terms), map_rows(shapes)
+        return tuple(terms), shapes
 
     def graph(self, what: str | Variable) -> Variable:
         """The graph for a name in the model, or for an expression of the model's variables."""
@@ -212,7 +286,7 @@ class Problem:
                 known = {q.value: np.asarray(point[q.name]) for q in self.parameters if q.name in point}
                 known[p.maps.unconstrained] = np.asarray(unconstrained)
                 point.setdefault(p.name, Folder(self.data | known).value(p.maps.backward))
-        extra = {*self.structure.deterministics, *self.imputed}
+        extra = {*self.structure.deterministics, *self.absent, *self.summed}
         return {name: value for name, value in point.items() if name not in extra}
 
     def with_weights(self, weights: Any) -> "Problem":
@@ -313,8 +387,7 @@ def problem_of(
     for p in problem.parameters:
         if p.discrete and not np.array_equal(problem.discrete.get(p.name, np.nan), given.get(p.name, np.nan)):
             raise ModelError(
-                f"{p.name!r} is discrete and unobserved, so the likelihood has no derivative in it. Marginalise it "
-                f"out, with pm.Mixture for example, or hold it at a whole number with fixed={{{p.name!r}: ...}}."
+                f"{p.name!r} is discrete, so fixed= must hold it at whole numbers. Leave it out to have it summed out."
             )
     return problem
 
@@ -322,7 +395,13 @@ def problem_of(
 def _penalties(structure: Structure, names: Collection[str] | None) -> tuple[str, ...]:
     potentials = {d.name: d.graph for d in structure.terms if d.kind == "potential"}
     if names is None:
-        scalars = [name for name, graph in potentials.items() if all(graph.type.broadcastable)]
+        # One that involves a discrete variable is summed with the likelihood, so it can only be a part of that.
+        discrete = {p.value for p in structure.parameters if p.discrete}
+        scalars = [
+            name
+            for name, graph in potentials.items()
+            if all(graph.type.broadcastable) and discrete.isdisjoint(ancestors([graph]))
+        ]
         if scalars and len(potentials) + len(structure.responses) > 1:
             raise ModelError(
                 f"The scalar Potential {listing(map(repr, scalars))} could be data or a prior. Pass "

@@ -91,9 +91,9 @@ def _base_name(name: str, structure: Structure) -> str | None:
     return base if split and f"{base}_unobserved" in structure.named else None
 
 
-def is_imputed(name: str, structure: Structure) -> bool:
-    """Whether the free variable `name` is one that PyMC made for the missing values of a response."""
-    return name.endswith("_unobserved") and _base_name(name, structure) is not None
+def imputed_response(name: str, structure: Structure) -> str | None:
+    """The response for whose missing values PyMC made the free variable `name`, if it did."""
+    return _base_name(name, structure) if name.endswith("_unobserved") else None
 
 
 def imputed_variables(structure: Structure) -> dict[str, str]:

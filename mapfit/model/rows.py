@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from mapfit.errors import ModelError
@@ -49,10 +50,18 @@ class TermRows:
 
 @dataclass(frozen=True, eq=False)
 class RowMap:
-    """The rows of each likelihood term, by name. `total` counts the model's rows before any is left out."""
+    """The rows of each likelihood term, by name. `total` counts the model's rows before any is left out.
+
+    Where discrete variables are summed out, a row is a unit of that sum, such as a site. `data_rows` then has the rows
+    as they were declared, and `units` the unit of each, or -1. If all would be one unit they are left as they are, and
+    `joined_by` names the variables.
+    """
 
     terms: Mapping[str, TermRows]
     total: int
+    data_rows: "RowMap | None" = None
+    units: np.ndarray | None = None
+    joined_by: str | None = None
 
     @property
     def summed(self) -> list[str]:
@@ -79,6 +88,11 @@ class RowMap:
 
     def require(self, purpose: str) -> None:
         """Raise a ModelError, which begins with `purpose`, unless every term has rows."""
+        if self.joined_by:
+            raise ModelError(
+                f"{purpose} needs independent rows, but summing out {self.joined_by} joins them all. Use the profile "
+                "likelihood or the parametric bootstrap."
+            )
         if self.summed:
             raise ModelError(
                 f"{purpose} needs a likelihood with one term a row, but the Potential {self.summed[0]!r} is a "
@@ -88,10 +102,26 @@ class RowMap:
     def per_row(self, values: ArrayLike, name: str) -> np.ndarray:
         """A copy of the argument `name`, which must have shape (total,)."""
         self.require(f"{name}=")
+        if self.units is not None and np.shape(values) == self.units.shape:
+            return self._per_unit(np.array(values), self.units, name)
         if np.shape(values) != (self.total,):
             length = f"{np.size(values)}" if np.ndim(values) == 1 else f"shape {np.shape(values)}"
             raise ModelError(f"{name}= needs one entry for each of the {self.total} rows, but it has {length}.")
         return np.array(values)
+
+    def _per_unit(self, values: np.ndarray, units: np.ndarray, name: str) -> np.ndarray:
+        """One of `values` for each unit, from one for each row of the data."""
+        rows = np.flatnonzero(units >= 0)
+        first = np.zeros(self.total, np.intp)
+        first[units[rows[::-1]]] = rows[::-1]
+        codes = pd.factorize(values)[0]
+        differs = rows[codes[rows] != codes[first[units[rows]]]]
+        if len(differs):
+            raise ModelError(
+                f"{name}= differs between rows {first[units[differs[0]]]} and {differs[0]}, which share a discrete "
+                "variable and so count as one unit. Give all the rows of a unit one value."
+            )
+        return values[first]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError
+from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.quantities import Subject
 from mapfit.inference.wald import estimates_table
@@ -45,14 +46,26 @@ def variables(sample: PosteriorDraws) -> dict[str, np.ndarray]:
     """The draws of the free variables and the Deterministics by name, less those that hold a missing response."""
     problem = sample.target.problem
     theta = sample.chains.theta
-    result = problem.layout.point(theta)
+    result = problem.layout.point(theta) | dict(sample.discrete)
     for name, value in problem.discrete.items():
         result[name] = np.broadcast_to(value, (*theta.shape[:2], *result[name].shape[2:]))
-    missing = {p.value for p in problem.structure.parameters if p.name in problem.imputed}
+    missing = {p.value for p in problem.structure.parameters if p.name in problem.absent}
     for name, graph in problem.structure.deterministic_graphs.items():
         if missing.isdisjoint(ancestors([graph])):
-            result[name] = tensor_draws(sample, graph)
+            result[name] = (_with_discrete_draws if problem.discrete_in(graph) else tensor_draws)(sample, graph)
     return result
+
+
+def _with_discrete_draws(sample: PosteriorDraws, graph: Variable) -> np.ndarray:
+    """As `tensor_draws`, for a graph that involves summed-out variables."""
+    problem, theta = sample.target.problem, sample.chains.theta
+    inputs = list(problem.inputs_at(theta[0, 0]).keys() & ancestors([graph]))
+    function = as_function(inputs, [graph])
+    values = []
+    for at in np.ndindex(theta.shape[:2]):
+        known = problem.inputs_at(theta[at], {name: drawn[at] for name, drawn in sample.discrete.items()})
+        values.append(function(*(known[x] for x in inputs))[0])
+    return np.reshape(values, (*theta.shape[:2], *np.shape(values[0])))
 
 
 def check_pointwise(target: Target) -> None:

@@ -1,15 +1,16 @@
 """From an estimate to draws of the posterior of the model as declared."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mapfit.errors import Finding, ModelError, generator
+from mapfit.errors import Finding, ModelError, generator, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.reestimate import reestimate
+from mapfit.marginal.discrete import DiscreteGivenData
 from mapfit.model.effects import with_effects
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.posterior.constraints import whiten_within_constraints
@@ -59,6 +60,7 @@ class PosteriorDraws:
     seconds: float
     modes: int = 1
     finding: Finding | None = None
+    discrete: Mapping[str, np.ndarray] = field(default_factory=dict)  # draws of the variables that were summed out
 
 
 def with_priors(fitted: Estimate, priors: bool) -> Estimate:
@@ -118,7 +120,23 @@ def sample(
     fixed = ~target.joint.free
     chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
     lost = lost_modes(target, modes, len(kept))
-    return PosteriorDraws(target.joint, chains, settings, tails.remote, time.perf_counter() - began, len(kept), lost)
+    discrete = _discrete_draws(target, chains.theta, random)
+    seconds = time.perf_counter() - began
+    return PosteriorDraws(target.joint, chains, settings, tails.remote, seconds, len(kept), lost, discrete)
+
+
+def _discrete_draws(target: Target, thetas: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """The summed-out variables, drawn from their distribution given the data and each draw of the parameters."""
+    if not target.problem.summed:
+        return {}
+    given = DiscreteGivenData(target.problem)
+    drawn = given.draws(thetas, random)
+    if given.is_at_a_cut(drawn):
+        warn(
+            f"The posterior of {listing(map(repr, drawn))} reaches the last of the values that were summed over, so "
+            "its tail is cut short. Give the mean a more informative prior, or the variable an upper bound."
+        )
+    return drawn
 
 
 def _maxima_met(mode: Estimate, fitted: Estimate) -> list[np.ndarray]:

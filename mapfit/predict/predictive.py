@@ -54,6 +54,7 @@ class Predictive:
 
     def inputs_at(self, theta: np.ndarray) -> Inputs:
         """The inputs of the distribution's graphs at a parameter vector."""
+        self.problem.refuse_summed(self.distribution.rv, f"The distribution of {self.response.name!r}")
         latent = self.fitted.target.density.latent_values(theta)
         return self.problem.inputs_at(theta, latent) | self.distribution.size_for(self.shape)
 

@@ -22,15 +22,15 @@ def draw_responses(
     theta: np.ndarray,
     random: np.random.Generator,
 ) -> dict[str, np.ndarray]:
-    """One value of each response by name, given its distribution and its shape, after new random effects.
+    """One value of each response by name, given its distribution and its shape, after new latent variables.
 
     A response that depends on another follows that one's new value.
     """
     inputs = problem.inputs_at(theta)
     for p in problem.structure.parameters:
-        if p.name in problem.random:
+        if p.name in (*problem.random, *problem.summed):
             distribution = distribution_for(problem, p.name)
-            size = distribution.size_for(problem.joint.layout.shapes[p.name])
+            size = distribution.size_for(problem.shape_of(p.name))
             inputs[p.value] = distribution.draw(inputs | size, random)
     drawn = {}
     for response, (distribution, shape) in distributions.items():
@@ -80,10 +80,11 @@ class Simulator:
                     f"A simulated {response.name!r} cannot be put in place of the real one, which is computed from a "
                     "pm.Data or also sets its own distribution. Pass observed= an array, or resample the rows instead."
                 )
-        if problem.weights is not None and (len(responses) > 1 or problem.random or (problem.weights % 1).any()):
+        has_latents = problem.random or problem.summed
+        if problem.weights is not None and (len(responses) > 1 or has_latents or (problem.weights % 1).any()):
             raise ModelError(
                 "With weights, each copy of a row needs a response of its own. That takes whole weights, one observed "
-                "variable and no random effects. Repeat the rows in the data, or resample the rows instead."
+                "variable and no latent ones. Repeat the rows in the data, or resample the rows instead."
             )
         with np.errstate(all="ignore"):
             self.draw(theta, np.random.default_rng(0))

@@ -62,7 +62,7 @@ def datatree(estimate: Estimate, sample: PosteriorDraws | None, record: Record) 
         "observed_data": dataset(problem, observed),
         "constant_data": dataset(problem, {name: x for name, x in constant.items() if not sparse.issparse(x)}),
     }
-    if estimate.target.full.latents:
+    if estimate.target.full.latents or problem.summed:
         groups["random_effects"] = xr.Dataset.from_dataframe(effects_table(estimate).rename_axis("label"))
     if sample is not None:
         groups |= _sampled_groups(sample)

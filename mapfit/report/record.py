@@ -16,6 +16,7 @@ from mapfit import posterior
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.fit_statistics import likelihood_statistics
+from mapfit.marginal.discrete import summation_notes
 from mapfit.predict.glm_statistics import formula_notes
 from mapfit.report.frames import ParameterEstimates, parameter_estimates
 from mapfit.target import Target
@@ -84,6 +85,7 @@ def _estimate_notes(fitted: Estimate) -> list[str]:
     elif fitted.cov_type == "robust":
         lines.append("Standard errors: robust (HC0)")
     lines += target.full.notes
+    lines += summation_notes(target.problem)
     if target.prior_names:
         lines.append(f"Priors or penalties move this estimate: {listing(target.prior_names)}. priors=False drops them.")
     if not target.free.all():

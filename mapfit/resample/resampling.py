@@ -63,7 +63,8 @@ class Resampling:
             return 1
         if self.kind == "parametric":
             response, *others = self._simulator.responses
-            if others or self.target.problem.weights is not None or distribution_of(response).logp is None:
+            problem = self.target.problem
+            if others or problem.weights is not None or problem.summed or distribution_of(response).logp is None:
                 return 1
         return batch_size(self.target)
 

@@ -134,12 +134,12 @@ def test_a_response_that_broadcasts_by_accident(flip):
         mapfit.fit()
 
 
-def test_a_discrete_variable_must_be_fixed():
+def test_a_discrete_variable_can_be_fixed():
     with pm.Model():
         switch = pm.DiscreteUniform("switch", 0, 5)
         pm.Poisson("y", pm.HalfFlat("rate", shape=2)[(np.arange(6) >= switch).astype(int)], observed=Y)
-        with pytest.raises(ModelError, match=r"'switch'.*Marginalise.*fixed"):
-            mapfit.fit()
+        with pytest.raises(ModelError, match=r"'switch'.*whole numbers"):
+            mapfit.fit(fixed={"switch": 2.5})
         fit = mapfit.fit(fixed={"switch": 3})
     assert list(fit.params) == pytest.approx([3, 1, 20 / 3])
     assert fit.n_params == 2

@@ -34,7 +34,7 @@ from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.expression.scalar_ops import apply, has_inner_graph, scalar_op_of
 from mapfit.graph.rewrite import once_per_node
-from mapfit.graph.tracing import linear_maps, movement, small_matrices
+from mapfit.graph.tracing import linear_maps, log_sum, movement, small_matrices
 from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, is_sparse_product, reduced_axes
 from mapfit.graph.tracing.program import inputs_in
 from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, Question, take
@@ -320,6 +320,7 @@ RULES: dict[type[Op], Rule] = {
     special.Softmax: _normalised,
     special.LogSoftmax: _normalised,
     CumOp: _cumulative,
+    log_sum.LogSum: log_sum.written_out,
     Dot: linear_maps.matmul,
     Cholesky: small_matrices.cholesky,
     SolveBase: small_matrices.solution,

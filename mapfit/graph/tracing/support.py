@@ -11,6 +11,7 @@ from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import conjuncts, is_guard, nonnegative_arguments
 from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
+from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.program import Program, RowStage
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
@@ -179,7 +180,7 @@ def hidden_checks(expression: Node) -> tuple[tuple[Node, str], ...]:
 
 def is_nonsmooth(program: Program) -> bool:
     """Whether the output or its derivative may jump at a point where the output is finite."""
-    if not all(isinstance(stage, RowStage) for stage in program):
+    if not all(isinstance(stage, RowStage) or isinstance(stage.step.op, LogSum) for stage in program):
         return True  # nothing is known of an opaque Op
     return any(map(_may_jump, walk(stage.expression for stage in program if isinstance(stage, RowStage))))
 

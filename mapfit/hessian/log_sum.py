@@ -1,0 +1,56 @@
+"""The stage for a sum over discrete variables."""
+
+import numpy as np
+
+from mapfit.graph.tracing.program import Address, OpStage
+from mapfit.hessian.tape import Tape
+from mapfit.numerics.sum_product import Pass
+
+
+class LogSumStage:
+    """The `Stage` of a `LogSum`. With l(z) the joint log density at the values z, and expectations given the data,
+
+        gradient of log sum_z exp l(z) = E[l']
+        Hessian = E[l''] + Cov[l']
+
+    This stage adds the covariance, and passes the probabilities back as the weights that give both expectations.
+    """
+
+    def __init__(self, stage: OpStage) -> None:
+        self.size = stage.size
+        self.plan = stage.step.op.plan
+        self.inputs = stage.inputs
+        self._ends = np.cumsum([len(x.columns if isinstance(x, Address) else x) for x in stage.inputs])
+
+    def values(self, tape: Tape) -> np.ndarray:
+        """Each unit's log sum, of shape (size,)."""
+        tables = [tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self.inputs]
+        tape.saved[self] = {"pass": self.plan.run(np.concatenate(tables))}
+        return self._pass(tape).sums
+
+    def jacobian(self, tape: Tape) -> np.ndarray:
+        """The derivatives along the tape's directions, of shape (size, tape.width)."""
+        return self._tangents(tape)[0]
+
+    def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
+        """Reverse mode, as `Stage.accumulate` describes."""
+        adjoints, by_round = self._pass(tape).backward(weights)
+        for x, adjoint in zip(self.inputs, np.split(adjoints, self._ends[:-1]), strict=True):
+            if isinstance(x, Address):
+                np.add.at(tape.adjoint(x.source), x.columns, adjoint)
+        if order > 1:
+            for cells, deviations in zip(by_round, self._tangents(tape)[1], strict=True):
+                tape.hessian += deviations.T @ (cells[:, None] * deviations)
+
+    def _pass(self, tape: Tape) -> Pass:
+        return tape.saved[self]["pass"]
+
+    def _tangents(self, tape: Tape) -> tuple[np.ndarray, list[np.ndarray]]:
+        saved = tape.saved[self]
+        if "tangents" not in saved:
+            tables = [
+                tape.jacobian(x.source)[x.columns] if isinstance(x, Address) else np.zeros((len(x), tape.width))
+                for x in self.inputs
+            ]
+            saved["tangents"] = self._pass(tape).forward(np.concatenate(tables))
+        return saved["tangents"]

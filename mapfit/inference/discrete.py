@@ -1,0 +1,51 @@
+"""Tables of the discrete variables that a fit summed out, given the data and the estimate."""
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+
+from mapfit.errors import ModelError, unknown_name
+from mapfit.estimate.estimate import Estimate
+from mapfit.inference.wald import estimates_table
+from mapfit.marginal.discrete import DiscreteGivenData
+from mapfit.model.layout import labels_of
+
+
+def _distributions(fitted: Estimate) -> dict[str, pd.DataFrame]:
+    """By name, a row for each element and a column for each value. Random effects are at their conditional modes."""
+    problem = fitted.target.problem
+    given = DiscreteGivenData(problem)
+    theta = problem.joint_vector(fitted.theta, fitted.target.full.latent_values(fitted.theta))
+    frames = {}
+    for name, (values, table) in given.probabilities(theta).items():
+        labels = labels_of(name, given.summation.shapes[name], problem.dims.get(name, ()), problem.coords)
+        frames[name] = pd.DataFrame(table, labels, values)
+    return frames
+
+
+def class_probabilities(fitted: Estimate, name: str | Variable) -> pd.DataFrame:
+    """The conditional probability of each value of a summed-out variable, with a row for each of its elements."""
+    summed = fitted.target.problem.summed
+    wanted = getattr(name, "name", name)
+    if not summed:
+        raise ModelError("This fit summed out no discrete variable, so it has no class probabilities.")
+    if wanted not in summed:
+        raise unknown_name(wanted, summed, "class_probabilities, which takes a discrete variable that was summed out")
+    if not fitted.at_maximum:
+        raise ModelError(f"class_probabilities needs an estimate. {fitted.findings[0].message}")
+    return _distributions(fitted)[wanted]
+
+
+def discrete_tables(fitted: Estimate, alpha: float) -> dict[str, pd.DataFrame]:
+    """By name, each element's conditional mode and standard deviation, with equal-tailed limits."""
+    if not fitted.target.problem.summed:
+        return {}
+    tables = {}
+    for name, frame in _distributions(fitted).items():
+        values, shares = frame.columns.to_numpy(float), frame.to_numpy()
+        spreads = np.sqrt((shares * (values - (shares @ values)[:, None]) ** 2).sum(axis=1))
+        table = estimates_table(list(frame.index), values[shares.argmax(axis=1)], spreads, alpha, testable=False)
+        for column, level in (("lower", alpha / 2), ("upper", 1 - alpha / 2)):
+            table[column] = values[(shares.cumsum(axis=1) >= level).argmax(axis=1)]
+        tables[name] = table
+    return tables

@@ -1,0 +1,256 @@
+"""The terms of a model with its discrete variables summed out.
+
+Each element of a term depends on a few elements of those variables, and is a table over their values. Elements and
+rows of data that are linked through such tables form a unit, such as a site with its visits. Units are independent, and
+each has one log-likelihood: the logarithm of the sum, over its variables' values, of its joint density.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from mapfit.errors import ModelError, listing
+from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.log_sum import LogSum
+from mapfit.graph.tracing.settings import ShapeVaries, at_settings
+from mapfit.model.dependence import Pattern, TooDense, dependence, incidence
+from mapfit.model.discrete_ranges import Range, range_of
+from mapfit.model.responses import imputed_response
+from mapfit.model.rows import RowMap, TermShape, map_rows
+from mapfit.model.usage import sources
+from mapfit.numerics.sum_product import Factors, SumProduct, TooManyCells, joined, padded_rows, plan_sum
+
+if TYPE_CHECKING:
+    from mapfit.model.problem import BoundTerm, Problem
+
+# The tables have at most this many entries, and their elimination as many cells. A derivative of each in ten
+# parameters then takes 800 MB.
+MOST_ENTRIES = 10_000_000
+
+
+class TooLarge(ModelError):
+    """The sum over the discrete variables would take more than `MOST_ENTRIES`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Summation:
+    """A problem's `terms` and `rows` with its discrete variables summed out, and what their distribution comes from.
+
+    The elements of the variables are numbered one after another, in the order of `shapes`. `plan` sums over the levels
+    of each, which count from its least value in `range`, and takes the values of the graphs `tables`.
+    """
+
+    terms: tuple["BoundTerm", ...]
+    rows: RowMap
+    shapes: dict[str, tuple[int, ...]]
+    range: Range
+    plan: SumProduct
+    tables: tuple[Variable, ...]
+
+    def by_variable(self, elements: np.ndarray) -> dict[str, np.ndarray]:
+        """An array whose last axis has the elements of all the variables, by name and in each one's shape."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        parts = zip(self.shapes.items(), np.split(elements, ends[:-1], axis=-1), strict=True)
+        return {name: part.reshape((*elements.shape[:-1], *shape)) for (name, shape), part in parts}
+
+
+class _Piece(NamedTuple):
+    """A term under the sum. `rows` has the row of the data for each of its elements that count, if it has rows."""
+
+    term: "BoundTerm"
+    graph: Variable
+    pattern: Pattern
+    rows: np.ndarray | None
+
+
+def summation_of(
+    problem: "Problem", folder: Folder, terms: Sequence["BoundTerm"], shapes: Sequence[TermShape]
+) -> Summation:
+    """Sum the problem's discrete variables out of `terms`, of which those that are likelihood have these `shapes`."""
+    variables = {p.name: p.value for p in problem.structure.parameters if p.name in problem.summed}
+    free = [p.value for p in problem.structure.parameters if p.name not in problem.discrete]
+    priors = {term.name: term.graph for term in terms if term.role == "prior"}
+    start = problem.joint.inputs_at(problem.joint.start, problem.discrete_starts)
+    ranges = [range_of(x, priors[name], start, free, problem.reach) for name, x in variables.items()]
+    whole = Range(*map(np.concatenate, zip(*ranges, strict=True)))
+    levels = whole.greatest - whole.least + 1
+
+    touched = [x for x in terms if not sources([x.graph]).isdisjoint(variables.values())]
+    _check_roles(problem, touched)
+    shapes = _with_imputed_rows_shared(problem, shapes, touched)
+    data_rows = map_rows(shapes)
+    inside = _with_those_that_share_rows(terms, touched, data_rows)
+    try:
+        pieces = _pieces(folder, inside, data_rows, list(variables.values()), free)
+        variable_units, row_units, n_units = _units(pieces, len(levels), data_rows.total)
+        tables, factors = [], []
+        size = 0
+        for piece in pieces:
+            settings, strides = _settings(piece.pattern, levels, MOST_ENTRIES - size)
+            values = np.split(whole.least + settings, np.cumsum([len(r.least) for r in ranges])[:-1], axis=1)
+            stacks = {x: v.reshape(-1, *folder.shapes[x]) for x, v in zip(variables.values(), values, strict=True)}
+            table = at_settings(folder, piece.graph, stacks, free).reshape((len(settings), -1))
+            tables.append((table if piece.term.elements is None else table[:, piece.term.elements]).ravel())
+            factors.append(_factors(piece, strides, size, variable_units, row_units))
+            size += len(settings) * piece.pattern.shape[0]
+        plan = plan_sum(levels, joined(factors), size, n_units, MOST_ENTRIES)
+    except (TooDense, TooManyCells):
+        raise _too_large(list(variables)) from None
+    except ShapeVaries:
+        raise ModelError(
+            f"The length of an array depends on the value of {listing(map(repr, variables))}, which therefore cannot "
+            "be summed out. Keep every array whole, and choose its elements with pm.math.switch."
+        ) from None
+
+    has_data = np.zeros(n_units, bool)
+    for piece, factor in zip(pieces, factors, strict=True):
+        has_data[factor.units] |= piece.term.role == "likelihood"
+    name = next(piece.term.name for piece in pieces if piece.term.role == "likelihood")
+    elements = None if has_data.all() else np.flatnonzero(has_data)
+    summed = replace(inside[0], name=name, role="likelihood", graph=LogSum(plan)(*tables), elements=elements)
+    outside = [term for term in terms if term not in inside]
+    rows = _rows_of_units(name, has_data, row_units, data_rows, shapes, outside, listing(map(repr, variables)))
+    variable_shapes = {name: folder.shapes[x] for name, x in variables.items()}
+    return Summation((*outside, summed), rows, variable_shapes, whole, plan, tuple(tables))
+
+
+def _check_roles(problem: "Problem", touched: Sequence["BoundTerm"]) -> None:
+    """Refuse a prior or a penalty under the sum, where it could not be told from the likelihood."""
+    latent = {*problem.summed, *problem.random, *problem.effects_as_parameters}
+    for term in touched:
+        if term.role != "likelihood" and term.name not in latent:
+            raise ModelError(
+                f"The {term.role} {term.name!r} depends on a discrete variable that is summed out, so it cannot be "
+                "kept apart from the likelihood. Name it in random= if it is latent too, or leave it out of penalties=."
+            )
+
+
+def _with_imputed_rows_shared(
+    problem: "Problem", shapes: Sequence[TermShape], touched: Sequence["BoundTerm"]
+) -> list[TermShape]:
+    """A predictor with missing values has the same rows as a response of its length that uses them."""
+    predictors = {imputed_response(name, problem.structure) for name in problem.summed}
+    users = predictors | {term.name for term in touched}
+    keys = {x.shape[:1]: x.dim or x.name for x in shapes if x.name in predictors}
+    return [replace(x, dim=keys[x.shape[:1]]) if x.name in users and x.shape[:1] in keys else x for x in shapes]
+
+
+def _with_those_that_share_rows(
+    terms: Sequence["BoundTerm"], touched: Sequence["BoundTerm"], rows: RowMap
+) -> list["BoundTerm"]:
+    firsts = {rows.terms[x.name].first for x in touched if x.role == "likelihood"} - {None}
+    return [x for x in terms if x in touched or (x.role == "likelihood" and rows.terms[x.name].first in firsts)]
+
+
+def _pieces(
+    folder: Folder, terms: Sequence["BoundTerm"], rows: RowMap, variables: list[Variable], free: list[Variable]
+) -> list[_Piece]:
+    has_rows = [term.role == "likelihood" and rows.terms[term.name].first is not None for term in terms]
+    graphs = [term.graph if kept else _unsummed(term.graph) for term, kept in zip(terms, has_rows, strict=True)]
+    patterns = dependence(folder, graphs, variables, free, MOST_ENTRIES)
+    pieces = []
+    for term, graph, pattern, kept in zip(terms, graphs, patterns, has_rows, strict=True):
+        counted = pattern if term.elements is None else pattern[term.elements]
+        pieces.append(_Piece(term, graph, counted, rows.terms[term.name].rows if kept else None))
+    return pieces
+
+
+def _unsummed(graph: Variable) -> Variable:
+    """The elements of a term that is written as their sum, each of which may depend on fewer variables."""
+    while graph.owner is not None and isinstance(graph.owner.op, pt.math.Sum):
+        graph = graph.owner.inputs[0]
+    return graph
+
+
+def _units(pieces: Sequence[_Piece], n_variables: int, n_rows: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The unit of each variable and of each row, or -1 for a row outside the sum, and the number of units.
+
+    They are numbered in the order of their first rows, so that they keep the rows' order if each has one.
+    """
+    links = []
+    inside = np.zeros(n_rows + n_variables, bool)
+    inside[n_rows:] = True
+    for piece in pieces:
+        count = piece.pattern.shape[0]
+        rows = np.zeros(0, int) if piece.rows is None else piece.rows
+        inside[rows] = True
+        links.append(sparse.hstack([incidence(np.arange(len(rows)), rows, (count, n_rows)), piece.pattern]))
+    holds = sparse.vstack(links, "csr")
+    labels = connected_components(holds.T @ holds, directed=False)[1]
+    _, firsts, codes = np.unique(labels[inside], return_index=True, return_inverse=True)
+    units = np.full(len(labels), -1)
+    units[inside] = np.argsort(np.argsort(firsts))[codes]
+    return units[n_rows:], units[:n_rows], len(firsts)
+
+
+def _settings(pattern: Pattern, levels: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """K settings of all the levels, (K, variables), among which each element of a term meets all those of its own.
+
+    Variables that no element shares can run through their levels together, so they get one colour, and the settings
+    are the combinations of the colours' levels. The second result has each variable's step in the settings' number.
+    """
+    if (pattern @ np.log(levels)).max(initial=0.0) > math.log(most):
+        raise TooDense
+    shared = pattern[np.diff(pattern.indptr) > 1]
+    conflicts = sparse.csr_array(shared.T @ shared)
+    colours = np.zeros(len(levels), np.intp)
+    for variable in np.unique(conflicts.indices):
+        others = conflicts.indices[conflicts.indptr[variable] : conflicts.indptr[variable + 1]]
+        taken = set(colours[others[others < variable]].tolist())
+        colours[variable] = min(set(range(len(taken) + 1)) - taken)
+    used = np.unique(pattern.indices)
+    lengths = np.ones(colours.max() + 1, np.intp)
+    np.maximum.at(lengths, colours[used], levels[used])
+    count = math.prod(lengths.tolist())
+    if count * max(pattern.shape[0], len(used)) > most:
+        raise TooDense
+    strides = (np.cumprod(lengths) // lengths)[colours]
+    return np.minimum(np.arange(count)[:, None] // strides % lengths[colours], levels - 1), strides
+
+
+def _factors(
+    piece: _Piece, strides: np.ndarray, first: int, variable_units: np.ndarray, row_units: np.ndarray
+) -> Factors:
+    """A table for each element of a term whose values, by setting and then by element, start at `first`."""
+    count = piece.pattern.shape[0]
+    scopes = padded_rows(piece.pattern)
+    # An element with neither a row nor a variable is a constant, which any unit can take.
+    units = variable_units[scopes.max(axis=1, initial=0)] if piece.rows is None else row_units[piece.rows]
+    return Factors(scopes, np.where(scopes >= 0, count * strides[scopes], 0), first + np.arange(count), units)
+
+
+def _rows_of_units(
+    name: str,
+    has_data: np.ndarray,
+    row_units: np.ndarray,
+    data_rows: RowMap,
+    shapes: Sequence[TermShape],
+    outside: Sequence["BoundTerm"],
+    variables: str,
+) -> RowMap:
+    """The row map in which the units are the rows of the term `name`. One unit that joins all its rows leaves them."""
+    if has_data.sum() == 1 and (row_units >= 0).sum() > 1:
+        return replace(data_rows, joined_by=variables)
+    others = [x for x in shapes if any(term.name == x.name and term.role == "likelihood" for term in outside)]
+    rows = map_rows([TermShape(name, False, has_data.shape, None if has_data.all() else has_data, None), *others])
+    units = row_units.copy()
+    for other in others:
+        old, new = data_rows.terms[other.name], rows.terms[other.name]
+        if old.first is not None and new.first is not None:
+            units[old.first : old.first + old.length] = new.first + np.arange(old.length)
+    return replace(rows, data_rows=data_rows, units=units)
+
+
+def _too_large(names: list[str]) -> TooLarge:
+    return TooLarge(
+        f"Summing out {listing(map(repr, names))} would take over {MOST_ENTRIES:,} terms, because too many "
+        "values have to be tried together. Let each row depend on few discrete values, marginalise them by hand, hold "
+        f"them with fixed={{{names[0]!r}: ...}}, or use pm.sample."
+    )
