@@ -10,6 +10,7 @@ import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.ops import wrap_py
+from pytensor.scan.utils import until
 from scipy import optimize
 
 import mapfit
@@ -46,6 +47,27 @@ def test_a_sparse_matrix_of_parameters():
         )[:, 0]
 
     assert_least_squares(mean, lambda a, b, m: (a + b * X) * X, 1e-5)
+
+
+def test_a_mask_whose_length_moves_with_the_parameters():
+    def mean(a, b):
+        # The count of the rows that are selected cancels, if it is not taken for a constant.
+        selected = (a * pt.ones(20))[pt.gt(X, b)]
+        return selected.sum() / selected.shape[0] * pt.exp(-b * X)
+
+    assert_least_squares(mean, lambda a, b, m: a * m.exp(-b * X), 1e-5)
+
+
+def test_a_scan_that_stops_when_it_has_converged():
+    def heron(root, square):
+        better = (root + square / root) / 2
+        return better, until(pt.abs(better - root) < 1e-14 * better)
+
+    def mean(a, b):
+        roots = pytensor.scan(heron, [], [pt.ones((), "float64")], [a], n_steps=99, return_updates=False)
+        return roots[-1] * pt.exp(-b * X)
+
+    assert_least_squares(mean, lambda a, b, m: m.sqrt(a) * m.exp(-b * X), 1e-5)
 
 
 def test_a_root_of_a_predictor_that_is_zero_in_some_rows():

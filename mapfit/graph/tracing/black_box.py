@@ -29,7 +29,9 @@ class BlackBox(Op):
 
 
 def has_traceable_inputs(folder: Folder, step: Apply) -> bool:
-    """Whether a node reads no complex number, and nothing but dense tensors that moves with the parameters."""
+    """Whether a node reads no complex number, and all that moves with the parameters is dense and of one shape."""
+    if not folder.ragged.isdisjoint([*step.inputs, *step.outputs]):
+        return False
     moving_are_real = all(has_real_elements(x) for x in step.inputs if folder.varies(x))
     return moving_are_real and not any(getattr(x, "dtype", "").startswith("complex") for x in step.inputs)
 

@@ -10,6 +10,7 @@ from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp, Second
+from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, special, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -17,7 +18,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 
-from mapfit.compat.pytensor import core_axes
+from mapfit.compat.pytensor import core_axes, scan_layout
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH, implementation, widened
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 
@@ -38,6 +39,11 @@ MOVES = (
 )
 JOINS = (basic.Join, basic.MakeVector)
 UPDATES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+# The values of the inputs of these, from this position on, decide the shape of the output.
+_SIZED_FROM: dict[type[Op], int] = {
+    **dict.fromkeys((basic.AllocEmpty, basic.ARange, basic.Eye, basic.Nonzero, extra_ops.Unique), 0),
+    **dict.fromkeys((basic.Alloc, basic.Split, extra_ops.Repeat, Reshape, subtensor.Subtensor), 1),
+}
 
 
 def core_op_of(op: Op) -> Op:
@@ -85,6 +91,7 @@ class Folder:
         self.columns = dict(columns or {})
         self.shapes = {x: np.shape(v) for x, v in (*self.values.items(), *self.columns.items())}
         self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
+        self.ragged: set[Variable] = set()  # whose shapes may move with the parameters, and are known at the sample
         self._computed: dict[tuple, list[Any]] = {}
 
     def varies(self, x: Variable) -> bool:
@@ -131,7 +138,8 @@ class Folder:
     def _learn(self, step: Apply) -> None:
         op, inputs = step.op, step.inputs
         second = isinstance(scalar_op_of(op), Second)
-        if isinstance(op, Shape | Shape_i) or (second and not self.varies(inputs[1])):
+        reads_only_a_shape = isinstance(op, Shape | Shape_i) or (second and not self.varies(inputs[1]))
+        if reads_only_a_shape and inputs[0] not in self.ragged:
             self._store(step, self.run(step, [blank(self.shapes[inputs[0]])]))
         elif not any(map(self.varies, inputs)):
             # PyMC repeats itself, and gammaln of a million counts is worth computing only once.
@@ -142,7 +150,24 @@ class Folder:
         else:
             self._learn_varying(step)
 
+    def _may_change_shape(self, step: Apply) -> bool:
+        """Whether the shapes of a node's outputs may depend on the parameters, as that of ``x[x > a]`` does."""
+        op, inputs = step.op, step.inputs
+        if isinstance(op, Shape | Shape_i):
+            return False
+        if isinstance(op, UPDATES):
+            return inputs[0] in self.ragged
+        if not self.ragged.isdisjoint(inputs):
+            return True
+        if isinstance(op, Scan):
+            return scan_layout(op).stops_early or self.varies(inputs[0])
+        if isinstance(op, subtensor.AdvancedSubtensor):
+            return any(self.varies(index) and index.dtype == "bool" for index in inputs[1:])
+        return type(op) in _SIZED_FROM and any(map(self.varies, inputs[_SIZED_FROM[type(op)] :]))
+
     def _learn_varying(self, step: Apply) -> None:
+        if self._may_change_shape(step):
+            self.ragged.update(x for x in step.outputs if None in getattr(x.type, "shape", ()))
         moved = step.inputs[: self.moved_inputs(step)]
         if not moved or not all(x in self.columns for x in moved):
             self.shapes.update(zip(step.outputs, self._output_shapes(step), strict=True))
