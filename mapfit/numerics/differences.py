@@ -20,6 +20,8 @@ USABLE_AGREEMENT = 1e-7
 # A noisy function gets no further than this agreement. Past it, errors that are so many times larger only grow.
 FAIR_AGREEMENT = 1e-2
 INTO_THE_NOISE = 1e3
+# Where a function is level between jumps, a step is this share of the shortest that met one: a stencil is wider.
+SHARE_OF_A_JUMP = 1 / 16
 # A second derivative counts as at least this share of the first over the longest step, as a straight line has none.
 LEAST_BEND = 1e-3
 
@@ -88,6 +90,10 @@ def _best_on_ladder(line: Line, natural: float) -> tuple[float, float]:
             best, least = step, error
         if least < GOOD_AGREEMENT or (least < FAIR_AGREEMENT and error > INTO_THE_NOISE * least):
             break
+    moved = np.flatnonzero([pair.any() for pair in raw])
+    if least >= FAIR_AGREEMENT and len(moved) and not raw[-1].any():
+        # The function is level here, and the longer steps have met only its jumps.
+        best = natural * _LADDER[moved[-1]] * SHARE_OF_A_JUMP
     return best, least
 
 
