@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 @once_per_node
-def _all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variable]]:
+def all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variable]]:
     """Stand-ins for a Scan's outputs and inputs, and the graph F of them."""
     op, layout = step.op, scan_layout(step.op)
     states, inputs = ([x.type.clone(shape=[None] * x.ndim)() for x in group] for group in (step.outputs, step.inputs))
@@ -67,7 +67,7 @@ class ScanStates:
         lags = [-min(reads) for reads in layout.reads] + [0] * layout.n_series
         if any(shape[0] != steps + lag for shape, lag in zip(stage.shapes, lags, strict=True)):
             raise NotRowwise
-        states, inputs, graphs = _all_steps(step)
+        states, inputs, graphs = all_steps(step)
         self.size = stage.size
         self.operation = Operation(stage)
         self._addresses = [x for x in stage.inputs if isinstance(x, Address)]

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import VectorFunction
+from mapfit.marginal.conditional import conditional_variances
 from mapfit.marginal.laplace import Marginal
-from mapfit.numerics.sparse_cholesky import row_pairs
 
 
 class AtModes(VectorFunction):
@@ -77,13 +76,4 @@ class AtModes(VectorFunction):
         mode = self.marginal.mode(theta)
         if mode is None:
             return np.full(self.size, np.nan)
-        effects = self.marginal.integrand.effects
-        try:
-            self.function.sparse_designs(effects, len(mode.point))
-        except NotRowwise:
-            dense = self.function.jacobian(mode.point)[:, effects]
-            return np.sqrt((dense * mode.factor.solve(dense.T).T).sum(axis=1))
-        jacobian = self.function.sparse_jacobian(mode.point, effects)
-        rows, first, second = row_pairs(jacobian, jacobian)
-        covariances = mode.factor.inverse_at(jacobian.indices[first], jacobian.indices[second])
-        return np.sqrt(np.bincount(rows, covariances * jacobian.data[first] * jacobian.data[second], self.size))
+        return np.sqrt(conditional_variances(self.function, mode, self.marginal.integrand.effects))

@@ -10,29 +10,25 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, listing
-from mapfit.graph.rewrite import copy_graph
-from mapfit.graph.tracing.inlining import inlined
 from mapfit.graph.tracing.program import Program
-from mapfit.graph.tracing.summands import summands
 from mapfit.graph.tracing.support import Requirement
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import Bounds, JointDensity, density_of
-from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.marginal.at_modes import AtModes
-from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
+from mapfit.marginal.integrands import Mode
 from mapfit.marginal.laplace import Marginal
-from mapfit.marginal.sums import with_sums_apart
-from mapfit.marginal.terms import EffectTerm
-from mapfit.marginal.variables import for_integration
+from mapfit.marginal.structures import integrand_of
+from mapfit.marginal.variables import Substitutions, for_integration
 from mapfit.model.problem import Problem
 from mapfit.model.rows import RowMap
-from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
 from mapfit.optimize.objective import Evaluation
 
-# With a full Hessian, a fit of this many effects takes minutes.
-MOST_COUPLED_EFFECTS = 200
+# The check of derivative rules takes the full Hessian of at most this many effects, and else one direction.
+MOST_CHECKED_EFFECTS = 200
+# That direction moves each parameter by this share of its size, or of its distance from a bound.
+CHECKED_MOVE = 1e-2
 # The check of an integral takes this many more nodes, which leaves an error far below the one that it measures.
 EXTRA_NODES = 10
 
@@ -41,12 +37,12 @@ EXTRA_NODES = 10
 class MarginalDensity:
     """The `LogDensity` of a problem with random effects: the log of the integral, plus the `priors` outside it.
 
-    `backward` maps each effect that was transformed to its graph in the variable that is integrated over.
+    `backward` writes a graph of the effects as declared in the variables that are integrated over.
     """
 
     marginal: Marginal
     priors: JointDensity  # the priors and penalties of the other parameters
-    backward: dict[Variable, Variable]
+    backward: Substitutions
 
     differenced_hessian: ClassVar[bool] = True
     is_opaque: ClassVar[bool] = False
@@ -96,16 +92,29 @@ class MarginalDensity:
         return self._at_modes(graph, data)
 
     def _at_modes(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> AtModes:
-        return AtModes(self.marginal.joint.function(copy_graph([graph], self.backward)[0], data), self.marginal)
+        return AtModes(self.marginal.joint.function(self.backward(graph), data), self.marginal)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term, with the effects at their modes."""
         mode = self.marginal.mode(theta)
-        wrong_inside = mode is not None and self.marginal.joint.distrust_wrong_rules(mode.point)
+        wrong_inside = mode is not None and self._distrust_inside(mode)
         if wrong_inside:
             marginal = self.marginal
             marginal.restart(integrand_of(marginal.joint, marginal.integrand.effects, self.problem))
         return self.priors.distrust_wrong_rules(theta) or wrong_inside
+
+    def _distrust_inside(self, mode: Mode) -> bool:
+        joint, integrand = self.marginal.joint, self.marginal.integrand
+        if not any(function.has_unchecked_rules for function in integrand.functions):
+            return False
+        if len(integrand.effects) <= MOST_CHECKED_EFFECTS:
+            return joint.distrust_wrong_rules(mode.point)
+        room = np.minimum(mode.point - joint.bounds.lower, joint.bounds.upper - mode.point)
+        move = CHECKED_MOVE * np.minimum(room, np.maximum(np.abs(mode.point), 1.0))
+        move[integrand.effects] = mode.factor.pivots**-0.5
+        move *= np.random.default_rng(0).uniform(0.5, 1, len(move))
+        wrong = [term.function.distrust_wrong_rules(mode.point, move[:, None]) for term in joint.terms]
+        return any(wrong)
 
     def only(self, *roles: str) -> LogDensity:
         """The terms with these roles, less the constant priors. The whole integral is the likelihood."""
@@ -228,47 +237,3 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
     positive = problem.known_positive(bounds.lower)
     priors = [replace(x, function=Function(trace(folder, graphs[x.name], positive))) for x in outside]
     return MarginalDensity(marginal, JointDensity(problem, tuple(priors), joint.rows, bounds, ()), backward)
-
-
-def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> Integrand:
-    """The terms of `joint` as a function of the effects at those positions, or a ModelError if none will serve."""
-    size = joint.problem.layout.size
-    is_effect = np.isin(np.arange(size), effects)
-    integrand: Integrand
-    try:
-        integrand = _row_integrand(joint, effects, is_effect)
-    except TooDense as dense:
-        raise ModelError(
-            f"{dense.count:,} of the random effects {listing(problem.random)} are all tied together, and the limit "
-            f"for that is {LARGEST_CORNER:,}. Merge rare levels, use fewer basis functions, or use pm.sample."
-        ) from None
-    except NotRowwise:
-        if len(effects) > MOST_COUPLED_EFFECTS:
-            raise ModelError(
-                f"The {len(effects):,} random effects are all tied together by a matrix operation or a sum, and the "
-                f"limit for that is {MOST_COUPLED_EFFECTS}. Let each row pick its effects by indexing, as in u[group]."
-            ) from None
-        integrand = CoupledIntegrand(joint, effects)
-    if isinstance(integrand, RowIntegrand) and any(term.is_nonsmooth for term in integrand.terms):
-        raise ModelError(
-            f"The density has a corner in the random effects {listing(problem.random)}, as a Laplace distribution "
-            "gives it, so its curvature cannot be used to integrate them out. Use a smooth distribution, or pm.sample."
-        )
-    if problem.quadrature > 1 and not integrand.is_separable:
-        raise ModelError(
-            "quadrature= needs independent scalar effects, with at most one in each row. For nested, crossed or "
-            "correlated effects leave it at 1, which is Laplace's approximation, or sample with mcmc=True."
-        )
-    return integrand
-
-
-def _row_integrand(joint: JointDensity, effects: np.ndarray, is_effect: np.ndarray) -> RowIntegrand:
-    """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
-    pieces = [piece for term in joint.terms for piece in summands(term.function.program, term.weights)]
-    programs, sums = with_sums_apart([inlined(piece.program, is_effect) for piece in pieces], is_effect)
-    known = {term.function.program: term.function for term in joint.terms}
-    terms = [
-        EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums)
-        for program, piece in zip(programs, pieces, strict=True)
-    ]
-    return RowIntegrand(terms, effects, sums)

@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse, special
 
 from mapfit.hessian.density import JointDensity
+from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
 from mapfit.marginal.links import Link
 from mapfit.marginal.sums import Sums
@@ -50,6 +51,10 @@ class Integrand(Protocol):
     effects: np.ndarray  # their positions in the joint vector
     pattern: Pattern  # of H
     is_gaussian: bool  # whether l is known to be quadratic in u
+
+    @property
+    def functions(self) -> list[Function]:
+        """All that it evaluates."""
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -106,6 +111,11 @@ class RowIntegrand:
     def is_separable(self) -> bool:
         """Whether no row has more than one effect."""
         return self._groups is not None
+
+    @property
+    def functions(self) -> list[Function]:
+        """All that it evaluates."""
+        return [term.function for term in self.terms]
 
     @cached_property
     def coefficients(self) -> np.ndarray:
@@ -187,18 +197,28 @@ class RowIntegrand:
 
         dF/dz is `direct`, plus the gradient of the rows' derivatives times `factors`, which joins the first pass.
         """
+        gradient = direct + self.partial_gradient(mode.point, covariance, factors)
+        return gradient + self.gradient_through_mode(mode.point, mode.factor.solve(gradient[self.effects]))
+
+    def partial_gradient(self, point: np.ndarray, covariance: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
+        """The first pass of `_gradient`: s, without its direct part."""
         half_trace = covariance * self.pattern.multiplicity / 2
-        gradient = direct
+        gradient = np.zeros(len(point))
         for term in self.terms:
             mine = dict(factors)
             for pair in term.pairs:
                 mine[pair] = self.links[term, pair].by_row(half_trace)
             if mine:
-                gradient = gradient + term.gradient(mode.point, mine)
-        adjoint = self._effect_sums.appended(mode.factor.solve(gradient[self.effects]))
+                gradient += term.gradient(point, mine)
+        return gradient
+
+    def gradient_through_mode(self, point: np.ndarray, adjoint: np.ndarray) -> np.ndarray:
+        """The second pass of `_gradient`: the gradient of v' dl/du, where v is the `adjoint`, (q,)."""
+        adjoint = self._effect_sums.appended(adjoint)
+        gradient = np.zeros(len(point))
         for term in self.terms:
             if term.designs:
-                gradient += term.gradient(mode.point, {(i,): design @ adjoint for i, design in term.designs.items()})
+                gradient += term.gradient(point, {(i,): design @ adjoint for i, design in term.designs.items()})
         return gradient
 
     def _quadrature(self, mode: Mode, nodes: int, order: int) -> Evaluation:
@@ -249,6 +269,7 @@ class CoupledIntegrand:
         self.density = density
         self.effects = effects
         self.pattern = dense_pattern(len(effects))
+        self.functions = [term.function for term in density.terms]
         self.coefficients = np.zeros(density.problem.layout.size, bool)
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:

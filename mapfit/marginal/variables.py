@@ -1,19 +1,22 @@
 """The variables that are really integrated over. A change of variables leaves the integral as it is."""
 
 import math
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pymc.distributions.timeseries import RandomWalkRV
+from pytensor.graph.basic import Variable, equal_computations
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
 
-from mapfit.compat.pymc import default_transform
+from mapfit.compat.pymc import default_transform, is_parameter_check
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, open_wrapped
 from mapfit.graph.tracing.folding import is_matmul
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.marginal.walks import first_walk
 from mapfit.model.problem import Problem
 from mapfit.model.structure import DeclaredTerm, Parameter
 
@@ -27,34 +30,123 @@ class _Change(NamedTuple):
     log_density: Variable  # the effect's log density, with the Jacobian of the change
 
 
-def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, dict[Variable, Variable]]:
-    """The problem with some of the named effects replaced, and the graph of each of those in its replacement."""
+@dataclass(frozen=True)
+class Substitutions:
+    """Takes a graph of the variables as declared to one of those that are integrated over, one step after another.
+
+    A step maps variables, and the outputs of operations, to their graphs in the next step's variables.
+    """
+
+    steps: tuple[Mapping[Variable, Variable], ...] = ()
+
+    def __call__(self, graph: Variable) -> Variable:
+        for step in self.steps:
+            graph = _substituted(graph, step)
+        return graph
+
+
+def _substituted(graph: Variable, replacements: Mapping[Variable, Variable]) -> Variable:
+    """A copy of the graph with these replaced. It may hold its own copy of an operation's output."""
+    copies = dict(replacements)
+    for old, new in replacements.items():
+        if old.owner is None:
+            continue
+        for x in ancestors([graph]):
+            if x.owner and x.owner.op == old.owner.op and x.index == old.index and equal_computations([x], [old]):
+                copies[x] = new
+    return copy_graph([graph], copies)[0]
+
+
+def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, Substitutions]:
+    """The problem with some of the named effects replaced, and the way to write any graph in the replacements."""
+    graphs = {term.name: term.graph for term in problem.structure.terms}
+    changes = {}
+    for p in problem.structure.parameters:
+        if p.name in names:
+            density = graphs.get(p.name)
+            change = _zero_sum(problem, p, density) or _unconstrained(problem, p, density) or _standardised(problem, p)
+            change = change or _anchored(problem, p, density)
+            if change is not None:
+                changes[p] = change
+    steps = []
+    if changes:
+        problem, step = _changed(problem, changes, {})
+        steps.append(step)
+    exchanged: set[str] = set()
+    while True:
+        effects = sorted((p for p in problem.parameters if p.name in names), key=lambda p: p.name in exchanged)
+        walk = first_walk(problem, effects)
+        if walk is None:
+            return problem, Substitutions(tuple(steps))
+        graphs = {term.name: term.graph for term in problem.structure.terms}
+        changes = {
+            x.effect: _Change(
+                x.value, x.backward, pt.constant(x.start), _plus(graphs.get(x.effect.name), x.log_jacobian)
+            )
+            for x in walk.exchanges
+        }
+        exchanged.update(p.name for p in changes)
+        problem, step = _changed(problem, changes, walk.outputs)
+        steps.append(step)
+
+
+def _changed(
+    problem: Problem, changes: Mapping[Parameter, _Change], outputs: Mapping[Variable, Variable]
+) -> tuple[Problem, dict[Variable, Variable]]:
+    """The problem after these changes, with these `outputs` of operations replaced too; and that step."""
     structure = problem.structure
     graphs = {term.name: term.graph for term in structure.terms}
-    backward: dict[Variable, Variable] = {}
+    backward = dict(outputs)
     parameters = []
     for p in structure.parameters:
-        change = None
-        if p.name in names:
-            change = _unconstrained(problem, p, graphs.get(p.name)) or _standardised(problem, p)
-        if change is not None:
+        if p in changes:
+            change = changes[p]
             graphs[p.name] = change.log_density
             backward[p.value], start = copy_graph([change.backward, change.start], backward)
             parameters.append(replace(p, value=change.value, start=start, transform=None, elementwise=True, maps=None))
-        elif backward:
-            parameters.append(replace(p, start=copy_graph([p.start], backward)[0]))
         else:
-            parameters.append(p)
-    if not backward:
-        return problem, {}
+            starts = {q.value: q.start for q in changes} if outputs else backward
+            parameters.append(replace(p, start=copy_graph([p.start], starts)[0]))
     declared = {term.name: term for term in structure.terms}
     terms = [
-        replace(declared.get(name, DeclaredTerm(name, "prior", graph)), graph=copy_graph([graph], backward)[0])
+        replace(declared.get(name, DeclaredTerm(name, "prior", graph)), graph=_substituted(graph, backward))
         for name, graph in graphs.items()
     ]
     changed = replace(structure, parameters=tuple(parameters), terms=tuple(terms))
-    initvals = {name: value for name, value in problem.initvals.items() if name not in names}
+    renewed = {p.name for p in changes}
+    initvals = {name: value for name, value in problem.initvals.items() if name not in renewed}
     return replace(problem, structure=changed, initvals=initvals), backward
+
+
+def _plus(density: Variable | None, log_jacobian: Variable) -> Variable:
+    if density is None:
+        return log_jacobian
+    return density + log_jacobian if density.ndim == log_jacobian.ndim else density.sum() + log_jacobian.sum()
+
+
+def _zero_sum(problem: Problem, p: Parameter, density: Variable | None) -> _Change | None:
+    """Effects that add up to zero, as the differences of their running totals. PyMC's basis is orthonormal, but dense.
+
+    Along an axis of length n the differences are D t, with det D'D = n.
+    """
+    axes = getattr(p.transform, "zerosum_axes", None)
+    if axes is None or p.maps is None or density is None:
+        return None
+    shape = problem.layout.shapes[p.name]
+    free = [shape[axis] - 1 for axis in axes]
+    if min(free) < 1:
+        return None
+    value = effect = p.maps.unconstrained
+    for axis in axes:
+        totals = pt.moveaxis(effect, axis, 0)
+        zeros = pt.zeros_like(totals[:1])
+        effect = pt.moveaxis(pt.concatenate([totals, zeros]) - pt.concatenate([zeros, totals]), 0, axis)
+    log_jacobian = sum(math.log(count + 1) / 2 * math.prod(free) / count for count in free)
+    if density.owner and is_parameter_check(density.owner.op):
+        density = density.owner.inputs[0]  # the sums are zero, but their rounding would fail the check in large units
+    per_element = log_jacobian if density.ndim < len(shape) else log_jacobian / math.prod(shape[axis] for axis in axes)
+    start = pt.zeros_like(copy_graph([p.maps.forward], {p.value: p.start})[0])
+    return _Change(value, open_wrapped([effect], {})[0], start, density + per_element)
 
 
 def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> _Change | None:
@@ -68,10 +160,25 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
             )
         return None
     value, effect, forward = p.maps
-    jacobian = problem.structure.log_jacobian(p)
-    if density is not None:
-        jacobian = density + jacobian if density.ndim == jacobian.ndim else density.sum() + jacobian.sum()
+    jacobian = _plus(density, problem.structure.log_jacobian(p))
     return _Change(value, effect, copy_graph([forward], {p.value: p.start})[0], jacobian)
+
+
+def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Change | None:
+    """A random walk as its first state, and the others' distances from that.
+
+    As the steps' scale vanishes their precision hides the data's, in which alone the level of the states appears.
+    """
+    op = problem.structure.declared_distribution(p).owner.op
+    if not isinstance(op, RandomWalkRV) or density is None or problem.structure.named[p.name].owner.op is not op:
+        return None
+    axis = -op.ndim_supp
+    value = p.value.type(name=p.name)
+    states, start = pt.moveaxis(value, axis, 0), pt.moveaxis(p.start, axis, 0)
+    effect = states[:1] + pt.concatenate([pt.zeros_like(states[:1]), states[1:]])
+    start = pt.concatenate([start[:1], start[1:] - start[:1]])
+    effect, start = open_wrapped([pt.moveaxis(effect, 0, axis), pt.moveaxis(start, 0, axis)], {})
+    return _Change(value, effect, start, density)
 
 
 def _standardised(problem: Problem, p: Parameter) -> _Change | None:
@@ -83,10 +190,11 @@ def _standardised(problem: Problem, p: Parameter) -> _Change | None:
     mean, covariance = problem.structure.lower(step.op.dist_params(step))
     while covariance.owner and isinstance(covariance.owner.op, DimShuffle) and covariance.owner.op.is_left_expand_dims:
         covariance = covariance.owner.inputs[0]
-    if len(shape) < 2 or shape[-1] > LARGEST_INVERSE or covariance.ndim != 2:
+    if covariance.ndim != 2 or (len(shape) < 2 and shape[-1] <= LARGEST_INVERSE):
         return None
     value = p.value.type(name=p.name)
-    (effect,) = open_wrapped([mean + value @ _factor(covariance, shape[-1]).T], {})
+    factor = _factor(covariance, shape[-1]) if shape[-1] <= LARGEST_INVERSE else pt.linalg.cholesky(covariance)
+    (effect,) = open_wrapped([mean + value @ factor.T], {})
     return _Change(value, effect, pt.zeros_like(p.start), -(value**2 + math.log(2 * math.pi)) / 2)
 
 

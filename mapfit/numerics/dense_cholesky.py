@@ -45,15 +45,16 @@ class DenseFactor:
         """M^-1 times a vector or a matrix."""
         count = len(self.lower)
         if not len(self.coupling):
-            return lapack.dpotrs(self.lower, right, lower=True)[0] if count else right
-        top = lapack.dpotrs(self.lower, right[:count] - self.coupling.T @ right[count:], lower=True)[0]
+            return self._solve_top(right)
+        top = self._solve_top(right[:count] - self.coupling.T @ right[count:])
         return np.concatenate([top, self.border_inverse @ right[count:] - self.coupling @ top])
+
+    def _solve_top(self, right: np.ndarray) -> np.ndarray:
+        return lapack.dpotrs(self.lower, right, lower=True)[0] if right.size else right
 
     def inverse(self) -> np.ndarray:
         """M^-1, packed."""
-        if not len(self.lower):
-            return np.zeros(0)
-        top = lapack.dpotri(self.lower, lower=True)[0]
+        top = lapack.dpotri(self.lower, lower=True)[0] if len(self.lower) else self.lower
         if not len(self.coupling):
             return packed(top)
         side = -self.coupling @ mirrored(top)

@@ -140,6 +140,18 @@ class Pattern:
         found[sought] = np.where(self.head_keys[nearest] == keys, nearest, -1)
         return found
 
+    @cached_property
+    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The original row and column of each entry."""
+        columns, rows = np.divmod(self.head_keys, self.width)
+        corner_columns, corner_rows = np.add(np.triu_indices(self.width - self.corner), self.corner)
+        return self.order[np.concatenate([rows, corner_rows])], self.order[np.concatenate([columns, corner_columns])]
+
+    def matrix(self, entries: np.ndarray) -> sparse.csr_array:
+        """The symmetric matrix with these entries, in the original order."""
+        half = sparse.csr_array((entries * self.multiplicity / 2, self.positions), (self.width, self.width))
+        return half + half.T
+
     def factor(self, entries: np.ndarray) -> "Factor | None":
         """None if the matrix with these entries is not positive definite."""
         if not np.isfinite(entries).all():

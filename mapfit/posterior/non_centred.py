@@ -22,8 +22,9 @@ from scipy import sparse
 
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.function import Function
-from mapfit.marginal.density import MarginalDensity, integrand_of
+from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.marginal.structures import integrand_of
 from mapfit.numerics.sparse_cholesky import RANK_OF_A_SUM
 from mapfit.posterior.whitening import Preconditioner, Whitened
 from mapfit.target import Target

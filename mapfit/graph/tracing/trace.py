@@ -25,6 +25,9 @@ from mapfit.graph.tracing.rules import rule_for
 from mapfit.graph.tracing.slots import SHORT_AXIS, SMALL_MATRIX, Asking, Index, Positions, Question, Slots, take
 from mapfit.graph.tracing.support import hidden_checks
 
+# A sum that all rows share is cheaper in a stage of its own than as a matrix of this many elements.
+LARGEST_COPIED_SUM = 1_000_000
+
 
 def trace(folder: Folder, output: Variable, positive: np.ndarray, elements: np.ndarray | None = None) -> Program:
     """The program whose rows are the flattened elements of `output`, or those of them listed in `elements`.
@@ -127,9 +130,12 @@ class RowTracer:
         A row of weights for every row that asks would take memory with the square of the rows, as for column means.
         """
         size = self.slots.size
-        repeated = any(isinstance(i, Positions) for i in index) and size > 2 * math.prod(self.folder.shapes[x])
-        large = length > SHORT_AXIS and size * length > SMALL_MATRIX
-        if not (repeated and large) or operand in self.folder.columns:
+        repeated = size > 2 * math.prod(self.folder.shapes[x]) and length > SHORT_AXIS
+        if any(isinstance(i, Positions) for i in index):
+            large = size * length > SMALL_MATRIX and operand not in self.folder.columns
+        else:
+            large = size * length > LARGEST_COPIED_SUM  # it would be copied into each row of a predictor that adds it
+        if not (repeated and large):
             return None
         return self._read(self.stages.address(x), index)
 

@@ -1,0 +1,182 @@
+"""Effects with a dense covariance, as a Gaussian process has: x = L v, with v ~ N(0, I) and L L' = K(theta).
+
+The rows are sparse in x, with the gradient g and minus the Hessian A. With x = T u for all the effects u, where T is
+the identity but for the blocks L,
+
+    dl/du = T' g - v,    H = T' A T + I_v.
+
+K is never inverted, so it may be as near to singular as a smooth kernel makes it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import blas, lapack, solve_triangular
+
+from mapfit.hessian.design import as_slice
+from mapfit.hessian.function import Function
+from mapfit.marginal.integrands import LOG_ROOT_TWO_PI, Mode, RowIntegrand
+from mapfit.numerics.dense_cholesky import cholesky, mirrored, packed, triangle
+from mapfit.numerics.sparse_cholesky import dense_pattern
+from mapfit.optimize.objective import Evaluation
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    """`function` gives the packed lower triangle of K, (n, n), from the joint vector.
+
+    Each row of `places`, (r, n), has the increasing positions among the effects of one vector v.
+    """
+
+    function: Function
+    places: np.ndarray
+
+    @cached_property
+    def blocks(self) -> list[tuple]:
+        """The index of each vector's block in a (q, q) matrix."""
+        indices = [as_slice(places) for places in self.places]
+        return [(x, x) if isinstance(x, slice) else np.ix_(x, x) for x in indices]
+
+
+class CovarianceIntegrand:
+    """`rows` has every term but the densities of the vectors v, and reads a joint vector with x in their places."""
+
+    is_separable = False
+
+    def __init__(self, rows: RowIntegrand, covariances: Sequence[Covariance], joint_size: int) -> None:
+        self.rows = rows
+        self.covariances = covariances
+        self.effects = rows.effects
+        self.is_gaussian = rows.is_gaussian
+        self.pattern = dense_pattern(len(self.effects))
+        self._whitened = np.concatenate([covariance.places.ravel() for covariance in covariances])
+        self._in_covariances = np.zeros(joint_size, bool)
+        for covariance in covariances:
+            self._in_covariances[covariance.function.columns()] = True
+        self.coefficients = rows.coefficients & ~self._in_covariances
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def functions(self) -> list[Function]:
+        """All that it evaluates."""
+        return [*self.rows.functions, *(covariance.function for covariance in self.covariances)]
+
+    def transform(self, point: np.ndarray) -> np.ndarray:
+        """T, (q, q), which is lower triangular. It is NaN if some K is not positive definite."""
+        latest = self._latest
+        if latest is None or not np.array_equal(latest[0], point[self._in_covariances]):
+            matrix = np.eye(len(self.effects), order="F")
+            for covariance in self.covariances:
+                lower = cholesky(triangle(covariance.function.values(point), covariance.places.shape[1]))
+                for block in covariance.blocks:
+                    matrix[block] = math.nan if lower is None else lower
+            latest = self._latest = point[self._in_covariances], matrix
+        return latest[1]
+
+    def transformed(self, point: np.ndarray) -> np.ndarray:
+        """The joint vector as `rows` read it, with T u in place of u."""
+        result = point.copy()
+        result[self.effects] = self.transform(point) @ point[self.effects]
+        return result
+
+    def _with_prior(self, point: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        gradient = gradient @ self.transform(point)
+        gradient[self._whitened] -= point[self.effects[self._whitened]]
+        return gradient
+
+    def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
+        transform = self.transform(point)
+        value, gradient, entries = self.rows.expand(self.transformed(point))
+        v = point[self.effects[self._whitened]]
+        value -= v @ v / 2 + len(v) * LOG_ROOT_TWO_PI
+        if self.rows.pattern.independent and entries.min(initial=0) >= 0:
+            root = transform * np.sqrt(entries[self.rows.pattern.diagonal, None])
+            hessian = lapack.dlauum(root, lower=True, overwrite_c=True)[0]
+        else:
+            hessian = blas.dtrmm(
+                1.0, transform, self.rows.pattern.matrix(entries) @ transform, lower=True, trans_a=True
+            )
+        hessian[self._whitened, self._whitened] += 1
+        return value, self._with_prior(point, gradient), packed(hessian)
+
+    def score(self, point: np.ndarray) -> np.ndarray:
+        """The gradient of l in the effects, (q,)."""
+        return self._with_prior(point, self.rows.score(self.transformed(point)))
+
+    def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The Hessian of l along k directions of theta, (k, k), with x held, and so without the part through K."""
+        return self.rows.curvature(self.transformed(point), basis)
+
+    def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The derivatives of dl/du along k directions of theta, of shape (q, k).
+
+        L moves by dL = L P(L^-1 dK L^-T), where P takes the lower triangle and halves the diagonal. See Murray (2016),
+        Differentiation of the Cholesky decomposition, arXiv 1602.07527.
+        """
+        transform, inner = self.transform(point), self.transformed(point)
+        gradient = self.rows.score(inner)
+        tangents = basis.copy()
+        direct = np.zeros((len(self.effects), basis.shape[1]))
+        moving = np.flatnonzero(basis[self._in_covariances].any(axis=0))
+        for covariance in self.covariances:
+            lower, places = transform[covariance.blocks[0]], covariance.places
+            changes = covariance.function.jacobian(point, basis[:, moving]).T if len(moving) else []
+            for k, change in zip(moving, changes, strict=True):
+                half = solve_triangular(lower, mirrored(triangle(change, len(lower))), lower=True, check_finite=False)
+                moved = np.tril(solve_triangular(lower, half.T, lower=True, check_finite=False))
+                moved[np.diag_indices(len(lower))] /= 2
+                tangents[self.effects[places], k] = point[self.effects[places]] @ moved.T @ lower.T
+                direct[places, k] = gradient[places] @ lower @ moved
+        return direct + transform.T @ self.rows.mixed_derivatives(inner, tangents)
+
+    def conditional_cov_factor(self, mode: Mode) -> np.ndarray:
+        """M, (q, q), such that C = M M' = T H^-1 T' is the covariance of x given the data."""
+        return blas.dtrsm(1.0, mode.factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
+
+    def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
+        """Laplace's approximation, which is the same in x as in u. Its gradient is that of `RowIntegrand` in x, plus
+
+            dF/dK = (g g' - A + A C A) / 2 + (b g' + g b') / 2,    b = s - A C s,
+
+        on the block of each vector, where s is the gradient in x of -(1 / 2) log det H. The last term is the part
+        through the mode. See Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, section 5.5.1.
+        """
+        if not order:
+            return Evaluation(mode.laplace)
+        rows, inner = self.rows, self.transformed(mode.point)
+        _, score, entries = rows.expand(inner)
+        curvature = rows.pattern.matrix(entries)
+        root = self.conditional_cov_factor(mode)
+        covariance = blas.dsyrk(1.0, root, lower=True)
+        first, second = rows.pattern.positions
+        on_pattern = covariance[np.maximum(first, second), np.minimum(first, second)]
+        gradient = rows.partial_gradient(inner, on_pattern, {(): 1.0})
+        pull = gradient[self.effects]
+        pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
+        adjoint = root @ (pull @ root)
+        gradient += rows.gradient_through_mode(inner, adjoint)
+
+        partner = pull - curvature @ adjoint + score / 2
+        by_effect = _sandwich(curvature, covariance, rows.pattern.independent)
+        by_effect = blas.dsyr2(1.0, partner, score, a=by_effect, lower=True, overwrite_a=True)
+        for block in self.covariances:
+            # An element below the diagonal of K stands for two, which takes up the halves in dF/dK.
+            weights = sum(by_effect[index] for index in block.blocks)
+            weights[np.diag_indices(len(weights))] /= 2
+            gradient += block.function.total(mode.point, 1, None, packed(weights)).gradient
+        return Evaluation(mode.laplace, gradient)
+
+
+def _sandwich(curvature: sparse.csr_array, covariance: np.ndarray, is_diagonal: bool) -> np.ndarray:
+    """The lower triangle of A C A - A, from that of C."""
+    if is_diagonal:
+        diagonal = curvature.diagonal()
+        result = covariance * diagonal * diagonal[:, None]
+        result[np.diag_indices(len(result))] -= diagonal
+        return result
+    return curvature @ (curvature @ mirrored(covariance)).T - curvature

@@ -1,0 +1,78 @@
+"""Chooses the integrand that follows the structure of the effects, and refuses what would be too large."""
+
+import numpy as np
+
+from mapfit.errors import ModelError, listing
+from mapfit.graph.tracing.inlining import inlined
+from mapfit.graph.tracing.summands import summands
+from mapfit.hessian.density import JointDensity
+from mapfit.hessian.design import NotRowwise
+from mapfit.hessian.function import Function
+from mapfit.marginal.covariance import CovarianceIntegrand
+from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
+from mapfit.marginal.sums import with_sums_apart
+from mapfit.marginal.terms import EffectTerm
+from mapfit.marginal.whitened import dense_covariances
+from mapfit.model.problem import Problem
+from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
+
+# A dense covariance keeps about ten full matrices, which at this size take 2 GB. A fit then takes ten minutes or so.
+MOST_DENSE_EFFECTS = 5_000
+# With no structure to follow, each effect costs a pass through the graph, and a number for each element of each stage.
+MOST_COUPLED_EFFECTS = 2_000
+MOST_TANGENTS = 50_000_000
+
+
+def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> Integrand:
+    """The terms of `joint` as a function of the effects at those positions, or a ModelError if none will serve."""
+    integrand: Integrand
+    try:
+        inner, covariances = dense_covariances(joint, effects)
+        if covariances and len(effects) > MOST_DENSE_EFFECTS:
+            raise _too_many(len(effects), MOST_DENSE_EFFECTS, problem)
+        integrand = rows = _row_integrand(inner, effects)
+        if covariances and rows.pattern.n_sums:
+            raise NotRowwise
+        if covariances:
+            integrand = CovarianceIntegrand(rows, covariances, joint.problem.layout.size)
+        if any(term.is_nonsmooth for term in rows.terms):
+            raise ModelError(
+                f"The density has a corner in the random effects {listing(problem.random)}, as a Laplace distribution "
+                "gives it, so its curvature cannot be used to integrate them out. Use a smooth distribution, or "
+                "pm.sample."
+            )
+    except TooDense as dense:
+        raise _too_many(dense.count, LARGEST_CORNER, problem) from None
+    except NotRowwise:
+        elements = sum(stage.size for term in joint.terms for stage in term.function.earlier)
+        limit = min(MOST_COUPLED_EFFECTS, MOST_TANGENTS // max(elements, 1))
+        if len(effects) > limit:
+            raise _too_many(len(effects), limit, problem) from None
+        integrand = CoupledIntegrand(joint, effects)
+    if problem.quadrature > 1 and not integrand.is_separable:
+        raise ModelError(
+            "quadrature= needs independent scalar effects, with at most one in each row. For nested, crossed or "
+            "correlated effects leave it at 1, which is Laplace's approximation, or sample with mcmc=True."
+        )
+    return integrand
+
+
+def _too_many(count: int, limit: int, problem: Problem) -> ModelError:
+    return ModelError(
+        f"{count:,} of the random effects {listing(problem.random)} are all tied together, and the limit for that in "
+        f"this model is {limit:,}. Use fewer of them, as pm.gp.HSGP does for a Gaussian process, let each row pick "
+        "its own by indexing, as in u[group], or use pm.sample."
+    )
+
+
+def _row_integrand(joint: JointDensity, effects: np.ndarray) -> RowIntegrand:
+    """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
+    is_effect = np.isin(np.arange(joint.problem.layout.size), effects)
+    pieces = [piece for term in joint.terms for piece in summands(term.function.program, term.weights)]
+    programs, sums = with_sums_apart([inlined(piece.program, is_effect) for piece in pieces], is_effect)
+    known = {term.function.program: term.function for term in joint.terms}
+    terms = [
+        EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums)
+        for program, piece in zip(programs, pieces, strict=True)
+    ]
+    return RowIntegrand(terms, effects, sums)

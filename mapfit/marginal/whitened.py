@@ -1,0 +1,126 @@
+"""Finds the effects that enter a model only as a Cholesky factor times a vector of standard normals."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable, equal_computations
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+
+from mapfit.graph.rewrite import copy_graph
+from mapfit.graph.tracing.folding import Folder, is_matmul
+from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.graph.tracing.trace import trace
+from mapfit.hessian.density import JointDensity, density_of
+from mapfit.hessian.function import Function
+from mapfit.marginal.covariance import Covariance
+from mapfit.marginal.integrands import LOG_ROOT_TWO_PI
+from mapfit.numerics.tolerances import RELATIVE_ROUNDING
+
+
+class _Product(NamedTuple):
+    """`output` is the Cholesky factor of `covariance` times the vectors in `operand`, which has the same shape."""
+
+    output: Variable
+    covariance: Variable
+    operand: Variable
+    columns: np.ndarray  # the vectors' positions in the joint vector, one in each row
+
+
+def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDensity, list[Covariance]]:
+    """The terms with each such product L v read from the place of v, less the density of v; and the covariances."""
+    problem = joint.problem
+    names = {term.name for term in joint.terms}
+    declared = problem.structure.terms
+    if joint.is_opaque or not any(
+        isinstance(step.op, Cholesky) for step in toposort([term.graph for term in declared])
+    ):
+        return joint, []
+    folder = problem.folder()
+    products = list(_products([term.graph for term in declared], folder))
+    numbers = np.full(problem.layout.size, -1)
+    numbers[effects] = np.arange(len(effects))
+    covariances = []
+    for p in problem.parameters:
+        own = np.isin(np.arange(len(numbers)), problem.layout.columns[p.name])
+        mine = [product for product in products if own[product.columns].all()]
+        if not mine or (numbers[own] < 0).any() or not _are_one(mine, own) or not _is_standard(joint, p.name, own):
+            continue
+        others = [term for term in declared if term.name != p.name]
+        without = copy_graph([x.graph for x in others], {x.output: pt.zeros(folder.shapes[x.output]) for x in mine})
+        size = mine[0].columns.shape[1]
+        first, second = np.triu_indices(size)
+        function = Function(trace(folder, mine[0].covariance, joint.bounds.lower >= 0, second * size + first))
+        if function.involves(numbers >= 0) or p.value in ancestors(without):
+            continue
+        covariances.append(Covariance(function, numbers[mine[0].columns]))
+        replacements = {product.output: product.operand for product in mine}
+        graphs = copy_graph([term.graph for term in others], replacements | _kept(products, mine))
+        declared = tuple(replace(term, graph=graph) for term, graph in zip(others, graphs, strict=True))
+    if not covariances:
+        return joint, []
+    inner = density_of(replace(problem, structure=replace(problem.structure, terms=declared)))
+    return replace(inner, terms=tuple(term for term in inner.terms if term.name in names)), covariances
+
+
+def _kept(products: list[_Product], replaced: list[_Product]) -> dict[Variable, Variable]:
+    """The other products, each standing for itself, so that a copy of the graph still holds them."""
+    gone = {product.output for product in replaced}
+    return {product.output: product.output for product in products if product.output not in gone}
+
+
+def _products(graphs: list[Variable], folder: Folder) -> Iterator[_Product]:
+    """Each L @ V and V @ L.T, where L is a large lower Cholesky factor that varies, and V holds parameters."""
+    for step in toposort(graphs):
+        if not is_matmul(step.op) or step.outputs[0].ndim != 2:
+            continue
+        for side in (0, 1):
+            factor, transposed = _untransposed(step.inputs[side])
+            if factor.owner is None or not isinstance(factor.owner.op, Cholesky):
+                continue
+            operand = step.inputs[1 - side]
+            folder.learn(step.outputs)
+            is_lower = factor.owner.op.lower != transposed
+            if is_lower == (side == 0) and folder.varies(factor) and operand in folder.columns:
+                columns = folder.columns[operand] if side else folder.columns[operand].T
+                if columns.shape[1] > LARGEST_INVERSE:
+                    yield _Product(step.outputs[0], factor.owner.inputs[0], operand, columns)
+
+
+def _untransposed(x: Variable) -> tuple[Variable, bool]:
+    """The matrix behind any transpositions and added axes, and whether `x` is its transpose."""
+    axes = list(range(x.ndim))
+    while (
+        x.owner is not None
+        and isinstance(x.owner.op, DimShuffle)
+        and "x" not in [x.owner.op.new_order[i] for i in axes]
+    ):
+        axes = [x.owner.op.new_order[i] for i in axes]
+        x = x.owner.inputs[0]
+    return x, axes == [1, 0]
+
+
+def _are_one(products: list[_Product], own: np.ndarray) -> bool:
+    """Whether the products are copies of one, whose vectors hold each element of the mask once, in order."""
+    first = products[0]
+    whole = np.array_equal(np.sort(first.columns, axis=None), np.flatnonzero(own))
+    alike = all(
+        np.array_equal(x.columns, first.columns) and equal_computations([x.covariance], [first.covariance])
+        for x in products[1:]
+    )
+    return whole and alike and bool((np.diff(first.columns) > 0).all())
+
+
+def _is_standard(joint: JointDensity, name: str, own: np.ndarray) -> bool:
+    """Whether the term of this name is the standard normal density of the elements in the mask, at a random point."""
+    function = next((term.function for term in joint.terms if term.name == name), None)
+    if function is None or function.involves(~own):
+        return False
+    point = np.random.default_rng(0).normal(size=len(own)) * own
+    value, gradient, _ = function.total(point, 1)
+    exact = -point @ point / 2 - own.sum() * LOG_ROOT_TWO_PI
+    return bool(np.allclose(gradient, -point, RELATIVE_ROUNDING, 0) and np.isclose(value, exact, RELATIVE_ROUNDING))

@@ -1,0 +1,309 @@
+"""Series, fields and dense covariances, however they are written, against their normal marginal in dense algebra."""
+
+import tracemalloc
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from scipy import special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
+
+import mapfit
+from mapfit.marginal.covariance import CovarianceIntegrand
+from mapfit.marginal.integrands import CoupledIntegrand, RowIntegrand
+from mapfit.marginal.laplace import Marginal
+from mapfit.numerics.threads import one_blas_thread
+
+N = 81
+TIME = np.arange(N)
+ONES = np.tril(np.ones((N, N)))
+NEIGHBOURS = (abs(TIME[:, None] // 9 - TIME // 9) + abs(TIME[:, None] % 9 - TIME % 9) == 1).astype(int)
+DEGREES = np.diag(NEIGHBOURS.sum(axis=0))
+CENTRING = np.eye(N) - 1 / N
+BASIS = np.cos(np.outer(TIME, np.arange(1, 13)) / 25)
+GAPS = np.random.default_rng(0).uniform(0.5, 2, N)
+
+
+def decay(rho):
+    return np.tril(rho ** np.abs(TIME[:, None] - TIME))
+
+
+def kernel(rho):
+    return np.exp(-(((TIME[:, None] - TIME) / (10 * rho)) ** 2) / 2) + 1e-6 * np.eye(N)
+
+
+def symbolic_kernel(rho):
+    return pm.gp.cov.ExpQuad(1, 10 * rho)(TIME[:, None] * 1.0) + 1e-6 * np.eye(N)
+
+
+def z(name="u", shape=N):
+    return pm.Normal(name, shape=shape)
+
+
+def scanned(step, sequences, initial, *constants):
+    return pytensor.scan(step, sequences, initial, list(constants), return_updates=False)
+
+
+def square(matrix):
+    return matrix @ matrix.T
+
+
+def second_order_scan(sd, rho):
+    initial = [{"initial": pt.zeros(2), "taps": [-2, -1]}]
+    return sd * scanned(lambda e, older, old, rho: rho * old - 0.3 * older + e, [z()], initial, rho)
+
+
+def trend_scan(sd, rho):
+    def step(e, f, level, slope):
+        slope = slope + 0.05 * f
+        return level + slope + e, slope
+
+    return sd * scanned(step, [z(), z("v")], [pt.zeros(()), pt.zeros(())])[0]
+
+
+def corner_constraint(sd, rho):
+    u = sd * z(shape=N - 1)
+    return pt.concatenate([u, -u.sum(keepdims=True)])
+
+
+def less_its_mean(sd, rho):
+    u = pm.Normal("u", 0, sd, shape=N)
+    return u - u.mean()
+
+
+# For each way of writing a latent vector: its graph in (sd, rho), its covariance at sd = 1, and its integrand.
+WAYS = {
+    "AR": (
+        lambda sd, rho: pm.AR("u", rho[None], sigma=sd, init_dist=pm.Normal.dist(0, sd), shape=N),
+        lambda rho: square(decay(rho)),
+        RowIntegrand,
+    ),
+    "AR by Scan": (
+        lambda sd, rho: scanned(lambda e, x, rho, sd: rho * x + sd * e, [z()], [pt.zeros(())], rho, sd),
+        lambda rho: square(decay(rho)),
+        RowIntegrand,
+    ),
+    "AR(2) by Scan": (
+        second_order_scan,
+        lambda rho: square(np.linalg.inv(np.eye(N) - rho * np.eye(N, k=-1) + 0.3 * np.eye(N, k=-2))),
+        RowIntegrand,
+    ),
+    "trend by Scan": (trend_scan, lambda rho: square(ONES) + square(0.05 * ONES @ ONES), RowIntegrand),
+    "trend by cumsum": (
+        lambda sd, rho: sd * pt.cumsum(z() + pt.cumsum(0.05 * z("v"))),
+        lambda rho: square(ONES) + square(0.05 * ONES @ ONES),
+        RowIntegrand,
+    ),
+    "walk": (
+        lambda sd, rho: pm.GaussianRandomWalk("u", sigma=sd, init_dist=pm.Normal.dist(0, sd), shape=N),
+        lambda rho: square(ONES),
+        RowIntegrand,
+    ),
+    "cumsum": (lambda sd, rho: pt.cumsum(pm.Normal("u", 0, sd, shape=N)), lambda rho: square(ONES), RowIntegrand),
+    "cumsum from zero, with gaps and a drift": (
+        lambda sd, rho: pt.cumsum(pt.concatenate([[0.0], sd * GAPS[1:] * z(shape=N - 1)]) + sd) - sd * (TIME + 1),
+        lambda rho: square((ONES * GAPS)[:, 1:]),
+        RowIntegrand,
+    ),
+    "short cumsums": (
+        lambda sd, rho: pt.cumsum(sd * z(shape=(3, 27)), axis=1).ravel(),
+        lambda rho: np.kron(np.eye(3), square(ONES[:27, :27])),
+        RowIntegrand,
+    ),
+    "ICAR": (
+        lambda sd, rho: sd * pm.ICAR("u", W=NEIGHBOURS),
+        lambda rho: np.linalg.inv(DEGREES - NEIGHBOURS + (0.001 * N) ** -2),
+        RowIntegrand,
+    ),
+    "CAR": (
+        lambda sd, rho: pm.CAR("u", np.zeros(N), W=NEIGHBOURS, alpha=0.9, tau=sd**-2),
+        lambda rho: np.linalg.inv(DEGREES - 0.9 * NEIGHBOURS),
+        RowIntegrand,
+    ),
+    "zero sum": (lambda sd, rho: pm.ZeroSumNormal("u", sd, shape=N), lambda rho: CENTRING, RowIntegrand),
+    "zero sums on two axes": (
+        lambda sd, rho: pm.ZeroSumNormal("u", sd, n_zerosum_axes=2, shape=(3, 27)).ravel(),
+        lambda rho: np.kron(np.eye(3) - 1 / 3, np.eye(27) - 1 / 27),
+        RowIntegrand,
+    ),
+    "less its mean": (less_its_mean, lambda rho: CENTRING, RowIntegrand),
+    "last is minus the sum": (
+        corner_constraint,
+        lambda rho: square(np.vstack([np.eye(N - 1), -np.ones(N - 1)])),
+        RowIntegrand,
+    ),
+    "basis": (lambda sd, rho: BASIS @ (sd * z(shape=12)), lambda rho: square(BASIS), RowIntegrand),
+    "basis with a spectrum": (
+        lambda sd, rho: BASIS @ (sd * rho ** np.arange(12) * z(shape=12)),
+        lambda rho: square(BASIS * rho ** np.arange(12)),
+        CoupledIntegrand,
+    ),
+    "Cholesky factor": (
+        lambda sd, rho: sd * (pt.linalg.cholesky(symbolic_kernel(rho)) @ z()),
+        kernel,
+        CovarianceIntegrand,
+    ),
+    "MvNormal": (lambda sd, rho: pm.MvNormal("u", 0, sd**2 * symbolic_kernel(rho)), kernel, CovarianceIntegrand),
+    "replicates beside a walk": (
+        lambda sd, rho: (
+            pm.MvNormal("u", 0, sd**2 * symbolic_kernel(rho)[:27, :27], shape=(3, 27)).ravel()
+            + pt.cumsum(0.2 * sd * z("v"))
+        ),
+        lambda rho: np.kron(np.eye(3), kernel(rho)[:27, :27]) + square(0.2 * ONES),
+        CovarianceIntegrand,
+    ),
+}
+ROWS = np.r_[TIME, TIME]
+
+
+@pytest.fixture(autouse=True)
+def _one_blas_thread():
+    """The oracles' matrices are too small to gain from threads."""
+    with one_blas_thread:
+        yield
+
+
+def model_of(way, response):
+    """The model, the names of its effects, and the covariance of the latent vector given the parameters."""
+    graph, covariance, _ = WAYS[way]
+    has_rho = not np.array_equal(covariance(0.5), covariance(0.6))
+    with pm.Model() as model:
+        mean, sd = pm.Flat("mean"), pm.HalfFlat("sd")
+        rho = pm.Uniform("rho", 0, 1) if has_rho else None
+        latent = pm.Deterministic("latent", graph(sd, rho))
+        response(mean + latent[ROWS])
+    effects = [name for name in ("u", "v") if name in model.named_vars]
+    return model, effects, lambda t: t[1] ** 2 * covariance(t[2] if has_rho else 0.5)
+
+
+def simulated(way, sd):
+    random = np.random.default_rng(1)
+    return sd * random.multivariate_normal(np.zeros(N), WAYS[way][1](0.7), method="eigh")[ROWS], random
+
+
+def check_maximum(fit, loglike, way):
+    assert type(fit._estimate.target.full.marginal.integrand) is WAYS[way][2]
+    estimate = fit.params.to_numpy()
+    if way != "ICAR" and way != "CAR":  # PyMC leaves their densities without a constant
+        assert fit.llf == pytest.approx(loglike(estimate), abs=1e-7)
+    in_errors = lambda x: loglike(estimate + x * fit.bse.to_numpy())  # noqa: E731
+    origin = np.zeros(len(estimate))
+    np.testing.assert_allclose(approx_fprime(origin, in_errors, 1e-3, centered=True), 0, atol=1e-4)
+    np.testing.assert_allclose(np.linalg.inv(-approx_hess(origin, in_errors, 2e-3)).diagonal(), 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_normal_response(way):
+    latent, random = simulated(way, 1.5)
+    y = 2 + latent + random.normal(0, 0.6, 2 * N)
+    model, effects, covariance = model_of(way, lambda eta: pm.Normal("y", eta, pm.HalfFlat("noise"), observed=y))
+    fit = mapfit.fit(model, random=effects)
+
+    def of_rows(t):
+        return covariance(t)[np.ix_(ROWS, ROWS)] + t[-1] ** 2 * np.eye(2 * N)
+
+    def loglike(t):
+        return stats.multivariate_normal.logpdf(
+            y - t[0], cov=stats.Covariance.from_cholesky(np.linalg.cholesky(of_rows(t)))
+        )
+
+    check_maximum(fit, loglike, way)
+
+    def smoothed(t):
+        return covariance(t)[:, ROWS] @ np.linalg.solve(of_rows(t), y - t[0])
+
+    t = fit.params.to_numpy()
+    left = covariance(t) - covariance(t)[:, ROWS] @ np.linalg.solve(of_rows(t), covariance(t)[ROWS])
+    jacobian = approx_fprime(t, smoothed, 1e-5, centered=True)
+    variances = np.diag(left + jacobian @ fit.cov_params().to_numpy() @ jacobian.T)
+    table = fit.derived("latent")
+    np.testing.assert_allclose(table.estimate, smoothed(t), atol=1e-6)
+    np.testing.assert_allclose(table.std_error**2, variances, rtol=1e-4, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "way", ["AR by Scan", "ICAR", "less its mean", "basis", "MvNormal", "replicates beside a walk"]
+)
+def test_laplace_for_counts(way):
+    latent, random = simulated(way, 0.4)
+    y = random.poisson(np.exp(3 + latent))
+    model, effects, covariance = model_of(way, lambda eta: pm.Poisson("y", pt.exp(eta), observed=y))
+    design = np.eye(N)[ROWS]
+
+    def loglike(t):
+        values, vectors = np.linalg.eigh(covariance(t))
+        root = design @ (vectors * np.sqrt(np.maximum(values, 0)))
+        v = np.linalg.solve(root.T @ root + np.eye(N) / 20, root.T @ (np.log(y + 0.5) - t[0]))
+        for _ in range(8):
+            eta = t[0] + root @ v
+            hessian = root.T * np.exp(eta) @ root + np.eye(N)
+            v += np.linalg.solve(hessian, root.T @ (y - np.exp(eta)) - v)
+        rows = y * eta - np.exp(eta) - special.gammaln(y + 1)
+        return rows.sum() - v @ v / 2 - np.linalg.slogdet(hessian)[1] / 2
+
+    check_maximum(mapfit.fit(model, random=effects), loglike, way)
+
+
+def peak_megabytes(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("way", ["cumsum", "zero sum", "less its mean"])
+def test_memory_follows_the_number_of_effects(way):
+    count = 5000  # a dense matrix would take 200 MB
+    random = np.random.default_rng(0)
+    rows = np.arange(2 * count) // 2
+    steps = random.normal(size=count)
+    with pm.Model() as model:
+        sd = pm.HalfFlat("sd")
+        u = pm.ZeroSumNormal("u", sd, shape=count) if way == "zero sum" else pm.Normal("u", 0, sd, shape=count)
+        latent = {"cumsum": u.cumsum(), "zero sum": u, "less its mean": u - u.mean()}[way]
+        y = (steps.cumsum() if way == "cumsum" else steps)[rows] + random.normal(size=2 * count)
+        pm.Normal("y", pm.Flat("mean") + latent[rows], pm.HalfFlat("noise"), observed=y)
+
+    def use():
+        fit = mapfit.fit(model, random=["u"])
+        assert fit.params["sd"] == pytest.approx(1, abs=0.05)
+        assert fit.predict().std_error.max() < 2
+        assert fit.random_effects.std_error.max() < 1
+
+    assert peak_megabytes(use) < 50
+
+
+def test_too_many_coupled_effects_are_refused_before_memory_is_spent():
+    with pm.Model() as model:
+        u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=2500)
+        pm.Multinomial("y", 2500, pt.special.softmax(u), observed=np.ones(2500, int))
+
+    def refused():
+        with pytest.raises(mapfit.ModelError, match="2,500 of the random effects u are all tied together"):
+            mapfit.fit(model, random=["u"])
+
+    assert peak_megabytes(refused) < 20
+
+
+def test_coefficients_cost_no_gradients_where_the_curvature_is_constant(monkeypatch):
+    random = np.random.default_rng(0)
+    X, group = random.normal(size=(400, 30)), np.arange(400) % 40
+    y = X.sum(axis=1) + random.normal(size=40)[group] + random.normal(size=400)
+    with pm.Model() as model:
+        effect = pm.Normal("u", pm.Flat("mean"), pm.HalfFlat("sd"), shape=40)
+        pm.Normal("y", X @ pm.Flat("b", shape=30) + effect[group], pm.HalfFlat("noise"), observed=y)
+    moves = []
+    nearby = Marginal._nearby_mode
+    monkeypatch.setattr(Marginal, "_nearby_mode", lambda *args: moves.append(1) or nearby(*args))
+    fit = mapfit.fit(model)
+    assert len(moves) < 30
+    design = np.column_stack([np.ones(400), X])
+    covariance = fit.params["sd"] ** 2 * (group == group[:, None]) + fit.params["noise"] ** 2 * np.eye(400)
+    names = ["mean", *(f"b[{i}]" for i in range(30))]
+    np.testing.assert_allclose(
+        fit.information.loc[names, names], design.T @ np.linalg.solve(covariance, design), atol=1e-8
+    )
