@@ -12,15 +12,16 @@ import pandas as pd
 import pymc as pm
 from scipy import special
 
+import mapfit
 from tests.benchmarks.core import numbers
 from tests.benchmarks.harness import Job, Timed
 
 SCRIPT = """
 suppressMessages(library({package})); d <- read.csv("{file}"); d$a <- factor(d$a); d$b <- factor(d$b)
-seconds <- system.time({{ fit <- {function}({formula}, d, family = {family}); v <- vcov(fit) }})[["elapsed"]]
+seconds <- system.time({{ fit <- {call}; v <- vcov(fit) }})[["elapsed"]]
 part <- function(x) if ("{package}" == "glmmTMB") x$cond else x
-sds <- sapply(part(VarCorr(fit)), function(m) sqrt(m[1]))
-found <- c(part(fixef(fit)), sds[order(names(sds))], sqrt(diag(as.matrix(part(v)))))
+sds <- lapply(part(VarCorr(fit)), function(m) sqrt(diag(m)))
+found <- c(part(fixef(fit)), unlist(sds[order(names(sds))]), sqrt(diag(as.matrix(part(v)))))
 cat(sprintf("[[%s], %f]", paste(sprintf("%.12g", found), collapse = ","), seconds))
 """
 
@@ -30,12 +31,13 @@ def has_r():
     return shutil.which("Rscript") is not None and subprocess.run(check, capture_output=True).returncode == 0
 
 
-def in_r(package, frame, formula, family):
+def in_r(package, frame, formula, family=None):
     """The coefficients, the effects' standard deviations, and the coefficients' standard errors."""
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(file := Path(folder) / "data.csv", index=False)
         function = {"lme4": "glmer"}.get(package, package)
-        script = SCRIPT.format(package=package, file=file, function=function, formula=formula, family=family)
+        call = f"{function}({formula}, d, family = {family})" if family else f"lmer({formula}, d, REML = FALSE)"
+        script = SCRIPT.format(package=package, file=file, call=call)
         return Timed(*json.loads(subprocess.run(["Rscript", "-e", script], capture_output=True, check=True).stdout))
 
 
@@ -68,6 +70,54 @@ def as_r_reports(model):
     return [*estimates, *errors[:2]]
 
 
+def linear(rows, groups, covariates=1, crossed_with=0, slopes=False):
+    """A linear mixed model: the data, R's formula, and the model."""
+    random = np.random.default_rng(rows)
+    X = random.normal(size=(rows, covariates))
+    a, b = random.integers(groups, size=rows), random.integers(crossed_with or 1, size=rows)
+    effects = random.multivariate_normal([0, 0], [[0.5, 0.1], [0.1, 0.25]], groups)
+    y = 3 + X @ random.normal(size=covariates) + effects[a, 0] + slopes * effects[a, 1] * X[:, 0]
+    y += random.normal(0, 0.5, crossed_with or 1)[b] + random.normal(size=rows)
+    frame = pd.DataFrame(X).add_prefix("x")
+    formula = f"y ~ {' + '.join(frame)} + {'(x0|a)' if slopes else '(1|a)'}"
+    with pm.Model() as model:
+        mean = pm.Flat("intercept") + X @ pm.Flat("beta", shape=covariates)
+        if slopes:
+            chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.Exponential.dist(1))
+            u = pm.MvNormal("u", np.zeros(2), chol=chol, shape=(groups, 2))
+            mean += u[a, 0] + u[a, 1] * X[:, 0]
+        else:
+            mean += pm.Normal("u", 0, pm.HalfFlat("sd_a"), shape=groups)[a]
+        if crossed_with:
+            mean += pm.Normal("v", 0, pm.HalfFlat("sd_b"), shape=crossed_with)[b]
+            formula += " + (1|b)"
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=y)
+    return frame.assign(y=y, a=a, b=b), formula, model
+
+
+def as_lmer_reports(model):
+    fit = mapfit.fit(model, priors=False, progressbar=False)
+    coefficients = fit.params.index.str.match("intercept|beta")
+    sds = fit.params.filter(like="sd_").to_numpy()
+    if "chol" in fit.point:
+        first, cross, second = fit.point["chol"]
+        sds = first, np.hypot(cross, second)
+    return [*fit.params[coefficients], *sds, *fit.bse[coefficients]]
+
+
+def nested(rows):
+    """Classes of 10 rows in schools of 10 classes."""
+    random = np.random.default_rng(rows)
+    x, classes = random.normal(size=rows), np.arange(rows) // 10
+    y = 0.3 + 0.5 * x + random.normal(0, 0.7, rows // 100)[classes // 10] + random.normal(0, 0.4, rows // 10)[classes]
+    with pm.Model() as model:
+        mean = pm.Flat("intercept") + pm.Flat("slope") * x
+        mean += pm.Normal("school", 0, pm.HalfFlat("sd_school"), shape=rows // 100)[classes // 10]
+        mean += pm.Normal("class", 0, pm.HalfFlat("sd_class"), shape=rows // 10)[classes]
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=y + random.normal(size=rows))
+    return model
+
+
 def jobs():
     if not (peers_present := has_r()):
         print(
@@ -81,6 +131,19 @@ def jobs():
         if peers_present:
             peers = {package: partial(in_r, package, frame, *formula) for package in ("glmmTMB", "lme4")}
             yield Job(name, partial(as_r_reports, model), peers, rtol=5e-3, target=2)
+    for name, sizes in [
+        ("linear, correlated slopes, 50,000 rows, 2,000 groups", {"rows": 50_000, "groups": 2000, "slopes": True}),
+        ("linear, 40 covariates, 20,000 rows, 500 groups", {"rows": 20_000, "groups": 500, "covariates": 40}),
+        ("linear, crossed, 73,000 rows, 3,000 x 1,100 groups", {"rows": 73_000, "groups": 3000, "crossed_with": 1100}),
+    ]:
+        frame, formula, model = linear(**sizes)
+        if peers_present:
+            peers = {"lme4": partial(in_r, "lme4", frame, formula)}
+            yield Job(name, partial(as_lmer_reports, model), peers, rtol=2e-3, target=2)
+    for rows in (50_000, 500_000):
+        name = f"growth: linear, nested, {rows:,} rows, {rows // 10:,} and {rows // 100:,} groups"
+        model = nested(rows)
+        yield Job(name, lambda model=model: numbers(model)[0], expected=[0.3, 0.5, 0.7, 0.4, 1], atol=0.08)
     for rows in (50_000, 500_000):
         model = simulated(rows, rows // 50)[2]
         name = f"growth: Poisson random intercept, {rows:,} rows, {rows // 50:,} groups"
