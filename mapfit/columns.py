@@ -143,11 +143,13 @@ def as_levels(values: pd.Series, levels: Sequence[Any]) -> pd.Series:
     """
     codes, found = pd.factorize(values)
     positions = {level: k for k, level in enumerate(levels)}
+    by_meaning: dict[tuple[bool, object], list[Any]] = {}
+    for level in levels:
+        by_meaning.setdefault((isinstance(level, str), _meaning(level)), []).append(level)
     categories, lookup = list(levels), []
     for value in found.tolist():
         if value not in positions:
-            others = [level for level in levels if isinstance(level, str) != isinstance(value, str)]
-            meant = [level for level in others if _meaning(level) == _meaning(value)]
+            meant = by_meaning.get((not isinstance(value, str), _meaning(value)), [])
             if len(meant) == 1:
                 positions[value] = positions[meant[0]]
             else:

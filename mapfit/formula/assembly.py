@@ -8,13 +8,15 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.distributions.transforms import Ordered
+from pymc.distributions.transforms import Interval, Ordered
 from pymc.pytensorf import resolve_shapes
 from pytensor.tensor import TensorVariable
 
 from mapfit.distributions.censoring import interval_censored
+from mapfit.distributions.correlations import LKJCorrelations, PartialCorrelations, covariance_factor, pairs
 from mapfit.errors import ModelError, unknown_name
 from mapfit.formula.families import INVERSE_LINKS
+from mapfit.formula.groups import Grouping
 from mapfit.formula.specification import MAIN, RESPONSE, Specification, suffixed
 
 ROW = "row"
@@ -24,7 +26,10 @@ FLAT = {
     "identity": pm.Flat.dist,
     "log": pm.HalfFlat.dist,
     "logit": lambda size: pm.Uniform.dist(0, 1, size=size),
+    "tanh": lambda size: pm.Uniform.dist(-1, 1, size=size),
 }
+
+_WITHIN_ONE = Interval(-1, 1)
 
 
 def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Model:
@@ -59,7 +64,8 @@ def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Mode
         name = _free_name(specification.response.text, model)
         model.register_rv(variable, name, observed=model[RESPONSE], dims=(ROW,))
 
-    declared = [variable.name for variable in model.free_RVs]
+    effects = [grouping.name("u") for grouping in specification.groupings]
+    declared = [variable.name for variable in model.free_RVs if variable.name not in effects]
     unknown = [name for name in priors if name not in declared]
     if unknown:
         name = unknown[0]
@@ -114,7 +120,7 @@ def _sized(name: str, prior: Any, shape: tuple[int, ...]) -> TensorVariable:
 
 
 def _predictor(specification: Specification, parameter: str, declare: _Declarer) -> TensorVariable:
-    """X @ beta plus any offset, with one column for each level but the first if each has an equation."""
+    """X @ beta plus any offset and random terms, with a column for each level that has an equation of its own."""
     model, labels = declare.model, specification.labels(parameter)
     term = suffixed("term", parameter)
     model.add_coord(term, labels)
@@ -125,8 +131,55 @@ def _predictor(specification: Specification, parameter: str, declare: _Declarer)
         model.add_coord("level", [str(level) for level in specification.levels[1:]])
         dims = (term, "level")
     eta = matrix @ declare(suffixed("beta", parameter), dims=dims) if labels else pt.zeros(matrix.shape[:1])
+    for grouping in specification.groupings:
+        if grouping.parameter == parameter:
+            eta = eta + _random_part(specification, grouping, declare)
     offset = model.named_vars.get(suffixed("offset", parameter))
     return eta if offset is None else eta + offset
+
+
+def _random_part(specification: Specification, grouping: Grouping, declare: _Declarer) -> TensorVariable:
+    """Each row of Z times the effects of its group. If each level has an equation, each has effects of its own."""
+    model, name, labels = declare.model, grouping.name, grouping.labels
+    has_levels = specification.entry.has_equation_per_level
+    endings = [f", {level}" for level in model.coords["level"]] if has_levels else [""]
+    model.add_coord(name("group"), grouping.groups.labels)
+    model.add_coord(name("effect"), [label + ending for ending in endings for label in labels])
+    sds = declare(name("sd"), "log", dims=(name("effect"),))
+
+    count, sizes = len(labels) * len(endings), grouping.block_sizes * len(endings)
+    n_groups = model.dim_lengths[name("group")]
+    if max(sizes) > 1:
+        own = [f"{labels[i]}, {labels[j]}" for i, j in pairs(grouping.block_sizes)]
+        model.add_coord(name("pair"), [pair + ending for ending in endings for pair in own])
+        factor = covariance_factor(sds, _correlations(grouping, sizes, declare), sizes)
+        distribution = pm.MvNormal.dist(pt.zeros(count), chol=factor, size=(n_groups,))
+    else:
+        distribution = pm.Normal.dist(0, sds, size=(n_groups, count))
+    effects = model.register_rv(distribution, name("u"), dims=(name("group"), name("effect")))
+
+    dims = (ROW, None if has_levels else name("effect"))
+    matrix = pm.Data(name("Z"), specification.data.arrays[name("Z")], dims=dims, shape=(None, len(labels)))
+    picked = effects[model[name("index")]]
+    parts = [(matrix * picked[:, k : k + len(labels)]).sum(axis=1) for k in range(0, count, len(labels))]
+    return pt.stack(parts, axis=1) if has_levels else parts[0]
+
+
+def _correlations(grouping: Grouping, sizes: tuple[int, ...], declare: _Declarer) -> TensorVariable:
+    """The correlations within blocks of these sizes. Any prior is cut down to the matrices that are possible."""
+    name = grouping.name("corr")
+    prior = declare.priors.get(name)
+    if isinstance(prior, TensorVariable) and prior.owner and isinstance(prior.owner.op, pm.LKJCorr):
+        n, eta = prior.owner.op.dist_params(prior.owner)
+        blocks = [size for size in sizes if size > 1]
+        if blocks != [pt.get_scalar_constant_value(n)]:
+            raise ModelError(
+                f"An LKJCorr prior for {name!r} needs one set of correlated effects, with their number as n. It has "
+                f"sets of {blocks}. Correct n, or give each correlation a prior such as pm.Uniform.dist(-1, 1)."
+            )
+        declare = _Declarer(declare.model, {name: LKJCorrelations.dist(blocks[0], eta)})
+    transform = _WITHIN_ONE if max(sizes) == 2 else PartialCorrelations(sizes)
+    return declare(name, "tanh", dims=(grouping.name("pair"),), default_transform=transform)
 
 
 class _OrderedApart(Ordered):

@@ -83,14 +83,21 @@ class Reader:
 
 
 def reader_for(
-    frame: pd.DataFrame, predictors: list[ColumnExpression], others: list[ColumnExpression], caller: Mapping[str, Any]
+    frame: pd.DataFrame,
+    predictors: list[ColumnExpression],
+    others: list[ColumnExpression],
+    groups: list[ColumnExpression],
+    caller: Mapping[str, Any],
 ) -> Reader:
-    """Decide how to read each column, and refuse a predictor that is not what it seems."""
+    """Decide how to read each column, and refuse a predictor that is not what it seems.
+
+    A column that only names `groups` is taken as it is, so that a new group can have a name of any type.
+    """
     from formulaic.transforms import TRANSFORMS
 
     kinds: dict[str, Any] = {}
     context: dict[str, Any] = {}
-    for expression in [*others, *predictors]:
+    for expression in [*(x for x in groups if x.is_code), *others, *predictors]:
         names = expression.names()
         context |= {name: caller[name] for name in names.functions if name not in TRANSFORMS and name in caller}
         for name in names.columns + names.values:
@@ -107,6 +114,10 @@ def reader_for(
             checked = expression in predictors and name not in names.objects
             kind = _kind(raw, name, as_label=name in names.labels, checked=checked)
             kinds[name] = "label" if kinds.get(name) == "label" else kind
+    for expression in groups:
+        if not expression.is_code:
+            columns.column(frame, expression.text)
+            kinds.setdefault(expression.text, "other")
     return Reader(kinds, context)
 
 

@@ -2,10 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -101,6 +101,36 @@ class RightSide:
             raise ModelError(f"The formula {str(self.terms.formula)!r} fails on this data: {error}") from error
 
 
+@dataclass(frozen=True)
+class RandomTerm:
+    """(design | factors), or with two bars if the effects of a group are not correlated."""
+
+    design: RightSide
+    factors: tuple[ColumnExpression, ...]
+    is_correlated: bool
+
+    @property
+    def group(self) -> str:
+        """The name of its grouping factor."""
+        return ":".join(factor.text for factor in self.factors)
+
+
+class Parsed(NamedTuple):
+    """A formula's response, if it has one, and the fixed and random terms of its right side."""
+
+    response: ColumnExpression | None
+    fixed: RightSide
+    random: tuple[RandomTerm, ...]
+
+
+class _Bar(NamedTuple):
+    """The text on each side of a random term's bar."""
+
+    effects: str
+    groups: str
+    is_correlated: bool
+
+
 def _named_factor(factor: Any, aliases: Aliases) -> tuple[str, ColumnExpression]:
     """The text by which the terms know one of formulaic's factors, and its expression."""
     if factor.eval_method.value != "lookup":
@@ -136,37 +166,83 @@ def _right_side(parsed: Any, aliases: Aliases, intercept: bool) -> RightSide:
     return RightSide(specification, tuple(offsets), factors)
 
 
-def parse(text: Any, names: list[str], intercept: bool = False) -> tuple[ColumnExpression | None, RightSide]:
-    """The response of a formula, if it has one, and its right side.
+def _bars_apart(hidden: str) -> tuple[str, dict[str, _Bar]]:
+    """The text with a name in place of each random term, which formulaic cannot read, and the terms by those names."""
+    from formulaic.parser.algos.tokenize import tokenize
 
-    `names` are the columns that a dot stands for, and `intercept` insists on having one.
-    """
+    pieces, bars = [], {}
+    opened: list[int] = []
+    bar: tuple[int, int] | None = None  # where its parenthesis is, and where it is
+    copied = 0
+    for token in tokenize(hidden):
+        kind = token.kind and token.kind.value
+        position = token.source_start or 0
+        if kind == "context" and token.token == "(":
+            opened.append(position)
+        elif kind == "operator" and "|" in token.token and opened and bar is None:
+            bar = opened[-1], hidden.index("|", position)
+        elif kind == "context" and token.token == ")" and opened:
+            start = opened.pop()
+            if bar is not None and start == bar[0]:
+                name, after = f"_mapfit_random_{len(bars)}_", hidden[bar[1] + 1 : position].lstrip()
+                bars[name] = _Bar(hidden[start + 1 : bar[1]], after.removeprefix("|"), not after.startswith("|"))
+                pieces += [hidden[copied:start], f" {name} "]
+                copied, bar = position + 1, None
+    return "".join([*pieces, hidden[copied:]]), bars
+
+
+def _random_terms(text: str, bar: _Bar, aliases: Aliases, read: Callable[[str], Any]) -> list[RandomTerm]:
+    """One term for each grouping factor after the bar: a / b stands for a and a:b."""
+    from formulaic import SimpleFormula
+
+    effects, groups = read(bar.effects), read(bar.groups)
+    if isinstance(effects, SimpleFormula) and isinstance(groups, SimpleFormula) and bar.effects.strip():
+        design = _right_side(effects, aliases, intercept=False)
+        factors = [tuple(_named_factor(x, aliases)[1] for x in term.factors) for term in groups if term.degree]
+        if factors and len(effects) and not design.offsets:
+            return [RandomTerm(design, own, bar.is_correlated) for own in factors]
+    raise ModelError(
+        f"The formula {text!r} has a random term that cannot be read. It needs an intercept or predictors before the "
+        "bar and the column of groups after it, as in (1 | g), (x | g), (x || g) or (1 | a / b)."
+    )
+
+
+def parse(text: Any, names: list[str], intercept: bool = False) -> Parsed:
+    """The parts of a formula. `names` are the columns that a dot stands for, and `intercept` insists on having one."""
     from formulaic import Formula, SimpleFormula
     from formulaic.errors import FormulaicError
 
     if not isinstance(text, str):
         raise ModelError(f"A formula is a string such as 'y ~ x', not {text!r}.")
-    if re.search(r"(^|[~+])\s*\([^()`]*(\([^()]*\)[^()`]*)*\|", re.sub(r"`[^`]*`", "x", text)):
-        raise ModelError(
-            f"The formula {text!r} has a random effect, which `regression` does not build. Write the model "
-            "with Bambi and fit that: mapfit.fit(bambi.Model(formula, data), priors=False)."
-        )
     aliases = Aliases()
     hidden = aliases.hide(text)
     # formulaic reads a name such as Sepal.Length without backticks.
     bare = {name for name in names if re.fullmatch(r"[^\W\d][\w.]*", name)} - set(aliases.values())
     available = [name if name in bare else aliases.of(name) for name in names]
+
+    def read(part: str) -> Any:
+        return Formula(part, _context={"__formulaic_variables_available__": available})
+
     try:
-        formula = Formula(hidden, _context={"__formulaic_variables_available__": available})
+        hidden, bars = _bars_apart(hidden)
+        formula = read(hidden)
+        random = {name: _random_terms(text, bar, aliases, read) for name, bar in bars.items()}
     except (FormulaicError, SyntaxError) as error:
         raise unreadable(text, aliases.show(str(error).splitlines()[0])) from error
     left, right = getattr(formula, "lhs", None), getattr(formula, "rhs", formula)
     if not isinstance(right, SimpleFormula):
-        raise ModelError(f"The formula {text!r} has parts. Give each parameter its own, as in psi='~ x'.")
+        raise ModelError(
+            f"The formula {text!r} has parts. Give each parameter its own, as in psi='~ x', and put a random term in "
+            "parentheses, as in (1 | g)."
+        )
     if left is not None and not (isinstance(left, SimpleFormula) and [len(t.factors) for t in left] == [1]):
         raise ModelError(
             f"The formula {text!r} needs one response. Arithmetic goes in I(...), binomial trials in "
             "`trials=`, and a name with spaces or punctuation in backticks."
         )
+    fixed = [term for term in right if str(term) not in random]
+    if any(factor.expr in random for term in [*fixed, *(left or ())] for factor in term.factors):
+        raise ModelError(f"In the formula {text!r} a random term can only be added, as in 'y ~ x + (x | g)'.")
     response = None if left is None else _named_factor(left[0].factors[0], aliases)[1]
-    return response, _right_side(right, aliases, intercept)
+    added = tuple(own for term in right for own in random.get(str(term), ()))
+    return Parsed(response, _right_side(fixed, aliases, intercept), added)

@@ -15,7 +15,8 @@ from mapfit.formula.assembly import assemble
 from mapfit.formula.expressions import ColumnExpression
 from mapfit.formula.families import FAMILIES, Family, family_key
 from mapfit.formula.frames import reader_for
-from mapfit.formula.parse import RightSide, parse
+from mapfit.formula.groups import groupings_of
+from mapfit.formula.parse import Parsed, RightSide, parse
 from mapfit.formula.specification import MAIN, Specification, aligned
 
 CONTINUOUS = (supports.REAL, supports.POSITIVE, supports.PROPORTION)
@@ -42,6 +43,8 @@ def regression(
     ----------
     formula : str
         Such as ``"y ~ x + C(group)"``, in formulaic's syntax. Its coefficients are ``beta[x]`` and so on.
+        Random terms are lme4's: ``(1 | g)``, ``(x | g)``, ``(x || g)`` and ``(1 | a / b)``. They add standard
+        deviations such as ``sd_g[x]``, correlations such as ``corr_g[Intercept, x]``, and the effects ``u_g``.
     data : pandas.DataFrame
         Rows with a missing value in a column that the model uses are left out and counted.
     family : str
@@ -66,7 +69,7 @@ def regression(
         Distributions in place of the flat priors, by variable: ``{"beta": pm.Normal.dist(0, 10)}``.
     **formulas : str
         A formula for any other parameter of the family, such as ``sigma="~ x"``. Its coefficients are
-        ``beta_sigma[x]`` and so on.
+        ``beta_sigma[x]`` and so on, and a random term in it has ``sd_sigma_g``.
 
     Returns
     -------
@@ -99,23 +102,31 @@ def regression(
     given = {key: value for key, value in given.items() if value is not None}
 
     names = [str(label) for label in frame.columns]
-    response, design = parse(formula, names, intercept=entry.has_cutpoints)
+    response, design, random = parse(formula, names, intercept=entry.has_cutpoints)
     if response is None:
         raise ModelError(f"The formula {formula!r} has no response. Write it as 'y ~ x'.")
     _check_arguments(family, link, given, design)
     arguments = {}
     for key, value in given.items():
         frame, arguments[key] = _as_expression(key, value, frame)
-    taken = {name for e in (response, *arguments.values()) for name in e.names().columns + e.names().values}
+    formulas = {key: text for key, text in formulas.items() if text is not None}
+    for key, text in formulas.items():
+        random += _other_formula(family, key, text, names).random
+    groups = [factor for term in random for factor in term.factors]
+    taken = {name for e in (response, *arguments.values(), *groups) for name in e.names().columns + e.names().values}
     others = [name for name in names if name not in taken]
     # Again, so that "y ~ ." leaves out the columns that have another role.
-    designs = {MAIN: parse(formula, others, intercept=entry.has_cutpoints)[1]}
-    designs |= {key: _other_design(family, key, text, others) for key, text in formulas.items() if text is not None}
+    parsed = {MAIN: parse(formula, others, intercept=entry.has_cutpoints)}
+    parsed |= {key: _other_formula(family, key, text, others) for key, text in formulas.items()}
+    designs = {key: parts.fixed for key, parts in parsed.items()}
+    groupings = groupings_of({key: parts.random for key, parts in parsed.items()})
 
     caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-    predictors = [expression for design in designs.values() for expression in design.expressions()]
-    reader = reader_for(frame, predictors, [response, *arguments.values()], {**caller.f_globals, **caller.f_locals})
-    specification = Specification(formula, family, link, response, designs, arguments, reader)
+    right_sides = [*designs.values(), *(term.design for grouping in groupings for term in grouping.terms)]
+    predictors = [expression for design in right_sides for expression in design.expressions()]
+    scope = {**caller.f_globals, **caller.f_locals}
+    reader = reader_for(frame, predictors, [response, *arguments.values()], groups, scope)
+    specification = Specification(formula, family, link, response, designs, arguments, reader, groupings)
     return assemble(specification.on(frame), priors or {})
 
 
@@ -153,7 +164,7 @@ def _as_expression(key: str, value: Any, frame: pd.DataFrame) -> tuple[pd.DataFr
     return frame.assign(**{name: values.array}), ColumnExpression(name)
 
 
-def _other_design(family: str, parameter: str, text: Any, names: list[str]) -> RightSide:
+def _other_formula(family: str, parameter: str, text: Any, names: list[str]) -> Parsed:
     if parameter in ("weights", "cluster"):
         raise ModelError(f"`{parameter}` belongs to the fit: mapfit.fit(model, {parameter}='column').")
     if parameter not in FAMILIES[family].others:
@@ -162,7 +173,7 @@ def _other_design(family: str, parameter: str, text: Any, names: list[str]) -> R
             f"{parameter!r} is not an argument of `regression` or a parameter of the {family} family, whose "
             f"other parameters are: {others}."
         )
-    left, design = parse(text, names)
-    if left is not None and left.text != parameter:
+    parsed = parse(text, names)
+    if parsed.response is not None and parsed.response.text != parameter:
         raise ModelError(f"The formula for {parameter} has no left side: write {parameter}='~ x'.")
-    return design
+    return parsed

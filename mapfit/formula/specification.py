@@ -16,6 +16,7 @@ from mapfit.formula import supports
 from mapfit.formula.expressions import ColumnExpression, Sample
 from mapfit.formula.families import FAMILIES, Family
 from mapfit.formula.frames import Reader
+from mapfit.formula.groups import Grouping
 from mapfit.formula.parse import RightSide
 
 MAIN = ""
@@ -106,6 +107,8 @@ class Specification:
         The right side for each parameter that has a formula. The main one has the key "".
     arguments : mapping
         The offset, exposure, trials, event flags, interval ends and censoring limits that were given.
+    groupings : tuple
+        The random terms of all the formulas, by grouping factor.
     levels : tuple
         The response's levels in the order of their codes, if it has levels.
     data : Encoded
@@ -121,6 +124,7 @@ class Specification:
     designs: Mapping[str, RightSide]
     arguments: Mapping[str, ColumnExpression]
     reader: Reader
+    groupings: tuple[Grouping, ...] = ()
     levels: supports.Levels = ()
     data: Encoded = None  # type: ignore[assignment]
     row_columns: Mapping[str, str] = field(default_factory=dict)
@@ -150,6 +154,22 @@ class Specification:
         """The labels of a parameter's coefficients."""
         return self.designs[parameter].labels[self._first_column :]
 
+    @property
+    def predictors(self) -> list[ColumnExpression]:
+        """The factors of every formula's terms, with the offsets and the slopes of random terms, but not the groups."""
+        designs = [*self.designs.values(), *(term.design for x in self.groupings for term in x.terms)]
+        return [expression for design in designs for expression in design.expressions()]
+
+    @property
+    def group_factors(self) -> list[ColumnExpression]:
+        """What stands after the bar in any random term."""
+        return [factor for grouping in self.groupings for factor in grouping.factors]
+
+    @property
+    def group_coords(self) -> dict[str, tuple[Any, ...]]:
+        """The labels of the groups, by the model's dim for them."""
+        return {grouping.name("group"): tuple(grouping.groups.labels) for grouping in self.groupings}
+
     def notes(self) -> list[str]:
         """What a reader of the coefficients needs to know, as sentences."""
         notes = [f"{self.formula.strip()}: {self.family} family, {self.link} link."]
@@ -162,9 +182,12 @@ class Specification:
             notes.append(f"{left_out:,} of {len(self.data.frame):,} rows were left out for a missing value.")
         return notes
 
-    def encode(self, data: Any, response: bool = True) -> Encoded:
-        """A DataFrame as values for the model's data. Without `response`, only what prediction needs."""
-        return self._read(columns.as_frame(data), response).data
+    def encode(self, data: Any, response: bool = True, groups: bool = True) -> Encoded:
+        """A DataFrame as values for the model's data. Without `response`, only what prediction needs.
+
+        Without `groups` the grouping factors are not read, and every row is in one new group.
+        """
+        return self._read(columns.as_frame(data), response, groups).data
 
     @cached_property
     def _fitted_frame(self) -> pd.DataFrame:
@@ -174,7 +197,7 @@ class Specification:
     @cached_property
     def _samples(self) -> list[tuple[ColumnExpression, Sample]]:
         """Each piece of code that a prediction runs, with some of its fitted values."""
-        expressions = [e for design in self.designs.values() for e in design.expressions()]
+        expressions = self.predictors
         expressions += [e for key, e in self.arguments.items() if key not in ABOUT_RESPONSE]
         return [(e, e.sample(self._fitted_frame, self.reader.context)) for e in expressions if e.is_code]
 
@@ -194,10 +217,10 @@ class Specification:
         return self._read(columns.as_frame(data), response=True)
 
     def _complete_rows(
-        self, source: pd.DataFrame, arguments: Mapping[str, ColumnExpression], response: bool
+        self, source: pd.DataFrame, arguments: Mapping[str, ColumnExpression], response: bool, groups: bool = True
     ) -> tuple[pd.DataFrame, np.ndarray]:
         """The columns that are read, in the rows that have every value they need, and the positions of those rows."""
-        needed = [e for design in self.designs.values() for e in design.expressions()]
+        needed = self.predictors + self.group_factors if groups else self.predictors
         needed += [e for key, e in arguments.items() if key not in LIMITS]
         limits = [e for key, e in arguments.items() if key in LIMITS]
         if "upper" in arguments:
@@ -213,9 +236,9 @@ class Specification:
             also["both ends"] = pd.concat([read[name] for name in ends], axis=1).notna().any(axis=1).to_numpy()
         return self.reader.complete(read, len(source), optional, also)
 
-    def _read(self, source: pd.DataFrame, response: bool) -> "Specification":
+    def _read(self, source: pd.DataFrame, response: bool, groups: bool = True) -> "Specification":
         arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
-        frame, rows = self._complete_rows(source, arguments, response)
+        frame, rows = self._complete_rows(source, arguments, response, groups)
         if not response:
             self._check_new_rows(frame)
 
@@ -233,6 +256,15 @@ class Specification:
                 offsets += [given[key] for key in ("offset", "exposure") if key in given]
             if offsets:
                 arrays[suffixed("offset", parameter)] = np.sum(offsets, axis=0)
+        groupings = []
+        for grouping in self.groupings:
+            learnt, arrays[grouping.name("Z")] = grouping.with_matrix(frame, self.reader.context, rows)
+            if groups:
+                learnt, index = learnt.with_index(frame, self.reader.context, rows, learn=response)
+            else:
+                index = np.full(len(rows), len(grouping.groups.codes))
+            arrays[grouping.name("index")] = index
+            groupings.append(learnt)
 
         levels = self.levels
         if response:
@@ -242,7 +274,8 @@ class Specification:
         elif any(key in self.arguments for key in ABOUT_RESPONSE):
             unseen = [name for name in ("window_start", "window_end") if name in self.data.arrays]
             arrays |= {name: np.full(len(rows), np.inf) for name in unseen}
-        return replace(self, designs=designs, levels=levels, data=Encoded(arrays, rows, source.copy()))
+        data = Encoded(arrays, rows, source.copy())
+        return replace(self, designs=designs, groupings=tuple(groupings), levels=levels, data=data)
 
     def _observations(
         self, y: np.ndarray, name: str, given: Mapping[str, np.ndarray], rows: np.ndarray

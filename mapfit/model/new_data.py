@@ -101,11 +101,21 @@ def bind(problem: Problem, data: Any, *, response: bool) -> NewData:
 def _for_refit(problem: Problem, data: Any) -> NewData:
     if problem.specification is not None and _is_frame(problem, data):
         specification = problem.specification.on(data)
-        new = replace(with_values(problem, specification.data.arrays), specification=specification)
+        regrouped = _with_coords(problem, specification.group_coords)
+        new = replace(with_values(regrouped, specification.data.arrays), specification=specification)
         return NewData(problem, new, from_frame=True)
     new = with_values(problem, _named_values(data))
     _check_new_times(problem, new)
     return NewData(problem, new)
+
+
+def _with_coords(problem: Problem, coords: Mapping[str, tuple[Any, ...]]) -> Problem:
+    """The problem in which these dims have these labels, and their lengths."""
+    changed = {dim: labels for dim, labels in coords.items() if labels != problem.coords[dim]}
+    if not changed:
+        return problem
+    lengths = {problem.dim_lengths[dim]: np.array(len(labels)) for dim, labels in changed.items()}
+    return problem.with_inputs(problem.data | lengths, coords={**problem.coords, **changed})
 
 
 def _for_prediction(problem: Problem, data: Any) -> NewData:

@@ -33,11 +33,12 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     """Those of ``df_model, llnull, llr_pvalue, prsquared, rsquared, deviance, pearson_chi2`` that are defined.
 
     The likelihood ratio test is against the null model, `prsquared` is McFadden's 1 - llf / llnull, and `rsquared` is
-    1 - deviance / null deviance. A model without a formula has none of them.
+    1 - deviance / null deviance. A model without a formula has none of them, and nor has one with random terms, for
+    which neither the null model nor the deviance has one agreed meaning.
     """
     problem = fitted.target.problem
     specification = problem.specification
-    if specification is None:
+    if specification is None or specification.groupings:
         return {}
     [name] = problem.structure.responses
     target = _null_target(fitted, specification)
@@ -72,7 +73,7 @@ def formula_notes(fitted: Estimate, statistics: Mapping[str, float]) -> list[str
         words.format(statistics[key]) for key, words in _WORDS.items() if np.isfinite(statistics.get(key, np.nan))
     ]
     notes = specification.notes()
-    if statistics["df_model"] and figures:
+    if statistics.get("df_model") and figures:
         notes.append(", ".join(figures))
     return notes
 
