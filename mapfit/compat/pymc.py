@@ -9,7 +9,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV, _support_point
 from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import _mean
-from pymc.distributions.multivariate import KroneckerNormalRV
+from pymc.distributions.multivariate import KroneckerNormalRV, WishartRV, ZeroSumNormalRV
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pymc.distributions.transforms import _default_transform
@@ -150,6 +150,21 @@ def elliptical_parts(rv: Variable) -> tuple[Variable | None, Variable, Variable]
         return None
     *nu, mean, scale = rv.owner.op.dist_params(rv.owner)
     return nu[0] if nu else None, mean, scale
+
+
+def multivariate_mean(rv: Variable) -> Variable:
+    """PyMC's mean, or the right one where that is missing or has the wrong shape. It may lack batch axes."""
+    parts = elliptical_parts(rv)
+    if parts is not None:
+        _, location, scale = parts
+        return location + pt.zeros(scale.shape[-1])
+    if isinstance(rv.owner.op, WishartRV):
+        nu, factor = rv.owner.op.dist_params(rv.owner)
+        return nu[..., None, None] * (factor @ factor.mT)
+    if isinstance(rv.owner.op, ZeroSumNormalRV):
+        support = rv.owner.op.dist_params(rv.owner)[1].ravel()
+        return pt.zeros([support[axis] for axis in range(rv.owner.op.ndim_supp)])
+    return _mean(rv.owner.op, rv, *rv.owner.inputs)
 
 
 def tail_index(rv: Variable) -> Variable | None:

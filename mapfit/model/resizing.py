@@ -10,9 +10,10 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.ops import FromFunctionOp
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape
@@ -53,7 +54,17 @@ def resized(rv: Variable, size: tuple, others: Iterable[Variable]) -> Variable:
         shape = _declared_shape(step.inputs[0]) if isinstance(step.op, Shape) else None
         if shape is not None:
             shapes[step.out] = shape
-    return copy_graph([new], shapes)[0]
+    return _with_plain_constants(copy_graph([new], shapes)[0], others)
+
+
+def _with_plain_constants(rv: Variable, others: Iterable[Variable]) -> Variable:
+    """PyMC leaves an infinite limit out of a density only if it is a constant, and resizing gives it more axes."""
+    replaced = {x: x for x in others}
+    for step in toposort([rv], blockers=list(replaced)):
+        inner = replaced.get(step.inputs[0], step.inputs[0]) if step.inputs else None
+        if isinstance(step.op, DimShuffle) and isinstance(inner, Constant) and inner.data.size == 1:
+            replaced[step.out] = pt.constant(inner.data.reshape((1,) * step.out.ndim))
+    return copy_graph([rv], replaced)[0]
 
 
 def _declared_shape(x: Variable) -> Variable | None:

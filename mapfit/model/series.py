@@ -18,6 +18,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.subtensor import Subtensor
 
 from mapfit.compat.pymc import drawing_graph, is_distribution, random_walk_parts
@@ -174,7 +175,14 @@ def _random_walk(series: Variable, first: Variable, innovation: Variable) -> Rec
     axes = (time_axis, *(axis for axis in range(series.ndim) if axis != time_axis))
     last, value = (pt.tensor(shape=(None,) * (series.ndim - 1), dtype=series.dtype) for _ in range(2))
     memory = Memory({1: last}, series.transpose(axes)[:1], value)
-    return Recursion(series, axes, Start(first, 1, axes), (memory,), {}, value, innovation, last, pt.constant(1))
+    sequences = {}
+    if isinstance(innovation.owner.op, RandomVariable):  # whose parameters then have time first, if they vary with it
+        parameters = innovation.owner.op.dist_params(innovation.owner)
+        present = [x[0] if x.type.broadcastable[0] else x[0].type() for x in parameters]
+        sequences = {now: x for now, x in zip(present, parameters, strict=True) if now.owner is None}
+        if sequences:
+            innovation = innovation.owner.op.make_node(innovation.owner.inputs[0], None, *present).default_output()
+    return Recursion(series, axes, Start(first, 1, axes), (memory,), sequences, value, innovation, last, pt.constant(1))
 
 
 def _from_scan(

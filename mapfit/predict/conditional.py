@@ -82,14 +82,25 @@ def parts_of(old: Predictive, new: Predictive, *, with_noise: bool = True) -> li
     recursion = recursion_for(new.distribution)
     if recursion is not None:
         return _one_step_ahead(new, recursion)
-    positions = _positions(new)
-    kriging = kriging_of(old, new)
-    if kriging is not None:
+    kriging, signal_variance = kriging_of(old, new), None
+    if kriging is not None and kriging.learns_from_data:
         rv, signal_variance = kriging.conditional(with_noise=with_noise)
-        return [
-            Part(new.with_distribution(ResponseDistribution(new.response.name, rv, {})), positions, signal_variance)
-        ]
-    return [Part(_by_element(new), positions)]
+    elif kriging is not None and new.shape != old.shape:
+        rv = kriging.marginal(with_noise=with_noise)
+    else:
+        return [Part(_by_element(new), _positions(new))]
+    given_data = new.with_distribution(ResponseDistribution(new.response.name, rv, {}))
+    return [Part(given_data, _positions(new), signal_variance)]
+
+
+def require_own_mean(old: Predictive, new: Predictive, purpose: str) -> None:
+    """Raise a ModelError, which begins with `purpose`, unless `new` differs from `old` as its own mean does."""
+    kriging = kriging_of(old, new)
+    if recursion_for(new.distribution) is not None or (kriging is not None and kriging.moves):
+        raise ModelError(
+            f"{purpose} needs a mean for each row, and that of {new.response.name!r} depends on the other rows' "
+            "values. Compare fit.predict at the values of interest."
+        )
 
 
 def independent_parts(predictive: Predictive) -> list[Part]:

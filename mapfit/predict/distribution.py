@@ -14,7 +14,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
@@ -23,10 +23,10 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from mapfit.compat.pymc import (
-    elliptical_parts,
     family_name,
     is_distribution,
     mixture_parts,
+    multivariate_mean,
     observed_mask,
     partly_observed_parts,
     tail_index,
@@ -199,11 +199,8 @@ class ResponseDistribution:
     def _mean_formula(self) -> Variable:
         if not self.ndim_supp:
             return pt.broadcast_to(_univariate_mean(self.rv), tuple(self.size))
-        parts = elliptical_parts(self.rv)
-        if parts is None:
-            return pymc_mean(self.rv)
-        _, location, scale = parts
-        return pt.broadcast_to(location, (*self.size, scale.shape[-1]))
+        mean = multivariate_mean(self.rv)
+        return pt.broadcast_to(mean, (*self.size, *tuple(mean.shape)[-self.ndim_supp :]))
 
     @cached_property
     def tail_index(self) -> Variable | None:
@@ -239,6 +236,18 @@ class ResponseDistribution:
         run = self.once(graph, lambda: _runner(self._lower(graph)))
         with explained(self.name):
             return run(inputs if values is None else {**inputs, **self.stack(values)}, None)
+
+    def bound(self, graph: Variable, inputs: Inputs) -> Callable[[np.ndarray], np.ndarray]:
+        """`evaluate` as a function of the values. What does not depend on them, such as a Scan, is computed once."""
+        fixed, compute, rest = self.once(("bound", graph), lambda: _split_at(self.value, self._lower(graph)))
+        with explained(self.name):
+            known = {**inputs, **dict(zip(fixed, compute(inputs), strict=True))}
+
+        def evaluate(values: np.ndarray) -> np.ndarray:
+            with explained(self.name):
+                return rest(known | self.stack(values), None)
+
+        return evaluate
 
     def _sampler(self, rv: Variable) -> Runner:
         return self.once(("draw", rv), lambda: _runner(self._lower(without_rejection(rv, self.others))))
@@ -284,6 +293,23 @@ def _runner(graph: Variable) -> Runner:
         return np.asarray(function(*(argument(x, inputs, random) for x in roots))[0])
 
     return run
+
+
+def _split_at(value: Variable, graph: Variable) -> tuple[list[Variable], Callable[[Inputs], Sequence], Runner]:
+    """Stand-ins for the parts of a graph that do not depend on `value`, a function for those, and one for the rest."""
+    varying = {value}
+    parts: dict[Variable, Variable] = {}
+    for step in toposort([graph]):
+        if any(x in varying or isinstance(x.type, RandomType) for x in step.inputs):
+            varying.update(step.outputs)
+            parts |= {x: x.type() for x in step.inputs if x not in varying and x.owner is not None}
+    roots = [x for x in ancestors(parts) if x.owner is None and not isinstance(x, Constant)]
+    function = as_function(roots, list(parts))
+    return (
+        list(parts.values()),
+        lambda inputs: function(*(inputs[x] for x in roots)),
+        _runner(*copy_graph([graph], parts)),
+    )
 
 
 def _call(op: RandomVariable, parameters: Sequence[Variable]) -> Variable:

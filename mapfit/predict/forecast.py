@@ -15,10 +15,12 @@ from scipy.stats import qmc
 
 from mapfit.errors import ModelError, check_alpha, checked_count
 from mapfit.estimate.estimate import Estimate
+from mapfit.graph.expression.scalar_ops import wide
 from mapfit.inference.wald import critical_value, estimates_table
 from mapfit.model.problem import numeric_copy
 from mapfit.model.series import Recursion, batched
 from mapfit.predict.conditional import known_values, parts_of, recursion_for, step_distribution
+from mapfit.predict.distribution import Inputs
 from mapfit.predict.moments import expected_value, variance
 from mapfit.predict.moved import Affine
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near, product_index
@@ -34,6 +36,8 @@ PATH_VALUES = 2**21
 MOST_VALUES = 5000
 # Each parameter is moved this many standard errors: few enough to be linear, and enough for a count to notice.
 STEP = 0.25
+# A random effect is moved by this share of the largest, to difference a path that has no noise.
+EFFECT_STEP = 1e-6
 # A value is linear in the scores if they explain all but this share of its variance.
 LINEAR = 1e-9
 
@@ -89,12 +93,38 @@ class _Paths:
 
     def at(self, theta: np.ndarray) -> np.ndarray:
         """The paths at a parameter vector, of shape (paths, values)."""
+        return self._run(self.predictive.inputs_at(theta), self.scores)
+
+    def variance_from_effects(self) -> np.ndarray:
+        """The variance that each value has from the random effects given the parameters, by the delta method."""
+        predictive = self.predictive
+        effects = [p.value for p in predictive.problem.structure.parameters if p.name in predictive.problem.random]
+        effects = [x for x in effects if x.dtype.startswith("float")]
+        if not effects:
+            return np.zeros(np.prod(self.shape))
+        central, linear = self._run(predictive.inputs, None)[0], []
+        for effect in effects:
+            mode = predictive.inputs[effect]
+            step = EFFECT_STEP * (np.abs(mode).max() or 1.0)
+            slopes = np.empty((len(central), mode.size))
+            for k in range(mode.size):
+                moved = mode + step * (np.arange(mode.size) == k).reshape(mode.shape)
+                slopes[:, k] = (self._run({**predictive.inputs, effect: moved}, None)[0] - central) / step
+            linear.append(slopes @ effect.ravel())
+        function = predictive.function(pt.add(*linear))
+        if not function.depends_on_latents:
+            return np.zeros(len(central))
+        return function.conditional_std_errors(predictive.fitted.theta) ** 2
+
+    def _run(self, inputs: Inputs, scores: np.ndarray | None) -> np.ndarray:
+        """The paths of these `scores`. With None, one central path: each step's mean, or else its median."""
         recursion, name = self.recursion, self.predictive.response.name
         stepper = self.predictive.distribution.once("stepper", lambda: _Stepper.of(name, recursion))
         step, past = stepper.step, stepper.past
-        scores = self.scores.reshape(-1, *self.shape)
+        by_means = scores is None and step.mean is not None
+        scores = np.zeros((1, *self.shape)) if scores is None else scores.reshape(-1, *self.shape)
         size = (len(scores), *self.shape[1:])
-        inputs = {**self.predictive.inputs_at(theta), recursion.series: self.known, **step.size_for(size)}
+        inputs = {**inputs, recursion.series: self.known, **step.size_for(size)}
 
         def in_every_path(values: np.ndarray) -> np.ndarray:
             return np.broadcast_to(values, (len(scores), *values.shape))
@@ -108,7 +138,10 @@ class _Paths:
         for time in range(self.steps):
             inputs |= {past[x]: in_every_path(values[time]) for x, values in sequences.items()}
             inputs |= {past[x]: recent[memory][-lag] for memory in recent for lag, x in memory.lags.items()}
-            inputs[past[recursion.value]] = paths[:, time] = step.at_scores(inputs, scores[:, time], random)
+            paths[:, time] = (
+                step.evaluate(step.mean, inputs) if by_means else step.at_scores(inputs, scores[:, time], random)
+            )
+            inputs[past[recursion.value]] = paths[:, time].astype(float if by_means else wide(recursion.value.dtype))
             for memory, update in zip(recursion.memories, stepper.updates, strict=True):
                 new = np.broadcast_to(step.evaluate(update, inputs), recent[memory][0].shape)
                 recent[memory] = [*recent[memory][1:], new]
@@ -164,7 +197,8 @@ def forecast_table(old: Predictive, new: Predictive, steps: int, alpha: float) -
     z = critical_value(alpha) * np.array([[-1.0], [1.0]]) * np.ones(len(centre))
     plain = _quantiles(paths, z, is_normal, discrete)
 
-    mean_variance, limit_variance = np.zeros(centre.shape), np.zeros(z.shape)
+    mean_variance = simulation.variance_from_effects()
+    limit_variance = np.stack([mean_variance, mean_variance])
     for move in STEP * np.eye(new.fitted.cov_factor.shape[1]):
         above, below = map(simulation.at, parameters_near(new.fitted, np.stack([move, -move])))
         mean_slope = (above - below).mean(axis=0) / (2 * STEP)
@@ -205,7 +239,7 @@ def _with_past(old: Predictive, recursion: Recursion, data: Any, steps: int) -> 
     by_time = problem.data.keys() & set(ancestors(recursion.sequences.values()))
     extended = {}
     for key, values in data.items():
-        name = getattr(key, "name", key)
+        name = str(getattr(key, "name", key))
         holder = problem.structure.named.get(name)
         extended[name] = values
         if (

@@ -107,7 +107,8 @@ class Kriging:
     @cached_property
     def _split(self) -> tuple[list[Variable], list[Variable]]:
         """The addends of the signal, and those of the noise."""
-        signal, noise = [], []
+        signal: list[Variable] = []
+        noise: list[Variable] = []
         for addend in _addends(self.covariance):
             values = self._value(self._as_fitted(addend))
             is_diagonal = values.shape == self.old.shape * 2 and np.array_equal(values, np.diag(values.diagonal()))
@@ -115,7 +116,7 @@ class Kriging:
         return signal, noise
 
     @property
-    def _moves(self) -> bool:
+    def moves(self) -> bool:
         """Whether the new data change the signal."""
         return not self._changed.isdisjoint(ancestors(self._split[0]))
 
@@ -123,7 +124,7 @@ class Kriging:
     def learns_from_data(self) -> bool:
         """Whether there is a signal to predict: at other inputs, or apart from the noise at the fitted ones."""
         signal, noise = self._split
-        return bool(signal) and (self._moves or bool(noise))
+        return bool(signal) and (self.moves or bool(noise))
 
     def _on_rows(self, graphs: Sequence[Variable], rows: slice, *, joined: bool) -> list[Variable]:
         """The graphs in some new rows. If `joined` they are in the fitted rows and then in those, twice."""
@@ -172,12 +173,26 @@ class Kriging:
             return fitted[0]
         blocks = [self._on_rows([addend], rows, joined=False)[0] for rows in self._blocks()]
         variances = pt.concatenate([pt.diagonal(block) for block in blocks])
-        if self._value(variances).shape != self.new.shape:
+        try:
+            is_known = self._value(variances).shape == self.new.shape
+        except ModelError:
+            is_known = False
+        if not is_known:
             raise ModelError(
                 f"Each fitted row of {self.new.response.name!r} has its own noise. Declare that with pm.Data and put "
                 "it in the new data, or use kind='mean', which needs none."
             )
         return variances
+
+    @property
+    def _new_mean(self) -> Variable:
+        fitted = pt.atleast_1d(self._as_fitted(self.mean))
+        return fitted[:1] if self._is_constant(self.mean, self._value(fitted)) else self.mean
+
+    def marginal(self, *, with_noise: bool) -> Variable:
+        """The distribution of each new row by itself."""
+        variance = self._noise(self.covariance) if with_noise else pt.diagonal(self._as_fitted(self.covariance))[0]
+        return location_scale(self.nu, pt.atleast_1d(self._new_mean), variance)
 
     def conditional(self, *, with_noise: bool) -> tuple[Variable, Variable]:
         """The distribution of each new row given y, and the variance of its signal."""
@@ -185,7 +200,7 @@ class Kriging:
         fitted_mean = pt.atleast_1d(self._as_fitted(self.mean))
         factor = pt.linalg.cholesky(self._as_fitted(self.covariance))
         z = pt.linalg.solve_triangular(factor, self.old.response.values - fitted_mean, lower=True)
-        if self._moves:
+        if self.moves:
             crosses, variances = zip(*map(self._signal_in, self._blocks()), strict=True)
             cross, variance = pt.concatenate(crosses), pt.concatenate(variances)
         elif self.new.shape == self.old.shape:
@@ -196,18 +211,20 @@ class Kriging:
                 f"The covariance of {self.new.response.name!r} is for its {n} fitted rows. To predict others, compute "
                 "it inside the model from pm.Data that have one entry a row, and give new values for those too."
             )
-        whitened = pt.linalg.solve_triangular(factor, cross.T, lower=True)
-        mean = fitted_mean[0] if self._is_constant(self.mean, self._value(fitted_mean)) else self.mean
+        # A solve would spread the NaN of one new row to all the others.
+        missing = np.isnan(self._value(variance))
+        whitened = pt.linalg.solve_triangular(factor, pt.switch(missing, 0.0, cross.T), lower=True)
+        mean = self._new_mean + z @ whitened + np.where(missing, np.nan, 0.0)
         nu = None if self.nu is None else self.nu + n
         inflation = 1.0 if self.nu is None else (self.nu + z @ z) / nu
         variance = pt.maximum(variance - (whitened**2).sum(axis=0), 0.0)  # which rounding may leave below zero
         noise = sum(map(self._noise, self._split[1])) if with_noise else 0.0
-        rv = location_scale(nu, mean + z @ whitened, inflation * (variance + noise))
+        rv = location_scale(nu, mean, inflation * (variance + noise))
         return rv, inflation * variance * (1.0 if nu is None else nu / (nu - 2))
 
 
 def kriging_of(old: Predictive, new: Predictive) -> Kriging | None:
-    """How to predict a response that is one vector, given its values, or None if they say nothing of `new`."""
+    """How to predict a response that is one normal or t vector, or None for any other response."""
     distribution = new.distribution
     if len(old.shape) != 1 or distribution.ndim_supp != 1:
         return None
@@ -215,5 +232,4 @@ def kriging_of(old: Predictive, new: Predictive) -> Kriging | None:
     if parts is None:
         return None
     nu, mean, covariance = parts
-    kriging = Kriging(old, new, nu, _without_broadcast(mean), covariance)
-    return kriging if kriging.learns_from_data else None
+    return Kriging(old, new, nu, _without_broadcast(mean), covariance)

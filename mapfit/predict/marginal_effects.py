@@ -13,6 +13,7 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table, std_errors_of_sums, with_unmeasured_columns
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
+from mapfit.predict.conditional import require_own_mean
 from mapfit.predict.moments import mean_of
 from mapfit.predict.predictive import Predictive, as_observed, on_data
 from mapfit.predict.row_tables import response_weights
@@ -265,6 +266,7 @@ def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[np
     """The means beside a factor of their covariance, (rows, elements, 1 + k), and the labels of the elements."""
     base = predictors.base
     [predictive] = on_data(base.fitted, predictors.data(columns), "marginal_effects", base.response.name)
+    require_own_mean(base, predictive, "A marginal effect")
     mean = mean_of(predictive)
     # A further column is for the random effects, and is right for each variance but not for a sum over rows.
     both = np.column_stack([mean.values, mean.cov_factor[:, : max(base.fitted.cov_factor.shape[1], 1)]])

@@ -9,6 +9,7 @@ import pandas as pd
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.wald import delta_method
+from mapfit.numerics.bisection import boundary
 from mapfit.predict.predictive import FIXED_SEED, Predictive
 from mapfit.predict.quadrature import NoMoment, QuadratureRule, quadrature_rule
 
@@ -18,6 +19,10 @@ FEWEST_DRAWS = 200
 MOST_DRAWN_VALUES = 2 * 10**7
 # A density whose range begins within this share of its mean above zero is taken to begin at zero.
 NEAR_ZERO = 1e-3
+# An end of the support is at 0 or at 1 if the density stops this near it.
+HAIR = 1e-15
+# A count that can be this large has no number of trials.
+MOST_TRIALS = 1e9
 
 
 def draws_for(predictive: Predictive) -> int:
@@ -58,7 +63,37 @@ class Mean:
             return np.where(stops_below, first, np.where(positive, 0.0, -np.inf)), np.where(stops_above, last, np.inf)
         if self.function is None:
             return np.zeros(size), np.ones(size)
-        return range_of(predictive.fitted.target, self.function)
+        lower, upper = range_of(predictive.fitted.target, self.function)
+        if np.isneginf(lower).any():  # as with an identity link, whose expression knows nothing of the support
+            least, greatest = _support(predictive, self.values)
+            return np.maximum(lower, least), np.minimum(upper, greatest)
+        return lower, upper
+
+
+def _support(predictive: Predictive, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of each element's support, where it begins at 0 and may end at 1 or at a number of trials."""
+    distribution, unbounded = predictive.distribution, np.full(len(means), np.inf)
+    if distribution.ndim_supp or distribution.logp is None or np.nanmin(predictive.response.values) < 0:
+        return -unbounded, unbounded
+
+    def is_possible(*values: float) -> np.ndarray:
+        stack = np.stack([np.full(predictive.shape, value) for value in values])
+        return predictive.logp(stack).reshape(len(values), -1) > -np.inf
+
+    if predictive.discrete:
+        negative, huge = is_possible(-1, MOST_TRIALS)
+        is_count = ~negative & (means > 0)
+        last = unbounded
+        if (is_count & ~huge).any():
+            inside = np.where(is_count, np.floor(means), 0.0).reshape(1, *predictive.shape)
+            last = boundary(lambda y: predictive.logp(y) > -np.inf, inside, np.ones(inside.shape), True)[0].ravel()
+        return np.where(is_count, 0.0, -np.inf), np.where(is_count & ~huge & (last > means), last, np.inf)
+    below_zero, above_zero = is_possible(-HAIR, HAIR)
+    from_zero = above_zero & ~below_zero
+    if not from_zero.any():
+        return -unbounded, unbounded
+    below_one, above_one = is_possible(1 - HAIR, 1 + HAIR)
+    return np.where(from_zero, 0.0, -np.inf), np.where(from_zero & below_one & ~above_one, 1.0, np.inf)
 
 
 class _IntegratedMean(VectorFunction):

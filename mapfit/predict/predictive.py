@@ -1,5 +1,6 @@
 """A response's distribution at the estimate, in the fitted rows or in new ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -63,13 +64,15 @@ class Predictive:
         """The inputs of the distribution's graphs at the estimate."""
         return self.inputs_at(self.fitted.theta)
 
-    def logp(self, values: np.ndarray) -> np.ndarray:
-        """The log density at a stack of values, of shape (count, *shape)."""
-        return self.distribution.evaluate(self.distribution.logp, self.inputs, values)
+    @cached_property
+    def logp(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The log density, as a function of a stack of values of shape (count, *shape)."""
+        return self.distribution.bound(self.distribution.logp, self.inputs)
 
-    def logcdf(self, values: np.ndarray) -> np.ndarray:
-        """log P(Y <= value) at a stack of values, for a distribution that has a CDF."""
-        return self.distribution.evaluate(self.distribution.logcdf, self.inputs, values)
+    @cached_property
+    def logcdf(self) -> Callable[[np.ndarray], np.ndarray]:
+        """log P(Y <= value), as a function of a stack of values, for a distribution that has a CDF."""
+        return self.distribution.bound(self.distribution.logcdf, self.inputs)
 
     def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Independent responses, of shape (count, *shape)."""

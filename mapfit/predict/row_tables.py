@@ -44,6 +44,8 @@ def response_weights(fitted: Estimate, response: Response) -> np.ndarray:
     """How many times each of a response's rows counts: not at all if it is missing."""
     term = fitted.target.full.rows.terms[response.name]
     weights = row_weights(fitted.target)[term.first :][: term.length]
+    if term.length == 1:  # each element of a lone vector is a row of its predictors
+        weights = weights.repeat(len(np.atleast_1d(response.values)))
     return weights * ~np.isnan(response.values.reshape(len(weights), -1)).all(axis=1)
 
 

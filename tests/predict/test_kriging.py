@@ -45,7 +45,7 @@ def peer(theta, t):
     return regressor.fit(T[:, None], Y).predict(t[:, None], return_std=True)
 
 
-@pytest.mark.parametrize("declare", [by_marginal, by_hand, by_factor])
+@pytest.mark.parametrize("declare", [by_marginal, by_hand, pytest.param(by_factor, marks=pytest.mark.slow)])
 def test_a_gaussian_process_agrees_with_scikit_learn(declare):
     fit, grid = process(declare), np.linspace(-2, 12, 300)
     theta = fit.params.to_numpy()
@@ -82,3 +82,25 @@ def test_distances_among_new_rows_do_not_place_them():
         pm.MvNormal("y", np.zeros(40), covariance, observed=Y)
     with pytest.raises(mapfit.ModelError, match="coordinates and not distances"):
         mapfit.fit(model).predict({"d": 2 * distances})
+
+
+def test_a_missing_input_costs_only_its_own_row():
+    fit = process(by_marginal)
+    assert_allclose(fit.predict({"t": [1.0, np.nan]}).estimate, [1.063069, np.nan], 1e-5)
+    with pytest.raises(mapfit.ModelError, match="depends on the other rows"):
+        mapfit.marginal_effects(fit)
+
+
+def test_generalised_least_squares_predicts_its_own_mean():
+    lag = np.abs(np.subtract.outer(np.arange(40), np.arange(40)))
+    with pm.Model() as model:
+        mean = pm.Flat("a") + pm.Flat("b") * pm.Data("t", T)
+        pm.MvNormal("y", mean, pm.HalfFlat("s") ** 2 * 0.7**lag, observed=Y)
+    fit, design = mapfit.fit(model), np.c_[np.ones(40), T]
+    weighted = np.linalg.solve(0.7**lag, design).T
+    a, b = np.linalg.solve(weighted @ design, weighted @ Y)
+    assert_allclose(fit.predict().estimate, a + b * T)
+    new = fit.predict({"t": [0.0, 2.0]}, kind="observation")
+    assert_allclose(new.estimate, [a, a + 2 * b])
+    assert new.std_error[0] == pytest.approx(np.hypot(fit.params["s"], fit.bse["a"]))
+    assert_allclose(mapfit.marginal_effects(fit).estimate, b, 1e-6)

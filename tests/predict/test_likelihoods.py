@@ -69,7 +69,7 @@ def check(fit, draws, y, *, has_mean=True, has_levels=False):
     mean, sd = draws.mean(axis=0), draws.std(axis=0)
     assert_allclose((new.estimate - mean) / sd, 0, atol=0.05)
     assert_allclose(new.std_error, sd, 0.07)
-    assert_allclose(fit.residuals("pearson"), (y - new.estimate) / new.std_error, 0.05, 0.01)
+    assert_allclose(fit.residuals("pearson"), (y - new.estimate) / sd, 0.07, 0.01)
     if has_levels:
         shares = [np.bincount(column) / DRAWS for column in draws.T]
         assert_allclose(fit.predict().estimate.unstack(), shares, atol=0.02)
@@ -185,3 +185,29 @@ def test_a_kronecker_normal_with_a_mean_for_each_row():
     fit = fit_of(lambda: pm.KroneckerNormal("y", pm.Flat("m") * np.ones((20, 4)), [cov, cov], sigma=0.5, observed=y))
     weights = np.linalg.solve(np.kron(cov, cov) + 0.25 * np.eye(4), np.ones(4))
     assert_allclose(fit.predict().estimate, y.mean(axis=0) @ weights / weights.sum())
+
+
+@pytest.mark.parametrize(
+    ("declare", "y", "most"),
+    [
+        (lambda m, y: pm.Poisson("y", m, observed=y), [0, 0, 1, 0], np.inf),
+        (lambda m, y: pm.Bernoulli("y", m, observed=y), [1, 1, 1, 0], 1),
+        (lambda m, y: pm.Binomial("y", 3, m, observed=y), [3, 3, 2, 3], 3),
+        (lambda m, y: pm.Gamma("y", alpha=0.5, beta=0.5 / m, observed=y), [0.1, 2.0, 0.4, 1.0], np.inf),
+    ],
+)
+def test_the_limits_of_a_mean_stay_inside_the_support(declare, y, most):
+    fit = fit_of(
+        lambda: declare(
+            pm.Flat("a", initval=0.25) + pm.Flat("b", initval=0.25) * pm.Data("x", [1, 1, 1, 1, 0, 0, 0, 0]), y * 2
+        )
+    )
+    table = fit.predict()
+    assert_allclose(table.estimate, np.mean(y), 1e-6)
+    assert ((table.lower > 0) & (table.upper < most)).all()
+
+
+def test_a_normal_truncated_on_one_side_has_errors():
+    y = np.random.default_rng(0).normal(size=30)
+    fit = fit_of(lambda: pm.Truncated("y", pm.Normal.dist(pm.Flat("mu"), pm.HalfFlat("s")), lower=-50, observed=y))
+    assert_allclose(fit.predict().std_error, y.std() / 30**0.5, 1e-6)

@@ -185,3 +185,24 @@ def test_what_has_no_answer_is_refused():
         fit.forecast(0)
     with pytest.raises(mapfit.ModelError, match="fewer steps"):
         fit.forecast(10**6)
+
+
+def test_a_forecast_has_the_uncertainty_of_random_effects():
+    steps = NOISE.reshape(12, 10) + np.linspace(-2, 2, 12)[:, None]
+    with pm.Model() as model:
+        drift = pm.Normal("drift", 0, pm.HalfFlat("tau"), shape=12)
+        pm.GaussianRandomWalk("y", drift, pm.HalfFlat("s"), init_dist=pm.Normal.dist(), observed=steps.cumsum(axis=1))
+    fit = mapfit.fit(model)
+    drift_errors, ahead = fit.predict().std_error.unstack()[1].to_numpy(), np.arange(1, 6)
+    variance = ahead * fit.params["s"] ** 2 + np.outer(drift_errors, ahead) ** 2
+    assert_allclose(fit.forecast(5).std_error.unstack() ** 2, variance, 2e-3)
+
+
+def test_a_drift_that_follows_a_predictor():
+    x = np.linspace(1, 2, 119)
+    with pm.Model() as model:
+        drift = pm.Flat("b") * pm.Data("x", x)
+        pm.GaussianRandomWalk("y", drift, pm.HalfFlat("s"), init_dist=pm.Normal.dist(), observed=Y)
+    fit, b = mapfit.fit(model), x @ np.diff(Y) / (x @ x)
+    assert_allclose(fit.predict().estimate[1:], Y[:-1] + b * x)
+    assert_allclose(fit.forecast(2, {"x": [100.0, 300.0]}).estimate, Y[-1] + b * np.array([100, 400]))

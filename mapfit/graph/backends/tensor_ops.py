@@ -22,6 +22,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.math import Dot
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, SpecifyShape
 
 from mapfit.compat.pymc import is_parameter_check
@@ -96,6 +97,8 @@ def _implementation(op: Any, step: Apply) -> Callable:
         try:
             op.perform(step, arguments, storage)
         except (NotImplementedError, MethodNotDefined) as error:
+            if isinstance(op, RandomVariable):  # a density with no way to draw, which its callers explain
+                raise
             raise ModelError(
                 f"The operation {op} cannot run in Python, and mapfit starts no compiler. Give it a `perform` method."
             ) from error
