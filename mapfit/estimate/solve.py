@@ -17,9 +17,9 @@ from mapfit.numerics.threads import blas_for
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
 from mapfit.optimize.second_order import Solution, failure
-from mapfit.starts.coefficients import from_solved_coefficients
 from mapfit.starts.first import usable_start
 from mapfit.starts.frequencies import from_a_periodogram
+from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
 from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_the_data
 from mapfit.starts.subsample import from_a_subsample, subsample_of
 from mapfit.target import Target
@@ -84,7 +84,7 @@ def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
         return [from_the_data, partial(_from_another_method, search)]
     if iterations < MOST_ITERATIONS:
         return [from_the_data]
-    return [from_the_data, from_solved_coefficients, from_a_periodogram, from_a_subsample]
+    return [from_the_data, from_solved_coefficients, from_a_periodogram, from_a_subsample, from_secant_steps]
 
 
 def _from_another_method(search: SearchSettings, context: StartContext, start: Start) -> Start:

@@ -11,10 +11,9 @@ K is never inverted, so it may be as near to singular as a smooth kernel makes i
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import blas, lapack, solve_triangular
 
 from mapfit.hessian.design import as_slice
@@ -125,7 +124,7 @@ class CovarianceIntegrand:
         moving = np.flatnonzero(basis[self._in_covariances].any(axis=0))
         for covariance in self.covariances:
             lower, places = transform[covariance.blocks[0]], covariance.places
-            changes = covariance.function.jacobian(point, basis[:, moving]).T if len(moving) else []
+            changes = covariance.function.jacobian(point, basis[:, moving]).T
             for k, change in zip(moving, changes, strict=True):
                 half = solve_triangular(lower, mirrored(triangle(change, len(lower))), lower=True, check_finite=False)
                 moved = np.tril(solve_triangular(lower, half.T, lower=True, check_finite=False))
@@ -152,9 +151,11 @@ class CovarianceIntegrand:
         _, score, entries = rows.expand(inner)
         curvature = rows.pattern.matrix(entries)
         root = self.conditional_cov_factor(mode)
-        covariance = blas.dsyrk(1.0, root, lower=True)
         first, second = rows.pattern.positions
-        on_pattern = covariance[np.maximum(first, second), np.minimum(first, second)]
+        if rows.pattern.independent:
+            on_pattern = np.where(first == second, np.einsum("ij,ij->i", root, root)[first], 0.0)
+        else:
+            on_pattern = (root @ root.T)[first, second]
         gradient = rows.partial_gradient(inner, on_pattern, {(): 1.0})
         pull = gradient[self.effects]
         pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
@@ -162,21 +163,15 @@ class CovarianceIntegrand:
         gradient += rows.gradient_through_mode(inner, adjoint)
 
         partner = pull - curvature @ adjoint + score / 2
-        by_effect = _sandwich(curvature, covariance, rows.pattern.independent)
+        if rows.pattern.independent:
+            by_effect = blas.dsyrk(1.0, root * curvature.diagonal()[:, None], lower=True)
+        else:
+            by_effect = blas.dsyrk(1.0, (curvature @ root).T, trans=True, lower=True)
+        by_effect[np.maximum(first, second), np.minimum(first, second)] -= entries
         by_effect = blas.dsyr2(1.0, partner, score, a=by_effect, lower=True, overwrite_a=True)
         for block in self.covariances:
             # An element below the diagonal of K stands for two, which takes up the halves in dF/dK.
-            weights = sum(by_effect[index] for index in block.blocks)
+            weights = reduce(np.add, (by_effect[index] for index in block.blocks))
             weights[np.diag_indices(len(weights))] /= 2
             gradient += block.function.total(mode.point, 1, None, packed(weights)).gradient
         return Evaluation(mode.laplace, gradient)
-
-
-def _sandwich(curvature: sparse.csr_array, covariance: np.ndarray, is_diagonal: bool) -> np.ndarray:
-    """The lower triangle of A C A - A, from that of C."""
-    if is_diagonal:
-        diagonal = curvature.diagonal()
-        result = covariance * diagonal * diagonal[:, None]
-        result[np.diag_indices(len(result))] -= diagonal
-        return result
-    return curvature @ (curvature @ mirrored(covariance)).T - curvature

@@ -30,9 +30,12 @@ NEARLY_ZERO = 1e-30
 LOST_IN_ROUNDING = 1e-10
 # A step that gains this many times its prediction is on an exponential slope, and is doubled while that gains more.
 DOUBLING_RATIO = 1.2
-# After a small move of theta, the last factor serves for at most this many steps, each of which gains four digits or
-# so. They are cheaper than Newton's if the factor has more entries than the longest term has rows.
-MOST_STALE_STEPS = 4
+# Near the mode an earlier factor steers well enough. Steps with it are cheaper than Newton's if it has more entries
+# than the longest term has rows. So many are taken for each such multiple, up to the second number,
+STALE_STEPS = 3
+MOST_STALE_STEPS = 20
+# for as long as each leaves less than this share of the decrement.
+STALE_PROGRESS = 0.1
 
 
 class Marginal:
@@ -73,7 +76,7 @@ class Marginal:
         found = None
         if near is not None:
             point = self.joined(theta, near.point[self.integrand.effects])
-            found = near if np.array_equal(point, near.point) else self._newton(point)
+            found = near if np.array_equal(point, near.point) else self._newton(self._polished(point, near.factor))
         if found is None:
             found = self._newton(self.joined(theta))
         if found is not None:
@@ -82,21 +85,26 @@ class Marginal:
 
     def _nearby_mode(self, theta: np.ndarray, effects: np.ndarray, factor: Factor) -> Mode | None:
         """The mode after a small move to `theta`, from a guess at it and the factor from before the move."""
+        return self._newton(self._polished(self.joined(theta, effects), factor)) or self._newton(self.joined(theta))
+
+    def _polished(self, point: np.ndarray, factor: Factor) -> np.ndarray:
+        """A point nearer to the mode, by steps that all use an earlier factor, where that pays."""
         integrand = self.integrand
-        point = self.joined(theta, effects)
-        reuses = not integrand.is_gaussian and integrand.pattern.n_entries > self.joint.longest_term
-        previous = 1.0
-        for _ in range(MOST_STALE_STEPS if reuses else 0):
+        multiple = 0 if integrand.is_gaussian else integrand.pattern.n_entries // self.joint.longest_term
+        previous = math.inf
+        best = point
+        for _ in range(min(STALE_STEPS * multiple, MOST_STALE_STEPS)):
             gradient = integrand.score(point)
             step = factor.solve(gradient)
             decrement = float(step @ gradient)
-            if not decrement < previous:
-                break
-            point[integrand.effects] += step
-            if decrement**2 / previous < AT_MODE and previous < 1:
+            if not decrement < min(1.0, STALE_PROGRESS * previous):
+                return point if decrement < min(1.0, previous) else best
+            best = point
+            point = self._moved(point, step)
+            if decrement**2 < AT_MODE * previous < math.inf:
                 break
             previous = decrement
-        return self._newton(point) or self._newton(self.joined(theta))
+        return point
 
     def _factor(self, entries: np.ndarray) -> Factor | None:
         """The factor of H. The last one serves again if H has not changed, as it does not where l is quadratic."""
@@ -125,8 +133,10 @@ class Marginal:
                 return Mode(self._moved(point, step), value + decrement / 2, exact)
             before = value
             lowest = value - RELATIVE_ROUNDING * abs(value)
-            for _ in range(MOST_BACKTRACKS):
+            for backtracks in range(MOST_BACKTRACKS):
                 trial = self._moved(point, step)
+                if exact is not None and LAST_DECREMENT < decrement < 1 and not backtracks:
+                    trial = self._polished(trial, exact)
                 value, gradient, entries = integrand.expand(trial)
                 if value >= lowest or (decrement < FULL_STEP and math.isfinite(value)):
                     break

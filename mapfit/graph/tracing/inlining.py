@@ -156,7 +156,7 @@ def _reading_directly(reader: RowStage, source: int, affine: _AffineStage) -> Ro
             continue
         terms = [] if rest.expression is ZERO and not rest.checks else [slot]
         for scalar, inner in affine.parts:
-            matrix = _matrix_of(outer, reader.size if slot.rows else 1) @ inner.matrix[outer.columns]
+            matrix = _matrix_of(outer, reader.size if slot.rows else 1) @ sparse.csr_array(inner.matrix)[outer.columns]
             used = np.unique(matrix.indices)
             if len(used):
                 leaf = input_slot(len(inputs), rows=slot.rows, finite=not inner.source)

@@ -1,14 +1,21 @@
-"""A start for a model with random effects, whose coefficients can be solved for beside the effects."""
+"""Starts for a model with random effects, each of whose Hessians costs many gradients."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from mapfit.marginal.density import MarginalDensity
+from mapfit.optimize.newton import ROUGH_TOLERANCE, trust_region
+from mapfit.optimize.secant import SecantObjective
 from mapfit.starts.strategy import Start, StartContext
 
 # A direction with less than this share of the greatest curvature is left to the search, which can tell if it is flat.
 COLLINEAR = 1e-10
+# With fewer rows and entries of the effects' factor than this, a fit is too quick to gain from a cheaper search.
+LEAST_WORK = 3_000
+# From within a standard error, secant steps reach a regular maximum in about ten. Towards a bound they never do.
+MOST_CLOSING_STEPS = 20
+MOST_SECANT_STEPS = 60
 
 
 def from_solved_coefficients(context: StartContext, start: Start) -> Start:
@@ -33,3 +40,22 @@ def from_solved_coefficients(context: StartContext, start: Start) -> Start:
     limits = objective.longest_steps(start.x)[chosen]
     solved = start.x + basis @ np.clip(step, -limits, limits)
     return replace(start, path=[*start.path, solved]) if objective.value(solved) > at.value else start
+
+
+def from_secant_steps(context: StartContext, start: Start) -> Start:
+    """The strategy of climbing with one gradient a step, which leaves Newton's method only the maximum to confirm.
+
+    If there proves to be no regular maximum nearby, Newton's method takes over early, to see where the path leads.
+    """
+    density = context.objective.density
+    if not isinstance(density, MarginalDensity) or not len(start.x):
+        return start
+    if density.marginal.joint.longest_term + density.marginal.integrand.pattern.n_entries < LEAST_WORK:
+        return start
+    objective = SecantObjective(context.objective)
+    rough = trust_region(objective, start.x, MOST_SECANT_STEPS, ROUGH_TOLERANCE, context.log)
+    path = [*start.path[:-1], *rough.path]
+    if rough.status != "stationary":
+        return start
+    end = trust_region(objective, rough.x, MOST_CLOSING_STEPS, log=context.log, at=rough.at)
+    return replace(start, path=path + end.path[1:] if end.status == "stationary" else path)

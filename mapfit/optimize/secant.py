@@ -1,0 +1,72 @@
+"""An objective whose Hessian is dear, with that Hessian kept up to date from gradients."""
+
+import numpy as np
+
+from mapfit.optimize.objective import Evaluation, Objective
+
+# An eigenvalue of the scaled first Hessian is taken to be at least this in size.
+LEAST_CURVATURE = 1e-6
+# A step's curvature is taken to be at least this share of what the Hessian had along it (Powell's damping).
+LEAST_SHARE = 0.2
+
+
+class SecantObjective(Objective):
+    """The first Hessian is the objective's own, made negative definite. Each later one is the BFGS update
+
+        B + y y' / y's - B s s' B / s'Bs,    B = -H,
+
+    for the step s and the fall y in the gradient (Nocedal and Wright 2006, Numerical Optimization, sections 6.1 and
+    18.3). These only steer: a maximum is to be judged with the objective itself.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self._latest: tuple[np.ndarray, Evaluation] | None = None
+
+    def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        if order < 2 or basis is not None:
+            return self.objective.evaluate(x, order, basis)
+        if self._latest is None:
+            at = self.objective.evaluate(x, 2)
+            if at.finite:
+                at = at._replace(hessian=_negative_definite(at.hessian))
+        else:
+            before, known = self._latest
+            at = self.objective.evaluate(x, 1)
+            at = at._replace(hessian=-_updated(-known.hessian, x - before, known.gradient - at.gradient))
+            if not at.value >= known.value:
+                return at
+        if at.finite:
+            self._latest = x, at
+        return at
+
+    def scales(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.scales(x)
+
+    def longest_steps(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.longest_steps(x)
+
+    def resolution(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.resolution(x)
+
+    def exhausted(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.exhausted(x)
+
+
+def _negative_definite(hessian: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(np.abs(hessian.diagonal()))
+    scale[scale == 0] = 1.0
+    values, vectors = np.linalg.eigh(hessian / scale / scale[:, None])
+    vectors *= scale[:, None]
+    return -vectors * np.maximum(np.abs(values), LEAST_CURVATURE) @ vectors.T
+
+
+def _updated(matrix: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
+    expected = matrix @ step
+    curvature = step @ expected
+    if not curvature > 0:
+        return matrix
+    if step @ fall < LEAST_SHARE * curvature:
+        weight = (1 - LEAST_SHARE) * curvature / (curvature - step @ fall)
+        fall = weight * fall + (1 - weight) * expected
+    return matrix + np.outer(fall, fall) / (step @ fall) - np.outer(expected, expected) / curvature
