@@ -37,9 +37,13 @@ class Form:
         """The node of each predictor."""
         return tuple(predictor.node for predictor in self.predictors)
 
+    @cached_property
+    def _partials(self) -> "Partials":
+        return Partials(self, self.expression)
+
     def depends_on(self, key: Key) -> bool:
         """Whether the derivative `key` can be other than zero."""
-        return Partials(self, self.expression).of(key) is not ZERO
+        return self._partials.of(key) is not ZERO
 
     def on_branch(self, branches: tuple[bool, ...]) -> list[Node]:
         """The expression and its validity, given the truth of each of the `branches`. Other branches cost nothing."""

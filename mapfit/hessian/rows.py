@@ -139,7 +139,7 @@ class Rows:
         times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
         result = np.zeros((block.count, tape.width))
         for key, derivative in zip(kernel.keys, self.run(kernel, block, tape), strict=True):
-            if key != of:
+            if key != of and _moves(block.parts[key[-1]], tape):
                 result += times(np.reshape(derivative, (-1, 1)), _dense_design(block.parts[key[-1]], tape))
         return result
 
@@ -303,6 +303,11 @@ def _add_to_adjoints(tape: Tape, gradients: list[tuple[Part, Any]]) -> None:
         scatter(tape.adjoint(part.source), part, gradient)
 
 
+def _moves(parts: tuple[Part, ...], tape: Tape) -> bool:
+    """Whether a predictor can move along the tape's directions."""
+    return tape.basis is None or any(part.source or tape.basis[part.where].any() for part in parts)
+
+
 def _dense_design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:
     """A predictor's Jacobian along the tape's directions. It has one row if all rows share the predictor."""
     return np.atleast_2d(sum(_part_jacobian(part, tape) for part in parts))
@@ -338,6 +343,8 @@ def _hessian_design(parts: tuple[Part, ...], tape: Tape) -> tuple[Part, ...]:
     """A predictor's Jacobian as parts whose columns are those of the Hessian."""
     if tape.basis is None and not any(part.source for part in parts):
         return parts
+    if not _moves(parts, tape):
+        return ()
     # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
     design = _dense_design(parts, tape)
     used = np.flatnonzero(design.any(axis=0))

@@ -156,7 +156,7 @@ class CovarianceIntegrand:
             on_pattern = np.where(first == second, np.einsum("ij,ij->i", root, root)[first], 0.0)
         else:
             on_pattern = (root @ root.T)[first, second]
-        gradient = rows.partial_gradient(inner, on_pattern, {(): 1.0})
+        gradient = rows.partial_gradients(inner, on_pattern, {(): 1.0}).sum(axis=0)
         pull = gradient[self.effects]
         pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
         adjoint = root @ (pull @ root)

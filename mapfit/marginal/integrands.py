@@ -24,6 +24,9 @@ from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# Where the terms' pulls on every effect cancel to this share, as they do if the curvature is constant, the gradient
+# has no part through the mode.
+BALANCED = 1e-9
 
 
 @dataclass(frozen=True)
@@ -197,20 +200,23 @@ class RowIntegrand:
 
         dF/dz is `direct`, plus the gradient of the rows' derivatives times `factors`, which joins the first pass.
         """
-        gradient = direct + self.partial_gradient(mode.point, covariance, factors)
+        by_term = self.partial_gradients(mode.point, covariance, factors)
+        gradient = direct + by_term.sum(axis=0)
+        if (np.abs(gradient) <= BALANCED * np.abs(by_term).sum(axis=0))[self.effects].all():
+            return gradient
         return gradient + self.gradient_through_mode(mode.point, mode.factor.solve(gradient[self.effects]))
 
-    def partial_gradient(self, point: np.ndarray, covariance: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
-        """The first pass of `_gradient`: s, without its direct part."""
+    def partial_gradients(self, point: np.ndarray, covariance: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
+        """The first pass of `_gradient`: each term's share of s, (terms, joint size), without its direct part."""
         half_trace = covariance * self.pattern.multiplicity / 2
-        gradient = np.zeros(len(point))
-        for term in self.terms:
+        by_term = np.zeros((len(self.terms), len(point)))
+        for number, term in enumerate(self.terms):
             mine = dict(factors)
             for pair in term.pairs:
                 mine[pair] = self.links[term, pair].by_row(half_trace)
             if mine:
-                gradient += term.gradient(point, mine)
-        return gradient
+                by_term[number] = term.gradient(point, mine)
+        return by_term
 
     def gradient_through_mode(self, point: np.ndarray, adjoint: np.ndarray) -> np.ndarray:
         """The second pass of `_gradient`: the gradient of v' dl/du, where v is the `adjoint`, (q,)."""
