@@ -290,7 +290,7 @@ class Function(TwiceDifferentiable):
             _, gradient, hessian = self.total(theta, 2)
             spread = np.fmin(np.abs(hessian.diagonal()[columns]) ** -0.5, np.maximum(np.abs(theta[columns]), 1.0))
             move = np.bincount(columns, random.uniform(0.5, 1, len(columns)) * spread, len(theta))
-            claimed = gradient @ move, move @ hessian @ move
+            claimed = float(gradient @ move), float(move @ hessian @ move)
         else:
             # Each element counts in its own standard errors, and at random, as the errors of shares may add up to zero.
             jacobian = self.jacobian(theta, basis)
@@ -300,7 +300,8 @@ class Function(TwiceDifferentiable):
             weights = np.where(usable, random.uniform(0.5, 1, self.size) / scales, 0.0)
             mix = random.uniform(0.5, 1, basis.shape[1])
             move = basis @ mix
-            claimed = weights[usable] @ jacobian[usable] @ mix, mix @ self.total(theta, 2, basis, weights).hessian @ mix
+            hessian = self.total(theta, 2, basis, weights).hessian
+            claimed = float(weights[usable] @ jacobian[usable] @ mix), float(mix @ hessian @ mix)
 
         def line(t: float) -> np.ndarray:
             return np.array([self.total(theta + t * move, 0, None, weights).value])

@@ -6,11 +6,15 @@ share of a standard error (`GRADIENT_STEP`, `uncorrelated_steps`), since each of
 
 import itertools
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 # Steps to try, as multiples of the one that changes the input by its own size. Each is half the last.
 _LADDER = 2.0 ** np.arange(6, -27, -1)
+# The rungs at which a search begins. The first leaves the input its sign, and a higher one is tried only if a long
+# step was the best: far from its input's range, a black box such as an ODE solver may never return.
+_FIRST_RUNGS = (8, 6, 4, 2, 0)
 # The multiple that is used if none of those gives finite differences: the fourth root of the machine's precision.
 DEFAULT_STEP = 1e-4
 # Once neighbouring steps agree this well, smaller ones only add rounding error.
@@ -58,8 +62,13 @@ def best_step(line: Line, *naturals: float) -> float:
     gave no step with `USABLE_AGREEMENT`.
     """
     best, least = naturals[-1] * DEFAULT_STEP, np.inf
+    line = cache(line)
     for natural in naturals:
-        step, error = _best_on_ladder(line, natural)
+        for rung in _FIRST_RUNGS:
+            step, error = _best_on_ladder(line, natural, _LADDER[rung:])
+            longer_may_help = error == np.inf or step >= natural * _LADDER[rung + 4]
+            if error < GOOD_AGREEMENT or not longer_may_help:
+                break
         if error < least:
             best, least = step, error
         if least < USABLE_AGREEMENT:
@@ -67,14 +76,14 @@ def best_step(line: Line, *naturals: float) -> float:
     return best
 
 
-def _best_on_ladder(line: Line, natural: float) -> tuple[float, float]:
-    """The best of the steps around one natural distance, and the relative error of its differences."""
+def _best_on_ladder(line: Line, natural: float, ladder: np.ndarray) -> tuple[float, float]:
+    """The best of the steps `natural * ladder`, and the relative error of its differences."""
     centre = line(0.0)
     longest = natural * _LADDER[0]
     best = natural * DEFAULT_STEP
     least = np.inf
     raw: list[np.ndarray] = []
-    for step in natural * _LADDER:
+    for step in natural * ladder:
         up, down = line(step), line(-step)
         raw.append(np.stack([(up - down) / (2 * step), (up + down - 2 * centre) / step**2]))
         if len(raw) < 3 or not np.isfinite(raw[-3:]).all():
@@ -93,7 +102,7 @@ def _best_on_ladder(line: Line, natural: float) -> tuple[float, float]:
     moved = np.flatnonzero([pair.any() for pair in raw])
     if least >= FAIR_AGREEMENT and len(moved) and not raw[-1].any():
         # The function is level here, and the longer steps have met only its jumps.
-        best = natural * _LADDER[moved[-1]] * SHARE_OF_A_JUMP
+        best = natural * ladder[moved[-1]] * SHARE_OF_A_JUMP
     return best, least
 
 

@@ -99,6 +99,20 @@ def test_a_black_box_of_a_column_is_not_run_for_each_row():
     assert len(calls) < 300
 
 
+def test_a_black_box_is_differenced_near_its_input():
+    rates = []
+
+    def decay(rate):
+        rates.append(float(rate))
+        return np.exp(-rate * X)
+
+    with pm.Model() as model:
+        pm.Normal("y", wrap_py([pt.dscalar], [pt.dvector])(decay)(pm.Uniform("rate", 0.1, 2)), observed=np.exp(-X))
+    information = mapfit.find_hessian({"rate": 1.0}, model)
+    assert information.iloc[0, 0] == pytest.approx((X**2 * np.exp(-2 * X)).sum())
+    assert 0.1 < min(rates) < max(rates) < 2
+
+
 class OnlyCompiled(pytensor.graph.Op):
     itypes, otypes = [pt.dscalar], [pt.dscalar]
 
