@@ -79,7 +79,12 @@ class Part:
         """The part's value, given its source; or its Jacobian, given the source's."""
         if self.matrix is None:
             return source[self.first]
-        product = self.forward(source[self.where])
+        read = source[self.where]
+        if self.source and not np.isfinite(read.sum()):
+            # A stage's element that has no value must not reach the rows that a dense matrix gives none of it.
+            product = sparse.csr_array(self.matrix) @ read
+        else:
+            product = self.forward(read)
         return product[0] if self.shared else product
 
     def vjp(self, derivatives: Any, count: int) -> Any:

@@ -12,8 +12,8 @@ import numpy as np
 
 # Steps to try, as multiples of the one that changes the input by its own size. Each is half the last.
 _LADDER = 2.0 ** np.arange(6, -27, -1)
-# The rungs at which a search begins. The first leaves the input its sign, and a higher one is tried only if a long
-# step was the best: far from its input's range, a black box such as an ODE solver may never return.
+# The rungs at which a search begins. The first leaves the input its sign. A higher one is tried only if a long step was
+# the best, or none was fair: far from its input's range, a black box such as an ODE solver may never return.
 _FIRST_RUNGS = (8, 6, 4, 2, 0)
 # The multiple that is used if none of those gives finite differences: the fourth root of the machine's precision.
 DEFAULT_STEP = 1e-4
@@ -66,8 +66,8 @@ def best_step(line: Line, *naturals: float) -> float:
     for natural in naturals:
         for rung in _FIRST_RUNGS:
             step, error = _best_on_ladder(line, natural, _LADDER[rung:])
-            longer_may_help = error == np.inf or step >= natural * _LADDER[rung + 4]
-            if error < GOOD_AGREEMENT or not longer_may_help:
+            among_the_longest = step >= natural * _LADDER[rung + 4]
+            if error < FAIR_AGREEMENT and not among_the_longest:
                 break
         if error < least:
             best, least = step, error

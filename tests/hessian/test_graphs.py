@@ -85,6 +85,7 @@ MEANS = {
     "running product": lambda t: pt.cumprod(1 + X * t / 9, axis=0)[:, 1] + pt.cumprod(X @ t * (X[:, 0] < 1)),
     "product": lambda t: pt.prod(t) + pt.prod(1 + X * t / 9, axis=1),
     "maximum": lambda t: pt.max(X * t + 9 * np.eye(4)[GROUP], axis=1) + pt.max(X @ t) + pt.clip(X @ t, -5, 5),
+    "unused sorted roots": lambda t: pt.switch(np.arange(N) < 9, pt.sort(pt.sqrt(t[0] * X[:, 0])), 0.0),
     "sorted": lambda t: pt.sort(t)[GROUP],
     "zero dose": lambda t: t[0] / (1 + (DOSE / t[1]) ** t[2]) + DOSE ** t[1],
     "unused root": lambda t: pt.switch(X[:, 0] > 0, pt.sqrt(t[0] * X[:, 0]), 0),
