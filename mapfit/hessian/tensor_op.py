@@ -170,6 +170,8 @@ class TensorOp:
         """How the inputs move along each direction of the tape, and the directions that move them."""
         addresses = [self.stage.inputs[i] for i in self._moving]
         tangents = np.concatenate([tape.jacobian(x.source)[x.columns.ravel()] for x in addresses])
+        values = np.concatenate([tape.values[x.source][x.columns.ravel()] for x in addresses])
+        tangents[np.isnan(values)] = 0.0  # an element with no value spoils only the outputs that read it
         used = np.flatnonzero(tangents.any(axis=0))
         return tangents[:, used], used
 
