@@ -1,7 +1,7 @@
 """The estimate: a maximum, its covariance, and whatever is irregular about it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from mapfit.estimate.approximation import approximation_findings, multimodal_lat
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
-from mapfit.estimate.reach import MOST_REFITS, endless_sum, reaching_estimate, reaching_start
+from mapfit.estimate.reach import MOST_GROWTH, reaching_estimate, reaching_start
 from mapfit.estimate.solve import SearchSettings, solve
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import Log
@@ -128,13 +128,14 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     search = search or SearchSettings()
     initvals = np.full(len(target.fixed_values), np.nan) if initvals is None else initvals
     target = reaching_start(target, initvals)
-    for _ in range(MOST_REFITS + 1):
+    most = MOST_GROWTH * target.problem.reach
+    while True:
         found = _maximum(target, initvals, search, began)
-        target = reaching_estimate(target, found.theta, found.cov_factor)
+        target = reaching_estimate(target, found.theta, found.cov_factor, most)
         if target is found.target:
             return found
         initvals = np.where(found.has_se, found.theta, np.nan)
-    raise endless_sum(found.target)
+        search = replace(search, restarts=False)
 
 
 def _maximum(target: Target, initvals: np.ndarray, search: SearchSettings, began: float) -> Estimate:

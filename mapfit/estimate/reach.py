@@ -8,8 +8,8 @@ from mapfit.errors import ModelError, listing
 from mapfit.marginal.discrete import is_cut_short, reach_for, reach_to_start
 from mapfit.target import Target
 
-# Each refit at least doubles the reach. An estimate that follows it this many times is on its way to infinity.
-MOST_REFITS = 4
+# An estimate that needs this many times the reach that the data need is taken to be on its way to infinity.
+MOST_GROWTH = 32
 # The sum should also serve for limits this many standard errors out.
 STANDARD_ERRORS = 4.0
 
@@ -23,8 +23,13 @@ def reaching_start(target: Target, initvals: np.ndarray) -> Target:
     return _with_reach(target, reach_to_start(target.problem, target.problem.joint_vector(theta)))
 
 
-def reaching_estimate(target: Target, theta: np.ndarray, cov_factor: np.ndarray | None = None) -> Target:
-    """The target with sums that go far enough at `theta`, and around it as far as L L' = `cov_factor` says."""
+def reaching_estimate(
+    target: Target, theta: np.ndarray, cov_factor: np.ndarray | None = None, most: float = np.inf
+) -> Target:
+    """The target with sums that go far enough at `theta`, and around it as far as L L' = `cov_factor` says.
+
+    Raises a ModelError if `theta` itself needs a reach of more than `most`.
+    """
     if not is_cut_short(target.problem):
         return target
     problem, latent = target.problem, target.full.latent_values(theta)
@@ -34,18 +39,21 @@ def reaching_estimate(target: Target, theta: np.ndarray, cov_factor: np.ndarray 
         steps = np.linalg.lstsq(target.transform.jvp(x, np.eye(len(x))), np.nan_to_num(cov_factor))[0].T
         ends = [x + side * STANDARD_ERRORS * step for step in steps for side in (-1, 1)]
         around = [problem.joint_vector(target.transform.backward(end), latent) for end in ends]
-    return _with_reach(target, reach_for(problem, problem.joint_vector(theta, latent), around))
+    reach = reach_for(problem, problem.joint_vector(theta, latent), around, most)
+    if reach > most:
+        raise _endless_sum(target)
+    return _with_reach(target, reach)
 
 
 def _with_reach(target: Target, reach: int) -> Target:
     return target if reach == target.problem.reach else target.on(replace(target.problem, reach=reach))
 
 
-def endless_sum(target: Target) -> ModelError:
+def _endless_sum(target: Target) -> ModelError:
     """The error for an estimate that goes on growing as the sum is taken further."""
     return ModelError(
         f"The estimate keeps moving as {listing(map(repr, target.problem.summed))} is summed over more values, now "
-        f"{target.problem.reach:,}, so the likelihood seems to have no finite maximum. That happens when the data "
-        "cannot tell many individuals that are rarely seen from few that often are. Give the mean or the chance of "
-        "detection an informative prior, or fix one of them."
+        f"{target.problem.reach:,}, so the likelihood has no finite maximum, or a very distant one. That happens when "
+        "the data cannot tell many individuals that are rarely seen from few that often are. Give the mean or the "
+        "chance of detection an informative prior, or fix one of them."
     )

@@ -16,11 +16,13 @@ from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.log_sum import LogSum
+from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
+from mapfit.hessian.partial_form import PartialFormStage
 from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.hessian.rows import Block, BoundSums, Rows
@@ -332,6 +334,8 @@ def _runnable(stage: RowStage | OpStage) -> Stage:
         return Rows(stage)
     if isinstance(stage.step.op, LogSum):
         return LogSumStage(stage)
+    if isinstance(stage.step.op, PartialForm):
+        return PartialFormStage(stage)
     if isinstance(stage.step.op, Scan):
         with suppress(NotRowwise):
             return ScanStates(stage, Function)

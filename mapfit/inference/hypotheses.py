@@ -216,7 +216,10 @@ def response_moments(target: Target) -> np.ndarray:
             counts.append(np.ones(len(values[-1])))
             if target.problem.weights is not None:
                 term = rows.terms.get(response.name) or rows.terms[response.name.removesuffix("_observed")]
-                counts[-1] = np.repeat(weights[term.rows], len(values[-1]) // len(term.rows))
+                value_rows = term.rows
+                if response.is_split and response.values.ndim > len(term.shape) > 0:  # its rows may have gaps
+                    value_rows = (term.first or 0) + np.nonzero(~np.isnan(response.values))[0]
+                counts[-1] = np.repeat(weights[value_rows], len(values[-1]) // len(value_rows))
     y, count = np.concatenate(values), np.concatenate(counts)
     used = (count > 0) & np.isfinite(y)
     if not used.any():

@@ -102,20 +102,28 @@ def is_cut_short(problem: Problem) -> bool:
 def reach_to_start(problem: Problem, theta: np.ndarray) -> int:
     """The least doubling of the reach with which the data are possible at `theta`, or the reach itself if none is."""
     trial = problem.joint
+    whole_numbers = [x for x in trial.data.values() if isinstance(x, np.ndarray) and not (x % 1 > 0).any()]
+    # What data can demand of a count is that it be as large as a count of theirs, or as their total.
+    most = max((np.sum(np.abs(x[np.isfinite(x)]), dtype=float) for x in whole_numbers), default=0.0)
     try:
         while not DiscreteGivenData(trial).is_possible(theta):
+            if trial.reach > most:
+                return problem.reach
             trial = replace(trial, reach=2 * trial.reach)
     except TooLarge:
         return problem.reach
     return trial.reach
 
 
-def reach_for(problem: Problem, theta: np.ndarray, around: Iterable[np.ndarray] = ()) -> int:
-    """The least doubling of the reach that serves at `theta` with a margin, and if it can at the points `around` it."""
+def reach_for(problem: Problem, theta: np.ndarray, around: Iterable[np.ndarray], most: float) -> int:
+    """The least doubling of the reach that serves at `theta` with a margin.
+
+    It also serves at the points `around` it, as far as `WIDEST_MARGIN` and `most` allow.
+    """
     given = DiscreteGivenData(problem)
     while MARGIN * given.extent(theta) > given.problem.reach:
         given = DiscreteGivenData(replace(given.problem, reach=2 * given.problem.reach))
-    furthest = WIDEST_MARGIN * given.extent(theta)
+    furthest = min(WIDEST_MARGIN * given.extent(theta), most)
     for point in around:
         while given.problem.reach < furthest and given.extent(point) == given.problem.reach:
             try:

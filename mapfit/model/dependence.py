@@ -7,6 +7,7 @@ every element of its inputs, within each member of a batch.
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
@@ -16,6 +17,7 @@ from pytensor.tensor import special
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.subtensor import AdvancedSubtensor
 from scipy import sparse
 
@@ -111,6 +113,9 @@ class _Walk:
         other = step.inputs[1 - position] if is_matmul(op) or is_sparse_product(op) else None
         if other is not None and x.ndim == other.ndim == 2:
             return self._product(x, other, position)
+        if isinstance(op, SolveBase) and position == 1:  # each column is solved by itself
+            pooled, groups = self._pooled(x, (0,))
+            return self._picked(pooled, np.broadcast_to(groups, shape))
         batch = op.batch_ndim(step) if isinstance(op, Blockwise) else 0
         pooled, groups = self._pooled(x, tuple(range(batch, len(self.folder.shapes[x]))))
         groups = groups.reshape(groups.shape[:batch] + (1,) * (len(shape) - batch))
@@ -166,7 +171,7 @@ class _Walk:
         base, _, *indices = step.inputs
         values = [self.folder.values[index] for index in indices]
 
-        def filled(entry: int | slice | None) -> object:
+        def filled(entry: int | slice | None) -> Any:
             if isinstance(entry, slice):
                 return slice(filled(entry.start), filled(entry.stop), filled(entry.step))
             return None if entry is None else values[entry]

@@ -99,8 +99,9 @@ class _Roles:
     def verdicts(self) -> dict[str, Verdict]:
         """The verdict on each candidate, by name. They are judged in the order declared, so parents come first."""
         verdicts: dict[str, Verdict] = {}
+        with_data = [name for name in self.problem.summed if name in self._in_likelihood]
         for p in self.candidates:
-            has_latent_parent = any(verdicts.get(name) == "effect" or name in self.problem.summed for name in p.parents)
+            has_latent_parent = any(verdicts.get(name) == "effect" or name in with_data for name in p.parents)
             if has_latent_parent or imputed_response(p.name, self.structure):
                 verdicts[p.name] = "effect"
             elif self.sizes[p.name] == 1:
@@ -160,8 +161,9 @@ class _Roles:
         return {p.name for p in self.structure.parameters if p.value in used}
 
     def _hyperparameters(self, p: Parameter) -> set[str]:
-        """The parents that reach the data only through random effects."""
-        return {name for name in p.parents if name not in self._in_likelihood or name in self._scales}
+        """The parents that reach the data only through random effects, less indicators that choose a fixed prior."""
+        indicators = {q.name for q in self.structure.parameters if q.discrete and not q.parents}
+        return {name for name in p.parents if name not in self._in_likelihood or name in self._scales} - indicators
 
     def _has_distribution(self, p: Parameter) -> bool:
         """Whether a vector has a prior that says more than its support, or is long and has a Potential for one."""
@@ -190,7 +192,7 @@ class _Roles:
     def _non_centred(self, p: Parameter) -> Multipliers:
         """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""
         largest = self.sizes[p.name] if p.transform is None or p.transform_name == "zerosum" else 1
-        groups = self._multipliers.get(p, (set(), set(), set()))
+        groups = self._multipliers.get(p, Multipliers(set(), set(), set()))
         return Multipliers(*({q for q in group if self.sizes.get(q.name, math.inf) <= largest} for group in groups))
 
     @cached_property

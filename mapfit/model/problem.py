@@ -226,7 +226,7 @@ class Problem:
             present = elements = None
             observations = 1
             if term.response is not None:
-                check_response(term, folder)
+                check_response(term, self.structure, folder)
                 observations = observations_in_a_row(term, self.structure, folder)
                 name, shape, present, elements = present_elements(term, self.structure, folder)
             dims = self.dims.get(name, ()) if shape else ()
@@ -382,6 +382,11 @@ def problem_of(
         specification=getattr(model, "specification", None),
         discrete={p.name: np.array(given[p.name], int) for p in structure.parameters if p.discrete and p.name in given},
     )
+    if problem.summed and not problem.parameters:
+        raise ModelError(
+            f"The model has no continuous parameter to estimate once {listing(map(repr, problem.summed))} is summed "
+            "out. Declare one of its constants as a variable, and hold it with fixed= to get class_probabilities."
+        )
     if not problem.parameters:
         raise ModelError("The model has no free variable to estimate. Declare one, with pm.Flat for example.")
     for p in problem.parameters:

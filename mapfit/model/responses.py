@@ -13,6 +13,7 @@ from mapfit.compat.pymc import is_series, observed_mask, partly_observed_parts
 from mapfit.errors import ModelError, unknown_name
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
+from mapfit.model.gaps import has_normal_gaps
 from mapfit.model.identity import size_inputs
 from mapfit.model.structure import DeclaredTerm, Structure
 
@@ -121,12 +122,12 @@ def _given_values(term: DeclaredTerm, folder: Folder) -> np.ndarray:
     return np.asarray(folder.value(response))
 
 
-def check_response(term: DeclaredTerm, folder: Folder) -> None:
+def check_response(term: DeclaredTerm, structure: Structure, folder: Folder) -> None:
     """Refuse an observed term that has no values, counts any twice, or has one that its type cannot hold."""
     values, shape = _given_values(term, folder), folder.shapes[term.graph]
     if not values.size:
         raise ModelError(f"The model has no data: {term.name!r} has no observed value.")
-    if math.prod(shape) > values.size:
+    if math.prod(shape) > values.size and not has_normal_gaps(structure.named[term.name]):
         raise ModelError(
             f"The response {term.name!r} has shape {values.shape}, but it broadcasts against its parameters to "
             f"{shape}, so each value would count many times. Give both the same shape, with .ravel() for example."
@@ -163,6 +164,11 @@ def present_elements(
             raise _gap_in_series(base)
         mask = observed_mask(structure.named[base])
         present = np.asarray(folder.value(structure.lower([mask])[0]))
+        if has_normal_gaps(structure.named[name]):
+            rows = present.any(axis=-1)
+            if rows.all() or base not in imputed_variables(structure).values():
+                return base, rows.shape, None, None
+            return base, rows.shape, rows.ravel(), np.flatnonzero(rows)
         if (present.sum(),) != shape[:1]:
             raise _partly_missing(base)
         return base, (*present.shape, *shape[1:]), np.repeat(present, math.prod(shape[1:])), None
@@ -187,7 +193,8 @@ def _gap_in_series(name: str) -> ModelError:
 def _partly_missing(name: str) -> ModelError:
     return ModelError(
         f"{name!r} is missing altogether, or in part of a multivariate row, so rows cannot simply be left out. "
-        "Remove the incomplete rows, or give their observed parts a marginal distribution of their own."
+        "Remove the incomplete rows, or give their observed parts a marginal distribution of their own. A pm.MvNormal "
+        "or pm.MvStudentT may have gaps if it is declared with them, as NaN in the array given to observed=."
     )
 
 

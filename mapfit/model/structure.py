@@ -30,6 +30,7 @@ from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.rewrite import copy_graph, has_named_dims, operations_under, plain_tensor, simplest_form
 from mapfit.model.closures import without_closures
+from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key
 
 type TermKind = Literal["observed", "potential", "prior"]
@@ -191,6 +192,10 @@ def _terms(
     for potential in model.potentials:
         kinds[potential.name] = "potential"
         graphs[potential.name] = named[potential.name]
+    for name, response in responses.items():
+        # Values that another term reads must stay in the joint density, to be integrated out with that term.
+        if has_normal_gaps(named[name]) and not _gaps_are_read(name, named, values, graphs):
+            graphs[name] = logp_with_gaps(named[name], response)
     names = [name for name in named if name in graphs]
     # They are lowered together, so that they go on sharing their nodes.
     lowered = simplest_form([*(graphs[name] for name in names), *responses.values()], values)
@@ -201,6 +206,15 @@ def _terms(
     )
     _refuse_random(terms)
     return terms
+
+
+def _gaps_are_read(
+    name: str, named: Mapping[str, Variable], values: Mapping[Variable, Variable], graphs: Mapping[str, Variable]
+) -> bool:
+    """Whether any of the terms `graphs`, other than its own, uses the missing part of the response `name`."""
+    missing = next(rv for rv in named[name].owner.outputs if rv is not named[name])
+    others = [graph for other, graph in graphs.items() if other not in (name, missing.name)]
+    return not {missing, values[missing]}.isdisjoint(ancestors(others))
 
 
 def _says_nothing(rv: Variable, transform: Transform | None) -> bool:

@@ -24,7 +24,7 @@ from mapfit.model.dependence import Pattern, TooDense, dependence, incidence
 from mapfit.model.discrete_ranges import Range, range_of
 from mapfit.model.responses import imputed_response
 from mapfit.model.rows import RowMap, TermShape, map_rows
-from mapfit.model.usage import sources
+from mapfit.model.usage import OpClass, class_of, sources
 from mapfit.numerics.sum_product import Factors, SumProduct, TooManyCells, joined, padded_rows, plan_sum
 
 if TYPE_CHECKING:
@@ -109,14 +109,23 @@ def summation_of(
             "be summed out. Keep every array whole, and choose its elements with pm.math.switch."
         ) from None
 
+    outside = [term for term in terms if term not in inside]
     has_data = np.zeros(n_units, bool)
     for piece, factor in zip(pieces, factors, strict=True):
         has_data[factor.units] |= piece.term.role == "likelihood"
-    name = next(piece.term.name for piece in pieces if piece.term.role == "likelihood")
-    elements = None if has_data.all() else np.flatnonzero(has_data)
-    summed = replace(inside[0], name=name, role="likelihood", graph=LogSum(plan)(*tables), elements=elements)
-    outside = [term for term in terms if term not in inside]
-    rows = _rows_of_units(name, has_data, row_units, data_rows, shapes, outside, listing(map(repr, variables)))
+    # The sum takes the name and the role of a response, or failing that of a Potential, or of a prior.
+    potentials = {x.name for x in shapes if x.is_potential}
+    first = min(inside, key=lambda x: (x.role != "likelihood", x.name in variables, x.name in potentials))
+    keeps_all = has_data.all() or not has_data.any()
+    summed = replace(first, graph=LogSum(plan)(*tables), elements=None if keeps_all else np.flatnonzero(has_data))
+    if not has_data.any():
+        rows = data_rows
+    elif has_data.sum() == 1 and (row_units >= 0).sum() > 1:
+        # A Potential beside a response, as for the moves of a chain, adds no observations.
+        counted = [x for x in shapes if not x.is_potential or x.name in (first.name, *(t.name for t in outside))]
+        rows = replace(map_rows(counted), joined_by=listing(map(repr, variables)))
+    else:
+        rows = _rows_of_units(first.name, has_data, row_units, data_rows, shapes, outside)
     variable_shapes = {name: folder.shapes[x] for name, x in variables.items()}
     return Summation((*outside, summed), rows, variable_shapes, whole, plan, tuple(tables))
 
@@ -124,6 +133,8 @@ def summation_of(
 def _check_roles(problem: "Problem", touched: Sequence["BoundTerm"]) -> None:
     """Refuse a prior or a penalty under the sum, where it could not be told from the likelihood."""
     latent = {*problem.summed, *problem.random, *problem.effects_as_parameters}
+    if len(latent) == len(problem.summed) and all(term.role == "prior" for term in touched):
+        return  # the whole sum is a prior, such as a spike and slab
     for term in touched:
         if term.role != "likelihood" and term.name not in latent:
             raise ModelError(
@@ -152,21 +163,37 @@ def _with_those_that_share_rows(
 def _pieces(
     folder: Folder, terms: Sequence["BoundTerm"], rows: RowMap, variables: list[Variable], free: list[Variable]
 ) -> list[_Piece]:
-    has_rows = [term.role == "likelihood" and rows.terms[term.name].first is not None for term in terms]
-    graphs = [term.graph if kept else _unsummed(term.graph) for term, kept in zip(terms, has_rows, strict=True)]
-    patterns = dependence(folder, graphs, variables, free, MOST_ENTRIES)
-    pieces = []
-    for term, graph, pattern, kept in zip(terms, graphs, patterns, has_rows, strict=True):
-        counted = pattern if term.elements is None else pattern[term.elements]
-        pieces.append(_Piece(term, graph, counted, rows.terms[term.name].rows if kept else None))
-    return pieces
+    parts: list[tuple[BoundTerm, Variable, np.ndarray | None]] = []
+    for term in terms:
+        if term.role == "likelihood" and rows.terms[term.name].first is not None:
+            parts.append((term, term.graph, rows.terms[term.name].rows))
+        else:
+            parts += [(term, graph, None) for graph in _summands(term.graph)]
+    patterns = dependence(folder, [graph for _, graph, _ in parts], variables, free, MOST_ENTRIES)
+    return [
+        _Piece(term, graph, pattern if term.elements is None else pattern[term.elements], term_rows)
+        for (term, graph, term_rows), pattern in zip(parts, patterns, strict=True)
+    ]
 
 
-def _unsummed(graph: Variable) -> Variable:
-    """The elements of a term that is written as their sum, each of which may depend on fewer variables."""
-    while graph.owner is not None and isinstance(graph.owner.op, pt.math.Sum):
-        graph = graph.owner.inputs[0]
-    return graph
+def _summands(graph: Variable) -> list[Variable]:
+    """Tensors whose elements add up to those of `graph`, and each of which may depend on fewer variables."""
+    step = graph.owner
+    if step is None:
+        return [graph]
+    if isinstance(step.op, pt.math.Sum):
+        return _summands(step.inputs[0])
+    operation = class_of(step) if graph.ndim == 0 else None
+    if operation is OpClass.ADD:
+        return [part for x in step.inputs for part in _summands(x)]
+    if operation is OpClass.SUBTRACT:
+        return _summands(step.inputs[0]) + [-part for part in _summands(step.inputs[1])]
+    if operation is OpClass.NEGATE:
+        return [-part for part in _summands(step.inputs[0])]
+    if operation is OpClass.MULTIPLY:
+        *factors, longest = sorted(step.inputs, key=lambda x: max(part.ndim for part in _summands(x)))
+        return [pt.mul(part, *factors) for part in _summands(longest)]
+    return [graph]
 
 
 def _units(pieces: Sequence[_Piece], n_variables: int, n_rows: int) -> tuple[np.ndarray, np.ndarray, int]:
@@ -233,11 +260,8 @@ def _rows_of_units(
     data_rows: RowMap,
     shapes: Sequence[TermShape],
     outside: Sequence["BoundTerm"],
-    variables: str,
 ) -> RowMap:
-    """The row map in which the units are the rows of the term `name`. One unit that joins all its rows leaves them."""
-    if has_data.sum() == 1 and (row_units >= 0).sum() > 1:
-        return replace(data_rows, joined_by=variables)
+    """The row map in which the units are the rows of the term `name`."""
     others = [x for x in shapes if any(term.name == x.name and term.role == "likelihood" for term in outside)]
     rows = map_rows([TermShape(name, False, has_data.shape, None if has_data.all() else has_data, None), *others])
     units = row_units.copy()

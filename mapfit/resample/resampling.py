@@ -15,6 +15,7 @@ from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.inference.sandwich import row_weights
+from mapfit.model.gaps import has_normal_gaps
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE
 from mapfit.optimize.curvature import predicts
 from mapfit.optimize.newton import trust_region
@@ -64,7 +65,9 @@ class Resampling:
         if self.kind == "parametric":
             response, *others = self._simulator.responses
             problem = self.target.problem
-            if others or problem.weights is not None or problem.summed or distribution_of(response).logp is None:
+            # A batch takes the density of whole simulated rows, given nothing but the parameters.
+            is_marginal = problem.summed or has_normal_gaps(problem.structure.named[response.term])
+            if others or problem.weights is not None or is_marginal or distribution_of(response).logp is None:
                 return 1
         return batch_size(self.target)
 

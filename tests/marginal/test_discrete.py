@@ -33,7 +33,7 @@ def assert_same_density(model, loglike, theta):
     assert value == pytest.approx(loglike(theta), rel=1e-10)
     np.testing.assert_allclose(gradient, optimize.approx_fprime(theta, loglike, 1e-7), rtol=1e-3, atol=1e-4)
     differenced = optimize.approx_fprime(theta, lambda x: density.evaluate(x, 1).gradient, 1e-7)
-    np.testing.assert_allclose(hessian, differenced, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(hessian, differenced.reshape(hessian.shape), rtol=1e-3, atol=1e-3)
 
 
 # The sum itself
@@ -283,6 +283,51 @@ def test_indicators_that_choose_predictors():
         return special.logsumexp(stats.norm.logpdf(y, (kept * v) @ X.T).sum(axis=1)) - np.log(16)
 
     assert_same_density(model, loglike, [0.3, -0.2, 0.1, 0.5])
+
+
+def test_classes_of_vectors():
+    y = np.random.default_rng(0).normal(size=(40, 2))
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Uniform("share", 0, 1), shape=40)
+        pm.MvNormal("y", pm.Flat("mu", shape=(2, 2))[z], pm.HalfFlat("v") * np.eye(2) + 0.5, observed=y)
+
+    def loglike(v):
+        first, second = (stats.multivariate_normal.pdf(y, mu, v[5] * np.eye(2) + 0.5) for mu in (v[1:3], v[3:5]))
+        return np.log((1 - v[0]) * first + v[0] * second).sum()
+
+    assert_same_density(model, loglike, [0.3, 0, 1, -1, 0.5, 0.8])
+
+
+def test_a_potential_that_is_written_as_a_sum_of_sums():
+    y = np.random.default_rng(0).normal(size=50)
+    with pm.Model() as model:
+        odd, mu = pm.Bernoulli("odd", 0.1, shape=50), pm.Flat("mu")
+        pm.Potential("y", -0.5 * ((1 - odd) * (y - mu) ** 2).sum() - (odd * np.abs(y)).sum())
+    assert_same_density(
+        model, lambda v: np.log(0.9 * np.exp(-((y - v) ** 2) / 2) + 0.1 * np.exp(-np.abs(y))).sum(), [0.3]
+    )
+
+
+def test_a_spike_and_slab_is_a_prior():
+    y = np.array([0.1, 3.0])
+    with pm.Model():
+        pm.Normal("y", pm.Normal("b", 0, pt.switch(pm.Bernoulli("kept", 0.5, shape=2), 3, 1)), 1, observed=y)
+        assert list(mapfit.fit(priors=False).params) == pytest.approx(y)
+        fit = mapfit.fit()
+
+    def loss(b):
+        return (y - b) @ (y - b) / 2 - np.log(stats.norm.pdf(b) + stats.norm.pdf(b, 0, 3)).sum()
+
+    np.testing.assert_allclose(fit.params, optimize.minimize(loss, y).x, atol=1e-4)
+
+
+def test_a_count_whose_estimate_follows_the_end_of_its_sum_is_refused():
+    """Visits to one site differ more than sites do, which no finite abundance explains."""
+    y = np.array([np.roll([1, 3, 6], site) for site in range(12)])
+    with pm.Model():
+        pm.Binomial("y", pm.Poisson("n", pm.HalfFlat("mean"), shape=12)[:, None], pm.Uniform("p", 0, 1), observed=y)
+        with pytest.raises(mapfit.ModelError, match="no finite maximum"):
+            mapfit.fit()
 
 
 def test_beside_random_effects():

@@ -103,24 +103,27 @@ class _Stack:
 
     def _moved(self, step: Apply, moved: int, output: Variable) -> Variable:
         """A rearrangement of the first `moved` inputs, which is run on their elements' numbers for each setting."""
-        numbers, strides, parts = [], [], []
+        numbers, strides, parts, firsts = [], [], [], []
         first = 0
         for x in step.inputs[:moved]:
             shape = self.folder.shapes[x]
+            firsts.append(first)
             numbers.append(first + np.arange(math.prod(shape)).reshape(shape))
             strides.append(math.prod(shape) if x in self.stacked else 0)
             parts.append((self.whole(x) if x in self.stacked else self._argument(x)).ravel())
             first += math.prod(shape) * (self.count if x in self.stacked else 1)
         indices = {x: self.folder.value(self.whole(x)) for x in step.inputs[moved:] if x in self.stacked}
-        origins = []
-        for k in range(self.count):
-            leading = [part + k * stride for part, stride in zip(numbers, strides, strict=True)]
-            leading += [indices[x][k] if x in indices else self.folder.values[x] for x in step.inputs[moved:]]
-            origins.append(self.folder.run(step, leading)[output.index])
-            if np.shape(origins[-1]) != self.folder.shapes[output]:
+        found = []
+        for k in range(self.count if indices else 1):
+            rest = [indices[x][k] if x in indices else self.folder.values[x] for x in step.inputs[moved:]]
+            found.append(self.folder.run(step, numbers + rest)[output.index])
+            if np.shape(found[-1]) != self.folder.shapes[output]:
                 raise ShapeVaries
+        origins = np.array(found, np.intp)
+        setting = np.arange(self.count).reshape(-1, *[1] * (origins.ndim - 1))
+        origins = origins + setting * np.array(strides)[np.searchsorted(firsts, origins, "right") - 1]
         source = pt.concatenate(parts) if len(parts) > 1 else parts[0]
-        return source[pt.constant(np.array(origins, np.intp))].astype(output.dtype)
+        return source[pt.constant(origins)].astype(output.dtype)
 
     def _checked(self, step: Apply) -> Variable:
         """A check, in which each condition that depends on the settings spoils only the elements that it bears on."""

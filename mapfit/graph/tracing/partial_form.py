@@ -1,0 +1,58 @@
+"""The Op for the quadratic form and the log determinant of the observed part of each row of a matrix."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+
+
+class PartialForm(Op):
+    """r' inv(S) r and log det S, each of shape (n,), where each row keeps only the elements that are `seen`.
+
+    The inputs are the residuals (n, k), the covariance (1 or n, k, k), and the mask `seen` (n, k).
+    """
+
+    __props__ = ()
+    gufunc_signature = "(n,k),(m,k,k),(n,k)->(n),(n)"
+
+    def make_node(self, residuals: Variable, covariance: Variable, seen: Variable) -> Apply:
+        """The node, with one vector for each of the two results."""
+        return Apply(self, [residuals, covariance, seen], [pt.dvector(), pt.dvector()])
+
+    def perform(self, node: Apply, inputs: list, outputs: list) -> None:  # type: ignore[override]
+        """Factorise once for each pattern of gaps."""
+        residuals, covariance, seen = inputs
+        solved = solve_seen(residuals, covariance, *patterns_of(seen, len(covariance)))
+        outputs[0][0], outputs[1][0] = solved.distances, solved.log_determinants
+
+
+class Solved(NamedTuple):
+    """For G patterns and n rows. Vectors and matrices are zero wherever an element is not seen."""
+
+    precisions: np.ndarray  # inv(S), (G, k, k)
+    scaled: np.ndarray  # inv(S) r, (n, k)
+    distances: np.ndarray  # (n,)
+    log_determinants: np.ndarray  # (n,)
+
+
+def patterns_of(seen: np.ndarray, n_covariances: int) -> tuple[np.ndarray, np.ndarray]:
+    """The masks (G, k) that need a factorisation of their own, and the number of each row's."""
+    if n_covariances > 1:
+        return seen, np.arange(len(seen))
+    return np.unique(seen, axis=0, return_inverse=True)
+
+
+def solve_seen(residuals: np.ndarray, covariance: np.ndarray, patterns: np.ndarray, pattern: np.ndarray) -> Solved:
+    """Every result is NaN unless each observed part of the covariance is positive definite."""
+    pairs = patterns[:, :, None] & patterns[:, None, :]
+    try:
+        factors = np.linalg.cholesky(np.where(pairs, covariance, np.eye(patterns.shape[1])))
+        inverses = np.linalg.inv(factors) * pairs
+    except np.linalg.LinAlgError:
+        factors = inverses = np.full(pairs.shape, np.nan)
+    whitened = np.einsum("nij,nj->ni", inverses[pattern], np.where(patterns[pattern], residuals, 0.0))
+    scaled = np.einsum("nij,ni->nj", inverses[pattern], whitened)
+    log_determinants = 2 * np.log(np.diagonal(factors, axis1=1, axis2=2)).sum(axis=1)
+    return Solved(inverses.mT @ inverses, scaled, (whitened**2).sum(axis=1), log_determinants[pattern])

@@ -1,0 +1,98 @@
+"""A multivariate response with gaps has the density of the elements that were observed."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import optimize, stats
+
+import mapfit
+from tests.marginal.test_discrete import assert_maximises, assert_same_density
+
+pytestmark = pytest.mark.filterwarnings("ignore:Data in")
+LAGS = np.abs(np.subtract.outer(range(6), range(6)))
+
+
+def with_gaps(rows=40):
+    rng = np.random.default_rng(0)
+    y = rng.multivariate_normal(np.ones(6), 2 * 0.6**LAGS, rows)
+    y[rng.random(y.shape) < 0.25] = np.nan
+    y[3] = np.nan
+    return y
+
+
+def by_row(y, distribution):
+    """The log density of each row that has a value. `distribution` takes a row's number and its mask."""
+    rows = [(i, ~np.isnan(row)) for i, row in enumerate(y) if not np.isnan(row).all()]
+    return np.array([distribution(i, seen).logpdf(y[i, seen]) for i, seen in rows])
+
+
+def repeated_measures(y):
+    with pm.Model() as model:
+        covariance = pm.HalfFlat("variance") * pm.Uniform("rho", 0, 1) ** LAGS
+        pm.MvNormal("y", pm.Flat("mean") * np.ones(6), covariance, observed=y)
+    return model
+
+
+def test_a_monotone_pattern_against_its_closed_form():
+    y = np.random.default_rng(0).multivariate_normal([1, 2], [[1, 0.7], [0.7, 1]], 50)
+    y[35:, 1] = np.nan
+    with pm.Model():
+        chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=1, sd_dist=pm.Exponential.dist(1))
+        pm.MvNormal("y", pm.Flat("mean", shape=2), chol=chol, observed=y)
+        fit = mapfit.fit(priors=False)
+    exact = y[:, 0].mean(), np.polyval(np.polyfit(*y[:35].T, 1), y[:, 0].mean())
+    np.testing.assert_allclose(fit.point["mean"], exact, rtol=1e-6)
+
+
+def test_rows_stay_the_units():
+    y = with_gaps()
+    fit = mapfit.fit(repeated_measures(y))
+
+    def rows(v):
+        return by_row(y, lambda _, s: stats.multivariate_normal(np.full(s.sum(), v[2]), v[0] * v[1] ** LAGS[s][:, s]))
+
+    assert_maximises(fit, lambda v: rows(v).sum())
+    assert fit.nobs == 39
+    np.testing.assert_allclose(fit.score_obs, optimize.approx_fprime(fit.params.to_numpy(), rows), atol=1e-4)
+    weights = 1 + np.arange(40) % 2
+    weighted = mapfit.fit(repeated_measures(y), weights=weights)
+    np.testing.assert_allclose(weighted.bse, mapfit.fit(repeated_measures(y.repeat(weights, axis=0))).bse, rtol=1e-6)
+    assert "fit" in weighted.idata
+    draws = fit.bootstrap(40, kind="parametric", random_seed=0)
+    assert draws["rho"].std() == pytest.approx(fit.bse["rho"], rel=0.4)
+
+
+def test_a_t_with_a_covariance_for_each_row():
+    y, x = with_gaps(12), np.linspace(0, 1, 12)
+    with pm.Model() as model:
+        nu, slope, growth = pm.HalfFlat("nu"), pm.Flat("slope"), pm.Flat("growth")
+        scale = pt.exp(growth * x)[:, None, None] * 0.5**LAGS
+        pm.MvStudentT("y", nu=nu, mu=slope * x[:, None] * np.ones(6), scale=scale, observed=y)
+
+    def loglike(v):
+        def row(i, s):
+            return stats.multivariate_t(np.full(s.sum(), v[1] * x[i]), np.exp(v[2] * x[i]) * 0.5 ** LAGS[s][:, s], v[0])
+
+        return by_row(y, row).sum()
+
+    assert_same_density(model, loglike, [5, 0.8, 0.4])
+
+
+def test_gaps_that_another_response_reads_are_integrated_out():
+    rng = np.random.default_rng(0)
+    covariance = np.array([[1, 0.5], [0.5, 1]])
+    x = rng.multivariate_normal([0, 0], covariance, 30)
+    y = x.sum(axis=1) + rng.normal(size=30)
+    x[:8, 0] = x[6:12, 1] = np.nan
+    with pm.Model():
+        whole = pm.MvNormal("x", pm.Flat("mean") * np.ones(2), covariance, observed=x)
+        pm.Normal("y", pm.Flat("slope") * whole.sum(axis=1), 1, observed=y)
+        fit = mapfit.fit()
+
+    def loglike(v):
+        loadings = np.array([[1, 0], [0, 1], [v[1], v[1]]])
+        mean, joint = loadings.sum(axis=1) * v[0], loadings @ covariance @ loadings.T + np.diag([0, 0, 1])
+        return by_row(np.column_stack([x, y]), lambda _, s: stats.multivariate_normal(mean[s], joint[s][:, s])).sum()
+
+    assert_maximises(fit, loglike)
