@@ -169,7 +169,7 @@ class _Roles:
         """Whether a vector has a prior that says more than its support, or is long and has a Potential for one."""
         if p.name not in self.with_prior:
             return self.sizes[p.name] >= FEWEST_GROWING and bool(self._potentials_on(p))
-        is_constant = family_name(self.structure.declared_distribution(p)) in ("half_flat", "uniform")
+        is_constant = family_name(self.structure.declared_distribution(p)) in ("flat", "half_flat", "uniform")
         return not is_constant and (p.elementwise or p.transform_name == "zerosum")
 
     def _potentials_on(self, p: Parameter) -> list[Variable]:
