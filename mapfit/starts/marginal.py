@@ -13,8 +13,10 @@ from mapfit.starts.strategy import Start, StartContext
 COLLINEAR = 1e-10
 # With fewer rows and entries of the effects' factor than this, a fit is too quick to gain from a cheaper search.
 LEAST_WORK = 3_000
-# From within a standard error, secant steps reach a regular maximum in about ten. Towards a bound they never do.
+# From what seems to be within a standard error, secant steps reach a regular maximum in about ten, and within this
+# many standard errors. Towards a bound or to infinity they go on.
 MOST_CLOSING_STEPS = 20
+FARTHEST_MAXIMUM = 4.0
 MOST_SECANT_STEPS = 60
 
 
@@ -57,5 +59,9 @@ def from_secant_steps(context: StartContext, start: Start) -> Start:
     path = [*start.path[:-1], *rough.path]
     if rough.status != "stationary":
         return start
-    end = trust_region(objective, rough.x, MOST_CLOSING_STEPS, log=context.log, at=rough.at)
+
+    def has_strayed(x: np.ndarray, *_: object) -> bool:
+        return bool((x - rough.x) @ -rough.at.hessian @ (x - rough.x) > FARTHEST_MAXIMUM**2)
+
+    end = trust_region(objective, rough.x, MOST_CLOSING_STEPS, log=context.log, at=rough.at, until=has_strayed)
     return replace(start, path=path + end.path[1:] if end.status == "stationary" else path)

@@ -7,13 +7,14 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from scipy import special, stats
+from scipy import sparse, special, stats
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import mapfit
 from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.integrands import CoupledIntegrand, RowIntegrand
 from mapfit.marginal.laplace import Marginal
+from mapfit.marginal.outer_hessian import OuterHessian
 from mapfit.numerics.threads import one_blas_thread
 
 N = 81
@@ -122,6 +123,11 @@ WAYS = {
         lambda rho: np.linalg.inv(DEGREES - 0.9 * NEIGHBOURS),
         RowIntegrand,
     ),
+    "CAR on a sparse matrix": (
+        lambda sd, rho: pm.CAR("u", np.zeros(N), W=sparse.csr_matrix(NEIGHBOURS * 1.0), alpha=0.9, tau=sd**-2),
+        lambda rho: np.linalg.inv(DEGREES - 0.9 * NEIGHBOURS),
+        RowIntegrand,
+    ),
     "zero sum": (lambda sd, rho: pm.ZeroSumNormal("u", sd, shape=N), lambda rho: CENTRING, RowIntegrand),
     "zero sums on two axes": (
         lambda sd, rho: pm.ZeroSumNormal("u", sd, n_zerosum_axes=2, shape=(3, 27)).ravel(),
@@ -186,7 +192,7 @@ def simulated(way, sd):
 def check_maximum(fit, loglike, way):
     assert type(fit._estimate.target.full.marginal.integrand) is WAYS[way][2]
     estimate = fit.params.to_numpy()
-    if way != "ICAR" and way != "CAR":  # PyMC leaves their densities without a constant
+    if "CAR" not in way:  # PyMC leaves their densities without a constant
         assert fit.llf == pytest.approx(loglike(estimate), abs=1e-7)
     in_errors = lambda x: loglike(estimate + x * fit.bse.to_numpy())  # noqa: E731
     origin = np.zeros(len(estimate))
@@ -307,3 +313,45 @@ def test_coefficients_cost_no_gradients_where_the_curvature_is_constant(monkeypa
     np.testing.assert_allclose(
         fit.information.loc[names, names], design.T @ np.linalg.solve(covariance, design), atol=1e-8
     )
+
+
+@pytest.mark.parametrize("way", ["walk", "cumsum", "AR by Scan", "zero sum"])
+def test_a_vanishing_scale_is_a_boundary(way):
+    noise = np.random.default_rng(0).normal(size=N)
+    y = 5 + np.r_[noise, -noise]  # every state's rows have the same mean
+    with pm.Model() as model:
+        latent = WAYS[way][0](pm.HalfFlat("sd"), pt.constant(0.5))
+        pm.Normal("y", pm.Flat("mean") + latent[ROWS], pm.HalfFlat("noise"), observed=y)
+    with pytest.warns(mapfit.FitWarning, match="edge"):
+        fit = mapfit.fit(model, random=["u"])
+    assert [(finding.kind, finding.parameters) for finding in fit.diagnostics] == [("boundary", ("sd",))]
+    assert fit.llf == pytest.approx(stats.norm.logpdf(y, 5, y.std()).sum(), abs=1e-6)
+    assert fit.bse["mean"] == pytest.approx(y.std() / np.sqrt(2 * N), rel=1e-5)
+
+
+def large_counts(slope):
+    group = np.arange(4000) % 100
+    random = np.random.default_rng(0)
+    treated = np.arange(4000) < 40
+    y = random.poisson(np.exp(random.normal(size=100)[group] + np.where(treated, slope, 0)))
+    with pm.Model() as model:
+        eta = pm.Flat("a") + pm.Flat("b") * treated + pm.Normal("u", 0, pm.HalfFlat("sd"), shape=100)[group]
+        pm.Poisson("y", pt.exp(eta), observed=y)
+    return model
+
+
+def test_secant_steps_reach_the_same_maximum_with_two_hessians(monkeypatch):
+    model = large_counts(0.5)
+    by_newton = mapfit.fit(model, options={"maxiter": 100})
+    hessians = []
+    along = OuterHessian.along
+    monkeypatch.setattr(OuterHessian, "along", lambda *args: hessians.append(1) or along(*args))
+    fit = mapfit.fit(model)
+    assert len(hessians) <= 3
+    np.testing.assert_allclose([fit.params, fit.bse], [by_newton.params, by_newton.bse], rtol=1e-5)
+
+
+def test_secant_steps_leave_a_runaway_coefficient_to_be_found():
+    with pytest.warns(mapfit.FitWarning):
+        fit = mapfit.fit(large_counts(-np.inf))
+    assert [(finding.kind, finding.parameters) for finding in fit.diagnostics] == [("no_finite_optimum", ("b",))]

@@ -50,16 +50,20 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
 
 
 def sparse_product(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
-    """An element of a sparse matrix of data times a dense vector or matrix, as one linear input."""
-    step = x.owner
-    if not sparse.issparse(tracer.folder.values.get(step.inputs[0])):
+    """An element of the product of a sparse matrix of data and a dense vector or matrix, as one linear input."""
+    left, right = x.owner.inputs
+    values = tracer.folder.values
+    transposed = not sparse.issparse(values.get(left))  # then the element is that of right' left'
+    fixed, moving = (right, left) if transposed else (left, right)
+    if not sparse.issparse(values.get(fixed)):
         return None
-    row, *column = index
+    row, *column = index[::-1] if transposed else index
     if not isinstance(row, Positions) or any(isinstance(i, Positions) for i in column):
         return None
-    address, factor = yield from _factored(tracer, step.inputs[1])
-    matrix = sparse.csr_array(tracer.folder.values[step.inputs[0]])[row.array]
-    return a.multiply(factor, tracer.slots.sparse_sum(address.source, take(address.columns.T, tuple(column)), matrix))
+    address, factor = yield from _factored(tracer, moving)
+    matrix = sparse.csr_array(values[fixed].T if transposed else values[fixed])[row.array]
+    columns = take(address.columns if transposed else address.columns.T, tuple(column))
+    return a.multiply(factor, tracer.slots.sparse_sum(address.source, columns, matrix))
 
 
 def running_total(tracer: "RowTracer", x: Variable, index: Index) -> Node | None:
