@@ -85,3 +85,15 @@ def test_a_positive_parameter_may_be_asked_whether_it_is_zero(is_zero, seed):
     assert [finding.kind for finding in fit.diagnostics] == ([] if y.std() > y.mean() else ["boundary"])
     assert fit.loglike([0, y.mean()]) == pytest.approx(exponential)
     assert fit.lr_test({"xi": 0})["statistic"] == pytest.approx(2 * (fit.llf - exponential), abs=1e-7)
+
+
+def test_some_element_equals_the_maximum():
+    x = np.random.default_rng(0).normal(size=70)
+    with pm.Model() as model:
+        t = pm.Flat("t", shape=2)
+        eta = t[0] + t[1] * x
+        pm.Normal("y", eta, observed=x)
+    problem = problem_of(model)
+    is_top = density_of(problem).function(problem.graph(pt.switch(eta - eta.max() >= 0, 1.0, 0.0)))
+    for theta in np.random.default_rng(1).normal(size=(20, 2)):
+        assert is_top.values(theta).sum() == 1

@@ -9,7 +9,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar import ScalarOp, Second
+from pytensor.scalar import Maximum, Minimum, ScalarOp, Second
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, special, subtensor
 from pytensor.tensor.blockwise import Blockwise
@@ -92,6 +92,7 @@ class Folder:
         self.shapes = {x: np.shape(v) for x, v in (*self.values.items(), *self.columns.items())}
         self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
         self.ragged: set[Variable] = set()  # whose shapes may move with the parameters, and are known at the sample
+        self.extremes: list[Apply] = []  # the maxima and minima along an axis of what moves with the parameters
         self._computed: dict[tuple, list[Any]] = {}
 
     def varies(self, x: Variable) -> bool:
@@ -166,6 +167,8 @@ class Folder:
         return type(op) in _SIZED_FROM and any(map(self.varies, inputs[_SIZED_FROM[type(op)] :]))
 
     def _learn_varying(self, step: Apply) -> None:
+        if isinstance(step.op, CAReduce) and isinstance(step.op.scalar_op, Maximum | Minimum):
+            self.extremes.append(step)
         if self._may_change_shape(step):
             self.ragged.update(x for x in step.outputs if None in getattr(x.type, "shape", ()))
         moved = step.inputs[: self.moved_inputs(step)]

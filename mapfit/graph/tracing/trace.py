@@ -22,7 +22,17 @@ from mapfit.graph.tracing.black_box import boxed, has_traceable_inputs
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.rules import rule_for
-from mapfit.graph.tracing.slots import SHORT_AXIS, SMALL_MATRIX, Asking, Index, Positions, Question, Slots, take
+from mapfit.graph.tracing.slots import (
+    SHORT_AXIS,
+    SHORT_SCALAR_AXIS,
+    SMALL_MATRIX,
+    Asking,
+    Index,
+    Positions,
+    Question,
+    Slots,
+    take,
+)
 from mapfit.graph.tracing.support import hidden_checks
 
 # A sum that all rows share is cheaper in a stage of its own than as a matrix of this many elements.
@@ -53,6 +63,13 @@ class EarlierStages:
         self.positive = positive
         self.done: list[RowStage | OpStage] = []
         self.apart: set[Variable] = set()  # each has a stage of its own, and is not written out even if it is short
+        # An element must equal the maximum that it attains, to the last bit, so both are read from one stage.
+        for step in folder.extremes:
+            size, results = math.prod(folder.shapes[step.inputs[0]]), math.prod(folder.shapes[step.out])
+            if step.out.dtype.startswith("float") and size > results * (
+                SHORT_AXIS if results > 1 else SHORT_SCALAR_AXIS
+            ):
+                self.apart.add(step.inputs[0])
         self._traced: dict[Variable, Address] = {}
         self._opaque: dict[Apply, list[Address]] = {}
         self._boxes: dict[Variable, Variable] = {}
