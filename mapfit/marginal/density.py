@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, listing
+from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.program import Program
 from mapfit.graph.tracing.support import Requirement
 from mapfit.graph.tracing.trace import trace
@@ -92,7 +93,12 @@ class MarginalDensity:
         return self._at_modes(graph, data)
 
     def _at_modes(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> AtModes:
-        return AtModes(self.marginal.joint.function(self.backward(graph), data), self.marginal)
+        # The effects are held as declared, so their changes of variables keep the data that were fitted.
+        fitted = self.problem.data
+        new = {x: value for x, value in (data or {}).items() if not _is_same(value, fitted.get(x))}
+        stand_ins = {x: x.type(name=x.name) for x in new}
+        graph = self.backward(copy_graph([graph], stand_ins)[0] if new else graph)
+        return AtModes(self.marginal.joint.function(graph, {stand_ins[x]: new[x] for x in new}), self.marginal)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term, with the effects at their modes."""
@@ -212,6 +218,10 @@ class MarginalDensity:
         nodes = self.marginal.nodes
         method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
         return (f"Random effects, integrated out by {method}: {counts}",)
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    return value is other or (isinstance(value, np.ndarray) and np.array_equal(value, other))
 
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:

@@ -355,3 +355,15 @@ def test_secant_steps_leave_a_runaway_coefficient_to_be_found():
     with pytest.warns(mapfit.FitWarning):
         fit = mapfit.fit(large_counts(-np.inf))
     assert [(finding.kind, finding.parameters) for finding in fit.diagnostics] == [("no_finite_optimum", ("b",))]
+
+
+def test_new_inputs_to_a_scan_move_its_states_and_leave_its_innovations():
+    random = np.random.default_rng(0)
+    x = random.normal(size=N)
+    y = decay(0.7) @ (x + random.normal(size=N)) + random.normal(0, 0.5, N)
+    with pm.Model() as model:
+        pushes = pm.Flat("gain") * pm.Data("x", x) + pm.HalfFlat("sd") * z()
+        pm.Normal("y", scanned(lambda push, state: 0.7 * state + push, [pushes], [pt.zeros(())]), 0.5, observed=y)
+    fit = mapfit.fit(model, random=["u"])
+    change = fit.predict({"x": x + 1}).estimate - fit.predict().estimate
+    np.testing.assert_allclose(change, fit.params["gain"] * decay(0.7).sum(axis=1), rtol=1e-8)
