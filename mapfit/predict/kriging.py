@@ -212,9 +212,9 @@ class Kriging:
                 "it inside the model from pm.Data that have one entry a row, and give new values for those too."
             )
         # A solve would spread the NaN of one new row to all the others.
-        missing = np.isnan(self._value(variance))
+        missing = pt.isnan(variance)
         whitened = pt.linalg.solve_triangular(factor, pt.switch(missing, 0.0, cross.T), lower=True)
-        mean = self._new_mean + z @ whitened + np.where(missing, np.nan, 0.0)
+        mean = self._new_mean + z @ whitened + pt.switch(missing, np.nan, 0.0)
         nu = None if self.nu is None else self.nu + n
         inflation = 1.0 if self.nu is None else (self.nu + z @ z) / nu
         variance = pt.maximum(variance - (whitened**2).sum(axis=0), 0.0)  # which rounding may leave below zero
