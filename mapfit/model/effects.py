@@ -144,7 +144,7 @@ class _Roles:
             return "effect"
         if each <= FEW_OBSERVATIONS or (self._is_standard(p) and any(self.sizes[q.name] == 1 for q in found.signed)):
             return "likely effect"
-        return self._with_shared_scale(p) if found.shared else "parameter"
+        return self._with_shared_scale(p) if found.shared and p.transform is None else "parameter"
 
     def _with_shared_scale(self, p: Parameter) -> Verdict:
         """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect."""
@@ -187,7 +187,7 @@ class _Roles:
     @cached_property
     def _multipliers(self) -> dict[Parameter, Multipliers]:
         vectors = [p for p in self.candidates if self.sizes[p.name] > 1 and self._has_distribution(p)]
-        return {p: multipliers(self.structure, p) for p in vectors}
+        return multipliers(self.structure, vectors)
 
     def _non_centred(self, p: Parameter) -> Multipliers:
         """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""
@@ -222,7 +222,7 @@ class _Roles:
 
         It grows if it has more elements, n, than observations on each, T. Maximising over them then biases the other
         parameters by O(1 / T), which outweighs their standard errors of O(1 / sqrt(n T)) (Neyman and Scott 1948).
-        The term with the fewest decides. A child's density counts as one, since data may lie beyond it.
+        The term with the fewest decides. The density of a child that grows counts as a term.
         """
         size = self.sizes[p.name]
         if size < FEWEST_GROWING:
@@ -232,6 +232,9 @@ class _Roles:
         fewest = math.inf
         for term in self.structure.terms:
             if term.name in (p.name, *self.problem.penalties) or p.value not in sources([term.graph]):
+                continue
+            child = next((q for q in self.candidates if term.kind == "prior" and q.name == term.name), None)
+            if child is not None and self._observations_each(child) == math.inf:
                 continue
             with explained(term.name):
                 folder.learn([term.graph])

@@ -253,9 +253,24 @@ class Multipliers(NamedTuple):
     signed: set[Parameter]  # those that may have either sign, as a loading may
 
 
-def multipliers(structure: Structure, vector: Parameter) -> Multipliers:
-    """What multiplies `vector` while it is still linear and unshifted: indexed, summed, masked or times data."""
+def multipliers(structure: Structure, vectors: Sequence[Parameter]) -> dict[Parameter, Multipliers]:
+    """What multiplies each vector while it is still linear and unshifted: indexed, summed, masked or times data."""
+    if not vectors:
+        return {}
     parameters = {p.value: p for p in structure.parameters}
+    walks = {vector: _products_with(structure, vector) for vector in vectors}
+    direct = sources(_arguments_of_densities(structure), [x for products, _ in walks.values() for x in products])
+    found = {}
+    for vector, (_, factors) in walks.items():
+        positive = {x for x, made in factors.items() if made or _is_scale(parameters[x])}
+        groups = (positive - direct, positive & direct, factors.keys() - positive)
+        found[vector] = Multipliers(*({parameters[x] for x in group} - {vector} for group in groups))
+    return found
+
+
+def _products_with(structure: Structure, vector: Parameter) -> tuple[set[Variable], dict[Variable, bool]]:
+    """The products that `vector` enters linearly, and the `_factors` of what it is multiplied by in them."""
+    parameters = {p.value for p in structure.parameters}
     ends = _arguments_of_densities(structure)
     varying = set(parameters)
     with_data = {x for x in structure.inputs if getattr(x, "ndim", 0)}
@@ -273,8 +288,6 @@ def multipliers(structure: Structure, vector: Parameter) -> Multipliers:
         varying.update(step.outputs)
         operands = _operands(step)
         if carriers.isdisjoint(operands):
-            if operation in _PRODUCTS and sum(x in varying for x in operands) > 1:  # it may scale another effect
-                products.update(step.outputs)
             continue
         partners = [x for x in operands if x not in carriers]
         is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
@@ -288,10 +301,7 @@ def multipliers(structure: Structure, vector: Parameter) -> Multipliers:
                 carriers.update(step.outputs)
         elif operation in _LINEAR and (step.outputs[0].ndim or operation not in _MOVES):
             carriers.update(step.outputs)
-    direct = sources(ends, products)
-    positive = {x for x, made in factors.items() if made or _is_scale(parameters[x])}
-    groups = (positive - direct, positive & direct, factors.keys() - positive)
-    return Multipliers(*({parameters[x] for x in group} - {vector} for group in groups))
+    return products, factors
 
 
 def _is_scale(p: Parameter) -> bool:

@@ -65,6 +65,7 @@ def detected(mean):
         lambda s: pm.ICAR("z", W=RING)[GROUP] * tau(),
         lambda s: (pt.linalg.cholesky(tau() * pt.exp(-RING / pm.HalfFlat("ell")) + np.eye(6)) @ z())[GROUP],
         lambda s: pytensor.scan(lambda e, x, t: x / 2 + t * e, z(), pt.zeros(()), tau(), return_updates=False)[GROUP],
+        lambda s: np.vander(X, 30) @ z(sigma=pm.HalfNormal("relevance", shape=30), shape=30),
         # These have no hyperparameter, and grow with the data.
         lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
         lambda s: pt.cumsum(z(shape=24)),
@@ -92,6 +93,7 @@ def test_effects(mean):
         lambda s: pm.math.sigmoid((0.5 - np.vander(X, 6) @ z()) / tau()),
         lambda s: pt.tanh(np.vander(X, 2) @ z(shape=(2, 3))) @ pm.Normal("out", shape=3),
         lambda s: pm.Flat("z", shape=24),
+        lambda s: (lambda v: pt.exp(-pm.LogNormal("z", shape=6)[GROUP] / v * X) / v)(pm.LogNormal("volume")),
     ],
 )
 def test_priors(mean):
