@@ -4,6 +4,7 @@ import numpy as np
 
 from mapfit.errors import Finding, listing
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.optimize.multistart import GaveUp
 from mapfit.optimize.objective import Evaluation
 from mapfit.target import Target
 
@@ -39,13 +40,6 @@ def approximation_findings(
         f"Fit again with quadrature={nodes + ADVISED_NODES}."
     )
     return [Finding("approximation", labels, message)]
-
-
-class GaveUp(Exception):
-    """The search was given up at `x`."""
-
-    def __init__(self, x: np.ndarray) -> None:
-        self.x = x
 
 
 class LimitedDensity(TransformedDensity):

@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import ModelError
-from mapfit.estimate.approximation import GaveUp, LimitedDensity
+from mapfit.estimate.approximation import LimitedDensity
 from mapfit.estimate.scipy_methods import run_method
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Transform
 from mapfit.numerics.threads import blas_for
 from mapfit.optimize.maximize import maximize
+from mapfit.optimize.multistart import GaveUp
 from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
 from mapfit.optimize.second_order import Solution, failure
 from mapfit.starts.first import usable_start
 from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
+from mapfit.starts.policy import subsample_of
 from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_the_data
-from mapfit.starts.subsample import from_a_subsample, subsample_of
+from mapfit.starts.subsample import from_a_subsample
 from mapfit.target import Target
 
 # The maximisation is repeated for a start that proves impossible, and for a derivative rule that proves wrong.

@@ -23,9 +23,8 @@ from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
 from mapfit.optimize.objective import Evaluation
 
-# So many positive parameters are more than a distribution's own and fewer than a factor's levels: they may be a
-# mixture's rates or a curve's amplitudes, which can have several maxima.
-SCALES_OF_A_MIXTURE = range(3, 13)
+# A value is rare if a subsample has fewer rows than this with it, which give its frequency to a fifth or worse.
+RARE_IN_SAMPLE = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +131,7 @@ class JointDensity:
         return replace(self, terms=tuple(terms), constraints=()) if terms else None
 
     def subsample(self, size: int) -> "JointDensity":
-        """An estimate from `size` elements of each likelihood term that has over twice as many, weighted up."""
+        """An estimate from the rare rows and `size` others, weighted up, of each likelihood term over twice as long."""
         terms = tuple(_subsampled(term, size) for term in self.terms)
         return self if terms == self.terms else replace(self, terms=terms)
 
@@ -174,12 +173,6 @@ class JointDensity:
         """Whether some term has a tensor operation with no derivative rule."""
         return any(term.function.is_opaque for term in self.terms)
 
-    def looks_concave(self, theta: np.ndarray) -> bool:
-        """Whether each row is concave here in each predictor. Scales are exempt, as a Normal is not so in sigma."""
-        bounded = np.isfinite(self.bounds.lower) ^ np.isfinite(self.bounds.upper)
-        bounded &= bounded.sum() not in SCALES_OF_A_MIXTURE
-        return all(x.function.rows_are_concave(theta, bounded) for x in self.terms if x.role != "prior")
-
     def prior_names(self, free: np.ndarray) -> tuple[str, ...]:
         """The priors and penalties that involve a parameter in the mask `free`."""
         return tuple(x.name for x in self.terms if x.role != "likelihood" and x.function.involves(free))
@@ -215,11 +208,30 @@ def _subsampled(term: Term, size: int) -> Term:
     if term.role != "likelihood" or count <= 2 * size:
         return term
     chosen = np.sort(np.random.default_rng(0).choice(count, size, replace=False))
-    weights = np.full(size, count / size)
+    rare = _rare_rows(term.function, chosen)
+    common = np.setdiff1d(chosen, rare, assume_unique=True) if len(rare) else chosen
+    chosen = np.sort(np.concatenate([common, rare]))
+    weights = np.where(np.isin(chosen, rare), 1.0, (count - len(rare)) / len(common))
     if term.weights is not None:
         weights *= term.weights[chosen]
     kept = chosen if term.kept is None else term.kept[chosen]
     return replace(term, function=term.function.select(chosen), weights=weights, kept=kept)
+
+
+def _rare_rows(function: Function, chosen: np.ndarray) -> np.ndarray:
+    """The rows that differ from nearly all others in a column of data, as rare events do. `chosen` is a sample of rows.
+
+    They hold most of the information, and a sample without any may have no maximum. So they are all kept.
+    """
+    rare = np.zeros(0, int)
+    for column in function.last.stage.data:
+        sample = column[chosen]
+        usual = np.sort(sample[:9])[4]
+        if np.count_nonzero(sample != usual) < RARE_IN_SAMPLE:
+            with_these = np.union1d(rare, np.flatnonzero(column != usual))
+            if len(with_these) < len(chosen):
+                rare = with_these
+    return rare
 
 
 def density_of(problem: Problem) -> JointDensity:

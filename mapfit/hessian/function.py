@@ -12,7 +12,6 @@ import numpy as np
 from pytensor.scan.op import Scan
 from scipy import sparse
 
-from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.log_sum import LogSum
@@ -34,11 +33,6 @@ from mapfit.numerics.threads import blas_for
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
-# A tensor operation has no rows to judge by, and costs a pass for each parameter. With this few, as for a
-# kernel's or an ODE's, other maxima are likely and cheap to seek. With more it is a covariance matrix's.
-FEW_PARAMETERS = 6
-# A positive second derivative below this share of the largest in size is the rounding of a zero.
-CONVEXITY_ROUNDING = 1e-8
 # An operation with no rule is differenced in its own inputs, which loses fewer digits, up to so many a parameter.
 INPUTS_PER_PARAMETER = 4
 # BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
@@ -245,25 +239,6 @@ class Function(TwiceDifferentiable):
     def involves(self, parameters: np.ndarray) -> bool:
         """Whether the function reads a parameter in this mask."""
         return bool(parameters[self.columns()].any())
-
-    def rows_are_concave(self, theta: np.ndarray, exempt: np.ndarray) -> bool:
-        """Whether the first block's rows are concave in each predictor that has a parameter outside the mask."""
-        if any(isinstance(stage, LogSumStage) for stage in self.earlier):
-            return False  # it is a mixture
-        if not all(isinstance(stage, Rows) for stage in self.earlier):
-            return len(self.columns()) > FEW_PARAMETERS
-        tape = self.tape(theta)
-        for stage in (*self.earlier, self.last):
-            assert isinstance(stage, Rows)
-            if any(term.op == "logsumexp" and weight > 0 for term, weight in terms_of(stage.form.expression)[1]):
-                return False  # a mixture may be concave in each parameter alone
-            kernel = stage.kernel(tape, Request(stage.form, 2))
-            outputs = stage.run(kernel, stage.blocks[0], tape)
-            for position, i, j in kernel.second:
-                judged = i == j and any(part.source or not exempt[part.columns].all() for part in stage.parts[i])
-                if judged and np.max(outputs[position]) > CONVEXITY_ROUNDING * np.abs(outputs[position]).max():
-                    return False
-        return True
 
     @property
     def has_unchecked_rules(self) -> bool:

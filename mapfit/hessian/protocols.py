@@ -186,9 +186,6 @@ class LogDensity(Protocol):
     def is_opaque(self) -> bool:
         """Whether a tensor operation has no derivative rule, and so is differenced."""
 
-    def looks_concave(self, theta: np.ndarray) -> bool:
-        """Whether nothing at `theta` suggests a second maximum."""
-
     def prior_names(self, free: np.ndarray) -> tuple[str, ...]:
         """The priors and penalties that involve a parameter in the mask `free`."""
 

@@ -159,10 +159,6 @@ class MarginalDensity:
         """Whether the gradient of a prior or a penalty can jump."""
         return self.priors.is_nonsmooth
 
-    def looks_concave(self, theta: np.ndarray) -> bool:
-        """Judged outside the integral only: variances rarely have two maxima, and restarts cost more than the fit."""
-        return self.priors.looks_concave(theta)
-
     def prior_names(self, free: np.ndarray) -> tuple[str, ...]:
         """The priors and penalties that involve a parameter in the mask `free`."""
         return self.priors.prior_names(free)

@@ -1,7 +1,5 @@
 """Newton's method from a poor start, where a cheaper method first brings it to a region in which it works well."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from mapfit.optimize.newton import PATIENCE, ROUGH_TOLERANCE, Log, NewtonRun, Until, trust_region
@@ -47,7 +45,7 @@ def globalized_newton(
 
     def finish(path: list[np.ndarray], most: int, at: Evaluation | None) -> NewtonRun:
         steps = min(most, iterations - len(path) + 1)
-        return trust_region(objective, path[-1], steps, tolerance, log, at, until).after(path, separable)
+        return trust_region(objective, path[-1], steps, tolerance, log, at, until).after(path)
 
     end = finish(path, iterations if parts_known or separable else PATIENCE, at if len(path) == 1 else None)
     if end.status != "out_of_iterations" or len(end.path) > iterations:
@@ -56,7 +54,7 @@ def globalized_newton(
     if not parts.useful:
         return finish(end.path, iterations, end.at)
     rest = projected_path(objective, end.x, parts, iterations - len(end.path) + 1, log)
-    return replace(finish(end.path + rest, iterations, None), separable=True)
+    return finish(end.path + rest, iterations, None)
 
 
 def _block_ascent_path(

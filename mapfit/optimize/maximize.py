@@ -38,7 +38,7 @@ def maximize(
     if end.status == "out_of_iterations" and limited:
         return failure(objective, end)
     best = check_second_order(objective, end, log)
-    if restarts is not None and restarts.are_needed(start, end, best):
+    if restarts is not None:
         best = Multistart(objective, start, best, restarts, log, gap).run()
     if best.status == "not_converged" and steps < iterations:
         end = trust_region(objective, best.x, iterations - steps, log=log).after(best.path)

@@ -1,7 +1,8 @@
 """Looking for a higher maximum than the first, and for competitors of the best, from further starts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -16,15 +17,9 @@ from mapfit.optimize.subproblem import Quadratic
 
 # Half of the 95% point of chi-squared on one degree of freedom: such a maximum is inside the interval.
 COMPETITOR_GAP = 1.92
-# The search ends when this many trials in a row have come back to the best maximum. Each that ends elsewhere
-# asks for one more return, up to the second number. An irregular maximum needs twice as many.
-RETURNS = 3
-MOST_RETURNS = 6
-MOST_TRIALS = 30
-# Where amplitudes can be solved for, a start costs two evaluations to judge, so each trial takes the best of these.
-SCREENED = 8
-# Each trial that ends elsewhere but within this of the best adds as many again, since the best is then one of many.
-CLOSE_MISS = 25.0
+# Each round of starts is made around the best maximum so far, and the search ends with a round that finds no better.
+# A sum of curves can need a round for each of its terms.
+MOST_ROUNDS = 8
 # A first run that needs more steps than this waits until other starts have been tried.
 FIRST_ITERATIONS = 100
 # A trial that needs more steps than this is seldom on its way to the best maximum.
@@ -37,17 +32,19 @@ SAME_POINT = 1e-2
 # A trial is in a known maximum's basin when Newton's step leaves this share of its squared distance from it.
 CAPTURED = 0.05
 
-type Draw = Callable[[], np.ndarray]
+
+class GaveUp(Exception):
+    """An objective has refused to be evaluated any more, at `x`. A search keeps a regular maximum that it has."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        self.x = x
 
 
 class Restarts(Protocol):
     """What the optimiser asks about further starts for one objective. The answers are statistical: see `starts`."""
 
-    def are_needed(self, start: np.ndarray, run: NewtonRun, first: Solution) -> bool:
-        """Whether to search, now that `run` has led from `start` to the `first` solution."""
-
-    def draws(self, best: np.ndarray) -> Iterator[Draw]:
-        """One way after another of drawing a start, given the best point so far."""
+    def starts(self, best: Solution) -> Iterable[np.ndarray]:
+        """A round of starts that may lead to another maximum than the best so far. There are none if it is sure."""
 
     def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
         """Whether two maxima are the same solution under other names, and so not competitors."""
@@ -99,52 +96,39 @@ class Multistart:
 
     def run(self) -> Solution:
         """The best solution that was met, with its competitors."""
-        self.best = self._noted(self.best)
-        parts = self._run_trials()
+        first = self.best
+        try:
+            self._run_rounds()
+        except GaveUp:
+            if not self.best.regular:
+                raise
+        if not self.known and self.best is first:
+            return first
         if self.best.regular:
-            self._try_exchanges(parts)
-        if self.best.regular:
-            self._undo_relabelling(parts)
+            self._undo_relabelling()
         return replace(self.best, competitors=self._competitors(), other_maxima=self._other_maxima())
 
-    def _run_trials(self) -> varpro.SeparableParts:
-        """Try starts until enough have returned to the best maximum. Returns the objective's separable parts."""
-        draws = self.restarts.draws(self._centre())
-        parts = varpro.separable_parts(self.objective, self._centre())
-        returns = misses = close_misses = 0
-        for _ in range(MOST_TRIALS):
-            draw = next(draws, None)
-            if draw is None:
-                break
-            if not self.best.regular and misses + returns < RETURNS:  # a degenerate point hides the structure
-                elsewhere = varpro.separable_parts(self.objective, draw())
-                parts = max(parts, elsewhere, key=lambda found: np.sum(~found.shape))
+    @cached_property
+    def _parts(self) -> varpro.SeparableParts:
+        """The objective's separable parts. A degenerate point hides them, so the first start stands in for one."""
+        return varpro.separable_parts(self.objective, self.best.x if self.best.regular else self.origin)
+
+    def _run_rounds(self) -> None:
+        """Try rounds of starts until one finds nothing higher, or two if the best maximum is not regular."""
+        in_vain = 0
+        for _ in range(MOST_ROUNDS):
             before = self.best
-            effort = min(1 + close_misses, MOST_RETURNS) if self.best.regular else MOST_RETURNS
-            end, captured = self._trial(varpro.screened_start(self.objective, parts, draw, effort * SCREENED), parts)
-            if captured or self._is_like_best(end):
-                returns += 1
-            else:
-                misses += 1
-                if end.value > self.best.value - CLOSE_MISS:
-                    close_misses += 1
-            self._consider(end)
-            if self.best is not before and not self._ties(before.value):
-                draws = self.restarts.draws(self._centre())
-                returns = 0
-            if returns >= min(RETURNS + misses, MOST_RETURNS) * (1 if self.best.regular else 2):
-                break
-        return parts
-
-    def _centre(self) -> np.ndarray:
-        """Where to search around. An irregular point may be far out on a plateau, where nothing near is any use."""
-        return self.best.x if self.best.regular else self.origin
-
-    def _trial(self, x: np.ndarray, parts: varpro.SeparableParts) -> tuple[NewtonRun, bool]:
-        """A rough run from `x`, and whether it was seen to be heading for the best maximum."""
-        stop = _EarlyStop(self.best, self.gap)
-        end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, parts)
-        return end, stop.captured
+            for x in self.restarts.starts(before):
+                if not self.known:
+                    self.best = self._noted(self.best)
+                stop = _EarlyStop(self.best, self.gap)
+                parts = self._parts
+                self._consider(
+                    globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, parts)
+                )
+            in_vain = in_vain + 1 if self._ties(before.value) or self.best is before else 0
+            if in_vain >= (1 if self.best.regular else 2):
+                return
 
     def _noted(self, found: Solution) -> Solution:
         """Remember a regular maximum, with the rounding error that comparing its value must allow for."""
@@ -153,13 +137,9 @@ class Multistart:
             self.known.append(found)
         return found
 
-    def _try_exchanges(self, parts: varpro.SeparableParts) -> None:
-        for pair in varpro.exchangeable_pairs(self.objective, parts, self.origin):
-            end, _ = self._trial(varpro.exchanged(self.best.x, self.origin, pair), parts)
-            self._consider(end)
-
-    def _undo_relabelling(self, parts: varpro.SeparableParts) -> None:
+    def _undo_relabelling(self) -> None:
         """Undo the changes of sign and of order since the first start, where they make no difference."""
+        parts = self._parts
         for pair in varpro.relabelling_pairs(parts):
             x = varpro.relabelled(self.objective, parts, self.best.x, self.origin, pair)
             if x is None or not self._ties(self.objective.value(x)):
@@ -176,13 +156,6 @@ class Multistart:
 
     def _ties(self, value: float) -> bool:
         return abs(value - self.best.value) <= self._margin()
-
-    def _is_like_best(self, end: NewtonRun) -> bool:
-        if self.best.status == "unbounded":
-            return end.status in ("unbounded", "out_of_iterations")
-        # A peak that is off the data leaves the same plateau wherever it is, so ties with that say nothing.
-        plateau = any(direction.kind in ("null", "vanished") for direction in self.best.directions)
-        return self._ties(end.value) and not plateau
 
     def _consider(self, end: NewtonRun) -> None:
         """Finish a trial if it is worth that, and keep it if it is the best."""

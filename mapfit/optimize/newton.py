@@ -70,7 +70,6 @@ class NewtonRun:
 
     The status is ``"stationary"`` if the decrement is small, ``"stopped"`` if the caller ended the run, ``"stalled"``
     if no step gains although the model predicts that one would, and ``"invalid"`` if the start was not finite.
-    `separable` says that the objective proved to be a separable least-squares problem, which can have several maxima.
     """
 
     x: np.ndarray
@@ -79,16 +78,15 @@ class NewtonRun:
     status: Status
     noise: float
     path: list[np.ndarray] = field(repr=False)
-    separable: bool = False
 
     @property
     def value(self) -> float:
         """The objective at `x`, or minus infinity if the run is invalid."""
         return self.at.value if self.status != "invalid" else -math.inf
 
-    def after(self, path: list[np.ndarray], separable: bool = False) -> "NewtonRun":
+    def after(self, path: list[np.ndarray]) -> "NewtonRun":
         """This run as the sequel to a path that ended at its start."""
-        return replace(self, path=path[:-1] + self.path, separable=separable or self.separable)
+        return replace(self, path=path[:-1] + self.path)
 
 
 def escaping(objective: Objective, x: np.ndarray, at: Evaluation) -> np.ndarray:

@@ -46,7 +46,7 @@ def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> Newton
             sizes = np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(std_errors, 1.0))
             x = _bfgs(objective, x, BFGS_FIRST_STEP * sizes, log)
     if x is not end.x:
-        again = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x], end.separable)
+        again = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x])
         if again.value >= end.value:
             end = again
     elif barrier is None:

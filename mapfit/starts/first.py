@@ -96,6 +96,12 @@ class StartFinder:
                 return found
         return self._random_search(x)
 
+    @cached_property
+    def amid_the_data(self) -> np.ndarray:
+        """The usable point with its thresholds amid their data and its divisors as wide, if that is finite."""
+        shaped = self.guesses.shaped(self.usable)
+        return shaped if shaped is not self.usable and self.objective.value(shaped) > -np.inf else self.usable
+
     def guessed(self, x: np.ndarray, movable: np.ndarray) -> np.ndarray | None:
         """The highest smooth point among `x` and the guesses, which change `movable` coordinates only, or None."""
         points = [np.where(movable, point, x) for point in self._guesses_from(x, movable)]

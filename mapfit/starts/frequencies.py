@@ -8,14 +8,17 @@ that is the residual, and for any other it is what a score test of the wave woul
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
+from pytensor.scalar import ScalarOp
 from scipy import optimize
 
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import Node, constant, walk
+from mapfit.graph.expression.scalar_ops import vectorised
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
@@ -23,10 +26,9 @@ from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
 from mapfit.starts.first import NUDGE, StartFinder
-from mapfit.starts.further import FurtherStarts
 from mapfit.starts.periodogram import PEAKS, peaks
+from mapfit.starts.policy import Search, subsample_of
 from mapfit.starts.strategy import Start, StartContext
-from mapfit.starts.subsample import subsample_of
 from mapfit.target import Target
 
 # Fewer distinct times than this are groups, each with a phase of its own. They are counted in a sample of rows.
@@ -48,7 +50,7 @@ _TRIED_VALUES = np.concatenate([_SIZES[::-1], -_SIZES])
 
 @dataclass(frozen=True, eq=False)
 class _Wave:
-    """A sine or a cosine, whose `angle` changes with the parameter at `position` by a different amount in each row.
+    """A periodic function, whose `angle` changes with the parameter at `position` by a different amount in each row.
 
     `score` is the derivative of each row's log density in the wave.
     """
@@ -62,32 +64,42 @@ def from_a_periodogram(context: StartContext, start: Start) -> Start:
     """The strategy of starting each frequency at its best peak. The next best peaks are the first further starts."""
     if not context.search:
         return start
-    found = _peak_starts(context.target, context.objective.transform, start.x, context.given, context.log)
+    found, frequencies = _peak_starts(context.target, context.objective.transform, start.x, context.given, context.log)
     if not found:
         return start
-    finder = StartFinder(context.subsample, found[0], np.ones_like(context.given), context.random)
-    return Start([found[0]], FurtherStarts(finder, found[1:]))
+    finder = StartFinder(context.subsample, found[0], context.given, context.random)
+    finder.usable = found[0]
+    return Start([found[0]], Search(finder, found[1:], frequencies))
 
 
-def _peak_starts(target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
-    """The maxima at the periodograms' peaks, best first. There are none unless a frequency is to be estimated."""
+def _peak_starts(
+    target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, log: Log
+) -> tuple[list[np.ndarray], list[int]]:
+    """The maxima at the periodograms' peaks, best first, and the positions of the frequencies. There may be none."""
     density = target.density
     rowwise, fixed_values = density.given_latents(target.fixed_values)
     expressions = [term.function.expression for term in rowwise.terms if term.role == "likelihood"]
     if not any(map(_is_wave, walk(expressions))):
-        return []
-    if rowwise is density:
-        return _scan(TransformedDensity(density, transform), x, given, log)
-    # With random effects held at their centres, the other parameters keep their coordinates.
-    without = ModelTransform(rowwise.problem, rowwise.bounds, fixed_values)
-    return _scan(TransformedDensity(rowwise.likelihood, without), x, given, log)[:1] if without.size == len(x) else []
-
-
-def _scan(objective: TransformedDensity, x: np.ndarray, given: np.ndarray, log: Log) -> list[np.ndarray]:
+        return [], []
+    objective = TransformedDensity(density, transform)
+    if rowwise is not density:
+        # With random effects held at their centres, the other parameters keep their coordinates.
+        without = ModelTransform(rowwise.problem, rowwise.bounds, fixed_values)
+        if without.size != len(x):
+            return [], []
+        objective = TransformedDensity(rowwise.likelihood, without)
     origin = np.where(x == 0, NUDGE, x)  # an amplitude of zero would hide its wave
     waves = _waves(objective, origin)
     if not 0 < len(waves) <= MOST_FREQUENCIES:
-        return []
+        return [], []
+    found = _scan(objective, waves, x, origin, given, log)
+    frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
+    return found if rowwise is density else found[:1], transform.owners[frequencies].tolist()
+
+
+def _scan(
+    objective: TransformedDensity, waves: list[_Wave], x: np.ndarray, origin: np.ndarray, given: np.ndarray, log: Log
+) -> list[np.ndarray]:
     frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
     subsample = subsample_of(objective)
 
@@ -141,7 +153,15 @@ def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:
 
 
 def _is_wave(x: Node) -> bool:
-    return x.op == "scalar_op" and type(x.scalar_op).__name__ in ("Sin", "Cos") and x.varies and x.rows
+    return x.op == "scalar_op" and len(x.args) == 1 and x.varies and x.rows and _is_periodic(x.scalar_op)
+
+
+@cache
+def _is_periodic(op: ScalarOp) -> bool:
+    """Whether a function of one argument repeats itself after a turn."""
+    angles = np.array([0.3, 1.1, 2.5, 4.0])
+    values = vectorised(op)(np.array([angles, angles + 2 * np.pi]))
+    return bool(np.ptp(values[0].astype(float)) > 0 and np.allclose(*values))
 
 
 def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

@@ -230,31 +230,3 @@ class Guesses:
             else:
                 values += [*np.log(sizes), np.log(sample.spread) + 2, *np.log(sizes[1::2] ** 2)]
         return np.array(list(dict.fromkeys(values)))
-
-    def redrawn(self, x: np.ndarray, group: Group, random: np.random.Generator) -> np.ndarray:
-        """`x` with a variable drawn afresh. One that lies between two bounds is often drawn evenly between them."""
-        mine = group.coordinates
-        result = self.placed(x, group, self._drawn(group, random))
-        if group.elementwise and not (group.open or group.scale):
-            evenly = (result[mine] == x[mine]) | (random.random(len(mine)) < 0.5)
-            result[mine] = np.where(evenly, random.logistic(size=len(mine)), result[mine])
-        return result
-
-    def _drawn(self, group: Group, random: np.random.Generator) -> np.ndarray:
-        """Random values for a variable, on its own scale, that suit the way it meets the data."""
-        sample = self.partner(group)
-        count = len(group.coordinates)
-        kind = group.usage.kind
-        scale = not group.open and kind == "argument"
-        signs = random.choice([1.0, -1.0], count, p=[0.7, 0.3]) if group.open else 1.0
-        if kind in ("threshold", "argument") and not scale:
-            return random.choice(sample.values, count) + sample.spread / 20 * random.normal(size=count)
-        if kind == "amplitude":
-            return signs * self.response.spread * 10 ** random.uniform(-0.5, 0.5, count)
-        if kind == "other":
-            return signs * 10 ** random.uniform(-0.7, 0.7, count)
-        # A feature may span all of the data, or a hundredth of it.
-        centred = kind != "factor" or any(other.usage.kind == "threshold" for other in self.groups)
-        span = sample.spread if centred else max(sample.spread, abs(sample.middle) / 2)  # as for timestamps
-        lengths = signs * span * 10 ** random.uniform(-1 if scale else -1.5, 0 if scale else 0.7, count)
-        return lengths if scale or kind == "divisor" else 1 / lengths

@@ -1,55 +1,96 @@
-"""When to look for other maxima, and which of those are really different. The optimiser asks this, and nothing else."""
+"""When to look for other maxima, where, and which of those are really different. The optimiser asks only this.
 
-from collections.abc import Iterator
+There is one rule. A density that is shown to be concave is not searched. One that is concave given its scales has
+those probed. Any other is surveyed.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
 
 import numpy as np
 
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.numerics.tolerances import SAME_ROUGH_SUPREMUM
-from mapfit.optimize.multistart import Draw, Restarts
-from mapfit.optimize.newton import NewtonRun
+from mapfit.hessian.transforms import ModelTransform
+from mapfit.optimize.maximize import maximize
+from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.second_order import Solution
-from mapfit.starts.further import FurtherStarts
+from mapfit.starts.first import StartFinder
+from mapfit.starts.pooled import pooled_density
+from mapfit.starts.probes import probed_starts
+from mapfit.starts.shape import Shape, free_parameters, shape_of
+from mapfit.starts.survey import Survey
 
-# Around an irregular maximum, concavity is tested towards this many other points, at these shares of the way.
-CONCAVITY_PROBES = 3
-CHORD_SHARES = (0.2, 0.7)
+# A fit to this many rows starts Newton's method within two steps of the end. No survey takes more.
+SUBSAMPLE_ROWS = 16_384
+# And this many show whether the likelihood has several maxima.
+SEARCH_ROWS = 2_048
+# A subsample needs at least so many for each parameter.
+ROWS_EACH = 40
+# The optimiser runs from this many of a survey's points, and from twice as many if it has no regular maximum yet.
+TRIALS = 3
+# A point that is still this far below the best maximum after its climb is not run from, unless it is the highest.
+FAR_BELOW = 25.0
+# Points whose values differ by less than this after their climbs are taken for one maximum, or its relabellings.
+SAME_VALUE = 1e-3
+# A point within this squared distance of the best maximum, in its standard errors, belongs to it.
+SAME_BASIN = 1.0
 # Two maxima at which no row's log-likelihood differs by this much are one fit under two labellings.
 SAME_ROW = 1e-2
 
 
-@dataclass(frozen=True)
+def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
+    """The objective on a subsample of about `rows`, or the objective itself if it is short."""
+    subsample = objective.density.subsample(max(rows, ROWS_EACH * objective.transform.size))
+    return objective if subsample is objective.density else TransformedDensity(subsample, objective.transform)
+
+
+@dataclass
+class Search:
+    """What is known before a search of the finder's objective, or of more or fewer of its rows.
+
+    `peaks` are other maxima that are known already. `settled` are the positions of the parameters that they cover.
+    """
+
+    finder: StartFinder
+    peaks: Sequence[np.ndarray] = ()
+    settled: Sequence[int] = ()
+
+    @cached_property
+    def shape(self) -> Shape:
+        """What is shown about the density."""
+        return shape_of(self.finder.objective, self.finder.amid_the_data)
+
+
+@dataclass
 class SearchPolicy(Restarts):
-    """Searches unless the objective looks concave. The objective may be a subsample's, or the whole density."""
+    """The `Restarts` for one objective, which may be a subsample's or the whole density."""
 
     objective: TransformedDensity
-    starts: FurtherStarts
+    search: Search
+    rounds: int = 0
+    _probed: float | None = None  # the value of the last maximum whose scales were probed
 
-    def is_suspect(self, x: np.ndarray) -> bool:
-        """Whether the model's form, or its curvature at `x`, suggests several maxima."""
-        return self.starts.expects_several_maxima or not self.looks_concave(x)
-
-    def looks_concave(self, x: np.ndarray) -> bool:
-        """Whether nothing in the curvature at `x` suggests a second maximum."""
-        return self.objective.density.looks_concave(self.objective.transform.backward(x))
-
-    def are_needed(self, start: np.ndarray, run: NewtonRun, first: Solution) -> bool:
-        if run.separable or first.status != "maximum" or self.is_suspect(first.x):
-            return True
-        if first.regular:
-            return False
-        # A plateau looks concave whatever surrounds it, and so does each piece between non-smooth points.
-        for draw in islice(self.draws(start), CONCAVITY_PROBES):
-            drawn = draw()
-            x = np.where(self.objective.scales(first.x), first.x, drawn)
-            if not self.looks_concave(drawn) or self._refutes_concavity(first, x):
-                return True
-        return False
-
-    def draws(self, best: np.ndarray) -> Iterator[Draw]:
-        return self.starts.draws(best)
+    def starts(self, best: Solution) -> Iterator[np.ndarray]:
+        shape = self.search.shape
+        finder = self.search.finder
+        self.rounds += 1
+        if shape.concave and best.status == "maximum":
+            scales = shape.scales[self.objective.transform.owners]
+            if scales.any() and best.value != self._probed:
+                self._probed = best.value
+                yield from probed_starts(finder.objective, best, finder.usable, scales)
+            return
+        if self.rounds == 1:
+            yield from self.search.peaks
+            if finder.given.any():
+                guess = finder.guessed(np.zeros(len(best.x)), np.ones(len(best.x), bool))
+                if guess is not None:
+                    yield guess
+            density = self.objective.density
+            if density.problem.random and density.as_terms is None:
+                yield from self._without_effects()
+        yield from self._surveyed(best)
 
     def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
         likelihood = self.objective.density.likelihood
@@ -57,13 +98,50 @@ class SearchPolicy(Restarts):
         there = likelihood.by_element(self.objective.transform.backward(other))
         return bool(np.abs(here - there).max() < SAME_ROW)
 
-    def _refutes_concavity(self, first: Solution, x: np.ndarray) -> bool:
-        """Whether `x` is above a local maximum, or the objective falls below the chord between the two."""
-        value = self.objective.value(x)
-        if value > first.value + SAME_ROUGH_SUPREMUM:
-            return True
-        for share in CHORD_SHARES:
-            chord = first.value + share * (value - first.value)
-            if self.objective.value(first.x + share * (x - first.x)) < chord - SAME_ROUGH_SUPREMUM:
-                return True
-        return False
+    @cached_property
+    def _survey(self) -> Survey:
+        search = self.search
+        settled = np.isin(np.arange(len(search.shape.scales)), search.settled)
+        return Survey(subsample_of(self.objective), search.finder, search.shape.scales, settled)
+
+    def _surveyed(self, best: Solution) -> Iterator[np.ndarray]:
+        """The highest points of a survey that are not already known to lead to `best`."""
+        # A run that has failed may be far out on a plateau, where nothing near is any use.
+        centre = best.x if best.status == "maximum" else self.search.finder.usable
+        if not best.regular and self.rounds % 2 == 0:
+            centre = self.search.finder.usable
+        points = self._survey.around(centre)
+        level = self._survey.objective.value(centre) if best.regular else -np.inf
+        tried: list[float] = []
+        for theta, value in zip(points.thetas, points.values, strict=True):
+            if len(tried) == (TRIALS if best.regular else 2 * TRIALS) or (tried and value < level - FAR_BELOW):
+                return
+            if any(abs(value - other) < SAME_VALUE for other in tried):
+                continue
+            x = self.objective.transform.forward(theta)
+            move = x - best.x
+            if np.isfinite(x).all() and not (best.regular and abs(move @ best.hessian @ move) < SAME_BASIN):
+                tried.append(value)
+                yield x
+
+    def _without_effects(self) -> Iterator[np.ndarray]:
+        """The maxima of the pooled model. Relabellings are kept, since the effects need not treat the labels alike."""
+        finder = self.search.finder
+        transform = self.objective.transform
+        theta = transform.backward(finder.usable)
+        density = pooled_density(self.objective.density)
+        felt = np.isin(np.arange(len(theta)), np.concatenate([x.function.columns() for x in density.likelihood.terms]))
+        felt &= free_parameters(self.objective) & ~self.search.shape.of_effects
+        pooled_transform = ModelTransform(density.problem, density.bounds, np.where(felt, np.nan, theta))
+        pooled = subsample_of(TransformedDensity(density, pooled_transform), SEARCH_ROWS)
+        x = pooled_transform.forward(theta)
+        if not len(x) or not pooled.evaluate(x, 2).finite:
+            return
+        given = np.isin(pooled_transform.owners, transform.owners[finder.given])
+        search = Search(StartFinder(pooled, x, given, finder.random), (), self.search.settled)
+        found = maximize(pooled, search.finder.usable, restarts=SearchPolicy(pooled, search))
+        others = [other for other, value in found.other_maxima if value > found.value - FAR_BELOW]
+        for maximum in [found.x, *others][:TRIALS]:
+            start = transform.forward(pooled_transform.backward(maximum))
+            if np.isfinite(start).all():
+                yield start

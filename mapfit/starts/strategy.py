@@ -8,8 +8,7 @@ import numpy as np
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.newton import Log
 from mapfit.starts.first import StartFinder
-from mapfit.starts.further import FurtherStarts
-from mapfit.starts.policy import SearchPolicy
+from mapfit.starts.policy import Search, SearchPolicy
 from mapfit.target import Target
 
 
@@ -31,10 +30,10 @@ class StartContext:
 
 @dataclass(frozen=True)
 class Start:
-    """The `path` so far, whose last point is the start, and the supply of `further` ones if a search may be needed."""
+    """The `path` so far, whose last point is the start, and what is known for any `further` search."""
 
     path: list[np.ndarray]
-    further: FurtherStarts | None = None
+    further: Search | None = None
 
     @property
     def x(self) -> np.ndarray:
@@ -56,4 +55,4 @@ class StartStrategy(Protocol):
 def from_the_data(context: StartContext, start: Start) -> Start:
     """The strategy that always comes first: a start at which the density is finite, of sizes that suit the data."""
     finder = StartFinder(context.subsample, start.x, context.given, context.random)
-    return Start([finder.usable], FurtherStarts(finder) if context.search else None)
+    return Start([finder.usable], Search(finder) if context.search else None)

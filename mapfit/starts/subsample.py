@@ -9,14 +9,9 @@ from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.newton import PATIENCE, trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
+from mapfit.starts.policy import SEARCH_ROWS, SUBSAMPLE_ROWS, subsample_of
 from mapfit.starts.strategy import Start, StartContext
 
-# A fit to this many rows starts Newton's method within two steps of the end.
-SUBSAMPLE_ROWS = 16_384
-# And this many show whether the likelihood has several maxima.
-SEARCH_ROWS = 2_048
-# Either needs at least so many for each parameter.
-ROWS_EACH = 40
 # A subsample's rows are weighted up, so a decrement of one is far finer than its own sampling error.
 SUBSAMPLE_TOLERANCE = 1.0
 # The corrected step is right to about this decrement, and if it takes more iterations it is not to be trusted.
@@ -24,19 +19,12 @@ CORRECTION_TOLERANCE = 1e-5
 CORRECTION_ITERATIONS = 4
 
 
-def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
-    """The objective on a subsample of about `rows`, or the objective itself if it is short."""
-    subsample = objective.density.subsample(max(rows, ROWS_EACH * objective.transform.size))
-    return objective if subsample is objective.density else TransformedDensity(subsample, objective.transform)
-
-
 def from_a_subsample(context: StartContext, start: Start) -> Start:
-    """The strategy of maximising on a subsample. It drops the further starts if a search there finds one maximum."""
+    """The strategy of maximising on a subsample. It ends the search if that finds one maximum far above the rest."""
     if not len(start.x):
         return start
     subsample = context.subsample
-    policy = start.policy(subsample)
-    if policy and subsample.density.longest_term > 2 * SEARCH_ROWS and policy.is_suspect(start.x):
+    if start.further and subsample.density.longest_term > 2 * SEARCH_ROWS and not start.further.shape.concave:
         small = subsample_of(subsample, SEARCH_ROWS)
         if small is not subsample:
             start = _searched(context, small, SEARCH_ROWS, start) or start
@@ -44,8 +32,7 @@ def from_a_subsample(context: StartContext, start: Start) -> Start:
         return start
     run = globalized_newton(subsample, start.x, 2 * PATIENCE, SUBSAMPLE_TOLERANCE, context.log).after(start.path)
     rough = replace(start, path=run.path)
-    policy = rough.policy(subsample)
-    if policy and (run.status != "stationary" or run.separable or not policy.looks_concave(run.x)):
+    if rough.further and not rough.further.shape.concave:
         found = _searched(context, subsample, SUBSAMPLE_ROWS, rough)
         if found:
             return _corrected(context, found)

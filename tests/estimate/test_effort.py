@@ -64,7 +64,7 @@ def interruptible():
 
 
 @pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("after", [1, 10, 30])
+@pytest.mark.parametrize("after", [1, 10, 20])
 def test_an_interrupt_stops_the_fit_and_leaves_it_repeatable(random, monkeypatch, after):
     with pm.Model():
         long_regression(random, "student", 100_000)

@@ -44,11 +44,8 @@ class Listed:
     def __init__(self, *points):
         self.points = points
 
-    def are_needed(self, start, run, first):
-        return True
-
     def is_relabelling(self, x, other):
         return False
 
-    def draws(self, best):
-        return (lambda point=point: np.array(point, float) for point in self.points)
+    def starts(self, best):
+        return [np.array(point, float) for point in self.points]

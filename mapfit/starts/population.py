@@ -1,0 +1,129 @@
+"""Many points at once: their log densities, and a few of Newton's steps from each.
+
+The points are in the parameters as declared, and bounds only cut steps short. So a search takes the same course
+whether an amplitude was declared positive or not.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapfit.hessian.batched import BatchedTerm
+from mapfit.hessian.protocols import LogDensity
+
+# Kernels take this many elements at a time, which stay in the processor's cache.
+BATCH_ELEMENTS = 16_384
+# A batch has dense designs, which cost more than they save beyond this many parameters.
+WIDEST_BATCH = 40
+# A step that would cross a bound goes this share of the way to it.
+TO_THE_BOUND = 0.9
+# Added to curvatures that have been scaled to about 1: always, and after a step that has failed.
+LEAST_DAMPING = 1e-10
+DAMPING_AFTER_FAILURE = 0.3
+DAMPING_FACTOR = 5.0
+# A point whose Newton decrement is below this has arrived.
+ARRIVED = 1e-4
+
+
+def is_batched(density: LogDensity) -> bool:
+    """Whether many points can share each call of a kernel. Otherwise they are evaluated one by one."""
+    terms = density.as_terms
+    if terms is None or len(density.bounds.lower) > WIDEST_BATCH:
+        return False
+    return all(term.function.is_single_stage for term in terms.terms)
+
+
+@dataclass(frozen=True)
+class Points:
+    """m points `thetas` (m, p), with their `values` (m,), which are minus infinity where they are not finite."""
+
+    thetas: np.ndarray
+    values: np.ndarray
+
+    def select(self, chosen: np.ndarray) -> "Points":
+        """The points at these positions."""
+        return Points(self.thetas[chosen], self.values[chosen])
+
+
+class Population:
+    """Moves points of a density along the columns of `basis` (p, k). `coupled` masks those that move only together.
+
+    In a batch, a point has no value if it is on another branch of the expression than `theta`.
+    """
+
+    def __init__(self, density: LogDensity, theta: np.ndarray, basis: np.ndarray, coupled: np.ndarray) -> None:
+        self._density = density
+        self._basis = basis
+        self._coupled = coupled
+        self._terms = []
+        if density.as_terms is not None and is_batched(density):
+            self._terms = [(BatchedTerm(x.function, 1, theta, basis), x.weights) for x in density.as_terms.terms]
+
+    def valued(self, thetas: np.ndarray) -> Points:
+        """The points (m, p) with their values."""
+        return Points(thetas, self._evaluate(thetas, 0)[0])
+
+    def climbed(self, thetas: np.ndarray, steps: int) -> Points:
+        """The points after at most so many steps each, of Levenberg and Marquardt's damped Newton method."""
+        if not self._basis.size or not steps:
+            return self.valued(thetas)
+        thetas = thetas.copy()
+        values, gradients, hessians = self._evaluate(thetas, 2)
+        damping = np.full(len(thetas), LEAST_DAMPING)
+        active = np.flatnonzero(values > -np.inf)
+        for left in reversed(range(steps)):
+            moves, decrements = _damped_steps(gradients[active], hessians[active], damping[active])
+            going = decrements > ARRIVED
+            active = active[going]
+            if not len(active):
+                break
+            trials = self._within_bounds(thetas[active], moves[going] @ self._basis.T)
+            reached = self._evaluate(trials, 2 if left else 0)
+            better = reached[0] > values[active]
+            for kept, new in zip((thetas, values, gradients, hessians), (trials, *reached), strict=False):
+                kept[active[better]] = new[better]
+            raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
+            damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
+        return Points(thetas, values)
+
+    def _within_bounds(self, thetas: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        bounds = self._density.bounds
+        room = np.abs(np.where(moves < 0, bounds.lower, bounds.upper) - thetas)
+        shares = np.where(np.abs(moves) > room, TO_THE_BOUND * room / np.abs(moves), 1.0)
+        if self._coupled.any():
+            shares[:, self._coupled] = shares[:, self._coupled].min(axis=1, keepdims=True)
+        return thetas + shares * moves
+
+    def _evaluate(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
+        """The values (m,), and at order 2 the gradients (m, k) and the Hessians (m, k, k) along the basis."""
+        if self._terms:
+            size = max(BATCH_ELEMENTS // self._density.longest_term, 1)
+            pieces = [self._batch(thetas[start : start + size], order) for start in range(0, len(thetas), size)]
+        else:
+            pieces = [self._single(theta, order) for theta in thetas]
+        results = [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+        totals = sum(result.reshape(len(thetas), -1).sum(axis=1) for result in results)
+        results[0] = np.where(np.isfinite(totals), results[0], -np.inf)
+        return results
+
+    def _batch(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
+        by_term = [term.at(thetas, weights, order) for term, weights in self._terms]
+        return [sum(arrays[1:], arrays[0]) for arrays in zip(*by_term, strict=True)]
+
+    def _single(self, theta: np.ndarray, order: int) -> list[np.ndarray]:
+        value, gradient, hessian = self._density.evaluate(theta, order, self._basis if order else None)
+        return [np.array([value]), (gradient @ self._basis)[None], hessian[None]] if order else [np.array([value])]
+
+
+def _damped_steps(gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The steps (|H| + damping D)^-1 g, where D is the diagonal of |H|, and the decrements g' |H|^-1 g.
+
+    |H| has the absolute values of the eigenvalues of H, so that a step leads uphill from a saddle too.
+    """
+    sizes = np.sqrt(np.abs(hessians.diagonal(axis1=1, axis2=2)))
+    sizes = np.where(sizes > 0, sizes, np.inf)
+    curvatures, axes = np.linalg.eigh(np.nan_to_num(hessians / sizes[:, None] / sizes[:, :, None]))
+    components = ((gradients / sizes)[:, None] @ axes)[:, 0]
+    moves = components / (np.abs(curvatures) + damping[:, None])
+    decrements = (components**2 / (np.abs(curvatures) + LEAST_DAMPING)).sum(axis=1)
+    return (axes @ moves[..., None])[..., 0] / sizes, decrements

@@ -1,0 +1,75 @@
+"""What has been shown about a density's shape, which decides how much of a search it needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapfit.hessian.concavity import ConcavityTest
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.protocols import LogDensity
+from mapfit.starts.first import NUDGE
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Whether the density is `concave` given its `scales`, a mask (p,). It is jointly so if that is empty.
+
+    The scales are those of its noise, and the parameters of the covariance of its random effects: `of_effects`.
+    """
+
+    concave: bool
+    scales: np.ndarray
+    of_effects: np.ndarray
+
+    @property
+    def has_one_maximum(self) -> bool:
+        """Whether any local maximum is the highest."""
+        return self.concave and not self.scales.any()
+
+
+def free_parameters(objective: TransformedDensity) -> np.ndarray:
+    """A mask (p,) of the parameters that the objective's coordinates move."""
+    free = objective.transform.coupled.copy()
+    free[objective.transform.owners] = True
+    return free
+
+
+def shape_of(objective: TransformedDensity, x: np.ndarray) -> Shape:
+    """Test the objective's density, around a point `x` at which it is finite."""
+    density = objective.density
+    theta = objective.transform.backward(x)
+    free = free_parameters(objective)
+    terms = density.as_terms
+    if terms is None:
+        return _under_the_integral(density, theta, free, objective.transform.coupled)
+    test = ConcavityTest(terms.terms, theta, density.bounds.lower >= 0)
+    none = np.zeros_like(free)
+    if test.is_concave(free):
+        return Shape(True, none, none)
+    scales = test.scales(free)
+    rest = free & ~scales
+    return Shape(bool(scales.any() and rest.any()) and test.is_concave(rest), scales, none)
+
+
+def _under_the_integral(density: LogDensity, theta: np.ndarray, free: np.ndarray, coupled: np.ndarray) -> Shape:
+    """A function that is log-concave in parameters and effects together has a log-concave integral (Prékopa 1973)."""
+    joint, point = density.given_latents(np.full(len(theta), np.nan))
+    places = np.flatnonzero(np.isnan(point))
+    moving = np.ones(len(point), bool)
+    moving[places] = free
+    # The parameters of the effects' covariance are those that the data cannot feel while the effects are zero. An
+    # unbounded one that only the effects' own density reads may be their mean, so the test decides about it.
+    point[places] = theta + NUDGE * np.where(theta, np.abs(theta), 1.0) * free
+    unfelt = joint.likelihood.evaluate(point, 1).gradient[places] == 0
+    point[places] = theta
+    in_likelihood = np.isin(places, np.concatenate([term.function.columns() for term in joint.likelihood.terms]))
+    bounded = np.isfinite(density.bounds.lower) | np.isfinite(density.bounds.upper)
+    held = np.zeros(len(point), bool)
+    of_effects = free & unfelt & (in_likelihood | bounded | coupled)
+    held[places] = of_effects
+
+    test = ConcavityTest(joint.terms, point, joint.bounds.lower >= 0)
+    held |= test.scales(moving & ~held) & np.isin(np.arange(len(point)), places)
+    scales = held[places]
+    priors = ConcavityTest(density.priors.terms, theta, density.bounds.lower >= 0)
+    return Shape(test.is_concave(moving & ~held) and priors.is_concave(free & ~scales), scales, of_effects)

@@ -1,0 +1,313 @@
+"""A survey of a density that is not concave, which proposes the starts for a search.
+
+The parameters in which the density is concave given the others, such as amplitudes, are solved for. The others enter
+nonlinearly. Each few of those that shape one term are scanned over the range of the data, with the other terms left
+where they are, and all are also drawn afresh together. The best point from every part of each scan then takes some of
+Newton's steps. So a narrow maximum does not have to beat a broad one until both have been climbed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mapfit.graph.expression.node import Node, walk
+from mapfit.hessian.concavity import ConcavityTest
+from mapfit.hessian.function import Function
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.starts.first import StartFinder
+from mapfit.starts.population import Points, Population, is_batched
+from mapfit.starts.ranges import Range
+from mapfit.starts.shape import free_parameters
+
+# A term that is shaped by more parameters than this is scanned in its parts.
+LARGEST_BLOCK = 3
+# In a scan of several parameters, each keeps its present value in this share of the points.
+KEPT_SHARE = 0.2
+# This share of a scan is drawn from the curvature at the present point, which knows how the parameters trade off.
+CURVATURE_SHARE = 0.25
+# Such a move is between these multiples of one that changes each row's density by a factor of about e.
+CURVATURE_MOVES = (0.3, 30.0)
+# A scan of lengths that has this many local maxima is of a period, and is repeated in steps of frequency.
+ROUGH_SCAN = 5
+LENGTHS_SCANNED = 48
+# The parameters of a simplex or the like are drawn from this many points, since each costs a call of their transform.
+COUPLED_DRAWS = 24
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How many points are `drawn`, and put on a `grid`; and how many of them are `climbed`, by how many `steps`."""
+
+    drawn: int
+    grid: int
+    climbed: int
+    steps: int
+
+
+BATCHED = Effort(drawn=512, grid=256, climbed=32, steps=9)
+ONE_BY_ONE = Effort(drawn=48, grid=48, climbed=4, steps=4)
+# Where the Hessian is differenced or large, climbing is left to the optimiser's own trials.
+VALUES_ONLY = Effort(drawn=32, grid=32, climbed=2, steps=0)
+# A batch is cut to this many points times rows times parameters, which take some tens of milliseconds, but no further
+# than to this share.
+BUDGET = 3e6
+LEAST_SHARE = 0.25
+
+
+@dataclass
+class Survey:
+    """Surveys `objective`, which is the `finder`'s or a stand-in for it in the same coordinates.
+
+    `scales` and `settled` mask parameters that are not scanned: those of the noise, and those whose range has been
+    covered in another way.
+    """
+
+    objective: TransformedDensity
+    finder: StartFinder
+    scales: np.ndarray
+    settled: np.ndarray
+
+    def __post_init__(self) -> None:
+        self._density = self.objective.density
+        self._transform = self.objective.transform
+        self._random = self.finder.random
+        self._origin = self._transform.backward(self.finder.usable)
+        self._free = free_parameters(self.objective)
+
+    def around(self, x: np.ndarray) -> Points:
+        """The ends of short climbs from the best points of each scan through `x`, highest first."""
+        theta = self._transform.backward(x)
+        solver = self._population(theta, _unit_columns(len(theta), np.flatnonzero(self._solved)))
+        scans = [(block[0], self._solve(solver, thetas)) for block, thetas in self._draws(x, theta)]
+        scans += self._grids(solver, theta)
+        if not scans:
+            return Points(np.zeros((0, len(theta))), np.zeros(0))
+        effort = self._effort
+        parts = max(effort.climbed // len(scans), 1)
+        chosen = [points.select(_best_of_each_part(points, lead, parts)) for lead, points in scans]
+        ends = _joined(chosen)
+        highest = ends.select(np.argsort(-ends.values)[: effort.climbed])
+        ends = _joined([highest, self._of_other_signs(_joined([points for _, points in scans]), theta)])
+        if effort.steps:
+            ends = self._population(theta, self._directions(x)).climbed(ends.thetas, effort.steps)
+        order = np.argsort(-ends.values)
+        return ends.select(order[ends.values[order] > -np.inf])
+
+    def _of_other_signs(self, points: Points, theta: np.ndarray) -> Points:
+        """For each solved parameter, the best point that gives it the other sign. A product has maxima with both."""
+        flipped = (points.thetas * theta < 0)[:, self._solved]
+        values = np.where(flipped, points.values[:, None], -np.inf)[:, flipped.any(axis=0)]
+        return points.select(np.unique(values.argmax(axis=0))[: self._effort.climbed // 2])
+
+    # The parameters' parts
+
+    @cached_property
+    def _effort(self) -> Effort:
+        if not is_batched(self._density):
+            cheap = not self._density.differenced_hessian and self._transform.size <= ONE_BY_ONE.drawn // 4
+            return ONE_BY_ONE if cheap else VALUES_ONLY
+        affordable = BUDGET / (BATCHED.drawn * self._density.longest_term * self._transform.size)
+        share = min(max(affordable, LEAST_SHARE), 1.0)
+        return Effort(
+            int(share * BATCHED.drawn), int(share * BATCHED.grid), int(share * BATCHED.climbed), BATCHED.steps
+        )
+
+    @cached_property
+    def _ranges(self) -> dict[int, Range]:
+        """The range of each free parameter, by position."""
+        guesses = self.finder.guesses
+        bounds = self._density.bounds
+        centred = any(group.usage.kind == "threshold" for group in guesses.groups)
+        ranges = {}
+        for group in guesses.groups:
+            data = guesses.partner(group)
+            for j in self._transform.owners[group.coordinates].tolist():
+                logged = group.usage.logged and np.isinf(bounds.lower[j]) and np.isinf(bounds.upper[j])
+                ranges[j] = Range(
+                    group.usage, data, guesses.response, bounds.lower[j], bounds.upper[j], logged, centred
+                )
+        return ranges
+
+    @cached_property
+    def _ordered(self) -> list[np.ndarray]:
+        """The positions of each variable whose last axis must increase."""
+        problem = self._density.problem
+        ordered = [p.name for p in problem.parameters if not p.elementwise and "ordered" in p.transform_name]
+        return [problem.layout.columns[name] for name in ordered if self._free[problem.layout.columns[name]].all()]
+
+    @cached_property
+    def _tangled(self) -> np.ndarray:
+        """A mask of the parameters that only their transform can keep in their support, as in a simplex."""
+        tangled = self._transform.coupled.copy()
+        for columns in self._ordered:
+            tangled[columns] = False
+        return tangled
+
+    @cached_property
+    def _solved(self) -> np.ndarray:
+        """A mask of the amplitudes, and of as many others as leave the likelihood concave in them all."""
+        solved = np.zeros(len(self._free), bool)
+        terms = self._density.as_terms
+        if terms is None or self._effort is VALUES_ONLY:
+            return solved
+        eligible = self._free & ~self._transform.coupled & ~self.scales
+        amplitudes = np.isin(
+            np.arange(len(solved)), [j for j, x in self._ranges.items() if x.usage.kind == "amplitude"]
+        )
+        theta = self._transform.backward(self.finder.amid_the_data)
+        test = ConcavityTest(terms.likelihood.terms, theta, self._density.bounds.lower >= 0)
+        variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
+        # A variable whose elements have different parts is split, if that is cheap.
+        units = [unit for columns in variables for unit in (columns[:, None] if len(columns) <= 10 else [columns])]
+        for unit in sorted(units, key=lambda unit: not amplitudes[unit].any()):
+            trial = solved.copy()
+            trial[unit] = eligible[unit]
+            if eligible[unit].any() and test.is_concave_as_declared(trial):
+                solved = trial
+        return solved | (eligible & amplitudes)
+
+    @cached_property
+    def _nonlinear(self) -> np.ndarray:
+        return self._free & ~self._solved & ~self.scales & ~self.settled
+
+    @cached_property
+    def _blocks(self) -> list[list[int]]:
+        """The sets of parameters that are scanned together, each led by a place if it has one."""
+        scanned = frozenset(np.flatnonzero(self._nonlinear & ~self._tangled).tolist())
+        found = {scanned}
+        if self._density.as_terms is not None:
+            for term in self._density.as_terms.likelihood.terms:
+                found.update(_shaping_sets(term.function, scanned))
+        small = [block for block in found if 0 < len(block) <= LARGEST_BLOCK]
+        largest = sorted(sorted(block) for block in small if not any(block < other for other in small))
+        largest += [[j] for j in sorted(scanned.difference(*small))]
+        return [sorted(block, key=lambda j: not self._ranges[j].is_place) for block in largest]
+
+    def _directions(self, x: np.ndarray) -> np.ndarray:
+        """The directions (p, k) in which to climb. A lone scale stays put: it cannot change which point is best."""
+        owners = self._transform.owners
+        moving = ~self.scales[owners] if self.scales.sum() == 1 else np.ones(len(x), bool)
+        coupled = self._transform.coupled[owners]
+        directions = _unit_columns(len(self._free), owners)
+        if coupled.any():
+            directions[:, coupled] = self._transform.jvp(x, np.eye(len(x))[:, coupled])
+        return directions[:, moving]
+
+    # Scans
+
+    def _population(self, theta: np.ndarray, basis: np.ndarray) -> Population:
+        return Population(self._density, theta, basis, self._transform.coupled)
+
+    def _solve(self, solver: Population, thetas: np.ndarray) -> Points:
+        for columns in self._ordered:
+            thetas[:, columns] = np.sort(thetas[:, columns], axis=-1)
+        return solver.climbed(thetas, 1)
+
+    def _draws(self, x: np.ndarray, theta: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Each block with its random points (m, p), and then points in which everything nonlinear is new."""
+        random = self._random
+        everything = [j for block in self._blocks for j in block]
+        everything = list(dict.fromkeys(everything))
+        tangled = self._tangled & self._free
+        blocks = self._blocks if len(self._blocks) > 1 or tangled.any() else []
+        most = self._effort.climbed - 1
+        if len(blocks) > most:
+            blocks = [blocks[k] for k in random.choice(len(blocks), most, replace=False)]
+        if not everything and not tangled.any():
+            return
+        count = self._effort.drawn // (len(blocks) + 1)
+        hessian = self._density.evaluate(theta, 2).hessian if self._effort is not VALUES_ONLY else None
+        for block in blocks:
+            yield block, self._redrawn(theta, block, count, hessian)
+        # The present point's other values suit its own shape only, so half of these have the first start's.
+        fresh = self._redrawn(theta, everything, count, hessian)
+        fresh[::2, ~self._nonlinear & ~self.scales] = self._origin[~self._nonlinear & ~self.scales]
+        fresh[:, self.settled] = theta[self.settled]
+        if tangled.any():
+            spreads = np.linspace(0, 3, COUPLED_DRAWS)[:, None]
+            moved = self.finder.usable + spreads * random.normal(size=(COUPLED_DRAWS, len(x)))
+            pool = np.array([self._transform.backward(point)[tangled] for point in moved])
+            # Where other parameters are drawn too, the first start's values serve in half of the points.
+            picks = np.arange(count) % COUPLED_DRAWS * (random.random(count) < (0.5 if everything else 1.0))
+            fresh[:, tangled] = pool[picks]
+        yield everything or [int(tangled.argmax())], fresh
+
+    def _redrawn(self, theta: np.ndarray, block: list[int], count: int, hessian: np.ndarray | None) -> np.ndarray:
+        """`count` copies of `theta` with the parameters of a block drawn again."""
+        random = self._random
+        thetas = np.tile(theta, (count, 1))
+        if not block:
+            return thetas
+        given = np.isin(block, self._transform.owners[self.finder.given])
+        drawn = np.column_stack([self._ranges[j].drawn(theta[j], count, random) for j in block])
+        # A start from the user tells the size of a parameter better than the data can.
+        near_given = self._origin[block] * np.exp(random.normal(size=drawn.shape) * random.random((count, 1)))
+        drawn = np.where(given & (random.random((count, 1)) < 0.5), near_given, drawn)
+        kept = random.random(drawn.shape) < KEPT_SHARE
+        drawn = np.where(kept & ~kept.all(axis=1, keepdims=True), theta[block], drawn)
+        if hessian is not None and np.isfinite(hessian).all():
+            few = int(CURVATURE_SHARE * count)
+            drawn[:few] = theta[block] + self._curvature_moves(hessian[np.ix_(block, block)], few)
+        bounds = self._density.bounds
+        inside = (bounds.lower[block] < drawn) & (drawn < bounds.upper[block])
+        thetas[:, block] = np.where(inside, drawn, theta[block])
+        return thetas
+
+    def _curvature_moves(self, hessian: np.ndarray, count: int) -> np.ndarray:
+        sizes = np.sqrt(np.abs(hessian.diagonal()))
+        sizes = np.where(sizes > 0, sizes, np.inf)
+        curvatures, axes = np.linalg.eigh(np.nan_to_num(hessian / sizes / sizes[:, None]))
+        normals = self._random.normal(size=(count, len(sizes))) / np.sqrt(np.abs(curvatures) + 1e-12)
+        rows = len(self.finder.guesses.response.values)
+        lengths = np.geomspace(*CURVATURE_MOVES, count)[:, None] * np.sqrt(rows / len(sizes))
+        return lengths * (normals @ axes.T) / sizes
+
+    def _grids(self, solver: Population, theta: np.ndarray) -> Iterator[tuple[int, Points]]:
+        """Each place in every gap of its data, and each length that proves to be a period at every frequency."""
+        scanned = np.flatnonzero(self._nonlinear & ~self._tangled).tolist()
+        if len(scanned) > 2 * LARGEST_BLOCK:
+            return
+
+        def along(j: int, values: np.ndarray) -> Points:
+            thetas = np.tile(theta, (len(values) + 1, 1))
+            thetas[:-1, j] = values
+            return self._solve(solver, thetas)
+
+        for j in scanned:
+            extent = self._ranges[j]
+            # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
+            if extent.is_place and (self._density.is_nonsmooth or not is_batched(self._density)):
+                yield j, along(j, extent.grid(theta[j], self._effort.grid))
+            elif extent.is_length and len(scanned) <= LARGEST_BLOCK and self._effort is not VALUES_ONLY:
+                values = along(j, extent.grid(theta[j], LENGTHS_SCANNED)).values[:-1]
+                rises = np.diff(values)
+                if np.sum((rises[:-1] > 1) & (rises[1:] < -1)) >= ROUGH_SCAN:
+                    yield j, along(j, extent.harmonics(8 * self._effort.grid))
+
+
+def _unit_columns(size: int, positions: np.ndarray) -> np.ndarray:
+    return (np.arange(size)[:, None] == positions).astype(float)
+
+
+def _joined(sets: list[Points]) -> Points:
+    return Points(np.concatenate([x.thetas for x in sets]), np.concatenate([x.values for x in sets]))
+
+
+def _best_of_each_part(points: Points, lead: int, parts: int) -> np.ndarray:
+    """The position of the highest point in each of so many stretches of the parameter at `lead`."""
+    order = np.argsort(points.thetas[:, lead], kind="stable")
+    return np.array([part[points.values[part].argmax()] for part in np.array_split(order, min(parts, len(order)))])
+
+
+def _shaping_sets(function: Function, scanned: frozenset[int]) -> set[frozenset[int]]:
+    """The sets of `scanned` parameters on which the parts of a row's expression depend."""
+    rows = function.last
+    reads: dict[Node, frozenset[int]] = {}
+    for node, parts in zip(rows.form.nodes, rows.parts, strict=True):
+        reads[node] = scanned.intersection(j for part in parts if not part.source for j in part.columns.tolist())
+    for node in walk([rows.form.expression]):
+        if node not in reads:
+            reads[node] = frozenset().union(*(reads[arg] for arg in node.args))
+    return set(reads.values())

@@ -1,0 +1,123 @@
+"""Which densities are searched, and that the search finds the highest maximum."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import optimize, stats
+
+import mapfit
+from mapfit.starts import policy
+from tests.benchmarks.maxima import KINDS, MISS, SUPPORTS, shortfall
+from tests.estimate.support import fitted
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(KINDS)))
+def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
+    assert shortfall(name, SUPPORTS[number % 3], seed=0)[0] < MISS
+
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=120)
+GROUP = np.arange(120) % 8
+Y = X + np.sin(GROUP) + RANDOM.normal(size=120)
+COUNTS = RANDOM.poisson(np.exp(Y))
+
+
+def line():
+    return pm.Flat("a") + pm.Flat("b") * X
+
+
+def effects():
+    return pm.Normal("u", 0, pm.HalfFlat("tau"), shape=8)[GROUP]
+
+
+# Each model with the scales given which it is concave, or None if it is not.
+SHAPES = {
+    "normal": (lambda: pm.Normal("y", line(), pm.HalfFlat("s"), observed=Y), []),
+    "precision": (lambda: pm.Normal("y", line(), tau=pt.exp(pm.Flat("s")), observed=Y), []),
+    "logit": (lambda: pm.Bernoulli("y", logit_p=line(), observed=Y > 0), []),
+    "weibull": (lambda: pm.Weibull("y", pm.HalfFlat("s"), pt.exp(line()), observed=np.exp(Y)), []),
+    "tobit": (lambda: pm.Censored("y", pm.Normal.dist(line(), pm.HalfFlat("s")), 0, None, observed=Y.clip(0)), []),
+    "counts": (lambda: pm.NegativeBinomial("y", pt.exp(line()), pm.HalfFlat("s"), observed=COUNTS), ["s"]),
+    "prior": (lambda: pm.Normal("y", pm.Normal("a", 0, 5), pm.HalfFlat("s"), observed=Y), ["s"]),
+    "mixed": (lambda: pm.Normal("y", line() + effects(), pm.HalfFlat("s"), observed=Y), ["s", "tau"]),
+    "positive location": (lambda: pm.Cauchy("y", pm.HalfFlat("a"), 1, observed=Y + 9), None),
+    "product": (lambda: pm.Normal("y", pm.Flat("a") * (1 + pm.Flat("b") * X), 1, observed=Y + 9), None),
+    "divided predictor": (lambda: pm.Poisson("y", pt.exp(pt.exp(X / pm.HalfFlat("s"))), observed=COUNTS), None),
+    "step": (lambda: pm.Normal("y", pm.Flat("a") * (pm.Flat("b") < X), 1, observed=Y), None),
+    "curve with effects": (lambda: pm.Normal("y", pt.tanh(line()) + effects(), 1, observed=Y), None),
+}
+
+
+@pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
+@pytest.mark.parametrize("name", SHAPES)
+def test_only_what_is_not_concave_is_surveyed(monkeypatch, name):
+    build, scales = SHAPES[name]
+    shapes, shape_of = [], policy.shape_of
+    monkeypatch.setattr(policy, "shape_of", lambda *args: shapes.append(shape_of(*args)) or shapes[-1])
+    with pm.Model():
+        build()
+        fit = mapfit.fit(progressbar=False)
+    assert (sorted(fit.params.index[shapes[0].scales]) if shapes[0].concave else None) == scales
+
+
+@pytest.mark.parametrize("centre", [30, 150, 970])
+def test_a_peak_near_either_end(random, centre):
+    x = np.linspace(0, 1000, 400)
+    y = np.exp(-0.5 * ((x - centre) / 40) ** 2) + random.normal(0, 0.05, 400)
+    expected, _ = optimize.curve_fit(
+        lambda x, b, a, c, w: b + a * np.exp(-0.5 * ((x - c) / w) ** 2), x, y, [0, 1, centre, 40]
+    )
+    with pm.Model():
+        mean = pm.Flat("b") + pm.Flat("a") * pt.exp(-0.5 * ((x - pm.Flat("c")) / pm.HalfFlat("w")) ** 2)
+        pm.Normal("y", mean, pm.HalfFlat("s"), observed=y)
+        assert list(fitted().params[["a", "c", "w"]]) == pytest.approx(expected[1:], rel=1e-5)
+
+
+@pytest.mark.parametrize("declare", [pm.Flat, pm.HalfFlat, lambda name: pm.Uniform(name, 0, 40)])
+def test_a_cauchy_location_whatever_its_support(declare):
+    y = np.array([10.2, 10.4, 10.2, 9.3, 10.5, 21.3, 18.4, 30.3, 30.2, 30.1, 30.0, 30.3, 29.6])
+    with pm.Model():
+        pm.Cauchy("y", declare("mu"), 1, observed=y)
+        fit = fitted()
+    assert fit.llf == pytest.approx(
+        stats.cauchy.logpdf(y[:, None], np.linspace(0, 40, 40_001)).sum(axis=0).max(), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("centre", [5.0, 8.0, 12.0])
+def test_a_prior_in_conflict_with_the_data(centre):
+    y = centre + np.array([-0.02, -0.01, 0.0, 0.01, 0.02, 0.005])
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mu", 0, 1), pm.HalfFlat("s"), observed=y)
+        fit = fitted(allow=["multimodal"])
+    grid = np.linspace(0, 13, 26_001)
+    profile = -(grid**2) / 2 - len(y) / 2 * np.log(np.mean((y[:, None] - grid) ** 2, axis=0))
+    assert fit.params["mu"] == pytest.approx(grid[profile.argmax()], abs=1e-3)
+
+
+def test_absorption_and_elimination_are_told_apart_by_their_effects(random):
+    t, subject = np.tile([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24], 8), np.repeat(np.arange(8), 10)
+
+    def concentration(m, ke, ka, dose):
+        return dose * ka * ke / (ka - ke) * (m.exp(-ke * t) - m.exp(-ka * t))
+
+    y = concentration(np, 0.08, np.exp(np.linspace(-0.5, 1.5, 8))[subject], 120) + random.normal(0, 0.4, 80)
+    with pm.Model():
+        ka = pt.exp(pm.Flat("log_ka") + pm.Normal("u", 0, pm.HalfFlat("tau"), shape=8)[subject])
+        mean = concentration(pt, pt.exp(pm.Flat("log_ke")), ka, pt.exp(pm.Flat("log_dose")))
+        pm.Normal("y", mean, pm.HalfFlat("s"), observed=y)
+        fit = fitted(initvals={"log_ka": -2.5, "log_ke": 0.5, "log_dose": 4.8})
+    assert list(fit.params[["log_ke", "log_ka"]]) == pytest.approx([np.log(0.08), 0.5], abs=0.15)
+
+
+def test_a_subsample_keeps_the_rare_events(random):
+    x, y = random.normal(size=100_000), np.zeros(100_000, int)
+    y[[5, 50_001, 99_000]] = 1
+    with pm.Model():
+        pm.Bernoulli("y", logit_p=pm.Flat("a") + pm.Flat("b") * x, observed=y)
+        fit = fitted()
+    residuals = y - 1 / (1 + np.exp(-fit.params["a"] - fit.params["b"] * x))
+    assert [residuals.sum(), residuals @ x] == pytest.approx([0, 0], abs=1e-6)
+    assert fit.optimizer.evaluations < 40
