@@ -22,7 +22,7 @@ def coverage(
     priors: bool = True,
     penalties: Collection[str] | None = None,
     random: str | Collection[str] = "auto",
-    quadrature: int = 1,
+    quadrature: int | str = "auto",
     fixed: Mapping[Any, Any] | None = None,
     weights: Any = None,
     mcmc: Mapping[str, Any] | None = None,

@@ -9,6 +9,7 @@ import pandas as pd
 
 from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.integration import with_checked_integral
 from mapfit.estimate.reach import reaching_estimate
 from mapfit.formula.bambi import as_pymc, in_kept_rows, is_bambi
 from mapfit.hessian.information import information
@@ -30,7 +31,7 @@ def prepare(
     fixed: Mapping[Any, Any] | None,
     *,
     random: str | Collection[str] = (),
-    quadrature: int = 1,
+    quadrature: int | str = 1,
     weights: Any = None,
     cluster: Any = None,
     needs_likelihood: bool = True,
@@ -76,7 +77,8 @@ def _maximum(
     with progress("Maximising", progressbar) as advance:
         # Without a seed the restarts are still the same each time, so that a fit can be repeated.
         seed = 0 if random_seed is None else generator(random_seed)
-        result = estimate(target, start, SearchSettings(method, options or {}, seed, report=advance))
+        search = SearchSettings(method, options or {}, seed, report=advance)
+        result = with_checked_integral(estimate(target, start, search), start, search)
     result = with_covariance(result, *covariance)
     warn_of(result.findings)
     return result
@@ -89,7 +91,7 @@ def fit(
     priors: bool = True,
     penalties: Collection[str] | None = None,
     random: str | Collection[str] = "auto",
-    quadrature: int = 1,
+    quadrature: int | str = "auto",
     initvals: Mapping[Any, Any] | None = None,
     fixed: Mapping[Any, Any] | None = None,
     weights: Any = None,
@@ -120,8 +122,10 @@ def fit(
         has free hyperparameters, centred or not, one that grows with the data, and imputed values. It
         raises an error only where a variable could as well be a parameter with a prior. Discrete
         variables are always summed out, unless they are fixed.
-    quadrature : int
-        Adaptive Gauss-Hermite nodes, for independent scalar effects. 1 is Laplace's approximation.
+    quadrature : "auto" or int
+        The nodes of adaptive quadrature for each effect; 1 is Laplace's approximation. More need effects that are
+        independent, in pairs or nested in two levels. ``"auto"`` keeps Laplace's approximation if a check finds
+        it good enough, and otherwise adds nodes until the estimates and the log-likelihood have settled.
     initvals, fixed : dict, optional
         Start values, and values to hold, on the declared scale, by variable (``"beta"``) or by label
         (``"beta[x]"``). A fixed value may be an edge of the support.

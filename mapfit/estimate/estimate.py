@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.errors import Finding
-from mapfit.estimate.approximation import approximation_findings, multimodal_latent_findings
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
@@ -148,10 +147,6 @@ def _maximum(target: Target, initvals: np.ndarray, search: SearchSettings, began
     check_requirements(target, theta)
     diagnosis = with_steep_ends(target, theta, diagnosis, std_errors)
     findings = findings_of(target, theta, diagnosis, len(solution.path) - 1)
-    if diagnosis.has_se.any():
-        findings += approximation_findings(target, theta, cov_factor, diagnosis.has_se)
-    elif solution.status != "maximum":
-        findings += multimodal_latent_findings(target)
     return Estimate(
         target,
         theta,

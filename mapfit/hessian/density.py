@@ -198,10 +198,6 @@ class JointDensity:
         """This density and `fixed_values`, as they are."""
         return self, fixed_values
 
-    def approximation_error(self, theta: np.ndarray) -> np.ndarray | None:
-        """None, since the density is exact."""
-        return None
-
 
 def _subsampled(term: Term, size: int) -> Term:
     count = term.function.size

@@ -207,9 +207,6 @@ class LogDensity(Protocol):
     def given_latents(self, fixed_values: np.ndarray) -> "tuple[JointDensity, np.ndarray]":
         """The density with the latent variables as parameters, and `fixed_values` with those fixed at their starts."""
 
-    def approximation_error(self, theta: np.ndarray) -> np.ndarray | None:
-        """What a more accurate integral would add to the gradient, (p,). None if it is exact, or cannot be checked."""
-
     @property
     def latents_look_multimodal(self) -> bool:
         """Whether some evaluation so far found the joint density not to be concave in the latent variables."""

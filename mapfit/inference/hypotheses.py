@@ -12,6 +12,7 @@ from scipy import linalg, special
 
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.integration import on_one_integral
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.hessian.information import information
 from mapfit.inference.fit_statistics import nobs
@@ -45,7 +46,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any]) -> pd.Series:
     """
     _require_mle(full, "lr_test")
     if isinstance(null, Estimate):
-        restricted = null
+        full, restricted = on_one_integral(full, null)
         _require_nested(full, restricted)
         on_bound = _bounds_reached(full, restricted)
     else:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
+from mapfit.estimate.integration import with_checked_integral
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.model.new_data import bind
@@ -38,7 +39,7 @@ def refit(fitted: Estimate, data: Any, weights: Any, cluster: Any) -> Estimate:
     if cluster is None and fitted.cluster is not None:
         cluster = np.where(fitted.cluster < 0, np.nan, fitted.cluster)
     covariance = cluster_codes(target, fitted.cov_type if cluster is None else "cluster", cluster)
-    return with_covariance(reestimate(target, warm_start(fitted)), *covariance)
+    return with_covariance(with_checked_integral(reestimate(target, warm_start(fitted))), *covariance)
 
 
 def _rows(problem: Problem) -> int:

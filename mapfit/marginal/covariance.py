@@ -44,7 +44,7 @@ class Covariance:
 class CovarianceIntegrand:
     """`rows` has every term but the densities of the vectors v, and reads a joint vector with x in their places."""
 
-    is_separable = False
+    stars = None
 
     def __init__(self, rows: RowIntegrand, covariances: Sequence[Covariance], joint_size: int) -> None:
         self.rows = rows

@@ -30,8 +30,6 @@ from mapfit.optimize.objective import Evaluation
 MOST_CHECKED_EFFECTS = 200
 # That direction moves each parameter by this share of its size, or of its distance from a bound.
 CHECKED_MOVE = 1e-2
-# The check of an integral takes this many more nodes, which leaves an error far below the one that it measures.
-EXTRA_NODES = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,14 +190,6 @@ class MarginalDensity:
         joint_values = joint.problem.start.copy()
         joint_values[self.marginal.others] = fixed_values
         return joint, joint_values
-
-    def approximation_error(self, theta: np.ndarray) -> np.ndarray | None:
-        """What quadrature with `EXTRA_NODES` more nodes adds to the gradient. None if it is not needed or possible."""
-        marginal = self.marginal
-        if marginal.integrand.is_gaussian or not marginal.integrand.is_separable:
-            return None
-        finer = marginal.first_order(theta, 1, marginal.nodes + EXTRA_NODES)
-        return finer.gradient - marginal.first_order(theta, 1, marginal.nodes).gradient
 
     @property
     def latents_look_multimodal(self) -> bool:

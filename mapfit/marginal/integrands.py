@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import sparse, special
 
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
 from mapfit.marginal.links import Link
+from mapfit.marginal.quadrature import Quadrature, Stars, stars_of
 from mapfit.marginal.sums import Sums
 from mapfit.marginal.terms import EffectTerm
 from mapfit.numerics.dense_cholesky import packed
@@ -24,6 +24,8 @@ from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# Two sums over many rows that differ by less than this share are equal but for rounding.
+SAME_INTEGRAL = 1e-13
 # Where the terms' pulls on every effect cancel to this share, as they do if the curvature is constant, the gradient
 # has no part through the mode.
 BALANCED = 1e-9
@@ -64,8 +66,8 @@ class Integrand(Protocol):
         """A mask of the joint vector's elements that are known to leave H as it is, wherever the mode moves to."""
 
     @property
-    def is_separable(self) -> bool:
-        """Whether the integral is a product of one for each effect, so that quadrature can be used."""
+    def stars(self) -> Stars | None:
+        """How the effects are nested, if quadrature can be used."""
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
@@ -110,10 +112,10 @@ class RowIntegrand:
         for link in links:
             link.bind(self.pattern)
 
-    @property
-    def is_separable(self) -> bool:
-        """Whether no row has more than one effect."""
-        return self._groups is not None
+    @cached_property
+    def stars(self) -> Stars | None:
+        """How the effects are nested, if quadrature can be used."""
+        return stars_of(self.terms, self.effects, self.pattern)
 
     @property
     def functions(self) -> list[Function]:
@@ -125,21 +127,6 @@ class RowIntegrand:
         """If l is quadratic in the effects, the elements on which no row's second derivatives in those depend."""
         moving = np.any([term.moving_the_curvature() for term in self.terms], axis=0)
         return ~moving & self.is_gaussian
-
-    @cached_property
-    def _groups(self) -> dict[EffectTerm, np.ndarray] | None:
-        """The one effect of each row, or q for a row with none. None if a row has several."""
-        if not self.pattern.independent:
-            return None
-        groups = {}
-        for term in self.terms:
-            reach = sum(map(abs, term.designs.values()), sparse.csr_array((term.size, len(self.effects))))
-            counts = np.diff(reach.indptr)
-            if counts.max(initial=0) > 1:
-                return None
-            groups[term] = np.full(term.size, len(self.effects))
-            groups[term][counts > 0] = reach.indices
-        return groups
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
@@ -178,7 +165,14 @@ class RowIntegrand:
     def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
         """The log of the integral, by Laplace's approximation for one node and by quadrature for more."""
         if nodes > 1:
-            return self._quadrature(mode, nodes, order)
+            assert self.stars is not None
+            quadrature = Quadrature(self.stars, mode.point, mode.factor, self.expand(mode.point)[2], nodes)
+            if not order:
+                return Evaluation(quadrature.value)
+            # As a scale nears zero the two values meet, and the nodes add only rounding to the gradient.
+            if not abs(quadrature.value - mode.laplace) < SAME_INTEGRAL * abs(mode.laplace):
+                direct, covariance = quadrature.derivatives()
+                return Evaluation(quadrature.value, self._gradient(mode, covariance, {}, direct))
         if not order:
             return Evaluation(mode.laplace)
         return Evaluation(mode.laplace, self._gradient(mode, mode.factor.inverse, {(): 1.0}, 0.0))
@@ -227,49 +221,12 @@ class RowIntegrand:
                 gradient += term.gradient(point, {(i,): design @ adjoint for i, design in term.designs.items()})
         return gradient
 
-    def _quadrature(self, mode: Mode, nodes: int, order: int) -> Evaluation:
-        """Adaptive Gauss-Hermite quadrature. For an effect with the mode m, the scale s = H^-1/2 and the rows' sum l,
-
-            integral of exp(l(u)) du  ~  s sum_k w_k exp(z_k^2 / 2) exp(l(m + s z_k)),
-
-        where z_k and w_k are the nodes and weights for exp(-z^2 / 2). See Liu and Pierce (1994), Biometrika 81,
-        624-629. With p_k the share of node k in that sum, the gradient is `_gradient` for
-
-            dF/dz = sum_k p_k dl/dz at node k,    C = s^2 (1 + s sum_k p_k z_k dl/du at node k).
-        """
-        groups = self._groups
-        assert groups is not None
-        count = len(self.effects)
-        scale = np.sqrt(mode.factor.inverse[self.pattern.diagonal])
-        abscissas, weights = special.roots_hermitenorm(nodes)
-        points = np.tile(mode.point, (nodes, 1))
-        points[:, self.effects] += np.outer(abscissas, scale)
-        by_group = np.zeros((nodes, count + 1))  # the last column is for the rows that have no effect
-        for point, sums in zip(points, by_group, strict=True):
-            for term in self.terms:
-                sums += np.bincount(groups[term], term.values(point), count + 1)
-        log_terms = np.where(np.isnan(by_group[:, :-1]), -np.inf, by_group[:, :-1])
-        log_terms += (np.log(weights) + abscissas**2 / 2)[:, None]
-        log_sums = special.logsumexp(log_terms, axis=0)
-        value = float((log_sums + np.log(scale)).sum() + by_group[0, -1])
-        if not order:
-            return Evaluation(value)
-
-        shares = np.column_stack([np.exp(log_terms - log_sums), np.full(nodes, 1 / nodes)])
-        gradients = np.zeros(points.shape)
-        for point, share, gradient in zip(points, shares, gradients, strict=True):
-            for term in self.terms:
-                gradient += term.gradient(point, {(): share[groups[term]]})
-        covariance = np.zeros(self.pattern.n_entries)
-        covariance[self.pattern.diagonal] = scale**2 * (1 + scale * (abscissas @ gradients[:, self.effects]))
-        return Evaluation(value, self._gradient(mode, covariance, {}, gradients.sum(axis=0)))
-
 
 class CoupledIntegrand:
     """Effects that a matrix operation ties all together, as in a Gaussian process. H is dense."""
 
     is_gaussian = False
-    is_separable = False
+    stars = None
 
     def __init__(self, density: JointDensity, effects: np.ndarray) -> None:
         self.density = density

@@ -49,10 +49,10 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
         if len(effects) > limit:
             raise _too_many(len(effects), limit, problem) from None
         integrand = CoupledIntegrand(joint, effects)
-    if problem.quadrature > 1 and not integrand.is_separable:
+    if problem.quadrature > 1 and integrand.stars is None:
         raise ModelError(
-            "quadrature= needs independent scalar effects, with at most one in each row. For nested, crossed or "
-            "correlated effects leave it at 1, which is Laplace's approximation, or sample with mcmc=True."
+            "quadrature= needs effects that are independent, in independent pairs, or nested in two levels. For any "
+            'others leave it at "auto", which is then Laplace\'s approximation, or sample with mcmc=True.'
         )
     return integrand
 

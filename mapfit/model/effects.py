@@ -24,7 +24,7 @@ from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
 from mapfit.model.usage import Multipliers, indexings, multipliers, sources
 
-# Each node of the quadrature costs a pass over the rows, and the weights of far more than this underflow.
+# Each node of the quadrature costs a pass over the rows, and what this many have not settled needs another method.
 MOST_NODES = 200
 # A vector with a fixed prior and fewer elements than this is a set of coefficients, however few the data.
 FEWEST_GROWING = 20
@@ -34,10 +34,13 @@ FEW_OBSERVATIONS = 3
 type Verdict = Literal["effect", "likely effect", "likely parameter", "parameter"]
 
 
-def with_effects(problem: Problem, random: str | Collection[str | Variable] | None, quadrature: int = 1) -> Problem:
+def with_effects(
+    problem: Problem, random: str | Collection[str | Variable] | None, quadrature: int | str = 1
+) -> Problem:
     """The problem with the variables in `random` integrated out, on `quadrature` nodes (one is Laplace's method).
 
-    `random` holds names or variables, or is ``"auto"`` to find them from the model's form.
+    `random` holds names or variables, or is ``"auto"`` to find them from the model's form. With
+    ``quadrature="auto"`` there is one node, until a fit finds that it needs more.
     """
     known = [p.name for p in problem.parameters if problem.role(p) == "estimated"]
     names = _detected(problem) if isinstance(random, str) and random == "auto" else _given_names(random)
@@ -45,15 +48,21 @@ def with_effects(problem: Problem, random: str | Collection[str | Variable] | No
     for name in names:
         if name not in known:
             raise unknown_name(name, known, "random=, which names continuous free variables")
+    chooses_nodes = isinstance(quadrature, str) and quadrature == "auto"
+    if chooses_nodes:
+        quadrature = 1
     if not isinstance(quadrature, int | np.integer) or not 1 <= quadrature <= MOST_NODES:
-        raise ModelError(f"quadrature= must be a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}.")
+        raise ModelError(
+            f"quadrature= must be 'auto' or a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}."
+        )
     if not names:
         if quadrature > 1:
             raise ModelError("quadrature= integrates out random effects, and this fit has none. Name them in random=.")
         return problem
     if set(names) == set(known):
         raise ModelError("Every free variable is a random effect, so there is nothing left to estimate.")
-    return replace(problem, random=tuple(name for name in known if name in names), quadrature=int(quadrature))
+    effects = tuple(name for name in known if name in names)
+    return replace(problem, random=effects, quadrature=int(quadrature), chooses_nodes=chooses_nodes)
 
 
 def _given_names(random: str | Variable | Collection[str | Variable] | None) -> list[str]:

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import Finding, ModelError, check_method, collecting_warnings, listing, warn
-from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.estimate import Estimate, estimate
+from mapfit.estimate.integration import with_checked_integral
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import Quantities, Subject, estimated, parameters, parameters_and_derived
 from mapfit.inference.sandwich import with_covariance
@@ -82,7 +83,7 @@ class Experiment:
         record[..., 0] = truth[:, None]
         record[..., -1] = True
         try:
-            fitted = estimate(self.simulator.simulated(theta, random), theta, SearchSettings())
+            fitted = with_checked_integral(estimate(self.simulator.simulated(theta, random), theta), theta)
         except ModelError:
             return record
         # Each method has a stream of its own, so that asking for another does not change it.

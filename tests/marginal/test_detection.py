@@ -173,7 +173,7 @@ def test_a_matrix_of_prior_scales():
 
 
 def test_quadrature_is_refused_for_crossed_effects():
-    with pytest.raises(mapfit.ModelError, match="independent scalar"):
+    with pytest.raises(mapfit.ModelError, match="nested in two levels"):
         mapfit.fit(effects.simulated(600, 20, 10)[2], quadrature=5)
 
 

@@ -179,7 +179,7 @@ def binary_pairs():
 def test_a_poor_laplace_approximation_is_reported_and_quadrature_mends_it():
     model, x, y = binary_pairs()
     with pytest.warns(mapfit.FitWarning, match="quadrature="):
-        laplace = mapfit.fit(model)
+        laplace = mapfit.fit(model, quadrature=1)
     assert [f.kind for f in laplace.diagnostics] == ["approximation"]
     assert "sd" in laplace.diagnostics[0].parameters
     assert laplace.converged
@@ -244,7 +244,7 @@ def test_effects_with_several_peaks_or_a_corner_get_a_reason_and_not_a_long_wait
     with pm.Model(), pytest.warns(mapfit.FitWarning):  # noqa: PT031
         u = pm.Normal("u", pm.Flat("mu"), pm.HalfFlat("tau"), shape=50)
         pm.StudentT("y", nu=2, mu=u[group], sigma=pm.HalfFlat("sigma"), observed=y)
-        fit = mapfit.fit(progressbar=False)
+        fit = mapfit.fit(quadrature=1, progressbar=False)
     assert [finding.kind for finding in fit.diagnostics] == ["not_converged", "approximation"]
     with pm.Model():
         pm.Laplace("y", pm.Normal("u", 0, pm.HalfFlat("tau"), shape=50)[group], 1, observed=y)

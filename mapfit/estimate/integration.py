@@ -1,0 +1,242 @@
+"""Checks the integral over the random effects at an estimate, and refines it or reports that it is poor.
+
+Only an estimate that a user asked for is checked. Profiles, tests and resamples keep the integral that it settled on.
+"""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mapfit.errors import Finding, listing
+from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
+from mapfit.estimate.reestimate import reestimate, warm_start
+from mapfit.marginal.accuracy import finer_nodes, integral_error
+from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.laplace import Marginal
+from mapfit.marginal.quadrature import MOST_HERMITE_NODES
+from mapfit.numerics.threads import blas_for
+from mapfit.target import Target
+
+# A shift of this many standard errors takes a 95% interval's coverage down to 94%.
+NOTICEABLE_SHIFT = 0.3
+# For each effect. Sound fits of counts, proportions and volatilities are off by up to 0.012 in the log-likelihood.
+NOTICEABLE_GAP = 0.05
+# A standard error that is short by this share does about the same harm as that shift.
+NOTICEABLE_CHANGE = 0.05
+# Once quadrature is needed, nodes are added until these are all that is left.
+SETTLED_SHIFT = 0.01
+SETTLED_GAP = 1e-4
+# An estimate at which the integral is off by more than this for each effect may be its artefact, and is no start.
+MISLEADING_GAP = 0.2
+# A first look at the correction takes enough draws to have seen this many effects, but no more than `QUICK_DRAWS`.
+# If it finds over `WORTH_A_SECOND_LOOK` of what is noticeable, then `THOROUGH_DRAWS` decide.
+QUICK_EFFECTS = 50
+QUICK_DRAWS = 2
+WORTH_A_SECOND_LOOK = 1 / 3
+THOROUGH_DRAWS = 24
+# A parameter on a bound is moved inwards until the density has dropped by this, within a factor of two.
+PROBED_DROP = 0.1
+# The search for that distance takes at most so many steps, each by at most this factor.
+MOST_PROBES = 12
+LARGEST_RESCALING = 100.0
+# If this many fits in a row have no finite maximum, the integral is not why.
+MOST_FAILURES = 2
+
+
+@dataclass(frozen=True, eq=False)
+class _Error:
+    """What a better integral would change: each estimate, in standard errors (p,), and the log-likelihood."""
+
+    shifts: np.ndarray
+    gap: float
+    n_effects: int
+
+    def exceeds(self, shift: float, gap: float) -> bool:
+        return bool((self.shifts > shift).any() or abs(self.gap) > gap * self.n_effects)
+
+    @property
+    def is_noticeable(self) -> bool:
+        return self.exceeds(NOTICEABLE_SHIFT, NOTICEABLE_GAP)
+
+
+@np.errstate(all="ignore")
+def with_checked_integral(
+    fitted: Estimate, initvals: np.ndarray | None = None, search: SearchSettings | None = None
+) -> Estimate:
+    """The estimate itself if its integral is good enough; else one with more nodes, or one with a finding.
+
+    `initvals` and `search` are those that gave it.
+    """
+    marginal = _inexact_integral(fitted.target)
+    if marginal is None:
+        return fitted
+    began = time.perf_counter() - fitted.seconds
+    error = _error_of(fitted, marginal)
+    failures = 0
+    before = fitted
+    unsettled = error.is_noticeable or _has_several_peaks(fitted, marginal)
+    while unsettled and failures < MOST_FAILURES:
+        nodes = _next_nodes(fitted, marginal)
+        if nodes is None:
+            break
+        before = fitted
+        target = with_nodes(fitted.target, nodes)
+        if fitted.converged and abs(error.gap) < MISLEADING_GAP * error.n_effects:
+            start = np.where(fitted.has_se, fitted.theta, np.nan)
+            fitted = estimate(target, start, replace(search or SearchSettings(), restarts=False))
+        else:
+            fitted = estimate(target, initvals, search)
+        marginal = _inexact_integral(fitted.target)
+        assert marginal is not None
+        error = _error_of(fitted, marginal)
+        failures = 0 if fitted.converged else failures + 1
+        unsettled = error.exceeds(SETTLED_SHIFT, SETTLED_GAP)
+    findings = fitted.findings
+    if _has_several_peaks(fitted, marginal):
+        findings += (_several_peaks(fitted.target),)
+    elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)):
+        findings += (_poor_integral(fitted.target, marginal, error),)
+    return replace(fitted, findings=findings, seconds=time.perf_counter() - began)
+
+
+def with_nodes(target: Target, nodes: int) -> Target:
+    """The target with its effects integrated on so many nodes."""
+    return target.on(replace(target.problem, quadrature=nodes))
+
+
+def on_one_integral(first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:
+    """Two estimates whose likelihoods are to be compared, with the coarser one found again on the other's nodes.
+
+    A number of nodes that the user gave stays, and so does an integral that is exact or cannot take more.
+    """
+    nodes = max(first.target.problem.quadrature, second.target.problem.quadrature)
+
+    def refined(fitted: Estimate) -> Estimate:
+        marginal = _inexact_integral(fitted.target)
+        if marginal is None or marginal.nodes == nodes or not fitted.target.problem.chooses_nodes:
+            return fitted
+        stars = marginal.integrand.stars
+        if stars is None:
+            return fitted
+        return reestimate(with_nodes(fitted.target, min(nodes, stars.most_nodes)), warm_start(fitted))
+
+    return refined(first), refined(second)
+
+
+def _inexact_integral(target: Target) -> Marginal | None:
+    density = target.full
+    if isinstance(density, MarginalDensity) and not density.marginal.integrand.is_gaussian:
+        return density.marginal
+    return None
+
+
+def _has_several_peaks(fitted: Estimate, marginal: Marginal) -> bool:
+    """Whether the search failed, and the likely cause is that the effects have several modes."""
+    return not fitted.at_maximum and marginal.found_nonconcave
+
+
+def _errors_differ(before: Estimate, after: Estimate) -> bool:
+    """Whether the last nodes changed a standard error. Ripples of a rule can make a maximum where there is none."""
+    return bool((np.abs(after.std_errors / before.std_errors - 1) > NOTICEABLE_CHANGE).any())
+
+
+def _next_nodes(fitted: Estimate, marginal: Marginal) -> int | None:
+    """The number of nodes to fit with next, or None if the integral is not to be refined further."""
+    stars = marginal.integrand.stars
+    if stars is None or not fitted.target.problem.chooses_nodes:
+        return None
+    # Where a mode splits in two, nodes that stay near it are no better than Laplace's one.
+    nodes = stars.finer(
+        max(marginal.nodes, MOST_HERMITE_NODES) if _has_several_peaks(fitted, marginal) else marginal.nodes
+    )
+    return nodes if nodes is not None and nodes <= stars.most_nodes else None
+
+
+def _error_of(fitted: Estimate, marginal: Marginal) -> _Error:
+    n_effects = len(marginal.integrand.effects)
+    with blas_for(len(fitted.theta)):
+        error = _error_from(fitted, marginal, min(math.ceil(QUICK_EFFECTS / n_effects), QUICK_DRAWS))
+        suspect = error.exceeds(WORTH_A_SECOND_LOOK * NOTICEABLE_SHIFT, WORTH_A_SECOND_LOOK * NOTICEABLE_GAP)
+        if suspect and finer_nodes(marginal) is None:
+            error = _error_from(fitted, marginal, THOROUGH_DRAWS)
+        for position in np.flatnonzero(fitted.diagnosis.on_boundary & fitted.converged):
+            # A move of t standard errors to a maximum gains t^2 / 2.
+            error.shifts[position] = math.sqrt(2 * _gain_inside(fitted, marginal, position))
+    return error
+
+
+def _error_from(fitted: Estimate, marginal: Marginal, draws: int) -> _Error:
+    """The shifts are one Newton step, L L' d, where L L' is the covariance and d the change in the gradient."""
+    cov_factor = fitted.cov_factor if fitted.has_se.any() else fitted.cov_factor[:, :0]
+    gap, slopes = integral_error(marginal, fitted.theta, cov_factor, draws)
+    shifts = np.nan_to_num(np.abs(cov_factor @ slopes) / fitted.std_errors)
+    return _Error(shifts, gap, len(marginal.integrand.effects))
+
+
+def _gain_inside(fitted: Estimate, marginal: Marginal, position: int) -> float:
+    """How much higher the density is with a better integral as one parameter leaves its bound, or else 0.
+
+    At a scale of zero the gradient vanishes with any integral, so the values are compared instead.
+    """
+    theta, density = fitted.theta, fitted.target.density
+    lower, upper = density.bounds.lower[position], density.bounds.upper[position]
+    if theta[position] not in (lower, upper):
+        return 0.0
+    inwards = np.where(np.arange(len(theta)) == position, 1.0 if theta[position] == lower else -1.0, 0.0)
+    furthest = (upper - lower) / 2
+
+    def drop(distance: float) -> float:
+        return fitted.value - density.evaluate(theta + distance * inwards, 0).value
+
+    def gap(distance: float) -> float:
+        return integral_error(marginal, theta + distance * inwards, np.zeros((len(theta), 0)), THOROUGH_DRAWS)[0]
+
+    distance = min(1 / LARGEST_RESCALING, furthest)
+    for _ in range(MOST_PROBES):
+        share = np.nan_to_num(drop(distance) / PROBED_DROP, nan=np.inf)
+        if 1 / 2 < share < 2 or (share < 1 and distance == furthest):
+            break
+        rescaling = np.clip(np.maximum(share, 0.0) ** -0.5, 1 / LARGEST_RESCALING, LARGEST_RESCALING)
+        distance = min(distance * rescaling, furthest)
+    on_bound = gap(0.0)
+    best = 0.0
+    for _ in range(MOST_PROBES):
+        gain = gap(distance) - on_bound - drop(distance)
+        if not gain > best:
+            break
+        best = gain
+        distance = min(2 * distance, furthest)
+    return best
+
+
+def _poor_integral(target: Target, marginal: Marginal, error: _Error) -> Finding:
+    layout = target.problem.layout
+    moved = layout.names(error.shifts > NOTICEABLE_SHIFT)
+    changes = []
+    if moved:
+        changes.append(f"move {listing(moved)} by about {error.shifts.max():.1f} standard errors")
+    if abs(error.gap) > NOTICEABLE_GAP * error.n_effects:
+        changes.append(f"change the log-likelihood, and so AIC and tests, by about {error.gap:+.2g}")
+    if not changes:
+        changes.append("change the standard errors, and the likelihood may have no finite maximum")
+    remedy = "Sample the model with mcmc=True, which needs no such approximation."
+    if marginal.integrand.stars is None:
+        remedy = f"These effects are too closely tied for quadrature. {remedy}"
+    elif not target.problem.chooses_nodes:
+        remedy = 'Fit again with quadrature="auto", which adds nodes until they are enough.'
+    way = "Laplace's approximation" if marginal.nodes == 1 else f"Quadrature with {marginal.nodes} nodes"
+    message = (
+        f"{way} is poor here, as it is when the data say little about each effect: a better integral would "
+        f"{' and '.join(changes)}. {remedy}"
+    )
+    return Finding("approximation", moved or layout.names(target.free), message)
+
+
+def _several_peaks(target: Target) -> Finding:
+    message = (
+        f"Given the data, {listing(target.random)} can have several peaks, as with a heavy-tailed response in small "
+        "groups, and an integral around one of them is then unreliable. Sample the model with pm.sample instead."
+    )
+    return Finding("approximation", target.problem.layout.names(target.free), message)

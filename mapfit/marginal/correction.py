@@ -1,0 +1,54 @@
+"""The next term of Laplace's expansion, which measures the error of the approximation where quadrature cannot."""
+
+import numpy as np
+
+from mapfit.marginal.integrands import Integrand, Mode
+
+# The step of the differences, in the effects' standard deviations. Its square is their relative error.
+STEP = 0.03
+
+
+def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> float:
+    """An estimate of what the log of the integral has beyond Laplace's approximation, from so many `draws`.
+
+    With T and Q the third and fourth derivatives of l in the effects, C = H^-1, and sums over repeated indices, that is
+
+        Q_abcd C_ab C_cd / 8 + T_abc T_def C_ab C_cd C_ef / 8 + T_abc T_def C_ad C_be C_cf / 12
+
+    (Shun and McCullagh 1995, JRSS B 57, 749-760). Written out, the last term has a part for every pair of rows. But for
+    independent x and y with the covariance C, the whole is the mean of
+
+        (Q(C, x, x) + Q(C, y, y)) / 16 + T(x, x)' C T(y, y) / 8 + T(x, y)' C T(x, y) / 12,
+
+    in which each factor is a second difference of H or of dl/du. x and y are random signs times a factor of C, so the
+    estimate is exact for independent effects, and its relative noise falls as the number of effects grows. The signs
+    are the same in every call, which makes it a smooth function of the parameters.
+    """
+    factor, effects = mode.factor, integrand.effects
+    centre = mode.point[effects]
+    trace_weights = factor.inverse * factor.pattern.multiplicity
+    _, score, entries = integrand.expand(mode.point)
+
+    def moved(step: np.ndarray) -> np.ndarray:
+        point = mode.point.copy()
+        point[effects] += step
+        return point
+
+    def differences(step: np.ndarray) -> tuple[np.ndarray, float]:
+        """T(x, x) and Q(C, x, x), for a step along x."""
+        _, score_ahead, ahead = integrand.expand(moved(step))
+        _, score_behind, behind = integrand.expand(moved(-step))
+        third = score_ahead + score_behind - 2 * score
+        return third / STEP**2, -float(trace_weights @ (ahead + behind - 2 * entries)) / STEP**2
+
+    signs = np.random.default_rng(0).choice([-STEP, STEP], (2 * draws, len(effects)))
+    steps = factor.solve(factor.root @ signs.T).T
+    steps = (centre + steps) - centre  # so that rounding treats both sides alike, where a scale is nearly zero
+    total = 0.0
+    for x, y in zip(steps[::2], steps[1::2], strict=True):
+        along_x, fourth_x = differences(x)
+        along_y, fourth_y = differences(y)
+        along_both = (integrand.score(moved(x + y)) + integrand.score(moved(-x - y)) - 2 * score) / STEP**2
+        mixed = (along_both - along_x - along_y) / 2
+        total += (fourth_x + fourth_y) / 16 + along_x @ factor.solve(along_y) / 8 + mixed @ factor.solve(mixed) / 12
+    return total / draws

@@ -1,0 +1,215 @@
+"""Adaptive quadrature over effects that are independent, come in pairs, or are nested in two levels.
+
+All three are stars. Each outer effect has any number of inner ones, and a row reads at most one outer effect and one
+of its inner ones. Given its outer effect, each inner one has an integral of its own. So with K nodes the whole integral
+takes K^2 passes over the rows, or K if there is no inner effect, however large the groups are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from scipy import sparse, special
+
+from mapfit.marginal.terms import EffectTerm
+from mapfit.numerics.sparse_cholesky import Factor, Pattern
+
+# The numbers of nodes that are tried in turn, by the number of levels. The last of each only checks the one before.
+LADDERS = {1: (11, 21, 41, 75, 125, 200, 300), 2: (5, 9, 15, 25, 41, 61)}
+# A rule checks another only if it has this many times its nodes, which leaves an error well below the one it measures.
+LEAST_REFINEMENT = 1.4
+# A number is kept for each effect at each combination of nodes, and this many take 400 MB.
+MOST_CELLS = 50_000_000
+# What this many Gauss-Hermite nodes have not settled has a tail or an edge that more of them would hardly reach.
+MOST_HERMITE_NODES = 64
+# Further nodes reach this many standard deviations: far enough for the logarithm of a Gamma(0.001, 0.001).
+FARTHEST_NODE = 400.0
+# A node with less than this share of its integral adds nothing to the gradient, and its derivatives may overflow.
+NEGLIGIBLE_SHARE = 1e-30
+
+
+@cache
+def normal_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes z and the logarithms of weights w, each (count,), with sum w f(z) ~ E f(Z) for a standard normal Z.
+
+    Up to `MOST_HERMITE_NODES` it is Gauss-Hermite's rule. Beyond, it is the trapezoid rule in t, where z = sinh t.
+    """
+    if count <= MOST_HERMITE_NODES:
+        nodes, weights = special.roots_hermitenorm(count)
+        return nodes, np.log(weights / weights.sum())
+    steps = np.linspace(-1, 1, count) * math.asinh(FARTHEST_NODE)
+    nodes = np.sinh(steps)
+    return nodes, special.log_softmax(np.log(np.cosh(steps)) - nodes**2 / 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Stars:
+    """How the q `effects`, at those positions of the joint vector, are nested.
+
+    `inner` lists the inner effects, and `parents` their outer ones. `owners` gives each row of a term its inner effect,
+    or else its outer one, or else q.
+    """
+
+    effects: np.ndarray
+    inner: np.ndarray
+    parents: np.ndarray
+    owners: dict[EffectTerm, np.ndarray]
+
+    @property
+    def levels(self) -> int:
+        """1 for independent effects, and otherwise 2."""
+        return 2 if len(self.inner) else 1
+
+    @property
+    def most_nodes(self) -> int:
+        """The most nodes that a fit chooses, which can still be checked."""
+        return LADDERS[self.levels][-2]
+
+    @cached_property
+    def inner_terms(self) -> list[EffectTerm]:
+        """The terms that read an inner effect."""
+        return [term for term, owners in self.owners.items() if np.isin(owners, self.inner).any()]
+
+    def finer(self, nodes: int) -> int | None:
+        """The number of nodes that checks and improves on `nodes`. None if there is none that fits in memory."""
+        for count in LADDERS[self.levels]:
+            if count >= LEAST_REFINEMENT * nodes:
+                return count if count**self.levels * len(self.effects) <= MOST_CELLS else None
+        return None
+
+
+def stars_of(terms: Sequence[EffectTerm], effects: np.ndarray, pattern: Pattern) -> Stars | None:
+    """The nesting of the effects in these terms. None if they are crossed, or tied in any deeper way."""
+    count = len(effects)
+    if pattern.n_sums:
+        return None
+    ends = {}  # the first and the last effect of each row
+    for term in terms:
+        reach = sum(map(abs, term.designs.values()), sparse.csr_array((term.size, count)))
+        widths = np.diff(reach.indptr)
+        if widths.max(initial=0) > 2:
+            return None
+        used = np.flatnonzero(widths)
+        ends[term] = np.full((2, term.size), count)
+        ends[term][:, used] = np.sort(reach.indices[[reach.indptr[used], reach.indptr[used + 1] - 1]], axis=0)
+    first, last = np.hstack(list(ends.values()))
+    first, last = np.divmod(np.unique((first * count + last)[first != last]), count)
+    is_leaf = np.bincount(np.concatenate([first, last]), minlength=count) == 1
+    if not (is_leaf[first] | is_leaf[last]).all():
+        return None
+    inner = np.where(is_leaf[last], last, first)
+    owners = {term: np.where(np.isin(rows[1], inner), rows[1], rows[0]) for term, rows in ends.items()}
+    return Stars(effects, inner, first + last - inner, owners)
+
+
+class Quadrature:
+    """The integral around the mode m, which is at `point`, where H has these `entries` and this `factor`.
+
+    The nodes follow the normal distribution that Laplace's approximation fits, so one node gives that approximation:
+
+        u_o = m_o + s_o z_k,    s_o^2 = (H^-1)_oo,
+        u_i = m_i + r_i s_o z_k + s_i z_j,    s_i^2 = 1 / H_ii,    r_i = -H_io / H_ii,
+
+    for an outer effect o and an inner one i. With l_o and l_i their rows' sums, and c = sqrt(2 pi) w exp(z^2 / 2),
+
+        integral of exp(l) du  ~  prod_o s_o sum_k c_k exp(l_o(u_o)) prod_i s_i sum_j c_j exp(l_i(u_o, u_i)).
+
+    See Liu and Pierce (1994), Biometrika 81, 624-629, and for nested levels Rabe-Hesketh, Skrondal and Pickles (2005),
+    Journal of Econometrics 128, 301-323.
+    """
+
+    def __init__(self, stars: Stars, point: np.ndarray, factor: Factor, entries: np.ndarray, count: int) -> None:
+        self.stars = stars
+        self.point = point
+        self.pattern = pattern = factor.pattern
+        self.nodes, log_weights = normal_rule(count)
+        inner = stars.inner
+        precisions = entries[pattern.diagonal[inner]]
+        self.scales = np.sqrt(factor.inverse[pattern.diagonal])
+        self.scales[inner] = precisions**-0.5
+        self.links = pattern.find(inner, stars.parents)
+        self.slopes = np.where(self.links < 0, 0.0, -entries[self.links] / precisions)
+
+        # By outer node, inner node and effect. A last column is for the rows that have no effect.
+        size = len(stars.effects)
+        self.logs = logs = np.zeros((count, count if len(inner) else 1, size + 1))
+        for k, j in np.ndindex(logs.shape[:2]):
+            moved, z = self._at(k, j)
+            logs[k, j, :size] = z**2 / 2
+            for term in self._terms(j):
+                logs[k, j] += np.bincount(stars.owners[term], term.values(moved), size + 1)
+        logs[np.isnan(logs)] = -np.inf
+        self.is_outer = np.ones(size + 1, bool)
+        self.is_outer[[*inner, size]] = False
+        self.by_outer = logs[:, 0] + log_weights[:, None]
+        self.by_inner = logs[..., inner] + log_weights[: logs.shape[1], None]
+        self.inner_sums = special.logsumexp(self.by_inner, axis=1)
+        for row, sums in zip(self.by_outer, self.inner_sums, strict=True):
+            row += np.bincount(stars.parents, sums, size + 1)
+        self.outer_sums = special.logsumexp(self.by_outer, axis=0)
+        volume = np.log(self.scales * math.sqrt(2 * math.pi)).sum()
+        self.value = float(self.outer_sums[self.is_outer].sum() + volume + logs[0, 0, size])
+
+    def _terms(self, j: int) -> Sequence[EffectTerm]:
+        """The terms to evaluate at an inner node. A row with no inner effect counts at the first only."""
+        return self.stars.inner_terms if j else list(self.stars.owners)
+
+    def _at(self, k: int, j: int, moving: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The joint vector at an outer and an inner node, and each effect's z (q,). Those not `moving` have z = 0.
+
+        z is worked back from the effects, whose moves are partly lost in rounding where a scale is nearly zero.
+        """
+        inner, effects = self.stars.inner, self.stars.effects
+        mode = self.point[effects]
+        z = np.full(len(effects), self.nodes[k])
+        z[inner] = self.nodes[j]
+        values = mode + self.scales * z * moving
+        following = self.slopes * (values - mode)[self.stars.parents]
+        values[inner] += following
+        moves = values - mode
+        moves[inner] -= following
+        point = self.point.copy()
+        point[effects] = values
+        return point, moves / self.scales
+
+    def derivatives(self) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient of `value` in the joint vector with H held, and the entries of C = -2 d(value)/dH.
+
+        Write <x> for the sum of x over the nodes, with each row weighted by the node's share of its integral, and g
+        for dl/du. The gradient is <dl/dz>. With a_i = <z_k g_i>, the chain rule through s and r gives
+
+            C_oo = s_o^2 (1 + s_o (<z_k g_o> + sum_i r_i a_i)),    C_io = r_i C_oo + s_i^2 s_o a_i,
+            C_ii = s_i^2 (1 + s_i <z_j g_i>) + r_i (C_io + s_i^2 s_o a_i).
+        """
+        stars, scales, slopes = self.stars, self.scales, self.slopes
+        inner, parents, size = stars.inner, stars.parents, len(stars.effects)
+        outer_shares = np.where(self.is_outer, np.exp(self.by_outer - self.outer_sums), 0.0)
+        total = np.zeros(len(self.point))
+        own, through_parent = np.zeros(size), np.zeros(len(inner))
+        for k, j in np.ndindex(self.logs.shape[:2]):
+            shares = outer_shares[k].copy()
+            shares[inner] = shares[parents] * np.exp(self.by_inner[k, j] - self.inner_sums[k])
+            shares[size] = k == 0
+            counts = shares > NEGLIGIBLE_SHARE
+            moved, z = self._at(k, j, counts[:size])
+            if j:
+                counts[size] = False
+                counts[self.is_outer] = False
+            if not counts.any():
+                continue
+            shares = np.where(counts, shares, 0.0)
+            gradient = sum(term.gradient(moved, {(): shares[stars.owners[term]]}) for term in self._terms(j))
+            total += gradient
+            score = np.asarray(gradient)[stars.effects]
+            own += z * score
+            through_parent += z[parents] * score[inner]
+        variances = scales**2 * (1 + scales * (own + np.bincount(parents, slopes * through_parent, size)))
+        tilts = scales[inner] ** 2 * scales[parents] * through_parent
+        covariances = slopes * variances[parents] + tilts
+        variances[inner] += slopes * (covariances + tilts)
+        entries = np.zeros(self.pattern.n_entries)
+        entries[self.pattern.diagonal] = variances
+        entries[self.links[self.links >= 0]] = covariances[self.links >= 0]
+        return total, entries
