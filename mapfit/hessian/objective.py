@@ -6,12 +6,15 @@ import numpy as np
 
 from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import Transform, undefined_evaluation
+from mapfit.model.usage import usages
 from mapfit.optimize.objective import Evaluation, Objective
 
 # A longer step can land where a probability has rounded to 1, and no gradient leads back.
 LONGEST_LOGIT_STEP = 2.0
 # Two maxima at which every row's log-likelihood agrees to this are one solution under other labels.
 SAME_ROW_LIKELIHOOD = 1e-2
+# The parts that the height, the place and the width of a curve play.
+CURVE_USAGES = ("amplitude", "threshold", "divisor")
 
 
 class TransformedDensity(Objective):
@@ -79,6 +82,11 @@ class TransformedDensity(Objective):
     def is_opaque(self) -> bool:
         """Whether part of the density has no derivative rule, and so is differenced."""
         return self.density.is_opaque
+
+    def may_have_curves(self) -> bool:
+        """With random effects the graph must show a curve, since variances would pass the test for a curve's shape."""
+        problem = self.density.problem
+        return not problem.random or any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
 
     def barrier(self) -> Objective | None:
         """The log barrier of the density's constraints in the same coordinates, or None if it has none."""

@@ -12,6 +12,8 @@ from mapfit.optimize.objective import Objective, Restricted
 # level part.
 CLEAR_LOSS = 1e2
 STEEP_LOSS = 1e7
+# The foot of a loss is below this share of its height.
+FOOT = 0.1
 # Moves, as multiples of the direction. None lands on zero, where products degenerate.
 LONG_MOVES = (0.3, 0.7, 1.3, 2.9)
 # A scan's moves grow by a tenth each, and the others are maximised again at the highest of them.
@@ -91,12 +93,15 @@ class Line:
     def levels_off(self, level: float, fallen: float) -> bool:
         """Whether the loss fades away between two moves, rather than coming to an end."""
         step = (fallen - level) / 4
+        # Between two bounds the loss levels off at both ends, and only its foot is exponential.
+        foot = max(FOOT * self.loss(fallen), CLEAR_LOSS * self.no_loss / FOOT)
+        steep = min(STEEP_LOSS * self.no_loss, foot)
         for _ in range(LINE_HALVINGS):
             t = (level + fallen) / 2
             loss = self.loss(t)
             if loss < CLEAR_LOSS * self.no_loss:
                 level = t
-            elif loss > STEEP_LOSS * self.no_loss:
+            elif loss > steep:
                 fallen = t
             else:
                 self.shoulder = t

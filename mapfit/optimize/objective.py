@@ -86,6 +86,10 @@ class Objective(ABC):
         """Whether part of it is a black box, which may work in single precision."""
         return False
 
+    def may_have_curves(self) -> bool:
+        """Whether it could be the fit of a sum of curves, so that it is worth testing for their amplitudes."""
+        return True
+
     def barrier(self) -> "Objective | None":
         """A function that falls to minus infinity at the constraints beyond which this one is undefined."""
         return None

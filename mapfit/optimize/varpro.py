@@ -51,7 +51,7 @@ def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
     """The linear and the noise coordinates, found by moving each a long way from `x` and comparing Hessians."""
     linear = np.zeros(len(x), bool)
     noise = np.zeros(len(x), bool)
-    if len(x) > MOST_TESTED:
+    if len(x) > MOST_TESTED or not objective.may_have_curves():
         return SeparableParts(linear, noise)
     at = objective.evaluate(x, 2)
     if not at.finite:
