@@ -20,6 +20,7 @@ from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.singularity import with_limits
 from mapfit.inference.wald import delta_method
+from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
 from mapfit.target import Target
@@ -148,7 +149,7 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
     else:
         graph, folder = _graph(problem, what), problem.folder()
         with explained(title or name):
-            function = target.density.function(graph)
+            function = function_of(target.density, graph)
             folder.learn([graph])
         shape = folder.shapes[graph]
     dims = problem.dims.get(name) or getattr(what, "dims", None) or _inherited_dims(problem, what, shape)

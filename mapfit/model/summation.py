@@ -6,17 +6,21 @@ each has one log-likelihood: the logarithm of the sum, over its variables' value
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor import scalar as ps
 from pytensor.graph.basic import Variable
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from mapfit.errors import ModelError, listing
+from mapfit.graph.backends.tensor_ops import PASS_THROUGH
+from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.settings import ShapeVaries, at_settings
@@ -44,7 +48,8 @@ class Summation:
     """A problem's `terms` and `rows` with its discrete variables summed out, and what their distribution comes from.
 
     The elements of the variables are numbered one after another, in the order of `shapes`. `plan` sums over the levels
-    of each, which count from its least value in `range`, and takes the values of the graphs `tables`.
+    of each, which count from its least value in `range`, and takes the values of the graphs `tables`, which are
+    laid out as `factors` says.
     """
 
     terms: tuple["BoundTerm", ...]
@@ -53,6 +58,7 @@ class Summation:
     range: Range
     plan: SumProduct
     tables: tuple[Variable, ...]
+    factors: Factors
 
     def by_variable(self, elements: np.ndarray) -> dict[str, np.ndarray]:
         """An array whose last axis has the elements of all the variables, by name and in each one's shape."""
@@ -76,38 +82,31 @@ def summation_of(
     """Sum the problem's discrete variables out of `terms`, of which those that are likelihood have these `shapes`."""
     variables = {p.name: p.value for p in problem.structure.parameters if p.name in problem.summed}
     free = [p.value for p in problem.structure.parameters if p.name not in problem.discrete]
+    values = list(variables.values())
     priors = {term.name: term.graph for term in terms if term.role == "prior"}
     start = problem.joint.inputs_at(problem.joint.start, problem.discrete_starts)
     ranges = [range_of(x, priors[name], start, free, problem.reach) for name, x in variables.items()]
     whole = Range(*map(np.concatenate, zip(*ranges, strict=True)))
     levels = whole.greatest - whole.least + 1
 
-    touched = [x for x in terms if not sources([x.graph]).isdisjoint(variables.values())]
+    touched = [x for x in terms if not sources([x.graph]).isdisjoint(values)]
     _check_roles(problem, touched)
     shapes = _with_imputed_rows_shared(problem, shapes, touched)
     data_rows = map_rows(shapes)
     inside = _with_those_that_share_rows(terms, touched, data_rows)
-    try:
-        pieces = _pieces(folder, inside, data_rows, list(variables.values()), free)
+    with _refusals(list(variables)):
+        pieces = _pieces(folder, inside, data_rows, values, free)
         variable_units, row_units, n_units = _units(pieces, len(levels), data_rows.total)
         tables, factors = [], []
         size = 0
         for piece in pieces:
-            settings, strides = _settings(piece.pattern, levels, MOST_ENTRIES - size)
-            values = np.split(whole.least + settings, np.cumsum([len(r.least) for r in ranges])[:-1], axis=1)
-            stacks = {x: v.reshape(-1, *folder.shapes[x]) for x, v in zip(variables.values(), values, strict=True)}
-            table = at_settings(folder, piece.graph, stacks, free).reshape((len(settings), -1))
+            table, count, strides = _tabulated(
+                folder, piece.graph, piece.pattern, variables.values(), whole, free, size
+            )
             tables.append((table if piece.term.elements is None else table[:, piece.term.elements]).ravel())
-            factors.append(_factors(piece, strides, size, variable_units, row_units))
-            size += len(settings) * piece.pattern.shape[0]
+            factors.append(_factors(piece.pattern, strides, size, _units_of(piece, variable_units, row_units)))
+            size += count * piece.pattern.shape[0]
         plan = plan_sum(levels, joined(factors), size, n_units, MOST_ENTRIES)
-    except (TooDense, TooManyCells):
-        raise _too_large(list(variables)) from None
-    except ShapeVaries:
-        raise ModelError(
-            f"The length of an array depends on the value of {listing(map(repr, variables))}, which therefore cannot "
-            "be summed out. Keep every array whole, and choose its elements with pm.math.switch."
-        ) from None
 
     outside = [term for term in terms if term not in inside]
     has_data = np.zeros(n_units, bool)
@@ -127,7 +126,28 @@ def summation_of(
     else:
         rows = _rows_of_units(first.name, has_data, row_units, data_rows, shapes, outside)
     variable_shapes = {name: folder.shapes[x] for name, x in variables.items()}
-    return Summation((*outside, summed), rows, variable_shapes, whole, plan, tuple(tables))
+    return Summation((*outside, summed), rows, variable_shapes, whole, plan, tuple(tables), joined(factors))
+
+
+def with_tables_for(problem: "Problem", folder: Folder, graph: Variable) -> tuple[SumProduct, list[Variable]]:
+    """A plan for the problem's sum as one unit, with more tables after its own, and the graphs of those.
+
+    They hold the elements of `graph` at each setting, or if it has one element, the parts that add up to it.
+    """
+    summation = problem.summation
+    variables = [p.value for p in problem.structure.parameters if p.name in problem.summed]
+    free = [p.value for p in problem.structure.parameters if p.name not in problem.discrete]
+    parts = _summands(graph) if math.prod(folder.shapes[graph]) == 1 else [graph]
+    factors = [summation.factors._replace(units=np.zeros_like(summation.factors.units))]
+    size = summation.plan.size
+    tables = []
+    with _refusals(list(problem.summed)):
+        for part, pattern in zip(parts, dependence(folder, parts, variables, free, MOST_ENTRIES), strict=True):
+            table, count, strides = _tabulated(folder, part, pattern, variables, summation.range, free, size)
+            tables.append(table.ravel().astype("float64"))
+            factors.append(_factors(pattern, strides, size, np.zeros(pattern.shape[0], np.intp)))
+            size += count * pattern.shape[0]
+        return plan_sum(summation.plan.levels, joined(factors), size, 1, MOST_ENTRIES), tables
 
 
 def _check_roles(problem: "Problem", touched: Sequence["BoundTerm"]) -> None:
@@ -181,7 +201,7 @@ def _summands(graph: Variable) -> list[Variable]:
     step = graph.owner
     if step is None:
         return [graph]
-    if isinstance(step.op, pt.math.Sum):
+    if isinstance(step.op, (pt.math.Sum, *PASS_THROUGH)) or isinstance(scalar_op_of(step.op), ps.Identity):
         return _summands(step.inputs[0])
     operation = class_of(step) if graph.ndim == 0 else None
     if operation is OpClass.ADD:
@@ -190,6 +210,10 @@ def _summands(graph: Variable) -> list[Variable]:
         return _summands(step.inputs[0]) + [-part for part in _summands(step.inputs[1])]
     if operation is OpClass.NEGATE:
         return [-part for part in _summands(step.inputs[0])]
+    if operation is OpClass.CAST and graph.dtype == "float64":
+        return _summands(step.inputs[0])
+    if operation is OpClass.DIVIDE:
+        return [part / step.inputs[1] for part in _summands(step.inputs[0])]
     if operation is OpClass.MULTIPLY:
         *factors, longest = sorted(step.inputs, key=lambda x: max(part.ndim for part in _summands(x)))
         return [pt.mul(part, *factors) for part in _summands(longest)]
@@ -242,15 +266,34 @@ def _settings(pattern: Pattern, levels: np.ndarray, most: int) -> tuple[np.ndarr
     return np.minimum(np.arange(count)[:, None] // strides % lengths[colours], levels - 1), strides
 
 
-def _factors(
-    piece: _Piece, strides: np.ndarray, first: int, variable_units: np.ndarray, row_units: np.ndarray
-) -> Factors:
-    """A table for each element of a term whose values, by setting and then by element, start at `first`."""
-    count = piece.pattern.shape[0]
-    scopes = padded_rows(piece.pattern)
-    # An element with neither a row nor a variable is a constant, which any unit can take.
-    units = variable_units[scopes.max(axis=1, initial=0)] if piece.rows is None else row_units[piece.rows]
+def _tabulated(
+    folder: Folder,
+    graph: Variable,
+    pattern: Pattern,
+    variables: Collection[Variable],
+    span: Range,
+    free: list[Variable],
+    taken: int,
+) -> tuple[Variable, int, np.ndarray]:
+    """The graph at each of K `_settings`, (K, elements); K; and the strides. `taken` entries are in use already."""
+    settings, strides = _settings(pattern, span.greatest - span.least + 1, MOST_ENTRIES - taken)
+    ends = np.cumsum([math.prod(folder.shapes[x]) for x in variables])
+    values = np.split(span.least + settings, ends[:-1], axis=1)
+    stacks = {x: part.reshape(-1, *folder.shapes[x]) for x, part in zip(variables, values, strict=True)}
+    return at_settings(folder, graph, stacks, free).reshape((len(settings), -1)), len(settings), strides
+
+
+def _factors(pattern: Pattern, strides: np.ndarray, first: int, units: np.ndarray) -> Factors:
+    """A table for each element of a tensor whose values, by setting and then by element, start at `first`."""
+    count, scopes = pattern.shape[0], padded_rows(pattern)
     return Factors(scopes, np.where(scopes >= 0, count * strides[scopes], 0), first + np.arange(count), units)
+
+
+def _units_of(piece: _Piece, variable_units: np.ndarray, row_units: np.ndarray) -> np.ndarray:
+    """The unit of each element. One with neither a row nor a variable is a constant, which any unit can take."""
+    if piece.rows is not None:
+        return row_units[piece.rows]
+    return variable_units[padded_rows(piece.pattern).max(axis=1, initial=0)]
 
 
 def _rows_of_units(
@@ -272,9 +315,20 @@ def _rows_of_units(
     return replace(rows, data_rows=data_rows, units=units)
 
 
-def _too_large(names: list[str]) -> TooLarge:
-    return TooLarge(
-        f"Summing out {listing(map(repr, names))} would take over {MOST_ENTRIES:,} terms, because too many "
-        "values have to be tried together. Let each row depend on few discrete values, marginalise them by hand, hold "
-        f"them with fixed={{{names[0]!r}: ...}}, or use pm.sample."
-    )
+@contextmanager
+def _refusals(names: list[str]) -> Iterator[None]:
+    """Turns each reason why the variables with these names cannot be summed out into a ModelError."""
+    variables = listing(map(repr, names))
+    try:
+        yield
+    except (TooDense, TooManyCells):
+        raise TooLarge(
+            f"Summing out {variables} would take over {MOST_ENTRIES:,} terms, because too many values have to be tried "
+            "together. Let each row depend on few discrete values, marginalise them by hand, hold them with "
+            f"fixed={{{names[0]!r}: ...}}, or use pm.sample."
+        ) from None
+    except ShapeVaries:
+        raise ModelError(
+            f"The length of an array depends on the value of {variables}, which therefore cannot be summed out. Keep "
+            "every array whole, and choose its elements with pm.math.switch."
+        ) from None

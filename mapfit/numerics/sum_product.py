@@ -18,11 +18,7 @@ from scipy import sparse
 
 
 class TooManyCells(Exception):
-    """The sum would need more cells than were allowed. `variable` is one that takes part in its largest table."""
-
-    def __init__(self, variable: int) -> None:
-        super().__init__(variable)
-        self.variable = variable
+    """The sum would need more cells than were allowed."""
 
 
 class Factors(NamedTuple):
@@ -152,6 +148,16 @@ class Pass:
             deviations.append(cells - pool[step.place][step.entry])
         return self.plan.totals @ pool, deviations
 
+    def second_derivatives(self, tangents: np.ndarray) -> np.ndarray:
+        """The derivatives of the gradient of ``sums.sum()`` in the tables, along `tangents`: both (size, k)."""
+        pool = np.zeros((self.plan.totals.shape[1], tangents.shape[1]))
+        by_round = self.backward(np.ones(len(self.sums)))[1]
+        rounds = list(zip(self.plan.rounds, self.shares, by_round, self.forward(tangents)[1], strict=True))
+        for step, shares, cells, deviations in reversed(rounds):
+            changes = cells[:, None] * deviations + shares[:, None] * pool[step.place][step.entry]
+            pool[: step.place.start] += step.cells.T @ changes
+        return pool[: self.plan.size]
+
     def probabilities(self) -> np.ndarray:
         """Each variable's marginal distribution, as one vector with each one's levels in turn."""
         levels = self.plan.levels
@@ -214,7 +220,7 @@ def _cheapest(
     chosen = present[is_least]
     with np.errstate(over="ignore"):
         if np.exp(log_cells[is_least]).sum() > most_cells:
-            raise TooManyCells(int(chosen[log_cells[is_least].argmax()]))
+            raise TooManyCells
     members = padded_rows(cliques[is_least])
     return chosen, members[members != chosen[:, None]].reshape(len(chosen), -1)
 

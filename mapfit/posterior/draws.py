@@ -12,6 +12,7 @@ from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.quantities import Subject
 from mapfit.inference.wald import estimates_table
+from mapfit.marginal.discrete_means import MeanGivenData
 from mapfit.posterior.sample import PosteriorDraws
 from mapfit.target import Target
 
@@ -29,8 +30,16 @@ def at_draws(sample: PosteriorDraws, function: VectorFunction, size: int | None 
 def quantity_draws(sample: PosteriorDraws, subject: Subject) -> tuple[list[str], np.ndarray]:
     """The labels of the quantities that `subject` reads from the model, and their draws by chain, draw and label."""
     blocks = subject(sample.target)
-    values = [at_draws(sample, block.function) for block in blocks]
+    values = [_function_draws(sample, block.function) for block in blocks]
     return [label for block in blocks for label in block.labels], np.concatenate(values, axis=-1)
+
+
+def _function_draws(sample: PosteriorDraws, function: VectorFunction) -> np.ndarray:
+    """As `at_draws`, with the draws of any discrete variables in place of the mean over them."""
+    if not isinstance(function, MeanGivenData):
+        return at_draws(sample, function)
+    values = _with_discrete_draws(sample, function.graph)
+    return values.reshape(*values.shape[:2], -1)[..., function.elements].astype(float)
 
 
 def tensor_draws(sample: PosteriorDraws, graph: Variable) -> np.ndarray:

@@ -315,6 +315,7 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     base, *more = as_observed(with_unmeasured_columns(fitted), "marginal_effects", var_name)
     if more or not base.shape:
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
+    base.problem.refuse_summed(base.distribution.rv, f"A marginal effect on {base.response.name!r}")
     predictors = _of_model(base) if base.problem.specification is None else _of_formula(base)
     weights = response_weights(fitted, base.response)
     settings = _settings(predictors, at, weights)

@@ -15,6 +15,7 @@ from mapfit.errors import ModelError, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
 from mapfit.hessian.protocols import VectorFunction
+from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import axis_values
 from mapfit.model.new_data import NewData, bind
 from mapfit.model.problem import Problem, explained
@@ -82,7 +83,12 @@ class Predictive:
         """A graph of the distribution as a function of the parameter vector, with `extra` for its other inputs."""
         data = self.problem.data | self.distribution.size_for(self.shape) | dict(extra or {})
         with explained(self.distribution.name):
-            return self.fitted.target.density.function(graph, data)
+            target = self.fitted.target
+            # Only in the fitted rows do the data say anything of the discrete variables.
+            if self.problem is target.problem:
+                return function_of(target.density, graph, data)
+            self.problem.refuse_summed(graph, f"The prediction of {self.response.name!r} in new rows")
+            return target.density.function(graph, data)
 
     def with_distribution(
         self, distribution: ResponseDistribution, extra: Inputs | None = None, shape: tuple[int, ...] | None = None

@@ -84,6 +84,8 @@ def test_a_change_point():
     np.testing.assert_allclose(probabilities.loc["last"], special.softmax(by_year(fit.params)), atol=1e-12)
     assert fit.random_effects.loc["last", "estimate"] == probabilities.loc["last"].idxmax()
     assert fit.nobs == 100
+    rates = np.where(year <= year[:99, None], *fit.params)
+    np.testing.assert_allclose(fit.predict()["estimate"], probabilities.loc["last"].to_numpy() @ rates)
     with pytest.raises(mapfit.ModelError, match="joins them all"):
         fit.bootstrap(10, kind="rows")
 
@@ -163,9 +165,30 @@ def test_what_follows_a_fit():
     point = mapfit.find_MAP(model)
     assert point["occupied"] == point["z"].sum() == fit.random_effects["estimate"].sum()
     with pytest.raises(mapfit.ModelError, match="'z', which is discrete and was summed out"):
-        fit.derived("occupied")
+        fit.derived(pt.sqrt(model["occupied"]))
     with pytest.raises(mapfit.ModelError, match="'z', which is discrete and was summed out"):
         fit.residuals()
+
+
+def test_functions_of_a_discrete_variable_are_averaged_given_the_data():
+    seen, x = surveys(4)
+    model = occupancy("long", seen, x)
+    fit = mapfit.fit(model)
+    theta, covariance = fit.params.to_numpy(), fit.cov_params().to_numpy()
+
+    def chance(v):
+        parts = by_site(v, seen, x)
+        return parts[:, 1] / parts.sum(axis=1)
+
+    given, slopes = chance(theta), optimize.approx_fprime(theta, chance)
+    total = fit.derived({"count": "occupied", "share": model["z"].mean()})
+    variance = (given * (1 - given)).sum() + slopes.sum(axis=0) @ covariance @ slopes.sum(axis=0)
+    np.testing.assert_allclose(total["estimate"], given.sum() / np.array([1, 60]))
+    np.testing.assert_allclose(total["std_error"], np.sqrt(variance) / np.array([1, 60]), rtol=1e-5)
+    each = fit.derived("z")
+    variances = given * (1 - given) + np.einsum("ij,jk,ik->i", slopes, covariance, slopes)
+    np.testing.assert_allclose(each["std_error"], np.sqrt(variances), atol=1e-6)
+    assert fit.derived("z[1]")["estimate"].item() == pytest.approx(given[1])
 
 
 def test_the_posterior_has_draws_of_the_discrete_variable():
@@ -174,7 +197,11 @@ def test_the_posterior_has_draws_of_the_discrete_variable():
         z = pm.Bernoulli("z", pm.Uniform("psi", 0, 1), shape=10)
         pm.Deterministic("occupied", z.sum())
         pm.Binomial("y", 3, 0.5 * z, observed=counts)
-        posterior = mapfit.fit(mcmc={"draws": 1000, "chains": 2}, random_seed=0).idata.posterior
+        fit = mapfit.fit(mcmc={"draws": 1000, "chains": 2}, random_seed=0)
+    posterior = fit.idata.posterior
+    assert fit.derived("occupied", method="posterior")["std_error"].item() == pytest.approx(
+        posterior["occupied"].std(ddof=1)
+    )
     # Five sites are known to be occupied, and k of the other five are missed, each with a chance of 1 / 8.
     k = np.arange(6)
     exact = special.comb(5, k) * special.beta(6 + k, 6 - k) / 8.0**k

@@ -1,0 +1,99 @@
+"""The mean of a function of summed-out discrete variables, given the data."""
+
+import copy
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.trace import trace
+from mapfit.hessian.function import Function
+from mapfit.hessian.protocols import LogDensity, VectorFunction
+from mapfit.model.dependence import incidence
+from mapfit.model.problem import Problem
+from mapfit.model.summation import TooLarge, with_tables_for
+from mapfit.numerics.sum_product import Pass
+
+
+class MeanGivenData(VectorFunction):
+    """E[g(theta, z) | data] for each element of a graph g, over the discrete variables z of a problem.
+
+    The values of g at each setting of z join the sum as tables of zeros. The derivative of the log sum in such a table
+    is the probability of its setting, which weights g. `data` has values for any further inputs of the graph.
+    """
+
+    def __init__(self, problem: Problem, graph: Variable, data: Mapping[Variable, Any] | None = None) -> None:
+        self.graph = graph
+        folder = problem.folder()
+        folder = Folder({**folder.values, **(data or {})}, folder.columns, problem.start)
+        folder.learn([graph])
+        self.elements = np.arange(math.prod(folder.shapes[graph]))
+        self.size = len(self.elements)
+        self._plan, tables = with_tables_for(problem, folder, graph)
+        positive = problem.known_positive(problem.support[0])
+        self._densities = [Function(trace(folder, table, positive)) for table in problem.summation.tables]
+        self._tables = [Function(trace(folder, table, positive)) for table in tables]
+        # The element of g that each entry of its tables is a part of.
+        entries = np.arange(sum(table.size for table in self._tables))
+        self._owners = incidence(entries % self.size, entries, (self.size, len(entries))).astype(float)
+
+    def _weighted(self, theta: np.ndarray) -> tuple[Pass, np.ndarray, np.ndarray]:
+        """The pass at `theta`, and for each entry of g's tables its probability and its value, or 0 if impossible."""
+        densities = [function.values(theta) for function in self._densities]
+        found = self._plan.run(np.concatenate([*densities, np.zeros(self._owners.shape[1])]))
+        probabilities = found.backward(np.ones(len(found.sums)))[0][-self._owners.shape[1] :]
+        values = np.concatenate([function.values(theta) for function in self._tables])
+        return found, probabilities, np.where(probabilities == 0, 0.0, values)
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """The conditional means, of shape (size,)."""
+        _, probabilities, values = self._weighted(theta)
+        return self._by_element(probabilities * values)
+
+    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        """E[g'] + Cov[g, l'], for the joint log density l: of shape (size, k)."""
+        found, probabilities, values = self._weighted(theta)
+        own = np.concatenate([function.jacobian(theta, basis) for function in self._tables])
+        slopes = [function.jacobian(theta, basis) for function in self._densities]
+        reweighting = found.second_derivatives(np.concatenate([*slopes, np.zeros_like(own)]))[-len(own) :]
+        own[probabilities == 0] = 0.0
+        return self._by_element(reweighting * values[:, None] + probabilities[:, None] * own)
+
+    def _by_element(self, entries: np.ndarray) -> np.ndarray:
+        return (self._owners @ entries)[self.elements]
+
+    def select(self, rows: np.ndarray) -> "MeanGivenData":
+        """The function that has only the elements at the positions `rows`."""
+        chosen = copy.copy(self)
+        chosen.elements, chosen.size = self.elements[rows], len(rows)
+        return chosen
+
+    @property
+    def depends_on_latents(self) -> bool:
+        """True."""
+        return True
+
+    def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
+        """The standard deviation of each element of g given the data, of shape (size,)."""
+        found, probabilities, values = self._weighted(theta)
+        if self._owners.shape[0] > 1:
+            means = self._owners.T @ (self._owners @ (probabilities * values))
+            return np.sqrt(self._by_element(probabilities * (values - means) ** 2))
+        # A scalar may be the sum of many tables. Its variance is the second derivative of the log sum along it.
+        direction = np.concatenate([np.zeros(self._plan.size - len(values)), values])[:, None]
+        rounds = zip(found.backward(np.ones(len(found.sums)))[1], found.forward(direction)[1], strict=True)
+        return np.sqrt(sum(cells @ deviations**2 for cells, deviations in rounds))[self.elements]
+
+
+def function_of(density: LogDensity, graph: Variable, data: Mapping[Variable, Any] | None = None) -> VectorFunction:
+    """`density.function`, or the mean given the data of a graph that involves summed-out variables."""
+    problem = density.problem
+    involved = problem.discrete_in(graph)
+    if involved and not problem.random and set(involved) <= set(problem.summed):
+        with suppress(TooLarge):  # the density then refuses it
+            return MeanGivenData(problem, graph, data)
+    return density.function(graph, data)
