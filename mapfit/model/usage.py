@@ -15,16 +15,19 @@ from typing import Literal, NamedTuple
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.compat.pymc import is_distribution
+from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.rewrite import has_named_dims
-from mapfit.graph.tracing.folding import MOVES, UPDATES, is_matmul, is_sparse_product
+from mapfit.graph.tracing.folding import MOVES, UPDATES, core_op_of, is_matmul, is_sparse_product
 from mapfit.model.structure import Parameter, Structure
 
 
@@ -291,17 +294,29 @@ def _products_with(structure: Structure, vector: Parameter) -> tuple[set[Variabl
             continue
         partners = [x for x in operands if x not in carriers]
         is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
-        # A loop or a solve that takes the vector and a scale is taken to be linear in the vector.
-        if operation in _PRODUCTS or is_divided or operation is OpClass.OTHER:
-            factors |= _factors([x for x in partners if x in varying], parameters, varying, with_data)
-            products.update(step.outputs)
+        if operation in _PRODUCTS or is_divided or not carriers.isdisjoint(_driving_inputs(step)):
+            found = _factors([x for x in partners if x in varying], parameters, varying, with_data)
+            factors |= found
+            products.update(step.outputs if found else ())
             carriers.update(step.outputs)
         elif operation in _SUMS:
             if not any(_shifts(x, varying) for x in partners):
                 carriers.update(step.outputs)
         elif operation in _LINEAR and (step.outputs[0].ndim or operation not in _MOVES):
             carriers.update(step.outputs)
+    # If data also see it as it is, they can tell its size. A Potential beside responses may be its own density.
+    potentials = sum(term.kind == "potential" for term in structure.terms) if structure.responses else 0
+    if vector.value in sources(ends[: len(ends) - potentials], products):
+        return set(), {}
     return products, factors
+
+
+def _driving_inputs(step: Apply) -> list[Variable]:
+    """The right side of a solve, or the sequences of a loop: the inputs that may be innovations of what it gives."""
+    op = core_op_of(step.op)
+    if isinstance(op, Scan):
+        return step.inputs[1 : 1 + scan_layout(op).n_sequences]
+    return step.inputs[1:] if isinstance(op, SolveBase) else []
 
 
 def _is_scale(p: Parameter) -> bool:
@@ -366,7 +381,7 @@ def _keeps_factors(operation: OpClass, within: str, all_vary: bool) -> bool:
 
 @lru_cache(maxsize=64)
 def _arguments_of_densities(structure: Structure) -> list[Variable]:
-    """Lowered graphs for the Potentials, and for the arguments of the responses and of variables with free parents."""
+    """Graphs for the arguments of the responses and of variables with free parents, then for the Potentials."""
     children = {p.name for p in structure.parameters if p.parents}
     users = [rv for rv in structure.values if rv.name in structure.responses or rv.name in children]
     arguments = [x for rv in users for x in rv.owner.inputs if hasattr(x.type, "dtype")]

@@ -53,7 +53,6 @@ def detected(mean):
         lambda s: pm.Gamma("z", tau(), 1, shape=6)[GROUP],
         lambda s: pm.HalfNormal("z", shape=24) * tau(),
         lambda s: z(sigma=2)[GROUP] * tau(),
-        lambda s: (lambda v: v[GROUP] * tau() + v[0])(z()),
         lambda s: tau() * pt.where(X > 0, z()[GROUP], 0),
         lambda s: tau() * pt.cumsum(z())[GROUP],
         lambda s: z()[GROUP] * pt.exp(pm.Flat("a") + pm.Flat("b") * X),
@@ -93,6 +92,10 @@ def test_effects(mean):
         lambda s: pm.math.sigmoid((0.5 - np.vander(X, 6) @ z()) / tau()),
         lambda s: pt.tanh(np.vander(X, 2) @ z(shape=(2, 3))) @ pm.Normal("out", shape=3),
         lambda s: pm.Flat("z", shape=24),
+        lambda s: (lambda line: pt.where(X > 0, tau() * line, line))(np.vander(X, 6) @ z()),
+        lambda s: pytensor.scan(
+            lambda x, level, b, t: b[0] * level + b[1] * x + t, X, pt.zeros(()), [z(), tau()], return_updates=False
+        ),
         lambda s: (lambda v: pt.exp(-pm.LogNormal("z", shape=6)[GROUP] / v * X) / v)(pm.LogNormal("volume")),
     ],
 )
@@ -124,6 +127,12 @@ def test_abilities_grow_with_the_data_and_items_do_not(form):
             eta = (ability[person] if form == "long" else np.eye(40)[person] @ ability) - hardness[item]
         pm.Bernoulli("y", logit_p=eta, observed=item % 2)
     assert with_effects(problem_of(model), "auto").random == ("ability",)
+
+
+def test_the_means_of_a_mixture_are_parameters():
+    with pm.Model() as model:
+        pm.NormalMixture("y", [0.5, 0.5], z(shape=2, sigma=5), pm.HalfNormal("sigma", shape=2), observed=X)
+    assert with_effects(problem_of(model), "auto").random == ()
 
 
 def test_scalars_from_one_population_are_effects():
