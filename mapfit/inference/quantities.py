@@ -95,7 +95,7 @@ def refuse_effects(blocks: Sequence[Quantities], method: str) -> None:
     for block in blocks:
         if block.function.depends_on_latents:
             raise ModelError(
-                f"{block.labels[0]!r} depends on the random effects, which are integrated out, so it has no {method}. "
+                f"{block.labels[0]!r} depends on latent variables, which are integrated out, so it has no {method}. "
                 "Use method='wald' or method='posterior'."
             )
 
@@ -162,7 +162,7 @@ def _is_random(x: Variable) -> bool:
 
 def _element(target: Target, label: str, title: str | None) -> Quantities:
     """One element of a variable or of a Deterministic, by its label."""
-    names = [*target.problem.joint.layout.shapes, *target.problem.structure.deterministics]
+    names = [*target.problem.joint.layout.shapes, *target.problem.summed, *target.problem.structure.deterministics]
     known = list(names)
     for name in names:
         if label.startswith(f"{name}["):

@@ -100,9 +100,7 @@ def summation_of(
         tables, factors = [], []
         size = 0
         for piece in pieces:
-            table, count, strides = _tabulated(
-                folder, piece.graph, piece.pattern, variables.values(), whole, free, size
-            )
+            table, count, strides = _tabulated(folder, piece.graph, piece.pattern, values, whole, free, size)
             tables.append((table if piece.term.elements is None else table[:, piece.term.elements]).ravel())
             factors.append(_factors(piece.pattern, strides, size, _units_of(piece, variable_units, row_units)))
             size += count * piece.pattern.shape[0]

@@ -9,6 +9,7 @@ import pandas as pd
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.wald import delta_method
+from mapfit.marginal.discrete_means import MeanGivenData
 from mapfit.numerics.bisection import boundary
 from mapfit.predict.predictive import FIXED_SEED, Predictive
 from mapfit.predict.quadrature import NoMoment, QuadratureRule, quadrature_rule
@@ -64,6 +65,8 @@ class Mean:
         if self.function is None:
             return np.zeros(size), np.ones(size)
         lower, upper = range_of(predictive.fitted.target, self.function)
+        if isinstance(self.function, MeanGivenData):  # the response has no one distribution to ask for its support
+            return lower, upper
         if np.isneginf(lower).any():  # as with an identity link, whose expression knows nothing of the support
             least, greatest = _support(predictive, self.values)
             return np.maximum(lower, least), np.minimum(upper, greatest)
