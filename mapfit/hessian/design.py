@@ -72,8 +72,15 @@ class Part:
         return _multiplier(self.transposed)
 
     def rows(self, rows: slice) -> "Part":
-        """The part for these rows only."""
-        return self if self.shared else Part(self.source, self.columns, self.matrix[rows])
+        """The part for these rows only. It drops the columns that they do not use, if those outnumber its entries."""
+        if self.shared:
+            return self
+        matrix = self.matrix[rows]
+        if not sparse.issparse(matrix) or matrix.shape[1] <= matrix.nnz or not matrix.nnz:
+            return Part(self.source, self.columns, matrix)
+        used, indices = np.unique(matrix.indices, return_inverse=True)
+        narrow = sparse.csr_array((matrix.data, indices, matrix.indptr), (matrix.shape[0], len(used)))
+        return Part(self.source, self.columns[used], narrow)
 
     def times(self, source: np.ndarray) -> Any:
         """The part's value, given its source; or its Jacobian, given the source's."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mapfit.graph.expression.node import walk
+from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
 from mapfit.marginal.sums import Sums
@@ -77,7 +78,9 @@ class EffectTerm:
         """Add to `total`, (q + m, k), the derivatives along `basis` of the effects' gradient, sum_i Z_i' (w f_i)."""
         point, basis = self.sums.appended(point), self.sums.appended(basis)
         for i, design in self.designs.items():
+            whole = Part(0, np.arange(len(total)), design)
             for rows, block in self.function.jacobian_blocks(point, basis, of=(i,)):
                 if self.weights is not None:
                     block *= self.weights[rows, None]
-                total += (self.transposed[i] if len(block) == self.size else design[rows].T) @ block
+                part = whole.rows(rows)
+                total[part.where] += part.transposed @ block

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mapfit.marginal.density import MarginalDensity
-from mapfit.optimize.newton import ROUGH_TOLERANCE, trust_region
+from mapfit.optimize.newton import ROUGH_TOLERANCE, NewtonRun, Until, trust_region
 from mapfit.optimize.secant import SecantObjective
 from mapfit.starts.strategy import Start, StartContext
 
@@ -18,6 +18,9 @@ LEAST_WORK = 3_000
 MOST_CLOSING_STEPS = 20
 FARTHEST_MAXIMUM = 4.0
 MOST_SECANT_STEPS = 60
+# A gain of this much shows that such a point was only a plateau. The climb goes on past so many of those.
+PLATEAU_GAIN = 2.0
+MOST_PLATEAUS = 3
 
 
 def from_solved_coefficients(context: StartContext, start: Start) -> Start:
@@ -55,13 +58,23 @@ def from_secant_steps(context: StartContext, start: Start) -> Start:
     if density.marginal.joint.longest_term + density.marginal.integrand.pattern.n_entries < LEAST_WORK:
         return start
     objective = SecantObjective(context.objective)
-    rough = trust_region(objective, start.x, MOST_SECANT_STEPS, ROUGH_TOLERANCE, context.log)
-    path = [*start.path[:-1], *rough.path]
-    if rough.status != "stationary":
-        return start
+    path = start.path
+    at = None
+    for _ in range(MOST_PLATEAUS):
+        rough = trust_region(objective, path[-1], MOST_SECANT_STEPS, ROUGH_TOLERANCE, context.log, at)
+        if rough.status != "stationary":
+            break
+        path = path + rough.path[1:]
+        end = trust_region(objective, rough.x, MOST_CLOSING_STEPS, log=context.log, at=rough.at, until=_beyond(rough))
+        was_plateau = end.value > rough.value + PLATEAU_GAIN
+        if end.status == "stationary" or was_plateau:
+            path = path + end.path[1:]
+        if end.status == "stationary" or not was_plateau:
+            break
+        at = end.at
+    return replace(start, path=path)
 
-    def has_strayed(x: np.ndarray, *_: object) -> bool:
-        return bool((x - rough.x) @ -rough.at.hessian @ (x - rough.x) > FARTHEST_MAXIMUM**2)
 
-    end = trust_region(objective, rough.x, MOST_CLOSING_STEPS, log=context.log, at=rough.at, until=has_strayed)
-    return replace(start, path=path + end.path[1:] if end.status == "stationary" else path)
+def _beyond(run: NewtonRun) -> Until:
+    """Whether a point is further from the end of a run than a maximum would be that seemed to be near it."""
+    return lambda x, *_: bool((x - run.x) @ -run.at.hessian @ (x - run.x) > FARTHEST_MAXIMUM**2)
