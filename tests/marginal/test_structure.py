@@ -200,7 +200,11 @@ def check_maximum(fit, loglike, way):
     np.testing.assert_allclose(np.linalg.inv(-approx_hess(origin, in_errors, 2e-3)).diagonal(), 1, atol=1e-3)
 
 
-@pytest.mark.parametrize("way", WAYS)
+def slow_but_for(ways, *quick):
+    return [way if way in quick else pytest.param(way, marks=pytest.mark.slow) for way in ways]
+
+
+@pytest.mark.parametrize("way", slow_but_for(WAYS, "AR by Scan", "cumsum", "CAR", "zero sum", "less its mean", "basis"))
 def test_a_normal_response(way):
     latent, random = simulated(way, 1.5)
     y = 2 + latent + random.normal(0, 0.6, 2 * N)
@@ -230,7 +234,10 @@ def test_a_normal_response(way):
 
 
 @pytest.mark.parametrize(
-    "way", ["AR by Scan", "ICAR", "less its mean", "basis", "MvNormal", "replicates beside a walk"]
+    "way",
+    slow_but_for(
+        ["AR by Scan", "ICAR", "less its mean", "basis", "MvNormal", "replicates beside a walk"], "ICAR", "MvNormal"
+    ),
 )
 def test_laplace_for_counts(way):
     latent, random = simulated(way, 0.4)
@@ -261,7 +268,7 @@ def peak_megabytes(call):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("way", ["cumsum", "zero sum", "less its mean"])
+@pytest.mark.parametrize("way", slow_but_for(["cumsum", "zero sum", "less its mean"]))
 def test_memory_follows_the_number_of_effects(way):
     count = 5000  # a dense matrix would take 200 MB
     random = np.random.default_rng(0)
@@ -315,7 +322,7 @@ def test_coefficients_cost_no_gradients_where_the_curvature_is_constant(monkeypa
     )
 
 
-@pytest.mark.parametrize("way", ["walk", "cumsum", "AR by Scan", "zero sum"])
+@pytest.mark.parametrize("way", slow_but_for(["walk", "cumsum", "AR by Scan", "zero sum"], "walk"))
 def test_a_vanishing_scale_is_a_boundary(way):
     noise = np.random.default_rng(0).normal(size=N)
     y = 5 + np.r_[noise, -noise]  # every state's rows have the same mean
@@ -345,9 +352,11 @@ def test_secant_steps_reach_the_same_maximum_with_two_hessians(monkeypatch):
     by_newton = mapfit.fit(model, options={"maxiter": 100})
     hessians = []
     along = OuterHessian.along
-    monkeypatch.setattr(OuterHessian, "along", lambda *args: hessians.append(1) or along(*args))
+    monkeypatch.setattr(
+        OuterHessian, "along", lambda self, basis: hessians.append(basis.shape[1]) or along(self, basis)
+    )
     fit = mapfit.fit(model)
-    assert len(hessians) <= 3
+    assert hessians.count(3) == 2
     np.testing.assert_allclose([fit.params, fit.bse], [by_newton.params, by_newton.bse], rtol=1e-5)
 
 
