@@ -31,8 +31,8 @@ DECADES = 2.0
 ROUNDING = 1e-6
 # Factors that differ by less than this share are the same, even in the tails where derivatives lose digits.
 SAME_FACTOR = 1e-3
-# A function of several stages has no predictors to move, and is tested along this many chords in its parameters.
-CHORDS = 8
+# Parameters that pass through earlier stages are also tested themselves, along this many chords.
+CHORDS = 10
 # A residual may be divided by a scale, or by the root of a variance, or multiplied by a shape or a precision's root.
 POWERS_OF_A_SCALE = (-1.0, 1.0, -0.5, 0.5)
 
@@ -68,18 +68,16 @@ class ConcavityTest:
     def is_concave(self, moving: np.ndarray) -> bool:
         """Whether every term is concave in the parameters of the mask `moving`, in one parameterisation."""
         rows = [sample for sample in self._rows if sample.reads(moving)]
-        if not all(sample.function.is_single_stage for sample in rows):
+        if any(sample.reads_through_stages(moving) for sample in rows):
             return self.is_concave_as_declared(moving)
         return any(all(sample.is_concave(moving, way) for sample in rows) for way in _parameterisations(rows, moving))
 
     def is_concave_as_declared(self, moving: np.ndarray) -> bool:
         """Whether every term is concave in those parameters themselves."""
-        return all(
-            sample.is_concave(moving, AS_DECLARED)
-            if sample.function.is_single_stage
-            else _is_concave_along_chords(sample.function, self._theta, moving, self._positive)
-            for sample in self._rows
-            if sample.reads(moving)
+        rows = [sample for sample in self._rows if sample.reads(moving)]
+        staged = [sample.function for sample in rows if sample.reads_through_stages(moving)]
+        return all(sample.is_concave(moving, AS_DECLARED) for sample in rows) and all(
+            _is_concave_along_chords(function, self._theta, moving, self._positive) for function in staged
         )
 
     def scales(self, moving: np.ndarray) -> np.ndarray:
@@ -158,11 +156,15 @@ class _RowSample:
 
     def reads(self, moving: np.ndarray) -> bool:
         """Whether the function depends on a parameter in the mask."""
-        return any(self._moved(moving)) if self.function.is_single_stage else self.function.involves(moving)
+        return bool(self._moved(moving).any())
+
+    def reads_through_stages(self, moving: np.ndarray) -> bool:
+        """Whether a parameter in the mask reaches the rows through an earlier stage, which may bend it."""
+        return any(self.function.stages_reached(moving))
 
     def shared_parameters(self, moving: np.ndarray) -> list[int]:
         """The positions of the `moving` parameters that are predictors by themselves, the positive ones first."""
-        alone = [parts[0].first for parts in self._parts if parts[0].matrix is None]
+        alone = [parts[0].first for parts in self._parts if parts[0].matrix is None and not parts[0].source]
         return sorted((position for position in alone if moving[position]), key=lambda j: not self._positive[j])
 
     def is_concave(self, moving: np.ndarray, way: Parameterisation) -> bool:
@@ -223,10 +225,11 @@ class _RowSample:
         return found
 
     def _moved(self, moving: np.ndarray) -> np.ndarray:
-        """A mask of the predictors that read a `moving` parameter or an earlier stage."""
+        """A mask of the predictors that read a `moving` parameter, directly or through earlier stages."""
         key = moving.tobytes()
         if key not in self._masks:
-            staged = [any(part.source for part in parts) for parts in self._parts]
+            reached = self.function.stages_reached(moving)
+            staged = [any(reached[part.source] for part in parts) for parts in self._parts]
             self._masks[key] = np.logical_or(staged, [moving[mine].any() for mine in self.columns])
         return self._masks[key]
 
@@ -288,17 +291,21 @@ def _picks_one(part: Part) -> bool:
 
 
 def _is_concave_along_chords(function: Function, theta: np.ndarray, moving: np.ndarray, positive: np.ndarray) -> bool:
-    """Whether each element is above its chord at the midpoint, for chords of many lengths from `theta`."""
+    """Whether each element is above its chord at the midpoint, for chords among points near `theta` and far."""
     random = np.random.default_rng(0)
-    near = function.values(theta)
+    sizes = np.where(theta, np.abs(theta), 1.0)
+    start = theta
+    at_start = function.values(start)
     tested = 0
     for length in np.logspace(1, -1, CHORDS):
         moves = length * random.normal(size=len(theta)) * moving
-        end = np.where(positive, theta * np.exp(np.tanh(moves)), theta + moves * np.where(theta, np.abs(theta), 1.0))
-        far = function.values(end)
-        middle = function.values((theta + end) / 2)
-        excess = (near + far) / 2 - middle
-        if (excess > ROUNDING * (1 + np.abs(near) + np.abs(far))).any():
+        end = np.where(positive, theta * 10 ** (DECADES * np.tanh(moves / 2)), theta + moves * sizes)
+        at_end = function.values(end)
+        excess = (at_start + at_end) / 2 - function.values((start + end) / 2)
+        if (excess > ROUNDING * (1 + np.abs(at_start) + np.abs(at_end))).any():
             return False
-        tested += bool(np.isfinite(excess).all() and (far != near).any())
+        if np.isfinite(excess).all():
+            tested += bool((at_end != at_start).any())
+            start = end
+            at_start = at_end
     return tested >= CHORDS / 2

@@ -74,32 +74,36 @@ def from_a_periodogram(context: StartContext, start: Start) -> Start:
 
 def _peak_starts(
     target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, log: Log
-) -> tuple[list[np.ndarray], list[int]]:
-    """The maxima at the periodograms' peaks, best first, and the positions of the frequencies. There may be none."""
+) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
+    """The maxima at the periodograms' peaks, best first, and by position the values of each frequency at them."""
     density = target.density
     rowwise, fixed_values = density.given_latents(target.fixed_values)
     expressions = [term.function.expression for term in rowwise.terms if term.role == "likelihood"]
     if not any(map(_is_wave, walk(expressions))):
-        return [], []
+        return [], {}
     objective = TransformedDensity(density, transform)
     if rowwise is not density:
         # With random effects held at their centres, the other parameters keep their coordinates.
         without = ModelTransform(rowwise.problem, rowwise.bounds, fixed_values)
         if without.size != len(x):
-            return [], []
+            return [], {}
         objective = TransformedDensity(rowwise.likelihood, without)
     origin = np.where(x == 0, NUDGE, x)  # an amplitude of zero would hide its wave
     waves = _waves(objective, origin)
     if not 0 < len(waves) <= MOST_FREQUENCIES:
-        return [], []
-    found = _scan(objective, waves, x, origin, given, log)
+        return [], {}
+    found, tried = _scan(objective, waves, x, origin, given, log)
     frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
-    return found if rowwise is density else found[:1], transform.owners[frequencies].tolist()
+    thetas = np.array([transform.backward(point) for point in [*found, *tried]]).reshape(-1, len(target.fixed_values))
+    values = {position: np.unique(thetas[:, position]) for position in transform.owners[frequencies].tolist()}
+    return found if rowwise is density else found[:1], values
 
 
 def _scan(
     objective: TransformedDensity, waves: list[_Wave], x: np.ndarray, origin: np.ndarray, given: np.ndarray, log: Log
-) -> list[np.ndarray]:
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The highest maxima, best first, and the starts at the usual peaks, from which a run may have gone astray."""
+    tried = []
     frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
     subsample = subsample_of(objective)
 
@@ -119,13 +123,15 @@ def _scan(
         for base in bases:
             for start, far in _at_peaks(objective, wave, base):
                 end = fitted(start)
+                if not far:
+                    tried.append(start)
                 gain = end.value - (best.value if best else -np.inf)
                 if not far or gain > CLEARLY_BETTER:
                     ends.append(end)
                     if gain > 10 * SAME_MAXIMUM:
                         best = end
     ends.sort(key=lambda end: (end is not best, -end.value))
-    return [end.x for end in ends[:PEAKS] if end.value > -np.inf]
+    return [end.x for end in ends[:PEAKS] if end.value > -np.inf], tried
 
 
 def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:

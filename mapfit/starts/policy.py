@@ -4,8 +4,8 @@ There is one rule. A density that is shown to be concave is not searched. One th
 those probed. Any other is surveyed.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -49,12 +49,13 @@ def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> T
 class Search:
     """What is known before a search of the finder's objective, or of more or fewer of its rows.
 
-    `peaks` are other maxima that are known already. `settled` are the positions of the parameters that they cover.
+    `peaks` are other maxima that are known already. `frequencies` has, by position, the values that are worth trying
+    for each parameter whose range a periodogram has covered.
     """
 
     finder: StartFinder
     peaks: Sequence[np.ndarray] = ()
-    settled: Sequence[int] = ()
+    frequencies: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def shape(self) -> Shape:
@@ -101,8 +102,7 @@ class SearchPolicy(Restarts):
     @cached_property
     def _survey(self) -> Survey:
         search = self.search
-        settled = np.isin(np.arange(len(search.shape.scales)), search.settled)
-        return Survey(subsample_of(self.objective), search.finder, search.shape.scales, settled)
+        return Survey(subsample_of(self.objective), search.finder, search.shape.scales, search.frequencies)
 
     def _surveyed(self, best: Solution) -> Iterator[np.ndarray]:
         """The highest points of a survey that are not already known to lead to `best`."""
@@ -138,7 +138,7 @@ class SearchPolicy(Restarts):
         if not len(x) or not pooled.evaluate(x, 2).finite:
             return
         given = np.isin(pooled_transform.owners, transform.owners[finder.given])
-        search = Search(StartFinder(pooled, x, given, finder.random), (), self.search.settled)
+        search = Search(StartFinder(pooled, x, given, finder.random), (), self.search.frequencies)
         found = maximize(pooled, search.finder.usable, restarts=SearchPolicy(pooled, search))
         others = [other for other, value in found.other_maxima if value > found.value - FAR_BELOW]
         for maximum in [found.x, *others][:TRIALS]:

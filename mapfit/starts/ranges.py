@@ -23,6 +23,8 @@ NEGATIVE_SHARE = 0.25
 EVEN_SHARE = 0.15
 # A scan of rates has this many values in each cycle over the extent of the data.
 PER_CYCLE = 6
+# A curve that repeats itself also does so at any multiple of its period.
+HARMONICS = np.array([1 / 5, 1 / 3, 1 / 2, 2, 3, 5])
 
 
 @dataclass(frozen=True)
@@ -92,11 +94,12 @@ class Range:
             gaps = gaps[np.union1d(spanning, near.clip(0, len(gaps) - 1))]
         return self._inside(gaps)
 
-    def harmonics(self, count: int) -> np.ndarray:
-        """At most `count` lengths whose reciprocals are evenly spaced, as a period's maxima are."""
+    def harmonics(self, current: float, count: int) -> np.ndarray:
+        """About `count` lengths with evenly spaced reciprocals, like a period's maxima, and `current`'s harmonics."""
+        value = np.exp(current) if self.logged else current
         extent = np.ptp(self._distinct) or 1.0
         cycles = np.arange(1, min(count, PER_CYCLE * len(self._distinct) // 2) + 1) / PER_CYCLE
-        return self._inside(self._from_lengths(extent / cycles))
+        return self._inside(np.concatenate([self._from_lengths(extent / cycles), value * HARMONICS]))
 
     @cached_property
     def _distinct(self) -> np.ndarray:

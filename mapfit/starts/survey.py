@@ -6,7 +6,7 @@ where they are, and all are also drawn afresh together. The best point from ever
 Newton's steps. So a narrow maximum does not have to beat a broad one until both have been climbed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +23,8 @@ from mapfit.starts.shape import free_parameters
 
 # A term that is shaped by more parameters than this is scanned in its parts.
 LARGEST_BLOCK = 3
+# A scan across the data's range has this many times the points of another, since its maxima are the narrowest.
+PLACE_SHARES = 4
 # In a scan of several parameters, each keeps its present value in this share of the points.
 KEPT_SHARE = 0.2
 # This share of a scan is drawn from the curvature at the present point, which knows how the parameters trade off.
@@ -34,6 +36,8 @@ ROUGH_SCAN = 5
 LENGTHS_SCANNED = 48
 # The parameters of a simplex or the like are drawn from this many points, since each costs a call of their transform.
 COUPLED_DRAWS = 24
+# Their coordinates are logarithms or the like, so that a move of this size makes one element dominate.
+COUPLED_MOVE = 3.0
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,13 @@ LEAST_SHARE = 0.25
 class Survey:
     """Surveys `objective`, which is the `finder`'s or a stand-in for it in the same coordinates.
 
-    `scales` and `settled` mask parameters that are not scanned: those of the noise, and those whose range has been
-    covered in another way.
+    `scales` masks the parameters of the noise, which are not scanned. Those in `frequencies` take only its values.
     """
 
     objective: TransformedDensity
     finder: StartFinder
     scales: np.ndarray
-    settled: np.ndarray
+    frequencies: Mapping[int, np.ndarray]
 
     def __post_init__(self) -> None:
         self._density = self.objective.density
@@ -166,11 +169,12 @@ class Survey:
             trial[unit] = eligible[unit]
             if eligible[unit].any() and test.is_concave_as_declared(trial):
                 solved = trial
-        return solved | (eligible & amplitudes)
+        # An amplitude under heavy tails is not concave, but a step in it is worth its cost in a batch.
+        return solved | (eligible & amplitudes) if is_batched(self._density) else solved
 
     @cached_property
     def _nonlinear(self) -> np.ndarray:
-        return self._free & ~self._solved & ~self.scales & ~self.settled
+        return self._free & ~self._solved & ~self.scales
 
     @cached_property
     def _blocks(self) -> list[list[int]]:
@@ -217,22 +221,35 @@ class Survey:
             blocks = [blocks[k] for k in random.choice(len(blocks), most, replace=False)]
         if not everything and not tangled.any():
             return
-        count = self._effort.drawn // (len(blocks) + 1)
+        shares = np.array([PLACE_SHARES if self._ranges[block[0]].is_place else 1 for block in blocks] + [2])
+        *counts, count = np.maximum(self._effort.drawn * shares // shares.sum(), 1).tolist()
         hessian = self._density.evaluate(theta, 2).hessian if self._effort is not VALUES_ONLY else None
-        for block in blocks:
-            yield block, self._redrawn(theta, block, count, hessian)
+        for block, mine in zip(blocks, counts, strict=True):
+            thetas = self._redrawn(theta, block, mine, hessian)
+            # The other terms have bent to make up for this one, if it is wrong. So some points have them as at first.
+            others = self._free & ~self.scales
+            others[block] = False
+            thetas[2::3, others] = self._origin[others]
+            yield block, thetas
         # The present point's other values suit its own shape only, so half of these have the first start's.
         fresh = self._redrawn(theta, everything, count, hessian)
         fresh[::2, ~self._nonlinear & ~self.scales] = self._origin[~self._nonlinear & ~self.scales]
-        fresh[:, self.settled] = theta[self.settled]
         if tangled.any():
-            spreads = np.linspace(0, 3, COUPLED_DRAWS)[:, None]
-            moved = self.finder.usable + spreads * random.normal(size=(COUPLED_DRAWS, len(x)))
-            pool = np.array([self._transform.backward(point)[tangled] for point in moved])
+            pool = self._tangled_points[:, tangled]
             # Where other parameters are drawn too, the first start's values serve in half of the points.
             picks = np.arange(count) % COUPLED_DRAWS * (random.random(count) < (0.5 if everything else 1.0))
             fresh[:, tangled] = pool[picks]
         yield everything or [int(tangled.argmax())], fresh
+
+    @property
+    def _tangled_points(self) -> np.ndarray:
+        """The first start, and points (p,) around it: at random, and far along single coordinates, as to a vertex."""
+        x = self.finder.usable
+        moves = np.linspace(0, COUPLED_MOVE, COUPLED_DRAWS)[:, None] * self._random.normal(size=(COUPLED_DRAWS, len(x)))
+        axes = self._random.permutation(np.flatnonzero(self._tangled[self._transform.owners]))[: COUPLED_DRAWS // 4]
+        along = COUPLED_MOVE / 2 * _unit_columns(len(x), axes).T
+        moves[1 : 2 * len(axes) + 2] = [*along, *-along, -along.sum(axis=0)]
+        return np.array([self._transform.backward(x + move) for move in moves])
 
     def _redrawn(self, theta: np.ndarray, block: list[int], count: int, hessian: np.ndarray | None) -> np.ndarray:
         """`count` copies of `theta` with the parameters of a block drawn again."""
@@ -241,7 +258,7 @@ class Survey:
         if not block:
             return thetas
         given = np.isin(block, self._transform.owners[self.finder.given])
-        drawn = np.column_stack([self._ranges[j].drawn(theta[j], count, random) for j in block])
+        drawn = np.column_stack([self._values(j, theta[j], count) for j in block])
         # A start from the user tells the size of a parameter better than the data can.
         near_given = self._origin[block] * np.exp(random.normal(size=drawn.shape) * random.random((count, 1)))
         drawn = np.where(given & (random.random((count, 1)) < 0.5), near_given, drawn)
@@ -254,6 +271,11 @@ class Survey:
         inside = (bounds.lower[block] < drawn) & (drawn < bounds.upper[block])
         thetas[:, block] = np.where(inside, drawn, theta[block])
         return thetas
+
+    def _values(self, position: int, current: float, count: int) -> np.ndarray:
+        if position in self.frequencies:
+            return self._random.choice(self.frequencies[position], count)
+        return self._ranges[position].drawn(current, count, self._random)
 
     def _curvature_moves(self, hessian: np.ndarray, count: int) -> np.ndarray:
         sizes = np.sqrt(np.abs(hessian.diagonal()))
@@ -275,7 +297,7 @@ class Survey:
             thetas[:-1, j] = values
             return self._solve(solver, thetas)
 
-        for j in scanned:
+        for j in sorted(set(scanned) - self.frequencies.keys()):
             extent = self._ranges[j]
             # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
             if extent.is_place and (self._density.is_nonsmooth or not is_batched(self._density)):
@@ -284,7 +306,7 @@ class Survey:
                 values = along(j, extent.grid(theta[j], LENGTHS_SCANNED)).values[:-1]
                 rises = np.diff(values)
                 if np.sum((rises[:-1] > 1) & (rises[1:] < -1)) >= ROUGH_SCAN:
-                    yield j, along(j, extent.harmonics(8 * self._effort.grid))
+                    yield j, along(j, extent.harmonics(theta[j], 8 * self._effort.grid))
 
 
 def _unit_columns(size: int, positions: np.ndarray) -> np.ndarray:

@@ -45,6 +45,12 @@ SHAPES = {
     "positive location": (lambda: pm.Cauchy("y", pm.HalfFlat("a"), 1, observed=Y + 9), None),
     "product": (lambda: pm.Normal("y", pm.Flat("a") * (1 + pm.Flat("b") * X), 1, observed=Y + 9), None),
     "divided predictor": (lambda: pm.Poisson("y", pt.exp(pt.exp(X / pm.HalfFlat("s"))), observed=COUNTS), None),
+    "monotonic": (
+        lambda: pm.Normal(
+            "y", pm.HalfFlat("a") + pm.Flat("b") * pt.cumsum(pm.Dirichlet("d", np.full(8, 2.0)))[GROUP], 1, observed=Y + 5
+        ),
+        None,
+    ),
     "step": (lambda: pm.Normal("y", pm.Flat("a") * (pm.Flat("b") < X), 1, observed=Y), None),
     "curve with effects": (lambda: pm.Normal("y", pt.tanh(line()) + effects(), 1, observed=Y), None),
 }
