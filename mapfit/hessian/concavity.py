@@ -16,6 +16,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from mapfit.graph.expression.node import walk
+from mapfit.graph.tracing.program import reaching
 from mapfit.hessian.density import Term
 from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
@@ -160,7 +161,7 @@ class _RowSample:
 
     def reads_through_stages(self, moving: np.ndarray) -> bool:
         """Whether a parameter in the mask reaches the rows through an earlier stage, which may bend it."""
-        return any(self.function.stages_reached(moving))
+        return any(reaching(self.function.program[:-1], moving))
 
     def shared_parameters(self, moving: np.ndarray) -> list[int]:
         """The positions of the `moving` parameters that are predictors by themselves, the positive ones first."""
@@ -228,7 +229,7 @@ class _RowSample:
         """A mask of the predictors that read a `moving` parameter, directly or through earlier stages."""
         key = moving.tobytes()
         if key not in self._masks:
-            reached = self.function.stages_reached(moving)
+            reached = reaching(self.function.program[:-1], moving)
             staged = [any(reached[part.source] for part in parts) for parts in self._parts]
             self._masks[key] = np.logical_or(staged, [moving[mine].any() for mine in self.columns])
         return self._masks[key]

@@ -2,12 +2,11 @@
 
 A curve's amplitudes are such coordinates. Removing them straightens the valleys along which Newton's
 method would creep, and lets a start be judged by the curve's shape alone (Golub and Pereyra, 1973).
-The other devices for fitting a sum of curves are here too: screening starts, and exchanging and relabelling terms.
+With them solved for, two terms of a sum can also be given back the labels that they started with.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import product
 
 import numpy as np
 
@@ -25,8 +24,6 @@ SHAPE_STEP = 0.4
 # Each round of fitting the noise and then the shape can shrink the noise a thousandfold.
 ROUNDS = 6
 ROUND_TOLERANCE = 1e-6
-# Each pair of terms costs a trial to exchange.
-MOST_EXCHANGED = 4
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,8 @@ class SeparableParts:
 
     @property
     def useful(self) -> bool:
-        """Whether it looks like a sum of curves, with at most a place and a width for each amplitude."""
-        return bool(self.linear.any() and 0 < self.shape.sum() <= 2 * self.linear.sum() + 1)
+        """Whether there are both coordinates to solve for and a shape to search."""
+        return bool(self.linear.any() and self.shape.any())
 
 
 def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
@@ -63,7 +60,7 @@ def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
         there = objective.evaluate(np.where(linear, far, x), 2)
         change = (there.hessian - at.hessian) / size / size[:, None]
         linear[j] = there.finite and np.abs(change[linear][:, linear]).max() < UNCHANGED
-    if not linear.any() or (~linear).sum() > 2 * linear.sum() + 2:  # it could not be `useful`
+    if not linear.any():
         return SeparableParts(linear, noise)
     for j in np.flatnonzero(~linear):
         moved = np.arange(len(x)) == j
@@ -152,33 +149,6 @@ def projected_path(
             break
         x = path[-1]
     return path
-
-
-def screened_start(
-    objective: Objective, parts: SeparableParts, draw: Callable[[], np.ndarray], count: int
-) -> np.ndarray:
-    """The best of `count` starts, judged with their amplitudes solved for. With no such amplitudes, a single one."""
-    if not parts.useful:
-        return draw()
-    starts = [draw() for _ in range(count)]
-    projected = Projected(objective, parts, starts[0])
-    return max(starts, key=lambda start: projected.value(start[parts.shape]))
-
-
-def exchangeable_pairs(objective: Objective, parts: SeparableParts, origin: np.ndarray) -> list[tuple[int, int]]:
-    """The pairs of shape coordinates whose terms may have traded places, if there are few."""
-    shape = np.flatnonzero(parts.shape & (origin != 0) & ~objective.scales(origin))
-    if len(shape) > min(parts.linear.sum(), MOST_EXCHANGED):
-        return []
-    return list(combinations(shape, 2))
-
-
-def exchanged(x: np.ndarray, origin: np.ndarray, pair: tuple[int, int]) -> np.ndarray:
-    """`x` with each of two coordinates taking the other's relative move from `origin`, since their units may differ."""
-    j, k = pair
-    result = x.copy()
-    result[[j, k]] = origin[[j, k]] * (x / origin)[[k, j]]
-    return result
 
 
 def relabelling_pairs(parts: SeparableParts) -> list[tuple[int, int]]:

@@ -47,7 +47,10 @@ SHAPES = {
     "divided predictor": (lambda: pm.Poisson("y", pt.exp(pt.exp(X / pm.HalfFlat("s"))), observed=COUNTS), None),
     "monotonic": (
         lambda: pm.Normal(
-            "y", pm.HalfFlat("a") + pm.Flat("b") * pt.cumsum(pm.Dirichlet("d", np.full(8, 2.0)))[GROUP], 1, observed=Y + 5
+            "y",
+            pm.HalfFlat("a") + pm.Flat("b") * pt.cumsum(pm.Dirichlet("d", np.full(8, 2.0)))[GROUP],
+            1,
+            observed=Y + 5,
         ),
         None,
     ),
