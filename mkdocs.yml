@@ -36,6 +36,7 @@ nav:
       - extremes.md
       - survival.md
       - random-effects.md
+      - reml.md
       - discrete.md
   - Reference:
       - translation.md

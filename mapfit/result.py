@@ -327,6 +327,7 @@ class Fit:
 
         `null` is a dict like ``fixed=``, or the Fit of a nested model to the same data. If it holds one
         parameter on an edge, such as a variance at zero, the p-value is from the mixture of chi-squareds.
+        Under REML a test that changes the mean's design is done by maximum likelihood, with a warning.
 
         Examples
         --------
@@ -337,12 +338,16 @@ class Fit:
         >>> fit.lr_test({"p": 0.5}).round(4).to_dict()
         {'statistic': 3.2913, 'df': 1.0, 'p_value': 0.0696}
         """
-        return inference.hypotheses.lr_test(self._estimate, null._estimate if isinstance(null, Fit) else null)
+        if not isinstance(null, Fit):
+            return inference.hypotheses.lr_test(self._estimate, null)
+        designs = (predict.design.design_moments(fit._estimate.target) for fit in (self, null))
+        return inference.hypotheses.lr_test(self._estimate, null._estimate, predict.design.same_design(*designs))
 
     def wald_test(self, null: Any) -> pd.Series:
         """Wald's test, with the fit's own covariance: ``statistic``, ``df`` and ``p_value``.
 
         `null` is a dict like ``fixed=``, or one or a list of expressions that are zero under the null.
+        Under REML with a Normal response it is an F test, and also has ``df_denominator``.
 
         Examples
         --------

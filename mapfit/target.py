@@ -24,14 +24,19 @@ MOST_PARAMETERS = 5_000
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`full` has every term of the model. `fixed_values` has the value of each fixed parameter, and NaN elsewhere."""
+    """`full` has every term of the model. `fixed_values` has the value of each fixed parameter, and NaN elsewhere.
+
+    `reml` has the positions of the coefficients that REML integrates out. It is `estimate` that does so: `full` and
+    `density` are the same with or without them.
+    """
 
     full: LogDensity
     priors: bool
     fixed_values: np.ndarray
+    reml: tuple[int, ...] = ()
 
     def __reduce__(self) -> tuple:
-        return _rebuilt, (self.problem, self.priors, self.fixed_values)
+        return _rebuilt, (self.problem, self.priors, self.fixed_values, self.reml)
 
     @property
     def problem(self) -> Problem:
@@ -44,9 +49,16 @@ class Target:
         return np.isnan(self.fixed_values)
 
     @property
-    def estimator(self) -> Literal["MLE", "MAP"]:
-        """What the maximum is: a posterior mode if some prior or penalty moves it, and otherwise the MLE."""
-        return "MAP" if self.prior_names else "MLE"
+    def integrated(self) -> np.ndarray:
+        """A new mask of the coefficients that REML integrates out. One that is fixed is an offset."""
+        return self.free & np.isin(np.arange(len(self.fixed_values)), self.reml)
+
+    @property
+    def estimator(self) -> Literal["MLE", "REML", "MAP"]:
+        """What the maximum is: a posterior mode if some prior or penalty moves it, and otherwise a likelihood's."""
+        if self.prior_names:
+            return "MAP"
+        return "REML" if self.integrated.any() else "MLE"
 
     @property
     def random(self) -> tuple[str, ...]:
@@ -142,11 +154,11 @@ class Target:
 
 
 def _density(problem: Problem) -> LogDensity:
-    return marginal_density_of(problem) if problem.random else density_of(problem)
+    return marginal_density_of(problem) if problem.random or problem.integrated_coefficients else density_of(problem)
 
 
-def _rebuilt(problem: Problem, priors: bool, fixed_values: np.ndarray) -> Target:
-    return Target(_density(problem), priors, fixed_values)
+def _rebuilt(problem: Problem, priors: bool, fixed_values: np.ndarray, reml: tuple[int, ...]) -> Target:
+    return Target(_density(problem), priors, fixed_values, reml)
 
 
 def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | None = None) -> Target:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapfit import predict
 from mapfit.errors import ModelError, generator, listing, warn_of
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.integration import with_checked_integral
@@ -15,7 +16,7 @@ from mapfit.formula.bambi import as_pymc, in_kept_rows, is_bambi
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import cluster_codes, with_covariance
 from mapfit.marginal.discrete import DiscreteGivenData
-from mapfit.model.effects import with_effects
+from mapfit.model.effects import coefficients_apart, with_effects
 from mapfit.model.layout import by_name
 from mapfit.model.problem import Problem, problem_of
 from mapfit.posterior.nuts import settings_of
@@ -35,6 +36,7 @@ def prepare(
     weights: Any = None,
     cluster: Any = None,
     needs_likelihood: bool = True,
+    reml: bool = False,
 ) -> Target:
     """What is to be maximised, from a PyMC or Bambi model and the options of `fit`.
 
@@ -49,7 +51,11 @@ def prepare(
         problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
     if weights is not None:
         problem = problem.with_weights(_by_row(model, problem, "weights", weights))
-    return target_of(with_effects(problem, random, quadrature), priors, fixed)
+    if reml not in (True, False):
+        raise ModelError(f"reml= must be True or False, not {reml!r}.")
+    coefficients, random = coefficients_apart(problem, random)
+    target = target_of(with_effects(problem, random, quadrature), priors, fixed)
+    return predict.design.with_reml(target, reml, coefficients) if reml or coefficients else target
 
 
 def _by_row(model: Any, problem: Problem, keyword: str, values: Any) -> Any:
@@ -91,6 +97,7 @@ def fit(
     priors: bool = True,
     penalties: Collection[str] | None = None,
     random: str | Collection[str] = "auto",
+    reml: bool = False,
     quadrature: int | str = "auto",
     initvals: Mapping[Any, Any] | None = None,
     fixed: Mapping[Any, Any] | None = None,
@@ -122,6 +129,10 @@ def fit(
         has free hyperparameters, centred or not, one that grows with the data, and imputed values. It
         raises an error only where a variable could as well be a parameter with a prior. Discrete
         variables are always summed out, unless they are fixed.
+    reml : bool
+        Restricted maximum likelihood: integrate out the Flat coefficients of the mean as well, as listing them in
+        `random` does. They stay in the table. A Normal response gets t and F tests, with Satterthwaite's degrees
+        of freedom, and with no effects that is the exact table of least squares.
     quadrature : "auto" or int
         The nodes of adaptive quadrature for each effect; 1 is Laplace's approximation. More need effects that are
         independent, in pairs or nested in two levels. ``"auto"`` keeps Laplace's approximation if a check finds
@@ -171,7 +182,15 @@ def fit(
     """
     sampling = settings_of(mcmc)
     target = prepare(
-        model, priors, penalties, fixed, random=random, quadrature=quadrature, weights=weights, cluster=cluster
+        model,
+        priors,
+        penalties,
+        fixed,
+        random=random,
+        quadrature=quadrature,
+        weights=weights,
+        cluster=cluster,
+        reml=reml,
     )
     covariance = cluster_codes(target, cov_type, _by_row(model, target.problem, "cluster", cluster))
     fitted = Fit(_maximum(target, initvals, method, options, random_seed, progressbar, covariance), None, progressbar)

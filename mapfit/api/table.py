@@ -38,7 +38,7 @@ def table(
     Warns
     -----
     FitWarning
-        If the fits have different data, so that their likelihoods cannot be compared.
+        If the fits have different data, or under REML different designs, so that their likelihoods cannot be compared.
 
     Examples
     --------

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
 from mapfit.estimate.reach import MOST_GROWTH, reaching_estimate, reaching_start
+from mapfit.estimate.restricted import Restricted, restricted_estimate
 from mapfit.estimate.solve import SearchSettings, solve
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import Log
@@ -35,7 +36,7 @@ class Estimate:
         L, of shape (p, k), with L L' the covariance. It is conditional on the irregular directions, so k is the number
         of the others. See `covariance_factor`.
     unmeasured
-        D, of shape (p, r): directions in which a sandwich has no measure of the variance. None if there are none.
+        D, of shape (p, r): directions whose variance a sandwich or REML cannot measure. None if there are none.
     diagnosis, findings
         What is irregular: by position, for code, and in words, for users.
     n_params
@@ -46,6 +47,8 @@ class Estimate:
         The parameters after each step, (steps + 1, p).
     other_maxima
         The parameters (p,) at each other local maximum that the search met, however low, highest first.
+    restricted
+        For REML, the maximum of the restricted likelihood. `value` is then its value, and not ``target.density``'s.
     """
 
     target: Target
@@ -66,6 +69,7 @@ class Estimate:
     cluster: np.ndarray | None = None  # each row's group, counted from 0, and -1 in a row that is left out
     unmeasured: np.ndarray | None = None
     other_maxima: tuple[np.ndarray, ...] = ()
+    restricted: Restricted | None = None
 
     @property
     def converged(self) -> bool:
@@ -101,6 +105,8 @@ class Estimate:
     @np.errstate(all="ignore")
     def llf(self) -> float:
         """The log-likelihood, which is `value` without any priors and penalties."""
+        if self.restricted is not None:
+            return self.restricted.variances.llf
         density = self.target.density
         if not density.priors.terms:
             return self.value
@@ -127,6 +133,9 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     search = search or SearchSettings()
     initvals = np.full(len(target.fixed_values), np.nan) if initvals is None else initvals
     target = reaching_start(target, initvals)
+    if target.integrated.any():
+        found = restricted_estimate(target, initvals, partial(estimate, search=search))
+        return replace(found, seconds=time.perf_counter() - began)
     most = MOST_GROWTH * target.problem.reach
     while True:
         found = _maximum(target, initvals, search, began)

@@ -72,6 +72,8 @@ def with_checked_integral(
     marginal = _inexact_integral(fitted.target)
     if marginal is None:
         return fitted
+    if fitted.restricted is not None:  # its integral is over the coefficients too, and takes no nodes
+        return replace(fitted, findings=with_checked_integral(fitted.restricted.variances).findings)
     began = time.perf_counter() - fitted.seconds
     error = _error_of(fitted, marginal)
     failures = 0
@@ -222,7 +224,9 @@ def _poor_integral(target: Target, marginal: Marginal, error: _Error) -> Finding
     if not changes:
         changes.append("change the standard errors, and the likelihood may have no finite maximum")
     remedy = "Sample the model with mcmc=True, which needs no such approximation."
-    if marginal.integrand.stars is None:
+    if target.problem.integrated_coefficients:
+        remedy = f"REML takes no quadrature, so try without it. {remedy}"
+    elif marginal.integrand.stars is None:
         remedy = f"These effects are too closely tied for quadrature. {remedy}"
     elif not target.problem.chooses_nodes:
         remedy = 'Fit again with quadrature="auto", which adds nodes until they are enough.'

@@ -19,6 +19,8 @@ from mapfit.inference.fit_statistics import nobs
 from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import EstimatedQuantities, Parameters, Quantities, estimated, quantities
 from mapfit.inference.sandwich import meat, row_weights
+from mapfit.inference.satterthwaite import denominator_df, has_t_tests
+from mapfit.inference.unrestricted import for_testing, unrestricted, warn_of_refit
 from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
 from mapfit.target import Target
@@ -36,21 +38,27 @@ CONSISTENT = 1e-6
 
 
 @np.errstate(all="ignore")
-def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any]) -> pd.Series:
+def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: bool = False) -> pd.Series:
     """The likelihood-ratio test of a nested model's estimate, or of values for some of the parameters.
 
         statistic = 2 (llf of the full model - llf under the null)
 
     is asymptotically chi-squared, and df is the number of identified dimensions that the null removes (Wilks 1938).
     If it puts one parameter on a bound, the p-value is that of `half_chi_squared`.
+
+    Restricted likelihoods are compared only if they have the `same_design`. Otherwise both models are fitted by ML.
     """
     _require_mle(full, "lr_test")
     if isinstance(null, Estimate):
+        if not same_design and (full.restricted or null.restricted) and same_data(full, null):
+            warn_of_refit("lr_test")
+            full, null = unrestricted(full), unrestricted(null)
         full, restricted = on_one_integral(full, null)
         _require_nested(full, restricted)
         on_bound = _bounds_reached(full, restricted)
     else:
         values = _null_values(full.target, null)
+        full = for_testing(full, ~np.isnan(values), "lr_test")
         restricted = _limit_under(full, values)
         _require_mle(restricted, "Under the null, lr_test")
         full = _no_lower_than(full, restricted)
@@ -101,6 +109,8 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
 
     is asymptotically chi-squared (Wald 1943). Each restriction is first divided by its standard error, so that the
     rank does not depend on units. The pseudo-inverse comes from the singular values of F.
+
+    For REML with a Normal response the statistic is divided by df, and is F with a ``df_denominator``.
     """
     _require_mle(fitted, "wald_test")
     blocks, gaps = _restrictions(fitted, null)
@@ -123,7 +133,14 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
             f"The {len(gaps)} restrictions vary in only {len(sizes)} directions. They contradict one another, or there "
             "are too few clusters to test so many at once. Test fewer."
         )
-    return _result(float(np.sum((components / sizes) ** 2)), len(sizes))
+    statistic, df = float(np.sum((components / sizes) ** 2)), len(sizes)
+    if not has_t_tests(fitted):
+        return _result(statistic, df)
+    denominator = denominator_df(fitted, cov_factor * std_errors[varies, None], df, blocks[0].variances)
+    p_value = (
+        special.fdtrc(df, denominator, statistic / df) if denominator < math.inf else special.chdtrc(df, statistic)
+    )
+    return pd.Series({**_result(statistic / df, df, p_value), "df_denominator": denominator})
 
 
 @np.errstate(all="ignore")
@@ -139,9 +156,12 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
 
         statistic = t' (R I^-1 M I^-1 R')^+ t,    t = R I^-1 s
     """
-    target = fitted.target
     _require_mle(fitted, "score_test")
-    values = _interior_values(target, null, "score_test")
+    values = _interior_values(fitted.target, null, "score_test")
+    fitted = for_testing(fitted, ~np.isnan(values), "score_test")
+    if fitted.restricted is not None:
+        fitted = fitted.restricted.variances
+    target = fitted.target
     if around_singularity(fitted, values) is not None:
         raise ModelError("The likelihood's formula breaks down exactly at the null, so it has no score. Use lr_test.")
     restricted = _under(fitted, values)
@@ -179,6 +199,14 @@ def loglike(fitted: Estimate, point: Any) -> float:
         raise ModelError(f"A point is a dict by variable or by label, or a vector like params, not {point!r}.")
     given = layout.assign(target.problem.free_values(point), "the point")
     theta = np.where(np.isnan(given), fitted.theta, given)
+    if fitted.restricted is not None:
+        moved = layout.names(target.integrated & (theta != fitted.theta))
+        if moved:
+            raise ModelError(
+                f"REML has integrated out {listing(moved)}, so its likelihood has no value there. Give only the other "
+                "parameters, or fit without reml=True."
+            )
+        target = fitted.restricted.variances.target
     bounds = target.density.bounds
     if not ((theta >= bounds.lower) & (theta <= bounds.upper)).all():
         return -math.inf

@@ -26,7 +26,7 @@ def interval_table(
     elif method == "transformed":
         values = np.concatenate([block.values for block in blocks])
         lower, upper = np.hstack([block.span for block in blocks])
-        limits = transformed_limits(values, std_errors, lower, upper, alpha)
+        limits = transformed_limits(values, std_errors, lower, upper, alpha, _df(blocks))
     return quantities_table(blocks, std_errors, alpha, limits)
 
 
@@ -40,7 +40,12 @@ def quantities_table(
     testable = zero_is_testable(blocks[0].estimate.target, lower, upper)
     for block in blocks:
         _explain_gaps(block)
-    return estimates_table(labels, values, std_errors, alpha, testable, limits)
+    return estimates_table(labels, values, std_errors, alpha, testable, limits, _df(blocks))
+
+
+def _df(blocks: Sequence[EstimatedQuantities]) -> np.ndarray | None:
+    found = [block.df for block in blocks if block.df is not None]
+    return np.concatenate(found) if found else None
 
 
 def _explain_gaps(block: EstimatedQuantities) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
 from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.inference.profile_path import HigherMaximum, LinkedQuantity, NotReached, ProfilePath, retreat
 from mapfit.inference.quantities import EstimatedQuantities, Parameters, quantities, refuse_effects
+from mapfit.inference.unrestricted import maximum_for, reads_coefficients
 from mapfit.inference.venzon_moolgavkar import RegularMaximum, venzon_moolgavkar
 from mapfit.inference.wald import critical_value
 from mapfit.numerics.tolerances import PROFILE_INSIDE_BOUND, SAME_SUPREMUM
@@ -42,6 +44,8 @@ class Profiler:
     """What the profiles around one maximum `best` share: its objective, and its point `x` in that objective."""
 
     def __init__(self, best: Estimate) -> None:
+        if best.restricted is not None:
+            raise ModelError("This needs the maximum of the full likelihood. Fit without reml=True.")
         self.best = best
         transform, self.x = best.target.transform_at(best.unconstrained)
         self.objective = TransformedDensity(best.target.density, transform)
@@ -194,6 +198,8 @@ def profile_limits(
 
     One that was not reached is NaN, with a warning. `advance` is called after each quantity.
     """
+    if blocks[0].estimate.restricted is not None:
+        return np.vstack([_restricted_limits(block, alpha, advance) for block in blocks])
     z = critical_value(alpha)
     elements = [(block, element) for block in blocks for element in range(len(block.labels))]
 
@@ -219,6 +225,18 @@ def profile_limits(
     return limits
 
 
+def _restricted_limits(block: EstimatedQuantities, alpha: float, advance: Callable[[], None] | None) -> np.ndarray:
+    """`profile_limits` for a REML fit, each in the likelihood that `maximum_for` gives it."""
+    limits = np.empty((len(block.labels), 2))
+    reads = reads_coefficients(block.estimate, block.function)
+    for rows in (np.flatnonzero(reads), np.flatnonzero(~reads)):
+        if len(rows):
+            function, labels = block.function.select(rows), [block.labels[row] for row in rows.tolist()]
+            part = EstimatedQuantities(maximum_for(block.estimate, function), labels, function)
+            limits[rows] = profile_limits([part], alpha, advance)
+    return limits
+
+
 def profile_of(fitted: Estimate, what: Any, grid: Any) -> pd.DataFrame:
     """`profile_curve` for the one quantity that `what` names."""
     blocks = quantities(fitted.target, what)
@@ -236,6 +254,7 @@ def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFra
     `grid` is the values, or how many to choose.
     """
     label, function = quantity.labels[0], _twice_differentiable(quantity.function)
+    quantity = replace(quantity, estimate=maximum_for(quantity.estimate, function))
     if Profiler(quantity.estimate).is_constant(function):
         raise ModelError(f"{label!r} is fixed or depends on no free parameter, so it has no profile.")
     wanted = _checked_grid(grid)

@@ -18,6 +18,7 @@ from mapfit.graph.rewrite import operations_under
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
+from mapfit.inference.satterthwaite import Variances, degrees_of_freedom
 from mapfit.inference.singularity import with_limits
 from mapfit.inference.wald import delta_method
 from mapfit.marginal.discrete_means import function_of
@@ -78,6 +79,20 @@ class EstimatedQuantities:
         if isinstance(self.function, Parameters):
             return self.estimate.std_errors[self.function.positions]
         return np.linalg.norm(self.cov_factor, axis=1) if self.estimate.at_maximum else self.values * np.nan
+
+    @property
+    def variances(self) -> Variances | None:
+        """For `degrees_of_freedom`: their variances for another estimate, if they depend on random effects."""
+        if not self.function.depends_on_latents:
+            return None
+        return lambda other: (delta_method(other, self.function)[1] ** 2).sum(axis=1)
+
+    @cached_property
+    def df(self) -> np.ndarray | None:
+        """Satterthwaite's degrees of freedom, of shape (m,). None unless the fit is REML with a Normal response."""
+        if self.estimate.restricted is None:
+            return None
+        return degrees_of_freedom(self.estimate, self.cov_factor, self.variances)
 
     @cached_property
     def span(self) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.reestimate import warm_start
 from mapfit.inference.profile import profile_limits
 from mapfit.inference.quantities import EstimatedQuantities, parameters
+from mapfit.inference.unrestricted import maximum_for
 
 # Enough points that an outline looks smooth. Each column of a region costs a fit and two profile limits.
 REGION_COLUMNS = 21
@@ -27,6 +28,7 @@ def likelihood_region(mle: Estimate, across: str, up: str, level: float, shown: 
     Each row is a profile interval of `up`, with `across` fixed at x and the rest of the allowed drop to spend.
     An end of the region that is infinite is cut at `shown`.
     """
+    mle = maximum_for(mle, parameters(mle.target, [across, up]).function)
     cut = special.chdtri(2, 1 - level)
     rows = []
     with collecting_warnings():

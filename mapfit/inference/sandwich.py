@@ -13,6 +13,7 @@ from mapfit.errors import Finding, ModelError, check_method, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
+from mapfit.inference.unrestricted import refuse_restricted
 from mapfit.inference.wald import rests_on_unmeasured
 from mapfit.target import Target
 
@@ -40,6 +41,7 @@ def cluster_codes(target: Target, cov_type: str | None, cluster: Any) -> tuple[s
     if cov_type != "cluster" and cluster is not None:
         raise ModelError(f"cov_type={cov_type!r} cannot go with cluster=. Drop one.")
     if cov_type != "observed":
+        refuse_restricted(target, f"cov_type={cov_type!r}")
         target.density.by_rows(f"cov_type={cov_type!r}")
     if cov_type == "robust":
         warn_if_rows_may_be_paired(target)

@@ -24,6 +24,12 @@ NEGLIGIBLE_MOVE = 0.01
 NEGLIGIBLE_VARIANCE = 1e-3
 
 
+def critical_values(alpha: float, df: np.ndarray | None) -> np.ndarray | float:
+    """Student's quantiles for two-sided intervals with `df` (m,) degrees of freedom, or with None `critical_value`."""
+    z = critical_value(alpha)
+    return z if df is None else np.where(df == np.inf, z, -special.stdtrit(df, alpha / 2))
+
+
 def critical_value(alpha: float) -> float:
     """The normal quantile z for a two-sided interval of level ``1 - alpha``: P(|Z| > z) = alpha."""
     check_alpha(alpha)
@@ -115,26 +121,31 @@ def _points_back(fitted: Estimate) -> list[np.ndarray]:
 
 
 def zero_is_testable(target: Target, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """Which quantities, with these ranges, have a Wald test of zero: those of an MLE with zero inside the range."""
-    return (lower < 0) & (upper > 0) & (target.estimator == "MLE")
+    """Which quantities, with these ranges, have a Wald test of zero: those with zero inside it, unless for a MAP."""
+    return (lower < 0) & (upper > 0) & (target.estimator != "MAP")
 
 
 @np.errstate(all="ignore")
 def transformed_limits(
-    values: np.ndarray, std_errors: np.ndarray, lower: np.ndarray, upper: np.ndarray, alpha: float
+    values: np.ndarray,
+    std_errors: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    alpha: float,
+    df: np.ndarray | None = None,
 ) -> np.ndarray:
     """Wald limits, of shape (m, 2), on the log or logit scale h of each value's range from `lower` to `upper`.
 
-    They are ``h^-1(h(value) -+ z h'(value) std_error)``, and so stay inside the range.
+    They are ``h^-1(h(value) -+ z h'(value) std_error)``, and so stay inside the range. With `df`, z is Student's.
     """
-    z = critical_value(alpha)
+    z = np.broadcast_to(critical_values(alpha, df), values.shape)
     transform = ElementwiseTransform(lower, upper)
     centre = transform.forward(values)
     margin = z * std_errors / transform.derivative(centre)
     limits = np.column_stack([transform.backward(centre - margin), transform.backward(centre + margin)])
     # A value that has rounded to its bound has no logit, and its error is as small as that rounding.
     for row in np.flatnonzero(~np.isfinite(centre)):
-        limits[row] = np.clip(values[row] + z * std_errors[row] * np.array([-1, 1]), lower[row], upper[row])
+        limits[row] = np.clip(values[row] + z[row] * std_errors[row] * np.array([-1, 1]), lower[row], upper[row])
     return limits
 
 
@@ -146,14 +157,18 @@ def estimates_table(
     alpha: float,
     testable: np.ndarray | bool = True,
     limits: np.ndarray | None = None,
+    df: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """The table ``estimate, std_error, z, p_value, lower, upper``, with one row for each of m values.
 
     Where a value is `testable`, z = estimate / std_error and p_value = 2 Phi(-|z|). The `limits`, of shape (m, 2),
-    are by default Wald's: estimate -+ critical_value(alpha) std_error.
+    are by default Wald's: estimate -+ critical_value(alpha) std_error. Given degrees of freedom, Student's
+    distribution takes the normal's place, and they are a last column ``df``.
     """
-    margin = critical_value(alpha) * std_errors
+    margin = critical_values(alpha, df) * std_errors
     z = np.where(testable & (std_errors > 0), values / std_errors, np.nan)
     lower, upper = (values - margin, values + margin) if limits is None else limits.T
-    columns = np.stack([values, std_errors, z, 2 * special.ndtr(-np.abs(z)), lower, upper])
-    return pd.DataFrame(columns.T, index, COLUMNS.copy(), copy=False)
+    tails = special.ndtr(-np.abs(z)) if df is None else special.stdtr(df, -np.abs(z))
+    columns = np.stack([values, std_errors, z, 2 * tails, lower, upper])
+    table = pd.DataFrame(columns.T, index, COLUMNS.copy(), copy=False)
+    return table if df is None else table.assign(df=df)

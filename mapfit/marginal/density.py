@@ -211,10 +211,16 @@ def _is_same(value: Any, other: Any) -> bool:
 
 
 def marginal_density_of(problem: Problem) -> MarginalDensity:
-    """Trace a problem, and put the likelihood and the densities of its random effects under an integral."""
-    working, backward = for_integration(problem.joint, problem.random)
+    """Trace a problem, and put the likelihood and the densities of its random effects under an integral.
+
+    Any `integrated_coefficients` are under it too, after the effects. They keep their places among the parameters,
+    where their values only start the search for the mode.
+    """
+    coefficients = np.array(problem.integrated_coefficients, int)
+    centres = [name for name, columns in problem.layout.columns.items() if np.isin(columns, coefficients).any()]
+    working, backward = for_integration(problem.joint, problem.random, centres)
     joint = density_of(working)
-    effects = np.concatenate([working.layout.columns[name].ravel() for name in problem.random])
+    effects = np.concatenate([coefficients[:0], *(working.layout.columns[name].ravel() for name in problem.random)])
     is_effect = np.isin(np.arange(working.layout.size), effects)
     others = np.flatnonzero(~is_effect)
     inside = [x for x in joint.terms if x.role == "likelihood" or x.name in problem.random]
@@ -226,6 +232,7 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
                 "their integral. Name it in random= if it is an effect too, or leave it out of penalties=."
             )
     joint = replace(joint, terms=tuple(inside), constraints=())
+    effects = np.concatenate([effects, others[coefficients]])
     marginal = Marginal(joint, integrand_of(joint, effects, problem), others, problem.quadrature)
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
     graphs = {term.name: term.graph for term in problem.structure.terms}

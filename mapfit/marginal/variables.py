@@ -57,15 +57,20 @@ def _substituted(graph: Variable, replacements: Mapping[Variable, Variable]) -> 
     return copy_graph([graph], copies)[0]
 
 
-def for_integration(problem: Problem, names: Collection[str]) -> tuple[Problem, Substitutions]:
-    """The problem with some of the named effects replaced, and the way to write any graph in the replacements."""
+def for_integration(
+    problem: Problem, names: Collection[str], coefficients: Collection[str] = ()
+) -> tuple[Problem, Substitutions]:
+    """The problem with some of the named effects replaced, and the way to write any graph in the replacements.
+
+    `coefficients` names the variables that REML integrates over as well.
+    """
     graphs = {term.name: term.graph for term in problem.structure.terms}
     changes = {}
     for p in problem.structure.parameters:
         if p.name in names:
             density = graphs.get(p.name)
             change = _zero_sum(problem, p, density) or _unconstrained(problem, p, density) or _standardised(problem, p)
-            change = change or _anchored(problem, p, density)
+            change = change or _anchored(problem, p, density) or _about_its_centre(p, density, coefficients)
             if change is not None:
                 changes[p] = change
     steps = []
@@ -179,6 +184,17 @@ def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Chan
     start = pt.concatenate([start[:1], start[1:] - start[:1]])
     effect, start = open_wrapped([pt.moveaxis(effect, 0, axis), pt.moveaxis(start, 0, axis)], {})
     return _Change(value, effect, start, density)
+
+
+def _about_its_centre(p: Parameter, density: Variable | None, coefficients: Collection[str]) -> _Change | None:
+    """An effect whose centre is made of integrated coefficients, as its distance from that centre.
+
+    As its scale vanishes, its precision would otherwise hide what the data say of those coefficients.
+    """
+    if density is None or set(p.parents).isdisjoint(coefficients):
+        return None
+    value = p.value.type(name=p.name)
+    return _Change(value, p.start + value, pt.zeros_like(p.start), density)
 
 
 def _standardised(problem: Problem, p: Parameter) -> _Change | None:

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -30,6 +30,8 @@ MOST_NODES = 200
 FEWEST_GROWING = 20
 # With at most this many observations an element, maximising over the elements biases a variance by a third or more.
 FEW_OBSERVATIONS = 3
+# REML keeps a dense covariance of its coefficients, which with the other parameters must stay within their limit.
+MOST_COEFFICIENTS = 4_000
 
 type Verdict = Literal["effect", "likely effect", "likely parameter", "parameter"]
 
@@ -63,6 +65,26 @@ def with_effects(
         raise ModelError("Every free variable is a random effect, so there is nothing left to estimate.")
     effects = tuple(name for name in known if name in names)
     return replace(problem, random=effects, quadrature=int(quadrature), chooses_nodes=chooses_nodes)
+
+
+def coefficients_apart(problem: Problem, random: Any) -> tuple[list[str], Any]:
+    """The Flat variables in `random`, which as coefficients make the fit REML; and `random` without them.
+
+    One that a Potential gives a distribution is an effect. So is one that is too long to be kept as a parameter.
+    """
+    if isinstance(random, str) and random == "auto":
+        return [], random
+    names = _given_names(random)
+    terms = [term for term in problem.structure.terms if term.name not in problem.penalties]
+    flat = []
+    for p in problem.parameters:
+        if p.name not in names or family_name(problem.structure.declared_distribution(p)) != "flat":
+            continue
+        kinds = [term.kind for term in terms if p.value in sources([term.graph])]
+        has_potential = "potential" in kinds and len(kinds) > 1
+        if p.transform is None and not has_potential and problem.layout.columns[p.name].size <= MOST_COEFFICIENTS:
+            flat.append(p.name)
+    return flat, [name for name in names if name not in flat]
 
 
 def _given_names(random: str | Variable | Collection[str | Variable] | None) -> list[str]:

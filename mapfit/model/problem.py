@@ -60,6 +60,7 @@ class Problem:
     random: tuple[str, ...] = ()  # the random effects
     quadrature: int = 1  # the number of nodes on which they are integrated
     chooses_nodes: bool = False  # whether a fit may raise that number
+    integrated_coefficients: tuple[int, ...] = ()  # the positions that REML integrates over, where a value is a start
     zeros: tuple[tuple[str, int], ...] = ()  # the elements, by variable, that are fixed at a lower bound of zero
     reach: int = FIRST_REACH  # how many values past its start a discrete variable with no bound is summed over
     effects_as_parameters: tuple[str, ...] = ()  # in a `joint` problem, those that were its random effects

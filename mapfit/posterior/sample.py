@@ -10,6 +10,7 @@ import numpy as np
 from mapfit.errors import Finding, ModelError, generator, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.reestimate import reestimate
+from mapfit.inference.unrestricted import unrestricted
 from mapfit.marginal.discrete import DiscreteGivenData
 from mapfit.model.effects import with_effects
 from mapfit.numerics.threads import one_blas_thread
@@ -68,6 +69,8 @@ def with_priors(fitted: Estimate, priors: bool) -> Estimate:
     target = replace(fitted.target, priors=priors)
     if target.prior_names == fitted.target.prior_names:
         return fitted
+    if priors:
+        target = replace(target, reml=())  # REML would ignore the priors of its coefficients
     return reestimate(target, np.where(fitted.has_se, fitted.theta, np.nan), SearchSettings())
 
 
@@ -82,6 +85,7 @@ def sample(
     """
     began = time.perf_counter()
     random = generator(seed)
+    fitted = unrestricted(fitted)
     mode = _posterior_mode(fitted)
     if not mode.n_params and not mode.target.random:
         raise ModelError("Every parameter is fixed, so there is no posterior to sample. Fix fewer of them.")

@@ -1,3 +1,4 @@
+from . import design as design
 from . import forecast as forecast
 from . import glm_statistics as glm_statistics
 from . import prediction as prediction

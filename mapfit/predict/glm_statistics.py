@@ -49,12 +49,14 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     df_model = int(fitted.target.free.sum() - target.free.sum())
     llnull = null.llf if null is not None and null.at_maximum else np.nan
     llf = fitted.llf if fitted.at_maximum else np.nan
-    result = {"df_model": df_model, "llnull": llnull}
+    result: dict[str, float] = {"df_model": df_model}
+    if fitted.restricted is None:  # a restricted likelihood cannot be compared with that of another design
+        result["llnull"] = llnull
     if df_model and fitted.target.estimator == "MLE":
         identified = not fitted.diagnosis.unidentified.any()
         result["llr_pvalue"] = chdtrc(df_model, max(2 * (llf - llnull), 0)) if identified else np.nan
     # A density's logarithm depends on the units, so a ratio of two means nothing.
-    if not problem.structure.named[name].dtype.startswith("float"):
+    if fitted.restricted is None and not problem.structure.named[name].dtype.startswith("float"):
         result["prsquared"] = 1 - np.divide(llf, llnull)
     if specification.entry.deviance and len(specification.designs) == 1 and not specification.is_censored:
         deviance, pearson = _distances(fitted, specification)
@@ -104,7 +106,7 @@ def _null_target(fitted: Estimate, specification: Specification) -> Target:
         fixed_values[dropped] = np.nan_to_num(fixed_values[dropped])
     if constants:
         target = target.on(with_values(target.problem, constants))
-    return replace(target, priors=False, fixed_values=fixed_values)
+    return replace(target, priors=False, fixed_values=fixed_values, reml=())
 
 
 def _spans_constant(matrix: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
+from mapfit.inference.satterthwaite import degrees_of_freedom
 from mapfit.inference.wald import estimates_table, std_errors_of_sums, with_unmeasured_columns
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
@@ -335,4 +336,5 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
         index = index.get_level_values(0)
     values = np.concatenate([effect.values for effect in effects])
     std_errors = std_errors_of_sums(fitted, values[:, 1:])
-    return estimates_table(index, values[:, 0], std_errors, alpha, fitted.target.estimator == "MLE")
+    df = degrees_of_freedom(fitted, values[:, 1:])
+    return estimates_table(index, values[:, 0], std_errors, alpha, fitted.target.estimator != "MAP", None, df)

@@ -1,13 +1,17 @@
 """Predicted means with confidence limits, prediction intervals, and simulated responses."""
 
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
 from mapfit.estimate.estimate import Estimate
+from mapfit.inference.satterthwaite import degrees_of_freedom, has_t_tests
 from mapfit.inference.wald import (
     COLUMNS,
     critical_value,
@@ -54,7 +58,8 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
     parts = parts_of(old, new, with_noise=kind == "observation")
     levels = levels_of(parts[0].predictive) if kind == "mean" else None
     width = 1 if levels is None else len(levels)
-    values = np.full((int(np.prod(new.shape)), width, len(COLUMNS)), np.nan)
+    columns = [*COLUMNS, "df"] if has_t_tests(new.fitted) else list(COLUMNS)
+    values = np.full((int(np.prod(new.shape)), width, len(columns)), np.nan)
     for part in parts:
         try:
             table = _means(part, alpha) if kind == "mean" else _observations(part.predictive, alpha)
@@ -62,7 +67,9 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
             if part.is_start:
                 continue
             raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
-        values[part.positions.ravel()] = table.to_numpy().reshape(part.positions.size, width, -1)
+        values[part.positions.ravel()] = (
+            table.reindex(columns=columns, fill_value=np.inf).to_numpy().reshape(part.positions.size, width, -1)
+        )
     steps, future = steps_to_come(new)
     if steps:
         if kind == "mean":
@@ -70,8 +77,10 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
                 f"The new {new.response.name!r} ends in NaN. Values to come are new observations, so use "
                 "kind='observation', or fit.forecast."
             )
-        values[future, 0] = forecast_table(old, new, steps, alpha).to_numpy()
-    return new.labelled(pd.DataFrame(values.reshape(-1, len(COLUMNS)), columns=COLUMNS.copy()), levels)
+        values[future, 0] = (
+            forecast_table(old, new, steps, alpha).reindex(columns=columns, fill_value=np.inf).to_numpy()
+        )
+    return new.labelled(pd.DataFrame(values.reshape(-1, len(columns)), columns=columns), levels)
 
 
 def _means(part: Part, alpha: float) -> pd.DataFrame:
@@ -79,17 +88,56 @@ def _means(part: Part, alpha: float) -> pd.DataFrame:
     mean = mean_of(predictive)
     std_errors = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor))
     if part.signal_variance is not None:
-        unknown = predictive.distribution.evaluate(part.signal_variance, predictive.inputs)
-        return estimates_table(None, mean.values, np.sqrt(std_errors**2 + unknown), alpha, False)
+        with_signal = partial(_signal_variances, part)
+        df = degrees_of_freedom(predictive.fitted, mean.cov_factor, with_signal)
+        return estimates_table(
+            None, mean.values, np.sqrt(std_errors**2 + _unknown_signal(part)), alpha, False, None, df
+        )
     lower, upper = mean.span(predictive)
     testable = zero_is_testable(predictive.fitted.target, lower, upper)
-    limits = transformed_limits(mean.values, std_errors, lower, upper, alpha)
-    return estimates_table(None, mean.values, std_errors, alpha, testable, limits)
+    has_effects = mean.function is not None and mean.function.depends_on_latents
+    df = degrees_of_freedom(
+        predictive.fitted, mean.cov_factor, partial(_variances, predictive) if has_effects else None
+    )
+    limits = transformed_limits(mean.values, std_errors, lower, upper, alpha, df)
+    return estimates_table(None, mean.values, std_errors, alpha, testable, limits, df)
+
+
+def _unknown_signal(part: Part) -> np.ndarray:
+    """The variance that the data leave in a dependent response's mean, given the parameters."""
+    assert part.signal_variance is not None
+    return part.predictive.distribution.evaluate(part.signal_variance, part.predictive.inputs)
+
+
+def _signal_variances(part: Part, fitted: Estimate) -> np.ndarray:
+    """The whole variance of such a mean, for this estimate."""
+    moved = replace(part, predictive=replace(part.predictive, fitted=fitted))
+    return _variances(part.predictive, fitted) + _unknown_signal(moved)
+
+
+def _variances(predictive: Predictive, fitted: Estimate, with_noise: bool = False) -> np.ndarray:
+    """The variance of each predicted mean for this estimate, or `with_noise` of a new response about it."""
+    predictive = replace(predictive, fitted=fitted)
+    mean = mean_of(predictive)
+    variances = (mean.cov_factor**2).sum(axis=1)
+    if with_noise:
+        variances += variance(predictive, mean.values.reshape(predictive.shape)).ravel()
+    return variances
+
+
+def _student_observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
+    """`_observations` for a Normal response under REML, which for least squares are the textbook's exact limits."""
+    fitted, mean = predictive.fitted, mean_of(predictive)
+    variances = partial(_variances, predictive, with_noise=True)
+    df = degrees_of_freedom(fitted, mean.cov_factor, variances)
+    return estimates_table(None, mean.values, np.sqrt(variances(fitted)), alpha, False, None, df)
 
 
 def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     """The mean of a new response, its standard deviation sqrt(Var Y + Var mean), and its prediction limits."""
     distribution = predictive.distribution
+    if has_t_tests(predictive.fitted) and family_name(distribution.declared) == "normal":
+        return _student_observations(predictive, alpha)
     limits = None
     if not distribution.ndim_supp and distribution.logcdf is not None:
         limits = _prediction_limits(predictive, alpha)

@@ -80,11 +80,11 @@ class Simulator:
                     f"A simulated {response.name!r} cannot be put in place of the real one, which is computed from a "
                     "pm.Data or also sets its own distribution. Pass observed= an array, or resample the rows instead."
                 )
-        has_latents = problem.random or problem.summed
+        has_latents = problem.random or problem.summed or self.target.integrated.any()
         if problem.weights is not None and (len(responses) > 1 or has_latents or (problem.weights % 1).any()):
             raise ModelError(
                 "With weights, each copy of a row needs a response of its own. That takes whole weights, one observed "
-                "variable and no latent ones. Repeat the rows in the data, or resample the rows instead."
+                "variable, no latent ones and no REML. Repeat the rows in the data, or resample the rows instead."
             )
         with np.errstate(all="ignore"):
             self.draw(theta, np.random.default_rng(0))

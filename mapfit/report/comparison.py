@@ -61,7 +61,8 @@ def comparison(
     with progress("Profiling", progressbar) as advance:
         compared = compare(fitted, sample, subject, alpha, advance)
     table = Comparison(compared.table)
-    kinds = [words for method, words in _ESTIMATORS.items() if method in table.index.unique("method")]
+    estimators = _ESTIMATORS if compared.mle.restricted is None else _ESTIMATORS | {"wald": "the REML estimate"}
+    kinds = [words for method, words in estimators.items() if method in table.index.unique("method")]
     table.heading = f"{100 * (1 - alpha):g}% limits for {listing(kinds)}."
     findings = [f"MLE, {f.kind}: {f.message}" for f in compared.mle.findings if f.kind != "improper_posterior"]
     table.concerns = (*findings, *troubles)

@@ -11,6 +11,11 @@ from mapfit.inference.quantities import estimated, quantities
 from mapfit.report.record import Record
 from mapfit.report.summary import Summary
 
+_ESTIMATOR_WORDS = {
+    "MLE": "Maximum likelihood (MLE)",
+    "REML": "Restricted maximum likelihood (REML)",
+    "MAP": "Posterior mode (MAP)",
+}
 _CONCERN_WORDS = {
     "divergences": "divergences",
     "r_hat": "a high R-hat",
@@ -47,7 +52,7 @@ def _named_rows(record: Record, fitted: Estimate | None, name: str, table: pd.Da
 
 
 def _verdict(record: Record) -> str:
-    kind = "Posterior mode (MAP)" if record.estimator == "MAP" else "Maximum likelihood (MLE)"
+    kind = _ESTIMATOR_WORDS[record.estimator]
     if not record.converged:
         return f"{kind}: no maximum was found."
     return f"{kind}: converged, with cautions." if record.findings else f"{kind}: converged."

@@ -10,6 +10,8 @@ from mapfit.errors import unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import row_scores, row_values
+from mapfit.inference.satterthwaite import degrees_of_freedom
+from mapfit.inference.unrestricted import refuse_restricted
 from mapfit.inference.wald import estimates_table, zero_is_testable
 from mapfit.target import Target
 
@@ -42,7 +44,8 @@ class Optimizer:
 class ParameterEstimates:
     """All that the table of p parameters is made from. Each field but `label` is an array (p,), stored by its name.
 
-    `variable` names the variable of each. `testable` marks those that have a test of zero.
+    `variable` names the variable of each. `testable` marks those that have a test of zero. `df` has the degrees of
+    freedom, if the tests are Student's.
     """
 
     label: pd.Index
@@ -51,10 +54,11 @@ class ParameterEstimates:
     std_error: np.ndarray
     testable: np.ndarray
     fixed: np.ndarray
+    df: np.ndarray | None = None
 
     def table(self, alpha: float) -> pd.DataFrame:
         """The table of estimates, with Wald limits."""
-        return estimates_table(self.label.view(), self.estimate, self.std_error, alpha, self.testable)
+        return estimates_table(self.label.view(), self.estimate, self.std_error, alpha, self.testable, None, self.df)
 
     def find(self, name: str, where: str) -> np.ndarray:
         """The positions of a variable or a label. `where` says, for the error, who asked."""
@@ -80,7 +84,10 @@ def parameter_estimates(fitted: Estimate) -> ParameterEstimates:
     bounds, columns = target.full.bounds, target.problem.layout.columns
     variable = np.repeat(np.array(list(columns), str), [x.size for x in columns.values()])
     testable = zero_is_testable(target, bounds.lower, bounds.upper)
-    return ParameterEstimates(_labels(fitted), variable, fitted.theta, fitted.std_errors, testable, ~target.free)
+    df = degrees_of_freedom(fitted, fitted.cov_factor)
+    if df is not None:
+        df[~fitted.has_se] = np.nan
+    return ParameterEstimates(_labels(fitted), variable, fitted.theta, fitted.std_errors, testable, ~target.free, df)
 
 
 def parameter_table(fitted: Estimate, alpha: float) -> pd.DataFrame:
@@ -95,7 +102,16 @@ def covariance_frame(fitted: Estimate) -> pd.DataFrame:
 
 @np.errstate(all="ignore")
 def information_frame(fitted: Estimate) -> pd.DataFrame:
-    """The observed information of the free parameters, at the estimate."""
+    """The observed information of the free parameters, at the estimate. For REML, the covariance's inverse."""
+    restricted = fitted.restricted
+    if restricted is not None:
+        rest = information_frame(restricted.variances)
+        labels = _labels(fitted)[fitted.target.integrated | _labels(fitted).isin(rest.index)]
+        frame = rest.reindex(index=labels, columns=labels, fill_value=0.0)
+        inverse = np.linalg.inv(restricted.cov_factor)
+        coefficients = _labels(fitted)[restricted.positions]
+        frame.loc[coefficients, coefficients] = inverse.T @ inverse
+        return frame
     transform, x = fitted.target.transform_at(fitted.unconstrained)
     free, matrix = information(fitted.target.density, transform, fitted.theta, x)
     return pd.DataFrame(matrix, _labels(fitted)[free], _labels(fitted)[free])
@@ -112,12 +128,14 @@ def optimizer_of(fitted: Estimate) -> Optimizer:
 
 def llf_by_row(fitted: Estimate) -> pd.Series:
     """The weighted log-likelihood of each row that has a response."""
+    refuse_restricted(fitted.target, "llf_obs")
     values = row_values(fitted)
     return pd.Series(values[fitted.target.full.rows.used], _used_index(fitted.target), name="llf")
 
 
 def scores_by_row(fitted: Estimate) -> pd.DataFrame:
     """The weighted score of each row that has a response, with a column for each parameter of the information."""
+    refuse_restricted(fitted.target, "score_obs")
     free, scores = row_scores(fitted)
     return pd.DataFrame(scores[fitted.target.full.rows.used], _used_index(fitted.target), _labels(fitted)[free])
 

@@ -17,6 +17,7 @@ from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.fit_statistics import likelihood_statistics
 from mapfit.marginal.discrete import summation_notes
+from mapfit.predict.design import design_moments
 from mapfit.predict.glm_statistics import formula_notes
 from mapfit.report.frames import ParameterEstimates, parameter_estimates
 from mapfit.target import Target
@@ -29,7 +30,10 @@ _STATISTIC_WORDS = {"llf": "log-likelihood", "aic": "AIC", "bic": "BIC"}
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """`sampler_concerns` has a message for each kind of trouble in the draws, and is None if none were judged."""
+    """`sampler_concerns` has a message for each kind of trouble in the draws, and is None if none were judged.
+
+    `design` has the `design_moments` of a REML fit, and is None for any other.
+    """
 
     parameters: ParameterEstimates
     estimator: str
@@ -39,6 +43,7 @@ class Record:
     statistics: Mapping[str, float]
     notes: tuple[str, ...]
     sampler_concerns: Mapping[str, str] | None = None
+    design: np.ndarray | None = None
 
 
 def record_of(
@@ -62,6 +67,7 @@ def record_of(
         statistics,
         tuple(notes),
         concerns,
+        design_moments(fitted.target),
     )
 
 
@@ -84,6 +90,11 @@ def _estimate_notes(fitted: Estimate) -> list[str]:
         lines.append(f"Standard errors: clustered, in {fitted.cluster.max() + 1:,} clusters")
     elif fitted.cov_type == "robust":
         lines.append("Standard errors: robust (HC0)")
+    if fitted.restricted is not None:
+        names = [name for name, columns in target.problem.layout.columns.items() if target.integrated[columns].any()]
+        lines.append(f"REML integrates out {listing(names)}, so llf, AIC and BIC compare only fits of one design.")
+        if fitted.restricted.is_normal:
+            lines.append("z is Student's t, with Satterthwaite's degrees of freedom in df.")
     lines += target.full.notes
     lines += summation_notes(target.problem)
     if target.prior_names:

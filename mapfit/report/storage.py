@@ -50,6 +50,7 @@ def fit_group(record: Record, covariance: np.ndarray, responses: np.ndarray) -> 
             "concern_kind": ("concern", _text(concerns)),
             "concern_message": ("concern", _text(concerns.values())),
             "response_moments": ("moment", responses),
+            **({} if record.design is None else {"design_moments": ("design_moment", record.design.copy())}),
         },
         {"label": _text(labels), "other_label": _text(labels), "statistic": _text(record.statistics)},
         {
@@ -124,4 +125,7 @@ def _record(group: xr.Dataset) -> Record:
         by_label["variable"] = _text(label.partition("[")[0] for label in labels)
     parameters = ParameterEstimates(labels, **by_label)
     converged = bool(attributes["converged"])
-    return Record(parameters, attributes["estimator"], converged, cov_type, findings, statistics, notes, concerns)
+    design = group["design_moments"].to_numpy() if "design_moments" in group else None
+    return Record(
+        parameters, attributes["estimator"], converged, cov_type, findings, statistics, notes, concerns, design
+    )

@@ -9,6 +9,7 @@ import pandas as pd
 
 from mapfit.errors import listing, unknown_name, warn
 from mapfit.inference.hypotheses import same_moments
+from mapfit.predict.design import same_design
 from mapfit.report.record import Record
 
 STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
@@ -110,6 +111,14 @@ def text_table(
         warn(
             f"The responses or rows of {listing(map(repr, differing))} differ from those of {first!r}, so their llf, "
             "aic and bic cannot be compared. Fit all the models to the same complete rows."
+        )
+    (leader, reference), *others = records.items()
+    differing = [name for name, record in others if not same_design(reference.design, record.design)]
+    if differing:
+        warn(
+            f"The llf, aic and bic of {listing(map(repr, differing))} cannot be compared with those of {leader!r}: a "
+            "restricted likelihood (REML) compares only with another that has the same coefficients and design. To "
+            "compare designs, fit them all by maximum likelihood (ML), without reml=True."
         )
     rows = [(label, part) for label in _labels(records.values(), params) for part in ("estimate", "std_error")]
     footers = {name: _footer_cells(record) for name, record in records.items()}

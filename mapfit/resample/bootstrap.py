@@ -123,6 +123,8 @@ def _cluster_codes(fitted: Estimate, cluster: Any) -> np.ndarray:
 
 def _observed_cov_factor(fitted: Estimate) -> np.ndarray | None:
     """A factor of the inverse information, whatever the fit's `cov_type`, or None if the maximum is not regular."""
+    if fitted.restricted is not None:  # the quick ways that this serves would maximise the full likelihood
+        return None
     maximum = Profiler(fitted).regular
     return None if maximum is None else maximum.objective.transform.jvp(maximum.x, maximum.cov_factor)
 

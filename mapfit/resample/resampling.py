@@ -186,7 +186,7 @@ class Resampling:
     def _nearby(self, target: Target, density: LogDensity) -> Replicate | None:
         """The maximum, if it is a regular one that Newton's method reaches at once."""
         transform = target.transform
-        if self.start is None or len(transform.tied) or not transform.size:
+        if self.start is None or len(transform.tied) or not transform.size or target.integrated.any():
             return None
         objective = TransformedDensity(density, transform)
         end = trust_region(objective, transform.forward(self.start), MOST_REPLICATE_STEPS, REPLICATE_TOLERANCE)

@@ -1,0 +1,179 @@
+"""The coefficients of a model's mean, which REML integrates out, and the design matrix that they multiply."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from mapfit.errors import ModelError, listing
+from mapfit.graph.rewrite import copy_graph
+from mapfit.hessian.function import Function
+from mapfit.inference.sandwich import row_weights
+from mapfit.model.problem import Problem, explained
+from mapfit.model.responses import Response, responses_of
+from mapfit.model.usage import sources
+from mapfit.predict.distribution import distribution_of
+from mapfit.target import Target
+
+# The mean is differentiated this far from the origin, where a product of two parameters has no slope in either.
+NEAR_ORIGIN = 1e-8
+# A slope below this share of the mean is what rounding leaves where a dispersion cancels.
+CANCELLED = 1e-13
+# Designs whose `design_moments` differ by less than this give restricted likelihoods that differ by less too.
+SAME_DESIGN = 1e-5
+
+
+class _Mean(NamedTuple):
+    """A response's mean in a typical group, and the graphs of its distribution's arguments there."""
+
+    response: Response
+    function: Function
+    arguments: list[Variable]
+
+
+def with_reml(target: Target, reml: bool, listed: Collection[str]) -> Target:
+    """The target with the Flat variables `listed` in random= integrated out, and with `reml` those of the mean too."""
+    problem, bounds = target.problem, target.full.bounds
+    if problem.quadrature > 1:
+        raise ModelError("quadrature= cannot go with REML, whose coefficients tie all the effects together. Drop one.")
+    is_open = np.isinf(bounds.lower) & np.isinf(bounds.upper)
+    is_open &= _mask(problem, [p.name for p in problem.parameters if p.transform is None])
+    chosen = _mask(problem, listed)
+    if (chosen & ~is_open).any():
+        names = listing(problem.layout.names(chosen & ~is_open))
+        raise ModelError(f"{names} is Flat but has a bound, so it cannot be integrated out. Leave it out of random=.")
+    if not listed:
+        chosen = _flat_coefficients(target, is_open)
+    elif reml:
+        with suppress(ModelError):  # listing them is the remedy that its messages give
+            chosen |= _flat_coefficients(target, is_open)
+    return replace(target, reml=tuple(np.flatnonzero(chosen).tolist()))
+
+
+def _mask(problem: Problem, names: Collection[str]) -> np.ndarray:
+    mask = np.zeros(problem.layout.size, bool)
+    for name in names:
+        mask[problem.layout.columns[name]] = True
+    return mask
+
+
+def _flat_coefficients(target: Target, is_open: np.ndarray) -> np.ndarray:
+    """The mask of the parameters among `is_open` that move the mean, and on which no prior is in force."""
+    problem = target.problem
+    if problem.specification is None:
+        coefficients = _moving_the_mean(target, is_open)
+    else:
+        coefficients = is_open & _mask(problem, problem.layout.columns.keys() & {"beta"})
+    if not coefficients.any():
+        raise ModelError(
+            "reml=True integrates out the Flat coefficients of the mean, and this model's mean has none. Declare them "
+            "with pm.Flat, or fit without reml=True."
+        )
+    flat = coefficients.copy()
+    for term in target.density.priors.terms:
+        flat[term.function.columns()] = False
+    if not flat.any():
+        raise ModelError(
+            f"reml=True integrates out Flat coefficients, but {listing(problem.layout.names(coefficients))} has a "
+            "prior. Pass priors=False as well."
+        )
+    return flat
+
+
+def _moving_the_mean(target: Target, is_open: np.ndarray) -> np.ndarray:
+    """The mask of those among `is_open` that move a typical group's mean, which the effects' scales do not."""
+    problem, theta = target.problem, _probe(target)
+    random = np.random.default_rng(0)
+    found = np.zeros(len(theta), bool)
+    for _, function, arguments in _means(target):
+        weights = random.uniform(1, 2, function.size)
+        slopes = function.total(theta, 1, None, weights).gradient
+        moving = is_open & (np.abs(slopes) > CANCELLED * weights @ np.abs(function.values(theta)))
+        movers = [p for p in problem.parameters if moving[problem.layout.columns[p.name]].any()]
+        groups = {tuple(p.name for p in movers if p.value in sources([x])) for x in arguments} - {()}
+        if len(groups) > 1:
+            largest_first = sorted(groups, key=lambda names: (-_mask(problem, names).sum(), names))
+            options = [f"random={[*names, *problem.random]!r}" for names in largest_first]
+            raise ModelError(
+                "Several parameters of the response's distribution move its mean, so it is not plain which are the "
+                f"coefficients for REML. List them beside any effects: {' or '.join(options)}."
+            )
+        found |= moving
+    return found
+
+
+def _probe(target: Target) -> np.ndarray:
+    """A parameter vector that owes nothing to the data, with each free coefficient close to zero."""
+    moves = np.random.default_rng(0).uniform(1, 2, target.transform.size)
+    return target.transform.backward(NEAR_ORIGIN * moves)
+
+
+def _means(target: Target) -> list[_Mean]:
+    """Each response's mean before any censoring, with each effect at the centre of its own distribution."""
+    problem = target.problem
+    advice = "Name the coefficients in random=, beside any effects, which gives the same fit."
+    if not problem.structure.responses:
+        raise ModelError(f"reml=True cannot tell which are the mean's coefficients in a Potential. {advice}")
+    means = []
+    for response in responses_of(problem, "REML"):
+        distribution = distribution_of(response)
+        while distribution.wrapper is not None:
+            distribution = distribution.inner
+        if distribution.mean is None:
+            raise ModelError(f"reml=True knows no formula for the mean of {response.name!r}. {advice}")
+        graphs = [distribution.mean, *distribution.detached.owner.inputs]
+        for p in reversed(problem.structure.parameters):
+            if p.name in problem.random:
+                graphs = copy_graph(graphs, {p.value: p.start})
+        data = problem.data | distribution.size_for(response.values.shape)
+        with explained(response.name):
+            means.append(_Mean(response, target.full.priors.function(graphs[0], data), graphs[1:]))
+    return means
+
+
+@np.errstate(all="ignore")
+def design_moments(target: Target) -> np.ndarray | None:
+    """Three numbers that two restricted likelihoods of the same data must share. None without REML, NaN if unknown.
+
+    With X the mean's Jacobian in the integrated coefficients, they are its number of columns, log det X'X, and the log
+    of the residual sum of squares of the response on X. The last tells the space that X spans, and the second its
+    units, which add a constant to the restricted likelihood. None depends on the order of the rows or the columns.
+    """
+    integrated = target.integrated
+    if not integrated.any():
+        return None
+    try:
+        designs, responses = _designs(target)
+    except ModelError:
+        return np.full(3, np.nan)
+    columns = np.column_stack([np.vstack(designs), np.concatenate(responses)])
+    if target.problem.weights is not None:
+        weights = target.problem.weights * (row_weights(target) > 0)
+        if len(columns) % len(weights):
+            return np.full(3, np.nan)
+        columns = columns * np.repeat(np.sqrt(weights), len(columns) // len(weights))[:, None]
+    pivots = 2 * np.log(np.abs(np.linalg.qr(columns[np.isfinite(columns).all(axis=1)], mode="r").diagonal()))
+    return np.array([integrated.sum(), pivots[:-1].sum(), pivots[-1]])
+
+
+def _designs(target: Target) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """For each response, its design (n, c) and its values (n,). A formula has its own matrix, whatever the family."""
+    problem, integrated = target.problem, target.integrated
+    if problem.specification is not None and integrated.sum() == integrated[problem.layout.columns["beta"]].sum():
+        [response] = responses_of(problem, "REML")
+        matrix = problem.data[problem.structure.named["X"]]
+        used = integrated[problem.layout.columns["beta"]].reshape(matrix.shape[1], -1).any(axis=1)
+        return [matrix[:, used]], [response.values]
+    means, basis = _means(target), np.eye(len(integrated))[:, integrated]
+    designs = [mean.function.jacobian(_probe(target), basis) for mean in means]
+    return designs, [np.ravel(mean.response.values) for mean in means]
+
+
+def same_design(one: np.ndarray | None, other: np.ndarray | None) -> bool:
+    """Whether the likelihoods of two fits to the same data can be compared, given their `design_moments`."""
+    if one is None or other is None:
+        return one is None and other is None
+    return bool(np.allclose(one, other, rtol=0, atol=SAME_DESIGN))
