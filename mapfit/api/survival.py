@@ -103,7 +103,8 @@ def plot_survival(
     """Plot the fitted survival curve and its band against the Kaplan-Meier estimate.
 
     With covariates the curve is the mean of the rows' curves. With left or interval censoring, Turnbull's
-    estimate takes the place of Kaplan-Meier. The arguments not listed here are those of `survival_curve`.
+    estimate takes the place of Kaplan-Meier. With late entry both start at the group's first entry.
+    The arguments not listed here are those of `survival_curve`.
 
     Parameters
     ----------

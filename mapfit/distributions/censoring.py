@@ -28,6 +28,7 @@ from mapfit.compat.pymc import (
 )
 from mapfit.distributions.base import log_between
 from mapfit.distributions.empirical import kaplan_meier
+from mapfit.distributions.late_entry import LateEntryRV, time_and_entry
 
 # Multiples of this, modulo 1, are spread evenly over (0, 1): stand-ins for uniform draws that need no seed.
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -141,10 +142,11 @@ class Wrapper:
     """Censoring or truncation, and the `inner` distribution that it applies to.
 
     ``"censored"`` and ``"truncated"`` are PyMC's, with `lower` and `upper` as their limits. ``"interval"`` is
-    this module's: a value in (lower, upper] is censored. A limit that is absent is infinite.
+    this module's: a value in (lower, upper] is censored. ``"entry"`` is late entry, at `lower`. A limit that is
+    absent is infinite.
     """
 
-    kind: Literal["interval", "censored", "truncated"]
+    kind: Literal["interval", "censored", "truncated", "entry"]
     inner: TensorVariable
     lower: TensorVariable
     upper: TensorVariable
@@ -152,7 +154,7 @@ class Wrapper:
     @property
     def censors(self) -> bool:
         """Whether this is censoring of either kind."""
-        return self.kind != "truncated"
+        return self.kind in ("interval", "censored")
 
 
 def unwrap(rv: TensorVariable) -> Wrapper | None:
@@ -160,6 +162,8 @@ def unwrap(rv: TensorVariable) -> Wrapper | None:
     if isinstance(rv.owner.op, IntervalCensoredRV):
         inner, start, *end = rv.owner.inputs
         return Wrapper("interval", inner, start, end[0] if end else pt.constant(np.inf))
+    if isinstance(rv.owner.op, LateEntryRV):
+        return Wrapper("entry", *time_and_entry(rv.owner.inputs[0]), pt.constant(np.inf))
     censored = censored_parts(rv)
     if censored is not None:
         return Wrapper("censored", censored[0], *censored[1])

@@ -14,10 +14,11 @@ from pytensor.tensor import TensorVariable
 
 from mapfit.distributions.censoring import interval_censored
 from mapfit.distributions.correlations import LKJCorrelations, PartialCorrelations, covariance_factor, pairs
+from mapfit.distributions.late_entry import entered_late
 from mapfit.errors import ModelError, unknown_name
 from mapfit.formula.families import INVERSE_LINKS
 from mapfit.formula.groups import Grouping
-from mapfit.formula.specification import MAIN, RESPONSE, Specification, suffixed
+from mapfit.formula.specification import MAIN, RESPONSE, Specification, suffixed, tagged
 
 ROW = "row"
 
@@ -44,19 +45,24 @@ def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Mode
                 pm.Data(name, values, dims=ROW)
 
         main = _predictor(specification, MAIN, declare)
+        main.name = tagged("link")
         others: dict[str, Any] = {"trials": model["trials"]} if family.has_trials else {}
         for name, link in family.others.items():
             if name in specification.designs:
                 others[name] = INVERSE_LINKS[link](_predictor(specification, name, declare))
+                others[name].name = tagged(name)
             else:
                 others[name] = declare(name, link)
         if family.has_cutpoints:
             others |= {"cutpoints": _cutpoints(specification, declare), "link": specification.link}
         elif not family.has_equation_per_level:
             main = INVERSE_LINKS[specification.link](main)
+            main.name = main.name or tagged(family.main)
 
         # Sized by the matrix and not by the response, which prediction leaves as it is.
         variable = family.distribution(main, **others, size=(model["X"].shape[0],))
+        if "entry" in arrays:
+            variable = entered_late(variable, model["entry"])
         if "window_start" in arrays:
             variable = interval_censored(variable, model["window_start"], model.named_vars.get("window_end"))
         if "floor" in arrays or "ceiling" in arrays:

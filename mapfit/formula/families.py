@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from scipy.special import xlog1py, xlogy
 from mapfit.distributions import hurdle
 from mapfit.distributions.base import TensorFunction
 from mapfit.distributions.extremes import GEV
+from mapfit.distributions.loglogistic import LogLogistic
 from mapfit.distributions.ordinal import ORDERED
-from mapfit.errors import unknown_name
+from mapfit.errors import ModelError
 from mapfit.formula import supports
 
 # Each is written so that its logarithm stays accurate far into both tails.
@@ -45,6 +47,8 @@ class Family:
     deviance, variance : callable, optional
         The unit deviance of (y, mean) and the variance function of the mean, as in a generalised linear
         model. Both also take, by keyword, the trials and the other parameters.
+    main : str
+        The name of the main parameter.
     """
 
     distribution: Callable[..., Any]
@@ -53,6 +57,7 @@ class Family:
     others: Mapping[str, str] = field(default_factory=dict)
     deviance: Callable[..., np.ndarray] | None = None
     variance: Callable[..., np.ndarray] | None = None
+    main: str = "mu"
 
     @property
     def has_trials(self) -> bool:
@@ -78,6 +83,10 @@ def _binomial_variance(mean: Any, trials: Any = 1.0) -> np.ndarray:
     return mean * (1 - mean / np.maximum(trials, 1))
 
 
+def _gamma_deviance(y: Any, mean: Any) -> np.ndarray:
+    return 2 * ((y - mean) / mean - np.log(y / mean))
+
+
 def _negative_binomial_deviance(y: Any, mean: Any, alpha: Any) -> np.ndarray:
     return 2 * (xlogy(y, y / mean) - xlog1py(y + alpha, (y - mean) / (mean + alpha)))
 
@@ -88,11 +97,14 @@ def _categorical(eta: Any, size: Any) -> Any:
 
 PROBABILITY = ("logit", "probit", "cloglog")
 MEAN = ("log", "identity")
+# A name this similar to a family's is a slip of the keys. "Quasipoisson" is less like "poisson", and is not one.
+MISSPELT = 0.8
 
 _ordered = Family(
     lambda eta, cutpoints, link, size: ORDERED[link].rv_op(eta, cutpoints, size=size),
     supports.ORDERED,
     PROBABILITY,
+    main="eta",
 )
 
 FAMILIES = {
@@ -116,7 +128,7 @@ FAMILIES = {
         supports.POSITIVE,
         (*MEAN, "inverse"),
         {"alpha": "log"},
-        deviance=lambda y, mean, alpha: 2 * ((y - mean) / mean - np.log(y / mean)),
+        deviance=lambda y, mean, alpha: _gamma_deviance(y, mean),
         variance=lambda mean, alpha: mean**2,
     ),
     "beta": Family(lambda mu, **rest: pm.Beta.dist(mu=mu, **rest), supports.PROPORTION, PROBABILITY, {"nu": "log"}),
@@ -125,6 +137,22 @@ FAMILIES = {
         supports.POSITIVE,
         ("log",),
         {"alpha": "log"},
+        main="beta",
+    ),
+    "exponential": Family(
+        lambda scale, size: pm.Exponential.dist(scale=scale, size=size),
+        supports.POSITIVE,
+        (*MEAN, "inverse"),
+        deviance=_gamma_deviance,
+        variance=lambda mean: mean**2,
+        main="scale",
+    ),
+    "loglogistic": Family(LogLogistic.dist, supports.POSITIVE, ("log",), {"alpha": "log"}, main="scale"),
+    "gumbel": Family(
+        lambda mu, sigma, size: pm.Gumbel.dist(mu, sigma, size=size),
+        supports.REAL,
+        ("identity", "log"),
+        {"sigma": "log"},
     ),
     "gev": Family(GEV.dist, supports.REAL, ("identity", "log"), {"sigma": "log", "xi": "identity"}),
     "bernoulli": Family(
@@ -133,6 +161,7 @@ FAMILIES = {
         (*PROBABILITY, "log", "identity"),
         deviance=_binomial_deviance,
         variance=_binomial_variance,
+        main="p",
     ),
     "binomial": Family(
         lambda p, trials, size: pm.Binomial.dist(trials.astype("int64"), p, size=size),
@@ -140,6 +169,7 @@ FAMILIES = {
         (*PROBABILITY, "log", "identity"),
         deviance=_binomial_deviance,
         variance=_binomial_variance,
+        main="p",
     ),
     "poisson": Family(
         pm.Poisson.dist,
@@ -170,6 +200,7 @@ FAMILIES = {
         supports.SUCCESSES,
         PROBABILITY,
         {"psi": "logit"},
+        main="p",
     ),
     "hurdlepoisson": Family(
         lambda mu, **rest: hurdle.HurdlePoisson.dist(mu=mu, **rest), supports.COUNT, MEAN, {"psi": "logit"}
@@ -195,7 +226,7 @@ FAMILIES = {
     "ordered": _ordered,
     "orderedlogistic": replace(_ordered, links=("logit",)),
     "orderedprobit": replace(_ordered, links=("probit",)),
-    "categorical": Family(_categorical, supports.UNORDERED, ("logit",)),
+    "categorical": Family(_categorical, supports.UNORDERED, ("logit",), main="logit_p"),
 }
 
 
@@ -204,5 +235,10 @@ def family_key(name: object) -> str:
     key = "".join(filter(str.isalnum, str(name).lower()))
     key = {"gaussian": "normal", "multinomial": "categorical"}.get(key, key)
     if key not in FAMILIES:
-        raise unknown_name(name, FAMILIES, "`family`")
+        close = get_close_matches(key, FAMILIES, n=1, cutoff=MISSPELT)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise ModelError(
+            f"Unknown name {name!r} in `family`.{hint} The families are {', '.join(FAMILIES)}. Any other can be "
+            "written as a PyMC model."
+        )
     return key

@@ -33,6 +33,7 @@ def regression(
     trials: Any = None,
     event: Any = None,
     upper: Any = None,
+    entry: Any = None,
     censored: tuple[Any, Any] | None = None,
     priors: Mapping[str, Any] | None = None,
     **formulas: str,
@@ -48,14 +49,14 @@ def regression(
     data : pandas.DataFrame
         Rows with a missing value in a column that the model uses are left out and counted.
     family : str
-        One of normal, studentt, lognormal, gamma, beta, weibull, gev, bernoulli, binomial, poisson,
-        negativebinomial, zeroinflatedpoisson, zeroinflatednegativebinomial, zeroinflatedbinomial,
+        One of normal, studentt, lognormal, gamma, beta, weibull, exponential, loglogistic, gumbel, gev, bernoulli,
+        binomial, poisson, negativebinomial, zeroinflatedpoisson, zeroinflatednegativebinomial, zeroinflatedbinomial,
         hurdlepoisson, hurdlenegativebinomial, hurdlegamma, hurdlelognormal, ordered and categorical.
     link : str, optional
         Such as ``"probit"`` or ``"cloglog"``, in place of the family's usual one.
     offset, exposure : str, number or array_like, optional
         Added to the linear predictor: the offset as it is, and the exposure as its logarithm. A string is
-        a column's name or an expression of columns, here and in the next four.
+        a column's name or an expression of columns, here and in the next five.
     trials : str, number or array_like, optional
         The number of trials of a binomial response. The default is 1.
     event : str or array_like, optional
@@ -63,6 +64,8 @@ def regression(
     upper : str or array_like, optional
         For interval censoring: the true value is above the response and at most `upper`. A missing end
         is open, and equal ends are an exact value.
+    entry : str, number or array_like, optional
+        For late entry: the time at which each row came under observation, and so is known to have outlasted.
     censored : tuple, optional
         Lower and upper limits at which the response is clipped, as in ``(0, None)`` for a Tobit model.
     priors : dict, optional
@@ -83,26 +86,26 @@ def regression(
     (('Intercept', 'dose'), 'yes')
     """
     frame, family = columns.as_frame(data), family_key(family)
-    entry = FAMILIES[family]
-    link = entry.links[0] if link is None else link
-    if link not in entry.links:
-        raise ModelError(f"The {family} family has no link {link!r}. It has {listing(entry.links)}.")
+    definition = FAMILIES[family]
+    link = definition.links[0] if link is None else link
+    if link not in definition.links:
+        raise ModelError(f"The {family} family has no link {link!r}. It has {listing(definition.links)}.")
     if censored is not None and not (isinstance(censored, tuple | list) and len(censored) == 2):
         raise ModelError(
             "`censored` is a pair of limits, such as (0, None). For a column that flags censored rows, use "
             "`event`, with 1 where the response is exact."
         )
     floor, ceiling = censored or (None, None)
-    given = {"offset": offset, "exposure": exposure, "event": event, "upper": upper}
+    given = {"offset": offset, "exposure": exposure, "event": event, "upper": upper, "entry": entry}
     given |= {
-        "trials": 1 if entry.has_trials and trials is None else trials,
+        "trials": 1 if definition.has_trials and trials is None else trials,
         "floor": floor,
         "ceiling": ceiling,
     }
     given = {key: value for key, value in given.items() if value is not None}
 
     names = [str(label) for label in frame.columns]
-    response, design, random = parse(formula, names, intercept=entry.has_cutpoints)
+    response, design, random = parse(formula, names, intercept=definition.has_cutpoints)
     if response is None:
         raise ModelError(f"The formula {formula!r} has no response. Write it as 'y ~ x'.")
     _check_arguments(family, link, given, design)
@@ -116,7 +119,7 @@ def regression(
     taken = {name for e in (response, *arguments.values(), *groups) for name in e.names().columns + e.names().values}
     others = [name for name in names if name not in taken]
     # Again, so that "y ~ ." leaves out the columns that have another role.
-    parsed = {MAIN: parse(formula, others, intercept=entry.has_cutpoints)}
+    parsed = {MAIN: parse(formula, others, intercept=definition.has_cutpoints)}
     parsed |= {key: _other_formula(family, key, text, others) for key, text in formulas.items()}
     designs = {key: parts.fixed for key, parts in parsed.items()}
     groupings = groupings_of({key: parts.random for key, parts in parsed.items()})
@@ -131,22 +134,25 @@ def regression(
 
 
 def _check_arguments(family: str, link: str, given: Mapping[str, Any], design: RightSide) -> None:
-    entry: Family = FAMILIES[family]
+    definition: Family = FAMILIES[family]
     has_interval, has_limit = "event" in given or "upper" in given, "floor" in given or "ceiling" in given
-    if "trials" in given and not entry.has_trials:
+    if "trials" in given and not definition.has_trials:
         raise ModelError(f"`trials` is for the binomial families, and the family is {family}.")
     if "exposure" in given and link != "log":
         raise ModelError(f"`exposure` needs a log link, and the link is {link}. Use `offset` instead.")
-    if entry.has_equation_per_level and ("offset" in given or design.offsets or not len(design.terms.formula)):
+    if definition.has_equation_per_level and ("offset" in given or design.offsets or not len(design.terms.formula)):
         raise ModelError("The categorical family needs at least one term, and takes no offset.")
     if has_interval and has_limit:
         raise ModelError("Describe the censoring either by `event` and `upper`, or by `censored`.")
-    if has_interval and entry.support not in CONTINUOUS:
+    if has_interval and definition.support not in CONTINUOUS:
         raise ModelError(
             f"`event` and `upper` are for a continuous response, and the family is {family}. For counts "
             "that are capped, give the caps as censored=(None, caps)."
         )
-    if has_limit and entry.support in (supports.BINARY, supports.ORDERED, supports.UNORDERED):
+    if "entry" in given and (definition.support is not supports.POSITIVE or has_limit):
+        times = listing(name for name, other in FAMILIES.items() if other.support is supports.POSITIVE)
+        raise ModelError(f"`entry` is for times, in the families {times}, with any censoring in `event` or `upper`.")
+    if has_limit and definition.support in (supports.BINARY, supports.ORDERED, supports.UNORDERED):
         raise ModelError(f"A response of the {family} family cannot be censored.")
 
 

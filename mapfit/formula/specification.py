@@ -22,8 +22,8 @@ from mapfit.formula.parse import RightSide
 MAIN = ""
 RESPONSE = "response"
 
-# The arguments that describe the response's censoring, and so are not needed to predict it.
-ABOUT_RESPONSE = ("event", "upper")
+# The arguments that say how the response was observed, and so are not needed to predict it.
+ABOUT_RESPONSE = ("event", "upper", "entry")
 # The arguments in which a missing value means that there is no limit.
 LIMITS = ("upper", "floor", "ceiling")
 
@@ -31,6 +31,11 @@ LIMITS = ("upper", "floor", "ceiling")
 def suffixed(stem: str, parameter: str) -> str:
     """The name of a parameter's coefficients, matrix or dimension: `beta`, then `beta_sigma` and so on."""
     return f"{stem}_{parameter}" if parameter else stem
+
+
+def tagged(parameter: str) -> str:
+    """The name that the graph of one of the response's parameters carries, by which prediction finds it."""
+    return f"{parameter} of the response"
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +111,7 @@ class Specification:
     designs : mapping
         The right side for each parameter that has a formula. The main one has the key "".
     arguments : mapping
-        The offset, exposure, trials, event flags, interval ends and censoring limits that were given.
+        The offset, exposure, trials, event flags, interval ends, entries and censoring limits that were given.
     groupings : tuple
         The random terms of all the formulas, by grouping factor.
     levels : tuple
@@ -136,7 +141,7 @@ class Specification:
 
     @property
     def is_censored(self) -> bool:
-        """Whether the response is censored in any way."""
+        """Whether the response is censored in any way, or enters late."""
         return any(key in self.arguments for key in (*ABOUT_RESPONSE, "floor", "ceiling"))
 
     @property
@@ -246,7 +251,7 @@ class Specification:
             return expression.evaluate(frame, self.reader.context, rows)
 
         given = {key: _argument(key, expression, evaluate(expression)) for key, expression in arguments.items()}
-        arrays = {key: values for key, values in given.items() if key in ("trials", "floor", "ceiling")}
+        arrays = {key: values for key, values in given.items() if key in ("trials", "floor", "ceiling", "entry")}
         designs = {}
         for parameter, design in self.designs.items():
             designs[parameter], matrix = design.matrix(frame, self.reader.context, rows)
@@ -274,6 +279,8 @@ class Specification:
         elif any(key in self.arguments for key in ABOUT_RESPONSE):
             unseen = [name for name in ("window_start", "window_end") if name in self.data.arrays]
             arrays |= {name: np.full(len(rows), np.inf) for name in unseen}
+            if "entry" in self.arguments:
+                arrays["entry"] = np.zeros(len(rows))
         data = Encoded(arrays, rows, source.copy())
         return replace(self, designs=designs, groupings=tuple(groupings), levels=levels, data=data)
 
@@ -287,13 +294,17 @@ class Specification:
         if upper is not None:
             check_intervals(f"`upper` ({self.arguments['upper'].text})", y, event, upper, rows)
             open_below = (np.isnan(y) | (y == support.lowest)) & np.isfinite(upper)
-            start, end = censoring_intervals(np.where(open_below, -np.inf, y), event, upper)
-            y = np.where(open_below, upper, y)
+            start, end = censoring_intervals(np.where(open_below, given.get("entry", -np.inf), y), event, upper)
+            y = np.where(open_below, given.get("entry", upper), y)  # the value that stands for such an interval
         elif event is not None:
-            start, end = censoring_intervals(y, event, None)
+            start, end = censoring_intervals(y, event, None, given.get("entry"))
         if start is not None:
             uninformative = (y == support.lowest) & (y == start)
         require(np.isfinite(y) & (support.holds(y) | uninformative), name, y, rule, rows)
+        if "entry" in given:
+            is_exact = True if start is None else y != start
+            rule = "a time cannot come before its `entry`, and an event must come after it."
+            require(np.where(is_exact, y > given["entry"], y >= given["entry"]), name, y, rule, rows)
         if "trials" in given:
             rule = "it cannot exceed the number of trials, which is given by `trials=` and is 1 by default."
             require(y <= given["trials"], name, y, rule, rows)
@@ -313,6 +324,8 @@ def _argument(key: str, expression: ColumnExpression, series: pd.Series) -> np.n
         return np.where(np.isnan(values), -np.inf if key == "floor" else np.inf, values)
     if key != "upper":
         require(np.isfinite(values), name, values, "it must be finite.", rows)
+    if key == "entry":
+        require(values >= 0, name, values, "it must not be negative.", rows)
     if key == "trials":
         require(supports.COUNT.holds(values), name, values, f"it must be {supports.COUNT.rule}.", rows)
     if key == "exposure":

@@ -218,12 +218,15 @@ def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> 
 
 
 def uncensored_on_data(fitted: Estimate, response: Response, data: Any = None) -> Predictive:
-    """One response before any censoring, in the rows of `data`, or in the fitted ones if that is None."""
+    """One response before any censoring or late entry, in the rows of `data`, or else in the fitted ones."""
     fitted, new = _bound(fitted, data)
     predictive = in_fitted_rows(fitted, replace(response, problem=new.fitted))
     if data is not None:
         predictive = _in_new_rows(predictive, new)
-    return replace(predictive, distribution=predictive.distribution.uncensored)
+    distribution = predictive.distribution.uncensored
+    if distribution.wrapper is not None and distribution.wrapper.kind == "entry":
+        distribution = distribution.inner
+    return replace(predictive, distribution=distribution)
 
 
 def _require_estimate(fitted: Estimate, purpose: str) -> None:
@@ -258,14 +261,14 @@ def _in_new_rows(old: Predictive, new: NewData) -> Predictive:
 def _without_follow_up(
     old: Predictive, distribution: ResponseDistribution, changed: set[Variable], shape: tuple[int, ...]
 ) -> ResponseDistribution:
-    """Without censoring that records how long each row was followed, which is no part of a prediction.
+    """Without late entry, or censoring that records how long each row was followed: no part of a prediction.
 
     Such a limit is infinite wherever the event was seen. Any other, as in a Tobit model, belongs to the response.
     """
     wrapper = distribution.wrapper
     if wrapper is None:
         return distribution
-    if wrapper.kind == "interval":
+    if wrapper.kind in ("interval", "entry"):
         return _without_follow_up(old, distribution.inner, changed, shape)
     if old.problem.specification is not None:  # a formula reads its limits from the new rows
         return distribution

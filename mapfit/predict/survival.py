@@ -138,13 +138,15 @@ def survival_by_group(
     response = only_response(fitted, var_name, _PURPOSE)
     predictive = uncensored_on_data(fitted, response)
     alike = rows_are_alike(predictive)
-    lower, upper, entry = _observed_intervals(predictive, response)
+    lower, upper, entry = observed_intervals(predictive, response)
     weights = response_weights(fitted, response) * (upper > entry)
     ends = np.concatenate([lower, upper])
     ends = ends[np.isfinite(ends)]
-    times = np.linspace(min(ends.min(), 0), ends.max(), SURVIVAL_CURVE_POINTS)
     curves = []
-    for label, members in _groups(response.problem, by, weights > 0).items():
+    for label, members in rows_by_group(response.problem, by, weights > 0).items():
+        # Nobody is at risk before the first entry, so both curves are of those who have lasted until then.
+        first_entry = entry[members].min()
+        times = np.linspace(first_entry if first_entry > 0 else min(ends.min(), 0), ends.max(), SURVIVAL_CURVE_POINTS)
         sample = members[:1] if alike else members[:: 1 + len(members) // AVERAGED_ROWS]
         log_survival = partial(_log_mean_survival, predictive, sample, weights[sample], times)
         table = _probabilities(predictive, tabulate, log_survival, len(times), method)
@@ -168,8 +170,14 @@ def _log_survival(predictive: Predictive, rows: np.ndarray, times: np.ndarray) -
 def _log_mean_survival(
     predictive: Predictive, rows: np.ndarray, weights: np.ndarray, times: np.ndarray, kept: np.ndarray
 ) -> TensorVariable:
-    """log(sum_i w_i S_i(t) / sum_i w_i) at the times that the mask `kept` picks, accurate where S is near 1."""
-    each = _log_survival(predictive, np.tile(rows, kept.sum()), np.repeat(times[kept], len(rows)))
+    """log(sum_i w_i S_i(t) / sum_i w_i) at the times that the mask `kept` picks, accurate where S is near 1.
+
+    If the first of all the `times` is above 0, each S_i is conditional on outlasting it.
+    """
+    tiled = np.tile(rows, kept.sum())
+    each = _log_survival(predictive, tiled, np.repeat(times[kept], len(rows)))
+    if times[0] > 0:
+        each = each - _log_survival(predictive, tiled, np.full(len(tiled), times[0]))
     return pt.log1p(pt.expm1(each).reshape((kept.sum(), len(rows))) @ (weights / weights.sum()))
 
 
@@ -214,7 +222,7 @@ def _mapped(table: pd.DataFrame, function: Callable, derivative: Callable) -> pd
     return table.assign(std_error=table.std_error * derivative(table.estimate), **mapped)
 
 
-def _observed_intervals(predictive: Predictive, response: Response) -> list[np.ndarray]:
+def observed_intervals(predictive: Predictive, response: Response) -> list[np.ndarray]:
     """For each row, the ends of the interval that holds its time, and its entry."""
     wrapper, time = distribution_of(response).wrapper, pt.as_tensor(response.values)
     lower = upper = time
@@ -227,12 +235,13 @@ def _observed_intervals(predictive: Predictive, response: Response) -> list[np.n
         upper = pt.switch(time >= wrapper.upper, np.inf, time)
     node = predictive.distribution.declared.owner
     entry = node.op.split(node.inputs)[0] if isinstance(node.op, HazardRV) else None
+    late = distribution_of(response).uncensored.wrapper
     if entry is None:
-        entry = pt.constant(-np.inf)
+        entry = late.lower if late is not None and late.kind == "entry" else pt.constant(-np.inf)
     return list(np.broadcast_arrays(*predictive.at_estimate(lower, upper, entry)))
 
 
-def _groups(problem: Problem, by: Any, used: np.ndarray) -> dict[str, np.ndarray]:
+def rows_by_group(problem: Problem, by: Any, used: np.ndarray) -> dict[str, np.ndarray]:
     """The positions of the used rows in each group, by its label."""
     if by is None:
         return {"": np.flatnonzero(used)}
