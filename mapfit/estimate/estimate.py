@@ -10,7 +10,7 @@ from mapfit.errors import Finding
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
-from mapfit.estimate.reach import MOST_GROWTH, reaching_estimate, reaching_start
+from mapfit.estimate.reach import furthest_reach, reaching_estimate, reaching_start
 from mapfit.estimate.restricted import Restricted, restricted_estimate
 from mapfit.estimate.solve import SearchSettings, solve
 from mapfit.hessian.transforms import Transform
@@ -136,7 +136,7 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     if target.integrated.any():
         found = restricted_estimate(target, initvals, partial(estimate, search=search))
         return replace(found, seconds=time.perf_counter() - began)
-    most = MOST_GROWTH * target.problem.reach
+    most = furthest_reach(target)
     while True:
         found = _maximum(target, initvals, search, began)
         target = reaching_estimate(target, found.theta, found.cov_factor, most)

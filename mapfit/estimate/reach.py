@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mapfit.errors import ModelError, listing
-from mapfit.marginal.discrete import is_cut_short, reach_for, reach_to_start
+from mapfit.marginal.discrete import DiscreteGivenData, is_cut_short, reach_for, reach_to_start
 from mapfit.target import Target
 
 # An estimate that needs this many times the reach that the data need is taken to be on its way to infinity.
@@ -43,6 +43,24 @@ def reaching_estimate(
     if reach > most:
         raise _endless_sum(target)
     return _with_reach(target, reach)
+
+
+def is_cut_off(target: Target, theta: np.ndarray) -> bool:
+    """Whether a sum stops at values that still matter at `theta`, so that the density is too low there."""
+    problem = target.problem
+    if not is_cut_short(problem):
+        return False
+    point = problem.joint_vector(theta, target.full.latent_values(theta))
+    return DiscreteGivenData(problem).extent(point) == problem.reach
+
+
+def furthest_reach(target: Target) -> float:
+    """The reach past which an estimate is taken to run away: many times the first, and the largest response."""
+    problem = target.problem
+    if not is_cut_short(problem):
+        return problem.reach
+    responses = problem.evaluate_at(list(problem.structure.responses.values()))
+    return MOST_GROWTH * max([problem.reach, *(np.nanmax(np.abs(y.astype(float))) for y in responses)])
 
 
 def _with_reach(target: Target, reach: int) -> Target:

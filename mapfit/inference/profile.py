@@ -14,6 +14,7 @@ from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
 from mapfit.hessian.transforms import ElementwiseTransform
+from mapfit.inference.cut_sums import with_longer_sums
 from mapfit.inference.profile_path import HigherMaximum, LinkedQuantity, NotReached, ProfilePath, retreat
 from mapfit.inference.quantities import EstimatedQuantities, Parameters, quantities, refuse_effects
 from mapfit.inference.unrestricted import maximum_for, reads_coefficients
@@ -167,6 +168,14 @@ def _from_best_maximum[Result](fitted: Estimate, work: Callable[[Profiler], Resu
     return result
 
 
+def _again[Result](fitted: Estimate, work: Callable[[Profiler], Result], before: Result) -> Result:
+    """The same work on a target with longer sums, or what it gave `before` if the maximum is lost."""
+    try:
+        return work(Profiler(fitted)) if fitted.at_maximum else before
+    except HigherMaximum:
+        return before
+
+
 def around_singularity(fitted: Estimate, values: np.ndarray) -> np.ndarray | None:
     """A small move (p,) of the parameters whose `values` are not NaN, if those are a removable singularity; else None.
 
@@ -220,6 +229,15 @@ def profile_limits(
     if found is None:
         return np.full((len(elements), 2), np.nan)
     limits, reasons = found
+    limits, moving = with_longer_sums(blocks[0].estimate, limits, lambda longer: _again(longer, work, found)[0])
+    for row, column in np.argwhere(moving):
+        block, element = elements[row]
+        warn(
+            f"The {('lower', 'upper')[column]} profile limit of {block.labels[element]} is beyond "
+            f"{limits[row, column]:.3g}, and keeps moving as the unbounded count is summed further. It is given as "
+            "open. An informative prior on the count's mean, or on its detection, would close it."
+        )
+        limits[row, column] = block.span[column][element]
     for reason in reasons:
         warn(f"{reason} Look at profile(), or use the bootstrap or the posterior.")
     return limits
@@ -276,6 +294,15 @@ def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFra
         values = quantity.values if isinstance(wanted, int) else wanted
         return pd.DataFrame({"value": values, "loglike": np.nan, "statistic": np.nan})
     failed = table["value"][table["loglike"].isna()]
+    wanted = table["value"].to_numpy()
+    columns = ["loglike", "statistic"]
+    curve, moving = with_longer_sums(
+        quantity.estimate, table[columns].to_numpy(), lambda longer: _again(longer, work, table)[columns].to_numpy()
+    )
+    table[columns] = np.where(moving[:, :1], np.nan, curve)
+    if moving[:, 0].any():
+        where = listing(f"{value:.6g}" for value in wanted[moving[:, 0]])
+        warn(f"The profile of {label} is NaN at {where}, where the unbounded count is too large to be summed out.")
     if len(failed):
         where = listing(f"{value:.6g}" for value in failed)
         warn(f"The profile of {label} is NaN at {where}, where the other parameters could not be maximised.")

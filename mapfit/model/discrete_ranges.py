@@ -19,8 +19,10 @@ from mapfit.numerics.bisection import boundary
 
 # A count with no bound is first summed this far past its start, on each side. The fit widens that as it needs.
 FIRST_REACH = 64
-# A support wider than this is summed like one with no bound.
-WIDEST_SUPPORT = 100_000
+# A bounded support is summed like one with no bound if it is wider than the first number, and the variable has more
+# values in all than the second.
+WIDE_SUPPORT = 1_000
+MANY_VALUES = 2_000_000
 
 
 class Range(NamedTuple):
@@ -64,7 +66,7 @@ def range_of(
     # A mixture of counts, such as a zero-inflated one, excludes -1 in each of its components only.
     if np.isinf(lower).any() and (start >= 0).all() and _excludes(-1, value, log_density, point):
         lower = np.maximum(lower, 0)
-    is_whole = upper - lower < WIDEST_SUPPORT
+    is_whole = upper - lower <= max(WIDE_SUPPORT, MANY_VALUES / start.size)
     least = np.where(is_whole, lower, np.maximum(lower, start.ravel() - reach))
     greatest = np.where(is_whole, upper, np.minimum(upper, start.ravel() + reach))
     return Range(least.astype(np.int64), greatest.astype(np.int64), least > lower, greatest < upper)

@@ -9,6 +9,7 @@ import numpy as np
 from mapfit.errors import ModelError
 from mapfit.estimate.diagnosis import Ray
 from mapfit.estimate.estimate import Estimate, SearchSettings
+from mapfit.estimate.reach import is_cut_off
 from mapfit.estimate.reestimate import reestimate
 from mapfit.hessian.batched import BatchedTerm
 from mapfit.hessian.density import JointDensity, Term
@@ -191,7 +192,8 @@ class Resampling:
         objective = TransformedDensity(density, transform)
         end = trust_region(objective, transform.forward(self.start), MOST_REPLICATE_STEPS, REPLICATE_TOLERANCE)
         if end.status == "stationary" and end.model.concave and predicts(objective, end, end.model.cov_factor):
-            return Replicate(transform.backward(end.x + end.model.newton / end.model.scale))
+            theta = transform.backward(end.x + end.model.newton / end.model.scale)
+            return None if is_cut_off(target, theta) else Replicate(theta)
         return None
 
 

@@ -357,6 +357,27 @@ def test_a_count_whose_estimate_follows_the_end_of_its_sum_is_refused():
             mapfit.fit()
 
 
+def test_a_profile_limit_is_not_set_by_the_end_of_the_sum():
+    """Summed to 4,000 in SciPy, the profile at a mean of 2,500 is still less than 1.92 below the maximum."""
+    rng = np.random.default_rng(1)
+    y = rng.binomial(rng.poisson(10, (25, 1)), 0.2, (25, 3))
+    with pm.Model():
+        pm.Binomial("y", pm.Poisson("n", pm.HalfFlat("mean"), shape=25)[:, None], pm.Uniform("p", 0, 1), observed=y)
+        fit = mapfit.fit()
+    n = np.arange(4000)[:, None]
+    far = stats.poisson.logpmf(n, 2500) + stats.binom.logpmf(y, n[..., None], y.mean() / 2500).sum(axis=2)
+    assert fit.llf - special.logsumexp(far, axis=0).sum() < 1.92
+    with pytest.warns(mapfit.FitWarning, match="given as open"):
+        assert fit.conf_int(method="profile", params="mean").loc["mean", "upper"] == np.inf
+
+
+def test_a_count_far_from_its_start():
+    y = np.random.default_rng(0).normal(3000, 50, 6)
+    with pm.Model():
+        pm.Normal("y", pm.Poisson("n", pm.HalfFlat("mean"), shape=6), 20, observed=y)
+        assert mapfit.fit().params["mean"] == pytest.approx(y.mean(), abs=1)
+
+
 def test_beside_random_effects():
     """Each of 15 regions has its own effect on detection at its 8 sites, which quadrature integrates exactly."""
     rng, region = np.random.default_rng(0), np.arange(120) // 8
