@@ -122,7 +122,7 @@ class Fit:
 
     @property
     def nobs(self) -> float:
-        """The number of rows used, each counted by its weight. NaN if the likelihood is a single sum."""
+        """The number of rows used, each counted by any frequency weight. NaN if the likelihood is a single sum."""
         return fit_statistics.nobs(self._estimate.target)
 
     @property
@@ -295,6 +295,7 @@ class Fit:
             Simulate responses at the estimate, or resample rows or whole clusters. By default it is
             ``"cluster"`` or ``"rows"`` for a fit with those kinds of errors, and otherwise
             ``"parametric"``. It is ``"rows"`` too if the rows have weights or cannot be simulated.
+            A survey's units are resampled within their strata.
         executor : concurrent.futures.Executor or distributed.Client, optional
             Where to run the refits. A seed gives the same replicates on any number of workers.
         random_seed : int or numpy.random.Generator, optional
@@ -380,14 +381,16 @@ class Fit:
 
     # Other data.
 
-    def refit(self, data: Any, *, weights: Any = None, cluster: Any = None) -> Self:
+    def refit(
+        self, data: Any, *, weights: Any = None, sampling_weights: Any = None, strata: Any = None, cluster: Any = None
+    ) -> Self:
         """The same model, with the same settings, fitted to other data. Nothing is built again.
 
         Parameters
         ----------
         data : dict or pandas.DataFrame
             New values by name for `pm.Data` and observed variables, or a frame for a `regression` model.
-        weights, cluster : array, optional
+        weights, sampling_weights, strata, cluster : array, optional
             For the new rows. The fit's own carry over to values by name that keep the number of rows.
 
         Examples
@@ -399,7 +402,8 @@ class Fit:
         >>> print(fit.refit({"y": [4, 6]}).params["rate"].round(6))
         5.0
         """
-        estimate = inference.refit.refit(self._estimate, data, weights, cluster)
+        by_row = {"weights": weights, "sampling_weights": sampling_weights, "strata": strata, "cluster": cluster}
+        estimate = inference.refit.refit(self._estimate, data, by_row)
         warn_of(estimate.findings)
         return type(self)(estimate, None, self._progressbar)
 

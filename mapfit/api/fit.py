@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,18 @@ import pandas as pd
 
 from mapfit import predict
 from mapfit.errors import ModelError, generator, listing, warn_of
+from mapfit.estimate.covariance_kind import OBSERVED, CovarianceKind
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.integration import with_checked_integral
 from mapfit.estimate.reach import reaching_estimate
 from mapfit.formula.bambi import as_pymc, in_kept_rows, is_bambi
 from mapfit.hessian.information import information
-from mapfit.inference.sandwich import cluster_codes, with_covariance
+from mapfit.inference.row_options import KeptRows, as_given, covariance_kind, weighted
+from mapfit.inference.sandwich import with_covariance
 from mapfit.marginal.discrete import DiscreteGivenData
 from mapfit.model.effects import coefficients_apart, with_effects
 from mapfit.model.layout import by_name
-from mapfit.model.problem import Problem, problem_of
+from mapfit.model.problem import problem_of
 from mapfit.posterior.nuts import settings_of
 from mapfit.report.progress import progress
 from mapfit.result import Fit
@@ -34,13 +37,16 @@ def prepare(
     random: str | Collection[str] = (),
     quadrature: int | str = 1,
     weights: Any = None,
+    sampling_weights: Any = None,
+    cov_type: str | None = None,
     cluster: Any = None,
+    strata: Any = None,
     needs_likelihood: bool = True,
     reml: bool = False,
 ) -> Target:
     """What is to be maximised, from a PyMC or Bambi model and the options of `fit`.
 
-    A formula remembers `weights` and `cluster` if they name columns, for refits. Without `needs_likelihood` the
+    A formula remembers weights, clusters and strata that name columns, for refits. Without `needs_likelihood` the
     caller uses only the sum of the terms, so while `priors` keeps them all no Potential need be named as a penalty.
     """
     converted, penalties = as_pymc(model, penalties)
@@ -48,9 +54,11 @@ def prepare(
         penalties = ()
     problem = problem_of(converted, penalties, fixed)
     if problem.specification is not None:
-        problem = replace(problem, specification=problem.specification.remembering(weights=weights, cluster=cluster))
-    if weights is not None:
-        problem = problem.with_weights(_by_row(model, problem, "weights", weights))
+        specification = problem.specification.remembering(
+            weights=weights, sampling_weights=sampling_weights, cluster=cluster, strata=strata
+        )
+        problem = replace(problem, specification=specification)
+    problem = weighted(problem, weights, sampling_weights, cov_type, _kept_rows(model))
     if reml not in (True, False):
         raise ModelError(f"reml= must be True or False, not {reml!r}.")
     coefficients, random = coefficients_apart(problem, random)
@@ -58,15 +66,8 @@ def prepare(
     return predict.design.with_reml(target, reml, coefficients) if reml or coefficients else target
 
 
-def _by_row(model: Any, problem: Problem, keyword: str, values: Any) -> Any:
-    """`weights` or `cluster` for the model's own rows. For a formula or a Bambi model it may be a column's name."""
-    if problem.specification is not None:
-        return problem.specification.data.by_row(keyword, values)
-    if is_bambi(model):
-        return in_kept_rows(model, values)
-    if isinstance(values, str):
-        raise ModelError(f"{keyword}={values!r} names a column, but this model has no DataFrame. Pass the values.")
-    return values
+def _kept_rows(model: Any) -> KeptRows:
+    return partial(in_kept_rows, model) if is_bambi(model) else as_given
 
 
 def _maximum(
@@ -76,7 +77,7 @@ def _maximum(
     options: Mapping[str, Any] | None,
     random_seed: Any,
     progressbar: bool,
-    covariance: tuple[str, np.ndarray | None] = ("observed", None),
+    covariance: CovarianceKind = OBSERVED,
 ) -> Estimate:
     given = {name: x for name, x in by_name(initvals, "initvals=").items() if name not in target.problem.summed}
     start = target.checked(given, "initvals=")
@@ -85,7 +86,7 @@ def _maximum(
         seed = 0 if random_seed is None else generator(random_seed)
         search = SearchSettings(method, options or {}, seed, report=advance)
         result = with_checked_integral(estimate(target, start, search), start, search)
-    result = with_covariance(result, *covariance)
+    result = with_covariance(result, covariance)
     warn_of(result.findings)
     return result
 
@@ -102,8 +103,11 @@ def fit(
     initvals: Mapping[Any, Any] | None = None,
     fixed: Mapping[Any, Any] | None = None,
     weights: Any = None,
+    sampling_weights: Any = None,
+    strata: Any = None,
     cov_type: str | None = None,
     cluster: Any = None,
+    lags: int | None = None,
     method: str = "newton",
     options: Mapping[str, Any] | None = None,
     random_seed: Any = None,
@@ -142,11 +146,17 @@ def fit(
         (``"beta[x]"``). A fixed value may be an edge of the support.
     weights : array or str, optional
         Frequency weights, one a row or a column of a formula's data: in every result, a weight of 2 is that row twice.
-    cov_type : {"observed", "robust", "cluster"}, optional
-        The inverse of the observed information, which is the default; the sandwich (HC0); or the
-        sandwich with the scores summed by cluster, times G / (G - 1).
-    cluster : array, optional
-        One group label a row. It implies ``cov_type="cluster"``.
+        Fractions are refused as ambiguous, unless ``cov_type="observed"`` is given.
+    sampling_weights, strata : array or str, optional
+        A survey's inverse probabilities of selection, and one stratum's label a row. They imply the design's sandwich,
+        whose units are the rows or the clusters. With sampling weights there is no AIC or likelihood-ratio test.
+    cov_type : {"observed", "robust", "cluster", "hac", "survey"}, optional
+        The inverse of the observed information, which is the default; the sandwich (HC0); the sandwich with the
+        scores summed by cluster, times G / (G - 1); Newey and West's, for rows in order of time; or a survey's.
+    cluster : array or str, or a list of two, optional
+        One group label a row, or two for two-way clusters. Outside a survey it implies ``cov_type="cluster"``.
+    lags : int, optional
+        The last lag with a Bartlett weight, which implies ``cov_type="hac"``. By default ``4 (n / 100) ** (2 / 9)``.
     method : str
         ``"newton"``, or any method of `pymc.find_MAP`, whose result is then polished and judged.
     options : dict, optional
@@ -189,10 +199,15 @@ def fit(
         random=random,
         quadrature=quadrature,
         weights=weights,
+        sampling_weights=sampling_weights,
+        cov_type=cov_type,
         cluster=cluster,
+        strata=strata,
         reml=reml,
     )
-    covariance = cluster_codes(target, cov_type, _by_row(model, target.problem, "cluster", cluster))
+    covariance = covariance_kind(target, cov_type, cluster, strata, lags, _kept_rows(model))
+    if sampling is not None:
+        target.problem.refuse_sampling_weights("The posterior")
     fitted = Fit(_maximum(target, initvals, method, options, random_seed, progressbar, covariance), None, progressbar)
     return fitted if sampling is None else fitted.sample(**asdict(sampling), random_seed=random_seed)
 

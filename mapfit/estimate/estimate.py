@@ -8,6 +8,7 @@ import numpy as np
 
 from mapfit.errors import Finding
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
+from mapfit.estimate.covariance_kind import OBSERVED, CovarianceKind
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
 from mapfit.estimate.findings import findings_of
 from mapfit.estimate.reach import furthest_reach, reaching_estimate, reaching_start
@@ -65,11 +66,15 @@ class Estimate:
     gradient: np.ndarray
     path: np.ndarray
     seconds: float
-    cov_type: str = "observed"
-    cluster: np.ndarray | None = None  # each row's group, counted from 0, and -1 in a row that is left out
+    cov_kind: CovarianceKind = OBSERVED
     unmeasured: np.ndarray | None = None
     other_maxima: tuple[np.ndarray, ...] = ()
     restricted: Restricted | None = None
+
+    @property
+    def cov_type(self) -> str:
+        """The name of the kind of covariance."""
+        return self.cov_kind.cov_type
 
     @property
     def converged(self) -> bool:

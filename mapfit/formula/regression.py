@@ -171,7 +171,7 @@ def _as_expression(key: str, value: Any, frame: pd.DataFrame) -> tuple[pd.DataFr
 
 
 def _other_formula(family: str, parameter: str, text: Any, names: list[str]) -> Parsed:
-    if parameter in ("weights", "cluster"):
+    if parameter in ("weights", "sampling_weights", "cluster", "strata"):
         raise ModelError(f"`{parameter}` belongs to the fit: mapfit.fit(model, {parameter}='column').")
     if parameter not in FAMILIES[family].others:
         others = listing(FAMILIES[family].others) or "none"

@@ -61,22 +61,23 @@ class Encoded:
         """How many rows were incomplete."""
         return len(self.frame) - len(self.rows)
 
-    def series(self, keyword: str, values: Any) -> pd.Series:
-        """An argument for the complete rows, from a column's name or a value for every row."""
+    def _whole(self, keyword: str, values: Any) -> pd.Series:
+        """An argument for every row, from a column's name or the values. No complete row may lack one."""
         whole = columns.column(self.frame, values) if isinstance(values, str) else aligned(values, self.frame, keyword)
-        series = columns.cleaned(whole.iloc[self.rows])
+        whole = columns.cleaned(whole)
+        series = whole.iloc[self.rows]
         rule = "every row that is used needs a value. Fill it in or leave the row out."
         require(series.notna().to_numpy(), _argument_name(keyword, values), series, rule, self.rows)
-        return series
+        return whole
 
-    def by_row(self, keyword: str, values: Any) -> np.ndarray | None:
-        """`weights` as numbers or `cluster` as codes, for the complete rows."""
-        if values is None:
-            return None
-        series, name = self.series(keyword, values), _argument_name(keyword, values)
-        if keyword == "cluster":
-            return pd.factorize(series)[0]
-        weights = columns.as_numbers(series, name)
+    def labels(self, keyword: str, values: Any) -> np.ndarray:
+        """A copy of `cluster` or `strata`, for every row of the frame, complete or not."""
+        return np.array(self._whole(keyword, values))
+
+    def weights(self, keyword: str, values: Any) -> np.ndarray:
+        """`weights` or `sampling_weights` as numbers, for the complete rows."""
+        name = _argument_name(keyword, values)
+        weights = columns.as_numbers(columns.cleaned(self._whole(keyword, values).iloc[self.rows]), name)
         require(np.isfinite(weights) & (weights >= 0), name, weights, "a weight is from 0 up.", self.rows)
         return weights
 
@@ -119,7 +120,7 @@ class Specification:
     data : Encoded
         The data that the model was built on.
     row_columns : mapping
-        The columns that a fit's `weights` and `cluster` named, which a refit reads again.
+        The columns that a fit's weights, clusters and strata named, which a refit reads again.
     """
 
     formula: str
@@ -132,7 +133,7 @@ class Specification:
     groupings: tuple[Grouping, ...] = ()
     levels: supports.Levels = ()
     data: Encoded = None  # type: ignore[assignment]
-    row_columns: Mapping[str, str] = field(default_factory=dict)
+    row_columns: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def entry(self) -> Family:
@@ -213,8 +214,13 @@ class Specification:
                 expression.check_new_rows(sample, frame, self.reader.context)
 
     def remembering(self, **arguments: Any) -> "Specification":
-        """This specification with those of the arguments that are names of columns."""
-        named = {key: x for key, x in arguments.items() if isinstance(x, str)}
+        """This specification with those of the arguments that are the name of a column, or of one or two in a list."""
+        named: dict[str, str | tuple[str, ...]] = {}
+        for key, x in arguments.items():
+            if isinstance(x, str):
+                named[key] = x
+            elif isinstance(x, list | tuple) and len(x) <= 2 and all(isinstance(name, str) for name in x):
+                named[key] = tuple(x)
         return replace(self, row_columns=named)
 
     def on(self, data: Any) -> "Specification":

@@ -7,21 +7,27 @@ from mapfit.target import Target
 
 
 def nobs(target: Target) -> float:
-    """The number of observations, each counted by its weight: an int if whole, and NaN if the likelihood is one sum."""
+    """The number of observations, each counted by its frequency: an int if whole, and NaN for a single sum."""
     rows, weights = target.full.rows, target.problem.weights
     if rows.summed:
         return math.nan
+    if weights is not None and target.problem.has_sampling_weights:
+        weights = weights > 0
     total = float(rows.observations.sum() if weights is None else weights @ rows.observations)
     return int(total) if total.is_integer() else total
 
 
 def aic(fitted: Estimate) -> float:
-    """Akaike's criterion, ``-2 llf + 2 n_params``."""
+    """Akaike's criterion, ``-2 llf + 2 n_params``. NaN with sampling weights, which leave no likelihood."""
+    if fitted.target.problem.has_sampling_weights:
+        return math.nan
     return 2 * (fitted.n_params - fitted.llf)
 
 
 def bic(fitted: Estimate) -> float:
-    """Schwarz's criterion, ``-2 llf + log(nobs) n_params``."""
+    """Schwarz's criterion, ``-2 llf + log(nobs) n_params``. NaN with sampling weights."""
+    if fitted.target.problem.has_sampling_weights:
+        return math.nan
     return math.log(nobs(fitted.target)) * fitted.n_params - 2 * fitted.llf
 
 

@@ -49,6 +49,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
     Restricted likelihoods are compared only if they have the `same_design`. Otherwise both models are fitted by ML.
     """
     _require_mle(full, "lr_test")
+    full.target.problem.refuse_sampling_weights("lr_test")
     if isinstance(null, Estimate):
         if not same_design and (full.restricted or null.restricted) and same_data(full, null):
             warn_of_refit("lr_test")
@@ -168,12 +169,11 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     if not restricted.diagnosis.is_regular:
         raise ModelError(f"score_test needs an ordinary maximum under the null. {restricted.findings[0].message}")
     df = fitted.n_params - restricted.n_params
-    if fitted.cluster is not None:
-        clusters = fitted.cluster.max() + 1
-        if clusters <= df:
-            raise ModelError(
-                f"With {clusters} clusters there are too few to test {df} restrictions at once. Test fewer."
-            )
+    if fitted.cov_kind.most_directions < df:
+        raise ModelError(
+            f"The errors are {fitted.cov_kind.description}, which are too few to test {df} restrictions at once. "
+            "Test fewer."
+        )
     unmeasured = target.problem.layout.names(~np.isnan(values) & ~fitted.has_se)
     if fitted.unmeasured is not None and unmeasured:
         raise ModelError(f"The sandwich has no variance for {listing(unmeasured)}, so score_test cannot test it.")
@@ -183,7 +183,9 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
         return _result(float(score @ score), df)
     # An orthonormal basis of the whitened directions that move the tested parameters.
     tested = np.linalg.svd(basis[target.free & ~restricted.target.free]).Vh[:df].T
-    variance = meat(target, restricted.theta, basis @ tested, fitted.cluster)
+    variance = meat(target, restricted.theta, basis @ tested, fitted.cov_kind)
+    if len(fitted.cov_kind.clusters) > 1 and np.linalg.eigvalsh(variance)[0] <= 0:
+        raise ModelError("Under the null the two-way covariance of the score is not positive. Cluster one way.")
     return _result(float(score @ tested @ np.linalg.pinv(variance, hermitian=True) @ (score @ tested)), df)
 
 
@@ -278,6 +280,7 @@ def _require_mle(fitted: Estimate, test: str) -> None:
 
 def _require_nested(full: Estimate, null: Estimate) -> None:
     _require_mle(null, "lr_test")
+    null.target.problem.refuse_sampling_weights("lr_test")
     if not same_data(full, null):
         raise ModelError("The two fits have different responses or rows. Fit both to the same complete rows.")
     if null.n_params >= full.n_params:

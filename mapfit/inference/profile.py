@@ -191,7 +191,8 @@ def around_singularity(fitted: Estimate, values: np.ndarray) -> np.ndarray | Non
 
 
 def warn_if_robust(fitted: Estimate, subject: str) -> None:
-    """Warn that `subject`, which rests on the likelihood ratio, ignores a fit's sandwich errors."""
+    """Warn that `subject`, which rests on the likelihood ratio, ignores a sandwich. Sampling weights refuse it."""
+    fitted.target.problem.refuse_sampling_weights(subject)
     if fitted.cov_type != "observed":
         warn(
             f"{subject} trusts the model's likelihood, and so ignores this fit's {fitted.cov_type} standard errors. "

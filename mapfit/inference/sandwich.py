@@ -1,19 +1,17 @@
 """The likelihood row by row, and the sandwich covariance that is made of its scores."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import linalg, sparse
 
-from mapfit.errors import Finding, ModelError, check_method, listing, warn
+from mapfit.errors import Finding, listing
+from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
-from mapfit.inference.unrestricted import refuse_restricted
 from mapfit.inference.wald import rests_on_unmeasured
 from mapfit.target import Target
 
@@ -24,65 +22,17 @@ NO_VARIATION = 1e-6
 # A leverage within this of 1 is 1: that cluster alone has a score in some direction.
 LEVERAGE_ROUNDING = 1e-8
 
+_REMEDIES = {
+    "robust": "Use cov_type='observed' for those.",
+    "cluster": "Use cov_type='observed' for those, in a model with a random effect for each cluster.",
+    "survey": "Merge the levels that so few units have, or drop their terms.",
+}
+
 
 def row_weights(target: Target) -> np.ndarray:
     """How many times each row counts, of shape (rows,): never, if it has no response."""
     weights = target.problem.weights
     return target.full.rows.used * (1.0 if weights is None else weights)
-
-
-def cluster_codes(target: Target, cov_type: str | None, cluster: Any) -> tuple[str, np.ndarray | None]:
-    """The checked `cov_type`, and `codes_of` any `cluster`. It needs no estimate, so it can precede the fit."""
-    if cov_type is None:
-        cov_type = "observed" if cluster is None else "cluster"
-    check_method(cov_type, ("observed", "robust", "cluster"), "cov_type")
-    if cov_type == "cluster" and cluster is None:
-        raise ModelError("cov_type='cluster' needs cluster=, with one group code a row.")
-    if cov_type != "cluster" and cluster is not None:
-        raise ModelError(f"cov_type={cov_type!r} cannot go with cluster=. Drop one.")
-    if cov_type != "observed":
-        refuse_restricted(target, f"cov_type={cov_type!r}")
-        target.density.by_rows(f"cov_type={cov_type!r}")
-    if cov_type == "robust":
-        warn_if_rows_may_be_paired(target)
-    return cov_type, None if cluster is None else codes_of(target, cluster)
-
-
-def warn_if_rows_may_be_paired(target: Target) -> None:
-    """Warn of two responses of one length that are taken for different rows, with no dims to say that they are."""
-    terms, dims = target.full.rows.terms, target.problem.dims
-    for (name, term), (other_name, other) in itertools.combinations(terms.items(), 2):
-        declared = all(any(dims.get(x, ())[:1]) for x in (name, other_name))
-        if term.length == other.length > 1 and term.first != other.first and not declared:
-            warn(
-                f"{name!r} and {other_name!r} both have {term.length:,} rows, which are taken to be independent. If "
-                "they were measured on the same units, the errors are wrong: give both the same first dim in dims=. "
-                "If they are separate samples, give them different ones."
-            )
-            return
-
-
-def codes_of(target: Target, cluster: Any) -> np.ndarray:
-    """Each row's group, from a label for each row. The codes count from 0, and are -1 in a row that is left out."""
-    if isinstance(cluster, str):
-        raise ModelError(f"cluster={cluster!r} names a column, but this model has no DataFrame. Pass the values.")
-    if isinstance(cluster, list | tuple):
-        cluster = pd.Series(cluster, dtype=object)  # NumPy would turn 1 and '1' and NaN into text
-    elif np.ma.isMaskedArray(cluster):
-        cluster = np.ma.filled(cluster.astype(object), np.nan)
-    values = target.full.rows.per_row(cluster, "cluster")
-    used = row_weights(target) > 0
-    codes = np.full(len(values), -1)
-    codes[used], groups = pd.factorize(values[used])
-    missing = np.flatnonzero(used & (codes < 0))
-    if len(missing):
-        raise ModelError(f"cluster= is missing in row {missing[0]}. Give that row a group, or leave it out.")
-    if len(groups) < 2:
-        raise ModelError(
-            f"cluster= is {groups.tolist()[0]!r} in every row, and one cluster says nothing of how clusters vary. "
-            "Give at least two, or use cov_type='robust'."
-        )
-    return codes
 
 
 def _scores(likelihood: JointDensity, theta: np.ndarray, basis: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -107,18 +57,47 @@ def _summed(
 
 
 @np.errstate(all="ignore")
-def meat(target: Target, theta: np.ndarray, basis: np.ndarray, cluster: np.ndarray | None) -> np.ndarray:
+def meat(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind) -> np.ndarray:
     """B'MB (k, k) for a `basis` B (p, k), where M estimates the variance of the total score at `theta`.
 
-    With s_i the score of row i and w_i its weight, and G clusters whose codes are `cluster`,
+    With s_i the score of row i, w_i its weight, and t_g the sum of w_i s_i over the rows of cluster g,
 
-        M = sum_i w_i s_i s_i'                                           by rows (HC0)
-        M = G / (G - 1) sum_g t_g t_g',    t_g = sum_{i in g} w_i s_i    by clusters
+        M = sum_i w_i s_i s_i'                                        by rows (HC0)
+        M = G / (G - 1) sum_g t_g t_g'                                by G clusters
+        M = M_a + M_b - M_ab                                          by clusters a and b, and by their pairs
+        M = sum_h n_h / (n_h - 1) sum_g (t_g - m_h) (t_g - m_h)'      by strata h of n_h units g, whose mean is m_h
+        M = sum_ij max(1 - |i - j| / (lags + 1), 0) s_i s_j'          Newey-West
+
+    (Cameron, Gelbach and Miller 2011, Journal of Business and Economic Statistics 29; Binder 1983, International
+    Statistical Review 51; Newey and West 1987, Econometrica 55).
     """
+    return np.sum(_meat_terms(target, theta, basis, kind), axis=0)
+
+
+def _meat_terms(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind) -> list[np.ndarray]:
+    """The terms that `meat` adds up: one, or for two-way clusters M_a, M_b and -M_ab."""
     likelihood, weights = target.density.by_rows("A robust covariance"), row_weights(target)
-    if cluster is not None:
-        scores = _summed(likelihood, theta, basis, cluster, weights)
-        return scores.T @ scores * len(scores) / (len(scores) - 1)
+
+    def totals(groups: np.ndarray) -> np.ndarray:
+        return _summed(likelihood, theta, basis, groups, weights)
+
+    if kind.stratum_sizes is not None:
+        return [_within_strata(totals(kind.clusters[0]), kind.stratum_sizes)]
+    if kind.cov_type == "hac":
+        return [_bartlett_sum(totals(_times(target, kind.lags)), kind.lags)]
+    if not kind.clusters:
+        return [_by_rows(target, theta, basis)]
+    terms = [_between_clusters(totals(codes)) for codes in kind.clusters]
+    if len(kind.clusters) == 2:
+        first, second = kind.clusters
+        pairs = np.full(len(first), -1)
+        pairs[first >= 0] = pd.factorize((first * len(first) + second)[first >= 0])[0]
+        terms.append(-_between_clusters(totals(pairs)))
+    return terms
+
+
+def _by_rows(target: Target, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    likelihood, weights = target.density.by_rows("A robust covariance"), row_weights(target)
     if sum(term.function.size for term in likelihood.terms) > np.count_nonzero(weights):
         # Some row has several elements, whose scores must be added before they are squared.
         scores = _summed(likelihood, theta, basis, np.arange(len(weights)), np.sqrt(weights))
@@ -131,9 +110,46 @@ def meat(target: Target, theta: np.ndarray, basis: np.ndarray, cluster: np.ndarr
     return total
 
 
+def _between_clusters(totals: np.ndarray) -> np.ndarray:
+    return totals.T @ totals * len(totals) / (len(totals) - 1)
+
+
+def _within_strata(totals: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The meat from the units' scores, which are in order of strata. Any last units that `totals` lacks have none."""
+    totals = np.pad(totals, ((0, sizes.sum() - len(totals)), (0, 0)))
+    means = np.add.reduceat(totals, sizes.cumsum() - sizes) / sizes[:, None]
+    totals -= means.repeat(sizes, axis=0)
+    totals *= np.sqrt(sizes / (sizes - 1)).repeat(sizes)[:, None]
+    return totals.T @ totals
+
+
+def _times(target: Target, lags: int) -> np.ndarray:
+    """Each row's place in time. Incomplete rows keep theirs, and separate series are more than `lags` apart."""
+    rows, specification = target.full.rows, target.problem.specification
+    if specification is not None and len(specification.data.rows) == rows.total:
+        return specification.data.rows
+    times = np.arange(rows.total)
+    if rows.units is not None:
+        return times
+    starts = sorted({term.first or 0 for term in rows.terms.values()})
+    return times + lags * (np.searchsorted(starts, times, side="right") - 1)
+
+
+def _bartlett_sum(scores: np.ndarray, lags: int) -> np.ndarray:
+    """Newey and West's meat from the scores (times, k), in a time that does not grow with the lags.
+
+    Two times j apart share lags + 1 - j windows of length lags + 1, so it is the sum of the squares of the windows'
+    sums, over lags + 1.
+    """
+    running = np.pad(scores, ((lags + 1, lags), (0, 0)))
+    np.cumsum(running, axis=0, out=running)
+    windows = running[lags + 1 :] - running[: -lags - 1]
+    return windows.T @ windows / (lags + 1)
+
+
 @np.errstate(all="ignore")
-def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None) -> Estimate:
-    """The estimate with the covariance that `cluster_codes` describes. For robust and clustered errors that is
+def with_covariance(fitted: Estimate, kind: CovarianceKind) -> Estimate:
+    """The estimate with a covariance of this `kind`. Any but the observed is
 
         V = A^-1 M A^-1 = L (L'ML) L'
 
@@ -141,30 +157,58 @@ def with_covariance(fitted: Estimate, cov_type: str, cluster: np.ndarray | None)
     Liang and Zeger 1986, Biometrika 73). With L'ML = Q D Q', the new factor is L Q sqrt(D). Whatever changes along
     one of the `_unmeasured_directions` has no standard error, and the estimate has a finding that says so.
     """
-    if cov_type == "observed":
-        return fitted
-    robust = replace(fitted, cov_type=cov_type, cluster=cluster)
-    if not fitted.cov_factor.size:
+    robust = replace(fitted, cov_kind=kind)
+    if kind.cov_type == "observed" or not fitted.cov_factor.size:
         return robust
-    inner = meat(fitted.target, fitted.theta, fitted.cov_factor, cluster)
-    if not np.isfinite(inner).all():
+    terms = _meat_terms(fitted.target, fitted.theta, fitted.cov_factor, kind)
+    if not np.isfinite(terms).all():
         cause = "the score of some row is not finite at the estimate"
         return _without_errors(replace(robust, cov_factor=fitted.cov_factor * np.nan), fitted.has_se, cause)
+    inner = np.sum(terms, axis=0)
+    if len(kind.clusters) < 2:
+        directions = _unmeasured_directions(fitted, kind, inner)
+    else:
+        ways = [CovarianceKind("cluster", (codes,)) for codes in kind.clusters]
+        each = [_unmeasured_directions(fitted, way, term) for way, term in zip(ways, terms, strict=False)]
+        directions = linalg.orth(np.hstack(each), rcond=NO_VARIATION)
+        # What one way has not measured is noise in the sum, and often negative.
+        measured = np.eye(len(inner)) - directions @ directions.T
+        inner = measured @ inner @ measured
     variances, axes = np.linalg.eigh(inner)
-    variances[variances < RANK_ROUNDING * variances[-1]] = 0.0
+    variances[np.abs(variances) < RANK_ROUNDING * variances[-1]] = 0.0
     robust = replace(robust, cov_factor=fitted.cov_factor @ (axes * np.sqrt(np.maximum(variances, 0.0))))
-    directions = _unmeasured_directions(fitted, cluster, variances, axes)
-    if not directions.shape[1]:
-        return robust
-    # The variance that is missing may be as far above the model's as any that was measured.
-    unmeasured = fitted.cov_factor @ directions * np.sqrt(max(variances[-1], 1.0))
-    lost = rests_on_unmeasured(robust.cov_factor, unmeasured) & fitted.has_se
-    unit = "row" if cluster is None else "cluster"
-    cause = (
-        f"part of each estimate rests on a single {unit}, or on {unit}s that are fitted exactly, so nothing shows how "
-        f"such {unit}s vary"
+    if directions.shape[1]:
+        # The variance that is missing may be as far above the model's as any that was measured.
+        unmeasured = fitted.cov_factor @ directions * np.sqrt(max(variances[-1], 1.0))
+        lost = rests_on_unmeasured(robust.cov_factor, unmeasured) & fitted.has_se
+        unit = "row" if kind.options.get("cluster") is None else "cluster"
+        cause = (
+            f"part of each estimate rests on a single {unit}, or on {unit}s that are fitted exactly, so nothing shows "
+            f"how such {unit}s vary"
+        )
+        robust = _without_errors(replace(robust, unmeasured=unmeasured), lost, cause)
+    if len(kind.clusters) == 2 and variances[0] < -(NO_VARIATION**2):
+        return _not_positive(robust, fitted.cov_factor @ (axes * np.sqrt(np.maximum(-variances, 0.0))))
+    return robust
+
+
+def _not_positive(fitted: Estimate, negative: np.ndarray) -> Estimate:
+    """The estimate with the finding that its two-way covariance is F F' - N N', of which it has kept only F F'.
+
+    N is `negative`, (p, k). A parameter whose own variance is not positive has no standard error.
+    """
+    names = fitted.target.problem.layout.names
+    lost = fitted.has_se & (np.linalg.norm(negative, axis=1) >= fitted.std_errors)
+    raised = fitted.has_se & rests_on_unmeasured(fitted.cov_factor, negative)
+    message = (
+        "The two-way covariance is not positive semidefinite, as happens when one way has few clusters. Its negative "
+        f"part is left out, which raises the standard error of {listing(names(raised & ~lost)) or 'some combinations'}"
     )
-    return _without_errors(replace(robust, unmeasured=unmeasured), lost, cause)
+    if lost.any():
+        message += f". The variance of {listing(names(lost))} is itself negative, and gives no standard error"
+    message += ". Cluster one way, and put a dummy for each cluster of the other in the model."
+    findings = (*fitted.findings, Finding("non_regular", names(raised), message))
+    return replace(fitted, diagnosis=fitted.diagnosis.with_non_regular(lost), findings=findings)
 
 
 def _without_errors(fitted: Estimate, lost: np.ndarray, cause: str) -> Estimate:
@@ -172,28 +216,28 @@ def _without_errors(fitted: Estimate, lost: np.ndarray, cause: str) -> Estimate:
     labels = fitted.target.problem.layout.names(lost)
     message = (
         f"The sandwich has no variance for {listing(labels) or 'a combination of the parameters'}: {cause}. Whatever "
-        "depends on that part has no standard error. Use cov_type='observed' for those"
+        f"depends on that part has no standard error. {_REMEDIES.get(fitted.cov_type, _REMEDIES['robust'])}"
     )
-    message += "." if fitted.cluster is None else ", in a model with a random effect for each cluster."
     findings = (*fitted.findings, Finding("non_regular", labels, message))
     return replace(fitted, diagnosis=fitted.diagnosis.with_non_regular(lost), findings=findings)
 
 
-def _unmeasured_directions(
-    fitted: Estimate, cluster: np.ndarray | None, variances: np.ndarray, axes: np.ndarray
-) -> np.ndarray:
+def _unmeasured_directions(fitted: Estimate, kind: CovarianceKind, inner: np.ndarray) -> np.ndarray:
     """Orthonormal directions (k, r), in the columns of L, along which at most one cluster has any score.
 
-    `variances` (k,) and `axes` (k, k) are the eigenvalues and eigenvectors of L'ML. The scores add up to zero, so
+    `inner` (k, k) is L'ML, for a `kind` that has at most one way of clustering. The scores add up to zero, so
     such a cluster's is zero whatever its data, and the meat is singular. That proves nothing by itself where it is as
     singular as G clusters must leave it, with rank G - 1, or where a prior keeps the sum from zero.
     """
     target = fitted.target
+    variances, axes = np.linalg.eigh(inner)
+    cluster = kind.clusters[0] if kind.clusters else None
     if target.density.priors.terms:
         return _informed_by_one_cluster(fitted, cluster, axes)
     null = axes[:, variances < NO_VARIATION**2 * max(variances[-1], 1.0)]
-    n_clusters = np.count_nonzero(row_weights(target)) if cluster is None else cluster.max() + 1
-    if not null.size or len(variances) - null.shape[1] < n_clusters - 1:
+    if not null.size:
+        return null
+    if len(variances) - null.shape[1] < min(kind.most_directions, np.count_nonzero(row_weights(target)) - 1):
         return null
     return _informed_by_one_cluster(fitted, cluster, null)
 
@@ -205,7 +249,7 @@ def _informed_by_one_cluster(fitted: Estimate, cluster: np.ndarray | None, withi
     cluster's rows Z_g whose singular value is 1. That needs the leverages |z_i|^2 to add up to 1 or more there.
     """
     target, theta = fitted.target, fitted.theta
-    sizes, axes = np.linalg.eigh(meat(target, theta, fitted.cov_factor @ within, None))
+    sizes, axes = np.linalg.eigh(_by_rows(target, theta, fitted.cov_factor @ within))
     varies = sizes > NO_VARIATION**2 * max(sizes[-1], 1.0)
     found = [within @ axes[:, ~varies]]
     if varies.any():

@@ -55,7 +55,8 @@ class Problem:
     initvals: Mapping[str, Any] = field(default_factory=dict)  # as declared in the model
     penalties: tuple[str, ...] = ()
     discrete: dict[str, np.ndarray] = field(default_factory=dict)  # the values of the variables whose role is "fixed"
-    weights: np.ndarray | None = None  # frequency weights, one for each row before any is left out
+    weights: np.ndarray | None = None  # one for each row before any is left out
+    has_sampling_weights: bool = False  # whether those are a survey's, scaled to a mean of 1, and not frequencies
     specification: "Specification | None" = None  # the formula, for a model that was built from one
     random: tuple[str, ...] = ()  # the random effects
     quadrature: int = 1  # the number of nodes on which they are integrated
@@ -291,18 +292,29 @@ class Problem:
         extra = {*self.structure.deterministics, *self.absent, *self.summed}
         return {name: value for name, value in point.items() if name not in extra}
 
-    def with_weights(self, weights: Any) -> "Problem":
-        """The problem in which each row counts `weights` times."""
-        if weights is None:
-            return replace(self, weights=None)
-        weights = self.terms(self.folder())[1].per_row(numeric_copy("weights=", weights), "weights").astype(float)
+    def with_weights(self, weights: Any, is_sampling: bool = False) -> "Problem":
+        """The problem in which each row counts `weights` times. Sampling weights are scaled to a mean of 1."""
+        keyword = "sampling_weights" if is_sampling else "weights"
+        rows = self.terms(self.folder())[1]
+        weights = rows.per_row(numeric_copy(f"{keyword}=", weights), keyword).astype(float)
         usable = (weights >= 0) & (weights < np.inf)
         if not usable.all():
             row = np.argmin(usable)
-            raise ModelError(f"weights= must be finite and not negative, but it is {weights[row]:g} in row {row}.")
-        if not weights.any():
-            raise ModelError("weights= is zero in every row, so there are no data.")
-        return replace(self, weights=weights)
+            raise ModelError(f"{keyword}= must be finite and not negative, but it is {weights[row]:g} in row {row}.")
+        counted = weights[rows.used & (weights > 0)]
+        if not len(counted):
+            raise ModelError(f"{keyword}= is zero in every row, so there are no data.")
+        if is_sampling:
+            weights /= counted.mean()
+        return replace(self, weights=weights, has_sampling_weights=is_sampling)
+
+    def refuse_sampling_weights(self, subject: str) -> None:
+        """Raise a ModelError, which begins with `subject`, if the weighted log density is not a likelihood."""
+        if self.has_sampling_weights:
+            raise ModelError(
+                f"{subject} needs a likelihood, and with sampling_weights= there is only an estimate of the "
+                "population's. Use Wald limits, wald_test, score_test or the bootstrap, which follow the design."
+            )
 
     def with_inputs(self, data: dict[Variable, Any], **changes: Any) -> "Problem":
         """The problem with these inputs. It keeps what is known of the parameters, unless their inputs changed."""

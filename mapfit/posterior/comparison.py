@@ -44,7 +44,7 @@ class Compared:
 def maximum(fitted: Estimate, priors: bool) -> Estimate:
     """The MAP or the MLE, with the same kind of standard errors as the fit."""
     other = with_priors(fitted, priors)
-    return fitted if other is fitted else with_covariance(other, fitted.cov_type, fitted.cluster)
+    return fitted if other is fitted else with_covariance(other, fitted.cov_kind)
 
 
 @np.errstate(all="ignore")

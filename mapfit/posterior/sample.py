@@ -83,6 +83,7 @@ def sample(
     The steps are: find the mode, check the tails, look for other modes, whiten, apply the optional maps, and run NUTS.
     After divergences it is run once more with shorter steps.
     """
+    fitted.target.problem.refuse_sampling_weights("The posterior")
     began = time.perf_counter()
     random = generator(seed)
     fitted = unrestricted(fitted)

@@ -53,8 +53,9 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     if fitted.restricted is None:  # a restricted likelihood cannot be compared with that of another design
         result["llnull"] = llnull
     if df_model and fitted.target.estimator == "MLE":
-        identified = not fitted.diagnosis.unidentified.any()
-        result["llr_pvalue"] = chdtrc(df_model, max(2 * (llf - llnull), 0)) if identified else np.nan
+        # The ratio trusts the model, which robust errors do not.
+        is_valid = not fitted.diagnosis.unidentified.any() and fitted.cov_type == "observed"
+        result["llr_pvalue"] = chdtrc(df_model, max(2 * (llf - llnull), 0)) if is_valid else np.nan
     # A density's logarithm depends on the units, so a ratio of two means nothing.
     if fitted.restricted is None and not problem.structure.named[name].dtype.startswith("float"):
         result["prsquared"] = 1 - np.divide(llf, llnull)

@@ -16,6 +16,7 @@ from mapfit import posterior
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.fit_statistics import likelihood_statistics
+from mapfit.inference.sandwich import row_weights
 from mapfit.marginal.discrete import summation_notes
 from mapfit.predict.design import design_moments
 from mapfit.predict.glm_statistics import formula_notes
@@ -86,10 +87,10 @@ def _counted(count: int, noun: str) -> str:
 def _estimate_notes(fitted: Estimate) -> list[str]:
     target = fitted.target
     lines = [statistics_note(likelihood_statistics(fitted)), _rows_note(target)]
-    if fitted.cluster is not None:
-        lines.append(f"Standard errors: clustered, in {fitted.cluster.max() + 1:,} clusters")
-    elif fitted.cov_type == "robust":
-        lines.append("Standard errors: robust (HC0)")
+    if target.problem.weights is not None:
+        lines.append(_weights_note(target))
+    if fitted.cov_type != "observed":
+        lines.append(f"Standard errors: {fitted.cov_kind.description}")
     if fitted.restricted is not None:
         names = [name for name, columns in target.problem.layout.columns.items() if target.integrated[columns].any()]
         lines.append(f"REML integrates out {listing(names)}, so llf, AIC and BIC compare only fits of one design.")
@@ -106,6 +107,16 @@ def _estimate_notes(fitted: Estimate) -> list[str]:
     if differenced:
         lines.append(f"Part of {listing(differenced)} has no exact derivative, and was differenced numerically.")
     return lines
+
+
+def _weights_note(target: Target) -> str:
+    problem = target.problem
+    columns = {} if problem.specification is None else problem.specification.row_columns
+    column = columns.get("sampling_weights" if problem.has_sampling_weights else "weights")
+    source = "" if column is None else f" in {column!r}"
+    if problem.has_sampling_weights:
+        return f"Weights: sampling weights{source}, scaled to a mean of 1, so the log-likelihood is a pseudo-likelihood"
+    return f"Weights: frequencies{source}, which add up to {row_weights(target).sum():,.10g}"
 
 
 def _rows_note(target: Target) -> str:

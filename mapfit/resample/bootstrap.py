@@ -10,13 +10,14 @@ import pandas as pd
 
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, listing, warn
+from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.reestimate import warm_start
 from mapfit.inference.intervals import quantities_table
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import EstimatedQuantities, Parameters
-from mapfit.inference.sandwich import codes_of, warn_if_rows_may_be_paired
+from mapfit.inference.row_options import covariance_kind, warn_if_rows_may_be_paired
 from mapfit.numerics.seeded_runs import run_seeded
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
@@ -55,8 +56,13 @@ def warn_if_limits_are_outcomes(simulator: Simulator, remedy: str) -> None:
 def default_kind(fitted: Estimate) -> str:
     """The bootstrap that assumes what the fit's own standard errors do, where the model can be simulated."""
     target = fitted.target
+    if fitted.cov_type == "hac":
+        raise ModelError(
+            "No kind of bootstrap keeps the dependence over time that Newey-West errors allow for. Use Wald limits, "
+            "or pass cluster= with a label for each long block of rows."
+        )
     if fitted.cov_type != "observed":
-        return "rows" if fitted.cluster is None else "cluster"
+        return "rows" if fitted.cov_kind.options.get("cluster") is None else "cluster"
     if target.full.as_terms is None:
         return "parametric"
     try:
@@ -86,6 +92,8 @@ def bootstrap_replicates(
     if not kind:
         kind = default_kind(fitted) if cluster is None else "cluster"
     check_method(kind, ("parametric", "rows", "cluster"), "kind")
+    if fitted.cov_type == "survey" and (cluster is not None or kind != default_kind(fitted)):
+        raise ModelError("A survey is resampled as its design says. Leave out kind= and cluster=.")
     if kind == "parametric":
         if not fitted.at_maximum:
             raise ModelError(f"There is no estimate to simulate from. {fitted.findings[0].message}")
@@ -95,13 +103,13 @@ def bootstrap_replicates(
         warn_if_limits_are_outcomes(simulator, f"Use {remedy}.")
     else:
         target.density.by_rows("The row bootstrap" if kind == "rows" else "The cluster bootstrap")
-    if kind == "rows" and fitted.cov_type != "robust":  # a robust fit has said so already
+    if kind == "rows" and fitted.cov_type in ("observed", "cluster"):  # any other fit has said so already
         warn_if_rows_may_be_paired(target)
     if cluster is not None and kind != "cluster":
         raise ModelError(f"cluster= is for kind='cluster', and the kind is {kind!r}.")
-    codes = _cluster_codes(fitted, cluster) if kind == "cluster" else None
+    units = _units(fitted, cluster) if kind == "cluster" or fitted.cov_type == "survey" else None
     n = checked_count(n)
-    work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), codes, n)
+    work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), units, n)
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
     report = None if advance is None else lambda steps: advance(steps=steps * work.size)
@@ -109,16 +117,14 @@ def bootstrap_replicates(
     return [one for batch in batches for one in batch][:n]
 
 
-def _cluster_codes(fitted: Estimate, cluster: Any) -> np.ndarray:
-    """The codes of the groups that were given, or else the fit's own."""
-    if cluster is None:
-        if fitted.cluster is None:
-            raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
-        return fitted.cluster
-    specification = fitted.target.problem.specification
-    if specification is not None:
-        cluster = specification.data.by_row("cluster", cluster)
-    return codes_of(fitted.target, cluster)
+def _units(fitted: Estimate, cluster: Any) -> CovarianceKind:
+    """The groups that were given, or else the fit's own."""
+    units = fitted.cov_kind if cluster is None else covariance_kind(fitted.target, cluster=cluster)
+    if not units.clusters:
+        raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
+    if len(units.clusters) > 1:
+        raise ModelError("The bootstrap resamples one way of clustering. Choose it with cluster=, or use Wald limits.")
+    return units
 
 
 def _observed_cov_factor(fitted: Estimate) -> np.ndarray | None:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import Finding, ModelError, check_method, collecting_warnings, listing, warn
+from mapfit.estimate.covariance_kind import ROBUST
 from mapfit.estimate.estimate import Estimate, estimate
 from mapfit.estimate.integration import with_checked_integral
 from mapfit.inference.intervals import interval_table
@@ -111,7 +112,7 @@ class Experiment:
             replicates = bootstrap_replicates(fitted, BOOTSTRAP_SIZE, random_seed=random)
             return percentile_table(replicates, estimated(blocks, fitted), self.alpha)
         if method == "robust":
-            return interval_table(estimated(blocks, with_covariance(fitted, "robust", None)), self.alpha)
+            return interval_table(estimated(blocks, with_covariance(fitted, ROBUST)), self.alpha)
         return interval_table(estimated(blocks, fitted), self.alpha, method)
 
     def replicates_frame(self, records: list[np.ndarray]) -> pd.DataFrame:

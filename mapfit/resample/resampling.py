@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.errors import ModelError
+from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.estimate.diagnosis import Ray
 from mapfit.estimate.estimate import Estimate, SearchSettings
 from mapfit.estimate.reach import is_cut_off
@@ -44,7 +45,7 @@ class Resampling:
     """Gives `size` replicates a call, of which at most `wanted` are used.
 
     `start` is the estimate if that is a regular maximum, and `cov_factor` a factor of its observed covariance.
-    `cluster` has each row's group for the cluster bootstrap. A parametric one simulates at `theta`.
+    `units` has the clusters, or a survey's units, if those are what is drawn. A parametric one simulates at `theta`.
     """
 
     target: Target
@@ -52,7 +53,7 @@ class Resampling:
     theta: np.ndarray
     start: np.ndarray | None
     cov_factor: np.ndarray | None
-    cluster: np.ndarray | None
+    units: CovarianceKind | None
     wanted: int
 
     def __reduce__(self) -> tuple:
@@ -106,9 +107,12 @@ class Resampling:
 
     def _resampled_weights(self, random: np.random.Generator) -> np.ndarray:
         """How many times each row counts in one resample, drawn with replacement, of rows or of clusters."""
-        if self.cluster is not None:
-            groups = self.cluster.max() + 1
-            return self._weights * np.bincount(random.integers(groups, size=groups), minlength=groups)[self.cluster]
+        if self.units is not None:
+            [codes], sizes = self.units.clusters, self.units.stratum_sizes
+            if sizes is not None:
+                return self._weights * _drawn_within_strata(sizes, random)[codes]
+            groups = codes.max() + 1
+            return self._weights * np.bincount(random.integers(groups, size=groups), minlength=groups)[codes]
         weights = np.zeros(len(self._weights))
         for rows in self.samples:
             if self.target.problem.weights is None:
@@ -195,6 +199,16 @@ class Resampling:
             theta = transform.backward(end.x + end.model.newton / end.model.scale)
             return None if is_cut_off(target, theta) else Replicate(theta)
         return None
+
+
+def _drawn_within_strata(sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A factor for each unit's weight: n / (n - 1) for each time it is among n - 1 drawn from its stratum of n.
+
+    That gives a total the design's variance, however small the strata (Rao and Wu 1988, Journal of the American
+    Statistical Association 83).
+    """
+    drawn = (sizes.cumsum() - sizes).repeat(sizes - 1) + random.integers(sizes.repeat(sizes - 1))
+    return np.bincount(drawn, minlength=sizes.sum()) * (sizes / (sizes - 1)).repeat(sizes)
 
 
 def _replicate_of(found: Estimate) -> Replicate:

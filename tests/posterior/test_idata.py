@@ -77,7 +77,7 @@ def test_the_log_likelihood_repeats_weighted_rows_and_skips_missing_ones():
     expected = stats.norm.logpdf([1, 1, 4], idata.posterior["mu"].values[..., None])
     np.testing.assert_allclose(idata.log_likelihood["y"], expected)
     with pytest.raises(mapfit.ModelError, match="whole numbers"):
-        mapfit.fit(model, weights=[0.5, 1, 1, 1], **QUICK)
+        mapfit.fit(model, weights=[0.5, 1, 1, 1], cov_type="observed", **QUICK)
 
 
 def test_potentials_are_added_row_by_row():
