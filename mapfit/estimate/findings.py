@@ -9,6 +9,7 @@ from pytensor.graph.traversal import ancestors
 from mapfit.compat.pymc import family_name
 from mapfit.errors import Finding, Kind, listing
 from mapfit.estimate.diagnosis import Competitor, Diagnosis
+from mapfit.hessian.poles import nearest_edges
 from mapfit.optimize.newton import UNBOUNDED_GRADIENT
 from mapfit.target import Target
 
@@ -81,10 +82,11 @@ class _Writer:
                 "effects out, or sample with mcmc=True.",
             )
         if self._prior_is_the_spike(mask):
+            edges = nearest_edges(self.target.density, self.theta)
             return self._finding(
                 "no_finite_optimum",
                 mask,
-                f"The prior's density grows without limit as {self._values(mask, self.theta, 'nears')}, and the data "
+                f"The prior's density grows without limit as {self._values(mask, edges, 'nears')}, and the data "
                 "do not outweigh it, so the posterior has no mode and nothing has a standard error. Use priors=False "
                 "for the MLE, or mcmc=True for the posterior.",
             )
@@ -105,9 +107,7 @@ class _Writer:
         density = self.target.density
         if not density.priors.terms:
             return False
-        lower, upper = density.bounds.lower, density.bounds.upper
-        nearest = np.where(self.theta - lower < upper - self.theta, lower, upper)
-        approach = np.where(np.isfinite(nearest), nearest, 0.0) - self.theta
+        approach = nearest_edges(density, self.theta) - self.theta
         prior = density.priors.evaluate(self.theta, 1).gradient * approach
         likelihood = density.likelihood.evaluate(self.theta, 1).gradient * approach
         return bool((mask & (prior > np.fmax(likelihood, UNBOUNDED_GRADIENT))).any())

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from mapfit.hessian.poles import on_a_pole
 from mapfit.hessian.protocols import LogDensity
-from mapfit.hessian.transforms import Transform, undefined_evaluation
+from mapfit.hessian.transforms import ModelTransform, Transform, undefined_evaluation
 from mapfit.model.usage import usages
 from mapfit.optimize.objective import Evaluation, Objective
 
@@ -74,6 +75,18 @@ class TransformedDensity(Objective):
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         """A mask of the coordinates that have gone about as far as floating point lets them."""
         return self.transform.exhausted(x)
+
+    def on_a_pole(self, x: np.ndarray) -> np.ndarray:
+        """A mask of the coordinates that have collapsed onto a pole of the priors."""
+        transform = self.transform
+        if not isinstance(transform, ModelTransform):
+            return super().on_a_pole(x)
+        theta = transform.backward(x)
+        return on_a_pole(self.density, theta, np.isin(np.arange(len(theta)), transform.owners))[transform.owners]
+
+    def has_differenced_hessian(self) -> bool:
+        """Whether the density's Hessian comes from differences of its gradient."""
+        return self.density.differenced_hessian
 
     def is_nonsmooth(self) -> bool:
         """Whether the density's gradient can jump."""

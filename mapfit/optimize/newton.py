@@ -90,8 +90,8 @@ class NewtonRun:
 
 
 def escaping(objective: Objective, x: np.ndarray, at: Evaluation) -> np.ndarray:
-    """A mask of the coordinates that have run out of floating point while they were still gaining."""
-    return objective.exhausted(x) & (np.abs(at.gradient) > UNBOUNDED_GRADIENT)
+    """A mask of the coordinates that have run out of floating point while still gaining, or are bound to."""
+    return (objective.exhausted(x) & (np.abs(at.gradient) > UNBOUNDED_GRADIENT)) | objective.on_a_pole(x)
 
 
 def is_spike(objective: Objective, path: list[np.ndarray], value: float, noise: float) -> bool:

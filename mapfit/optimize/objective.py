@@ -78,6 +78,14 @@ class Objective(ABC):
         """Which coordinates have gone about as far as floating point lets them."""
         return np.abs(x) > LARGEST_COORDINATE
 
+    def on_a_pole(self, x: np.ndarray) -> np.ndarray:
+        """Which coordinates are known to lead from here to an infinite value."""
+        return np.zeros(len(x), bool)
+
+    def has_differenced_hessian(self) -> bool:
+        """Whether the Hessian comes from differences of the gradient, and so has fewer digits."""
+        return False
+
     def is_nonsmooth(self) -> bool:
         """Whether the value or the gradient can jump."""
         return False
@@ -136,6 +144,9 @@ class Restricted(Objective):
 
     def is_opaque(self) -> bool:
         return self.objective.is_opaque()
+
+    def has_differenced_hessian(self) -> bool:
+        return self.objective.has_differenced_hessian()
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         return self.objective.exhausted(self.lift(x))[self.free]

@@ -15,6 +15,8 @@ from mapfit.optimize.objective import Evaluation, Objective
 ILL_CONDITIONED = 1e-7
 # Even then, this much is what rounding leaves of an exactly flat direction.
 NO_CURVATURE = 1e-24
+# Differences find such a direction to nine digits or more, and the curvature that is left is the square of its error.
+NO_DIFFERENCED_CURVATURE = 1e-18
 # And this share of the gradient's largest component is what rounding leaves of its component along one.
 NO_GRADIENT = 1e-9
 # A negative eigenvalue smaller than this is rounding, not a saddle.
@@ -68,8 +70,9 @@ class Quadratic:
     and a `saddle` if one is clearly negative.
     """
 
-    def __init__(self, at: Evaluation, along: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, at: Evaluation, along: Callable[[np.ndarray], np.ndarray], differenced: bool = False) -> None:
         self._along = along
+        self._no_curvature = NO_DIFFERENCED_CURVATURE if differenced else NO_CURVATURE
         scale = np.sqrt(np.abs(at.hessian.diagonal()))
         unused = []
         if not scale.all():
@@ -90,7 +93,7 @@ class Quadratic:
         else:
             values, vectors, components = self._spectrum
             self.newton = vectors @ (components / np.maximum(np.abs(values), NO_CURVATURE))
-            self.concave = not unused and values.min() > NO_CURVATURE
+            self.concave = not unused and values.min() > self._no_curvature
             self.saddle = values.min() < -SADDLE
         self.full_step = self.newton / scale
         self.decrement = float(self.newton @ self.gradient)
@@ -166,13 +169,14 @@ class Quadratic:
             vectors[:, weak] = vectors[:, weak] @ rotation
             threshold = ILL_CONDITIONED * np.abs(values[weak]).max()
         components = self.gradient @ vectors
-        flat = (np.abs(values) <= NO_CURVATURE) & (np.abs(components) < NO_GRADIENT * (1 + np.abs(components).max()))
+        flat = np.abs(values) <= self._no_curvature
+        flat &= np.abs(components) < NO_GRADIENT * (1 + np.abs(components).max())
         return _Spectrum(values, vectors, np.where(flat, 0.0, components))
 
 
 def quadratic_at(objective: Objective, x: np.ndarray, at: Evaluation) -> Quadratic:
     """The quadratic model of an objective at `x`, where its evaluation of order 2 is `at`."""
-    return Quadratic(at, lambda basis: objective.evaluate(x, 2, basis).hessian)
+    return Quadratic(at, lambda basis: objective.evaluate(x, 2, basis).hessian, objective.has_differenced_hessian())
 
 
 def _damped(components: np.ndarray, curvatures: np.ndarray, radius: float) -> tuple[np.ndarray, float]:

@@ -1,0 +1,73 @@
+"""Flat directions and poles of a prior beside random effects are named, in a bounded number of evaluations."""
+
+import warnings
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special
+
+import mapfit
+from mapfit.marginal.laplace import Marginal
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """Fits a model, and fails once that has taken more than so many Hessians of the marginal likelihood."""
+    evaluate = Marginal.evaluate
+
+    def fit(model, most, **keywords):
+        orders = []
+
+        def counting(self, theta, order, basis=None):
+            orders.append(order)
+            assert orders.count(2) <= most
+            return evaluate(self, theta, order, basis)
+
+        monkeypatch.setattr(Marginal, "evaluate", counting)
+        with warnings.catch_warnings(action="ignore"):
+            return mapfit.fit(model, progressbar=False, **keywords)
+
+    return fit
+
+
+def treatments(seed, intercept):
+    rng, who, arm = np.random.default_rng(seed), np.arange(504) // 72, np.arange(504) % 4
+    y = rng.binomial(1, special.expit(rng.normal(0.5, 1.6, 7)[who] + np.array([0, 0.5, -0.4, 0.4])[arm]))
+    with pm.Model() as model:
+        b, sd = pm.Flat("b", shape=4), pm.HalfFlat("sd")
+        if intercept == "mean":
+            u = pm.Normal("u", pm.Flat("a"), sd, shape=7)
+        else:
+            u = sd * pm.Normal("u", shape=7) + (pm.Flat("a") if intercept else 0.0)
+        pm.Bernoulli("y", logit_p=b[arm] + u[who], observed=y)
+    return model
+
+
+@pytest.mark.parametrize("intercept", ["added", "mean"])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_intercept_beside_every_dummy(counted, seed, intercept):
+    model = treatments(seed, intercept)
+    fit, identified = counted(model, 100), counted(treatments(seed, None), 100)
+    assert [(x.kind, set(x.parameters)) for x in fit.diagnostics] == [
+        ("not_identified", set(fit.params.index) - {"sd"})
+    ]
+    assert fit.llf == pytest.approx(identified.llf)
+    assert fit.bse["sd"] == pytest.approx(identified.bse["sd"], rel=1e-4)
+    assert fit.derived(model["a"] + model["b"][0]).std_error.item() == pytest.approx(identified.bse["b[0]"], rel=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e-4])
+def test_the_pole_of_an_lkj_prior_at_a_zero_scale(counted, unit):
+    rng, group = np.random.default_rng(2), np.arange(240) // 6
+    x = rng.binomial(1, 0.25, 240)
+    y = 1.5 + rng.normal(0, 0.35, 40)[group] + (rng.normal(0, 0.3, 40)[group] - 0.6) * x + rng.normal(0, 0.7, 240)
+    with pm.Model() as model:
+        chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.Exponential.dist(0.5 / unit, shape=2))
+        u = (chol @ pm.Normal("z", shape=(2, 40))).T + pm.Flat("mean", shape=2)
+        pm.Normal("y", u[group, 0] + u[group, 1] * x, pm.HalfFlat("sigma"), observed=y * unit)
+    (finding,) = counted(model, 400).diagnostics
+    assert finding.kind == "no_finite_optimum"
+    assert "chol[2]" in finding.parameters
+    assert "The prior's density grows without limit" in finding.message
+    assert counted(model, 400, priors=False).converged
