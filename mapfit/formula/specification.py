@@ -70,6 +70,10 @@ class Encoded:
         require(series.notna().to_numpy(), _argument_name(keyword, values), series, rule, self.rows)
         return whole
 
+    def series(self, keyword: str, values: Any) -> pd.Series:
+        """An argument for the complete rows, from a column's name or a value for every row."""
+        return columns.cleaned(self._whole(keyword, values).iloc[self.rows])
+
     def labels(self, keyword: str, values: Any) -> np.ndarray:
         """A copy of `cluster` or `strata`, for every row of the frame, complete or not."""
         return np.array(self._whole(keyword, values))
@@ -77,7 +81,7 @@ class Encoded:
     def weights(self, keyword: str, values: Any) -> np.ndarray:
         """`weights` or `sampling_weights` as numbers, for the complete rows."""
         name = _argument_name(keyword, values)
-        weights = columns.as_numbers(columns.cleaned(self._whole(keyword, values).iloc[self.rows]), name)
+        weights = columns.as_numbers(self.series(keyword, values), name)
         require(np.isfinite(weights) & (weights >= 0), name, weights, "a weight is from 0 up.", self.rows)
         return weights
 
@@ -196,7 +200,7 @@ class Specification:
         return self._read(columns.as_frame(data), response, groups).data
 
     @cached_property
-    def _fitted_frame(self) -> pd.DataFrame:
+    def fitted_frame(self) -> pd.DataFrame:
         """The clean columns, in the rows that the model was built on."""
         return self._complete_rows(self.data.frame, self.arguments, response=True)[0]
 
@@ -205,12 +209,12 @@ class Specification:
         """Each piece of code that a prediction runs, with some of its fitted values."""
         expressions = self.predictors
         expressions += [e for key, e in self.arguments.items() if key not in ABOUT_RESPONSE]
-        return [(e, e.sample(self._fitted_frame, self.reader.context)) for e in expressions if e.is_code]
+        return [(e, e.sample(self.fitted_frame, self.reader.context)) for e in expressions if e.is_code]
 
     def _check_new_rows(self, frame: pd.DataFrame) -> None:
         for expression, sample in self._samples:
             read = self.reader.needs([expression])
-            if not frame[read].equals(self._fitted_frame[read]):
+            if not frame[read].equals(self.fitted_frame[read]):
                 expression.check_new_rows(sample, frame, self.reader.context)
 
     def remembering(self, **arguments: Any) -> "Specification":

@@ -110,10 +110,10 @@ def test_weights_and_clusters_follow_the_rows():
     data = with_empty_rows(DATA)
     encoded = read(data).data
     assert encoded.left_out == len(DATA)
-    np.testing.assert_array_equal(encoded.by_row("weights", "count"), DATA["count"])
-    np.testing.assert_array_equal(encoded.by_row("cluster", data.group.to_numpy()), pd.factorize(DATA.group)[0])
+    np.testing.assert_array_equal(encoded.weights("weights", "count"), DATA["count"])
+    np.testing.assert_array_equal(encoded.labels("cluster", data.group.to_numpy())[encoded.rows], DATA.group)
     with pytest.raises(ModelError, match="120 rows"):
-        encoded.by_row("weights", np.ones(60))
+        encoded.weights("weights", np.ones(60))
 
 
 def test_functions_and_constants_come_from_the_caller_but_columns_do_not():
