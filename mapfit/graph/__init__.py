@@ -1,1 +1,1 @@
-"""A PyTensor graph becomes stable NumPy code, with no compiler. Nothing here knows statistics."""
+"""A PyTensor graph becomes stable code, in NumPy or in a native loop. Nothing here knows statistics."""

@@ -24,6 +24,7 @@ from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.partial_form import PartialFormStage
 from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
+from mapfit.hessian.recurrence import Recurrence
 from mapfit.hessian.rows import Block, BoundSums, Rows
 from mapfit.hessian.scan import ScanStates
 from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
@@ -312,6 +313,8 @@ def _runnable(stage: RowStage | OpStage) -> Stage:
     if isinstance(stage.step.op, PartialForm):
         return PartialFormStage(stage)
     if isinstance(stage.step.op, Scan):
+        with suppress(NotImplementedError):
+            return Recurrence(stage)
         with suppress(NotRowwise):
             return ScanStates(stage, Function)
     return TensorOp(stage)

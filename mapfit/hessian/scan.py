@@ -55,19 +55,25 @@ def all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variabl
     return states, inputs, open_wrapped([*begun, *results[len(lags) :]], {})
 
 
+def lags_of(stage: OpStage) -> list[int] | None:
+    """How many initial values each output of a Scan has. None unless it keeps all of a fixed number of real steps."""
+    layout = scan_layout(stage.step.op)
+    real = all(getattr(x, "dtype", "").startswith("float") for x in stage.step.outputs)
+    steps = stage.inputs[0]
+    if layout.stops_early or layout.n_overwritten or layout.n_carried or not real or isinstance(steps, Address):
+        return None
+    lags = [-min(reads) for reads in layout.reads] + [0] * layout.n_series
+    whole = all(shape[0] == steps + lag for shape, lag in zip(stage.shapes, lags, strict=True))
+    return lags if whole else None
+
+
 class ScanStates:
     """The `Stage` of a Scan. `make_function` is `Function`. Raises NotRowwise for a Scan that F cannot stand for."""
 
     def __init__(self, stage: OpStage, make_function: Callable[[Program], "Function"]) -> None:
-        step, layout = stage.step, scan_layout(stage.step.op)
-        real = all(getattr(x, "dtype", "").startswith("float") for x in step.outputs)
-        steps = stage.inputs[0]
-        if layout.stops_early or layout.n_overwritten or layout.n_carried or not real or isinstance(steps, Address):
+        if lags_of(stage) is None:
             raise NotRowwise
-        lags = [-min(reads) for reads in layout.reads] + [0] * layout.n_series
-        if any(shape[0] != steps + lag for shape, lag in zip(stage.shapes, lags, strict=True)):
-            raise NotRowwise
-        states, inputs, graphs = all_steps(step)
+        states, inputs, graphs = all_steps(stage.step)
         self.size = stage.size
         self.operation = Operation(stage)
         self._addresses = [x for x in stage.inputs if isinstance(x, Address)]

@@ -1,11 +1,12 @@
-"""Derivatives of an expression, in forward mode.
+"""Derivatives of an expression: in forward mode, and in reverse mode for the step of a native loop.
 
 The derivative of a switch is the switch of the derivatives, so a branch that is not taken cannot spoil the result.
 A function's own derivative comes from the table in `functions`. An operation that is not there takes PyTensor's
 rule, and one that has no rule is differenced in that argument alone.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from pytensor import scalar as ps
@@ -22,10 +23,13 @@ NO_DERIVATIVE = (NotImplementedError, MethodNotDefined, NullTypeGradError)
 
 
 class Derivative:
-    """``Derivative(wrt)(y)`` is the expression for dy / d`wrt`. Parts that expressions share are done once."""
+    """``Derivative(wrt)(y)`` is the expression for dy / d`wrt`. Parts that expressions share are done once.
 
-    def __init__(self, wrt: Node) -> None:
-        self._known = {wrt: ONE}
+    If `wrt` maps inputs to their tangents, it is the derivative in that direction.
+    """
+
+    def __init__(self, wrt: Node | Mapping[Node, Node]) -> None:
+        self._known = {wrt: ONE} if isinstance(wrt, Node) else dict(wrt)
 
     def __call__(self, root: Node) -> Node:
         known = self._known
@@ -43,6 +47,29 @@ class Derivative:
         if x.op == "switch":
             return a.switch(x.args[0], inner[1], inner[2])
         return a.add(*(a.multiply(_partial(x, i), d) for i, d in enumerate(inner) if d is not ZERO))
+
+
+def pullback(outputs: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+    """The derivative in each of `inputs` of the sum of `outputs` times constant `weights`, in one reverse pass.
+
+    A branch that is not taken gets an adjoint of zero. So if it may have no derivative, the code must keep zeros.
+    """
+    shares: dict[Node, list[Node]] = defaultdict(list)
+    for output, weight in zip(outputs, weights, strict=True):
+        shares[output].append(weight)
+    for x in reversed(list(walk(outputs, stop=lambda x: not x.varies or x.boolean))):
+        if not x.varies or x.boolean:
+            continue
+        adjoint = a.add(*shares[x])
+        if x.op == "switch":
+            shares[x.args[1]].append(a.switch(x.args[0], adjoint, ZERO))
+            shares[x.args[2]].append(a.switch(x.args[0], ZERO, adjoint))
+            continue
+        for i, arg in enumerate(x.args):
+            if arg.varies:
+                share = a.scale(adjoint, x.weights[i]) if x.op == "add" else a.multiply(_partial(x, i), adjoint)
+                shares[arg].append(share)
+    return [a.add(*shares[x]) for x in inputs]
 
 
 def placeholders(count: int) -> tuple[Node, ...]:

@@ -208,14 +208,33 @@ class Folder:
         count = self.moved_inputs(step)
         if count:
             return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]
+        if isinstance(op, Scan) and not self._may_change_shape(step) and self.values[step.inputs[0]] > 0:
+            return self._scan_shapes(step)
         # A matrix operation may fail at the sample, which is often singular, so its signature is tried first.
-        return _shapes_from_signature(op, shapes) or self._sampled_shapes(step)
+        return _shapes_from_signature(op, shapes) or list(map(np.shape, self._sampled(step.outputs)))
 
-    def _sampled_shapes(self, step: Apply) -> list[tuple[int, ...]]:
-        for earlier in toposort(step.outputs, blockers=[*self._samples, *self.values]):
-            values = [self._samples[x] if self.varies(x) else self.values[x] for x in earlier.inputs]
-            self._samples.update(zip(earlier.outputs, self.run(earlier, values), strict=True))
-        return [np.shape(self._samples[output]) for output in step.outputs]
+    def _scan_shapes(self, step: Apply) -> list[tuple[int, ...]]:
+        """One step shows the shape of each output at one time, and the inputs say how many times are kept."""
+        layout = scan_layout(step.op)
+        n_steps, *inputs = self._sampled(step.inputs)
+        shapes = list(map(np.shape, self.run(step, [1, *inputs])))
+        n_states = len(layout.reads)
+        buffers = inputs[layout.n_sequences :][:n_states]
+        series_lengths = inputs[layout.n_sequences + n_states + layout.n_carried :][: layout.n_series]
+        for i, room in enumerate([*map(len, buffers), *series_lengths]):
+            length, *rest = shapes[i]
+            shapes[i] = (int(min(length + n_steps - 1, room)), *rest)
+        return shapes
+
+    def _sampled(self, variables: Sequence[Variable]) -> list[Any]:
+        """The values of `variables` at the sample."""
+
+        def known(x: Variable) -> Any:
+            return self._samples[x] if self.varies(x) else self.values[x]
+
+        for step in toposort(variables, blockers=[*self._samples, *self.values]):
+            self._samples.update(zip(step.outputs, self.run(step, list(map(known, step.inputs))), strict=True))
+        return list(map(known, variables))
 
 
 def _shapes_from_signature(op: Op, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]] | None:

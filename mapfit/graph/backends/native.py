@@ -1,0 +1,139 @@
+"""The native back end: a kernel becomes the body of a loop in machine code, for steps that depend on one another.
+
+LLVM is given finished instructions and runs no optimisation pass, so a loop is ready in milliseconds.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mapfit.graph.backends.base import Compiled
+from mapfit.graph.backends.registers import Depth, Listing, Register
+
+# Native code cannot be interrupted, so it returns to Python after this many instructions: some hundredths of a second.
+INSTRUCTIONS_PER_CALL = 20_000_000
+# Allocating registers well makes a loop faster, but for a longer one than this it would be a wait.
+LONGEST_OPTIMISED = 2000
+
+_FUNCTION = """
+define void @loop(i64 %first, i64 %end, i64 %width, ptr %starts, {arrays}) {{
+entry:
+{fixed}
+br label %step
+step:
+%t = phi i64 [%first, %entry], [%next_t, %stepped]
+{step}
+br label %direction
+direction:
+%d = phi i64 [0, %step], [%next_d, %direction]
+{direction}
+%next_d = add i64 %d, 1
+%more_directions = icmp slt i64 %next_d, %width
+br i1 %more_directions, label %direction, label %stepped
+stepped:
+%next_t = add i64 %t, {increment}
+%more_steps = icmp ne i64 %next_t, %end
+br i1 %more_steps, label %step, label %done
+done:
+ret void
+}}
+{declarations}
+"""
+
+
+class Access(NamedTuple):
+    """At step t, the element ``arrays[array][starts[place] + t * stride]``.
+
+    The array of a `directed` access has a second axis, with an element for each direction.
+    """
+
+    array: int
+    place: int
+    stride: int
+    directed: bool
+
+
+class Loop:
+    """At each step, and for each direction, ``writes = kernel(*reads)``. A `backward` loop adds to its `writes`.
+
+    Raises NotImplementedError if the kernel calls a function that has no native form.
+    """
+
+    def __init__(self, kernel: Compiled, reads: Sequence[Access], writes: Sequence[Access], backward: bool) -> None:
+        listing = Listing()
+        with np.errstate(all="ignore"):
+            results = kernel(*(_load(listing, access) for access in reads))
+        for access, result in zip(writes, results, strict=True):
+            _store(listing, access, result, backward)
+        self._backward = backward
+        self._n_arrays = 1 + max(access.array for access in (*reads, *writes))
+        self._length = sum(map(len, listing.lines.values()))
+        self._source = _FUNCTION.format(
+            arrays=", ".join(f"ptr %array{i}" for i in range(self._n_arrays)),
+            increment=-1 if backward else 1,
+            declarations="\n".join(listing.declarations.values()),
+            **{depth.name.lower(): "\n".join(lines) for depth, lines in listing.lines.items()},
+        )
+
+    @cached_property
+    def _function(self) -> Callable[..., None]:
+        from llvmlite import binding as llvm  # slow to import, and most models have no loop
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        effort = 1 if self._length <= LONGEST_OPTIMISED else 0
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=effort, jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(self._source), machine)
+        engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * (1 + self._n_arrays))
+        function = signature(engine.get_function_address("loop"))
+        vars(function)["engine"] = engine  # which owns the code
+        return function
+
+    def run(self, n_steps: int, starts: np.ndarray, arrays: Sequence[np.ndarray], width: int = 1) -> None:
+        """Take `n_steps` steps in `width` directions, in place.
+
+        `starts` is of int64 and `arrays` are of float64, all in C order. The caller keeps every access in range.
+        """
+        if not width:
+            return
+        pointers = [array.ctypes.data for array in (starts, *arrays[: self._n_arrays])]
+        stretch = max(INSTRUCTIONS_PER_CALL // (self._length * width), 1)
+        for first in range(0, n_steps, stretch):
+            end = min(first + stretch, n_steps)
+            span = (n_steps - 1 - first, n_steps - 1 - end) if self._backward else (first, end)
+            self._function(*span, width, *pointers)
+
+
+def _pointer(listing: Listing, access: Access) -> tuple[str, Depth]:
+    start = listing.assign(Depth.FIXED, f"getelementptr i64, ptr %starts, i64 {access.place}")
+    position = listing.assign(Depth.FIXED, f"load i64, ptr {start}")
+    depth = Depth.FIXED
+    if access.stride:
+        depth = Depth.STEP
+        offset = listing.assign(depth, f"mul i64 %t, {access.stride}")
+        position = listing.assign(depth, f"add i64 {position}, {offset}")
+    if access.directed:
+        row = listing.assign(depth, f"mul i64 {position}, %width")
+        depth = Depth.DIRECTION
+        position = listing.assign(depth, f"add i64 {row}, %d")
+    return listing.assign(depth, f"getelementptr double, ptr %array{access.array}, i64 {position}"), depth
+
+
+def _load(listing: Listing, access: Access) -> Register:
+    pointer, depth = _pointer(listing, access)
+    return Register(listing, listing.assign(depth, f"load double, ptr {pointer}"), depth)
+
+
+def _store(listing: Listing, access: Access, result: object, adding: bool) -> None:
+    pointer, _ = _pointer(listing, access)
+    value = listing.number(result)
+    lines = listing.lines[Depth.DIRECTION if access.directed else Depth.STEP]
+    if adding:
+        name = f"%place{access.place}"
+        lines += [f"{name}.old = load double, ptr {pointer}", f"{name}.new = fadd double {name}.old, {value}"]
+        value = f"{name}.new"
+    lines.append(f"store double {value}, ptr {pointer}")

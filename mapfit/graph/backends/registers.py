@@ -1,0 +1,145 @@
+"""Turns a NumPy kernel into LLVM instructions, by running it on stand-ins that record what is done to them.
+
+So every formula is written once, for NumPy, and the native code is the same arithmetic in the same order.
+"""
+
+import struct
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from mapfit.compat.scipy import special_function_address
+from mapfit.numerics.special import LONG_ARRAY
+
+_ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_COMPARISONS = {
+    "less": "olt",
+    "less_equal": "ole",
+    "greater": "ogt",
+    "greater_equal": "oge",
+    "equal": "oeq",
+    "not_equal": "une",
+}
+_CONNECTIVES = {"logical_and": "and", "logical_or": "or", "bitwise_or": "or"}
+_C_FUNCTIONS = {
+    **{name: name for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: f"llvm.{name}.f64" for name in ("sqrt", "floor", "ceil", "trunc")},
+    "absolute": "llvm.fabs.f64",
+    "arctan2": "atan2",
+    "power": "pow",
+}
+_FORMULAS: dict[str, Callable] = {
+    "square": lambda x: x * x,
+    "negative": lambda x: -1.0 * x,
+    "isinf": lambda x: abs(x) == np.inf,
+    "logical_not": lambda x: x == 0,
+    "sign": lambda x: np.where(x > 0, 1.0, np.where(x < 0, -1.0, x)),
+    "maximum": lambda x, y: np.where((x > y) | (x != x), x, y),
+    "minimum": lambda x, y: np.where((x < y) | (x != x), x, y),
+    "fmin": lambda x, y: np.where((x < y) | (y != y), x, y),
+}
+
+
+class Depth(IntEnum):
+    """How often a value changes: never, at each step of a loop, or also for each direction within a step."""
+
+    FIXED = 0
+    STEP = 1
+    DIRECTION = 2
+
+
+class Listing:
+    """Instructions, each written once and at the least `Depth` that its operands allow."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Depth, list[str]] = {depth: [] for depth in Depth}
+        self.declarations: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+
+    def assign(self, depth: Depth, instruction: str) -> str:
+        """The name of an instruction's result."""
+        if instruction not in self._names:
+            self._names[instruction] = f"%r{len(self._names)}"
+            self.lines[depth].append(f"{self._names[instruction]} = {instruction}")
+        return self._names[instruction]
+
+    def number(self, x: Any) -> str:
+        """A register or a number, as an operand of type double."""
+        if not isinstance(x, Register):
+            return f"0x{struct.pack('>d', float(x)).hex()}"
+        return self.assign(x.depth, f"uitofp i1 {x.name} to double") if x.boolean else x.name
+
+    def truth(self, x: Any) -> str:
+        """A register or a number, as an operand of type i1."""
+        if not isinstance(x, Register):
+            return "true" if x else "false"
+        return x.name if x.boolean else (x != 0).name
+
+    def apply(self, function: str, args: tuple[Any, ...]) -> "Register":
+        """The result of `where`, or of the ufunc of this name. NotImplementedError if it has no native form."""
+        if function in _FORMULAS:
+            return _FORMULAS[function](*args)
+        depth = max(x.depth for x in args if isinstance(x, Register))
+        boolean = function in _COMPARISONS or function in _CONNECTIVES
+        return Register(self, self.assign(depth, self._instruction(function, args)), depth, boolean)
+
+    def _instruction(self, function: str, args: tuple[Any, ...]) -> str:
+        if function in _CONNECTIVES:
+            return f"{_CONNECTIVES[function]} i1 {', '.join(map(self.truth, args))}"
+        if function == "where":
+            return f"select i1 {self.truth(args[0])}, double {self.number(args[1])}, double {self.number(args[2])}"
+        operands = list(map(self.number, args))
+        if function in _ARITHMETIC:
+            return f"{_ARITHMETIC[function]} double {', '.join(operands)}"
+        if function in _COMPARISONS:
+            return f"fcmp {_COMPARISONS[function]} double {', '.join(operands)}"
+        typed = ", ".join(f"double {operand}" for operand in operands)
+        if function in _C_FUNCTIONS:
+            name = _C_FUNCTIONS[function]
+            self.declarations[name] = f"declare double @{name}({', '.join('double' for _ in args)})"
+            return f"call double @{name}({typed})"
+        address = special_function_address(function, len(args))
+        if address is None:
+            raise NotImplementedError(f"{function} has no native form")
+        return f"call double inttoptr (i64 {address} to ptr)({typed}, i32 0)"
+
+
+class Register(NDArrayOperatorsMixin):
+    """One value of native code. To a formula it is a long array of unknown values, so no short cut is taken."""
+
+    def __init__(self, listing: Listing, name: str, depth: Depth, boolean: bool = False) -> None:
+        self.listing = listing
+        self.name = name
+        self.depth = depth
+        self.boolean = boolean
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> "Register":
+        if method != "__call__" or options:
+            self._refuse()
+        return self.listing.apply(ufunc.__name__, args)
+
+    def __array_function__(self, function: Callable, types: object, args: tuple[Any, ...], options: object) -> Any:
+        if function is np.where:
+            return self.listing.apply("where", args)
+        answers: dict[Callable, int] = {np.size: LONG_ARRAY, np.ndim: 1}
+        return answers[function] if function in answers else self._refuse()
+
+    def __getitem__(self, index: tuple[()]) -> "Register":
+        return self
+
+    def any(self) -> bool:
+        """Some element may be true."""
+        return True
+
+    def all(self) -> bool:
+        """Some element may be false."""
+        return False
+
+    def _refuse(self, *args: object, **options: object) -> NoReturn:
+        raise NotImplementedError("a formula needs the values of its arguments")
+
+    __array__ = __bool__ = __float__ = _refuse

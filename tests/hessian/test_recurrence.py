@@ -1,0 +1,234 @@
+"""Native loops, against NumPy's back end and against differences."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+from threadpoolctl import threadpool_limits
+
+import mapfit
+from mapfit.graph.backends import native
+from mapfit.graph.backends.native import Access, Loop
+from mapfit.graph.backends.numpy import generate
+from mapfit.graph.backends.tensor_ops import as_function
+from mapfit.graph.expression.algebra import FUNCTIONS
+from mapfit.graph.expression.derivatives import placeholders
+from mapfit.graph.expression.node import node
+from mapfit.graph.rewrite import open_wrapped
+from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.trace import trace
+from mapfit.hessian import recurrence
+from mapfit.hessian.function import Function
+from mapfit.hessian.recurrence import Recurrence
+
+N = 60
+random = np.random.default_rng(0)
+Y, PAIRS, COUNTS = random.normal(size=N), random.normal(size=(N, 2)), random.poisson(3, N)
+GAPS = np.where(random.random(N) < 0.2, np.nan, Y)
+THETA = np.array([0.3, 0.5, 0.7, 1.1])
+
+POINTS = np.array([-np.inf, -800, -40, -2.5, -1, -1e-9, 0, 1e-9, 0.5, 1, 3, 60, 800, 1e9, np.inf, np.nan])
+N_ARGUMENTS = dict.fromkeys(("pow", "less", "less_equal", "equal", "and", "or", "minimum", "maximum", "log_rising"), 2)
+N_ARGUMENTS |= {"switch": 3, "logsumexp": 3}
+NOT_NATIVE = {"dot", "all", "log_gammainc", "log_gammaincc", "log_betainc"}
+
+
+@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - NOT_NATIVE))
+def test_both_back_ends_give_each_function_the_same_values(name):
+    slots = placeholders(N_ARGUMENTS.get(name, 1))
+    orders = (0, 1, 2) if name in ("log_gamma", "log_rising") else (None,)
+    kernel = generate(slots, tuple(node(name, slots, order) for order in orders))
+    # Long, since NumPy has other formulas for short arrays.
+    arguments = np.random.default_rng(0).choice(POINTS, (len(slots), 1000))
+    memory = np.vstack([arguments, np.zeros((len(orders), 1000))])
+    accesses = [Access(0, place, 1, False) for place in range(len(memory))]
+    loop = Loop(kernel, accesses[: len(slots)], accesses[len(slots) :], backward=False)
+    loop.run(1000, 1000 * np.arange(len(memory)), [memory])
+    with np.errstate(all="ignore"):
+        assert_allclose(memory[len(slots) :], kernel(*arguments), rtol=1e-12, atol=1e-20)
+
+
+def scan(step, sequences, initial, constants, **keywords):
+    sequences = list(map(pt.as_tensor, sequences))
+    return pytensor.scan(step, sequences, initial, constants, return_updates=False, **keywords)
+
+
+def volatility(t):
+    return scan(lambda y, s, t: pt.sqrt(t[0] + t[1] * y**2 + t[2] * s**2), [Y], [t[3]], [t])
+
+
+def two_lags_and_a_moving_sequence(t):
+    start = {"initial": t[1:], "taps": [-3, -1]}
+    return scan(lambda x, u, v, a: pt.tanh(a * u) - a**2 * pt.sin(v) + x, [pt.exp(t[0] * Y)], [start], [t[0]])
+
+
+def hidden_states(t, moves=None):
+    moves = pt.special.log_softmax(pt.outer(t[:3], t[1:]), axis=1) if moves is None else moves
+    emissions = -((Y[:, None] - t[:3]) ** 2) / t[3]
+    start = pt.log(t[:3])
+    return scan(lambda e, last, moves: e + pt.logsumexp(last[:, None] + moves, axis=0), [emissions], [start], [moves])
+
+
+def forbidden_moves(t):
+    return hidden_states(t, pt.log(np.triu(np.ones((3, 3)))) - t[0])
+
+
+def kalman(solve, log_determinant):
+    def build(t):
+        moves = np.array([[1.0, 1.0], [0.0, 0.5]])
+
+        def step(y, mean, spread, noise, error):
+            total = spread + error
+            gain = solve(total, spread).T
+            density = log_determinant(total) + (y - mean) @ solve(total, y - mean)
+            after = moves @ (spread - gain @ total @ gain.T) @ moves.T + noise
+            return moves @ (mean + gain @ (y - mean)), (after + after.T) / 2, density
+
+        error = t[2] * np.array([[1.0, 3.0], [3.0, 20.0]])  # its rows must be exchanged
+        return scan(step, [PAIRS], [t[2:], pt.eye(2), None], [pt.diag(t[:2]), error])[2]
+
+    return build
+
+
+def missing_values(t):
+    return scan(lambda y, s, t: pt.switch(pt.isnan(y), t[0] * s, t[1] * s + pt.exp(t[2] * y)), [GAPS], [t[3]], [t])
+
+
+def a_branch_with_no_value(t):
+    return scan(lambda y, s, t: pt.switch(s > 0, t[0] * pt.sqrt(s), t[1] * s) + t[2] * y, [Y], [t[3]], [t])
+
+
+def densities_within_the_step(t):
+    def step(y, positive, mean, t):
+        logp = pm.logp(pm.NegativeBinomial.dist(mu=mean, alpha=t[3]), y) + pm.logcdf(pm.Normal.dist(t[0]), mean)
+        return t[0] + t[1] * mean + t[2] * y * positive, logp
+
+    return scan(step, [COUNTS, Y > 0], [t[0], None], [t])[1]
+
+
+def a_panel(t):
+    mixing = np.random.default_rng(1).normal(size=(10, 10)) / 10
+    start = pt.ones(10) * t[0]
+    return scan(lambda s, t: pt.sigmoid(mixing @ s + t[1]) + t[2] * (s**2).sum() / 50, [], [start], [t], n_steps=N)
+
+
+def no_state(t):
+    return scan(lambda y, t: pt.erf(y * t[0]) * pt.maximum(t[1] * y, t[2]) ** t[3], [Y], [None], [t])
+
+
+STEPS = {
+    build.__name__: build
+    for build in (
+        volatility,
+        two_lags_and_a_moving_sequence,
+        hidden_states,
+        forbidden_moves,
+        missing_values,
+        a_branch_with_no_value,
+        densities_within_the_step,
+        a_panel,
+        no_state,
+    )
+}
+STEPS["kalman, solve"] = kalman(pt.linalg.solve, lambda m: pt.log(pt.linalg.det(m)))
+STEPS["kalman, inverse"] = kalman(lambda m, b: pt.linalg.inv(m) @ b, lambda m: pt.prod(pt.linalg.slogdet(m)))
+STEPS["kalman, definite"] = kalman(lambda m, b: pt.linalg.solve(m, b, assume_a="pos"), pt.trace)
+STEPS["kalman, cholesky"] = kalman(lambda m, b: pt.linalg.cho_solve((pt.linalg.cholesky(m), True), b), pt.trace)
+
+
+def function_of(build):
+    t = pt.dvector(shape=(4,))
+    (output,) = open_wrapped([build(t)], {})
+    return Function(trace(Folder({}, {t: np.arange(4)}, THETA), output, np.zeros(4, bool)))
+
+
+def is_native(function):
+    return any(isinstance(stage, Recurrence) for stage in function.earlier)
+
+
+def central_differences(function, directions, step=1e-6):
+    return np.transpose([function(THETA + step * x) - function(THETA - step * x) for x in directions.T]) / (2 * step)
+
+
+def assert_close(actual, expected, tolerance):
+    assert np.isfinite(expected).all()
+    assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_both_back_ends_give_a_scan_the_same_values_and_derivatives(name, monkeypatch):
+    monkeypatch.setattr(native, "INSTRUCTIONS_PER_CALL", 1000)  # so that each pass is in several stretches
+    monkeypatch.setattr(recurrence, "ELEMENTS_PER_STEP", 100)
+    ours = function_of(STEPS[name])
+    assert is_native(ours)
+    t = pt.dvector(shape=(4,))
+    in_numpy = as_function([t], [STEPS[name](t).ravel()])
+    random = np.random.default_rng(0)
+    weights, basis = random.normal(size=ours.size), random.normal(size=(4, 3))
+    with np.errstate(all="ignore"), threadpool_limits(1):
+        assert_close(ours.values(THETA), in_numpy(THETA)[0], 1e-12)
+        jacobian = ours.jacobian(THETA)
+        assert_close(jacobian, central_differences(lambda theta: in_numpy(theta)[0], np.eye(4)), 1e-7)
+        _, gradient, hessian = ours.total(THETA, 2, basis, weights)
+        assert_close(gradient, weights @ jacobian, 1e-12)
+        slopes = central_differences(lambda theta: ours.total(theta, 1, None, weights).gradient, basis)
+        assert_close(hessian, basis.T @ slopes, 1e-7)
+
+
+def test_a_failed_check_spoils_the_steps_from_there_on():
+    def build(t):
+        return scan(lambda y, s, t: s + pm.logp(pm.Normal.dist(0, t[0] + y), 0.0), [Y + 1], [t[1]], [t])
+
+    function = function_of(build)
+    assert is_native(function)
+    with np.errstate(all="ignore"):
+        assert np.array_equal(np.isfinite(function.values(THETA)), np.minimum.accumulate(THETA[0] + Y + 1) > 0)
+
+
+def test_a_step_with_no_native_form_runs_in_numpy():
+    function = function_of(lambda t: scan(lambda s, t: pt.gammainc(t[0], s) + t[1], [], [t[2]], [t], n_steps=N))
+    assert not is_native(function)
+    last = function.values(THETA)[-1]
+    assert last == pytest.approx(stats.gamma.cdf(last, THETA[0]) + THETA[1])
+
+
+def test_a_garch_fit_is_the_maximum_of_a_plain_loop_and_pickles():
+    random, y, variance = np.random.default_rng(0), np.zeros(400), 1.0
+    for t in range(400):
+        y[t] = np.sqrt(variance) * random.normal()
+        variance = 0.3 + 0.3 * y[t] ** 2 + 0.45 * variance
+
+    def loss(theta):
+        variance, total = 1.0, 0.0
+        for value in y:
+            total += np.log(2 * np.pi * variance) + value**2 / variance
+            variance = theta @ [1, value**2, variance]
+        return total / 2
+
+    with pm.Model():
+        pm.GARCH11("y", *(pm.Uniform(name, 0, 1) for name in ("omega", "alpha", "beta")), 1.0, observed=y)
+        fit = pickle.loads(pickle.dumps(mapfit.fit()))
+    best = optimize.minimize(loss, [0.3, 0.3, 0.45], bounds=[(0.01, 1)] * 3, tol=1e-12)
+    assert_allclose(fit.params, best.x, rtol=1e-4)
+    assert fit.llf == pytest.approx(-best.fun)
+    assert fit.llf_obs.sum() == pytest.approx(fit.llf)
+
+
+@pytest.mark.slow
+def test_a_model_with_no_loop_does_not_load_llvm():
+    program = """
+import sys, pymc as pm, mapfit
+with pm.Model():
+    pm.Normal("y", pm.Flat("mu"), 1, observed=[1.0, 2.0])
+    before = set(sys.modules)
+    mapfit.fit()
+assert "llvmlite" not in set(sys.modules) - before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
