@@ -9,6 +9,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 import xarray as xr
 from matplotlib.figure import Figure
@@ -69,6 +70,17 @@ def test_nutpie_draws_what_arviz_reads_and_xarray_stores(tmp_path):
     assert summary["mean"] == pytest.approx(37 / 6, abs=5 * summary["mcse_mean"])  # the posterior is Gamma(37, 6)
     idata.to_netcdf(tmp_path / "fit.nc")
     xr.testing.assert_equal(xr.load_datatree(tmp_path / "fit.nc"), idata)
+
+
+def test_llvmlite_runs_a_long_scan():
+    y = np.sin(np.arange(100.0))
+    with pm.Model():
+        totals = pytensor.scan(
+            lambda last, step: last + step, [], [np.zeros(())], [pm.Flat("step")], n_steps=100, return_updates=False
+        )
+        pm.Normal("y", totals, 1, observed=y)
+        times = np.arange(1, 101)
+        assert_allclose(mapfit.fit().params, [times @ y / (times @ times)], rtol=1e-6)
 
 
 def test_numba_compiles_the_model_for_pymc():
