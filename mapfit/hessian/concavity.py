@@ -15,12 +15,14 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import walk
 from mapfit.graph.tracing.program import reaching
 from mapfit.hessian.density import Term
 from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Request
+from mapfit.hessian.log_sum import LogSumStage
 
 # Each pair of points is taken in one row. A row that is not concave fails at a good share of them.
 PAIRS = 96
@@ -69,6 +71,8 @@ class ConcavityTest:
     def is_concave(self, moving: np.ndarray) -> bool:
         """Whether every term is concave in the parameters of the mask `moving`, in one parameterisation."""
         rows = [sample for sample in self._rows if sample.reads(moving)]
+        if any(_may_hide_an_alternative(sample.function) for sample in rows):
+            return False
         if any(sample.reads_through_stages(moving) for sample in rows):
             return self.is_concave_as_declared(moving)
         return any(all(sample.is_concave(moving, way) for sample in rows) for way in _parameterisations(rows, moving))
@@ -88,6 +92,16 @@ class ConcavityTest:
             for predictor in sample.scales(moving):
                 found[sample.columns[predictor]] = True
         return found & moving
+
+
+def _may_hide_an_alternative(function: Function) -> bool:
+    """Whether the function adds the logarithm of a sum of densities, which pairs of points cannot show to be concave.
+
+    A summand is not felt at all where another is far larger, and the place where it is the largest can be very narrow.
+    """
+    if any(isinstance(stage, LogSumStage) for stage in function.earlier):
+        return True
+    return any(x.op == "logsumexp" and x.varies and weight > 0 for x, weight in terms_of(function.expression)[1])
 
 
 def _parameterisations(rows: Sequence["_RowSample"], moving: np.ndarray) -> Iterator[Parameterisation]:
