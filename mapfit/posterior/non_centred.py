@@ -178,7 +178,9 @@ def _prior_centres(density: MarginalDensity) -> tuple[_PriorCentre, ...]:
     for p in joint.problem.parameters:
         if p.name in density.problem.random:
             columns = layout.columns[p.name].ravel()
-            function = joint.function(pt.broadcast_to(p.start, layout.shapes[p.name]))
+            # An effect whose mean depends on a summed-out class has no one centre to follow.
+            centre = pt.zeros(()) if joint.problem.discrete_in(p.start) else p.start
+            function = joint.function(pt.broadcast_to(centre, layout.shapes[p.name]))
             centres.append(_PriorCentre(p.name, function, slice(first, first + len(columns)), columns))
             first += len(columns)
     return tuple(centres)

@@ -398,6 +398,21 @@ def test_beside_random_effects():
     assert len(fit.random_effects) == 135
 
 
+def test_effects_whose_mean_depends_on_a_class_are_sampled():
+    """Given its class, a group's mean is normal with variance 0.5 + 1 / 4, so the posterior of the gap is on a grid."""
+    y = np.random.default_rng(0).normal(5.0 * (np.arange(12) % 2)[:, None], 1.2, (12, 4))
+    with pm.Model():
+        u = pm.Normal("u", pm.Normal("gap", 5, 1) * pm.Bernoulli("z", 0.5, shape=12), 0.5**0.5)
+        pm.Normal("y", u[:, None], 1, observed=y)
+        draws = mapfit.fit(mcmc={"draws": 500, "chains": 2}, random_seed=0).idata.posterior["gap"]
+    gap, means = np.linspace(2, 8, 601), y.mean(axis=1)[:, None]
+    density = (stats.norm.pdf(means, 0, 0.75**0.5) + stats.norm.pdf(means, gap, 0.75**0.5)).prod(axis=0)
+    weights = density * stats.norm.pdf(gap, 5, 1)
+    mean = np.average(gap, weights=weights)
+    assert draws.mean() == pytest.approx(mean, abs=0.05)
+    assert draws.std() == pytest.approx(np.average((gap - mean) ** 2, weights=weights) ** 0.5, rel=0.15)
+
+
 def test_a_variable_that_no_data_depend_on_drops_out():
     with pm.Model():
         rate = pm.HalfFlat("rate")
