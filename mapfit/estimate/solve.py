@@ -18,6 +18,7 @@ from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import GaveUp
 from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
 from mapfit.optimize.second_order import Solution, failure
+from mapfit.starts.cholesky import from_cholesky_factors
 from mapfit.starts.first import usable_start
 from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
@@ -86,7 +87,14 @@ def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
         return [from_the_data, partial(_from_another_method, search)]
     if iterations < MOST_ITERATIONS:
         return [from_the_data]
-    return [from_the_data, from_solved_coefficients, from_a_periodogram, from_a_subsample, from_secant_steps]
+    return [
+        from_the_data,
+        from_solved_coefficients,
+        from_a_periodogram,
+        from_a_subsample,
+        from_cholesky_factors,
+        from_secant_steps,
+    ]
 
 
 def _from_another_method(search: SearchSettings, context: StartContext, start: Start) -> Start:

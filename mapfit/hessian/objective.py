@@ -6,12 +6,14 @@ import numpy as np
 
 from mapfit.hessian.poles import on_a_pole
 from mapfit.hessian.protocols import LogDensity
-from mapfit.hessian.transforms import ModelTransform, Transform, undefined_evaluation
+from mapfit.hessian.transforms import Kind, ModelTransform, Transform, undefined_evaluation
 from mapfit.model.usage import usages
 from mapfit.optimize.objective import Evaluation, Objective
 
 # A longer step can land where a probability has rounded to 1, and no gradient leads back.
 LONGEST_LOGIT_STEP = 2.0
+# Joint coordinates are logarithms and log odds, in which a central difference over this has about eight digits.
+JOINT_STEP = 1e-4
 # Two maxima at which every row's log-likelihood agrees to this are one solution under other labels.
 SAME_ROW_LIKELIHOOD = 1e-2
 # The parts that the height, the place and the width of a curve play.
@@ -32,13 +34,33 @@ class TransformedDensity(Objective):
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The value at x (n,), with the gradient (n,) from order 1, and B'HB (k, k) for a `basis` (n, k) at order 2."""
         if order < 2 or basis is not None:
-            return self._evaluate(x, order, basis)
+            return self._within_range(x, order, basis)
         # One stage of a solve often begins at the point that another has just judged.
         latest = self._latest
         if latest is None or latest[0] != x.tobytes():
-            latest = (x.tobytes(), self._evaluate(x, order, None))
+            latest = (x.tobytes(), self._within_range(x, order, None))
             self._latest = latest
         return latest[1]
+
+    def _within_range(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
+        """`_evaluate`, unless the density's own differences fail at the edge of a joint range.
+
+        Their steps are straight in theta, and so leave a range that is curved, as that of a correlation matrix is.
+        The joint coordinates are then differenced in x.
+        """
+        at = self._evaluate(x, order, basis)
+        if order < 2 or not self.density.differenced_hessian or at.finite:
+            return at
+        joint = self.transform.kinds == Kind.JOINT
+        if not joint.any() or not at._replace(hessian=None).finite:
+            return at
+        axes = np.eye(len(x))
+        hessian = np.empty_like(axes)
+        hessian[np.ix_(~joint, ~joint)] = self._evaluate(x, 2, axes[:, ~joint]).hessian
+        for j in np.flatnonzero(joint):
+            ahead, behind = (self._evaluate(x + step * axes[j], 1, None) for step in (JOINT_STEP, -JOINT_STEP))
+            hessian[j] = hessian[:, j] = (ahead.gradient - behind.gradient) / (2 * JOINT_STEP)
+        return at._replace(hessian=hessian if basis is None else basis.T @ hessian @ basis)
 
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
         transform = self.transform
