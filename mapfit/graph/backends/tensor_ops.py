@@ -31,7 +31,7 @@ from mapfit.errors import ModelError
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression.node import input_slot
 from mapfit.graph.expression.scalar_ops import translate, vectorised, wide
-from mapfit.graph.rewrite import open_wrapped
+from mapfit.graph.rewrite import once_per_node, open_wrapped
 
 # Operations that hand on their first input. Static shapes are not enforced, so data may change length.
 PASS_THROUGH = (SpecifyShape, TypeCastingOp, TensorFromScalar, ScalarFromTensor)
@@ -211,8 +211,10 @@ def _invertible(op: Any, step: Apply) -> Callable:
     return run
 
 
-def _loop_body(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable:
+@once_per_node
+def _loop_body(step: Apply) -> Callable:
     """A body of scalars becomes plain arithmetic, which takes a tenth of the time of calling NumPy on each."""
+    inputs, outputs = step.op.inner_inputs, step.op.inner_outputs
     slots = tuple(input_slot(i, rows=False, finite=False) for i in range(len(inputs)))
     if all(getattr(x, "ndim", 1) == 0 and x.dtype.startswith("float") for x in (*inputs, *outputs)):
         with suppress(NotImplementedError):
@@ -223,7 +225,7 @@ def _loop_body(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Calla
 @_implementation.register(Scan)
 def _scan(op: Any, step: Apply) -> Callable:
     """A loop over the inner graph. Each state is a ring buffer that its taps read and write."""
-    layout, body = scan_layout(op), _loop_body(op.inner_inputs, op.inner_outputs)
+    layout, body = scan_layout(op), _loop_body(step)
     taps = layout.reads
     origins = [-min(0, *reads) for reads in taps]
     writes = layout.writes

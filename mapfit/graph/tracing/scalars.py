@@ -36,7 +36,7 @@ def in_scalars(
     folder = Folder(data, columns, np.ones(len(leaves)))
     try:
         folder.learn(outputs)
-    except (TypeError, ValueError, IndexError) as error:  # an input is an index or a length, and needs its own value
+    except Exception as error:  # an Op that must be run to tell its shape may raise anything at a sample of ones
         raise NotImplementedError from error
     if folder.ragged:
         raise NotImplementedError
