@@ -41,13 +41,18 @@ PROBED_DROP = 0.1
 # The search for that distance takes at most so many steps, each by at most this factor.
 MOST_PROBES = 12
 LARGEST_RESCALING = 100.0
+# While a better integral has the density rise there, the distance is doubled, to this many points in all.
+PROBED_DOUBLINGS = 3
 # If this many fits in a row have no finite maximum, the integral is not why.
 MOST_FAILURES = 2
 
 
 @dataclass(frozen=True, eq=False)
 class _Error:
-    """What a better integral would change: each estimate, in standard errors (p,), and the log-likelihood."""
+    """What a better integral would change: each estimate, in standard errors (p,), and the log-likelihood.
+
+    The shift of a parameter that would leave its bound is infinite.
+    """
 
     shifts: np.ndarray
     gap: float
@@ -164,8 +169,7 @@ def _error_of(fitted: Estimate, marginal: Marginal) -> _Error:
         if suspect and finer_nodes(marginal) is None:
             error = _error_from(fitted, marginal, THOROUGH_DRAWS)
         for position in np.flatnonzero(fitted.diagnosis.on_boundary & fitted.converged):
-            # A move of t standard errors to a maximum gains t^2 / 2.
-            error.shifts[position] = math.sqrt(2 * _gain_inside(fitted, marginal, position))
+            error.shifts[position] = math.inf if _rises_inside(fitted, marginal, position) else 0.0
     return error
 
 
@@ -177,15 +181,15 @@ def _error_from(fitted: Estimate, marginal: Marginal, draws: int) -> _Error:
     return _Error(shifts, gap, len(marginal.integrand.effects))
 
 
-def _gain_inside(fitted: Estimate, marginal: Marginal, position: int) -> float:
-    """How much higher the density is with a better integral as one parameter leaves its bound, or else 0.
+def _rises_inside(fitted: Estimate, marginal: Marginal, position: int) -> bool:
+    """Whether, with a better integral, the density rises noticeably as one parameter leaves its bound.
 
     At a scale of zero the gradient vanishes with any integral, so the values are compared instead.
     """
     theta, density = fitted.theta, fitted.target.density
     lower, upper = density.bounds.lower[position], density.bounds.upper[position]
     if theta[position] not in (lower, upper):
-        return 0.0
+        return False
     inwards = np.where(np.arange(len(theta)) == position, 1.0 if theta[position] == lower else -1.0, 0.0)
     furthest = (upper - lower) / 2
 
@@ -203,22 +207,28 @@ def _gain_inside(fitted: Estimate, marginal: Marginal, position: int) -> float:
         rescaling = np.clip(np.maximum(share, 0.0) ** -0.5, 1 / LARGEST_RESCALING, LARGEST_RESCALING)
         distance = min(distance * rescaling, furthest)
     on_bound = gap(0.0)
-    best = 0.0
-    for _ in range(MOST_PROBES):
+    for _ in range(PROBED_DOUBLINGS):
         gain = gap(distance) - on_bound - drop(distance)
-        if not gain > best:
+        if gain > NOTICEABLE_SHIFT**2 / 2:  # what a move of that many standard errors to a maximum gains
+            return True
+        if not gain > 0:
             break
-        best = gain
         distance = min(2 * distance, furthest)
-    return best
+    return False
 
 
 def _poor_integral(target: Target, marginal: Marginal, error: _Error) -> Finding:
     layout = target.problem.layout
     moved = layout.names(error.shifts > NOTICEABLE_SHIFT)
     changes = []
-    if moved:
-        changes.append(f"move {listing(moved)} by about {error.shifts.max():.1f} standard errors")
+    freed = np.isinf(error.shifts)
+    shifted = (error.shifts > NOTICEABLE_SHIFT) & ~freed
+    if freed.any():
+        changes.append(f"take {listing(layout.names(freed))} off the edge of the parameter space")
+    if shifted.any():
+        changes.append(
+            f"move {listing(layout.names(shifted))} by about {error.shifts[shifted].max():.1f} standard errors"
+        )
     if abs(error.gap) > NOTICEABLE_GAP * error.n_effects:
         changes.append(f"change the log-likelihood, and so AIC and tests, by about {error.gap:+.2g}")
     if not changes:

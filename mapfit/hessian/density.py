@@ -190,7 +190,7 @@ class JointDensity:
                 return term.name, row, term.function.checks
         return None
 
-    def latent_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+    def latent_values(self, theta: np.ndarray, random: np.random.Generator | None = None) -> dict[str, np.ndarray]:
         """Nothing."""
         return {}
 

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from scipy import sparse
 
 from mapfit.graph.tracing.program import Program
 from mapfit.graph.tracing.support import Requirement
 from mapfit.model.problem import Problem
 from mapfit.model.rows import RowMap
+from mapfit.numerics.latent_error import LatentError
 from mapfit.optimize.objective import Evaluation
 
 if TYPE_CHECKING:
@@ -54,9 +56,16 @@ class VectorFunction(Protocol):
         """Whether latent variables enter. The function then has no profile likelihood, and no true value."""
         return False
 
+    def latent_error(self, theta: np.ndarray) -> LatentError | None:
+        """The joint uncertainty that latent variables leave in the elements when `theta` is known, if there is any."""
+        return None
+
     def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
-        """The uncertainty that latent variables leave in each element when `theta` is known, of shape (size,)."""
-        return np.zeros(self.size)
+        """Each element's own part of `latent_error`, of shape (size,)."""
+        error = self.latent_error(theta)
+        if error is None:
+            return np.full(self.size, np.nan if self.depends_on_latents else 0.0)
+        return error.std_errors()
 
 
 @runtime_checkable
@@ -94,6 +103,10 @@ class _Subset(VectorFunction):
     @property
     def depends_on_latents(self) -> bool:
         return self.function.depends_on_latents
+
+    def latent_error(self, theta: np.ndarray) -> LatentError | None:
+        error = self.function.latent_error(theta)
+        return None if error is None else error.combined(sparse.eye_array(self.function.size, format="csr")[self.rows])
 
     def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
         return self.function.conditional_std_errors(theta)[self.rows]
@@ -201,8 +214,8 @@ class LogDensity(Protocol):
     def latents(self) -> Mapping[str, VectorFunction]:
         """The prediction of each latent variable given the data, flattened, on the scale declared."""
 
-    def latent_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """The values of `latents`, each in its variable's shape."""
+    def latent_values(self, theta: np.ndarray, random: np.random.Generator | None = None) -> dict[str, np.ndarray]:
+        """The values of `latents`, each in its variable's shape. With `random`, a draw of them given the data."""
 
     def given_latents(self, fixed_values: np.ndarray) -> "tuple[JointDensity, np.ndarray]":
         """The density with the latent variables as parameters, and `fixed_values` with those fixed at their starts."""

@@ -21,6 +21,7 @@ from mapfit.inference.quantities import EstimatedQuantities, Parameters, Quantit
 from mapfit.inference.sandwich import meat, row_weights
 from mapfit.inference.satterthwaite import denominator_df, has_t_tests
 from mapfit.inference.unrestricted import for_testing, unrestricted, warn_of_refit
+from mapfit.inference.wald import joint_cov_factor
 from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
 from mapfit.target import Target
@@ -104,7 +105,7 @@ def half_chi_squared(statistic: float, df: int) -> float:
 def wald_test(fitted: Estimate, null: Any) -> pd.Series:
     """Wald's test of values for some parameters, or of expressions that are zero under the null.
 
-    With r the restrictions at the estimate, and C = F F' their covariance by `delta_method`,
+    With r the restrictions at the estimate, and C = F F' their covariance by `joint_cov_factor`,
 
         statistic = r' C^+ r,    df = rank C
 
@@ -115,8 +116,6 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
     """
     _require_mle(fitted, "wald_test")
     blocks, gaps = _restrictions(fitted, null)
-    if len(gaps) > 1 and any(block.function.depends_on_latents for block in blocks):
-        raise ModelError("wald_test can test one quantity that depends on the random effects, but not several at once.")
     labels = np.array([label for block in blocks for label in block.labels])
     std_errors = np.concatenate([block.std_errors for block in blocks])
     if np.isnan(std_errors).any():
@@ -125,7 +124,8 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
     if not varies.any() or gaps[~varies].any():
         raise ModelError(f"{listing(labels[~varies])} does not vary with the parameters, so it cannot be tested.")
     gaps = gaps[varies] / std_errors[varies]
-    cov_factor = np.vstack([block.cov_factor for block in blocks])[varies] / std_errors[varies, None]
+    cov_factor = joint_cov_factor(fitted, [(block.function, block.cov_factor) for block in blocks])
+    cov_factor = cov_factor[varies] / std_errors[varies, None]
     directions, sizes, _ = np.linalg.svd(cov_factor, full_matrices=False)
     directions, sizes = directions[:, sizes > REDUNDANT], sizes[sizes > REDUNDANT]
     components = gaps @ directions

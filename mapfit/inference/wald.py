@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import sparse, special
 
-from mapfit.errors import check_alpha
+from mapfit.errors import ModelError, check_alpha
 from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.hessian.transforms import ElementwiseTransform
+from mapfit.numerics.latent_error import LatentError, joint_factor
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.target import Target
 
@@ -47,7 +49,7 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
     (van der Vaart 1998, Asymptotic Statistics, chapter 3). A value that changes along a doubtful direction, or
     along one that a sandwich has not measured, has no standard error, and its row of F is NaN. If g depends on random
     effects, F has one more column: each value's standard error given the parameters, which makes the variances right
-    but not the covariances.
+    but not the covariances. For those, use `joint_cov_factor` or `combined_cov_factor`.
     """
     function.distrust_wrong_rules(fitted.theta, fitted.cov_factor)
     values = function.values(fitted.theta)
@@ -67,6 +69,39 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
     if doubtful.any():
         cov_factor = np.where(doubtful[:, None], np.nan, cov_factor)
     return values, cov_factor
+
+
+def joint_cov_factor(fitted: Estimate, parts: Sequence[tuple[VectorFunction, np.ndarray]]) -> np.ndarray:
+    """A factor of the covariance of all the values of several functions, each given with its F by `delta_method`."""
+    if sum(len(cov_factor) for _, cov_factor in parts) == 1:
+        return np.vstack([cov_factor for _, cov_factor in parts])
+    through_parameters = np.vstack([cov_factor[:, : fitted.cov_factor.shape[1]] for _, cov_factor in parts])
+    errors = [function.latent_error(fitted.theta) for function, _ in parts]
+    if any(function.depends_on_latents and error is None for (function, _), error in zip(parts, errors, strict=True)):
+        raise ModelError(
+            "Quantities that depend on summed discrete variables have no joint covariance. Take each alone."
+        )
+    has_error = np.repeat([error is not None for error in errors], [len(cov_factor) for _, cov_factor in parts])
+    if not has_error.any():
+        return through_parameters
+    factor = joint_factor([error for error in errors if error is not None])
+    through_latents = np.zeros((len(has_error), factor.shape[1]))
+    through_latents[has_error] = factor
+    return np.hstack([through_parameters, through_latents])
+
+
+def combined_cov_factor(
+    fitted: Estimate, parts: Sequence[tuple[sparse.sparray, VectorFunction, np.ndarray]]
+) -> np.ndarray:
+    """`delta_method`'s F for the r values sum_j A_j g_j. Each part has the weights A_j (r, m_j), g_j and its own F."""
+    cov_factor = reduce(np.add, [weights @ own for weights, _, own in parts])
+    errors = [(weights, function.latent_error(fitted.theta)) for weights, function, _ in parts]
+    combined = [error.combined(weights) for weights, error in errors if error is not None]
+    if combined:
+        cov_factor[:, -1] = np.where(
+            np.isnan(cov_factor[:, -1]), np.nan, reduce(LatentError.plus, combined).std_errors()
+        )
+    return cov_factor
 
 
 def rests_on_unmeasured(cov_factor: np.ndarray, changes: np.ndarray) -> np.ndarray:

@@ -6,8 +6,9 @@ import numpy as np
 
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import VectorFunction
-from mapfit.marginal.conditional import conditional_variances
+from mapfit.marginal.conditional import conditional_error
 from mapfit.marginal.laplace import Marginal
+from mapfit.numerics.latent_error import LatentError
 
 
 class AtModes(VectorFunction):
@@ -67,13 +68,11 @@ class AtModes(VectorFunction):
         """The function that has only the elements at the positions `rows`."""
         return AtModes(self.function.select(rows), self.marginal)
 
-    def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
-        """The square root of the diagonal of G H^-1 G', where G = dg/du, of shape (size,).
+    def latent_error(self, theta: np.ndarray) -> LatentError | None:
+        """The error G (u - mode), with the covariance G H^-1 G', where G = dg/du. None if there is no mode.
 
-        That is the uncertainty left if theta is known. Adding the delta method's variance gives the approximation
+        That is the uncertainty left if theta is known. Adding the delta method's covariance gives the approximation
         of Kass and Steffey (1989), JASA 84, 717-726.
         """
         mode = self.marginal.mode(theta)
-        if mode is None:
-            return np.full(self.size, np.nan)
-        return np.sqrt(conditional_variances(self.function, mode, self.marginal.integrand.effects))
+        return None if mode is None else conditional_error(self.function, mode, self.marginal.integrand.effects)

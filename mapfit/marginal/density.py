@@ -179,9 +179,14 @@ class MarginalDensity:
         """Each effect's conditional mode, flattened, on the scale declared."""
         return {p.name: self._at_modes(p.value) for p in self.problem.joint.parameters if p.name in self.problem.random}
 
-    def latent_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """Each effect's conditional mode, in its variable's shape."""
+    def latent_values(self, theta: np.ndarray, random: np.random.Generator | None = None) -> dict[str, np.ndarray]:
+        """Each effect's conditional mode, in its variable's shape; or a draw from the normal around the modes."""
         shapes = self.problem.joint.layout.shapes
+        mode = None if random is None else self.marginal.mode(theta)
+        if random is not None and mode is not None:
+            point, effects = mode.point.copy(), self.marginal.integrand.effects
+            point[effects] += mode.factor.solve(mode.factor.root @ random.normal(size=len(effects)))
+            return {name: x.function.values(point).reshape(shapes[name]) for name, x in self.latents.items()}
         return {name: function.values(theta).reshape(shapes[name]) for name, function in self.latents.items()}
 
     def given_latents(self, fixed_values: np.ndarray) -> tuple[JointDensity, np.ndarray]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.graph.basic import Variable, equal_computations
@@ -70,7 +71,12 @@ def for_integration(
         if p.name in names:
             density = graphs.get(p.name)
             change = _zero_sum(problem, p, density) or _unconstrained(problem, p, density) or _standardised(problem, p)
-            change = change or _anchored(problem, p, density) or _about_its_centre(p, density, coefficients)
+            change = (
+                change
+                or _anchored(problem, p, density)
+                or _as_deviations(problem, p, names)
+                or _about_its_centre(p, density, coefficients)
+            )
             if change is not None:
                 changes[p] = change
     steps = []
@@ -195,6 +201,24 @@ def _about_its_centre(p: Parameter, density: Variable | None, coefficients: Coll
         return None
     value = p.value.type(name=p.name)
     return _Change(value, p.start + value, pt.zeros_like(p.start), density)
+
+
+def _as_deviations(problem: Problem, p: Parameter, names: Collection[str]) -> _Change | None:
+    """Normal effects around fewer effects of a higher level, as their distances from those.
+
+    As their scale vanishes their precision hides the data's, which is all that the higher level has.
+    """
+    structure, shapes = problem.structure, problem.layout.shapes
+    step = structure.declared_distribution(p).owner
+    if getattr(step.op, "name", None) != "normal" or structure.named[p.name].owner is not step:
+        return None
+    sizes = [math.prod(shapes[name]) for name in p.parents if name in names]
+    if not sizes or max(sizes) >= math.prod(shapes[p.name]):
+        return None
+    mean, scale = structure.lower(step.op.dist_params(step))
+    value = p.value.type(name=p.name)
+    effect, density = open_wrapped([mean + value, pm.logp(pm.Normal.dist(0.0, scale), value)], {})
+    return _Change(value, effect, pt.zeros_like(p.start), density)
 
 
 def _standardised(problem: Problem, p: Parameter) -> _Change | None:

@@ -1,21 +1,21 @@
 """New data for a fitted problem. Refits, predictions and everything else that takes `data=` go through `bind`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors
 
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, unknown_name
-from mapfit.graph.tracing.folding import Folder
 from mapfit.model.identity import size_inputs
+from mapfit.model.new_groups import with_new_groups
 from mapfit.model.problem import Problem, numeric_copy
 from mapfit.model.responses import Response, responses_of, split_values
-from mapfit.model.usage import index_inputs, indexings
+from mapfit.model.usage import index_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ def _for_prediction(problem: Problem, data: Any) -> NewData:
         if encoded.left_out:
             complete = encoded.rows
     values = _named_values(data)
-    fitted = _with_new_groups(problem, values)
+    fitted = with_new_groups(problem, with_values(problem, values)) if problem.random else problem
     new = with_values(fitted, values)
     for name in fitted.joint.layout.shapes:
         for dim, length in fitted.dim_lengths.items():
@@ -227,53 +227,3 @@ def _check_new_times(old: Problem, new: Problem) -> None:
             f"The censoring of {name!r} was worked out from the times it was declared with, so it does not apply to "
             "new ones. Declare the times and `event` or `upper` as pm.Data, or refit a regression to a DataFrame."
         )
-
-
-def _with_new_groups(problem: Problem, values: Mapping[str, Any]) -> Problem:
-    """The problem on its old data, with random effects for any group numbers in `values` beyond the last.
-
-    Such effects have no rows, so the likelihood is unchanged: each has its distribution's mean as its
-    mode, and its variance as its uncertainty.
-    """
-    if not problem.random or not values:
-        return problem
-    data, coords, structure = dict(problem.data), dict(problem.coords), problem.structure
-    for name, length, needed in _overruns(problem, with_values(problem, values)):
-        shape = problem.joint.layout.shapes[name]
-        dims = [dim for dim, n in zip(problem.dims.get(name, ()), shape, strict=False) if dim and n == length]
-        sizes = [x for x in size_inputs(structure.named[name], structure.values) if x in data]
-        if dims and dims[0] in problem.dim_lengths:
-            holder = problem.dim_lengths[dims[0]]
-            data[holder] = np.maximum(data[holder], needed)
-            coords[dims[0]] = None
-        elif sizes and length in problem.data[sizes[0]]:
-            size = data[sizes[0]].copy()
-            axis = list(problem.data[sizes[0]]).index(length)
-            size[axis] = max(size[axis], needed)
-            data[sizes[0]] = size
-        else:
-            raise ModelError(
-                f"The new data have group number {needed - 1}, and {name!r} has only {length} groups. To predict "
-                "for new groups, declare the effect as a Normal or an MvNormal with shape= or dims=."
-            )
-    if all(data[x] is problem.data[x] for x in data):
-        return problem
-    return replace(problem, data=data, coords=coords)
-
-
-def _overruns(problem: Problem, new: Problem) -> Iterator[tuple[str, int, int]]:
-    """Each effect that the new data index beyond its end: its name, its length, and the length needed."""
-    graphs = [term.graph for term in problem.structure.terms if term.kind != "prior"]
-    effects = {p.value: p.name for p in problem.joint.parameters if p.name in problem.random}
-    old_folder, new_folder = problem.joint.folder(), Folder(new.data)
-    old_folder.learn(graphs)
-    changed = {x for x in new.data if new.data[x] is not problem.data[x] and x.name is not None}
-    for indexed, axis, index in indexings(toposort(graphs)):
-        roots = {x for x in ancestors([index]) if x.owner is None}
-        if not roots & changed or any(map(old_folder.varies, roots)):
-            continue
-        length = old_folder.shapes[indexed][axis]
-        needed = int(np.max(new_folder.value(index))) + 1
-        for x in ancestors([indexed]):
-            if x in effects and needed > length and length in problem.joint.layout.shapes[effects[x]]:
-                yield effects[x], length, needed

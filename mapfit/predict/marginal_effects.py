@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.satterthwaite import degrees_of_freedom
-from mapfit.inference.wald import estimates_table, std_errors_of_sums, with_unmeasured_columns
+from mapfit.inference.wald import combined_cov_factor, estimates_table, std_errors_of_sums, with_unmeasured_columns
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
-from mapfit.predict.conditional import require_own_mean
-from mapfit.predict.moments import mean_of
+from mapfit.predict.moments import Mean, mean_of
 from mapfit.predict.predictive import Predictive, as_observed, on_data
 from mapfit.predict.row_tables import response_weights
 
@@ -263,25 +263,25 @@ class _Effect:
     rounding: float  # how much of `values` may be rounding
 
 
-def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[np.ndarray, list[pd.Index]]:
-    """The means beside a factor of their covariance, (rows, elements, 1 + k), and the labels of the elements."""
+def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[Mean, list[pd.Index]]:
+    """The rows' means, and the labels of the elements of each."""
     base = predictors.base
     [predictive] = on_data(base.fitted, predictors.data(columns), "marginal_effects", base.response.name)
-    require_own_mean(base, predictive, "A marginal effect")
     mean = mean_of(predictive)
-    # A further column is for the random effects, and is right for each variance but not for a sum over rows.
-    both = np.column_stack([mean.values, mean.cov_factor[:, : max(base.fitted.cov_factor.shape[1], 1)]])
-    axes = predictive.axes[1:] if mean.levels is None else [*predictive.axes[1:], mean.levels]
-    return both.reshape(base.shape[0], -1, both.shape[1]), axes
+    return mean, predictive.axes[1:] if mean.levels is None else [*predictive.axes[1:], mean.levels]
 
 
 def _effect(predictors: Predictors, columns: dict[str, pd.Series], contrast: _Contrast, weights: np.ndarray) -> _Effect:
     above, axes = _means(predictors, columns | contrast.high)
     below, _ = _means(predictors, columns | contrast.low)
-    used = weights > 0
-    factors = (weights / weights.sum() / contrast.distance)[used]
-    rounding = MEAN_ROUNDING * np.tensordot(factors, np.abs(above[used]), 1).max()
-    return _Effect(contrast.label, np.tensordot(factors, (above - below)[used], 1), axes, rounding)
+    factors = sparse.csr_array(np.where(weights > 0, weights / weights.sum() / contrast.distance, 0.0)[None])
+    average = sparse.kron(factors, sparse.eye_array(len(above.values) // len(weights)), format="csr")
+    parts = [(average, above.source, above.cov_factor), (-average, below.source, below.cov_factor)]
+    values = np.column_stack(
+        [average @ (above.values - below.values), combined_cov_factor(predictors.base.fitted, parts)]
+    )
+    rounding = MEAN_ROUNDING * (average @ np.abs(np.column_stack([above.values, above.cov_factor]))).max()
+    return _Effect(contrast.label, values, axes, rounding)
 
 
 def _effects_of(predictors: Predictors, columns: dict[str, pd.Series], name: str, weights: np.ndarray) -> list[_Effect]:
@@ -322,7 +322,8 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     settings = _settings(predictors, at, weights)
     setting_names = list(settings[0]) if len(settings) > 1 else []
     effects, labels = [], []
-    for setting, name in itertools.product(settings, _chosen(predictors, variables)):
+    wanted = list(itertools.product(settings, _chosen(predictors, variables)))
+    for setting, name in wanted:
         columns = _held(predictors, setting)
         for effect in _effects_of(predictors, columns, name, weights):
             effects.append(effect)
@@ -336,5 +337,12 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
         index = index.get_level_values(0)
     values = np.concatenate([effect.values for effect in effects])
     std_errors = std_errors_of_sums(fitted, values[:, 1:])
-    df = degrees_of_freedom(fitted, values[:, 1:])
+
+    def variances(other: Estimate) -> np.ndarray:
+        moved = replace(predictors, base=replace(base, fitted=other))
+        found = [_effects_of(moved, _held(predictors, setting), name, weights) for setting, name in wanted]
+        return np.concatenate([(effect.values[:, 1:] ** 2).sum(axis=1) for effect in itertools.chain(*found)])
+
+    has_latent_error = values[:, 1 + base.fitted.cov_factor.shape[1] :].any()
+    df = degrees_of_freedom(fitted, values[:, 1:], variances if has_latent_error else None)
     return estimates_table(index, values[:, 0], std_errors, alpha, fitted.target.estimator != "MAP", None, df)

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.wald import delta_method
 from mapfit.marginal.discrete_means import MeanGivenData
 from mapfit.numerics.bisection import boundary
+from mapfit.numerics.latent_error import LatentError
 from mapfit.predict.predictive import FIXED_SEED, Predictive
 from mapfit.predict.quadrature import NoMoment, QuadratureRule, quadrature_rule
 
@@ -46,10 +49,12 @@ class Mean:
     """The flattened mean (m,), with a factor (m, k) of its covariance.
 
     It came from one of three things: the probability of each of `levels`, the closed form `function`, or `rule`.
+    `source` is what was differentiated in any of those cases.
     """
 
     values: np.ndarray
     cov_factor: np.ndarray
+    source: VectorFunction
     levels: pd.Index | None = None
     function: VectorFunction | None = None
     rule: QuadratureRule | None = None
@@ -142,6 +147,24 @@ class _IntegratedMean(VectorFunction):
                     total[:, column] += np.bincount(elements, score * terms[block], self.size)
         return total
 
+    @cached_property
+    def depends_on_latents(self) -> bool:
+        return bool(self.rule.predictive.fitted.target.random) and next(self._chunks())[0].depends_on_latents
+
+    def latent_error(self, theta: np.ndarray) -> LatentError | None:
+        if not self.depends_on_latents:
+            return None
+        total = None
+        for logarithm, factors in self._chunks():
+            error = logarithm.latent_error(theta)
+            if error is None:
+                return None
+            terms = np.exp(logarithm.values(theta)) * factors.ravel()
+            used = np.flatnonzero(terms)
+            error = error.combined(sparse.csr_array((terms[used], (used % self.size, used)), (self.size, len(terms))))
+            total = error if total is None else total.plus(error)
+        return total
+
 
 def mean_of(predictive: Predictive) -> Mean:
     """The mean with its delta-method covariance. Raises `NoMoment` if there is none."""
@@ -150,14 +173,14 @@ def mean_of(predictive: Predictive) -> Mean:
     if levels is not None:
         codes = np.broadcast_to(np.arange(len(levels)), (*predictive.shape, len(levels)))
         function = predictive.function(distribution.probabilities, {distribution.value: np.moveaxis(codes, -1, 0)})
-        return Mean(*delta_method(fitted, function), levels=levels)
+        return Mean(*delta_method(fitted, function), function, levels=levels)
     if distribution.mean is not None:
         _require_mean(predictive)
         function = predictive.function(distribution.mean)
-        return Mean(*delta_method(fitted, function), function=function)
+        return Mean(*delta_method(fitted, function), function, function=function)
     rule, centre = _integrated_mean(predictive)
-    _, cov_factor = delta_method(fitted, _IntegratedMean(rule, centre))
-    return Mean(centre.ravel(), cov_factor, rule=rule)
+    integrated = _IntegratedMean(rule, centre)
+    return Mean(centre.ravel(), delta_method(fitted, integrated)[1], integrated, rule=rule)
 
 
 def _require_mean(predictive: Predictive) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import sparse, special
 
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
@@ -14,6 +14,7 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.inference.satterthwaite import degrees_of_freedom, has_t_tests
 from mapfit.inference.wald import (
     COLUMNS,
+    combined_cov_factor,
     critical_value,
     delta_method,
     estimates_table,
@@ -153,7 +154,8 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
             centre, cov_factor = mean.values, mean.cov_factor
         else:
             centre = expected_value(predictive).ravel()
-            cov_factor = np.arange(len(mean.levels)) @ mean.cov_factor.reshape(len(centre), len(mean.levels), -1)
+            codes = sparse.kron(sparse.eye_array(len(centre)), np.arange(len(mean.levels))[None], format="csr")
+            cov_factor = combined_cov_factor(predictive.fitted, [(codes, mean.source, mean.cov_factor)])
         if not distribution.ndim_supp:
             own_variance = variance(predictive, centre.reshape(predictive.shape)).ravel()
             spread = np.sqrt(own_variance + (cov_factor**2).sum(axis=1))
@@ -213,7 +215,7 @@ def _draws_with_error(predictive: Predictive) -> np.ndarray:
     random = np.random.default_rng(FIXED_SEED)
     moves = random.normal(size=(draws_for(predictive) // (2 * each), fitted.cov_factor.shape[1]))
     points = parameters_near(fitted, np.concatenate([moves, -moves]))
-    return np.concatenate([distribution.draws(predictive.inputs_at(theta), each, random) for theta in points])
+    return np.concatenate([distribution.draws(predictive.inputs_at(theta, random), each, random) for theta in points])
 
 
 @np.errstate(all="ignore")

@@ -54,10 +54,10 @@ class Predictive:
     index: pd.Index | None = None  # of the user's rows, if they have labels of their own
     complete: np.ndarray | None = None  # the positions of the rows in `index`, if some were left out
 
-    def inputs_at(self, theta: np.ndarray) -> Inputs:
-        """The inputs of the distribution's graphs at a parameter vector."""
+    def inputs_at(self, theta: np.ndarray, random: np.random.Generator | None = None) -> Inputs:
+        """The inputs of the distribution's graphs at a parameter vector. With `random`, the effects are drawn."""
         self.problem.refuse_summed(self.distribution.rv, f"The distribution of {self.response.name!r}")
-        latent = self.fitted.target.density.latent_values(theta)
+        latent = self.fitted.target.density.latent_values(theta, random)
         return self.problem.inputs_at(theta, latent) | self.distribution.size_for(self.shape)
 
     @cached_property
