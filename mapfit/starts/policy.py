@@ -13,7 +13,7 @@ import numpy as np
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ModelTransform
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.multistart import Restarts
+from mapfit.optimize.multistart import SAME_POINT, Restarts
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import StartFinder
 from mapfit.starts.pooled import pooled_density
@@ -33,7 +33,7 @@ TRIALS = 3
 FAR_BELOW = 25.0
 # Points whose values differ by less than this after their climbs are taken for one maximum, or its relabellings.
 SAME_VALUE = 1e-3
-# A point within this squared distance of the best maximum, in its standard errors, belongs to it.
+# A point within this squared distance of the best maximum, in its standard errors, belongs to it if it is smooth.
 SAME_BASIN = 1.0
 # Two maxima at which no row's log-likelihood differs by this much are one fit under two labellings.
 SAME_ROW = 1e-2
@@ -112,6 +112,7 @@ class SearchPolicy(Restarts):
             centre = self.search.finder.usable
         points = self._survey.around(centre)
         level = self._survey.objective.value(centre) if best.regular else -np.inf
+        basin = SAME_POINT if self.objective.is_nonsmooth() else SAME_BASIN
         tried: list[float] = []
         for theta, value in zip(points.thetas, points.values, strict=True):
             if len(tried) == (TRIALS if best.regular else 2 * TRIALS) or (tried and value < level - FAR_BELOW):
@@ -120,7 +121,7 @@ class SearchPolicy(Restarts):
                 continue
             x = self.objective.transform.forward(theta)
             move = x - best.x
-            if np.isfinite(x).all() and not (best.regular and abs(move @ best.hessian @ move) < SAME_BASIN):
+            if np.isfinite(x).all() and not (best.regular and abs(move @ best.hessian @ move) < basin):
                 tried.append(value)
                 yield x
 

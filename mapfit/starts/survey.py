@@ -31,6 +31,8 @@ KEPT_SHARE = 0.2
 CURVATURE_SHARE = 0.25
 # Such a move is between these multiples of one that changes each row's density by a factor of about e.
 CURVATURE_MOVES = (0.3, 30.0)
+# Beside the best point of each part of a scan over the gaps, so many of the best of all are climbed.
+BEST_GAPS = 6
 # A scan of lengths that has this many local maxima is of a period, and is repeated in steps of frequency.
 ROUGH_SCAN = 5
 LENGTHS_SCANNED = 48
@@ -301,7 +303,10 @@ class Survey:
             extent = self._ranges[j]
             # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
             if extent.is_place and (self._density.is_nonsmooth or not is_batched(self._density)):
-                yield j, along(j, extent.grid(theta[j], self._effort.grid))
+                points = along(j, extent.grid(theta[j], self._effort.grid))
+                yield j, points
+                if self._density.is_nonsmooth:  # each gap may have a maximum, and the best gaps are neighbours
+                    yield j, points.select(np.argsort(-points.values)[:BEST_GAPS])
             elif extent.is_length and len(scanned) <= LARGEST_BLOCK and self._effort is not VALUES_ONLY:
                 values = along(j, extent.grid(theta[j], LENGTHS_SCANNED)).values[:-1]
                 rises = np.diff(values)
