@@ -407,7 +407,15 @@ class Fit:
         warn_of(estimate.findings)
         return type(self)(estimate, None, self._progressbar)
 
-    def predict(self, data: Any = None, kind: str = "mean", alpha: float = 0.05, var_name: Any = None) -> pd.DataFrame:
+    def predict(
+        self,
+        data: Any = None,
+        kind: str = "mean",
+        alpha: float = 0.05,
+        var_name: Any = None,
+        *,
+        parameter: str | None = None,
+    ) -> pd.DataFrame:
         """The table of predictions, one row for each element of the response.
 
         Parameters
@@ -422,6 +430,9 @@ class Fit:
         alpha : float
         var_name : str, optional
             One of several observed variables. By default all, each under its name.
+        parameter : str, optional
+            In place of the mean, one parameter of the response's distribution by PyMC's name, such as ``"psi"``,
+            or ``"link"`` for a formula's linear predictor.
 
         Examples
         --------
@@ -434,7 +445,7 @@ class Fit:
            estimate  lower  upper
         0       4.0   2.31   6.92
         """
-        return predict.prediction.predict(self._estimate, data, kind, alpha, var_name)
+        return predict.prediction.predict(self._estimate, data, kind, alpha, var_name, parameter)
 
     def forecast(self, steps: int, data: Any = None, alpha: float = 0.05) -> pd.DataFrame:
         """The next `steps` values of a series given its past, as a table like that of ``predict(kind="observation")``.

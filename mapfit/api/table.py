@@ -7,14 +7,21 @@ from mapfit.api.load import StoredFit, contents_of
 from mapfit.errors import ModelError
 from mapfit.inference.hypotheses import response_moments
 from mapfit.report.record import record_of
-from mapfit.report.table import Table, text_table
+from mapfit.report.table import CellOptions, Table, text_table
 from mapfit.result import Fit, estimate_of
 
 type AnyFit = Fit | StoredFit
 
 
 def table(
-    fits: Mapping[str, AnyFit] | Sequence[AnyFit], params: Any = None, digits: int = 3, stars: bool = False
+    fits: Mapping[str, AnyFit] | Sequence[AnyFit],
+    params: Any = None,
+    digits: int = 3,
+    stars: bool = False,
+    *,
+    limits: bool = False,
+    alpha: float = 0.05,
+    exponentiate: Any = False,
 ) -> Table:
     """Several fits side by side: each estimate above its standard error, then the statistics of each fit.
 
@@ -28,12 +35,18 @@ def table(
         Decimal places. A row has more if its standard error needs them.
     stars : bool
         Mark p-values below 0.05, 0.01 and 0.001.
+    limits : bool
+        Show Wald limits, of level ``1 - alpha``, in place of standard errors.
+    alpha : float
+    exponentiate : bool, str or list of str
+        Show exp of these variables or labels, such as odds ratios. True takes a formula's coefficients, and in another
+        model every parameter that has no bound.
 
     Returns
     -------
     pandas.DataFrame
-        Of text, indexed by label and ``"estimate"`` or ``"std_error"``. Its ``to_latex`` and ``to_html``
-        escape the labels.
+        Of text, indexed by label and ``"estimate"``, ``"std_error"`` or ``"limits"``. Its ``to_latex`` and ``to_html``
+        give names in words and a key, and escape all text.
 
     Warns
     -----
@@ -65,4 +78,4 @@ def table(
             records[name], known = record_of(fitted), response_moments(fitted.target)
         if known is not None:
             moments[name] = known
-    return text_table(records, moments, params, digits, stars)
+    return text_table(records, moments, params, CellOptions(digits, stars, limits, alpha, exponentiate))

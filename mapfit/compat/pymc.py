@@ -1,12 +1,13 @@
 """PyMC's private names, and the order of the inputs of its Ops. `tests/compat/test_pymc.py` checks each assumption."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import reduce
 
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.distribution import PartialObservedRV, _support_point
+from pymc.distributions.distribution import Distribution, PartialObservedRV, _support_point
 from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import _mean
 from pymc.distributions.multivariate import KroneckerNormalRV, WishartRV, ZeroSumNormalRV
@@ -243,3 +244,37 @@ def restore_registrations(registrations: Iterable[Registration]) -> None:
     for table, op_class, method in registrations:
         if op_class not in table.registry:  # type: ignore[attr-defined]
             table.register(op_class, method)  # type: ignore[attr-defined]
+
+
+# The names that users give to distributions whose Ops take other arguments, as functions of those.
+_OTHER_PARAMETERS: dict[str, dict[str, Callable[..., Variable]]] = {
+    "normal": {"tau": lambda mu, sigma: sigma**-2},
+    "exponential": {"scale": lambda mu: mu, "lam": lambda mu: 1 / mu},
+    "gamma": {"beta": lambda alpha, scale: 1 / scale, "mu": lambda alpha, scale: alpha * scale},
+    "beta": {"mu": lambda alpha, beta: alpha / (alpha + beta), "nu": lambda alpha, beta: alpha + beta},
+    "negative_binomial": {"mu": lambda n, p: n * (1 - p) / p, "alpha": lambda n, p: n},
+}
+
+
+def named_parameters(rv: Variable) -> dict[str, Variable]:
+    """The parameters of a distribution by PyMC's names, which are those of the arguments of its class's `logp`.
+
+    A mixture with a point mass first, which is zero-inflated or a hurdle, has `psi` and those of its other part.
+    """
+    truncated, mixture = truncated_parts(rv), mixture_parts(rv)
+    if truncated is not None:
+        return named_parameters(truncated[0])
+    if mixture is not None:
+        weights, components = mixture
+        if len(components) == 2 and family_name(components[0]) == "diracdelta":
+            return {"psi": weights[..., 1], **named_parameters(components[1])}
+        return {"w": weights}
+    pending = [Distribution]
+    for candidate in pending:
+        pending += candidate.__subclasses__()
+        if vars(candidate).get("rv_type") is type(rv.owner.op) and "logp" in vars(candidate):
+            arguments = rv.owner.op.dist_params(rv.owner)
+            names = list(inspect.signature(candidate.logp).parameters)[1:]
+            others = _OTHER_PARAMETERS.get(family_name(rv), {})
+            return dict(zip(names, arguments, strict=False)) | {key: f(*arguments) for key, f in others.items()}
+    return {}

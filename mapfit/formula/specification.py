@@ -160,6 +160,11 @@ class Specification:
         """Cutpoints take the place of the intercept, which is the first column of a design matrix."""
         return 1 if self.entry.has_cutpoints else 0
 
+    @property
+    def coefficients(self) -> list[str]:
+        """The variable that holds the coefficients of each of `designs`."""
+        return [suffixed("beta", parameter) for parameter in self.designs]
+
     def labels(self, parameter: str) -> tuple[str, ...]:
         """The labels of a parameter's coefficients."""
         return self.designs[parameter].labels[self._first_column :]

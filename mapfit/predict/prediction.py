@@ -25,6 +25,7 @@ from mapfit.numerics.bisection import least_reaching
 from mapfit.predict.conditional import Part, parts_of, steps_to_come
 from mapfit.predict.forecast import forecast_table
 from mapfit.predict.moments import draws_for, expected_value, levels_of, mean_of, variance
+from mapfit.predict.parameters import as_a_mean
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near
 from mapfit.predict.quadrature import NoMoment, typical_values
 from mapfit.predict.row_tables import by_response
@@ -42,16 +43,27 @@ VECTOR_DRAWS = 10
 
 
 @np.errstate(all="ignore")
-def predict(fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any) -> pd.DataFrame:
+def predict(
+    fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any, parameter: str | None = None
+) -> pd.DataFrame:
     """The table of predictions, with a line for each element of each response. See `Fit.predict`."""
     check_method(kind, ("mean", "observation"), "kind")
     check_alpha(alpha)
+    if parameter is not None and kind != "mean":
+        raise ModelError("parameter= predicts a parameter, which is not observed. Leave kind= out.")
     tables = {}
     for old, new in zip(
         as_observed(fitted, "predict", var_name), on_data(fitted, data, "predict", var_name), strict=True
     ):
-        tables[new.response.name] = _table(old, new, kind, alpha)
+        table = _table(old, new, kind, alpha) if parameter is None else _parameter_table(new, parameter, alpha)
+        tables[new.response.name] = table
     return by_response(tables)
+
+
+def _parameter_table(new: Predictive, name: str, alpha: float) -> pd.DataFrame:
+    stand_in, levels = as_a_mean(new, name)
+    positions = np.arange(np.prod(stand_in.shape, dtype=int)).reshape(stand_in.shape)
+    return new.labelled(_means(Part(stand_in, positions), alpha), levels)
 
 
 def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.DataFrame:

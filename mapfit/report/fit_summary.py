@@ -40,7 +40,7 @@ def summarize(
         words = listing(_CONCERN_WORDS.get(kind, kind) for kind in troubles)
         verdict += f" Posterior: sampled, with {words}." if troubles else " Posterior: sampled."
         concerns += [f"{kind}: {message}" for kind, message in troubles.items()]
-    return Summary(verdict, tuple(dict.fromkeys(concerns)), table, record.notes)
+    return Summary(verdict, tuple(dict.fromkeys(concerns)), table, record.notes, record.parameters, alpha)
 
 
 def _named_rows(record: Record, fitted: Estimate | None, name: str, table: pd.DataFrame, alpha: float) -> pd.DataFrame:

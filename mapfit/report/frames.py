@@ -8,6 +8,7 @@ import pandas as pd
 from mapfit import predict
 from mapfit.errors import unknown_name
 from mapfit.estimate.estimate import Estimate
+from mapfit.formula import wording
 from mapfit.hessian.information import information
 from mapfit.inference.sandwich import row_scores, row_values
 from mapfit.inference.satterthwaite import degrees_of_freedom
@@ -45,7 +46,8 @@ class ParameterEstimates:
     """All that the table of p parameters is made from. Each field but `label` is an array (p,), stored by its name.
 
     `variable` names the variable of each. `testable` marks those that have a test of zero. `df` has the degrees of
-    freedom, if the tests are Student's.
+    freedom, if the tests are Student's. `printed` has the names for a printed table, if they are not the labels, and
+    `coefficient` marks the parameters that such a table exponentiates.
     """
 
     label: pd.Index
@@ -55,6 +57,18 @@ class ParameterEstimates:
     testable: np.ndarray
     fixed: np.ndarray
     df: np.ndarray | None = None
+    printed: np.ndarray | None = None
+    coefficient: np.ndarray | None = None
+
+    @property
+    def printed_names(self) -> dict[str, str]:
+        """The name of each label in a printed table."""
+        return dict(zip(self.label, self.label if self.printed is None else self.printed.tolist(), strict=True))
+
+    @property
+    def is_coefficient(self) -> np.ndarray:
+        """Which parameters are a formula's coefficients, or in another model may be any real number."""
+        return self.testable if self.coefficient is None else self.coefficient
 
     def table(self, alpha: float) -> pd.DataFrame:
         """The table of estimates, with Wald limits."""
@@ -87,7 +101,16 @@ def parameter_estimates(fitted: Estimate) -> ParameterEstimates:
     df = degrees_of_freedom(fitted, fitted.cov_factor)
     if df is not None:
         df[~fitted.has_se] = np.nan
-    return ParameterEstimates(_labels(fitted), variable, fitted.theta, fitted.std_errors, testable, ~target.free, df)
+    labels, specification = _labels(fitted), target.problem.specification
+    printed, coefficient = None, np.isneginf(bounds.lower) & np.isposinf(bounds.upper)
+    if specification is not None:
+        printed = np.array(
+            [wording.label_in_words(specification, *pair) for pair in zip(variable, labels, strict=True)]
+        )
+        coefficient = np.isin(variable, specification.coefficients)
+    return ParameterEstimates(
+        labels, variable, fitted.theta, fitted.std_errors, testable, ~target.free, df, printed, coefficient
+    )
 
 
 def parameter_table(fitted: Estimate, alpha: float) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,79 +11,77 @@ import pandas as pd
 from mapfit.errors import listing, unknown_name, warn
 from mapfit.inference.hypotheses import same_moments
 from mapfit.predict.design import same_design
+from mapfit.report import printing
+from mapfit.report.printing import fixed_point
 from mapfit.report.record import Record
 
-STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
-# A number with more decimal places than this, or as large as this, is written with an exponent.
-MOST_DECIMALS = 8
-LARGEST_PLAIN = 1e9
 # A row of the footer is left out if it would say this for every fit.
 _USUAL = {"estimator": "MLE", "cov_type": "observed", "findings": ""}
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-)
+_FOOTER_NAMES = {
+    "nobs": "Observations",
+    "n_params": "Parameters",
+    "llf": "Log-likelihood",
+    "aic": "AIC",
+    "bic": "BIC",
+    "estimator": "Estimator",
+    "cov_type": "Standard errors",
+    "findings": "Cautions",
+}
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    """How an estimate is written. The fields are arguments of `mapfit.table`."""
+
+    digits: int
+    stars: bool
+    limits: bool
+    alpha: float
+    exponentiate: Any
 
 
 class Table(pd.DataFrame):
-    """A DataFrame of text, whose labels stay text in LaTeX and in HTML."""
+    """A DataFrame of text. In LaTeX and HTML it has the names in ``attrs["names"]``, and ``attrs["notes"]`` below."""
 
     @property
     def _constructor(self) -> type:
         return Table
 
-    def _printed(self) -> pd.DataFrame:
-        """One column of labels, left blank beside each standard error."""
+    def _printed(self, in_words: bool = True) -> pd.DataFrame:
+        """One column of labels, left blank below each estimate."""
         plain = pd.DataFrame(self)
         if self.index.nlevels == 2:
-            plain.index = pd.Index(["" if part == "std_error" else label for label, part in self.index])
+            names = {"estimate": self.attrs.get("names", {}), "": _FOOTER_NAMES}
+            plain.index = pd.Index(
+                [(names[part].get(x, x) if in_words else x) if part in names else "" for x, part in self.index]
+            )
         return plain
 
     def __repr__(self) -> str:
-        return self._printed().to_string()
+        return "\n".join([self._printed(in_words=False).to_string(), *self.attrs.get("notes", ())[1:]])
 
     def _repr_html_(self) -> str:
-        # These classes stop MathJax from reading a label with dollar signs as a formula.
-        return self.to_html(border=0, classes="tex2jax_ignore mathjax_ignore")
+        return self.to_html(border=0)
 
-    def to_html(self, *args: Any, **keywords: Any) -> Any:
-        """As pandas' method, with one column of labels."""
-        return self._printed().to_html(*args, **keywords)
+    def to_html(self, buf: Any = None, **keywords: Any) -> Any:
+        """As pandas' method, with one column of names, and the notes."""
+        return printing.to_html(self._printed(), self.attrs.get("notes", ()), buf, **keywords)
 
-    def to_latex(self, *args: Any, escape: bool = True, **keywords: Any) -> Any:
-        """As pandas' method, with one column of labels, and with all text escaped by default."""
-
-        def escaped(text: object) -> str:
-            # After the line break that ends a row, LaTeX would read a bracket or a star as its argument.
-            guard = "{}" if str(text).startswith(("[", "*")) else ""
-            return guard + str(text).translate(_LATEX)
-
-        plain = self._printed()
-        plain = plain.map(escaped).rename(index=escaped, columns=escaped) if escape else plain
-        return plain.to_latex(*args, **{"column_format": "l" + "r" * plain.shape[1], **keywords})
+    def to_latex(self, buf: Any = None, *, escape: bool = True, **keywords: Any) -> Any:
+        """As pandas' method, with one column of names and the notes, and with all text escaped by default."""
+        return printing.to_latex(self._printed(), self.attrs.get("notes", ()), buf, escape, **keywords)
 
 
-def _number(value: float, decimals: int) -> str:
-    if not math.isfinite(value):
-        return "-"
-    return f"{value:.{decimals}f}" if decimals <= MOST_DECIMALS and abs(value) < LARGEST_PLAIN else f"{value:.3e}"
-
-
-def _decimals(estimate: float, error: float, digits: int) -> int:
-    """At least `digits` places, and enough to show two digits of the standard error."""
-    size = error if error > 0 else abs(estimate)
-    return max(digits, 1 - math.floor(math.log10(size))) if 0 < size < math.inf else digits
-
-
-def _estimate_cells(record: Record, digits: int, stars: bool) -> dict[tuple[str, str], str]:
-    """The text of each estimate and standard error, by label and part."""
+def _estimate_cells(record: Record, options: CellOptions, exponentiate: set[str]) -> dict[tuple[str, str], str]:
+    """The text of each estimate, standard error and pair of limits, by label and part."""
+    table = printing.exponentiated(record.parameters.table(options.alpha), exponentiate)
     cells = {}
-    for (label, row), fixed in zip(record.parameters.table(0.05).iterrows(), record.parameters.fixed, strict=True):
-        decimals = _decimals(row["estimate"], row["std_error"], digits)
-        mark = next((mark for level, mark in STARS if stars and row["p_value"] < level), "")
-        cells[label, "estimate"] = _number(row["estimate"], decimals) + mark
-        cells[label, "std_error"] = "(fixed)" if fixed else f"({_number(row['std_error'], decimals)})"
+    for (label, row), fixed in zip(table.iterrows(), record.parameters.fixed, strict=True):
+        decimals = printing.decimals_for(row["estimate"], row["std_error"], options.digits)
+        text = {key: fixed_point(row[key], decimals) for key in ("estimate", "std_error", "lower", "upper")}
+        cells[label, "estimate"] = text["estimate"] + (printing.stars_for(row["p_value"]) if options.stars else "")
+        cells[label, "std_error"] = "(fixed)" if fixed else f"({text['std_error']})"
+        cells[label, "limits"] = "(fixed)" if fixed else f"[{text['lower']}, {text['upper']}]"
     return cells
 
 
@@ -91,7 +90,7 @@ def _footer_cells(record: Record) -> dict[str, str]:
     return {
         "nobs": "-" if math.isnan(statistics["nobs"]) else f"{statistics['nobs']:.10g}",
         "n_params": f"{statistics['n_params']:.0f}",
-        **{name: _number(statistics[name], 2) for name in ("llf", "aic", "bic")},
+        **{name: fixed_point(statistics[name], 2) for name in ("llf", "aic", "bic")},
         "estimator": record.estimator,
         "cov_type": record.cov_type,
         "findings": ", ".join(dict.fromkeys(finding.kind for finding in record.findings)),
@@ -99,11 +98,11 @@ def _footer_cells(record: Record) -> dict[str, str]:
 
 
 def text_table(
-    records: Mapping[str, Record], moments: Mapping[str, np.ndarray], params: Any, digits: int, stars: bool
+    records: Mapping[str, Record], moments: Mapping[str, np.ndarray], params: Any, options: CellOptions
 ) -> Table:
     """A column of text for each record, under its key. `moments` has the `response_moments` of those that know them.
 
-    The other arguments are those of `mapfit.table`.
+    `params` is as for `mapfit.table`.
     """
     first = next(iter(moments or records))
     differing = [name for name in moments if not same_moments(moments[first], moments[name])]
@@ -120,14 +119,32 @@ def text_table(
             "restricted likelihood (REML) compares only with another that has the same coefficients and design. To "
             "compare designs, fit them all by maximum likelihood (ML), without reml=True."
         )
-    rows = [(label, part) for label in _labels(records.values(), params) for part in ("estimate", "std_error")]
+    labels = _labels(records.values(), params)
+    rows = [(label, part) for label in labels for part in ("estimate", "limits" if options.limits else "std_error")]
+    all_estimates = [record.parameters for record in records.values()]
+    exponentiate = printing.labels_to_exponentiate(all_estimates, options.exponentiate)
     footers = {name: _footer_cells(record) for name, record in records.items()}
     shown = [key for key in footers[first] if any(footer[key] != _USUAL.get(key) for footer in footers.values())]
     columns = {}
     for name, record in records.items():
-        cells = _estimate_cells(record, digits, stars)
+        cells = _estimate_cells(record, options, exponentiate)
         columns[name] = [cells.get(row, "") for row in rows] + [footers[name][key] for key in shown]
-    return Table(columns, pd.MultiIndex.from_tuples(rows + [(key, "") for key in shown]))
+    table = Table(columns, pd.MultiIndex.from_tuples(rows + [(key, "") for key in shown]))
+    known = {label: name for x in all_estimates for label, name in x.printed_names.items()}
+    names = {label: known[label] for label in labels}
+    table.attrs = {"names": names, "notes": _notes(names, options, exponentiate)}
+    return table
+
+
+def _notes(names: dict[str, str], options: CellOptions, exponentiate: set[str]) -> list[str]:
+    """What stands below each estimate, which plain text leaves unsaid, and then what the options changed."""
+    notes = ["Standard errors in parentheses."]
+    if options.limits:
+        notes = [f"{100 * (1 - options.alpha):g}% Wald limits in brackets."]
+    notes += printing.exponentiation_note(names, exponentiate)
+    if options.stars:
+        notes.append(printing.STARS_KEY)
+    return notes
 
 
 def _labels(records: Iterable[Record], params: Any) -> list[str]:

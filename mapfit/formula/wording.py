@@ -1,0 +1,55 @@
+"""A regression's labels in words, for a printed table: ``beta[Sex[T.M]]`` is "Sex: M"."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mapfit.formula.specification import Specification
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+# One factor of a term: a column or code, in which brackets nest up to three deep, and any level, which is any text.
+_CODE = r"(?:`[^`]*`|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|[^\[:`(])+"
+_FACTOR = re.compile(rf"(?P<code>{_CODE})(?:\[(?:T\.)?(?P<level>.*?)\])?(?::|$)", re.DOTALL)
+_CATEGORY = re.compile(r"C\((`[^`]*`|\w+)(?:,.*)?\)")
+
+
+def term_in_words(term: str) -> str:
+    """A column of a design matrix, by its label. One that cannot be read as factors stays as it is."""
+    factors = list(_FACTOR.finditer(term))
+    if "".join(factor[0] for factor in factors) != term:
+        return term
+    words = []
+    for factor in factors:
+        category = _CATEGORY.fullmatch(factor["code"])
+        name = (category[1] if category else factor["code"]).replace("`", "")
+        words.append(name if factor["level"] is None else f"{name}: {factor['level']}")
+    return f" {TIMES} ".join(words)
+
+
+def label_in_words(specification: Specification, variable: str, label: str) -> str:
+    """The printed name of the parameter `label`, which is an element of `variable`."""
+    inside = label[len(variable) + 1 : -1]
+    if variable == "cutpoints":
+        return f"Cutpoint {inside}"
+    for parameter, name in zip(specification.designs, specification.coefficients, strict=True):
+        if variable == name:
+            return _coefficient(specification, inside) + (f" ({parameter})" if parameter else "")
+    for grouping in specification.groupings:
+        group = grouping.name("sd").removeprefix("sd_")
+        if variable == grouping.name("sd"):
+            return f"SD of {_coefficient(specification, inside)} ({group})"
+        if variable == grouping.name("corr"):
+            return f"Correlation of {inside} ({group})"
+    return label
+
+
+def _coefficient(specification: Specification, inside: str) -> str:
+    """A term, and the level of the response that follows it if each level has an equation."""
+    if not specification.entry.has_equation_per_level:
+        return term_in_words(inside)
+    for level in specification.levels:
+        if inside.endswith(f", {level}"):
+            return f"{term_in_words(inside.removesuffix(f', {level}'))} ({specification.response.text} = {level})"
+    return term_in_words(inside)

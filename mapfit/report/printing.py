@@ -1,0 +1,115 @@
+"""What every printed table shares: its numbers, its stars, its words, and its form in LaTeX and in HTML."""
+
+import html
+import math
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.formula.wording import TIMES
+from mapfit.report.frames import ParameterEstimates
+
+STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
+STARS_KEY = "; ".join(f"{mark} p < {level}" for level, mark in reversed(STARS)) + "."
+# A number with more decimal places than this, or as large as this, is written with an exponent.
+MOST_DECIMALS = 8
+LARGEST_PLAIN = 1e9
+# These classes stop MathJax from reading a label with dollar signs as a formula.
+NOT_MATH = "tex2jax_ignore mathjax_ignore"
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", TIMES: r"$\times$"}
+)
+
+
+def fixed_point(value: float, decimals: int) -> str:
+    """A number with so many decimal places, or a dash if it is not finite."""
+    if not math.isfinite(value):
+        return "-"
+    return f"{value:.{decimals}f}" if decimals <= MOST_DECIMALS and abs(value) < LARGEST_PLAIN else f"{value:.3e}"
+
+
+def decimals_for(estimate: float, std_error: float, digits: int) -> int:
+    """At least `digits` places, and enough to show two digits of the standard error."""
+    size = std_error if std_error > 0 else abs(estimate)
+    return max(digits, 1 - math.floor(math.log10(size))) if 0 < size < math.inf else digits
+
+
+def stars_for(p_value: float) -> str:
+    """The mark that `STARS_KEY` explains."""
+    return next((mark for level, mark in STARS if p_value < level), "")
+
+
+def labels_to_exponentiate(all_estimates: Sequence[ParameterEstimates], exponentiate: Any) -> set[str]:
+    """The labels that the argument `exponentiate` picks: True for the coefficients, or variables and labels."""
+    if isinstance(exponentiate, bool):
+        return {label for x in all_estimates for label in x.label[x.is_coefficient] if exponentiate}
+    names = [exponentiate] if isinstance(exponentiate, str) else exponentiate
+    if not isinstance(names, Collection):
+        raise ModelError(f"exponentiate= is True, or names of parameters, but it is {exponentiate!r}.")
+    pairs = [pair for x in all_estimates for pair in zip(x.variable.tolist(), x.label, strict=True)]
+    known = dict.fromkeys(name for pair in pairs for name in pair)
+    for name in names:
+        if name not in known:
+            raise unknown_name(name, known, "exponentiate=")
+    return {label for variable, label in pairs if variable in names or label in names}
+
+
+@np.errstate(over="ignore")
+def exponentiated(table: pd.DataFrame, labels: Collection[str]) -> pd.DataFrame:
+    """A table of estimates with exp(b) for those `labels`. Its error is exp(b) se(b), and its test that of b = 0."""
+    table, rows = table.copy(), table.index.isin(list(labels))
+    table.loc[rows, ["estimate", "lower", "upper"]] = np.exp(table.loc[rows, ["estimate", "lower", "upper"]])
+    table.loc[rows, "std_error"] *= table.loc[rows, "estimate"]
+    return table
+
+
+def exponentiation_note(names: dict[str, str], labels: Collection[str]) -> list[str]:
+    """The sentence that says which of the rows `names`, by label, are exponentiated. There is none if no row is."""
+    others = [name for label, name in names.items() if label not in labels]
+    if len(others) == len(names):
+        return []
+    return [f"Estimates are exponentiated{f', except {listing(others, len(others))}' if others else ''}."]
+
+
+def to_latex(cells: pd.DataFrame, notes: Sequence[str], buf: Any, escape: bool, **keywords: Any) -> str | None:
+    """A table of text with its notes below, as pandas' `to_latex` returns or writes it."""
+
+    def escaped(text: object) -> str:
+        # After the line break that ends a row, LaTeX would read a bracket or a star as its argument.
+        protection = "{}" if str(text).startswith(("[", "*")) else ""
+        return protection + str(text).translate(_LATEX)
+
+    if escape:
+        cells = cells.map(escaped).rename(index=escaped, columns=escaped)
+    text = cells.to_latex(**{"column_format": "l" + "r" * cells.shape[1], **keywords})
+    if notes:
+        below = "\\par\\smallskip{\\footnotesize " + " ".join(map(escaped, notes)) + "\\par}\n"
+        text = re.sub(r"\\end\{(tabular|longtable)\}\n", lambda end: end[0] + below, text)
+    return _delivered(text, buf, keywords.get("encoding"))
+
+
+def to_html(cells: pd.DataFrame, notes: Sequence[str], buf: Any, **keywords: Any) -> str | None:
+    """A table of text with its notes as a footer, as pandas' `to_html` returns or writes it."""
+    encoding = keywords.pop("encoding", None)
+    text = cells.to_html(**{"classes": NOT_MATH, **keywords})
+    if notes:
+        cell = f'<td colspan="{cells.shape[1] + 1}" style="text-align:left">{html.escape(" ".join(notes))}</td>'
+        text = f"{text.removesuffix('</table>')}  <tfoot><tr>{cell}</tr></tfoot>\n</table>"
+    return _delivered(text, buf, encoding)
+
+
+def _delivered(text: str, buf: Any, encoding: str | None) -> str | None:
+    if buf is None:
+        return text
+    if isinstance(buf, str | Path):
+        Path(buf).expanduser().write_text(text, encoding or "utf-8")
+    else:
+        buf.write(text)
+    return None
