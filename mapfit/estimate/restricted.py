@@ -23,6 +23,7 @@ from mapfit.estimate.reach import reaching_estimate
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.laplace import Marginal
 from mapfit.model.identity import NORMAL_FAMILIES
+from mapfit.numerics.threads import blas_for
 from mapfit.target import Target
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ class Restricted:
             direction = np.where(room > 0, column, 0.0)
             moving = direction != 0
             step = length * np.min(room[moving] / np.abs(direction[moving]), initial=1.0)
-            slopes.append((function(theta + step * direction) - function(theta - step * direction)) / (2 * step))
+            with blas_for(len(self.positions)):
+                slopes.append((function(theta + step * direction) - function(theta - step * direction)) / (2 * step))
         return slopes
 
     @cached_property
@@ -154,7 +156,8 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
     except ModelError:
         _require_coefficients(maximise(plain, initvals), integrated)
         raise
-    fitted = with_coefficients(target, variances)
+    with blas_for(len(positions)):
+        fitted = _with_coefficients(target, variances)
     assert fitted.restricted is not None
     if not fitted.converged or fitted.diagnosis.unidentified.any() or not fitted.restricted.inflation < NEARLY_ALIASED:
         _require_coefficients(maximise(plain, initvals), integrated)
@@ -184,7 +187,7 @@ def _require_coefficients(mle: "Estimate", integrated: np.ndarray) -> None:
     )
 
 
-def with_coefficients(target: Target, variances: "Estimate") -> "Estimate":
+def _with_coefficients(target: Target, variances: "Estimate") -> "Estimate":
     """The estimate of all the parameters of `target`, from the maximum of its restricted likelihood."""
     integrated, marginal = target.integrated, _marginal(variances.target)
     mode = marginal.mode(variances.theta)

@@ -6,6 +6,7 @@ import pandas as pd
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.discrete import discrete_tables
+from mapfit.inference.satterthwaite import with_normal_df
 from mapfit.inference.wald import estimates_table
 
 
@@ -22,4 +23,4 @@ def effects_table(estimate: Estimate) -> pd.DataFrame:
         std_errors = function.conditional_std_errors(estimate.theta) if estimate.converged else values * np.nan
         labels = list(layout.names(layout.columns[name].ravel()))
         tables.append(estimates_table(labels, values, std_errors, 0.05, testable=False))
-    return pd.concat([*tables, *discrete_tables(estimate, 0.05).values()])
+    return with_normal_df(estimate, pd.concat([*tables, *discrete_tables(estimate, 0.05).values()]))

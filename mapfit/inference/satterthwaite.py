@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from mapfit.estimate.estimate import Estimate
+from mapfit.numerics.threads import blas_for
 
 # Gives the variances (m,) of some values, as they would be for another estimate.
 type Variances = Callable[[Estimate], np.ndarray]
@@ -14,6 +16,11 @@ type Variances = Callable[[Estimate], np.ndarray]
 def has_t_tests(fitted: Estimate) -> bool:
     """Whether the estimate's tables have degrees of freedom."""
     return fitted.restricted is not None and fitted.restricted.is_normal
+
+
+def with_normal_df(fitted: Estimate, table: pd.DataFrame) -> pd.DataFrame:
+    """A table whose limits do not use t, with infinite degrees of freedom if the estimate's other tables have any."""
+    return table.assign(df=np.inf) if has_t_tests(fitted) else table
 
 
 @np.errstate(all="ignore")
@@ -40,7 +47,8 @@ def degrees_of_freedom(
         return np.full(len(cov_factor), np.nan)
     count = len(restricted.positions)
     own = cov_factor[:, :count]
-    slopes = np.array([((own @ slope) * own).sum(axis=1) for slope in restricted.covariance_slopes])
+    with blas_for(count):
+        slopes = np.array([((own @ slope) * own).sum(axis=1) for slope in restricted.covariance_slopes])
     slopes = slopes.reshape(-1, len(own))
     total = (cov_factor**2).sum(axis=1)
     if variances is not None:
@@ -58,8 +66,10 @@ def denominator_df(fitted: Estimate, cov_factor: np.ndarray, rank: int, variance
     the same mean has 2 E / (E - rank), where E = sum_i df_i / (df_i - 2) (Fai and Cornelius 1996, Journal of
     Statistical Computation and Simulation 54). If one has no mean, the least df_i serves. `variances` is for one value.
     """
-    axes = cov_factor if len(cov_factor) == 1 else np.linalg.svd(cov_factor, full_matrices=False).Vh[:rank]
-    each = degrees_of_freedom(fitted, axes, variances)
+    if len(cov_factor) == 1:
+        each = degrees_of_freedom(fitted, cov_factor, variances)
+    else:
+        each = degrees_of_freedom(fitted, np.linalg.svd(cov_factor, full_matrices=False).Vh[:rank])
     assert each is not None
     if each.min() <= 2:
         return float(each.min())

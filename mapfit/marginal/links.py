@@ -1,5 +1,7 @@
 """The linear map from the rows' second derivatives in two predictors to the entries of the effects' Hessian."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy import sparse
 
@@ -56,7 +58,16 @@ class Link:
         self._block_shares = self._count / pattern.multiplicity[self._block_entries]
 
     def entries(self, derivatives: np.ndarray) -> np.ndarray:
-        """The map itself, onto the pattern's entries."""
+        """The map itself, onto the pattern's entries. Where all the rows have one curvature, it is only a multiple."""
+        if len(derivatives) and derivatives[0] == derivatives[-1] and (derivatives == derivatives[0]).all():
+            return derivatives[0] * self._cross_products
+        return self._weighted_products(derivatives)
+
+    @cached_property
+    def _cross_products(self) -> np.ndarray:
+        return self._weighted_products(np.ones(self._size))
+
+    def _weighted_products(self, derivatives: np.ndarray) -> np.ndarray:
         entries = self._to_entries @ derivatives
         if self._blocks:
             left, right = self._blocks

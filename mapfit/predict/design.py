@@ -15,6 +15,7 @@ from mapfit.inference.sandwich import row_weights
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
+from mapfit.numerics.threads import blas_for
 from mapfit.predict.distribution import distribution_of
 from mapfit.target import Target
 
@@ -77,8 +78,8 @@ def _flat_coefficients(target: Target, is_open: np.ndarray) -> np.ndarray:
         flat[term.function.columns()] = False
     if not flat.any():
         raise ModelError(
-            f"reml=True integrates out Flat coefficients, but {listing(problem.layout.names(coefficients))} has a "
-            "prior. Pass priors=False as well."
+            f"reml=True integrates out Flat coefficients, but there is a prior on "
+            f"{listing(problem.layout.names(coefficients))}. Pass priors=False as well."
         )
     return flat
 
@@ -155,7 +156,9 @@ def design_moments(target: Target) -> np.ndarray | None:
         if len(columns) % len(weights):
             return np.full(3, np.nan)
         columns = columns * np.repeat(np.sqrt(weights), len(columns) // len(weights))[:, None]
-    pivots = 2 * np.log(np.abs(np.linalg.qr(columns[np.isfinite(columns).all(axis=1)], mode="r").diagonal()))
+    with blas_for(columns.shape[1]):
+        triangle = np.linalg.qr(columns[np.isfinite(columns).all(axis=1)], mode="r")
+    pivots = 2 * np.log(np.abs(triangle.diagonal()))
     return np.array([integrated.sum(), pivots[:-1].sum(), pivots[-1]])
 
 

@@ -16,6 +16,7 @@ from scipy.stats import qmc
 from mapfit.errors import ModelError, check_alpha, checked_count
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.expression.scalar_ops import wide
+from mapfit.inference.satterthwaite import with_normal_df
 from mapfit.inference.wald import critical_value, estimates_table
 from mapfit.model.problem import numeric_copy
 from mapfit.model.series import Recursion, batched
@@ -275,4 +276,4 @@ def forecast(fitted: Estimate, steps: int, data: Any, alpha: float) -> pd.DataFr
             "pm.CustomDist whose dist= is a Scan. For a regression or a Gaussian process, give the future times and "
             "predictors to fit.predict(data, kind='observation')."
         )
-    return by_response(tables)
+    return with_normal_df(fitted, by_response(tables))

@@ -31,12 +31,14 @@ def has_r():
     return shutil.which("Rscript") is not None and subprocess.run(check, capture_output=True).returncode == 0
 
 
-def in_r(package, frame, formula, family=None):
+def in_r(package, frame, formula, family=None, reml=False):
     """The coefficients, the effects' standard deviations, and the coefficients' standard errors."""
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(file := Path(folder) / "data.csv", index=False)
         function = {"lme4": "glmer"}.get(package, package)
-        call = f"{function}({formula}, d, family = {family})" if family else f"lmer({formula}, d, REML = FALSE)"
+        call = f"lmer({formula}, d, REML = {str(reml).upper()})"
+        if family:
+            call = f"{function}({formula}, d, family = {family})"
         script = SCRIPT.format(package=package, file=file, call=call)
         return Timed(*json.loads(subprocess.run(["Rscript", "-e", script], capture_output=True, check=True).stdout))
 
@@ -95,8 +97,8 @@ def linear(rows, groups, covariates=1, crossed_with=0, slopes=False):
     return frame.assign(y=y, a=a, b=b), formula, model
 
 
-def as_lmer_reports(model):
-    fit = mapfit.fit(model, priors=False, progressbar=False)
+def as_lmer_reports(model, reml=False):
+    fit = mapfit.fit(model, priors=False, reml=reml, progressbar=False)
     coefficients = fit.params.index.str.match("intercept|beta")
     sds = fit.params.filter(like="sd_").to_numpy()
     if "chol" in fit.point:
@@ -140,6 +142,8 @@ def jobs():
         if peers_present:
             peers = {"lme4": partial(in_r, "lme4", frame, formula)}
             yield Job(name, partial(as_lmer_reports, model), peers, rtol=2e-3, target=2)
+            peers = {"lme4": partial(in_r, "lme4", frame, formula, reml=True)}
+            yield Job(f"REML, {name}", partial(as_lmer_reports, model, reml=True), peers, rtol=2e-3, target=2)
     for rows in (50_000, 500_000):
         name = f"growth: linear, nested, {rows:,} rows, {rows // 10:,} and {rows // 100:,} groups"
         model = nested(rows)

@@ -216,3 +216,43 @@ def test_degrees_of_freedom_do_not_depend_on_the_origin():
     frame = OATS.assign(nitro=OATS["nitro"] + 1e4)
     fit = mapfit.fit(mapfit.regression(ANALYSES["oats_split_plot"]["formula"], frame), reml=True)
     assert_allclose(fit.to_frame().iloc[1:], analysis("oats_split_plot").to_frame().iloc[1:], rtol=5e-3, atol=1e-9)
+
+
+def test_counts_match_glmmtmb():
+    frame = WARPBREAKS
+    by_formula = mapfit.regression("breaks ~ wool + (1 | tension)", frame, family="negative_binomial")
+    with pm.Model() as by_hand:
+        eta = pm.Flat("intercept") + pm.Flat("wool") * (frame["wool"] == "B").to_numpy()
+        eta += pm.Normal("u", 0, pm.HalfFlat("sd"), shape=3)[pd.factorize(frame["tension"])[0]]
+        pm.NegativeBinomial("y", mu=np.exp(eta), alpha=np.exp(pm.Flat("log_alpha")), observed=frame["breaks"])
+    for model, dispersion in ((by_formula, 8.998912), (by_hand, np.log(8.998912))):
+        fit = mapfit.fit(model, reml=True)
+        # glmmTMB(breaks ~ wool + (1 | tension), family = nbinom2, REML = TRUE)
+        assert fit.llf == pytest.approx(-205.9030973, abs=1e-6)
+        assert_allclose(fit.params, [3.4054902, -0.1878668, 0.2409609, dispersion], rtol=1e-4)
+        assert "df" not in fit.to_frame()
+
+
+def test_a_lognormal_with_a_flat_log_scale_is_asked_for_its_coefficients():
+    y = WARPBREAKS["breaks"].to_numpy(float)
+    with pm.Model() as model:
+        pm.LogNormal("y", pm.Flat("mu"), np.exp(pm.Flat("log_sigma")), observed=y)
+    with pytest.raises(ModelError, match=r"random=\['mu'\]"):
+        mapfit.fit(model, reml=True)
+    row = mapfit.fit(model, random=["mu"]).to_frame().loc["mu"]
+    assert_allclose(row[["z", "df"]], [stats.ttest_1samp(np.log(y), 0).statistic, 53], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_bambi_and_the_posterior():
+    import bambi
+
+    frame = OATS.astype({"Variety": "category", "Block": "category"})
+    model = bambi.Model("grain ~ Variety + nitro + (1 | Block) + (1 | Block:Variety)", frame)
+    fit = mapfit.fit(model, reml=True, priors=False, mcmc={"draws": 300}, random_seed=0, progressbar=False)
+    expected = analysis("oats_split_plot")
+    assert fit.llf == pytest.approx(expected.llf, abs=1e-6)
+    assert_allclose(fit.to_frame().loc["nitro"], expected.to_frame().loc["beta[nitro]"], rtol=1e-3)
+    compared = fit.compare(params="nitro").loc["nitro"]
+    assert compared.loc["wald", "std_error"] == fit.bse["nitro"]
+    assert_allclose(compared["estimate"], fit.params["nitro"], atol=2)
