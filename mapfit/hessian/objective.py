@@ -123,6 +123,10 @@ class TransformedDensity(Objective):
         problem = self.density.problem
         return not problem.random or any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
 
+    def has_dear_columns(self) -> bool:
+        """Whether the density's Hessian is a difference of gradients."""
+        return self.density.differenced_hessian
+
     def barrier(self) -> Objective | None:
         """The log barrier of the density's constraints in the same coordinates, or None if it has none."""
         barrier = self.density.barrier

@@ -36,13 +36,19 @@ STALE_STEPS = 3
 MOST_STALE_STEPS = 20
 # for as long as each leaves less than this share of the decrement.
 STALE_PROGRESS = 0.1
+# A search leaves its best point for a few distant ones, and then comes back.
+REMEMBERED_MODES = 12
+
+
+def _relative_gap(first: np.ndarray, second: np.ndarray) -> float:
+    return float((np.abs(first - second) / np.maximum(np.abs(first) + np.abs(second), NEARLY_ZERO)).sum())
 
 
 class Marginal:
     """log of the integral of exp(l(theta, u)) du, as a function of theta. The formulas are in `integrands`.
 
     `joint` has the terms of l, `others` are the places of theta in its vector, and `nodes` is 1 for Laplace's
-    approximation. It remembers the last mode, to start the next inner solve from.
+    approximation. It remembers the last few modes, to start the next inner solve from.
     """
 
     def __init__(self, joint: JointDensity, integrand: Integrand, others: np.ndarray, nodes: int) -> None:
@@ -60,6 +66,7 @@ class Marginal:
         """Use this form of the integrand from here on, and forget the solves of any other."""
         self.integrand = integrand
         self._latest: Mode | None = None
+        self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
         self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
@@ -71,16 +78,21 @@ class Marginal:
         return point
 
     def mode(self, theta: np.ndarray) -> Mode | None:
-        """The effects' conditional mode, sought from the last one found, and then afresh. None if there is none."""
-        near = self._latest
+        """The effects' conditional mode, sought from the nearest found lately, then afresh. None if there is none."""
+        latest = self._latest
         found = None
-        if near is not None:
-            point = self.joined(theta, near.point[self.integrand.effects])
-            found = near if np.array_equal(point, near.point) else self._newton(self._polished(point, near.factor))
+        if latest is not None:
+            wanted = np.clip(theta, self._lower, self._upper)
+            if np.array_equal(wanted, latest.point[self.others]):
+                return latest
+            near = min((latest.point, *self._earlier), key=lambda point: _relative_gap(point[self.others], wanted))
+            point = self.joined(theta, near[self.integrand.effects])
+            found = self._newton(self._polished(point, latest.factor) if near is latest.point else point, latest)
         if found is None:
             found = self._newton(self.joined(theta))
         if found is not None:
             self._latest = found
+            self._earlier = (found.point, *self._earlier)[:REMEMBERED_MODES]
         return found
 
     def _nearby_mode(self, theta: np.ndarray, effects: np.ndarray, factor: Factor) -> Mode | None:
@@ -113,8 +125,11 @@ class Marginal:
             factorised = self._factorised = entries, self.integrand.pattern.factor(entries)
         return factorised[1]
 
-    def _newton(self, point: np.ndarray) -> Mode | None:
-        """Maximise l over the effects by damped Newton steps with backtracking, from a joint vector."""
+    def _newton(self, point: np.ndarray, known: Mode | None = None) -> Mode | None:
+        """Maximise l over the effects by damped Newton steps with backtracking, from a joint vector.
+
+        The first step that fails gives way to one along the tangent from a `known` mode at another theta.
+        """
         integrand = self.integrand
         value, gradient, entries = integrand.expand(point)
         previous = math.inf
@@ -140,12 +155,13 @@ class Marginal:
                 value, gradient, entries = integrand.expand(trial)
                 if value >= lowest or (decrement < FULL_STEP and math.isfinite(value)):
                     break
-                step = step / 4
+                step = step / 4 if known is None else self._along_tangent(known, point, step / 4, lowest)
+                known = None
             else:
                 return None
             point = trial
             previous = decrement
-            while decrement > 1 and value - before > DOUBLING_RATIO * decrement / 2:
+            while not backtracks and decrement > 1 and value - before > DOUBLING_RATIO * decrement / 2:
                 trial = self._moved(point, step)
                 further = integrand.expand(trial)
                 if not further[0] > value:
@@ -153,6 +169,18 @@ class Marginal:
                 point, step = trial, 2 * step
                 value, gradient, entries = further
         return None
+
+    def _along_tangent(self, known: Mode, point: np.ndarray, otherwise: np.ndarray, lowest: float) -> np.ndarray:
+        """The step from `point` to the mode that `known` predicts to first order, if l is above `lowest` there.
+
+        It carries effects along with a mean that has moved far, where the rows are too flat for Newton's method.
+        """
+        integrand = self.integrand
+        move = point - known.point
+        move[integrand.effects] = 0.0
+        change = known.factor.solve(integrand.mixed_derivatives(known.point, move[:, None]))[:, 0]
+        step = (known.point - point)[integrand.effects] + change
+        return step if integrand.expand(self._moved(point, step))[0] > lowest else otherwise
 
     def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
         moved = point.copy()

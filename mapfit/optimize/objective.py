@@ -98,6 +98,10 @@ class Objective(ABC):
         """Whether it could be the fit of a sum of curves, so that it is worth testing for their amplitudes."""
         return True
 
+    def has_dear_columns(self) -> bool:
+        """Whether each column of the Hessian costs a gradient, so that no more should be asked for than are needed."""
+        return False
+
     def barrier(self) -> "Objective | None":
         """A function that falls to minus infinity at the constraints beyond which this one is undefined."""
         return None
@@ -118,6 +122,8 @@ class Restricted(Objective):
         return result
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        if basis is None and order > 1 and self.has_dear_columns():
+            basis = np.eye(len(x))
         if basis is not None:
             embedded = np.zeros((len(self.anchor), basis.shape[1]))
             embedded[self.free] = basis
@@ -144,6 +150,9 @@ class Restricted(Objective):
 
     def is_opaque(self) -> bool:
         return self.objective.is_opaque()
+
+    def has_dear_columns(self) -> bool:
+        return self.objective.has_dear_columns()
 
     def has_differenced_hessian(self) -> bool:
         return self.objective.has_differenced_hessian()

@@ -53,7 +53,7 @@ def bym(height=40, width=50):
     W = (abs(row[:, None] - row) + abs(column[:, None] - column) == 1).astype(int)
     values, vectors = np.linalg.eigh(np.diag(W.sum(axis=1)) - W)
     field = vectors[:, 1:] @ (random.normal(size=count - 1) / np.sqrt(values[1:]))
-    x, expected = random.normal(size=count), random.uniform(5, 30, count)
+    x, expected = random.normal(size=count), random.uniform(20, 100, count)
     y = random.poisson(expected * np.exp(0.3 * x + 0.5 * field + 0.2 * random.normal(size=count)))
     with pm.Model() as model:
         eta = pm.Flat("intercept") + pm.Flat("slope") * x
