@@ -28,6 +28,8 @@ DAMPINGS = 10.0 ** np.arange(0, 12, 2)
 NEARLY_ZERO = 1e-30
 # A matrix that this share of its diagonal makes positive definite has only lost that to rounding.
 LOST_IN_ROUNDING = 1e-10
+# A density below this whose Hessian has no factor either is far up an exponential, and would take a hundred steps.
+HOPELESS = -1e15
 # A step that gains this many times its prediction is on an exponential slope, and is doubled while that gains more.
 DOUBLING_RATIO = 1.2
 # Near the mode an earlier factor steers well enough. Steps with it are cheaper than Newton's if it has more entries
@@ -137,6 +139,8 @@ class Marginal:
             if not math.isfinite(value):
                 return None
             exact = self._factor(entries)
+            if exact is None and value < HOPELESS:
+                return None
             factor = exact or self._damped_factor(entries, gradient)
             if factor is None:
                 return None

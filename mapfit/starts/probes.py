@@ -27,6 +27,9 @@ UNCORRELATED = 1e-7
 NEARLY_AS_HIGH = 5.0
 # Given the scales the density is concave, and often quadratic, so these steps are enough to find where it leads.
 FOLLOWING_STEPS = 6
+# With latent variables that is dear, and is done only if the other parameters can win back this share of what the
+# probe lost. Otherwise they cannot pay even for a small change of the scale.
+LEAST_RECOVERY = 0.01
 
 
 def probed_starts(
@@ -64,7 +67,9 @@ def probed_starts(
             if at.value > objective.value(best.x) - NEARLY_AS_HIGH:
                 yield point
         for point, at in probes[-2:]:
-            if _squared_move(objective, best, point, np.where(scales, 0.0, at.gradient), covariance, scales) > far:
+            move, gain = _newton_step(objective, best, point, np.where(scales, 0.0, at.gradient), covariance, scales)
+            hopeless = objective.has_dear_columns() and gain < LEAST_RECOVERY * (best.value - at.value)
+            if move > far and not hopeless:
                 farther = point.copy()
                 farther[j] += point[j] - restored[j]
                 followed = _maximised(objective, farther, ~scales)
@@ -76,19 +81,21 @@ def _maximised(objective: TransformedDensity, x: np.ndarray, moving: np.ndarray)
     return part.lift(trust_region(part, x[moving], FOLLOWING_STEPS, ROUGH_TOLERANCE).x)
 
 
-def _squared_move(
+def _newton_step(
     objective: TransformedDensity,
     best: Solution,
     probe: np.ndarray,
     gradient: np.ndarray,
     covariance: np.ndarray,
     scales: np.ndarray,
-) -> float:
-    """The squared length, in standard errors at `best`, of Newton's step from the probe along the line of V g."""
+) -> tuple[float, float]:
+    """Newton's step from the probe along V g: its squared length, in standard errors at `best`, and its gain."""
     direction = np.where(scales, 0.0, covariance @ gradient)
     slope = gradient @ direction
     if not slope > 0:
-        return 0.0
+        return 0.0, 0.0
     direction /= math.sqrt(slope)
     curvature = objective.evaluate(probe, 2, direction[:, None]).hessian.item()
-    return float(slope / curvature**2 * abs(direction @ best.hessian @ direction)) if curvature else math.inf
+    if not curvature:
+        return math.inf, math.inf
+    return float(slope / curvature**2 * abs(direction @ best.hessian @ direction)), float(slope / abs(curvature) / 2)

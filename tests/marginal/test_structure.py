@@ -376,3 +376,14 @@ def test_new_inputs_to_a_scan_move_its_states_and_leave_its_innovations():
     fit = mapfit.fit(model, random=["u"])
     change = fit.predict({"x": x + 1}).estimate - fit.predict().estimate
     np.testing.assert_allclose(change, fit.params["gain"] * decay(0.7).sum(axis=1), rtol=1e-8)
+
+
+def test_the_regression_within_groups_is_found_beyond_the_pooled_one():
+    random = np.random.default_rng(4)
+    group = np.arange(90) // 3
+    centres, deviations = random.normal(size=30)[group], random.normal(0, 0.2, 90)
+    y = centres - 4 * deviations + random.normal(0, 0.05, 90)
+    with pm.Model() as model:
+        mean = pm.Flat("a") + pm.Flat("b") * (centres + deviations)
+        pm.Normal("y", mean + pm.Normal("u", 0, pm.HalfFlat("sd"), shape=30)[group], pm.HalfFlat("noise"), observed=y)
+    assert mapfit.fit(model).params["b"] == pytest.approx(-4, abs=0.1)
