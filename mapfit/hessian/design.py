@@ -144,11 +144,24 @@ def sparse_design(parts: Sequence[Part], numbers: np.ndarray, shape: tuple[int, 
         matrix = np.ones((1, 1)) if part.matrix is None else part.matrix
         if part.shared:
             matrix = sparse.csr_array(matrix)[np.zeros(shape[0], int)]
-        entries = sparse.coo_array(matrix)
-        columns = numbers[part.columns[entries.col]]
-        chosen = columns >= 0
-        designs.append(sparse.csr_array((entries.data[chosen], (entries.row[chosen], columns[chosen])), shape))
+        columns = numbers[part.columns]
+        chosen = np.flatnonzero(columns >= 0)
+        rows = _stored_by_rows(matrix[:, chosen])
+        design = sparse.csr_array((rows.data, columns[chosen][rows.indices], rows.indptr), shape)
+        design.sum_duplicates()
+        designs.append(design)
     return sum(designs[1:], designs[0])
+
+
+def _stored_by_rows(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
+    """A matrix in CSR form. SciPy converts a dense one through a list of coordinates, which takes far longer."""
+    if not isinstance(matrix, np.ndarray):
+        return sparse.csr_array(matrix)
+    height, width = matrix.shape
+    layout = np.tile(np.arange(width), height), width * np.arange(height + 1)
+    stored = sparse.csr_array((matrix.flatten(), *layout), matrix.shape)
+    stored.eliminate_zeros()
+    return stored
 
 
 def total_of(values: Any, count: int) -> Any:

@@ -237,8 +237,9 @@ class CoupledIntegrand:
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
-        value, gradient, hessian = self.density.evaluate(point, 2)
-        return value, gradient[self.effects], packed(-hessian[np.ix_(self.effects, self.effects)])
+        basis = np.equal.outer(np.arange(len(point)), self.effects).astype(float)
+        value, gradient, hessian = self.density.evaluate(point, 2, basis)
+        return value, gradient[self.effects], packed(-hessian)
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""

@@ -107,6 +107,11 @@ def as_lmer_reports(model, reml=False):
     return [*fit.params[coefficients], *sds, *fit.bse[coefficients]]
 
 
+def reml_by_formula(formula, frame):
+    fit = mapfit.fit(mapfit.regression(formula, frame), reml=True, progressbar=False)
+    return [*fit.params.filter(like="beta"), *fit.params.filter(like="sd_"), *fit.bse.filter(like="beta")]
+
+
 def nested(rows):
     """Classes of 10 rows in schools of 10 classes."""
     random = np.random.default_rng(rows)
@@ -144,6 +149,7 @@ def jobs():
             yield Job(name, partial(as_lmer_reports, model), peers, rtol=2e-3, target=2)
             peers = {"lme4": partial(in_r, "lme4", frame, formula, reml=True)}
             yield Job(f"REML, {name}", partial(as_lmer_reports, model, reml=True), peers, rtol=2e-3, target=2)
+            yield Job(f"REML by formula, {name}", partial(reml_by_formula, formula, frame), peers, rtol=2e-3, target=2)
     for rows in (50_000, 500_000):
         name = f"growth: linear, nested, {rows:,} rows, {rows // 10:,} and {rows // 100:,} groups"
         model = nested(rows)
