@@ -6,6 +6,7 @@ them, such as a cumulative sum, a lag or a Scan, is computed from the new rows. 
 seen is tried on each call, with `FittedGraph.check`.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -22,9 +23,10 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.math import Argmax
 from pytensor.tensor.sort import SortOp
 from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
-from pytensor.tensor.subtensor import AdvancedSubtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.compat.pymc import is_distribution
+from mapfit.compat.pytensor import scan_layout
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, simplest_form
 from mapfit.graph.tracing.folding import ELEMENTWISE, JOINS, UPDATES, Folder, is_matmul, reduced_axes
@@ -79,10 +81,18 @@ class FittedGraph:
 
     graph: Variable
     opaque: tuple[_OpaqueStep, ...] = ()
+    by_block: tuple[Variable, ...] = ()  # the lowered graphs of summaries that have a value for each block of rows
 
     def check(self, fitted: Mapping[Variable, Any], new: Mapping[Variable, Any]) -> None:
         """Refuse new rows that an operation would compare with one another. Both give every input and parameter."""
         folders = Folder(fitted), Folder(new)
+        for summary in self.by_block:
+            if folders[0].value(summary).shape != folders[1].value(summary).shape:
+                raise ModelError(
+                    "The model reshapes its rows into blocks and summarises each, and the new rows have another number "
+                    "of blocks, so it is not known which fitted block each belongs to. Number the groups in a pm.Data "
+                    "and index by that, or compute the summary outside the model and give it as a pm.Data."
+                )
         for step in self.opaque:
             if not step.suits(*folders):
                 raise ModelError(
@@ -109,7 +119,9 @@ def with_fitted_summaries(problem: Problem, graph: Variable, n_rows: int) -> Fit
             opaque.append(_opaque_step(rows, output, rewriter.new[output].owner.inputs))
         elif rows.pools_rows(output):
             opaque += _pooling_step(rows, output, rewriter.new[output])
-    return FittedGraph(result, tuple(opaque))
+    scalars = [x for x in rows.links if math.prod(rows.shape(x)) == 1]
+    by_block = [rows.lowered[x] for x in ancestors([graph], [*variables, *scalars]) if x in rows.by_block]
+    return FittedGraph(result, tuple(opaque), tuple(by_block))
 
 
 def _pooling_step(rows: "_Rows", output: Variable, new: Variable) -> list[_OpaqueStep]:
@@ -160,6 +172,7 @@ class _Rows:
         self.folder.learn(list(self.lowered.values()))
         self.axes = self._data_axes([step for step in steps if self.drawn.isdisjoint(step.outputs)])
         self.links: dict[Variable, Link] = {}
+        self.by_block: set[Variable] = set()
         for step in steps:
             if self.drawn.isdisjoint(step.outputs):
                 self._follow(step)
@@ -197,10 +210,26 @@ class _Rows:
             return
         for output in step.outputs:
             axes = self._output_axes(step, output, with_rows) if with_rows else self._sized_axes(step, output)
-            if axes:
+            if axes and self._summarises_blocks(step, axes):
+                self.by_block.add(output)
+                self.links[output] = Link.SUMMARY
+            elif axes:
                 self.axes[output] = axes
             else:
                 self.links[output] = self._first_link(step) if with_rows else max(links)
+
+    def _summarises_blocks(self, step: Apply, axes: tuple[int, ...]) -> bool:
+        """Whether a node reduces one of the axes into which the rows were reshaped. Blocks are groups by position.
+
+        A sum of exponentials with parameters is no summary: it makes shares of the alternatives in a set.
+        """
+        if not isinstance(step.op, REDUCTIONS) and not is_matmul(step.op):
+            return False
+        for x in step.inputs:
+            lengths = [self.shape(x)[axis] for axis in self.axes.get(x, ())]
+            if len(lengths) > len(axes) and _are_near(math.prod(lengths), self.n_rows):
+                return self.is_known(x) or not (isinstance(step.op, LogSumExp) or _is_exponential(x))
+        return False
 
     def _first_link(self, step: Apply) -> Link:
         if class_of(step) is OpClass.SHAPE:
@@ -274,8 +303,20 @@ class _Rows:
             return False
         if isinstance(step.op, UPDATES):
             return any(x in self.axes for x in step.inputs[2:])
+        # A Scan with a state has its initial values cut off its output.
+        loop = step.inputs[0].owner if isinstance(step.op, Subtensor) else step
+        if loop is not None and isinstance(loop.op, Scan):
+            return self._reduces_rows_inside(loop)
         contracts = isinstance(step.op, REDUCTIONS) or is_matmul(step.op)
         return contracts and any(len(self.axes.get(x, ())) > 1 for x in step.inputs)
+
+    def _reduces_rows_inside(self, loop: Apply) -> bool:
+        """Whether a Scan's step reduces something that it makes from a tensor with all the rows."""
+        count = scan_layout(loop.op).n_constants
+        pairs = list(zip(reversed(loop.inputs), reversed(loop.op.inner_inputs), strict=False))[:count]
+        whole = {inner for outer, inner in pairs if outer in self.axes}
+        reductions = [x for x in toposort(loop.op.inner_outputs) if isinstance(x.op, REDUCTIONS) or is_matmul(x.op)]
+        return any(not whole.isdisjoint(ancestors(x.inputs)) for x in reductions)
 
     def is_opaque(self, step: Apply) -> bool:
         """Whether a node maps rows to as many rows, in a way that its kind does not tell."""
@@ -291,6 +332,12 @@ class _Rows:
         # A matrix with a row and a column for each row ties them together by design, as a covariance does.
         lengths = {self.shape(x)[self.axes[x][0]] for x in with_rows}
         return len(lengths) == 1 and all(self.shape(x).count(*lengths) == 1 for x in with_rows)
+
+
+def _is_exponential(x: Variable) -> bool:
+    while x.owner is not None and class_of(x.owner) is OpClass.REARRANGE:
+        x = x.owner.inputs[0]
+    return x.owner is not None and class_of(x.owner) is OpClass.EXP
 
 
 def _are_near(a: int, b: int) -> bool:

@@ -252,7 +252,7 @@ def _in_new_rows(old: Predictive, new: NewData) -> Predictive:
         return Predictive(old.fitted, old.response, old.distribution, problem, shape, index, new.complete)
     distribution, kept = distribution_for_new_rows(old.response)
     predictive = Predictive(old.fitted, old.response, distribution, problem, shape, index, new.complete)
-    if kept.opaque:
+    if kept.opaque or kept.by_block:
         with explained(distribution.name):
             kept.check(old.inputs, predictive.inputs)
     return predictive

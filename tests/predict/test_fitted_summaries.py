@@ -28,6 +28,13 @@ def scanned(x):
     return pytensor.scan(lambda now, before: now + 0.5 * before, x, pt.zeros(()), return_updates=False)
 
 
+def by_position(x):
+    def step(t, x):
+        return (x[t] * x[t, None]).sum()
+
+    return pytensor.scan(step, pt.arange(x.shape[0]), non_sequences=x, return_updates=False)
+
+
 def group_means(x, g, size=4):
     return (pt.zeros(size)[g].inc(x) / pt.zeros(size)[g].inc(1.0))[g]
 
@@ -75,6 +82,13 @@ TERMS = {
     "rotation": (lambda b, x, g: b * pt.roll(x, 1), np.roll(X, 1), np.roll(NEW_X, 1)),
     "middle row": (lambda b, x, g: b * (x - x[x.shape[0] // 2]), X, NEW_X),
     "scan": (lambda b, x, g: scanned(b * x / x.std()), smoothed(X), smoothed(NEW_X)),
+    "scan by position": (lambda b, x, g: b * by_position(x), X**2, NEW_X**2),
+    "mean of block means": (lambda b, x, g: b * (x - x.reshape((-1, 5)).mean(axis=1).mean()), X, NEW_X),
+    "seasonal means": (
+        lambda b, x, g: b * (x.reshape((-1, 5)) - x.reshape((-1, 5)).mean(axis=0)).ravel(),
+        X - np.tile(X.reshape(-1, 5).mean(axis=0), 12),
+        NEW_X - X.reshape(-1, 5).mean(axis=0),
+    ),
     "black box by row": (lambda b, x, g: b * black_box(np.sqrt)(x / x.max()), np.sqrt(X), np.sqrt(NEW_X)),
     "black box along rows": (lambda b, x, g: b * black_box(smoothed)(x), smoothed(X), smoothed(NEW_X)),
 }
@@ -89,6 +103,32 @@ def test_predictions_are_those_of_least_squares(name):
 def test_a_marginal_effect_does_not_move_the_summary():
     fit = line(lambda b, x, g: b * x - (b * x).mean() - pt.median(x))
     np.testing.assert_allclose(mapfit.marginal_effects(fit).estimate, fit.params["b"], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda b, x, g: b * (x - pt.repeat(x.reshape((-1, 5)).mean(axis=1), 5)),
+        lambda b, x, g: b * x - pt.repeat((b * x).reshape((-1, 5)) @ np.full(5, 0.2), 5),
+        lambda b, x, g: b * (x.reshape((-1, 5)) - x.reshape((-1, 5)).mean(axis=1, keepdims=True)).ravel(),
+    ],
+)
+def test_blocks_of_rows_are_groups_by_position(term):
+    fit, means = line(term), X.reshape(-1, 5).mean(axis=1).repeat(5)
+    assert_least_squares(fit.predict({"x": X + 2}), X - means, X + 2 - means)
+    np.testing.assert_allclose(mapfit.marginal_effects(fit).estimate, fit.params["b"], rtol=1e-6)
+    with pytest.raises(mapfit.ModelError, match="another number of blocks"):
+        fit.predict({"x": NEW_X})
+
+
+def test_shares_within_blocks_are_those_of_the_new_rows():
+    def shares(b, x, g):
+        sizes = pt.exp(b * x).reshape((-1, 5))
+        return 5 * (sizes / sizes.sum(axis=1, keepdims=True)).ravel()
+
+    fit = line(shares)
+    a, b, _ = fit.params[["a", "b", "s"]]
+    np.testing.assert_allclose(fit.predict({"x": NEW_X}).estimate, a + 5 * np.exp(b * NEW_X) / np.exp(b * NEW_X).sum())
 
 
 def test_a_group_with_no_fitted_rows_has_the_mean_of_its_new_ones():
@@ -113,6 +153,10 @@ def test_a_predictor_of_the_groups_keeps_its_centre():
         black_box(lambda x: x - x.mean()),
         lambda x: x.argsort().argsort(),
         pt.special.softmax,
+        lambda x: pytensor.scan(lambda now, x: now - x.mean(), x, non_sequences=x, return_updates=False),
+        lambda x: pytensor.scan(
+            lambda now, last, x: now - x.mean() + last / 2, x, pt.zeros(()), non_sequences=x, return_updates=False
+        ),
         lambda x: (x[:, None] > x).mean(axis=1),
         lambda x: x - pt.eq(x[:, None] > 5, x > 5) @ x / 60,
     ],
