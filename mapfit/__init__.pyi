@@ -4,6 +4,7 @@ from .api.fit import find_MAP as find_MAP
 from .api.fit import fit as fit
 from .api.load import load as load
 from .api.marginal_effects import marginal_effects as marginal_effects
+from .api.marginal_means import marginal_means as marginal_means
 from .api.return_levels import plot_return_level as plot_return_level
 from .api.return_levels import return_level as return_level
 from .api.survival import plot_survival as plot_survival

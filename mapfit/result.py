@@ -225,8 +225,8 @@ class Fit:
         Parameters
         ----------
         expr : str, tensor, list or dict
-            A Deterministic's name, a label, or a PyTensor expression of the model's variables. A dict
-            names each of several.
+            A Deterministic's name, a label, text such as ``"exp(beta[x])"``, or a PyTensor expression of the model's
+            variables. A dict names each of several. Text is parsed, and never run as code.
         alpha, method, **options
             As for `conf_int`. With ``"bootstrap"`` the standard error is the replicates' too. With
             ``"posterior"`` the table summarises the draws.
@@ -347,7 +347,8 @@ class Fit:
     def wald_test(self, null: Any) -> pd.Series:
         """Wald's test, with the fit's own covariance: ``statistic``, ``df`` and ``p_value``.
 
-        `null` is a dict like ``fixed=``, or one or a list of expressions that are zero under the null.
+        `null` is a dict like ``fixed=``, whose keys may be text such as ``"a / b"``, or one or a list of expressions
+        that are zero under the null.
         Under REML with a Normal response it is an F test, and also has ``df_denominator``.
 
         Examples
@@ -378,6 +379,21 @@ class Fit:
         {'statistic': 3.2, 'df': 1.0, 'p_value': 0.0736}
         """
         return inference.hypotheses.score_test(self._estimate, null)
+
+    def term_tests(self, method: str = "wald") -> pd.DataFrame:
+        """Each term of a formula, tested after all that do not contain it (type II): ``statistic, df, p_value``.
+
+        `method` is ``"wald"``, which uses the fit's covariance and is F where `wald_test` is, or ``"lr"``, which
+        refits. The terms of another parameter's formula have labels such as ``"psi ~ x"``.
+
+        Examples
+        --------
+        >>> import pandas as pd, mapfit
+        >>> data = pd.DataFrame({"g": list("aabbcc"), "y": [1, 3, 4, 6, 9, 11]})
+        >>> mapfit.fit(mapfit.regression("y ~ g", data, "poisson")).term_tests().round(3).loc["g"].to_dict()
+        {'statistic': 9.909, 'df': 2.0, 'p_value': 0.007}
+        """
+        return inference.term_tests.term_tests(self._estimate, method)
 
     # Other data.
 

@@ -49,6 +49,8 @@ class Family:
         model. Both also take, by keyword, the trials and the other parameters.
     main : str
         The name of the main parameter.
+    main_is_logarithm : bool
+        Whether that is in the units of the response's logarithm.
     """
 
     distribution: Callable[..., Any]
@@ -58,6 +60,7 @@ class Family:
     deviance: Callable[..., np.ndarray] | None = None
     variance: Callable[..., np.ndarray] | None = None
     main: str = "mu"
+    main_is_logarithm: bool = False
 
     @property
     def has_trials(self) -> bool:
@@ -122,7 +125,7 @@ FAMILIES = {
         ("identity", "log"),
         {"sigma": "log", "nu": "log"},
     ),
-    "lognormal": Family(pm.LogNormal.dist, supports.POSITIVE, ("identity",), {"sigma": "log"}),
+    "lognormal": Family(pm.LogNormal.dist, supports.POSITIVE, ("identity",), {"sigma": "log"}, main_is_logarithm=True),
     "gamma": Family(
         lambda mu, alpha, size: pm.Gamma.dist(alpha, alpha / mu, size=size),
         supports.POSITIVE,
@@ -222,6 +225,7 @@ FAMILIES = {
         supports.NOT_NEGATIVE,
         ("identity",),
         {"psi": "logit", "sigma": "log"},
+        main_is_logarithm=True,
     ),
     "ordered": _ordered,
     "orderedlogistic": replace(_ordered, links=("logit",)),

@@ -22,6 +22,19 @@ if TYPE_CHECKING:
 AMBIGUOUS_NAME = re.compile(r"[\d.]+|Intercept|.*[(:\[].*")
 
 
+class ListedTerm(NamedTuple):
+    """A term's label, the text of each of its factors, and the positions of its coefficients."""
+
+    label: str
+    factors: frozenset[str]
+    columns: np.ndarray
+
+
+def _without_backticks(quoted: tuple[str, ...]) -> tuple[str, ...]:
+    bare = tuple(re.sub(r"(?<![^:])`([^`]+)`(?![^:\[])", r"\1", label) for label in quoted)
+    return bare if len(set(bare)) == len(bare) else quoted
+
+
 @dataclass(frozen=True)
 class RightSide:
     """The right side of a formula. Once learnt from data, `terms` keeps its levels and contrasts.
@@ -36,9 +49,15 @@ class RightSide:
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of the design matrix's columns. A column's name keeps its backticks only if two would be alike."""
-        quoted = tuple(self.terms.column_names)
-        bare = tuple(re.sub(r"(?<![^:])`([^`]+)`(?![^:\[])", r"\1", label) for label in quoted)
-        return bare if len(set(bare)) == len(bare) else quoted
+        return _without_backticks(tuple(self.terms.column_names))
+
+    def listed_terms(self, first_column: int) -> list[ListedTerm]:
+        """The terms other than the intercept, with their columns counted from `first_column` of the design matrix."""
+        terms = {term: indices for term, indices in self.terms.term_indices.items() if term.degree}
+        texts = [[factor.expr for factor in term.factors if factor.expr in self.factors] for term in terms]
+        labels = _without_backticks(tuple(":".join(factors) for factors in texts))
+        listed = zip(labels, texts, terms.values(), strict=True)
+        return [ListedTerm(label, frozenset(x), np.array(indices, int) - first_column) for label, x, indices in listed]
 
     def expressions(self) -> list[ColumnExpression]:
         """Every factor of the terms that is not a literal, and then the offsets."""

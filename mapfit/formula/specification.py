@@ -17,7 +17,7 @@ from mapfit.formula.expressions import ColumnExpression, Sample
 from mapfit.formula.families import FAMILIES, Family
 from mapfit.formula.frames import Reader
 from mapfit.formula.groups import Grouping
-from mapfit.formula.parse import RightSide
+from mapfit.formula.parse import ListedTerm, RightSide
 
 MAIN = ""
 RESPONSE = "response"
@@ -168,6 +168,10 @@ class Specification:
     def labels(self, parameter: str) -> tuple[str, ...]:
         """The labels of a parameter's coefficients."""
         return self.designs[parameter].labels[self._first_column :]
+
+    def terms(self, parameter: str) -> list[ListedTerm]:
+        """The fixed terms of a parameter's formula, other than the intercept."""
+        return self.designs[parameter].listed_terms(self._first_column)
 
     @property
     def predictors(self) -> list[ColumnExpression]:

@@ -19,9 +19,10 @@ from mapfit.inference.fit_statistics import nobs
 from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import EstimatedQuantities, Parameters, Quantities, estimated, quantities
 from mapfit.inference.sandwich import meat, row_weights
-from mapfit.inference.satterthwaite import denominator_df, has_t_tests
+from mapfit.inference.satterthwaite import Variances, denominator_df, has_t_tests
 from mapfit.inference.unrestricted import for_testing, unrestricted, warn_of_refit
 from mapfit.inference.wald import joint_cov_factor
+from mapfit.model.layout import Layout, by_name
 from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
 from mapfit.target import Target
@@ -49,7 +50,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
 
     Restricted likelihoods are compared only if they have the `same_design`. Otherwise both models are fitted by ML.
     """
-    _require_mle(full, "lr_test")
+    require_mle(full, "lr_test")
     full.target.problem.refuse_sampling_weights("lr_test")
     if isinstance(null, Estimate):
         if not same_design and (full.restricted or null.restricted) and same_data(full, null):
@@ -62,7 +63,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
         values = _null_values(full.target, null)
         full = for_testing(full, ~np.isnan(values), "lr_test")
         restricted = _limit_under(full, values)
-        _require_mle(restricted, "Under the null, lr_test")
+        require_mle(restricted, "Under the null, lr_test")
         full = _no_lower_than(full, restricted)
         on_bound = _on_bound(full.target, values)
     warn_if_robust(full, "lr_test")
@@ -114,7 +115,7 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
 
     For REML with a Normal response the statistic is divided by df, and is F with a ``df_denominator``.
     """
-    _require_mle(fitted, "wald_test")
+    require_mle(fitted, "wald_test")
     blocks, gaps = _restrictions(fitted, null)
     labels = np.array([label for block in blocks for label in block.labels])
     std_errors = np.concatenate([block.std_errors for block in blocks])
@@ -123,10 +124,17 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
     varies = std_errors > 0
     if not varies.any() or gaps[~varies].any():
         raise ModelError(f"{listing(labels[~varies])} does not vary with the parameters, so it cannot be tested.")
-    gaps = gaps[varies] / std_errors[varies]
     cov_factor = joint_cov_factor(fitted, [(block.function, block.cov_factor) for block in blocks])
-    cov_factor = cov_factor[varies] / std_errors[varies, None]
-    directions, sizes, _ = np.linalg.svd(cov_factor, full_matrices=False)
+    return wald_statistic(fitted, gaps[varies], cov_factor[varies], blocks[0].variances)
+
+
+def wald_statistic(
+    fitted: Estimate, gaps: np.ndarray, cov_factor: np.ndarray, variances: Variances | None = None
+) -> pd.Series:
+    """The result of `wald_test` for m restrictions at the estimate, and a factor (m, k) of their covariance."""
+    std_errors = np.linalg.norm(cov_factor, axis=1)
+    gaps = gaps / std_errors
+    directions, sizes, _ = np.linalg.svd(cov_factor / std_errors[:, None], full_matrices=False)
     directions, sizes = directions[:, sizes > REDUNDANT], sizes[sizes > REDUNDANT]
     components = gaps @ directions
     if np.linalg.norm(gaps - directions @ components) > CONSISTENT * (1 + np.linalg.norm(gaps)):
@@ -137,7 +145,7 @@ def wald_test(fitted: Estimate, null: Any) -> pd.Series:
     statistic, df = float(np.sum((components / sizes) ** 2)), len(sizes)
     if not has_t_tests(fitted):
         return _result(statistic, df)
-    denominator = denominator_df(fitted, cov_factor * std_errors[varies, None], df, blocks[0].variances)
+    denominator = denominator_df(fitted, cov_factor, df, variances)
     p_value = (
         special.fdtrc(df, denominator, statistic / df) if denominator < math.inf else special.chdtrc(df, statistic)
     )
@@ -157,7 +165,7 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
 
         statistic = t' (R I^-1 M I^-1 R')^+ t,    t = R I^-1 s
     """
-    _require_mle(fitted, "score_test")
+    require_mle(fitted, "score_test")
     values = _interior_values(fitted.target, null, "score_test")
     fitted = for_testing(fitted, ~np.isnan(values), "score_test")
     if fitted.restricted is not None:
@@ -268,7 +276,8 @@ def _result(statistic: float, df: int, p_value: float | None = None) -> pd.Serie
     return pd.Series({"statistic": statistic, "df": df, "p_value": p_value}, dtype=float)
 
 
-def _require_mle(fitted: Estimate, test: str) -> None:
+def require_mle(fitted: Estimate, test: str) -> None:
+    """Refuse a `test` of a posterior mode, or of a point that is no maximum."""
     if fitted.target.prior_names:
         raise ModelError(
             f"{test} needs a maximum likelihood fit, and this is a MAP, moved by the prior on "
@@ -279,7 +288,7 @@ def _require_mle(fitted: Estimate, test: str) -> None:
 
 
 def _require_nested(full: Estimate, null: Estimate) -> None:
-    _require_mle(null, "lr_test")
+    require_mle(null, "lr_test")
     null.target.problem.refuse_sampling_weights("lr_test")
     if not same_data(full, null):
         raise ModelError("The two fits have different responses or rows. Fit both to the same complete rows.")
@@ -397,13 +406,30 @@ def _edges(lower: float, upper: float, value: float) -> list[float]:
 def _restrictions(fitted: Estimate, null: Any) -> tuple[list[EstimatedQuantities], np.ndarray]:
     """The quantities that a null restricts, and how far each estimate is from its value under the null."""
     target = fitted.target
-    if isinstance(null, Mapping) and not any(isinstance(value, Variable) for value in null.values()):
-        values = _interior_values(target, null, "wald_test")
+    layout = target.problem.layout
+    if not isinstance(null, Mapping):
+        blocks = estimated(quantities(target, null), fitted)
+        return blocks, np.concatenate([block.values for block in blocks])
+    null = by_name(null, "The null")
+    named = {key: value for key, value in null.items() if key in layout.columns or key in layout.labels}
+    if any(isinstance(value, str) for value in named.values()):
+        raise ModelError("The null gives a parameter text for its value. To test a = b, pass the expression 'a - b'.")
+    if any(isinstance(value, Variable | str) for value in null.values()):  # the keys are only titles
+        return _restrictions(fitted, list(null.values()))
+    blocks, gaps = [], []
+    if named or not null:
+        values = _interior_values(target, named, "wald_test")
         tested = np.flatnonzero(~np.isnan(values))
-        block = Quantities(target.problem.layout.names(tested), Parameters(tested)).at(fitted)
-        return [block], block.values - values[tested]
-    blocks = estimated(quantities(target, null), fitted)
-    return blocks, np.concatenate([block.values for block in blocks])
+        blocks.append(Quantities(layout.names(tested), Parameters(tested)).at(fitted))
+        gaps.append(blocks[-1].values - values[tested])
+    for text in (key for key in null if key not in named):
+        [block] = estimated(quantities(target, text), fitted)
+        value = Layout({text: block.values.shape}, {}, {}).assign({text: null[text]}, "the null")
+        if ((value <= block.span[0]) | (value >= block.span[1])).any():
+            raise ModelError(f"The null puts {text!r} on or past the edge of its range, where wald_test is not valid.")
+        blocks.append(block)
+        gaps.append(block.values - value)
+    return blocks, np.concatenate(gaps)
 
 
 def _whitening_basis(target: Target, theta: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from pytensor.tensor.random.op import RandomVariable
 
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
-from mapfit.graph.rewrite import operations_under
+from mapfit.graph.rewrite import operations_under, plain_tensor
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.satterthwaite import Variances, degrees_of_freedom
 from mapfit.inference.singularity import with_limits
+from mapfit.inference.text import graph_of_text
 from mapfit.inference.wald import delta_method
 from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import labels_of
@@ -152,15 +153,15 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
         name, is_variable = what.name or "derived", _is_random(what)
     else:
         raise ModelError(
-            "A quantity is the name of a Deterministic, or a PyTensor expression of the model's variables such as "
-            f"model['a'] / model['b'], but this is a {type(what).__name__}."
+            "A quantity is the name of a Deterministic, text such as 'a / b', or a PyTensor expression of the model's "
+            f"variables, but this is a {type(what).__name__}."
         )
     problem = target.problem
     function: VectorFunction
     if is_variable and name in problem.layout.columns:
         shape, function = problem.layout.shapes[name], Parameters(problem.layout.columns[name].ravel())
     elif isinstance(what, str) and name not in problem.structure.named:
-        return _element(target, name, title)
+        return _from_text(target, name, title)
     else:
         graph, folder = _graph(problem, what), problem.folder()
         with explained(title or name):
@@ -175,17 +176,39 @@ def _is_random(x: Variable) -> bool:
     return x.owner is not None and isinstance(x.owner.op, RandomVariable)
 
 
-def _element(target: Target, label: str, title: str | None) -> Quantities:
-    """One element of a variable or of a Deterministic, by its label."""
-    names = [*target.problem.joint.layout.shapes, *target.problem.summed, *target.problem.structure.deterministics]
-    known = list(names)
-    for name in names:
+def _from_text(target: Target, text: str, title: str | None) -> Quantities:
+    """One element of a variable or of a Deterministic by its label, or else an expression that is written out."""
+    elements = _labels_like(target, text)
+    if text in elements:
+        name, position = elements[text]
+        return Quantities([title or text], _one(target, name, None).function.select(np.array([position])))
+    return _one(target, graph_of_text(text, partial(_graph_named, target)), title or text.strip())
+
+
+def _owners(target: Target) -> list[str]:
+    """The names in the model whose elements have labels."""
+    return [*target.problem.joint.layout.shapes, *target.problem.summed, *target.problem.structure.deterministics]
+
+
+def _labels_like(target: Target, label: str) -> dict[str, tuple[str, int]]:
+    """The labels of whatever `label` could be an element of, each with its owner's name and its flat position."""
+    found = {}
+    for name in _owners(target):
         if label.startswith(f"{name}["):
-            block = _one(target, name, None)
-            if label in block.labels:
-                return Quantities([title or label], block.function.select(np.array([block.labels.index(label)])))
-            known += block.labels
-    raise unknown_name(label, known, "the model")
+            found |= {own: (name, position) for position, own in enumerate(_one(target, name, None).labels)}
+    return found
+
+
+def _graph_named(target: Target, label: str) -> Variable:
+    """The graph of the model's variables for a name or a label."""
+    named = target.problem.structure.named
+    if label in named:
+        return plain_tensor(named[label])
+    elements = _labels_like(target, label)
+    if label not in elements:
+        raise unknown_name(label, [*_owners(target), *elements], "the model")
+    name, position = elements[label]
+    return plain_tensor(named[name]).ravel()[position]
 
 
 def _graph(problem: Problem, what: str | Variable) -> Variable:

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.sandwich import row_weights
+from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of
 from mapfit.predict.predictive import Predictive
 
@@ -38,6 +39,14 @@ def only_response(fitted: Estimate, var_name: str | None, purpose: str) -> Respo
         names = listing(repr(response.name) for response in responses)
         raise ModelError(f"{purpose} is for one observed variable, and the model has {names}. Choose with var_name=.")
     return responses[0]
+
+
+def require_frame(problem: Problem) -> None:
+    """Refuse a formula's problem whose design matrices are no longer those of its frame."""
+    assert problem.specification is not None
+    for name, matrix in problem.specification.data.arrays.items():
+        if matrix.ndim == 2 and not np.array_equal(problem.data[problem.structure.named[name]], matrix):
+            raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
 
 
 def response_weights(fitted: Estimate, response: Response) -> np.ndarray:

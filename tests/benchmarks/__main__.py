@@ -5,7 +5,7 @@ import sys
 
 from tests.benchmarks.harness import HEADER, run
 
-MODULES = ("core", "shapes", "inference", "posterior", "formulas", "effects", "latent", "recurrences")
+MODULES = ("core", "shapes", "inference", "posterior", "formulas", "effects", "latent", "recurrences", "reporting")
 
 if __name__ == "__main__":
     print(HEADER)
