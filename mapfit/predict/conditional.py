@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.compat.pymc import elliptical_parts, family_name
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, warn
 from mapfit.model.resizing import resized
 from mapfit.model.series import Recursion, batched, recursion_of
 from mapfit.predict.distribution import ResponseDistribution
@@ -67,6 +67,19 @@ def steps_to_come(predictive: Predictive) -> tuple[int, np.ndarray]:
     axis = recursion.axes[0]
     times = np.arange(known_values(predictive, recursion).shape[axis], predictive.shape[axis])
     return len(times), _positions(predictive).take(times, axis=axis).ravel()
+
+
+def warn_of_unknown_start(predictive: Predictive, parts: list[Part], purpose: str) -> None:
+    """Say why a series' first values have no `purpose`, unless they are one of the `parts` that gave numbers."""
+    recursion = recursion_for(predictive.distribution)
+    if recursion is None or recursion.start is None or any(part.is_start for part in parts):
+        return
+    first = "time" if recursion.first_step == 1 else f"{recursion.first_step} times"
+    warn(
+        f"The {purpose} of {predictive.response.name!r} is NaN at its first {first}, where there is no past to go by "
+        "and init_dist is Flat or lacks the moments needed. Later times are not affected. Drop those rows, or give "
+        "the series an init_dist such as a Normal."
+    )
 
 
 def _positions(predictive: Predictive) -> np.ndarray:

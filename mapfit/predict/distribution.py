@@ -260,7 +260,7 @@ class ResponseDistribution:
         except NotImplementedError:
             raise CannotDraw(
                 f"{self.name!r} cannot be simulated, because its distribution has a density and no way to draw. "
-                "Give pm.CustomDist a random= or a dist= function."
+                "Give a pm.CustomDist a random= or a dist= function, and a series an init_dist that is not Flat."
             ) from None
 
     @cached_property

@@ -22,7 +22,7 @@ from mapfit.inference.wald import (
     zero_is_testable,
 )
 from mapfit.numerics.bisection import least_reaching
-from mapfit.predict.conditional import Part, parts_of, steps_to_come
+from mapfit.predict.conditional import Part, parts_of, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
 from mapfit.predict.moments import draws_for, expected_value, levels_of, mean_of, variance
 from mapfit.predict.parameters import as_a_mean
@@ -73,11 +73,12 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
     width = 1 if levels is None else len(levels)
     columns = [*COLUMNS, "df"] if has_t_tests(new.fitted) else list(COLUMNS)
     values = np.full((int(np.prod(new.shape)), width, len(columns)), np.nan)
-    for part in parts:
+    for part in list(parts):
         try:
             table = _means(part, alpha) if kind == "mean" else _observations(part.predictive, alpha)
         except NoMoment as reason:
             if part.is_start:
+                parts.remove(part)
                 continue
             raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
         values[part.positions.ravel()] = (
@@ -93,6 +94,7 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
         values[future, 0] = (
             forecast_table(old, new, steps, alpha).reindex(columns=columns, fill_value=np.inf).to_numpy()
         )
+    warn_of_unknown_start(new, parts, "prediction")
     return new.labelled(pd.DataFrame(values.reshape(-1, len(columns)), columns=columns), levels)
 
 

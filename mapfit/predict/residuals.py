@@ -8,7 +8,7 @@ from scipy import special
 
 from mapfit.errors import ModelError, check_method, generator
 from mapfit.estimate.estimate import Estimate
-from mapfit.predict.conditional import independent_parts, parts_of
+from mapfit.predict.conditional import independent_parts, parts_of, warn_of_unknown_start
 from mapfit.predict.moments import draws_for, expected_value, variance
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed
 from mapfit.predict.quadrature import NoMoment, quadrature_rule
@@ -25,13 +25,15 @@ def residuals(fitted: Estimate, kind: str, var_name: Any, random_seed: Any) -> p
         y = predictive.response.values.astype(float)
         values = np.full(y.size, np.nan)
         parts = parts_of(predictive, predictive) if kind == "response" else independent_parts(predictive)
-        for part in parts:
+        for part in list(parts):
             observed = part.take(np.where(np.isnan(y), np.nanmin(y), y))
             try:
                 values[part.positions] = _of_kind(part.predictive, observed, kind, random)
             except NoMoment as reason:
                 if not part.is_start:
                     raise ModelError(f"{reason} Use kind='quantile', which needs no moments.") from None
+                parts.remove(part)
+        warn_of_unknown_start(predictive, parts, "residual")
         table = predictive.labelled(pd.DataFrame({"residual": values}))
         tables[predictive.response.name] = table["residual"][~np.isnan(y).ravel()]
     return by_response(tables)

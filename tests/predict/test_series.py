@@ -15,6 +15,7 @@ import mapfit
 
 NOISE = np.random.default_rng(0).normal(size=120)
 Y = 5 + signal.lfilter([1], [1, -0.9, 0.3], NOISE)
+FLAT_START = pytest.mark.filterwarnings("ignore:.*is NaN at its first")
 
 
 def autoregression(y=Y, start=None, dims=None, **options):
@@ -25,6 +26,7 @@ def autoregression(y=Y, start=None, dims=None, **options):
     return mapfit.fit(model, **options)
 
 
+@FLAT_START
 def test_an_autoregression_agrees_with_statsmodels():
     fit, peer = autoregression(), AutoReg(Y, 2).fit()
     assert fit.nobs == 120
@@ -36,6 +38,7 @@ def test_an_autoregression_agrees_with_statsmodels():
         assert_allclose(fit.residuals(kind)[2:], peer.resid / peer.sigma2**0.5, atol=1e-6)
 
 
+@FLAT_START
 def test_a_forecast_has_the_errors_of_the_innovations_and_of_the_estimates():
     fit, peer = autoregression(start=pm.Normal.dist(5, 10)), AutoReg(Y, 2).fit()
     table, expected = fit.forecast(6), peer.get_prediction(120, 125)
@@ -53,6 +56,14 @@ def test_a_forecast_has_the_errors_of_the_innovations_and_of_the_estimates():
     assert_allclose(fit.predict().estimate[:2], 5)
 
 
+@pytest.mark.parametrize("start", [pm.Flat.dist(), pm.Cauchy.dist(0, 1)])
+def test_first_values_with_no_mean_are_nan_for_a_stated_reason(start):
+    fit = autoregression(start=start)
+    for call in (lambda: fit.predict().estimate, lambda: fit.residuals("response")):
+        with pytest.warns(mapfit.FitWarning, match="NaN at its first 2 times.*init_dist"):
+            assert list(np.flatnonzero(call().isna())) == [0, 1]
+
+
 def test_a_stationary_start_is_taken_one_value_at_a_time():
     covariance = np.array([[2.0, 1.2], [1.2, 2.0]])
     fit = autoregression(start=pm.MvNormal.dist([5, 5], covariance))
@@ -65,6 +76,7 @@ def test_a_forecast_continues_the_dates():
     assert list(fit.forecast(2).index) == list(pd.date_range("2011-01", periods=2, freq="MS"))
 
 
+@FLAT_START
 def test_a_panel_counts_every_time_and_continues_each_series():
     panel = Y.reshape(3, 40)
     fit = autoregression(panel)
