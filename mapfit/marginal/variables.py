@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.graph.basic import Variable, equal_computations
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
 
-from mapfit.compat.pymc import default_transform, is_parameter_check
+from mapfit.compat.pymc import default_transform, family_name, is_parameter_check
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, open_wrapped
 from mapfit.graph.tracing.folding import is_matmul
@@ -71,12 +70,8 @@ def for_integration(
         if p.name in names:
             density = graphs.get(p.name)
             change = _zero_sum(problem, p, density) or _unconstrained(problem, p, density) or _standardised(problem, p)
-            change = (
-                change
-                or _anchored(problem, p, density)
-                or _as_deviations(problem, p, names)
-                or _about_its_centre(p, density, coefficients)
-            )
+            change = change or _anchored(problem, p, density)
+            change = change or _as_deviations(problem, p, density, names, coefficients)
             if change is not None:
                 changes[p] = change
     steps = []
@@ -192,33 +187,21 @@ def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Chan
     return _Change(value, effect, start, density)
 
 
-def _about_its_centre(p: Parameter, density: Variable | None, coefficients: Collection[str]) -> _Change | None:
-    """An effect whose centre is made of integrated coefficients, as its distance from that centre.
-
-    As its scale vanishes, its precision would otherwise hide what the data say of those coefficients.
-    """
-    if density is None or set(p.parents).isdisjoint(coefficients):
-        return None
-    value = p.value.type(name=p.name)
-    return _Change(value, p.start + value, pt.zeros_like(p.start), density)
-
-
-def _as_deviations(problem: Problem, p: Parameter, names: Collection[str]) -> _Change | None:
-    """Normal effects around fewer effects of a higher level, as their distances from those.
+def _as_deviations(
+    problem: Problem, p: Parameter, density: Variable | None, names: Collection[str], coefficients: Collection[str]
+) -> _Change | None:
+    """Effects around REML's coefficients, or normal ones around fewer effects, as their distances from that centre.
 
     As their scale vanishes their precision hides the data's, which is all that the higher level has.
     """
-    structure, shapes = problem.structure, problem.layout.shapes
-    step = structure.declared_distribution(p).owner
-    if getattr(step.op, "name", None) != "normal" or structure.named[p.name].owner is not step:
-        return None
+    shapes = problem.layout.shapes
     sizes = [math.prod(shapes[name]) for name in p.parents if name in names]
-    if not sizes or max(sizes) >= math.prod(shapes[p.name]):
+    is_normal = family_name(problem.structure.declared_distribution(p)) == "normal"
+    is_nested = is_normal and bool(sizes) and max(sizes) < math.prod(shapes[p.name])
+    if density is None or (not is_nested and set(p.parents).isdisjoint(coefficients)):
         return None
-    mean, scale = structure.lower(step.op.dist_params(step))
     value = p.value.type(name=p.name)
-    effect, density = open_wrapped([mean + value, pm.logp(pm.Normal.dist(0.0, scale), value)], {})
-    return _Change(value, effect, pt.zeros_like(p.start), density)
+    return _Change(value, p.start + value, pt.zeros_like(p.start), density)
 
 
 def _standardised(problem: Problem, p: Parameter) -> _Change | None:
