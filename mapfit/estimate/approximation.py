@@ -1,13 +1,19 @@
 """Gives up a search that an approximate integral over the latent variables leads nowhere."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import numpy as np
 
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.optimize.multistart import GaveUp
+from mapfit.optimize.multistart import GaveUp, Restarts
 from mapfit.optimize.objective import Evaluation
+from mapfit.optimize.second_order import Solution
 
 # A regular marginal fit takes about ten Hessians, and one with a variance of zero under a hundred.
 MOST_HESSIANS = 150
+# Once there is a maximum, the Hessians of the search for another may have about this many columns, each a gradient.
+MOST_FURTHER_COLUMNS = 600
 
 
 class LimitedDensity(TransformedDensity):
@@ -17,9 +23,28 @@ class LimitedDensity(TransformedDensity):
     """
 
     hessians = 0
+    most_hessians = MOST_HESSIANS
 
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
         self.hessians += order > 1
-        if self.hessians > MOST_HESSIANS and self.density.latents_look_multimodal:
+        if self.hessians > self.most_hessians and self.density.latents_look_multimodal:
             raise GaveUp(x)
         return super()._evaluate(x, order, basis)
+
+
+@dataclass
+class LimitedRestarts(Restarts):
+    """Restarts that tighten the limit of their objective as soon as there is a maximum to fall back on."""
+
+    restarts: Restarts
+    objective: LimitedDensity
+
+    def starts(self, best: Solution) -> Iterable[np.ndarray]:
+        objective = self.objective
+        if best.status == "maximum":
+            further = MOST_FURTHER_COLUMNS // len(best.x)
+            objective.most_hessians = min(objective.most_hessians, objective.hessians + further)
+        return self.restarts.starts(best)
+
+    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
+        return self.restarts.is_relabelling(x, other)

@@ -43,8 +43,6 @@ MOST_PROBES = 12
 LARGEST_RESCALING = 100.0
 # While a better integral has the density rise there, the distance is doubled, to this many points in all.
 PROBED_DOUBLINGS = 3
-# If this many fits in a row have no finite maximum, the integral is not why.
-MOST_FAILURES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,25 +79,27 @@ def with_checked_integral(
         return replace(fitted, findings=with_checked_integral(fitted.restricted.variances).findings)
     began = time.perf_counter() - fitted.seconds
     error = _error_of(fitted, marginal)
-    failures = 0
     before = fitted
     unsettled = error.is_noticeable or _has_several_peaks(fitted, marginal)
-    while unsettled and failures < MOST_FAILURES:
+    while unsettled:
         nodes = _next_nodes(fitted, marginal)
         if nodes is None:
             break
         before = fitted
         target = with_nodes(fitted.target, nodes)
         if fitted.converged and abs(error.gap) < MISLEADING_GAP * error.n_effects:
-            start = np.where(fitted.has_se, fitted.theta, np.nan)
+            # Beside a bound that still holds, the search goes on from where it stopped.
+            stays = fitted.has_se | (fitted.diagnosis.on_boundary & ~np.isinf(error.shifts))
+            start = np.where(stays, fitted.target.transform.backward(fitted.unconstrained), np.nan)
             fitted = estimate(target, start, replace(search or SearchSettings(), restarts=False))
         else:
             fitted = estimate(target, initvals, search)
         marginal = _inexact_integral(fitted.target)
         assert marginal is not None
         error = _error_of(fitted, marginal)
-        failures = 0 if fitted.converged else failures + 1
         unsettled = error.exceeds(SETTLED_SHIFT, SETTLED_GAP)
+        if not (fitted.converged and fitted.has_se.any()):
+            break  # where quadrature too pins nothing down, more nodes only make the search longer
     findings = fitted.findings
     if _has_several_peaks(fitted, marginal):
         findings += (_several_peaks(fitted.target),)
@@ -146,7 +146,8 @@ def _has_several_peaks(fitted: Estimate, marginal: Marginal) -> bool:
 
 def _errors_differ(before: Estimate, after: Estimate) -> bool:
     """Whether the last nodes changed a standard error. Ripples of a rule can make a maximum where there is none."""
-    return bool((np.abs(after.std_errors / before.std_errors - 1) > NOTICEABLE_CHANGE).any())
+    changed = np.abs(after.std_errors / before.std_errors - 1) > NOTICEABLE_CHANGE
+    return bool(changed.any() or (before.has_se.any() and not after.has_se.any()))
 
 
 def _next_nodes(fitted: Estimate, marginal: Marginal) -> int | None:
@@ -232,7 +233,7 @@ def _poor_integral(target: Target, marginal: Marginal, error: _Error) -> Finding
     if abs(error.gap) > NOTICEABLE_GAP * error.n_effects:
         changes.append(f"change the log-likelihood, and so AIC and tests, by about {error.gap:+.2g}")
     if not changes:
-        changes.append("change the standard errors, and the likelihood may have no finite maximum")
+        changes.append("change the standard errors. The likelihood may rise for ever as the effects' scale grows")
     remedy = "Sample the model with mcmc=True, which needs no such approximation."
     if target.problem.integrated_coefficients:
         remedy = f"REML takes no quadrature, so try without it. {remedy}"

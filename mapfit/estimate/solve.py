@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mapfit.errors import ModelError
-from mapfit.estimate.approximation import LimitedDensity
+from mapfit.estimate.approximation import LimitedDensity, LimitedRestarts
 from mapfit.estimate.scipy_methods import run_method
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Transform
 from mapfit.numerics.threads import blas_for
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.multistart import GaveUp
+from mapfit.optimize.multistart import GaveUp, Restarts
 from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
 from mapfit.optimize.second_order import Solution, failure
 from mapfit.starts.cholesky import from_cholesky_factors
@@ -72,7 +72,10 @@ def _solve(
         start = strategy(context, start)
     x = start.x
     for _ in range(MOST_ATTEMPTS):
-        solution = maximize(objective, x, restarts=start.policy(objective), iterations=iterations, log=log)
+        restarts: Restarts | None = start.policy(objective)
+        if restarts is not None and isinstance(objective, LimitedDensity):
+            restarts = LimitedRestarts(restarts, objective)
+        solution = maximize(objective, x, restarts=restarts, iterations=iterations, log=log)
         if solution.value == -math.inf:  # a row that the subsample lacks, or a start with no derivatives
             x = usable_start(objective, x, random)
         elif not objective.density.distrust_wrong_rules(transform.backward(solution.x)):

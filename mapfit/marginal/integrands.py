@@ -26,6 +26,12 @@ from mapfit.optimize.objective import Evaluation
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 # Two sums over many rows that differ by less than this share are equal but for rounding.
 SAME_INTEGRAL = 1e-13
+# In the effects' standard deviations. The difference errs by the fourth power of this, and by rounding over its square.
+SECOND_DIFFERENCE_STEP = 1e-2
+# The second derivative's weights for the points at these multiples of the step, beside -5 / 2 at the centre.
+SECOND_DIFFERENCE = {-2: -1 / 12, -1: 4 / 3, 1: 4 / 3, 2: -1 / 12}
+# A step that is less than this share of an effect keeps too few digits for that.
+LEAST_RELATIVE_STEP = 1e-5
 # Where the terms' pulls on every effect cancel to this share, as they do if the curvature is constant, the gradient
 # has no part through the mode.
 BALANCED = 1e-9
@@ -259,11 +265,16 @@ class CoupledIntegrand:
 
             t' dl/dz - (1 / 2) tr(H^-1 dH/dt),
 
-        in which dH/dt is a central difference, since a tensor operation has no third derivatives.
+        in which dH/dt is a central difference, since a tensor operation has no third derivatives. That takes two
+        Hessians for each parameter, so with fewer effects than parameters `_gradient_by_effects` is used instead.
         """
         if not order:
             return Evaluation(mode.laplace)
         _, gradient, hessian = self.density.evaluate(mode.point, 2)
+        if len(self.effects) < len(gradient) - len(self.effects):
+            steps = SECOND_DIFFERENCE_STEP * mode.factor.solve(mode.factor.root.toarray())
+            if (np.abs(steps).max(axis=1) > LEAST_RELATIVE_STEP * np.abs(mode.point[self.effects])).all():
+                return Evaluation(mode.laplace, self._gradient_by_effects(mode, steps, gradient, hessian))
         bounds = self.density.bounds
         half_trace = mode.factor.inverse * self.pattern.multiplicity / 2
         room = np.minimum(mode.point - bounds.lower, bounds.upper - mode.point)
@@ -276,3 +287,19 @@ class CoupledIntegrand:
             ahead = half_trace @ self.expand(mode.point + step * tangent)[2]
             gradient[j] = gradient @ tangent - (ahead - behind) / (2 * step)
         return Evaluation(mode.laplace, gradient)
+
+    def _gradient_by_effects(
+        self, mode: Mode, steps: np.ndarray, gradient: np.ndarray, hessian: np.ndarray
+    ) -> np.ndarray:
+        """`RowIntegrand._gradient`, given the `gradient` and `hessian` of l, from four gradients for each effect.
+
+        The columns of `steps` are short multiples of the c_k with sum_k c_k c_k' = H^-1. Then -d tr(H^-1 H)/dz, with
+        H^-1 held, is the sum of the second derivatives of dl/dz along them.
+        """
+        total = gradient.copy()
+        for step in steps.T:
+            move = np.bincount(self.effects, step, len(gradient))
+            for multiple, weight in SECOND_DIFFERENCE.items():
+                change = self.density.evaluate(mode.point + multiple * move, 1).gradient - gradient
+                total += weight * change / (2 * SECOND_DIFFERENCE_STEP**2)
+        return total + hessian[:, self.effects] @ mode.factor.solve(total[self.effects])

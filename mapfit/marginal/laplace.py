@@ -22,6 +22,8 @@ FULL_STEP = 1e-4
 MOST_MODE_STEPS = 100
 # A step that loses is quartered, at most this many times, which takes it below rounding.
 MOST_BACKTRACKS = 40
+# A solve that has quartered its steps this often in all is creeping along a ridge, far from any estimate.
+MOST_BACKTRACKS_IN_ALL = 150
 # The factors on the diagonal that are tried in turn where the inner Hessian is not definite.
 DAMPINGS = 10.0 ** np.arange(0, 12, 2)
 # Stands in for a scale of exactly zero, at which a centred effect has no density.
@@ -135,8 +137,9 @@ class Marginal:
         integrand = self.integrand
         value, gradient, entries = integrand.expand(point)
         previous = math.inf
+        all_backtracks = 0
         for _ in range(MOST_MODE_STEPS):
-            if not math.isfinite(value):
+            if not math.isfinite(value) or all_backtracks > MOST_BACKTRACKS_IN_ALL:
                 return None
             exact = self._factor(entries)
             if exact is None and value < HOPELESS:
@@ -165,6 +168,7 @@ class Marginal:
                 return None
             point = trial
             previous = decrement
+            all_backtracks += backtracks
             while not backtracks and decrement > 1 and value - before > DOUBLING_RATIO * decrement / 2:
                 trial = self._moved(point, step)
                 further = integrand.expand(trial)

@@ -1,6 +1,7 @@
 """Looking for a higher maximum than the first, and for competitors of the best, from further starts."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
@@ -34,7 +35,7 @@ CAPTURED = 0.05
 
 
 class GaveUp(Exception):
-    """An objective has refused to be evaluated any more, at `x`. A search keeps a regular maximum that it has."""
+    """An objective has refused to be evaluated any more, at `x`. A search keeps any maximum that it has."""
 
     def __init__(self, x: np.ndarray) -> None:
         self.x = x
@@ -100,12 +101,13 @@ class Multistart:
         try:
             self._run_rounds()
         except GaveUp:
-            if not self.best.regular:
+            if self.best.status != "maximum":
                 raise
         if not self.known and self.best is first:
             return first
         if self.best.regular:
-            self._undo_relabelling()
+            with suppress(GaveUp):
+                self._undo_relabelling()
         return replace(self.best, competitors=self._competitors(), other_maxima=self._other_maxima())
 
     @cached_property

@@ -226,3 +226,40 @@ def test_a_scale_that_only_the_approximation_puts_at_zero_is_flagged():
     fit = fitted(model)
     assert kinds(fit) == ["boundary", "approximation"]
     assert "sd_a" in fit.diagnostics[1].parameters
+
+
+def test_few_coupled_effects_have_the_gradient_of_their_integral():
+    rng = np.random.default_rng(1)
+    design = rng.normal(size=(60, 10))
+    with pm.Model() as model:
+        scales = pm.HalfFlat("local", shape=10) * pm.LogNormal("overall", 0, 0.3)
+        shift = pm.Flat("shift")
+        mean = shift + design @ (pm.Normal("z", shape=10) * scales / pt.sqrt(1 + scales**2))
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=design[:, 0] + rng.normal(size=60))
+    marginal = prepare(model, False, None, None, random=["overall", "z"]).full.marginal
+    theta = rng.uniform(0.5, 1.5, 12)
+    differences = approx_fprime(theta, lambda t: marginal.evaluate(t, 0).value, 1e-4, centered=True)
+    np.testing.assert_allclose(marginal.evaluate(theta, 1).gradient, differences, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_groups_that_all_agree_have_no_ordinary_maximum():
+    with pm.Model() as model:
+        u = pm.Normal("u", pm.Flat("a"), pm.HalfFlat("sd"), shape=30)
+        pm.Bernoulli("y", logit_p=u[np.arange(60) // 2], observed=np.arange(60) < 22)
+    assert "approximation" in kinds(fitted(model))
+
+
+def test_effects_with_several_peaks_are_integrated_over_them_all():
+    rng, group = np.random.default_rng(0), np.arange(100) // 2
+    y = rng.normal(0, 2, 50)[group] + rng.standard_t(2, 100)
+    with pm.Model() as model:
+        u = pm.Normal("u", pm.Flat("mu"), pm.HalfFlat("tau"), shape=50)
+        pm.StudentT("y", nu=2, mu=u[group], sigma=pm.HalfFlat("sigma"), observed=y)
+    grid = np.linspace(-20, 20, 801)
+
+    def loglike(t):
+        rows = stats.t.pdf(y[:, None], 2, grid, t[2])
+        return np.log((rows[::2] * rows[1::2]) @ stats.norm.pdf(grid, t[0], t[1]) * (grid[1] - grid[0])).sum()
+
+    assert_at_maximum(mapfit.fit(model, progressbar=False), loglike)
