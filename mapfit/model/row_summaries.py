@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
@@ -28,6 +29,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from mapfit.compat.pymc import is_distribution
 from mapfit.compat.pytensor import scan_layout
 from mapfit.errors import ModelError
+from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.rewrite import copy_graph, simplest_form
 from mapfit.graph.tracing.folding import ELEMENTWISE, JOINS, UPDATES, Folder, is_matmul, reduced_axes
 from mapfit.model.problem import Problem
@@ -173,6 +175,7 @@ class _Rows:
         self.axes = self._data_axes([step for step in steps if self.drawn.isdisjoint(step.outputs)])
         self.links: dict[Variable, Link] = {}
         self.by_block: set[Variable] = set()
+        self._divisors = _divisors(steps)
         for step in steps:
             if self.drawn.isdisjoint(step.outputs):
                 self._follow(step)
@@ -219,17 +222,26 @@ class _Rows:
                 self.links[output] = self._first_link(step) if with_rows else max(links)
 
     def _summarises_blocks(self, step: Apply, axes: tuple[int, ...]) -> bool:
-        """Whether a node reduces one of the axes into which the rows were reshaped. Blocks are groups by position.
-
-        A sum of exponentials with parameters is no summary: it makes shares of the alternatives in a set.
-        """
+        """Whether a node reduces one of the axes into which the rows were reshaped. Blocks are groups by position."""
         if not isinstance(step.op, REDUCTIONS) and not is_matmul(step.op):
             return False
         for x in step.inputs:
             lengths = [self.shape(x)[axis] for axis in self.axes.get(x, ())]
             if len(lengths) > len(axes) and _are_near(math.prod(lengths), self.n_rows):
-                return self.is_known(x) or not (isinstance(step.op, LogSumExp) or _is_exponential(x))
+                return not self.makes_shares(step.outputs[0], x)
         return False
+
+    def makes_shares(self, totals: Variable, terms: Variable) -> bool:
+        """Whether the `totals` of groups of `terms` are those of a softmax with parameters, as in a conditional logit.
+
+        They are no summary: the shares of each group's alternatives must add up to 1 in new rows too.
+        """
+        if self.is_known(terms):
+            return False
+        if isinstance(totals.owner.op, LogSumExp):
+            return True
+        source = _unmoved(terms).owner
+        return totals in self._divisors and source is not None and class_of(source) is OpClass.EXP
 
     def _first_link(self, step: Apply) -> Link:
         if class_of(step) is OpClass.SHAPE:
@@ -334,10 +346,17 @@ class _Rows:
         return len(lengths) == 1 and all(self.shape(x).count(*lengths) == 1 for x in with_rows)
 
 
-def _is_exponential(x: Variable) -> bool:
-    while x.owner is not None and class_of(x.owner) is OpClass.REARRANGE:
+def _unmoved(x: Variable) -> Variable:
+    """The tensor whose elements `x` picks or rearranges."""
+    while x.owner is not None and class_of(x.owner) in (OpClass.INDEX, OpClass.REARRANGE):
         x = x.owner.inputs[0]
-    return x.owner is not None and class_of(x.owner) is OpClass.EXP
+    return x
+
+
+def _divisors(steps: list[Apply]) -> set[Variable]:
+    """The tensors that something is divided by, or whose logarithm is taken."""
+    dividing = (step for step in steps if isinstance(scalar_op_of(step.op), ps.TrueDiv | ps.Log | ps.Reciprocal))
+    return {_unmoved(step.inputs[-1]) for step in dividing}
 
 
 def _are_near(a: int, b: int) -> bool:
@@ -390,6 +409,8 @@ class _Rewriter:
             return self._rebuilt(step, Link.SIZE if is_statistic else least)[x.index]
         if rows.links[x] < least:
             return self._rebuilt(step, least)[x.index]
+        if isinstance(step.op, UPDATES) and rows.makes_shares(x, step.inputs[1]):
+            return self._rebuilt(step, Link.ELEMENT)[x.index]
         if isinstance(step.op, UPDATES) and all(map(rows.is_known, step.inputs[2:])):
             return self._by_group(x)
         return self._fitted(x)

@@ -131,6 +131,22 @@ def test_shares_within_blocks_are_those_of_the_new_rows():
     np.testing.assert_allclose(fit.predict({"x": NEW_X}).estimate, a + 5 * np.exp(b * NEW_X) / np.exp(b * NEW_X).sum())
 
 
+@pytest.mark.parametrize("share", [lambda e, total: e / total, lambda e, total: pt.exp(pt.log(e) - pt.log(total))])
+def test_the_probabilities_of_a_conditional_logit_add_up_to_one_in_new_rows(share):
+    with pm.Model():
+        sizes, sets = pt.exp(pm.Flat("b") * pm.Data("x", X)), pm.Data("set", np.arange(60) // 3)
+        pm.Poisson("y", share(sizes, pt.zeros(20)[sets].inc(sizes)[sets]), observed=np.arange(60) % 3 == 0)
+        fit = mapfit.fit()
+    new = np.exp(fit.params["b"] * NEW_X)
+    np.testing.assert_allclose(fit.predict({"x": NEW_X, "set": NEW_G}).estimate, new / np.bincount(NEW_G, new)[NEW_G])
+
+
+def test_group_means_of_an_exponential_are_kept():
+    fit = line(lambda b, x, g: group_means(pt.exp(b * x), g))
+    means = np.bincount(G, np.exp(fit.params["b"] * X)) / 15
+    np.testing.assert_allclose(fit.predict({"x": NEW_X, "g": NEW_G}).estimate, fit.params["a"] + means[NEW_G])
+
+
 def test_a_group_with_no_fitted_rows_has_the_mean_of_its_new_ones():
     fit = line(lambda b, x, g: b * group_means(x, g, size=5))
     assert_least_squares(fit.predict({"x": [1.0, 2, 4], "g": [0, 4, 4]}), MEANS[G], [MEANS[0], 3, 3])
