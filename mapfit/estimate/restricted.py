@@ -24,6 +24,7 @@ from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.laplace import Marginal
 from mapfit.model.identity import NORMAL_FAMILIES
 from mapfit.numerics.threads import blas_for
+from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.target import Target
 
 if TYPE_CHECKING:
@@ -160,8 +161,32 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
         fitted = _with_coefficients(target, variances)
     assert fitted.restricted is not None
     if not fitted.converged or fitted.diagnosis.unidentified.any() or not fitted.restricted.inflation < NEARLY_ALIASED:
-        _require_coefficients(maximise(plain, initvals), integrated)
+        mle = maximise(plain, initvals)
+        _require_coefficients(mle, integrated)
+        _refuse_absorbed(variances, mle)
     return fitted
+
+
+def _refuse_absorbed(variances: "Estimate", mle: "Estimate") -> None:
+    """Refuse a parameter that the full likelihood depends on, and the restricted one does not.
+
+    A search along it follows rounding, so it is probed at the start, where the variances have ordinary sizes.
+    """
+    target, start = variances.target, variances.path[0]
+    suspects = (variances.diagnosis.diverging | variances.diagnosis.unidentified) & ~mle.diagnosis.unidentified
+    level = target.density.evaluate(start, 0).value
+    absorbed = []
+    for position in np.flatnonzero(suspects):
+        moved = start.copy()
+        moved[position] = start[position] / 2 if start[position] else 1 / 2
+        if abs(target.density.evaluate(moved, 0).value - level) < SAME_MAXIMUM:
+            absorbed.append(position)
+    if absorbed:
+        raise ModelError(
+            f"The restricted likelihood (REML) does not depend on {listing(target.problem.layout.names(absorbed))}: "
+            "the coefficients absorb all that it describes, as when a factor is both a fixed and a random term. Drop "
+            "one of the two."
+        )
 
 
 def _require_coefficients(mle: "Estimate", integrated: np.ndarray) -> None:

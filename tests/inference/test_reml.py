@@ -204,10 +204,16 @@ def test_what_has_no_answer_is_refused():
     assert mapfit.fit(oats([0, 1, 2, 2]), reml=True, fixed={label: 0}).llf == pytest.approx(oats_fit().llf)
 
 
-def test_a_coefficient_has_no_error_if_its_variance_is_not_determined():
-    with pytest.warns(FitWarning, match="sd_Block"):
-        fit = mapfit.fit(mapfit.regression("grain ~ Block + nitro + (1 | Block)", OATS), reml=True)
-    assert fit.bse.filter(like="Block").isna().all()
+def test_variances_that_the_residuals_do_not_determine():
+    with pm.Model() as model:
+        sigma = pm.math.sqrt(pm.HalfFlat("a") + pm.HalfFlat("b"))
+        pm.Normal("y", pm.Flat("mu"), sigma, observed=OATS["grain"])
+    with pytest.warns(FitWarning, match="a and b"):
+        row = mapfit.fit(model, reml=True).to_frame().loc["mu"]
+    assert_allclose(row[["std_error", "df"]], [stats.sem(OATS["grain"]), 71], rtol=1e-4)
+    for formula in ("grain ~ Block + nitro + (1 | Block)", "grain ~ Variety + (1 | Variety) + (1 | Block)"):
+        with pytest.raises(ModelError, match="both a fixed and a random term"):
+            mapfit.fit(mapfit.regression(formula, OATS), reml=True)
     with pytest.raises(ModelError, match="no residual"):
         mapfit.fit(mapfit.regression("grain ~ nitro", OATS.iloc[:2]), reml=True)
 
