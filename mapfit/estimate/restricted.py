@@ -176,7 +176,7 @@ def _refuse_absorbed(variances: "Estimate", mle: "Estimate") -> None:
     suspects = (variances.diagnosis.diverging | variances.diagnosis.unidentified) & ~mle.diagnosis.unidentified
     level = target.density.evaluate(start, 0).value
     absorbed = []
-    for position in np.flatnonzero(suspects):
+    for position in np.flatnonzero(suspects).tolist():
         moved = start.copy()
         moved[position] = start[position] / 2 if start[position] else 1 / 2
         if abs(target.density.evaluate(moved, 0).value - level) < SAME_MAXIMUM:
