@@ -114,20 +114,22 @@ def with_nodes(target: Target, nodes: int) -> Target:
 
 
 def on_one_integral(first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:
-    """Two estimates whose likelihoods are to be compared, with the coarser one found again on the other's nodes.
+    """Two estimates whose likelihoods are to be compared. If one has quadrature, the other is given it too.
 
-    A number of nodes that the user gave stays, and so does an integral that is exact or cannot take more.
+    Laplace's error may be small beside the estimates' and yet large beside a test's statistic. A number of nodes that
+    the user gave stays, and so does an integral that is exact or cannot take more.
     """
     nodes = max(first.target.problem.quadrature, second.target.problem.quadrature)
 
     def refined(fitted: Estimate) -> Estimate:
         marginal = _inexact_integral(fitted.target)
-        if marginal is None or marginal.nodes == nodes or not fitted.target.problem.chooses_nodes:
+        if marginal is None or marginal.nodes > 1 or nodes == 1 or not fitted.target.problem.chooses_nodes:
             return fitted
         stars = marginal.integrand.stars
         if stars is None:
             return fitted
-        return reestimate(with_nodes(fitted.target, min(nodes, stars.most_nodes)), warm_start(fitted))
+        target = with_nodes(fitted.target, min(nodes, stars.enough_nodes))
+        return reestimate(target, warm_start(fitted), SearchSettings(restarts=False))
 
     return refined(first), refined(second)
 
@@ -169,7 +171,7 @@ def _error_of(fitted: Estimate, marginal: Marginal) -> _Error:
         suspect = error.exceeds(WORTH_A_SECOND_LOOK * NOTICEABLE_SHIFT, WORTH_A_SECOND_LOOK * NOTICEABLE_GAP)
         if suspect and finer_nodes(marginal) is None:
             error = _error_from(fitted, marginal, THOROUGH_DRAWS)
-        for position in np.flatnonzero(fitted.diagnosis.on_boundary & fitted.converged):
+        for position in np.flatnonzero(fitted.diagnosis.on_boundary & fitted.converged).tolist():
             error.shifts[position] = math.inf if _rises_inside(fitted, marginal, position) else 0.0
     return error
 

@@ -126,7 +126,7 @@ class _Growth:
         length = problem.joint.layout.shapes[name][axis]
         dim = dict(enumerate(problem.dims.get(name, ()))).get(axis)
         sizes = [x for x in size_inputs(structure.named[name], structure.values) if x in self.data]
-        if dim in problem.dim_lengths:
+        if dim is not None and dim in problem.dim_lengths:
             holder = problem.dim_lengths[dim]
             self.data[holder] = np.maximum(self.data[holder], needed)
             self.coords[dim] = None
