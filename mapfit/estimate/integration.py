@@ -114,24 +114,26 @@ def with_nodes(target: Target, nodes: int) -> Target:
 
 
 def on_one_integral(first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:
-    """Two estimates whose likelihoods are to be compared. If one has quadrature, the other is given it too.
+    """Two estimates whose likelihoods are to be compared, on the same nodes: the more, if both can take them.
 
-    Laplace's error may be small beside the estimates' and yet large beside a test's statistic. A number of nodes that
-    the user gave stays, and so does an integral that is exact or cannot take more.
+    An integral's error may be small beside the estimates' and yet large beside a test's statistic. A number of nodes
+    that the user gave stays, and so does an integral that is exact or has no quadrature.
     """
-    nodes = max(first.target.problem.quadrature, second.target.problem.quadrature)
 
-    def refined(fitted: Estimate) -> Estimate:
+    def most_nodes(fitted: Estimate) -> int | None:
         marginal = _inexact_integral(fitted.target)
-        if marginal is None or marginal.nodes > 1 or nodes == 1 or not fitted.target.problem.chooses_nodes:
-            return fitted
-        stars = marginal.integrand.stars
-        if stars is None:
-            return fitted
-        target = with_nodes(fitted.target, min(nodes, stars.enough_nodes))
-        return reestimate(target, warm_start(fitted), SearchSettings(restarts=False))
+        stars = marginal.integrand.stars if marginal and fitted.target.problem.chooses_nodes else None
+        return None if stars is None else stars.most_nodes
 
-    return refined(first), refined(second)
+    wanted = max(first.target.problem.quadrature, second.target.problem.quadrature)
+    nodes = min(wanted, most_nodes(first) or wanted, most_nodes(second) or wanted)
+
+    def on_nodes(fitted: Estimate) -> Estimate:
+        if most_nodes(fitted) is None or fitted.target.problem.quadrature == nodes:
+            return fitted
+        return reestimate(with_nodes(fitted.target, nodes), warm_start(fitted), SearchSettings(restarts=False))
+
+    return on_nodes(first), on_nodes(second)
 
 
 def _inexact_integral(target: Target) -> Marginal | None:

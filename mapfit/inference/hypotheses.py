@@ -381,17 +381,22 @@ def _bounds_reached(full: Estimate, null: Estimate) -> np.ndarray:
     if full.n_params - null.n_params > 1:
         others[extra & zero_inside] = 0.0  # the other restrictions are taken to be the usual one
     found = np.zeros(len(labels), bool)
-    for position in np.flatnonzero(extra & ~zero_inside):
-        for edge in _edges(bounds.lower[position], bounds.upper[position], full.theta[position]):
-            values = others.copy()
-            values[position] = edge
-            try:
-                llf = estimate(target.restricted(values), None, SearchSettings(restarts=False)).llf
-            except ModelError:  # the data are impossible on that bound
-                continue
-            if abs(llf - null.llf) < SAME_ROUGH_SUPREMUM:
-                found[position] = True
-                break
+    candidates = [
+        (rank, position, edge)
+        for position in np.flatnonzero(extra & ~zero_inside)
+        for rank, edge in enumerate(_edges(bounds.lower[position], bounds.upper[position], full.theta[position]))
+    ]
+    # Each parameter's likeliest edge comes first, since a fit at an infinite one can be long.
+    for _, position, edge in sorted(candidates):
+        if found[position] or found.sum() == full.n_params - null.n_params:
+            continue
+        values = others.copy()
+        values[position] = edge
+        try:
+            llf = estimate(target.restricted(values), None, SearchSettings(restarts=False)).llf
+        except ModelError:  # the data are impossible on that bound
+            continue
+        found[position] = abs(llf - null.llf) < SAME_ROUGH_SUPREMUM
     return found
 
 

@@ -63,11 +63,6 @@ class Stars:
         return 2 if len(self.inner) else 1
 
     @property
-    def enough_nodes(self) -> int:
-        """The nodes that leave no error to speak of, where Laplace's approximation has passed its check."""
-        return LADDERS[self.levels][1]
-
-    @property
     def most_nodes(self) -> int:
         """The most nodes that a fit chooses, which can still be checked."""
         return LADDERS[self.levels][-2]
