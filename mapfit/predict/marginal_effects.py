@@ -15,6 +15,8 @@ from mapfit.inference.satterthwaite import degrees_of_freedom
 from mapfit.inference.wald import combined_cov_factor, estimates_table, std_errors_of_sums, with_unmeasured_columns
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
+from mapfit.predict.computed_columns import Relation, following, relations_among
+from mapfit.predict.conditional import require_own_mean
 from mapfit.predict.moments import Mean, mean_of
 from mapfit.predict.predictive import Predictive, as_observed, on_data
 from mapfit.predict.row_tables import response_weights
@@ -57,9 +59,11 @@ class Predictors:
     homes: dict[str, tuple[str, int | None]] | None  # None for a formula, which reads the columns themselves
     others: dict[str, pd.Series]  # columns that the mean needs and that have no effect to report, such as offsets
     factors: dict[str, _Factor] = field(default_factory=dict)  # by the label of each of their columns
+    relations: dict[str, Relation] = field(default_factory=dict)  # of the columns that move with others
 
     def data(self, columns: Mapping[str, pd.Series]) -> pd.DataFrame | dict[str, np.ndarray]:
         """Other values of the columns, as new data for a prediction."""
+        columns = following(columns, self.relations)
         if self.homes is None:
             return pd.DataFrame({**self.others, **columns})
         problem, data = self.base.problem, dict[str, np.ndarray]()
@@ -72,6 +76,17 @@ class Predictors:
                     data[name] = problem.data[problem.structure.named[name]].astype(float)
                 data[name][:, position] = values
         return data
+
+
+def _with_relations(predictors: Predictors, at: Any) -> Predictors:
+    """The predictors, with the relation of each column that was computed from others and is not held by `at`."""
+    numbers = {
+        name: x
+        for name, x in predictors.columns.items()
+        if x.dtype.kind in "fiub" and predictors.levels.get(name, [0, 1]) == [0, 1]
+    }
+    held = at if isinstance(at, Mapping) else {}
+    return replace(predictors, relations={name: x for name, x in relations_among(numbers).items() if name not in held})
 
 
 def _levels(values: pd.Series, is_category: bool) -> list[Any] | None:
@@ -235,8 +250,8 @@ def _held(predictors: Predictors, setting: Mapping[str, Any]) -> dict[str, pd.Se
 
 def _chosen(predictors: Predictors, variables: Any) -> list[str]:
     columns, homes = predictors.columns, predictors.homes or {}
+    varying = [name for name, x in columns.items() if x.nunique() > 1 and name not in predictors.relations]
     if variables is None:
-        varying = [name for name, values in columns.items() if values.nunique() > 1]
         if not varying:
             raise ModelError(
                 "The mean depends on no predictor that has a name. Declare the predictors with pm.Data, or build the "
@@ -246,7 +261,7 @@ def _chosen(predictors: Predictors, variables: Any) -> list[str]:
     chosen: list[str] = []
     names = [variables] if isinstance(variables, str) else variables
     for name in names:
-        inside = [label for label, (home, _) in homes.items() if home == name and columns[label].nunique() > 1]
+        inside = [label for label, (home, _) in homes.items() if home == name and label in varying]
         if name not in columns and not inside:
             raise unknown_name(name, columns, "variables=")
         chosen += [name] if name in columns else inside
@@ -267,6 +282,7 @@ def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[Me
     """The rows' means, and the labels of the elements of each."""
     base = predictors.base
     [predictive] = on_data(base.fitted, predictors.data(columns), "marginal_effects", base.response.name)
+    require_own_mean(base, predictive, "A marginal effect")
     mean = mean_of(predictive)
     return mean, predictive.axes[1:] if mean.levels is None else [*predictive.axes[1:], mean.levels]
 
@@ -287,6 +303,10 @@ def _effect(predictors: Predictors, columns: dict[str, pd.Series], contrast: _Co
 def _effects_of(predictors: Predictors, columns: dict[str, pd.Series], name: str, weights: np.ndarray) -> list[_Effect]:
     """The effect of each level of a category, or the derivative in a number."""
     column = columns[name]
+    if name in predictors.relations:
+        sources = listing(map(repr, predictors.relations[name].sources))
+        warn(f"{name!r} is an exact function of {sources}, so no row can change in it alone, as this effect has it.")
+        predictors = replace(predictors, relations={key: x for key, x in predictors.relations.items() if key != name})
     if predictors.homes is not None and name in predictors.factors:
         contrasts = _dummy_contrasts(name, predictors.homes[name][0], column, predictors.factors[name])
         return [_effect(predictors, columns, contrast, weights) for contrast in contrasts]
@@ -318,6 +338,7 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
     base.problem.refuse_summed(base.distribution.rv, f"A marginal effect on {base.response.name!r}")
     predictors = _of_model(base) if base.problem.specification is None else _of_formula(base)
+    predictors = _with_relations(predictors, at)
     weights = response_weights(fitted, base.response)
     settings = _settings(predictors, at, weights)
     setting_names = list(settings[0]) if len(settings) > 1 else []

@@ -1,5 +1,7 @@
 """Marginal effects of columns that belong together, and at values of an exposure."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -44,3 +46,45 @@ def test_an_effect_at_unit_exposure_is_a_difference_of_rates():
     fit = mapfit.fit(mapfit.regression("y ~ d", data, "poisson", exposure="t"))
     effects = mapfit.marginal_effects(fit, at={"t": [1, 2]})
     np.testing.assert_allclose(effects.estimate, np.array([1, 2]) * (25 / 5 - 8 / 4))
+
+
+AGE, SIZE = RANDOM.uniform(20, 60, 400), RANDOM.lognormal(size=400)
+TREATED, OLD = OTHER == 1, RANDOM.random(400) < 0.5
+FRAME = pd.DataFrame({"y": Y, "age": AGE, "size": SIZE, "d": TREATED, "e": OLD})
+
+
+def standardised(x):
+    return (x - x.mean()) / x.std()
+
+
+@pytest.mark.parametrize(
+    ("formula", "columns", "free"),
+    [
+        ("age + I(age**2) + I(age**3)", [AGE, AGE**2, AGE**3], [1]),
+        ("age + I(age**2)", [standardised((AGE - 35) ** 2), AGE], [2]),
+        ("age * size + log(size)", [AGE, SIZE, (AGE - 40) * (SIZE - 1), np.log(SIZE)], [1, 2]),
+        ("age * d + d * e", [AGE, TREATED, OLD, AGE * TREATED, TREATED & OLD], [1, 2, 3]),
+        ("age + size + d", [AGE, SIZE, TREATED], [1, 2, 3]),
+    ],
+)
+@pytest.mark.parametrize("at", [None, "mean"])
+def test_a_computed_column_moves_with_its_sources(formula, columns, free, at):
+    effects = mapfit.marginal_effects(logit(np.ones(400), *columns), at=at)
+    peer = mapfit.fit(mapfit.regression("y ~ " + formula, FRAME, "bernoulli"))
+    names = [name for name in ("age", "size", "d", "e") if name in re.findall(r"\w+", formula)]
+    assert list(effects.index) == [f"X[{k}]" for k in free]
+    np.testing.assert_allclose(effects, mapfit.marginal_effects(peer, names, at=at), rtol=1e-4)
+
+
+def test_a_square_in_a_frame_moves_too_unless_it_is_named():
+    fit = mapfit.fit(mapfit.regression("size ~ age + square", FRAME.assign(square=AGE**2)))
+    _, linear, square = fit.params[:3]
+    np.testing.assert_allclose(mapfit.marginal_effects(fit).estimate, [linear + 2 * square * AGE.mean()], rtol=1e-6)
+    np.testing.assert_allclose(mapfit.marginal_effects(fit, "age", at={"square": 900}).estimate, linear, rtol=1e-6)
+    with pytest.warns(mapfit.FitWarning, match="exact function of 'age'"):
+        np.testing.assert_allclose(mapfit.marginal_effects(fit, "square").estimate, square, rtol=1e-6)
+
+
+def test_columns_with_three_values_are_not_taken_for_a_parabola():
+    fit = logit(np.ones(400), np.array([1, 2, 5])[GROUP], np.array([7, 3, 4])[GROUP])
+    assert list(mapfit.marginal_effects(fit).index) == ["X[1]", "X[2]"]
