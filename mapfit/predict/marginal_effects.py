@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,10 @@ from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.satterthwaite import degrees_of_freedom
 from mapfit.inference.wald import combined_cov_factor, estimates_table, std_errors_of_sums, with_unmeasured_columns
-from mapfit.model.layout import axis_values
-from mapfit.model.usage import predictor_sources
-from mapfit.predict.computed_columns import Relation, following, relations_among
 from mapfit.predict.conditional import require_own_mean
 from mapfit.predict.moments import Mean, mean_of
-from mapfit.predict.predictive import Predictive, as_observed, on_data
+from mapfit.predict.predictive import as_observed, on_data
+from mapfit.predict.predictors import DummyFactor, Predictors, constant_column, predictors_of, with_relations
 from mapfit.predict.row_tables import response_weights
 
 # A derivative is a central difference over this share of the predictor's spread, which is good to about 1e-9.
@@ -30,143 +28,6 @@ SHORTER_STEP = 0.1
 SMOOTH_CHANGE = 0.01
 # Two means differ by up to this share from rounding alone, which is all there is where the derivative is zero.
 MEAN_ROUNDING = 1e-12
-
-
-@dataclass(frozen=True)
-class _Factor:
-    """Columns of 0 and 1 in one matrix, of which no row has two. `levels` has each one's name by its label.
-
-    The reference is the rows that have none of them, or the first if the factor `is_complete` and there are none.
-    """
-
-    levels: dict[str, Any]
-    is_complete: bool
-
-    def at(self, label: str | None) -> dict[str, int]:
-        """The value of each column at one level, or at the reference."""
-        if label is None and self.is_complete:
-            label = next(iter(self.levels))
-        return {other: int(other == label) for other in self.levels}
-
-
-@dataclass(frozen=True, eq=False)
-class Predictors:
-    """The `columns` that the mean depends on, by label. `homes` says where each lies in a `pm.Data`."""
-
-    base: Predictive
-    columns: dict[str, pd.Series]
-    levels: dict[str, list[Any]]  # of the columns that are categories or dummies
-    homes: dict[str, tuple[str, int | None]] | None  # None for a formula, which reads the columns themselves
-    others: dict[str, pd.Series]  # columns that the mean needs and that have no effect to report, such as offsets
-    factors: dict[str, _Factor] = field(default_factory=dict)  # by the label of each of their columns
-    relations: dict[str, Relation] = field(default_factory=dict)  # of the columns that move with others
-
-    def data(self, columns: Mapping[str, pd.Series]) -> pd.DataFrame | dict[str, np.ndarray]:
-        """Other values of the columns, as new data for a prediction."""
-        columns = following(columns, self.relations)
-        if self.homes is None:
-            return pd.DataFrame({**self.others, **columns})
-        problem, data = self.base.problem, dict[str, np.ndarray]()
-        for label, (name, position) in self.homes.items():
-            values = columns[label].to_numpy()
-            if position is None:
-                data[name] = values
-            else:
-                if name not in data:
-                    data[name] = problem.data[problem.structure.named[name]].astype(float)
-                data[name][:, position] = values
-        return data
-
-
-def _with_relations(predictors: Predictors, at: Any) -> Predictors:
-    """The predictors, with the relation of each column that was computed from others and is not held by `at`."""
-    numbers = {
-        name: x
-        for name, x in predictors.columns.items()
-        if x.dtype.kind in "fiub" and predictors.levels.get(name, [0, 1]) == [0, 1]
-    }
-    held = at if isinstance(at, Mapping) else {}
-    return replace(predictors, relations={name: x for name, x in relations_among(numbers).items() if name not in held})
-
-
-def _levels(values: pd.Series, is_category: bool) -> list[Any] | None:
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        return list(values.cat.remove_unused_categories().cat.categories)
-    if is_category:
-        return np.sort(values.unique()).tolist()
-    is_dummy = values.isin([0, 1]).all() and values.nunique() == 2
-    return np.sort(values.unique()).tolist() if is_dummy else None
-
-
-def _of_formula(base: Predictive) -> Predictors:
-    specification = base.problem.specification
-    assert specification is not None
-    reader, frame, rows = specification.reader, specification.data.frame, specification.data.rows
-    current = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
-    if not all(np.array_equal(current[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
-        raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
-    designs = list(specification.designs.values())
-    terms = [x for design in designs for x in design.expressions() if x not in design.offsets]
-    needed = [*(x for design in designs for x in design.expressions()), *specification.arguments.values()]
-    read = {name: values.iloc[rows].reset_index(drop=True) for name, values in reader.read(frame, needed).items()}
-    columns = {name: read.pop(name) for name in reader.needs(terms)}
-    found = {name: _levels(x, reader.kinds[name] != "number" or x.dtype.kind == "b") for name, x in columns.items()}
-    return Predictors(base, columns, {name: x for name, x in found.items() if x is not None}, None, read)
-
-
-def _of_model(base: Predictive) -> Predictors:
-    problem = base.problem
-    columns, levels = {}, {}
-    homes: dict[str, tuple[str, int | None]] = {}
-    factors: dict[str, _Factor] = {}
-    distribution = base.distribution.uncensored
-    graph, indices = predictor_sources(distribution.rv, distribution.others)
-    for name, x in problem.structure.named.items():
-        values = problem.data.get(x)
-        if x not in graph or x is base.response.holder or not isinstance(values, np.ndarray):
-            continue
-        if values.shape[:1] != base.shape[:1] or values.ndim not in (1, 2):
-            continue
-        mine: dict[str, tuple[int | None, np.ndarray]]
-        if values.ndim == 1:
-            mine = {name: (None, values)}
-        else:
-            axis = axis_values(values.shape, problem.dims.get(name, ()), problem.coords)[1]
-            mine = {f"{name}[{at}]": (k, values[:, k]) for k, at in enumerate(axis)}
-            for members in _exclusive_dummies(values):
-                is_complete = bool(values[:, members].any(axis=1).all())
-                factor = _Factor({f"{name}[{axis[k]}]": axis[k] for k in members}, is_complete)
-                factors |= dict.fromkeys(factor.levels, factor)
-        for label, (position, column) in mine.items():
-            columns[label], homes[label] = pd.Series(column), (name, position)
-            found = _levels(columns[label], x in indices)
-            if found is not None:
-                levels[label] = found
-    return Predictors(base, columns, levels, homes, {}, factors)
-
-
-def _exclusive_dummies(matrix: np.ndarray) -> list[list[int]]:
-    """The positions of each set of two or more columns of 0 and 1 that are never 1 in the same row."""
-    sets: list[list[int]] = []
-    taken: list[np.ndarray] = []  # for each set, the rows in which one of its columns is 1
-    for k, column in enumerate(matrix.T):
-        ones = column == 1
-        if not (ones | (column == 0)).all() or ones.all() or not ones.any():
-            continue
-        # A factor's columns are usually neighbours, so the latest set is tried first.
-        place = next((j for j in reversed(range(len(sets))) if not (taken[j] & ones).any()), None)
-        if place is None:
-            sets.append([k])
-            taken.append(ones)
-        else:
-            sets[place].append(k)
-            taken[place] |= ones
-    return [members for members in sets if len(members) > 1]
-
-
-def _constant(column: pd.Series, value: Any) -> pd.Series:
-    categorical = isinstance(column.dtype, pd.CategoricalDtype)
-    return pd.Series(value, column.index, dtype=column.dtype if categorical else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,14 +44,14 @@ def _level_contrasts(name: str, column: pd.Series, levels: list[Any]) -> Iterato
     """Each level against the first."""
     for level in levels[1:]:
         label = name if levels == [0, 1] else f"{name}[{level} - {levels[0]}]"
-        yield _Contrast(label, {name: _constant(column, level)}, {name: _constant(column, levels[0])})
+        yield _Contrast(label, {name: constant_column(column, level)}, {name: constant_column(column, levels[0])})
 
 
-def _dummy_contrasts(name: str, home: str, column: pd.Series, factor: _Factor) -> Iterator[_Contrast]:
+def _dummy_contrasts(name: str, home: str, column: pd.Series, factor: DummyFactor) -> Iterator[_Contrast]:
     """One level of a factor against the reference, unless it is the reference."""
     if factor.at(name) == factor.at(None):
         return
-    high, low = ({key: _constant(column, x) for key, x in factor.at(level).items()} for level in (name, None))
+    high, low = ({key: constant_column(column, x) for key, x in factor.at(level).items()} for level in (name, None))
     first = next(iter(factor.levels.values()))
     yield _Contrast(f"{home}[{factor.levels[name]} - {first}]" if factor.is_complete else name, high, low)
 
@@ -245,7 +106,7 @@ def _held(predictors: Predictors, setting: Mapping[str, Any]) -> dict[str, pd.Se
         if factor is not None and factor.is_complete and not factor.levels.keys() <= values.keys():
             raise ModelError(f"Every row has one of {listing(map(repr, factor.levels))}. In at=, set one of them to 1.")
     known = predictors.others | predictors.columns
-    return predictors.columns | {name: _constant(known[name], value) for name, value in values.items()}
+    return predictors.columns | {name: constant_column(known[name], value) for name, value in values.items()}
 
 
 def _chosen(predictors: Predictors, variables: Any) -> list[str]:
@@ -337,8 +198,8 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     if more or not base.shape:
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
     base.problem.refuse_summed(base.distribution.rv, f"A marginal effect on {base.response.name!r}")
-    predictors = _of_model(base) if base.problem.specification is None else _of_formula(base)
-    predictors = _with_relations(predictors, at)
+    predictors = predictors_of(base)
+    predictors = with_relations(predictors, at)
     weights = response_weights(fitted, base.response)
     settings = _settings(predictors, at, weights)
     setting_names = list(settings[0]) if len(settings) > 1 else []

@@ -17,11 +17,13 @@ BAND_OPACITY = 0.2
 MOST_MARKERS = 2000
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
+    """Text that Matplotlib does not read as a formula."""
     return text.replace("$", r"\$")
 
 
-def _band(alpha: float) -> str:
+def band_label(alpha: float) -> str:
+    """The entry of a legend for limits of level ``1 - alpha``."""
     return f"{100 * (1 - alpha):g}% limits"
 
 
@@ -40,9 +42,9 @@ def draw_return_levels(
     # A heavy tail's upper limit may be huge or infinite. It runs off the top and does not squash the data.
     reach = (2 * low - high, 2 * high - low)
     lower, upper = table.lower.clip(*reach), table.upper.clip(*reach)
-    ax.fill_between(periods, lower, upper, color=line.get_color(), alpha=BAND_OPACITY, lw=0, label=_band(alpha))
+    ax.fill_between(periods, lower, upper, color=line.get_color(), alpha=BAND_OPACITY, lw=0, label=band_label(alpha))
     ax.set_ylim(*np.clip(ax.get_ylim(), *reach))
-    ax.set(xscale="log", xlabel="Return period", ylabel=f"Return level of {_literal(name)}")
+    ax.set(xscale="log", xlabel="Return period", ylabel=f"Return level of {literal(name)}")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.legend(frameon=False, loc="upper left")
     return figure
@@ -53,7 +55,7 @@ def draw_survival(groups: Sequence[SurvivalCurves], name: str, alpha: float, ax:
     figure, [ax] = panels(1, ax)
     handles: list[Line2D | Patch] = []
     for group in groups:
-        [line] = ax.plot(group.times, group.table.estimate, lw=2, label=_literal(group.label))
+        [line] = ax.plot(group.times, group.table.estimate, lw=2, label=literal(group.label))
         colour = line.get_color()
         ax.fill_between(group.times, group.table.lower, group.table.upper, color=colour, alpha=BAND_OPACITY, lw=0)
         times = np.concatenate([group.times[:1], group.steps.times, [group.last_time]])
@@ -63,9 +65,9 @@ def draw_survival(groups: Sequence[SurvivalCurves], name: str, alpha: float, ax:
     key = "0.35" if handles else colour
     handles += [
         Line2D([], [], color=key, lw=2, label="Fitted"),
-        Patch(color=key, alpha=BAND_OPACITY, lw=0, label=_band(alpha)),
+        Patch(color=key, alpha=BAND_OPACITY, lw=0, label=band_label(alpha)),
         Line2D([], [], color=key, lw=0.9, label=" or ".join(dict.fromkeys(group.estimator for group in groups))),
     ]
-    ax.set(xlabel=_literal(name), ylabel="Survival", ylim=(0, 1.02))
+    ax.set(xlabel=literal(name), ylabel="Survival", ylim=(0, 1.02))
     ax.legend(handles=handles, frameon=False)
     return figure

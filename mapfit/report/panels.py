@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ MOST_PANELS = 36
 PANEL_WIDTHS = ((1, 6.4), (4, 4.4), (9, 3.4), (MOST_PANELS, 2.7))
 INCHES_AN_ENTRY = 2.0  # of a legend
 LETTERS_AN_INCH = 10  # of an axis label
+MOST_TICKS = 12  # that name levels
 
 
 class ShownOnce(Figure):
@@ -53,7 +54,7 @@ def panels(count: int, ax: Any, square: bool = False) -> tuple[Figure, list[Axes
     return figure, axes
 
 
-def _wrapped(text: str, width: int) -> str:
+def wrapped(text: str, width: int) -> str:
     """Lines of at most `width` letters, broken after a space, an underscore or a bracket where that is possible."""
     return "\n".join(
         re.findall(rf".{{1,{width}}}$|.{{{width // 2},{width - 1}}}[ _\[:,]|.{{1,{width}}}", text, re.DOTALL)
@@ -64,8 +65,16 @@ def label(axis: Axes, x: str | None = None, y: str | None = None) -> None:
     """Axis labels that stay text, whatever dollar signs they have, and that stay within their panel."""
     for text, put, pixels in ((x, axis.set_xlabel, axis.bbox.width), (y, axis.set_ylabel, axis.bbox.height)):
         if text is not None:
-            text = _wrapped(text, max(int(pixels / axis.figure.dpi * LETTERS_AN_INCH), 12))
+            text = wrapped(text, max(int(pixels / axis.figure.dpi * LETTERS_AN_INCH), 12))
             put(text, parse_math=False, usetex=False, fontsize="large")
+
+
+def level_ticks(axis: Axes, levels: Sequence[Any]) -> None:
+    """Label the positions 0, 1, ... of the x axis with as many of the levels as there is room for."""
+    letters = axis.bbox.width / axis.figure.dpi * LETTERS_AN_INCH
+    places = range(0, len(levels), 1 + (len(levels) - 1) // MOST_TICKS)
+    width = max(int(letters / len(places)), 4)
+    axis.set_xticks(places, [wrapped(str(levels[k]), width) for k in places], parse_math=False, usetex=False)
 
 
 def legend(figure: Figure, axes: Iterable[Axes], own_figure: bool) -> None:
