@@ -10,7 +10,7 @@ from pytensor.graph.traversal import ancestors
 from mapfit.distributions.base import HasRequirements
 from mapfit.errors import ModelError
 from mapfit.estimate.diagnosis import Diagnosis, Ray
-from mapfit.estimate.support_ends import may_have_steep_ends, steep_ends
+from mapfit.hessian.support_ends import may_have_steep_ends, steep_ends
 from mapfit.model.structure import Structure
 from mapfit.target import Target
 

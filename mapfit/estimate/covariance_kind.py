@@ -36,7 +36,7 @@ class CovarianceKind:
     def most_directions(self) -> float:
         """The highest rank that so many clusters can give a sandwich, since their scores add up to zero."""
         if self.stratum_sizes is not None:
-            n_present = np.count_nonzero(np.bincount(self.clusters[0] + 1)[1:])
+            n_present = int(np.count_nonzero(np.bincount(self.clusters[0] + 1)[1:]))
             return min(int((self.stratum_sizes - 1).sum()), n_present - 1)
         return min((codes.max() for codes in self.clusters), default=np.inf)
 

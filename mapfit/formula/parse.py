@@ -189,7 +189,8 @@ def _bars_apart(hidden: str) -> tuple[str, dict[str, _Bar]]:
     """The text with a name in place of each random term, which formulaic cannot read, and the terms by those names."""
     from formulaic.parser.algos.tokenize import tokenize
 
-    pieces, bars = [], {}
+    pieces = []
+    bars: dict = {}
     opened: list[int] = []
     bar: tuple[int, int] | None = None  # where its parenthesis is, and where it is
     copied = 0

@@ -141,11 +141,11 @@ class Recurrence:
         arguments = iter(_body(stage.step)[0])
         reads = {}
         for sequence in stage.inputs[1 : 1 + layout.n_sequences]:
-            length, *shape = _shape_of(sequence)
+            length, *element = _shape_of(sequence)
             if length < self._n_steps:
                 raise NotImplementedError
             start = self._appended(sequence)
-            reads[next(arguments)] = _Region(start, math.prod(shape), tuple(shape), isinstance(sequence, Address))
+            reads[next(arguments)] = _Region(start, math.prod(element), tuple(element), isinstance(sequence, Address))
         writes = []
         start = 0
         for i, (shape, lag) in enumerate(zip(stage.shapes, lags, strict=True)):

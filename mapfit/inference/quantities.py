@@ -192,7 +192,7 @@ def _owners(target: Target) -> list[str]:
 
 def _labels_like(target: Target, label: str) -> dict[str, tuple[str, int]]:
     """The labels of whatever `label` could be an element of, each with its owner's name and its flat position."""
-    found = {}
+    found: dict[str, tuple[str, int]] = {}
     for name in _owners(target):
         if label.startswith(f"{name}["):
             found |= {own: (name, position) for position, own in enumerate(_one(target, name, None).labels)}

@@ -217,7 +217,7 @@ def _sampled_units(target: Target, ways: list[np.ndarray], strata: np.ndarray | 
 
 def _checked_lags(target: Target, lags: Any) -> int:
     """The lags that were given, or else floor(4 (n / 100)^(2 / 9)) (Newey and West 1994)."""
-    n_rows = np.count_nonzero(row_weights(target))
+    n_rows = int(np.count_nonzero(row_weights(target)))
     if lags is None:
         return min(int(4 * (n_rows / 100) ** (2 / 9)), n_rows - 1)
     if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or not 0 <= lags < n_rows:
