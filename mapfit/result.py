@@ -431,6 +431,7 @@ class Fit:
         var_name: Any = None,
         *,
         parameter: str | None = None,
+        effects: str = "conditional",
     ) -> pd.DataFrame:
         """The table of predictions, one row for each element of the response.
 
@@ -449,6 +450,9 @@ class Fit:
         parameter : str, optional
             In place of the mean, one parameter of the response's distribution by PyMC's name, such as ``"psi"``,
             or ``"link"`` for a formula's linear predictor.
+        effects : {"conditional", "zero", "average"}
+            Random effects are at their conditional modes; or at the centre of their distribution, for a typical
+            group; or averaged over that distribution. For the last two, a frame needs no column of groups.
 
         Examples
         --------
@@ -461,7 +465,7 @@ class Fit:
            estimate  lower  upper
         0       4.0   2.31   6.92
         """
-        return predict.prediction.predict(self._estimate, data, kind, alpha, var_name, parameter)
+        return predict.prediction.predict(self._estimate, data, kind, alpha, var_name, parameter, effects)
 
     def forecast(self, steps: int, data: Any = None, alpha: float = 0.05) -> pd.DataFrame:
         """The next `steps` values of a series given its past, as a table like that of ``predict(kind="observation")``.

@@ -87,15 +87,15 @@ class NewData:
         return tuple(shape)
 
 
-def bind(problem: Problem, data: Any, *, response: bool) -> NewData:
+def bind(problem: Problem, data: Any, *, response: bool, groups: bool = True) -> NewData:
     """Put new data in a problem.
 
     `data` holds values by name for `pm.Data` and observed variables, or is a frame for the problem's formula.
     With `response` it is a data set to fit. Without, it holds the predictors of rows to predict: these may be
     in groups that the fit never saw, and graphs that are evaluated on them must first go through
-    `row_summaries.with_fitted_summaries`.
+    `row_summaries.with_fitted_summaries`. Without `groups`, a frame's grouping factors are not read.
     """
-    return _for_refit(problem, data) if response else _for_prediction(problem, data)
+    return _for_refit(problem, data) if response else _for_prediction(problem, data, groups)
 
 
 def _for_refit(problem: Problem, data: Any) -> NewData:
@@ -118,11 +118,11 @@ def _with_coords(problem: Problem, coords: Mapping[str, tuple[Any, ...]]) -> Pro
     return problem.with_inputs(problem.data | lengths, coords={**problem.coords, **changed})
 
 
-def _for_prediction(problem: Problem, data: Any) -> NewData:
+def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
     index = data.index if isinstance(data, pd.DataFrame) else None
     complete, from_frame = None, False
     if problem.specification is not None and _is_frame(problem, data):
-        encoded = problem.specification.encode(data, response=False)
+        encoded = problem.specification.encode(data, response=False, groups=groups)
         data, index, from_frame = encoded.arrays, encoded.frame.index, True
         if encoded.left_out:
             complete = encoded.rows

@@ -24,8 +24,9 @@ from mapfit.inference.wald import (
 from mapfit.numerics.bisection import least_reaching
 from mapfit.predict.conditional import Part, parts_of, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
-from mapfit.predict.moments import draws_for, expected_value, levels_of, mean_of, variance
+from mapfit.predict.moments import Mean, draws_for, expected_value, levels_of, mean_of, variance
 from mapfit.predict.parameters import as_a_mean
+from mapfit.predict.population import Average, has_effects, in_new_groups, in_typical_group
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near
 from mapfit.predict.quadrature import NoMoment, typical_values
 from mapfit.predict.row_tables import by_response
@@ -44,29 +45,40 @@ VECTOR_DRAWS = 10
 
 @np.errstate(all="ignore")
 def predict(
-    fitted: Estimate, data: Any, kind: str, alpha: float, var_name: Any, parameter: str | None = None
+    fitted: Estimate,
+    data: Any,
+    kind: str,
+    alpha: float,
+    var_name: Any,
+    parameter: str | None = None,
+    effects: str = "conditional",
 ) -> pd.DataFrame:
     """The table of predictions, with a line for each element of each response. See `Fit.predict`."""
     check_method(kind, ("mean", "observation"), "kind")
+    check_method(effects, ("conditional", "zero", "average"), "effects")
     check_alpha(alpha)
     if parameter is not None and kind != "mean":
         raise ModelError("parameter= predicts a parameter, which is not observed. Leave kind= out.")
     tables = {}
-    for old, new in zip(
-        as_observed(fitted, "predict", var_name), on_data(fitted, data, "predict", var_name), strict=True
-    ):
-        table = _table(old, new, kind, alpha) if parameter is None else _parameter_table(new, parameter, alpha)
-        tables[new.response.name] = table
+    in_new_rows = on_data(fitted, data, "predict", var_name, groups=effects == "conditional")
+    for old, new in zip(as_observed(fitted, "predict", var_name), in_new_rows, strict=True):
+        if effects != "conditional" and has_effects(new):
+            unknown = in_new_groups(new.fitted)
+            new = replace(new, fitted=unknown if effects == "average" else in_typical_group(unknown))
+        if parameter is None:
+            tables[new.response.name] = _table(old, new, kind, alpha, effects == "average")
+        else:
+            tables[new.response.name] = _parameter_table(new, parameter, alpha, effects == "average")
     return by_response(tables)
 
 
-def _parameter_table(new: Predictive, name: str, alpha: float) -> pd.DataFrame:
+def _parameter_table(new: Predictive, name: str, alpha: float, average: bool) -> pd.DataFrame:
     stand_in, levels = as_a_mean(new, name)
     positions = np.arange(np.prod(stand_in.shape, dtype=int)).reshape(stand_in.shape)
-    return new.labelled(_means(Part(stand_in, positions), alpha), levels)
+    return new.labelled(_part_table(Part(stand_in, positions), "mean", alpha, average), levels)
 
 
-def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.DataFrame:
+def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: bool) -> pd.DataFrame:
     """The predictions of one response, put together from its parts. The NaN that end a series are forecast."""
     parts = parts_of(old, new, with_noise=kind == "observation")
     levels = levels_of(parts[0].predictive) if kind == "mean" else None
@@ -75,7 +87,7 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
     values = np.full((int(np.prod(new.shape)), width, len(columns)), np.nan)
     for part in list(parts):
         try:
-            table = _means(part, alpha) if kind == "mean" else _observations(part.predictive, alpha)
+            table = _part_table(part, kind, alpha, average)
         except NoMoment as reason:
             if part.is_start:
                 parts.remove(part)
@@ -98,9 +110,23 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float) -> pd.Data
     return new.labelled(pd.DataFrame(values.reshape(-1, len(columns)), columns=columns), levels)
 
 
-def _means(part: Part, alpha: float) -> pd.DataFrame:
+def _part_table(part: Part, kind: str, alpha: float, average: bool) -> pd.DataFrame:
+    """The predictions of one part. With `average`, its moments are taken over the distribution of the effects."""
     predictive = part.predictive
-    mean = mean_of(predictive)
+    if not (average and has_effects(predictive)):
+        return _means(part, mean_of(predictive), alpha) if kind == "mean" else _observations(predictive, alpha)
+    over_groups = Average(predictive)
+    if kind == "mean":
+        return _means(replace(part, predictive=over_groups.typical), over_groups.mean(), alpha)
+    table = _observations(predictive, alpha)
+    if table["std_error"].isna().all():  # no group has a variance, and the average may have no mean
+        return table.assign(estimate=np.nan)
+    centre, spread = over_groups.observation()
+    return table.assign(estimate=centre, std_error=spread)
+
+
+def _means(part: Part, mean: Mean, alpha: float) -> pd.DataFrame:
+    predictive = part.predictive
     std_errors = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor))
     if part.signal_variance is not None:
         with_signal = partial(_signal_variances, part)
@@ -110,10 +136,8 @@ def _means(part: Part, alpha: float) -> pd.DataFrame:
         )
     lower, upper = mean.span(predictive)
     testable = zero_is_testable(predictive.fitted.target, lower, upper)
-    has_effects = mean.function is not None and mean.function.depends_on_latents
-    df = degrees_of_freedom(
-        predictive.fitted, mean.cov_factor, partial(_variances, predictive) if has_effects else None
-    )
+    at_modes = mean.function is not None and mean.function.depends_on_latents
+    df = degrees_of_freedom(predictive.fitted, mean.cov_factor, partial(_variances, predictive) if at_modes else None)
     limits = transformed_limits(mean.values, std_errors, lower, upper, alpha, df)
     return estimates_table(None, mean.values, std_errors, alpha, testable, limits, df)
 

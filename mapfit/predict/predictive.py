@@ -206,9 +206,12 @@ def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Pr
     return [in_fitted_rows(fitted, response) for response in responses_of(fitted.target.problem, purpose, var_name)]
 
 
-def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None) -> list[Predictive]:
-    """Each response, or the one named, as it would be in the rows of `data`, or in the fitted ones if that is None."""
-    fitted, new = _bound(fitted, data)
+def on_data(fitted: Estimate, data: Any, purpose: str, var_name: Any = None, groups: bool = True) -> list[Predictive]:
+    """Each response, or the one named, as it would be in the rows of `data`, or in the fitted ones if that is None.
+
+    Without `groups`, a frame needs no columns for a formula's grouping factors.
+    """
+    fitted, new = _bound(fitted, data, groups)
     found = []
     for old in as_observed(fitted, purpose, var_name):
         predictive = old if data is None else _in_new_rows(old, new)
@@ -234,10 +237,10 @@ def _require_estimate(fitted: Estimate, purpose: str) -> None:
         raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
 
 
-def _bound(fitted: Estimate, data: Any) -> tuple[Estimate, NewData]:
+def _bound(fitted: Estimate, data: Any, groups: bool = True) -> tuple[Estimate, NewData]:
     """The data bound for prediction, and the same estimate with a random effect for each new group in them."""
     problem = fitted.target.problem
-    new = NewData(problem, problem) if data is None else bind(problem, data, response=False)
+    new = NewData(problem, problem) if data is None else bind(problem, data, response=False, groups=groups)
     if new.fitted is not problem:
         fitted = replace(fitted, target=fitted.target.on(new.fitted))
     return fitted, new

@@ -1,0 +1,200 @@
+"""Predictions that take no notice of what the data say of each group: for a typical one, or averaged over all."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
+
+from mapfit.errors import ModelError, listing
+from mapfit.estimate.estimate import Estimate
+from mapfit.graph.rewrite import copy_graph, simplest_form
+from mapfit.hessian.protocols import VectorFunction
+from mapfit.marginal.at_modes import AtModes
+from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.laplace import Marginal
+from mapfit.marginal.quadrature import normal_rule
+from mapfit.marginal.structures import integrand_of
+from mapfit.model.usage import OpClass, class_of, sources
+from mapfit.predict.distribution import ResponseDistribution
+from mapfit.predict.moments import Mean, mean_of, variance
+from mapfit.predict.predictive import Predictive
+
+# The Gauss-Hermite nodes for each predictor, by the number of predictors. Each combination costs a prediction.
+NODES = {1: 48, 2: 18, 3: 9, 4: 6}
+# In standard errors. The predictors' covariance is differenced over this.
+COVARIANCE_STEP = 1e-4
+# A direction with less than this share of the predictors' variance has none, as at a correlation of 1.
+NO_VARIANCE = 1e-12
+
+_KEEP_LINEAR = {OpClass.INDEX, OpClass.REARRANGE, OpClass.LINEAR, OpClass.ADD, OpClass.SUBTRACT, OpClass.NEGATE}
+
+
+class _AtKnownEffects(AtModes):
+    """A quantity whose effects are given, and so add nothing to its uncertainty."""
+
+    @property
+    def depends_on_latents(self) -> bool:
+        return False
+
+    def latent_error(self, theta: np.ndarray) -> None:
+        return None
+
+
+class _Typical(MarginalDensity):
+    """A density whose functions take the effects to be exactly at their modes."""
+
+    def function(self, graph: Variable, data: Any = None) -> VectorFunction:
+        found = super().function(graph, data)
+        return _AtKnownEffects(found.function, found.marginal) if isinstance(found, AtModes) else found
+
+
+def in_new_groups(fitted: Estimate) -> Estimate:
+    """The estimate with each effect as it is before any data: at the centre of its distribution, with its spread."""
+    density = fitted.target.full
+    assert isinstance(density, MarginalDensity)
+    problem, old = density.problem, density.marginal
+    joint = replace(old.joint, terms=tuple(term for term in old.joint.terms if term.name in problem.random))
+    marginal = None
+    if len(joint.terms) == len(problem.random):
+        marginal = Marginal(joint, integrand_of(joint, old.integrand.effects, problem.joint), old.others, 1)
+    if marginal is None or marginal.mode(fitted.theta) is None:
+        raise ModelError(
+            f"The random effects {listing(problem.random)} have no proper distribution of their own, so there is no "
+            "typical or average group. Declare them with one, or use effects='conditional'."
+        )
+    return _with_density(fitted, replace(density, marginal=marginal))
+
+
+def in_typical_group(unknown: Estimate) -> Estimate:
+    """The result of `in_new_groups`, with the effects known to be at their centres."""
+    density = unknown.target.full
+    return _with_density(unknown, _Typical(*(getattr(density, field.name) for field in fields(MarginalDensity))))
+
+
+def _with_density(fitted: Estimate, density: MarginalDensity) -> Estimate:
+    return replace(fitted, target=replace(fitted.target, full=density))
+
+
+class Average:
+    """A response averaged over normal effects. `unknown` predicts from the estimate of `in_new_groups`.
+
+    The effects reach a row through m linear predictors, with the covariance S = R R'. With z standard normal,
+
+        E f = E f(centre + R z),    d E f = E df + tr(R^-1 dS R^-T E[f (z z' - I)]) / 2,
+
+    where df holds R still (Price 1958, IRE Transactions on Information Theory 4). E is by Gauss-Hermite quadrature.
+    """
+
+    def __init__(self, unknown: Predictive) -> None:
+        self.unknown = unknown
+        self.typical = replace(unknown, fitted=in_typical_group(unknown.fitted))
+        old, shapes = unknown.distribution, _linear_predictors(unknown)
+        self.shifts = {pt.tensor(shape=x.type.shape): shape for x, shape in shapes.items()}
+        others = {rv: value for rv, value in old.others.items() if rv is not old.declared}
+        moved = {x: x + shift for x, shift in zip(shapes, self.shifts, strict=True)}
+        [declared] = copy_graph([old.declared], {rv: rv for rv in others} | moved)
+        self.shifted = ResponseDistribution(old.name, declared, others)
+        graphs = simplest_form([x.ravel() for x in shapes], others)
+        self._sums = {
+            (i, j): unknown.function((graphs[i] + graphs[j]) / 2)
+            for i, j in itertools.combinations_with_replacement(range(len(graphs)), 2)
+        }
+        variances, axes = np.linalg.eigh(self._covariance(unknown.fitted.theta))
+        scales = np.sqrt(np.where(variances > NO_VARIANCE * variances[:, -1:], variances, 0.0))[:, None]
+        self.root = axes * scales
+        self.whitening = axes / np.where(scales > 0, scales, np.inf)
+
+    def _covariance(self, theta: np.ndarray) -> np.ndarray:
+        """S, (rows, m, m), from the variances of the predictors' pairwise means."""
+        of_means = np.empty((self._sums[0, 0].size, len(self.shifts), len(self.shifts)))
+        for (i, j), function in self._sums.items():
+            of_means[:, i, j] = of_means[:, j, i] = function.conditional_std_errors(theta) ** 2
+        own = np.diagonal(of_means, axis1=1, axis2=2)
+        return 2 * of_means - (own[:, :, None] + own[:, None]) / 2
+
+    def _at(self, z: np.ndarray) -> Predictive:
+        moves = zip(self.shifts.items(), (self.root @ z).T, strict=True)
+        return self.typical.with_distribution(self.shifted, {x: move.reshape(shape) for (x, shape), move in moves})
+
+    def _nodes(self) -> Iterator[tuple[np.ndarray, float]]:
+        nodes, log_weights = normal_rule(NODES[len(self.shifts)])
+        for chosen in itertools.product(range(len(nodes)), repeat=len(self.shifts)):
+            yield nodes[list(chosen)], np.exp(log_weights[list(chosen)].sum())
+
+    def mean(self) -> Mean:
+        """The mean over the effects, with its delta-method covariance."""
+        fitted, identity = self.unknown.fitted, np.eye(len(self.shifts))
+        centre = mean_of(self.typical)
+        values, cov_factor = np.zeros_like(centre.values), np.zeros_like(centre.cov_factor)
+        by_spread = np.zeros((len(values), *identity.shape))
+        for z, weight in self._nodes():
+            here = mean_of(self._at(z))
+            values += weight * here.values
+            cov_factor += weight * here.cov_factor
+            by_spread += weight * (here.values - centre.values)[:, None, None] * (np.outer(z, z) - identity)
+        by_spread = by_spread.reshape(len(self.root), -1, *identity.shape)
+        for k, column in enumerate(COVARIANCE_STEP * fitted.cov_factor.T):
+            change = self._covariance(fitted.theta + column) - self._covariance(fitted.theta - column)
+            whitened = self.whitening.mT @ change @ self.whitening / (2 * COVARIANCE_STEP)
+            cov_factor[:, k] += np.einsum("rij,rlij->rl", whitened, by_spread).ravel() / 2
+        return replace(centre, values=values, cov_factor=cov_factor)
+
+    def observation(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation of a response in a new group, which allows for the error of that mean."""
+        mean, shape = self.mean(), self.typical.shape
+        centre, cov_factor = mean.values, mean.cov_factor
+        if mean.levels is not None:
+            codes = np.arange(len(mean.levels))
+            centre = centre.reshape(-1, len(codes)) @ codes
+            cov_factor = codes @ cov_factor.reshape(len(centre), len(codes), -1)
+        own = sum(weight * variance(self._at(z), centre.reshape(shape)).ravel() for z, weight in self._nodes())
+        return centre, np.sqrt(own + (cov_factor**2).sum(axis=1))
+
+
+def has_effects(predictive: Predictive) -> bool:
+    """Whether a response's distribution depends on random effects."""
+    return not set(_effects(predictive)).isdisjoint(sources([predictive.distribution.declared]))
+
+
+def _effects(predictive: Predictive) -> list[Variable]:
+    """Each effect's variable, and the value that stands for it."""
+    structure, names = predictive.problem.structure, predictive.problem.random
+    return [x for p in structure.parameters if p.name in names for x in (structure.named[p.name], p.value)]
+
+
+def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
+    """The last tensors that are linear in the effects, with their shapes. Each must have one value a row."""
+    distribution, effects = unknown.distribution, _effects(unknown)
+    linear, reached = set(effects), set(effects)
+    found: dict[Variable, None] = {}
+    for step in toposort(
+        [distribution.declared], [rv for rv in distribution.others if rv is not distribution.declared]
+    ):
+        operation, moving = class_of(step), [x for x in step.inputs if x in reached]
+        if not moving or operation is OpClass.SHAPE:
+            continue
+        reached.update(step.outputs)
+        is_scaled = operation in (OpClass.MULTIPLY, OpClass.MATMUL) and len(moving) == 1
+        is_scaled |= operation is OpClass.DIVIDE and step.inputs[1] not in reached
+        if linear.issuperset(moving) and (is_scaled or operation in _KEEP_LINEAR):
+            linear.update(step.outputs)
+        else:
+            found |= dict.fromkeys(x for x in moving if x in linear)
+    density = unknown.fitted.target.full
+    assert isinstance(density, MarginalDensity)
+    parameters = [p for p in unknown.problem.structure.parameters if p.name in unknown.problem.random]
+    is_normal = density.marginal.integrand.is_gaussian and all(p.transform_name in ("", "zerosum") for p in parameters)
+    shapes = {x: np.shape(distribution.evaluate(x, unknown.inputs)) for x in found}
+    sizes = {math.prod(shape) for shape in shapes.values()}
+    if not is_normal or sizes != {math.prod(unknown.shape)} or len(found) not in NODES:
+        raise ModelError(
+            f"effects='average' needs normal effects that reach each row of {distribution.name!r} through at most "
+            f"{max(NODES)} linear predictors. For this model, average the draws of simulate, which have new effects."
+        )
+    return shapes
