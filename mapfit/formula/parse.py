@@ -190,7 +190,7 @@ def _bars_apart(hidden: str) -> tuple[str, dict[str, _Bar]]:
     from formulaic.parser.algos.tokenize import tokenize
 
     pieces = []
-    bars: dict = {}
+    bars: dict[str, _Bar] = {}
     opened: list[int] = []
     bar: tuple[int, int] | None = None  # where its parenthesis is, and where it is
     copied = 0

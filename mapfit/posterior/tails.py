@@ -36,6 +36,8 @@ LEVELLED_AT_BOUND = 0.002
 LOCATION_STOPS = np.array([3.0, 8.0, 30.0, 300.0, 1e4, 1e6])
 # A scale's, in logarithms, up to 1e10 times its estimate. Much further, differences of log-gammas have no digits left.
 SCALE_STOPS = np.array([0.5, 1.0, 2.0, 4.0, 7.0, 11.0, 17.0, 23.0])
+# Once the density falls, a scale of effects is followed this far. Further out rounding hides their common level.
+FAR_WITH_EFFECTS = 7.0
 # A scale estimated at zero needs more stops. They are this far apart, and its units are sought up to this logarithm.
 LOG_STRIDE = 6
 LARGEST_LOG = 200
@@ -124,6 +126,9 @@ def tail_at_infinity(axis: HalfAxis) -> Tail:
         room = len(stop.x) * max(stop.e_folds, 0.0) if _deepest_valley(masses) < WITHIN_REACH else 0.0
         if not drops[-1] < OUT_OF_REACH + room:
             return "remote" if math.isfinite(stop.value) and _levels_off(axis, stop.x, distances) else "falls"
+        is_far = stop.e_folds >= FAR_WITH_EFFECTS and drops[-2] > WITHIN_REACH
+        if is_far and axis.logarithmic and axis.mode.target.random:
+            break
     if max(drops) < OUT_OF_REACH and drops[-1] < drops[-2] + LEVELLED_OFF:
         return "level"
     if not masses[-1] > masses[-2] - LEVELLED_OFF:
