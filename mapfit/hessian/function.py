@@ -14,11 +14,13 @@ from scipy import sparse
 
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
+from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
+from mapfit.hessian.gaussian_form import GaussianFormStage
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.partial_form import PartialFormStage
@@ -312,6 +314,8 @@ def _runnable(stage: RowStage | OpStage) -> Stage:
         return LogSumStage(stage)
     if isinstance(stage.step.op, PartialForm):
         return PartialFormStage(stage)
+    if isinstance(stage.step.op, GaussianForm):
+        return GaussianFormStage(stage)
     if isinstance(stage.step.op, Scan):
         with suppress(NotImplementedError):
             return Recurrence(stage)

@@ -14,6 +14,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, special, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.math import Dot
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
@@ -93,6 +94,7 @@ class Folder:
         self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
         self.ragged: set[Variable] = set()  # whose shapes may move with the parameters, and are known at the sample
         self.extremes: list[Apply] = []  # the maxima and minima along an axis of what moves with the parameters
+        self.factors: list[Variable] = []  # the lower Cholesky factors that move with the parameters
         self._computed: dict[tuple, list[Any]] = {}
 
     def varies(self, x: Variable) -> bool:
@@ -169,6 +171,8 @@ class Folder:
     def _learn_varying(self, step: Apply) -> None:
         if isinstance(step.op, CAReduce) and isinstance(step.op.scalar_op, Maximum | Minimum):
             self.extremes.append(step)
+        if isinstance(step.op, Cholesky) and step.op.lower:
+            self.factors.append(step.out)
         if self._may_change_shape(step):
             self.ragged.update(x for x in step.outputs if None in getattr(x.type, "shape", ()))
         moved = step.inputs[: self.moved_inputs(step)]

@@ -83,6 +83,7 @@ def _checked(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
 
 def _parts_of_check(tracer: "RowTracer", condition: Variable) -> Iterator[Question]:
     """The elements that make up a check. One over the rows is checked row by row, in the same pass."""
+    condition = tracer.stages.replaced.get(condition, condition)
     step, folder = condition.owner, tracer.folder
     if not folder.varies(condition) and np.all(folder.values[condition]):
         return

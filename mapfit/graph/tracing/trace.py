@@ -20,6 +20,7 @@ from mapfit.graph.expression.node import ZERO, Node, Sign
 from mapfit.graph.expression.scalar_ops import has_real_elements
 from mapfit.graph.tracing.black_box import boxed, has_traceable_inputs
 from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.gaussian_form import gaussian_forms
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.rules import rule_for
 from mapfit.graph.tracing.slots import (
@@ -51,6 +52,7 @@ def trace(folder: Folder, output: Variable, positive: np.ndarray, elements: np.n
         )
     folder.learn([output])
     stages = EarlierStages(folder, positive)
+    stages.replaced.update(gaussian_forms(folder, output))
     last = RowTracer(stages, output, elements).stage()
     return (*stages.done, last)
 
@@ -70,6 +72,7 @@ class EarlierStages:
                 SHORT_AXIS if results > 1 else SHORT_SCALAR_AXIS
             ):
                 self.apart.add(step.inputs[0])
+        self.replaced: dict[Variable, Variable] = {}  # equal tensors that are cheaper to differentiate
         self._traced: dict[Variable, Address] = {}
         self._opaque: dict[Apply, list[Address]] = {}
         self._boxes: dict[Variable, Variable] = {}
@@ -177,6 +180,8 @@ class RowTracer:
     def _element(self, x: Variable, index: Index) -> Asking[Node]:
         if not self.folder.varies(x):
             return self.slots.column(self.folder.values[x], index)
+        if x in self.stages.replaced:
+            return (yield self.stages.replaced[x], index)
         if x in self.folder.columns or (x in self.stages.apart and x is not self.output):
             return self._read(self.stages.address(x), index)
         rule = rule_for(x.owner.op) if has_traceable_inputs(self.folder, x.owner) else None

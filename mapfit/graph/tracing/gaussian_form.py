@@ -1,0 +1,157 @@
+"""Finds r' inv(K) r and log det K where a graph writes them through a large Cholesky factor, and joins them in one Op.
+
+Their derivatives as a whole are far cheaper than those of the factorisation and of the solve.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor import scalar as ps
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import ExtractDiag
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.math import All, Sum
+from scipy.linalg import blas
+
+from mapfit.graph.tracing.folding import Folder, reduced_axes
+from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.numerics.dense_cholesky import cholesky, triangle
+
+
+class GaussianForm(Op):
+    """r' inv(K) r for each column r of ``values - means``, of shape (n,), and log det K.
+
+    The inputs are the packed lower triangle of K, and then `values` and `means`, which broadcast to (k, n).
+    """
+
+    __props__ = ()
+
+    def make_node(self, entries: Variable, values: Variable, means: Variable) -> Apply:
+        """The node, with a vector and a scalar as its results."""
+        return Apply(self, [entries, values, means], [pt.dvector(), pt.dscalar()])
+
+    def perform(self, node: Apply, inputs: list, outputs: list) -> None:  # type: ignore[override]
+        """Factorise K and solve."""
+        outputs[0][0], outputs[1][0] = forms_of(*whiten(*inputs))
+
+
+def whiten(entries: np.ndarray, values: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """L, with LL' = K, and inv(L) (values - means), of shape (k, n). Both are NaN unless K is positive definite."""
+    residuals = np.subtract(values, means, dtype=float, order="C")
+    lower = cholesky(triangle(entries, len(residuals)))
+    if lower is None:
+        lower = np.full((len(residuals),) * 2, np.nan)
+    # Transposed, since BLAS is much quicker along the long side when k is small.
+    return lower, blas.dtrsm(1.0, lower, residuals.T, side=1, lower=True, trans_a=True, overwrite_b=True).T
+
+
+def forms_of(lower: np.ndarray, whitened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The results of `GaussianForm`, from those of `whiten`."""
+    return np.einsum("kn,kn->n", whitened, whitened), np.array(2 * np.log(lower.diagonal()).sum())
+
+
+def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]:
+    """What a `GaussianForm` can stand for under `output`: sums of squared solves, and reductions of L's diagonal."""
+    factors = {x for x in folder.factors if folder.shapes[x][-1] > LARGEST_INVERSE}
+    if not factors:
+        return {}
+    reductions = [step for step in toposort([output]) if isinstance(step.op, Sum | All) and folder.varies(step.out)]
+    found = {}
+    log_determinants = {}
+    for step in reductions:
+        solve = _squared_solve(folder, step)
+        factor = None if solve is None else _unshuffled(solve.inputs[0], keeping_order=True)
+        if solve is not None and factor in factors:
+            found[step.out], log_determinants[factor] = _joined(folder, factor, solve.inputs[1])
+    for step in reductions:
+        # The reduction must be along the diagonal, which leaves one element.
+        if np.prod(folder.shapes[step.out]) != 1:
+            continue
+        if isinstance(step.op, Sum):
+            factor = _factor_of_diagonal(_operand(folder, step.inputs[0], ps.Log))
+            if factor in log_determinants:
+                found[step.out] = log_determinants[factor] / 2
+        else:
+            factor = _factor_of_diagonal(_operand(folder, step.inputs[0], ps.GT, [0]))
+            if factor in log_determinants:
+                found[step.out] = log_determinants[factor] > -np.inf
+    found = {x: new.reshape(folder.shapes[x]) for x, new in found.items()}
+    folder.learn(list(found.values()))
+    return found
+
+
+def _joined(folder: Folder, factor: Variable, right: Variable) -> list[Variable]:
+    """The outputs of the `GaussianForm` for a solve of L with `right`, of shape (k,) or (k, n)."""
+    size, count = (*folder.shapes[right], 1)[:2]
+    # As constants, since PyTensor looks through an array that is an index one element at a time.
+    columns, rows = map(pt.constant, np.triu_indices(size))
+    parts = [x[:, None] if x.ndim == 1 else x for x in _as_difference(right)]
+    inputs = [factor.owner.inputs[0][rows, columns], *parts]
+    folder.learn(inputs)
+    outputs = GaussianForm()(*inputs)
+    folder.shapes.update(zip(outputs, [(count,), ()], strict=True))
+    return outputs
+
+
+def _as_difference(x: Variable) -> list[Variable]:
+    """Two tensors of which `x` is the difference. A mean that all columns share then keeps its small Jacobian."""
+    step = x.owner
+    if step is not None and isinstance(step.op, DimShuffle):
+        return list(map(step.op, _as_difference(step.inputs[0])))
+    if step is not None and isinstance(step.op, Elemwise) and isinstance(step.op.scalar_op, ps.Sub):
+        return step.inputs
+    return [x, pt.constant(np.zeros((1,) * x.ndim))]
+
+
+def _operand(folder: Folder, x: Variable, kind: type, numbers: Sequence[float] = ()) -> Variable | None:
+    """y, if `x` is the elementwise ``kind(y, *numbers)``."""
+    step = x.owner
+    if step is None or not isinstance(step.op, Elemwise) or not isinstance(step.op.scalar_op, kind):
+        return None
+    operand, *others = step.inputs
+    for other, number in zip(others, numbers, strict=True):
+        if folder.varies(other) or np.ravel(folder.values[other]).tolist() != [number]:
+            return None
+    return operand
+
+
+def _unshuffled(x: Variable, keeping_order: bool = False) -> Variable:
+    """`x` before any axes of length one were added or dropped, and unless `keeping_order` before any transposition."""
+    while x.owner is not None and isinstance(x.owner.op, DimShuffle):
+        if keeping_order and list(x.owner.op.shuffle) != sorted(x.owner.op.shuffle):
+            break
+        x = x.owner.inputs[0]
+    return x
+
+
+def _squared_solve(folder: Folder, step: Apply) -> Apply | None:
+    """The solve with a lower triangle, if `step` sums the squares of each of its columns."""
+    x = _operand(folder, step.inputs[0], ps.Pow, [2])
+    if x is None:
+        x = _operand(folder, step.inputs[0], ps.Sqr)
+    if x is None or not isinstance(step.op, Sum):
+        return None
+    solve = _unshuffled(x).owner
+    if solve is None or not isinstance(solve.op, SolveTriangular) or not solve.op.lower or solve.op.unit_diagonal:
+        return None
+    axes = set(reduced_axes(step))
+    while x.owner is not solve:
+        axes = {x.owner.op.new_order[axis] for axis in axes} - {"x"}
+        x = x.owner.inputs[0]
+    return solve if axes == {0} else None
+
+
+def _factor_of_diagonal(x: Variable | None) -> Variable | None:
+    """The matrix of which `x` is the diagonal, if it is one."""
+    step = None if x is None else _unshuffled(x).owner
+    if step is None or not isinstance(step.op, ExtractDiag) or step.op.offset:
+        return None
+    matrix = step.inputs[0]
+    factor = _unshuffled(matrix)
+    # A diagonal across an added axis would have one element.
+    added = [matrix.type.shape[axis] == 1 for axis in (step.op.axis1, step.op.axis2)]
+    return None if any(added) else factor
