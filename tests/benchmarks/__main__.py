@@ -5,7 +5,18 @@ import sys
 
 from tests.benchmarks.harness import HEADER, run
 
-MODULES = ("core", "shapes", "inference", "posterior", "formulas", "effects", "latent", "recurrences", "reporting")
+MODULES = (
+    "core",
+    "shapes",
+    "inference",
+    "posterior",
+    "formulas",
+    "effects",
+    "latent",
+    "recurrences",
+    "matrices",
+    "reporting",
+)
 
 if __name__ == "__main__":
     print(HEADER)
