@@ -77,6 +77,28 @@ def test_known_ranges(target, name):
     np.testing.assert_allclose(found[1], upper, atol=1e-15)
 
 
+def test_long_mixtures_are_bounded():
+    size = 70
+    with pm.Model():
+        logits, weights = pm.Flat("logits", shape=size), pm.Dirichlet("weights", np.ones(size))
+        pm.Normal("y", logits, 1, observed=np.linspace(-1, 1, size))
+        pm.Multinomial("counts", 2 * size, weights, observed=np.full(size, 2))
+        target = estimate_of(mapfit.fit(), "").target
+    chances = pt.sigmoid(logits)
+    for expression, lower, upper in [
+        ((weights * chances).sum(), 0, 1),
+        ((weights * chances * X[:, None]).sum(axis=1), 0, X),
+        (-(weights * (2 + chances)).sum(), -3, -2),
+        ((weights * (2 + chances))[1:].sum(), 0, 3),
+        ((weights * pt.exp(logits)).sum(), 0, INF),
+        ((weights * logits).sum(), -INF, INF),
+    ]:
+        [block] = quantities(target, expression)
+        found = range_of(target, block.function)
+        np.testing.assert_allclose(found[0], lower, atol=1e-15, err_msg=str(block.function.expression))
+        np.testing.assert_allclose(found[1], upper, atol=1e-15, err_msg=str(block.function.expression))
+
+
 @np.errstate(all="ignore")
 def test_a_range_holds_every_value_of_a_random_expression(target):
     random = np.random.default_rng(0)

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 from scipy import sparse
 
+from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import Node
 from mapfit.graph.expression.ranges import Range, Ranges
 from mapfit.graph.tracing.program import Linear, Program, RowStage
@@ -20,6 +21,30 @@ class Space:
     upper: np.ndarray
     ordered: tuple[np.ndarray, ...] = ()
     simplexes: tuple[np.ndarray, ...] = ()
+    mixtures: tuple["_Mixture", ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class _Mixture:
+    """Elements that are each a weight times a number in `rest`. The weights are the sum of S @ v over simplexes v.
+
+    `weights` has each S, of shape (elements, length of v), with no negative entry.
+    """
+
+    weights: list[sparse.csr_array]
+    rest: Range
+
+    def of_linear(self, x: Linear) -> Range:
+        """The range of sums of the elements. Each is c'v for some c, so it lies between the least and greatest of c."""
+        matrix = sparse.csr_array(_matrix(x))
+        rising, falling = matrix.maximum(0), matrix.minimum(0)
+        lower, upper = np.zeros((2, matrix.shape[0]))
+        ends = self.rest.lower, self.rest.upper
+        for weights in self.weights:
+            low, high = (weights.multiply(np.reshape(end, (-1, 1))).tocsr()[x.columns] for end in ends)
+            lower += (rising @ low + falling @ high).min(axis=1).toarray()
+            upper += (rising @ high + falling @ low).max(axis=1).toarray()
+        return Range(lower, upper)
 
 
 @np.errstate(all="ignore")
@@ -27,12 +52,18 @@ def program_range(program: Program, space: Space) -> tuple[np.ndarray, np.ndarra
     """Bounds, each (size,), on a program's elements wherever its checks hold. An operation with no rows has none."""
     sources = [space]
     for stage in program:
-        found = _stage_range(stage, sources) if isinstance(stage, RowStage) else Range()
-        sources.append(Space(np.broadcast_to(found.lower, stage.size), np.broadcast_to(found.upper, stage.size)))
+        found, mixtures = Range(), tuple[_Mixture, ...]()
+        if isinstance(stage, RowStage):
+            ranges = _ranges_in(stage, sources)
+            found = _stage_range(stage, ranges)
+            if stage is not program[-1]:
+                mixtures = tuple(_mixtures(stage, ranges, sources))
+        lower, upper = np.broadcast_to(found.lower, stage.size), np.broadcast_to(found.upper, stage.size)
+        sources.append(Space(lower, upper, mixtures=mixtures))
     return sources[-1].lower, sources[-1].upper
 
 
-def _stage_range(stage: RowStage, sources: Sequence[Space]) -> Range:
+def _ranges_in(stage: RowStage, sources: Sequence[Space]) -> Ranges:
     @cache
     def of_input(slot: int) -> Range:
         x = stage.inputs[slot]
@@ -49,11 +80,35 @@ def _stage_range(stage: RowStage, sources: Sequence[Space]) -> Range:
         may_cancel = len(columns) < len(read) or source.ordered or source.simplexes
         return total & _of_linear(_added(inputs, columns), source) if may_cancel else total
 
-    ranges = Ranges(stage.data, of_sum)
+    return Ranges(stage.data, of_sum)
+
+
+def _stage_range(stage: RowStage, ranges: Ranges) -> Range:
     found = ranges.of(stage.expression)
     for condition, _ in stage.checks:
         found &= ranges.given(stage.expression, condition)
     return found
+
+
+def _mixtures(stage: RowStage, ranges: Ranges, sources: Sequence[Space]) -> Iterator[_Mixture]:
+    """Each way to read a stage's elements as a weight from a simplex times the rest."""
+    offset, terms = a.terms_of(stage.expression)
+    if offset or len(terms) != 1:
+        return
+    [(term, multiple)] = terms
+    for base, power in a.factors_of(term):
+        if base.op != "input" or power != 1:
+            continue
+        x = stage.inputs[base.slot]
+        simplexes = sources[x.source].simplexes
+        if not simplexes or _matrix(x).shape[0] != stage.size or _matrix(x).min() < 0:
+            continue
+        if not np.isin(x.columns, np.concatenate(simplexes)).all():
+            continue
+        matrix = sparse.csr_array(_matrix(x))
+        weights = [matrix @ sparse.csr_array(x.columns[:, None] == vector, dtype=float) for vector in simplexes]
+        rest = ranges.of(a.product(pair for pair in a.factors_of(term) if pair[0] is not base))
+        yield _Mixture(weights, rest.scaled(multiple))
 
 
 def _matrix(x: Linear) -> np.ndarray | sparse.csr_array:
@@ -100,6 +155,8 @@ def _of_linear(x: Linear, space: Space) -> Range:
             if len(x.columns) <= len(vector) and np.isin(x.columns, vector).all():
                 yield vector, _matrix(x) @ (x.columns[:, None] == vector).astype(float)
 
+    for mixture in space.mixtures:
+        found &= mixture.of_linear(x)
     for _, weights in coefficients(space.simplexes):
         found &= Range(weights.min(axis=1), weights.max(axis=1))
     for vector, weights in coefficients(space.ordered):
