@@ -84,6 +84,10 @@ class ScanStates:
         data = {x: given for x, given in zip(inputs, stage.inputs, strict=True) if x not in columns}
         length = int(self._ends[-1])
         folder = Folder(data, columns, np.ones(length))
+        try:
+            folder.learn(graphs)
+        except ValueError as error:  # a shape within the body changes from step to step
+            raise NotRowwise from error
         self.body = [make_function(trace(folder, graph, np.zeros(length, bool))) for graph in graphs]
         self._designs = [function.sparse_designs(np.arange(self.size), length) for function in self.body]
 

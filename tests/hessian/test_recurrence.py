@@ -199,6 +199,14 @@ def test_a_step_with_no_native_form_runs_in_numpy():
     assert last == pytest.approx(stats.gamma.cdf(last, THETA[0]) + THETA[1])
 
 
+def test_a_step_whose_shapes_change_runs_in_numpy():
+    lengths = COUNTS % 4
+    function = function_of(lambda t: scan(lambda n, s, t: s + t[:n].sum(), [lengths], [t[0]], [t]))
+    expected = np.cumsum(np.arange(4) < lengths[:, None], axis=0) + np.eye(4)[0]
+    assert_allclose(function.values(THETA), expected @ THETA)
+    assert_allclose(function.jacobian(THETA), expected, atol=1e-8)
+
+
 def test_a_garch_fit_is_the_maximum_of_a_plain_loop_and_pickles():
     random, y, variance = np.random.default_rng(0), np.zeros(400), 1.0
     for t in range(400):
