@@ -77,7 +77,7 @@ def test_known_ranges(target, name):
     np.testing.assert_allclose(found[1], upper, atol=1e-15)
 
 
-def test_long_mixtures_are_bounded():
+def test_long_softmaxes_and_mixtures_are_bounded():
     size = 70
     with pm.Model():
         logits, weights = pm.Flat("logits", shape=size), pm.Dirichlet("weights", np.ones(size))
@@ -86,6 +86,10 @@ def test_long_mixtures_are_bounded():
         target = estimate_of(mapfit.fit(), "").target
     chances = pt.sigmoid(logits)
     for expression, lower, upper in [
+        (pt.special.softmax(logits), 0, 1),
+        (1 - pt.special.softmax(logits)[3], 0, 1),
+        (pt.special.log_softmax(logits), -INF, 0),
+        (pt.special.softmax(X[:, None] * logits, axis=1), 0, 1),
         ((weights * chances).sum(), 0, 1),
         ((weights * chances * X[:, None]).sum(axis=1), 0, X),
         (-(weights * (2 + chances)).sum(), -3, -2),

@@ -38,6 +38,7 @@ class RowStage:
     checks: tuple[tuple[Node, str], ...]  # conditions that must hold, with PyMC's words for them
     data: tuple[np.ndarray, ...]
     inputs: tuple[Linear, ...]
+    ranges: tuple[tuple[Node, float, float], ...] = ()  # bounds on nodes that the expression alone does not show
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ def substituted(stage: RowStage, replacements: Mapping[Node, Node]) -> RowStage:
     """The stage with some nodes replaced, in its expression and in its checks."""
     expression, *conditions = substitute([stage.expression, *(check for check, _ in stage.checks)], replacements)
     checks = tuple(zip(conditions, (words for _, words in stage.checks), strict=True))
-    return replace(stage, expression=expression, checks=checks)
+    return replace(stage, expression=expression, checks=checks, ranges=())
 
 
 def pruned(program: Program) -> Program:

@@ -80,7 +80,7 @@ def _ranges_in(stage: RowStage, sources: Sequence[Space]) -> Ranges:
         may_cancel = len(columns) < len(read) or source.ordered or source.simplexes
         return total & _of_linear(_added(inputs, columns), source) if may_cancel else total
 
-    return Ranges(stage.data, of_sum)
+    return Ranges(stage.data, of_sum, {x: Range(lower, upper) for x, lower, upper in stage.ranges})
 
 
 def _stage_range(stage: RowStage, ranges: Ranges) -> Range:

@@ -258,7 +258,12 @@ def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
         opened, reductions = _opened(step)
         tracer.folder.learn([opened])
         tracer.stages.apart.update(reductions)
-        return (yield opened, index)
+        result = yield opened, index
+        if isinstance(step.op, special.Softmax):
+            tracer.ranges.append((result, 0.0, 1.0))
+        elif not reduces:
+            tracer.ranges.append((result, -math.inf, 0.0))
+        return result
     if reduces:
         return keeping_domain(a.logsumexp, *parts)
 

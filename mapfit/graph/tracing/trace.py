@@ -115,7 +115,7 @@ class EarlierStages:
 
 
 class RowTracer:
-    """Traces one row stage. Rules use its `folder`, `slots` and `stages`, and add conditions to its `checks`."""
+    """Traces one row stage. Rules use its `folder`, `slots` and `stages`, and add to its `checks` and `ranges`."""
 
     def __init__(self, stages: EarlierStages, output: Variable, elements: np.ndarray | None = None) -> None:
         self.stages = stages
@@ -124,6 +124,7 @@ class RowTracer:
         self.shape = self.folder.shapes[output]
         self.slots = Slots(math.prod(self.shape) if elements is None else len(elements))
         self.checks: dict[Node, str] = {}
+        self.ranges: list[tuple[Node, float, float]] = []
         if elements is None and len(self.shape) == 1 and self.slots.size > 1:
             self.index: Index = (self.slots.every_row,)
         elif self.shape and self.slots.size:
@@ -137,7 +138,8 @@ class RowTracer:
         expression = collected(a.number(self._answer((self.output, self.index)))) if self.slots.size else ZERO
         needed = dict(hidden_checks(expression)) | self.checks
         checks = tuple((check, words) for check, words in needed.items() if check is not a.TRUE)
-        return RowStage(self.slots.size, expression, checks, tuple(self.slots.data), tuple(self.slots.inputs))
+        data, inputs = tuple(self.slots.data), tuple(self.slots.inputs)
+        return RowStage(self.slots.size, expression, checks, data, inputs, tuple(self.ranges))
 
     def parameters(self, columns: np.ndarray) -> Node:
         """The leaf for the parameter at `columns`: one position, or one for each row."""
