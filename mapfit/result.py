@@ -617,6 +617,58 @@ class Fit:
 
     # Plots.
 
+    def plot_fit(
+        self, x: Any = None, by: Any = None, *, alpha: float = 0.05, var_name: Any = None, ax: Any = None
+    ) -> Figure:
+        """The data with the fitted mean and its band against one predictor, or with none, the fitted density.
+
+        Parameters
+        ----------
+        x : str or array_like, optional
+            The name of a predictor, or a value for each row. By default the first predictor that is a number. The
+            others are held at their mean, or their commonest level.
+        by : str or array_like, optional
+            The name of a column, or a group for each row. Each group gets its own curve.
+        alpha : float
+            The band has the level ``1 - alpha`` at each point.
+        var_name : str, optional
+            The observed variable, if the model has several.
+        ax : matplotlib.axes.Axes, optional
+
+        Examples
+        --------
+        >>> import mapfit
+        >>> data = {"dose": [1, 2, 3, 4], "count": [1, 4, 3, 9]}
+        >>> mapfit.fit(mapfit.regression("count ~ dose", data, "poisson")).plot_fit().axes[0].get_xlabel()
+        'dose'
+        """
+        panel = predict.fitted_curves.fit_panel(self._estimate, x, by, alpha, var_name)
+        return report.fit_plot.fit_figure(panel, alpha, ax)
+
+    def plot_estimates(
+        self, params: Any = None, *, method: str | Sequence[str] = "wald", alpha: float = 0.05, ax: Any = None
+    ) -> Figure:
+        """A forest plot: each estimate with its limits.
+
+        Parameters
+        ----------
+        params : str, PyTensor expression, or a list or dict of them, optional
+            As for `derived`. By default every free parameter. One variable of random effects is sorted.
+        method : str or list of str
+            Any of the methods of `derived`. Several stand side by side.
+        alpha : float
+        ax : matplotlib.axes.Axes, optional
+
+        Examples
+        --------
+        >>> import mapfit
+        >>> data = {"dose": [1, 2, 3, 4], "count": [1, 4, 3, 9]}
+        >>> fit = mapfit.fit(mapfit.regression("count ~ dose", data, "poisson"))
+        >>> [text.get_text() for text in fit.plot_estimates(method=["wald", "profile"]).axes[0].get_yticklabels()]
+        ['Intercept', 'dose']
+        """
+        return report.forest.forest_figure(self._estimate, self.derived, params, method, alpha, ax)
+
     def plot_profile(self, params: Any = None, *, alpha: float = 0.05, ax: Any = None) -> Figure:
         """The profile log-likelihood of each parameter, with Wald's quadratic and the profile limits.
 

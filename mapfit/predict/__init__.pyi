@@ -1,4 +1,5 @@
 from . import design as design
+from . import fitted_curves as fitted_curves
 from . import forecast as forecast
 from . import glm_statistics as glm_statistics
 from . import prediction as prediction

@@ -1,0 +1,273 @@
+"""The numbers of `Fit.plot_fit`: the data with the fitted mean against one predictor, or with the fitted density."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit import columns
+from mapfit.errors import ModelError, check_alpha, unknown_name
+from mapfit.estimate.estimate import Estimate
+from mapfit.model.usage import predictor_sources
+from mapfit.predict.moments import levels_of
+from mapfit.predict.prediction import predict
+from mapfit.predict.predictive import Predictive, as_observed, on_data, uncensored_on_data
+from mapfit.predict.predictors import Predictors, constant_column, predictors_of, with_relations
+from mapfit.predict.row_tables import only_response, response_weights
+from mapfit.predict.survival import MOST_GROUPS, observed_intervals, rows_by_group
+
+# A fitted curve or density looks smooth with this many points.
+GRID_POINTS = 200
+# The shares of a response's levels are shown in this many bins of equal count.
+SHARE_BINS = 10
+# A histogram has at most this many bars. Counts that span more are grouped.
+MOST_BARS = 60
+
+
+@dataclass(frozen=True)
+class FittedCurve:
+    """The `table` of predicted means at `x`, and the data beside it. The means are `joined` if they lie on a curve."""
+
+    label: str
+    x: np.ndarray
+    table: pd.DataFrame
+    data_x: np.ndarray
+    data_y: np.ndarray
+    censored: np.ndarray
+    joined: bool
+
+
+@dataclass(frozen=True)
+class CurvePanel:
+    """If the predictor has `levels`, each x is a position among them. `note` says how other predictors were set."""
+
+    curves: list[FittedCurve]
+    x_label: str
+    y_label: str
+    levels: list[Any] | None
+    note: str
+
+
+@dataclass(frozen=True)
+class HistogramPanel:
+    """The data's density in the bins between `edges`, and the fitted one at `x`."""
+
+    edges: np.ndarray
+    heights: np.ndarray
+    x: np.ndarray
+    density: np.ndarray
+    label: str
+    discrete: bool
+    levels: list[Any] | None
+
+
+@np.errstate(all="ignore")
+def fit_panel(fitted: Estimate, x: Any, by: Any, alpha: float, var_name: Any) -> CurvePanel | HistogramPanel:
+    """What to draw. The arguments are those of `Fit.plot_fit`."""
+    check_alpha(alpha)
+    response = only_response(fitted, var_name, "plot_fit")
+    [base] = as_observed(fitted, "plot_fit", response.name)
+    if len(base.shape) != 1:
+        raise ModelError(f"plot_fit needs one value a row, and {response.name!r} has shape {base.shape}.")
+    predictors, unnamed = predictors_of(base), _unnamed_columns(base)
+    known = predictors.others | predictors.columns
+    if isinstance(x, str) and x not in known:
+        raise unknown_name(x, known, "x=, which names a predictor or gives a value for each row")
+    if x is None:
+        varying = [name for name, values in predictors.columns.items() if values.nunique() > 1]
+        # Numbers come before levels, and the groups last.
+        x = min(varying, key=lambda name: (isinstance(by, str) and name == by, name in predictors.levels), default=None)
+    is_dependent = base.distribution.ndim_supp > 0
+    if x is None and by is None and not (unnamed or is_dependent or base.problem.random):
+        return _histogram(predictors)
+    groups = _groups(predictors, by)
+    if isinstance(x, str) and not (unnamed or is_dependent):
+        return _over_a_grid(with_relations(predictors, {x: None}), x, groups, alpha)
+    return _in_fitted_rows(predictors, x, unnamed, groups, alpha)
+
+
+def _unnamed_columns(base: Predictive) -> list[np.ndarray]:
+    """The plain arrays with a value for each row that the distribution reads. They cannot be given new values."""
+    distribution = base.distribution.uncensored
+    graph, _ = predictor_sources(distribution.rv, distribution.others)
+    unnamed = [values for x, values in base.problem.data.items() if x in graph and x.name is None]
+    return [values for values in unnamed if np.shape(values)[:1] == base.shape]
+
+
+def _groups(predictors: Predictors, by: Any) -> dict[str, np.ndarray]:
+    """The rows of each group that count in the fit, by its label."""
+    base = predictors.base
+    used = response_weights(base.fitted, base.response) > 0
+    if not isinstance(by, str) or base.problem.specification is not None:
+        return rows_by_group(base.problem, by, used)
+    if by not in predictors.columns:
+        raise unknown_name(by, predictors.columns, "by=")
+    found = rows_by_group(base.problem, predictors.columns[by], used)
+    return {f"{by} = {level}": rows for level, rows in found.items()}
+
+
+def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray], alpha: float) -> CurvePanel:
+    """Curves along the predictor `name`, with the others at values that are typical of each group."""
+    base, known = predictors.base, predictors.others | predictors.columns
+    column, levels = known[name], predictors.levels.get(name)
+    data_x = column.to_numpy(float) if levels is None else pd.Index(levels).get_indexer(column)
+    size, size_name = _size(base, None)
+    curves, notes = [], set()
+    for label, rows in groups.items():
+        x = np.unique(data_x[rows])
+        if levels is None:
+            x = np.linspace(x[0], x[-1], GRID_POINTS)
+        grid = {key: _typical(values.iloc[rows], len(x), key in predictors.columns) for key, values in known.items()}
+        grid[name] = pd.Series(x) if levels is None else pd.Series([levels[k] for k in x], dtype=column.dtype)
+        factor = predictors.factors.get(name)
+        if factor is not None:  # a dummy is set against its factor's reference level
+            grid |= {key: pd.Series(np.zeros(len(x))) for key in factor.levels if key != name}
+        differing = {key for key, values in known.items() if key != name and values.iloc[rows].nunique() > 1}
+        if differing & (predictors.columns.keys() - predictors.groups):
+            notes.add("Other predictors are at their mean or commonest level, in the rows of each curve.")
+        effects = "zero" if base.problem.random and differing & predictors.groups else "conditional"
+        if effects == "zero":
+            notes.add("Random effects are at zero.")
+        data = predictors.data(grid)
+        table = predict(base.fitted, data, "mean", alpha, base.response.name, effects=effects)
+        table = _per_unit(table, _size(base, data)[0])
+        curves += _curves(base, label, x, table, data_x[rows], rows, size, joined=levels is None)
+    return CurvePanel(_few(curves), name, _y_label(base, size_name), levels, " ".join(sorted(notes)))
+
+
+def _typical(values: pd.Series, length: int, is_predictor: bool) -> pd.Series:
+    """The mean of a predictor that is a number, and otherwise the commonest value, `length` times."""
+    is_number = is_predictor and values.dtype.kind == "f" and not values.isin([0, 1]).all()
+    value = values.mean() if is_number else values.mode(dropna=False).iloc[0]
+    return constant_column(values.iloc[np.zeros(length, int)].reset_index(drop=True), value)
+
+
+def _in_fitted_rows(
+    predictors: Predictors, x: Any, unnamed: list[np.ndarray], groups: dict[str, np.ndarray], alpha: float
+) -> CurvePanel:
+    """Each row's own fitted mean against `x`; or else against the model's only array, the row, or that mean itself."""
+    base = predictors.base
+    table = predict(base.fitted, None, "mean", alpha, base.response.name)
+    size, size_name = _size(base, None)
+    table = _per_unit(table, size)
+    joined = len(unnamed) + len(predictors.columns) <= 1 and all(values.ndim == 1 for values in unnamed)
+    if isinstance(x, str):
+        values, x_label = (predictors.others | predictors.columns)[x], x
+    elif x is not None:
+        if base.problem.specification is not None:
+            x = base.problem.specification.data.series("x", x).rename(getattr(x, "name", None))
+        if np.shape(x) != base.shape:
+            raise ModelError(f"x= needs a value for each of the {base.shape[0]} rows, not shape {np.shape(x)}.")
+        values, x_label = pd.Series(x), str(getattr(x, "name", None) or "x")
+    elif joined and unnamed:
+        values, x_label = pd.Series(unnamed[0]), "predictor"
+    elif not unnamed or levels_of(base) is not None:
+        values, x_label = pd.Series(np.arange(base.shape[0])), "row"
+    else:
+        values, x_label, joined = table["estimate"], "fitted mean", True
+    data_x = columns.as_numbers(values.reset_index(drop=True), "x=")
+    width = len(table) // len(data_x)
+    curves = []
+    for label, rows in groups.items():
+        rows = rows[np.argsort(data_x[rows])]
+        own = table.iloc[(rows[:, None] * width + np.arange(width)).ravel()]
+        curves += _curves(base, label, data_x[rows], own, data_x[rows], rows, size, joined)
+    return CurvePanel(_few(curves), x_label, _y_label(base, size_name), None, "")
+
+
+def _size(base: Predictive, data: Any) -> tuple[np.ndarray | None, str]:
+    """A formula's trials or exposure in each row of `data`, or in the fitted rows, and the word for one of them."""
+    specification = base.problem.specification
+    if specification is None or not {"trials", "exposure"} & specification.arguments.keys():
+        return None, ""
+    arrays = specification.data.arrays if data is None else specification.encode(data, response=False).arrays
+    return (arrays["trials"], "trial") if "trials" in arrays else (np.exp(arrays["offset"]), "unit of exposure")
+
+
+def _per_unit(table: pd.DataFrame, size: np.ndarray | None) -> pd.DataFrame:
+    table = table[["estimate", "lower", "upper"]]
+    return table if size is None else table.div(size, axis=0)
+
+
+def _y_label(base: Predictive, size_name: str) -> str:
+    if levels_of(base) is not None:
+        return f"share of each {base.response.name}"
+    return f"{base.response.name} per {size_name}" if size_name else base.response.name
+
+
+def _censored(base: Predictive) -> np.ndarray:
+    """Which rows record only a limit of their value."""
+    if not base.distribution.is_censored:
+        return np.zeros(base.shape, bool)
+    lower, upper, _ = observed_intervals(uncensored_on_data(base.fitted, base.response), base.response)
+    return lower < upper
+
+
+def _curves(
+    base: Predictive,
+    label: str,
+    x: np.ndarray,
+    table: pd.DataFrame,
+    data_x: np.ndarray,
+    rows: np.ndarray,
+    size: np.ndarray | None,
+    joined: bool,
+) -> list[FittedCurve]:
+    """One group's curve with its data. A response with levels has one for each, beside the level's share in bins."""
+    y, levels = base.response.values[rows], levels_of(base)
+    if levels is None:
+        y = y if size is None else y / size[rows]
+        return [FittedCurve(label, x, table, data_x, y, _censored(base)[rows], joined)]
+    distinct, bins = np.unique(data_x, return_inverse=True)
+    if len(distinct) > SHARE_BINS:
+        bins = np.unique(
+            np.digitize(data_x, np.quantile(data_x, np.arange(1, SHARE_BINS) / SHARE_BINS)), return_inverse=True
+        )[1]
+    weights = response_weights(base.fitted, base.response)[rows]
+    totals = np.bincount(bins, weights)
+    centres = np.bincount(bins, weights * data_x) / totals
+    curves = []
+    for code, level in enumerate(levels):
+        shares = np.bincount(bins, weights * (y == code)) / totals
+        name = f"{level}, {label}" if label else str(level)
+        own = table.iloc[code :: len(levels)]
+        curves.append(FittedCurve(name, x, own, centres, shares, np.zeros(len(shares), bool), joined))
+    return curves
+
+
+def _few(curves: list[FittedCurve]) -> list[FittedCurve]:
+    if len(curves) > MOST_GROUPS:
+        raise ModelError(
+            f"This plot would have {len(curves)} curves, and has room for {MOST_GROUPS}. Use fewer groups."
+        )
+    return curves
+
+
+def _histogram(predictors: Predictors) -> HistogramPanel:
+    """For a response whose rows are alike. Counts have bars of whole widths."""
+    base = predictors.base
+    name, known = base.response.name, predictors.others | predictors.columns
+    if _censored(base).any():
+        raise ModelError(f"{name!r} is censored, so its histogram is not its density. Use mapfit.plot_survival.")
+    if any(values.nunique() > 1 for values in known.values()):
+        raise ModelError(f"The rows of {name!r} differ in {', '.join(known)}, so they share no density. Choose x=.")
+    one_row = replace(base, shape=(1,))
+    if known or base.problem.specification is not None:
+        first = predictors.data({key: values.iloc[:1] for key, values in known.items()})
+        if isinstance(first, pd.DataFrame):
+            first = first.reindex(range(1))
+        [one_row] = on_data(base.fitted, first, "plot_fit", name)
+    weights = response_weights(base.fitted, base.response)
+    y, weights = base.response.values[weights > 0], weights[weights > 0]
+    if base.discrete:
+        width = int(np.ptp(y) // MOST_BARS) + 1
+        edges = np.arange(y.min(), y.max() + width + 1, width) - 0.5
+        x = edges[:-1] + (width + 1) // 2 - 0.5
+    else:
+        edges = np.histogram_bin_edges(y, min(int(np.ceil(2 * len(y) ** (1 / 3))), MOST_BARS))  # Rice's rule
+        x = np.linspace(edges[0], edges[-1], GRID_POINTS)
+    heights, _ = np.histogram(y, edges, weights=weights, density=True)
+    density = np.exp(one_row.logp(x[:, None])).reshape(len(x), -1)[:, 0]
+    levels = levels_of(base)
+    return HistogramPanel(edges, heights, x, density, name, base.discrete, None if levels is None else list(levels))
