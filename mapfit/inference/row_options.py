@@ -76,6 +76,11 @@ def covariance_kind(
     chosen, asked_by = _chosen_type(target.problem, cov_type, cluster, strata, lags)
     if chosen == "observed":
         return CovarianceKind(options={"cov_type": cov_type})
+    if chosen == "survey" and target.random:
+        raise ModelError(
+            f"{asked_by} cannot go with the random effect {target.random[0]!r}, whose groups would need weights of "
+            "their own. Leave it out of the model, and pass the groups as cluster=."
+        )
     refuse_restricted(target, asked_by)
     target.density.by_rows(asked_by)
     if cluster is None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
 from mapfit.predict.computed_columns import Relation, following, relations_among
 from mapfit.predict.predictive import Predictive
+from mapfit.predict.row_tables import require_frame
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,7 @@ def _of_formula(base: Predictive) -> Predictors:
     specification = base.problem.specification
     assert specification is not None
     reader, frame, rows = specification.reader, specification.data.frame, specification.data.rows
-    current = {name: base.problem.data[base.problem.structure.named[name]] for name in specification.data.arrays}
-    if not all(np.array_equal(current[name], x) for name, x in specification.data.arrays.items() if x.ndim == 2):
-        raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
+    require_frame(base.problem)
     offsets = [x for design in specification.designs.values() for x in design.offsets]
     terms = [x for x in specification.predictors if x not in offsets]
     needed = [*specification.predictors, *specification.group_factors, *specification.arguments.values()]
