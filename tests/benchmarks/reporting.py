@@ -1,4 +1,4 @@
-"""What a paper reports of a logit: errors that follow the design, tests of terms, marginal means and text."""
+"""What a paper reports of a logit: errors that follow the design, tests of terms, marginal means and figures."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from matplotlib.figure import Figure
 from scipy import special
 
 import mapfit
@@ -82,6 +83,28 @@ def tables(data):
     expected = peer.t_test(grid[later] - grid[earlier]).sd
     yield Job(f"pairwise contrasts with joint p-values, {size}", partial(means, "pairwise"), expected=expected)
     yield Job(f"derived from text, {size}", ratio, expected=[np.exp(peer.params["x"]) * peer.bse["x"]])
+    yield from displays(fit, peer, data, size)
+
+
+def displays(fit, peer, data, size):
+    def link():
+        return fit.predict(parameter="link")["std_error"].to_numpy()
+
+    def curve():
+        return fit.plot_fit(by="g", ax=Figure().subplots()).axes[0].lines[0].get_ydata()[-1]
+
+    def forest():
+        return fit.plot_estimates(ax=Figure().subplots()).axes[0].lines[0].get_xdata()
+
+    def printed():
+        return f"{np.exp(peer.params['x']):.3f}" in mapfit.table([fit], limits=True, exponentiate=True).to_latex()
+
+    first = data[data.g == "a"]
+    last = pd.DataFrame({"g": ["a"], "h": first.h.mode()[:1].tolist(), "x": [first.x.max()]})
+    yield Job(f"predict the link, {size}", link, {"statsmodels": lambda: peer.get_prediction(which="linear").se})
+    yield Job(f"plot_fit by groups, {size}", curve, expected=peer.predict(last).item())
+    yield Job(f"plot_estimates, {size}", forest, expected=peer.params.to_numpy())
+    yield Job(f"table in LaTeX, {size}", printed, expected=True)
 
 
 def jobs():
