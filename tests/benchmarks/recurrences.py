@@ -12,11 +12,11 @@ from tests.benchmarks.core import numbers
 from tests.benchmarks.harness import Job
 
 
-def garch_returns(steps):
+def garch_returns(steps, omega=0.1, alpha=0.1, beta=0.8):
     random, y, variance = np.random.default_rng(0), np.zeros(steps), 1.0
     for t in range(steps):
         y[t] = np.sqrt(variance) * random.normal()
-        variance = 0.1 + 0.1 * y[t] ** 2 + 0.8 * variance
+        variance = omega + alpha * y[t] ** 2 + beta * variance
     return y
 
 
@@ -99,4 +99,5 @@ def jobs():
     yield garch(5000)
     yield hidden_markov(3000)
     yield kalman_filter(1000)
-    yield posterior.job("GARCH, 500 steps", garch_model(garch_returns(500)), 2)
+    # With a weaker alpha, 500 steps leave a ridge in omega and beta, on which too few draws are effective to compare.
+    yield posterior.job("GARCH, 500 steps", garch_model(garch_returns(500, 0.3, 0.3, 0.45)), 2)
