@@ -44,8 +44,8 @@ def coverage(
     n : int
         The number of replicates.
     methods : sequence of str
-        Any of ``"wald"``, ``"transformed"``, ``"robust"`` (Wald with HC0 errors), ``"profile"``, ``"bootstrap"``
-        and ``"posterior"``.
+        Any of ``"wald"``, ``"transformed"``, ``"robust"`` (Wald with HC0 errors), ``"profile"``, ``"rstar"``,
+        ``"bootstrap"`` and ``"posterior"``.
     alpha : float
         The intervals have the level ``1 - alpha``.
     params : str or list of str, optional

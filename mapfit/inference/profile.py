@@ -78,7 +78,7 @@ class Profiler:
         if self.regular is not None:
             found = venzon_moolgavkar(self.regular, function, z)
             if found is not None:
-                return found
+                return float(function.values(self.objective.transform.backward(found))[0])
         if self.is_constant(function):
             return math.nan if isinstance(function, Parameters) else float(function.values(self.best.theta)[0])
         lower, upper = (float(bound[element]) for bound in block.span)

@@ -57,8 +57,10 @@ class RegularMaximum:
         return self.x + share * (x - self.x)
 
 
-def venzon_moolgavkar(maximum: RegularMaximum, function: TwiceDifferentiable, z: float) -> float | None:
-    """The profile limit of a scalar function g at the signed root `z` of the likelihood ratio, or None if in doubt.
+def venzon_moolgavkar(
+    maximum: RegularMaximum, function: TwiceDifferentiable, z: float, start: np.ndarray | None = None
+) -> np.ndarray | None:
+    """The point (n,) of the profile limit of a scalar function g at the signed root `z`, or None if in doubt.
 
     The limit is the extreme of g on the contour l = l_max - z^2 / 2 of the log-likelihood. With c = sign(z) g / se(g)
     and a multiplier m > 0 it solves grad l + m grad c = 0 on that contour. Each Newton step d, with the next m, solves
@@ -66,7 +68,7 @@ def venzon_moolgavkar(maximum: RegularMaximum, function: TwiceDifferentiable, z:
         [ hess l + m hess c    grad c ] [ d ]   [ -grad l             ]
         [ grad l'              0      ] [ m ] = [ l_max - z^2 / 2 - l ]
 
-    from Wald's limit. The upper left block starts as -I, and is recomputed only when the steps stop shrinking.
+    from `start` or Wald's limit. The upper left block starts as -I, and is recomputed only when steps stop shrinking.
     This is Venzon and Moolgavkar (1988), "A method for computing profile-likelihood-based confidence intervals",
     Applied Statistics 37, with a multiplier so that g need not be a parameter.
     """
@@ -77,7 +79,7 @@ def venzon_moolgavkar(maximum: RegularMaximum, function: TwiceDifferentiable, z:
     if not 0 < std_error < np.inf:
         return None
     size, weight = len(normal), np.sign(z) / std_error
-    x = maximum.x + cov_factor @ normal * (z / std_error)
+    x = maximum.x + cov_factor @ normal * (z / std_error) if start is None else start
     multiplier = last_length = abs(z)
     system = -np.eye(size + 1)
     system[size, size] = 0.0
@@ -103,7 +105,7 @@ def venzon_moolgavkar(maximum: RegularMaximum, function: TwiceDifferentiable, z:
         if length < max(LAST_STEP * min(1.0, abs(z)), ROUNDING_STEPS * least_noise(level)):
             if had_hessian and not _is_first_crossing(maximum, x, level, system[:size, :size], normal):
                 return None
-            return _value_if_monotone(maximum, function, x, z)
+            return x if _is_monotone(maximum, function, x, z) else None
         needs_hessian = length > CONTRACTION * last_length
         last_length = length
     return None
@@ -119,9 +121,9 @@ def _is_first_crossing(
     return bool(falling and (np.linalg.eigvalsh(tangents.T @ hessian @ tangents) < 0).all())
 
 
-def _value_if_monotone(maximum: RegularMaximum, function: TwiceDifferentiable, x: np.ndarray, z: float) -> float | None:
-    """The function's value at `x`, unless it passed through infinity on the way there, as a ratio may."""
+def _is_monotone(maximum: RegularMaximum, function: TwiceDifferentiable, x: np.ndarray, z: float) -> bool:
+    """Whether the function moves steadily on the way to `x`, and not through infinity, as a ratio may."""
     shares = (0.0, 1.0) if isinstance(function, Parameters) else SHARES
     backward = maximum.objective.transform.backward
     values = [function.values(backward(maximum.towards(x, share)))[0] for share in shares]
-    return float(values[-1]) if (np.diff(values) * z >= 0).all() else None
+    return bool((np.diff(values) * z >= 0).all())

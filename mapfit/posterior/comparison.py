@@ -17,6 +17,7 @@ from mapfit.numerics.special import NORMAL_IQR
 from mapfit.posterior.draws import posterior_table, quantity_draws
 from mapfit.posterior.nuts import chain_diagnostic
 from mapfit.posterior.sample import PosteriorDraws, with_priors
+from mapfit.predict.tangent_model import rstar_table
 
 COMPARED_COLUMNS = ["estimate", "std_error", "lower", "upper"]
 # In Monte Carlo standard errors. With twenty parameters, one of forty limits passes this by chance once in fifty.
@@ -54,10 +55,12 @@ def compare(
     subject: Subject,
     alpha: float,
     advance: Callable[[], None] | None = None,
+    rstar: bool = False,
 ) -> Compared:
     """Wald, profile, MAP and posterior limits at level 1 - alpha, as far as the model and `sample` have them.
 
     `subject` gives the quantities to compare, for any estimate of the model. `advance` is told of profiles done.
+    With `rstar` the MLE has r* limits too.
     """
     mle = maximum(fitted, priors=False)
     mode = maximum(fitted, priors=True)
@@ -69,6 +72,8 @@ def compare(
     if profiled:
         rows = np.repeat([block in profiled for block in blocks], [len(block.labels) for block in blocks])
         tables["profile"].loc[rows, ["lower", "upper"]] = profile_limits(profiled, alpha, advance)
+    if rstar:
+        tables["rstar"] = rstar_table(blocks, alpha, advance)[COMPARED_COLUMNS]
     if mode.target.estimator == "MAP":
         tables["map"] = interval_table(estimated(subject(mode.target), mode), alpha)[COMPARED_COLUMNS]
     reasons: dict[str, Reason] = {}

@@ -5,3 +5,4 @@ from . import glm_statistics as glm_statistics
 from . import prediction as prediction
 from . import predictive as predictive
 from . import residuals as residuals
+from . import tangent_model as tangent_model

@@ -8,8 +8,9 @@ import pandas as pd
 from mapfit.errors import Finding, check_alpha, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.quantities import parameters, parameters_and_derived
-from mapfit.posterior.comparison import Compared, compare
+from mapfit.posterior.comparison import Compared, compare, maximum
 from mapfit.posterior.concerns import concerns
+from mapfit.predict.tangent_model import check_fit
 from mapfit.report.progress import progress
 from mapfit.report.sampling import DrawSource
 from mapfit.report.summary import Summary
@@ -46,20 +47,22 @@ class Comparison(pd.DataFrame):
 
 
 def comparison(
-    fitted: Estimate, params: Any, derived: Any, alpha: float, draws: DrawSource, progressbar: bool
+    fitted: Estimate, params: Any, derived: Any, alpha: float, draws: DrawSource, progressbar: bool, rstar: bool = False
 ) -> Comparison:
     """The table of `Fit.compare`, whose arguments these are."""
     subject = partial(parameters_and_derived, parameters(fitted.target, params).labels, derived)
     # A bad argument is refused before any sampling.
     check_alpha(alpha)
     subject(fitted.target)
+    if rstar:
+        check_fit(maximum(fitted, priors=False))
     drawn = draws()
     if isinstance(drawn, Finding):
         sample, troubles = None, [f"{drawn.kind}: {drawn.message}"]
     else:
         sample, troubles = drawn, [f"{kind}: {message}" for kind, message in concerns(drawn).items()]
     with progress("Profiling", progressbar) as advance:
-        compared = compare(fitted, sample, subject, alpha, advance)
+        compared = compare(fitted, sample, subject, alpha, advance, rstar)
     table = Comparison(compared.table)
     estimators = _ESTIMATORS if compared.mle.restricted is None else _ESTIMATORS | {"wald": "the REML estimate"}
     kinds = [words for method, words in estimators.items() if method in table.index.unique("method")]

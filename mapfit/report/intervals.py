@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from mapfit import posterior, resample
+from mapfit import posterior, predict, resample
 from mapfit.errors import Finding, ModelError, check_alpha, check_method, checked_count, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.intervals import interval_table
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mapfit.report.sampling import DrawSource
     from mapfit.resample.resampling import Replicate
 
-METHODS = ("wald", "transformed", "profile", "bootstrap", "posterior")
+METHODS = ("wald", "transformed", "profile", "rstar", "bootstrap", "posterior")
 BOOTSTRAP_OPTIONS = ("n", "kind", "executor", "random_seed", "cluster", "progressbar")
 
 
@@ -79,6 +79,9 @@ def _likelihood_table(
 ) -> pd.DataFrame:
     if method in ("wald", "transformed"):
         return interval_table(estimated(blocks, fitted), alpha, method)
+    if method == "rstar":
+        with progress("Profiling", show, sum(len(block.labels) for block in blocks)) as advance:
+            return predict.tangent_model.rstar_table(estimated(blocks, fitted), alpha, advance)
     refuse_effects(blocks, method)
     if method == "profile":
         with progress("Profiling", show, sum(len(block.labels) for block in blocks)) as advance:

@@ -22,10 +22,11 @@ from mapfit.posterior.nuts import Settings, settings_of
 from mapfit.posterior.sample import sample
 from mapfit.predict.prior import check_drawable, draw_parameters, in_support
 from mapfit.predict.simulate import Simulator
+from mapfit.predict.tangent_model import check_model, rstar_table
 from mapfit.resample.bootstrap import bootstrap_replicates, percentile_table, warn_if_limits_are_outcomes
 from mapfit.target import Target
 
-METHODS = ("wald", "transformed", "robust", "profile", "bootstrap", "posterior")
+METHODS = ("wald", "transformed", "robust", "profile", "rstar", "bootstrap", "posterior")
 # Noise in the limits of single replicates largely averages out, so these can be smaller than for one fit.
 BOOTSTRAP_SIZE = 400
 SAMPLER: dict[str, Any] = {"draws": 500, "chains": 2}
@@ -111,6 +112,8 @@ class Experiment:
         if method == "bootstrap":
             replicates = bootstrap_replicates(fitted, BOOTSTRAP_SIZE, random_seed=random)
             return percentile_table(replicates, estimated(blocks, fitted), self.alpha)
+        if method == "rstar":
+            return rstar_table(estimated(blocks, fitted), self.alpha)
         if method == "robust":
             return interval_table(estimated(blocks, with_covariance(fitted, ROBUST)), self.alpha)
         return interval_table(estimated(blocks, fitted), self.alpha, method)
@@ -138,6 +141,8 @@ def experiment_of(
     unknowable = [label for block in experiment.blocks if block.function.depends_on_latents for label in block.labels]
     if unknowable:
         raise ModelError(f"{listing(unknowable)} depends on the random effects, so it has no true value to cover.")
+    if "rstar" in methods:
+        check_model(target)
     if "robust" in methods:
         target.density.by_rows("cov_type='robust'")
     experiment.simulator.check(draw_parameters(target, np.random.default_rng(0)) if theta is None else theta)

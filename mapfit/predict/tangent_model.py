@@ -1,0 +1,311 @@
+"""The tangent exponential model of a fit, which r* limits rest on, and the conditions for it to exist.
+
+Its canonical parameter is the derivative of the log-likelihood in the data, along directions V in which the parameters
+move them: phi(theta) = sum_i V_i d l_i(theta) / d y_i. For every kind of response that is a weighted sum of the log
+density at a few values of each y_i, which is a `Stencil`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+
+from mapfit.compat.pymc import is_series
+from mapfit.errors import ModelError, listing, warn
+from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
+from mapfit.inference.intervals import quantities_table
+from mapfit.inference.profile import Profiler
+from mapfit.inference.profile_path import HigherMaximum, NotReached
+from mapfit.inference.quantities import EstimatedQuantities
+from mapfit.inference.rstar import CanonicalParameter, ModifiedRoot
+from mapfit.inference.wald import critical_value
+from mapfit.model.responses import Response, responses_of
+from mapfit.model.usage import sources
+from mapfit.predict.distribution import distribution_of
+from mapfit.predict.predictive import TOTAL_PROBABILITY_ERROR, Predictive, in_fitted_rows
+from mapfit.predict.quadrature import quadrature_rule
+from mapfit.target import Target
+
+# The step in a response, as a share of its nearer tail's probability over its density. That length is short near an end
+# of the support. A central difference then has eight digits, and twelve that vary smoothly with the parameters.
+RESPONSE_STEP = 1e-4
+# With less probability than this above a response, its CDF has lost half its digits, and the upper tail is used.
+FAR_TAIL = 1e-8
+# A score that is this near a multiple of y - mean, as a share of the largest score, is one but for rounding.
+LINEAR_SCORE = 1e-7
+# A count that is less likely than this adds nothing to an expectation.
+NEGLIGIBLE_PROBABILITY = 1e-13
+# A sum over every count of every row keeps a weight for each parameter. This many take 400 MB.
+MOST_WEIGHTS = 5 * 10**7
+# Each level has four times the counts of the last.
+MOST_LEVELS = 6
+# In whitened coordinates d phi / d theta is near the identity. With this condition number it has lost a direction.
+SINGULAR = 1e8
+
+# Tracing the stencils costs more than a limit does, and they serve every quantity of a fit.
+_canonical_parameters: WeakKeyDictionary[Estimate, CanonicalParameter] = WeakKeyDictionary()
+
+
+def _refusal(reason: str, remedy: str = "Use method='profile' or method='bootstrap'.") -> ModelError:
+    return ModelError(f"There are no r* limits, because {reason}. {remedy}")
+
+
+def check_model(target: Target) -> None:
+    """Raise a ModelError with the reason, unless the target is a likelihood of independent, fully observed values."""
+    problem = target.problem
+    problem.refuse_sampling_weights("r*")
+    if target.integrated.any():
+        raise _refusal("REML is not the full likelihood", "Fit without reml=True, or use its Wald limits.")
+    if problem.random:
+        raise _refusal(f"the random effects {listing(problem.random)} make the rows dependent")
+    if problem.summed:
+        raise _refusal(f"the discrete {listing(problem.summed)} is summed out, so a row has no distribution of its own")
+    if target.estimator == "MAP":
+        raise _refusal(f"the priors of {listing(target.prior_names)} make this a MAP", "Fit with priors=False.")
+    for term in problem.structure.terms:
+        if term.kind == "potential" and term.name not in problem.penalties:
+            raise _refusal(f"the Potential {term.name!r} does not say how its data are distributed")
+    observed = sources(list(problem.structure.responses.values())) & problem.data.keys()
+    for response in responses_of(problem, "r*"):
+        name, distribution = response.name, distribution_of(response)
+        layer = distribution
+        while layer.wrapper is not None:
+            if layer.is_censored:
+                raise _refusal(f"{name!r} is censored, and a censored row cannot move with the parameters")
+            layer = layer.inner
+        if distribution.ndim_supp or is_series(distribution.declared):
+            raise _refusal(f"{name!r} is multivariate or a series, so its values are dependent")
+        if distribution.logp is None:
+            raise _refusal(f"{name!r} has no density for one value at a time")
+        if observed & sources([distribution.logp]):
+            raise _refusal(f"the distribution of {name!r} is dependent on observed responses")
+        if distribution.logcdf is None and not (distribution.discrete or distribution.is_custom):
+            raise _without_cdf(name)
+
+
+def _without_cdf(name: str) -> ModelError:
+    return _refusal(f"{name!r} has no CDF", "Declare it as a pm.CustomDist with logcdf=, or use method='profile'.")
+
+
+def check_fit(fitted: Estimate) -> None:
+    """As `check_model`, and the estimate must be a regular maximum that trusts its likelihood."""
+    check_model(fitted.target)
+    if fitted.cov_type != "observed":
+        raise _refusal(
+            f"r* trusts the likelihood, and this fit's {fitted.cov_type} standard errors do not",
+            "Use Wald limits or the bootstrap, or fit with the default errors.",
+        )
+    for finding in fitted.findings:
+        if finding.kind != "improper_posterior":
+            raise _refusal(f"they need one regular maximum, and this fit has the finding {finding.kind!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Stencil:
+    """One response's part of phi: ``weights.T @ logp.values(theta)``, for m log densities and `weights` (m, k)."""
+
+    logp: VectorFunction
+    weights: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class _Observed:
+    """The `elements` (n,) of a flat response `y` that count, each `copies` (n,) times. `y` has no gaps."""
+
+    predictive: Predictive
+    y: np.ndarray
+    elements: np.ndarray
+    copies: np.ndarray
+
+    def stack(self, values: np.ndarray) -> np.ndarray:
+        """Values (count, n) of these elements, as (count, *shape) with `y` in the others."""
+        whole = np.tile(self.y, (len(values), 1))
+        whole[:, self.elements] = values
+        return whole.reshape(len(values), *self.predictive.shape)
+
+    def function(self, graph: Variable | None, values: np.ndarray) -> VectorFunction:
+        """A graph of the distribution at `values` (count, n), flattened, as a function of the parameters."""
+        whole = self.predictive.function(graph, self.predictive.distribution.stack(self.stack(values)))
+        return whole.select((np.arange(len(values))[:, None] * len(self.y) + self.elements).ravel())
+
+    def logp(self, values: np.ndarray) -> np.ndarray:
+        """The log density (count, n) at the estimate, of `values` (count, n)."""
+        return self.predictive.logp(self.stack(values)).reshape(len(values), -1)[:, self.elements]
+
+    def only(self, mask: np.ndarray) -> "_Observed":
+        """The elements in a mask (n,)."""
+        return replace(self, elements=self.elements[mask], copies=self.copies[mask])
+
+    def between(self, ends: np.ndarray, directions: np.ndarray) -> Stencil:
+        """The slope of the log density between two `ends` (2, n), along `directions` (n, k)."""
+        weights = directions * (self.copies / (ends[1] - ends[0]))[:, None]
+        return Stencil(self.function(self.predictive.distribution.logp, ends), np.vstack([-weights, weights]))
+
+
+def _observed(fitted: Estimate, response: Response) -> _Observed:
+    y = response.values.astype(float).ravel()
+    elements = np.flatnonzero(~np.isnan(y))
+    weights = fitted.target.problem.weights
+    copies = np.ones(len(elements)) if weights is None else weights[fitted.target.full.rows.terms[response.name].rows]
+    filled = np.where(np.isnan(y), np.nanmin(y), y)
+    return _Observed(in_fitted_rows(fitted, response), filled, elements, copies).only(copies > 0)
+
+
+def _by_cdf(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+    """For a continuous response V = -(dF / d theta) / f: how y moves if its CDF F stays (Fraser, Reid and Wu 1999)."""
+    distribution, y = observed.predictive.distribution, observed.y[observed.elements]
+    if distribution.logcdf is None:
+        raise _without_cdf(distribution.name)
+    logp = observed.logp(y[None])[0]
+    logcdf = observed.function(distribution.logcdf, y[None])
+    below = logcdf.values(theta)
+    above = np.log(-np.expm1(below))
+    directions = -np.exp(below - logp)[:, None] * logcdf.jacobian(theta, basis)
+    far = ~(above > math.log(FAR_TAIL))
+    if far.any() and distribution.logccdf is not None:
+        logccdf = observed.only(far).function(distribution.logccdf, y[None, far])
+        above[far] = logccdf.values(theta)
+        directions[far] = np.exp(above - logp)[far, None] * logccdf.jacobian(theta, basis)
+    step = np.maximum(RESPONSE_STEP * np.exp(np.minimum(below, above) - logp), np.spacing(np.abs(y)))
+    # A value at the very start of the support, as a waiting time of 0 is, stays there.
+    moves = ~np.isneginf(below)
+    return observed.only(moves).between(np.stack([y - step, y + step])[:, moves], directions[moves])
+
+
+def _by_mean(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil | None:
+    """For a count V = d E[y] / d theta (Davison, Fraser and Reid 2006, JRSS B 68). None unless y is sufficient.
+
+    It is if its score is a multiple of y - E[y], as in an exponential family. The slope in y is then a difference.
+    """
+    predictive, y = observed.predictive, observed.y[observed.elements]
+    if predictive.distribution.mean is None:
+        return None
+    can_fall, can_rise = np.isfinite(observed.logp(np.stack([y - 1, y + 1])))
+    moves = can_fall | can_rise
+    ends = np.stack([y, np.where(can_rise, y + 1, y - 1)])[:, moves]
+    observed = observed.only(moves)
+    mean = predictive.function(predictive.distribution.mean).select(observed.elements)
+    stencil = observed.between(ends, mean.jacobian(theta, basis))
+    scores = stencil.logp.jacobian(theta, basis).reshape(*ends.shape, -1)
+    slopes = (scores[1] - scores[0]) / (ends[1] - ends[0])[:, None]
+    gap = scores[0] - slopes * (ends[0] - mean.values(theta))[:, None]
+    return stencil if np.abs(gap).max() <= LINEAR_SCORE * np.abs(scores).max() else None
+
+
+def _by_probabilities(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+    """For any other discrete response, the same for the indicators of its values c, whose means are P(y = c):
+
+        phi(theta) = sum_i sum_c (d P(y_i = c) / d theta at the estimate) log P(y_i = c; theta)
+
+    So a dispersion or a cut point has a direction too, though it may not move the mean of y.
+    """
+    distribution, rule = observed.predictive.distribution, quadrature_rule(observed.predictive)
+    for level in range(MOST_LEVELS):
+        counts, shares, size = [], [], 0
+        for nodes, widths in replace(rule, level=level).chunks():
+            size += nodes.size * basis.shape[1]
+            if size > MOST_WEIGHTS:
+                raise _refusal(f"{distribution.name!r} has too many rows and possible values to sum over")
+            counts.append(nodes.reshape(len(nodes), -1)[:, observed.elements])
+            shares.append(widths.reshape(len(nodes), -1)[:, observed.elements] * np.exp(observed.logp(counts[-1])))
+        probabilities = np.vstack(shares)
+        if np.abs(probabilities.sum(axis=0) - 1).max() < TOTAL_PROBABILITY_ERROR:
+            break
+    else:
+        raise _refusal(f"the probabilities of {distribution.name!r} do not add up to 1")
+    likely = np.flatnonzero(probabilities > NEGLIGIBLE_PROBABILITY)
+    logp = observed.function(distribution.logp, np.vstack(counts)).select(likely)
+    return Stencil(logp, (probabilities * observed.copies).reshape(-1, 1)[likely] * logp.jacobian(theta, basis))
+
+
+def _stencil(fitted: Estimate, response: Response, basis: np.ndarray) -> Stencil:
+    observed, theta = _observed(fitted, response), fitted.theta
+    if observed.predictive.discrete:
+        stencil = _by_mean(observed, theta, basis) or _by_probabilities(observed, theta, basis)
+    else:
+        stencil = _by_cdf(observed, theta, basis)
+    if not (np.isfinite(stencil.weights).all() and np.isfinite(stencil.logp.values(theta)).all()):
+        raise _refusal(
+            f"the density of {response.name!r} is not smooth at every observed value: one has a probability of its "
+            "own, or lies on an edge of the support or too far out in a tail"
+        )
+    return stencil
+
+
+def canonical_parameter(fitted: Estimate, basis: np.ndarray) -> CanonicalParameter:
+    """phi, made zero at the estimate and with the Jacobian I there along `basis` (p, k), which changes no limit."""
+    stencils = [_stencil(fitted, response, basis) for response in responses_of(fitted.target.problem, "r*")]
+    origins = [stencil.logp.values(fitted.theta) for stencil in stencils]
+
+    def unscaled(theta: np.ndarray, along: np.ndarray) -> np.ndarray:
+        """The change in phi, and then the columns of its Jacobian: (k, 1 + k)."""
+        total = np.zeros((along.shape[1], 1 + along.shape[1]))
+        for stencil, origin in zip(stencils, origins, strict=True):
+            total[:, 0] += (stencil.logp.values(theta) - origin) @ stencil.weights
+            for rows, block in stencil.logp.jacobian_blocks(theta, along):
+                total[:, 1:] += stencil.weights[rows].T @ block
+        return total
+
+    jacobian = unscaled(fitted.theta, basis)[:, 1:]
+    if not np.isfinite(jacobian).all() or np.linalg.cond(jacobian) > SINGULAR:
+        raise _refusal("some parameter does not move the responses smoothly")
+    inverse = np.linalg.inv(jacobian)
+
+    def canonical(theta: np.ndarray, along: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scaled = inverse @ unscaled(theta, along)
+        return scaled[:, 0], scaled[:, 1:]
+
+    return canonical
+
+
+@np.errstate(all="ignore")
+def rstar_table(
+    blocks: Sequence[EstimatedQuantities], alpha: float, advance: Callable[[], None] | None = None
+) -> pd.DataFrame:
+    """The table of estimates with r* limits of level ``1 - alpha``. `advance` is called after each quantity.
+
+    A limit that was not reached is NaN, with a warning. A fit that the theory does not cover is refused.
+    """
+    fitted, z = blocks[0].estimate, critical_value(alpha)
+    check_fit(fitted)
+    profiler = Profiler(replace(fitted, findings=()))  # an improper posterior is no matter here
+    maximum = profiler.regular
+    if maximum is None:
+        raise _refusal("they need a regular maximum in at least one free parameter")
+    if fitted not in _canonical_parameters:
+        basis = maximum.objective.transform.jvp(maximum.x, maximum.cov_factor)
+        _canonical_parameters[fitted] = canonical_parameter(fitted, basis)
+    canonical = _canonical_parameters[fitted]
+    limits = []
+    for block in blocks:
+        assert isinstance(block.function, TwiceDifferentiable), "a model with latent variables has been refused"
+        for element, label in enumerate(block.labels):
+            function = block.function.select(np.array([element]))
+            if profiler.is_constant(function):
+                limits.append([profiler.limit(block, element, root) for root in (-z, z)])
+            else:
+                lower, upper = (float(bound[element]) for bound in block.span)
+                new_path = partial(profiler.path, function, lower, upper)
+                modified = ModifiedRoot(maximum, canonical, function, (lower, upper), new_path)
+                limits.append([_limit_or_nan(modified, root, label) for root in (-z, z)])
+            if advance:
+                advance()
+    std_errors = np.concatenate([block.std_errors for block in blocks])
+    return quantities_table(blocks, std_errors, alpha, np.reshape(limits, (-1, 2)))
+
+
+def _limit_or_nan(modified: ModifiedRoot, z: float, label: str) -> float:
+    try:
+        return modified.limit(z)
+    except NotReached as reason:
+        side = "upper" if z > 0 else "lower"
+        warn(f"The {side} r* limit of {label} is NaN: {reason}. Use method='profile'.")
+        return math.nan
+    except HigherMaximum:
+        raise _refusal("the likelihood has a higher maximum than this fit's", "method='profile' says where.") from None

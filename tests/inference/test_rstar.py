@@ -1,0 +1,203 @@
+"""r* limits against exact ones and closed forms, their invariances, and the fits that have none."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import optimize, special, stats
+
+import mapfit
+
+X, Y = np.arange(-2.0, 3.0), np.array([36.5, 37.5, 40.5, 41.5, 44.0])
+TIMES = np.array([20.0, 35.0, 50.0])
+
+
+def limits(fit, name, alpha=0.05):
+    return fit.derived(name, alpha, method="rstar")[["lower", "upper"]].to_numpy()[0]
+
+
+def line(x=X, y=Y, **options):
+    with pm.Model():
+        pm.Normal("y", pm.Flat("intercept") + pm.Flat("slope") * x, pm.HalfFlat("sigma"), observed=y)
+        return mapfit.fit(**options)
+
+
+def waiting(times=TIMES, **options):
+    with pm.Model():
+        pm.Exponential("y", scale=pm.HalfFlat("mean"), observed=times)
+        return mapfit.fit(**options)
+
+
+def solved(r_and_q, z, low, high):
+    def miss(value):
+        r, q = r_and_q(value)
+        return r + np.log(q / r) / r - z
+
+    return optimize.brentq(miss, low, high)
+
+
+def test_a_slope_from_five_rows_is_near_students_limits():
+    table = line().conf_int(method="rstar")
+    np.testing.assert_allclose(table.loc["slope"], [1.3943, 2.4057], atol=1e-4)
+
+    def r_and_q(sigma):
+        ratio = 0.18 / sigma**2
+        return np.sign(1 - ratio) * np.sqrt(5 * (ratio - 1 - np.log(ratio))), (1 - ratio) * ratio * np.sqrt(5 / 2)
+
+    expected = [solved(r_and_q, -1.959964, 0.1, 0.4), solved(r_and_q, 1.959964, 0.5, 9)]
+    np.testing.assert_allclose(table.loc["sigma"], expected, rtol=1e-4)
+
+
+def test_an_exponential_mean_is_near_the_exact_limits():
+    found = limits(waiting(), "mean")
+    np.testing.assert_allclose(found, [14.523, 169.72], rtol=5e-5)
+    np.testing.assert_allclose(found, 105 / stats.gamma.ppf([0.975, 0.025], 3), rtol=1e-3)
+
+
+@pytest.mark.parametrize("alpha", [0.001, 0.5, 0.8, 0.8464, 0.8474, 0.9, 0.999])
+def test_limits_pass_smoothly_through_the_estimate(alpha):
+    exact = 105 / stats.gamma.ppf([1 - alpha / 2, alpha / 2], 3)
+    np.testing.assert_allclose(limits(waiting(), "mean", alpha), exact, rtol=3e-3)
+
+
+def test_a_derived_quantity_has_the_limits_that_it_has_as_a_parameter():
+    times = 50 * np.random.default_rng(1).weibull(1.5, 9)
+    with pm.Model():
+        pm.Weibull("y", pm.HalfFlat("shape"), pm.HalfFlat("scale"), observed=times)
+        derived = limits(mapfit.fit(), "scale * log(10) ** (1 / shape)")
+    with pm.Model():
+        shape = 1 / pm.HalfFlat("spread")
+        pm.Weibull("y", shape, pm.HalfFlat("quantile") / np.log(10) ** (1 / shape), observed=times)
+        np.testing.assert_allclose(derived, limits(mapfit.fit(), "quantile"), rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_units_weights_gaps_and_fixed_parameters():
+    np.testing.assert_allclose(limits(line(y=1e-6 * Y + 1), "slope"), 1e-6 * limits(line(), "slope"), rtol=1e-4)
+    weights = np.array([2, 0, 1, 3, 1])
+    repeated = line(X.repeat(weights), Y.repeat(weights))
+    np.testing.assert_allclose(limits(line(weights=weights), "slope"), limits(repeated, "slope"), rtol=1e-6)
+    with pm.Model():
+        pm.Exponential("y", scale=pm.HalfFlat("mean"), observed=np.array([20, np.nan, 35, 50]))
+        np.testing.assert_allclose(limits(mapfit.fit(), "mean"), [14.523, 169.72], rtol=5e-5)
+    np.testing.assert_allclose(limits(waiting([0.0, 55.0, 50.0]), "mean"), [14.523, 169.72], rtol=5e-5)
+    known = line(fixed={"sigma": 0.5})
+    np.testing.assert_allclose(limits(known, "slope"), stats.norm.interval(0.95, 1.9, 0.5 / 10**0.5), rtol=1e-6)
+    assert np.isnan(limits(known, "sigma")).all()
+
+
+def share_limits(successes, trials):
+    """r* limits for a binomial share, whose q is Wald's statistic on the logit scale."""
+    best = successes / trials
+
+    def r_and_q(p):
+        drop = stats.binom.logpmf(successes, trials, best) - stats.binom.logpmf(successes, trials, p)
+        q = (special.logit(p) - special.logit(best)) * np.sqrt(trials * best * (1 - best))
+        return np.sign(p - best) * np.sqrt(2 * drop), q
+
+    return np.array([solved(r_and_q, -1.959964, 0.01, best - 0.01), solved(r_and_q, 1.959964, best + 0.01, 0.99)])
+
+
+def test_a_ratio_of_counts_has_the_limits_of_the_binomial_given_their_total():
+    with pm.Model():
+        rate = pm.HalfFlat("rate")
+        pm.Poisson("treated", rate * pm.HalfFlat("ratio"), observed=12)
+        pm.Poisson("control", rate, observed=7)
+        ratio = limits(mapfit.fit(), "ratio")
+    np.testing.assert_allclose(ratio / (1 + ratio), share_limits(12, 19), rtol=1e-4)
+
+
+def test_a_share_has_its_closed_form_however_it_is_written():
+    expected = share_limits(14, 20)
+    with pm.Model():
+        pm.Binomial("y", 20, pm.Uniform("p", 0, 1), observed=14)
+        np.testing.assert_allclose(limits(mapfit.fit(), "p"), expected, rtol=1e-4)
+    with pm.Model():
+        pm.Categorical("y", pm.Dirichlet("p", np.ones(2)), observed=np.repeat([0, 1], [6, 14]))
+        np.testing.assert_allclose(limits(mapfit.fit(priors=False), "p[1]"), expected, rtol=1e-4)
+
+
+def test_a_dispersion_has_limits_though_it_does_not_move_the_mean():
+    counts = np.array([0, 1, 1, 2, 4, 5, 9, 12, 17, 3, 0, 7])
+    with pm.Model():
+        pm.NegativeBinomial("y", mu=pm.HalfFlat("mu"), alpha=pm.HalfFlat("alpha"), observed=counts)
+        fit = mapfit.fit()
+    mu, best = fit.params[["mu", "alpha"]]
+    support, step = np.arange(600), 1e-4
+
+    def logp(y, alpha):
+        return stats.nbinom.logpmf(y, alpha, alpha / (alpha + mu))
+
+    def r_and_q(alpha):
+        # mu has the same maximum at every alpha, and is orthogonal to it, so phi has one element that matters.
+        direction = np.exp(logp(support, best + step)) - np.exp(logp(support, best - step))
+        slope = direction @ (logp(support, best + step) - logp(support, best - step)) / (2 * step)
+        change = direction @ (logp(support, alpha) - logp(support, best)) / slope
+        nuisance = np.sqrt(alpha / (alpha + mu) * (best + mu) / best)
+        drop = (logp(counts, best) - logp(counts, alpha)).sum()
+        return np.sign(alpha - best) * np.sqrt(2 * drop), change / fit.bse["alpha"] * nuisance
+
+    expected = [solved(r_and_q, -1.959964, 0.05, 0.9 * best), solved(r_and_q, 1.959964, 1.1 * best, 20)]
+    np.testing.assert_allclose(limits(fit, "alpha"), expected, rtol=1e-3)
+
+
+def test_a_ratio_whose_denominator_may_be_zero_has_no_upper_limit():
+    with pm.Model():
+        pm.Normal("y", pm.Flat("m", shape=2), 1.0, observed=[5.0, 1.0])
+        lower, upper = limits(mapfit.fit(), "m[0] / m[1]")
+    assert upper == np.inf
+    assert lower == pytest.approx(optimize.brentq(lambda t: (5 - t) / np.hypot(1, t) - 1.959964, 0, 5), rel=0.03)
+
+
+def test_coverage_and_compare_take_it():
+    with pm.Model() as model:
+        pm.Exponential("y", scale=pm.LogNormal("mean", 3, 2), observed=TIMES)
+    options = {"n": 5, "methods": "rstar", "random_seed": 1, "progressbar": False}
+    _, each = mapfit.coverage(model, {"mean": 2.0}, priors=False, return_replicates=True, **options)
+    np.testing.assert_allclose(each["upper"] / each["estimate"], 169.72 / 35, rtol=1e-4)
+    with pytest.raises(mapfit.ModelError, match="MAP"):
+        mapfit.coverage(model, {"mean": 2.0}, **options)
+    table = mapfit.fit(model, progressbar=False).compare(rstar=True)
+    np.testing.assert_allclose(table.loc[("mean", "rstar"), ["lower", "upper"]], [14.523, 169.72], rtol=5e-5)
+
+
+def _effects():
+    effects = pm.Normal("u", 0, pm.HalfFlat("tau"), shape=3)
+    pm.Normal("y", effects[[0, 0, 1, 1, 2, 2]], pm.HalfFlat("s"), observed=[-4, -5, 0, 1, 6, 5.0])
+
+
+def _chained():
+    first = pm.Normal("x", pm.Flat("m"), 1, observed=X)
+    pm.Normal("y", pm.Flat("b") * first, 30, observed=Y)
+
+
+REFUSED = {
+    "boundary": lambda: pm.Binomial("y", 10, pm.Uniform("p", 0, 1), observed=0),
+    "MAP": lambda: pm.Normal("y", pm.Normal("m"), 1, observed=X),
+    "random effects": _effects,
+    "censored": lambda: pm.Censored("y", pm.Normal.dist(pm.Flat("m"), 1), upper=2, observed=X),
+    "Potential": lambda: pm.Potential("y", -((X - pm.Flat("m")) ** 2)),
+    "summed out": lambda: pm.Normal("y", pm.Flat("m") + pm.Bernoulli("z", 0.5, shape=5), 2, observed=X),
+    "multivariate": lambda: pm.MvNormal("y", pm.Flat("m") * np.ones(5), np.eye(5) + 1, observed=X),
+    "dependent on": _chained,
+    "no CDF": lambda: pm.CustomDist("y", pm.Flat("m"), logp=lambda y, m: -((y - m) ** 2), observed=Y),
+    "not smooth|no CDF": lambda: pm.HurdleGamma("y", 0.5, 2, pm.HalfFlat("b"), observed=[0, 1.5, 2.0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_model_outside_the_theory_is_refused_with_the_reason(reason):
+    with pm.Model():
+        REFUSED[reason]()
+        fit = mapfit.fit()
+    with pytest.raises(mapfit.ModelError, match=reason):
+        fit.conf_int(method="rstar")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"cov_type": "robust"}, "robust"), ({"reml": True}, "REML"), ({"sampling_weights": X + 3}, "sampling_weights")],
+)
+def test_a_fit_outside_the_theory_is_refused_with_the_reason(options, reason):
+    with pytest.raises(mapfit.ModelError, match=reason):
+        line(**options).conf_int(method="rstar")
