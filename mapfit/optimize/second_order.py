@@ -13,6 +13,7 @@ from mapfit.optimize.line import Improved
 from mapfit.optimize.newton import PATIENCE, SPIKE_NOISE, Log, NewtonRun, escaping, is_spike, trust_region
 from mapfit.optimize.nonsmooth import without_smoothness
 from mapfit.optimize.objective import Objective, Restricted, rounding_noise
+from mapfit.optimize.ridges import with_bent_ridges
 
 # A run that ran out of steps with a decrement above this was not creeping towards a limit.
 UNFINISHED = 1e-2
@@ -77,8 +78,8 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
         if end.noise > SPIKE_NOISE or (end.status == "out_of_iterations" and end.model.decrement > UNFINISHED):
             break
         end = _with_hidden_noise(objective, end, log)
-        parts = partition(objective, end)
         try:
+            parts = with_bent_ridges(objective, end, partition(objective, end), log)
             directions = tuple(classify(objective, end, parts, log))
         except Improved as better:
             end = trust_region(objective, better.x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, better.x])
