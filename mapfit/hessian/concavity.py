@@ -25,7 +25,9 @@ from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
 
 # Each pair of points is taken in one row. A row that is not concave fails at a good share of them.
-PAIRS = 96
+PAIRS = 192
+# The ends of this many differ in one predictor only, so that the curvature in the others cannot hide a bend in it.
+AXIAL_PAIRS = 96
 # With fewer pairs than this inside the row's support, nothing has been shown.
 FEWEST_PAIRS = 6
 # A predictor moves by between a hundredth of its size and a hundred times it.
@@ -280,7 +282,12 @@ class _RowSample:
         of_data = np.abs(self._data)[choices // 4 % len(self._data), np.arange(PAIRS)] if self._data else 1.0
         sizes = np.where(choices % 4 < 2, np.abs(centres), np.where(choices % 4 == 2, of_data, 1.0))
         positive = np.where((multiples != 0) & (sizes > 0), sizes * factors, centres)
-        return centres, np.where(self._is_positive[:, None, None], positive, centres + multiples * sizes)
+        # A predictor at zero has no size, and must still move: an amplitude that stays there hides its curve.
+        signed = centres + multiples * np.where(sizes > 0, sizes, 1.0)
+        ends = np.where(self._is_positive[:, None, None], positive, signed)
+        held = np.arange(len(ends))[:, None] != np.arange(AXIAL_PAIRS) % max(len(ends), 1)
+        np.copyto(ends[:, 1, -AXIAL_PAIRS:], ends[:, 0, -AXIAL_PAIRS:], where=held)
+        return centres, ends
 
     def _pairs_of(self, moved: np.ndarray) -> _Pairs:
         key = moved.tobytes()

@@ -40,6 +40,10 @@ MOST_FREQUENCIES = 50
 CLEARLY_BETTER = 6.0
 # The other parameters are fitted to this decrement before a frequency is set free.
 OTHERS_TOLERANCE = 1e-2
+# Over the tried values of a frequency the span of its wave turns at zero, at any pole and where the sign changes.
+MOST_TURNS = 6
+# A change in the span of less than this many cycles may be rounding.
+LEAST_SWING = 1e-3
 # A wave is held here. At zero its square would have no derivative.
 HELD_AT = constant(0.5)
 # Between which of these a parameter gives a frequency, whether it is that, its reciprocal or a logarithm.
@@ -189,7 +193,7 @@ def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iter
     tried = list(dict.fromkeys(np.clip(_TRIED_VALUES, bounds.lower[wave.position], bounds.upper[wave.position])))
     spans = np.array([excess(value, 0.0) for value in tried])
     reachable = spans[np.isfinite(spans)]
-    if not len(reachable):
+    if not len(reachable) or _swings(reachable):
         return
     for far, found in enumerate(peaks(times, scores, reachable.min(), reachable.max())):
         for cycles in found:
@@ -198,6 +202,13 @@ def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iter
                     value = optimize.brentq(excess, low, high, (cycles,), xtol=1e-300, rtol=1e-9, disp=False)
                     yield _placed(objective, np.where(axis, value, theta), wave.position, x), bool(far)
                     break
+
+
+def _swings(spans: np.ndarray) -> bool:
+    """Whether a wave's span rises and falls with a parameter, which is then no frequency but, say, a direction."""
+    changes = np.diff(spans)
+    signs = np.sign(changes[np.abs(changes) > LEAST_SWING])
+    return np.count_nonzero(np.diff(signs)) > MOST_TURNS
 
 
 def _placed(objective: TransformedDensity, theta: np.ndarray, position: int, before: np.ndarray) -> np.ndarray:

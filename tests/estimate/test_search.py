@@ -130,3 +130,42 @@ def test_a_subsample_keeps_the_rare_events(random):
     residuals = y - 1 / (1 + np.exp(-fit.params["a"] - fit.params["b"] * x))
     assert [residuals.sum(), residuals @ x] == pytest.approx([0, 0], abs=1e-6)
     assert fit.optimizer.evaluations < 40
+
+
+def test_an_amplitude_that_starts_at_zero_does_not_pass_for_concave():
+    assert shortfall("source_location", "Flat", seed=216)[0] < MISS
+
+
+@pytest.mark.parametrize("declare", [pm.Flat, pm.HalfFlat])
+def test_the_direction_of_a_plane_wave_is_not_taken_for_a_frequency(declare):
+    random = np.random.default_rng(0)
+    east, north = 3 * random.normal(size=(2, 120))
+
+    def wave(module, height, angle):
+        return height * module.cos(2 * (east * module.cos(angle) + north * module.sin(angle)))
+
+    y = wave(np, 1.0, 1.9) + random.normal(0, 0.3, 120)
+    best = optimize.least_squares(lambda theta: wave(np, *theta) - y, [1.0, 1.9])
+    with pm.Model():
+        pm.Normal("y", wave(pt, declare("height"), declare("angle")), pm.HalfFlat("s"), observed=y)
+        assert fitted().params["s"] == pytest.approx(np.sqrt(2 * best.cost / 120))
+
+
+@pytest.mark.parametrize("origin", [1e8, 1.7e9])
+def test_the_error_of_a_period_does_not_depend_on_the_origin_of_time(origin):
+    random = np.random.default_rng(0)
+    t = np.sort(random.uniform(0, 60, 80))
+
+    def wave(t, height, period, phase, module=np):
+        return height * module.sin(2 * np.pi * t / period + phase)
+
+    y = wave(t, 2, 7, 1) + random.normal(0, 0.3, 80)
+    best, cov = optimize.curve_fit(wave, t, y, [2, 7, 1])
+    error = np.sqrt(cov[1, 1] * 77 / 80)
+    with pm.Model():
+        mean = wave(origin + t, pm.Flat("height"), pm.HalfFlat("period"), pm.Flat("phase"), pt)
+        pm.Normal("y", mean, pm.HalfFlat("s"), observed=y)
+        fit = fitted()
+    assert fit.params["period"] == pytest.approx(best[1], abs=0.05 * error)
+    # SciPy leaves out the residuals' part of the curvature.
+    assert fit.bse["period"] == pytest.approx(error, rel=0.03)
