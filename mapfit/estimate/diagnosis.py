@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from mapfit.hessian.transforms import Transform
-from mapfit.numerics.tolerances import ON_BOUND, RELATIVE_ROUNDING
+from mapfit.numerics.tolerances import ON_BOUND, RELATIVE_ROUNDING, SAME_ROUGH_SUPREMUM
 from mapfit.optimize.directions import Direction
 from mapfit.optimize.second_order import Solution
 from mapfit.target import Target
@@ -228,7 +228,10 @@ class _DirectionReader:
         masks = self.masks
         vanished = masks["vanished"] & ~(masks["diverging"] | masks["on_boundary"])
         diverges = masks["diverging"].any()
-        return self.theta, Diagnosis(
+        theta = self.theta
+        if masks["on_boundary"].any() and self._is_lost_on_bounds():
+            theta = np.where(self.target.free, self.origin, theta)
+        return theta, Diagnosis(
             "maximum",
             has_se=self.target.free & ~np.any(list(masks.values()), axis=0),
             diverging=masks["diverging"],
@@ -240,6 +243,18 @@ class _DirectionReader:
             constrained=bool(masks["active_constraint"].any()),
             rays=rays,
         )
+
+    def _is_lost_on_bounds(self) -> bool:
+        """Whether the likelihood on the bounds falls short of its limit, as where a ratio's two parts both go to 0.
+
+        Minus infinity only says that a bound is strict. An integrated likelihood is too dear to ask.
+        """
+        density = self.target.density
+        if density.as_terms is None:
+            return False
+        on_bounds = density.likelihood.evaluate(self.theta, 0).value
+        limit = density.likelihood.evaluate(self.origin, 0).value
+        return on_bounds != -np.inf and not on_bounds > limit - SAME_ROUGH_SUPREMUM
 
     def _read(self, direction: Direction) -> Ray:
         ray = Ray(self.origin, self.transform.backward(direction.ray_point))

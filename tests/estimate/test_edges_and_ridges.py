@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 import statsmodels.api as sm
 from pytest import approx  # noqa: PT013
-from scipy import optimize
+from scipy import optimize, stats
 
 from tests.estimate.support import assert_agrees, design, elements, fitted, least_squares
 
@@ -181,3 +181,12 @@ def test_an_edge_at_which_another_parameter_drops_out(random):
         pm.Normal("y", pm.HalfFlat("height") * pt.exp(-pm.Uniform("rate", 0, 1) * x), pm.HalfFlat("sigma"), observed=y)
         fit = fitted({"boundary": ["height"], "not_identified": ["rate"]})
     assert_agrees(fit, ["sigma"], [np.mean(y**2) ** 0.5], [np.mean(y**2 / 80) ** 0.5])
+
+
+def test_weights_that_vanish_together_keep_their_ratio():
+    with pm.Model():
+        weights = pm.Exponential("weights", 1, shape=2)
+        pm.Binomial("y", 30, (weights[0] + 1e-30) / (weights.sum() + 2e-30), observed=25)
+        fit = fitted({"boundary": None})
+    assert fit.params.iloc[0] / fit.params.sum() == approx(25 / 30, rel=1e-4)
+    assert fit.llf == approx(stats.binom.logpmf(25, 30, 25 / 30))
