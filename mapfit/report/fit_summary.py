@@ -27,12 +27,14 @@ _CONCERN_WORDS = {
 def summarize(
     record: Record, var_names: str | Sequence[str] | None, alpha: float, fitted: Estimate | None = None
 ) -> Summary:
-    """The summary with the rows that `var_names` names, or else all the parameters. Deterministics need `fitted`."""
+    """The summary with the rows that `var_names` names, or else all the record's. Deterministics need `fitted`."""
     table = record.parameters.table(alpha)
     if var_names is not None:
         names = [var_names] if isinstance(var_names, str) else var_names
         parts = [_named_rows(record, fitted, name, table, alpha) for name in names]
         table = pd.concat(parts) if parts else table.iloc[:0]
+    elif record.spreads is not None:
+        table = pd.concat([table, record.spreads.table(alpha)])
     verdict = _verdict(record)
     concerns = [f"{finding.kind}: {finding.message}" for finding in record.findings]
     troubles = record.sampler_concerns

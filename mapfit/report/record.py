@@ -20,6 +20,7 @@ from mapfit.inference.sandwich import row_weights
 from mapfit.marginal.discrete import summation_notes
 from mapfit.predict.design import design_moments
 from mapfit.predict.glm_statistics import formula_notes
+from mapfit.report.covariances import spreads_of_factors
 from mapfit.report.frames import ParameterEstimates, parameter_estimates
 from mapfit.target import Target
 
@@ -33,7 +34,8 @@ _STATISTIC_WORDS = {"llf": "log-likelihood", "aic": "AIC", "bic": "BIC"}
 class Record:
     """`sampler_concerns` has a message for each kind of trouble in the draws, and is None if none were judged.
 
-    `design` has the `design_moments` of a REML fit, and is None for any other.
+    `design` has the `design_moments` of a REML fit, and is None for any other. `spreads` has the standard
+    deviations and correlations of any packed Cholesky factors, which the summary shows below the parameters.
     """
 
     parameters: ParameterEstimates
@@ -45,6 +47,7 @@ class Record:
     notes: tuple[str, ...]
     sampler_concerns: Mapping[str, str] | None = None
     design: np.ndarray | None = None
+    spreads: ParameterEstimates | None = None
 
 
 def record_of(
@@ -69,6 +72,7 @@ def record_of(
         tuple(notes),
         concerns,
         design_moments(fitted.target),
+        spreads_of_factors(fitted),
     )
 
 

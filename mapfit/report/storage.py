@@ -22,6 +22,7 @@ from mapfit.report.record import Record, statistics_note
 FORMAT_VERSION = 1
 _FIRST_STATISTICS = ("llf", "aic", "bic", "nobs", "n_params", "df_resid")
 _BY_LABEL = [field.name for field in fields(ParameterEstimates) if field.name != "label"]
+_SPREAD = "spread_"
 _NOT_RECORDED = (
     "Stored by mapfit 0.2.0 or earlier, which did not record the kind of standard errors, the fixed parameters, the "
     "priors, the sampler's concerns, or which parameters have a test of zero."
@@ -32,15 +33,25 @@ def _text(words: Iterable[str]) -> np.ndarray:
     return np.array(list(words), str)
 
 
+def _columns(estimates: ParameterEstimates, prefix: str = "") -> dict[str, tuple[str, np.ndarray]]:
+    """The labels and each other field that has values, along the dimension of those labels."""
+    columns = {"label": _text(estimates.label), **{name: getattr(estimates, name) for name in _BY_LABEL}}
+    return {prefix + name: (f"{prefix}label", values.copy()) for name, values in columns.items() if values is not None}
+
+
+def _read_columns(group: xr.Dataset, prefix: str = "") -> dict[str, np.ndarray]:
+    return {name: group[prefix + name].to_numpy() for name in _BY_LABEL if prefix + name in group}
+
+
 def fit_group(record: Record, covariance: np.ndarray, responses: np.ndarray) -> xr.Dataset:
     """The group for a record, its (p, p) covariance, and the `response_moments` that identify its data."""
     labels, findings = list(record.parameters.label), record.findings
     named = np.array([np.isin(labels, finding.parameters) for finding in findings], bool)
     concerns = record.sampler_concerns or {}
-    by_label = {name: getattr(record.parameters, name) for name in _BY_LABEL}
     return xr.Dataset(
         {
-            **{name: ("label", values.copy()) for name, values in by_label.items() if values is not None},
+            **_columns(record.parameters),
+            **({} if record.spreads is None else _columns(record.spreads, _SPREAD)),
             "covariance": (("label", "other_label"), covariance.copy()),
             "finding_kind": ("finding", _text(finding.kind for finding in findings)),
             "finding_message": ("finding", _text(finding.message for finding in findings)),
@@ -52,7 +63,7 @@ def fit_group(record: Record, covariance: np.ndarray, responses: np.ndarray) -> 
             "response_moments": ("moment", responses),
             **({} if record.design is None else {"design_moments": ("design_moment", record.design.copy())}),
         },
-        {"label": _text(labels), "other_label": _text(labels), "statistic": _text(record.statistics)},
+        {"other_label": _text(labels), "statistic": _text(record.statistics)},
         {
             "format_version": FORMAT_VERSION,
             "mapfit_version": version("mapfit"),
@@ -111,7 +122,7 @@ def _record(group: xr.Dataset) -> Record:
     named = group["finding_names"].to_numpy().astype(bool)
     listed = zip(group["finding_kind"].to_numpy().tolist(), named, words("finding_message"), strict=True)
     findings = tuple(Finding(kind, tuple(labels[mask]), message) for kind, mask, message in listed)
-    by_label = {name: group[name].to_numpy() for name in _BY_LABEL if name in group}
+    by_label = _read_columns(group)
     concerns = None
     if "mapfit_version" in attributes:
         statistics = dict(zip(words("statistic"), group["statistics"].to_numpy().tolist(), strict=True))
@@ -126,6 +137,9 @@ def _record(group: xr.Dataset) -> Record:
     parameters = ParameterEstimates(labels, **by_label)
     converged = bool(attributes["converged"])
     design = group["design_moments"].to_numpy() if "design_moments" in group else None
+    spreads = None
+    if f"{_SPREAD}label" in group:
+        spreads = ParameterEstimates(pd.Index(words(f"{_SPREAD}label")), **_read_columns(group, _SPREAD))
     return Record(
-        parameters, attributes["estimator"], converged, cov_type, findings, statistics, notes, concerns, design
+        parameters, attributes["estimator"], converged, cov_type, findings, statistics, notes, concerns, design, spreads
     )
