@@ -11,6 +11,8 @@ from mapfit.errors import ModelError, check_method, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.inference.sandwich import row_weights
 from mapfit.inference.unrestricted import refuse_restricted
+from mapfit.marginal.clusters import cluster_parts
+from mapfit.marginal.density import MarginalDensity
 from mapfit.model.problem import Problem
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.target import Target
@@ -82,7 +84,8 @@ def covariance_kind(
             "their own. Leave it out of the model, and pass the groups as cluster=."
         )
     refuse_restricted(target, asked_by)
-    target.density.by_rows(asked_by)
+    if not (target.random and chosen == "cluster"):
+        target.density.by_rows(asked_by)
     if cluster is None:
         warn_if_rows_may_be_paired(target)
     ways = [_labels(target, "cluster", kept_rows(way)) for way in _ways(cluster, target.full.rows.total)]
@@ -94,7 +97,11 @@ def covariance_kind(
         return CovarianceKind(chosen, (units,), sizes, options=options)
     if chosen == "hac":
         return CovarianceKind(chosen, lags=_checked_lags(target, lags), options=options)
-    return CovarianceKind(chosen, tuple(_cluster_codes(target, labels) for labels in ways), options=options)
+    clusters = tuple(_cluster_codes(target, labels) for labels in ways)
+    if isinstance(target.full, MarginalDensity):
+        for codes in clusters:
+            cluster_parts(target.full, codes)
+    return CovarianceKind(chosen, clusters, options=options)
 
 
 def _chosen_type(problem: Problem, cov_type: str | None, cluster: Any, strata: Any, lags: Any) -> tuple[str, str]:

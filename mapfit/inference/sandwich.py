@@ -13,6 +13,8 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
 from mapfit.inference.wald import rests_on_unmeasured
+from mapfit.marginal.clusters import cluster_parts
+from mapfit.marginal.density import MarginalDensity
 from mapfit.target import Target
 
 # Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
@@ -76,10 +78,11 @@ def meat(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceK
 
 def _meat_terms(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind) -> list[np.ndarray]:
     """The terms that `meat` adds up: one, or for two-way clusters M_a, M_b and -M_ab."""
-    likelihood, weights = target.density.by_rows("A robust covariance"), row_weights(target)
 
     def totals(groups: np.ndarray) -> np.ndarray:
-        return _summed(likelihood, theta, basis, groups, weights)
+        if isinstance(target.full, MarginalDensity):
+            return cluster_parts(target.full, groups).scores(theta, basis)
+        return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, row_weights(target))
 
     if kind.stratum_sizes is not None:
         return [_within_strata(totals(kind.clusters[0]), kind.stratum_sizes)]
@@ -232,13 +235,15 @@ def _unmeasured_directions(fitted: Estimate, kind: CovarianceKind, inner: np.nda
     target = fitted.target
     variances, axes = np.linalg.eigh(inner)
     cluster = kind.clusters[0] if kind.clusters else None
-    if target.density.priors.terms:
+    if target.density.priors.terms and not target.random:
         return _informed_by_one_cluster(fitted, cluster, axes)
     null = axes[:, variances < NO_VARIATION**2 * max(variances[-1], 1.0)]
     if not null.size:
         return null
     if len(variances) - null.shape[1] < min(kind.most_directions, np.count_nonzero(row_weights(target)) - 1):
         return null
+    if target.random:  # no row has a score of its own to tell by
+        return null[:, :0]
     return _informed_by_one_cluster(fitted, cluster, null)
 
 

@@ -138,7 +138,8 @@ class MarginalDensity:
         """Refuse `purpose`, since rows that share an effect are not independent."""
         raise ModelError(
             f"{purpose} needs a likelihood with one term a row, but integrating out {self.problem.random[0]!r} joins "
-            "the rows that share an effect. Use the profile likelihood or the parametric bootstrap."
+            "the rows that share an effect. Use the profile likelihood, the parametric bootstrap, or errors "
+            "with cluster= for clusters that contain the groups."
         )
 
     def without_history(self) -> "MarginalDensity":
