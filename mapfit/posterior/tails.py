@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,11 +37,12 @@ LEVELLED_AT_BOUND = 0.002
 LOCATION_STOPS = np.array([3.0, 8.0, 30.0, 300.0, 1e4, 1e6])
 # A scale's, in logarithms, up to 1e10 times its estimate. Much further, differences of log-gammas have no digits left.
 SCALE_STOPS = np.array([0.5, 1.0, 2.0, 4.0, 7.0, 11.0, 17.0, 23.0])
-# Once the density falls, a scale of effects is followed this far. Further out rounding hides their common level.
-FAR_WITH_EFFECTS = 7.0
 # A scale estimated at zero needs more stops. They are this far apart, and its units are sought up to this logarithm.
 LOG_STRIDE = 6
 LARGEST_LOG = 200
+# A differenced Hessian keeps its digits for this many stops, this far apart, from where a scale's density first falls.
+STOPS_PAST_A_FALL = 3
+CLOSE_STRIDE = 2
 # A search that runs into a spike ends where floating point does. These stops, short of that, still have their digits.
 SPIKE_STOPS = np.array([-12.0, -8.0])
 # Each stop maximises over the other parameters, at a cubic cost. Beyond this many they follow a straight line.
@@ -125,13 +127,32 @@ def tail_at_infinity(axis: HalfAxis) -> Tail:
         # Far out there is room for much probability where the density is low, but only so much in each dimension.
         room = len(stop.x) * max(stop.e_folds, 0.0) if _deepest_valley(masses) < WITHIN_REACH else 0.0
         if not drops[-1] < OUT_OF_REACH + room:
-            return "remote" if math.isfinite(stop.value) and _levels_off(axis, stop.x, distances) else "falls"
-        is_far = stop.e_folds >= FAR_WITH_EFFECTS and drops[-2] > WITHIN_REACH
-        if is_far and axis.logarithmic and axis.mode.target.random:
-            break
+            if math.isfinite(stop.value) and _levels_off(axis, stop.x, distances):
+                return "remote"
+            return _tail_while_precise(axis, distances, drops)
     if max(drops) < OUT_OF_REACH and drops[-1] < drops[-2] + LEVELLED_OFF:
         return "level"
     if not masses[-1] > masses[-2] - LEVELLED_OFF:
+        return _tail_while_precise(axis, distances, drops)
+    return "heavy" if _deepest_valley(masses) < WITHIN_REACH else "remote"
+
+
+def _tail_while_precise(axis: HalfAxis, distances: np.ndarray, drops: list[float]) -> Tail:
+    """The verdict on a tail that seems to fall, given the density's `drops` at the first of the `distances`.
+
+    As the scale of effects grows, the curvature in their mean dies away, and a differenced Hessian soon has no digits
+    of it. So such a scale is followed again in short strides, from where the density has first fallen by 1.
+    """
+    if not (axis.logarithmic and axis.mode.target.density.differenced_hessian):
+        return "falls"
+    fallen = distances[np.argmax(np.array(drops) > 1)]
+    # Each other parameter's range grows no faster than the scale, so a steeper fall than that needs no second look.
+    if not drops[-1] <= (len(axis.mode.unconstrained) + 1) * distances[len(drops) - 1]:
+        return "falls"
+    close = fallen + np.arange(-LOG_STRIDE, STOPS_PAST_A_FALL * CLOSE_STRIDE, CLOSE_STRIDE)
+    past = (stop.log_mass for stop in _stops(axis, close[close > 0]) if stop.value < axis.mode.value - 1)
+    masses = list(islice(past, STOPS_PAST_A_FALL))
+    if len(masses) < STOPS_PAST_A_FALL or not masses[-1] > masses[-2] - LEVELLED_OFF:
         return "falls"
     return "heavy" if _deepest_valley(masses) < WITHIN_REACH else "remote"
 
