@@ -7,6 +7,7 @@ import numpy as np
 
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
+from mapfit.formula.priors import suggested_priors
 from mapfit.hessian.transforms import EXTREME, Kind
 from mapfit.posterior.tails import OUT_OF_REACH, HalfAxis, Tail, tail_at_bound, tail_at_infinity, unbounded_half_axes
 from mapfit.target import Target
@@ -124,7 +125,14 @@ def _improper_far_out(target: Target, named: np.ndarray, reason: str) -> Finding
     labels = layout.names(named)
     first = np.flatnonzero(named)[0]
     variable = next(name for name, columns in layout.columns.items() if first in columns)
-    if bounds.lower[first] == 0:
+    specification = target.problem.specification
+    if specification is not None:
+        flat = _flat_and_unbounded(target)
+        names = [name for name, columns in layout.columns.items() if flat[columns].any()]
+        flagged = [name for name in names if named[layout.columns[name]].any()]
+        positive = [name for name in names if (bounds.lower[layout.columns[name]] == 0).all()]
+        example = f"{suggested_priors(specification, flagged, names, positive)} in regression, with sizes that suit"
+    elif bounds.lower[first] == 0:
         example = f"pm.Exponential({variable!r}, scale=s), with s a plausible value"
     elif np.isfinite([bounds.lower[first], bounds.upper[first]]).any():
         example = f"pm.TruncatedNormal({variable!r}, ...)"

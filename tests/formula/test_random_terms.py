@@ -1,11 +1,17 @@
 """Random terms: their meaning, the maximum that they reach, and what can be asked of the fit."""
 
+import re
+
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import mapfit
+from mapfit.distributions.correlations import LKJCorrelations
+from mapfit.posterior.propriety import propriety
+from tests.formula.support import draw, evaluate
 from tests.reference import load
 
 SLEEP = load("sleep_correlated", "analyses.json")[1]
@@ -133,3 +139,81 @@ def test_the_units_and_origin_of_a_slope_do_not_matter(unit, origin):
 def test_refusals(formula, words):
     with pytest.raises(mapfit.ModelError, match=words):
         mapfit.regression(formula, grouped(0).assign(one="a"))
+
+
+def test_clustered_errors_are_the_sandwich_of_the_groups_own_likelihoods():
+    data = SLEEP.assign(pair=pd.factorize(SLEEP.Subject)[0] // 2)
+    model = mapfit.regression("Reaction ~ Days + (Days | Subject)", data)
+    plain, fit = mapfit.fit(model), mapfit.fit(model, cluster="pair")
+    design, y = np.column_stack([np.ones(10), np.arange(10)]), data.Reaction.to_numpy().reshape(18, 10)
+
+    def by_cluster(theta):
+        covariance = np.outer(theta[2:4], theta[2:4]) * [[1, theta[4]], [theta[4], 1]]
+        whole = design @ covariance @ design.T + theta[5] ** 2 * np.eye(10)
+        return stats.multivariate_normal.logpdf(y, design @ theta[:2], whole).reshape(9, 2).sum(axis=1)
+
+    theta, bread = plain.params.to_numpy(), plain.cov_params().to_numpy()
+    scores = np.array([by_cluster(theta + step) - by_cluster(theta - step) for step in 1e-5 * np.eye(6)]) / 2e-5
+    np.testing.assert_allclose(fit.bse, np.sqrt(np.diag(bread @ scores @ scores.T @ bread) * 9 / 8), rtol=1e-5)
+    with pytest.raises(mapfit.ModelError, match="share the random effects"):
+        mapfit.fit(model, cluster="Days")
+
+
+@pytest.mark.parametrize(("nodes", "tolerance"), [(1, 2e-2), (25, 1e-5)])
+def test_clustered_errors_of_counts(nodes, tolerance):
+    data = grouped(2, 0.6).assign(y=lambda d: np.random.default_rng(0).poisson(np.exp(d.y / 2)))
+    model = mapfit.regression("y ~ x + (1 | g)", data, "poisson")
+    plain, fit = (mapfit.fit(model, quadrature=nodes, cluster=cluster) for cluster in (None, "g"))
+    z = np.linspace(-8, 8, 401)[:, None]
+
+    def by_cluster(theta):
+        rows = stats.poisson.logpmf(data.y.to_numpy(), np.exp(theta[0] + theta[1] * data.x.to_numpy() + theta[2] * z))
+        return np.log(np.exp(rows.reshape(-1, 15, 8).sum(axis=2) - z**2 / 2).sum(axis=0))
+
+    theta, bread = plain.params.to_numpy(), plain.cov_params().to_numpy()
+    scores = np.array([by_cluster(theta + step) - by_cluster(theta - step) for step in 1e-5 * np.eye(3)]) / 2e-5
+    np.testing.assert_allclose(fit.bse, np.sqrt(np.diag(bread @ scores @ scores.T @ bread) * 15 / 14), rtol=tolerance)
+
+
+def test_marginal_effects_leave_out_the_groups():
+    fit = mapfit.fit(mapfit.regression("Reaction ~ Days + (Days | Subject)", SLEEP))
+    effects = mapfit.marginal_effects(fit)
+    assert list(effects.index) == ["Days"]
+    assert effects.estimate["Days"] == pytest.approx(10.46729, rel=1e-5)  # the modes add up to zero
+
+
+@pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
+@pytest.mark.parametrize("sd", [0.0, 3.0])
+@pytest.mark.parametrize(("fixed", "fewest"), [("x", 3), ("x + I(1.0 * g)", 4)])
+def test_a_flat_scale_needs_two_more_groups_than_coefficients_between_them(fixed, fewest, sd):
+    for groups in (fewest - 1, fewest):
+        fit = mapfit.fit(mapfit.regression(f"y ~ {fixed} + (1 | g)", grouped(0, sd, groups=groups, each=20)))
+        with np.errstate(all="ignore"):
+            assert (propriety(fit._estimate).finding is None) == (groups == fewest)
+
+
+def test_an_improper_posterior_names_the_priors_to_type():
+    data = grouped(0, groups=2, each=20)
+    with pytest.warns(mapfit.FitWarning, match="improper") as caught:
+        mapfit.fit(mapfit.regression("y ~ x + (1 | g)", data.assign(y=data.y + 3 * data.g)), mcmc=True)
+    [typed] = re.findall(r"priors=(\{.*\})", str(caught[-1].message))
+    priors = eval(typed, {"pm": pm})
+    model = mapfit.regression("y ~ x + (1 | g)", data.assign(y=data.y + 3 * data.g), priors=priors)
+    assert list(priors) == ["sd_g"]
+    with np.errstate(all="ignore"):
+        assert propriety(mapfit.fit(model)._estimate).finding is None
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_an_lkj_prior_has_the_marginals_and_the_density_that_it_should(size):
+    distribution = LKJCorrelations.dist(size, 2.0, size=4000)
+    draws, shape = draw(distribution), 1 + size / 2
+    assert stats.kstest((draws[:, -1] + 1) / 2, stats.beta(shape, shape).cdf).pvalue > 0.01
+    matrices = np.tile(np.eye(size), (3, 1, 1))
+    first, second = np.triu_indices(size, 1)
+    matrices[:, first, second] = matrices[:, second, first] = draws[:3]
+    k = np.arange(1, size)
+    halves = 2 + (size - k - 1) / 2
+    constant = ((2 + size - k) * (size - k) * np.log(2) + (size - k) * special.betaln(halves, halves)).sum()
+    found = evaluate(pm.logp(LKJCorrelations.dist(size, 2.0), draws[:3]))
+    np.testing.assert_allclose(found, np.linalg.slogdet(matrices)[1] - constant, rtol=1e-9)
