@@ -27,6 +27,8 @@ from mapfit.inference.rstar import CanonicalParameter, ModifiedRoot
 from mapfit.inference.wald import critical_value
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
+from mapfit.numerics.differences import first_derivative
+from mapfit.numerics.threads import blas_for
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.predictive import TOTAL_PROBABILITY_ERROR, Predictive, in_fitted_rows
 from mapfit.predict.quadrature import quadrature_rule
@@ -37,6 +39,8 @@ from mapfit.target import Target
 RESPONSE_STEP = 1e-4
 # With less probability than this above a response, its CDF has lost half its digits, and the upper tail is used.
 FAR_TAIL = 1e-8
+# In standard errors. A five-point difference over this has about twelve digits.
+PARAMETER_STEP = 1e-3
 # A score that is this near a multiple of y - mean, as a share of the largest score, is one but for rounding.
 LINEAR_SCORE = 1e-7
 # A count that is less likely than this adds nothing to an expectation.
@@ -157,6 +161,18 @@ def _observed(fitted: Estimate, response: Response) -> _Observed:
     return _Observed(in_fitted_rows(fitted, response), filled, elements, copies).only(copies > 0)
 
 
+def _tail_slopes(tail: VectorFunction, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """The Jacobian (n, k) of a log CDF. One that scales an infinite truncation limit has only differences."""
+    slopes = tail.jacobian(theta, basis)
+    if np.isfinite(slopes).all():
+        return slopes
+
+    def differenced(direction: np.ndarray) -> np.ndarray:
+        return first_derivative(lambda step: tail.values(theta + step * direction), PARAMETER_STEP)
+
+    return np.where(np.isfinite(slopes), slopes, np.column_stack([differenced(direction) for direction in basis.T]))
+
+
 def _by_cdf(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
     """For a continuous response V = -(dF / d theta) / f: how y moves if its CDF F stays (Fraser, Reid and Wu 1999)."""
     distribution, y = observed.predictive.distribution, observed.y[observed.elements]
@@ -166,12 +182,12 @@ def _by_cdf(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stenci
     logcdf = observed.function(distribution.logcdf, y[None])
     below = logcdf.values(theta)
     above = np.log(-np.expm1(below))
-    directions = -np.exp(below - logp)[:, None] * logcdf.jacobian(theta, basis)
+    directions = -np.exp(below - logp)[:, None] * _tail_slopes(logcdf, theta, basis)
     far = ~(above > math.log(FAR_TAIL))
     if far.any() and distribution.logccdf is not None:
         logccdf = observed.only(far).function(distribution.logccdf, y[None, far])
         above[far] = logccdf.values(theta)
-        directions[far] = np.exp(above - logp)[far, None] * logccdf.jacobian(theta, basis)
+        directions[far] = np.exp(above - logp)[far, None] * _tail_slopes(logccdf, theta, basis)
     step = np.maximum(RESPONSE_STEP * np.exp(np.minimum(below, above) - logp), np.spacing(np.abs(y)))
     # A value at the very start of the support, as a waiting time of 0 is, stays there.
     moves = ~np.isneginf(below)
@@ -246,10 +262,11 @@ def canonical_parameter(fitted: Estimate, basis: np.ndarray) -> CanonicalParamet
     def unscaled(theta: np.ndarray, along: np.ndarray) -> np.ndarray:
         """The change in phi, and then the columns of its Jacobian: (k, 1 + k)."""
         total = np.zeros((along.shape[1], 1 + along.shape[1]))
-        for stencil, origin in zip(stencils, origins, strict=True):
-            total[:, 0] += (stencil.logp.values(theta) - origin) @ stencil.weights
-            for rows, block in stencil.logp.jacobian_blocks(theta, along):
-                total[:, 1:] += stencil.weights[rows].T @ block
+        with blas_for(along.shape[1]):
+            for stencil, origin in zip(stencils, origins, strict=True):
+                total[:, 0] += (stencil.logp.values(theta) - origin) @ stencil.weights
+                for rows, block in stencil.logp.jacobian_blocks(theta, along):
+                    total[:, 1:] += stencil.weights[rows].T @ block
         return total
 
     jacobian = unscaled(fitted.theta, basis)[:, 1:]

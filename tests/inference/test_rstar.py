@@ -85,6 +85,23 @@ def test_units_weights_gaps_and_fixed_parameters():
     assert np.isnan(limits(known, "sigma")).all()
 
 
+def test_an_infinite_truncation_limit_is_as_a_distant_one():
+    y, found = np.random.default_rng(0).normal(size=20), []
+    for upper in (None, 30.0):
+        with pm.Model():
+            pm.TruncatedNormal("y", pm.Flat("m"), pm.HalfFlat("s"), lower=-2.5, upper=upper, observed=y)
+            found.append(mapfit.fit().conf_int(method="rstar"))
+    np.testing.assert_allclose(*found, rtol=1e-5, equal_nan=False)
+
+
+def test_a_far_outlier_keeps_its_direction():
+    times = np.append(np.full(59, 0.1), 100.0)
+    exact = times.sum() / stats.gamma.ppf([0.975, 0.025], 60)
+    with pm.Model():
+        pm.Gamma("y", 1.0, 1 / pm.HalfFlat("mean"), observed=times)
+        np.testing.assert_allclose(limits(mapfit.fit(), "mean"), exact, rtol=1e-4)
+
+
 def share_limits(successes, trials):
     """r* limits for a binomial share, whose q is Wald's statistic on the logit scale."""
     best = successes / trials
