@@ -559,7 +559,7 @@ class Fit:
         target_accept : float, optional
             By default 0.8 to 0.9, and then 0.99 in a second run if over 0.2% of the first one's draws diverge.
         log_likelihood : bool
-            Add the group that `arviz.loo` needs to `idata`.
+            Add ``log_likelihood`` and ``log_prior`` to `idata`, for `arviz.loo` and `arviz.psense`.
         random_seed : int or numpy.random.Generator, optional
         progressbar : bool, optional
             By default, as for the fit.
@@ -614,6 +614,46 @@ class Fit:
         return report.comparison.comparison(
             self._estimate, params, derived, alpha, lambda: self._draws, self._progressbar
         )
+
+    def evidence(self, *, mc_error: float = 0.02, random_seed: Any = 0) -> pd.Series:
+        """The log of the likelihood averaged over the prior: ``log_evidence``, and its ``mc_error``.
+
+        It uses every prior, whatever ``priors=`` was, and they must be proper. A fixed parameter is a constant.
+
+        Parameters
+        ----------
+        mc_error : float
+            Sampling goes on until the Monte Carlo standard error is below this.
+        random_seed : int or numpy.random.Generator
+
+        Examples
+        --------
+        >>> import pymc as pm, mapfit
+        >>> with pm.Model():
+        ...     y = pm.Binomial("y", n=20, p=pm.Uniform("p", 0, 1), observed=14)
+        ...     fit = mapfit.fit()
+        >>> print(f"{fit.evidence().log_evidence:.0f}")  # log(1 / 21)
+        -3
+        """
+        return posterior.evidence.evidence(self._estimate, mc_error, random_seed)
+
+    def bayes_factor(self, null: Any, *, mc_error: float = 0.02, random_seed: Any = 0) -> pd.Series:
+        """The log of this model's `evidence` over the null's: ``log_bayes_factor``, and its ``mc_error``.
+
+        `null` is a dict like ``fixed=``, or the Fit of any other model to the same data. An improper prior is allowed
+        only on a variable that a dict leaves free, where it cancels. The keywords are those of `evidence`.
+
+        Examples
+        --------
+        >>> import pymc as pm, mapfit
+        >>> with pm.Model():
+        ...     y = pm.Binomial("y", n=20, p=pm.Uniform("p", 0, 1), observed=15)
+        ...     fit = mapfit.fit()
+        >>> print(f"{fit.bayes_factor({'p': 0.5}).log_bayes_factor:.1f}")
+        1.2
+        """
+        other = null._estimate if isinstance(null, Fit) else null
+        return posterior.evidence.bayes_factor(self._estimate, other, mc_error, random_seed)
 
     # Plots.
 

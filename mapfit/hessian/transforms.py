@@ -277,6 +277,11 @@ class ModelTransform:
             hessian[n:, n:] += part.hessian
         return Evaluation(value, gradient, hessian if basis is None else basis.T @ hessian @ basis)
 
+    @property
+    def log_jac_constant(self) -> float:
+        """What `log_jac_det` leaves out: the log width of each range that has two bounds."""
+        return float(np.log(self._links.upper - self._links.lower)[self._links.kinds == Kind.LOGIT].sum())
+
     def lift(self, x: np.ndarray) -> np.ndarray:
         """x itself, since this transform restricts no other."""
         return x

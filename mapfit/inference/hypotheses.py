@@ -60,7 +60,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
         _require_nested(full, restricted)
         on_bound = _bounds_reached(full, restricted)
     else:
-        values = _null_values(full.target, null)
+        values = null_values(full.target, null)
         full = for_testing(full, ~np.isnan(values), "lr_test")
         restricted = _limit_under(full, values)
         require_mle(restricted, "Under the null, lr_test")
@@ -316,7 +316,7 @@ def _no_lower_than(full: Estimate, restricted: Estimate) -> Estimate:
     return better if better.value > full.value else full
 
 
-def _null_values(target: Target, null: Any) -> np.ndarray:
+def null_values(target: Target, null: Any) -> np.ndarray:
     """The value that the null gives each parameter that is free in the fit, and NaN elsewhere."""
     if not isinstance(null, Mapping) or not null:
         raise ModelError(f"null must give parameters their values, as in {{'beta[x]': 0}}, but it is {null!r}.")
@@ -331,8 +331,8 @@ def _null_values(target: Target, null: Any) -> np.ndarray:
 
 
 def _interior_values(target: Target, null: Any, test: str) -> np.ndarray:
-    """`_null_values`, for a test that is not valid on a bound."""
-    values = _null_values(target, null)
+    """`null_values`, for a test that is not valid on a bound."""
+    values = null_values(target, null)
     on_bound = _on_bound(target, values)
     if on_bound.any():
         raise ModelError(

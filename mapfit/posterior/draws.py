@@ -119,6 +119,26 @@ def log_likelihood(sample: PosteriorDraws) -> tuple[dict[str, np.ndarray], dict[
     return arrays, numbers
 
 
+def log_prior(sample: PosteriorDraws) -> dict[str, np.ndarray]:
+    """By chain and draw: the log density of each free variable's prior, and of each penalty.
+
+    It has the variable's shape if each element has its own density, and is otherwise a total. A flat prior has none.
+    """
+    columns = sample.target.problem.layout.columns
+    result = {}
+    for term in sample.target.full.priors.terms:
+        own = columns.get(term.name)
+        if own is not None and not sample.target.free[own].any():
+            continue
+        values = at_draws(sample, term.function)
+        if own is not None and own.size == term.function.size:
+            by_element = values.reshape(*values.shape[:2], *own.shape)
+            result[term.name] = np.where(sample.target.free[own], by_element, 0.0)
+        else:
+            result[term.name] = values.sum(axis=-1)
+    return result
+
+
 @np.errstate(all="ignore")
 def posterior_table(labels: Sequence[str], draws: np.ndarray, alpha: float) -> pd.DataFrame:
     """The mean, standard deviation and equal-tailed limits of `draws` (chains, draws, m), as a table of estimates."""

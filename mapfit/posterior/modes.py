@@ -11,9 +11,11 @@ from itertools import combinations
 from typing import Literal
 
 import numpy as np
+from pymc import Mixture
 from scipy import special
 
 from mapfit.errors import Finding, listing
+from mapfit.graph.rewrite import operations_under
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Kind
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE, SAME_ROUGH_SUPREMUM
@@ -31,6 +33,8 @@ from mapfit.target import Target
 LEAST_SHARE = 1e-3
 # Each mode costs the sampler one more gradient at every step.
 MOST_MODES = 8
+# An integral is taken over as many as the labellings of four components.
+MOST_LABELLED_MODES = 24
 # Modes that are left out get a finding if together they have this share, which would move a 95% limit.
 NOTABLE_SHARE = 0.01
 # An image of a mode is climbed from if it is within this of the mode's own log density.
@@ -70,17 +74,25 @@ def modes_of(target: Target, main: Preconditioner, maxima: Sequence[np.ndarray])
 
     The search ends once it has more than `MOST_MODES`.
     """
-    finder = _Finder(target, main)
+    return _search(_Finder(target, main), maxima, MOST_MODES)
+
+
+def labelled_modes_of(target: Target, main: Preconditioner, maxima: Sequence[np.ndarray]) -> list[Mode]:
+    """As `modes_of`, up to `MOST_LABELLED_MODES`, with each relabelling as a mode of its own, as an integral needs."""
+    return _search(_LabelledFinder(target, main), maxima, MOST_LABELLED_MODES)
+
+
+def _search(finder: "_Finder", maxima: Sequence[np.ndarray], most: int) -> list[Mode]:
     for theta in maxima:
-        finder.climb(main.transform.forward(theta))
+        finder.climb(finder.transform.forward(theta))
     visited: list[Mode] = []
-    while len(finder.heavy()) <= MOST_MODES:
+    while len(finder.heavy()) <= most:
         mode = next((mode for mode in finder.heavy() if mode not in visited), None)
         if mode is None:
             break
         visited.append(mode)
         for x in finder.images(mode.shape.centre):
-            if len(finder.heavy()) <= MOST_MODES and finder.is_promising(x, mode):
+            if len(finder.heavy()) <= most and finder.is_promising(x, mode):
                 finder.climb(x)
     return finder.heavy()
 
@@ -192,3 +204,36 @@ class _Finder:
             return "copy"
         comes_round_again = abs(self.posterior.value(2 * x - centre) - height) < SAME_ROUGH_SUPREMUM
         return "copy" if comes_round_again else "mirror"
+
+
+class _LabelledFinder(_Finder):
+    """Keeps relabellings. A mixture may be declared in any way, so for one it climbs from more images."""
+
+    def __init__(self, target: Target, main: Preconditioner) -> None:
+        super().__init__(target, main)
+        structure = target.problem.structure
+        responses = [structure.named[name] for name in structure.responses]
+        self.may_be_mixture = (
+            bool(target.problem.summed)
+            or any(isinstance(op, Mixture) for op in operations_under(responses))
+            or any(term.kind == "potential" for term in structure.terms)
+        )
+
+    def images(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        """Also the exchanges of two scalar variables of one kind."""
+        yield from super().images(x)
+        if not self.may_be_mixture:
+            return
+        scalars = [columns for columns in self.target.problem.layout.columns.values() if not columns.ndim]
+        for i, k in combinations(np.flatnonzero(np.isin(self.transform.owners, scalars)), 2):
+            if self.transform.kinds[i] == self.transform.kinds[k]:
+                exchanged = x.copy()
+                exchanged[[i, k]] = x[[k, i]]
+                yield exchanged
+
+    def is_promising(self, x: np.ndarray, mode: Mode) -> bool:
+        """An image in which only some of a component's parameters were exchanged is low, and may still lead up."""
+        return self.may_be_mixture or super().is_promising(x, mode)
+
+    def _is_relabelling(self, x: np.ndarray, height: float) -> bool:
+        return False

@@ -87,7 +87,7 @@ def sample(
     began = time.perf_counter()
     random = generator(seed)
     fitted = unrestricted(fitted)
-    mode = _posterior_mode(fitted)
+    mode = posterior_mode(fitted)
     if not mode.n_params and not mode.target.random:
         raise ModelError("Every parameter is fixed, so there is no posterior to sample. Fix fewer of them.")
     tails = propriety(mode)
@@ -105,7 +105,7 @@ def sample(
     def warm_up(posterior: Whitened) -> np.ndarray:
         return run(posterior, WARM_UP_RUN, BRIEF, SPREAD).theta.reshape(-1, posterior.size)
 
-    modes = modes_of(target, preconditioner_for(target, mode), _maxima_met(mode, fitted))
+    modes = modes_of(target, preconditioner_for(target, mode), maxima_met(mode, fitted))
     # The effects' coordinates are made for one mode of the parameters.
     kept = modes[: 1 if target.random else MOST_MODES]
     multimodal = len(kept) == 1 and mode.diagnosis.competitor is not None
@@ -113,13 +113,13 @@ def sample(
         posterior = superposed(target, kept, random)
         first = ORDINARY if all(each.shape.dense for each in kept) else UNKNOWN_CORRELATIONS
     else:
-        posterior, first = _prepared(target, mode, kept[0].shape, multimodal, warm_up)
+        posterior, first = prepared(target, mode, kept[0].shape, multimodal, warm_up)
     spread = WIDE_SPREAD if multimodal else SPREAD
     chains = run(posterior, settings, _as_asked(first, settings), spread)
     finding = drifted_to_infinity(target.joint, chains.theta)
     if finding:
         return finding
-    if settings.target_accept is None and _needs_shorter_steps(chains):
+    if settings.target_accept is None and needs_shorter_steps(chains):
         careful = replace(CAREFUL, adaptation=first.adaptation)
         chains = run(posterior, settings, _as_asked(careful, settings), spread)
     fixed = ~target.joint.free
@@ -144,14 +144,14 @@ def _discrete_draws(target: Target, thetas: np.ndarray, random: np.random.Genera
     return drawn
 
 
-def _maxima_met(mode: Estimate, fitted: Estimate) -> list[np.ndarray]:
+def maxima_met(mode: Estimate, fitted: Estimate) -> list[np.ndarray]:
     """The other maxima of the search for the posterior's `mode`, and the fit's if it had the same parameters."""
     if fitted is mode or fitted.target.random != mode.target.random:
         return list(mode.other_maxima)
     return [*mode.other_maxima, fitted.theta, *fitted.other_maxima]
 
 
-def _prepared(
+def prepared(
     target: Target,
     mode: Estimate,
     preconditioner: Preconditioner,
@@ -182,13 +182,13 @@ def _as_asked(tuning: Tuning, settings: Settings) -> Tuning:
     )
 
 
-def _needs_shorter_steps(chains: Chains) -> bool:
+def needs_shorter_steps(chains: Chains) -> bool:
     """Shorter steps cure divergences, but not in chains whose paths are already as long as they may be."""
     diverged = chains.divergences > FEW_DIVERGENCES * chains.constrained.size
     return bool(diverged and chains.statistics["tree_depth"].mean() < DEEP_TREES)
 
 
-def _posterior_mode(fitted: Estimate) -> Estimate:
+def posterior_mode(fitted: Estimate) -> Estimate:
     """The maximum to start from.
 
     Random effects are integrated out even if the fit kept them: their joint mode is the neck of a funnel, and the

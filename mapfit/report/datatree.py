@@ -91,6 +91,7 @@ def _sampled_groups(sample: PosteriorDraws) -> dict[str, xr.Dataset]:
     }
     if sample.settings.log_likelihood:
         groups["log_likelihood"] = _log_likelihood(sample, posterior)
+        groups["log_prior"] = dataset(problem, draws.log_prior(sample), SAMPLE_DIMS)
     return groups
 
 

@@ -1,0 +1,69 @@
+"""The integral of a density, from draws of it, by bridge sampling.
+
+With q the unnormalised density, g a normal one, and as many draws from each, the integral Z solves
+
+    mean over g's draws of q / (q + Z g)  =  mean over q's draws of Z g / (q + Z g)
+
+(Meng and Wong 1996, Statistica Sinica 6). Both fractions lie between 0 and 1, so the estimate has a finite variance
+whatever the tails are. That of log Z is the sum of the two means' squared relative errors (Frühwirth-Schnatter 2004,
+The Econometrics Journal 7).
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, optimize, special
+
+from mapfit.posterior.nuts import chain_diagnostic
+
+# The first third of each chain fits g. Using the same draws for the estimate would bias it.
+FITTING_SHARE = 1 / 3
+# With fewer draws than this for each dimension, estimated correlations add more noise than they remove.
+DRAWS_FOR_CORRELATIONS = 40
+
+
+class LogIntegral(NamedTuple):
+    """The logarithm of an integral, and its Monte Carlo standard error."""
+
+    value: float
+    mc_error: float
+
+
+def bridge(log_density: Callable[[np.ndarray], float], draws: np.ndarray, random: np.random.Generator) -> LogIntegral:
+    """The log of the integral of ``exp(log_density)``, from Markov chains of it, `draws` (chains, draws, n)."""
+    chains, length, size = draws.shape
+    split = int(FITTING_SHARE * length)
+    fitting = draws[:, :split].reshape(-1, size)
+    from_q = draws[:, split:].reshape(-1, size)
+    mean = fitting.mean(axis=0)
+    cov_factor = np.diag(fitting.std(axis=0))
+    if len(fitting) >= DRAWS_FOR_CORRELATIONS * size:
+        cov_factor = np.linalg.cholesky(np.atleast_2d(np.cov(fitting.T)))
+    from_g = mean + random.normal(size=from_q.shape) @ cov_factor.T
+    log_normaliser = np.log(cov_factor.diagonal()).sum() + size * math.log(2 * math.pi) / 2
+
+    def log_ratios(points: np.ndarray) -> np.ndarray:
+        """log(q / g). Outside its support q is zero."""
+        standard = linalg.solve_triangular(cov_factor, (points - mean).T, lower=True)
+        log_q = np.array([log_density(point) for point in points])
+        return np.where(np.isfinite(log_q), log_q, -np.inf) + (standard**2).sum(axis=0) / 2 + log_normaliser
+
+    at_q = log_ratios(from_q)
+    at_g = log_ratios(from_g)
+    both = np.concatenate([at_q, at_g])
+    finite = both[np.isfinite(both)]
+    if len(finite) <= len(at_q):
+        return LogIntegral(math.nan, math.inf)
+
+    def imbalance(log_z: float) -> float:
+        return special.expit(at_g - log_z).mean() - special.expit(log_z - at_q).mean()
+
+    margin = math.log(2 * len(both))  # this far beyond every ratio, one of the two means is sure to be the larger
+    log_z = optimize.brentq(imbalance, finite.min() - margin, finite.max() + margin)
+    by_g = special.expit(at_g - log_z)
+    by_q = special.expit(log_z - at_q)
+    effective = chain_diagnostic("ess", by_q.reshape(chains, -1, 1), method="mean")[0]
+    variance = by_g.var() / by_g.mean() ** 2 / len(by_g) + by_q.var() / by_q.mean() ** 2 / effective
+    return LogIntegral(log_z, math.sqrt(variance))

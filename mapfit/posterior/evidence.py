@@ -1,0 +1,258 @@
+"""The evidence p(y), which is the integral of p(y | theta) p(theta), and Bayes factors.
+
+It is found by `bridge` in the sampler's coordinates z, where the posterior is nearly normal. The sampler's density
+drops the constants of priors and Jacobians. They are recovered all at once, by comparing it at a point with the
+model's whole density times the determinant of the map from z. A second point checks that the gap is a constant.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError, generator, listing, warn
+from mapfit.estimate.estimate import Estimate, SearchSettings
+from mapfit.estimate.reestimate import reestimate
+from mapfit.inference.hypotheses import null_values, same_data
+from mapfit.inference.unrestricted import unrestricted
+from mapfit.marginal.density import MarginalDensity
+from mapfit.numerics.threads import one_blas_thread
+from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
+from mapfit.posterior.bridge import LogIntegral, bridge
+from mapfit.posterior.modes import MOST_LABELLED_MODES, labelled_modes_of, lost_modes
+from mapfit.posterior.normalised import log_orderings, unnormalised, without_fixed_priors
+from mapfit.posterior.nuts import Settings, Tuning, run_chains
+from mapfit.posterior.propriety import propriety
+from mapfit.posterior.sample import (
+    CAREFUL,
+    ORDINARY,
+    SPREAD,
+    WARM_UP_RUN,
+    maxima_met,
+    needs_shorter_steps,
+    posterior_mode,
+    prepared,
+)
+from mapfit.posterior.superposition import superposed
+from mapfit.posterior.whitening import Preconditioner, Whitened, preconditioner_for, whiten
+from mapfit.target import Target
+
+# The first run, which is enough for a small model, and the most draws in each chain of a later one.
+FIRST_RUN = Settings(draws=600, chains=2)
+MOST_DRAWS = 30_000
+# A later run is this much longer than the error of the last one calls for, so that it is usually the last.
+SPARE_DRAWS = 1.5
+# Above this R-hat the chains have not seen the same posterior, and no error can be estimated from them.
+MOST_RHAT = 1.05
+# The determinant of the sampler's map is dense, and takes about a second at this size.
+MOST_COORDINATES = 3_000
+# The map is differenced with this step in z, at points with this spread. Of this many, two are within any constraints.
+STEP = 1e-4
+NEAR_THE_CENTRE = 0.05
+CANDIDATES = 100
+# The constants found at two points agree to this, which is far below any Monte Carlo error.
+SAME_CONSTANT = 1e-3
+# A scale of zero is moved just inside its bound, which leaves its effects less spread than this.
+NO_SPREAD = 100 * FIXED_INSIDE_BOUND
+
+
+@np.errstate(all="ignore")
+def evidence(fitted: Estimate, mc_error: float, seed: Any) -> pd.Series:
+    """``log_evidence`` and its ``mc_error``, which is brought below the one given."""
+    _check_error(mc_error)
+    _refuse(unnormalised(fitted.target), "The model has no evidence")
+    value, error = _log_evidence(fitted, mc_error, generator(seed))
+    return _result("log_evidence", value, error, mc_error)
+
+
+@np.errstate(all="ignore")
+def bayes_factor(fitted: Estimate, null: Estimate | Mapping[Any, Any], mc_error: float, seed: Any) -> pd.Series:
+    """``log_bayes_factor`` of the fit over another estimate, or over values for some parameters, and ``mc_error``."""
+    _check_error(mc_error)
+    random = generator(seed)
+    if isinstance(null, Estimate):
+        if not same_data(fitted, null):
+            raise ModelError("The two fits have different responses or rows. Fit both to the same complete rows.")
+        _refuse(unnormalised(fitted.target), "There is no Bayes factor against another fit")
+        _refuse(unnormalised(null.target), "The null has no evidence")
+    else:
+        values = null_values(fitted.target, null)
+        _refuse(_not_cancelling(fitted.target, ~np.isnan(values)), "There is no Bayes factor against this null")
+        null = _held(fitted, values)
+    below = _log_evidence(null, mc_error / math.sqrt(2), random)
+    above = _log_evidence(fitted, mc_error / math.sqrt(2), random)
+    return _result("log_bayes_factor", above.value - below.value, math.hypot(above.mc_error, below.mc_error), mc_error)
+
+
+def _check_error(mc_error: object) -> None:
+    if not (isinstance(mc_error, int | float | np.floating) and mc_error > 0):
+        raise ModelError(f"mc_error must be a number above zero, such as 0.02, not {mc_error!r}.")
+
+
+def _result(name: str, value: float, error: float, wanted: float) -> pd.Series:
+    if error > wanted:
+        warn(f"The Monte Carlo error is still {error:.2g} after the longest run. Average the results of several seeds.")
+    return pd.Series({name: value, "mc_error": error}, dtype=float)
+
+
+def _refuse(reasons: Mapping[str, str], verdict: str) -> None:
+    if reasons:
+        causes = listing(f"{name!r} {reason}" for name, reason in reasons.items())
+        raise ModelError(
+            f"{verdict}: {causes}. Declare a proper distribution for each. An unknown constant cancels only in "
+            "bayes_factor, against a null that is a dict and leaves that parameter free."
+        )
+
+
+def _not_cancelling(target: Target, held: np.ndarray) -> dict[str, str]:
+    """Those of `unnormalised` whose constant may change when the parameters in the mask `held` are fixed."""
+    problem = target.joint.problem
+    changed = {name for name, columns in target.problem.layout.columns.items() if held[columns].any()}
+    for p in problem.parameters:
+        if changed.intersection(p.parents):
+            changed.add(p.name)
+    moved = np.zeros(problem.layout.size, bool)
+    for name in changed:
+        moved[problem.layout.columns[name]] = True
+    changed |= set(target.joint.full.priors.only("penalty").prior_names(moved))
+    return {name: reason for name, reason in unnormalised(target).items() if name in changed}
+
+
+def _held(fitted: Estimate, values: np.ndarray) -> Estimate:
+    """The posterior mode with the parameters that are not NaN in `values` (P,) fixed there."""
+    target = without_fixed_priors(replace(fitted.target.restricted(values), priors=True, reml=()))
+    start = np.where(np.isnan(values), np.where(fitted.has_se, fitted.theta, np.nan), values)
+    return reestimate(target, start, SearchSettings())
+
+
+def _log_evidence(fitted: Estimate, mc_error: float, random: np.random.Generator) -> LogIntegral:
+    """The log of the integral over the free parameters and the random effects, with each prior as it is written."""
+    fitted.target.problem.refuse_sampling_weights("The evidence")
+    fitted = unrestricted(fitted)
+    mode = posterior_mode(fitted)
+    target = without_fixed_priors(replace(mode.target, full=mode.target.full.without_history()))
+    joint = without_fixed_priors(target.joint)
+    if not joint.free.any():
+        return LogIntegral(joint.full.evaluate(joint.fixed_values, 0).value, 0.0)
+    mode = replace(mode, target=target)
+    _require_integrable(mode, joint)
+    if not target.free.any() and _has_no_spread(target, preconditioner_for(target, mode)):
+        return LogIntegral(target.full.evaluate(target.fixed_values, 0).value, 0.0)
+    with one_blas_thread:
+        posterior, tuning, constant = _whitened(mode, joint, maxima_met(mode, fitted), random)
+        value, error = _integral(posterior, tuning, mc_error, random)
+    return LogIntegral(value + constant + log_orderings(joint), error)
+
+
+def _require_integrable(mode: Estimate, joint: Target) -> None:
+    layout = joint.problem.layout
+    transform = joint.transform
+    if len(transform.tied):
+        raise ModelError(
+            f"Holding {listing(layout.names(transform.tied))} changes the prior of the parameters that are tied to it. "
+            "Declare the smaller model, and compare the two fits."
+        )
+    if transform.size > MOST_COORDINATES:
+        raise ModelError(
+            f"The evidence is an integral over {transform.size:,} parameters and effects, and the limit is "
+            f"{MOST_COORDINATES:,}. Compare such models by az.loo."
+        )
+    for p in joint.problem.parameters:
+        if p.transform_name == "circular" and joint.free[layout.columns[p.name]].any():
+            raise ModelError(
+                f"The transform of {p.name!r} goes round its circle for ever, so there is no integral over it. "
+                "Declare it with default_transform=pm.distributions.transforms.Interval(-np.pi, np.pi)."
+            )
+    tails = propriety(mode)
+    if tails.finding:
+        raise ModelError(f"There is no evidence. {tails.finding.message}")
+    if tails.remote:
+        raise ModelError(f"The integral over {listing(tails.remote)} is infinite. Give it a proper prior.")
+
+
+def _whitened(
+    mode: Estimate, joint: Target, maxima: list[np.ndarray], random: np.random.Generator
+) -> tuple[Whitened, Tuning, float]:
+    """The whole posterior, relabellings included; the warm-up for it; and the constant that its log density lacks."""
+    target = mode.target
+    modes = labelled_modes_of(target, preconditioner_for(target, mode), maxima)
+    if len(modes) > MOST_LABELLED_MODES or (target.random and lost_modes(target, modes, 1)):
+        raise ModelError(
+            "The posterior has more modes than the evidence can be added up over. Keep to one with bounds, or give a "
+            "mixture's components an ordered transform."
+        )
+    shape = modes[0].shape
+    if _has_no_spread(target, shape):
+        # Laplace's approximation of an integral over one point is exact.
+        posterior = whiten(target, shape)
+        return posterior, ORDINARY, _constant(posterior, target, random)
+    if len(modes) > 1 and not target.random:
+        # `superposed` has the integral of the density of x itself.
+        constant = _constant(whiten(target, shape), joint, random) - modes[0].log_volume
+        return superposed(target, modes, random), ORDINARY, constant
+
+    def warm_up(posterior: Whitened) -> np.ndarray:
+        return run_chains(posterior, WARM_UP_RUN, ORDINARY, SPREAD, random, None).theta.reshape(-1, posterior.size)
+
+    posterior, tuning = prepared(target, mode, shape, False, warm_up)
+    return posterior, tuning, _constant(posterior, joint, random)
+
+
+def _has_no_spread(target: Target, shape: Preconditioner) -> bool:
+    """Whether there are random effects, and the scale of every one is held at zero."""
+    if not isinstance(target.full, MarginalDensity) or not (target.fixed_values == 0).any():
+        return False
+    effects = target.full.marginal.mode(shape.backward(np.zeros(len(shape.centre))))
+    return effects is not None and bool((effects.factor.pivots**-0.5 < NO_SPREAD).all())
+
+
+def _constant(posterior: Whitened, joint: Target, random: np.random.Generator) -> float:
+    """log p(y, theta(z)) + log |det d theta / dz| - `posterior.log_density`, which is the same at every z."""
+    transform = joint.transform
+
+    def coordinates(z: np.ndarray) -> np.ndarray:
+        return transform.forward(posterior.backward(z))
+
+    def gap(z: np.ndarray) -> float:
+        jacobian = [(coordinates(z + step) - coordinates(z - step)) / (2 * STEP) for step in STEP * np.eye(len(z))]
+        log_volume = transform.log_jac_det(coordinates(z), 0).value + transform.log_jac_constant
+        whole = joint.full.evaluate(posterior.backward(z), 0).value + log_volume + np.linalg.slogdet(jacobian).logabsdet
+        return whole - posterior.log_density(z)[0]
+
+    candidates = random.normal(scale=NEAR_THE_CENTRE, size=(CANDIDATES, posterior.size))
+    points = [z for z in candidates if math.isfinite(posterior.log_density(z)[0])]
+    if posterior.size == transform.size and len(points) > 1:
+        first, second = gap(points[0]), gap(points[1])
+        if abs(first - second) < SAME_CONSTANT:
+            return first
+    raise ModelError(
+        "The posterior has no ordinary density near its centre, as when the scale of some effects is held at zero, so "
+        "its integral cannot be taken. Declare the model without what is degenerate, and compare the two fits."
+    )
+
+
+def _integral(posterior: Whitened, tuning: Tuning, mc_error: float, random: np.random.Generator) -> LogIntegral:
+    """The log of the integral over z, from longer and longer runs until its error is below `mc_error`."""
+    in_z = replace(posterior, backward=np.asarray)
+    settings = FIRST_RUN
+    while True:
+        chains = run_chains(in_z, settings, tuning, SPREAD, random, None)
+        if needs_shorter_steps(chains) and tuning.target_accept < CAREFUL.target_accept:
+            tuning = replace(CAREFUL, adaptation=tuning.adaptation)
+            continue
+        result = LogIntegral(math.nan, math.inf)
+        if (chains.rhat < MOST_RHAT).all():
+            result = bridge(lambda z: posterior.log_density(z)[0], chains.theta, random)
+        if result.mc_error <= mc_error or settings.draws == MOST_DRAWS:
+            break
+        shortfall = (result.mc_error / mc_error) ** 2 if math.isfinite(result.mc_error) else 2.0
+        settings = replace(settings, draws=int(min(SPARE_DRAWS * shortfall * settings.draws, MOST_DRAWS)))
+    if not math.isfinite(result.mc_error):
+        raise ModelError(
+            "The chains do not agree on the posterior, so its integral is unknown. See what fit.sample() reports, and "
+            "give tighter priors to the parameters that it names."
+        )
+    return result

@@ -1,0 +1,175 @@
+"""The evidence and Bayes factors, against conjugate forms and quadrature."""
+
+import itertools
+import math
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import integrate, special, stats
+
+import mapfit
+
+pytestmark = pytest.mark.filterwarnings("ignore::mapfit.FitWarning")  # several of the estimates are on an edge
+
+Y = np.array([0.3, 1.9, 1.2, -0.4, 2.2])
+SCHOOLS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+ORDERED = pm.distributions.transforms.ordered
+
+
+def agrees(result, expected):
+    value, error = result
+    assert error < 0.02
+    assert value == pytest.approx(expected, abs=4 * error + 1e-6)
+
+
+def normal(y, covariance):
+    return stats.multivariate_normal(np.zeros(len(y)), covariance).logpdf(y)
+
+
+def test_a_mode_on_an_edge_of_a_wide_range():
+    with pm.Model():
+        pm.Binomial("y", 12, pm.Uniform("percent", 0, 100) / 100, observed=0)
+        fit = mapfit.fit()
+    agrees(fit.evidence(), -math.log(13))
+    agrees(fit.bayes_factor({"percent": 50}), 12 * math.log(2) - math.log(13))
+
+
+def test_a_skewed_posterior_has_an_honest_error():
+    with pm.Model():
+        pm.Poisson("y", pm.Gamma("rate", 0.5, 2), observed=[0])
+        fit = mapfit.fit(priors=False)
+    results = np.array([fit.evidence(random_seed=seed) for seed in range(8)])
+    z = (results[:, 0] - stats.nbinom(0.5, 2 / 3).logpmf(0)) / results[:, 1]
+    assert 0.4 < np.sqrt(np.mean(z**2)) < 1.8
+
+
+def test_a_regression_against_a_dict_and_against_a_fit():
+    design = np.column_stack([np.ones(5), np.arange(5.0)])
+
+    def fitted(x):
+        with pm.Model():
+            sd = pm.InverseGamma("variance", 2, 3) ** 0.5
+            pm.Normal("y", x @ pm.Normal("b", 0, 2 * sd, shape=x.shape[1]), sd, observed=Y)
+            return mapfit.fit(random=())
+
+    def exact(x):
+        return stats.multivariate_t(np.zeros(5), 1.5 * (np.eye(5) + 4 * x @ x.T), df=4).logpdf(Y)
+
+    expected = exact(design) - exact(design[:, :1])
+    agrees(fitted(design).bayes_factor({"b[1]": 0}), expected)
+    agrees(fitted(design).bayes_factor(fitted(design[:, :1])), expected)
+
+
+def test_a_simplex():
+    with pm.Model():
+        pm.Multinomial("y", 9, pm.Dirichlet("p", [1, 2, 3]), observed=[5, 0, 4])
+        fit = mapfit.fit()
+    agrees(fit.evidence(), stats.dirichlet_multinomial([1, 2, 3], 9).logpmf([5, 0, 4]))
+
+
+def test_effects_that_sum_to_zero():
+    with pm.Model():
+        pm.Normal("y", pm.ZeroSumNormal("u", 2, shape=5), 1, observed=Y)
+        fit = mapfit.fit()
+    agrees(fit.evidence(), normal(Y, np.eye(5) + 4 * (np.eye(5) - 0.2)))
+
+
+@pytest.mark.parametrize(
+    ("form", "gap"),
+    [("vector", 4), pytest.param("vector", 0.5, marks=pytest.mark.slow), ("ordered", 4), ("scalars", 4)],
+)
+def test_a_mixture_counts_every_labelling(form, gap):
+    y = np.array([-0.5, 0.1, 0.4, -0.2, 0.3, 0, 0.2]) + gap * np.array([-1, -1, 1, 1, 1, 1, 1])
+    with pm.Model():
+        if form == "scalars":
+            mu = pm.math.stack([pm.Normal("a", 0, 3), pm.Normal("b", 0, 3)])
+        else:
+            transform = ORDERED if form == "ordered" else None
+            mu = pm.Normal("mu", 0, 3, shape=2, default_transform=transform, initval=[-1, 1])
+        w = pm.Beta("w", 2, 2)
+        pm.NormalMixture("y", pm.math.stack([w, 1 - w]), mu, 1, observed=y)
+        fit = mapfit.fit()
+    terms = []
+    for labels in map(np.array, itertools.product([0, 1], repeat=7)):
+        log_share = special.betaln(2 + labels.sum(), 9 - labels.sum()) - special.betaln(2, 2)
+        terms.append(log_share + normal(y, np.eye(7) + 9 * np.equal.outer(labels, labels)))
+    agrees(fit.evidence(), special.logsumexp(terms))
+
+
+def test_group_effects():
+    groups = np.repeat(np.arange(6), 4)
+    y = np.random.default_rng(0).normal(np.linspace(-3, 3, 6)[groups])
+    with pm.Model():
+        pm.Normal("y", pm.Normal("u", 0, pm.HalfNormal("tau", 2), shape=6)[groups], 1, observed=y)
+        fit = mapfit.fit()
+
+    def integrand(tau):
+        return (
+            math.exp(normal(y, np.eye(24) + tau**2 * np.equal.outer(groups, groups)) + 40)
+            * 2
+            * stats.norm.pdf(tau, 0, 2)
+        )
+
+    agrees(fit.evidence(), math.log(integrate.quad(integrand, 0, 15)[0]) - 40)
+
+
+@pytest.mark.slow
+def test_a_mode_on_a_constraint_among_parameters():
+    with pm.Model():
+        a, b = pm.Uniform("a", 0, 1), pm.Uniform("b", 0, 1)
+        pm.Multinomial("y", 5, pm.math.stack([a, b, 1 - a - b]), observed=[3, 2, 0])
+        fit = mapfit.fit()
+    agrees(fit.evidence(), -math.log(2 * 21))  # half the prior is possible, and there all 21 outcomes are alike
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_hierarchical_model_against_no_spread(centred):
+    with pm.Model():
+        mu, tau = pm.Normal("mu", 0, 5), pm.Uniform("tau", 0, 20)
+        theta = pm.Normal("theta", mu, tau, shape=8) if centred else mu + tau * pm.Normal("z", shape=8)
+        pm.Normal("y", theta, ERRORS, observed=SCHOOLS)
+        fit = mapfit.fit()
+
+    def given(tau):
+        return normal(SCHOOLS, 25 + np.diag(ERRORS**2 + tau**2))
+
+    expected = math.log(integrate.quad(lambda tau: math.exp(given(tau) + 30) / 20, 0, 20)[0]) - 30
+    agrees(fit.bayes_factor({"tau": 0}), expected - given(0))
+
+
+def test_an_improper_prior_cancels_only_where_the_null_leaves_it_free():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mu", 0, 2), pm.HalfFlat("sigma"), observed=Y)
+        fit = mapfit.fit()
+
+    def over_sigma(variance):
+        return math.log(integrate.quad(lambda s: math.exp(normal(Y, s**2 * np.eye(5) + variance) + 9), 0.1, 500)[0])
+
+    agrees(fit.bayes_factor({"mu": 0}), over_sigma(4) - over_sigma(0))
+    for call in (fit.evidence, lambda: fit.bayes_factor({"sigma": 1}), lambda: fit.bayes_factor(fit)):
+        with pytest.raises(mapfit.ModelError, match="'sigma' has an improper prior"):
+            call()
+
+
+def test_priors_with_unknown_integrals_are_refused():
+    with pm.Model():
+        cut = pm.Normal("cut", 1, transform=pm.distributions.transforms.log)
+        pair = pm.Normal("pair", [0, 1], transform=ORDERED)
+        pm.Potential("ridge", -(cut**2))
+        pm.Normal("y", pair.sum(), cut, observed=Y)
+        fit = mapfit.fit(penalties=["ridge"])
+    with pytest.raises(mapfit.ModelError, match=r"'ridge' is a Potential.*'cut' has a transform.*'pair' is ordered"):
+        fit.evidence()
+
+
+@pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated")  # within ArviZ
+def test_the_log_prior_serves_prior_sensitivity():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("b", 0, 0.3, shape=2).sum(), pm.HalfFlat("sigma"), observed=Y)
+        idata = mapfit.fit(mcmc={"draws": 200, "log_likelihood": True}, random_seed=1, progressbar=False).idata
+    np.testing.assert_allclose(idata["log_prior"]["b"], stats.norm(0, 0.3).logpdf(idata["posterior"]["b"]))
+    assert (az.psense(idata, group="prior")["b"] > 0.05).all()
