@@ -208,7 +208,7 @@ def _swings(spans: np.ndarray) -> bool:
     """Whether a wave's span rises and falls with a parameter, which is then no frequency but, say, a direction."""
     changes = np.diff(spans)
     signs = np.sign(changes[np.abs(changes) > LEAST_SWING])
-    return np.count_nonzero(np.diff(signs)) > MOST_TURNS
+    return bool(np.count_nonzero(np.diff(signs)) > MOST_TURNS)
 
 
 def _placed(objective: TransformedDensity, theta: np.ndarray, position: int, before: np.ndarray) -> np.ndarray:
