@@ -195,10 +195,11 @@ class Fit:
         ----------
         alpha : float
             0.05 gives 95% limits.
-        method : {"wald", "transformed", "profile", "bootstrap", "posterior"}
+        method : {"wald", "transformed", "profile", "rstar", "bootstrap", "posterior"}
             The estimate plus or minus z standard errors; the same on the log or logit scale of a bounded
-            parameter; where the profile likelihood has fallen by z**2 / 2; percentiles of `bootstrap`;
-            or those of the posterior. A profile limit on an edge is that edge, and an unbounded one is infinite.
+            parameter; where the profile likelihood has fallen by z**2 / 2; the same corrected for a small sample, by
+            the modified likelihood root r*; percentiles of `bootstrap`; or those of the posterior.
+            A profile limit on an edge is that edge, and an unbounded one is infinite.
         params : str or list of str, optional
             Variables or labels. By default all.
         **options
@@ -582,7 +583,9 @@ class Fit:
         show = self._progressbar if progressbar is None else progressbar
         return type(self)(*report.sampling.sampled(self._estimate, settings, random_seed, show), self._progressbar)
 
-    def compare(self, derived: Any = None, alpha: float = 0.05, params: Any = None) -> pd.DataFrame:
+    def compare(
+        self, derived: Any = None, alpha: float = 0.05, params: Any = None, *, rstar: bool = False
+    ) -> pd.DataFrame:
         """The MLE, the MAP and the posterior side by side, with a sentence on where they differ and why.
 
         A fit that has no draws is sampled first, with the default settings and a fixed seed.
@@ -595,6 +598,8 @@ class Fit:
             All limits are at the level ``1 - alpha``.
         params : str or list of str, optional
             The variables or labels to show. By default all.
+        rstar : bool
+            Add the MLE's r* limits, as the method ``"rstar"``. See `conf_int`.
 
         Returns
         -------
@@ -612,7 +617,7 @@ class Fit:
         {'wald': 1.03, 'profile': 0.98, 'posterior': 0.97}
         """
         return report.comparison.comparison(
-            self._estimate, params, derived, alpha, lambda: self._draws, self._progressbar
+            self._estimate, params, derived, alpha, lambda: self._draws, self._progressbar, rstar
         )
 
     def evidence(self, *, mc_error: float = 0.02, random_seed: Any = 0) -> pd.Series:

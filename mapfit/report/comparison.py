@@ -47,7 +47,7 @@ class Comparison(pd.DataFrame):
 
 
 def comparison(
-    fitted: Estimate, params: Any, derived: Any, alpha: float, draws: DrawSource, progressbar: bool, rstar: bool = False
+    fitted: Estimate, params: Any, derived: Any, alpha: float, draws: DrawSource, progressbar: bool, rstar: bool
 ) -> Comparison:
     """The table of `Fit.compare`, whose arguments these are."""
     subject = partial(parameters_and_derived, parameters(fitted.target, params).labels, derived)

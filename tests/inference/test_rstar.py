@@ -165,7 +165,7 @@ def test_a_ratio_whose_denominator_may_be_zero_has_no_upper_limit():
     assert lower == pytest.approx(optimize.brentq(lambda t: (5 - t) / np.hypot(1, t) - 1.959964, 0, 5), rel=0.03)
 
 
-def test_coverage_takes_it():
+def test_coverage_and_compare_take_it():
     with pm.Model() as model:
         pm.Exponential("y", scale=pm.LogNormal("mean", 3, 2), observed=TIMES)
     options = {"n": 5, "methods": "rstar", "random_seed": 1, "progressbar": False}
@@ -173,6 +173,8 @@ def test_coverage_takes_it():
     np.testing.assert_allclose(each["upper"] / each["estimate"], 169.72 / 35, rtol=1e-4)
     with pytest.raises(mapfit.ModelError, match="MAP"):
         mapfit.coverage(model, {"mean": 2.0}, **options)
+    table = mapfit.fit(model, progressbar=False).compare(rstar=True)
+    np.testing.assert_allclose(table.loc[("mean", "rstar"), ["lower", "upper"]], [14.523, 169.72], rtol=5e-5)
 
 
 def _effects():
