@@ -7,7 +7,7 @@ have: a change of sign, the other end of a range, and an exchange of two compone
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, combinations_with_replacement
 from typing import Literal
 
 import numpy as np
@@ -220,8 +220,12 @@ class _LabelledFinder(_Finder):
         )
 
     def images(self, x: np.ndarray) -> Iterator[np.ndarray]:
-        """Also the exchanges of two scalar variables of one kind."""
+        """Also one or two whole variables with their signs changed, and the exchanges of two scalars of one kind."""
         yield from super().images(x)
+        signed = self.transform.kinds != Kind.LOG
+        variables = [np.isin(self.transform.owners, own) for own in self.target.problem.layout.columns.values()]
+        for one, other in combinations_with_replacement(variables, 2):
+            yield np.where(signed & (one | other), -x, x)
         if not self.may_be_mixture:
             return
         scalars = [columns for columns in self.target.problem.layout.columns.values() if not columns.ndim]

@@ -99,6 +99,16 @@ def test_a_mixture_counts_every_labelling(form, gap):
     agrees(fit.evidence(), special.logsumexp(terms))
 
 
+def test_loadings_count_with_both_signs():
+    """The data know the three products of two loadings, and so each loading up to one common sign."""
+    with pm.Model():
+        loadings = pm.Normal("loadings", shape=3, initval=np.ones(3))
+        pm.Normal("y", loadings * loadings[[1, 2, 0]], 0.01, observed=np.ones(3))
+        fit = mapfit.fit()
+    # The products' density at (1, 1, 1), whose Jacobian is 2, from two roots. The noise changes it by about 1e-4.
+    assert fit.evidence().log_evidence == pytest.approx(3 * stats.norm.logpdf(1), abs=0.02)
+
+
 def test_group_effects():
     groups = np.repeat(np.arange(6), 4)
     y = np.random.default_rng(0).normal(np.linspace(-3, 3, 6)[groups])
