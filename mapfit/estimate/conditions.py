@@ -50,7 +50,7 @@ def check_requirements(target: Target, theta: np.ndarray) -> None:
 
 def with_steep_ends(target: Target, theta: np.ndarray, diagnosis: Diagnosis, std_errors: np.ndarray) -> Diagnosis:
     """The diagnosis, with the parameters of each term that has a `SteepEnd` at `theta` (p,) marked as not regular."""
-    if diagnosis.status == "not_converged":
+    if diagnosis.status != "maximum":  # nothing has a standard error, for a reason that is already given
         return diagnosis
     joint, point = target.full.given_latents(theta)
     if not may_have_steep_ends(joint):

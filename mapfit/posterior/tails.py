@@ -167,7 +167,13 @@ def tail_at_bound(axis: HalfAxis) -> Tail:
         distances = max(-axis.side * mode.unconstrained[axis.coordinate], 0.0) + SCALE_STOPS
     else:
         distances = SCALE_STOPS
-    masses = [stop.log_mass for stop in _stops(axis, distances)]
+    stops = list(_stops(axis, distances))
+    masses = [stop.log_mass for stop in stops]
+    if mode.at_maximum and mode.target.density.differenced_hessian:
+        # Within a millionth of a zero scale a marginal density has its digits and its Hessian has not. The other
+        # parameters' volume has settled by then, so the last two stops take it from the one before.
+        heights = [stop.value + mode.target.transform.log_jac_det(stop.x, 0).value for stop in stops[-3:]]
+        masses[-2:] = [masses[-3] + height - heights[0] for height in heights[1:]]
     if not masses[-1] > masses[-2] - LEVELLED_AT_BOUND:
         return "falls"
     return "heavy" if _deepest_valley(masses) < OUT_OF_REACH else "remote"

@@ -132,7 +132,7 @@ class Average:
         fitted, identity = self.unknown.fitted, np.eye(len(self.shifts))
         centre = mean_of(self.typical)
         values, cov_factor = np.zeros_like(centre.values), np.zeros_like(centre.cov_factor)
-        by_spread = np.zeros((len(values), *identity.shape))
+        by_spread: np.ndarray = np.zeros((len(values), *identity.shape))
         for z, weight in self._nodes():
             here = mean_of(self._at(z))
             values += weight * here.values

@@ -174,6 +174,8 @@ class Guesses:
                     yield self.placed(x, group, np.linspace(-1, 1, count)), response.spread
                 if group.elementwise and (group.open or group.scale):
                     yield self.placed(x, group, response.middle), response.spread
+                if group.elementwise and group.scale:  # it may be a rate
+                    yield self.placed(x, group, 1 / response.size), response.spread
                 if group.elementwise and group.open and response.values[0] >= 0:
                     logged = _sample(np.log(response.values))
                     yield self.placed(x, group, logged.middle), logged.spread
