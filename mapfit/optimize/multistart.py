@@ -12,7 +12,7 @@ from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, SAME_MAXI
 from mapfit.optimize import varpro
 from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.newton import Log, NewtonRun, trust_region
-from mapfit.optimize.objective import Evaluation, Objective, rounding_noise
+from mapfit.optimize.objective import Evaluation, Objective, has_lost_its_digits, rounding_noise
 from mapfit.optimize.second_order import Solution, check_second_order
 from mapfit.optimize.subproblem import Quadratic
 
@@ -179,7 +179,7 @@ class Multistart:
         if best.status == "unbounded":
             return peak
         if end.value > best.value + self._margin():
-            return True
+            return not has_lost_its_digits(self.objective, end.x, end.at)
         if best.status == "not_converged":
             return peak and self._ties(end.value)
         new = all(_apart(end.x, known) for known in self.known)

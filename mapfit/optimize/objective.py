@@ -14,6 +14,9 @@ LARGEST_COORDINATE = 1e100
 SINGLE_PRECISION = 5e-7
 # The relative rounding error of a long sum: a few units in the last place.
 SUM_ROUNDING = 1e-15
+# A change of a log density that is well above rounding, and the share of it that counts as no change at all.
+CLEAR_CHANGE = 1e-2
+LEVEL_SHARE = 1e-4
 # Moves of a few units in the last place, in patterns that do not cancel along any simple direction.
 _JITTER = np.random.default_rng(0).choice([-4.0, -2.0, 2.0, 4.0], (3, 61))
 
@@ -192,6 +195,18 @@ def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
             values = [objective.value(x + k * step) for k in range(1, 6)]
             changes.append(abs(np.diff(values, 4).item()) / 8)
     return max([least_noise(value), *(2 * change for change in changes if math.isfinite(change))])
+
+
+def has_lost_its_digits(objective: Objective, x: np.ndarray, at: Evaluation) -> bool:
+    """Whether the value stays level on both sides of `x`, although the gradient shows a clear slope.
+
+    That happens where huge terms cancel exactly, having swallowed the small ones. Such a value does not even jitter.
+    """
+    slope = float(np.linalg.norm(at.gradient))
+    if not CLEAR_CHANGE < slope < math.inf:
+        return False
+    step = at.gradient / slope * (CLEAR_CHANGE / slope)
+    return all(abs(objective.value(x + side * step) - at.value) < LEVEL_SHARE * CLEAR_CHANGE for side in (1, -1))
 
 
 def least_noise(value: float) -> float:

@@ -169,3 +169,14 @@ def test_the_error_of_a_period_does_not_depend_on_the_origin_of_time(origin):
     assert fit.params["period"] == pytest.approx(best[1], abs=0.05 * error)
     # SciPy leaves out the residuals' part of the curvature.
     assert fit.bse["period"] == pytest.approx(error, rel=0.03)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_value_whose_digits_have_cancelled_is_no_maximum(seed):
+    # At a tiny shape the log of the scale is huge, and it enters the density twice, with opposite signs.
+    y = 50 * np.random.default_rng(seed).weibull(1.5, 9)
+    with pm.Model():
+        shape = pt.exp(pm.Flat("log_shape"))
+        pm.Weibull("y", shape, pm.HalfFlat("ninth_decile") / np.log(10) ** (1 / shape), observed=y)
+        fit = fitted()
+    assert fit.llf == pytest.approx(stats.weibull_min.logpdf(y, *stats.weibull_min.fit(y, floc=0)).sum(), abs=1e-6)
