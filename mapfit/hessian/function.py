@@ -18,6 +18,7 @@ from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
+from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.gaussian_form import GaussianFormStage
@@ -238,6 +239,20 @@ class Function(TwiceDifferentiable):
         """The positions of the parameters that the function reads, in order."""
         reads = (x for stage in self.program for x in stage.inputs if isinstance(x, Linear | Address))
         return np.unique(np.concatenate([np.zeros(0, int), *(x.columns.ravel() for x in reads if not x.source)]))
+
+    def columns_of_parts(self) -> set[frozenset[int]]:
+        """For each part of an element's expression, the positions of the parameters that it reads directly."""
+        reads: dict[Node, frozenset[int]] = {}
+        for node, parts in zip(self.last.form.nodes, self.last.parts, strict=True):
+            reads[node] = frozenset(j for part in parts if not part.source for j in part.columns.tolist())
+        for node in walk([self.last.form.expression]):
+            if node not in reads:
+                reads[node] = frozenset().union(*(reads[arg] for arg in node.args))
+        return set(reads.values())
+
+    def range_over(self, space: Space) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds, each (size,), that the elements never pass in `space`. They are infinite where none is proved."""
+        return program_range(self.program, space)
 
     def involves(self, parameters: np.ndarray) -> bool:
         """Whether the function reads a parameter in this mask."""

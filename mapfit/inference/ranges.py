@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mapfit.graph.tracing.ranges import Space, program_range
+from mapfit.graph.tracing.ranges import Space
 from mapfit.hessian.function import Function
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
@@ -18,12 +18,12 @@ def range_of(target: Target, function: VectorFunction) -> tuple[np.ndarray, np.n
         return bounds.lower[function.positions], bounds.upper[function.positions]
     lower, upper = (np.where(target.free, bound, target.fixed_values) for bound in (bounds.lower, bounds.upper))
     if isinstance(function, Function):
-        return program_range(function.program, _space(target.problem, lower, upper))
+        return function.range_over(_space(target.problem, lower, upper))
     if isinstance(function, AtModes):
         joint, others = function.marginal.joint, function.marginal.others
         joint_lower, joint_upper = joint.bounds.lower.copy(), joint.bounds.upper.copy()
         joint_lower[others], joint_upper[others] = lower, upper
-        return program_range(function.function.program, _space(joint.problem, joint_lower, joint_upper))
+        return function.function.range_over(_space(joint.problem, joint_lower, joint_upper))
     return np.full(function.size, -np.inf), np.full(function.size, np.inf)
 
 

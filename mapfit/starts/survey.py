@@ -12,9 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mapfit.graph.expression.node import Node, walk
 from mapfit.hessian.concavity import ConcavityTest
-from mapfit.hessian.function import Function
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.starts.first import StartFinder
 from mapfit.starts.population import Points, Population, is_batched
@@ -185,7 +183,7 @@ class Survey:
         found = {scanned}
         if self._density.as_terms is not None:
             for term in self._density.as_terms.likelihood.terms:
-                found.update(_shaping_sets(term.function, scanned))
+                found.update(scanned & columns for columns in term.function.columns_of_parts())
         small = [block for block in found if 0 < len(block) <= LARGEST_BLOCK]
         largest = sorted(sorted(block) for block in small if not any(block < other for other in small))
         largest += [[j] for j in sorted(scanned.difference(*small))]
@@ -326,15 +324,3 @@ def _best_of_each_part(points: Points, lead: int, parts: int) -> np.ndarray:
     """The position of the highest point in each of so many stretches of the parameter at `lead`."""
     order = np.argsort(points.thetas[:, lead], kind="stable")
     return np.array([part[points.values[part].argmax()] for part in np.array_split(order, min(parts, len(order)))])
-
-
-def _shaping_sets(function: Function, scanned: frozenset[int]) -> set[frozenset[int]]:
-    """The sets of `scanned` parameters on which the parts of a row's expression depend."""
-    rows = function.last
-    reads: dict[Node, frozenset[int]] = {}
-    for node, parts in zip(rows.form.nodes, rows.parts, strict=True):
-        reads[node] = scanned.intersection(j for part in parts if not part.source for j in part.columns.tolist())
-    for node in walk([rows.form.expression]):
-        if node not in reads:
-            reads[node] = frozenset().union(*(reads[arg] for arg in node.args))
-    return set(reads.values())
