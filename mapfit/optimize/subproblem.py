@@ -19,6 +19,9 @@ NO_CURVATURE = 1e-24
 NO_DIFFERENCED_CURVATURE = 1e-18
 # And this share of the gradient's largest component is what rounding leaves of its component along one.
 NO_GRADIENT = 1e-9
+# Away from the maximum, differences may give that direction with an error e as large as this. It then seems to have e
+# of the gradient and e^2 of the curvature, which would make a step of 1 / e. So it waits until the gradient is its own.
+DIRECTION_ERROR = 1e-4
 # A negative eigenvalue smaller than this is rounding, not a saddle.
 SADDLE = 1e-9
 # Beside one as large as this, the digits of the small eigenvalues do not matter to the step.
@@ -72,6 +75,7 @@ class Quadratic:
 
     def __init__(self, at: Evaluation, along: Callable[[np.ndarray], np.ndarray], differenced: bool = False) -> None:
         self._along = along
+        self._differenced = differenced
         self._no_curvature = NO_DIFFERENCED_CURVATURE if differenced else NO_CURVATURE
         scale = np.sqrt(np.abs(at.hessian.diagonal()))
         unused = []
@@ -171,6 +175,9 @@ class Quadratic:
         components = self.gradient @ vectors
         flat = np.abs(values) <= self._no_curvature
         flat &= np.abs(components) < NO_GRADIENT * (1 + np.abs(components).max())
+        if self._differenced:
+            borrowed = np.abs(components) < DIRECTION_ERROR * np.abs(components).max()
+            flat |= borrowed & (np.abs(values) < DIRECTION_ERROR**2)
         return _Spectrum(values, vectors, np.where(flat, 0.0, components))
 
 
