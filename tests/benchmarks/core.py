@@ -16,12 +16,6 @@ from scipy import special, stats
 from statsmodels.base.model import GenericLikelihoodModel
 
 import mapfit
-from mapfit.graph.backends import numpy as codegen
-from mapfit.graph.expression import derivatives as calculus
-from mapfit.graph.expression import scalar_ops
-from mapfit.graph.expression.collect import collected
-from mapfit.graph.tracing.support import hidden_checks
-from mapfit.hessian import kernels, predictors
 from mapfit.model import structure
 from tests import reference, reference_models
 from tests.benchmarks.harness import Job, Timed
@@ -34,18 +28,18 @@ def numbers(model, **keywords):
     return np.array([fit.params, fit.bse])
 
 
+@cache
+def bounded_caches():
+    """The package's caches of structures. Those with no bound hold constants, which a process makes once."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("mapfit.")]
+    members = [member for module in modules for member in vars(module).values() if hasattr(member, "cache_info")]
+    return {member for member in members if member.cache_info().maxsize}
+
+
 def unseen(model, **keywords):
     """A fit with everything that was remembered about structures forgotten."""
     structure._structures.clear()
-    for cached in (
-        scalar_ops.apply,
-        calculus._partial,
-        collected,
-        hidden_checks,
-        codegen.generate,
-        predictors.form_of,
-        kernels.compile_kernel,
-    ):
+    for cached in bounded_caches():
         cached.cache_clear()
     return numbers(model, **keywords)
 
@@ -83,10 +77,12 @@ def generic_numbers(x, y):
 
 
 FIRST_FIT = """
-import json, time, warnings, numpy as np, pymc as pm, mapfit
+import gc, json, time, warnings, numpy as np, pymc as pm, mapfit
 warnings.simplefilter("ignore")
 {sources}
-model, began = normal_regression()[0], time.perf_counter()
+model = normal_regression()[0]
+gc.collect()
+began = time.perf_counter()
 print(json.dumps([{function}(model).tolist(), time.perf_counter() - began]))
 """
 
