@@ -1,5 +1,6 @@
 """Latent series, fields and Gaussian processes."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,10 @@ DIFFUSE_VARIANCE = 1e6
 
 
 def estimates(model, *effects):
-    return numbers(model, random=effects)[0]
+    """Laplace's estimates, which are what the peers give too. Over thousands of effects their small bias is noticed."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Laplace's approximation is poor")
+        return numbers(model, random=effects)[0]
 
 
 def poisson_states(way, steps=10_000):
