@@ -56,7 +56,8 @@ def bym(height=40, width=50):
     row, column = np.divmod(random.permutation(count), width)
     W = (abs(row[:, None] - row) + abs(column[:, None] - column) == 1).astype(int)
     values, vectors = np.linalg.eigh(np.diag(W.sum(axis=1)) - W)
-    field = vectors[:, 1:] @ (random.normal(size=count - 1) / np.sqrt(values[1:]))
+    # The symmetric root does not depend on the eigenvectors' signs, which differ between BLAS kernels.
+    field = vectors[:, 1:] @ (random.normal(size=count) @ vectors[:, 1:] / np.sqrt(values[1:]))
     x, expected = random.normal(size=count), random.uniform(20, 100, count)
     y = random.poisson(expected * np.exp(0.3 * x + 0.5 * field + 0.2 * random.normal(size=count)))
     with pm.Model() as model:

@@ -64,7 +64,8 @@ def job(name, model, target):
 
     @cache
     def start():
-        return mapfit.fit(model, progressbar=False).point
+        # nutpie refuses a start at which a gradient is exactly zero, as it may be at the maximum.
+        return {name: value * (1 + 1e-6) for name, value in mapfit.fit(model, progressbar=False).point.items()}
 
     @cache
     def spread():

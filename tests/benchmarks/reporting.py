@@ -1,5 +1,6 @@
 """What a paper reports of a logit: errors that follow the design, tests of terms, marginal means and figures."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -97,14 +98,15 @@ def displays(fit, peer, data, size):
         return fit.plot_estimates(ax=Figure().subplots()).axes[0].lines[0].get_xdata()
 
     def printed():
-        return f"{np.exp(peer.params['x']):.3f}" in mapfit.table([fit], limits=True, exponentiate=True).to_latex()
+        latex = mapfit.table([fit], limits=True, exponentiate=True).to_latex()
+        return float(re.search(r"^x & \D*([\d.]+)", latex, re.MULTILINE)[1])
 
     first = data[data.g == "a"]
     last = pd.DataFrame({"g": ["a"], "h": first.h.mode()[:1].tolist(), "x": [first.x.max()]})
     yield Job(f"predict the link, {size}", link, {"statsmodels": lambda: peer.get_prediction(which="linear").se})
     yield Job(f"plot_fit by groups, {size}", curve, expected=peer.predict(last).item())
     yield Job(f"plot_estimates, {size}", forest, expected=peer.params.to_numpy())
-    yield Job(f"table in LaTeX, {size}", printed, expected=True)
+    yield Job(f"table in LaTeX, {size}", printed, expected=np.exp(peer.params["x"]), atol=5e-4)
 
 
 def jobs():
