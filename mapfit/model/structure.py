@@ -29,6 +29,7 @@ from mapfit.compat.pymc import (
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.rewrite import copy_graph, has_named_dims, operations_under, plain_tensor, simplest_form
+from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key
@@ -186,6 +187,9 @@ def _terms(
     logps = _log_densities([rv for rv in values if rv.name not in flat], values)
     kinds: dict[str, TermKind] = {rv.name: "observed" if rv.name in responses else "prior" for rv in logps}
     graphs = {rv.name: logp for rv, logp in logps.items()}
+    for rv in logps:
+        if (normaliser := missing_log_normaliser(rv, values)) is not None:
+            graphs[rv.name] += normaliser
     for name, response in responses.items():
         if is_series(named[name]) and graphs[name].ndim == 0:
             graphs[name] = logp_by_time(graphs[name], response)

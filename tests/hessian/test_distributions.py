@@ -154,14 +154,14 @@ def central(function, theta, step=1e-3):
 
 
 @np.errstate(all="ignore")
-def check(model, theta=THETA, differenced=False, rtol=1e-6):
+def check(model, theta=THETA, differenced=False, rtol=1e-6, missing=0.0):
     with pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
         expected = model.compile_fn(model.logp(), mode=pytensor.Mode("py", "fast_compile"))({"t": theta})
     density = density_of(problem_of(model, ()))
     assert density.distrust_wrong_rules(theta) == differenced
     value, gradient, hessian = density.evaluate(theta, 2)
     assert np.isfinite(expected)
-    assert value == pytest.approx(expected, rel=1e-10)
+    assert value == pytest.approx(expected + missing, rel=1e-10)
     np.testing.assert_allclose(np.hstack(density.value_and_gradient()(theta)), [value, *gradient], 1e-9, 1e-9)
     np.testing.assert_allclose(gradient, central(lambda t: density.evaluate(t, 0).value, theta), 1e-7, 1e-8)
     np.testing.assert_allclose(hessian, central(lambda t: density.evaluate(t, 1).gradient, theta), rtol, rtol / 10)
@@ -230,9 +230,14 @@ def test_pymc_refuses_what_the_sweep_leaves_out(name, wrapper):
             limited(name, wrapper, sides).logp()
 
 
+# Each area of the ring has 2 neighbours, and the nonzero eigenvalues of its Laplacian multiply to 25.
+LEFT_OUT_BY_PYMC = {"CAR": -2.5 * np.log(np.pi), "ICAR": np.log(25 * 5) / 2 - 2 * np.log(2 * np.pi * THETA[1] ** 2)}
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_multivariate_and_series(name):
     observed, arguments = OTHERS[name]
     with pm.Model() as model:
         getattr(pm, name.split()[0])("y", **arguments(pm.Flat("t", shape=4)), observed=observed)
-    check(model, differenced=name == "KroneckerNormal")  # PyTensor's second derivative of eigh is NaN
+    # PyTensor's second derivative of eigh is NaN.
+    check(model, differenced=name == "KroneckerNormal", missing=LEFT_OUT_BY_PYMC.get(name, 0.0))

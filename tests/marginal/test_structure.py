@@ -118,6 +118,11 @@ WAYS = {
         lambda rho: np.linalg.inv(DEGREES - NEIGHBOURS + (0.001 * N) ** -2),
         RowIntegrand,
     ),
+    "ICAR, centred": (
+        lambda sd, rho: pm.ICAR("u", W=NEIGHBOURS, sigma=sd, zero_sum_stdev=0.001 * sd),
+        lambda rho: np.linalg.inv(DEGREES - NEIGHBOURS + (0.001 * N) ** -2),
+        RowIntegrand,
+    ),
     "CAR": (
         lambda sd, rho: pm.CAR("u", np.zeros(N), W=NEIGHBOURS, alpha=0.9, tau=sd**-2),
         lambda rho: np.linalg.inv(DEGREES - 0.9 * NEIGHBOURS),
@@ -192,8 +197,7 @@ def simulated(way, sd):
 def check_maximum(fit, loglike, way):
     assert type(fit._estimate.target.full.marginal.integrand) is WAYS[way][2]
     estimate = fit.params.to_numpy()
-    if "CAR" not in way:  # PyMC leaves their densities without a constant
-        assert fit.llf == pytest.approx(loglike(estimate), abs=1e-7)
+    assert fit.llf == pytest.approx(loglike(estimate), abs=1e-7)
     in_errors = lambda x: loglike(estimate + x * fit.bse.to_numpy())  # noqa: E731
     origin = np.zeros(len(estimate))
     np.testing.assert_allclose(approx_fprime(origin, in_errors, 1e-3, centered=True), 0, atol=1e-4)
