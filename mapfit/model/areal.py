@@ -41,7 +41,7 @@ def missing_log_normaliser(rv: Variable, values: Mapping[Variable, Variable]) ->
 
 def _car_log_normaliser(adjacency: Variable) -> Variable:
     """(log det D - n log 2 pi) / 2, for the numbers of neighbours D. PyMC has the rest of det(tau (D - alpha W))."""
-    return pt.log(pt.sum(adjacency, axis=-1) / (2 * np.pi)).sum() / 2
+    return pt.log(adjacency.sum(axis=adjacency.ndim - 1) / (2 * np.pi)).sum() / 2
 
 
 def _icar_log_normaliser(adjacency: Variable, sigma: Variable) -> Variable:
