@@ -58,8 +58,6 @@ def _distance(step: np.ndarray, known: Solution) -> float:
 
 def _apart(x: np.ndarray, known: Solution) -> bool:
     """Whether some coordinate differs. A joint distance would overstate a move along a narrow ridge that bends."""
-    if not known.regular:
-        return _distance(x - known.x, known) > SAME_POINT
     return bool(((x - known.x) ** 2 > SAME_POINT * (known.cov_factor**2).sum(axis=1)).any())
 
 
