@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c 'import sys; sys.exit(sys.ve
 BIN = .venv/bin
 MINIMUM = .venv-minimum
 
-.PHONY: demo test test-slow test-minimum lint bench docs notebooks
+.PHONY: demo test test-slow test-minimum lint bench docs examples notebooks
 
 demo: .venv/runtime
 	$(BIN)/python -m mapfit
@@ -31,6 +31,10 @@ bench: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict
+
+# Runs the manual's examples again, and stores their outputs and figures.
+examples: .venv/dev
+	$(BIN)/python -m tests.manual
 
 # Runs the lessons again and stores their outputs.
 notebooks: .venv/dev

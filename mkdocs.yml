@@ -1,7 +1,17 @@
 site_name: mapfit
 theme:
-  name: readthedocs
-  highlightjs: false
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [style.css]
+hooks: [docs/hooks/lessons.py, docs/hooks/mathml.py]
+exclude_docs: hooks/
+not_in_nav: lessons/data/CREDITS.md
+markdown_extensions:
+  - pymdownx.arithmatex: {generic: true}
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
 plugins:
   - search
   - mkdocstrings:
@@ -11,6 +21,7 @@ plugins:
             docstring_style: numpy
             docstring_options:
               warn_unknown_params: false  # a distribution documents the parameters of its `dist`
+            heading_level: 3
             inherited_members: true
             show_root_heading: true
             show_source: false
@@ -20,29 +31,34 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Getting started: index.md
-  - Topics:
-      - fitting.md
-      - diagnostics.md
-      - intervals.md
-      - hypotheses.md
-      - robust.md
-      - bootstrap.md
-      - prediction.md
-      - posterior.md
-      - plots.md
-      - coverage.md
-      - regression.md
-      - extremes.md
-      - survival.md
-      - random-effects.md
-      - reml.md
-      - discrete.md
+  - Tutorial:  # docs/hooks/lessons.py adds the lessons
+      - A first fit: index.md
+  - How-to:
+      - Priors, fixed values and storing: fitting.md
+      - Formulas: regression.md
+      - Intervals: intervals.md
+      - Tests, means and tables: hypotheses.md
+      - Robust errors and surveys: robust.md
+      - The bootstrap: bootstrap.md
+      - Prediction: prediction.md
+      - Plots: plots.md
+      - The posterior: posterior.md
+      - Bayes factors: evidence.md
+      - Coverage: coverage.md
+      - Random effects: random-effects.md
+      - REML: reml.md
+      - Discrete latent variables: discrete.md
+      - Extreme values: extremes.md
+      - Survival: survival.md
   - Reference:
-      - translation.md
-      - methods.md
-      - limits.md
-      - api.md
-      - architecture.md
-      - formulas.md
-      - performance.md
+      - Findings: diagnostics.md
+      - Limits: limits.md
+      - Coming from other tools: translation.md
+      - API: api.md
+  - Explanation:
+      - Finding the maximum: search.md
+      - Sampling: sampler.md
+      - Methods: methods.md
+      - Performance: performance.md
+      - Architecture: architecture.md
+      - Formulas in the code: formulas.md
