@@ -1,4 +1,5 @@
 site_name: mapfit
+use_directory_urls: false  # so that the links work when site/ is opened from a disk
 theme:
   name: material
   font: false

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import nbformat
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from nbconvert import MarkdownExporter
@@ -23,7 +24,11 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     for path in [*LESSONS, *(FOLDER / "data").iterdir()]:
         add(path.relative_to(FOLDER).as_posix(), path.read_bytes())
     for path in LESSONS:
-        text, resources = MarkdownExporter().from_filename(str(path), {"output_files_dir": f"{path.stem}-figures"})
+        notebook = nbformat.read(path, as_version=4)
+        for cell in notebook.cells:
+            if cell.cell_type == "code":  # a progress bar leaves an empty output, of which nbconvert would warn
+                cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
+        text, resources = MarkdownExporter().from_notebook_node(notebook, {"output_files_dir": f"{path.stem}-figures"})
         add(f"{path.stem}.md", f"{_with_links_to_pages(text)}\n\n[Download this lesson]({path.name})\n")
         for name, image in resources["outputs"].items():
             add(name, image)
