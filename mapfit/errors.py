@@ -1,12 +1,14 @@
 """The error for bad input, the checks of common arguments, and the finding and warning for a doubtful fit."""
 
 import os
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import takewhile
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
@@ -24,9 +26,19 @@ type Kind = Literal[
     "improper_posterior",
 ]
 
+# Frames in these folders are not the user's. `np.errstate`, as a decorator, puts one of NumPy's between ours.
+_INTERNAL = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, np.__file__))
+
 
 class ModelError(ValueError):
     """The model, its data or an argument cannot be used. The message says why and what to do."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows: the user's own lines and any cause, so that the message is not pages further down."""
+        report = traceback.TracebackException.from_exception(self)
+        _, *frames = report.stack  # the first is IPython's
+        report.stack[:] = takewhile(lambda frame: not frame.filename.startswith(_INTERNAL), frames)
+        return [part.rstrip("\n") for part in report.format()]
 
 
 class FitWarning(UserWarning):
@@ -72,9 +84,7 @@ def warn(message: str) -> None:
     if messages is not None:
         messages.append(message)
     else:
-        # `np.errstate`, as a decorator, puts a frame of NumPy's between ours.
-        packages = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, np.__file__))
-        warnings.warn(message, FitWarning, skip_file_prefixes=packages)
+        warnings.warn(message, FitWarning, skip_file_prefixes=_INTERNAL)
 
 
 def warn_of(findings: Iterable[Finding]) -> None:
