@@ -71,7 +71,7 @@ def check_model(target: Target) -> None:
     if problem.summed:
         raise _refusal(f"the discrete {listing(problem.summed)} is summed out, so a row has no distribution of its own")
     if target.estimator == "MAP":
-        raise _refusal(f"the priors of {listing(target.prior_names)} make this a MAP", "Fit with priors=False.")
+        raise _refusal(f"priors or penalties ({listing(target.prior_names)}) make this a MAP", "Fit with priors=False.")
     for term in problem.structure.terms:
         if term.kind == "potential" and term.name not in problem.penalties:
             raise _refusal(f"the Potential {term.name!r} does not say how its data are distributed")
@@ -262,11 +262,10 @@ def canonical_parameter(fitted: Estimate, basis: np.ndarray) -> CanonicalParamet
     def unscaled(theta: np.ndarray, along: np.ndarray) -> np.ndarray:
         """The change in phi, and then the columns of its Jacobian: (k, 1 + k)."""
         total = np.zeros((along.shape[1], 1 + along.shape[1]))
-        with blas_for(along.shape[1]):
-            for stencil, origin in zip(stencils, origins, strict=True):
-                total[:, 0] += (stencil.logp.values(theta) - origin) @ stencil.weights
-                for rows, block in stencil.logp.jacobian_blocks(theta, along):
-                    total[:, 1:] += stencil.weights[rows].T @ block
+        for stencil, origin in zip(stencils, origins, strict=True):
+            total[:, 0] += (stencil.logp.values(theta) - origin) @ stencil.weights
+            for rows, block in stencil.logp.jacobian_blocks(theta, along):
+                total[:, 1:] += stencil.weights[rows].T @ block
         return total
 
     jacobian = unscaled(fitted.theta, basis)[:, 1:]
@@ -290,31 +289,40 @@ def rstar_table(
     A limit that was not reached is NaN, with a warning. A fit that the theory does not cover is refused.
     """
     fitted, z = blocks[0].estimate, critical_value(alpha)
-    check_fit(fitted)
-    profiler = Profiler(replace(fitted, findings=()))  # an improper posterior is no matter here
+    if fitted not in _canonical_parameters:
+        check_fit(fitted)
+    # The only finding left is an improper posterior, which is no matter here.
+    profiler = Profiler(replace(fitted, findings=()) if fitted.findings else fitted)
     maximum = profiler.regular
     if maximum is None:
         raise _refusal("they need a regular maximum in at least one free parameter")
-    if fitted not in _canonical_parameters:
-        basis = maximum.objective.transform.jvp(maximum.x, maximum.cov_factor)
-        _canonical_parameters[fitted] = canonical_parameter(fitted, basis)
-    canonical = _canonical_parameters[fitted]
     limits = []
-    for block in blocks:
-        assert isinstance(block.function, TwiceDifferentiable), "a model with latent variables has been refused"
-        for element, label in enumerate(block.labels):
-            function = block.function.select(np.array([element]))
-            if profiler.is_constant(function):
-                limits.append([profiler.limit(block, element, root) for root in (-z, z)])
-            else:
-                lower, upper = (float(bound[element]) for bound in block.span)
-                new_path = partial(profiler.path, function, lower, upper)
-                modified = ModifiedRoot(maximum, canonical, function, (lower, upper), new_path)
-                limits.append([_limit_or_nan(modified, root, label) for root in (-z, z)])
-            if advance:
-                advance()
+    with blas_for(len(maximum.x)):
+        if fitted not in _canonical_parameters:
+            basis = maximum.objective.transform.jvp(maximum.x, maximum.cov_factor)
+            _canonical_parameters[fitted] = canonical_parameter(fitted, basis)
+        for block in blocks:
+            for element in range(len(block.labels)):
+                limits.append(_limits(profiler, _canonical_parameters[fitted], block, element, z))
+                if advance:
+                    advance()
     std_errors = np.concatenate([block.std_errors for block in blocks])
     return quantities_table(blocks, std_errors, alpha, np.reshape(limits, (-1, 2)))
+
+
+def _limits(
+    profiler: Profiler, canonical: CanonicalParameter, block: EstimatedQuantities, element: int, z: float
+) -> list[float]:
+    """The lower and the upper limit of one element of a block."""
+    assert isinstance(block.function, TwiceDifferentiable), "a model with latent variables has been refused"
+    assert profiler.regular is not None, "so has an irregular maximum"
+    function = block.function.select(np.array([element]))
+    if profiler.is_constant(function):
+        return [profiler.limit(block, element, root) for root in (-z, z)]
+    lower, upper = (float(bound[element]) for bound in block.span)
+    new_path = partial(profiler.path, function, lower, upper)
+    modified = ModifiedRoot(profiler.regular, canonical, function, (lower, upper), new_path)
+    return [_limit_or_nan(modified, root, block.labels[element]) for root in (-z, z)]
 
 
 def _limit_or_nan(modified: ModifiedRoot, z: float, label: str) -> float:
