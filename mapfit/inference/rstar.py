@@ -53,7 +53,7 @@ class _RangeEnds(Exception):
 
 @dataclass(frozen=True, eq=False)
 class _Point:
-    """A point `x` (k,) on or near the profile, with what the Hessian there says. Vectors are in whitened coordinates."""
+    """A point `x` (k,) on or near the profile, with what the Hessian there says. The other vectors are whitened."""
 
     x: np.ndarray
     root: float
@@ -208,7 +208,7 @@ class ModifiedRoot:
         """The `_Point` at `x`, on the `side` with this sign. None unless the likelihood is as on a regular profile.
 
         The surface on which the quantity is constant may be curved, so the information J is that of the Lagrangian.
-        With the normal u and P = I - uu', the matrix PJP + uu' has the determinant and the inverse of J on that surface.
+        With the normal u and P = I - uu', the matrix PJP + uu' has J's determinant and inverse on that surface.
         """
         maximum, cov_factor = self.maximum, self.maximum.cov_factor
         at = maximum.objective.evaluate(x, 2)

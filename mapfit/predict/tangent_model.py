@@ -45,12 +45,15 @@ PARAMETER_STEP = 1e-3
 LINEAR_SCORE = 1e-7
 # A count that is less likely than this adds nothing to an expectation.
 NEGLIGIBLE_PROBABILITY = 1e-13
-# A sum over every count of every row keeps a weight for each parameter. This many take 400 MB.
+# A sum over every count or node of every row keeps a weight for each parameter. This many take 400 MB.
 MOST_WEIGHTS = 5 * 10**7
-# Each level has four times the counts of the last.
+# Each level has four times the counts of the last, or twice the nodes.
 MOST_LEVELS = 6
 # In whitened coordinates d phi / d theta is near the identity. With this condition number it has lost a direction.
 SINGULAR = 1e8
+
+# The logs (n,) of the probabilities below and above each response, and its directions V (n, k).
+type _Tails = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Tracing the stencils costs more than a limit does, and they serve every quantity of a fit.
 _canonical_parameters: WeakKeyDictionary[Estimate, CanonicalParameter] = WeakKeyDictionary()
@@ -89,12 +92,6 @@ def check_model(target: Target) -> None:
             raise _refusal(f"{name!r} has no density for one value at a time")
         if observed & sources([distribution.logp]):
             raise _refusal(f"the distribution of {name!r} is dependent on observed responses")
-        if distribution.logcdf is None and not (distribution.discrete or distribution.is_custom):
-            raise _without_cdf(name)
-
-
-def _without_cdf(name: str) -> ModelError:
-    return _refusal(f"{name!r} has no CDF", "Declare it as a pm.CustomDist with logcdf=, or use method='profile'.")
 
 
 def check_fit(fitted: Estimate) -> None:
@@ -173,12 +170,21 @@ def _tail_slopes(tail: VectorFunction, theta: np.ndarray, basis: np.ndarray) -> 
     return np.where(np.isfinite(slopes), slopes, np.column_stack([differenced(direction) for direction in basis.T]))
 
 
-def _by_cdf(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+def _by_quantile(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
     """For a continuous response V = -(dF / d theta) / f: how y moves if its CDF F stays (Fraser, Reid and Wu 1999)."""
-    distribution, y = observed.predictive.distribution, observed.y[observed.elements]
-    if distribution.logcdf is None:
-        raise _without_cdf(distribution.name)
+    y = observed.y[observed.elements]
     logp = observed.logp(y[None])[0]
+    tails = _integrated_tails if observed.predictive.distribution.logcdf is None else _declared_tails
+    below, above, directions = tails(observed, logp, theta, basis)
+    step = np.maximum(RESPONSE_STEP * np.exp(np.minimum(below, above) - logp), np.spacing(np.abs(y)))
+    # A value at the very start of the support, as a waiting time of 0 is, stays there.
+    moves = ~np.isneginf(below)
+    return observed.only(moves).between(np.stack([y - step, y + step])[:, moves], directions[moves])
+
+
+def _declared_tails(observed: _Observed, logp: np.ndarray, theta: np.ndarray, basis: np.ndarray) -> _Tails:
+    """From the distribution's own CDF, given the log density `logp` (n,) of the responses."""
+    distribution, y = observed.predictive.distribution, observed.y[observed.elements]
     logcdf = observed.function(distribution.logcdf, y[None])
     below = logcdf.values(theta)
     above = np.log(-np.expm1(below))
@@ -188,10 +194,38 @@ def _by_cdf(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stenci
         logccdf = observed.only(far).function(distribution.logccdf, y[None, far])
         above[far] = logccdf.values(theta)
         directions[far] = np.exp(above - logp)[far, None] * _tail_slopes(logccdf, theta, basis)
-    step = np.maximum(RESPONSE_STEP * np.exp(np.minimum(below, above) - logp), np.spacing(np.abs(y)))
-    # A value at the very start of the support, as a waiting time of 0 is, stays there.
-    moves = ~np.isneginf(below)
-    return observed.only(moves).between(np.stack([y - step, y + step])[:, moves], directions[moves])
+    return below, above, directions
+
+
+def _integrated_tails(observed: _Observed, logp: np.ndarray, theta: np.ndarray, basis: np.ndarray) -> _Tails:
+    """From the density alone: dF / d theta is the integral of f times the score below y, or minus that above it."""
+    values, probabilities = _outcomes(observed, basis, observed.y.reshape(observed.predictive.shape))
+    is_below = values < observed.y[observed.elements]
+    below, above = (probabilities * is_below).sum(axis=0), (probabilities * ~is_below).sum(axis=0)
+    signed = np.where(below < above, -probabilities * is_below, probabilities * ~is_below)[..., None]
+    scores = observed.function(observed.predictive.distribution.logp, values).jacobian(theta, basis)
+    directions = np.where(signed == 0, 0.0, signed * scores.reshape(*values.shape, -1)).sum(axis=0)
+    below[np.minimum(below, above) == 0] = np.nan  # the rule does not reach past y
+    return np.log(below), np.log(above), directions / np.exp(logp)[:, None]
+
+
+def _outcomes(
+    observed: _Observed, basis: np.ndarray, through: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values (count, n) of the response and their probabilities, which add up to 1. See `quadrature_rule`."""
+    name, rule = observed.predictive.distribution.name, quadrature_rule(observed.predictive, through)
+    for level in range(MOST_LEVELS):
+        values, shares, size = [], [], 0
+        for nodes, widths in replace(rule, level=level).chunks():
+            size += nodes.size * basis.shape[1]
+            if size > MOST_WEIGHTS:
+                raise _refusal(f"{name!r} has too many rows and possible values to sum over")
+            values.append(nodes.reshape(len(nodes), -1)[:, observed.elements])
+            shares.append(widths.reshape(len(nodes), -1)[:, observed.elements] * np.exp(observed.logp(values[-1])))
+        probabilities = np.vstack(shares)
+        if np.abs(probabilities.sum(axis=0) - 1).max() < TOTAL_PROBABILITY_ERROR:
+            return np.vstack(values), probabilities
+    raise _refusal(f"the probabilities of {name!r} do not add up to 1, as when a density lacks its constant")
 
 
 def _by_mean(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil | None:
@@ -221,22 +255,9 @@ def _by_probabilities(observed: _Observed, theta: np.ndarray, basis: np.ndarray)
 
     So a dispersion or a cut point has a direction too, though it may not move the mean of y.
     """
-    distribution, rule = observed.predictive.distribution, quadrature_rule(observed.predictive)
-    for level in range(MOST_LEVELS):
-        counts, shares, size = [], [], 0
-        for nodes, widths in replace(rule, level=level).chunks():
-            size += nodes.size * basis.shape[1]
-            if size > MOST_WEIGHTS:
-                raise _refusal(f"{distribution.name!r} has too many rows and possible values to sum over")
-            counts.append(nodes.reshape(len(nodes), -1)[:, observed.elements])
-            shares.append(widths.reshape(len(nodes), -1)[:, observed.elements] * np.exp(observed.logp(counts[-1])))
-        probabilities = np.vstack(shares)
-        if np.abs(probabilities.sum(axis=0) - 1).max() < TOTAL_PROBABILITY_ERROR:
-            break
-    else:
-        raise _refusal(f"the probabilities of {distribution.name!r} do not add up to 1")
+    counts, probabilities = _outcomes(observed, basis)
     likely = np.flatnonzero(probabilities > NEGLIGIBLE_PROBABILITY)
-    logp = observed.function(distribution.logp, np.vstack(counts)).select(likely)
+    logp = observed.function(observed.predictive.distribution.logp, counts).select(likely)
     return Stencil(logp, (probabilities * observed.copies).reshape(-1, 1)[likely] * logp.jacobian(theta, basis))
 
 
@@ -245,7 +266,7 @@ def _stencil(fitted: Estimate, response: Response, basis: np.ndarray) -> Stencil
     if observed.predictive.discrete:
         stencil = _by_mean(observed, theta, basis) or _by_probabilities(observed, theta, basis)
     else:
-        stencil = _by_cdf(observed, theta, basis)
+        stencil = _by_quantile(observed, theta, basis)
     if not (np.isfinite(stencil.weights).all() and np.isfinite(stencil.logp.values(theta)).all()):
         raise _refusal(
             f"the density of {response.name!r} is not smooth at every observed value: one has a probability of its "
@@ -322,7 +343,15 @@ def _limits(
     lower, upper = (float(bound[element]) for bound in block.span)
     new_path = partial(profiler.path, function, lower, upper)
     modified = ModifiedRoot(profiler.regular, canonical, function, (lower, upper), new_path)
-    return [_limit_or_nan(modified, root, block.labels[element]) for root in (-z, z)]
+    try:
+        return [_limit_or_nan(modified, root, block.labels[element]) for root in (-z, z)]
+    except HigherMaximum as higher:
+        labels = block.estimate.target.problem.layout.labels
+        where = listing(f"{label} = {value:.6g}" for label, value in zip(labels, higher.theta, strict=True))
+        raise _refusal(
+            f"the likelihood is higher than this fit's at {where}",
+            "Fit again with those values as initvals=, or use method='profile'.",
+        ) from None
 
 
 def _limit_or_nan(modified: ModifiedRoot, z: float, label: str) -> float:
@@ -332,5 +361,3 @@ def _limit_or_nan(modified: ModifiedRoot, z: float, label: str) -> float:
         side = "upper" if z > 0 else "lower"
         warn(f"The {side} r* limit of {label} is NaN: {reason}. Use method='profile'.")
         return math.nan
-    except HigherMaximum:
-        raise _refusal("the likelihood has a higher maximum than this fit's", "method='profile' says where.") from None

@@ -1,11 +1,14 @@
 """r* limits against exact ones and closed forms, their invariances, and the fits that have none."""
 
+from collections import Counter
+
 import numpy as np
 import pymc as pm
 import pytest
 from scipy import optimize, special, stats
 
 import mapfit
+from mapfit.hessian.objective import TransformedDensity
 
 X, Y = np.arange(-2.0, 3.0), np.array([36.5, 37.5, 40.5, 41.5, 44.0])
 TIMES = np.array([20.0, 35.0, 50.0])
@@ -92,6 +95,72 @@ def test_an_infinite_truncation_limit_is_as_a_distant_one():
             pm.TruncatedNormal("y", pm.Flat("m"), pm.HalfFlat("s"), lower=-2.5, upper=upper, observed=y)
             found.append(mapfit.fit().conf_int(method="rstar"))
     np.testing.assert_allclose(*found, rtol=1e-5, equal_nan=False)
+
+
+def test_a_density_with_no_cdf_has_the_limits_of_one_that_has():
+    def logp(y, mu, sigma):
+        return pm.logp(pm.Normal.dist(mu, sigma), y)
+
+    with pm.Model():
+        pm.CustomDist("y", pm.Flat("intercept") + pm.Flat("slope") * X, pm.HalfFlat("sigma"), logp=logp, observed=Y)
+        found = mapfit.fit().conf_int(method="rstar")
+    np.testing.assert_allclose(found, line().conf_int(method="rstar"), rtol=1e-5, equal_nan=False)
+
+
+def test_a_skewed_location_is_near_the_exact_conditional_limits():
+    y, grid = np.array([0.3, 1.9, 0.8, 2.6]), np.linspace(-5, 5, 20001)
+    with pm.Model():
+        pm.SkewNormal("y", mu=pm.Flat("m"), sigma=1, alpha=4, observed=y)
+        found = limits(mapfit.fit(), "m")
+    # Given the residuals, a location's pivot has the normalised likelihood for its density (Fisher 1934).
+    mass = stats.skewnorm.pdf(y[:, None] - grid, 4).prod(axis=0).cumsum()
+    np.testing.assert_allclose(found, np.interp([0.025, 0.975], mass / mass[-1], grid), atol=2e-3)
+
+
+def test_a_ratio_of_exponential_means_is_near_the_limits_from_f():
+    other = np.array([4.0, 31.0, 9.0, 15.0, 2.0])
+    with pm.Model():
+        pm.Exponential("first", scale=pm.HalfFlat("a"), observed=TIMES)
+        pm.Exponential("second", scale=pm.HalfFlat("b"), observed=other)
+        found = limits(mapfit.fit(), "a / b")
+    np.testing.assert_allclose(found, TIMES.mean() / other.mean() / stats.f.ppf([0.975, 0.025], 6, 10), rtol=2e-3)
+
+
+def test_an_odds_ratio_has_its_closed_form():
+    trials, successes = np.array([10, 9]), np.array([7, 2])
+    with pm.Model():
+        pm.Binomial("y", trials, pm.Uniform("p", 0, 1, shape=2), observed=successes)
+        found = limits(mapfit.fit(), "logit(p[0]) - logit(p[1])")
+    best = successes / trials
+    estimate = special.logit(best) @ [1, -1]
+
+    def r_and_q(value):
+        base = optimize.brentq(lambda base: trials @ special.expit([base + value, base]) - successes.sum(), -20, 20)
+        p = special.expit([base + value, base])
+        drop = (stats.binom.logpmf(successes, trials, best) - stats.binom.logpmf(successes, trials, p)).sum()
+        q = (value - estimate) * np.sqrt((trials * best * (1 - best)).prod() / (trials @ (p * (1 - p))))
+        return np.sign(q) * np.sqrt(2 * drop), q
+
+    expected = [solved(r_and_q, -1.959964, -5, estimate - 0.1), solved(r_and_q, 1.959964, estimate + 0.1, 9)]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_an_interval_takes_under_twice_the_passes_of_a_profile(monkeypatch):
+    x = np.linspace(-1, 1, 15)
+    with pm.Model():
+        scale = pm.math.exp(pm.Flat("a") + pm.Flat("b") * x)
+        pm.Weibull("y", pm.HalfFlat("shape"), scale, observed=np.random.default_rng(2).weibull(1.5, 15))
+        fit = mapfit.fit()
+    evaluate, passes = TransformedDensity.evaluate, Counter()
+
+    def counted(*arguments):
+        passes[method] += 1
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(TransformedDensity, "evaluate", counted)
+    for method in ("profile", "rstar"):
+        fit.conf_int(method=method)
+    assert passes["profile"] < passes["rstar"] < 2 * passes["profile"]
 
 
 def test_a_far_outlier_keeps_its_direction():
@@ -196,8 +265,8 @@ REFUSED = {
     "summed out": lambda: pm.Normal("y", pm.Flat("m") + pm.Bernoulli("z", 0.5, shape=5), 2, observed=X),
     "multivariate": lambda: pm.MvNormal("y", pm.Flat("m") * np.ones(5), np.eye(5) + 1, observed=X),
     "dependent on": _chained,
-    "no CDF": lambda: pm.CustomDist("y", pm.Flat("m"), logp=lambda y, m: -((y - m) ** 2), observed=Y),
-    "not smooth|no CDF": lambda: pm.HurdleGamma("y", 0.5, 2, pm.HalfFlat("b"), observed=[0, 1.5, 2.0]),
+    "lacks its constant": lambda: pm.CustomDist("y", pm.Flat("m"), logp=lambda y, m: -((y - m) ** 2), observed=Y),
+    "not smooth|add up": lambda: pm.HurdleGamma("y", 0.5, 2, pm.HalfFlat("b"), observed=[0, 1.5, 2.0]),
 }
 
 
