@@ -691,7 +691,13 @@ class Fit:
         return report.fit_plot.fit_figure(panel, alpha, ax)
 
     def plot_estimates(
-        self, params: Any = None, *, method: str | Sequence[str] = "wald", alpha: float = 0.05, ax: Any = None
+        self,
+        params: Any = None,
+        *,
+        method: str | Sequence[str] = "wald",
+        alpha: float = 0.05,
+        ax: Any = None,
+        **options: Any,
     ) -> Figure:
         """A forest plot: each estimate with its limits.
 
@@ -703,6 +709,8 @@ class Fit:
             Any of the methods of `derived`. Several stand side by side.
         alpha : float
         ax : matplotlib.axes.Axes, optional
+        **options
+            For the method ``"bootstrap"``, the arguments of `bootstrap`, such as ``random_seed``.
 
         Examples
         --------
@@ -712,7 +720,7 @@ class Fit:
         >>> [text.get_text() for text in fit.plot_estimates(method=["wald", "profile"]).axes[0].get_yticklabels()]
         ['Intercept', 'dose']
         """
-        return report.forest.forest_figure(self._estimate, self.derived, params, method, alpha, ax)
+        return report.forest.forest_figure(self._estimate, self.derived, params, method, alpha, ax, options)
 
     def plot_profile(self, params: Any = None, *, alpha: float = 0.05, ax: Any = None) -> Figure:
         """The profile log-likelihood of each parameter, with Wald's quadratic and the profile limits.

@@ -1,13 +1,13 @@
 """A forest plot: each estimate with its limits, by one method or by several side by side."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from mapfit.errors import ModelError, check_alpha
+from mapfit.errors import ModelError, check_alpha, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.report.frames import parameter_estimates
 from mapfit.report.panels import GUIDE, POSTERIOR, PRIOR, PROFILE, WALD, label, legend, panels, wrapped
@@ -21,15 +21,24 @@ MARGINS = 1.2
 LABEL_WIDTH = 36
 _STYLES = ((PROFILE, "o"), (WALD, "s"), (POSTERIOR, "D"), (PRIOR, "^"), ("0.2", "v"), ("#CC79A7", "P"))
 
-type TableBy = Callable[[Any, float, str], pd.DataFrame]
+type TableBy = Callable[..., pd.DataFrame]
 
 
 def forest_figure(
-    fitted: Estimate, table_by: TableBy, params: Any, method: str | Sequence[str], alpha: float, ax: Any
+    fitted: Estimate,
+    table_by: TableBy,
+    params: Any,
+    method: str | Sequence[str],
+    alpha: float,
+    ax: Any,
+    options: Mapping[str, Any],
 ) -> Figure:
-    """The figure of `Fit.plot_estimates`. `table_by` is `Fit.derived`."""
+    """The figure of `Fit.plot_estimates`. `table_by` is `Fit.derived`, and `options` are its bootstrap's."""
     check_alpha(alpha)
-    tables = _tables(fitted, table_by, params, [method] if isinstance(method, str) else list(method), alpha)
+    methods = [method] if isinstance(method, str) else list(method)
+    if options and "bootstrap" not in methods:
+        raise ModelError(f"Only method='bootstrap' takes further arguments, but {listing(options)} was given.")
+    tables = _tables(fitted, table_by, params, methods, alpha, options)
     first = next(iter(tables.values()))
     names = parameter_estimates(fitted).printed_names
     labels = [wrapped(str(names.get(x, x)), LABEL_WIDTH) for x in first.index]
@@ -64,13 +73,16 @@ def forest_figure(
 
 
 def _tables(
-    fitted: Estimate, table_by: TableBy, params: Any, methods: list[str], alpha: float
+    fitted: Estimate, table_by: TableBy, params: Any, methods: list[str], alpha: float, options: Mapping[str, Any]
 ) -> dict[str, pd.DataFrame]:
     """By method, without the fixed parameters. Random effects are in the order of their estimates."""
     problem = fitted.target.problem
     what = list(problem.layout.columns) if params is None else params
     fixed = problem.layout.names(~fitted.target.free)
-    tables = {method: table_by(what, alpha, method).drop(index=list(fixed), errors="ignore") for method in methods}
+    tables = {}
+    for method in methods:
+        table = table_by(what, alpha, method, **(options if method == "bootstrap" else {}))
+        tables[method] = table.drop(index=list(fixed), errors="ignore")
     if not tables or any(table.empty for table in tables.values()):
         raise ModelError("There is nothing to plot. Give at least one method, and a quantity that is not fixed.")
     if not (isinstance(params, str) and params in problem.random):

@@ -74,3 +74,12 @@ def test_a_forest_of_methods_leaves_out_what_is_fixed():
     assert [text.get_text() for text in axis.get_yticklabels()] == ["Intercept", "group: b", "group: c", "alpha"]
     for bars, method in zip(axis.collections, ["wald", "profile"], strict=True):
         np.testing.assert_allclose(np.array(bars.get_segments())[..., 0], fit.conf_int(method=method).drop("beta[x]"))
+
+
+def test_a_forest_gives_its_options_to_the_bootstrap_alone():
+    fit = mapfit.fit(mapfit.regression("count ~ x", DATA, "poisson"))
+    bars = drawn(fit.plot_estimates, method=["wald", "bootstrap"], n=100, random_seed=1).collections[1]
+    expected = fit.conf_int(method="bootstrap", n=100, random_seed=1)
+    np.testing.assert_allclose(np.array(bars.get_segments())[..., 0], expected)
+    with pytest.raises(mapfit.ModelError, match="random_seed"):
+        fit.plot_estimates(random_seed=1)
