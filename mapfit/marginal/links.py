@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
-from mapfit.numerics.sparse_cholesky import Pattern, row_pairs
+from mapfit.numerics.sparse_cholesky import Pattern
+from mapfit.numerics.sparse_steps import row_pairs
 
 # A column of a design is dense if its products with the others come to over this many for each row of the design.
 DENSE_PRODUCTS = 2

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg, sparse
 
-from mapfit.numerics.sparse_cholesky import Factor, row_pairs
+from mapfit.numerics.sparse_cholesky import Factor
+from mapfit.numerics.sparse_steps import row_pairs
 
 # Dense work is done in pieces of this many numbers.
 PIECE = 2_000_000

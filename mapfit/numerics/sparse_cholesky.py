@@ -1,8 +1,9 @@
 """A positive definite matrix of a fixed sparse pattern: its factor, and its inverse on that pattern.
 
-Rounds of unlinked columns are eliminated by array operations, and LAPACK takes the dense corner that is left (see
-`elimination`). Takahashi's recurrence then gives just those entries of the inverse that the factor has, which are all
-that the gradient of a log determinant needs.
+The sparse columns, or the head, are eliminated in steps, and LAPACK takes the dense corner that is left (see
+`elimination`). The corner ends in a border: columns, such as REML's coefficients, that are linked with much of the
+head, and are left to BLAS. Takahashi's recurrence gives just those entries of the inverse that the factor has, which
+are all that the gradient of a log determinant needs.
 
 A few sums s = W u of many columns would make the matrix dense. They are kept as further columns instead: for
 H = T' A T with T = [I; W] and a sparse A, the matrix that is factorised is
@@ -12,7 +13,6 @@ H = T' A T with T = [I; W] and a sparse A, the matrix that is factorised is
 which has the determinant of H, up to its sign, and T H^-1 T' as the first block of its inverse.
 """
 
-import copy
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,61 +20,14 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from mapfit.numerics.dense_cholesky import DenseFactor, dense_factor
+from mapfit.numerics.dense_cholesky import DenseFactor, dense_factor, packed
 from mapfit.numerics.elimination import elimination_of
+from mapfit.numerics.sparse_steps import Chain, Round, Step
 
 # A round with more pairs of entries than this is taken in pieces, which bounds the memory that its arrays need.
 MOST_PAIRS = 2_000_000
 # A sum adds two rows and two columns to the matrix, each of which changes it by one rank.
 RANK_OF_A_SUM = 4
-
-
-def row_pairs(left: sparse.csr_array, right: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every pair of stored entries that share a row: the row, and the pair's places in the two matrices."""
-    left_rows = np.repeat(np.arange(left.shape[0]), np.diff(left.indptr))
-    counts = np.diff(right.indptr)[left_rows]
-    first = np.repeat(np.arange(len(left_rows)), counts)
-    second = np.arange(len(first)) - (np.cumsum(counts) - counts - right.indptr[left_rows])[first]
-    return left_rows[first], first, second
-
-
-def _with_data(template: sparse.sparray, data: np.ndarray) -> sparse.sparray:
-    """A matrix of the template's pattern, without the constructor's checks, which cost more than a small product."""
-    matrix = copy.copy(template)
-    matrix.data = data
-    return matrix
-
-
-class _Round:
-    """The indices for eliminating consecutive `columns` of a pattern, which are not linked to one another.
-
-    `diagonal` and `below` are their entries. Two entries (i, j) and (k, j) of one column meet at the entry (i, k).
-    `pairs` has a row for each (i, j) and a column for each of the `targets` (i, k), and `partners` says which (k, j).
-    """
-
-    def __init__(self, pattern: "Pattern", first: int, end: int) -> None:
-        self.columns = slice(first, end)
-        starts = pattern.starts[first : end + 1]
-        self.diagonal = starts[:-1]
-        self.below = np.delete(np.arange(starts[0], starts[-1]), self.diagonal - starts[0])
-        counts = np.diff(starts) - 1
-        self.owners = np.repeat(np.arange(end - first), counts)
-        rows = pattern.head_keys[self.below] % pattern.width
-        ends = np.concatenate([[0], np.cumsum(counts)])
-        self.upper = sparse.csr_array((np.ones(len(rows)), rows - end, ends), (end - first, pattern.width - end))
-        self.lower = self.upper.T
-        _, own, partners = row_pairs(self.upper, self.upper)
-        met = pattern.locate(rows[own], rows[partners])
-        is_target = np.zeros(pattern.n_entries, bool)
-        is_target[met] = True
-        self.targets = np.flatnonzero(is_target)
-        self.shares = 1 / pattern.multiplicity[self.targets]
-        self.partners = partners.astype(np.int32)
-        numbers = np.empty(pattern.n_entries, np.int32)
-        numbers[self.targets] = np.arange(len(self.targets))
-        layout = numbers[met], np.concatenate([[0], np.cumsum(counts[self.owners])]).astype(np.int32)
-        self.pairs = sparse.csr_array((np.ones(len(met), bool), *layout), (len(rows), len(self.targets)))
-        self.pairs_transposed = self.pairs.T
 
 
 class Pattern:
@@ -103,14 +56,18 @@ class Pattern:
         tie_rows = ties.row + size + self.n_sums
         rows, columns = np.concatenate([rows, tie_rows]), np.concatenate([columns, ties.col])
         self.independent = len(dense) < 2 and bool((rows == columns).all())  # whether the matrix is diagonal
-        plan = elimination_of(self.width, rows, columns, np.concatenate([dense, np.arange(size, self.width)]))
+        plan = elimination_of(self.width, rows, columns, dense, 2 * self.n_sums)
         self.order = plan.order
         self.place = np.empty(self.width, np.intp)
         self.place[self.order] = np.arange(self.width)
         self.corner = plan.ends[-1] if plan.ends else 0  # its first column
 
+        self.n_border = plan.n_border
+
         below = self.place[plan.columns] * self.width + self.place[plan.rows]
-        self.head_keys = np.sort(np.concatenate([below, np.arange(self.corner) * (self.width + 1)]))
+        keys = np.arange(self.corner)[:, None] * self.width + np.arange(self.width - self.n_border - 1, self.width)
+        keys[:, 0] = np.arange(self.corner) * (self.width + 1)
+        self.head_keys = np.sort(np.concatenate([below, keys.ravel()]), kind="stable")
         head_counts = np.bincount(self.head_keys // self.width)
         # The first entry of each column, which is on the diagonal.
         self.starts = np.cumsum(np.concatenate([[0], head_counts, np.arange(self.width - self.corner, 0, -1)]))
@@ -121,9 +78,20 @@ class Pattern:
         self.multiplicity[self.starts[:-1]] = 1.0
         self._tie_entries = self.find(tie_rows, ties.col)
         self._tie_values = ties.data
-        pieces = np.flatnonzero(np.diff(np.cumsum(head_counts**2) // MOST_PAIRS)) + 1
+        # The border's entries in each column before it, (width - n_border, n_border).
+        self.border = self.starts[1 : self.width - self.n_border + 1, None] + np.arange(-self.n_border, 0)
+        pieces = np.flatnonzero(np.diff(np.cumsum((head_counts - self.n_border) ** 2) // MOST_PAIRS)) + 1
         edges = np.unique([0, *plan.ends, *pieces]).tolist()
-        self.rounds = [_Round(self, first, end) for first, end in itertools.pairwise(edges)]
+        self.steps: list[Step] = [Chain(self, 0, self.corner)] if plan.is_chain else []
+        if not plan.is_chain:
+            self.steps += [Round(self, first, end) for first, end in itertools.pairwise(edges)]
+
+    @cached_property
+    def sparse_entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The head's entries below the diagonal and outside the border, with their rows and columns."""
+        entries = np.concatenate([self.starts[:0], *(step.below for step in self.steps)])
+        columns, rows = np.divmod(self.head_keys[entries], self.width)
+        return entries, rows, columns
 
     def find(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The entries for pairs of original positions, with -1 for a pair that is outside the pattern."""
@@ -158,18 +126,25 @@ class Pattern:
             return None
         work = entries.copy()
         work[self._tie_entries] = self._tie_values
-        multipliers = []
-        for step in self.rounds:
-            pivots = work[step.diagonal]
-            if not pivots.min() > 0:
+        steps = []
+        for step in self.steps:
+            multipliers = step.eliminate(work)
+            if multipliers is None:
                 return None
-            below = work[step.below]
-            multipliers.append(below / pivots[step.owners])
-            if len(below):
-                pairs = _with_data(step.pairs_transposed, multipliers[-1].take(step.partners))
-                work[step.targets] -= step.shares * (pairs @ below)
-        corner = dense_factor(work[self.starts[self.corner] :], self.width - self.corner, self.n_sums)
-        return None if corner is None else Factor(self, work[self.starts[: self.corner]], multipliers, corner)
+            if len(multipliers):
+                steps.append((step, multipliers))
+        head = self.corner
+        pivots = work[self.starts[:head]]
+        border = np.zeros((head, self.n_border))
+        if border.size:
+            x = np.concatenate([work[self.border], np.zeros((self.n_border,) * 2)])
+            for step, multipliers in steps:
+                step.forward(multipliers, x)
+            border = x[:head] / pivots[:, None]
+            work[self.border[head:]] = x[head : len(self.border)]
+            work[self.starts[len(self.border)] :] -= packed(border.T @ x[:head])
+        corner = dense_factor(work[self.starts[head] :], self.width - head, self.n_sums)
+        return None if corner is None else Factor(self, pivots, steps, border, corner)
 
 
 def dense_pattern(size: int) -> Pattern:
@@ -181,12 +156,14 @@ def dense_pattern(size: int) -> Pattern:
 class Factor:
     """A = L diag(D, M) L', in the pattern's order, where L is unit lower triangular, D is diagonal and M is dense.
 
-    `head_pivots` is D, `multipliers` has the entries of L for each round, and `corner` is the factor of M.
+    `head_pivots` is D, and `corner` is the factor of M. L is in `steps`, which pairs the steps that have any entries
+    with their values, and in `border`, (head, n_border).
     """
 
     pattern: Pattern
     head_pivots: np.ndarray
-    multipliers: list[np.ndarray]
+    steps: list[tuple[Step, np.ndarray]]
+    border: np.ndarray
     corner: DenseFactor
 
     @property
@@ -200,45 +177,45 @@ class Factor:
         pivots = np.concatenate([self.head_pivots, self.corner.lower.diagonal() ** 2])
         return pivots[self.pattern.place[: self.pattern.size]]
 
-    @cached_property
-    def _triangles(self) -> list[tuple[slice, sparse.sparray, sparse.sparray]]:
-        """For each round that has any: its columns, their entries of L, and the transpose of those."""
-        return [
-            (step.columns, _with_data(step.lower, data), _with_data(step.upper, data))
-            for step, data in zip(self.pattern.rounds, self.multipliers, strict=True)
-            if len(data)
-        ]
-
     def solve(self, right: np.ndarray) -> np.ndarray:
         """A^-1 times a vector or a matrix, in the original order. It may have rows for the pattern's sums too."""
         pattern = self.pattern
         places = pattern.place[: len(right)]
         x = np.zeros((pattern.width, *right.shape[1:]))
         x[places] = right
-        for columns, lower, _ in self._triangles:
-            x[columns.stop :] -= lower @ x[columns]
-        x[: pattern.corner].T[...] /= self.head_pivots
+        for step, multipliers in self.steps:
+            step.forward(multipliers, x)
+        head = x[: pattern.corner]
+        x[len(pattern.border) :] -= self.border.T @ head
+        head.T[...] /= self.head_pivots
+        return self._backward(x)[places]
+
+    def _backward(self, x: np.ndarray) -> np.ndarray:
+        """L^-T diag(I, M^-1) x, in place and in the factor's order."""
+        pattern = self.pattern
         x[pattern.corner :] = self.corner.solve(x[pattern.corner :])
-        for columns, _, upper in reversed(self._triangles):
-            x[columns] -= upper @ x[columns.stop :]
-        return x[places]
+        if pattern.n_border:
+            x[: pattern.corner] -= np.dot(self.border, x[len(pattern.border) :])
+        for step, multipliers in reversed(self.steps):
+            step.backward(multipliers, x)
+        return x
 
     @cached_property
     def inverse(self) -> np.ndarray:
-        """The entries of S = A^-1 on the pattern. From the last column j to the first, with sums over k > j,
-
-            S_ij = -sum_k S_ik L_kj  (i > j),    S_jj = 1 / D_j - sum_k S_kj L_kj.
-
-        See Erisman and Tinney (1975), Communications of the ACM 18, 177-179.
-        """
-        pattern = self.pattern
-        result = np.empty(pattern.n_entries)
-        result[pattern.starts[pattern.corner] :] = self.corner.inverse()
-        for step, data in zip(pattern.rounds[::-1], self.multipliers[::-1], strict=True):
-            below = -(_with_data(step.pairs, data.take(step.partners)) @ result[step.targets])
-            result[step.below] = below
-            corrections = np.bincount(step.owners, below * data, len(step.diagonal))
-            result[step.diagonal] = 1 / self.head_pivots[step.columns] - corrections
+        """The entries of S = A^-1 on the pattern, by the recurrence in `sparse_steps`."""
+        pattern, head = self.pattern, self.pattern.corner
+        result = np.zeros(pattern.n_entries)
+        result[pattern.starts[head] :] = self.corner.inverse()
+        diagonal = 1 / self.head_pivots
+        if self.border.size:
+            at_border = self._backward(np.eye(pattern.width, pattern.n_border, -len(pattern.border)))
+            result[pattern.border[:head]] = at_border[:head]
+            entries, rows, columns = pattern.sparse_entries
+            result[entries] = -np.einsum("ij,ij->i", at_border.take(rows, axis=0), self.border.take(columns, axis=0))
+            diagonal -= np.einsum("ij,ij->i", at_border[:head], self.border)
+        result[pattern.starts[:head]] = diagonal
+        for step, multipliers in reversed(self.steps):
+            step.invert(multipliers, result)
         return result
 
     def inverse_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -257,8 +234,9 @@ class Factor:
         pattern = self.pattern
         columns, rows = np.divmod(pattern.head_keys, pattern.width)
         values = np.ones(len(rows))
-        for step, data in zip(pattern.rounds, self.multipliers, strict=True):
-            values[step.below] = data
+        values[pattern.border[: pattern.corner]] = self.border
+        for step, multipliers in self.steps:
+            values[step.below] = multipliers
         head = sparse.csr_array((values * np.sqrt(self.head_pivots)[columns], (rows, columns)), (pattern.width,) * 2)
         corner = sparse.block_diag([sparse.csr_array((pattern.corner,) * 2), self.corner.lower], format="csr")
         return sparse.csr_array(head[: pattern.size, : pattern.size] + corner)[pattern.place[: pattern.size]]

@@ -17,7 +17,14 @@ EDGES = {
     "nested": (i[50:], i[50:] % 50),
     "crossed": (rng.integers(100, N, 3000), rng.integers(100, size=3000)),
     "grid": (np.r_[i[1:], i[20:]], np.r_[i[:-1], i[:-20]]),
+    "interleaved chains": (i[7:], i[:-7]),
+    "ring": (i, (i + 1) % N),
 }
+# Each again with a border: three columns that are linked with half of the others, or all.
+for name, (rows, columns) in list(EDGES.items()):
+    linked = np.r_[i[3:], i[3::2], i[4::2]]
+    border = np.repeat([0, 1, 2], [len(i[3:]), len(i[3::2]), len(i[4::2])])
+    EDGES[f"{name} with a border"] = np.r_[rows, linked], np.r_[columns, border]
 
 
 def laplacian(name):
@@ -50,13 +57,16 @@ def test_factor_solve_and_inverse(name, monkeypatch):
     matrix = laplacian(name) + np.diag(np.linspace(0.1, 1, N))
     factor = factorised(matrix)
     assert factor.pattern.corner > N / 2
+    assert factor.pattern.n_border == 3 * ("border" in name)
+    assert len(factor.steps) == 1 or "chain" not in name
+    np.testing.assert_allclose(factor.inverse, np.linalg.inv(matrix)[factor.pattern.positions], atol=1e-9)
     check(factor, matrix)
     np.testing.assert_allclose((factor.root @ factor.root.T).toarray(), matrix, atol=1e-11)
     check(factorised(matrix, dense=i[::7]), matrix)
     assert factorised(matrix - np.eye(N)) is None
 
 
-@pytest.mark.parametrize("name", ["chain", "grid"])
+@pytest.mark.parametrize("name", ["chain", "grid", "nested with a border"])
 def test_sums_complete_a_singular_matrix(name):
     sums = np.array([np.ones(N), np.linspace(-1, 2, N)])
     precisions = np.array([3.0, 0.5])
