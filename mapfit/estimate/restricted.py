@@ -40,6 +40,8 @@ LONGEST_STEP = 0.5
 COVARIANCE_ROUNDING = 1e-13
 # A variance that changes by less than this share along an irregular direction is constant along it.
 CONSTANT_VARIANCE = 1e-3
+# A log-likelihood that changes by this much when a variance is quartered plainly depends on it.
+PLAIN_CHANGE = 1e-3
 
 # Maximises a target from start values (p,), which are NaN where there is none.
 type Maximiser = Callable[[Target, np.ndarray], "Estimate"]
@@ -161,29 +163,28 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
         fitted = _with_coefficients(target, variances)
     assert fitted.restricted is not None
     if not fitted.converged or fitted.diagnosis.unidentified.any() or not fitted.restricted.inflation < NEARLY_ALIASED:
-        mle = maximise(plain, initvals)
-        _require_coefficients(mle, integrated)
-        _refuse_absorbed(variances, mle)
+        _require_coefficients(maximise(plain, initvals), integrated)
+    _refuse_absorbed(variances, plain, np.where(integrated, fitted.theta, variances.path[0]))
     return fitted
 
 
-def _refuse_absorbed(variances: "Estimate", mle: "Estimate") -> None:
-    """Refuse a parameter that the full likelihood depends on, and the restricted one does not.
+def _refuse_absorbed(variances: "Estimate", plain: Target, start: np.ndarray) -> None:
+    """Refuse a parameter that the full likelihood of `plain` depends on, and the restricted one does not.
 
-    A search along it follows rounding, so it is probed at the start, where the variances have ordinary sizes.
+    A search along it follows rounding, so it is probed at the `start`, where the variances have ordinary sizes.
     """
-    target, start = variances.target, variances.path[0]
-    suspects = (variances.diagnosis.diverging | variances.diagnosis.unidentified) & ~mle.diagnosis.unidentified
-    level = target.density.evaluate(start, 0).value
-    absorbed = []
-    for position in np.flatnonzero(suspects).tolist():
+
+    def change(target: Target, position: int) -> float:
         moved = start.copy()
         moved[position] = start[position] / 2 if start[position] else 1 / 2
-        if abs(target.density.evaluate(moved, 0).value - level) < SAME_MAXIMUM:
-            absorbed.append(position)
+        return abs(target.density.evaluate(moved, 0).value - target.density.evaluate(start, 0).value)
+
+    diagnosis = variances.diagnosis
+    suspects = np.flatnonzero(diagnosis.diverging | diagnosis.unidentified | diagnosis.on_boundary).tolist()
+    absorbed = [j for j in suspects if change(variances.target, j) < SAME_MAXIMUM and change(plain, j) > PLAIN_CHANGE]
     if absorbed:
         raise ModelError(
-            f"The restricted likelihood (REML) does not depend on {listing(target.problem.layout.names(absorbed))}: "
+            f"The restricted likelihood (REML) does not depend on {listing(plain.problem.layout.names(absorbed))}: "
             "the coefficients absorb all that it describes, as when a factor is both a fixed and a random term. Drop "
             "one of the two."
         )
