@@ -4,12 +4,13 @@ import numpy as np
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.tracing.inlining import inlined
-from mapfit.graph.tracing.summands import summands
+from mapfit.graph.tracing.summands import Summand, summands
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
+from mapfit.marginal.squares import shortened
 from mapfit.marginal.sums import with_sums_apart
 from mapfit.marginal.terms import EffectTerm
 from mapfit.marginal.whitened import dense_covariances
@@ -69,7 +70,8 @@ def _row_integrand(joint: JointDensity, effects: np.ndarray) -> RowIntegrand:
     """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
     is_effect = np.isin(np.arange(joint.problem.layout.size), effects)
     pieces = [piece for term in joint.terms for piece in summands(term.function.program, term.weights)]
-    programs, sums = with_sums_apart([inlined(piece.program, is_effect) for piece in pieces], is_effect)
+    pieces = [shortened(Summand(inlined(program, is_effect), weights), is_effect) for program, weights in pieces]
+    programs, sums = with_sums_apart([piece.program for piece in pieces], is_effect)
     known = {term.function.program: term.function for term in joint.terms}
     terms = [
         EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums)

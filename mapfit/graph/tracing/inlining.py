@@ -81,7 +81,7 @@ def _as_affine(stage: RowStage, reached: list[bool], marked: np.ndarray) -> _Aff
     parts = []
     for slot in slots:
         derivative = slope(stage.expression, slot)
-        separated = None if derivative is None else _separated(derivative)
+        separated = None if derivative is None else separated_form(derivative)
         if separated is None or any(is_marked(x) for scalar, _ in separated for x in inputs_in(scalar)):
             return None
         linear = stage.inputs[slot.slot]
@@ -112,7 +112,7 @@ def _with_narrow_inputs_shared(stage: RowStage, slots: set[Node]) -> RowStage:
     return substituted(replace(stage, data=tuple(data), inputs=tuple(inputs)), replacements)
 
 
-def _separated(x: Node) -> Separated | None:
+def separated_form(x: Node) -> Separated | None:
     """`x` as a sum of shared factors times data, or None if it is not a short one."""
     if not x.rows:
         return [(x, ONE)]
@@ -131,7 +131,7 @@ def _separated(x: Node) -> Separated | None:
 def _sum_of_products(products: list[list[Node]]) -> Separated | None:
     by_scalar: dict[Node, Node] = {}
     for factors in products:
-        choices = [separated for separated in map(_separated, factors) if separated is not None]
+        choices = [separated for separated in map(separated_form, factors) if separated is not None]
         if len(choices) < len(factors):
             return None
         for choice in itertools.product(*choices):
