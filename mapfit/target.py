@@ -10,7 +10,7 @@ from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.constrained import ConstrainedTransform
-from mapfit.hessian.density import density_of
+from mapfit.hessian.density import JointDensity, density_of
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
@@ -150,11 +150,17 @@ class Target:
         """The same target on a problem that differs in its data or its weights."""
         if problem.layout.shapes != self.problem.layout.shapes:
             raise ModelError("The new data change the shape of a parameter. Declare and fit a new model instead.")
+        if isinstance(self.full, JointDensity) and not _is_marginal(problem):
+            return replace(self, full=self.full.on(problem))
         return replace(self, full=_density(problem))
 
 
+def _is_marginal(problem: Problem) -> bool:
+    return bool(problem.random or problem.integrated_coefficients)
+
+
 def _density(problem: Problem) -> LogDensity:
-    return marginal_density_of(problem) if problem.random or problem.integrated_coefficients else density_of(problem)
+    return marginal_density_of(problem) if _is_marginal(problem) else density_of(problem)
 
 
 def _rebuilt(problem: Problem, priors: bool, fixed_values: np.ndarray, reml: tuple[int, ...]) -> Target:

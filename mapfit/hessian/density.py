@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from mapfit.graph.expression import algebra
 from mapfit.graph.expression.node import MINUS_INFINITY, ZERO, Node, walk
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Program, with_expression
+from mapfit.graph.tracing.retrace import Retracer, Trace
 from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
@@ -57,6 +58,7 @@ class JointDensity:
     rows: RowMap
     bounds: Bounds
     constraints: tuple[tuple[Program, Requirement], ...]
+    retracer: Retracer = field(default_factory=Retracer)  # shared with its densities on other data
 
     differenced_hessian: ClassVar[bool] = False
     latents: ClassVar[Mapping[str, VectorFunction]] = MappingProxyType({})
@@ -90,13 +92,27 @@ class JointDensity:
         """The elements of all the terms, without their weights."""
         return np.concatenate([term.function.values(theta) for term in self.terms])
 
-    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
-        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
+    def function(
+        self, graph: Variable, data: Mapping[Variable, Any] | None = None, retracer: Retracer | None = None
+    ) -> Function:
+        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`.
+
+        A caller that asks for one graph on many data sets passes the same `retracer` each time.
+        """
         self.problem.refuse_summed(graph, "This quantity")
         folder = self.problem.folder()
         if data is not None:
             folder = Folder({**folder.values, **data}, folder.columns, self.problem.start)
-        return Function(trace(folder, graph, self.problem.known_positive(self.bounds.lower)))
+        positive = self.problem.known_positive(self.bounds.lower)
+        if retracer is None:
+            return Function(trace(folder, graph, positive))
+        return Function(retracer.run(folder, lambda _, traced: traced(graph, positive, None)))
+
+    def on(self, problem: Problem) -> "JointDensity":
+        """`density_of` the same model with other data or weights, which is traced again only if that could differ."""
+        if problem.summed:  # its graphs are written for its own data
+            return density_of(problem)
+        return replace(self.retracer.run(problem.folder(), partial(_density, problem)), retracer=self.retracer)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term."""
@@ -233,6 +249,10 @@ def _rare_rows(function: Function, chosen: np.ndarray) -> np.ndarray:
 def density_of(problem: Problem) -> JointDensity:
     """Trace every term of a problem. The supports that the graph reveals, such as a Flat sigma's, become bounds."""
     folder = problem.folder()
+    return _density(problem, folder, partial(trace, folder))
+
+
+def _density(problem: Problem, folder: Folder, trace_term: Trace) -> JointDensity:
     terms, rows = problem.terms(folder)
     if problem.weights is not None:
         terms = tuple(_without_zero_weights(term, rows, problem.weights) for term in terms)
@@ -245,7 +265,7 @@ def density_of(problem: Problem) -> JointDensity:
         traced = []
         for term in terms:
             with explained(term.name):
-                program = trace(folder, term.graph, positive, term.elements)
+                program = trace_term(term.graph, positive, term.elements)
             traced.append((term, program, list(_tighten(bounds, term, program, rows, problem))))
         if np.array_equal(positive, problem.known_positive(bounds.lower)):
             break

@@ -135,7 +135,7 @@ def check_response(term: DeclaredTerm, structure: Structure, folder: Folder) -> 
     if values.dtype.kind == "f":
         wrong = np.isinf(values)
         if term.response is not None and not term.response.dtype.startswith("float"):
-            wrong |= np.mod(values, 1) > 0
+            wrong |= np.floor(values) < values
         if wrong.any():
             first = tuple(np.argwhere(np.atleast_1d(wrong))[0])
             raise ModelError(

@@ -1,6 +1,8 @@
 """Constant folding and shape inference: every shape in a graph, and every value that the data alone decide."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -74,6 +76,9 @@ def blank(shape: tuple[int, ...], value: ArrayLike = 0) -> np.ndarray:
     return np.broadcast_to(value, shape)
 
 
+_broadcast_shapes = lru_cache(maxsize=256)(np.broadcast_shapes)
+
+
 class Folder:
     """Evaluates what depends on the data alone, once, and follows the parameters through the rest.
 
@@ -91,11 +96,20 @@ class Folder:
         self.values: dict[Variable, Any] = dict(data)
         self.columns = dict(columns or {})
         self.shapes = {x: np.shape(v) for x, v in (*self.values.items(), *self.columns.items())}
+        self.sample = sample
         self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
         self.ragged: set[Variable] = set()  # whose shapes may move with the parameters, and are known at the sample
         self.extremes: list[Apply] = []  # the maxima and minima along an axis of what moves with the parameters
         self.factors: list[Variable] = []  # the lower Cholesky factors that move with the parameters
         self._computed: dict[tuple, list[Any]] = {}
+
+    def copy(self) -> "Folder":
+        """A plain folder that knows what this one does, and learns apart from it."""
+        other = Folder({})
+        for name in vars(other).keys() - {"values"}:
+            setattr(other, name, copy(getattr(self, name)))
+        other.values.update(self.values)
+        return other
 
     def varies(self, x: Variable) -> bool:
         """Whether a variable that has been learnt depends on the parameters."""
@@ -103,6 +117,8 @@ class Folder:
 
     def learn(self, outputs: Sequence[Variable]) -> None:
         """Fill in `shapes` for `outputs` and their ancestors, `values` for the fixed, and `columns` for parameters."""
+        if all(x in self.shapes for x in outputs):
+            return
         with np.errstate(all="ignore"):
             for step in toposort(outputs, blockers=self.shapes):
                 self._learn_roots(step.inputs)
@@ -139,19 +155,28 @@ class Folder:
                 self.shapes[x] = () if isinstance(self.values[x], slice) else np.shape(self.values[x])
 
     def _learn(self, step: Apply) -> None:
-        op, inputs = step.op, step.inputs
-        second = isinstance(scalar_op_of(op), Second)
-        reads_only_a_shape = isinstance(op, Shape | Shape_i) or (second and not self.varies(inputs[1]))
-        if reads_only_a_shape and inputs[0] not in self.ragged:
-            self._store(step, self.run(step, [blank(self.shapes[inputs[0]])]))
-        elif not any(map(self.varies, inputs)):
-            # PyMC repeats itself, and gammaln of a million counts is worth computing only once.
-            key = (op, *(self._identity(self.values[x]) for x in inputs))
-            if key not in self._computed:
-                self._computed[key] = self.run(step, [])
-            self._store(step, self._computed[key])
+        if self._reads_only_a_shape(step) or not any(map(self.varies, step.inputs)):
+            self.fold(step)
         else:
             self._learn_varying(step)
+
+    def _reads_only_a_shape(self, step: Apply) -> bool:
+        """Whether a node needs no more of its first input than a shape that is known, and nothing else that varies."""
+        if type(scalar_op_of(step.op)) is Second:
+            return not self.varies(step.inputs[1]) and step.inputs[0] not in self.ragged
+        return type(step.op) in (Shape, Shape_i) and step.inputs[0] not in self.ragged
+
+    def fold(self, step: Apply) -> None:
+        """Compute the outputs of a node that does not depend on the parameters, from the values that it reads now."""
+        if self._reads_only_a_shape(step):
+            self._store(step, self.run(step, [blank(self.shapes[step.inputs[0]])]))
+            return
+        # PyMC repeats itself, and gammaln of a million counts is worth computing only once.
+        inputs = [self.values[x] for x in step.inputs]
+        key = (step.op, *map(self._identity, inputs))
+        if key not in self._computed:
+            self._computed[key] = self.run(step, inputs)
+        self._store(step, self._computed[key])
 
     def _may_change_shape(self, step: Apply) -> bool:
         """Whether the shapes of a node's outputs may depend on the parameters, as that of ``x[x > a]`` does."""
@@ -169,6 +194,9 @@ class Folder:
         return type(op) in _SIZED_FROM and any(map(self.varies, inputs[_SIZED_FROM[type(op)] :]))
 
     def _learn_varying(self, step: Apply) -> None:
+        if type(step.op) is Elemwise and not self.ragged:  # most nodes are these, and none of what follows applies
+            self.shapes.update(zip(step.outputs, self._output_shapes(step), strict=True))
+            return
         if isinstance(step.op, CAReduce) and isinstance(step.op.scalar_op, Maximum | Minimum):
             self.extremes.append(step)
         if isinstance(step.op, Cholesky) and step.op.lower:
@@ -198,7 +226,7 @@ class Folder:
     def _output_shapes(self, step: Apply) -> list[tuple[int, ...]]:
         op, shapes = step.op, [self.shapes[x] for x in step.inputs]
         if isinstance(op, ELEMENTWISE):
-            return [shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)] * len(step.outputs)
+            return [_broadcast_shapes(*shapes)] * len(step.outputs)
         if isinstance(op, (CheckAndRaise, special.Softmax, special.LogSoftmax, *UPDATES, *PASS_THROUGH)):
             return shapes[:1]
         if isinstance(op, CAReduce | special.LogSumExp):
@@ -208,7 +236,7 @@ class Folder:
             (*batch_a, rows, inner_a), (*batch_b, inner_b, columns) = shapes
             if inner_a != inner_b:
                 raise ValueError(f"a matrix with {inner_a} columns multiplies one with {inner_b} rows")
-            return [(*np.broadcast_shapes(tuple(batch_a), tuple(batch_b)), rows, columns)]
+            return [(*_broadcast_shapes(tuple(batch_a), tuple(batch_b)), rows, columns)]
         count = self.moved_inputs(step)
         if count:
             return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]

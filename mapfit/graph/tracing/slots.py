@@ -1,5 +1,6 @@
 """The data columns and linear inputs of one stage, each stored once."""
 
+import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
@@ -57,6 +58,21 @@ def _memory(array: np.ndarray) -> tuple:
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype.kind
 
 
+def leaf_for(values: np.ndarray, slot: int) -> Node:
+    """All that an expression knows of a column: its one value, or else its `slot`, its sign and if it is finite."""
+    low, high = float(values.min()), float(values.max())
+    if low == high or values.ndim == 0:
+        return constant(low)
+    return data_slot(
+        slot, sign=sign_of_range(low, high), finite=math.isfinite(high - low), boolean=values.dtype == bool
+    )
+
+
+def as_column(values: np.ndarray) -> np.ndarray:
+    """A column as kernels take it."""
+    return np.ascontiguousarray(values, bool if values.dtype == bool else float)
+
+
 class Slots:
     """Turns arrays into the leaves of an expression over `size` rows."""
 
@@ -95,13 +111,10 @@ class Slots:
         return self._leaves[key][0]
 
     def _new_column(self, values: np.ndarray) -> Node:
-        low, high = float(values.min()), float(values.max())
-        if low == high or values.ndim == 0:
-            return constant(low)
-        boolean = values.dtype == bool
-        self.data.append(np.ascontiguousarray(values, bool if boolean else float))
-        finite = bool(np.isfinite(high - low))
-        return data_slot(len(self.data) - 1, sign=sign_of_range(low, high), finite=finite, boolean=boolean)
+        leaf = leaf_for(values, len(self.data))
+        if leaf.op == "data":
+            self.data.append(as_column(values))
+        return leaf
 
     def element(self, source: int, columns: np.ndarray, sign: int, finite: bool) -> Node:
         """A leaf for one element of a source (see `program`): at one position, or at one for each row."""
@@ -123,7 +136,7 @@ class Slots:
             kept = (weights, columns)
             weights = np.asarray(weights, float)
             unusable = np.zeros(())
-            if not np.isfinite((weights @ np.ones(weights.shape[-1])).sum()):
+            if not math.isfinite((weights @ np.ones(weights.shape[-1])).sum()):
                 # The fault moves to a column of its own, where it is reported only if its row uses it.
                 unusable = np.where(np.isfinite(weights).all(axis=-1), 0.0, np.nan)
                 weights = np.where(np.isfinite(weights), weights, 0.0)
@@ -145,10 +158,13 @@ class Slots:
         first = columns.min()
         width = columns.shape[1]
         span = np.arange(first, columns.max() + 1)
-        entries = np.broadcast_to(weights, columns.shape).flatten(), (columns - first).ravel()
-        matrix = sparse.csr_array((*entries, np.arange(self.size + 1) * width), (self.size, len(span)))
-        dense = self.size * len(span) <= SMALL_MATRIX or len(span) <= LEAST_SPARSITY * width
-        return Linear(source, span, matrix.toarray() if dense else matrix)
+        shape = (self.size, len(span))
+        entries = (weights + np.zeros(columns.shape)).ravel()
+        if math.prod(shape) <= SMALL_MATRIX or len(span) <= LEAST_SPARSITY * width:
+            places = columns + (np.arange(self.size) * len(span) - first)[:, None]
+            return Linear(source, span, np.bincount(places.ravel(), entries, math.prod(shape)).reshape(shape))
+        starts = np.arange(self.size + 1) * width
+        return Linear(source, span, sparse.csr_array((entries, (columns - first).ravel(), starts), shape))
 
     def _input(self, linear: Linear, rows: bool, sign: int = Sign.UNKNOWN, finite: bool = True) -> Node:
         self.inputs.append(linear)

@@ -8,6 +8,7 @@ read parameters.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
@@ -40,10 +41,17 @@ from mapfit.graph.tracing.support import hidden_checks
 LARGEST_COPIED_SUM = 1_000_000
 
 
-def trace(folder: Folder, output: Variable, positive: np.ndarray, elements: np.ndarray | None = None) -> Program:
+def trace(
+    folder: Folder,
+    output: Variable,
+    positive: np.ndarray,
+    elements: np.ndarray | None = None,
+    tracer: Callable[..., "RowTracer"] | None = None,
+) -> Program:
     """The program whose rows are the flattened elements of `output`, or those of them listed in `elements`.
 
-    `positive`, of shape (parameters,), marks the parameters that are known to be positive.
+    `positive`, of shape (parameters,), marks the parameters that are known to be positive. `tracer` takes the place
+    of `RowTracer` for the last stage.
     """
     if not has_real_elements(output):
         raise ModelError(
@@ -53,7 +61,7 @@ def trace(folder: Folder, output: Variable, positive: np.ndarray, elements: np.n
     folder.learn([output])
     stages = EarlierStages(folder, positive)
     stages.replaced.update(gaussian_forms(folder, output))
-    last = RowTracer(stages, output, elements).stage()
+    last = (tracer or RowTracer)(stages, output, elements).stage()
     return (*stages.done, last)
 
 

@@ -1,0 +1,117 @@
+"""A trace that is used again must give each data set the density that a trace of its own gives."""
+
+import gc
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+import mapfit
+from mapfit.graph.tracing import retrace
+from mapfit.hessian.density import density_of
+from mapfit.model.new_data import with_values
+from mapfit.model.problem import problem_of
+
+ROWS = 12
+MODELS = {
+    "normal": lambda a, b, x, w, g, y: pm.Normal("y", a + b[0] * x, pm.Flat("s"), observed=y),
+    "weighted": lambda a, b, x, w, g, y: pm.Normal("y", a + b[0] * x, pm.HalfFlat("s") / w, observed=y),
+    "poisson": lambda a, b, x, w, g, y: pm.Poisson("y", w * pt.exp(a + b[g] * x), observed=y),
+    "rate": lambda a, b, x, w, g, y: pm.Poisson("y", a * x, observed=y),
+    "matrix": lambda a, b, x, w, g, y: pm.Bernoulli("y", logit_p=pt.stack([x, w, x * w], 1) @ b, observed=y),
+    "centred": lambda a, b, x, w, g, y: pm.Gamma("y", 2, pt.exp(a * (x - x.mean()) + b[0]), observed=y),
+    "support": lambda a, b, x, w, g, y: pm.Uniform("y", -5, a + 9, observed=y),
+    "stages": lambda a, b, x, w, g, y: pm.Normal("y", pt.exp(a * x) / pt.exp(a * x).sum() + w, observed=y),
+    "masked": lambda a, b, x, w, g, y: pm.Normal("y", a + x[w > 0].sum() * b[1] + (a * x)[w > 1].sum(), observed=y),
+    "powers": lambda a, b, x, w, g, y: pm.Normal("y", a * w ** g[0] + b[0] * w ** g[1], observed=y),
+    "censored": lambda a, b, x, w, g, y: pm.Censored("y", pm.Normal.dist(a + b[0] * x), None, w + 2, observed=y),
+}
+
+
+def column(random):
+    """Values of each kind that a trace tells apart."""
+    kind = random.integers(10)
+    values = random.integers(2, size=ROWS).astype(float) if kind < 5 else random.integers(1, 4, ROWS).astype(float)
+    if kind in (0, 5):
+        values[:] = values[0]
+    if kind == 6:
+        values *= random.choice([-1, 1], random.choice([1, ROWS]))
+    if kind == 7:
+        values[random.integers(ROWS)] = random.choice([np.nan, np.inf, 0.5, -1])
+    return values
+
+
+def outcome(build, problem, theta):
+    try:
+        density = build(problem)
+    except mapfit.ModelError as refusal:
+        return str(refusal)
+    with np.errstate(all="ignore"):
+        numbers = density.evaluate(theta, 2)
+    bounds = density.bounds
+    facts = [bounds.lower, bounds.upper, bounds.set_by_data, density.rows.used, len(density.constraints)]
+    return np.concatenate([np.ravel(x) for x in (*numbers, *facts)])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_against_a_trace_of_its_own(name, monkeypatch):
+    random = np.random.default_rng(list(MODELS).index(name))
+    data = {"x": np.arange(1.0, ROWS + 1), "w": np.ones(ROWS), "g": np.arange(ROWS) % 3, "values": np.ones(ROWS)}
+    with pm.Model() as model:
+        MODELS[name](pm.Flat("a"), pm.Flat("b", shape=3), *(pm.Data(key, value) for key, value in data.items()))
+    first = problem_of(model)
+    density = density_of(first)
+    recorded = []
+    monkeypatch.setattr(
+        retrace._Recorder, "trace", lambda *a, own=retrace._Recorder.trace: recorded.append(1) or own(*a)
+    )
+    reused = 0
+    for _ in range(120):
+        key = random.choice(list(data), p=[0.15, 0.15, 0.1, 0.6])
+        new = random.integers(3, size=ROWS) if key == "g" else column(random)
+        problem = with_values(first, {key: random.permutation(data[key]) if random.random() < 0.4 else new})
+        theta = random.uniform(0.2, 1, first.layout.size)
+        recorded.clear()
+        found = outcome(density.on, problem, theta)
+        expected = outcome(density_of, problem, theta)
+        if isinstance(expected, str):
+            assert found == expected
+        else:
+            np.testing.assert_allclose(found, expected, 1e-13, 1e-13)
+            reused += not recorded
+            first, data[key] = problem, problem.data[first.structure.named[key]]
+    assert reused > 10
+
+
+def regression(y):
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Flat("a") + pm.Flat("b") * np.linspace(-2, 2, len(y)), observed=y)
+    return model
+
+
+def test_refits_on_threads_against_new_fits():
+    random = np.random.default_rng(0)
+    responses = (random.random((24, 6)) < [0.1, 0.2, 0.5, 0.5, 0.8, 0.9]).astype(int)
+    responses[[3, 9]] = [[0], [1]]
+    fit = mapfit.fit(regression([0, 1, 0, 1, 0, 1]))
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(2) as pool:
+        refits = list(pool.map(lambda y: fit.refit({"y": y}), responses))
+        fits = [mapfit.fit(regression(y)) for y in responses]
+    assert 4 < sum(one.converged for one in fits) < 20
+    for refit, fresh in zip(refits, fits, strict=True):
+        assert refit.converged == fresh.converged
+        np.testing.assert_allclose(refit.bse, fresh.bse, 1e-6)
+        np.testing.assert_allclose(refit.llf, fresh.llf, atol=1e-4)
+
+
+def test_a_record_goes_with_its_fit():
+    fit = mapfit.fit(regression([0, 1, 0, 1, 0, 1]))
+    refit = fit.refit({"y": [1, 0, 0, 1, 0, 1]})
+    record = weakref.ref(refit._estimate.target.full.retracer._record)
+    del fit, refit
+    gc.collect()
+    assert record() is None
