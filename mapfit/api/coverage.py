@@ -5,7 +5,7 @@ from typing import Any
 
 from mapfit.api.fit import prepare
 from mapfit.errors import check_alpha, checked_count
-from mapfit.numerics.seeded_runs import run_seeded
+from mapfit.numerics.seeded_runs import Streams, run_numbered
 from mapfit.report.progress import progress
 from mapfit.resample.experiment import checked_methods, coverage_table, experiment_of, sampler_settings
 
@@ -85,9 +85,9 @@ def coverage(
     check_alpha(alpha)
     settings = sampler_settings(mcmc)
     target = prepare(model, priors, penalties, fixed, random=random, quadrature=quadrature, weights=weights)
-    experiment = experiment_of(target, truth, names, params, derived, alpha, settings)
+    experiment = experiment_of(target, truth, names, params, derived, alpha, settings, n, Streams.seeded(random_seed))
     with progress("Simulating", progressbar, n) as advance:
-        records = run_seeded(experiment, n, random_seed, executor, advance)
+        records = run_numbered(experiment, n, experiment.size, executor, advance)
     replicates = experiment.replicates_frame(records)
     table = coverage_table(replicates)
     return (table, replicates) if return_replicates else table

@@ -10,6 +10,7 @@ from pytensor.graph.traversal import ancestors
 from mapfit.distributions.base import HasRequirements
 from mapfit.errors import ModelError
 from mapfit.estimate.diagnosis import Diagnosis, Ray
+from mapfit.hessian.density import JointDensity
 from mapfit.hessian.support_ends import may_have_steep_ends, steep_ends
 from mapfit.model.structure import Structure
 from mapfit.target import Target
@@ -26,6 +27,12 @@ _requirements: WeakKeyDictionary[Structure, list[_Requirement]] = WeakKeyDiction
 
 
 def _requirements_of(structure: Structure) -> list[_Requirement]:
+    if structure not in _requirements:
+        _requirements[structure] = _declared_requirements(structure)
+    return _requirements[structure]
+
+
+def _declared_requirements(structure: Structure) -> list[_Requirement]:
     free = [structure.named[p.name] for p in structure.parameters]
     found = []
     for name, response in structure.responses.items():
@@ -36,12 +43,14 @@ def _requirements_of(structure: Structure) -> list[_Requirement]:
     return found
 
 
+def has_conditions(density: JointDensity) -> bool:
+    """Whether `check_requirements` or `with_steep_ends` could object to some maximum of this density."""
+    return bool(_requirements_of(density.problem.structure)) or may_have_steep_ends(density)
+
+
 def check_requirements(target: Target, theta: np.ndarray) -> None:
     """Raise a ModelError if `theta` (p,) fails a condition that a response's Op declares by `HasRequirements`."""
-    structure = target.problem.structure
-    if structure not in _requirements:
-        _requirements[structure] = _requirements_of(structure)
-    for needed in _requirements[structure]:
+    for needed in _requirements_of(target.problem.structure):
         [holds] = target.evaluate_at([needed.holds], theta, lowered=True)
         if not holds.all():
             place = f" in row {np.argmin(holds)}" if holds.any() else ""

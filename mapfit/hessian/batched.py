@@ -7,6 +7,9 @@ import numpy as np
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request
 
+# The numbers of some replicates of a batch.
+type Members = np.ndarray
+
 
 class BatchedTerm:
     """A single-stage function of n rows, at ``theta + basis @ step`` for each of a batch of steps.
@@ -39,21 +42,26 @@ class BatchedTerm:
         moved = [i for i, design in enumerate(self._designs) if design.any()]
         self._keys = ((), *((i,) for i in moved), *((i, j) for i in moved for j in moved if i <= j))
         self._kernels: dict[int, tuple[Kernel, list[np.ndarray]]] = {}
+        self._products: dict[tuple[int, int], np.ndarray] = {}
 
-    def evaluate(self, steps: np.ndarray, weights: np.ndarray | None) -> list[np.ndarray]:
-        """The values (m,), gradients (m, k) and Hessians (m, k, k) at `steps`, (m, k). `weights` broadcast to (m, n).
+    def evaluate(self, steps: np.ndarray, members: Members, weights: np.ndarray | None, order: int) -> list[np.ndarray]:
+        """The values (m,), and at order 2 the gradients (m, k) and Hessians (m, k, k), at `steps`, (m, k).
 
-        A value is NaN if its step leads to another branch of the expression than that of `theta`.
+        The steps are those of the batch's `members`, in rising order. `weights` are (n,), or have a row for each in
+        the batch. A value is NaN if its step leads to another branch of the expression than that of `theta`.
         """
-        predictors = [
-            origin + (steps[:, None] @ design)[:, 0]
-            for origin, design in zip(self._origins, self._designs, strict=True)
-        ]
-        return self._sums(predictors, len(steps), weights, 2)
+        predictors = []
+        for origin, design in zip(self._origins, self._designs, strict=True):
+            moves = steps @ design[0] if len(design) == 1 else (steps[:, None] @ _of(members, design))[:, 0]
+            moves += _of(members, origin)
+            predictors.append(moves)
+        if weights is not None:
+            weights = _of(members, np.atleast_2d(weights))
+        return self._sums(predictors, members, weights, order)
 
     def at(self, thetas: np.ndarray, weights: np.ndarray | None, order: int) -> list[np.ndarray]:
         """As `evaluate`, at any points (m, p) of a single data set. At order 0 it gives the values alone."""
-        return self._sums([thetas @ design for design in self._whole_designs], len(thetas), weights, order)
+        return self._sums([thetas @ design for design in self._whole_designs], np.arange(len(thetas)), weights, order)
 
     @cached_property
     def _whole_designs(self) -> list[np.ndarray]:
@@ -70,34 +78,49 @@ class BatchedTerm:
         return self._kernels[order]
 
     def _sums(
-        self, predictors: list[np.ndarray], count: int, weights: np.ndarray | None, order: int
+        self, predictors: list[np.ndarray], members: Members, weights: np.ndarray | None, order: int
     ) -> list[np.ndarray]:
         kernel, columns = self._kernel(order)
-        shape = (count, self._length)
-        outputs = [output if weights is None else output * weights for output in kernel.function(*predictors, *columns)]
+        shape = (len(members), self._length)
+        outputs = kernel.function(*predictors, *(_of(members, column) for column in columns))
+        outputs = [output if weights is None else output * weights for output in outputs]
         outputs = [output if np.shape(output) == shape else np.broadcast_to(output, shape) for output in outputs]
         value = outputs[0].sum(axis=1)
         for expected, found in zip(self._branches, self._rows.branches_of(*predictors), strict=True):
             value = np.where(np.ravel(found) == expected, value, np.nan)
         if not order:
             return [value]
-        width = self._width
-        gradient = np.zeros((count, width, 1))
+        designs = [_of(members, design) for design in self._designs]
+        gradient = np.zeros((len(members), self._width))
         for position, i in kernel.first:
-            gradient += self._vjp(i, outputs[position])
-        hessian = np.zeros((count, width, width))
+            gradient += _vjp(designs[i], outputs[position])
+        hessian = np.zeros((len(members), self._width, self._width))
         for position, i, j in kernel.second:
             left, right = (j, i) if self._shared[i] else (i, j)
             if self._shared[right]:
-                weighted = self._vjp(left, outputs[position])
+                product = _vjp(designs[left], outputs[position])[..., None] * designs[right].mT
+            elif len(self._designs[left]) == len(self._designs[right]) == 1 and len(members) > self._width:
+                product = (outputs[position] @ self._pairs(left, right)).reshape(hessian.shape)
             else:
-                weighted = self._designs[left] * outputs[position][:, None]
-            product = weighted @ self._designs[right].mT
+                product = (designs[left] * outputs[position][:, None]) @ designs[right].mT
             hessian += product if i == j else product + product.mT
-        return [value, gradient[..., 0], hessian]
+        return [value, gradient, hessian]
 
-    def _vjp(self, predictor: int, derivatives: np.ndarray) -> np.ndarray:
-        """(X B)'g for each member of the batch, of shape (m, k, 1)."""
-        if self._shared[predictor]:
-            derivatives = derivatives.sum(axis=1, keepdims=True)
-        return self._designs[predictor] @ derivatives[..., None]
+    def _pairs(self, left: int, right: int) -> np.ndarray:
+        """The product of each pair of columns of two designs that all share, (n, k * k): then X'WZ is linear in W."""
+        if (left, right) not in self._products:
+            products = self._designs[left][0][:, None] * self._designs[right][0]
+            self._products[left, right] = products.reshape(-1, self._length).T
+        return self._products[left, right]
+
+
+def _of(members: Members, array: np.ndarray) -> np.ndarray:
+    """The members' part of an array whose first axis is the batch, or has length one if all share it."""
+    return array if len(array) in (1, len(members)) else array[members]
+
+
+def _vjp(design: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
+    """(X B)'g, of shape (m, k), from the transposed designs (m or 1, k, n or 1) and g, (m, n)."""
+    if design.shape[2] == 1:
+        derivatives = derivatives.sum(axis=1, keepdims=True)
+    return derivatives @ design[0].T if len(design) == 1 else (design @ derivatives[..., None])[..., 0]

@@ -1,7 +1,7 @@
 """What an interval or a test is about: parameters, Deterministics and expressions, each with its range."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class Quantities:
 
     labels: Sequence[str]
     function: VectorFunction
+    reads_responses: bool = False
 
     def at(self, estimate: Estimate) -> "EstimatedQuantities":
         """These quantities with their values and errors, for an estimate of the target that they were read from."""
@@ -41,7 +42,11 @@ class Quantities:
 
     def elements(self) -> list["Quantities"]:
         """Each element as a quantity of its own."""
-        return [Quantities([label], self.function.select(np.array([row]))) for row, label in enumerate(self.labels)]
+        return [self.element(row, label) for row, label in enumerate(self.labels)]
+
+    def element(self, row: int, label: str) -> "Quantities":
+        """One element, with this label."""
+        return replace(self, labels=[label], function=self.function.select(np.array([row])))
 
 
 # Reads the same quantities from any target of one model: with or without its priors, on other data, or as sampled.
@@ -158,6 +163,7 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
         )
     problem = target.problem
     function: VectorFunction
+    reads_responses = False
     if is_variable and name in problem.layout.columns:
         shape, function = problem.layout.shapes[name], Parameters(problem.layout.columns[name].ravel())
     elif isinstance(what, str) and name not in problem.structure.named:
@@ -168,8 +174,10 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
             function = function_of(target.density, graph)
             folder.learn([graph])
         shape = folder.shapes[graph]
+        observed = problem.data.keys() & ancestors(problem.structure.responses.values())
+        reads_responses = not observed.isdisjoint(ancestors([graph]))
     dims = problem.dims.get(name) or getattr(what, "dims", None) or _inherited_dims(problem, what, shape)
-    return Quantities(labels_of(title or name, shape, dims, problem.coords), function)
+    return Quantities(labels_of(title or name, shape, dims, problem.coords), function, reads_responses)
 
 
 def _is_random(x: Variable) -> bool:
@@ -181,7 +189,7 @@ def _from_text(target: Target, text: str, title: str | None) -> Quantities:
     elements = _labels_like(target, text)
     if text in elements:
         name, position = elements[text]
-        return Quantities([title or text], _one(target, name, None).function.select(np.array([position])))
+        return _one(target, name, None).element(position, title or text)
     return _one(target, graph_of_text(text, partial(_graph_named, target)), title or text.strip())
 
 

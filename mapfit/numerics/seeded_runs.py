@@ -4,12 +4,13 @@ import math
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from mapfit.compat.pickling import pickled
-from mapfit.errors import ModelError, checked_count, generator
+from mapfit.errors import ModelError, generator
 
 # Enough batches to keep many workers busy, each long enough to outweigh sending the model with it.
 FEWEST_BATCHES = 16
@@ -24,34 +25,50 @@ class Submitter(Protocol):
         """Start a call, and return its future."""
 
 
-def run_seeded[Result](
-    work: Callable[[np.random.Generator], Result],
+@dataclass(frozen=True)
+class Streams:
+    """Independent generators, each of which depends only on a seed and on its own numbers."""
+
+    entropy: tuple[int, ...]
+
+    @classmethod
+    def seeded(cls, random_seed: Any) -> "Streams":
+        """The streams of a user's ``random_seed=``."""
+        return cls(tuple(generator(random_seed).integers(2**63, size=2).tolist()))
+
+    def __call__(self, *numbers: int) -> np.random.Generator:
+        """The generator with these numbers, at its beginning."""
+        return np.random.default_rng([*self.entropy, *numbers])
+
+
+def run_numbered[Result](
+    work: Callable[[int], list[Result]],
     n: int,
-    random_seed: Any = None,
+    size: int = 1,
     executor: Submitter | None = None,
     advance: Callable[..., None] | None = None,
 ) -> list[Result]:
-    """The results of `n` calls of `work`, in order. Each call's generator depends only on the seed and its number.
+    """`n` results from ``work(0)``, ``work(1)`` and so on, each of which gives `size`, or at least as many as are left.
 
-    `advance` is told ``steps=``, the number of calls that have just finished.
+    `advance` is told ``steps=``, the number of results that have just come.
     """
-    n = checked_count(n)
-    entropy = generator(random_seed).integers(2**63, size=2).tolist()
+    calls = math.ceil(n / size)
     advance = advance or (lambda steps: None)
     results: list[Result] = []
     if executor is None:
-        for number in range(n):
-            results += _run(work, entropy, range(number, number + 1))
-            advance(steps=1)
+        for number in range(calls):
+            batch = _run(work, range(number, number + 1))[: n - len(results)]
+            results += batch
+            advance(steps=len(batch))
         return results
     if not isinstance(executor, Submitter):
         raise ModelError(f"executor= takes a concurrent.futures executor or a Dask client, not {executor!r}.")
     copied = _PickledWork(pickled(work))
-    size = min(math.ceil(n / FEWEST_BATCHES), LARGEST_BATCH)
-    futures = [executor.submit(copied, entropy, start, min(start + size, n)) for start in range(0, n, size)]
+    each = min(math.ceil(calls / FEWEST_BATCHES), LARGEST_BATCH)
+    futures = [executor.submit(copied, start, min(start + each, calls)) for start in range(0, calls, each)]
     try:
         for future in futures:
-            batch = future.result()
+            batch = future.result()[: n - len(results)]
             results += batch
             advance(steps=len(batch))
     except BaseException:
@@ -67,10 +84,10 @@ class _PickledWork:
     def __init__(self, pickled: bytes) -> None:
         self.pickled = pickled
 
-    def __call__(self, entropy: list[int], start: int, stop: int) -> list:
-        return _run(pickle.loads(self.pickled), entropy, range(start, stop))
+    def __call__(self, start: int, stop: int) -> list:
+        return _run(pickle.loads(self.pickled), range(start, stop))
 
 
 @np.errstate(all="ignore")
-def _run(work: Callable, entropy: list[int], numbers: range) -> list:
-    return [work(np.random.default_rng([*entropy, number])) for number in numbers]
+def _run(work: Callable, numbers: range) -> list:
+    return [result for number in numbers for result in work(number)]

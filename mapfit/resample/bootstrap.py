@@ -1,6 +1,5 @@
 """The parametric, row and cluster bootstrap."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from mapfit.inference.intervals import quantities_table
 from mapfit.inference.profile import Profiler
 from mapfit.inference.quantities import EstimatedQuantities, Parameters
 from mapfit.inference.row_options import covariance_kind, warn_if_rows_may_be_paired
-from mapfit.numerics.seeded_runs import run_seeded
+from mapfit.numerics.seeded_runs import Streams, run_numbered
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
 from mapfit.resample.resampling import Replicate, Resampling
@@ -109,12 +108,11 @@ def bootstrap_replicates(
         raise ModelError(f"cluster= is for kind='cluster', and the kind is {kind!r}.")
     units = _units(fitted, cluster) if kind == "cluster" or fitted.cov_type == "survey" else None
     n = checked_count(n)
-    work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), units, n)
+    streams = Streams.seeded(random_seed)
+    work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), units, n, streams)
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
-    report = None if advance is None else lambda steps: advance(steps=steps * work.size)
-    batches = run_seeded(work, math.ceil(n / work.size), random_seed, executor, report)
-    return [one for batch in batches for one in batch][:n]
+    return run_numbered(work, n, work.size, executor, advance)
 
 
 def _units(fitted: Estimate, cluster: Any) -> CovarianceKind:

@@ -1,8 +1,8 @@
 """How often intervals contain the truth, by simulating data sets and fitting each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import Quantities, Subject, estimated, parameters, parameters_and_derived
 from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import COLUMNS
+from mapfit.numerics.seeded_runs import Streams
 from mapfit.posterior.concerns import grave_concerns
 from mapfit.posterior.draws import posterior_table, quantity_draws
 from mapfit.posterior.nuts import Settings, settings_of
@@ -23,13 +24,17 @@ from mapfit.posterior.sample import sample
 from mapfit.predict.prior import check_drawable, draw_parameters, in_support
 from mapfit.predict.simulate import Simulator
 from mapfit.predict.tangent_model import check_model, rstar_table
+from mapfit.resample.batched import Simulations, simulated_batch_size
 from mapfit.resample.bootstrap import bootstrap_replicates, percentile_table, warn_if_limits_are_outcomes
+from mapfit.resample.wald_batches import BATCHED_METHODS, WaldBatches, wald_batches
 from mapfit.target import Target
 
 METHODS = ("wald", "transformed", "robust", "profile", "rstar", "bootstrap", "posterior")
 # Noise in the limits of single replicates largely averages out, so these can be smaller than for one fit.
 BOOTSTRAP_SIZE = 400
 SAMPLER: dict[str, Any] = {"draws": 500, "chains": 2}
+# Each batch has its own test of concavity, which a larger one than this hardly notices.
+LARGEST_STACK = 256
 
 _RECORD = ["truth", "estimate", "lower", "upper", "doubtful"]
 _FROM_TABLE = COLUMNS.get_indexer(_RECORD[1:-1])
@@ -55,7 +60,7 @@ def sampler_settings(mcmc: Any) -> Settings:
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """The work of one replicate. The truth is `theta`, or if that is None a new draw from the prior."""
+    """The work of `n` replicates. The truth is `theta`, or if that is None a new draw from the prior for each."""
 
     target: Target
     theta: np.ndarray | None
@@ -63,6 +68,8 @@ class Experiment:
     methods: Sequence[str]
     alpha: float
     settings: Settings
+    n: int
+    streams: Streams
 
     def __reduce__(self) -> tuple:
         return Experiment, tuple(getattr(self, field.name) for field in fields(self))  # without what is cached
@@ -77,15 +84,65 @@ class Experiment:
         """The quantities that are studied."""
         return self.subject(self.target)
 
-    def __call__(self, random: np.random.Generator) -> np.ndarray:
-        """One record, by quantity, method and `_RECORD`. Whatever goes wrong leaves NaN limits, and so is a miss."""
-        theta = draw_parameters(self.target, random) if self.theta is None else self.theta
+    @cached_property
+    def _simulations(self) -> Simulations | None:
+        """Data sets come in batches if they could be solved together, so that they do not depend on the methods."""
+        size = 1 if self.theta is None else simulated_batch_size(self.simulator, LARGEST_STACK)
+        return None if self.theta is None or size == 1 else Simulations(self.simulator, self.theta, size)
+
+    @cached_property
+    def _batches(self) -> WaldBatches | None:
+        if self._simulations is None or not BATCHED_METHODS.issuperset(self.methods) or self.target.integrated.any():
+            return None
+        with np.errstate(all="ignore"):
+            return wald_batches(self._simulations, self.subject)
+
+    @property
+    def size(self) -> int:
+        """The number of replicates that one call gives."""
+        return 1 if self._batches is None else self._batches.simulations.size
+
+    def __call__(self, number: int) -> list[np.ndarray]:
+        """The records of the call with this number, each by quantity, method and `_RECORD`."""
+        if self._batches is None:
+            return [self._alone(number)]
+        first = number * self.size
+        intervals = self._batches.intervals(self._drawn(number), self.methods, self.alpha)[: self.n - first]
+        records = np.repeat(self._missed(self._batches.simulations.theta)[None], len(intervals), axis=0)
+        records[..., 1:-1] = intervals
+        records[..., -1] = False
+        for k in np.flatnonzero(~np.isfinite(intervals).all(axis=(1, 2, 3))):
+            records[k] = self._alone(first + k)
+        return list(records)
+
+    @cached_property
+    def _drawn(self) -> Callable[[int], np.ndarray]:
+        """From the number of a batch to its responses. Its stream has a second number, which no replicate's has."""
+        simulations, streams = self._simulations, self.streams
+        assert simulations is not None
+        return lru_cache(maxsize=1)(lambda number: simulations.draw(streams(number, 1)))
+
+    def _simulated(self, number: int, theta: np.ndarray, random: np.random.Generator) -> Target:
+        if self._simulations is None:
+            return self.simulator.simulated(theta, random)
+        batch, member = divmod(number, self._simulations.size)
+        return self._simulations.alone(self._drawn(batch)[member])
+
+    def _missed(self, theta: np.ndarray) -> np.ndarray:
+        """The record of a replicate at `theta` that has no intervals."""
         truth = np.concatenate([block.function.values(theta) for block in self.blocks])
         record = np.full((len(truth), len(self.methods), len(_RECORD)), np.nan)
         record[..., 0] = truth[:, None]
         record[..., -1] = True
+        return record
+
+    def _alone(self, number: int) -> np.ndarray:
+        """One replicate's record, by the full solver. Whatever goes wrong leaves NaN limits, and so is a miss."""
+        random = self.streams(number)
+        theta = draw_parameters(self.target, random) if self.theta is None else self.theta
+        record = self._missed(theta)
         try:
-            fitted = with_checked_integral(estimate(self.simulator.simulated(theta, random), theta), theta)
+            fitted = with_checked_integral(estimate(self._simulated(number, theta, random), theta), theta)
         except ModelError:
             return record
         # Each method has a stream of its own, so that asking for another does not change it.
@@ -121,9 +178,8 @@ class Experiment:
     def replicates_frame(self, records: list[np.ndarray]) -> pd.DataFrame:
         """The records by label, method and replicate, with the column ``covered`` added."""
         labels = [label for block in self.blocks for label in block.labels]
-        index = pd.MultiIndex.from_tuples(
-            [(label, method, number) for label in labels for method in self.methods for number in range(len(records))],
-            names=["label", "method", "replicate"],
+        index = pd.MultiIndex.from_product(
+            [labels, self.methods, np.arange(len(records))], names=["label", "method", "replicate"]
         )
         table = pd.DataFrame(np.stack(records, axis=2).reshape(-1, len(_RECORD)), index, _RECORD)
         covered = (table["lower"] <= table["truth"]) & (table["truth"] <= table["upper"])
@@ -132,12 +188,21 @@ class Experiment:
 
 
 def experiment_of(
-    target: Target, truth: Any, methods: Sequence[str], params: Any, derived: Any, alpha: float, settings: Settings
+    target: Target,
+    truth: Any,
+    methods: Sequence[str],
+    params: Any,
+    derived: Any,
+    alpha: float,
+    settings: Settings,
+    n: int,
+    streams: Streams,
 ) -> Experiment:
     """The experiment that the arguments of `mapfit.coverage` describe. What no replicate could do is refused now."""
     theta = _true_values(target, truth)
     labels = target.problem.layout.names(target.free) if params is None else parameters(target, params).labels
-    experiment = Experiment(target, theta, partial(parameters_and_derived, labels, derived), methods, alpha, settings)
+    subject = partial(parameters_and_derived, labels, derived)
+    experiment = Experiment(target, theta, subject, methods, alpha, settings, n, streams)
     unknowable = [label for block in experiment.blocks if block.function.depends_on_latents for label in block.labels]
     if unknowable:
         raise ModelError(f"{listing(unknowable)} depends on the random effects, so it has no true value to cover.")

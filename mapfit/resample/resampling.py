@@ -17,17 +17,19 @@ from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.inference.sandwich import row_weights
-from mapfit.model.gaps import has_normal_gaps
+from mapfit.numerics.seeded_runs import Streams
+from mapfit.numerics.threads import blas_for
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE
 from mapfit.optimize.curvature import predicts
 from mapfit.optimize.newton import trust_region
-from mapfit.predict.distribution import distribution_of
 from mapfit.predict.simulate import Simulator
-from mapfit.resample.batched import Batch, batch_size
+from mapfit.resample.batched import Batch, Simulations, batch_size, simulated_batch_size
 from mapfit.target import Target
 
 # From the estimate, a replicate that needs more steps than this is not a regular one.
 MOST_REPLICATE_STEPS = 25
+# A larger batch gains little more, and most of it is wasted if few replicates are wanted.
+LARGEST_STACK = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,7 @@ class Resampling:
     cov_factor: np.ndarray | None
     units: CovarianceKind | None
     wanted: int
+    streams: Streams
 
     def __reduce__(self) -> tuple:
         return Resampling, tuple(getattr(self, field.name) for field in fields(self))
@@ -65,13 +68,8 @@ class Resampling:
         if self.cov_factor is None:
             return 1
         if self.kind == "parametric":
-            response, *others = self._simulator.responses
-            problem = self.target.problem
-            # A batch takes the density of whole simulated rows, given nothing but the parameters.
-            is_marginal = problem.summed or has_normal_gaps(problem.structure.named[response.term])
-            if others or problem.weights is not None or is_marginal or distribution_of(response).logp is None:
-                return 1
-        return batch_size(self.target)
+            return simulated_batch_size(self._simulator, LARGEST_STACK)
+        return batch_size(self.target, LARGEST_STACK)
 
     @cached_property
     def _density(self) -> JointDensity:
@@ -81,15 +79,14 @@ class Resampling:
         return density
 
     @cached_property
-    def _batch(self) -> Batch:
+    def _terms(self) -> list[tuple[Term, BatchedTerm]]:
+        """The terms for a batch that differs only in its weights."""
         assert self.cov_factor is not None
-        return Batch(self.target, self.theta, self.cov_factor, self.size)
+        return [(term, BatchedTerm(term.function, 1, self.theta, self.cov_factor)) for term in self._density.terms]
 
     @cached_property
-    def _terms(self) -> list[tuple[Term, BatchedTerm]]:
-        """The terms whose data are the same in every replicate."""
-        terms = (x for x in self._density.terms if self.kind != "parametric" or x.role != "likelihood")
-        return [(term, self._batch.stacked(term.function)) for term in terms]
+    def _simulations(self) -> Simulations:
+        return Simulations(self._simulator, self.theta, self.size)
 
     @cached_property
     def _simulator(self) -> Simulator:
@@ -124,21 +121,26 @@ class Resampling:
                 weights[rows] = random.multinomial(count, self._weights[rows] / total) * (total / count)
         return weights
 
-    def __call__(self, random: np.random.Generator) -> list[Replicate]:
-        """One batch of replicates."""
+    def __call__(self, number: int) -> list[Replicate]:
+        """The batch of replicates with this number."""
+        with blas_for(len(self.theta)):
+            return self._replicates(self.streams(number))
+
+    def _replicates(self, random: np.random.Generator) -> list[Replicate]:
         if self.kind != "parametric":
             weights = np.array([self._resampled_weights(random) for _ in range(self.size)])
-            return self._each(self._weighted_maxima(weights), lambda k: self._weighted(weights[k]))
+            return self._each(self._weighted_batch(weights), lambda k: self._weighted(weights[k]))
         if self.size == 1:
             return self._each(None, lambda _: self._refitted(self._simulator.simulated(self.theta, random)))
-        (response,) = self._simulator.responses
-        drawn = distribution_of(response).draws(self._simulator.inputs_for(self.theta, response), self.size, random)
-        return self._each(
-            self._simulated_maxima(drawn), lambda k: self._refitted(self._simulator.on({response.name: drawn[k]}))
-        )
+        assert self.cov_factor is not None
+        simulations = self._simulations
+        drawn = simulations.draw(random)
+        batch = simulations.batch(simulations.terms(drawn), self.cov_factor)
+        return self._each(batch, lambda k: self._refitted(simulations.alone(drawn[k])))
 
-    def _each(self, maxima: np.ndarray | None, alone: Callable[[int], Replicate]) -> list[Replicate]:
-        """The batch's maxima, and ``alone(k)`` for each replicate k that it left in doubt."""
+    def _each(self, batch: Batch | None, alone: Callable[[int], Replicate]) -> list[Replicate]:
+        """The batch's maxima, and ``alone(k)`` for each replicate k that it leaves in doubt."""
+        maxima = None if batch is None else batch.thetas(batch.maxima(REPLICATE_TOLERANCE).points)
         replicates = []
         for k in range(min(self.size, self.wanted)):
             if maxima is not None and not np.isnan(maxima[k, 0]):
@@ -150,26 +152,13 @@ class Resampling:
                 replicates.append(Replicate(self.theta * np.nan, str(refusal)))
         return replicates
 
-    def _weighted_maxima(self, weights: np.ndarray) -> np.ndarray | None:
+    def _weighted_batch(self, weights: np.ndarray) -> Batch | None:
         if self.size == 1:
             return None
+        assert self.cov_factor is not None
         rows = self._density.rows_of
-        return self._batch.maxima(
-            [(term, weights[:, rows(x)] if x.role == "likelihood" else None) for x, term in self._terms]
-        )
-
-    def _simulated_maxima(self, drawn: np.ndarray) -> np.ndarray | None:
-        (response,) = self._simulator.responses
-        distribution, density = distribution_of(response), self._density
-        function = density.function(
-            distribution.logp, {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
-        )
-        if not function.is_single_stage:
-            return None
-        present = density.rows.terms[response.name].present
-        weights = None if present is None else present.ravel()
-        priors = [(term, None) for _, term in self._terms]
-        return self._batch.maxima([(self._batch.stacked(function, self.size), weights), *priors])
+        terms = [(term, weights[:, rows(x)] if x.role == "likelihood" else None) for x, term in self._terms]
+        return Batch(self.target, self.theta, self.cov_factor, self.size, terms)
 
     def _weighted(self, weights: np.ndarray) -> Replicate:
         target, density = self.target, self._density

@@ -187,6 +187,26 @@ def coverage(n, replicates):
     return Job(name, ours, {"loop over statsmodels Logit": loop}, 0.02)
 
 
+def poisson_coverage(n=100, replicates=1000):
+    X, eta, random = design(n, 3)
+    truth = np.linspace(-0.5, 0.5, 3)
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(X @ pm.Flat("b", shape=3)), observed=random.poisson(np.exp(eta)))
+
+    def loop():
+        responses = np.random.default_rng(1).poisson(np.exp(eta), (replicates, n))
+        return np.mean(
+            [np.diff(sm.Poisson(y, X, check_rank=False).fit(truth, disp=False).conf_int()) for y in responses]
+        )
+
+    def ours():
+        table = mapfit.coverage(model, {"b": truth}, replicates, "wald", random_seed=1, progressbar=False)
+        return table["mean_width"].mean()
+
+    name = f"Wald coverage, {replicates:,} replicates, Poisson {n:,} x 3"
+    return Job(name, ours, {"loop over statsmodels Poisson": loop}, 0.02, target=5)
+
+
 def jobs():
     yield from map(profile_limits, SIZES[:2])
     if reference.has_data("ucla_logit"):
@@ -202,3 +222,4 @@ def jobs():
         yield from robust(n)
     yield from map(predict, SIZES)
     yield from map(coverage, SIZES[:2], (500, 100))
+    yield poisson_coverage()
