@@ -3,6 +3,7 @@
 import multiprocessing
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -147,13 +148,15 @@ def dask_client():
 )
 def test_one_seed_gives_the_same_replicates_on_any_executor(start):
     fit = custom()
-    with pm.Model():
+    with pm.Model() as model:
         pm.CustomDist("y", pm.Flat("mu"), dist=lambda mu, size: pm.Normal.dist(mu, size=size), observed=Y)
         symbolic = mapfit.fit()
     with start() as executor:
         for kind in ("parametric", "rows"):
             assert fit.bootstrap(150, kind, executor, random_seed=5).equals(fit.bootstrap(150, kind, random_seed=5))
         assert executor.submit(mapfit.Fit.residuals, symbolic).result().equals(symbolic.residuals())
+        study = partial(mapfit.coverage, model, {"mu": 1}, 600, "wald", return_replicates=True, random_seed=5)
+        assert study(executor=executor)[1].equals(study()[1])
     assert not fit.bootstrap(2, random_seed=5).equals(fit.bootstrap(2, random_seed=6))
 
 
