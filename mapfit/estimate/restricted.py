@@ -40,7 +40,9 @@ LONGEST_STEP = 0.5
 COVARIANCE_ROUNDING = 1e-13
 # A variance that changes by less than this share along an irregular direction is constant along it.
 CONSTANT_VARIANCE = 1e-3
-# A log-likelihood that changes by this much when a variance is quartered plainly depends on it.
+# A parameter is tried at these multiples of its start, which may be too small to matter.
+PROBED_MULTIPLES = np.array([0.5, 30.0, 1000.0])
+# A log-likelihood that then changes by this much plainly depends on it.
 PLAIN_CHANGE = 1e-3
 
 # Maximises a target from start values (p,), which are NaN where there is none.
@@ -171,17 +173,21 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
 def _refuse_absorbed(variances: "Estimate", plain: Target, start: np.ndarray) -> None:
     """Refuse a parameter that the full likelihood of `plain` depends on, and the restricted one does not.
 
-    A search along it follows rounding, so it is probed at the `start`, where the variances have ordinary sizes.
+    A search along it follows rounding, so it is probed at the `start`, and not at the estimate.
     """
 
-    def change(target: Target, position: int) -> float:
-        moved = start.copy()
-        moved[position] = start[position] / 2 if start[position] else 1 / 2
-        return abs(target.density.evaluate(moved, 0).value - target.density.evaluate(start, 0).value)
+    def changes(target: Target, position: int) -> np.ndarray:
+        points = np.tile(start, (len(PROBED_MULTIPLES), 1))
+        points[:, position] = PROBED_MULTIPLES * (start[position] or 1)
+        level = target.density.evaluate(start, 0).value
+        return np.array([abs(target.density.evaluate(point, 0).value - level) for point in points])
 
     diagnosis = variances.diagnosis
-    suspects = np.flatnonzero(diagnosis.diverging | diagnosis.unidentified | diagnosis.on_boundary).tolist()
-    absorbed = [j for j in suspects if change(variances.target, j) < SAME_MAXIMUM and change(plain, j) > PLAIN_CHANGE]
+    absorbed = []
+    for position in np.flatnonzero(diagnosis.diverging | diagnosis.unidentified | diagnosis.on_boundary).tolist():
+        is_level = changes(variances.target, position) < SAME_MAXIMUM
+        if is_level[0] and (changes(plain, position)[is_level] > PLAIN_CHANGE).any():
+            absorbed.append(position)
     if absorbed:
         raise ModelError(
             f"The restricted likelihood (REML) does not depend on {listing(plain.problem.layout.names(absorbed))}: "
