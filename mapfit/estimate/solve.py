@@ -11,6 +11,7 @@ import numpy as np
 from mapfit.errors import ModelError
 from mapfit.estimate.approximation import LimitedDensity, LimitedRestarts
 from mapfit.estimate.scipy_methods import run_method
+from mapfit.hessian.blocks import largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Transform
 from mapfit.numerics.threads import blas_for
@@ -23,6 +24,7 @@ from mapfit.starts.first import usable_start
 from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
 from mapfit.starts.policy import subsample_of
+from mapfit.starts.stand_in import from_a_stand_in
 from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_the_data
 from mapfit.starts.subsample import from_a_subsample
 from mapfit.target import Target
@@ -52,7 +54,7 @@ def solve(
 
     `given` masks the coordinates of `x` that came from the user.
     """
-    with blas_for(transform.size):
+    with blas_for(max(transform.size, largest_covariance(target.density))):
         try:
             return _solve(target, transform, x, given, search, log)
         except GaveUp as stopped:
@@ -91,7 +93,7 @@ def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
     if iterations < MOST_ITERATIONS:
         return [from_the_data]
     return [
-        from_the_data,
+        from_a_stand_in,
         from_solved_coefficients,
         from_a_periodogram,
         from_a_subsample,

@@ -21,7 +21,7 @@ from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowS
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
-from mapfit.hessian.gaussian_form import GaussianFormStage
+from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.partial_form import PartialFormStage
@@ -65,7 +65,7 @@ class Function(TwiceDifferentiable):
         self.earlier = tuple(map(_runnable, earlier))
         self.last = Rows(last)
         self.size = last.size
-        sides = [math.isqrt(stage.size) for stage in earlier if not isinstance(stage, RowStage)]
+        sides = [covariance_order(x) or math.isqrt(x.size) for x in earlier if not isinstance(x, RowStage)]
         widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
         uses_threads = sides or self.size * sum(widths) > UNTHREADED_MATRIX
         self._threads = blas_for(max([*sides, *widths])) if uses_threads else nullcontext()
@@ -325,6 +325,8 @@ def _is_settled(total: Evaluation) -> bool:
 def _runnable(stage: RowStage | OpStage) -> Stage:
     if isinstance(stage, RowStage):
         return Rows(stage)
+    if isinstance(stage, ConditionalBlocks):
+        return ConditionalBlocksStage(stage)
     if isinstance(stage.step.op, LogSum):
         return LogSumStage(stage)
     if isinstance(stage.step.op, PartialForm):

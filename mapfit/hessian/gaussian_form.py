@@ -1,30 +1,43 @@
 """The stage for the quadratic forms and the log determinant of one large covariance."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from mapfit.graph.tracing.gaussian_form import forms_of, whiten
-from mapfit.graph.tracing.program import Address, OpStage
+from mapfit.graph.tracing.gaussian_form import GaussianForm, forms_of, whiten
+from mapfit.graph.tracing.program import Address, OpStage, RowStage
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.tape import Tape
-from mapfit.numerics.dense_cholesky import mirrored, packed, triangle
 
 
 @dataclass(frozen=True, eq=False)
 class _Tangents:
-    """`residuals` is D, (k, 1 or n, width). `covariances` has E, (k, k), for each of the directions that are `used`."""
+    """`residuals` is D, (b k, 1 or n, width). `covariances` has E, (b, k, k), for each direction that is `used`.
+
+    Each E is stored as its upper triangle, with half of its diagonal, so that the whole is that plus its transpose.
+    """
 
     residuals: np.ndarray
     covariances: np.ndarray
     used: np.ndarray
 
+    def times(self, whitened: np.ndarray) -> np.ndarray:
+        """E z for each used direction, of shape (used, b k, n)."""
+        _, blocks, size, _ = self.covariances.shape
+        columns = whitened.reshape(blocks, size, -1)
+        return (self.covariances @ columns + self.covariances.mT @ columns).reshape(-1, *whitened.shape)
+
+    def diagonals(self) -> np.ndarray:
+        """The diagonal of E for each used direction, of shape (used, b k)."""
+        return 2 * self.covariances.diagonal(axis1=2, axis2=3).reshape(len(self.used), len(self.residuals))
+
 
 @dataclass(eq=False)
 class _Saved:
-    lower: np.ndarray  # L, (k, k)
-    whitened: np.ndarray  # z, (k, n)
+    lowers: list[np.ndarray]  # L, (k, k), for each of b blocks
+    whitened: np.ndarray  # z, (b k, n)
     tangents: _Tangents | None = None
 
 
@@ -35,36 +48,42 @@ class GaussianFormStage:
         d(log det K) = tr(E)            d²(log det K) = -tr(E E)
 
     The gradient in K needs no direction: it is inv(K) for the determinant, and -aa' for a form, where a = inv(K) r.
+    If the entries' address is a matrix, K is block diagonal, and each row of it has the entries of one block.
     """
 
     def __init__(self, stage: OpStage) -> None:
         self.size = stage.size
         entries, *self._sides = stage.inputs
-        self._source, self._entries = entries.source, as_slice(entries.columns)
+        self._source = entries.source
+        self._entries = as_slice(entries.columns.ravel())
+        self._blocks = len(np.atleast_2d(entries.columns))
         self._moving = [(x, sign) for x, sign in zip(self._sides, (1, -1), strict=True) if isinstance(x, Address)]
 
     def values(self, tape: Tape) -> np.ndarray:
         """The n quadratic forms, and then the log determinant."""
         sides = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self._sides)
-        lower, whitened = whiten(tape.values[self._source][self._entries], *sides)
-        tape.saved[self] = _Saved(lower, whitened)
-        return np.append(*forms_of(lower, whitened))
+        lowers, whitened = whiten(tape.values[self._source][self._entries].reshape(self._blocks, -1), *sides)
+        tape.saved[self] = _Saved(lowers, whitened)
+        return np.append(*forms_of(lowers, whitened))
 
     def _tangents(self, tape: Tape) -> _Tangents:
         saved: _Saved = tape.saved[self]
         if saved.tangents is None:
-            size = len(saved.lower)
-            moves = np.zeros((size, 1, tape.width))
+            size = len(saved.lowers[0])
+            moves = np.zeros((len(saved.whitened), 1, tape.width))
             for x, sign in self._moving:
                 moves = moves + sign * tape.jacobian(x.source)[x.columns]
-            residuals = blas.dtrsm(1.0, saved.lower, moves.reshape(size, -1), lower=True).reshape(moves.shape)
-            changes = tape.jacobian(self._source)[self._entries].T
+            if self._moving:
+                moves = _solved(saved.lowers, moves.reshape(len(moves), -1), transposed=False).reshape(moves.shape)
+            changes = [change[self._entries] for change in tape.jacobian(self._source).T]
             used = np.flatnonzero([change.any() for change in changes])
-            covariances = np.empty((len(used), size, size))
-            for i, direction in enumerate(used):
-                change = triangle(changes[direction], size)
-                covariances[i] = mirrored(lapack.dsygst(change, saved.lower, lower=True, overwrite_a=True)[0])
-            saved.tangents = _Tangents(residuals, covariances, used)
+            covariances = np.empty((len(used), self._blocks, size, size))
+            for results, direction in zip(covariances, used, strict=True):
+                for block, entries in enumerate(changes[direction].reshape(self._blocks, -1)):
+                    change = lapack.dtpttr(size, entries, "L")[0]
+                    results[block] = lapack.dsygst(change, saved.lowers[block], lower=True, overwrite_a=True)[0].T
+            covariances[..., np.arange(size), np.arange(size)] /= 2
+            saved.tangents = _Tangents(moves, covariances, used)
         return saved.tangents
 
     def jacobian(self, tape: Tape) -> np.ndarray:
@@ -73,9 +92,10 @@ class GaussianFormStage:
         result = np.zeros((self.size, tape.width))
         moves = np.broadcast_to(tangents.residuals, (*whitened.shape, tape.width))
         result[:-1] = 2 * np.einsum("kn,knw->nw", whitened, moves)
-        for direction, change in zip(tangents.used, tangents.covariances, strict=True):
-            result[:-1, direction] -= np.einsum("kn,kn->n", whitened, change @ whitened)
-            result[-1, direction] = change.trace()
+        columns = whitened.reshape(self._blocks, -1, whitened.shape[1])
+        for direction, half in zip(tangents.used, tangents.covariances, strict=True):
+            result[:-1, direction] -= 2 * np.einsum("bkn,bkn->n", columns, half @ columns)
+        result[-1, tangents.used] = tangents.diagonals().sum(axis=1)
         return result
 
     def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
@@ -84,24 +104,86 @@ class GaussianFormStage:
         of_forms, of_determinant = weights[:-1], weights[-1]
         # A column with no weight may have no value.
         whitened = saved.whitened if of_forms.all() else np.where(of_forms != 0, saved.whitened, 0.0)
-        scaled = blas.dtrsm(1.0, saved.lower, whitened.T, side=1, lower=True).T
+        scaled = _solved(saved.lowers, whitened, transposed=True)
         weighted = scaled * of_forms
         for x, sign in self._moving:
             shared = tuple(axis for axis, length in enumerate(x.columns.shape) if length == 1)
             np.add.at(tape.adjoint(x.source), x.columns, 2 * sign * weighted.sum(axis=shared, keepdims=True))
-        # An element below the diagonal of K stands for two.
-        inverse = lapack.dpotri(saved.lower, lower=True)[0]
-        adjoint = blas.dgemm(-2.0, weighted.T, scaled.T, 2 * of_determinant, inverse, trans_a=True, overwrite_c=True)
-        adjoint[np.diag_indices(len(adjoint))] /= 2
+        adjoint = _adjoint_of_entries(saved.lowers, scaled, weighted, of_determinant)
         if isinstance(self._entries, slice):
-            tape.adjoint(self._source)[self._entries] += packed(adjoint)
+            tape.adjoint(self._source)[self._entries] += adjoint
         else:
-            np.add.at(tape.adjoint(self._source), self._entries, packed(adjoint))
+            np.add.at(tape.adjoint(self._source), self._entries, adjoint)
         if order > 1:
             tangents = self._tangents(tape)
-            flat = tangents.covariances.reshape(len(tangents.used), adjoint.size)
-            tape.hessian[np.ix_(tangents.used, tangents.used)] -= of_determinant * (flat @ flat.T)
+            flat = tangents.covariances.reshape(len(tangents.used), len(whitened) * len(saved.lowers[0]))
+            diagonals = tangents.diagonals()
+            traces = 2 * (flat @ flat.T) + diagonals @ diagonals.T / 2
+            tape.hessian[np.ix_(tangents.used, tangents.used)] -= of_determinant * traces
             tape.hessian += _hessian_of_forms(whitened, of_forms, tangents)
+
+
+@dataclass(frozen=True, eq=False)
+class ConditionalBlocks(OpStage):
+    """A block diagonal `GaussianForm`, whose blocks all begin with the same points, which are to count only once.
+
+    `common` is the form of those points alone.
+    """
+
+    common: OpStage
+
+
+class ConditionalBlocksStage:
+    """The `Stage` of `ConditionalBlocks`, from p(c) prod_b p(b | c) = p(c) ** (1 - blocks) prod_b p(b, c)."""
+
+    def __init__(self, stage: ConditionalBlocks) -> None:
+        self.size = stage.size
+        self._blocks = GaussianFormStage(stage)
+        self._common = GaussianFormStage(stage.common)
+        self._power = 1 - len(stage.inputs[0].columns)
+
+    def values(self, tape: Tape) -> np.ndarray:
+        """The n quadratic forms, and then the log determinant."""
+        return self._blocks.values(tape) + self._power * self._common.values(tape)
+
+    def jacobian(self, tape: Tape) -> np.ndarray:
+        """The derivatives along the tape's directions, of shape (size, tape.width)."""
+        return self._blocks.jacobian(tape) + self._power * self._common.jacobian(tape)
+
+    def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
+        """Reverse mode, as `Stage.accumulate` describes."""
+        self._blocks.accumulate(tape, weights, order)
+        self._common.accumulate(tape, self._power * weights, order)
+
+
+def covariance_order(stage: RowStage | OpStage) -> int:
+    """The order of the covariance, or of each of its blocks, if the stage is a `GaussianForm`. Otherwise 0."""
+    if not isinstance(stage, OpStage) or not isinstance(stage.step.op, GaussianForm):
+        return 0
+    return math.isqrt(2 * stage.inputs[0].columns.shape[-1])
+
+
+def _solved(lowers: list[np.ndarray], right: np.ndarray, transposed: bool) -> np.ndarray:
+    """inv(L) or its transpose, times a matrix of shape (b k, n)."""
+    pairs = zip(lowers, right.reshape(len(lowers), -1, right.shape[1]), strict=True)
+    return np.concatenate([blas.dtrsm(1.0, x, y.T, side=1, lower=True, trans_a=not transposed).T for x, y in pairs])
+
+
+def _adjoint_of_entries(
+    lowers: list[np.ndarray], scaled: np.ndarray, weighted: np.ndarray, of_determinant: float
+) -> np.ndarray:
+    """The packed blocks of w inv(K) - `weighted` `scaled`', in which an element below the diagonal stands for two."""
+    size = len(lowers[0])
+    shape = (len(lowers), size, -1)
+    blocks = []
+    for lower, left, right in zip(lowers, weighted.reshape(shape), scaled.reshape(shape), strict=True):
+        inverse = lapack.dpotri(lower, lower=True)[0]
+        block = blas.dgemm(-2.0, left.T, right.T, 2 * of_determinant, inverse, trans_a=True, overwrite_c=True)
+        blocks.append(lapack.dtrttp(block, "L")[0])
+    adjoint = np.array(blocks)
+    columns = np.arange(size)
+    adjoint[:, columns * size - columns * (columns - 1) // 2] /= 2
+    return adjoint.ravel()
 
 
 def _hessian_of_forms(whitened: np.ndarray, weights: np.ndarray, tangents: _Tangents) -> np.ndarray:
@@ -119,5 +201,5 @@ def _hessian_of_forms(whitened: np.ndarray, weights: np.ndarray, tangents: _Tang
             weights, vectors = np.linalg.eigh(scatter)
             whitened, factors = unit * vectors[:-1], vectors[-1]
     moves = tangents.residuals * factors[:, None]
-    moves[..., tangents.used] -= np.moveaxis(tangents.covariances @ whitened, 0, -1)
+    moves[..., tangents.used] -= np.moveaxis(tangents.times(whitened), 0, -1)
     return 2 * np.tensordot(moves * weights[:, None], moves, ((0, 1), (0, 1)))

@@ -137,10 +137,16 @@ class Rows:
         derivatives = tuple((*of, i) for i in range(len(self.parts))) if of else 1
         kernel = self.kernel(tape, Request(self.form, derivatives))
         times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
-        result = np.zeros((block.count, tape.width))
-        for key, derivative in zip(kernel.keys, self.run(kernel, block, tape), strict=True):
-            if key != of and _moves(block.parts[key[-1]], tape):
-                result += times(np.reshape(derivative, (-1, 1)), _dense_design(block.parts[key[-1]], tape))
+        outputs = zip(kernel.keys, self.run(kernel, block, tape), strict=True)
+        moving = {key[-1]: x for key, x in outputs if key != of and _moves(block.parts[key[-1]], tape)}
+        # The predictors that all rows share take one matrix product.
+        shared = [] if tape.keep_zeros else [i for i in moving if i in self._shared]
+        of_shared = np.empty((len(shared), block.count))
+        for row, i in zip(of_shared, shared, strict=True):
+            row[:] = moving.pop(i)
+        result = of_shared.T @ self._shared_design(frozenset(shared), tape)[[self._shared_rank[i] for i in shared]]
+        for i, derivative in moving.items():
+            result += times(np.reshape(derivative, (-1, 1)), _dense_design(block.parts[i], tape))
         return result
 
     def jacobian(self, tape: Tape) -> np.ndarray:

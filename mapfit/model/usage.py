@@ -174,6 +174,8 @@ def index_inputs(structure: Structure) -> frozenset[Variable]:
 
 type Kind = Literal["threshold", "intercept", "factor", "amplitude", "divisor", "coefficients", "argument", "other"]
 
+_KIND_OF_RECIPROCAL: dict[Kind, Kind] = {"factor": "divisor", "divisor": "factor"}
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -199,6 +201,7 @@ def usages(structure: Structure) -> dict[str, Usage]:
     varying = set(free)
     curves: set[Variable] = set()
     logged: set[str] = set()
+    inverted: dict[Variable, set[str]] = {}  # those of a pure tensor's variables that it has as their reciprocals
     found: dict[str, Usage] = {}
     for step in toposort(structure.named.values(), blockers=free):
         operation = class_of(step)
@@ -212,12 +215,15 @@ def usages(structure: Structure) -> dict[str, Usage]:
         if data is not None and not only_hands_on:
             kind = _kind(step, operation, pure, varying, curves)
             for name in names:
-                found.setdefault(name, Usage(kind, data, name in logged))
+                is_inverted = any(name in inverted.get(x, ()) for x in inputs)
+                own = _KIND_OF_RECIPROCAL.get(kind, kind) if is_inverted else kind
+                found.setdefault(name, Usage(own, data, name in logged))
             nearest_data.update({x: data if varies else x for x in step.outputs})
             if varies and (operation in _CURVED or not curves.isdisjoint(inputs)):
                 curves.update(step.outputs)
         elif names:
             pure.update(dict.fromkeys(step.outputs, names))
+            inverted.update(dict.fromkeys(step.outputs, _inverted(step, operation, pure, inverted)))
             if operation is OpClass.EXP:
                 logged.update(names)
     for name, usage in found.items():
@@ -225,6 +231,18 @@ def usages(structure: Structure) -> dict[str, Usage]:
         if usage.data is not None and usage.data.owner and any(map(has_named_dims, ancestors([usage.data]))):
             found[name] = replace(usage, data=structure.lower([usage.data])[0])
     return {name: found.get(name, Usage("argument", None, name in logged)) for name in free.values()}
+
+
+def _inverted(
+    step: Apply, operation: OpClass, pure: Mapping[Variable, set[str]], inverted: Mapping[Variable, set[str]]
+) -> set[str]:
+    """The free variables that are in the denominator of a node's result, so that ``x * (1 / a)`` is ``x / a``."""
+    divides = operation is OpClass.DIVIDE or isinstance(scalar_op_of(step.op), ps.Reciprocal)
+    names: set[str] = set()
+    for position, x in enumerate(step.inputs, 1):
+        below = inverted.get(x, set())
+        names |= pure.get(x, set()) - below if divides and position == len(step.inputs) else below
+    return names
 
 
 def _kind(

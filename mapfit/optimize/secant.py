@@ -11,7 +11,7 @@ LEAST_SHARE = 0.2
 
 
 class SecantObjective(Objective):
-    """The first Hessian is the objective's own, made negative definite. Each later one is the BFGS update
+    """The first Hessian is `first` or the objective's own, made negative definite. Later ones are the BFGS update
 
         B + y y' / y's - B s s' B / s'Bs,    B = -H,
 
@@ -19,15 +19,18 @@ class SecantObjective(Objective):
     18.3). These only steer: a maximum is to be judged with the objective itself.
     """
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, first: np.ndarray | None = None) -> None:
         self.objective = objective
+        self._first = first
         self._latest: tuple[np.ndarray, Evaluation] | None = None
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         if order < 2 or basis is not None:
             return self.objective.evaluate(x, order, basis)
         if self._latest is None:
-            at = self.objective.evaluate(x, 2)
+            at = self.objective.evaluate(x, 2 if self._first is None else 1)
+            if self._first is not None:
+                at = at._replace(hessian=self._first)
             if at.finite:
                 at = at._replace(hessian=_negative_definite(at.hessian))
         else:

@@ -4,10 +4,15 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from numpy.linalg import cholesky
 from numpy.testing import assert_allclose
 from scipy import stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
+import mapfit
 from mapfit.graph.tracing import gaussian_form
+from mapfit.hessian.blocks import in_blocks
+from mapfit.hessian.density import density_of
 from mapfit.hessian.gaussian_form import GaussianFormStage
 from tests.hessian.test_recurrence import THETA, function_of
 
@@ -72,3 +77,66 @@ def test_a_sum_along_the_other_axis_is_no_quadratic_form():
     function = function_of(lambda t: (solved(t) ** 2).sum(axis=1))
     expected = np.linalg.solve(np.linalg.cholesky(covariance(THETA)), Y.T * THETA[3]) ** 2
     assert_allclose(function.values(THETA), expected.sum(axis=1))
+
+
+def process(points, unit=1.0, fast_wave=0.0):
+    random = np.random.default_rng(1)
+    x = random.uniform(0, 10, (points, 1))
+    y = 2 + np.sin(x[:, 0]) + fast_wave * np.sin(15 * x[:, 0]) + 0.3 * random.normal(size=points)
+    with pm.Model() as model:
+        kernel = pm.HalfFlat("variance") * pm.gp.cov.ExpQuad(1, pm.HalfFlat("length"))
+        mean = pm.gp.mean.Constant(pm.Flat("mean"))
+        pm.gp.Marginal(mean_func=mean, cov_func=kernel).marginal_likelihood("y", unit * x, y, pm.HalfFlat("sigma"))
+
+    def log_density(theta, chosen=slice(None)):
+        variance, length, mean, sigma = theta
+        near = np.exp(-((unit * (x[chosen] - x[chosen].T) / length) ** 2) / 2)
+        matrix = variance * near + (sigma**2 + 1e-6) * np.eye(len(near))
+        return stats.multivariate_normal.logpdf(y[chosen] - mean, cov=stats.Covariance.from_cholesky(cholesky(matrix)))
+
+    return model, x[:, 0], y, log_density
+
+
+def test_the_stand_in_is_the_density_of_near_blocks_given_the_common_points():
+    model, x, y, log_density = process(70)
+    fit = mapfit.fit(model, progressbar=False)
+    theta = np.array([0.8, 1.3, 1.5, 0.4])
+    stand_in = in_blocks(density_of(fit._estimate.target.problem).likelihood, theta, 6)
+    form = stand_in.terms[0].function.program[-2]
+    points = np.argsort(y)[np.searchsorted(np.sort(y), form.inputs[1])].reshape(len(form.inputs[0].columns), -1)
+    common = len(form.common.inputs[1])
+    assert sorted([*points[0, :common], *points[:, common:].ravel()]) == list(range(70))
+    assert np.ptp(x[points[:, common:]], axis=1).sum() < np.ptp(x)
+
+    def expected(theta):
+        alone = log_density(theta, points[0, :common])
+        return alone + sum(log_density(theta, block) - alone for block in points)
+
+    value, gradient, hessian = stand_in.evaluate(theta, 2)
+    assert_allclose(value, expected(theta), rtol=1e-9)
+    assert_allclose(gradient, approx_fprime(theta, expected, centered=True), rtol=1e-6)
+    assert_allclose(hessian, approx_hess(theta, expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("unit", "fast_wave"), [(1.0, 0.0), (1e4, 0.0), (1e-3, 0.0)])
+def test_a_large_process_is_searched_on_a_stand_in_and_has_its_own_maximum(unit, fast_wave, monkeypatch):
+    """With the fast wave there is also a lower maximum, which takes that wave for noise."""
+    model, _, _, log_density = process(260, unit, fast_wave)
+    accumulate, orders = GaussianFormStage.accumulate, []
+
+    def counted(stage, tape, weights, order):
+        orders.extend([order] * (len(tape.saved[stage].lowers[0]) == 260))
+        accumulate(stage, tape, weights, order)
+
+    monkeypatch.setattr(GaussianFormStage, "accumulate", counted)
+    fit = mapfit.fit(model, progressbar=False)
+    assert orders.count(2) <= 2
+    theta, errors = fit.params.to_numpy(), fit.bse.to_numpy()
+    assert_allclose(fit.llf, log_density(theta), rtol=1e-9)
+    assert fit.llf > max(log_density([0.5, length * unit, 2, 0.3]) for length in (0.1, 0.15, 1.5, 2))
+
+    def in_errors(z):
+        return log_density(theta + z * errors)
+
+    assert_allclose(approx_fprime(np.zeros(4), in_errors, 1e-4, centered=True), 0, atol=1e-5)
+    assert_allclose(np.linalg.inv(-approx_hess(np.zeros(4), in_errors, 1e-3)).diagonal(), 1, rtol=1e-3)

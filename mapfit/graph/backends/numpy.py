@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mapfit.graph.backends.base import Compiled
-from mapfit.graph.backends.sharing import with_shared_exponentials
+from mapfit.graph.backends.sharing import with_shared_exponentials, with_shared_powers
 from mapfit.graph.expression.algebra import FUNCTIONS, factors_of, terms_of
 from mapfit.graph.expression.derivatives import placeholders
 from mapfit.graph.expression.node import Node, walk
@@ -16,7 +16,15 @@ from mapfit.numerics import special
 
 # Python's own compiler recurses once for each operator in a line.
 _TERMS_PER_LINE = 100
-_POWERS = {1.0: "{0}", 2.0: "({0}*{0})", 3.0: "({0}*{0}*{0})", 4.0: "square({0}*{0})", 0.5: "sqrt({0})"}
+_POWERS = {
+    0.5: "sqrt({0})",
+    1.0: "{0}",
+    1.5: "({0}*sqrt({0}))",
+    2.0: "({0}*{0})",
+    2.5: "({0}*{0}*sqrt({0}))",
+    3.0: "({0}*{0}*{0})",
+    4.0: "square({0}*{0})",
+}
 
 
 def _function(x: Node) -> Callable:
@@ -68,7 +76,7 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
     }
     names = {x: f"i{i}" for i, x in enumerate(inputs)}
     if keep_zeros is None:
-        outputs = tuple(with_shared_exponentials(outputs, names))
+        outputs = tuple(with_shared_powers(with_shared_exponentials(outputs, names), names))
     steps = [x for x in walk(outputs, stop=names.__contains__) if x not in names]
     in_value = set(walk([keep_zeros] if keep_zeros else []))
     last_use = {arg: x for x in steps for arg in x.args}

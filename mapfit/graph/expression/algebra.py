@@ -457,6 +457,8 @@ def switch(condition: Node, a: Node, b: Node) -> Node:
         if b is negate(a):
             return multiply(switch(condition, ONE, constant(-1)), a)
     sign = min(a.sign, b.sign, key=abs) if a.sign * b.sign > 0 else Sign.UNKNOWN
+    if a is ZERO and condition.op in ("less", "less_equal") and condition.args == (b, ZERO):
+        sign = Sign.NONNEGATIVE
     return node("switch", (condition, a, b), sign=sign, finite=a.finite and b.finite)
 
 

@@ -15,11 +15,10 @@ from pytensor.tensor.basic import ExtractDiag
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Sum
-from scipy.linalg import blas
+from scipy.linalg import blas, lapack
 
 from mapfit.graph.tracing.folding import Folder, reduced_axes
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
-from mapfit.numerics.dense_cholesky import cholesky, triangle
 
 
 class GaussianForm(Op):
@@ -36,22 +35,31 @@ class GaussianForm(Op):
 
     def perform(self, node: Apply, inputs: list, outputs: list) -> None:  # type: ignore[override]
         """Factorise K and solve."""
-        outputs[0][0], outputs[1][0] = forms_of(*whiten(*inputs))
+        outputs[0][0], outputs[1][0] = forms_of(*whiten(inputs[0][None], *inputs[1:]))
 
 
-def whiten(entries: np.ndarray, values: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """L, with LL' = K, and inv(L) (values - means), of shape (k, n). Both are NaN unless K is positive definite."""
-    residuals = np.subtract(values, means, dtype=float, order="C")
-    lower = cholesky(triangle(entries, len(residuals)))
-    if lower is None:
-        lower = np.full((len(residuals),) * 2, np.nan)
-    # Transposed, since BLAS is much quicker along the long side when k is small.
-    return lower, blas.dtrsm(1.0, lower, residuals.T, side=1, lower=True, trans_a=True, overwrite_b=True).T
+def whiten(entries: np.ndarray, values: np.ndarray, means: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """L, with LL' = K, and inv(L) (values - means), of shape (b k, n). Both are NaN unless K is positive definite.
+
+    K is block diagonal. `entries` has a row for each of its b blocks, and L is the list of their factors.
+    """
+    whitened = np.subtract(values, means, dtype=float, order="C")
+    size = len(whitened) // len(entries)
+    lowers = []
+    for block, residuals in zip(entries, whitened.reshape(len(entries), size, -1), strict=True):
+        lower, failed = lapack.dpotrf(lapack.dtpttr(size, block, "L")[0], lower=True, clean=False, overwrite_a=True)
+        if failed:
+            lower.fill(np.nan)
+        # In place and transposed, since BLAS is much quicker along the long side when k is small.
+        blas.dtrsm(1.0, lower, residuals.T, side=1, lower=True, trans_a=True, overwrite_b=True)
+        lowers.append(lower)
+    return lowers, whitened
 
 
-def forms_of(lower: np.ndarray, whitened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def forms_of(lowers: list[np.ndarray], whitened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The results of `GaussianForm`, from those of `whiten`."""
-    return np.einsum("kn,kn->n", whitened, whitened), np.array(2 * np.log(lower.diagonal()).sum())
+    log_determinant = 2 * np.log([lower.diagonal() for lower in lowers]).sum()
+    return np.einsum("kn,kn->n", whitened, whitened), np.where(np.isfinite(log_determinant), log_determinant, np.nan)
 
 
 def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]:

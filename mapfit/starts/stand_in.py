@@ -1,0 +1,84 @@
+"""The search on a cheap stand-in for a density with a large covariance, where the stand-in proves to be faithful."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mapfit.hessian.blocks import FEWEST_BLOCKS, in_blocks, largest_covariance
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.numerics.tolerances import SAME_MAXIMUM
+from mapfit.optimize.maximize import maximize
+from mapfit.optimize.newton import NewtonRun, trust_region
+from mapfit.optimize.secant import SecantObjective
+from mapfit.optimize.second_order import Solution
+from mapfit.starts.from_data import Guesses
+from mapfit.starts.policy import FAR_BELOW
+from mapfit.starts.strategy import Start, StartContext, from_the_data
+
+# The points in a block of the first stand-in. Smaller blocks save nothing, since calls then cost more than arithmetic.
+SMALLEST_BLOCK = 24
+# From a faithful stand-in, secant steps reach the maximum in about ten, and this many more for each parameter.
+SECANT_STEPS = 20
+STEPS_EACH = 2
+# They go on to this decrement, so that the one Hessian that is taken is at the maximum itself.
+SECANT_TOLERANCE = 1e-13
+# A faithful stand-in has its maximum within this many of its own standard errors of the true one, in root mean square.
+FARTHEST = 3.0
+# And its standard errors are within this factor of the true ones. A wider peak may be the blur of several.
+WIDEST = 3.0
+
+
+def from_a_stand_in(context: StartContext, start: Start) -> Start:
+    """The strategy of searching a stand-in, and climbing from its maximum to the true one. It replaces `from_the_data`.
+
+    The search ends with a faithful stand-in. Until then each has blocks twice as large as the last, of the points that
+    are near at the best maximum so far. If none is faithful, the density itself is left to be searched from there.
+    """
+    objective = context.objective
+    terms = objective.density.as_terms
+    largest_block = largest_covariance(objective.density) // FEWEST_BLOCKS
+    size = SMALLEST_BLOCK
+    if terms is None or not len(start.x) or size > largest_block:
+        return from_the_data(context, start)
+    x = np.where(context.given, start.x, Guesses(objective).shaped(start.x))
+    best = None
+    while size <= largest_block:
+        stand_in = TransformedDensity(in_blocks(terms, objective.transform.backward(x), size), objective.transform)
+        first = from_the_data(replace(context, objective=stand_in, subsample=stand_in), start)
+        found = maximize(stand_in, first.x, restarts=first.policy(stand_in), log=context.log)
+        if not found.regular:
+            break
+        steps = SECANT_STEPS + STEPS_EACH * len(x)
+        end = trust_region(SecantObjective(objective, found.hessian), found.x, steps, SECANT_TOLERANCE, context.log)
+        end = end.after(found.path)
+        if end.value > (-np.inf if best is None else best.value - SAME_MAXIMUM):
+            best = end
+            x = end.x
+            if _is_faithful(objective, found, end) and not _has_rivals(context, first, stand_in, found, end):
+                return Start(end.path)
+        size *= 2
+    first = from_the_data(context, start)
+    return first if best is None else replace(first, path=best.path)
+
+
+def _is_faithful(objective: TransformedDensity, found: Solution, end: NewtonRun) -> bool:
+    """Whether the stand-in's maximum has about the place and the width of the true one, at the `end` of the climb."""
+    if end.status != "stationary":
+        return False
+    move = end.x - found.x
+    if -move @ found.hessian @ move > FARTHEST**2 * len(move):
+        return False
+    at = objective.evaluate(end.x, 2)  # which the objective remembers for the verdict
+    if not at.finite:
+        return False
+    ratios = np.linalg.eigvalsh(-found.cov_factor.T @ at.hessian @ found.cov_factor)
+    return bool(ratios[0] > WIDEST**-2 and ratios[-1] < WIDEST**2)
+
+
+def _has_rivals(
+    context: StartContext, first: Start, stand_in: TransformedDensity, found: Solution, end: NewtonRun
+) -> bool:
+    """Whether another maximum of the stand-in, other than a relabelling, may be near the best in the true density."""
+    policy = first.policy(stand_in)
+    others = [x for x, _ in found.other_maxima if policy and not policy.is_relabelling(x, found.x)]
+    return any(context.objective.value(x) > end.value - FAR_BELOW for x in others)
