@@ -1,22 +1,21 @@
-"""nutpie's NUTS on a density written in Python. All that rests on nutpie's internals is here:
+"""nutpie's NUTS on a density in machine code. All that rests on nutpie's internals is here:
 
-- `compiled_pyfunc.from_pyfunc`, and that it calls the recorder once a draw, on the thread of the chain;
+- the classes of `_lib` that take C functions, their signatures, and how a `CompiledModel` hands them over;
 - the raw Arrow trace and the names of its columns;
 - the text by which a divergence says that the log density failed.
 
 nutpie is imported only when chains are run.
 """
 
-import ctypes
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-type ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
+from mapfit.compat.llvm import machine_code
+from mapfit.compat.strided_loops import StridedLoop
 
 # nutpie's names for the statistics of a draw, and PyMC's.
 STATISTICS = {
@@ -32,10 +31,48 @@ STATISTICS = {
 }
 # A divergence's message names the log density, in either case, if that was not finite. One of energy does not.
 _DENSITY_FAILED = "logp"
-# PyGILState_LOCKED: the caller of PyGILState_Release holds the interpreter's lock, and keeps it.
-_LOCK_WAS_HELD = 0
+# Progress is reported after this many milliseconds.
+_REPORT_EVERY = 100
 
-_thread = threading.local()
+# To nutpie a status of 1 is a divergence. A negative one would make it panic, so a failure is noted after the three
+# fields of the loop, and every later step diverges at once. A draw is recorded as it is.
+_ENTRY_POINTS = """
+declare ptr @memcpy(ptr, ptr, i64)
+define i64 @log_density(i64 %size, ptr %point, ptr %gradient, ptr %value, ptr %loop) {
+entry:
+%data = alloca [3 x ptr]
+%note = getelementptr i64, ptr %loop, i64 3
+%noted = load volatile i64, ptr %note
+%has_failed = icmp ne i64 %noted, 0
+br i1 %has_failed, label %failure, label %evaluate
+failure:
+store volatile i64 1, ptr %note
+ret i64 1
+evaluate:
+%fields = load [3 x ptr], ptr %loop
+%function = extractvalue [3 x ptr] %fields, 0
+%context = extractvalue [3 x ptr] %fields, 1
+%auxiliary = extractvalue [3 x ptr] %fields, 2
+%one = insertvalue [3 x ptr] poison, ptr %point, 0
+%two = insertvalue [3 x ptr] %one, ptr %value, 1
+%three = insertvalue [3 x ptr] %two, ptr %gradient, 2
+store [3 x ptr] %three, ptr %data
+%status = call i32 %function(ptr %context, ptr %data, ptr null, ptr null, ptr %auxiliary)
+%failed = icmp slt i32 %status, 0
+br i1 %failed, label %failure, label %check
+check:
+%number = load double, ptr %value
+%zero = fsub double %number, %number
+%not_finite = fcmp uno double %zero, %zero
+%diverges = zext i1 %not_finite to i64
+ret i64 %diverges
+}
+define i32 @record(i64 %size, i64 %recorded_size, ptr %point, ptr %recorded, ptr %unused) {
+%bytes = mul i64 %size, 8
+call ptr @memcpy(ptr %recorded, ptr %point, i64 %bytes)
+ret i32 0
+}
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,52 +92,63 @@ class RawChains:
 
 def run_nuts(
     size: int,
-    make_density: Callable[[], ValueAndGradient],
+    log_density: StridedLoop,
     start: Callable[[int], np.ndarray],
     *,
     draws: int,
     tune: int,
     chains: int,
+    cores: int | None,
     seed: int,
     target_accept: float,
     adaptation: str,
     keep_divergent_steps: bool,
     report: Callable[[int], None] | None,
 ) -> RawChains:
-    """Run chains in `size` dimensions, one after another.
+    """Run chains in `size` dimensions, on so many `cores`, or on all. Raises RuntimeError if `log_density` fails.
 
-    Each chain gets its log density from `make_density`, and its first point from `start`, which takes a seed.
-    `report` is called with 1 after every draw, those of the warm-up among them.
+    Its data are the point, the value and the gradient. The value must not be finite where the gradient is not.
+    Each chain gets its first point from `start`, which takes a seed. `report` is told how many more draws are
+    finished, those of the warm-up among them.
     """
     import nutpie
-    from nutpie.compiled_pyfunc import from_pyfunc
+    from nutpie import _lib
 
-    def make_recorder(*_: int) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
-        draws_left = count(tune + draws - 1, -1)
+    engine = machine_code(_ENTRY_POINTS)
+    loop = np.array([log_density.address, log_density.context, log_density.auxiliary, 0], np.uintp)
+    kept = (engine, loop, log_density)
+    density = _lib.LogpFunc(engine.get_function_address("log_density"), loop.ctypes.data, kept)
+    recorder = _lib.ExpandFunc(size, size, engine.get_function_address("record"), 0, kept)
+    sizes: dict[str, int] = {}
+    variables = _lib.PyVariable.new_variables(["z"], ["float64"], [(size,)], sizes, {})
+    native = _lib.PyMcModel(density, recorder, variables, size, sizes, {}, start, None)
 
-        def record(z: np.ndarray) -> dict[str, np.ndarray]:
-            _keep_thread_state(next(draws_left) > 0)
-            if report:
-                report(1)
-            return {"z": z}
+    def make_sampler(settings: object, _: object, cores: int, *others: object) -> object:
+        return _lib.PySampler.from_pymc(settings, cores, native, *others)
 
-        return record
+    reported = 0
 
-    model = from_pyfunc(
-        size, make_density, make_recorder, [np.dtype(float)], [(size,)], ["z"], make_initial_point_fn=start
-    )
+    def on_progress(progress: list[Any]) -> None:
+        nonlocal reported
+        finished = sum(chain.finished_draws for chain in progress)
+        if report:
+            report(finished - reported)
+        reported = finished
+
     sampler = nutpie.sample(
-        model,
+        SimpleNamespace(n_dim=size, _make_sampler=make_sampler),
         draws=draws,
         tune=tune,
         chains=chains,
-        cores=1,  # the density holds the interpreter's lock, so a second thread would only wait for it
+        cores=cores,
         seed=seed,
         target_accept=target_accept,
         adaptation=adaptation,
         return_raw_trace=True,
         store_divergences=keep_divergent_steps,
         progress_bar=False,
+        progress_callback=on_progress,
+        progress_rate=_REPORT_EVERY,
         blocking=False,
     )
     try:
@@ -108,21 +156,9 @@ def run_nuts(
     except KeyboardInterrupt:  # a blocking call would return unfinished chains as if they were the answer
         sampler.cancel()
         raise
+    if loop[-1]:
+        raise RuntimeError("The log density could not be evaluated.")
     return _converted(trace, size, tune, keep_divergent_steps)
-
-
-def _keep_thread_state(keep: bool) -> None:
-    """Hold on to Python's state for this thread between nutpie's calls, or let it go.
-
-    Python otherwise builds and destroys it at each gradient, which takes as long as a small model's gradient itself.
-    """
-    if keep == getattr(_thread, "kept", False):
-        return
-    _thread.kept = keep
-    if keep:
-        ctypes.pythonapi.PyGILState_Ensure()
-    else:
-        ctypes.pythonapi.PyGILState_Release(_LOCK_WAS_HELD)
 
 
 def _converted(trace: Any, size: int, tune: int, keep_divergent_steps: bool) -> RawChains:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy import linalg
 
+from mapfit.hessian.recorded import Pullback
 from mapfit.hessian.transforms import Transform, undefined_evaluation
 from mapfit.optimize.objective import Evaluation
 
@@ -142,6 +143,11 @@ class ConstrainedTransform:
         linearisation = _Linearisation(x, tangents, solved_block, inverse)
         self._last_linearisation = linearisation
         return linearisation
+
+    def linearised(self, z: np.ndarray) -> tuple[np.ndarray, float, Pullback]:
+        """See `Transform.linearised`."""
+        log_jac, log_jac_gradient, _ = self.log_jac_det(z, 1)
+        return self.backward(z), log_jac, lambda gradient: self.vjp(z, gradient) + log_jac_gradient
 
     def lift(self, z: np.ndarray) -> np.ndarray:
         """The point of the whole transform whose kept coordinates are z. It is solved for from the last one found."""

@@ -1,7 +1,6 @@
 """The log density of a problem, on the scale the user declared and without Jacobians."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -72,21 +71,6 @@ class JointDensity:
         for term in others:
             total = total.plus(term.function.total(theta, order, basis, term.weights))
         return total
-
-    def value_and_gradient(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        """`evaluate` at order 1 for a sampler. The terms share one gradient, and one check that it is finite."""
-        terms = [term.function.bind_sums(term.weights) for term in self.terms]
-
-        def evaluate(theta: np.ndarray) -> tuple[float, np.ndarray]:
-            value = 0.0
-            gradient = np.zeros(len(theta))
-            for add_to in terms:
-                value += add_to(theta, gradient)
-            if value == -math.inf or math.isfinite(value + gradient.dot(gradient)):
-                return value, gradient
-            return self.evaluate(theta, 1)[:2]
-
-        return evaluate
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The elements of all the terms, without their weights."""

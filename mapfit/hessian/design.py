@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -127,14 +126,6 @@ def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
         joined = np.concatenate([part.matrix.T for part in narrow], dtype=float).T
         parts.append(Part(0, np.concatenate([part.columns for part in narrow]), np.asfortranarray(joined)))
     return tuple(parts)
-
-
-def reader_of(parts: Sequence[Part]) -> Callable[[np.ndarray], Any]:
-    """A predictor as a function of the parameters, with as few calls as its parts allow."""
-    first, *others = [itemgetter(part.first) if part.matrix is None else part.times for part in parts]
-    if not others:
-        return first
-    return lambda theta: sum([read(theta) for read in others], first(theta))
 
 
 def sparse_design(parts: Sequence[Part], numbers: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:

@@ -28,7 +28,7 @@ from mapfit.hessian.partial_form import PartialFormStage
 from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.hessian.recurrence import Recurrence
-from mapfit.hessian.rows import Block, BoundSums, Rows
+from mapfit.hessian.rows import Block, Rows
 from mapfit.hessian.scan import ScanStates
 from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
 from mapfit.hessian.tensor_op import TensorOp, differenced_program
@@ -123,18 +123,6 @@ class Function(TwiceDifferentiable):
             return Evaluation(float(value), tape.adjoint(0) if order else None, tape.hessian)
 
         return retry_keeping_zeros(compute, _is_settled)
-
-    def bind_sums(self, weights: np.ndarray | None) -> BoundSums:
-        """`total` at order 1, for many thousands of calls. See `Rows.bind_sums`."""
-        if self.is_single_stage and len(self.last.blocks) == 1:
-            return self.last.bind_sums(weights)
-
-        def evaluate(theta: np.ndarray, gradient: np.ndarray) -> float:
-            total = self.total(theta, 1, None, weights)
-            gradient += total.gradient
-            return total.value
-
-        return evaluate
 
     # Derivatives in the predictors, for a large set of parameters of which each element reads few
 

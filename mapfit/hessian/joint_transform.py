@@ -10,6 +10,7 @@ from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
+from mapfit.hessian.recorded import Pullback, linearised
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
 
@@ -78,6 +79,18 @@ class JointTransform:
         """The Hessian of ``gradient @ backward(x)``, (size, size)."""
         pairs = zip(self._functions, np.split(gradient, self._splits), strict=True)
         return np.sum([function.total(x, 2, weights=weights).hessian for function, weights in pairs], axis=0)
+
+    def linearised(self, x: np.ndarray) -> tuple[np.ndarray, float, Pullback]:
+        """`Transform.linearised` for this block."""
+        pieces = [linearised(function, x) for function in self._functions]
+        log_jacs = [linearised(function, x) for function in self.log_jac_terms]
+
+        def pullback(gradient: np.ndarray) -> np.ndarray:
+            places = np.split(np.arange(len(self.columns)), self._splits)
+            shares = [back(gradient[place]) for (_, back), place in zip(pieces, places, strict=True)]
+            return sum(shares + [back(np.ones(len(values))) for values, back in log_jacs])
+
+        return np.concatenate([values for values, _ in pieces]), sum(values.sum() for values, _ in log_jacs), pullback
 
     def logarithms(self) -> np.ndarray:
         """A mask of the coordinates that are the logarithm of one element, as on the diagonal of a Cholesky factor."""

@@ -5,7 +5,7 @@ None stands for the identity. A latent variable is one that is integrated or sum
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -138,9 +138,6 @@ class LogDensity(Protocol):
 
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
-
-    def value_and_gradient(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        """`evaluate` at order 1 for a sampler, which calls it many thousands of times. It may lose a digit or two."""
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The log density in the finest pieces that it has, as one vector, without their weights."""

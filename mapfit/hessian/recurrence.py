@@ -209,7 +209,7 @@ class Recurrence:
 
     def values(self, tape: Tape) -> np.ndarray:
         """The Scan's outputs, flattened and joined."""
-        memory = np.empty(self._length)
+        memory = np.empty(self._length, like=tape.values[0])
         for place, data in self._data:
             memory[place] = data
         for place, source, columns in self._moving:
@@ -235,7 +235,7 @@ class Recurrence:
     def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
         """The reverse pass for the outputs times `weights`. See `Stage.accumulate`."""
         memory = tape.saved[self][VALUES]
-        adjoints = np.zeros(self._length)
+        adjoints = np.zeros(self._length, like=memory)
         adjoints[: self.size] = weights
         self._run(tape, ADJOINTS, [memory, adjoints])
         for place, source, columns in self._moving:

@@ -1,12 +1,12 @@
 """The row evaluator: runs kernels on a stage's data, and applies the chain rule through its design matrices.
 
 Row r has the value f_r(eta_1r, ..., eta_mr), where each predictor is linear in its sources: eta_i = X_i theta.
-Everything that evaluates rows does so here: values, Jacobians, X'WX, Laplace's higher derivatives and a sampler's sums.
+Everything that evaluates rows in NumPy does so here: values, Jacobians, X'WX and Laplace's higher derivatives.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,12 @@ from scipy import sparse
 from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.backends.numpy import NUMPY, evaluate_on_data
 from mapfit.graph.expression.algebra import connect
-from mapfit.graph.expression.node import Node, data_slot
+from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.program import RowStage
-from mapfit.hessian.design import Part, parts_of, reader_of, scatter, total_of
+from mapfit.hessian.design import Part, parts_of, scatter, total_of
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Key, form_of
 from mapfit.hessian.products import Products, add_products, products
-from mapfit.hessian.summation import Summation
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import map_blocks
@@ -30,9 +29,6 @@ from mapfit.numerics.threads import map_blocks
 BLOCK_ROWS = 16_384
 # A dense Jacobian with fewer elements than this is formed sooner than SciPy forms the sparse products that avoid it.
 LARGE_JACOBIAN = 200_000
-
-# Takes the parameters and a gradient. It adds to that gradient in place, and returns the value.
-type BoundSums = Callable[[np.ndarray, np.ndarray], float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -243,41 +239,6 @@ class Rows:
 
         for gradients in map_blocks(summarise, self.blocks):
             _add_to_adjoints(tape, gradients)
-
-    def bind_sums(self, weights: np.ndarray | None) -> BoundSums:
-        """`accumulate` at order 1 for a sampler, with all look-ups done now. The stage must read no earlier one.
-
-        It takes the rows as one block, and gives minus infinity where some row is not valid.
-        """
-        data = (*self.stage.data, np.ones(self.size) if weights is None else weights)
-        total_weight = self.size if weights is None else float(weights.sum())
-        summation = Summation(data_slot(len(data) - 1, finite=True), total_weight, weights is not None)
-        request = Request(self.form, 1, "sums", summation)
-        readers = [reader_of(parts) for parts in self.parts]
-        branches_of = self.branches_of
-
-        @cache
-        def bound(branches: tuple[bool, ...]) -> tuple[Compiled, list[Any], list[tuple[int, Part]]]:
-            kernel = compile_kernel(request, tuple(map(bool, branches)), False, self.backend)
-            # The outputs begin with the validity, which has no key.
-            targets = [(position + 1, part) for position, i in kernel.first for part in self.parts[i]]
-            return kernel.function, [evaluate_on_data(x, data) for x in kernel.columns], targets
-
-        def evaluate(theta: np.ndarray, gradient: np.ndarray) -> float:
-            predictors = [read(theta) for read in readers]
-            function, columns, targets = bound(branches_of(*predictors))
-            outputs = function(*predictors, *columns)
-            if not outputs[0]:
-                return -np.inf
-            for position, part in targets:
-                derivative = outputs[position]
-                if part.matrix is None:
-                    gradient[part.first] += derivative
-                else:
-                    scatter(gradient, part, derivative * part.matrix[0] if part.shared else part.backward(derivative))
-            return outputs[1]
-
-        return evaluate
 
     def _shared_design(self, curved: frozenset[int], tape: Tape) -> np.ndarray:
         """The Jacobian of the predictors that all rows share. It is left zero for one that is not `curved`."""

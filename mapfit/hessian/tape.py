@@ -52,7 +52,7 @@ class Tape:
     def adjoint(self, source: int) -> np.ndarray:
         """The derivative of the result in each element of a source, so far. Stages add to it in place."""
         if source not in self.adjoints:
-            self.adjoints[source] = np.zeros(len(self.values[source]))
+            self.adjoints[source] = np.zeros(len(self.values[source]), like=self.values[0])
         return self.adjoints[source]
 
     def jacobian(self, source: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from scipy import special
 from mapfit.hessian.density import Bounds
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.joint_transform import JointTransform
+from mapfit.hessian.recorded import Pullback
 from mapfit.model.problem import Problem
 from mapfit.optimize.objective import Evaluation
 
@@ -70,6 +71,9 @@ class Transform(Protocol):
 
         With a `basis` B (size, k), the Hessian is B'HB.
         """
+
+    def linearised(self, x: np.ndarray) -> tuple[np.ndarray, float, Pullback]:
+        """For a sampler: theta, `log_jac_det`, and the map from a density's gradient in theta to its gradient in x."""
 
     def lift(self, x: np.ndarray) -> np.ndarray:
         """The same point in the coordinates of the transform that this one restricts, or x if it restricts none."""
@@ -151,7 +155,7 @@ class ElementwiseTransform:
 
     def derivative(self, x: np.ndarray) -> np.ndarray:
         """d theta / dx for each element, (n,)."""
-        derivative = self._ones.copy()
+        derivative = np.array(self._ones, like=x)
         if self._has_logs:
             derivative[self._logs] = self._offsets(x[self._logs])
         if self._has_logits:
@@ -161,7 +165,7 @@ class ElementwiseTransform:
 
     def log_jac(self, x: np.ndarray) -> float:
         """The sum of log |d theta / dx| up to a constant: x for a LOG, and -2 log(2 cosh(x / 2)) for a LOGIT."""
-        value = self._is_log.dot(x)
+        value = self._is_log @ x
         if self._has_logits:
             half = x[self._logits] / 2
             value -= 2 * np.logaddexp(half, -half).sum()
@@ -169,7 +173,7 @@ class ElementwiseTransform:
 
     def log_jac_gradient(self, x: np.ndarray) -> np.ndarray:
         """The gradient of `log_jac`, (n,). It is also the second derivative of theta over the first."""
-        gradient = self._is_log.copy()
+        gradient = np.array(self._is_log, like=x)
         if self._has_logits:
             gradient[self._logits] = -np.tanh(x[self._logits] / 2)
         return gradient
@@ -276,6 +280,22 @@ class ModelTransform:
         for part in parts:
             hessian[n:, n:] += part.hessian
         return Evaluation(value, gradient, hessian if basis is None else basis.T @ hessian @ basis)
+
+    def linearised(self, x: np.ndarray) -> tuple[np.ndarray, float, Pullback]:
+        """See `Transform.linearised`. It can be recorded."""
+        linked = x[: self._n_links]
+        theta = np.array(self._fixed_values, like=x)
+        theta[self._columns] = self._links.backward(linked)
+        log_jac = self._links.log_jac(linked)
+
+        def by_links(gradient: np.ndarray) -> np.ndarray:
+            return gradient[self._columns] * self._links.derivative(linked) + self._links.log_jac_gradient(linked)
+
+        if not self._joint:
+            return theta, log_jac, by_links
+        columns = self._joint.columns
+        theta[columns], joint_log_jac, by_joint = self._joint.linearised(x[self._n_links :])
+        return theta, log_jac + joint_log_jac, lambda g: np.concatenate([by_links(g), by_joint(g[columns])])
 
     @property
     def log_jac_constant(self) -> float:

@@ -1,6 +1,6 @@
 """The density of a problem that has random effects."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -73,10 +73,6 @@ class MarginalDensity:
         """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
         total = self.marginal.evaluate(theta, order, basis)
         return total.plus(self.priors.evaluate(theta, order, basis)) if self.priors.terms else total
-
-    def value_and_gradient(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        """`evaluate` at order 1. The inner solve outweighs anything that could be bound ahead."""
-        return lambda theta: self.evaluate(theta, 1)[:2]
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The log of the integral, and then the elements of the terms outside it."""

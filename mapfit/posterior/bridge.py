@@ -10,12 +10,12 @@ The Econometrics Journal 7).
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize, special
 
+from mapfit.graph.backends.routines import Routine
 from mapfit.posterior.nuts import chain_diagnostic
 
 # The first third of each chain fits g. Using the same draws for the estimate would bias it.
@@ -31,7 +31,7 @@ class LogIntegral(NamedTuple):
     mc_error: float
 
 
-def bridge(log_density: Callable[[np.ndarray], float], draws: np.ndarray, random: np.random.Generator) -> LogIntegral:
+def bridge(log_density: Routine, draws: np.ndarray, random: np.random.Generator) -> LogIntegral:
     """The log of the integral of ``exp(log_density)``, from Markov chains of it, `draws` (chains, draws, n)."""
     chains, length, size = draws.shape
     split = int(FITTING_SHARE * length)
@@ -47,7 +47,7 @@ def bridge(log_density: Callable[[np.ndarray], float], draws: np.ndarray, random
     def log_ratios(points: np.ndarray) -> np.ndarray:
         """log(q / g). Outside its support q is zero."""
         standard = linalg.solve_triangular(cov_factor, (points - mean).T, lower=True)
-        log_q = np.array([log_density(point) for point in points])
+        log_q = log_density.at_rows(points)[0]
         return np.where(np.isfinite(log_q), log_q, -np.inf) + (standard**2).sum(axis=0) / 2 + log_normaliser
 
     at_q = log_ratios(from_q)

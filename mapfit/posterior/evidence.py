@@ -236,7 +236,7 @@ def _constant(posterior: Whitened, joint: Target, random: np.random.Generator) -
 
 def _integral(posterior: Whitened, tuning: Tuning, mc_error: float, random: np.random.Generator) -> LogIntegral:
     """The log of the integral over z, from longer and longer runs until its error is below `mc_error`."""
-    in_z = replace(posterior, backward=np.asarray)
+    in_z = replace(posterior, backward=lambda z: z)
     settings = FIRST_RUN
     while True:
         chains = run_chains(in_z, settings, tuning, SPREAD, random, None)
@@ -245,7 +245,7 @@ def _integral(posterior: Whitened, tuning: Tuning, mc_error: float, random: np.r
             continue
         result = LogIntegral(math.nan, math.inf)
         if (chains.rhat < MOST_RHAT).all():
-            result = bridge(lambda z: posterior.log_density(z)[0], chains.theta, random)
+            result = bridge(in_z.log_density, chains.theta, random)
         if result.mc_error <= mc_error or settings.draws == MOST_DRAWS:
             break
         shortfall = (result.mc_error / mc_error) ** 2 if math.isfinite(result.mc_error) else 2.0

@@ -51,24 +51,25 @@ def remove_faces(posterior: Whitened) -> Whitened:
     size = posterior.size
     faces = np.ascontiguousarray(posterior.faces[:MOST_FACES])
 
-    def face_ahead(u: np.ndarray) -> tuple[np.ndarray, float]:
-        lengths = faces.dot(u)
-        row = lengths.argmax()
+    def gauge(lengths: np.ndarray) -> float:
         # With no face ahead the map is the identity, as it is at the smallest g. The largest keeps it finite.
-        return faces[row], min(max(SMALLEST_GAUGE, float(lengths[row])), EXTREME)
+        return np.minimum(np.maximum(lengths.max(), SMALLEST_GAUGE), EXTREME)
 
     def backward(u: np.ndarray) -> np.ndarray:
-        _, g = face_ahead(u)
-        return posterior.backward(u * (math.tanh(g) / g))
+        g = gauge(faces @ u)
+        return posterior.backward(u * (np.tanh(g) / g))
 
     def log_density(u: np.ndarray) -> tuple[float, np.ndarray]:
-        face, g = face_ahead(u)
-        tanh = math.tanh(g)
+        lengths = faces @ u
+        is_ahead = np.where(lengths == lengths.max(), 1.0, 0.0)
+        face = is_ahead @ faces / is_ahead.sum()
+        g = gauge(lengths)
+        tanh = np.tanh(g)
         factor = tanh / g
         value, gradient = inner(u * factor)
-        log_volume = (size - 1) * math.log(factor) - 2 * (g + math.log1p(math.exp(-2 * g)))  # less log 4
-        log_factor_by_g = (1 - tanh * tanh) / tanh - 1 / g if g > SERIES_GAUGE else -2 * g / 3
-        by_g = log_factor_by_g * (factor * gradient.dot(u) + size - 1) - 2 * tanh
+        log_volume = (size - 1) * np.log(factor) - 2 * (g + np.log1p(np.exp(-2 * g)))  # less log 4
+        log_factor_by_g = np.where(g > SERIES_GAUGE, (1 - tanh * tanh) / tanh - 1 / g, -2 * g / 3)
+        by_g = log_factor_by_g * (factor * (gradient @ u) + size - 1) - 2 * tanh
         return value + log_volume, factor * gradient + by_g * face
 
     return Whitened(size, log_density, backward, constrained=True)
@@ -83,8 +84,7 @@ def remove_skew(posterior: Whitened) -> Whitened:
     The derivative is between ``1 - skew`` and ``1 + skew``, so the map is one to one, and a tail keeps its kind.
     """
     axes = _skewed_axes(posterior)
-    ahead = np.array([_matching_distance(posterior, axis) for axis in axes])
-    behind = np.array([_matching_distance(posterior, -axis) for axis in axes])
+    ahead, behind = _matching_distances(posterior, axes), _matching_distances(posterior, -axes)
     rise = math.hypot(MATCHED_AT, HYPERBOLA_WIDTH) - HYPERBOLA_WIDTH
     skew = (ahead - behind) / (ahead + behind) * MATCHED_AT / rise
     if np.abs(skew).max(initial=0.0) < LEAST_SKEW:
@@ -95,9 +95,7 @@ def remove_skew(posterior: Whitened) -> Whitened:
 def _skewed_axes(posterior: Whitened) -> np.ndarray:
     """Orthonormal rows: the principal axes of the even part of the gradient, which a normal does not have."""
     points = np.random.default_rng(0).normal(scale=PAIR_SCALE, size=(PAIRS, posterior.size))
-    evaluations = [posterior.log_density(z) for z in np.vstack([points, -points])]
-    values = np.array([value for value, _ in evaluations])
-    gradients = np.array([gradient for _, gradient in evaluations])
+    values, gradients = posterior.log_density.at_rows(np.vstack([points, -points]))
     even = gradients[:PAIRS] + gradients[PAIRS:]
     even = even[np.isfinite(values[:PAIRS] + values[PAIRS:] + even.sum(axis=1))]
     if len(even) <= MOST_SKEWED_AXES:
@@ -105,29 +103,26 @@ def _skewed_axes(posterior: Whitened) -> np.ndarray:
     return np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_SKEWED_AXES]
 
 
-def _matching_distance(posterior: Whitened, direction: np.ndarray) -> float:
-    """How far out the density has fallen as much as a normal's has at `MATCHED_AT`."""
-    level = posterior.log_density(0 * direction)[0] - MATCHED_AT**2 / 2
-    distance = MATCHED_AT
+def _matching_distances(posterior: Whitened, directions: np.ndarray) -> np.ndarray:
+    """How far out along each row the density has fallen as much as a normal's has at `MATCHED_AT`."""
+    level = posterior.log_density(np.zeros(posterior.size))[0] - MATCHED_AT**2 / 2
+    distances = np.full(len(directions), MATCHED_AT)
     for halving in range(DISTANCE_BISECTIONS):
-        sign = 1 if posterior.log_density(distance * direction)[0] > level else -1
-        distance *= 4 ** (sign / 2**halving)
-    return distance
+        values, _ = posterior.log_density.at_rows(distances[:, None] * directions)
+        distances *= 4 ** (np.where(values > level, 1, -1) / 2**halving)
+    return distances
 
 
 def _with_hyperbolas(posterior: Whitened, axes: np.ndarray, skew: np.ndarray) -> Whitened:
     """The map of `remove_skew`, for orthonormal `axes` (k, size) and their `skew` (k,)."""
     inner = posterior.log_density
-    # NumPy is quicker with an array than with a number.
-    width = np.full(len(axes), HYPERBOLA_WIDTH)
-    ones = np.ones(len(axes))
     skewed_axes = axes * skew[:, None]
     sharpness = skew * HYPERBOLA_WIDTH**2
 
     def mapped(u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        along = axes.dot(u)
-        radius = np.hypot(along, width)
-        return u + (radius - width).dot(skewed_axes), along, radius
+        along = axes @ u
+        radius = np.sqrt(along * along + HYPERBOLA_WIDTH**2)
+        return u + (radius - HYPERBOLA_WIDTH) @ skewed_axes, along, radius
 
     def backward(u: np.ndarray) -> np.ndarray:
         return posterior.backward(mapped(u)[0])
@@ -136,7 +131,7 @@ def _with_hyperbolas(posterior: Whitened, axes: np.ndarray, skew: np.ndarray) ->
         z, along, radius = mapped(u)
         value, gradient = inner(z)
         stretched = radius + skew * along  # the derivative along each axis is stretched / radius
-        by_axis = (along * skewed_axes.dot(gradient) + sharpness / (radius * stretched)) / radius
-        return value + np.log(stretched / radius).dot(ones), gradient + by_axis.dot(axes)
+        by_axis = (along * (skewed_axes @ gradient) + sharpness / (radius * stretched)) / radius
+        return value + np.log(stretched / radius).sum(), gradient + by_axis @ axes
 
     return Whitened(posterior.size, log_density, backward, posterior.constrained)

@@ -21,20 +21,21 @@ import pytensor.tensor as pt
 from scipy import sparse
 
 from mapfit.errors import ModelError, listing
+from mapfit.graph.backends.recording import substituted, times
+from mapfit.graph.backends.routines import compiled, in_python
 from mapfit.hessian.function import Function
+from mapfit.hessian.recorded import linearised
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.integrands import Integrand, Mode
 from mapfit.marginal.structures import integrand_of
 from mapfit.numerics.sparse_cholesky import RANK_OF_A_SUM
-from mapfit.posterior.whitening import Preconditioner, Whitened
+from mapfit.posterior.whitening import Preconditioner, Whitened, native_density
 from mapfit.target import Target
 
 # A precision below this share of the other one is rounding, and so is how it changes.
 NEGLIGIBLE = 1e-8
 # A funnel's neck lies further out than non-normality is measured, so shrinkage is given up only if this much worse.
 MUCH_WORSE = 4.0
-# Up to this many, a dense product takes less time than the calls of a sparse solve.
-FEW_EFFECTS = 300
 
 
 class _Operator(NamedTuple):
@@ -58,7 +59,7 @@ class _Affine:
         return _Affine(values[0], np.nan_to_num((ahead - behind).T / 2, posinf=0.0, neginf=0.0))
 
     def at(self, z: np.ndarray) -> np.ndarray:
-        return self.intercept + self.jacobian.dot(z)
+        return self.intercept + self.jacobian @ z
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,10 @@ class _Shrinkage:
 
     def at(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The prior's share p / (p + w), and the factors by which the spread and the mean differ from those at 0."""
-        data_change = self.log_data.jacobian.dot(z)
+        data_change = self.log_data.jacobian @ z
         prior = np.exp(self.log_prior.at(z))
         variance = 1 / (prior + np.exp(self.log_data.intercept + data_change))
-        return prior * variance, np.sqrt(variance), variance * np.exp(data_change - self.log_scale_jacobian.dot(z))
+        return prior * variance, np.sqrt(variance), variance * np.exp(data_change - self.log_scale_jacobian @ z)
 
     def vjp(self, prior_share: np.ndarray, by_log_spread: np.ndarray, by_log_mean: np.ndarray) -> np.ndarray:
         """The gradient in z, from those in the logarithms of the two factors of `at`."""
@@ -86,9 +87,9 @@ class _Shrinkage:
         by_prior = by_log_variance * prior_share
         by_data = by_log_mean - by_log_variance + by_prior
         return (
-            by_data.dot(self.log_data.jacobian)
-            - by_prior.dot(self.log_prior.jacobian)
-            - by_log_mean.dot(self.log_scale_jacobian)
+            by_data @ self.log_data.jacobian
+            - by_prior @ self.log_prior.jacobian
+            - by_log_mean @ self.log_scale_jacobian
         )
 
 
@@ -131,9 +132,6 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
     offset = _Affine.through((points[:, effects] - centre_values) / mean_factors)
     if nesting.nnz:
         noise = _without_inherited(noise, nesting)
-    if len(effects) <= FEW_EFFECTS and not middle.factor.pattern.independent:
-        matrix = np.column_stack([noise.matvec(unit) for unit in np.eye(len(effects))])
-        noise = _Operator(matrix.dot, matrix.T.dot)
     shrinking = _joint_posterior(density, preconditioner, centres, shrinkage, offset, noise)
     # Effects that depend on one another, as a random walk's do, do not shrink one by one.
     return linear if shrinking.non_normality > MUCH_WORSE * linear.non_normality else shrinking
@@ -145,11 +143,19 @@ def _conditional_cov_factor(mode: Mode) -> _Operator:
     pattern = factor.pattern
     if pattern.independent:
         spread = factor.pivots**-0.5
-        return _Operator(spread.__mul__, spread.__mul__)
+        return _Operator(lambda e: spread * e, lambda gradient: spread * gradient)
     lower = factor.root
     upper = sparse.csr_array(lower.T)
     if not pattern.n_sums:
-        return _Operator(lambda e: factor.solve(lower @ e), lambda gradient: upper @ factor.solve(gradient))
+        # G = L D^(1/2) in the factor's order, so R = inv(L') D^(-1/2) there.
+        spread = factor.pivots[pattern.order] ** -0.5
+        below = sparse.tril(lower[pattern.order] * spread, -1)
+        return _routines(
+            compiled,
+            lambda e: substituted(below.T, spread * e, lower=False)[pattern.place],
+            lambda gradient: spread * substituted(below, gradient[pattern.order], lower=True),
+            pattern.size,
+        )
     # R'AR = G' inv(A) G is then the identity but for a few directions, which are found and rescaled.
     probes = np.random.default_rng(0).normal(size=(pattern.size, RANK_OF_A_SUM * pattern.n_sums))
     span = np.linalg.qr(upper @ factor.solve(lower @ probes) - probes).Q
@@ -160,14 +166,25 @@ def _conditional_cov_factor(mode: Mode) -> _Operator:
     def rescaled(e: np.ndarray) -> np.ndarray:
         return e + correction @ (e @ span)
 
-    return _Operator(lambda e: factor.solve(lower @ rescaled(e)), lambda g: rescaled(upper @ factor.solve(g)))
+    return _routines(
+        in_python,
+        lambda e: factor.solve(lower @ rescaled(e)),
+        lambda g: rescaled(upper @ factor.solve(g)),
+        pattern.size,
+    )
+
+
+def _routines(make: Callable, matvec: Callable, rmatvec: Callable, size: int) -> _Operator:
+    forward = make(lambda e: (matvec(e),), size, [(size,)])
+    reverse = make(lambda gradient: (rmatvec(gradient),), size, [(size,)])
+    return _Operator(lambda e: forward(e)[0], lambda gradient: reverse(gradient)[0])
 
 
 def _without_inherited(noise: _Operator, nesting: sparse.csr_array) -> _Operator:
     """(I - nesting) R. The part of an effect's noise that follows those it is centred on comes through its centre."""
     own = sparse.csr_array(sparse.eye_array(nesting.shape[0]) - nesting)
     transposed = own.T
-    return _Operator(lambda e: own @ noise.matvec(e), lambda gradient: noise.rmatvec(transposed @ gradient))
+    return _Operator(lambda e: times(own, noise.matvec(e)), lambda g: noise.rmatvec(times(transposed, g)))
 
 
 def _prior_centres(density: MarginalDensity) -> tuple[_PriorCentre, ...]:
@@ -269,14 +286,10 @@ def _joint_posterior(
     Its Jacobian is triangular, so it adds the sum of the log spreads to the log density.
     """
     marginal = density.marginal
-    transform = preconditioner.transform
-    cov_factor = preconditioner.cov_factor
     size = len(preconditioner.centre)
     effects = marginal.integrand.effects
     others = marginal.others
     length = len(effects) + len(others)
-    joint_density = marginal.joint.value_and_gradient()
-    prior_density = density.priors.value_and_gradient()
     matvec, rmatvec = noise
     moving = [centre for centre in centres if centre.function.involves(np.ones(length, bool))]
     constant = tuple(centre for centre in centres if centre not in moving)
@@ -284,14 +297,20 @@ def _joint_posterior(
     # Only a parameter that is fixed can lie on a bound, where `joined` moves it inside.
     middle = preconditioner.backward(np.zeros(size))
     nudge = marginal.joined(middle)[others] - middle
+    joint_density = native_density(marginal.joint, marginal.mode(middle).point)
+    prior_density = native_density(density.priors, middle)
 
-    def joint_point(theta: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        point = np.empty(length)
+    def joint_point(theta: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, list[Callable]]:
+        """The point, and the pullback of each centre that moves."""
+        point = np.empty(length, like=deviations)
         point[others] = theta + nudge
         point[effects] = constant_values + deviations
+        pullbacks = []
         for centre in moving:
-            point[centre.columns] += centre.function.values(point)
-        return point
+            values, pullback = linearised(centre.function, point.copy())
+            np.add.at(point, centre.columns, values)
+            pullbacks.append(pullback)
+        return point, pullbacks
 
     def no_shrinkage(z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return ones, ones, ones
@@ -301,21 +320,18 @@ def _joint_posterior(
 
     def log_density(both: np.ndarray) -> tuple[float, np.ndarray]:
         z = both[:size]
-        x = preconditioner.centre + cov_factor.dot(z)
-        theta = transform.backward(x)
+        theta, log_volume, through_transform = preconditioner.linearised(z)
         prior_share, spread, mean_factor = factors_at(z)
         mean = mean_factor * offset.at(z)
         scatter = spread * matvec(both[size:])
-        point = joint_point(theta, mean + scatter)
+        point, pullbacks = joint_point(theta, mean + scatter)
         value, gradient = joint_density(point)
         prior_value, prior_gradient = prior_density(theta)
-        log_volume, volume_gradient, _ = transform.log_jac_det(x, 1)
 
-        for centre in reversed(moving):
-            gradient += centre.function.total(point, 1, weights=gradient[centre.columns]).gradient
+        for centre, pullback in zip(moving[::-1], pullbacks[::-1], strict=True):
+            gradient += pullback(gradient[centre.columns])
         by_effect = gradient[effects]
-        by_x = transform.vjp(x, prior_gradient + gradient[others]) + volume_gradient
-        by_z = by_x.dot(cov_factor) + (by_effect * mean_factor).dot(offset.jacobian)
+        by_z = through_transform(prior_gradient + gradient[others]) + (by_effect * mean_factor) @ offset.jacobian
         if shrinkage:
             value += np.log(spread).sum()
             by_z += shrinkage.vjp(prior_share, by_effect * scatter + 1, by_effect * mean)
@@ -325,13 +341,13 @@ def _joint_posterior(
         z = both[:size]
         theta = preconditioner.backward(z)
         _, spread, mean_factor = factors_at(z)
-        point = joint_point(theta, mean_factor * offset.at(z) + spread * matvec(both[size:]))
+        point, _ = joint_point(theta, mean_factor * offset.at(z) + spread * matvec(both[size:]))
         layout = density.problem.joint.layout
-        result = np.empty(layout.size)
+        result = np.empty(layout.size, like=both)
         for name, columns in density.problem.layout.columns.items():
-            result[layout.columns[name]] = theta[columns]
+            result[layout.columns[name].ravel()] = theta[columns.ravel()]
         for name, effect in density.latents.items():
-            result[layout.columns[name].ravel()] = effect.function.values(point)
+            result[layout.columns[name].ravel()] = linearised(effect.function, point)[0]
         return result
 
     return Whitened(size + len(effects), log_density, backward)

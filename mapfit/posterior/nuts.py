@@ -1,16 +1,17 @@
 """NUTS on a whitened posterior, its settings, and the diagnostics of its chains."""
 
 import math
+import multiprocessing
 from collections.abc import Callable, Mapping
-from contextvars import copy_context
 from dataclasses import dataclass, fields
 from functools import cached_property
 from numbers import Integral, Real
 
 import numpy as np
 
-from mapfit.compat.nutpie import ValueAndGradient, run_nuts
+from mapfit.compat.nutpie import run_nuts
 from mapfit.errors import ModelError, unknown_name
+from mapfit.graph.backends.routines import compiled
 from mapfit.posterior.whitening import Whitened
 
 # The limits of Vehtari et al. (2021), which PyMC and ArviZ use too.
@@ -130,45 +131,45 @@ def run_chains(
     """Chains that start up to `spread` standard deviations from the centre. `report` is told of finished draws."""
     size = posterior.size
     exact = posterior.log_density
-    quiet = copy_context()
 
-    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
+    def with_force(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         value, gradient = exact(z)
-        if np.count_nonzero(gradient) == size:
-            return value, gradient
         # nutpie takes its scales from the gradient, and aborts at a zero, as within the ends of a uniform.
         # Any force that depends on the position alone leaves the draws exact, since the value weighs them.
-        return value, np.where(gradient == 0, -FAINT_FORCE * np.tanh(z), gradient)
+        force = np.where(gradient == 0, -FAINT_FORCE * z / (1 + np.abs(z)), gradient)
+        return np.where(np.isfinite((0 * gradient).sum()), value, math.nan), force
 
-    def density_for_a_chain() -> ValueAndGradient:
-        # Entering errstate at each gradient would take a twentieth of a small model's time. A context keeps it.
-        context = quiet.copy()
-        return lambda z: context.run(log_density, z)
+    log_density = compiled(with_force, size, exact.shapes)
 
-    @np.errstate(all="ignore")
     def start(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-spread, spread, size)
         for _ in range(MOST_START_HALVINGS):
-            value, gradient = log_density(z)
-            if math.isfinite(value + gradient.sum()):
+            if math.isfinite(log_density(z)[0]):
                 break
             z /= 2
         return z
 
-    raw = run_nuts(
-        size,
-        density_for_a_chain,
-        start,
-        draws=int(settings.draws),
-        tune=int(tuning.tune),
-        chains=int(settings.chains),
-        seed=int(random.integers(2**62)),
-        target_accept=float(tuning.target_accept),
-        adaptation=tuning.adaptation,
-        keep_divergent_steps=posterior.constrained,
-        report=report,
-    )
-    theta = np.array([[posterior.backward(z) for z in chain] for chain in raw.points])
+    # A second thread would only wait for the interpreter's lock, or for a core that another worker has.
+    alone = not log_density.native or multiprocessing.parent_process() is not None
+    try:
+        raw = run_nuts(
+            size,
+            log_density.loop,
+            start,
+            draws=int(settings.draws),
+            tune=int(tuning.tune),
+            chains=int(settings.chains),
+            cores=1 if alone else None,
+            seed=int(random.integers(2**62)),
+            target_accept=float(tuning.target_accept),
+            adaptation=tuning.adaptation,
+            keep_divergent_steps=posterior.constrained,
+            report=report,
+        )
+    except RuntimeError:
+        log_density.raise_errors()
+        raise
+    theta = posterior.parameters_at(raw.points)
     constrained = raw.density_failed.copy()
     # The density falls so steeply beside a constraint that a step which stops just short of one diverges too.
     for draw, (before, after) in raw.divergent_steps.items():

@@ -14,7 +14,10 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.estimate.estimate import Estimate
+from mapfit.graph.backends.routines import Routine, compiled, in_python
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.protocols import LogDensity
+from mapfit.hessian.recorded import Pullback, native_total
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
@@ -48,28 +51,46 @@ class Preconditioner:
 
     def backward(self, z: np.ndarray) -> np.ndarray:
         """theta (P,) from z (n,)."""
-        return self.transform.backward(self.centre + self.cov_factor.dot(z))
+        return self.linearised(z)[0]
+
+    def linearised(self, z: np.ndarray) -> tuple[np.ndarray, float, Pullback]:
+        """`Transform.linearised` in z. The log Jacobian leaves out that of `cov_factor`."""
+        theta, log_jac, pullback = self.transform.linearised(self.centre + self.cov_factor @ z)
+        return theta, log_jac, lambda gradient: pullback(gradient) @ self.cov_factor
 
 
 @dataclass(frozen=True, eq=False)
 class Whitened:
-    """A posterior in `size` coordinates z: `log_density` gives its value and gradient, and `backward` gives theta.
+    """A posterior in `size` coordinates z: `formula` gives the log density and its gradient, and `backward` theta.
 
+    Both are NumPy code, written so that they can be recorded and run as machine code.
     It is `constrained` if its support has a boundary that the transform does not remove. Where that is known to be
     flat, each row k of `faces` (m, size) says that ``k @ z < 1``, the nearest first.
     """
 
     size: int
-    log_density: Callable[[np.ndarray], tuple[float, np.ndarray]]
+    formula: Callable[[np.ndarray], tuple[float, np.ndarray]]
     backward: Callable[[np.ndarray], np.ndarray]
     constrained: bool = False
     faces: np.ndarray | None = None
 
     @cached_property
+    def log_density(self) -> Routine:
+        """`formula`, compiled."""
+        return compiled(self.formula, self.size, [(), (self.size,)])
+
+    def parameters_at(self, points: np.ndarray) -> np.ndarray:
+        """`backward` at each of the `points` (..., size)."""
+        rows = points.reshape(-1, self.size)
+        shape = self.backward(rows[0]).shape
+        (theta,) = compiled(lambda z: (self.backward(z),), self.size, [shape]).at_rows(rows)
+        return theta.reshape(*points.shape[:-1], *shape)
+
+    @cached_property
     def non_normality(self) -> float:
         """The standard deviation of log p(z) + z'z / 2 over standard normal z. It is zero for a standard normal p."""
         points = np.random.default_rng(0).normal(size=(NORMALITY_PROBES, self.size))
-        spread = float(np.std([self.log_density(z)[0] + z @ z / 2 for z in points]))
+        spread = float(np.std(self.log_density.at_rows(points)[0] + (points**2).sum(axis=1) / 2))
         return spread if math.isfinite(spread) else math.inf
 
 
@@ -86,23 +107,25 @@ def log_posterior(density: TransformedDensity) -> Objective:
     return Blend(density, _LogJacobian(density.transform), 1.0)
 
 
+def native_density(density: LogDensity, near: np.ndarray) -> Routine:
+    """A log density and its gradient for a sampler, which will evaluate it about `near`. It may lose a digit or two."""
+    joint = density.as_terms
+    if joint is None:
+        return in_python(lambda theta: density.evaluate(theta, 1)[:2], len(near), [(), near.shape])
+    return native_total([(term.function, term.weights) for term in joint.terms], near)
+
+
 def whiten(target: Target, preconditioner: Preconditioner) -> Whitened:
     """The posterior of a target without random effects, in the coordinates z of `preconditioner`."""
-    # Everything is looked up once, since the sampler spends its time in `log_density`.
-    centre = preconditioner.centre
-    cov_factor = preconditioner.cov_factor
-    backward = preconditioner.transform.backward
-    vjp = preconditioner.transform.vjp
-    log_jac_det = preconditioner.transform.log_jac_det
-    density = target.density.value_and_gradient()
+    size = len(preconditioner.centre)
+    density = native_density(target.density, preconditioner.backward(np.zeros(size)))
 
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
-        x = centre + cov_factor.dot(z)
-        value, gradient = density(backward(x))
-        log_volume, volume_gradient, _ = log_jac_det(x, 1)
-        return value + log_volume, (vjp(x, gradient) + volume_gradient).dot(cov_factor)
+        theta, log_jac, pullback = preconditioner.linearised(z)
+        value, gradient = density(theta)
+        return value + log_jac, pullback(gradient)
 
-    return Whitened(len(centre), log_density, preconditioner.backward, bool(target.density.constraints))
+    return Whitened(size, log_density, preconditioner.backward, bool(target.density.constraints))
 
 
 def preconditioner_for(target: Target, mode: Estimate) -> Preconditioner:

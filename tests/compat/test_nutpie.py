@@ -1,11 +1,10 @@
 """What mapfit assumes of nutpie's internals. If one fails after an upgrade, mend mapfit/compat/nutpie.py."""
 
-import threading
-
 import numpy as np
 import pytest
 
 from mapfit.compat.nutpie import STATISTICS, run_nuts
+from mapfit.graph.backends.routines import compiled
 
 DRAWS, TUNE, CHAINS = 200, 100, 2
 
@@ -17,11 +16,12 @@ def normal(z):
 def run(log_density, keep_divergent_steps=False, report=None):
     return run_nuts(
         2,
-        lambda: log_density,
+        compiled(log_density, 2, [(), (2,)]).loop,
         lambda seed: np.random.default_rng(seed).uniform(-0.5, 0.5, 2),
         draws=DRAWS,
         tune=TUNE,
         chains=CHAINS,
+        cores=2,
         seed=0,
         target_accept=0.8,
         adaptation="diag",
@@ -38,22 +38,10 @@ def test_the_raw_trace_has_the_draws_and_their_statistics():
     np.testing.assert_allclose(raw.statistics["lp"], expected, err_msg="nutpie's statistics are not those of its draws")
 
 
-def test_the_recorder_runs_once_a_draw_on_a_thread_whose_state_is_kept():
-    local, seen, recording, evaluating = threading.local(), [], set(), set()
-
-    def log_density(z):
-        evaluating.add(threading.get_ident())
-        return normal(z)
-
-    def report(_):
-        local.count = getattr(local, "count", 0) + 1
-        seen.append(local.count)
-        recording.add(threading.get_ident())
-
-    run(log_density, report=report)
-    assert len(seen) == CHAINS * (TUNE + DRAWS), "nutpie no longer records each draw once, so a thread state would leak"
-    assert recording <= evaluating, "nutpie no longer records a draw on the thread that takes the gradients"
-    assert max(seen) >= TUNE + DRAWS, "Python's thread state is no longer kept between nutpie's calls"
+def test_every_draw_is_reported():
+    reports = []
+    run(normal, report=reports.append)
+    assert sum(reports) == CHAINS * (TUNE + DRAWS), "nutpie no longer reports its progress at the end of a run"
 
 
 @pytest.mark.parametrize("outside", [-np.inf, np.nan])

@@ -14,6 +14,7 @@ import pytest
 
 from mapfit.hessian.density import density_of
 from mapfit.model.problem import problem_of
+from mapfit.posterior.whitening import native_density
 
 REAL, POSITIVE = np.array([-0.7, 0.2, 0.9, 1.4, 2.6]), np.array([0.3, 0.8, 1.1, 1.9, 2.7])
 UNIT, COUNTS, BINARY = np.array([0.1, 0.3, 0.45, 0.7, 0.9]), np.array([0, 1, 2, 3, 5]), np.array([0, 1, 1, 0, 1])
@@ -162,7 +163,7 @@ def check(model, theta=THETA, differenced=False, rtol=1e-6, missing=0.0):
     value, gradient, hessian = density.evaluate(theta, 2)
     assert np.isfinite(expected)
     assert value == pytest.approx(expected + missing, rel=1e-10)
-    np.testing.assert_allclose(np.hstack(density.value_and_gradient()(theta)), [value, *gradient], 1e-9, 1e-9)
+    np.testing.assert_allclose(np.hstack(native_density(density, theta)(theta)), [value, *gradient], 1e-9, 1e-9)
     np.testing.assert_allclose(gradient, central(lambda t: density.evaluate(t, 0).value, theta), 1e-7, 1e-8)
     np.testing.assert_allclose(hessian, central(lambda t: density.evaluate(t, 1).gradient, theta), rtol, rtol / 10)
 

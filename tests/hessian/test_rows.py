@@ -10,6 +10,7 @@ import pytest
 import mapfit
 from mapfit.graph.backends.numpy import NUMPY
 from mapfit.hessian import rows
+from mapfit.hessian.recorded import native_total
 from mapfit.hessian.rows import Rows
 from mapfit.numerics import threads
 from mapfit.numerics.differences import first_derivative
@@ -51,9 +52,7 @@ def test_every_request_has_the_closed_form_of_a_poisson_regression(blocks, monke
     np.testing.assert_allclose(contracted, X.T @ (weights * (2 * (COUNTS - mean) - factors * mean)))
     second = np.concatenate([block for _, block in function.jacobian_blocks(THETA, of=(0,))])
     np.testing.assert_allclose(second, -mean[:, None] * X)
-    gradient = np.zeros(2)
-    assert function.bind_sums(weights)(THETA, gradient) == pytest.approx(total.value)
-    np.testing.assert_allclose(gradient, total.gradient)
+    np.testing.assert_allclose(np.hstack(native_total([(function, weights)], THETA)(THETA)), np.hstack(total[:2]))
 
 
 def test_a_back_end_is_asked_for_every_kernel():
@@ -65,9 +64,6 @@ def test_a_back_end_is_asked_for_every_kernel():
     function = poisson_term()
     doubled = Rows(function.program[-1], Doubling())
     np.testing.assert_allclose(doubled.values(function.tape(THETA)), 2 * function.values(THETA))
-    gradient = np.zeros(2)
-    doubled.bind_sums(None)(THETA, gradient)
-    np.testing.assert_allclose(gradient, 2 * X.T @ (COUNTS - np.exp(X @ THETA)))
 
 
 def mixed_fit(form, **options):

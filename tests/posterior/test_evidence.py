@@ -41,9 +41,9 @@ def test_a_skewed_posterior_has_an_honest_error():
     with pm.Model():
         pm.Poisson("y", pm.Gamma("rate", 0.5, 2), observed=[0])
         fit = mapfit.fit(priors=False)
-    results = np.array([fit.evidence(random_seed=seed) for seed in range(8)])
+    results = np.array([fit.evidence(random_seed=seed) for seed in range(40)])
     z = (results[:, 0] - stats.nbinom(0.5, 2 / 3).logpmf(0)) / results[:, 1]
-    assert 0.4 < np.sqrt(np.mean(z**2)) < 1.8
+    assert 0.65 < np.sqrt(np.mean(z**2)) < 1.35
 
 
 def test_a_regression_against_a_dict_and_against_a_fit():

@@ -4,23 +4,29 @@ LLVM is given finished instructions and runs no optimisation pass, so a loop is 
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from mapfit.compat.llvm import machine_code
+from mapfit.compat.strided_loops import SIGNATURE, StridedLoop
 from mapfit.graph.backends.base import Compiled
+from mapfit.graph.backends.recording import Vector
 from mapfit.graph.backends.registers import Depth, Listing, Register
 
 # Native code cannot be interrupted, so it returns to Python after this many instructions: some hundredths of a second.
 INSTRUCTIONS_PER_CALL = 20_000_000
-# Allocating registers well makes a loop faster, but for a longer one than this it would be a wait.
-LONGEST_OPTIMISED = 2000
 
+# A `StridedLoop`. Its dimensions are the first step, the end and the width, and the starts stand in for its strides.
 _FUNCTION = """
-define void @loop(i64 %first, i64 %end, i64 %width, ptr %starts, {arrays}) {{
+define i32 @loop(ptr %context, ptr %data, ptr %dimensions, ptr %starts, ptr %auxiliary) {{
 entry:
+%span = load [3 x i64], ptr %dimensions
+%first = extractvalue [3 x i64] %span, 0
+%end = extractvalue [3 x i64] %span, 1
+%width = extractvalue [3 x i64] %span, 2
 {fixed}
 br label %step
 step:
@@ -38,7 +44,7 @@ stepped:
 %more_steps = icmp ne i64 %next_t, %end
 br i1 %more_steps, label %step, label %done
 done:
-ret void
+ret i32 0
 }}
 {declarations}
 """
@@ -69,43 +75,44 @@ class Loop:
         for access, result in zip(writes, results, strict=True):
             _store(listing, access, result, backward)
         self._backward = backward
-        self._n_arrays = 1 + max(access.array for access in (*reads, *writes))
+        self._written = {access.array for access in writes}
         self._length = sum(map(len, listing.lines.values()))
         self._source = _FUNCTION.format(
-            arrays=", ".join(f"ptr %array{i}" for i in range(self._n_arrays)),
             increment=-1 if backward else 1,
             declarations="\n".join(listing.declarations.values()),
             **{depth.name.lower(): "\n".join(lines) for depth, lines in listing.lines.items()},
         )
 
     @cached_property
-    def _function(self) -> Callable[..., None]:
-        from llvmlite import binding as llvm  # slow to import, and most models have no loop
-
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        effort = 1 if self._length <= LONGEST_OPTIMISED else 0
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=effort, jit=True)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(self._source), machine)
-        engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * (1 + self._n_arrays))
-        function = signature(engine.get_function_address("loop"))
-        vars(function)["engine"] = engine  # which owns the code
-        return function
+    def _code(self) -> StridedLoop:
+        engine = machine_code(self._source)
+        return StridedLoop(engine.get_function_address("loop"), owner=engine)
 
     def run(self, n_steps: int, starts: np.ndarray, arrays: Sequence[np.ndarray], width: int = 1) -> None:
         """Take `n_steps` steps in `width` directions, in place.
 
         `starts` is of int64 and `arrays` are of float64, all in C order. The caller keeps every access in range.
+        If the arrays are each a `Vector`, the run is recorded.
         """
         if not width:
             return
-        pointers = [array.ctypes.data for array in (starts, *arrays[: self._n_arrays])]
+        if isinstance(arrays[0], Vector):
+            (written,) = self._written
+            arrays[written].update(self._code, arrays, self._dimensions(0, n_steps, n_steps, width), starts)
+            return
+        function = SIGNATURE(self._code.address)
+        pointers = _integers([array.ctypes.data for array in arrays])
         stretch = max(INSTRUCTIONS_PER_CALL // (self._length * width), 1)
         for first in range(0, n_steps, stretch):
-            end = min(first + stretch, n_steps)
-            span = (n_steps - 1 - first, n_steps - 1 - end) if self._backward else (first, end)
-            self._function(*span, width, *pointers)
+            dimensions = self._dimensions(first, min(first + stretch, n_steps), n_steps, width)
+            function(None, pointers, _integers(dimensions), starts.ctypes.data, None)
+
+    def _dimensions(self, first: int, end: int, n_steps: int, width: int) -> list[int]:
+        return [n_steps - 1 - first, n_steps - 1 - end, width] if self._backward else [first, end, width]
+
+
+def _integers(numbers: Sequence[int]) -> ctypes.Array:
+    return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
 def _pointer(listing: Listing, access: Access) -> tuple[str, Depth]:
@@ -120,7 +127,7 @@ def _pointer(listing: Listing, access: Access) -> tuple[str, Depth]:
         row = listing.assign(depth, f"mul i64 {position}, %width")
         depth = Depth.DIRECTION
         position = listing.assign(depth, f"add i64 {row}, %d")
-    return listing.assign(depth, f"getelementptr double, ptr %array{access.array}, i64 {position}"), depth
+    return listing.assign(depth, f"getelementptr double, ptr {listing.array(access.array)}, i64 {position}"), depth
 
 
 def _load(listing: Listing, access: Access) -> Register:

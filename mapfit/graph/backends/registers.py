@@ -23,12 +23,11 @@ _COMPARISONS = {
     "equal": "oeq",
     "not_equal": "une",
 }
-_CONNECTIVES = {"logical_and": "and", "logical_or": "or", "bitwise_or": "or"}
+_CONNECTIVES = {"logical_and": "and", "bitwise_and": "and", "logical_or": "or", "bitwise_or": "or"}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "absolute": "fabs"}
 _C_FUNCTIONS = {
     **{name: name for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: f"llvm.{name}.f64" for name in ("sqrt", "floor", "ceil", "trunc")},
-    "absolute": "llvm.fabs.f64",
     "arctan2": "atan2",
     "power": "pow",
 }
@@ -36,12 +35,16 @@ _FORMULAS: dict[str, Callable] = {
     "square": lambda x: x * x,
     "negative": lambda x: -1.0 * x,
     "isinf": lambda x: abs(x) == np.inf,
+    "isfinite": lambda x: abs(x) < np.inf,
+    "isnan": lambda x: x != x,
     "logical_not": lambda x: x == 0,
     "sign": lambda x: np.where(x > 0, 1.0, np.where(x < 0, -1.0, x)),
     "maximum": lambda x, y: np.where((x > y) | (x != x), x, y),
     "minimum": lambda x, y: np.where((x < y) | (x != x), x, y),
     "fmin": lambda x, y: np.where((x < y) | (y != y), x, y),
 }
+# The functions that need no call, and so can work on several numbers at once.
+INLINE = frozenset({*_ARITHMETIC, *_COMPARISONS, *_CONNECTIVES, *_INTRINSICS, *_FORMULAS, "where"})
 
 
 class Depth(IntEnum):
@@ -53,9 +56,14 @@ class Depth(IntEnum):
 
 
 class Listing:
-    """Instructions, each written once and at the least `Depth` that its operands allow."""
+    """Instructions, each written once and at the least `Depth` that its operands allow.
 
-    def __init__(self) -> None:
+    A register holds `lanes` numbers. With more than one, only the `INLINE` functions apply.
+    """
+
+    def __init__(self, lanes: int = 1) -> None:
+        self.lanes = lanes
+        self.double, self.bit = (kind if lanes == 1 else f"<{lanes} x {kind}>" for kind in ("double", "i1"))
         self.lines: dict[Depth, list[str]] = {depth: [] for depth in Depth}
         self.declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}
@@ -67,17 +75,25 @@ class Listing:
             self.lines[depth].append(f"{self._names[instruction]} = {instruction}")
         return self._names[instruction]
 
+    def array(self, number: int) -> str:
+        """The pointer to one of the arrays that a `StridedLoop` is given."""
+        place = self.assign(Depth.FIXED, f"getelementptr ptr, ptr %data, i64 {number}")
+        return self.assign(Depth.FIXED, f"load ptr, ptr {place}")
+
     def number(self, x: Any) -> str:
         """A register or a number, as an operand of type double."""
         if not isinstance(x, Register):
-            return f"0x{struct.pack('>d', float(x)).hex()}"
-        return self.assign(x.depth, f"uitofp i1 {x.name} to double") if x.boolean else x.name
+            return self._literal("double", f"0x{struct.pack('>d', float(x)).hex()}")
+        return self.assign(x.depth, f"uitofp {self.bit} {x.name} to {self.double}") if x.boolean else x.name
 
     def truth(self, x: Any) -> str:
         """A register or a number, as an operand of type i1."""
         if not isinstance(x, Register):
-            return "true" if x else "false"
+            return self._literal("i1", "true" if x else "false")
         return x.name if x.boolean else (x != 0).name
+
+    def _literal(self, kind: str, text: str) -> str:
+        return text if self.lanes == 1 else f"splat ({kind} {text})"
 
     def apply(self, function: str, args: tuple[Any, ...]) -> "Register":
         """The result of `where`, or of the ufunc of this name. NotImplementedError if it has no native form."""
@@ -88,20 +104,23 @@ class Listing:
         return Register(self, self.assign(depth, self._instruction(function, args)), depth, boolean)
 
     def _instruction(self, function: str, args: tuple[Any, ...]) -> str:
+        double = self.double
         if function in _CONNECTIVES:
-            return f"{_CONNECTIVES[function]} i1 {', '.join(map(self.truth, args))}"
+            return f"{_CONNECTIVES[function]} {self.bit} {', '.join(map(self.truth, args))}"
         if function == "where":
-            return f"select i1 {self.truth(args[0])}, double {self.number(args[1])}, double {self.number(args[2])}"
+            choices = ", ".join(f"{double} {self.number(x)}" for x in args[1:])
+            return f"select {self.bit} {self.truth(args[0])}, {choices}"
         operands = list(map(self.number, args))
         if function in _ARITHMETIC:
-            return f"{_ARITHMETIC[function]} double {', '.join(operands)}"
+            return f"{_ARITHMETIC[function]} {double} {', '.join(operands)}"
         if function in _COMPARISONS:
-            return f"fcmp {_COMPARISONS[function]} double {', '.join(operands)}"
-        typed = ", ".join(f"double {operand}" for operand in operands)
-        if function in _C_FUNCTIONS:
-            name = _C_FUNCTIONS[function]
-            self.declarations[name] = f"declare double @{name}({', '.join('double' for _ in args)})"
-            return f"call double @{name}({typed})"
+            return f"fcmp {_COMPARISONS[function]} {double} {', '.join(operands)}"
+        typed = ", ".join(f"{double} {operand}" for operand in operands)
+        if function in _INTRINSICS or function in _C_FUNCTIONS:
+            suffix = "f64" if self.lanes == 1 else f"v{self.lanes}f64"
+            name = _C_FUNCTIONS.get(function) or f"llvm.{_INTRINSICS[function]}.{suffix}"
+            self.declarations[name] = f"declare {double} @{name}({', '.join(double for _ in args)})"
+            return f"call {double} @{name}({typed})"
         address = special_function_address(function, len(args))
         if address is None:
             raise NotImplementedError(f"{function} has no native form")

@@ -179,5 +179,5 @@ define("switch", ScalarFunction(np.where))  # `Derivative` differentiates each b
 # These appear only in expressions that are about to become code, and so are never differentiated.
 define("minimum", ScalarFunction(np.minimum))
 define("maximum", ScalarFunction(np.maximum))
-define("dot", ScalarFunction(np.ndarray.dot))  # this and the next reduce over the rows
+define("dot", ScalarFunction(operator.matmul))  # this and the next reduce over the rows
 define("all", ScalarFunction(np.logical_and.reduce))

@@ -1,0 +1,23 @@
+"""From LLVM's instructions to machine code for this processor. No optimisation pass runs, so it takes milliseconds."""
+
+from functools import lru_cache
+from typing import Any
+
+# Allocating registers well makes code faster, but for more lines than this it would be a wait.
+LONGEST_OPTIMISED = 2000
+
+
+@lru_cache(maxsize=256)
+def machine_code(source: str) -> Any:
+    """The engine that owns the code of a module. Its `get_function_address` takes a function's name."""
+    from llvmlite import binding as llvm  # slow to import, and most fits have no native code
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    longest = max(function.count("\n") for function in source.split("define "))
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), int(longest <= LONGEST_OPTIMISED), jit=True
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,38 @@
+"""NumPy's inner loops, which machine code can call without the interpreter's lock.
+
+They come from `ufunc._resolve_dtypes_and_context` and `ufunc._get_strided_loop`, which NumPy offers to compilers.
+"""
+
+import ctypes
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
+
+
+class StridedLoop(NamedTuple):
+    """The C function ``int f(context, char **data, intp *dimensions, intp *strides, auxiliary)``, negative on failure.
+
+    `owner` keeps its code and its two constant arguments alive.
+    """
+
+    address: int
+    context: int = 0
+    auxiliary: int = 0
+    owner: object = None
+
+
+@cache
+def loop_of(ufunc: np.ufunc) -> StridedLoop:
+    """The loop of a ufunc from doubles to a double. Raises NotImplementedError if it has none."""
+    if f"{'d' * ufunc.nin}->d" not in ufunc.types:
+        raise NotImplementedError(f"{ufunc.__name__} has no loop for doubles")
+    _, capsule = ufunc._resolve_dtypes_and_context((np.dtype(float),) * ufunc.nargs)  # type: ignore[attr-defined]
+    ufunc._get_strided_loop(capsule)  # type: ignore[attr-defined]
+    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    fields = (ctypes.c_size_t * 3).from_address(address_of(capsule, b"numpy_1.24_ufunc_call_info"))
+    return StridedLoop(fields[0], fields[1], fields[2], capsule)
