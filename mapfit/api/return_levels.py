@@ -86,7 +86,7 @@ def plot_return_level(
     >>> maxima = scipy.stats.gumbel_r(10, 2).ppf([(i + 0.5) / 50 for i in range(50)])
     >>> fit = mapfit.fit(mapfit.regression("y ~ 1", {"y": maxima}, "gev"))
     >>> mapfit.plot_return_level(fit, method="wald", ax=Figure().subplots()).axes[0].get_xlabel()
-    'Return period'
+    'return period'
     """
     fitted = estimate_of(fit, "plot_return_level")
     curve = return_level_curve(fitted, tabulator(fit, "return_level", alpha), rate, data, rows, method, var_name)

@@ -119,7 +119,7 @@ def plot_survival(
     >>> data = {"time": [2, 3, 5, 8, 10], "died": [1, 1, 0, 1, 0]}
     >>> fit = mapfit.fit(mapfit.regression("time ~ 1", data, "weibull", event="died"))
     >>> mapfit.plot_survival(fit, ax=Figure().subplots()).axes[0].get_ylabel()
-    'Survival'
+    'survival'
     """
     fitted = estimate_of(fit, "plot_survival")
     curves, name = survival_by_group(fitted, tabulator(fit, "survival", alpha), by, method, var_name)

@@ -173,6 +173,11 @@ class Specification:
         """The fixed terms of a parameter's formula, other than the intercept."""
         return self.designs[parameter].listed_terms(self._first_column)
 
+    def offsets(self, parameter: str) -> list[ColumnExpression]:
+        """All that is added to a parameter's linear predictor with no coefficient. An exposure's logarithm is."""
+        given = [self.arguments[key] for key in ("offset", "exposure") if key in self.arguments and parameter == MAIN]
+        return [*self.designs[parameter].offsets, *given]
+
     @property
     def predictors(self) -> list[ColumnExpression]:
         """The factors of every formula's terms, with the offsets and the slopes of random terms, but not the groups."""

@@ -9,11 +9,13 @@ import pandas as pd
 from mapfit import columns
 from mapfit.errors import ModelError, check_alpha, unknown_name
 from mapfit.estimate.estimate import Estimate
+from mapfit.formula.specification import Specification
 from mapfit.model.usage import predictor_sources
 from mapfit.predict.moments import levels_of
 from mapfit.predict.prediction import predict
 from mapfit.predict.predictive import Predictive, as_observed, on_data, uncensored_on_data
 from mapfit.predict.predictors import Predictors, constant_column, predictors_of, with_relations
+from mapfit.predict.quadrature import atoms_at
 from mapfit.predict.row_tables import only_response, response_weights
 from mapfit.predict.survival import MOST_GROUPS, observed_intervals, rows_by_group
 
@@ -23,6 +25,8 @@ GRID_POINTS = 200
 SHARE_BINS = 10
 # A histogram has at most this many bars. Counts that span more are grouped.
 MOST_BARS = 60
+
+_EXPOSURE = "unit of exposure"
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class CurvePanel:
 
 @dataclass(frozen=True)
 class HistogramPanel:
-    """The data's density in the bins between `edges`, and the fitted one at `x`."""
+    """The data's density in the bins between `edges`, and the fitted one at `x`. `note` has any point mass."""
 
     edges: np.ndarray
     heights: np.ndarray
@@ -60,6 +64,7 @@ class HistogramPanel:
     label: str
     discrete: bool
     levels: list[Any] | None
+    note: str
 
 
 @np.errstate(all="ignore")
@@ -78,6 +83,8 @@ def fit_panel(fitted: Estimate, x: Any, by: Any, alpha: float, var_name: Any) ->
         varying = [name for name, values in predictors.columns.items() if values.nunique() > 1]
         # Numbers come before levels, and the groups last.
         x = min(varying, key=lambda name: (isinstance(by, str) and name == by, name in predictors.levels), default=None)
+    if x is None and by is None and len(predictors.groups) == 1:
+        [x] = predictors.groups
     is_dependent = base.distribution.ndim_supp > 0
     if x is None and by is None and not (unnamed or is_dependent or base.problem.random):
         return _histogram(predictors)
@@ -111,6 +118,10 @@ def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray
     """Curves along the predictor `name`, with the others at values that are typical of each group."""
     base, known = predictors.base, predictors.others | predictors.columns
     column, levels = known[name], predictors.levels.get(name)
+    if levels is None and (name in predictors.groups or column.dtype.kind not in "fiu"):
+        levels = column.drop_duplicates().sort_values().tolist()
+    offsets = _offset_columns(base.problem.specification)
+    averaged = {*predictors.columns, *offsets} - predictors.groups
     data_x = column.to_numpy(float) if levels is None else pd.Index(levels).get_indexer(column)
     size, size_name = _size(base, None)
     curves, notes = [], set()
@@ -118,7 +129,7 @@ def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray
         x = np.unique(data_x[rows])
         if levels is None:
             x = np.linspace(x[0], x[-1], GRID_POINTS)
-        grid = {key: _typical(values.iloc[rows], len(x), key in predictors.columns) for key, values in known.items()}
+        grid = {key: _typical(values.iloc[rows], len(x), key in averaged) for key, values in known.items()}
         grid[name] = pd.Series(x) if levels is None else pd.Series([levels[k] for k in x], dtype=column.dtype)
         factor = predictors.factors.get(name)
         if factor is not None:  # a dummy is set against its factor's reference level
@@ -126,6 +137,8 @@ def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray
         differing = {key for key, values in known.items() if key != name and values.iloc[rows].nunique() > 1}
         if differing & (predictors.columns.keys() - predictors.groups):
             notes.add("Other predictors are at their mean or commonest level, in the rows of each curve.")
+        if size_name != _EXPOSURE and differing.intersection(offsets):
+            notes.add("The offset's columns are at their mean.")
         effects = "zero" if base.problem.random and differing & predictors.groups else "conditional"
         if effects == "zero":
             notes.add("Random effects are at zero.")
@@ -136,9 +149,17 @@ def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray
     return CurvePanel(_few(curves), name, _y_label(base, size_name), levels, " ".join(sorted(notes)))
 
 
-def _typical(values: pd.Series, length: int, is_predictor: bool) -> pd.Series:
-    """The mean of a predictor that is a number, and otherwise the commonest value, `length` times."""
-    is_number = is_predictor and values.dtype.kind == "f" and not values.isin([0, 1]).all()
+def _offset_columns(specification: Specification | None) -> list[str]:
+    if specification is None:
+        return []
+    return specification.reader.needs(
+        x for parameter in specification.designs for x in specification.offsets(parameter)
+    )
+
+
+def _typical(values: pd.Series, length: int, may_average: bool) -> pd.Series:
+    """The mean of numbers if one `may_average` them, and otherwise the commonest value, `length` times."""
+    is_number = may_average and values.dtype.kind == "f" and not values.isin([0, 1]).all()
     value = values.mean() if is_number else values.mode(dropna=False).iloc[0]
     return constant_column(values.iloc[np.zeros(length, int)].reset_index(drop=True), value)
 
@@ -162,7 +183,7 @@ def _in_fitted_rows(
         values, x_label = pd.Series(x), str(getattr(x, "name", None) or "x")
     elif joined and unnamed:
         values, x_label = pd.Series(unnamed[0]), "predictor"
-    elif not unnamed or levels_of(base) is not None:
+    elif not (unnamed or predictors.groups) or levels_of(base) is not None:
         values, x_label = pd.Series(np.arange(base.shape[0])), "row"
     else:
         values, x_label, joined = table["estimate"], "fitted mean", True
@@ -177,12 +198,19 @@ def _in_fitted_rows(
 
 
 def _size(base: Predictive, data: Any) -> tuple[np.ndarray | None, str]:
-    """A formula's trials or exposure in each row of `data`, or in the fitted rows, and the word for one of them."""
+    """A formula's trials or exposure in each row of `data`, or in the fitted rows, and the word for one of them.
+
+    Under a log link an offset is the logarithm of an exposure, however it was written.
+    """
     specification = base.problem.specification
-    if specification is None or not {"trials", "exposure"} & specification.arguments.keys():
+    if specification is None:
         return None, ""
-    arrays = specification.data.arrays if data is None else specification.encode(data, response=False).arrays
-    return (arrays["trials"], "trial") if "trials" in arrays else (np.exp(arrays["offset"]), "unit of exposure")
+    arrays = specification.data.arrays
+    if "trials" not in arrays and not ("offset" in arrays and specification.link == "log"):
+        return None, ""
+    if data is not None:
+        arrays = specification.encode(data, response=False).arrays
+    return (arrays["trials"], "trial") if "trials" in arrays else (np.exp(arrays["offset"]), _EXPOSURE)
 
 
 def _per_unit(table: pd.DataFrame, size: np.ndarray | None) -> pd.DataFrame:
@@ -202,6 +230,11 @@ def _censored(base: Predictive) -> np.ndarray:
         return np.zeros(base.shape, bool)
     lower, upper, _ = observed_intervals(uncensored_on_data(base.fitted, base.response), base.response)
     return lower < upper
+
+
+def _enters_late(base: Predictive) -> bool:
+    _, _, entry = observed_intervals(uncensored_on_data(base.fitted, base.response), base.response)
+    return bool((entry > 0).any())
 
 
 def _curves(
@@ -250,6 +283,8 @@ def _histogram(predictors: Predictors) -> HistogramPanel:
     name, known = base.response.name, predictors.others | predictors.columns
     if _censored(base).any():
         raise ModelError(f"{name!r} is censored, so its histogram is not its density. Use mapfit.plot_survival.")
+    if _enters_late(base):
+        raise ModelError(f"{name!r} has late entry, so its histogram is not its density. Use mapfit.plot_survival.")
     if any(values.nunique() > 1 for values in known.values()):
         raise ModelError(f"The rows of {name!r} differ in {', '.join(known)}, so they share no density. Choose x=.")
     one_row = replace(base, shape=(1,))
@@ -260,6 +295,12 @@ def _histogram(predictors: Predictors) -> HistogramPanel:
         [one_row] = on_data(base.fitted, first, "plot_fit", name)
     weights = response_weights(base.fitted, base.response)
     y, weights = base.response.values[weights > 0], weights[weights > 0]
+    # A hurdle's zero has a probability and no density, so it is given in words, and the bars have the rest.
+    least, total, note = np.full((1, 1), y.min()), weights.sum(), ""
+    if atoms_at(one_row, least).any() and y.max() > y.min():
+        share, mass = weights[y == y.min()].sum() / total, np.exp(one_row.logp(least)).flat[0]
+        note = f"Not drawn: {share:.1%} of the data are exactly {y.min():g}, and the fit gives {mass:.1%}."
+        y, weights = y[y > y.min()], weights[y > y.min()]
     if base.discrete:
         width = int(np.ptp(y) // MOST_BARS) + 1
         edges = np.arange(y.min(), y.max() + width + 1, width) - 0.5
@@ -267,7 +308,9 @@ def _histogram(predictors: Predictors) -> HistogramPanel:
     else:
         edges = np.histogram_bin_edges(y, min(int(np.ceil(2 * len(y) ** (1 / 3))), MOST_BARS))  # Rice's rule
         x = np.linspace(edges[0], edges[-1], GRID_POINTS)
-    heights, _ = np.histogram(y, edges, weights=weights, density=True)
+    heights = np.histogram(y, edges, weights=weights)[0] / total / np.diff(edges)
     density = np.exp(one_row.logp(x[:, None])).reshape(len(x), -1)[:, 0]
     levels = levels_of(base)
-    return HistogramPanel(edges, heights, x, density, name, base.discrete, None if levels is None else list(levels))
+    return HistogramPanel(
+        edges, heights, x, density, name, base.discrete, None if levels is None else list(levels), note
+    )

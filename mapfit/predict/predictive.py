@@ -133,7 +133,8 @@ class Predictive:
 
     def parameters_in(self, rows: np.ndarray) -> list[Variable]:
         """The `parameters` of the rows at these positions, which may repeat."""
-        return [x[rows] if has_rows else x for x, has_rows in zip(self.parameters, self.has_rows, strict=True)]
+        index = pt.as_tensor(rows)  # PyTensor would look through an array's elements one by one
+        return [x[index] if has_rows else x for x, has_rows in zip(self.parameters, self.has_rows, strict=True)]
 
     def at_estimate(self, *graphs: Variable) -> list[np.ndarray]:
         """The values of graphs of the model's variables."""

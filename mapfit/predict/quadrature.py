@@ -216,10 +216,10 @@ def quadrature_rule(predictive: Predictive, through: np.ndarray | None = None) -
     breaks = np.concatenate([ends[:1], typical, ends[1:]])
     if through is not None:
         breaks = np.sort(np.concatenate([breaks, np.clip(through, *ends)[None]]), axis=0)
-    return QuadratureRule(predictive, breaks, scale, support_stops, _atoms(predictive, breaks))
+    return QuadratureRule(predictive, breaks, scale, support_stops, atoms_at(predictive, breaks))
 
 
-def _atoms(predictive: Predictive, breaks: np.ndarray) -> np.ndarray:
+def atoms_at(predictive: Predictive, breaks: np.ndarray) -> np.ndarray:
     """1 at each distinct break where a continuous response has a probability of its own, and 0 elsewhere."""
     if predictive.discrete or predictive.distribution.logcdf is None:
         return np.zeros(breaks.shape)

@@ -10,7 +10,6 @@ import pandas as pd
 
 from mapfit import columns
 from mapfit.errors import ModelError, listing, unknown_name
-from mapfit.formula.expressions import ColumnExpression
 from mapfit.formula.frames import LARGEST_EXACT
 from mapfit.formula.specification import MAIN, Specification
 
@@ -39,7 +38,7 @@ class ReferenceGrid:
         specification, design = self.specification, self.specification.designs[MAIN]
         terms = specification.terms(MAIN)
         # The first grid is one row, for the intercept. The offsets come last.
-        read = [[], *([design.factors[x] for x in term.factors] for term in terms), _offsets(specification)]
+        read = [[], *([design.factors[x] for x in term.factors] for term in terms), specification.offsets(MAIN)]
         varied = [specification.reader.needs(expressions) for expressions in read]
         grids = [self._grid(names) for names in varied]
         arrays = specification.encode(pd.concat(grids, ignore_index=True), response=False, groups=False).arrays
@@ -56,11 +55,13 @@ class ReferenceGrid:
         """Each combination of the `varied` columns, with every other column at a value that it can have."""
         count = _checked_cells(self.values, varied)
         fitted = self.specification.fitted_frame
-        grid = {name: [fitted[name].iloc[0]] * count for name in fitted}
-        grid |= {name: values[:1] * count for name, values in self.values.items()}
+        grid = {name: fitted[name].array.take(np.zeros(count, int)) for name in fitted}
         places = np.indices([len(self.values[name]) for name in varied]).reshape(len(varied), count)
-        for name, place in zip(varied, places, strict=True):
-            grid[name] = [self.values[name][k] for k in place]
+        for name, values in self.values.items():
+            # Categories stay categories, since a plain column of intervals or tuples would be read as text.
+            dtype = fitted[name].dtype if columns.is_categorical(fitted[name]) else None
+            place = places[varied.index(name)] if name in varied else np.zeros(count, int)
+            grid[name] = pd.Series(values, dtype=dtype).array.take(place)
         return pd.DataFrame(grid)
 
     def _by_cell(self, block: np.ndarray, varied: list[str]) -> np.ndarray:
@@ -72,11 +73,6 @@ class ReferenceGrid:
         places = np.indices([len(self.values[name]) for name in self.by]).reshape(len(self.by), count)
         picked = block[tuple(places[self.by.index(name)] for name in varied if name in self.by)]
         return np.broadcast_to(picked, (count, width))
-
-
-def _offsets(specification: Specification) -> list[ColumnExpression]:
-    given = [specification.arguments[key] for key in ("offset", "exposure") if key in specification.arguments]
-    return [*specification.designs[MAIN].offsets, *given]
 
 
 def _checked_cells(values: Mapping[str, list[Any]], names: list[str]) -> int:
@@ -95,7 +91,7 @@ def reference_grid(specification: Specification, weights: np.ndarray, by: Any, a
     """
     reader, frame = specification.reader, specification.fitted_frame
     predictors = reader.needs(specification.designs[MAIN].factors.values())
-    read = list(dict.fromkeys([*predictors, *reader.needs(_offsets(specification))]))
+    read = list(dict.fromkeys([*predictors, *reader.needs(specification.offsets(MAIN))]))
     names = list(by) if isinstance(by, list | tuple) else [by]
     at = {} if at is None else at
     if not isinstance(at, Mapping):

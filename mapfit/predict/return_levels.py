@@ -97,7 +97,8 @@ def _equally_rare(predictive: Predictive, row: np.ndarray) -> Variable:
         reduced, _ = to_reduced(values, *distribution.parameters)
         return from_reduced(reduced, *predictive.parameters_in(row))
     log_cdf = pm.logcdf(distribution.with_parameters(distribution.parameters), values, warn_rvs=False)
-    return pm.icdf(distribution.with_parameters(predictive.parameters_in(row)), pt.exp(log_cdf), warn_rvs=False)
+    in_row = distribution.with_parameters(predictive.parameters_in(row.repeat(len(values))))
+    return pm.icdf(in_row, pt.exp(log_cdf), warn_rvs=False)
 
 
 def _levels(

@@ -10,16 +10,27 @@ from matplotlib.figure import Figure
 from mapfit.errors import ModelError, check_alpha, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.report.frames import parameter_estimates
-from mapfit.report.panels import GUIDE, POSTERIOR, PRIOR, PROFILE, WALD, label, legend, panels, wrapped
+from mapfit.report.panels import (
+    COLOURS,
+    GUIDE,
+    LINE_HEIGHT,
+    count_lines,
+    label,
+    legend,
+    limits_label,
+    panels,
+    text_width,
+    wrapped,
+)
 
 # Beyond this many rows only some are labelled, and the figure grows no taller.
 MOST_LABELLED = 60
-# In inches: the height of a line of a label or of one method's interval, and that of the axis and the legend.
-LINE_HEIGHT = 0.2
+# In inches: the height of the axis and the legend, and the least width that the labels leave for the intervals.
 MARGINS = 1.2
+INTERVALS_WIDTH = 4.5
 # A label is broken into lines of this many letters.
-LABEL_WIDTH = 36
-_STYLES = ((PROFILE, "o"), (WALD, "s"), (POSTERIOR, "D"), (PRIOR, "^"), ("0.2", "v"), ("#CC79A7", "P"))
+LABEL_WIDTH = 56
+_MARKERS = "osD^vP"
 
 type TableBy = Callable[..., pd.DataFrame]
 
@@ -47,13 +58,14 @@ def forest_figure(
 
     figure, [axis] = panels(1, ax)
     if ax is None:
-        lines = max(len(tables), *(labels[row].count("\n") + 1 for row in labelled))
+        lines = max(len(tables), *(count_lines(labels[row]) for row in labelled))
         figure.set_figheight(MARGINS + LINE_HEIGHT * (lines + 0.3) * len(labelled))
+        figure.set_figwidth(max(figure.get_figwidth(), INTERVALS_WIDTH + text_width(labels)))
     ends = np.concatenate([table[["estimate", "lower", "upper"]].to_numpy().ravel() for table in tables.values()])
     low, high = ends[np.isfinite(ends)].min(initial=np.inf), ends[np.isfinite(ends)].max(initial=-np.inf)
     margin = 0.05 * (high - low) or 0.5
     for number, (name, table) in enumerate(tables.items()):
-        colour, marker = _STYLES[number % len(_STYLES)]
+        colour, marker = COLOURS[number % len(COLOURS)], _MARKERS[number % len(_MARKERS)]
         places = rows + 0.7 * (number - (len(tables) - 1) / 2) / len(tables)
         lower, upper = (table[side].clip(low - margin, high + margin) for side in ("lower", "upper"))
         crowded = len(rows) > MOST_LABELLED
@@ -66,7 +78,7 @@ def forest_figure(
         axis.axvline(0, color=GUIDE, lw=1, ls=":", zorder=0)
     axis.set_yticks(labelled, [labels[row] for row in labelled], parse_math=False, usetex=False)
     axis.set_ylim(len(rows) - 0.5, -0.5)
-    label(axis, f"estimate and {100 * (1 - alpha):g}% limits")
+    label(axis, f"estimate and {limits_label(alpha)}")
     if len(tables) > 1:
         legend(figure, [axis], ax is None)
     return figure

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from mapfit.report.panels import GUIDE, POSTERIOR, PRIOR, PROFILE, WALD, label
+from mapfit.report.panels import GUIDE, POSTERIOR, PRIOR, PROFILE, WALD, dot_style, label
 from mapfit.report.plot_data import (
     MOST_POINTS,
     Curve,
@@ -14,8 +14,6 @@ from mapfit.report.plot_data import (
     TrendPanel,
 )
 
-# Dots shrink and fade as they grow in number. Each row is for fewer than this many: their size and their opacity.
-DOT_STYLES = ((200, 22, 0.8), (3000, 9, 0.5), (np.inf, 3, 0.3))
 # An improper flat prior has no height, and is drawn at this share of the tallest density.
 FLAT_PRIOR_HEIGHT = 1 / 12
 
@@ -110,7 +108,7 @@ def draw_trend(axis: Axes, panel: TrendPanel) -> None:
 def _draw_dots(axis: Axes, points: Curve) -> None:
     """A residual at the very end of the support is infinite, and is drawn on the panel's border."""
     count = len(points.x)
-    size, opacity = next((size, opacity) for most, size, opacity in DOT_STYLES if count < most)
+    size, opacity = dot_style(count)
     axis.scatter(points.x, points.y, s=size, alpha=opacity, color=PROFILE, lw=0, rasterized=count > MOST_POINTS)
     infinite = np.isinf(points.y)
     if infinite.any():

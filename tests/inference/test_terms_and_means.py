@@ -142,6 +142,14 @@ def test_an_empty_cell_loses_only_what_depends_on_it():
     assert list(marginal_means(fit, "g", contrast="pairwise").dropna(subset="p_value").index) == ["b - a"]
 
 
+def test_levels_may_be_intervals():
+    data = DATA.assign(band=pd.cut(DATA.x, [1, 1.5, 2, 3]))
+    fit, expected = fitted("y ~ band", data=data), data.groupby("band").y.mean()
+    pd.testing.assert_series_equal(marginal_means(fit, "band").estimate, expected, check_names=False, check_index=False)
+    table = marginal_means(fit, "band", at={"band": expected.index[1:]}, contrast="pairwise")
+    assert table.estimate.to_dict() == pytest.approx({"(2.0, 3.0] - (1.5, 2.0]": expected.diff().iloc[-1]})
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

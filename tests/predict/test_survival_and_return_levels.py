@@ -66,9 +66,17 @@ def test_a_short_tail_is_not_regular(build, peer):
 def test_the_return_level_plot_has_the_data_inside_its_band():
     y = stats.genextreme(-0.1, 10, 2).ppf(np.arange(1, 41) / 41)
     [ax] = mapfit.plot_return_level(mapfit.fit(maxima(y)), ax=Figure().subplots()).axes
-    points, band = ax.collections
+    band, _, points = ax.collections
     np.testing.assert_allclose(points.get_offsets(), np.column_stack([41 / np.arange(1, 41), y[::-1]]))
     assert band.get_paths()[0].contains_points(points.get_offsets()[:-1]).all()
+
+
+@pytest.mark.parametrize("family", ["weibull", "lognormal", "loglogistic", "exponential"])
+def test_the_return_level_plot_moves_the_data_to_the_chosen_row(family):
+    fit = mapfit.fit(mapfit.regression("positive ~ x", DATA, family))
+    [ax] = mapfit.plot_return_level(fit, data={"x": [2.0]}, method="wald", ax=Figure().subplots()).axes
+    moved = DATA.positive * np.exp(fit.params["beta[x]"] * (2 - DATA.x))
+    np.testing.assert_allclose(ax.collections[-1].get_offsets()[:, 1], np.sort(moved)[::-1], rtol=1e-6)
 
 
 def censored_weibull(time, event):
@@ -134,8 +142,8 @@ def test_the_survival_plot_follows_the_nonparametric_curve(censoring, estimator)
     fit = mapfit.fit(mapfit.regression("positive ~ x", data, "weibull", **censoring))
     [ax] = mapfit.plot_survival(fit, by="side", ax=Figure().subplots()).axes
     labels = [text.get_text() for text in ax.get_legend().get_texts()]
-    assert labels == [r"side = \$a\$", "side = b", "Fitted", "95% limits", estimator]
-    for curve, steps in (ax.lines[:2], ax.lines[2:]):
+    assert labels == ["side = $a$", "side = b", "fitted", "95% limits", estimator]
+    for curve, steps in (ax.lines[:2], ax.lines[2:4]):
         assert np.abs(np.interp(steps.get_xdata(), *curve.get_data()) - steps.get_ydata()).mean() < 0.04
 
 

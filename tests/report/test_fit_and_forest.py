@@ -3,6 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+from matplotlib import pyplot
 from matplotlib.figure import Figure
 from scipy import special, stats
 
@@ -83,3 +84,75 @@ def test_a_forest_gives_its_options_to_the_bootstrap_alone():
     np.testing.assert_allclose(np.array(bars.get_segments())[..., 0], expected)
     with pytest.raises(mapfit.ModelError, match="random_seed"):
         fit.plot_estimates(random_seed=1)
+
+
+def test_an_exposure_is_drawn_alike_however_it_is_written():
+    data = DATA.assign(years=DATA.n / 2)
+    fits = [
+        mapfit.fit(mapfit.regression("count ~ x", data, "poisson", exposure="years")),
+        mapfit.fit(mapfit.regression("count ~ x + offset(np.log(years))", data, "poisson")),
+    ]
+    for fit in fits:
+        axis = drawn(fit.plot_fit)
+        x, y = axis.lines[0].get_data()
+        np.testing.assert_allclose(np.log(y), fit.point["beta"] @ [np.ones_like(x), x])
+        assert axis.get_ylabel() == "count per unit of exposure"
+
+
+def test_any_other_offset_is_at_its_mean():
+    fit = mapfit.fit(mapfit.regression("real ~ x + offset(z)", DATA))
+    axis = drawn(fit.plot_fit)
+    x, y = axis.lines[0].get_data()
+    np.testing.assert_allclose(y, fit.point["beta"] @ [np.ones_like(x), x] + DATA.z.mean())
+    assert "offset" in axis.get_title()
+
+
+def test_a_hurdles_zeros_are_no_part_of_its_density():
+    data = DATA.assign(y=DATA.positive * DATA.binary)
+    axis = drawn(mapfit.fit(mapfit.regression("y ~ 1", data, "hurdlelognormal")).plot_fit)
+    share, logs = DATA.binary.mean(), np.log(data.y[data.y > 0])
+    x, y = axis.lines[0].get_data()
+    np.testing.assert_allclose(y, share * stats.lognorm(logs.std(ddof=0), scale=np.exp(logs.mean())).pdf(x), rtol=1e-5)
+    heights, edges, _ = axis.patches[0].get_data()
+    np.testing.assert_allclose(heights @ np.diff(edges), share)
+    assert axis.get_title().count(f"{1 - share:.1%}") == 2
+
+
+def test_late_entry_has_no_histogram():
+    fit = mapfit.fit(mapfit.regression("y ~ 1", DATA.assign(y=DATA.positive + 1), "weibull", entry=1))
+    with pytest.raises(mapfit.ModelError, match="plot_survival"):
+        fit.plot_fit()
+
+
+def test_with_only_a_random_intercept_the_groups_are_the_predictor():
+    data = DATA.assign(y=DATA.real + 3 * (DATA.group == "b"))
+    fit = mapfit.fit(mapfit.regression("y ~ 1 + (1 | group)", data))
+    axis = drawn(fit.plot_fit)
+    assert [text.get_text() for text in axis.get_xticklabels()] == ["a", "b", "c"]
+    np.testing.assert_allclose(axis.lines[0].get_ydata(), fit.params.iloc[0] + fit.random_effects["estimate"])
+
+
+@pytest.mark.parametrize("name", ["curves", "levels", "forest", "survival", "return level"])
+def test_long_and_odd_names_are_whole_and_inside_the_figure(name):
+    column, response = "_the arm to which the patient was randomised", "days from the $first_{ visit$ " * 4 + "on"
+    arms = [f"_{k} tablets of $5_{{$ <b> größe, taken twice a day with the usual care" for k in range(8)]
+    data = DATA.assign(**{column: np.resize(arms, len(DATA)), response: DATA.positive})
+    fit = mapfit.fit(mapfit.regression(f"`{response}` ~ x + `{column}`", data, "weibull"))
+    figure = {
+        "curves": lambda: fit.plot_fit(by=column),
+        "levels": lambda: fit.plot_fit(column),
+        "forest": fit.plot_estimates,
+        "survival": lambda: mapfit.plot_survival(fit, by=column),
+        "return level": lambda: mapfit.plot_return_level(fit, rows=0, method="wald"),
+    }[name]()
+    figure.draw_without_rendering()
+    pyplot.close(figure)
+    [axis] = figure.axes
+    texts = [axis.xaxis.label, axis.yaxis.label, *(text for key in figure.legends for text in key.get_texts())]
+    texts += {"levels": axis.get_xticklabels(), "forest": axis.get_yticklabels()}.get(name, [])
+    for text in texts:
+        box = text.get_window_extent()
+        assert not text.get_text() or (figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max))
+    assert min(axis.bbox.size) > 2 * figure.dpi
+    words = "".join(text.get_text() for text in texts).replace("\n", "")
+    assert all(whole in words for whole in {"return level": [response], "levels": arms[:1]}.get(name, arms[1:]))
