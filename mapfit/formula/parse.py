@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,11 @@ class RightSide:
     def labels(self) -> tuple[str, ...]:
         """The names of the design matrix's columns. A column's name keeps its backticks only if two would be alike."""
         return _without_backticks(tuple(self.terms.column_names))
+
+    @cached_property
+    def quoted_labels(self) -> dict[str, str]:
+        """Each of `labels` with its backticks."""
+        return dict(zip(self.labels, self.terms.column_names, strict=True))
 
     def listed_terms(self, first_column: int) -> list[ListedTerm]:
         """The terms other than the intercept, with their columns counted from `first_column` of the design matrix."""

@@ -6,6 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mapfit.formula.parse import RightSide
     from mapfit.formula.specification import Specification
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -35,21 +36,24 @@ def label_in_words(specification: Specification, variable: str, label: str) -> s
         return f"Cutpoint {inside}"
     for parameter, name in zip(specification.designs, specification.coefficients, strict=True):
         if variable == name:
-            return _coefficient(specification, inside) + (f" ({parameter})" if parameter else "")
+            return _coefficient(specification, specification.designs[parameter], inside) + (
+                f" ({parameter})" if parameter else ""
+            )
     for grouping in specification.groupings:
         group = grouping.name("sd").removeprefix("sd_")
         if variable == grouping.name("sd"):
-            return f"SD of {_coefficient(specification, inside)} ({group})"
+            return f"SD of {_coefficient(specification, None, inside)} ({group})"
         if variable == grouping.name("corr"):
             return f"Correlation of {inside} ({group})"
     return label
 
 
-def _coefficient(specification: Specification, inside: str) -> str:
+def _coefficient(specification: Specification, design: RightSide | None, inside: str) -> str:
     """A term, and the level of the response that follows it if each level has an equation."""
-    if not specification.entry.has_equation_per_level:
-        return term_in_words(inside)
-    for level in specification.levels:
+    equation = ""
+    for level in specification.levels if specification.entry.has_equation_per_level else ():
         if inside.endswith(f", {level}"):
-            return f"{term_in_words(inside.removesuffix(f', {level}'))} ({specification.response.text} = {level})"
-    return term_in_words(inside)
+            inside, equation = inside.removesuffix(f", {level}"), f" ({specification.response.text} = {level})"
+            break
+    # A label has lost the backticks that tell a column named "a:b" from an interaction.
+    return term_in_words(inside if design is None else design.quoted_labels.get(inside, inside)) + equation

@@ -14,8 +14,12 @@ from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.formula.specification import suffixed
 from mapfit.inference.hypotheses import REDUNDANT, lr_test, require_mle, wald_statistic
 from mapfit.inference.profile import warn_if_robust
+from mapfit.inference.sandwich import row_weights
 from mapfit.inference.unrestricted import for_testing
 from mapfit.target import Target
+
+# A null direction's step is good to about this share of its size, so a smaller part of it is zero.
+STEP_ROUNDING = 1e-6
 
 
 class _Term(NamedTuple):
@@ -65,9 +69,9 @@ def _terms(target: Target) -> dict[str, _Term]:
 
 def _wald_tests(fitted: Estimate, terms: dict[str, _Term]) -> list[pd.Series]:
     """Each term's test. One that the covariance cannot give is NaN, with a warning."""
-    tests, untested = [], []
+    tests, untested, aliases = [], [], _aliases(fitted)
     for label, term in terms.items():
-        test = _wald_test(fitted, term)
+        test = _wald_test(fitted, term, aliases)
         if test is None:
             untested.append(label)
             test = pd.Series({"statistic": math.nan, "df": len(term.own), "p_value": math.nan})
@@ -81,23 +85,68 @@ def _wald_tests(fitted: Estimate, terms: dict[str, _Term]) -> list[pd.Series]:
     return tests
 
 
-def _wald_test(fitted: Estimate, term: _Term) -> pd.Series | None:
+def _aliases(fitted: Estimate) -> np.ndarray:
+    """The steps (p, r) of the coefficients that change no row's linear predictor, as an empty cell leaves some.
+
+    There are none if anything else is wrong with the coefficients that they move.
+    """
+    diagnosis, problem = fitted.diagnosis, fitted.target.problem
+    steps = np.zeros((len(fitted.theta), len(diagnosis.rays)))
+    if not diagnosis.unidentified.any() or diagnosis.non_regular.any() or fitted.unmeasured is not None:
+        return steps
+    assert problem.specification is not None
+    found = np.column_stack([ray.step for ray in diagnosis.rays]) * diagnosis.unidentified[:, None]
+    used = row_weights(fitted.target) > 0
+    for parameter in problem.specification.designs:
+        positions = problem.layout.columns.get(suffixed("beta", parameter))
+        if positions is None or diagnosis.diverging[positions].any():
+            continue
+        matrix = problem.data[problem.structure.named[suffixed("X", parameter)]][used]
+        moves = found[positions].reshape(matrix.shape[1], -1)
+        if (np.abs(matrix @ moves) <= STEP_ROUNDING * np.abs(matrix).max(axis=0) @ np.abs(moves)).all():
+            steps[positions] = found[positions]
+    return steps
+
+
+def _estimable(rows: np.ndarray, aliases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `rows` (m, j) of m coefficients, after moving along the `aliases` (m, r) to set as many as can be to zero.
+
+    It is Gaussian elimination, from the first row on. The mask (m,) is of those left, which the data determine.
+    """
+    sizes, is_kept = np.abs(aliases).max(axis=1, initial=0), np.ones(len(rows), bool)
+    for i in np.flatnonzero(sizes):
+        pivot = np.abs(aliases[i]).argmax()
+        if abs(aliases[i, pivot]) > STEP_ROUNDING * sizes[i]:
+            direction = aliases[:, pivot] / aliases[i, pivot]
+            rows, aliases = rows - np.outer(direction, rows[i]), aliases - np.outer(direction, aliases[i])
+            is_kept[i] = False
+    return rows, is_kept
+
+
+def _wald_test(fitted: Estimate, term: _Term, aliases: np.ndarray) -> pd.Series | None:
     """W(the term and those that contain it) less W(those that contain it), or None if the first does not exist.
 
     That is Wald's statistic for the part of the term's coefficients b that is uncorrelated with the others, c:
 
         r = b - Cov(b, c) Var(c)^-1 c
+
+    Coefficients that have `aliases` count only by their estimable combinations.
     """
     positions = np.concatenate([term.containing, term.own])
-    std_errors = fitted.std_errors[positions]
+    if not (fitted.has_se[positions] | aliases[positions].any(axis=1)).all():
+        return None
+    both, is_kept = _estimable(np.column_stack([fitted.theta, fitted.cov_factor])[positions], aliases[positions])
+    both, count = both[is_kept], is_kept[: len(term.containing)].sum()
+    if count == len(both):
+        return pd.Series({"statistic": 0.0, "df": 0.0, "p_value": math.nan})
+    std_errors = np.linalg.norm(both[:, 1:], axis=1)
     if not (std_errors > 0).all():
         return None
-    values, cov_factor = fitted.theta[positions] / std_errors, fitted.cov_factor[positions] / std_errors[:, None]
-    if np.linalg.matrix_rank(cov_factor, tol=REDUNDANT) < len(positions):
+    both /= std_errors[:, None]
+    cov_factor = both[:, 1:]
+    if np.linalg.matrix_rank(cov_factor, tol=REDUNDANT) < len(both):
         return None
-    count = len(term.containing)
     slopes = np.linalg.lstsq(cov_factor[:count].T, cov_factor[count:].T)[0].T
-    both = np.column_stack([values, cov_factor])
     residual = (both[count:] - slopes @ both[:count]) * std_errors[count:, None]
     return wald_statistic(fitted, residual[:, 0], residual[:, 1:])
 

@@ -3,6 +3,7 @@
 import html
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,15 +25,25 @@ NOT_MATH = "tex2jax_ignore mathjax_ignore"
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", TIMES: r"$\times$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
+    # pdfLaTeX stops at these, though it reads accented letters.
+    | {TIMES: r"$\times$", "≤": r"$\leq$", "≥": r"$\geq$", "≠": r"$\neq$", "≈": r"$\approx$", "∞": r"$\infty$"}
+    | {"\N{MINUS SIGN}": "$-$"}
 )
+# It stops at Greek too. A letter on its own is a symbol, whereas words need a document that is set up for them.
+_GREEK_SYMBOL = re.compile(r"(?<![\u0370-\u03ff])[βγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩα](?![\u0370-\u03ff])")
+_MINUS = re.compile(r"(?<![^\s\[(])-(?=\d)")
 
 
 def fixed_point(value: float, decimals: int) -> str:
     """A number with so many decimal places, or a dash if it is not finite."""
     if not math.isfinite(value):
         return "-"
-    return f"{value:.{decimals}f}" if decimals <= MOST_DECIMALS and abs(value) < LARGEST_PLAIN else f"{value:.3e}"
+    if decimals <= MOST_DECIMALS or not value:
+        return f"{value:z.{min(decimals, MOST_DECIMALS)}f}" if abs(value) < LARGEST_PLAIN else f"{value:.3e}"
+    # A value far above its error, as a ratio near 1 can be, keeps the places that the error calls for.
+    places = decimals + math.floor(math.log10(abs(value)))
+    return f"{value:.{np.clip(places, 3, np.finfo(float).precision)}e}"
 
 
 def decimals_for(estimate: float, std_error: float, digits: int) -> int:
@@ -84,15 +95,20 @@ def to_latex(cells: pd.DataFrame, notes: Sequence[str], buf: Any, escape: bool, 
     def escaped(text: object) -> str:
         # After the line break that ends a row, LaTeX would read a bracket or a star as its argument.
         protection = "{}" if str(text).startswith(("[", "*")) else ""
-        return protection + str(text).translate(_LATEX)
+        return protection + _GREEK_SYMBOL.sub(_greek_command, str(text).translate(_LATEX))
 
     if escape:
-        cells = cells.map(escaped).rename(index=escaped, columns=escaped)
+        cells = cells.map(lambda cell: _MINUS.sub("$-$", escaped(cell))).rename(index=escaped, columns=escaped)
     text = cells.to_latex(**{"column_format": "l" + "r" * cells.shape[1], **keywords})
     if notes:
         below = "\\par\\smallskip{\\footnotesize " + " ".join(map(escaped, notes)) + "\\par}\n"
         text = re.sub(r"\\end\{(tabular|longtable)\}\n", lambda end: end[0] + below, text)
     return _delivered(text, buf, keywords.get("encoding"))
+
+
+def _greek_command(letter: re.Match[str]) -> str:
+    name = unicodedata.name(letter[0]).split()[-1].lower().replace("lamda", "lambda")
+    return f"$\\{name.capitalize() if letter[0].isupper() else name}$"
 
 
 def to_html(cells: pd.DataFrame, notes: Sequence[str], buf: Any, **keywords: Any) -> str | None:

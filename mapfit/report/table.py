@@ -27,6 +27,12 @@ _FOOTER_NAMES = {
     "cov_type": "Standard errors",
     "findings": "Cautions",
 }
+_COV_TYPE_NAMES = {
+    "observed": "model-based",
+    "cluster": "clustered",
+    "hac": "Newey-West",
+    "survey": "survey design",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,11 @@ class Table(pd.DataFrame):
         """One column of labels, left blank below each estimate."""
         plain = pd.DataFrame(self)
         if self.index.nlevels == 2:
+            if in_words:
+                plain = plain.copy()
+                is_cov_type, is_findings = (self.index.isin([(key, "")]) for key in ("cov_type", "findings"))
+                plain[is_cov_type] = plain[is_cov_type].replace(_COV_TYPE_NAMES)
+                plain[is_findings] = plain[is_findings].replace("_", " ", regex=True)
             names = {"estimate": self.attrs.get("names", {}), "": _FOOTER_NAMES}
             plain.index = pd.Index(
                 [(names[part].get(x, x) if in_words else x) if part in names else "" for x, part in self.index]
@@ -132,7 +143,10 @@ def text_table(
     table = Table(columns, pd.MultiIndex.from_tuples(rows + [(key, "") for key in shown]))
     known = {label: name for x in all_estimates for label, name in x.printed_names.items()}
     names = {label: known[label] for label in labels}
-    table.attrs = {"names": names, "notes": _notes(names, options, exponentiate)}
+    notes = _notes(names, options, exponentiate)
+    if any(record.cov_type == "survey" and math.isnan(record.statistics["aic"]) for record in records.values()):
+        notes.append("With sampling weights the log-likelihood is a pseudo-likelihood.")
+    table.attrs = {"names": names, "notes": notes}
     return table
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import formulaic
 import numpy as np
 import pandas as pd
 import pytest
@@ -135,11 +136,38 @@ def test_an_empty_cell_loses_only_what_depends_on_it():
     data = DATA[(DATA.g != "c") | (DATA.h != 30)]
     with pytest.warns(FitWarning):
         fit = fitted("y ~ g * C(h) + x", data=data)
-    with pytest.warns(FitWarning, match="method='lr'"):
-        assert list(fit.term_tests().dropna().index) == ["x"]
-    assert list(fit.term_tests("lr").df) == [2, 2, 1, 3]
+    assert list(fit.term_tests().df) == list(fit.term_tests("lr").df) == [2, 2, 1, 3]
     assert list(marginal_means(fit, "g").dropna(subset="estimate").index) == ["a", "b"]
     assert list(marginal_means(fit, "g", contrast="pairwise").dropna(subset="p_value").index) == ["b - a"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_wald_tests_with_empty_cells_are_type_two_sums_of_squares(seed):
+    random = np.random.default_rng(seed)
+    cells = DATA.g + DATA.h.astype(str)
+    data = DATA[~cells.isin(random.choice(cells.unique(), 1 + seed % 2, replace=False))]
+    data = data.assign(x=data.x * 10.0 ** random.integers(-4, 5))
+    with pytest.warns(FitWarning, match="cannot determine"):
+        fit = fitted("positive ~ g * C(h) * x", "normal", data)
+    table = fit.term_tests()
+    terms = {label: set(label.split(":")) for label in table.index}
+
+    def least_squares(labels):
+        matrix = np.asarray(formulaic.model_matrix(" + ".join(["1", *labels]), data.assign(x=data.x / data.x.std())))
+        solution, _, rank, _ = np.linalg.lstsq(matrix, data.positive, rcond=1e-10)
+        return np.array([((data.positive - matrix @ solution) ** 2).sum() / fit.params["sigma"] ** 2, -rank])
+
+    for label, factors in terms.items():
+        others = [other for other in terms if not factors <= terms[other]]
+        expected = least_squares(others) - least_squares([*others, label])
+        np.testing.assert_allclose(table.loc[label, ["statistic", "df"]], expected, rtol=1e-5, atol=1e-7)
+
+
+def test_a_separated_term_has_no_wald_test():
+    with pytest.warns(FitWarning):
+        fit = fitted("y ~ g + x", data=DATA.assign(y=DATA.y * (DATA.g != "c")))
+    with pytest.warns(FitWarning, match="method='lr'"):
+        assert list(fit.term_tests().dropna().index) == ["x"]
 
 
 def test_levels_may_be_intervals():

@@ -7,6 +7,7 @@ import statsmodels.formula.api as smf
 
 import mapfit
 from mapfit.formula.wording import TIMES, term_in_words
+from mapfit.report.printing import fixed_point
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +67,27 @@ def test_rate_ratios_with_limits(data, fit):
     assert "Lower" not in poisson.summary().to_html(limits=False)
     with pytest.raises(mapfit.ModelError, match="exponentiate="):
         mapfit.table([fit], exponentiate="bta")
+
+
+def test_odd_columns_signs_and_symbols_in_print(data):
+    data = data.assign(**{"male:female": np.linspace(0, 1, 200), "TNF-β": data.Sex.map({"F": "<5", "M": "≥5"})})
+    model = mapfit.regression("I(-y) ~ `male:female` + C(`TNF-β`)", data)
+    fits = [mapfit.fit(model, lags=2), mapfit.fit(model, sampling_weights=np.ones(200))]
+    table = mapfit.table(fits, limits=True)
+    latex = table.to_latex()
+    assert latex.isascii()
+    assert "\nmale:female & " in latex
+    assert r"TNF-$\beta$: $\geq$5 & " in latex
+    assert f"Intercept & $-${-fits[0].params.iloc[0]:.3f} & " in latex
+    assert "-" not in latex.split("Intercept")[1].split("male")[0].replace("$-$", "")
+    assert "Standard errors & Newey-West & survey design" in latex
+    assert "pseudo-likelihood" in latex
+    assert table.loc[("cov_type", "")].tolist() == ["hac", "survey"]
+
+
+@pytest.mark.parametrize(
+    ("value", "decimals", "text"),
+    [(-1e-5, 3, "0.000"), (1 + 2.5e-10, 11, "1.00000000025e+00"), (1.2e-10, 11, "1.200e-10"), (3e12, 3, "3.000e+12")],
+)
+def test_numbers_keep_the_places_of_their_errors(value, decimals, text):
+    assert fixed_point(value, decimals) == text
