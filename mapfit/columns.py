@@ -101,7 +101,7 @@ def cleaned(values: pd.Series) -> pd.Series:
             return values.astype("boolean")
         if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty") or values.isna().all():
             return pd.Series(values.to_numpy(dtype=float, na_value=np.nan), index=values.index)
-        return _tidy(values.astype("category") if kind == "string" else values.map(str, "ignore"), sort=True)
+        return _tidy(values if kind == "string" else values.map(str, "ignore"), sort=True)
     if dtype.kind == "b":
         return values.astype("boolean")
     if dtype.kind in "iu" and not values.isna().any():
@@ -113,11 +113,12 @@ def cleaned(values: pd.Series) -> pd.Series:
 
 def _tidy(values: pd.Series, sort: bool) -> pd.Series:
     """Text as categories, merging those that differ only in spacing or in the encoding of accents."""
-    values = values.astype("category")
-    labels = [" ".join(unicodedata.normalize("NFC", label).split()) for label in values.cat.categories]
-    levels = [label for label in (sorted(set(labels)) if sort else dict.fromkeys(labels)) if label]
-    codes = np.append(pd.Index(levels, dtype=object).get_indexer(labels), -1)[values.cat.codes]
-    return pd.Series(pd.Categorical.from_codes(codes, levels, values.cat.ordered), index=values.index)
+    is_ordered = is_categorical(values) and values.cat.ordered
+    codes, found = (values.cat.codes, values.cat.categories) if is_categorical(values) else pd.factorize(values)
+    labels = [" ".join(unicodedata.normalize("NFC", label).split()) for label in found.tolist()]
+    levels = pd.Index([label for label in (sorted(set(labels)) if sort else dict.fromkeys(labels)) if label])
+    codes = np.append(levels.get_indexer(labels), -1)[codes]
+    return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered), index=values.index)
 
 
 def is_categorical(values: pd.Series) -> bool:

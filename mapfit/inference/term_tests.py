@@ -79,8 +79,8 @@ def _wald_tests(fitted: Estimate, terms: dict[str, _Term]) -> list[pd.Series]:
     if untested:
         remedy = "Use method='lr'." if fitted.cov_type == "observed" else "There may be too few clusters for so many."
         warn(
-            f"{listing(untested)} has no Wald test: some combination of its coefficients, or of those of a term that "
-            f"contains it, has no standard error. {remedy}"
+            f"There is no Wald test of {listing(untested)}: some combination of a term's coefficients, or of those of "
+            f"a term that contains it, has no standard error. {remedy}"
         )
     return tests
 
@@ -103,7 +103,10 @@ def _aliases(fitted: Estimate) -> np.ndarray:
             continue
         matrix = problem.data[problem.structure.named[suffixed("X", parameter)]][used]
         moves = found[positions].reshape(matrix.shape[1], -1)
-        if (np.abs(matrix @ moves) <= STEP_ROUNDING * np.abs(matrix).max(axis=0) @ np.abs(moves)).all():
+        changes = matrix @ moves
+        if problem.specification.entry.has_cutpoints:  # which take up any shift of all the rows
+            changes -= changes.mean(axis=0)
+        if np.abs(changes).max() <= STEP_ROUNDING * (np.abs(matrix).max(axis=0) @ np.abs(moves)).max():
             steps[positions] = found[positions]
     return steps
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
+from scipy import special
 
 from mapfit.errors import ModelError, check_alpha, check_method
 from mapfit.estimate.estimate import Estimate
@@ -58,9 +59,10 @@ def marginal_means(fitted: Estimate, by: Any, at: Any, scale: str, contrast: str
     else:
         index = product_index([*grid.axes, *levels])
         is_transformed = scale == "response" and means is not eta
-        method = "transformed" if is_transformed and levels else "wald"
-        table = interval_table([_estimated(fitted, means, index)], alpha, method).set_axis(index)
-        if is_transformed and not levels:
+        table = interval_table([_estimated(fitted, means, index)], alpha).set_axis(index)
+        if is_transformed and levels:
+            table = _as_probabilities(table)
+        elif is_transformed:
             on_link = interval_table([_estimated(fitted, eta, index)], alpha)
             table[["lower", "upper"]] = _response_limits(fitted, specification, on_link)
     if fitted.diagnosis.unidentified.any():
@@ -97,6 +99,15 @@ def _on_scale(
         ones = pt.ones_like(eta[:, None])
         return pt.concatenate([below, ones], axis=1) - pt.concatenate([0 * ones, below], axis=1), [levels]
     return eta if scale == "link" else _inverse_link(specification, eta), []
+
+
+def _as_probabilities(table: pd.DataFrame) -> pd.DataFrame:
+    """Wald's table with the limits of logit(p), whose error is se / (p (1 - p)), and with no test of zero."""
+    p = table["estimate"]
+    centre, margin = special.logit(p), (table["upper"] - p) / (p * (1 - p))
+    return table.assign(
+        z=np.nan, p_value=np.nan, lower=special.expit(centre - margin), upper=special.expit(centre + margin)
+    )
 
 
 def _response_limits(fitted: Estimate, specification: Specification, on_link: pd.DataFrame) -> np.ndarray:

@@ -61,7 +61,7 @@ def test_an_interval_that_is_open_below_begins_at_entry():
 
 def test_both_curves_of_the_plot_start_at_the_first_entry():
     fit = mapfit.fit(regression("time ~ 1", cohort(earliest=6.0), "weibull", event="died", entry="entry"))
-    fitted, steps = mapfit.plot_survival(fit, ax=Figure().subplots()).axes[0].lines
+    fitted, steps, _ = mapfit.plot_survival(fit, ax=Figure().subplots()).axes[0].lines
     assert tuple(fitted.get_xydata()[0]) == tuple(steps.get_xydata()[0]) == (6, 1)
     peer = PEERS["weibull"](np.exp(fit.params.iloc[0]), fit.params["alpha"])
     np.testing.assert_allclose(fitted.get_ydata(), peer.sf(fitted.get_xdata()) / peer.sf(6), rtol=1e-9)

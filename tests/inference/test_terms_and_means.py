@@ -6,7 +6,7 @@ import formulaic
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import mapfit
 from mapfit import FitWarning, ModelError, marginal_means, regression
@@ -161,6 +161,26 @@ def test_wald_tests_with_empty_cells_are_type_two_sums_of_squares(seed):
         others = [other for other in terms if not factors <= terms[other]]
         expected = least_squares(others) - least_squares([*others, label])
         np.testing.assert_allclose(table.loc[label, ["statistic", "df"]], expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("family", ["ordered", "categorical"])
+def test_wald_tests_of_levels_with_an_empty_cell_are_those_without_its_coefficient(family):
+    data = DATA[(DATA.g != "a") | DATA.flag]
+    with pytest.warns(FitWarning, match="cannot determine"):
+        fit = fitted("level ~ g * flag", family, data)
+    reduced = fitted("level ~ g + flag + extra", family, data.assign(extra=1.0 * (data.g == "b") * data.flag))
+    np.testing.assert_allclose(fit.term_tests().loc["g:flag"], reduced.term_tests().loc["extra"], rtol=1e-5)
+
+
+def test_a_rare_middle_level_has_the_limits_of_a_probability():
+    counts = np.array([30, 1, 19])
+    data = pd.DataFrame({"y": np.tile(np.repeat([0, 1, 2], counts), 2), "g": np.repeat(["a", "b"], 50)})
+    table = marginal_means(fitted("y ~ g", "ordered", data), "g")
+    # The middle level's share is all but free of the slope, so its error is the binomial's for 100 rows.
+    margin = stats.norm.ppf(0.975) / np.sqrt(100 * 0.02 * 0.98)
+    expected = special.expit(special.logit(0.02) + np.array([-margin, margin]))
+    np.testing.assert_allclose(table.loc[("a", 1), ["lower", "upper"]], expected, rtol=0.01)
+    assert table.p_value.isna().all()
 
 
 def test_a_separated_term_has_no_wald_test():
