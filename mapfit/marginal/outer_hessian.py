@@ -7,7 +7,7 @@ import numpy as np
 
 from mapfit.hessian.density import Bounds
 from mapfit.marginal.integrands import Integrand, Mode
-from mapfit.numerics.differences import uncorrelated_steps
+from mapfit.numerics.differences import GRADIENT_STEP, uncorrelated_steps
 
 # Above this outer decrement, in any one direction, one-sided differences of the gradient steer well enough.
 FAR_FROM_MAXIMUM = 1e-3
@@ -86,7 +86,9 @@ class OuterHessian:
         effects = point[self.integrand.effects]
         ahead = [self.displaced(move, effects) for move in moves.T]
         changes = np.array([gradient - self.gradient for gradient, _ in ahead])[:, moving]
-        decrements = (self.gradient[moving] @ moves[moving]) ** 2 / np.abs((changes @ moves[moving]).diagonal())
+        gains = np.abs(self.gradient[moving] @ moves[moving])
+        # A parameter that hardly matters has no curvature either, so its decrement is limited to what its range gains.
+        decrements = np.fmin(gains**2 / np.abs((changes @ moves[moving]).diagonal()), gains / GRADIENT_STEP)
         if not decrements.max() > FAR_FROM_MAXIMUM:
             # The mode moves backwards as it moved forwards, to second order.
             behind = [

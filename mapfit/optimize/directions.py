@@ -93,13 +93,13 @@ class _Prober:
         std_errors = np.where(curved, self.curvatures, 1.0) ** -0.5
         sizes = np.maximum(np.abs(end.x), np.abs(end.x - end.path[0]))
         sizes = np.where(curved | (sizes < NO_SIZE), np.maximum(sizes, std_errors), sizes)
-        # Between two bounds a coordinate has crossed its whole range in such a move, however little it is curved.
-        between = np.isfinite(self.objective.longest_steps(end.x)) & ~self.objective.scales(end.x)
-        sizes = np.where(between, np.minimum(sizes, np.maximum(np.abs(end.x), LONG_LOG_MOVE)), sizes)
         # At a non-smooth point there is still a gradient, which gives a size to a coordinate that rests at zero.
         has_gradient = end.at.gradient**2 > NOT_STATIONARY * np.abs(self.curvatures)
         unit_loss = 1 / np.maximum(np.abs(end.at.gradient), np.sqrt(np.abs(self.curvatures)))
-        return np.where(has_gradient & (sizes < SHORT_MOVES[-1] * unit_loss), unit_loss, sizes)
+        sizes = np.where(has_gradient & (sizes < SHORT_MOVES[-1] * unit_loss), unit_loss, sizes)
+        # Between two bounds a coordinate has crossed its whole range in such a move, however little it is curved.
+        between = np.isfinite(self.objective.longest_steps(end.x)) & ~self.objective.scales(end.x)
+        return np.where(between, np.minimum(sizes, np.maximum(np.abs(end.x), LONG_LOG_MOVE)), sizes)
 
     def _straight(self, direction: np.ndarray) -> Line:
         return Line(self.objective, self.end, direction, np.array([], int), self.log)
