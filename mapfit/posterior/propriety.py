@@ -9,7 +9,15 @@ from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.formula.priors import suggested_priors
 from mapfit.hessian.transforms import EXTREME, Kind
-from mapfit.posterior.tails import OUT_OF_REACH, HalfAxis, Tail, tail_at_bound, tail_at_infinity, unbounded_half_axes
+from mapfit.posterior.tails import (
+    OUT_OF_REACH,
+    HalfAxis,
+    Tail,
+    tail_at_bound,
+    tail_at_infinity,
+    tail_with_the_rest_held,
+    unbounded_half_axes,
+)
 from mapfit.target import Target
 
 # A Potential's bound is looked for at this multiple of the distance along which a diverging estimate was followed.
@@ -36,7 +44,10 @@ def propriety(mode: Estimate) -> Propriety:
     # For each kind of tail, a mask of the parameters that have one.
     tails = {name: np.zeros(layout.size, bool) for name in get_args(Tail.__value__)}
     for axis in _towards_infinity(mode, suspect):
-        tails[tail_at_infinity(axis)][axis.position] = True
+        tail = tail_at_infinity(axis)
+        if tail == "falls" and target.random and axis.logarithmic:
+            tail = tail_with_the_rest_held(axis, suspect)
+        tails[tail][axis.position] = True
     if tails["level"].any():
         reason = f"the likelihood levels off within {OUT_OF_REACH:g} of its maximum"
         return Propriety(_improper_far_out(target, tails["level"], reason))

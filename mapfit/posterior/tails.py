@@ -10,7 +10,7 @@ where the last term is left out for a coordinate that is a logarithm already. Th
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -43,6 +43,8 @@ LARGEST_LOG = 200
 # A differenced Hessian keeps its digits for this many stops, this far apart, from where a scale's density first falls.
 STOPS_PAST_A_FALL = 3
 CLOSE_STRIDE = 2
+# Tells one whole power of a scale from the next.
+HALF_A_POWER = 0.5
 # A search that runs into a spike ends where floating point does. These stops, short of that, still have their digits.
 SPIKE_STOPS = np.array([-12.0, -8.0])
 # Each stop maximises over the other parameters, at a cubic cost. Beyond this many they follow a straight line.
@@ -157,6 +159,36 @@ def _tail_while_precise(axis: HalfAxis, distances: np.ndarray, drops: list[float
     return "heavy" if _deepest_valley(masses) < WITHIN_REACH else "remote"
 
 
+def tail_with_the_rest_held(axis: HalfAxis, flat: np.ndarray) -> Tail:
+    """The tail of a scale of random effects, with only the unbounded parameters in the mask `flat` integrated out.
+
+    An integral that is infinite wherever the others are held is infinite. This needs no maximum in a correlation or in
+    another scale, which with few groups is on a bound, and has no volume. Far out the density falls as a whole power
+    of the scale, so the tail is judged as soon as its slope has settled.
+    """
+    mode, transform = axis.mode, axis.mode.target.transform
+    movable = flat[transform.owners] & (transform.kinds == Kind.IDENTITY)
+    is_between = np.isfinite(axis.objective.longest_steps(mode.unconstrained)) & ~transform.scales
+    origin = np.where(is_between & ~mode.has_se[transform.owners] & (not len(transform.tied)), 0.0, mode.unconstrained)
+    held = replace(axis, mode=replace(mode, unconstrained=origin))
+    level = held.objective.value(origin)
+    fallen = next((x for x in _distances(axis) if not held.objective.value(held.point(x)) > level - 1), None)
+    if fallen is None:
+        return "falls"
+    stops: list[_Stop] = []
+    for stop in _stops(held, max(fallen - LOG_STRIDE, 0) + np.arange(2.0 * LOG_STRIDE), movable):
+        stops.append(stop)
+        falls = -np.diff([x.value for x in stops[-3:]])
+        if len(falls) and not falls[-1] < movable.sum() + 2:  # each of those gains at most one power of the scale
+            break
+        if len(falls) == 2 and falls[0] > HALF_A_POWER and abs(falls[1] - falls[0]) < LEVELLED_OFF:
+            masses = [x.log_mass for x in stops]
+            if masses[-1] > masses[-2] - HALF_A_POWER:
+                return "heavy" if _deepest_valley(masses) < WITHIN_REACH else "remote"
+            break
+    return "falls"
+
+
 def tail_at_bound(axis: HalfAxis) -> Tail:
     """What the posterior does towards a finite bound: from a maximum, or from the top of a spike on that bound."""
     mode = axis.mode
@@ -202,12 +234,13 @@ def _distances(axis: HalfAxis) -> np.ndarray:
     return np.concatenate([SCALE_STOPS, np.arange(SCALE_STOPS[-1] + LOG_STRIDE, last + LOG_STRIDE, LOG_STRIDE)])
 
 
-def _stops(axis: HalfAxis, distances: np.ndarray) -> Iterator[_Stop]:
-    """The stop at each distance in turn, each begun from the one before."""
+def _stops(axis: HalfAxis, distances: np.ndarray, movable: np.ndarray | bool = True) -> Iterator[_Stop]:
+    """The stop at each distance in turn, each begun from the one before. Only `movable` coordinates follow."""
     mode = axis.mode
     target = mode.target
     transform = target.transform
-    movable = np.arange(transform.size) != axis.coordinate
+    follows = movable | (np.arange(transform.size) == axis.coordinate)
+    movable = movable & (np.arange(transform.size) != axis.coordinate)
     if len(transform.tied):
         movable &= transform.kinds != Kind.JOINT
     others = np.flatnonzero(movable)
@@ -216,7 +249,7 @@ def _stops(axis: HalfAxis, distances: np.ndarray) -> Iterator[_Stop]:
     profiled = affordable and 0 < len(others) <= MOST_PROFILED
     most_steps = STEPS_WITH_EFFECTS if target.density.differenced_hessian else STEPS_AT_A_STOP
 
-    known_directions = _likely_directions(axis)
+    known_directions = [np.where(follows, direction, 0.0) for direction in _likely_directions(axis)]
     directions = known_directions
     x = mode.unconstrained
     for distance in distances:
