@@ -92,7 +92,7 @@ class Diagnosis:
     diverging
         Those that have no finite estimate. `heading` has the sign of the way that each goes, if it has a ray.
     vanished
-        Those that stopped mattering as others diverged.
+        Those that stopped mattering as others diverged, or as a scale of random effects went to zero.
     on_boundary
         Those that are on a bound of the parameter space.
     unidentified
@@ -227,7 +227,8 @@ class _DirectionReader:
         rays = tuple(self._read(direction) for direction in self.solution.directions)
         masks = self.masks
         vanished = masks["vanished"] & ~(masks["diverging"] | masks["on_boundary"])
-        diverges = masks["diverging"].any()
+        # A scale of zero takes its random effects away, and with them the rest of their distribution.
+        is_explained = masks["diverging"].any() or bool(self.target.random and masks["on_boundary"].any())
         theta = self.theta
         if masks["on_boundary"].any() and self._is_lost_on_bounds():
             theta = np.where(self.target.free, self.origin, theta)
@@ -236,9 +237,9 @@ class _DirectionReader:
             has_se=self.target.free & ~np.any(list(masks.values()), axis=0),
             diverging=masks["diverging"],
             heading=self.heading,
-            vanished=vanished & diverges,
+            vanished=vanished & is_explained,
             on_boundary=masks["on_boundary"],
-            unidentified=masks["null"] if diverges else masks["null"] | vanished,
+            unidentified=masks["null"] if is_explained else masks["null"] | vanished,
             non_regular=masks["active_constraint"] | masks["nonsmooth"],
             constrained=bool(masks["active_constraint"].any()),
             rays=rays,

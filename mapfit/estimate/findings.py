@@ -129,13 +129,15 @@ class _Writer:
         )
 
     def on_boundary(self) -> Finding:
-        mask = self.diagnosis.on_boundary
+        mask, vanished = self.diagnosis.on_boundary, self.diagnosis.vanished
+        is_cause = vanished.any() and not self.diagnosis.diverging.any()
+        also = f"That leaves {self._names(vanished)} without a meaning. " if is_cause else ""
         return self._finding(
             "boundary",
             mask,
             f"The {self._subject} is highest on the edge of the parameter space, at {self._values(mask, self.theta)}. "
-            "A standard error means nothing there, and the others are conditional on it. Use a profile interval, "
-            "or fix it at the edge.",
+            f"{also}A standard error means nothing there, and the others are conditional on it. Use a profile "
+            "interval, or fix it at the edge.",
         )
 
     def unidentified(self) -> Finding:

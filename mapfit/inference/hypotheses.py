@@ -22,6 +22,7 @@ from mapfit.inference.sandwich import meat, row_weights
 from mapfit.inference.satterthwaite import Variances, denominator_df, has_t_tests
 from mapfit.inference.unrestricted import for_testing, unrestricted, warn_of_refit
 from mapfit.inference.wald import joint_cov_factor
+from mapfit.inference.zero_scales import with_lost_correlations
 from mapfit.model.layout import Layout, by_name
 from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
@@ -58,9 +59,13 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
             full, null = unrestricted(full), unrestricted(null)
         full, restricted = on_one_integral(full, null)
         _require_nested(full, restricted)
+        if restricted.target.problem.layout.labels == full.target.problem.layout.labels:
+            values = with_lost_correlations(full, restricted.target.fixed_values)
+            if not np.isnan(values[restricted.target.free]).all():
+                restricted = _under(restricted, values)
         on_bound = _bounds_reached(full, restricted)
     else:
-        values = null_values(full.target, null)
+        values = with_lost_correlations(full, null_values(full.target, null))
         full = for_testing(full, ~np.isnan(values), "lr_test")
         restricted = _limit_under(full, values)
         require_mle(restricted, "Under the null, lr_test")
