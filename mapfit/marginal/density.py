@@ -18,6 +18,7 @@ from mapfit.hessian.density import Bounds, JointDensity, density_of
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.marginal.at_modes import AtModes
+from mapfit.marginal.copies import with_copies
 from mapfit.marginal.integrands import Mode
 from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.structures import integrand_of
@@ -234,6 +235,8 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
                 "their integral. Name it in random= if it is an effect too, or leave it out of penalties=."
             )
     joint = replace(joint, terms=tuple(inside), constraints=())
+    if problem.copies is not None:
+        joint, effects = with_copies(joint, effects, *problem.copies)
     effects = np.concatenate([effects, others[coefficients]])
     marginal = Marginal(joint, integrand_of(joint, effects, problem), others, problem.quadrature)
     bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])

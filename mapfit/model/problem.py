@@ -64,6 +64,8 @@ class Problem:
     integrated_coefficients: tuple[int, ...] = ()  # the positions that REML integrates over, where a value is a start
     zeros: tuple[tuple[str, int], ...] = ()  # the elements, by variable, that are fixed at a lower bound of zero
     reach: int = FIRST_REACH  # how many values past its start a discrete variable with no bound is summed over
+    # In a resample of clusters, how often each element under the integral and each random effect occurs.
+    copies: tuple[np.ndarray, np.ndarray] | None = None
     effects_as_parameters: tuple[str, ...] = ()  # in a `joint` problem, those that were its random effects
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ def bootstrap_replicates(
         simulator.check(fitted.theta)
         remedy = "method='profile'" if target.full.as_terms is None else "kind='rows'"
         warn_if_limits_are_outcomes(simulator, f"Use {remedy}.")
-    else:
+    elif kind == "rows" or not target.random or fitted.cov_type == "survey":
         target.density.by_rows("The row bootstrap" if kind == "rows" else "The cluster bootstrap")
     if kind == "rows" and fitted.cov_type in ("observed", "cluster"):  # any other fit has said so already
         warn_if_rows_may_be_paired(target)
@@ -110,6 +111,8 @@ def bootstrap_replicates(
     n = checked_count(n)
     streams = Streams.seeded(random_seed)
     work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), units, n, streams)
+    if kind == "cluster" and target.random:
+        work.of_clusters(np.ones(units.clusters[0].max() + 1, int))  # which refuses now, and not in each replicate
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
     return run_numbered(work, n, work.size, executor, advance)
@@ -117,7 +120,8 @@ def bootstrap_replicates(
 
 def _units(fitted: Estimate, cluster: Any) -> CovarianceKind:
     """The groups that were given, or else the fit's own."""
-    units = fitted.cov_kind if cluster is None else covariance_kind(fitted.target, cluster=cluster)
+    target = replace(fitted.target, reml=())  # REML has no scores by cluster, and a resample needs none
+    units = fitted.cov_kind if cluster is None else covariance_kind(target, cluster=cluster)
     if not units.clusters:
         raise ModelError("kind='cluster' needs the groups. Pass cluster= here, or to mapfit.fit.")
     if len(units.clusters) > 1:

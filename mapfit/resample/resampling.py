@@ -17,6 +17,8 @@ from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.inference.sandwich import row_weights
+from mapfit.marginal.clusters import ClusterParts, cluster_parts
+from mapfit.marginal.density import MarginalDensity
 from mapfit.numerics.seeded_runs import Streams
 from mapfit.numerics.threads import blas_for
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE
@@ -102,18 +104,29 @@ class Resampling:
         spans = dict.fromkeys((term.first or 0, term.length) for term in self.target.full.rows.terms.values())
         return [first + np.flatnonzero(self._weights[first : first + length]) for first, length in spans]
 
+    @cached_property
+    def _parts(self) -> ClusterParts:
+        assert self.units is not None
+        assert isinstance(self.target.full, MarginalDensity)
+        return cluster_parts(self.target.full, self.units.clusters[0])
+
+    def of_clusters(self, counts: np.ndarray) -> Target:
+        """The target with random effects on so many copies of each cluster, every one with effects of its own."""
+        counts = np.append(counts, 0)  # for what no row reaches
+        copies = counts[self._parts.elements], counts[self._parts.effects]
+        return self.target.on(replace(self.target.problem, copies=copies))
+
     def _resampled_weights(self, random: np.random.Generator) -> np.ndarray:
         """How many times each row counts in one resample, drawn with replacement, of rows or of clusters."""
         if self.units is not None:
             [codes], sizes = self.units.clusters, self.units.stratum_sizes
             if sizes is not None:
                 return self._weights * _drawn_within_strata(sizes, random)[codes]
-            groups = codes.max() + 1
-            return self._weights * np.bincount(random.integers(groups, size=groups), minlength=groups)[codes]
+            return self._weights * _times_drawn(codes.max() + 1, random)[codes]
         weights = np.zeros(len(self._weights))
         for rows in self.samples:
             if self.target.problem.weights is None:
-                weights[rows] = np.bincount(random.integers(len(rows), size=len(rows)), minlength=len(rows))
+                weights[rows] = _times_drawn(len(rows), random)
             elif len(rows):
                 # A weight of 2 is that row twice, so as many are drawn as the weights add up to.
                 total = self._weights[rows].sum()
@@ -127,6 +140,8 @@ class Resampling:
             return self._replicates(self.streams(number))
 
     def _replicates(self, random: np.random.Generator) -> list[Replicate]:
+        if self.kind == "cluster" and self.target.random:
+            return self._each(None, lambda _: self._refitted(self.of_clusters(_times_drawn(self._parts.count, random))))
         if self.kind != "parametric":
             weights = np.array([self._resampled_weights(random) for _ in range(self.size)])
             return self._each(self._weighted_batch(weights), lambda k: self._weighted(weights[k]))
@@ -188,6 +203,11 @@ class Resampling:
             theta = transform.backward(end.x + end.model.newton / end.model.scale)
             return None if is_cut_off(target, theta) else Replicate(theta)
         return None
+
+
+def _times_drawn(count: int, random: np.random.Generator) -> np.ndarray:
+    """How often each of `count` things is among as many that are drawn with replacement."""
+    return np.bincount(random.integers(count, size=count), minlength=count)
 
 
 def _drawn_within_strata(sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -184,10 +184,11 @@ def test_marginal_effects_leave_out_the_groups():
 
 @pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
 @pytest.mark.parametrize("sd", [0.0, 3.0])
+@pytest.mark.parametrize("slope", ["1", "x"])
 @pytest.mark.parametrize(("fixed", "fewest"), [("x", 3), ("x + I(1.0 * g)", 4)])
-def test_a_flat_scale_needs_two_more_groups_than_coefficients_between_them(fixed, fewest, sd):
+def test_a_flat_scale_needs_two_more_groups_than_coefficients_between_them(fixed, fewest, slope, sd):
     for groups in (fewest - 1, fewest):
-        fit = mapfit.fit(mapfit.regression(f"y ~ {fixed} + (1 | g)", grouped(0, sd, groups=groups, each=20)))
+        fit = mapfit.fit(mapfit.regression(f"y ~ {fixed} + ({slope} | g)", grouped(0, sd, groups=groups, each=20)))
         with np.errstate(all="ignore"):
             assert (propriety(fit._estimate).finding is None) == (groups == fewest)
 
@@ -217,3 +218,65 @@ def test_an_lkj_prior_has_the_marginals_and_the_density_that_it_should(size):
     constant = ((2 + size - k) * (size - k) * np.log(2) + (size - k) * special.betaln(halves, halves)).sum()
     found = evaluate(pm.logp(LKJCorrelations.dist(size, 2.0), draws[:3]))
     np.testing.assert_allclose(found, np.linalg.slogdet(matrices)[1] - constant, rtol=1e-9)
+
+
+def test_a_covariance_of_zero_is_a_plain_boundary():
+    data = grouped(0, intercepts=0.0)
+    within = np.hstack([np.eye(15)[data.g], np.eye(15)[data.g] * data.x.to_numpy()[:, None]])
+    data["y"] -= 0.9 * within @ np.linalg.lstsq(within, data.y)[0]
+    with pytest.warns(mapfit.FitWarning, match=r"leaves corr_g\[Intercept, x\] without a meaning") as caught:
+        fit = mapfit.fit(mapfit.regression("y ~ x + (x | g)", data))
+    assert len(caught) == 1
+    plain = mapfit.fit(mapfit.regression("y ~ x", data))
+    np.testing.assert_allclose(fit.bse[plain.bse.index], plain.bse, rtol=1e-5)
+    np.testing.assert_allclose(fit.lr_test({"sd_g[x]": 0}), [0, 2, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize(("slopes", "df"), [("x", 2), ("x + z", 3)])
+@pytest.mark.filterwarnings("ignore:The likelihood is highest on the edge")
+def test_a_null_scale_takes_its_correlations_with_it(slopes, df):
+    data = grouped(1, slopes=0.4)
+    full = mapfit.fit(mapfit.regression(f"y ~ x + ({slopes} | g)", data))
+    null = mapfit.fit(mapfit.regression(f"y ~ x + ({slopes.replace('x', '1')} | g)", data))
+    statistic = 2 * (full.llf - null.llf)
+    expected = [statistic, df, stats.chi2.sf(statistic, [df - 1, df]).mean()]
+    np.testing.assert_allclose(full.lr_test({"sd_g[x]": 0}), expected, rtol=1e-4)
+
+
+def test_a_null_scale_leaves_an_autocorrelation_with_no_p_value():
+    y = np.random.default_rng(0).normal(size=(2, 60))
+    with pm.Model():
+        rho, scale = pm.Uniform("rho", -1, 1), pm.HalfFlat("scale")
+        shocks = pm.Normal("shocks", shape=61)
+        pm.Normal("y", scale * (shocks[1:] + rho * shocks[:-1]), 1, observed=y + y[0])
+        fit = mapfit.fit(random=["shocks"], priors=False)
+    with pytest.warns(mapfit.FitWarning, match="no p-value"):
+        fit.lr_test({"scale": 0})
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "options"),
+    [
+        ("y ~ x + (x | g)", "normal", {}),
+        ("y ~ x + (1 | g / half)", "normal", {"reml": True}),
+        ("count ~ x + (1 | g)", "poisson", {"quadrature": 7}),
+    ],
+)
+def test_a_cluster_that_is_drawn_twice_has_two_sets_of_effects(formula, family, options, monkeypatch):
+    data = (
+        grouped(2, slopes=1.0)
+        .iloc[5:]
+        .assign(half=lambda d: d.x > 0, count=lambda d: np.round(np.exp(d.y / 2 + d.g % 3)))
+    )
+    counts = np.array([3, 0, 1, 2, 0, 0, 1, 1, 2, 0, 1, 2, 0, 1, 1])
+    monkeypatch.setattr("mapfit.resample.resampling._times_drawn", lambda *_: counts)
+    drawn = pd.concat(data[data.g == g].assign(g=k) for k, g in enumerate(np.repeat(np.arange(15), counts)))
+    fit, expected = (mapfit.fit(mapfit.regression(formula, x, family), **options) for x in (data, drawn))
+    replicate = fit.bootstrap(1, cluster="g").iloc[0]
+    np.testing.assert_allclose((replicate - expected.params) / expected.bse, 0, atol=1e-3)
+
+
+def test_the_cluster_bootstrap_refuses_effects_that_clusters_share():
+    fit = mapfit.fit(mapfit.regression("y ~ x + (1 | g)", grouped(0)))
+    with pytest.raises(mapfit.ModelError, match="share the random effects"):
+        fit.bootstrap(2, cluster=np.arange(120) % 7)
