@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from scipy import special
 
 import mapfit
+from mapfit.predict.survival import SURVIVAL_CURVE_POINTS
 from tests.benchmarks.harness import Job
 
 SIZES = (200, 1_000_000)
@@ -109,8 +110,28 @@ def displays(fit, peer, data, size):
     yield Job(f"table in LaTeX, {size}", printed, expected=np.exp(peer.params["x"]), atol=5e-4)
 
 
+def survival(data):
+    random = np.random.default_rng(1)
+    time = random.weibull(1.5, len(data)) * np.exp(0.2 * data.x)
+    data = data.assign(time=time, start=time * random.uniform(0, 0.5, len(data)), died=random.random(len(data)) < 0.7)
+    fit = mapfit.fit(mapfit.regression("time ~ x", data, "weibull", event="died", entry="start"), progressbar=False)
+
+    def curve():
+        figure = mapfit.plot_survival(fit, by="h", ax=Figure().subplots())
+        return figure.axes[0].lines[0].get_ydata()[::10]
+
+    rows = data[data.h == "u"]
+    scales = np.exp(fit.params["beta[Intercept]"] + fit.params["beta[x]"] * rows.x.to_numpy())
+    times = np.linspace(rows.start.min(), time.max(), SURVIVAL_CURVE_POINTS)[::10, None]
+    hazards = (times / scales) ** fit.params["alpha"]
+    expected = np.exp(hazards[0] - hazards).mean(axis=1)
+    # The curve of a large group is the mean over a sample of its rows.
+    yield Job(f"plot_survival with late entry, Weibull {len(data):,} x 3", curve, expected=expected, atol=5e-3)
+
+
 def jobs():
     for n in SIZES:
         data = frame(n)
         yield from errors(data)
         yield from tables(data)
+        yield from survival(data)
