@@ -21,6 +21,8 @@ from mapfit.predict.survival import MOST_GROUPS, observed_intervals, rows_by_gro
 
 # A fitted curve or density looks smooth with this many points.
 GRID_POINTS = 200
+# The groups of a random term need no names or colours, so a plot has room for this many of their lines.
+MOST_LINES = 200
 # The shares of a response's levels are shown in this many bins of equal count.
 SHARE_BINS = 10
 # A histogram has at most this many bars. Counts that span more are grouped.
@@ -107,7 +109,8 @@ def _groups(predictors: Predictors, by: Any) -> dict[str, np.ndarray]:
     base = predictors.base
     used = response_weights(base.fitted, base.response) > 0
     if not isinstance(by, str) or base.problem.specification is not None:
-        return rows_by_group(base.problem, by, used)
+        is_random = isinstance(by, str) and by in predictors.groups
+        return rows_by_group(base.problem, by, used, MOST_LINES if is_random else MOST_GROUPS)
     if by not in predictors.columns:
         raise unknown_name(by, predictors.columns, "by=")
     found = rows_by_group(base.problem, predictors.columns[by], used)
@@ -146,7 +149,7 @@ def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray
         table = predict(base.fitted, data, "mean", alpha, base.response.name, effects=effects)
         table = _per_unit(table, _size(base, data)[0])
         curves += _curves(base, label, x, table, data_x[rows], rows, size, joined=levels is None)
-    return CurvePanel(_few(curves), name, _y_label(base, size_name), levels, " ".join(sorted(notes)))
+    return CurvePanel(_few(base, curves), name, _y_label(base, size_name), levels, " ".join(sorted(notes)))
 
 
 def _offset_columns(specification: Specification | None) -> list[str]:
@@ -194,7 +197,7 @@ def _in_fitted_rows(
         rows = rows[np.argsort(data_x[rows])]
         own = table.iloc[(rows[:, None] * width + np.arange(width)).ravel()]
         curves += _curves(base, label, data_x[rows], own, data_x[rows], rows, size, joined)
-    return CurvePanel(_few(curves), x_label, _y_label(base, size_name), None, "")
+    return CurvePanel(_few(base, curves), x_label, _y_label(base, size_name), None, "")
 
 
 def _size(base: Predictive, data: Any) -> tuple[np.ndarray | None, str]:
@@ -269,8 +272,9 @@ def _curves(
     return curves
 
 
-def _few(curves: list[FittedCurve]) -> list[FittedCurve]:
-    if len(curves) > MOST_GROUPS:
+def _few(base: Predictive, curves: list[FittedCurve]) -> list[FittedCurve]:
+    """The curves, unless they are too many for a colour each and would mean nothing without one."""
+    if len(curves) > MOST_GROUPS and (levels_of(base) is not None or not curves[0].joined):
         raise ModelError(
             f"This plot would have {len(curves)} curves, and has room for {MOST_GROUPS}. Use fewer groups."
         )

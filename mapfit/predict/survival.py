@@ -241,8 +241,8 @@ def observed_intervals(predictive: Predictive, response: Response) -> list[np.nd
     return list(np.broadcast_arrays(*predictive.at_estimate(lower, upper, entry)))
 
 
-def rows_by_group(problem: Problem, by: Any, used: np.ndarray) -> dict[str, np.ndarray]:
-    """The positions of the used rows in each group, by its label."""
+def rows_by_group(problem: Problem, by: Any, used: np.ndarray, most: int = MOST_GROUPS) -> dict[str, np.ndarray]:
+    """The positions of the used rows in each group, by its label. More than `most` groups are refused."""
     if by is None:
         return {"": np.flatnonzero(used)}
     if problem.specification is not None:
@@ -252,10 +252,8 @@ def rows_by_group(problem: Problem, by: Any, used: np.ndarray) -> dict[str, np.n
     else:
         raise ModelError(f"`by` needs a group for each of the {len(used)} rows, not shape {np.shape(by)}.")
     codes, levels = pd.factorize(values, sort=True)
-    if len(levels) > MOST_GROUPS:
-        raise ModelError(
-            f"`by` has {len(levels)} groups, and a plot has room for {MOST_GROUPS}. Merge some with pd.qcut."
-        )
+    if len(levels) > most:
+        raise ModelError(f"`by` has {len(levels)} groups, and a plot has room for {most}. Merge some with pd.qcut.")
     prefix = f"{by} = " if isinstance(by, str) else ""
     groups = {f"{prefix}{level}": np.flatnonzero(used & (codes == code)) for code, level in enumerate(levels)}
     return {label: members for label, members in groups.items() if len(members)}

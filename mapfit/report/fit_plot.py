@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
 from mapfit.predict.fitted_curves import CurvePanel, FittedCurve, HistogramPanel
+from mapfit.predict.survival import MOST_GROUPS
 from mapfit.report.panels import (
     NEUTRAL,
     POSTERIOR,
@@ -60,7 +61,10 @@ def _draw_curves(axis: Axes, panel: CurvePanel, alpha: float) -> None:
         shift = (number - (count - 1) / 2) * width
         estimate, lower, upper = curve.table.to_numpy().T
         name = curve.label or "fitted mean"
-        if curve.joined:
+        if count > MOST_GROUPS:  # so many bands would hide the lines
+            [line] = axis.plot(curve.x, estimate, lw=1)
+            colour = line.get_color()
+        elif curve.joined:
             colour = curve_with_band(axis, curve.x, estimate, lower, upper, name)
         else:
             shown = slice(None, None, 1 + total // MOST_POINTS) if panel.levels is None else slice(None)
@@ -70,7 +74,9 @@ def _draw_curves(axis: Axes, panel: CurvePanel, alpha: float) -> None:
             axis.vlines(x, lower[shown], upper[shown], color=colour, lw=2 if width else 0.6, zorder=3)
         _draw_data(axis, curve, colour, shift, width, total)
     key = NEUTRAL if count > 1 else colour
-    if panel.curves[0].joined:
+    if count > MOST_GROUPS:
+        axis.plot([], [], color=key, lw=1, label="each group's fitted mean")
+    elif panel.curves[0].joined:
         band_entry(axis, key, alpha)
     else:
         axis.plot([], [], color=key, lw=2, label=limits_label(alpha))

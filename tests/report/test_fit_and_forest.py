@@ -156,3 +156,14 @@ def test_long_and_odd_names_are_whole_and_inside_the_figure(name):
     assert min(axis.bbox.size) > 2 * figure.dpi
     words = "".join(text.get_text() for text in texts).replace("\n", "")
     assert all(whole in words for whole in {"return level": [response], "levels": arms[:1]}.get(name, arms[1:]))
+
+
+def test_the_many_groups_of_a_random_term_get_a_line_each():
+    data = DATA.assign(g=np.arange(len(DATA)) % 14)
+    fit = mapfit.fit(mapfit.regression("y ~ x + (1 | g)", data.assign(y=data.real + 2 * np.cos(data.g))))
+    lines = drawn(fit.plot_fit, by="g").lines[:-1]
+    for line, effect in zip(lines, fit.random_effects["estimate"], strict=True):
+        x, y = line.get_data()
+        np.testing.assert_allclose(y, fit.point["beta"] @ [np.ones_like(x), x] + effect, atol=1e-7)
+    with pytest.raises(mapfit.ModelError, match="room for 10"):
+        fit.plot_fit(by="x")
