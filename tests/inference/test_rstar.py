@@ -246,6 +246,16 @@ def test_coverage_and_compare_take_it():
     np.testing.assert_allclose(table.loc[("mean", "rstar"), ["lower", "upper"]], [14.523, 169.72], rtol=5e-5)
 
 
+def test_each_of_many_data_sets_gets_its_own_directions():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("intercept") + pm.Flat("slope") * X, pm.HalfFlat("sigma"), observed=Y)
+    truth, options = {"intercept": 0, "slope": 1, "sigma": 2}, {"random_seed": 1, "return_replicates": True}
+    _, each = mapfit.coverage(model, truth, 20, ["wald", "rstar"], params="slope", **options)
+    widths = (each["upper"] - each["lower"]).loc["slope"]
+    # In a normal regression both intervals are fixed multiples of the standard error.
+    np.testing.assert_allclose(widths["rstar"] / widths["wald"], (2.4057 - 1.9) / (1.959964 * 0.018**0.5), rtol=2e-4)
+
+
 def _effects():
     effects = pm.Normal("u", 0, pm.HalfFlat("tau"), shape=3)
     pm.Normal("y", effects[[0, 0, 1, 1, 2, 2]], pm.HalfFlat("s"), observed=[-4, -5, 0, 1, 6, 5.0])
