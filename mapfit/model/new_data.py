@@ -13,7 +13,8 @@ from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, unknown_name
 from mapfit.model.identity import size_inputs
 from mapfit.model.new_groups import with_new_groups
-from mapfit.model.problem import Problem, numeric_copy
+from mapfit.model.private_copy import as_numbers, numeric_copy
+from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of, split_values
 from mapfit.model.usage import index_inputs
 
@@ -127,8 +128,8 @@ def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
         if encoded.left_out:
             complete = encoded.rows
     values = _named_values(data)
-    fitted = with_new_groups(problem, with_values(problem, values)) if problem.random else problem
-    new = with_values(fitted, values)
+    fitted = with_new_groups(problem, with_values(problem, values, kept=False)) if problem.random else problem
+    new = with_values(fitted, values, kept=False)
     for name in fitted.joint.layout.shapes:
         for dim, length in fitted.dim_lengths.items():
             if dim in fitted.dims.get(name, ()) and new.data[length] != fitted.data[length]:
@@ -157,20 +158,24 @@ def _named_values(data: Any) -> dict[str, Any]:
     return {str(getattr(name, "name", name)): values for name, values in data.items()}
 
 
-def with_values(problem: Problem, values: Mapping[str, Any]) -> Problem:
-    """The problem with these arrays for its `pm.Data` and observed variables, whose dims and sizes follow them."""
+def with_values(problem: Problem, values: Mapping[str, Any], *, kept: bool = True) -> Problem:
+    """The problem with these arrays for its `pm.Data` and observed variables, whose dims and sizes follow them.
+
+    They are copied if the problem may be `kept` after the user's call has returned.
+    """
+    read = numeric_copy if kept else as_numbers
     structure, data, coords = problem.structure, dict(problem.data), dict(problem.coords)
     holders = {name: x for name, x in structure.named.items() if x in data}
     for name, response in structure.responses.items():
         holders.update((name, x) for x in ancestors([response]) if x in data)
     for name, value in values.items():
         if name in problem.imputed.values():
-            masks, value = split_values(structure, problem.data, name, numeric_copy(name, value))
+            masks, value = split_values(structure, problem.data, name, read(name, value))
             data |= masks
             name = f"{name}_observed"
         if name not in holders:
             raise unknown_name(name, holders, "the new data, which can name pm.Data and observed variables")
-        holder, new = holders[name], numeric_copy(name, value)
+        holder, new = holders[name], read(name, value)
         is_index = holder in index_inputs(structure) and holder.dtype != "bool"
         data[holder] = _group_numbers(name, new, problem.data[holder]) if is_index else new
         if new.ndim != holder.ndim:

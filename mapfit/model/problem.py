@@ -7,19 +7,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
-from scipy import sparse
 
 from mapfit.errors import ModelError, listing, unknown_name
-from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, plain_tensor
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.discrete_ranges import FIRST_REACH
 from mapfit.model.layout import Coords, Layout, by_name
+from mapfit.model.private_copy import numeric_copy
 from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
 from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.structure import Parameter, Structure, structure_of
@@ -348,19 +346,6 @@ def explained(name: str) -> Iterator[None]:
             f"The arrays in {name!r} do not fit together: {error}. Check that its data have the same number of "
             "rows, that indices are in range, and that no column of shape (n, 1) meets a vector of shape (n,)."
         ) from error
-
-
-def numeric_copy(name: str, value: Any) -> Any:
-    """A private copy, in double precision, with NaN for what is missing."""
-    if sparse.issparse(value):
-        return value.astype(float)
-    try:
-        if isinstance(value, pd.Series | pd.DataFrame) and np.asarray(value[:1]).dtype.kind not in "iub":
-            value = value.to_numpy(float, na_value=np.nan)
-        array = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else np.asarray(value)
-        return array.astype(wide(array.dtype) if array.dtype.kind in "fiubc" else float)
-    except (TypeError, ValueError) as error:
-        raise ModelError(f"The data for {name!r} must be numbers: {error}.") from None
 
 
 def _current(x: Variable) -> Any:
