@@ -15,7 +15,7 @@ from pymc.logprob.basic import conditional_logp
 from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
 from mapfit.compat.pymc import (
@@ -28,7 +28,8 @@ from mapfit.compat.pymc import (
 )
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
-from mapfit.graph.rewrite import copy_graph, has_named_dims, operations_under, plain_tensor, simplest_form
+from mapfit.graph.rewrite import copy_graph, copy_node, has_named_dims, operations_under, plain_tensor, simplest_form
+from mapfit.graph.tracing.folding import is_matmul
 from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
@@ -237,17 +238,36 @@ def _like(rv: Variable, x: Variable) -> Variable:
 
 
 def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> dict[Variable, Variable]:
+    """The log density of each of `rvs`.
+
+    PyMC first rewrites the graph, to derive distributions and to simplify, and that is a third of a first fit's time.
+    Plain distributions of plain arithmetic need neither, as tracing does its own simplifying.
+    """
+    are_plain = all(isinstance(rv.owner.op, RandomVariable) for rv in rvs) and all(
+        type(step.op) in (Elemwise, DimShuffle) or is_matmul(step.op) or step.outputs[-1] in values
+        for step in toposort(rvs)
+    )
+    try:
+        graphs = _as_declared(rvs, values) if are_plain else _after_rewriting(rvs, values)
+    except (IndexError, NotImplementedError, RuntimeError, TypeError) as error:
+        names = ", ".join(rv.name for rv in rvs)
+        raise ModelError(f"PyMC cannot write down the log density of this model ({names}): {error}") from error
+    return dict(zip(rvs, graphs, strict=True))
+
+
+def _as_declared(rvs: list[Variable], values: Mapping[Variable, Variable]) -> list[Variable]:
+    inputs = iter(copy_graph([x for rv in rvs for x in rv.owner.inputs], values))
+    copies = [copy_node(rv.owner, [next(inputs) for _ in rv.owner.inputs])[rv.index] for rv in rvs]
+    return [pm.logp(copy, values[rv], warn_rvs=False) for rv, copy in zip(rvs, copies, strict=True)]
+
+
+def _after_rewriting(rvs: list[Variable], values: Mapping[Variable, Variable]) -> list[Variable]:
     stand_ins = {rv: rv.type(name=rv.name) for rv in values}
     # PyMC would spend its time on the flat priors' densities, which are zero.
     flat = {rv: stand_ins[rv] for rv in values if rv not in rvs}
     copies = copy_graph(rvs, flat)
-    try:
-        logps = conditional_logp({c: stand_ins[rv] for c, rv in zip(copies, rvs, strict=True)}, warn_rvs=False)
-    except (IndexError, NotImplementedError, RuntimeError, TypeError) as error:
-        names = ", ".join(rv.name for rv in rvs)
-        raise ModelError(f"PyMC cannot write down the log density of this model ({names}): {error}") from error
-    graphs = copy_graph([logps[stand_ins[rv]] for rv in rvs], {stand_ins[rv]: values[rv] for rv in values})
-    return dict(zip(rvs, graphs, strict=True))
+    logps = conditional_logp({c: stand_ins[rv] for c, rv in zip(copies, rvs, strict=True)}, warn_rvs=False)
+    return copy_graph([logps[stand_ins[rv]] for rv in rvs], {stand_ins[rv]: values[rv] for rv in values})
 
 
 def _refuse_random(terms: Iterable[DeclaredTerm]) -> None:
