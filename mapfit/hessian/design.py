@@ -70,6 +70,16 @@ class Part:
         """The product with X'."""
         return _multiplier(self.transposed)
 
+    @cached_property
+    def column_sums(self) -> np.ndarray:
+        """X'1."""
+        return self.backward(np.ones(self.matrix.shape[0]))
+
+    @cached_property
+    def gram(self) -> Any:
+        """X'X."""
+        return self.transposed @ self.matrix
+
     def rows(self, rows: slice) -> "Part":
         """The part for these rows only. It drops the columns that they do not use, if those outnumber its entries."""
         if self.shared:
@@ -89,6 +99,8 @@ class Part:
         if self.source and not np.isfinite(read.sum()):
             # A stage's element that has no value must not reach the rows that a dense matrix gives none of it.
             product = sparse.csr_array(self.matrix) @ read
+        elif read.ndim == 2 and isinstance(self.matrix, np.ndarray):
+            product = (read.T @ self.transposed).T  # stored by columns, which NumPy scales by rows far sooner
         else:
             product = self.forward(read)
         return product[0] if self.shared else product
@@ -96,7 +108,7 @@ class Part:
     def vjp(self, derivatives: Any, count: int) -> Any:
         """X'g, where g is an array over `count` rows, or a scalar that they share."""
         if not self.shared:
-            return self.backward(derivatives if derivatives.ndim else np.full(count, derivatives))
+            return self.backward(derivatives) if derivatives.ndim else derivatives * self.column_sums
         total = total_of(derivatives, count)
         return total if self.matrix is None else total * self.matrix[0]
 

@@ -6,7 +6,8 @@ Everything that evaluates rows in NumPy does so here: values, Jacobians, X'WX an
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -140,10 +141,11 @@ class Rows:
         of_shared = np.empty((len(shared), block.count))
         for row, i in zip(of_shared, shared, strict=True):
             row[:] = moving.pop(i)
-        result = of_shared.T @ self._shared_design(frozenset(shared), tape)[[self._shared_rank[i] for i in shared]]
-        for i, derivative in moving.items():
-            result += times(np.reshape(derivative, (-1, 1)), _dense_design(block.parts[i], tape))
-        return result
+        summands = (times(np.reshape(x, (-1, 1)), _dense_design(block.parts[i], tape)) for i, x in moving.items())
+        if moving and not shared and not tape.keep_zeros:
+            return reduce(np.add, summands)
+        design = self._shared_design(frozenset(shared), tape)[[self._shared_rank[i] for i in shared]]
+        return reduce(iadd, summands, (design.T @ of_shared).T)
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The Jacobian of the rows' values, of shape (size, tape.width)."""
@@ -277,7 +279,7 @@ def _moves(parts: tuple[Part, ...], tape: Tape) -> bool:
 
 def _dense_design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:
     """A predictor's Jacobian along the tape's directions. It has one row if all rows share the predictor."""
-    return np.atleast_2d(sum(_part_jacobian(part, tape) for part in parts))
+    return np.atleast_2d(reduce(np.add, (_part_jacobian(part, tape) for part in parts)))
 
 
 def _part_jacobian(part: Part, tape: Tape) -> np.ndarray:

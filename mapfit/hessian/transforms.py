@@ -98,7 +98,7 @@ class ElementwiseTransform:
         has_upper = np.isfinite(upper)
         self.lower = lower
         self.upper = upper
-        self.kinds = np.select([has_lower & has_upper, has_lower | has_upper], [Kind.LOGIT, Kind.LOG], Kind.IDENTITY)
+        self.kinds = np.add(has_lower, has_upper, dtype=int)  # a `Kind` is its number of bounds
         self.increasing = has_lower | ~has_upper
 
         logs = np.flatnonzero(has_lower ^ has_upper)

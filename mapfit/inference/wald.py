@@ -12,8 +12,11 @@ from mapfit.errors import ModelError, check_alpha
 from mapfit.estimate.diagnosis import moving_along
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.protocols import VectorFunction
+from mapfit.hessian.rows import BLOCK_ROWS
 from mapfit.hessian.transforms import ElementwiseTransform
+from mapfit.model.layout import index_of
 from mapfit.numerics.latent_error import LatentError, joint_factor
+from mapfit.numerics.threads import map_blocks
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.target import Target
 
@@ -39,7 +42,7 @@ def critical_value(alpha: float) -> float:
 
 
 @np.errstate(all="ignore")
-def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray, np.ndarray]:
+def delta_method(fitted: Estimate, function: VectorFunction, *, jointly: bool = True) -> tuple[np.ndarray, np.ndarray]:
     """The m values of a function g at the estimate, and a factor F of their covariance, of shape (m, k).
 
     With V = L L' the covariance of the parameters and G the Jacobian of g at the estimate,
@@ -49,11 +52,17 @@ def delta_method(fitted: Estimate, function: VectorFunction) -> tuple[np.ndarray
     (van der Vaart 1998, Asymptotic Statistics, chapter 3). A value that changes along a doubtful direction, or
     along one that a sandwich has not measured, has no standard error, and its row of F is NaN. If g depends on random
     effects, F has one more column: each value's standard error given the parameters, which makes the variances right
-    but not the covariances. For those, use `joint_cov_factor` or `combined_cov_factor`.
+    but not the covariances. For those, use `joint_cov_factor` or `combined_cov_factor`. Unless they are wanted
+    `jointly`, one column of lengths stands for the k, which saves their memory.
     """
     function.distrust_wrong_rules(fitted.theta, fitted.cov_factor)
     values = function.values(fitted.theta)
-    cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
+    if jointly:
+        cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
+    else:
+        cov_factor = np.empty((len(values), 1))
+        for rows, block in function.jacobian_blocks(fitted.theta, fitted.cov_factor):
+            np.sqrt(np.einsum("ij,ij->i", block, block), out=cov_factor[rows, 0])
     if fitted.diagnosis.rays:
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:
@@ -174,14 +183,22 @@ def transformed_limits(
     They are ``h^-1(h(value) -+ z h'(value) std_error)``, and so stay inside the range. With `df`, z is Student's.
     """
     z = np.broadcast_to(critical_values(alpha, df), values.shape)
-    transform = ElementwiseTransform(lower, upper)
-    centre = transform.forward(values)
-    margin = z * std_errors / transform.derivative(centre)
-    limits = np.column_stack([transform.backward(centre - margin), transform.backward(centre + margin)])
-    # A value that has rounded to its bound has no logit, and its error is as small as that rounding.
-    for row in np.flatnonzero(~np.isfinite(centre)):
-        limits[row] = np.clip(values[row] + z[row] * std_errors[row] * np.array([-1, 1]), lower[row], upper[row])
-    return limits
+    limits = np.empty((2, len(values)))
+
+    def fill(rows: slice) -> None:
+        transform = ElementwiseTransform(lower[rows], upper[rows])
+        centre = transform.forward(values[rows])
+        margin = z[rows] * std_errors[rows]
+        step = margin / transform.derivative(centre)
+        limits[:, rows] = transform.backward(centre - step), transform.backward(centre + step)
+        # A value that has rounded to its bound has no logit, and its error is as small as that rounding.
+        rounded = ~np.isfinite(centre)
+        if rounded.any():
+            plain = np.clip([values[rows] - margin, values[rows] + margin], lower[rows], upper[rows])
+            np.copyto(limits[:, rows], plain, where=rounded)
+
+    map_blocks(fill, [slice(start, start + BLOCK_ROWS) for start in range(0, max(len(values), 1), BLOCK_ROWS)])
+    return limits.T
 
 
 @np.errstate(all="ignore")
@@ -200,10 +217,13 @@ def estimates_table(
     are by default Wald's: estimate -+ critical_value(alpha) std_error. Given degrees of freedom, Student's
     distribution takes the normal's place, and they are a last column ``df``.
     """
-    margin = critical_values(alpha, df) * std_errors
-    z = np.where(testable & (std_errors > 0), values / std_errors, np.nan)
-    lower, upper = (values - margin, values + margin) if limits is None else limits.T
-    tails = special.ndtr(-np.abs(z)) if df is None else special.stdtr(df, -np.abs(z))
-    columns = np.stack([values, std_errors, z, 2 * tails, lower, upper])
-    table = pd.DataFrame(columns.T, index, COLUMNS.copy(), copy=False)
+    critical = critical_values(alpha, df)
+    lower, upper = (values - critical * std_errors, values + critical * std_errors) if limits is None else limits.T
+    z = p_values = np.broadcast_to(np.nan, len(values))
+    if np.any(testable):
+        z = np.where(testable & (std_errors > 0), values / std_errors, np.nan)
+        p_values = 2 * (special.ndtr(-np.abs(z)) if df is None else special.stdtr(df, -np.abs(z)))
+    columns = np.array([values, std_errors, z, p_values, lower, upper], float)
+    labels = index if index is None or isinstance(index, pd.Index) else index_of(index)
+    table = pd.DataFrame(columns.T, labels, COLUMNS.view(), copy=False)
     return table if df is None else table.assign(df=df)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ import pandas as pd
 from mapfit.errors import ModelError, unknown_name
 
 type Coords = Mapping[str, Sequence[Any] | None]
+
+# An index of more labels than this is not worth its memory in a cache.
+MOST_KEPT_LABELS = 1000
 
 
 def axis_values(shape: tuple[int, ...], dims: Sequence[str | None], coords: Coords) -> list[Sequence[Any]]:
@@ -39,6 +42,14 @@ def by_name(values: Any, where: str) -> dict[str, Any]:
     if not hasattr(values, "items"):
         raise ModelError(f"{where} must be a dict of values by name, such as {{'sigma': 1.0}}, not {values!r}.")
     return {getattr(key, "name", key): value for key, value in values.items()}
+
+
+def index_of(labels: Sequence[str]) -> pd.Index:
+    """A new index of these labels. pandas takes a tenth of a small fit's time to make one, so short ones are kept."""
+    return _kept_index(tuple(labels)).view() if len(labels) <= MOST_KEPT_LABELS else pd.Index(labels)
+
+
+_kept_index = lru_cache(maxsize=64)(pd.Index)
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Layout:
     @cached_property
     def index(self) -> pd.Index:
         """The labels, for a Series or a DataFrame."""
-        return pd.Index(self.labels)
+        return index_of(self.labels)
 
     @cached_property
     def _positions(self) -> dict[str, int]:

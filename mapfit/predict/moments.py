@@ -166,21 +166,21 @@ class _IntegratedMean(VectorFunction):
         return total
 
 
-def mean_of(predictive: Predictive) -> Mean:
-    """The mean with its delta-method covariance. Raises `NoMoment` if there is none."""
+def mean_of(predictive: Predictive, *, jointly: bool = True) -> Mean:
+    """The mean with its delta-method covariance. Raises `NoMoment` if there is none. See `delta_method`."""
     distribution, fitted = predictive.distribution, predictive.fitted
     levels = levels_of(predictive)
     if levels is not None:
         codes = np.broadcast_to(np.arange(len(levels)), (*predictive.shape, len(levels)))
         function = predictive.function(distribution.probabilities, {distribution.value: np.moveaxis(codes, -1, 0)})
-        return Mean(*delta_method(fitted, function), function, levels=levels)
+        return Mean(*delta_method(fitted, function, jointly=jointly), function, levels=levels)
     if distribution.mean is not None:
         _require_mean(predictive)
         function = predictive.function(distribution.mean)
-        return Mean(*delta_method(fitted, function), function, function=function)
+        return Mean(*delta_method(fitted, function, jointly=jointly), function, function=function)
     rule, centre = _integrated_mean(predictive)
     integrated = _IntegratedMean(rule, centre)
-    return Mean(centre.ravel(), delta_method(fitted, integrated)[1], integrated, rule=rule)
+    return Mean(centre.ravel(), delta_method(fitted, integrated, jointly=jointly)[1], integrated, rule=rule)
 
 
 def _require_mean(predictive: Predictive) -> None:

@@ -22,7 +22,7 @@ from mapfit.inference.wald import (
     zero_is_testable,
 )
 from mapfit.numerics.bisection import least_reaching
-from mapfit.predict.conditional import Part, parts_of, steps_to_come, warn_of_unknown_start
+from mapfit.predict.conditional import Part, parts_of, recursion_for, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
 from mapfit.predict.moments import Mean, draws_for, expected_value, levels_of, mean_of, variance
 from mapfit.predict.parameters import as_a_mean
@@ -84,15 +84,18 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
     levels = levels_of(parts[0].predictive) if kind == "mean" else None
     width = 1 if levels is None else len(levels)
     columns = [*COLUMNS, "df"] if has_t_tests(new.fitted) else list(COLUMNS)
-    values = np.full((int(np.prod(new.shape)), width, len(columns)), np.nan)
+    tables = []
     for part in list(parts):
         try:
-            table = _part_table(part, kind, alpha, average)
+            tables.append(_part_table(part, kind, alpha, average))
         except NoMoment as reason:
-            if part.is_start:
-                parts.remove(part)
-                continue
-            raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
+            if not part.is_start:
+                raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
+            parts.remove(part)
+    if recursion_for(new.distribution) is None and tables[0].shape[1] == len(columns):
+        return new.labelled(tables[0], levels)  # its one part has every element, in order
+    values = np.full((int(np.prod(new.shape)), width, len(columns)), np.nan)
+    for part, table in zip(parts, tables, strict=True):
         values[part.positions.ravel()] = (
             table.reindex(columns=columns, fill_value=np.inf).to_numpy().reshape(part.positions.size, width, -1)
         )
@@ -114,7 +117,9 @@ def _part_table(part: Part, kind: str, alpha: float, average: bool) -> pd.DataFr
     """The predictions of one part. With `average`, its moments are taken over the distribution of the effects."""
     predictive = part.predictive
     if not (average and has_effects(predictive)):
-        return _means(part, mean_of(predictive), alpha) if kind == "mean" else _observations(predictive, alpha)
+        if kind != "mean":
+            return _observations(predictive, alpha)
+        return _means(part, mean_of(predictive, jointly=has_t_tests(predictive.fitted)), alpha)
     over_groups = Average(predictive)
     if kind == "mean":
         return _means(replace(part, predictive=over_groups.typical), over_groups.mean(), alpha)
