@@ -51,7 +51,9 @@ class Target:
     @property
     def integrated(self) -> np.ndarray:
         """A new mask of the coefficients that REML integrates out. One that is fixed is an offset."""
-        return self.free & np.isin(np.arange(len(self.fixed_values)), self.reml)
+        mask = np.zeros(len(self.fixed_values), bool)
+        mask[list(self.reml)] = True
+        return mask & self.free
 
     @property
     def estimator(self) -> Literal["MLE", "REML", "MAP"]:

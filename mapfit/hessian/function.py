@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -254,8 +254,7 @@ class Function(TwiceDifferentiable):
                 return True
             if isinstance(stage, ScanStates) and any(body.has_unchecked_rules for body in stage.body):
                 return True
-        expressions = [stage.expression for stage in self.program if isinstance(stage, RowStage)]
-        return any(map(has_unchecked_rule, walk(expressions)))
+        return any(_has_unchecked_rules(stage.expression) for stage in self.program if isinstance(stage, RowStage))
 
     def distrust_wrong_rules(self, theta: np.ndarray, basis: np.ndarray | None = None) -> bool:
         """Compare derivatives that rest on unchecked rules with differences, along one line.
@@ -299,6 +298,11 @@ class Function(TwiceDifferentiable):
         exact = copy(self)
         columns = self.columns()
         self._load(differenced_program(lambda x: exact.values(np.bincount(columns, x)), columns, self.size))
+
+
+@lru_cache(maxsize=512)
+def _has_unchecked_rules(expression: Node) -> bool:
+    return any(map(has_unchecked_rule, walk([expression])))
 
 
 def _has_no_nan(values: np.ndarray) -> bool:

@@ -85,7 +85,7 @@ def _cross(left: Part, weights: Any, right: Part) -> Any:
     if sparse.issparse(right.matrix):
         return _cross(right, weights, left).T
     if not weights.ndim:
-        return weights * (left.transposed @ right.matrix)
+        return weights * (left.gram if left is right else left.transposed @ right.matrix)
     if left is right and len(left.columns) >= WIDE_ENOUGH_FOR_SYMMETRY and weights.max() <= 0:
         scaled = left.transposed * np.sqrt(-weights)
         return -(scaled @ scaled.T)

@@ -3,7 +3,9 @@
 It gives an answer only where the likelihood behaves as a regular one should, and `profile_path` does the rest.
 """
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy import linalg
@@ -12,6 +14,7 @@ from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.inference.quantities import Parameters
 from mapfit.optimize.objective import least_noise
+from mapfit.optimize.subproblem import is_concave
 
 # The last step, in standard errors. The limit is stationary along the contour, so its own error is the square of this.
 LAST_STEP = 3e-5
@@ -43,6 +46,8 @@ class RegularMaximum:
     def gradient(self, function: TwiceDifferentiable, x: np.ndarray) -> np.ndarray:
         """The gradient (n,) in whitened coordinates of a scalar function of the parameters, at the point `x`."""
         transform = self.objective.transform
+        if isinstance(function, Parameters):
+            return transform.jvp(x, self.cov_factor)[function.positions[0]]
         return transform.vjp(x, function.jacobian(transform.backward(x))[0]) @ self.cov_factor
 
     def hessian(self, function: TwiceDifferentiable, x: np.ndarray) -> np.ndarray:
@@ -83,6 +88,7 @@ def venzon_moolgavkar(
     multiplier = last_length = abs(z)
     system = -np.eye(size + 1)
     system[size, size] = 0.0
+    right = np.empty(size + 1)
     needs_hessian = had_hessian = False
     for _ in range(MOST_LIMIT_STEPS):
         at = objective.evaluate(x, 2 if needs_hessian else 1)
@@ -96,12 +102,14 @@ def venzon_moolgavkar(
             had_hessian = True
         system[:size, size] = normal
         system[size, :size] = gradient
-        *_, solution, singular = linalg.lapack.dgesv(system, np.append(-gradient, level - at.value))
+        right[:size] = -gradient
+        right[size] = level - at.value
+        *_, solution, singular = linalg.lapack.dgesv(system, right)
         step, multiplier = solution[:size], solution[size]
-        length = np.linalg.norm(step)
-        if singular or not (multiplier > 0 and np.isfinite(length)):
+        length = math.sqrt(step @ step)
+        if singular or not (multiplier > 0 and math.isfinite(length)):
             return None
-        x = x + cov_factor @ step * min(1.0, LONGEST_STEP / length)
+        x = x + cov_factor @ step * (LONGEST_STEP / max(length, LONGEST_STEP))
         if length < max(LAST_STEP * min(1.0, abs(z)), ROUNDING_STEPS * least_noise(level)):
             if had_hessian and not _is_first_crossing(maximum, x, level, system[:size, :size], normal):
                 return None
@@ -115,10 +123,12 @@ def _is_first_crossing(
     maximum: RegularMaximum, x: np.ndarray, level: float, hessian: np.ndarray, normal: np.ndarray
 ) -> bool:
     """Whether the point is a maximum given the quantity, and the way to it falls steadily."""
-    tangents = linalg.null_space(normal[None])
+    unit = normal / math.sqrt(normal @ normal)
+    across = np.outer(unit, unit)
+    along = np.eye(len(unit)) - across  # the projection on the tangent plane
     values = [maximum.objective.value(maximum.towards(x, share)) for share in SHARES[1:-1]]
-    falling = (np.diff([maximum.value, *values, level]) < 0).all()
-    return bool(falling and (np.linalg.eigvalsh(tangents.T @ hessian @ tangents) < 0).all())
+    falling = all(after < before for before, after in pairwise([maximum.value, *values, level]))
+    return falling and is_concave(along @ hessian @ along - across)
 
 
 def _is_monotone(maximum: RegularMaximum, function: TwiceDifferentiable, x: np.ndarray, z: float) -> bool:
@@ -126,4 +136,4 @@ def _is_monotone(maximum: RegularMaximum, function: TwiceDifferentiable, x: np.n
     shares = (0.0, 1.0) if isinstance(function, Parameters) else SHARES
     backward = maximum.objective.transform.backward
     values = [function.values(backward(maximum.towards(x, share)))[0] for share in shares]
-    return bool((np.diff(values) * z >= 0).all())
+    return all((after - before) * z >= 0 for before, after in pairwise(values))
