@@ -278,3 +278,13 @@ def named_parameters(rv: Variable) -> dict[str, Variable]:
             others = _OTHER_PARAMETERS.get(family_name(rv), {})
             return dict(zip(names, arguments, strict=False)) | {key: f(*arguments) for key, f in others.items()}
     return {}
+
+
+def declared_slopes(op: Op) -> tuple[list[Variable], Variable, list]:
+    """The inputs and the optimised graph of dy / dt that a `DifferentialEquation` made when it was declared.
+
+    The inputs are y, t, the initial states joined with theta, the sensitivities, and some whose values come third.
+    """
+    function = op._augmented_func  # type: ignore[attr-defined]
+    graph = function.maker.fgraph
+    return graph.inputs, graph.outputs[0], [cell.data for cell in function.input_storage[4:]]

@@ -9,6 +9,7 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
+from pymc.ode import DifferentialEquation
 from pytensor.scan.op import Scan
 from scipy import sparse
 
@@ -17,13 +18,14 @@ from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
-from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, with_expression
+from mapfit.graph.tracing.program import Linear, Program, RowStage, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
+from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.partial_form import PartialFormStage
 from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
@@ -62,7 +64,7 @@ class Function(TwiceDifferentiable):
         *earlier, last = program
         assert isinstance(last, RowStage)
         self.program = program
-        self.earlier = tuple(map(_runnable, earlier))
+        self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
         self.last = Rows(last)
         self.size = last.size
         sides = [covariance_order(x) or math.isqrt(x.size) for x in earlier if not isinstance(x, RowStage)]
@@ -155,8 +157,8 @@ class Function(TwiceDifferentiable):
         numbers[columns] = np.arange(len(columns))
         reached = [False]  # by source, through an earlier stage
         for stage in self.program[:-1]:
-            reads = [x for x in stage.inputs if isinstance(x, Linear | Address)]
-            reached.append(any(reached[x.source] if x.source else (numbers[x.columns] >= 0).any() for x in reads))
+            moved = (reached[x.source] if x.source else (numbers[x.columns] >= 0).any() for x in reads(stage))
+            reached.append(any(moved))
         designs = {}
         for i, parts in enumerate(self.last.parts):
             if not self.last.form.depends_on((i,)):
@@ -225,8 +227,8 @@ class Function(TwiceDifferentiable):
 
     def columns(self) -> np.ndarray:
         """The positions of the parameters that the function reads, in order."""
-        reads = (x for stage in self.program for x in stage.inputs if isinstance(x, Linear | Address))
-        return np.unique(np.concatenate([np.zeros(0, int), *(x.columns.ravel() for x in reads if not x.source)]))
+        direct = [x.columns.ravel() for stage in self.program for x in reads(stage) if not x.source]
+        return np.unique(np.concatenate([np.zeros(0, int), *direct]))
 
     def columns_of_parts(self) -> set[frozenset[int]]:
         """For each part of an element's expression, the positions of the parameters that it reads directly."""
@@ -251,6 +253,8 @@ class Function(TwiceDifferentiable):
         """Whether a derivative rests on the rule of a tensor operation, or on that of a user's scalar one."""
         for stage in self.earlier:
             if isinstance(stage, TensorOp) and stage.uses_rules:
+                return True
+            if isinstance(stage, EquationStage) and stage.may_jump:
                 return True
             if isinstance(stage, ScanStates) and any(body.has_unchecked_rules for body in stage.body):
                 return True
@@ -314,7 +318,8 @@ def _is_settled(total: Evaluation) -> bool:
     return total.value == -np.inf or total.finite
 
 
-def _runnable(stage: RowStage | OpStage) -> Stage:
+def _runnable(program: Program, source: int) -> Stage:
+    stage = program[source - 1]
     if isinstance(stage, RowStage):
         return Rows(stage)
     if isinstance(stage, ConditionalBlocks):
@@ -330,4 +335,9 @@ def _runnable(stage: RowStage | OpStage) -> Stage:
             return Recurrence(stage)
         with suppress(NotRowwise):
             return ScanStates(stage, Function)
+    if isinstance(stage.step.op, DifferentialEquation):
+        read = (x.columns for later in program for x in reads(later) if x.source == source)
+        if all((columns < math.prod(stage.shapes[0])).all() for columns in read):
+            with suppress(NotImplementedError):
+                return EquationStage(stage)
     return TensorOp(stage)

@@ -58,9 +58,19 @@ class Loops(NamedTuple):
     adjoint_tangents: Loop
 
 
+def loops_of(step: Step, keep_zeros: bool = False) -> Loops:
+    """With `keep_zeros`, zero times anything is zero in the derivatives. NotImplementedError if there are none."""
+    return _loops(step, keep_zeros or _has_branches(step))
+
+
+@lru_cache(maxsize=64)
+def _has_branches(step: Step) -> bool:
+    """A branch that is not taken may have no derivative, and its adjoint of zero must absorb that."""
+    return any(x.op == "switch" and x.varies and not is_guard(x) for x in walk(step.outputs))
+
+
 @lru_cache(maxsize=64)
 def _loops(step: Step, keep_zeros: bool) -> Loops:
-    """With `keep_zeros`, zero times anything is zero in the derivatives."""
     accesses: dict[Node, Access] = {}
 
     def access(array: int, place: int) -> Access:
@@ -114,106 +124,46 @@ class _Region(NamedTuple):
         return range(self.start, self.start + math.prod(self.shape))
 
 
-class Recurrence:
-    """The `Stage` of a Scan. Raises NotImplementedError if its step has no native form, or the work would not pay."""
+class Steps:
+    """The `Stage` that takes a `step` so many times, in a memory of this `length`, whose first `size` are its outputs.
 
-    def __init__(self, stage: OpStage) -> None:
-        lags = lags_of(stage)
-        if lags is None or stage.inputs[0] < FEWEST_STEPS:
-            raise NotImplementedError
-        self.size = stage.size
-        self._n_steps = int(stage.inputs[0])
-        self._length = stage.size
+    `starts` has the place in the memory of each of the step's inputs and outputs, at the first step.
+    """
+
+    def __init__(self, step: Step, n_steps: int, starts: np.ndarray, size: int, length: int) -> None:
+        self.size = size
+        self._step = step
+        self._n_steps = n_steps
+        self.starts = starts
+        self._length = length
         # What is copied into the memory before a pass, each with its place there.
         self._moving: list[tuple[slice, int, slice | np.ndarray]] = []  # a source, and columns of it
         self._data: list[tuple[slice, np.ndarray]] = []
-        reads, writes, constants = self._lay_out(stage, lags)
-        self._step, self._starts = self._trace(stage, reads, writes, constants)
-        # A branch that is not taken may have no derivative, and its adjoint of zero must absorb that.
-        self._branches = any(x.op == "switch" and x.varies and not is_guard(x) for x in walk(self._step.outputs))
-        _loops(self._step, self._branches)
 
-    def _lay_out(
-        self, stage: OpStage, lags: list[int]
-    ) -> tuple[dict[Variable, _Region], list[_Region], dict[Variable, Any]]:
-        """Where the step's inputs and its outputs are in the memory, and the values of the inputs that never change."""
-        layout = scan_layout(stage.step.op)
-        arguments = iter(_body(stage.step)[0])
-        reads = {}
-        for sequence in stage.inputs[1 : 1 + layout.n_sequences]:
-            length, *element = _shape_of(sequence)
-            if length < self._n_steps:
-                raise NotImplementedError
-            start = self._appended(sequence)
-            reads[next(arguments)] = _Region(start, math.prod(element), tuple(element), isinstance(sequence, Address))
-        writes = []
-        start = 0
-        for i, (shape, lag) in enumerate(zip(stage.shapes, lags, strict=True)):
-            width = math.prod(shape[1:])
-            writes.append(_Region(start + lag * width, width, shape[1:], True))
-            if lag:
-                self._copy(stage.inputs[1 + layout.n_sequences + i], start, lag * width)
-                for tap in layout.reads[i]:
-                    reads[next(arguments)] = _Region(start + (lag + tap) * width, width, shape[1:], True)
-            start += math.prod(shape)
-        constants = {}
-        for x, given in zip(arguments, stage.inputs[len(stage.inputs) - layout.n_constants :], strict=True):
-            if isinstance(given, Address):
-                reads[x] = _Region(self._appended(given), 0, given.columns.shape, True)
-            else:
-                constants[x] = given
-        return reads, writes, constants
-
-    def _appended(self, given: Address | np.ndarray) -> int:
-        """Give an input of the Scan a place at the end of the memory, and return its start."""
-        start = self._length
-        self._length += math.prod(_shape_of(given))
-        self._copy(given, start, self._length - start)
-        return start
-
-    def _copy(self, given: Address | np.ndarray, start: int, count: int) -> None:
+    def copy_in(self, given: Address | np.ndarray, start: int, count: int) -> None:
+        """Have the first `count` elements of an input at `start` in the memory, before each pass."""
         place = slice(start, start + count)
         if isinstance(given, Address):
             self._moving.append((place, given.source, as_slice(given.columns.ravel()[:count])))
         else:
             self._data.append((place, np.ravel(given)[:count]))
 
-    def _trace(
-        self, stage: OpStage, reads: dict[Variable, _Region], writes: list[_Region], constants: dict[Variable, Any]
-    ) -> tuple[Step, np.ndarray]:
-        """The step in scalars, and the start in the memory of each of its inputs and outputs."""
-        regions = [*reads.values(), *writes]
-        limit = min(ELEMENTS_PER_STEP * self._n_steps, MOST_ELEMENTS)
-        if sum(len(region.starts) for region in regions) > limit or not all(map(has_real_elements, reads)):
-            raise NotImplementedError
-        inputs: list[Node] = []
-        leaves = {}
-        for x, region in reads.items():
-            numbers = range(len(inputs), len(inputs) + len(region.starts))
-            mine = [input_slot(i, rows=False, finite=False) if region.moves else data_slot(i) for i in numbers]
-            leaves[x] = np.reshape(np.array(mine, object), region.shape)
-            inputs += mine
-        results = in_scalars(_body(stage.step)[1], leaves, constants, limit)
-        if [result.shape for result in results] != [region.shape for region in writes]:
-            raise NotImplementedError
-        outputs = tuple(x for result in results for x in result.flat)
-        if not outputs or any(map(has_unchecked_rule, walk(outputs))):
-            raise NotImplementedError
-        strides = tuple(region.stride for region in regions for _ in region.starts)
-        starts = np.array([start for region in regions for start in region.starts], np.int64)
-        return Step(tuple(inputs), outputs, strides), starts
-
     def _run(self, tape: Tape, array: int, arrays: list[np.ndarray], width: int = 1) -> None:
-        loop = _loops(self._step, self._branches or tape.keep_zeros)[array]
-        loop.run(self._n_steps, self._starts, arrays, width)
+        loop = loops_of(self._step, tape.keep_zeros)[array]
+        loop.run(self._n_steps, self.starts, arrays, width)
 
-    def values(self, tape: Tape) -> np.ndarray:
-        """The Scan's outputs, flattened and joined."""
+    def memory(self, tape: Tape) -> np.ndarray:
+        """The memory before the first step."""
         memory = np.empty(self._length, like=tape.values[0])
         for place, data in self._data:
             memory[place] = data
         for place, source, columns in self._moving:
             memory[place] = tape.values[source][columns]
+        return memory
+
+    def values(self, tape: Tape) -> np.ndarray:
+        """The outputs, of shape (size,)."""
+        memory = self.memory(tape)
         self._run(tape, VALUES, [memory])
         tape.saved[self] = [memory, np.zeros(0)]
         return memory[: self.size]
@@ -255,6 +205,87 @@ class Recurrence:
                 left, right = left[used], right[used]
             half = left.T @ right / 2
             tape.hessian += half + half.T
+
+
+class Recurrence(Steps):
+    """The `Stage` of a Scan. Raises NotImplementedError if its step has no native form, or the work would not pay."""
+
+    def __init__(self, stage: OpStage) -> None:
+        lags = lags_of(stage)
+        if lags is None or stage.inputs[0] < FEWEST_STEPS:
+            raise NotImplementedError
+        self._n_steps = int(stage.inputs[0])
+        self._length = stage.size
+        self._copies: list[tuple[Address | np.ndarray, int, int]] = []
+        reads, writes, constants = self._lay_out(stage, lags)
+        step, starts = self._trace(stage, reads, writes, constants)
+        loops_of(step)
+        super().__init__(step, self._n_steps, starts, stage.size, self._length)
+        for copy in self._copies:
+            self.copy_in(*copy)
+
+    def _lay_out(
+        self, stage: OpStage, lags: list[int]
+    ) -> tuple[dict[Variable, _Region], list[_Region], dict[Variable, Any]]:
+        """Where the step's inputs and its outputs are in the memory, and the values of the inputs that never change."""
+        layout = scan_layout(stage.step.op)
+        arguments = iter(_body(stage.step)[0])
+        reads = {}
+        for sequence in stage.inputs[1 : 1 + layout.n_sequences]:
+            length, *element = _shape_of(sequence)
+            if length < self._n_steps:
+                raise NotImplementedError
+            start = self._appended(sequence)
+            reads[next(arguments)] = _Region(start, math.prod(element), tuple(element), isinstance(sequence, Address))
+        writes = []
+        start = 0
+        for i, (shape, lag) in enumerate(zip(stage.shapes, lags, strict=True)):
+            width = math.prod(shape[1:])
+            writes.append(_Region(start + lag * width, width, shape[1:], True))
+            if lag:
+                self._copies.append((stage.inputs[1 + layout.n_sequences + i], start, lag * width))
+                for tap in layout.reads[i]:
+                    reads[next(arguments)] = _Region(start + (lag + tap) * width, width, shape[1:], True)
+            start += math.prod(shape)
+        constants = {}
+        for x, given in zip(arguments, stage.inputs[len(stage.inputs) - layout.n_constants :], strict=True):
+            if isinstance(given, Address):
+                reads[x] = _Region(self._appended(given), 0, given.columns.shape, True)
+            else:
+                constants[x] = given
+        return reads, writes, constants
+
+    def _appended(self, given: Address | np.ndarray) -> int:
+        """Give an input of the Scan a place at the end of the memory, and return its start."""
+        start = self._length
+        self._length += math.prod(_shape_of(given))
+        self._copies.append((given, start, self._length - start))
+        return start
+
+    def _trace(
+        self, stage: OpStage, reads: dict[Variable, _Region], writes: list[_Region], constants: dict[Variable, Any]
+    ) -> tuple[Step, np.ndarray]:
+        """The step in scalars, and the start in the memory of each of its inputs and outputs."""
+        regions = [*reads.values(), *writes]
+        limit = min(ELEMENTS_PER_STEP * self._n_steps, MOST_ELEMENTS)
+        if sum(len(region.starts) for region in regions) > limit or not all(map(has_real_elements, reads)):
+            raise NotImplementedError
+        inputs: list[Node] = []
+        leaves = {}
+        for x, region in reads.items():
+            numbers = range(len(inputs), len(inputs) + len(region.starts))
+            mine = [input_slot(i, rows=False, finite=False) if region.moves else data_slot(i) for i in numbers]
+            leaves[x] = np.reshape(np.array(mine, object), region.shape)
+            inputs += mine
+        results = in_scalars(_body(stage.step)[1], leaves, constants, limit)
+        if [result.shape for result in results] != [region.shape for region in writes]:
+            raise NotImplementedError
+        outputs = tuple(x for result in results for x in result.flat)
+        if not outputs or any(map(has_unchecked_rule, walk(outputs))):
+            raise NotImplementedError
+        strides = tuple(region.stride for region in regions for _ in region.starts)
+        starts = np.array([start for region in regions for start in region.starts], np.int64)
+        return Step(tuple(inputs), outputs, strides), starts
 
 
 def _shape_of(given: Address | np.ndarray) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ MODULES = (
     "latent",
     "recurrences",
     "matrices",
+    "specialists",
     "reporting",
 )
 

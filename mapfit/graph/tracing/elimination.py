@@ -48,6 +48,12 @@ def eliminated(step: Apply, elements: Callable[[Variable], np.ndarray]) -> list[
     return [np.array(solution).reshape(right.shape)]
 
 
+def solved_without_exchanges(matrix: Matrix, right: list[Node]) -> list[Node]:
+    """x in Ax = b, for a matrix whose diagonal makes good pivots."""
+    rows, _ = _triangular([[*row, x] for row, x in zip(matrix, right, strict=True)], pivoting=False)
+    return [x for (x,) in _substituted(rows, [row[-1:] for row in rows])]
+
+
 def _determinant(matrix: Matrix) -> Node:
     rows, sign = _triangular(matrix, pivoting=True)
     return a.multiply(sign, *(row[i] for i, row in enumerate(rows)))

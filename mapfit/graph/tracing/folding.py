@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
@@ -242,6 +243,8 @@ class Folder:
             return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]
         if isinstance(op, Scan) and not self._may_change_shape(step) and self.values[step.inputs[0]] > 0:
             return self._scan_shapes(step)
+        if isinstance(op, DifferentialEquation):  # running it would wait for its compiler
+            return op.infer_shape(step, shapes)
         # A matrix operation may fail at the sample, which is often singular, so its signature is tried first.
         return _shapes_from_signature(op, shapes) or list(map(np.shape, self._sampled(step.outputs)))
 

@@ -1,0 +1,77 @@
+"""One step of dy / dt = f(t, y) in scalars, by an explicit method or by one for stiff systems. Both are of order 5.
+
+Each gives the states after the step, and the error of a step of order 4. See Hairer and Wanner, Solving Ordinary
+Differential Equations, volume I section II.5 and volume II section IV.9.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scipy.integrate import RK45
+
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.derivatives import Derivative
+from mapfit.graph.expression.node import ONE, ZERO, Node
+from mapfit.graph.tracing.elimination import solved_without_exchanges
+
+ORDER = 5
+
+type Vector = list[Node]
+
+
+@dataclass(frozen=True)
+class System:
+    """The `slopes`, as expressions of the leaves for the `states`, the parameters `theta` and the `time`.
+
+    `length` is the leaf for the length of a step.
+    """
+
+    slopes: tuple[Node, ...]
+    states: tuple[Node, ...]
+    theta: tuple[Node, ...]
+    time: Node
+    length: Node
+
+    def at(self, states: Sequence[Node], share: float) -> Vector:
+        """The slopes at other states, after this share of the step."""
+        moved = dict(zip(self.states, states, strict=True))
+        moved[self.time] = a.add(self.time, a.scale(self.length, share))
+        return a.substitute(self.slopes, moved)
+
+
+def dormand_prince(system: System) -> tuple[Vector, Vector]:
+    """The explicit step, from SciPy's tableau."""
+    stages = [list(system.slopes)]
+
+    def increments(weights: list[float]) -> Vector:
+        sums = (a.combination(zip(slopes, weights, strict=False)) for slopes in zip(*stages, strict=True))
+        return [a.multiply(system.length, total) for total in sums]
+
+    for weights, share in zip([*RK45.A[1:], RK45.B], [*RK45.C[1:], 1.0], strict=True):
+        states = list(map(a.add, system.states, increments(weights.tolist())))
+        stages.append(system.at(states, float(share)))
+    return states, increments(RK45.E.tolist())
+
+
+def extrapolated_euler(system: System) -> tuple[Vector, Vector]:
+    """The stiff step: 1 to 5 linearly implicit Euler steps, (I - h J) dy = h f, extrapolated to h = 0."""
+    derivatives = [Derivative(state) for state in system.states]
+    jacobian = [[derivative(slope) for derivative in derivatives] for slope in system.slopes]
+    row: list[Vector] = []
+    for count in range(1, ORDER + 1):
+        length = a.scale(system.length, 1 / count)
+        matrix = [
+            [a.subtract(ONE if i == j else ZERO, a.multiply(length, x)) for j, x in enumerate(entries)]
+            for i, entries in enumerate(jacobian)
+        ]
+        # Increments are extrapolated, and not states, whose rounding would be magnified.
+        moves = [ZERO] * len(matrix)
+        for taken in range(1, count + 1):
+            slopes = system.at(list(map(a.add, system.states, moves)), taken / count)
+            step = solved_without_exchanges(matrix, [a.multiply(length, slope) for slope in slopes])
+            moves = list(map(a.add, moves, step))
+        above, row = row, [moves]
+        for k, rougher in enumerate(above, 1):  # Aitken and Neville's table
+            weight = (count - k) / k
+            row.append([a.combination([(x, 1 + weight), (y, -weight)]) for x, y in zip(row[-1], rougher, strict=True)])
+    return list(map(a.add, system.states, row[-1])), list(map(a.subtract, row[-1], row[-2]))

@@ -1,0 +1,125 @@
+"""PyMC's differential equations in native steps, against SciPy's solvers at a tight tolerance."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, optimize
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
+
+import mapfit
+from mapfit.hessian import ode
+from tests.hessian.test_recurrence import function_of
+
+THETA = np.array([0.7, 1.3, 0.4, 0.9])
+
+
+def pytensor_or_numpy(x):
+    return pt if isinstance(x, pt.TensorVariable) else np
+
+
+def robertson(y, t, p):
+    first, second, third = 0.04 * p[0] * y[0], 3e7 * p[1] * y[1] ** 2, 1e4 * p[2] * y[1] * y[2]
+    return [third - first, first - second - third, second]
+
+
+# The right-hand side, the first states from the fourth parameter, and the times.
+SYSTEMS = {
+    "an epidemic from one in a million": (
+        lambda y, t, p: [-p[1] * y[0] * y[1], p[1] * y[0] * y[1] - p[2] * y[1] ** (0.3 + p[0])],
+        lambda x: [1.0, 1e-6 * x],
+        np.arange(1.0, 30, 2),
+    ),
+    "forced, in small units, through zero": (
+        lambda y, t, p: [y[1], 1e-9 * pytensor_or_numpy(y).sin(p[0] * t) - p[1] * y[0] - p[2] * y[1]],
+        lambda x: [1e-9 * x, 0.0],
+        np.array([0.0, 0.3, 7, 7, 20]),
+    ),
+    "a chain of empty compartments": (
+        lambda y, t, p: [-p[0] * y[0], *(p[(i - 1) % 3] * y[i - 1] - p[i % 3] * y[i] for i in range(1, 7))],
+        lambda x: [x, *[0.0] * 6],
+        np.array([2.0, 5, 20]),
+    ),
+    "an infusion that stops": (
+        lambda y, t, p: [p[0] * (t < 2.5) - p[1] * y[0] / (p[2] + y[0])],
+        lambda x: [x],
+        np.array([1.0, 2, 3, 4]),
+    ),
+    "stiff": (robertson, lambda x: [x, 0.0, 0.0], np.geomspace(0.4, 4000, 5)),
+}
+
+
+def solved(name, theta):
+    slopes, first, times = SYSTEMS[name]
+    atol = 1e-24 if "small" in name else 1e-18
+    options = {"rtol": 1e-12, "atol": atol, "mxstep": 100_000}
+    return integrate.odeint(slopes, first(theta[3]), np.r_[0, times], (theta,), **options)[1:].ravel()
+
+
+def traced(slopes, first, times):
+    system = pm.ode.DifferentialEquation(slopes, times, n_states=len(first(1.0)), n_theta=3)
+    return function_of(lambda t: system(first(t[3]), t[:3]))
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+@np.errstate(all="ignore")
+def test_the_solution_and_its_derivatives_are_scipys(name, monkeypatch):
+    monkeypatch.delattr(ode, "_PyMCsSolver")
+    function = traced(*SYSTEMS[name])
+    expected = solved(name, THETA)
+    sizes = np.abs(expected) + 1e-3 * np.abs(expected).mean()
+    assert_allclose((function.values(THETA) - expected) / sizes, 0, atol=1e-7)
+    jacobian = approx_fprime(THETA, lambda theta: solved(name, theta), 1e-4, centered=True)
+    assert_allclose((function.jacobian(THETA) - jacobian) / sizes[:, None], 0, atol=2e-5)
+    weights = np.random.default_rng(0).normal(size=function.size) / sizes
+    _, gradient, hessian = function.total(THETA, 2, None, weights)
+    assert_allclose(gradient, weights @ function.jacobian(THETA), rtol=1e-9, atol=1e-10)
+    differenced = approx_fprime(
+        THETA, lambda theta: function.total(theta, 1, None, weights).gradient, 1e-4, centered=True
+    )
+    assert_allclose(hessian, differenced, atol=1e-4 * np.abs(hessian).max())
+
+
+@np.errstate(all="ignore")
+def test_a_jump_that_a_parameter_moves_is_differenced():
+    function = traced(lambda y, t, p: [p[0] * (t < p[1]) - p[2] * y[0]], lambda x: [x], np.array([1.0, 2, 3]))
+    assert function.distrust_wrong_rules(THETA, 0.1 * np.eye(4))
+    rate, end, decay, _ = THETA
+    expected = rate * np.exp(-decay * (np.array([2, 3]) - end))
+    assert_allclose(function.jacobian(THETA)[1:, 1], expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+@np.errstate(all="ignore")
+def test_a_solution_that_blows_up_has_no_value():
+    function = traced(lambda y, t, p: [p[0] * y[0] ** 2], lambda x: [x], np.array([1.0, 2, 3]))
+    assert np.isnan(function.values(THETA)[1:]).all()
+    assert_allclose(function.values(THETA / 10), 1 / (1 / 0.09 - 0.07 * np.arange(1, 4)), rtol=1e-8)
+
+
+def test_a_fit_is_that_of_least_squares_on_the_closed_form():
+    times = np.linspace(0.5, 12, 30)
+
+    def logistic(theta):
+        rate, limit, first = theta
+        return limit / (1 + (limit / first - 1) * np.exp(-rate * times))
+
+    y = logistic([0.8, 50, 2]) + np.random.default_rng(0).normal(size=30)
+    system = pm.ode.DifferentialEquation(lambda y, t, p: p[0] * y * (1 - y / p[1]), times, n_states=1, n_theta=2)
+    with pm.Model() as model:
+        theta = pm.HalfFlat("theta", shape=3)
+        pm.Normal("y", system(theta[2:], theta[:2])[:, 0], 1.0, observed=y)
+    fit = mapfit.fit(model, progressbar=False)
+    best = optimize.least_squares(lambda theta: logistic(theta) - y, [1, 40, 1], xtol=1e-14, ftol=1e-14).x
+    assert_allclose(fit.params, best, rtol=1e-6)
+    hessian = approx_hess(best, lambda theta: np.sum((logistic(theta) - y) ** 2) / 2)
+    assert_allclose(fit.bse, np.sqrt(np.linalg.inv(hessian).diagonal()), rtol=1e-4)
+
+
+def test_a_function_that_has_changed_since_the_declaration_is_not_used():
+    rates = [1.0]
+    system = pm.ode.DifferentialEquation(lambda y, t, p: -rates[0] * p[0] * y, [1.0, 2.0], n_states=1, n_theta=1)
+    assert isinstance(function_of(lambda t: system(t[:1], t[1:2])).earlier[-1], ode.EquationStage)
+    rates[0] = 2.0
+    assert not isinstance(function_of(lambda t: system(t[:1], t[1:2])).earlier[-1], ode.EquationStage)
