@@ -78,13 +78,13 @@ def covariance_kind(
     chosen, asked_by = _chosen_type(target.problem, cov_type, cluster, strata, lags)
     if chosen == "observed":
         return CovarianceKind(options={"cov_type": cov_type})
-    if chosen == "survey" and target.random:
-        raise ModelError(
-            f"{asked_by} cannot go with the random effect {target.random[0]!r}, whose groups would need weights of "
-            "their own. Leave it out of the model, and pass the groups as cluster=."
-        )
     refuse_restricted(target, asked_by)
-    if not (target.random and chosen == "cluster"):
+    if chosen == "survey" and target.random and cluster is None:
+        raise ModelError(
+            f"Rows that share the random effect {target.random[0]!r} were not sampled one by one, so {asked_by} needs "
+            "cluster= too. Pass the groups, or the primary sampling units that contain them."
+        )
+    if not (target.random and cluster is not None):
         target.density.by_rows(asked_by)
     if cluster is None:
         warn_if_rows_may_be_paired(target)
@@ -92,16 +92,17 @@ def covariance_kind(
     if strata is not None:
         strata = _labels(target, "strata", kept_rows(strata))
     options = {"cov_type": cov_type, "cluster": ways or None, "strata": strata, "lags": lags}
-    if chosen == "survey":
-        units, sizes = _sampled_units(target, ways, strata)
-        return CovarianceKind(chosen, (units,), sizes, options=options)
     if chosen == "hac":
         return CovarianceKind(chosen, lags=_checked_lags(target, lags), options=options)
-    clusters = tuple(_cluster_codes(target, labels) for labels in ways)
+    if chosen == "survey":
+        units, sizes = _sampled_units(target, ways, strata)
+        kind = CovarianceKind(chosen, (units,), sizes, options=options)
+    else:
+        kind = CovarianceKind(chosen, tuple(_cluster_codes(target, labels) for labels in ways), options=options)
     if isinstance(target.full, MarginalDensity):
-        for codes in clusters:
+        for codes in kind.clusters:
             cluster_parts(target.full, codes)
-    return CovarianceKind(chosen, clusters, options=options)
+    return kind
 
 
 def _chosen_type(problem: Problem, cov_type: str | None, cluster: Any, strata: Any, lags: Any) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
 from mapfit.inference.wald import rests_on_unmeasured
-from mapfit.marginal.clusters import cluster_parts
+from mapfit.marginal.clusters import cluster_scores
 from mapfit.marginal.density import MarginalDensity
 from mapfit.target import Target
 
@@ -81,7 +81,7 @@ def _meat_terms(target: Target, theta: np.ndarray, basis: np.ndarray, kind: Cova
 
     def totals(groups: np.ndarray) -> np.ndarray:
         if isinstance(target.full, MarginalDensity):
-            return cluster_parts(target.full, groups).scores(theta, basis)
+            return cluster_scores(target.full, groups, theta, basis)
         return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, row_weights(target))
 
     if kind.stratum_sizes is not None:

@@ -23,6 +23,7 @@ from mapfit.marginal.integrands import Mode
 from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.structures import integrand_of
 from mapfit.marginal.variables import Substitutions, for_integration
+from mapfit.marginal.weighted import without_weights
 from mapfit.model.problem import Problem
 from mapfit.model.rows import RowMap
 from mapfit.optimize.objective import Evaluation
@@ -206,6 +207,8 @@ class MarginalDensity:
         counts = listing(f"{name} ({columns[name].size:,})" for name in self.problem.random)
         nodes = self.marginal.nodes
         method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
+        if nodes == 1 and self.marginal.integrand.is_gaussian:
+            method += ", which is exact here"
         return (f"Random effects, integrated out by {method}: {counts}",)
 
 
@@ -235,6 +238,8 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
                 "their integral. Name it in random= if it is an effect too, or leave it out of penalties=."
             )
     joint = replace(joint, terms=tuple(inside), constraints=())
+    if problem.has_sampling_weights:
+        joint = without_weights(joint)
     if problem.copies is not None:
         joint, effects = with_copies(joint, effects, *problem.copies)
     effects = np.concatenate([effects, others[coefficients]])

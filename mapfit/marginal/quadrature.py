@@ -149,8 +149,11 @@ class Quadrature:
         for row, sums in zip(self.by_outer, self.inner_sums, strict=True):
             row += np.bincount(stars.parents, sums, size + 1)
         self.outer_sums = special.logsumexp(self.by_outer, axis=0)
-        volume = np.log(self.scales * math.sqrt(2 * math.pi)).sum()
-        self.value = float(self.outer_sums[self.is_outer].sum() + volume + logs[0, 0, size])
+        # The log integral over the rows that read an effect, in parts (q,) that each stay within one star.
+        self.by_effect = np.where(self.is_outer, self.outer_sums, 0.0)[:-1] + np.log(
+            self.scales * math.sqrt(2 * math.pi)
+        )
+        self.value = float(self.by_effect.sum() + logs[0, 0, size])
 
     def _terms(self, j: int) -> Sequence[EffectTerm]:
         """The terms to evaluate at an inner node. A row with no inner effect counts at the first only."""
@@ -174,7 +177,7 @@ class Quadrature:
         point[effects] = values
         return point, moves / self.scales
 
-    def derivatives(self) -> tuple[np.ndarray, np.ndarray]:
+    def derivatives(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The gradient of `value` in the joint vector with H held, and the entries of C = -2 d(value)/dH.
 
         Write <x> for the sum of x over the nodes, with each row weighted by the node's share of its integral, and g
@@ -182,9 +185,12 @@ class Quadrature:
 
             C_oo = s_o^2 (1 + s_o (<z_k g_o> + sum_i r_i a_i)),    C_io = r_i C_oo + s_i^2 s_o a_i,
             C_ii = s_i^2 (1 + s_i <z_j g_i>) + r_i (C_io + s_i^2 s_o a_i).
+
+        `weights` (q + 1,) multiply each effect's star, and last the rows that have no effect.
         """
         stars, scales, slopes = self.stars, self.scales, self.slopes
         inner, parents, size = stars.inner, stars.parents, len(stars.effects)
+        weights = np.ones(size + 1) if weights is None else weights
         outer_shares = np.where(self.is_outer, np.exp(self.by_outer - self.outer_sums), 0.0)
         total = np.zeros(len(self.point))
         own, through_parent = np.zeros(size), np.zeros(len(inner))
@@ -199,13 +205,13 @@ class Quadrature:
                 counts[self.is_outer] = False
             if not counts.any():
                 continue
-            shares = np.where(counts, shares, 0.0)
+            shares = np.where(counts, shares * weights, 0.0)
             gradient = sum(term.gradient(moved, {(): shares[stars.owners[term]]}) for term in self._terms(j))
             total += gradient
             score = np.asarray(gradient)[stars.effects]
             own += z * score
             through_parent += z[parents] * score[inner]
-        variances = scales**2 * (1 + scales * (own + np.bincount(parents, slopes * through_parent, size)))
+        variances = scales**2 * (weights[:size] + scales * (own + np.bincount(parents, slopes * through_parent, size)))
         tilts = scales[inner] ** 2 * scales[parents] * through_parent
         covariances = slopes * variances[parents] + tilts
         variances[inner] += slopes * (covariances + tilts)

@@ -13,6 +13,7 @@ from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
 from mapfit.marginal.squares import shortened
 from mapfit.marginal.sums import with_sums_apart
 from mapfit.marginal.terms import EffectTerm
+from mapfit.marginal.weighted import survey_integrand
 from mapfit.marginal.whitened import dense_covariances
 from mapfit.model.problem import Problem
 from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
@@ -55,7 +56,7 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
             "quadrature= needs effects that are independent, in independent pairs, or nested in two levels. For any "
             'others leave it at "auto", which is then Laplace\'s approximation, or sample with mcmc=True.'
         )
-    return integrand
+    return survey_integrand(integrand, joint, problem) if problem.has_sampling_weights else integrand
 
 
 def _too_many(count: int, limit: int, problem: Problem) -> ModelError:

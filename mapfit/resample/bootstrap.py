@@ -101,7 +101,7 @@ def bootstrap_replicates(
         simulator.check(fitted.theta)
         remedy = "method='profile'" if target.full.as_terms is None else "kind='rows'"
         warn_if_limits_are_outcomes(simulator, f"Use {remedy}.")
-    elif kind == "rows" or not target.random or fitted.cov_type == "survey":
+    elif kind == "rows" or not target.random:
         target.density.by_rows("The row bootstrap" if kind == "rows" else "The cluster bootstrap")
     if kind == "rows" and fitted.cov_type in ("observed", "cluster"):  # any other fit has said so already
         warn_if_rows_may_be_paired(target)
@@ -111,7 +111,7 @@ def bootstrap_replicates(
     n = checked_count(n)
     streams = Streams.seeded(random_seed)
     work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), units, n, streams)
-    if kind == "cluster" and target.random:
+    if kind == "cluster" and target.random and fitted.cov_type != "survey":
         work.of_clusters(np.ones(units.clusters[0].max() + 1, int))  # which refuses now, and not in each replicate
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")

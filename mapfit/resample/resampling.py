@@ -17,8 +17,9 @@ from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.inference.sandwich import row_weights
-from mapfit.marginal.clusters import ClusterParts, cluster_parts
+from mapfit.marginal.clusters import cluster_parts
 from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.independence import Parts
 from mapfit.numerics.seeded_runs import Streams
 from mapfit.numerics.threads import blas_for
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE
@@ -105,7 +106,7 @@ class Resampling:
         return [first + np.flatnonzero(self._weights[first : first + length]) for first, length in spans]
 
     @cached_property
-    def _parts(self) -> ClusterParts:
+    def _parts(self) -> Parts:
         assert self.units is not None
         assert isinstance(self.target.full, MarginalDensity)
         return cluster_parts(self.target.full, self.units.clusters[0])
@@ -115,6 +116,14 @@ class Resampling:
         counts = np.append(counts, 0)  # for what no row reaches
         copies = counts[self._parts.elements], counts[self._parts.effects]
         return self.target.on(replace(self.target.problem, copies=copies))
+
+    def _with_clusters_drawn(self, random: np.random.Generator) -> Target:
+        """The target with random effects on one resample. A survey's has factors that are not whole numbers."""
+        assert self.units is not None
+        if self.units.stratum_sizes is None:
+            return self.of_clusters(_times_drawn(self._parts.count, random))
+        weights = self._resampled_weights(random)
+        return self.target.on(replace(self.target.problem, weights=weights, has_sampling_weights=True))
 
     def _resampled_weights(self, random: np.random.Generator) -> np.ndarray:
         """How many times each row counts in one resample, drawn with replacement, of rows or of clusters."""
@@ -141,7 +150,7 @@ class Resampling:
 
     def _replicates(self, random: np.random.Generator) -> list[Replicate]:
         if self.kind == "cluster" and self.target.random:
-            return self._each(None, lambda _: self._refitted(self.of_clusters(_times_drawn(self._parts.count, random))))
+            return self._each(None, lambda _: self._refitted(self._with_clusters_drawn(random)))
         if self.kind != "parametric":
             weights = np.array([self._resampled_weights(random) for _ in range(self.size)])
             return self._each(self._weighted_batch(weights), lambda k: self._weighted(weights[k]))

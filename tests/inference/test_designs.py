@@ -106,11 +106,6 @@ def test_refusals(keywords, message):
         poisson(frame(), **keywords)
 
 
-def test_a_survey_refuses_random_effects():
-    with pytest.raises(ModelError, match="pass the groups as cluster="):
-        poisson(frame(), "y ~ x + (1 | psu)", sampling_weights="w")
-
-
 def test_newey_west_against_statsmodels_and_across_gaps():
     data = frame()
     for lags in (0, 1, 30):
