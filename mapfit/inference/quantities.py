@@ -1,5 +1,6 @@
 """What an interval or a test is about: parameters, Deterministics and expressions, each with its range."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -186,11 +187,11 @@ def _is_random(x: Variable) -> bool:
 
 def _from_text(target: Target, text: str, title: str | None) -> Quantities:
     """One element of a variable or of a Deterministic by its label, or else an expression that is written out."""
-    elements = _labels_like(target, text)
+    elements = _labels_in(target, text)
     if text in elements:
         name, position = elements[text]
         return _one(target, name, None).element(position, title or text)
-    return _one(target, graph_of_text(text, partial(_graph_named, target)), title or text.strip())
+    return _one(target, graph_of_text(text, partial(_graph_named, target, elements), elements), title or text.strip())
 
 
 def _owners(target: Target) -> list[str]:
@@ -198,23 +199,24 @@ def _owners(target: Target) -> list[str]:
     return [*target.problem.joint.layout.shapes, *target.problem.summed, *target.problem.structure.deterministics]
 
 
-def _labels_like(target: Target, label: str) -> dict[str, tuple[str, int]]:
-    """The labels of whatever `label` could be an element of, each with its owner's name and its flat position."""
+def _labels_in(target: Target, text: str) -> dict[str, tuple[str, int]]:
+    """The labels of whatever the text could index, each with its owner's name and its flat position."""
     found: dict[str, tuple[str, int]] = {}
     for name in _owners(target):
-        if label.startswith(f"{name}["):
+        if re.search(rf"(?<!\w){re.escape(name)}`?\[", text):
             found |= {own: (name, position) for position, own in enumerate(_one(target, name, None).labels)}
     return found
 
 
-def _graph_named(target: Target, label: str) -> Variable:
+def _graph_named(target: Target, elements: Mapping[str, tuple[str, int]], label: str) -> Variable:
     """The graph of the model's variables for a name or a label."""
     named = target.problem.structure.named
     if label in named:
         return plain_tensor(named[label])
-    elements = _labels_like(target, label)
     if label not in elements:
-        raise unknown_name(label, [*_owners(target), *elements], "the model")
+        raise unknown_name(
+            label, dict.fromkeys([*_owners(target), *target.problem.layout.labels, *elements]), "the model"
+        )
     name, position = elements[label]
     return plain_tensor(named[name]).ravel()[position]
 

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import pytensor.tensor as pt
 from pymc import math as pymc_math
@@ -57,13 +57,13 @@ _OPERATORS: dict[type, Callable[..., Variable]] = {
     ast.MatMult: pt.dot,
 }
 # A number comes first, so that its exponent is not taken for a name. A nested model's names have "::" in them.
-_TOKEN = re.compile(r"(?P<number>(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?)|`(?P<quoted>[^`]+)`|(?P<name>[^\W\d](\w|\.|::)*)")
+_TOKEN = r"(?P<number>(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?)|`(?P<quoted>[^`]+)`|(?P<name>[^\W\d](\w|\.|::)*)"
 _GRAMMAR = "It may have numbers, names, + - * / ** and functions such as exp(a). Put any odd name in backticks."
 
 
-def graph_of_text(text: str, lookup: Lookup) -> Variable:
-    """The graph for an arithmetic expression of the model's names and labels."""
-    code, names = _with_placeholders(text)
+def graph_of_text(text: str, lookup: Lookup, labels: Iterable[str]) -> Variable:
+    """The graph for an arithmetic expression of the model's names and `labels`, in which any character may be."""
+    code, names = _with_placeholders(text, [label for label in labels if label in text])
     try:
         return _Reader(text, names, lookup).graph(ast.parse(code, mode="eval").body)
     except ModelError:
@@ -81,11 +81,14 @@ def _unreadable(text: str) -> ModelError:
     return ModelError(f"{text!r} is neither a name in the model nor an expression that can be read. {_GRAMMAR}{hint}")
 
 
-def _with_placeholders(text: str) -> tuple[str, dict[str, str]]:
+def _with_placeholders(text: str, labels: list[str]) -> tuple[str, dict[str, str]]:
     """The text with an identifier for each name, which may be a keyword or a label, and the names by those."""
     pieces, names = [], dict[str, str]()
     position = 0
-    token = _TOKEN.search(text)
+    # A label's brackets need not pair up, as in beta[age[T.(30, 40]]], so the longest that the model has is taken.
+    known = "|".join(map(re.escape, sorted(labels, key=len, reverse=True))) or "(?!)"
+    tokens = re.compile(f"(?P<tick>`?)(?P<label>{known})(?P=tick)|{_TOKEN}")
+    token = tokens.search(text)
     while token is not None:
         pieces.append(text[position : token.start()])
         position = token.end()
@@ -94,9 +97,9 @@ def _with_placeholders(text: str) -> tuple[str, dict[str, str]]:
         else:
             position = _end_of_brackets(text, position)
             placeholder = f"name_{len(names)}"
-            names[placeholder] = (token["quoted"] or token["name"]) + text[token.end() : position]
+            names[placeholder] = (token["label"] or token["quoted"] or token["name"]) + text[token.end() : position]
             pieces.append(f" {placeholder} ")
-        token = _TOKEN.search(text, position)
+        token = tokens.search(text, position)
     code = "".join([*pieces, text[position:]])
     if "#" in code:  # Python would drop the rest as a comment
         raise _unreadable(text)

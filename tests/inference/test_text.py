@@ -1,6 +1,7 @@
 """Expressions that are given as text."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -37,6 +38,19 @@ def test_text_means_what_the_tensor_does(both, text, expression):
     np.testing.assert_allclose(fit.derived(text), fit.derived(expression(*model.free_RVs)), rtol=1e-10)
 
 
+@pytest.mark.parametrize("quote", ["", "`"])
+def test_every_label_can_be_pasted_into_text(quote):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"dose %": random.uniform(1, 9, 120), "site id": np.arange(120) // 12})
+    data["band"], data["arm"] = pd.cut(data["dose %"], [0, 3, 6, 9]), np.resize(["$5", "[0, 5)", "a]b", "`c` #"], 120)
+    data["y"] = random.normal(size=120) + data["site id"]
+    fit = mapfit.fit(mapfit.regression("y ~ band + arm + np.log(`dose %`) + (1 | `site id`)", data))
+    multiples = np.arange(len(fit.params)) + 1
+    text = "+".join(f"{k}*{quote}{label}{quote}" for k, label in zip(multiples, fit.params.index, strict=True))
+    expected = [multiples @ fit.params, np.sqrt(multiples @ fit.cov_params() @ multiples)]
+    np.testing.assert_allclose(fit.derived(text).iloc[0, :2], expected)
+
+
 def test_text_in_every_call_that_takes_an_expression(both):
     model, fit = both
     beta = model["beta"]
@@ -55,6 +69,7 @@ def test_text_in_every_call_that_takes_an_expression(both):
     ("text", "message"),
     [
         ("exp(beta[z])", r"Did you mean 'beta\[x\]'"),
+        ("exp(x)", r"Did you mean 'beta\[x\]'"),
         ("lambda[0]", "Unknown name"),
         ("np.exp(beta)", "Did you mean 'exp'"),
         ("print(1)", "Unknown name 'print'"),
