@@ -7,10 +7,13 @@ from typing import Literal, NamedTuple
 
 from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.derivatives import is_differenced
-from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, node, walk
+from mapfit.graph.expression.derivatives import is_differenced, pullback
+from mapfit.graph.expression.node import NAN, ONE, ZERO, Node, data_slot, node, walk
 from mapfit.hessian.predictors import Form, Key, Partials
 from mapfit.hessian.summation import Summation, split_support
+
+# Forward mode costs a pass through an expression for each predictor, and reverse mode about this many in all.
+REVERSE_PASSES = 4
 
 
 class Request(NamedTuple):
@@ -70,7 +73,7 @@ def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: boo
         columns = _constant_parts(outputs)
     else:
         if request.output == "contracted":
-            by_key, weights = _contracted(request, expression)
+            by_key, weights = _contracted(request, expression, keep_zeros)
         else:
             by_key = _derivatives(form, expression, request.derivatives)
             if () in by_key:
@@ -98,13 +101,19 @@ def _derivatives(form: Form, expression: Node, wanted: int | tuple[Key, ...]) ->
     return {key: x for key, x in found.items() if x is not ZERO or key == ()}
 
 
-def _contracted(request: Request, expression: Node) -> tuple[dict[Key, Node], tuple[Node, ...]]:
-    """The first derivatives of the contraction, and the slots of its weights."""
+def _contracted(request: Request, expression: Node, keep_zeros: bool) -> tuple[dict[Key, Node], tuple[Node, ...]]:
+    """The first derivatives of the contraction, and the slots of its weights.
+
+    Reverse mode lets in the NaN of a branch that is not taken, so the second try that follows a NaN goes forward.
+    """
     form, keys = request.form, request.derivatives
     assert isinstance(keys, tuple)
     partials = Partials(form, expression)
     weights = tuple(data_slot(-1 - i, finite=True) for i in range(len(keys)))  # numbers that no data column has
     contraction = a.add(*map(a.multiply, weights, map(partials.of, keys)))
+    if len(form.predictors) > REVERSE_PASSES and not keep_zeros:
+        found = pullback([contraction], [ONE], form.nodes)
+        return {(i,): x for i, x in enumerate(found) if x is not ZERO}, weights
     return _derivatives(form, contraction, tuple((i,) for i in range(len(form.predictors)))), weights
 
 
