@@ -224,7 +224,19 @@ class _Roles:
         """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""
         largest = self.sizes[p.name] if p.transform is None or p.transform_name == "zerosum" else 1
         groups = self._multipliers.get(p, Multipliers(set(), set(), set()))
-        return Multipliers(*({q for q in group if self.sizes.get(q.name, math.inf) <= largest} for group in groups))
+        scales, shared, signed = ({q for q in x if self.sizes.get(q.name, math.inf) <= largest} for x in groups)
+        return Multipliers({q for q in scales if not self._is_borrowed(q, p)}, shared, signed)
+
+    def _is_borrowed(self, scale: Parameter, p: Parameter) -> bool:
+        """Whether a scale belongs to a longer vector, and `p` only shifts that, as in ``a * (ability - difficulty)``.
+
+        It describes no population of `p` if it has an element for each of `p`'s, or if `p` has a scale of its own.
+        """
+        size = self.sizes[p.name]
+        if not any(self.sizes[q.name] > size and scale in found.scales for q, found in self._multipliers.items()):
+            return False
+        is_normal = family_name(self.structure.declared_distribution(p)) == "normal"
+        return self.sizes[scale.name] == size or (is_normal and not p.parents and not self._is_standard(p))
 
     @cached_property
     def _scales(self) -> set[str]:

@@ -192,3 +192,11 @@ def test_a_crossed_logit_against_glmmtmb():
     np.testing.assert_allclose(
         found, [-0.04227535, 0.51894648, 0.73004902, 0.50680082, 0.14441689, 0.04376722], rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("shape", [(6, 1), ()])
+def test_difficulties_do_not_take_the_discriminations_for_their_scale(shape):
+    with pm.Model() as model:
+        gap = pm.Normal("ability", shape=40) - pm.Normal("difficulty", 0, 2, shape=(6, 1))
+        pm.Bernoulli("y", logit_p=pm.LogNormal("a", shape=shape) * gap, observed=np.eye(6, 40))
+    assert with_effects(problem_of(model), "auto").random == ("ability",)
