@@ -15,7 +15,8 @@ from mapfit.compat.pymc import default_transform, family_name, is_parameter_chec
 from mapfit.errors import ModelError
 from mapfit.graph.rewrite import copy_graph, open_wrapped
 from mapfit.graph.tracing.folding import is_matmul
-from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
+from mapfit.marginal.concentrated import about_the_mean
 from mapfit.marginal.walks import first_walk
 from mapfit.model.problem import Problem
 from mapfit.model.structure import DeclaredTerm, Parameter
@@ -166,8 +167,11 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
             )
         return None
     value, effect, forward = p.maps
-    jacobian = _plus(density, problem.structure.log_jacobian(p))
-    return _Change(value, effect, copy_graph([forward], {p.value: p.start})[0], jacobian)
+    start = copy_graph([forward], {p.value: p.start})[0]
+    stable = about_the_mean(problem, p, value)
+    if stable is not None:
+        return _Change(value, stable[0], pt.zeros_like(start), stable[1])
+    return _Change(value, effect, start, _plus(density, problem.structure.log_jacobian(p)))
 
 
 def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Change | None:
@@ -213,7 +217,7 @@ def _standardised(problem: Problem, p: Parameter) -> _Change | None:
     mean, covariance = problem.structure.lower(step.op.dist_params(step))
     while covariance.owner and isinstance(covariance.owner.op, DimShuffle) and covariance.owner.op.is_left_expand_dims:
         covariance = covariance.owner.inputs[0]
-    if covariance.ndim != 2 or (len(shape) < 2 and shape[-1] <= LARGEST_INVERSE):
+    if covariance.ndim != 2 or (len(shape) < 2 and shape[-1] <= LARGEST_MATRIX):
         return None
     value = p.value.type(name=p.name)
     factor = _factor(covariance, shape[-1]) if shape[-1] <= LARGEST_INVERSE else pt.linalg.cholesky(covariance)

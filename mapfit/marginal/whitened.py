@@ -13,7 +13,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 
 from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.folding import Folder, is_matmul
-from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import JointDensity, density_of
 from mapfit.hessian.function import Function
@@ -87,7 +87,8 @@ def _products(graphs: list[Variable], folder: Folder) -> Iterator[_Product]:
             is_lower = factor.owner.op.lower != transposed
             if is_lower == (side == 0) and folder.varies(factor) and operand in folder.columns:
                 columns = folder.columns[operand] if side else folder.columns[operand].T
-                if columns.shape[1] > LARGEST_INVERSE:
+                # Many short vectors stay in rows, where their Hessian is sparse.
+                if columns.shape[1] > (LARGEST_MATRIX if len(columns) == 1 else LARGEST_INVERSE):
                     yield _Product(step.outputs[0], factor.owner.inputs[0], operand, columns)
 
 

@@ -391,3 +391,14 @@ def test_the_regression_within_groups_is_found_beyond_the_pooled_one():
         mean = pm.Flat("a") + pm.Flat("b") * (centres + deviations)
         pm.Normal("y", mean + pm.Normal("u", 0, pm.HalfFlat("sd"), shape=30)[group], pm.HalfFlat("noise"), observed=y)
     assert mapfit.fit(model).params["b"] == pytest.approx(-4, abs=0.1)
+
+
+def test_a_short_vector_with_a_dense_covariance_goes_through_lapack():
+    gaps, y = np.subtract.outer(TIME[:10], TIME[:10]) ** 2, 2 * np.sin(TIME[:10] / 2) + np.cos(TIME[:10] ** 2) / 3
+    with pm.Model():
+        covariance = pm.HalfFlat("variance") * pt.exp(-pm.HalfFlat("rate") * gaps) + 0.01 * np.eye(10)
+        pm.Normal("y", pm.MvNormal("u", np.zeros(10), covariance), 0.3, observed=y)
+        fit = mapfit.fit()
+    assert isinstance(fit._estimate.target.full.marginal.integrand, CovarianceIntegrand)
+    whole = fit.params["variance"] * np.exp(-fit.params["rate"] * gaps) + 0.1 * np.eye(10)
+    assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=whole))
