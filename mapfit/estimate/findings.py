@@ -7,6 +7,7 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from mapfit.compat.pymc import family_name
+from mapfit.distributions.censoring import unwrap
 from mapfit.errors import Finding, Kind, listing
 from mapfit.estimate.diagnosis import Competitor, Diagnosis
 from mapfit.hessian.poles import nearest_edges
@@ -16,6 +17,10 @@ from mapfit.target import Target
 # By distribution: the arguments that can diverge, and the simpler model that it then approaches.
 _LIMITING_MODELS: Mapping[str, tuple[slice, str]] = {
     "negative_binomial": (slice(0, 1), "The counts are no more dispersed than a Poisson's: use a Poisson."),
+    "hurdle_negative_binomial": (
+        slice(2, 3),
+        "The counts are no more dispersed than a Poisson's: use a Poisson hurdle.",
+    ),
     "t": (slice(0, 1), "The tails are no heavier than a Normal's: use a Normal."),
     "beta_binomial": (slice(1, 3), "The counts are no more dispersed than a Binomial's: use a Binomial."),
 }
@@ -204,7 +209,9 @@ class _Writer:
         columns = problem.layout.columns
         diverging = {graphs[name] for name in columns if mask[columns[name]].any()}
         observed = [graphs[name] for name in problem.structure.responses]
-        for rv in ancestors(observed, [graphs[name] for name in columns]):
+        for node in ancestors(observed, [graphs[name] for name in columns]):
+            wrapper = unwrap(node) if node.owner else None
+            rv = node if wrapper is None else wrapper.inner
             name = family_name(rv) if rv.owner else ""
             if name in _LIMITING_MODELS:
                 arguments, remedy = _LIMITING_MODELS[name]
