@@ -34,6 +34,8 @@ FEWEST_PAIRS = 6
 DECADES = 2.0
 # A point above its tangent by less than this share of the terms compared is there by rounding.
 ROUNDING = 1e-6
+# A value has more digits than a derivative. It may be far larger than the part of it that a predictor moves.
+VALUE_ROUNDING = 1e-9
 # Factors that differ by less than this share are the same, even in the tails where derivatives lose digits.
 SAME_FACTOR = 1e-3
 # Parameters that pass through earlier stages are also tested themselves, along this many chords.
@@ -207,10 +209,10 @@ class _RowSample:
         rises = pairs.gradients * steps  # a predictor that is not moved has no gradient here
         excess = pairs.gains - rises.sum(axis=0)
         sizes = np.abs(rises)
-        if (excess > ROUNDING * (pairs.sizes + sizes.sum(axis=0))).any():
+        if (excess > VALUE_ROUNDING * pairs.sizes + ROUNDING * sizes.sum(axis=0)).any():
             return False
         # A predictor that has changed next to nothing may be a step, or a narrow peak that the pairs have missed.
-        felt = (sizes > ROUNDING).any(axis=1).sum(axis=1) >= FEWEST_PAIRS
+        felt = (sizes > ROUNDING * pairs.sizes).any(axis=1).sum(axis=1) >= FEWEST_PAIRS
         if not felt[moved].all() and not felt[moved & self._is_in_expression].all():
             return False
         return bool(np.isfinite(excess).any(axis=0).sum() >= FEWEST_PAIRS)
@@ -237,7 +239,8 @@ class _RowSample:
             spread = np.fmax.reduce(factors) / np.fmin.reduce(factors)
             stretched = (np.abs(factors - 1) > SAME_FACTOR) & np.delete(has_residual, k, axis=0)
             unequal = np.sum(spread > 1 + SAME_FACTOR) >= FEWEST_PAIRS
-            if not (factors < 0).any() and not unequal and stretched.any(axis=0).sum() >= FEWEST_PAIRS:
+            is_smooth = (np.abs(gradients[k, 0]) > 0).any()  # and not a threshold between two scales
+            if is_smooth and not (factors < 0).any() and not unequal and stretched.any(axis=0).sum() >= FEWEST_PAIRS:
                 found.append(predictor)
         return found
 

@@ -121,14 +121,20 @@ class Multistart:
         in_vain = 0
         for _ in range(MOST_ROUNDS):
             before = self.best
+            unsettled = []
             for x in self.restarts.starts(before):
                 if not self.known:
                     self.best = self._noted(self.best)
                 stop = _EarlyStop(self.best, self.gap)
-                parts = self._parts
-                self._consider(
-                    globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, parts)
-                )
+                end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, self._parts)
+                if end.status == "stationary" and end.model.concave:
+                    self.peaks.append(end)
+                    self._consider(end)
+                else:
+                    unsettled.append(end)
+            # To judge any other end is dear, and needless once a higher one is known.
+            for end in sorted(unsettled, key=lambda end: -end.value):
+                self._consider(end)
             in_vain = in_vain + 1 if self._ties(before.value) or self.best is before else 0
             if in_vain >= (1 if self.best.regular else 2):
                 return
@@ -162,8 +168,6 @@ class Multistart:
 
     def _consider(self, end: NewtonRun) -> None:
         """Finish a trial if it is worth that, and keep it if it is the best."""
-        if end.status == "stationary" and end.model.concave:
-            self.peaks.append(end)
         if not self._is_worth_finishing(end):
             return
         rest = trust_region(self.objective, end.x, FIRST_ITERATIONS, NEWTON_TOLERANCE, self.log, end.at)

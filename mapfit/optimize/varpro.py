@@ -134,8 +134,10 @@ def projected_path(
 ) -> list[np.ndarray]:
     """The points after `x` from fitting the noise and the shape in turn. Given the noise, it is least squares."""
     path: list[np.ndarray] = []
+    before = objective.value(x)
     x = Projected(objective, parts, x).lift(x[parts.shape])
-    if objective.value(x) == -np.inf:
+    # Coordinates may be linear only where they were tested, as a mean is while its component has all the weight.
+    if not objective.value(x) > before - ROUGH_TOLERANCE:
         return path
     for _ in range(ROUNDS):
         if parts.noise.any():

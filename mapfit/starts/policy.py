@@ -5,7 +5,7 @@ those probed. Any other is surveyed.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +18,7 @@ from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import StartFinder
 from mapfit.starts.pooled import pooled_density
 from mapfit.starts.probes import probed_starts
+from mapfit.starts.ranges import Ranges
 from mapfit.starts.shape import Shape, free_parameters, shape_of
 from mapfit.starts.survey import Survey
 
@@ -60,7 +61,19 @@ class Search:
     @cached_property
     def shape(self) -> Shape:
         """What is shown about the density."""
-        return shape_of(self.finder.objective, self.finder.amid_the_data)
+        objective = self.finder.objective
+        shape = shape_of(objective, objective.transform.backward(self.finder.amid_the_data))
+        # Far from the data a curve is flat, which hides the scales.
+        return shape if shape.concave else replace(shape_of(objective, self.ranges.theta), concave=False)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        """Where each parameter matters."""
+        return Ranges(self.finder)
+
+    def survey(self, objective: TransformedDensity) -> Survey:
+        """A survey of the finder's objective, or of a stand-in for it in the same coordinates."""
+        return Survey(objective, self.finder, self.ranges, self.shape.scales, self.frequencies)
 
 
 @dataclass
@@ -101,17 +114,16 @@ class SearchPolicy(Restarts):
 
     @cached_property
     def _survey(self) -> Survey:
-        search = self.search
-        return Survey(subsample_of(self.objective), search.finder, search.shape.scales, search.frequencies)
+        return self.search.survey(subsample_of(self.objective))
 
     def _surveyed(self, best: Solution) -> Iterator[np.ndarray]:
         """The highest points of a survey that are not already known to lead to `best`."""
         # A run that has failed may be far out on a plateau, where nothing near is any use.
-        centre = best.x if best.status == "maximum" else self.search.finder.usable
-        if not best.regular and self.rounds % 2 == 0:
-            centre = self.search.finder.usable
-        points = self._survey.around(centre)
-        level = self._survey.objective.value(centre) if best.regular else -np.inf
+        if best.regular or (best.status == "maximum" and self.rounds % 2):
+            points = self._survey.around(best.x)
+        else:
+            points = self._survey.from_afar()
+        level = self._survey.objective.value(best.x) if best.regular else -np.inf
         basin = SAME_POINT if self.objective.is_nonsmooth() else SAME_BASIN
         tried: list[float] = []
         for theta, value in zip(points.thetas, points.values, strict=True):

@@ -3,152 +3,299 @@
 They are on the declared scale, and depend on the support only in that none lies outside it.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from mapfit.graph.tracing.program import RowStage
 from mapfit.model.usage import Usage
+from mapfit.starts.first import StartFinder
 from mapfit.starts.from_data import SortedColumn
+from mapfit.starts.sites import Site, StageRows
 
-# A length may be this many times the extent of the data, as for a decay that has hardly begun.
-LONGEST_LENGTH = 3.0
 # A distribution's own scale, as of a mixture's component, is between these shares of the data's spread.
 SHARES_OF_SPREAD = (0.03, 1.5)
 # A parameter that nothing gives a size is tried within this factor of 1, and of the value that it has.
 UNKNOWN_FACTOR = 10.0
 # The share of negative values, where a sign is free. Most such parameters were meant to be positive.
-NEGATIVE_SHARE = 0.25
+NEGATIVE_SHARE = 0.15
 # The share of values that are spread evenly between two bounds, which are a statement of where to look.
-EVEN_SHARE = 0.15
+EVEN_SHARE = 0.1
+# The share of places that are beyond the ends of the data, as the start of a growth curve may be.
+OUTSIDE_SHARE = 0.08
 # A scan of rates has this many values in each cycle over the extent of the data.
 PER_CYCLE = 6
 # A curve that repeats itself also does so at any multiple of its period.
 HARMONICS = np.array([1 / 5, 1 / 3, 1 / 2, 2, 3, 5])
+# A parameter that meets the data in more sites than this, as in many terms, is scanned by the first.
+MOST_SITES = 3
+# The golden ratio's multiples spread evenly, so that no two components of a mixture are put in one place.
+GOLDEN = (5**0.5 - 1) / 2
+
+# From points (m, p) and a quantile (m,) for each, to a value (m,) for each.
+type Source = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Range:
-    """One parameter, with its `usage`, the `data` that it meets, the `response`, and its bounds.
+    """The parameter at `position`, with its `usage`, the `sites` at which it meets data, the `response` and its bounds.
 
-    It is `logged` if the model takes its exponential. It is `centred` if the model has a threshold, from which lengths
-    may be measured. Otherwise they are measured from zero.
+    It is `logged` if the model takes its exponential.
     """
 
+    position: int
     usage: Usage
-    data: SortedColumn
+    sites: tuple[Site, ...]
     response: SortedColumn
     lower: float
     upper: float
     logged: bool
-    centred: bool
+
+    @cached_property
+    def places(self) -> list[Site]:
+        """The sites at which the parameter is a position among the data."""
+        return [site for site, values in self._place_values.items() if len(values) or site.meeting.partner.varies]
+
+    @cached_property
+    def lengths(self) -> list[Site]:
+        """Those at which it is a distance among the data or its reciprocal, as in ``x / (k + x)`` or ``exp(k * x)``."""
+        if any((values > (-np.inf if self.logged else 0)).any() for values in self._place_values.values()):
+            return []
+        return list(self.sites)
+
+    @cached_property
+    def _place_values(self) -> dict[Site, np.ndarray]:
+        sites = [site for site in self.sites if site.meeting.is_place]
+        return {site: self._inside(site.solved(site.theta[None], site.in_order[1], site.in_order[0])) for site in sites}
 
     @property
-    def is_place(self) -> bool:
-        """Whether the parameter is a position among the data."""
-        return self.usage.kind == "threshold"
+    def is_amplitude(self) -> bool:
+        """Whether the parameter only sets the height of curves."""
+        return all(site.meeting.is_amplitude for site in self.sites) if self.sites else self.usage.kind == "amplitude"
 
-    @property
-    def is_length(self) -> bool:
-        """Whether the parameter is a distance among the data, or the reciprocal of one."""
-        return self.usage.kind in ("divisor", "factor")
+    def covers(self, theta: np.ndarray) -> bool:
+        """Whether the parameter is within its range at `theta`, or has none."""
+        spans = [values for values in self._place_values.values() if len(values)]
+        for site in self.lengths:
+            spans += list(site.at_lengths(theta[None], np.array(site.lengths)))
+        return not spans or any(span.min() <= theta[self.position] <= span.max() for span in spans)
 
-    def drawn(self, current: float, count: int, random: np.random.Generator) -> np.ndarray:
-        """Random values (count,), for a parameter that is now at `current`."""
-        kind = self.usage.kind
-        if self.is_place:
-            values = self._places(count, random)
-        elif self.is_length:
-            values = self._from_lengths(_log_uniform(*self._lengths, count, random)) * self._signs(count, random)
-        elif kind == "argument":
-            widths = self.response.spread * _log_uniform(*SHARES_OF_SPREAD, count, random)
-            # It is taken for whichever it is nearer to being: a location among the responses, or their scale.
-            value = np.exp(current) if self.logged else current
-            is_location = self.response.values[0] <= value <= self.response.values[-1]
-            choices = [self._places(count, random), widths, self._unknown(value, count, random)]
-            values = _mixed(choices, [0.7, 0.2, 0.1] if is_location else [0.15, 0.65, 0.2], random)
+    def typical(self, theta: np.ndarray) -> float:
+        """A value amid the data, or NaN if there is none."""
+        quantile = np.array([self.position * GOLDEN % 1])
+        if self.lengths:
+            middle = 0.45 if self.lengths[0].meeting.is_amplitude else 0.6
+            values = self._at_lengths(self.lengths[0], theta[None], middle + quantile / 5, np.zeros(1, bool))
+        elif self.places:
+            values = self._among(self.places[0], theta[None], 0.25 + quantile / 2)
         else:
-            amplitudes = self.response.spread * self._unknown(1.0, count, random)
-            choices = [self._unknown(current, count, random), amplitudes, random.choice(self.response.values, count)]
-            values = _mixed(choices, [0.2, 0.7, 0.1] if kind == "amplitude" else [0.5, 0.1, 0.4], random)
-        values = self._declared(values)
-        inside = (self.lower < values) & (values < self.upper)
-        spare = np.full(count, current)
-        if inside.any():
-            spare = random.choice(values[inside], count)
-        if np.isfinite(self.upper - self.lower):
-            evenly = (random.random(count) < EVEN_SHARE) | ~inside
-            return np.where(evenly, random.uniform(self.lower, self.upper, count), values)
-        return np.where(inside, values, spare)
+            return np.nan
+        return float(values[0]) if self._is_inside(values[0]) else np.nan
 
-    def grid(self, current: float, count: int) -> np.ndarray:
+    def drawn(self, thetas: np.ndarray, quantiles: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """A value (m,) for each of the points (m, p). Each source takes a stretch of the `quantiles`, in [0, 1)."""
+        shares, sources = zip(*self._sources(float(thetas[0, self.position]), random), strict=True)
+        ends = np.cumsum([0.0, *shares]) / sum(shares)
+        values = np.full(len(thetas), np.nan)
+        for source, low, high in zip(sources, ends, ends[1:], strict=False):
+            mine = (low <= quantiles) & (quantiles < high)
+            if mine.any():
+                values[mine] = source(thetas[mine], (quantiles[mine] - low) / (high - low))
+        inside = self._is_inside(values)
+        if inside.all():
+            return values
+        if np.isfinite(self.upper - self.lower):
+            return np.where(inside, values, random.uniform(self.lower, self.upper, len(values)))
+        return np.where(inside, values, random.choice([*values[inside], thetas[0, self.position]], len(values)))
+
+    def grid(self, theta: np.ndarray, count: int) -> np.ndarray:
         """At most `count` values in order: one in each gap of the data for a place, and lengths in equal ratios."""
-        if self.is_length:
-            return self._inside(self._from_lengths(np.geomspace(*self._lengths, count)))
-        gaps = (self._distinct[1:] + self._distinct[:-1]) / 2
+        if not self.places:
+            site = self.lengths[0]
+            return self._inside(site.at_lengths(theta[None], np.geomspace(*site.lengths, count))[0])
+        distinct = np.unique(
+            self._inside(np.concatenate([site.places(theta[None], site.rows) for site in self.places]))
+        )
+        gaps = (distinct[1:] + distinct[:-1]) / 2
         if len(gaps) > count:
             # Half of the values span the data, and half close in on the present one.
             spanning = np.linspace(0, len(gaps) - 1, count // 2).astype(int)
             distances = np.geomspace(1, len(gaps), count // 4).astype(int)
-            near = np.searchsorted(gaps, current) + np.concatenate([-distances, distances - 1])
+            near = np.searchsorted(gaps, theta[self.position]) + np.concatenate([-distances, distances - 1])
             gaps = gaps[np.union1d(spanning, near.clip(0, len(gaps) - 1))]
-        return self._inside(gaps)
+        return gaps
 
-    def harmonics(self, current: float, count: int) -> np.ndarray:
-        """About `count` lengths with evenly spaced reciprocals, like a period's maxima, and `current`'s harmonics."""
-        value = np.exp(current) if self.logged else current
-        extent = np.ptp(self._distinct) or 1.0
-        cycles = np.arange(1, min(count, PER_CYCLE * len(self._distinct) // 2) + 1) / PER_CYCLE
-        return self._inside(np.concatenate([self._from_lengths(extent / cycles), value * HARMONICS]))
+    def harmonics(self, theta: np.ndarray, count: int) -> np.ndarray:
+        """About `count` lengths with evenly spaced reciprocals, like a period's maxima, and the present's harmonics."""
+        site = self.lengths[0]
+        cycles = np.arange(1, min(count, PER_CYCLE * len(site.distinct) // 2) + 1) / PER_CYCLE
+        values = site.at_lengths(theta[None], (np.ptp(site.distinct) or 1.0) / cycles)[0]
+        current = theta[self.position]
+        return self._inside(
+            np.concatenate([values, current + np.log(HARMONICS) if self.logged else current * HARMONICS])
+        )
 
-    @cached_property
-    def _distinct(self) -> np.ndarray:
-        return np.unique(self.data.values)
+    def _sources(self, current: float, random: np.random.Generator) -> Iterator[tuple[float, Source]]:
+        """The ways to draw a value, each with its share."""
+        for site in self.places:
+            yield (1 - OUTSIDE_SHARE) / len(self.places), partial(self._among, site)
+            yield OUTSIDE_SHARE / len(self.places), partial(self._beyond, site)
 
-    @cached_property
-    def _lengths(self) -> tuple[float, float]:
-        """The shortest distance that the data resolve, and the longest that they can tell from infinity."""
-        values = self._distinct
-        if len(values) < 2:
-            return self.data.size / UNKNOWN_FACTOR, self.data.size * UNKNOWN_FACTOR
-        extent = float(np.ptp(values))
-        shortest = float(np.median(np.diff(values)))
-        if self.centred:
-            return shortest, extent
-        sizes = np.abs(values[values != 0])
-        return min(shortest, float(sizes.min())), LONGEST_LENGTH * max(extent, float(np.median(sizes)))
+        def negative(quantiles: np.ndarray) -> np.ndarray:
+            return random.random(len(quantiles)) < NEGATIVE_SHARE
 
-    def _from_lengths(self, lengths: np.ndarray) -> np.ndarray:
-        return lengths if self.usage.kind == "divisor" else 1 / lengths
+        for site in self.lengths:
+            yield 1 / len(self.lengths), lambda thetas, u, site=site: self._at_lengths(site, thetas, u, negative(u))
+        if np.isfinite(self.upper - self.lower):
+            yield EVEN_SHARE, lambda _, u: self.lower + u * (self.upper - self.lower)
 
-    def _places(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Values among the data, spread as evenly over their quantiles as chance allows, in a random order."""
-        values = self.data.values
-        ranks = (random.permutation(count) + random.random(count)) / count * (len(values) - 1)
-        return np.interp(ranks, np.arange(len(values)), values)
+        def sized(low: float, high: float, signed: bool = True) -> Source:
+            def source(_: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+                sizes = low * (high / low) ** quantiles
+                return (
+                    np.log(sizes) if self.logged else self._signed(np.array([sizes, -sizes]), negative(sizes) & signed)
+                )
 
-    def _signs(self, count: int, random: np.random.Generator) -> np.ndarray:
-        if self.lower >= 0 or self.logged:
-            return np.ones(count)
-        return np.where(random.random(count) < (NEGATIVE_SHARE if self.upper > 0 else 1.0), -1.0, 1.0)
+            return source
 
-    def _unknown(self, current: float, count: int, random: np.random.Generator) -> np.ndarray:
-        sizes = random.choice([1.0, abs(current) or 1.0], count)
-        return sizes * _log_uniform(1 / UNKNOWN_FACTOR, UNKNOWN_FACTOR, count, random) * self._signs(count, random)
+        def responses(_: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+            values = _quantiles(self.response.values, quantiles)
+            return np.log(values) if self.logged else values
 
-    def _declared(self, values: np.ndarray) -> np.ndarray:
-        return np.log(values) if self.logged else values
+        value = abs(np.exp(current) if self.logged else current) or 1.0
+        spread = self.response.spread
+        unknown = [sized(size / UNKNOWN_FACTOR, size * UNKNOWN_FACTOR) for size in (1.0, value, spread)]
+        if self.usage.kind == "argument" and (self.lengths or not self.places):
+            # A distribution's own parameter may be a mean or a scale, however its density is written.
+            is_location = self.response.values[0] <= value <= self.response.values[-1]
+            yield (0.7 if is_location else 0.15), responses
+            yield (0.2 if is_location else 0.65), sized(*(spread * share for share in SHARES_OF_SPREAD), signed=False)
+            yield from zip((0.1, 0.1), unknown, strict=False)
+        elif not self.sites:
+            yield from zip(
+                (0.1, 0.1, 0.7) if self.usage.kind == "amplitude" else (0.35, 0.35, 0.1), unknown, strict=True
+            )
+            yield 0.15, responses
+
+    def _among(self, site: Site, thetas: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        """Places at these quantiles of the data. Where the other parameters move those, each is exactly on a row."""
+        rows, values = site.in_order
+        rows = rows[(quantiles * len(rows)).astype(int)]
+        if site.meeting.partner.varies:
+            return site.places(thetas, rows)
+        return site.solved(thetas, _quantiles(values, quantiles), rows)
+
+    def _beyond(self, site: Site, thetas: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        shortest, longest = site.lengths
+        distances = shortest * (longest / shortest) ** (2 * quantiles % 1)
+        return site.solved(
+            thetas, np.where(quantiles < 0.5, site.distinct[0] - distances, site.distinct[-1] + distances)
+        )
+
+    def _at_lengths(self, site: Site, thetas: np.ndarray, quantiles: np.ndarray, negative: np.ndarray) -> np.ndarray:
+        shortest, longest = site.lengths
+        return self._signed(site.at_lengths(thetas, shortest * (longest / shortest) ** quantiles), negative)
+
+    def _signed(self, pairs: np.ndarray, negative: np.ndarray) -> np.ndarray:
+        """Of each pair (2, m), the second where `negative` asks for it, unless only the other is in the support."""
+        inside = self._is_inside(pairs)
+        return np.where(inside[1] & (negative | ~inside[0]), pairs[1], pairs[0])
+
+    def _is_inside(self, values: np.ndarray) -> np.ndarray:
+        return (self.lower < values) & (values < self.upper)
 
     def _inside(self, values: np.ndarray) -> np.ndarray:
-        values = self._declared(values)
-        return values[(self.lower < values) & (values < self.upper)]
+        return values[self._is_inside(values)]
 
 
-def _log_uniform(low: float, high: float, count: int, random: np.random.Generator) -> np.ndarray:
-    return low * (high / low) ** random.random(count)
+def _quantiles(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+    return np.interp(quantiles * (len(values) - 1), np.arange(len(values)), values)
 
 
-def _mixed(choices: list[np.ndarray], shares: list[float], random: np.random.Generator) -> np.ndarray:
-    """Each element from one of several arrays of the same length."""
-    picks = np.searchsorted(np.cumsum(shares[:-1]), random.random(len(choices[0])))
-    return np.choose(picks, choices)
+class Ranges:
+    """The `Range` of each free parameter of a finder's objective, by position, and a point `theta` amid the data.
+
+    A partner may hold parameters, as ``x - c`` does for a width. Meetings come inner ones first, so each parameter is
+    put at a typical value before the next meeting is measured.
+    """
+
+    def __init__(self, finder: StartFinder) -> None:
+        self._finder = finder
+        self._density = finder.objective.density
+        self._transform = finder.objective.transform
+        self._groups = {j: x for x in finder.guesses.groups for j in self._transform.owners[x.coordinates].tolist()}
+        self._sites: dict[int, list[Site]] = defaultdict(list)
+        self._ranges: dict[int, Range] = {}
+        start = self._transform.backward(finder.amid_the_data)
+        self._joint, self._point = self._density.given_latents(np.full(len(start), np.nan))
+        self._columns = np.flatnonzero(np.isnan(self._point))
+        self.theta = self._possible(start, self._measured(np.where(start == 0, 1.0, start)))
+
+    def __getitem__(self, position: int) -> Range:
+        if position not in self._ranges:
+            bounds = self._density.bounds
+            usage = self._groups[position].usage
+            lower, upper = bounds.lower[position], bounds.upper[position]
+            logged = bool(usage.logged and np.isinf(lower) and np.isinf(upper))
+            sites = tuple(self._sites[position])
+            self._ranges[position] = Range(position, usage, sites, self._finder.guesses.response, lower, upper, logged)
+        return self._ranges[position]
+
+    def in_order(self, block: list[int]) -> list[int]:
+        """The parameters in the order to draw them: places last, since where the data lie may depend on the others."""
+        met = list(self._sites)
+        return sorted(block, key=lambda j: met.index(j) if self[j].places else -1)
+
+    def with_latents(self, theta: np.ndarray) -> np.ndarray:
+        """The point that the sites' functions read."""
+        point = self._point.copy()
+        point[self._columns] = theta
+        return point
+
+    def _measured(self, theta: np.ndarray) -> np.ndarray:
+        """Find the sites, and return the typical values."""
+        positions = np.full(len(self._point), -1)
+        positions[self._columns] = np.arange(len(theta))
+        for term in self._joint.likelihood.terms:
+            for stage in term.function.program:
+                if not isinstance(stage, RowStage) or all(x.source for x in stage.inputs):
+                    continue
+                table = StageRows(term.function, stage, self.with_latents(theta), positions)
+                for meeting in table.meetings:
+                    for owners, rows in table.owners(meeting.slot):
+                        self._meet(
+                            [j for j in owners.tolist() if j in self._groups],
+                            Site(meeting, table, rows, theta.copy()),
+                            theta,
+                        )
+        return theta
+
+    def _meet(self, owners: list[int], site: Site, theta: np.ndarray) -> None:
+        """Give these parameters a site. If it is their first, it sets them in `theta`."""
+        if not owners or len(self._sites[owners[0]]) == MOST_SITES or not len(site.distinct):
+            return
+        for j in owners:
+            self._sites[j].append(site)
+            self._ranges.pop(j, None)
+        if len(self._sites[owners[0]]) == 1 and not self._transform.coupled[owners[0]]:
+            typical = self[owners[0]].typical(theta)
+            theta[owners] = np.where(np.isnan(typical), theta[owners], typical)
+
+    def _possible(self, start: np.ndarray, typical: np.ndarray) -> np.ndarray:
+        """`start` with as many of the typical values as leave the density finite."""
+        moved = [j for j, sites in self._sites.items() if sites and not self._transform.coupled[j]]
+        variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
+        parts = [np.intersect1d(columns, moved) for columns in variables]
+        theta = start
+        for part in [np.array(moved, int), *filter(len, parts)]:
+            trial = theta.copy()
+            trial[part] = typical[part]
+            inside = np.isfinite(self._transform.forward(trial)).all()
+            if inside and self._joint.likelihood.evaluate(self.with_latents(trial), 0).finite:
+                theta = trial
+                if len(part) == len(moved):
+                    break
+        return theta

@@ -34,10 +34,9 @@ def free_parameters(objective: TransformedDensity) -> np.ndarray:
     return free
 
 
-def shape_of(objective: TransformedDensity, x: np.ndarray) -> Shape:
-    """Test the objective's density, around a point `x` at which it is finite."""
+def shape_of(objective: TransformedDensity, theta: np.ndarray) -> Shape:
+    """Test the objective's density, around a point `theta` at which it is finite."""
     density = objective.density
-    theta = objective.transform.backward(x)
     free = free_parameters(objective)
     terms = density.as_terms
     if terms is None:

@@ -7,8 +7,10 @@ import numpy as np
 
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.newton import Log
+from mapfit.optimize.subproblem import is_concave
 from mapfit.starts.first import StartFinder
-from mapfit.starts.policy import Search, SearchPolicy
+from mapfit.starts.policy import SEARCH_ROWS, Search, SearchPolicy, subsample_of
+from mapfit.starts.population import is_batched
 from mapfit.target import Target
 
 
@@ -56,3 +58,31 @@ def from_the_data(context: StartContext, start: Start) -> Start:
     """The strategy that always comes first: a start at which the density is finite, of sizes that suit the data."""
     finder = StartFinder(context.subsample, start.x, context.given, context.random)
     return Start([finder.usable], Search(finder) if context.search else None)
+
+
+def from_a_survey(context: StartContext, start: Start) -> Start:
+    """The strategy of surveying first, if the start has a curve where the data do not feel it.
+
+    Newton's method would wander for long from there, and end on a plateau.
+    """
+    search = start.further
+    if search is None or search.frequencies or not is_batched(context.objective.density) or search.shape.concave:
+        return start
+    survey = search.survey(subsample_of(context.subsample, SEARCH_ROWS))
+    if is_concave(context.subsample.evaluate(start.x, 2).hessian) or not survey.is_astray(start.x):
+        return start
+    for theta in survey.from_afar().thetas:
+        x = context.objective.transform.forward(theta)
+        if np.isfinite(x).all() and context.subsample.evaluate(x, 2).finite:
+            return Start([*start.path, _without_idle_signs(context.subsample, x)], search)
+    return start
+
+
+def _without_idle_signs(objective: TransformedDensity, x: np.ndarray) -> np.ndarray:
+    """`x` with each coordinate positive whose sign makes no difference, as that of a width. The fit will keep it so."""
+    value = objective.value(x)
+    for j in np.flatnonzero(x < 0):
+        mirrored = np.where(np.arange(len(x)) == j, -x, x)
+        if objective.value(mirrored) == value and not objective.scales(x)[j]:
+            x = mirrored
+    return x

@@ -16,17 +16,21 @@ from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.starts.first import StartFinder
 from mapfit.starts.population import Points, Population, is_batched
-from mapfit.starts.ranges import Range
+from mapfit.starts.ranges import Ranges
 from mapfit.starts.shape import free_parameters
 
 # A term that is shaped by more parameters than this is scanned in its parts.
 LARGEST_BLOCK = 3
+# A survey from afar is repeated for each block, up to this many times.
+MOST_PURSUITS = 4
 # A scan across the data's range has this many times the points of another, since its maxima are the narrowest.
 PLACE_SHARES = 4
 # In a scan of several parameters, each keeps its present value in this share of the points.
-KEPT_SHARE = 0.2
+KEPT_SHARE = 0.1
 # This share of a scan is drawn from the curvature at the present point, which knows how the parameters trade off.
-CURVATURE_SHARE = 0.25
+CURVATURE_SHARE = 0.2
+# This share has its places on the rows that fit worst, where a term of the model is likeliest to be missing.
+MISFIT_SHARE = 0.3
 # Such a move is between these multiples of one that changes each row's density by a factor of about e.
 CURVATURE_MOVES = (0.3, 30.0)
 # Beside the best point of each part of a scan over the gaps, so many of the best of all are climbed.
@@ -69,6 +73,7 @@ class Survey:
 
     objective: TransformedDensity
     finder: StartFinder
+    ranges: Ranges
     scales: np.ndarray
     frequencies: Mapping[int, np.ndarray]
 
@@ -76,8 +81,11 @@ class Survey:
         self._density = self.objective.density
         self._transform = self.objective.transform
         self._random = self.finder.random
-        self._origin = self._transform.backward(self.finder.usable)
         self._free = free_parameters(self.objective)
+        # The first start, but with the curves amid the data, unless the user or a periodogram has placed them.
+        placed = self._free & ~self.scales
+        placed[[*self._transform.owners[self.finder.given], *self.frequencies]] = False
+        self._origin = np.where(placed, self.ranges.theta, self._transform.backward(self.finder.usable))
 
     def around(self, x: np.ndarray) -> Points:
         """The ends of short climbs from the best points of each scan through `x`, highest first."""
@@ -95,8 +103,30 @@ class Survey:
         ends = _joined([highest, self._of_other_signs(_joined([points for _, points in scans]), theta)])
         if effort.steps:
             ends = self._population(theta, self._directions(x)).climbed(ends.thetas, effort.steps)
-        order = np.argsort(-ends.values)
-        return ends.select(order[ends.values[order] > -np.inf])
+        return _highest_first(ends)
+
+    @property
+    def origin(self) -> np.ndarray:
+        """The first start with its curves amid the data, in the objective's coordinates."""
+        x = self._transform.forward(self._origin)
+        return x if np.isfinite(x).all() and self.objective.value(x) > -np.inf else self.finder.usable
+
+    def is_astray(self, x: np.ndarray) -> bool:
+        """Whether a parameter that enters nonlinearly, and that the user did not start, is outside its range."""
+        theta = self._transform.backward(x)
+        scanned = self._nonlinear & ~self._tangled
+        scanned[self._transform.owners[self.finder.given]] = False
+        return not all(self.ranges[j].covers(theta) for j in np.flatnonzero(scanned).tolist())
+
+    def from_afar(self) -> Points:
+        """As `around`, from the origin and then from each best point in turn: a sum of curves gains a term each time."""
+        points = self.around(self.origin)
+        for _ in range(min(len(self._blocks), MOST_PURSUITS) - 1 if self._effort is not VALUES_ONLY else 0):
+            x = self._transform.forward(points.thetas[0]) if len(points.values) else np.array(np.nan)
+            if not np.isfinite(x).all():
+                break
+            points = _highest_first(_joined([points, self.around(x)]))
+        return points
 
     def _of_other_signs(self, points: Points, theta: np.ndarray) -> Points:
         """For each solved parameter, the best point that gives it the other sign. A product has maxima with both."""
@@ -116,22 +146,6 @@ class Survey:
         return Effort(
             int(share * BATCHED.drawn), int(share * BATCHED.grid), int(share * BATCHED.climbed), BATCHED.steps
         )
-
-    @cached_property
-    def _ranges(self) -> dict[int, Range]:
-        """The range of each free parameter, by position."""
-        guesses = self.finder.guesses
-        bounds = self._density.bounds
-        centred = any(group.usage.kind == "threshold" for group in guesses.groups)
-        ranges = {}
-        for group in guesses.groups:
-            data = guesses.partner(group)
-            for j in self._transform.owners[group.coordinates].tolist():
-                logged = group.usage.logged and np.isinf(bounds.lower[j]) and np.isinf(bounds.upper[j])
-                ranges[j] = Range(
-                    group.usage, data, guesses.response, bounds.lower[j], bounds.upper[j], logged, centred
-                )
-        return ranges
 
     @cached_property
     def _ordered(self) -> list[np.ndarray]:
@@ -156,11 +170,9 @@ class Survey:
         if terms is None or self._effort is VALUES_ONLY:
             return solved
         eligible = self._free & ~self._transform.coupled & ~self.scales
-        amplitudes = np.isin(
-            np.arange(len(solved)), [j for j, x in self._ranges.items() if x.usage.kind == "amplitude"]
-        )
-        theta = self._transform.backward(self.finder.amid_the_data)
-        test = ConcavityTest(terms.likelihood.terms, theta, self._density.bounds.lower >= 0)
+        amplitudes = np.zeros(len(solved), bool)
+        amplitudes[eligible] = [self.ranges[j].is_amplitude for j in np.flatnonzero(eligible)]
+        test = ConcavityTest(terms.likelihood.terms, self.ranges.theta, self._density.bounds.lower >= 0)
         variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
         # A variable whose elements have different parts is split, if that is cheap.
         units = [unit for columns in variables for unit in (columns[:, None] if len(columns) <= 10 else [columns])]
@@ -187,7 +199,7 @@ class Survey:
         small = [block for block in found if 0 < len(block) <= LARGEST_BLOCK]
         largest = sorted(sorted(block) for block in small if not any(block < other for other in small))
         largest += [[j] for j in sorted(scanned.difference(*small))]
-        return [sorted(block, key=lambda j: not self._ranges[j].is_place) for block in largest]
+        return [sorted(block, key=lambda j: not self.ranges[j].places) for block in largest]
 
     def _directions(self, x: np.ndarray) -> np.ndarray:
         """The directions (p, k) in which to climb. A lone scale stays put: it cannot change which point is best."""
@@ -221,7 +233,7 @@ class Survey:
             blocks = [blocks[k] for k in random.choice(len(blocks), most, replace=False)]
         if not everything and not tangled.any():
             return
-        shares = np.array([PLACE_SHARES if self._ranges[block[0]].is_place else 1 for block in blocks] + [2])
+        shares = np.array([PLACE_SHARES if self.ranges[block[0]].places else 1 for block in blocks] + [2])
         *counts, count = np.maximum(self._effort.drawn * shares // shares.sum(), 1).tolist()
         hessian = self._density.evaluate(theta, 2).hessian if self._effort is not VALUES_ONLY else None
         for block, mine in zip(blocks, counts, strict=True):
@@ -257,25 +269,45 @@ class Survey:
         thetas = np.tile(theta, (count, 1))
         if not block:
             return thetas
-        given = np.isin(block, self._transform.owners[self.finder.given])
-        drawn = np.column_stack([self._values(j, theta[j], count) for j in block])
-        # A start from the user tells the size of a parameter better than the data can.
-        near_given = self._origin[block] * np.exp(random.normal(size=drawn.shape) * random.random((count, 1)))
-        drawn = np.where(given & (random.random((count, 1)) < 0.5), near_given, drawn)
-        kept = random.random(drawn.shape) < KEPT_SHARE
-        drawn = np.where(kept & ~kept.all(axis=1, keepdims=True), theta[block], drawn)
+        kept = random.random((count, len(block))) < (KEPT_SHARE if len(block) > 1 else 0)
+        given = self._transform.owners[self.finder.given]
+        near_given = random.random(count) < 0.5
+        quantiles = _even_points(count, len(block), random)
+        for k, j in enumerate(self.ranges.in_order(block)):
+            if j in self.frequencies:
+                values = random.choice(self.frequencies[j], count)
+            else:
+                values = self.ranges[j].drawn(thetas, quantiles[:, k], random)
+            if j in given:  # a start from the user tells the size of a parameter better than the data can
+                factors = np.exp(random.normal(size=count) * random.random(count))
+                values = np.where(near_given, self._origin[j] * factors, values)
+            thetas[:, j] = np.where(kept[:, k], theta[j], values)
         if hessian is not None and np.isfinite(hessian).all():
             few = int(CURVATURE_SHARE * count)
-            drawn[:few] = theta[block] + self._curvature_moves(hessian[np.ix_(block, block)], few)
+            thetas[:few, block] = theta[block] + self._curvature_moves(hessian[np.ix_(block, block)], few)
+        if len(block) <= LARGEST_BLOCK:
+            self._move_to_misfits(thetas[count - int(MISFIT_SHARE * count) :], theta, block)
         bounds = self._density.bounds
-        inside = (bounds.lower[block] < drawn) & (drawn < bounds.upper[block])
-        thetas[:, block] = np.where(inside, drawn, theta[block])
-        return thetas
+        return np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, theta)
 
-    def _values(self, position: int, current: float, count: int) -> np.ndarray:
-        if position in self.frequencies:
-            return self._random.choice(self.frequencies[position], count)
-        return self._ranges[position].drawn(current, count, self._random)
+    def _move_to_misfits(self, thetas: np.ndarray, theta: np.ndarray, block: list[int]) -> None:
+        """Put a block's places on rows that fit badly at `theta`. Coordinates in several columns share a row."""
+        sites = {j: self.ranges[j].places[0] for j in self.ranges.in_order(block) if self.ranges[j].places}
+        if not sites or not len(thetas):
+            return
+        lead = next(iter(sites.values()))
+        if not lead.stage.is_last:
+            return
+        values = lead.stage.function.values(self.ranges.with_latents(theta))[lead.stage.chosen[lead.rows]]
+        misfits = np.cumsum(np.nan_to_num(np.median(values) - values).clip(0))
+        if not 0 < misfits[-1] < np.inf:
+            return
+        rows = lead.rows[np.searchsorted(misfits, misfits[-1] * self._random.random(len(thetas)))]
+        for j, site in sites.items():
+            same_rows = site.stage is lead.stage and np.array_equal(site.rows, lead.rows)
+            same_column = np.array_equal(site.in_order[0], lead.in_order[0])
+            if site is lead or (same_rows and not same_column and not site.meeting.partner.varies):
+                thetas[:, j] = site.places(thetas, rows)
 
     def _curvature_moves(self, hessian: np.ndarray, count: int) -> np.ndarray:
         sizes = np.sqrt(np.abs(hessian.diagonal()))
@@ -298,18 +330,23 @@ class Survey:
             return self._solve(solver, thetas)
 
         for j in sorted(set(scanned) - self.frequencies.keys()):
-            extent = self._ranges[j]
+            extent = self.ranges[j]
             # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
-            if extent.is_place and (self._density.is_nonsmooth or not is_batched(self._density)):
-                points = along(j, extent.grid(theta[j], self._effort.grid))
+            if extent.places and (self._density.is_nonsmooth or not is_batched(self._density)):
+                points = along(j, extent.grid(theta, self._effort.grid))
                 yield j, points
                 if self._density.is_nonsmooth:  # each gap may have a maximum, and the best gaps are neighbours
                     yield j, points.select(np.argsort(-points.values)[:BEST_GAPS])
-            elif extent.is_length and len(scanned) <= LARGEST_BLOCK and self._effort is not VALUES_ONLY:
-                values = along(j, extent.grid(theta[j], LENGTHS_SCANNED)).values[:-1]
+            elif (
+                extent.lengths
+                and not extent.places
+                and len(scanned) <= LARGEST_BLOCK
+                and self._effort is not VALUES_ONLY
+            ):
+                values = along(j, extent.grid(theta, LENGTHS_SCANNED)).values[:-1]
                 rises = np.diff(values)
                 if np.sum((rises[:-1] > 1) & (rises[1:] < -1)) >= ROUGH_SCAN:
-                    yield j, along(j, extent.harmonics(theta[j], 8 * self._effort.grid))
+                    yield j, along(j, extent.harmonics(theta, 8 * self._effort.grid))
 
 
 def _unit_columns(size: int, positions: np.ndarray) -> np.ndarray:
@@ -320,7 +357,23 @@ def _joined(sets: list[Points]) -> Points:
     return Points(np.concatenate([x.thetas for x in sets]), np.concatenate([x.values for x in sets]))
 
 
+def _highest_first(points: Points) -> Points:
+    order = np.argsort(-points.values)
+    return points.select(order[points.values[order] > -np.inf])
+
+
 def _best_of_each_part(points: Points, lead: int, parts: int) -> np.ndarray:
     """The position of the highest point in each of so many stretches of the parameter at `lead`."""
     order = np.argsort(points.thetas[:, lead], kind="stable")
     return np.array([part[points.values[part].argmax()] for part in np.array_split(order, min(parts, len(order)))])
+
+
+def _even_points(count: int, width: int, random: np.random.Generator) -> np.ndarray:
+    """Points (count, width) that fill the unit cube more evenly than chance: multiples of irrational steps, modulo 1."""
+    ratio = 2.0
+    for _ in range(20):  # the root of x ** (width + 1) = x + 1, which for one column is the golden ratio
+        ratio = (1 + ratio) ** (1 / (width + 1))
+    steps = ratio ** -np.arange(1.0, width + 1) if width <= LARGEST_BLOCK else None
+    if steps is None:
+        return random.random((count, width))
+    return (random.random(width) + np.arange(count)[:, None] * steps) % 1
