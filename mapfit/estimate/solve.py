@@ -25,7 +25,7 @@ from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
 from mapfit.starts.policy import subsample_of
 from mapfit.starts.stand_in import from_a_stand_in
-from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_the_data
+from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_a_survey, from_the_data
 from mapfit.starts.subsample import from_a_subsample
 from mapfit.target import Target
 
@@ -96,6 +96,7 @@ def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
         from_a_stand_in,
         from_solved_coefficients,
         from_a_periodogram,
+        from_a_survey,
         from_a_subsample,
         from_cholesky_factors,
         from_secant_steps,

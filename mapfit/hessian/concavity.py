@@ -136,7 +136,7 @@ class _Pairs:
 def _moves(predictors: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Fixed random numbers, each (m, 2, PAIRS): multiples of a size, factors, and whole numbers that choose the size.
 
-    That is the predictor's own, one from the row's data, or 1.
+    That is the predictor's own, one from the data, or 1.
     Some moves are zero, so that a narrow feature at the model's own values is met too.
     """
     random = np.random.default_rng(0)
@@ -282,12 +282,18 @@ class _RowSample:
                 values = part.times(tape.values[part.source])
                 centre += values if part.shared else values[self._chosen]
         multiples, factors, choices = _moves(len(centres))
-        of_data = np.abs(self._data)[choices // 4 % len(self._data), np.arange(PAIRS)] if self._data else 1.0
-        sizes = np.where(choices % 4 < 2, np.abs(centres), np.where(choices % 4 == 2, of_data, 1.0))
+        of_data: np.ndarray | float = 1.0
+        if self._data:
+            data = np.array(self._data, float)
+            data = np.abs(np.concatenate([data, data - data[:, ::-1]]))  # a distance between rows has no origin
+            of_data = data[choices // 10 % len(data), np.arange(PAIRS)]
+        sizes = np.where(choices % 5 < 2, np.abs(centres), np.where(choices % 5 < 4, of_data, 1.0))
         positive = np.where((multiples != 0) & (sizes > 0), sizes * factors, centres)
         # A predictor at zero has no size, and must still move: an amplitude that stays there hides its curve.
         signed = centres + multiples * np.where(sizes > 0, sizes, 1.0)
-        ends = np.where(self._is_positive[:, None, None], positive, signed)
+        # A positive one may be a place with a far origin, which no factor keeps among the data.
+        by_factor = self._is_positive[:, None, None] & ((signed <= 0) | (choices // 5 % 2 == 0))
+        ends = np.where(by_factor, positive, signed)
         held = np.arange(len(ends))[:, None] != np.arange(AXIAL_PAIRS) % max(len(ends), 1)
         np.copyto(ends[:, 1, -AXIAL_PAIRS:], ends[:, 0, -AXIAL_PAIRS:], where=held)
         return centres, ends

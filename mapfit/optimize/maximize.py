@@ -37,7 +37,9 @@ def maximize(
     end = globalized_newton(objective, start, steps, NEWTON_TOLERANCE, log, _CovarianceConverged())
     if end.status == "out_of_iterations" and limited:
         return failure(objective, end)
-    best = check_second_order(objective, end, log)
+    # To judge the end of a run that is still wandering is dear, and needless if another start does better.
+    waits = steps < iterations and end.status == "out_of_iterations" and not objective.is_nonsmooth()
+    best = failure(objective, end) if waits else check_second_order(objective, end, log)
     if restarts is not None:
         best = Multistart(objective, start, best, restarts, log, gap).run()
     if best.status == "not_converged" and steps < iterations:

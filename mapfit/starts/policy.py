@@ -5,12 +5,12 @@ those probed. Any other is surveyed.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
 from mapfit.hessian.transforms import ModelTransform
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import SAME_POINT, Restarts
@@ -61,10 +61,11 @@ class Search:
     @cached_property
     def shape(self) -> Shape:
         """What is shown about the density."""
-        objective = self.finder.objective
-        shape = shape_of(objective, objective.transform.backward(self.finder.amid_the_data))
-        # Far from the data a curve is flat, which hides the scales.
-        return shape if shape.concave else replace(shape_of(objective, self.ranges.theta), concave=False)
+        finder = self.finder
+        # Far from the data a curve is flat, and would pass for concave.
+        if any(group.usage.kind in (*CURVE_USAGES, "other") for group in finder.guesses.groups):
+            return shape_of(finder.objective, self.ranges.theta)
+        return shape_of(finder.objective, finder.objective.transform.backward(finder.usable))
 
     @cached_property
     def ranges(self) -> Ranges:

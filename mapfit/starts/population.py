@@ -15,7 +15,7 @@ from mapfit.hessian.protocols import LogDensity
 BATCH_ELEMENTS = 16_384
 # A batch has dense designs, which cost more than they save beyond this many parameters.
 WIDEST_BATCH = 40
-# A step that would cross a bound goes this share of the way to it.
+# A step goes at most this share of the way to a bound.
 TO_THE_BOUND = 0.9
 # Added to curvatures that have been scaled to about 1: always, and after a step that has failed.
 LEAST_DAMPING = 1e-10
@@ -23,6 +23,9 @@ DAMPING_AFTER_FAILURE = 0.3
 DAMPING_FACTOR = 5.0
 # A point whose Newton decrement is below this has arrived.
 ARRIVED = 1e-4
+# A row under a spike gains log(10) as its scale goes nine tenths of the way to zero. So many such steps show one.
+SPIKE_GAIN = 2.0
+SPIKE_STEPS = 3
 
 
 def is_batched(density: LogDensity) -> bool:
@@ -64,35 +67,43 @@ class Population:
         return Points(thetas, self._evaluate(thetas, 0)[0])
 
     def climbed(self, thetas: np.ndarray, steps: int) -> Points:
-        """The points after at most so many steps each, of Levenberg and Marquardt's damped Newton method."""
+        """The points after at most so many steps each, of Levenberg and Marquardt's damped Newton method.
+
+        One that is still collapsing onto a bound after several has no value: it is on a spike, and not at a maximum.
+        """
         if not self._basis.size or not steps:
             return self.valued(thetas)
         thetas = thetas.copy()
         values, gradients, hessians = self._evaluate(thetas, 2)
         damping = np.full(len(thetas), LEAST_DAMPING)
         active = np.flatnonzero(values > -np.inf)
+        collapses = np.zeros(len(thetas), int)
         for left in reversed(range(steps)):
             moves, decrements = _damped_steps(gradients[active], hessians[active], damping[active])
             going = decrements > ARRIVED
             active = active[going]
             if not len(active):
                 break
-            trials = self._within_bounds(thetas[active], moves[going] @ self._basis.T)
+            trials, cut = self._within_bounds(thetas[active], moves[going] @ self._basis.T)
             reached = self._evaluate(trials, 2 if left else 0)
             better = reached[0] > values[active]
+            collapses[active[better]] = ((collapses[active] + 1) * (cut & (reached[0] > values[active] + SPIKE_GAIN)))[
+                better
+            ]
             for kept, new in zip((thetas, values, gradients, hessians), (trials, *reached), strict=False):
                 kept[active[better]] = new[better]
             raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
             damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
-        return Points(thetas, values)
+        return Points(thetas, np.where(collapses < SPIKE_STEPS, values, -np.inf))
 
-    def _within_bounds(self, thetas: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    def _within_bounds(self, thetas: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points that are reached, and a mask of those that a bound cut short."""
         bounds = self._density.bounds
         room = np.abs(np.where(moves < 0, bounds.lower, bounds.upper) - thetas)
-        shares = np.where(np.abs(moves) > room, TO_THE_BOUND * room / np.abs(moves), 1.0)
+        shares = np.fmin(TO_THE_BOUND * room / np.abs(moves), 1.0)
         if self._coupled.any():
             shares[:, self._coupled] = shares[:, self._coupled].min(axis=1, keepdims=True)
-        return thetas + shares * moves
+        return thetas + shares * moves, (shares < 1).any(axis=1)
 
     def _evaluate(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
         """The values (m,), and at order 2 the gradients (m, k) and the Hessians (m, k, k) along the basis."""

@@ -30,6 +30,8 @@ OUTSIDE_SHARE = 0.08
 PER_CYCLE = 6
 # A curve that repeats itself also does so at any multiple of its period.
 HARMONICS = np.array([1 / 5, 1 / 3, 1 / 2, 2, 3, 5])
+# One that jumps has no gradient to find its period by, so these multiples close in on the present one.
+NEAR_ONE = np.exp(np.outer([-1, 1], np.geomspace(1e-5, 0.1, 60))).ravel()
 # A parameter that meets the data in more sites than this, as in many terms, is scanned by the first.
 MOST_SITES = 3
 # The golden ratio's multiples spread evenly, so that no two components of a mixture are put in one place.
@@ -134,9 +136,8 @@ class Range:
         cycles = np.arange(1, min(count, PER_CYCLE * len(site.distinct) // 2) + 1) / PER_CYCLE
         values = site.at_lengths(theta[None], (np.ptp(site.distinct) or 1.0) / cycles)[0]
         current = theta[self.position]
-        return self._inside(
-            np.concatenate([values, current + np.log(HARMONICS) if self.logged else current * HARMONICS])
-        )
+        factors = np.concatenate([HARMONICS, NEAR_ONE])
+        return self._inside(np.concatenate([values, current + np.log(factors) if self.logged else current * factors]))
 
     def _sources(self, current: float, random: np.random.Generator) -> Iterator[tuple[float, Source]]:
         """The ways to draw a value, each with its share."""
@@ -167,18 +168,17 @@ class Range:
 
         value = abs(np.exp(current) if self.logged else current) or 1.0
         spread = self.response.spread
-        unknown = [sized(size / UNKNOWN_FACTOR, size * UNKNOWN_FACTOR) for size in (1.0, value, spread)]
-        if self.usage.kind == "argument" and (self.lengths or not self.places):
+        near_one, near_value, near_spread = (sized(x / UNKNOWN_FACTOR, x * UNKNOWN_FACTOR) for x in (1, value, spread))
+        if not self.sites:
+            yield (0.1 if self.is_amplitude else 0.45), near_one
+            yield (0.6 if self.is_amplitude else 0.15), near_spread
+            yield from ((0.15, near_value), (0.2, responses))
+        elif self.usage.kind == "argument" and self.lengths:
             # A distribution's own parameter may be a mean or a scale, however its density is written.
             is_location = self.response.values[0] <= value <= self.response.values[-1]
             yield (0.7 if is_location else 0.15), responses
             yield (0.2 if is_location else 0.65), sized(*(spread * share for share in SHARES_OF_SPREAD), signed=False)
-            yield from zip((0.1, 0.1), unknown, strict=False)
-        elif not self.sites:
-            yield from zip(
-                (0.1, 0.1, 0.7) if self.usage.kind == "amplitude" else (0.35, 0.35, 0.1), unknown, strict=True
-            )
-            yield 0.15, responses
+            yield from ((0.1, near_one), (0.1, near_value))
 
     def _among(self, site: Site, thetas: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
         """Places at these quantiles of the data. Where the other parameters move those, each is exactly on a row."""
@@ -232,7 +232,8 @@ class Ranges:
         start = self._transform.backward(finder.amid_the_data)
         self._joint, self._point = self._density.given_latents(np.full(len(start), np.nan))
         self._columns = np.flatnonzero(np.isnan(self._point))
-        self.theta = self._possible(start, self._measured(np.where(start == 0, 1.0, start)))
+        off_zero = 0.25 + np.arange(len(start)) * GOLDEN % 0.5  # a factor of zero hides the rest of its product
+        self.theta = self._possible(start, self._measured(np.where(start == 0, off_zero, start)))
 
     def __getitem__(self, position: int) -> Range:
         if position not in self._ranges:
@@ -286,7 +287,7 @@ class Ranges:
 
     def _possible(self, start: np.ndarray, typical: np.ndarray) -> np.ndarray:
         """`start` with as many of the typical values as leave the density finite."""
-        moved = [j for j, sites in self._sites.items() if sites and not self._transform.coupled[j]]
+        moved = [j for j in self._groups if typical[j] != start[j] and not self._transform.coupled[j]]
         variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
         parts = [np.intersect1d(columns, moved) for columns in variables]
         theta = start

@@ -23,6 +23,8 @@ MOST_COLUMNS = 12
 LONGEST_LENGTH = 3.0
 # Data with a single value resolve nothing, so lengths are within this factor of it.
 UNRESOLVED_FACTOR = 10.0
+# Values that differ by less than this share are one but for rounding, like equal distances on a grid.
+SAME_VALUE = 1e-11
 
 
 class StageRows:
@@ -162,8 +164,10 @@ class Site:
 
     @cached_property
     def lengths(self) -> tuple[float, float]:
-        """The shortest distance that the partner resolves and the longest that it tells from infinity, in yardsticks."""
-        if self.meeting.is_amplitude and 0 < self.balance < np.inf:
+        """The shortest distance that the partner resolves, and the longest short of infinity, in yardsticks."""
+        yardstick = self.meeting.yardstick or ONE
+        is_slope = yardstick.rows and not yardstick.varies
+        if (is_slope or self.meeting.is_amplitude) and 0 < self.balance < np.inf:
             return self.balance / UNRESOLVED_FACTOR, self.balance * UNRESOLVED_FACTOR
         ratios = self._partner / self._yardstick
         shortest, longest = _resolved(np.unique(ratios[np.isfinite(ratios)]))
@@ -189,10 +193,13 @@ class Site:
 
 
 def _resolved(distinct: np.ndarray) -> tuple[float, float]:
+    """The least distance that these sorted values resolve, and the greatest that they tell from infinity."""
+    gaps = np.diff(distinct)
+    gaps = np.sort(gaps[gaps > SAME_VALUE * np.abs(distinct[1:])])
     sizes = np.sort(np.abs(distinct[distinct != 0]))
-    if len(sizes) < 2:
-        size = float(sizes.sum()) or 1.0
+    if len(sizes) < 2 or not len(gaps):
+        size = float(sizes.max(initial=0.0)) or 1.0
         return size / UNRESOLVED_FACTOR, size * UNRESOLVED_FACTOR
     # The least size may be a distance from a place that happens to lie beside a row.
-    shortest = min(np.sort(np.diff(distinct))[(len(distinct) - 1) // 2], sizes[1])
+    shortest = min(gaps[len(gaps) // 2], sizes[1])
     return float(shortest), LONGEST_LENGTH * float(max(distinct[-1] - distinct[0], sizes[len(sizes) // 2]))

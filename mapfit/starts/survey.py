@@ -21,6 +21,8 @@ from mapfit.starts.shape import free_parameters
 
 # A term that is shaped by more parameters than this is scanned in its parts.
 LARGEST_BLOCK = 3
+# The roots of x ** (d + 1) = x + 1. Multiples of their inverse powers spread evenly in d dimensions, modulo 1.
+EVEN_RATIOS = (1.618033988749895, 1.324717957244746, 1.220744084605760)
 # A survey from afar is repeated for each block, up to this many times.
 MOST_PURSUITS = 4
 # A scan across the data's range has this many times the points of another, since its maxima are the narrowest.
@@ -38,6 +40,8 @@ BEST_GAPS = 6
 # A scan of lengths that has this many local maxima is of a period, and is repeated in steps of frequency.
 ROUGH_SCAN = 5
 LENGTHS_SCANNED = 48
+# A parameter that has left its range, where it has no gradient to return by, is tried at this many values in it.
+RETURNS = 10
 # The parameters of a simplex or the like are drawn from this many points, since each costs a call of their transform.
 COUPLED_DRAWS = 24
 # Their coordinates are logarithms or the like, so that a move of this size makes one element dominate.
@@ -56,6 +60,9 @@ class Effort:
 
 BATCHED = Effort(drawn=512, grid=256, climbed=32, steps=9)
 ONE_BY_ONE = Effort(drawn=48, grid=48, climbed=4, steps=4)
+# With no more elements than this in a stage, a point costs little, and a few rows seldom leave only one maximum.
+SHORT_STAGE = 200
+SHORT_ONE_BY_ONE = Effort(drawn=192, grid=64, climbed=8, steps=5)
 # Where the Hessian is differenced or large, climbing is left to the optimiser's own trials.
 VALUES_ONLY = Effort(drawn=32, grid=32, climbed=2, steps=0)
 # A batch is cut to this many points times rows times parameters, which take some tens of milliseconds, but no further
@@ -119,7 +126,7 @@ class Survey:
         return not all(self.ranges[j].covers(theta) for j in np.flatnonzero(scanned).tolist())
 
     def from_afar(self) -> Points:
-        """As `around`, from the origin and then from each best point in turn: a sum of curves gains a term each time."""
+        """As `around`, from the origin and then from each best point: a sum of curves gains a term each time."""
         points = self.around(self.origin)
         for _ in range(min(len(self._blocks), MOST_PURSUITS) - 1 if self._effort is not VALUES_ONLY else 0):
             x = self._transform.forward(points.thetas[0]) if len(points.values) else np.array(np.nan)
@@ -140,7 +147,11 @@ class Survey:
     def _effort(self) -> Effort:
         if not is_batched(self._density):
             cheap = not self._density.differenced_hessian and self._transform.size <= ONE_BY_ONE.drawn // 4
-            return ONE_BY_ONE if cheap else VALUES_ONLY
+            terms = self._density.as_terms
+            if not cheap or terms is None:
+                return ONE_BY_ONE if cheap else VALUES_ONLY
+            longest = max(stage.size for term in terms.terms for stage in term.function.program)
+            return ONE_BY_ONE if longest > SHORT_STAGE or self._density.is_opaque else SHORT_ONE_BY_ONE
         affordable = BUDGET / (BATCHED.drawn * self._density.longest_term * self._transform.size)
         share = min(max(affordable, LEAST_SHARE), 1.0)
         return Effort(
@@ -242,6 +253,7 @@ class Survey:
             others = self._free & ~self.scales
             others[block] = False
             thetas[2::3, others] = self._origin[others]
+            thetas[1::3, tangled] = self._origin[tangled]  # a term with no weight is not felt, wherever it is put
             yield block, thetas
         # The present point's other values suit its own shape only, so half of these have the first start's.
         fresh = self._redrawn(theta, everything, count, hessian)
@@ -284,11 +296,21 @@ class Survey:
             thetas[:, j] = np.where(kept[:, k], theta[j], values)
         if hessian is not None and np.isfinite(hessian).all():
             few = int(CURVATURE_SHARE * count)
-            thetas[:few, block] = theta[block] + self._curvature_moves(hessian[np.ix_(block, block)], few)
+            # One term may be doing the work of two, so half of these move from another of the same form.
+            twin = self._twin(block)
+            for rows, source in ((slice(0, few // 2), block), (slice(few // 2, few), twin)):
+                moves = self._curvature_moves(hessian[np.ix_(source, source)], rows.stop - rows.start)
+                thetas[rows, block] = theta[source] + moves
         if len(block) <= LARGEST_BLOCK:
             self._move_to_misfits(thetas[count - int(MISFIT_SHARE * count) :], theta, block)
         bounds = self._density.bounds
         return np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, theta)
+
+    def _twin(self, block: list[int]) -> list[int]:
+        """Another block, at random, whose parameters play the same parts; or the block itself if there is none."""
+        parts = [bool(self.ranges[j].places) for j in block]
+        twins = [x for x in self._blocks if x != block and [bool(self.ranges[j].places) for j in x] == parts]
+        return twins[self._random.integers(len(twins))] if twins else block
 
     def _move_to_misfits(self, thetas: np.ndarray, theta: np.ndarray, block: list[int]) -> None:
         """Put a block's places on rows that fit badly at `theta`. Coordinates in several columns share a row."""
@@ -343,10 +365,14 @@ class Survey:
                 and len(scanned) <= LARGEST_BLOCK
                 and self._effort is not VALUES_ONLY
             ):
-                values = along(j, extent.grid(theta, LENGTHS_SCANNED)).values[:-1]
-                rises = np.diff(values)
+                points = along(j, extent.grid(theta, LENGTHS_SCANNED))
+                rises = np.diff(points.values[:-1])
                 if np.sum((rises[:-1] > 1) & (rises[1:] < -1)) >= ROUGH_SCAN:
                     yield j, along(j, extent.harmonics(theta, 8 * self._effort.grid))
+                elif not extent.covers(theta):
+                    yield j, points
+            elif not extent.covers(theta):
+                yield j, along(j, extent.grid(theta, RETURNS))
 
 
 def _unit_columns(size: int, positions: np.ndarray) -> np.ndarray:
@@ -369,11 +395,8 @@ def _best_of_each_part(points: Points, lead: int, parts: int) -> np.ndarray:
 
 
 def _even_points(count: int, width: int, random: np.random.Generator) -> np.ndarray:
-    """Points (count, width) that fill the unit cube more evenly than chance: multiples of irrational steps, modulo 1."""
-    ratio = 2.0
-    for _ in range(20):  # the root of x ** (width + 1) = x + 1, which for one column is the golden ratio
-        ratio = (1 + ratio) ** (1 / (width + 1))
-    steps = ratio ** -np.arange(1.0, width + 1) if width <= LARGEST_BLOCK else None
-    if steps is None:
+    """Points (count, width) in the unit cube. With few columns they fill it more evenly than chance would."""
+    if width > LARGEST_BLOCK:
         return random.random((count, width))
+    steps = EVEN_RATIOS[width - 1] ** -np.arange(1.0, width + 1)
     return (random.random(width) + np.arange(count)[:, None] * steps) % 1
