@@ -46,5 +46,5 @@ class LimitedRestarts(Restarts):
             objective.most_hessians = min(objective.most_hessians, objective.hessians + further)
         return self.restarts.starts(best)
 
-    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
-        return self.restarts.is_relabelling(x, other)
+    def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
+        return self.restarts.row_difference(x, other)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, SAME_MAXIMUM, SAME_ROUGH_SUPREMUM
 from mapfit.optimize import varpro
+from mapfit.optimize.distinct import SAME_ROW, Peak, is_apart
 from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.newton import Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, has_lost_its_digits, rounding_noise
@@ -28,8 +29,6 @@ TRIAL_ITERATIONS = 60
 # A trial is given up when its last few steps gained less than this share of what it lacks to be a competitor.
 RECENT_STEPS = 5
 HOPELESS = 0.02
-# Points closer than a tenth of a standard error are one maximum.
-SAME_POINT = 1e-2
 # A trial is in a known maximum's basin when Newton's step leaves this share of its squared distance from it.
 CAPTURED = 0.05
 
@@ -47,8 +46,8 @@ class Restarts(Protocol):
     def starts(self, best: Solution) -> Iterable[np.ndarray]:
         """A round of starts that may lead to another maximum than the best so far. There are none if it is sure."""
 
-    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
-        """Whether two maxima are the same solution under other names, and so not competitors."""
+    def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
+        """The most that a row's log-likelihood differs between two points. Under a relabelling none does."""
 
 
 def _distance(step: np.ndarray, known: Solution) -> float:
@@ -56,9 +55,13 @@ def _distance(step: np.ndarray, known: Solution) -> float:
     return abs(float(step @ known.hessian @ step))
 
 
-def _apart(x: np.ndarray, known: Solution) -> bool:
-    """Whether some coordinate differs. A joint distance would overstate a move along a narrow ridge that bends."""
-    return bool(((x - known.x) ** 2 > SAME_POINT * (known.cov_factor**2).sum(axis=1)).any())
+def _peak(solution: Solution) -> Peak:
+    return Peak(solution.x, solution.value, solution.cov_factor)
+
+
+def _step_left(solution: Solution) -> float:
+    """How far rounding has left a solution from its maximum, in standard errors."""
+    return float(np.linalg.norm(solution.gradient @ solution.cov_factor))
 
 
 @dataclass
@@ -187,8 +190,9 @@ class Multistart:
             return not has_lost_its_digits(self.objective, end.x, end.at)
         if best.status == "not_converged":
             return peak and self._ties(end.value)
-        new = all(_apart(end.x, known) for known in self.known)
-        return peak and new and best.regular and end.value > best.value - self.gap
+        if not (peak and best.regular and end.value > best.value - self.gap):
+            return False
+        return all(is_apart(self.objective, end.x, end.value, _peak(known)) for known in self.known)
 
     def _beats(self, found: Solution) -> bool:
         # A mixture's likelihood is always unbounded somewhere; its answer is the best regular maximum.
@@ -207,12 +211,11 @@ class Multistart:
 
     def _other_maxima(self) -> tuple[tuple[np.ndarray, float], ...]:
         """Each distinct local maximum that was met but the best, with its value, highest first."""
-        met = [(found.x, found.value, found.hessian) for found in self.known]
-        met += [(end.x, end.value, end.at.hessian) for end in self.peaks]
+        met = [*map(_peak, self.known), *(Peak(end.x, end.value, end.model.cov_factor) for end in self.peaks)]
         distinct = [(self.best.x, self.best.value)]
-        for x, value, hessian in sorted(met, key=lambda maximum: -maximum[1]):
-            if all(abs((x - other) @ hessian @ (x - other)) > SAME_POINT for other, _ in distinct):
-                distinct.append((x, value))
+        for peak in sorted(met, key=lambda peak: -peak.value):
+            if all(is_apart(self.objective, x, value, peak) for x, value in distinct):
+                distinct.append((peak.x, peak.value))
         return tuple(distinct[1:])
 
     def _competitors(self) -> tuple[tuple[np.ndarray, float], ...]:
@@ -220,6 +223,15 @@ class Multistart:
         # With much rounding, a relabelling would look like a competitor.
         if not best.regular or best.noise > SAME_ROUGH_SUPREMUM:
             return ()
-        near = [other for other in self.known if other.value > best.value - self.gap and _apart(other.x, best)]
-        near.sort(key=lambda other: -other.value)
-        return tuple((other.x, other.value) for other in near if not self.restarts.is_relabelling(other.x, best.x))
+        near = sorted((x for x in self.known if x.value > best.value - self.gap), key=lambda x: -x.value)
+        return tuple((other.x, other.value) for other in near if self._is_another_fit(other))
+
+    def _is_another_fit(self, other: Solution) -> bool:
+        """Whether a maximum is neither the best nor a relabelling of it.
+
+        A step of one standard error changes the rows' log densities by a vector of about unit length.
+        """
+        if not is_apart(self.objective, other.x, other.value, _peak(self.best)):
+            return False
+        unreached = _step_left(other) + _step_left(self.best)
+        return self.restarts.row_difference(other.x, self.best.x) > SAME_ROW + 2 * unreached

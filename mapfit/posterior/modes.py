@@ -19,6 +19,7 @@ from mapfit.graph.rewrite import operations_under
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Kind
 from mapfit.numerics.tolerances import REPLICATE_TOLERANCE, SAME_ROUGH_SUPREMUM
+from mapfit.optimize.distinct import SAME_ROW, Peak, is_apart
 from mapfit.optimize.newton import trust_region
 from mapfit.posterior.whitening import (
     STEPS_TO_THE_MODE,
@@ -43,12 +44,8 @@ PROMISING = 25.0
 FAR_ENDS = (2.0, 4.0, 6.0, 8.0)
 # Exchanges are tried along axes no longer than this. A longer one holds levels, and not components.
 MOST_COMPONENTS = 6
-# A valley between two points is looked for at these shares of the way, since either peak may be narrow.
-VALLEY_SHARES = (0.5, 0.25, 0.75, 0.1, 0.9, 0.01, 0.99)
 # Coordinates that differ by less than this share of a standard deviation are equal.
 SAME_COORDINATE = 0.05
-# Two modes at which no row's log-likelihood differs by this much are one fit.
-SAME_FIT = 1e-2
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +54,11 @@ class Mode:
 
     shape: Preconditioner
     height: float
+
+    @property
+    def peak(self) -> Peak:
+        """The mode as the optimiser knows one."""
+        return Peak(self.shape.centre, self.height, self.shape.cov_factor)
 
     @property
     def log_volume(self) -> float:
@@ -156,7 +158,7 @@ class _Finder:
     def is_promising(self, x: np.ndarray, mode: Mode) -> bool:
         """Whether an image of a mode is nearly as high, and beyond a valley."""
         height = self.posterior.value(x)
-        return height > mode.height - PROMISING and self._is_apart(x, height, mode)
+        return height > mode.height - PROMISING and is_apart(self.posterior, x, height, mode.peak)
 
     def climb(self, x: np.ndarray) -> None:
         """Go uphill from `x`, and keep the mode that is reached if it is new."""
@@ -167,18 +169,13 @@ class _Finder:
         is_corner = end.status in ("stationary", "stalled") and self.density.is_nonsmooth()
         if not (is_smooth_peak or is_corner):
             return
-        if not all(self._is_apart(end.x, end.value, mode) for mode in self.modes):
+        if not all(is_apart(self.posterior, end.x, end.value, mode.peak) for mode in self.modes):
             return
         if self._is_relabelling(end.x, end.value):
             return
         dense = is_smooth_peak and hessian_agrees(self.posterior, end.x, end.model.cov_factor)
         cov_factor = end.model.cov_factor if dense else diagonal_cov_factor(self.posterior, end.x)
         self.modes.append(Mode(Preconditioner(self.transform, end.x, cov_factor, dense), end.value))
-
-    def _is_apart(self, x: np.ndarray, height: float, mode: Mode) -> bool:
-        """Whether the straight way from `x` to a mode dips below both."""
-        floor = min(height, mode.height) - SAME_ROUGH_SUPREMUM
-        return any(self.posterior.value(x + share * (mode.shape.centre - x)) < floor for share in VALLEY_SHARES)
 
     def _is_relabelling(self, x: np.ndarray, height: float) -> bool:
         """Whether `x` is a known mode under other names, so that a mixture of the two would only hide what each says.
@@ -197,7 +194,7 @@ class _Finder:
             return "none"
         centre = trust_region(self.posterior, mode.shape.centre, STEPS_TO_THE_MODE, REPLICATE_TOLERANCE).x
         here, there = (self.target.density.likelihood.by_element(self.transform.backward(at)) for at in (x, centre))
-        if np.abs(here - there).max() > SAME_FIT:
+        if np.abs(here - there).max() > SAME_ROW:
             return "none"
         near = SAME_COORDINATE * np.linalg.norm(mode.shape.cov_factor, axis=1)
         if np.count_nonzero(np.abs(x - centre) > near) > 1:

@@ -12,8 +12,9 @@ import numpy as np
 
 from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
 from mapfit.hessian.transforms import ModelTransform
+from mapfit.optimize.distinct import SAME_POINT
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.multistart import SAME_POINT, Restarts
+from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import StartFinder
 from mapfit.starts.pooled import pooled_density
@@ -36,8 +37,6 @@ FAR_BELOW = 25.0
 SAME_VALUE = 1e-3
 # A point within this squared distance of the best maximum, in its standard errors, belongs to it if it is smooth.
 SAME_BASIN = 1.0
-# Two maxima at which no row's log-likelihood differs by this much are one fit under two labellings.
-SAME_ROW = 1e-2
 
 
 def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
@@ -107,11 +106,11 @@ class SearchPolicy(Restarts):
                 yield from self._without_effects()
         yield from self._surveyed(best)
 
-    def is_relabelling(self, x: np.ndarray, other: np.ndarray) -> bool:
+    def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         likelihood = self.objective.density.likelihood
         here = likelihood.by_element(self.objective.transform.backward(x))
         there = likelihood.by_element(self.objective.transform.backward(other))
-        return bool(np.abs(here - there).max() < SAME_ROW)
+        return float(np.abs(here - there).max())
 
     @cached_property
     def _survey(self) -> Survey:

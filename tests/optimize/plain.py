@@ -44,8 +44,8 @@ class Listed:
     def __init__(self, *points):
         self.points = points
 
-    def is_relabelling(self, x, other):
-        return False
+    def row_difference(self, x, other):
+        return np.inf
 
     def starts(self, best):
         return [np.array(point, float) for point in self.points]
