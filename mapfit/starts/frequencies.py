@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from pytensor.scalar import ScalarOp
@@ -26,7 +26,7 @@ from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
 from mapfit.starts.first import NUDGE, StartFinder
-from mapfit.starts.periodogram import PEAKS, peaks
+from mapfit.starts.periodogram import PEAKS, peaks, plane_peaks
 from mapfit.starts.policy import Search, subsample_of
 from mapfit.starts.strategy import Start, StartContext
 from mapfit.target import Target
@@ -125,7 +125,11 @@ def _scan(
         if best is not None:
             bases.append(best.x)
         for base in bases:
-            for start, far in _at_peaks(objective, wave, base):
+            starts = _at_peaks(objective, wave, base)
+            pair = [other.position for other in waves if other.angle.expression is wave.angle.expression]
+            if pair[1:] == [wave.position] and turn < len(waves):
+                starts = chain(starts, _at_plane_peaks(objective, wave, pair, base))
+            for start, far in starts:
                 end = fitted(start)
                 if not far:
                     tried.append(start)
@@ -202,6 +206,40 @@ def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iter
                     value = optimize.brentq(excess, low, high, (cycles,), xtol=1e-300, rtol=1e-9, disp=False)
                     yield _placed(objective, np.where(axis, value, theta), wave.position, x), bool(far)
                     break
+
+
+def _at_plane_peaks(
+    objective: TransformedDensity, wave: _Wave, pair: list[int], x: np.ndarray
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """As `_at_peaks`, for the `pair` of parameters that share the wave's angle. Neither shows a peak by itself."""
+    theta = objective.transform.backward(x)
+    bounds = objective.density.bounds
+    basis = np.eye(len(theta))[:, pair]
+    times = wave.angle.jacobian(theta, basis)
+    scores = wave.score.values(theta)
+    if not (np.isfinite(times.sum(axis=1) + scores).all() and np.ptp(times, axis=0).all()):
+        return
+
+    def moved(values: np.ndarray) -> np.ndarray:
+        return theta + basis @ (values - theta[pair])
+
+    def misses(values: np.ndarray, angles: np.ndarray) -> np.ndarray:
+        differences = wave.angle.values(moved(values)) - angles
+        return differences - differences.mean()
+
+    def slopes(values: np.ndarray, _: np.ndarray) -> np.ndarray:
+        jacobian = wave.angle.jacobian(moved(values), basis)
+        return jacobian - jacobian.mean(axis=0)
+
+    limits = bounds.lower[pair], bounds.upper[pair]
+    for angles in plane_peaks(times, scores):
+        for signed in (angles, -angles):
+            found = optimize.least_squares(
+                misses, theta[pair], slopes, limits, x_scale="jac", xtol=None, args=(signed,)
+            )
+            if np.ptp(found.fun) < np.pi / 2:
+                yield _placed(objective, moved(found.x), wave.position, x), False
+                break
 
 
 def _swings(spans: np.ndarray) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from mapfit.hessian.blocks import FEWEST_BLOCKS, in_blocks, largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.numerics.tolerances import SAME_MAXIMUM
+from mapfit.optimize.distinct import SAME_ROW
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.newton import NewtonRun, trust_region
 from mapfit.optimize.secant import SecantObjective
@@ -80,5 +81,5 @@ def _has_rivals(
 ) -> bool:
     """Whether another maximum of the stand-in, other than a relabelling, may be near the best in the true density."""
     policy = first.policy(stand_in)
-    others = [x for x, _ in found.other_maxima if policy and not policy.is_relabelling(x, found.x)]
+    others = [x for x, _ in found.other_maxima if policy and policy.row_difference(x, found.x) > SAME_ROW]
     return any(context.objective.value(x) > end.value - FAR_BELOW for x in others)
