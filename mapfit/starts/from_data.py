@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
 from mapfit.model.usage import Usage, usages
 
 # Quantiles and a rough regression need no more rows than this.
@@ -93,6 +93,11 @@ class Guesses:
                     Group(mine, found[parameter.name], unbounded and not logged, parameter.elementwise, scale)
                 )
         return groups
+
+    @cached_property
+    def has_curves(self) -> bool:
+        """Whether some variable is more than a coefficient of a linear predictor or an argument of a distribution."""
+        return any(group.usage.kind in (*CURVE_USAGES, "other") for group in self.groups)
 
     @cached_property
     def scales(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ModelTransform
 from mapfit.optimize.distinct import SAME_POINT
 from mapfit.optimize.maximize import maximize
@@ -62,7 +62,7 @@ class Search:
         """What is shown about the density."""
         finder = self.finder
         # Far from the data a curve is flat, and would pass for concave.
-        if any(group.usage.kind in (*CURVE_USAGES, "other") for group in finder.guesses.groups):
+        if finder.guesses.has_curves:
             return shape_of(finder.objective, self.ranges.theta)
         return shape_of(finder.objective, finder.objective.transform.backward(finder.usable))
 

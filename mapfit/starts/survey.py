@@ -97,7 +97,9 @@ class Survey:
     def around(self, x: np.ndarray) -> Points:
         """The ends of short climbs from the best points of each scan through `x`, highest first."""
         theta = self._transform.backward(x)
-        solver = self._population(theta, _unit_columns(len(theta), np.flatnonzero(self._solved)))
+        # A curve cannot be judged with the amplitude of another. Without curves, the climbs are soon enough.
+        solved = np.flatnonzero(self._solved & self.finder.guesses.has_curves)
+        solver = self._population(theta, _unit_columns(len(theta), solved))
         scans = [(block[0], self._solve(solver, thetas)) for block, thetas in self._draws(x, theta)]
         scans += self._grids(solver, theta)
         if not scans:
@@ -343,7 +345,7 @@ class Survey:
     def _grids(self, solver: Population, theta: np.ndarray) -> Iterator[tuple[int, Points]]:
         """Each place in every gap of its data, and each length that proves to be a period at every frequency."""
         scanned = np.flatnonzero(self._nonlinear & ~self._tangled).tolist()
-        if len(scanned) > 2 * LARGEST_BLOCK:
+        if len(scanned) > 2 * LARGEST_BLOCK or not (self.finder.guesses.has_curves or self._density.is_nonsmooth):
             return
 
         def along(j: int, values: np.ndarray) -> Points:
