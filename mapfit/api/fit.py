@@ -280,7 +280,7 @@ def find_hessian(
     if np.isnan(theta).any():
         raise ModelError(f"The point has no value for {listing(problem.layout.names(np.isnan(theta)))}.")
     target = reaching_estimate(target, theta)
-    if not np.isfinite(target.density.evaluate(theta, 0).value):
+    if not np.isfinite(target.density.evaluate(theta, 1).value):
         raise ModelError("The log density is not finite at this point, so it has no Hessian there.")
     target.density.distrust_wrong_rules(theta)
     transform, x = target.transform_at(target.transform.forward(theta))

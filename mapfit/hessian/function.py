@@ -13,7 +13,8 @@ from pymc.ode import DifferentialEquation
 from pytensor.scan.op import Scan
 from scipy import sparse
 
-from mapfit.graph.expression.node import Node, walk
+from mapfit.graph.expression.algebra import factors_of
+from mapfit.graph.expression.node import Node, Sign, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
@@ -41,6 +42,8 @@ from mapfit.optimize.objective import Evaluation
 
 # An operation with no rule is differenced in its own inputs, which loses fewer digits, up to so many a parameter.
 INPUTS_PER_PARAMETER = 4
+# A singularity that is still there when each parameter moves by this share of its size is in the formula, and no pole.
+NEARBY = 1e-3
 # BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
 UNTHREADED_MATRIX = SMALL_MATRIX / 10
 
@@ -64,6 +67,7 @@ class Function(TwiceDifferentiable):
         *earlier, last = program
         assert isinstance(last, RowStage)
         self.program = program
+        self._met_a_singularity = False  # whether some finite value has had no derivatives
         self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
         self.last = Rows(last)
         self.size = last.size
@@ -124,7 +128,10 @@ class Function(TwiceDifferentiable):
                     self._backpropagate(tape, order)
             return Evaluation(float(value), tape.adjoint(0) if order else None, tape.hessian)
 
-        return retry_keeping_zeros(compute, _is_settled)
+        total = retry_keeping_zeros(compute, _is_settled)
+        if order and math.isfinite(total.value) and not total.finite:
+            self._met_a_singularity = True
+        return total
 
     # Derivatives in the predictors, for a large set of parameters of which each element reads few
 
@@ -267,9 +274,14 @@ class Function(TwiceDifferentiable):
         function is taken for a log density, whose curvature gives such lengths. Some rules are finite and wrong, as at
         repeated eigenvalues. The function is then differenced from here on, and the result is True.
         """
+        random = np.random.default_rng(0)
+        if self._met_a_singularity or any(_radicands(x.expression) for x in self.program if isinstance(x, RowStage)):
+            nearby = NEARBY * random.uniform(0.5, 1, len(theta)) * np.where(theta, np.abs(theta), 1.0)
+            if self._is_singular(theta, nearby) and self._is_singular(theta + nearby, nearby):
+                self._difference_whole()
+                return True
         if not self.has_unchecked_rules:
             return False
-        random = np.random.default_rng(0)
         if basis is None:
             columns = self.columns()
             weights = None
@@ -297,6 +309,35 @@ class Function(TwiceDifferentiable):
         self._difference_whole()
         return True
 
+    def _is_singular(self, theta: np.ndarray, move: np.ndarray) -> bool:
+        """Whether the chain rule fails on a root or a logarithm of zero, although the function is smooth along `move`.
+
+        So it does on ``sqrt(x.max() - x)`` in the top row, where an infinite derivative meets two that cancel.
+        """
+        if not (self._met_a_singularity or self._has_root_of_zero(theta)):
+            return False
+        weights = np.random.default_rng(0).uniform(0.5, 1, self.size)
+        value, gradient, hessian = self.total(theta, 2, move[:, None], weights)
+
+        def line(t: float) -> np.ndarray:
+            return np.array([self.total(theta + t * move, 0, None, weights).value])
+
+        if not np.isfinite([value, *line(-1), *line(1)]).all():
+            return False
+        claimed = float(gradient @ move), hessian.item()
+        if not np.isfinite(claimed).all():
+            return True
+        return self._has_root_of_zero(theta) and disagree_with_differences(line, *claimed)
+
+    def _has_root_of_zero(self, theta: np.ndarray) -> bool:
+        """Whether some row takes the root of a number that is zero but for rounding."""
+        for stage in self.program:
+            for radicand in _radicands(stage.expression) if isinstance(stage, RowStage) else ():
+                sizes = np.abs(Function(with_expression(self.program, stage, radicand)).values(theta))
+                if (sizes <= RELATIVE_ROUNDING * np.nanmax(sizes, initial=0.0)).any():
+                    return True
+        return False
+
     def _difference_whole(self) -> None:
         """From here on, take every derivative by differences in the parameters."""
         exact = copy(self)
@@ -307,6 +348,14 @@ class Function(TwiceDifferentiable):
 @lru_cache(maxsize=512)
 def _has_unchecked_rules(expression: Node) -> bool:
     return any(map(has_unchecked_rule, walk([expression])))
+
+
+@lru_cache(maxsize=512)
+def _radicands(expression: Node) -> tuple[Node, ...]:
+    """What is raised to a fractional power, and could cancel to zero."""
+    factors = (factor for x in walk([expression]) if x.op == "mul" for factor in factors_of(x))
+    bases = [base for base, power in factors if not power.is_integer() and base.varies and base.op != "input"]
+    return tuple(base for base in dict.fromkeys(bases) if base.sign != Sign.POSITIVE)
 
 
 def _has_no_nan(values: np.ndarray) -> bool:

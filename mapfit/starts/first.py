@@ -94,6 +94,8 @@ class StartFinder:
                 found = self.guessed(x, movable)
             if found is not None:
                 return found
+        # The density may have a value everywhere, and rules that give it no derivatives.
+        self.objective.density.distrust_wrong_rules(self.objective.transform.backward(x + NUDGE))
         return self._random_search(x)
 
     @cached_property

@@ -1,8 +1,15 @@
 """A few dozen of the graphs that `random_graphs` grows."""
 
+import pytest
+
 from tests.hessian.random_graphs import compare
 
 
 def test_random_graphs_agree_with_pymc():
     outcomes = [compare(seed) for seed in range(36)]
     assert outcomes.count("all") >= 30
+
+
+@pytest.mark.parametrize("seed", [10068, 30142, 50055, 100188, 200636, 201328])
+def test_a_root_or_a_logarithm_of_what_cancels_to_zero(seed):
+    assert compare(seed) == "all"
