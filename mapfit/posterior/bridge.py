@@ -16,7 +16,7 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 from mapfit.graph.backends.routines import Routine
-from mapfit.posterior.nuts import chain_diagnostic
+from mapfit.posterior.mixing import ess_of_mean
 
 # The first third of each chain fits g. Using the same draws for the estimate would bias it.
 FITTING_SHARE = 1 / 3
@@ -64,6 +64,6 @@ def bridge(log_density: Routine, draws: np.ndarray, random: np.random.Generator)
     log_z = optimize.brentq(imbalance, finite.min() - margin, finite.max() + margin)
     by_g = special.expit(at_g - log_z)
     by_q = special.expit(log_z - at_q)
-    effective = chain_diagnostic("ess", by_q.reshape(chains, -1, 1), method="mean")[0]
+    effective = ess_of_mean(by_q.reshape(chains, -1))
     variance = by_g.var() / by_g.mean() ** 2 / len(by_g) + by_q.var() / by_q.mean() ** 2 / effective
     return LogIntegral(log_z, math.sqrt(variance))

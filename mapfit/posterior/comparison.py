@@ -15,7 +15,7 @@ from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import critical_value
 from mapfit.numerics.special import NORMAL_IQR
 from mapfit.posterior.draws import posterior_table, quantity_draws
-from mapfit.posterior.nuts import chain_diagnostic
+from mapfit.posterior.mixing import quantile_errors
 from mapfit.posterior.sample import PosteriorDraws, with_priors
 from mapfit.predict.tangent_model import rstar_table
 
@@ -94,8 +94,7 @@ def limit_errors(draws: np.ndarray, alpha: float) -> np.ndarray:
     same quartiles: sqrt(q (1 - q) / N) over the density at the quantile q.
     """
     shares = (alpha / 2, 1 - alpha / 2)
-    relative = np.column_stack([chain_diagnostic("mcse", draws, method="quantile", prob=share) for share in shares])
-    estimated = relative * np.ptp(draws, (0, 1))[:, None]
+    estimated = np.column_stack([quantile_errors(draws, share) for share in shares])
     first, third = np.quantile(draws, [0.25, 0.75], axis=(0, 1))
     density = np.exp(-(critical_value(alpha) ** 2) / 2) / np.sqrt(2 * np.pi)
     floor = np.sqrt(shares[0] * shares[1] / draws[..., 0].size) / density * (third - first) / NORMAL_IQR

@@ -4,13 +4,14 @@ Each adds its exact log Jacobian, so a poor choice costs time and never accuracy
 was given where it has nothing to offer.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
+from scipy import integrate, special
 
 from mapfit.hessian.transforms import EXTREME
-from mapfit.posterior.whitening import Whitened
+from mapfit.posterior.hinges import N_HINGES, designs, hinges, increasing_curve
+from mapfit.posterior.whitening import MUCH_WORSE, Unbent, Whitened
 
 type Reparameterisation = Callable[[Whitened], Whitened]
 
@@ -21,16 +22,15 @@ SMALLEST_GAUGE = 1e-8
 # Below this g, the derivative of log(tanh(g) / g) cancels, and the first term of its series is exact to 8 digits.
 SERIES_GAUGE = 1e-4
 
-# The hyperbola is close to straight beyond this many standard deviations. From 1.5 to 2.5 did equally well.
-HYPERBOLA_WIDTH = 1.5
-# Its two sides are matched to the posterior's this many standard deviations out.
-MATCHED_AT = 2.5
-# The distance that matches is found to about 1% by this many bisections of its logarithm.
-DISTANCE_BISECTIONS = 8
-# The steep side is compressed at most 20-fold.
-MOST_SKEW = 0.95
-# With less skew than this along every axis, the longer steps do not pay for the map's arithmetic.
-LEAST_SKEW = 0.2
+# The density along an axis is taken at these distances to either side, and is interpolated at so many points a gap.
+DISTANCES = np.sinh(np.linspace(0, 4, 25))
+REFINEMENT = 8
+# Its quantiles are matched to a normal's at these scores.
+SCORES = np.linspace(-3, 3, 25)
+# The steep side is compressed at most 10-fold.
+LEAST_SLOPE = 0.1
+# If no curve is this many times as steep in one place as in another, the longer steps do not pay for the arithmetic.
+LEAST_SKEW = 1.5
 # The axes are found from this many pairs of opposite points, which tell only about a dozen axes apart.
 PAIRS = 96
 MOST_SKEWED_AXES = 12
@@ -76,62 +76,71 @@ def remove_faces(posterior: Whitened) -> Whitened:
 
 
 def remove_skew(posterior: Whitened) -> Whitened:
-    """Make the posterior more nearly symmetric, by a hyperbola along each of a few orthogonal axes:
-
-        z = u + skew * (hypot(u, HYPERBOLA_WIDTH) - HYPERBOLA_WIDTH)
+    """Make the posterior nearly normal along each of a few orthogonal axes, by a curve z = g(u) of `hinges` on each.
 
     A skewed posterior has a steep side, which limits the step size, and a long one, which short steps cross slowly.
-    The derivative is between ``1 - skew`` and ``1 + skew``, so the map is one to one, and a tail keeps its kind.
+    g takes a normal's quantiles to those of the density along the axis. Its slope is positive, so it is one to one.
     """
     axes = _skewed_axes(posterior)
-    ahead, behind = _matching_distances(posterior, axes), _matching_distances(posterior, -axes)
-    rise = math.hypot(MATCHED_AT, HYPERBOLA_WIDTH) - HYPERBOLA_WIDTH
-    skew = (ahead - behind) / (ahead + behind) * MATCHED_AT / rise
-    if np.abs(skew).max(initial=0.0) < LEAST_SKEW:
+    curves = np.array([increasing_curve(SCORES, _quantiles(posterior, axis), LEAST_SLOPE) for axis in axes])
+    slopes = curves.reshape(-1, N_HINGES) @ designs(SCORES)[1].T
+    skewed = slopes.max(axis=1) > LEAST_SKEW * slopes.min(axis=1)
+    if not skewed.any():
         return posterior
-    return _with_hyperbolas(posterior, axes, np.clip(skew, -MOST_SKEW, MOST_SKEW))
+    mapped = _with_curves(posterior, axes[skewed], curves[skewed])
+    # The density along a line may say little about that beside it.
+    return posterior if mapped.non_normality > MUCH_WORSE * posterior.non_normality else mapped
 
 
 def _skewed_axes(posterior: Whitened) -> np.ndarray:
-    """Orthonormal rows: the principal axes of the even part of the gradient, which a normal does not have."""
-    points = np.random.default_rng(0).normal(scale=PAIR_SCALE, size=(PAIRS, posterior.size))
+    """Orthonormal rows: the principal axes of the even part of the gradient, which a normal does not have.
+
+    Random effects are held at their modes. They are too many to search, and it is their scales that are skewed.
+    """
+    size = posterior.size - posterior.n_effects
+    beside_effects = ((0, 0), (0, posterior.n_effects))
+    points = np.pad(np.random.default_rng(0).normal(scale=PAIR_SCALE, size=(PAIRS, size)), beside_effects)
     values, gradients = posterior.log_density.at_rows(np.vstack([points, -points]))
-    even = gradients[:PAIRS] + gradients[PAIRS:]
+    even = gradients[:PAIRS, :size] + gradients[PAIRS:, :size]
     even = even[np.isfinite(values[:PAIRS] + values[PAIRS:] + even.sum(axis=1))]
-    if len(even) <= MOST_SKEWED_AXES:
+    if len(even) <= MOST_SKEWED_AXES or not size:
         return np.zeros((0, posterior.size))
-    return np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_SKEWED_AXES]
+    return np.pad(np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_SKEWED_AXES], beside_effects)
 
 
-def _matching_distances(posterior: Whitened, directions: np.ndarray) -> np.ndarray:
-    """How far out along each row the density has fallen as much as a normal's has at `MATCHED_AT`."""
-    level = posterior.log_density(np.zeros(posterior.size))[0] - MATCHED_AT**2 / 2
-    distances = np.full(len(directions), MATCHED_AT)
-    for halving in range(DISTANCE_BISECTIONS):
-        values, _ = posterior.log_density.at_rows(distances[:, None] * directions)
-        distances *= 4 ** (np.where(values > level, 1, -1) / 2**halving)
-    return distances
+def _quantiles(posterior: Whitened, axis: np.ndarray) -> np.ndarray:
+    """Those of the density along an axis, at `SCORES`. It is not let rise again, as it would towards another mode."""
+    sides = []
+    for sign in (-1, 1):
+        values, _ = posterior.log_density.at_rows(sign * DISTANCES[:, None] * axis)
+        values = np.maximum(np.nan_to_num(values - values[0], nan=-np.inf), -EXTREME)
+        top = values[: 1 + np.argmin(np.append(np.diff(values), -1) > 0)]
+        sides.append(np.append(top[:-1], np.minimum.accumulate(values[len(top) - 1 :])))
+    places = np.append(-DISTANCES[:0:-1], DISTANCES)
+    fine = np.interp(np.arange(0, len(places) - 1, 1 / REFINEMENT), np.arange(len(places)), places)
+    density = special.softmax(np.interp(fine, places, np.append(sides[0][:0:-1], sides[1])))
+    below = integrate.cumulative_trapezoid(density, fine, initial=0)
+    return np.interp(special.ndtr(SCORES) * below[-1], below, fine)
 
 
-def _with_hyperbolas(posterior: Whitened, axes: np.ndarray, skew: np.ndarray) -> Whitened:
-    """The map of `remove_skew`, for orthonormal `axes` (k, size) and their `skew` (k,)."""
+def _with_curves(posterior: Whitened, axes: np.ndarray, curves: np.ndarray) -> Whitened:
+    """The map of `remove_skew`, for orthonormal `axes` (k, size) and the coefficients of their `curves`."""
     inner = posterior.log_density
-    skewed_axes = axes * skew[:, None]
-    sharpness = skew * HYPERBOLA_WIDTH**2
+    by_axis = np.hstack([np.diag(coefficients) for coefficients in curves.T])
 
     def mapped(u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         along = axes @ u
-        radius = np.sqrt(along * along + HYPERBOLA_WIDTH**2)
-        return u + (radius - HYPERBOLA_WIDTH) @ skewed_axes, along, radius
+        value, slope, bend = (by_axis @ x for x in hinges(along))
+        return u + (value - along) @ axes, slope, bend
 
     def backward(u: np.ndarray) -> np.ndarray:
         return posterior.backward(mapped(u)[0])
 
     def log_density(u: np.ndarray) -> tuple[float, np.ndarray]:
-        z, along, radius = mapped(u)
+        z, slope, bend = mapped(u)
         value, gradient = inner(z)
-        stretched = radius + skew * along  # the derivative along each axis is stretched / radius
-        by_axis = (along * (skewed_axes @ gradient) + sharpness / (radius * stretched)) / radius
-        return value + np.log(stretched / radius).sum(), gradient + by_axis @ axes
+        return value + np.log(slope).sum(), gradient + ((slope - 1) * (axes @ gradient) + bend / slope) @ axes
 
-    return Whitened(posterior.size, log_density, backward, posterior.constrained)
+    return Whitened(
+        posterior.size, log_density, backward, posterior.constrained, unbent=Unbent(posterior, lambda u: mapped(u)[0])
+    )

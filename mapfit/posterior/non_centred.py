@@ -9,57 +9,33 @@ where log p, log w and the offset are taken to be linear in the other coordinate
 factor of the effects' Hessian. That is the non-centred form where data are weak and the centred one where they are
 strong, however the model was declared. It is an exact change of variables, so a poor guess costs only time.
 
+Effects that depend on one another keep a mean that is linear in z, and it is R that follows z (`conditional_noise`).
+
 Below there are n other coordinates and q effects. The lines are fitted at the 2n + 1 stencil points 0, +I and -I of z.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from scipy import sparse
 
 from mapfit.errors import ModelError, listing
-from mapfit.graph.backends.recording import substituted, times
-from mapfit.graph.backends.routines import compiled, in_python
+from mapfit.graph.backends.routines import Routine
 from mapfit.hessian.function import Function
 from mapfit.hessian.recorded import linearised
 from mapfit.marginal.density import MarginalDensity
-from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.marginal.integrands import Integrand
 from mapfit.marginal.structures import integrand_of
-from mapfit.numerics.sparse_cholesky import RANK_OF_A_SUM
-from mapfit.posterior.whitening import Preconditioner, Whitened, native_density
+from mapfit.posterior.conditional_noise import Affine, Noise, constant_noise, following_noise, without_inherited
+from mapfit.posterior.whitening import MUCH_WORSE, Preconditioner, Whitened, native_density
 from mapfit.target import Target
 
 # A precision below this share of the other one is rounding, and so is how it changes.
 NEGLIGIBLE = 1e-8
-# A funnel's neck lies further out than non-normality is measured, so shrinkage is given up only if this much worse.
-MUCH_WORSE = 4.0
-
-
-class _Operator(NamedTuple):
-    """The products of the matrix R (q, q), and of its transpose, with a vector."""
-
-    matvec: Callable[[np.ndarray], np.ndarray]
-    rmatvec: Callable[[np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True)
-class _Affine:
-    """``intercept + jacobian @ z``, with shapes (q,) and (q, n)."""
-
-    intercept: np.ndarray
-    jacobian: np.ndarray
-
-    @staticmethod
-    def through(values: np.ndarray) -> "_Affine":
-        """By central differences, from the values (2n + 1, q) at the stencil. One that is not finite gives zero."""
-        ahead, behind = np.split(values[1:], 2)
-        return _Affine(values[0], np.nan_to_num((ahead - behind).T / 2, posinf=0.0, neginf=0.0))
-
-    def at(self, z: np.ndarray) -> np.ndarray:
-        return self.intercept + self.jacobian @ z
+# Below this non-normality there is nothing to gain from another map.
+GOOD_ENOUGH = 1.0
 
 
 @dataclass(frozen=True)
@@ -70,8 +46,8 @@ class _Shrinkage:
     derivative of that scale's logarithm in z, and is zero for other effects.
     """
 
-    log_prior: _Affine
-    log_data: _Affine
+    log_prior: Affine
+    log_data: Affine
     log_scale_jacobian: np.ndarray
 
     def at(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -121,70 +97,25 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
             "sample in them. Remove them from the model, or fix their scale at a small value and not at zero."
         )
     points = np.array([np.full(len(middle.point), np.nan) if mode is None else mode.point for mode in modes])
-    noise = _conditional_cov_factor(middle)
-    linear = _joint_posterior(density, preconditioner, (), None, _Affine.through(points[:, effects]), noise)
+    joint_density = native_density(density.marginal.joint, middle.point)
 
     centres = _prior_centres(density)
     centre_values = np.array([_centre_values(centres, point, len(effects)) for point in points])
     nesting = _nesting(centres, middle.point, effects)
     shrinkage = _shrinkage(preconditioner, *_precisions(density, centres, nesting, points, centre_values))
     mean_factors = np.array([shrinkage.at(z)[2] for z in stencil])
-    offset = _Affine.through((points[:, effects] - centre_values) / mean_factors)
+    offset = Affine.through((points[:, effects] - centre_values) / mean_factors)
+    noise = constant_noise(middle.factor)
     if nesting.nnz:
-        noise = _without_inherited(noise, nesting)
-    shrinking = _joint_posterior(density, preconditioner, centres, shrinkage, offset, noise)
+        noise = without_inherited(noise, nesting)
+    shrinking = _joint_posterior(density, preconditioner, joint_density, centres, shrinkage, offset, noise)
+    if shrinking.non_normality < GOOD_ENOUGH:
+        return shrinking
     # Effects that depend on one another, as a random walk's do, do not shrink one by one.
+    noise = following_noise([mode and mode.factor for mode in modes])
+    mean = Affine.through(points[:, effects])
+    linear = _joint_posterior(density, preconditioner, joint_density, (), None, mean, noise)
     return linear if shrinking.non_normality > MUCH_WORSE * linear.non_normality else shrinking
-
-
-def _conditional_cov_factor(mode: Mode) -> _Operator:
-    """R = inv(A) G, so that R R' is the inverse of the effects' precision A = G G'."""
-    factor = mode.factor
-    pattern = factor.pattern
-    if pattern.independent:
-        spread = factor.pivots**-0.5
-        return _Operator(lambda e: spread * e, lambda gradient: spread * gradient)
-    lower = factor.root
-    upper = sparse.csr_array(lower.T)
-    if not pattern.n_sums:
-        # G = L D^(1/2) in the factor's order, so R = inv(L') D^(-1/2) there.
-        spread = factor.pivots[pattern.order] ** -0.5
-        below = sparse.tril(lower[pattern.order] * spread, -1)
-        return _routines(
-            compiled,
-            lambda e: substituted(below.T, spread * e, lower=False)[pattern.place],
-            lambda gradient: spread * substituted(below, gradient[pattern.order], lower=True),
-            pattern.size,
-        )
-    # R'AR = G' inv(A) G is then the identity but for a few directions, which are found and rescaled.
-    probes = np.random.default_rng(0).normal(size=(pattern.size, RANK_OF_A_SUM * pattern.n_sums))
-    span = np.linalg.qr(upper @ factor.solve(lower @ probes) - probes).Q
-    variances, rotation = np.linalg.eigh(span.T @ (upper @ factor.solve(lower @ span)))
-    span = span @ rotation
-    correction = span * (variances**-0.5 - 1)
-
-    def rescaled(e: np.ndarray) -> np.ndarray:
-        return e + correction @ (e @ span)
-
-    return _routines(
-        in_python,
-        lambda e: factor.solve(lower @ rescaled(e)),
-        lambda g: rescaled(upper @ factor.solve(g)),
-        pattern.size,
-    )
-
-
-def _routines(make: Callable, matvec: Callable, rmatvec: Callable, size: int) -> _Operator:
-    forward = make(lambda e: (matvec(e),), size, [(size,)])
-    reverse = make(lambda gradient: (rmatvec(gradient),), size, [(size,)])
-    return _Operator(lambda e: forward(e)[0], lambda gradient: reverse(gradient)[0])
-
-
-def _without_inherited(noise: _Operator, nesting: sparse.csr_array) -> _Operator:
-    """(I - nesting) R. The part of an effect's noise that follows those it is centred on comes through its centre."""
-    own = sparse.csr_array(sparse.eye_array(nesting.shape[0]) - nesting)
-    transposed = own.T
-    return _Operator(lambda e: times(own, noise.matvec(e)), lambda g: noise.rmatvec(times(transposed, g)))
 
 
 def _prior_centres(density: MarginalDensity) -> tuple[_PriorCentre, ...]:
@@ -268,20 +199,21 @@ def _shrinkage(preconditioner: Preconditioner, prior: np.ndarray, data: np.ndarr
     return _Shrinkage(log_prior, log_data, log_scale_by_x @ preconditioner.cov_factor)
 
 
-def _log_share(shares: np.ndarray) -> _Affine:
-    line = _Affine.through(np.log(np.where(shares > NEGLIGIBLE, shares, np.nan)))
+def _log_share(shares: np.ndarray) -> Affine:
+    line = Affine.through(np.log(np.where(shares > NEGLIGIBLE, shares, np.nan)))
     return replace(line, intercept=np.nan_to_num(line.intercept, nan=np.log(NEGLIGIBLE)))
 
 
 def _joint_posterior(
     density: MarginalDensity,
     preconditioner: Preconditioner,
+    joint_density: Routine,
     centres: tuple[_PriorCentre, ...],
     shrinkage: _Shrinkage | None,
-    offset: _Affine,
-    noise: _Operator,
+    offset: Affine,
+    noise: Noise,
 ) -> Whitened:
-    """The map of the module's docstring. With no `centres` and no `shrinkage` it is ``offset(z) + R @ e``.
+    """The map of the module's docstring. With no `centres` and no `shrinkage` it is ``offset(z) + noise(z, e)``.
 
     Its Jacobian is triangular, so it adds the sum of the log spreads to the log density.
     """
@@ -290,14 +222,12 @@ def _joint_posterior(
     effects = marginal.integrand.effects
     others = marginal.others
     length = len(effects) + len(others)
-    matvec, rmatvec = noise
     moving = [centre for centre in centres if centre.function.involves(np.ones(length, bool))]
     constant = tuple(centre for centre in centres if centre not in moving)
     constant_values = _centre_values(constant, np.zeros(length), len(effects))
     # Only a parameter that is fixed can lie on a bound, where `joined` moves it inside.
     middle = preconditioner.backward(np.zeros(size))
     nudge = marginal.joined(middle)[others] - middle
-    joint_density = native_density(marginal.joint, marginal.mode(middle).point)
     prior_density = native_density(density.priors, middle)
 
     def joint_point(theta: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, list[Callable]]:
@@ -323,7 +253,8 @@ def _joint_posterior(
         theta, log_volume, through_transform = preconditioner.linearised(z)
         prior_share, spread, mean_factor = factors_at(z)
         mean = mean_factor * offset.at(z)
-        scatter = spread * matvec(both[size:])
+        standard, noise_log_jac, through_noise = noise(z, both[size:])
+        scatter = spread * standard
         point, pullbacks = joint_point(theta, mean + scatter)
         value, gradient = joint_density(point)
         prior_value, prior_gradient = prior_density(theta)
@@ -331,17 +262,18 @@ def _joint_posterior(
         for centre, pullback in zip(moving[::-1], pullbacks[::-1], strict=True):
             gradient += pullback(gradient[centre.columns])
         by_effect = gradient[effects]
-        by_z = through_transform(prior_gradient + gradient[others]) + (by_effect * mean_factor) @ offset.jacobian
+        by_z, by_e = through_noise(by_effect * spread)
+        by_z += through_transform(prior_gradient + gradient[others]) + (by_effect * mean_factor) @ offset.jacobian
         if shrinkage:
             value += np.log(spread).sum()
             by_z += shrinkage.vjp(prior_share, by_effect * scatter + 1, by_effect * mean)
-        return value + prior_value + log_volume, np.concatenate([by_z, rmatvec(by_effect * spread)])
+        return value + prior_value + log_volume + noise_log_jac, np.concatenate([by_z, by_e])
 
     def backward(both: np.ndarray) -> np.ndarray:
         z = both[:size]
         theta = preconditioner.backward(z)
         _, spread, mean_factor = factors_at(z)
-        point, _ = joint_point(theta, mean_factor * offset.at(z) + spread * matvec(both[size:]))
+        point, _ = joint_point(theta, mean_factor * offset.at(z) + spread * noise(z, both[size:]).values)
         layout = density.problem.joint.layout
         result = np.empty(layout.size, like=both)
         for name, columns in density.problem.layout.columns.items():
@@ -350,4 +282,4 @@ def _joint_posterior(
             result[layout.columns[name].ravel()] = linearised(effect.function, point)[0]
         return result
 
-    return Whitened(size + len(effects), log_density, backward)
+    return Whitened(size + len(effects), log_density, backward, n_effects=len(effects))

@@ -12,13 +12,12 @@ import numpy as np
 from mapfit.compat.nutpie import run_nuts
 from mapfit.errors import ModelError, unknown_name
 from mapfit.graph.backends.routines import compiled
+from mapfit.posterior.mixing import Mixing, mixing_of
 from mapfit.posterior.whitening import Whitened
 
 # The limits of Vehtari et al. (2021), which PyMC and ArviZ use too.
 HIGH_RHAT = 1.01
 LOW_ESS = 400
-# ArviZ has no diagnostics for chains shorter than this.
-SHORTEST_CHAIN = 4
 # Over a standard deviation this force changes the energy by too little to cost any acceptance.
 FAINT_FORCE = 0.05
 # A first point outside the support is halved towards the centre. After this many halvings it is the centre.
@@ -76,6 +75,7 @@ class Chains:
     """
 
     theta: np.ndarray
+    points: np.ndarray  # the same draws in the sampler's coordinates
     statistics: dict[str, np.ndarray]
     constrained: np.ndarray
     tuning: Tuning
@@ -86,37 +86,19 @@ class Chains:
         return int((self.statistics["diverging"] & ~self.constrained).sum())
 
     @cached_property
+    def mixing(self) -> Mixing:
+        """The diagnostics of each parameter."""
+        return mixing_of(self.theta)
+
+    @property
     def rhat(self) -> np.ndarray:
         """The rank-normalised split R-hat of each parameter, (P,)."""
-        if len(self.theta) > 1:
-            return chain_diagnostic("rhat", self.theta)
-        # Splitting a lone chain in two still shows a drift.
-        half = self.theta.shape[1] // 2
-        return chain_diagnostic("rhat", self.theta[0, : 2 * half].reshape(2, half, -1))
+        return self.mixing.rhat
 
-    @cached_property
+    @property
     def ess(self) -> np.ndarray:
-        """The bulk effective sample size of each parameter, (P,)."""
-        return chain_diagnostic("ess", self.theta, method="bulk")
-
-
-def chain_diagnostic(name: str, draws: np.ndarray, **options: str | float) -> np.ndarray:
-    """ArviZ's diagnostic `name` for `draws` (chains, draws, m), in units of each quantity's range, (m,).
-
-    It is NaN for a constant, or with too few draws.
-    """
-    from arviz_stats.base import array_stats
-
-    result = np.full(draws.shape[-1], np.nan)
-    if draws.shape[1] < SHORTEST_CHAIN:
-        return result
-    usable = np.isfinite(draws).all((0, 1)) & (np.ptp(draws, (0, 1)) > 0)
-    if usable.any():
-        # ArviZ takes a range below 1e-15 for a constant, whatever the units.
-        scaled = (draws[..., usable] - draws[0, 0, usable]) / np.ptp(draws[..., usable], (0, 1))
-        with np.errstate(all="ignore"):
-            result[usable] = getattr(array_stats, name)(scaled, chain_axis=0, draw_axis=1, **options)
-    return result
+        """The effective sample size of each parameter's bulk, or of its tails if that is less, (P,)."""
+        return np.fmin(self.mixing.bulk, self.mixing.tail)
 
 
 @np.errstate(all="ignore")
@@ -174,4 +156,4 @@ def run_chains(
     # The density falls so steeply beside a constraint that a step which stops just short of one diverges too.
     for draw, (before, after) in raw.divergent_steps.items():
         constrained[draw] = not math.isfinite(exact(2 * after - before)[0])
-    return Chains(theta, raw.statistics, constrained, tuning)
+    return Chains(theta, raw.points, raw.statistics, constrained, tuning)

@@ -20,6 +20,7 @@ from mapfit.posterior.modes import MOST_MODES, lost_modes, modes_of
 from mapfit.posterior.non_centred import whiten_with_effects
 from mapfit.posterior.nuts import Chains, Settings, Tuning, run_chains
 from mapfit.posterior.propriety import drifted_to_infinity, propriety
+from mapfit.posterior.ridges import straightened
 from mapfit.posterior.superposition import superposed
 from mapfit.posterior.whitening import Preconditioner, Whitened, preconditioner_for, whiten
 from mapfit.target import Target, target_of
@@ -36,6 +37,11 @@ DEEP_TREES = 8
 FEW_DIVERGENCES = 0.002
 # Below this non-normality, brief tuning and long steps have not been seen to diverge.
 NEARLY_NORMAL = 0.7
+# Below this share of effective draws, the posterior is straightened and sampled again, up to so many times.
+SLOW_MIXING = 0.15
+MOST_RIDGES = 2
+# Fewer draws than this say too little of its shape.
+FEWEST_FOR_A_RIDGE = 1000
 # A run that only finds a centre and a covariance.
 WARM_UP_RUN = Settings(draws=200, chains=2)
 # Chains start within this many standard deviations of the centre, and further out if another mode is known.
@@ -81,7 +87,7 @@ def sample(
     """Draws from the posterior of the model of `fitted`, with every prior, or the finding that it is improper.
 
     The steps are: find the mode, check the tails, look for other modes, whiten, apply the optional maps, and run NUTS.
-    After divergences it is run once more with shorter steps.
+    After divergences it is run once more with shorter steps, and after slow mixing with the ridge straightened.
     """
     fitted.target.problem.refuse_sampling_weights("The posterior")
     began = time.perf_counter()
@@ -114,14 +120,25 @@ def sample(
         first = ORDINARY if all(each.shape.dense for each in kept) else UNKNOWN_CORRELATIONS
     else:
         posterior, first = prepared(target, mode, kept[0].shape, multimodal, warm_up)
-    spread = WIDE_SPREAD if multimodal else SPREAD
-    chains = run(posterior, settings, _as_asked(first, settings), spread)
+
+    def attempt(posterior: Whitened, spread: float) -> Chains:
+        chains = run(posterior, settings, _as_asked(first, settings), spread)
+        if settings.target_accept or not needs_shorter_steps(chains) or drifted_to_infinity(target.joint, chains.theta):
+            return chains
+        return run(posterior, settings, _as_asked(replace(CAREFUL, adaptation=first.adaptation), settings), spread)
+
+    chains = attempt(posterior, WIDE_SPREAD if multimodal else SPREAD)
     finding = drifted_to_infinity(target.joint, chains.theta)
     if finding:
         return finding
-    if settings.target_accept is None and needs_shorter_steps(chains):
-        careful = replace(CAREFUL, adaptation=first.adaptation)
-        chains = run(posterior, settings, _as_asked(careful, settings), spread)
+    for _ in range(MOST_RIDGES):
+        if not mixes_slowly(chains):
+            break
+        straight = along_its_ridge(posterior, chains)
+        again = attempt(straight, SPREAD)
+        if not is_better(again, chains):
+            break
+        posterior, chains = straight, again
     fixed = ~target.joint.free
     chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
     lost = lost_modes(target, modes, len(kept))
@@ -180,6 +197,30 @@ def _as_asked(tuning: Tuning, settings: Settings) -> Tuning:
     return replace(
         tuning, tune=settings.tune or tuning.tune, target_accept=settings.target_accept or tuning.target_accept
     )
+
+
+def mixes_slowly(chains: Chains) -> bool:
+    """Whether few of the draws are effective, though there are enough to learn the posterior's shape from."""
+    count = chains.constrained.size
+    return count >= FEWEST_FOR_A_RIDGE and bool((chains.ess < SLOW_MIXING * count).any())
+
+
+def is_better(new: Chains, old: Chains) -> bool:
+    """Whether a run has more effective draws than another, and not at the price of divergences."""
+    allowed = max(old.divergences, FEW_DIVERGENCES * old.constrained.size)
+    return bool(np.nanmin(new.ess) > np.nanmin(old.ess) and new.divergences <= allowed)
+
+
+def along_its_ridge(posterior: Whitened, chains: Chains) -> Whitened:
+    """The posterior, `straightened` by the draws of these chains."""
+    slowest = np.argsort(chains.ess)[: np.isfinite(chains.ess).sum()]
+    count = chains.constrained.size
+    points = chains.points.reshape(count, -1)
+    if posterior.unbent:  # a ridge follows some parameter, which is a straight line only there
+        points = replace(posterior, backward=posterior.unbent.to).parameters_at(points)
+        posterior = posterior.unbent.posterior
+    with one_blas_thread:
+        return straightened(posterior, points, chains.theta.reshape(count, -1)[:, slowest])
 
 
 def needs_shorter_steps(chains: Chains) -> bool:

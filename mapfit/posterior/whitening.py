@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,8 @@ MOST_AXES_CHECKED = 50
 MOST_DOUBLINGS = 60
 # This many points measure the non-normality to about a tenth, which is enough to choose a warm-up by.
 NORMALITY_PROBES = 40
+# A map is for tails and necks beyond those points, so it is given up only if it makes them this much less normal.
+MUCH_WORSE = 2.0
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Whitened:
     backward: Callable[[np.ndarray], np.ndarray]
     constrained: bool = False
     faces: np.ndarray | None = None
+    n_effects: int = 0  # the last coordinates, which stand for random effects
+    unbent: "Unbent | None" = None
 
     @cached_property
     def log_density(self) -> Routine:
@@ -92,6 +97,13 @@ class Whitened:
         points = np.random.default_rng(0).normal(size=(NORMALITY_PROBES, self.size))
         spread = float(np.std(self.log_density.at_rows(points)[0] + (points**2).sum(axis=1) / 2))
         return spread if math.isfinite(spread) else math.inf
+
+
+class Unbent(NamedTuple):
+    """The `posterior` before its skew was removed, and the map `to` its coordinates."""
+
+    posterior: Whitened
+    to: Callable[[np.ndarray], np.ndarray]
 
 
 class _LogJacobian(Objective):

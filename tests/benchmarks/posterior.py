@@ -1,8 +1,8 @@
 """The time for 1,000 effective draws: from the call to the result, over the smallest bulk ESS.
 
 Every contestant runs four chains of 1,000 draws with its own default tuning. A peer's best turn counts, so it has
-its compiled code in the cache. It is also given the estimate to start from, free of charge: from PyMC's jittered
-start a chain gets stuck on the logit and on the GEV.
+its compiled code in the cache. It is also given the estimate to start from, and a draw of any effects, free of charge:
+from PyMC's jittered start a chain gets stuck on the logit and on the GEV.
 """
 
 import logging
@@ -47,8 +47,36 @@ def mixed():
     return model
 
 
-def job(name, model, target):
-    """The answers are the posterior quartiles, in standard deviations of one more run."""
+def radon():
+    """Simulated like Gelman and Hill's 919 houses in 85 counties. It is non-centred, which suits the peer."""
+    random = np.random.default_rng(0)
+    shares = random.lognormal(0, 1, 85)
+    county = np.concatenate([np.arange(85), random.choice(85, 919 - 85, p=shares / shares.sum())])
+    floor = (random.random(919) < 0.17).astype(float)
+    y = random.normal(1.5, 0.33, 85)[county] + random.normal(-0.65, 0.3, 85)[county] * floor
+    with pm.Model() as model:
+        a = pm.Normal("mu_a", 0, 10) + pm.Exponential("sigma_a", 1) * pm.Normal("a", shape=85)
+        b = pm.Normal("mu_b", 0, 10) + pm.Exponential("sigma_b", 1) * pm.Normal("b", shape=85)
+        pm.Normal("y", a[county] + b[county] * floor, pm.Exponential("sigma", 1), observed=random.normal(y, 0.72))
+    return model
+
+
+def stochastic_volatility(days=500):
+    """PyMC's example. The scale of the walk's step is the slowest to mix."""
+    random = np.random.default_rng(0)
+    returns = np.exp(np.cumsum(random.normal(0, 0.1, days))) * random.standard_t(8, days)
+    with pm.Model() as model:
+        step = pm.Exponential("step", 10)
+        level = pm.GaussianRandomWalk("level", sigma=step, init_dist=pm.Normal.dist(0, 10), shape=days)
+        pm.StudentT("returns", nu=pm.Exponential("nu", 0.1), sigma=pm.math.exp(level), observed=returns)
+    return model
+
+
+def job(name, model, target, samplers=("nutpie", "pymc"), peer_ess=750):
+    """The answers are the posterior quartiles, in standard deviations of one more run.
+
+    They must agree to four Monte Carlo errors of a quartile at `peer_ess`, about the least that a peer reaches.
+    """
     names = [rv.name for rv in model.free_RVs]
 
     def matrix(idata):
@@ -65,7 +93,8 @@ def job(name, model, target):
     @cache
     def start():
         # nutpie refuses a start at which a gradient is exactly zero, as it may be at the maximum.
-        return {name: value * (1 + 1e-6) for name, value in mapfit.fit(model, progressbar=False).point.items()}
+        point = {name: value * (1 + 1e-6) for name, value in mapfit.fit(model, progressbar=False).point.items()}
+        return {name: x.values[0, -1] for name, x in ours().posterior.data_vars.items() if name in names} | point
 
     @cache
     def spread():
@@ -81,9 +110,9 @@ def job(name, model, target):
 
         return call
 
-    peers = {f"pm.sample, {sampler}": timed(peer(sampler)) for sampler in ("nutpie", "pymc")}
-    # A quartile's Monte Carlo error is 0.05 standard deviations at an ESS of 750.
-    return Job(f"1,000 effective draws, {name}", timed(ours), peers, rtol=0, atol=0.2, target=target, memory=False)
+    peers = {f"pm.sample, {sampler}": timed(peer(sampler)) for sampler in samplers}
+    atol = 4 * 1.36 / np.sqrt(peer_ess)
+    return Job(f"1,000 effective draws, {name}", timed(ours), peers, rtol=0, atol=atol, target=target, memory=False)
 
 
 def jobs():
@@ -94,3 +123,5 @@ def jobs():
     yield job("GEV", gev(), 2)
     yield job("zero-inflated Poisson", zero_inflated(), 2)
     yield job("Poisson with 200 random effects", mixed(), None)
+    yield job("radon, 85 intercepts and slopes", radon(), 2, ["nutpie"], peer_ess=500)
+    yield job("stochastic volatility, 500 days", stochastic_volatility(), 2, ["nutpie"], peer_ess=50)

@@ -99,5 +99,5 @@ def jobs():
     yield garch(5000)
     yield hidden_markov(3000)
     yield kalman_filter(1000)
-    # With a weaker alpha, 500 steps leave a ridge in omega and beta, on which too few draws are effective to compare.
-    yield posterior.job("GARCH, 500 steps", garch_model(garch_returns(500, 0.3, 0.3, 0.45)), 2)
+    # So few steps leave a curved ridge in omega and beta.
+    yield posterior.job("GARCH, 500 steps", garch_model(garch_returns(500)), 2, ["nutpie"], peer_ess=50)

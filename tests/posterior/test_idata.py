@@ -39,7 +39,8 @@ def test_arviz_reads_it(case):
     fit, idata = case[0], case[0].idata
     summary = az.summary(idata, var_names=["beta", "sigma"], round_to="none")
     assert list(summary.index) == list(fit.params.index)
-    assert f"{summary['ess_bulk'].min():,.0f}" in fit.summary().notes[-1]
+    tails = az.ess(idata, var_names=["beta", "sigma"], method="tail", prob=0.05).to_dataset().to_dataarray()
+    assert f"{min(summary['ess_bulk'].min(), float(tails.min())):,.0f}" in fit.summary().notes[-1]
     assert 2 < az.loo(idata).p < 4
     assert az.plot_trace(idata, var_names="sigma", backend="matplotlib").viz["figure"].item().axes[0].lines
     assert (az.bfmi(idata)["energy"] > 0.5).all()

@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import mapfit
+from mapfit.posterior.sample import FEW_DIVERGENCES
 from tests.posterior.support import assert_follows, binomial, grid_cdf, regression, sampled
 
 
@@ -187,5 +188,5 @@ def test_a_wall_that_moves_with_the_parameters_is_noted_and_does_not_force_a_sec
     density = stats.genpareto.pdf(y, xi[:, None, None], 0, sigma[:, None]).prod(axis=-1).sum(axis=1)
     assert_follows(fit.idata.posterior["xi"], grid_cdf(xi, density))
     assert any("edge of the support" in note for note in fit.summary().notes)
-    assert fit.idata.sample_stats["diverging"].mean() > 0.01
+    assert fit.idata.sample_stats["diverging"].mean() > 2 * FEW_DIVERGENCES
     assert fit.idata.sample_stats["acceptance_rate"].mean() < 0.95

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from scipy import sparse
+from scipy.sparse.linalg import spsolve_triangular
 
 from mapfit.compat.llvm import machine_code
 from mapfit.compat.strided_loops import StridedLoop, loop_of
@@ -27,18 +28,20 @@ _ADD_ENTRIES = """
 define i32 @add_entries(ptr %context, ptr %data, ptr %dimensions, ptr %strides, ptr %auxiliary) {
 entry:
 %count = load i64, ptr %dimensions
-%arrays = load [3 x ptr], ptr %data
-%entries = extractvalue [3 x ptr] %arrays, 0
-%source = extractvalue [3 x ptr] %arrays, 1
-%target = extractvalue [3 x ptr] %arrays, 2
+%arrays = load [4 x ptr], ptr %data
+%entries = extractvalue [4 x ptr] %arrays, 0
+%weights = extractvalue [4 x ptr] %arrays, 1
+%source = extractvalue [4 x ptr] %arrays, 2
+%target = extractvalue [4 x ptr] %arrays, 3
 br label %body
 body:
 %k = phi i64 [0, %entry], [%next, %body]
-%place = getelementptr {i32, i32, double}, ptr %entries, i64 %k
-%fields = load {i32, i32, double}, ptr %place
-%row = extractvalue {i32, i32, double} %fields, 0
-%column = extractvalue {i32, i32, double} %fields, 1
-%weight = extractvalue {i32, i32, double} %fields, 2
+%place = getelementptr [2 x i32], ptr %entries, i64 %k
+%fields = load [2 x i32], ptr %place
+%row = extractvalue [2 x i32] %fields, 0
+%column = extractvalue [2 x i32] %fields, 1
+%weight_place = getelementptr double, ptr %weights, i64 %k
+%weight = load double, ptr %weight_place
 %from = getelementptr double, ptr %source, i32 %column
 %to = getelementptr double, ptr %target, i32 %row
 %element = load double, ptr %from
@@ -53,7 +56,6 @@ done:
 ret i32 0
 }
 """
-_ENTRY = np.dtype([("row", np.int32), ("column", np.int32), ("weight", float)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,11 +145,14 @@ def times(matrix: Any, x: Any) -> Any:
     return result
 
 
-def substituted(triangle: sparse.sparray, x: "Vector", lower: bool) -> "Vector":
-    """The solution of ``(I + triangle) y = x``, where the sparse `triangle` is strictly `lower`, or strictly upper."""
-    entries = sparse.coo_array(triangle)
-    order = np.argsort(entries.col if lower else -entries.col, kind="stable")
-    steps = _adding_entries(0, entries.row[order], entries.col[order], -entries.data[order])
+def substituted(rows: np.ndarray, columns: np.ndarray, entries: Any, x: Any) -> Any:
+    """The solution of ``(I + T) y = x``, where T has these `entries`, all below its diagonal or all above."""
+    lower = bool((rows > columns).all())
+    if not isinstance(x, Vector):
+        triangle = sparse.csr_array((entries, (rows, columns)), (len(x), len(x))) + sparse.eye_array(len(x))
+        return spsolve_triangular(triangle, x, lower, unit_diagonal=True)
+    order = np.argsort(columns if lower else -columns, kind="stable")
+    steps = _adding_entries(0, rows[order], columns[order], -entries[order])
     return Vector(called(x.size, copying(x.value, 0, x.size), *steps), x.shape)
 
 
@@ -311,9 +316,8 @@ def _joined(pieces: Sequence[Any]) -> Vector:
 def _adding_entries(source: Value | int, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> list[Call]:
     if not len(rows):
         return []
-    entries = np.empty(len(rows), _ENTRY)
-    entries["row"], entries["column"], entries["weight"] = rows, columns, weights
-    return [Call(_add_entries(), (_constant(entries), source, 0), [len(rows)])]
+    entries = _constant(np.column_stack([rows, columns]).astype(np.int32))
+    return [Call(_add_entries(), (entries, value_of(weights), source, 0), [len(rows)])]
 
 
 @cache
