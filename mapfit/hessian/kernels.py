@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.derivatives import is_differenced, pullback
-from mapfit.graph.expression.node import NAN, ONE, ZERO, Node, data_slot, node, walk
+from mapfit.graph.expression.derivatives import Derivative, is_differenced, pullback
+from mapfit.graph.expression.node import NAN, ONE, ZERO, Node, data_slot, input_slot, node, walk
 from mapfit.hessian.predictors import Form, Key, Partials
 from mapfit.hessian.summation import Summation, split_support
 
@@ -23,19 +23,21 @@ class Request(NamedTuple):
 
     - "rows": each of those derivatives, in each row. The value is NaN where the form is not valid.
     - "contracted": given weights w_key for each row, the first derivatives of the sum over keys of w_key f_key.
+    - "directional": given a tangent t_j of each predictor, the value, each first derivative f_i, and under the key
+      (i, i) its change, the sum over j of f_ij t_j.
     - "sums": whether all rows are valid, and then each derivative under `summation`. One in a predictor that
       differs by row is only weighted, since its design matrix is still to be applied.
     """
 
     form: Form
     derivatives: int | tuple[Key, ...]
-    output: Literal["rows", "contracted", "sums"] = "rows"
+    output: Literal["rows", "contracted", "directional", "sums"] = "rows"
     summation: Summation | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`function` maps the predictors, any weights of a contraction, and the values of `columns`, to the outputs.
+    """`function` maps the predictors, any weights or tangents, and the values of `columns`, to the outputs.
 
     `keys` names the outputs. A derivative that is always zero is left out.
     """
@@ -78,6 +80,10 @@ def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: boo
             by_key = _derivatives(form, expression, request.derivatives)
             if () in by_key:
                 by_key[()] = a.switch(valid, expression, NAN)
+        if request.output == "directional":
+            weights = tuple(input_slot(("tangent", i), rows=True) for i in range(len(form.nodes)))
+            change = Derivative(dict(zip(form.nodes, weights, strict=True)))
+            by_key |= {key * 2: change(x) for key, x in by_key.items() if key and change(x) is not ZERO}
         outputs = tuple(by_key.values())
         columns = _data_columns(outputs, weights)
     function = backend.compile((*form.nodes, *weights, *columns), outputs, expression if keep_zeros else None)

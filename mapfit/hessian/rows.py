@@ -18,7 +18,8 @@ from mapfit.graph.backends.numpy import NUMPY, evaluate_on_data
 from mapfit.graph.expression.algebra import connect
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.program import RowStage
-from mapfit.hessian.design import Part, parts_of, scatter, total_of
+from mapfit.hessian.design import Part, as_slice, parts_of, scatter, total_of
+from mapfit.hessian.directional import is_cheaper_by_direction, sums_by_direction
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Key, form_of
 from mapfit.hessian.products import Products, add_products, products
@@ -197,6 +198,8 @@ class Rows:
         generalised linear model (McCullagh and Nelder 1989, Generalized Linear Models, section 2.5), with observed
         weights. For several, see Wood, Pya and Saefken (2016), JASA 111, 1548-1563.
         """
+        if order > 1 and is_cheaper_by_direction(self.parts, tape):
+            return self._accumulate_by_direction(tape, weights)
         kernel = self.kernel(tape, Request(self.form, order))
         curved = kernel.curved
         # What the blocks share is computed before the threads start.
@@ -226,6 +229,22 @@ class Rows:
                 shares.append(share)
         if curved:
             add_products(tape, shares, self._shared_design(curved, tape))
+        return total
+
+    def _accumulate_by_direction(self, tape: Tape, weights: np.ndarray | None) -> float:
+        kernel = self.kernel(tape, Request(self.form, 1, "directional"))
+        for source in {part.source for parts in self.parts for part in parts}:
+            tape.jacobian(source)  # before the threads start
+
+        def summarise(block: Block) -> tuple[float, list[tuple[Part, Any]], np.ndarray]:
+            mine = None if weights is None else weights[block.rows]
+            return sums_by_direction(kernel, block.parts, block.columns[kernel], mine, tape)
+
+        total = 0.0
+        for value, gradients, hessian in map_blocks(summarise, self.blocks):
+            total += value
+            _add_to_adjoints(tape, gradients)
+            tape.hessian += hessian
         return total
 
     def accumulate_contracted(self, tape: Tape, factors: Mapping[Key, Any], weights: np.ndarray | None) -> None:
@@ -315,6 +334,7 @@ def _hessian_design(parts: tuple[Part, ...], tape: Tape) -> tuple[Part, ...]:
     if not _moves(parts, tape):
         return ()
     # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
-    design = _dense_design(parts, tape)
-    used = np.flatnonzero(design.any(axis=0))
-    return (Part(0, used, design[:, used]),) if len(used) else ()
+    # NumPy is slow along rows as short as these, so the design is stored by columns.
+    columns = np.ascontiguousarray(_dense_design(parts, tape).T)
+    used = np.flatnonzero(columns.any(axis=1))
+    return (Part(0, used, columns[as_slice(used)].T),) if len(used) else ()

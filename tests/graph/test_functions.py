@@ -16,7 +16,7 @@ from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import OpStage, RowStage
 from mapfit.graph.tracing.trace import trace
 
-NOT_DIFFERENTIATED = {"switch", "minimum", "maximum", "dot", "all"}
+NOT_DIFFERENTIATED = {"switch", "minimum", "maximum", "bracket", "dot", "all"}
 NAMES = [name for name, f in algebra.FUNCTIONS.items() if not f.boolean and name not in NOT_DIFFERENTIATED]
 POSITIVE = np.array([0.3, 0.8, 2.5])
 REAL = np.array([-2.5, -0.3, 0.8, 4.0])

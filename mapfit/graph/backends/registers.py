@@ -100,6 +100,13 @@ class Listing:
         if function in _FORMULAS:
             return _FORMULAS[function](*args)
         depth = max(x.depth for x in args if isinstance(x, Register))
+        if (
+            function == "divide"
+            and depth is Depth.DIRECTION
+            and isinstance(args[1], Register)
+            and args[1].depth < depth
+        ):
+            return args[0] * (1.0 / args[1])  # a division is slow, and this one serves every direction
         boolean = function in _COMPARISONS or function in _CONNECTIVES
         return Register(self, self.assign(depth, self._instruction(function, args)), depth, boolean)
 

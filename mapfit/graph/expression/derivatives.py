@@ -20,6 +20,8 @@ from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, translate
 
 # What PyTensor raises for an operation that has no derivative.
 NO_DERIVATIVE = (NotImplementedError, MethodNotDefined, NullTypeGradError)
+# A tangent with more terms than this is added up once, and not again in each sum that reads it.
+LONGEST_OPEN_SUM = 2
 
 
 class Derivative:
@@ -30,6 +32,7 @@ class Derivative:
 
     def __init__(self, wrt: Node | Mapping[Node, Node]) -> None:
         self._known = {wrt: ONE} if isinstance(wrt, Node) else dict(wrt)
+        self._is_directional = not isinstance(wrt, Node)
 
     def __call__(self, root: Node) -> Node:
         known = self._known
@@ -46,7 +49,10 @@ class Derivative:
             return a.combination(zip(inner, x.weights, strict=True))
         if x.op == "switch":
             return a.switch(x.args[0], inner[1], inner[2])
-        return a.add(*(a.multiply(_partial(x, i), d) for i, d in enumerate(inner) if d is not ZERO))
+        total = a.add(*(a.multiply(_partial(x, i), d) for i, d in enumerate(inner) if d is not ZERO))
+        # Each sum that reads a long one would take in all of its terms, which for a softmax is their square.
+        is_long = self._is_directional and total.op == "add" and len(total.args) > LONGEST_OPEN_SUM
+        return node("bracket", (total,)) if is_long else total
 
 
 def pullback(outputs: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:

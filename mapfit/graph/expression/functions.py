@@ -179,5 +179,6 @@ define("switch", ScalarFunction(np.where))  # `Derivative` differentiates each b
 # These appear only in expressions that are about to become code, and so are never differentiated.
 define("minimum", ScalarFunction(np.minimum))
 define("maximum", ScalarFunction(np.maximum))
+define("bracket", ScalarFunction(lambda x: x))  # keeps a sum whole
 define("dot", ScalarFunction(operator.matmul))  # this and the next reduce over the rows
 define("all", ScalarFunction(np.logical_and.reduce))
