@@ -1,6 +1,7 @@
 """The log density of a problem, on the scale the user declared and without Jacobians."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -25,6 +26,8 @@ from mapfit.optimize.objective import Evaluation
 
 # A value is rare if a subsample has fewer rows than this with it, which give its frequency to a fifth or worse.
 RARE_IN_SAMPLE = 25
+# With more new values than this, copying them takes as long as tracing a function again.
+LARGEST_RETRACED = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,8 @@ class JointDensity:
     rows: RowMap
     bounds: Bounds
     constraints: tuple[tuple[Program, Requirement], ...]
-    retracer: Retracer = field(default_factory=Retracer)  # shared with its densities on other data
+    for_terms: Retracer = field(default_factory=Retracer)  # shared with its densities on other data
+    for_functions: Retracer = field(default_factory=Retracer)
 
     differenced_hessian: ClassVar[bool] = False
     latents: ClassVar[Mapping[str, VectorFunction]] = MappingProxyType({})
@@ -76,27 +80,27 @@ class JointDensity:
         """The elements of all the terms, without their weights."""
         return np.concatenate([term.function.values(theta) for term in self.terms])
 
-    def function(
-        self, graph: Variable, data: Mapping[Variable, Any] | None = None, retracer: Retracer | None = None
-    ) -> Function:
-        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`.
-
-        A caller that asks for one graph on many data sets passes the same `retracer` each time.
-        """
-        self.problem.refuse_summed(graph, "This quantity")
-        folder = self.problem.folder()
-        if data is not None:
-            folder = Folder({**folder.values, **data}, folder.columns, self.problem.start)
-        positive = self.problem.known_positive(self.bounds.lower)
-        if retracer is None:
+    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
+        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
+        problem = self.problem
+        problem.refuse_summed(graph, "This quantity")
+        folder = problem.folder()
+        positive = problem.known_positive(self.bounds.lower)
+        if data is None:
             return Function(trace(folder, graph, positive))
-        return Function(retracer.run(folder, lambda _, traced: traced(graph, positive, None)))
+        new = {x: value for x, value in data.items() if value is not folder.values.get(x)}
+        if sum(map(np.size, new.values())) > LARGEST_RETRACED:
+            return Function(trace(Folder(folder.values | new, folder.columns, problem.start), graph, positive))
+        copies = {x: copy(value) for x, value in new.items()}  # as the record outlives the caller's arrays
+        folder = Folder(folder.values | copies, folder.columns, problem.start)
+        return Function(self.for_functions.run(graph, folder, lambda _, traced: traced(graph, positive, None)))
 
     def on(self, problem: Problem) -> "JointDensity":
         """`density_of` the same model with other data or weights, which is traced again only if that could differ."""
         if problem.summed:  # its graphs are written for its own data
             return density_of(problem)
-        return replace(self.retracer.run(problem.folder(), partial(_density, problem)), retracer=self.retracer)
+        found = self.for_terms.run(problem.structure, problem.folder(), partial(_density, problem))
+        return replace(found, for_terms=self.for_terms)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term."""

@@ -5,12 +5,11 @@ serves a whole batch. Only a replicate that reaches a regular maximum in a few p
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from mapfit.graph.tracing.retrace import Retracer
 from mapfit.hessian.batched import BatchedTerm
 from mapfit.hessian.density import JointDensity, Term
 from mapfit.model.gaps import has_normal_gaps
@@ -92,7 +91,6 @@ class Simulations:
     simulator: Simulator
     theta: np.ndarray
     size: int
-    _retracer: Retracer = field(default_factory=Retracer)
 
     @cached_property
     def _density(self) -> JointDensity:
@@ -115,7 +113,7 @@ class Simulations:
         (response,) = self.simulator.responses
         distribution = distribution_of(response)
         data = {distribution.value: drawn} | distribution.size_for(drawn.shape[1:])
-        function = self._density.function(distribution.logp, data, self._retracer)
+        function = self._density.function(distribution.logp, data)
         present = self._density.rows.terms[response.name].present
         weights = None if present is None else present.ravel()
         return [Term(response.term, "likelihood", function, weights=weights), *self._density.priors.terms]

@@ -23,6 +23,12 @@ MODELS = {
     "poisson": lambda a, b, x, w, g, y: pm.Poisson("y", w * pt.exp(a + b[g] * x), observed=y),
     "rate": lambda a, b, x, w, g, y: pm.Poisson("y", a * x, observed=y),
     "matrix": lambda a, b, x, w, g, y: pm.Bernoulli("y", logit_p=pt.stack([x, w, x * w], 1) @ b, observed=y),
+    "two designs": lambda a, b, x, w, g, y: pm.Normal(
+        "y",
+        pt.stack([x, x, w], 1) @ b,
+        pt.exp((w[:, None] * np.array([0.1, 0.2, 0.3])) @ b + (x[:3] @ b) * a),
+        observed=y,
+    ),
     "centred": lambda a, b, x, w, g, y: pm.Gamma("y", 2, pt.exp(a * (x - x.mean()) + b[0]), observed=y),
     "support": lambda a, b, x, w, g, y: pm.Uniform("y", -5, a + 9, observed=y),
     "stages": lambda a, b, x, w, g, y: pm.Normal("y", pt.exp(a * x) / pt.exp(a * x).sum() + w, observed=y),
@@ -87,6 +93,24 @@ def test_against_a_trace_of_its_own(name, monkeypatch):
     assert reused > 10
 
 
+def test_predictions_from_an_array_that_keeps_changing():
+    random = np.random.default_rng(0)
+    X, groups = random.normal(size=(ROWS, 2)), np.arange(ROWS) % 2
+    with pm.Model():
+        eta = pm.Data("X", X) @ pm.Flat("b", shape=2) + pm.Flat("a", shape=2)[pm.Data("g", groups)]
+        pm.Poisson("y", pt.exp(eta), observed=random.poisson(5, ROWS))
+        fit = mapfit.fit()
+    new = {"X": X.copy(), "g": groups.copy()}
+    for _ in range(40):
+        new["X"][:, random.integers(2)] = np.minimum(column(random), 3)
+        if random.random() < 0.3:
+            new["g"][:] = random.integers(2, size=random.choice([1, ROWS]))
+        design = np.column_stack([new["X"], np.eye(2)[new["g"]]])
+        mean = np.exp(design @ fit.params)
+        errors = mean * np.sqrt(((design @ fit.cov_params().to_numpy()) * design).sum(axis=1))
+        np.testing.assert_allclose(fit.predict(new)[["estimate", "std_error"]].T, [mean, errors], 1e-10)
+
+
 def regression(y):
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=pm.Flat("a") + pm.Flat("b") * np.linspace(-2, 2, len(y)), observed=y)
@@ -111,7 +135,7 @@ def test_refits_on_threads_against_new_fits():
 def test_a_record_goes_with_its_fit():
     fit = mapfit.fit(regression([0, 1, 0, 1, 0, 1]))
     refit = fit.refit({"y": [1, 0, 0, 1, 0, 1]})
-    record = weakref.ref(refit._estimate.target.full.retracer._record)
+    record = weakref.ref(refit._estimate.target.full.for_terms._record)
     del fit, refit
     gc.collect()
     assert record() is None

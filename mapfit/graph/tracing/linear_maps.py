@@ -1,6 +1,7 @@
 """Tracing rules for products with a matrix of data, which become the linear inputs of a row."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,8 +39,8 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
         if shared is not None:
             return shared
         address, factor = yield from _factored(tracer, moving)
-        weights = line(fixed, tracer.folder.values[fixed])
-        return a.multiply(factor, tracer.slots.weighted_sum(address.source, line(moving, address.columns), weights))
+        total = tracer.design(fixed, partial(line, fixed), address.source, line(moving, address.columns))
+        return a.multiply(factor, total)
     if length > SHORT_AXIS:
         return None
     terms = []

@@ -1,9 +1,9 @@
 """Traces a graph once for many data sets, and gives each the program that a trace of its own would have given.
 
-A trace depends on data in two ways. Most values only become columns of the last stage, of which the expression knows
-no more than a leaf says: that they are one number, or their sign, or that they are finite. Any other value that is read
-at all, as a design matrix or an index is, is *pinned*. The program serves for new data if every shape and every pinned
-value is as it was, and every column has the leaf that it had.
+A trace depends on data in two ways. Most values only fill a slot of the last stage, of which the expression knows
+little: of a column that it is one number, or its sign, or that it is finite, and of a design matrix its shape. Any
+other value that is read at all, as an index is, is *pinned*. The program serves for new data if every shape and every
+pinned value is as it was, and the same is known of every slot.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -34,13 +34,16 @@ class Retracer:
     def __init__(self) -> None:
         self._record: _Recorder | None = None
 
-    def run[Result](self, folder: Folder, work: Callable[[Folder, Trace], Result]) -> Result:
-        """``work(folder, partial(trace, folder))``, for a `folder` that has learnt nothing yet."""
+    def run[Result](self, subject: object, folder: Folder, work: Callable[[Folder, Trace], Result]) -> Result:
+        """``work(folder, partial(trace, folder))``, for a new `folder` whose arrays will never change.
+
+        `subject` is the graph, or the owner of the graphs, that the work traces.
+        """
         record = self._record
-        replayed = None if record is None else record.replayed(folder)
+        replayed = record.replayed(folder) if record is not None and record.subject is subject else None
         if replayed is not None:
             return work(*replayed)
-        record = _Recorder(folder)
+        record = _Recorder(subject, folder)
         result = work(record, record.trace)
         if sum(map(np.size, record.values.values())) <= LARGEST_RECORD:
             self._record = record
@@ -75,28 +78,60 @@ class _Column(NamedTuple):
     """The last stage has `leaf` for the elements of `x` at `index`."""
 
     x: Variable
-    index: Index
+    index: Index  # type: ignore[assignment]
     leaf: Node
+
+    def filled(self, value: Any) -> np.ndarray | None:
+        """What its slot holds for a new value, or None if that needs another leaf."""
+        column = take(value, self.index)
+        if self.leaf.op != "data":
+            return column if leaf_for(column, 0) is self.leaf else None
+        return as_column(column) if leaf_for(column, self.leaf.slot) is self.leaf else None
+
+
+class _Design(NamedTuple):
+    """The input `leaf` has for its matrix what `line` picks from `x`, which has this `shape`."""
+
+    x: Variable
+    line: Callable[[Any], np.ndarray]
+    leaf: Node
+    shape: tuple[int, ...]
+
+    def filled(self, value: Any) -> np.ndarray | None:
+        """As for a `_Column`."""
+        matrix = np.asarray(self.line(value), float)
+        return np.atleast_2d(matrix) if matrix.shape == self.shape and np.isfinite(matrix).all() else None
+
+
+type _Filling = _Column | _Design
 
 
 @dataclass(frozen=True)
 class _Traced:
     program: Program
-    columns: list[_Column]
+    fillings: list[_Filling]
 
 
-class _ColumnTracer(RowTracer):
-    """Lists the values that become its columns, and does not pin them."""
+class _LastTracer(RowTracer):
+    """Lists the values that only fill its slots, and does not pin them."""
 
-    def __init__(self, columns: list[_Column], stages: EarlierStages, output: Variable, elements: Any) -> None:
+    def __init__(self, fillings: list[_Filling], stages: EarlierStages, output: Variable, elements: Any) -> None:
         super().__init__(stages, output, elements)
-        self._columns = columns
+        self._fillings = fillings
+
+    def design(self, x: Variable, line: Callable[[Any], np.ndarray], source: int, columns: np.ndarray) -> Node:
+        weights = line(dict.__getitem__(self.folder.values, x))
+        leaf = self.slots.weighted_sum(source, columns, weights)
+        if columns.ndim > 1 or leaf.op != "input":  # the weights were scattered, or some are not finite
+            return super().design(x, line, source, columns)
+        self._fillings.append(_Design(x, line, leaf, weights.shape))
+        return leaf
 
     def _element(self, x: Variable, index: Index) -> Asking[Node]:
         if self.folder.varies(x):
             return (yield from super()._element(x, index))
         leaf = self.slots.column(dict.__getitem__(self.folder.values, x), index)
-        self._columns.append(_Column(x, index, leaf))
+        self._fillings.append(_Column(x, index, leaf))
         return leaf
 
 
@@ -105,8 +140,9 @@ class _Recorder(Folder):
 
     values: _WatchedValues
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, subject: object, folder: Folder) -> None:
         vars(self).update(vars(folder.copy()))
+        self.subject = subject
         self.values = _WatchedValues(folder.values)
         self._given = folder
         self._folded: list[Apply] = []
@@ -123,14 +159,14 @@ class _Recorder(Folder):
             super()._learn_varying(step)
 
     def trace(self, output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
-        columns: list[_Column] = []
+        fillings: list[_Filling] = []
         with self.values.noting(self._pinned):
-            program = trace(self, output, positive, elements, partial(_ColumnTracer, columns))
-        self._traced[_key(output, positive, elements)] = _Traced(program, columns)
-        # Arrays that share memory share a slot, so a rule may have made its own column of one that it had pinned.
+            program = trace(self, output, positive, elements, partial(_LastTracer, fillings))
+        self._traced[_key(output, positive, elements)] = _Traced(program, fillings)
+        # Arrays that share memory share a slot, so a rule may have made its own leaf of one that it had pinned.
         pinned = [value for value in map(self.values.get, self._pinned) if isinstance(value, np.ndarray)]
-        for x, _, leaf in columns:
-            if leaf.op == "data" and any(np.may_share_memory(self.values[x], value) for value in pinned):
+        for x, _, leaf, *_ in fillings:
+            if leaf.op != "constant" and any(np.may_share_memory(self.values[x], value) for value in pinned):
                 self._pinned.add(x)
         return program
 
@@ -144,9 +180,10 @@ class _Recorder(Folder):
             return None
         programs = {}
         for key, traced in self._traced.items():
-            programs[key] = _with_columns(traced, new.values, changed)
-            if programs[key] is None:
+            program = _refilled(traced, new.values, changed)
+            if program is None:
                 return None
+            programs[key] = program
 
         def look_up(output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
             return programs.get(_key(output, positive, elements)) or trace(new, output, positive, elements)
@@ -194,26 +231,28 @@ def _are_equal(old: Any, new: Any) -> bool:
     return old.dtype == new.dtype and old.shape == new.shape and old.tobytes() == new.tobytes()
 
 
-def _with_columns(traced: _Traced, values: Mapping[Variable, Any], changed: set[Variable]) -> Program | None:
-    """The program with the new values in its last stage, or None if one of them needs another leaf."""
-    if changed.isdisjoint(column.x for column in traced.columns):
+def _refilled(traced: _Traced, values: Mapping[Variable, Any], changed: set[Variable]) -> Program | None:
+    """The program with the new values in its last stage, or None if they do not fit its slots."""
+    if changed.isdisjoint(filling.x for filling in traced.fillings):
         return traced.program
     *earlier, last = traced.program
     assert isinstance(last, RowStage)
-    data: dict[int, np.ndarray] = {}
-    for x, index, leaf in traced.columns:
-        if x not in changed:
-            if leaf.op == "data" and not _fills(data, leaf.slot, last.data[leaf.slot]):
+    arrays: dict[Node, Any] = {}
+    for filling in traced.fillings:
+        leaf = filling.leaf
+        if filling.x in changed:
+            array = filling.filled(values[filling.x])
+            if array is None:
                 return None
-            continue
-        column = take(values[x], index)
-        if leaf_for(column, leaf.slot if leaf.op == "data" else 0) is not leaf:
+        elif leaf.op != "constant":
+            array = last.data[leaf.slot] if leaf.op == "data" else last.inputs[leaf.slot].matrix
+        # Values that shared a slot must still be the same.
+        if leaf.op != "constant" and not _are_equal(arrays.setdefault(leaf, array), array):
             return None
-        if leaf.op == "data" and not _fills(data, leaf.slot, as_column(column)):
-            return None
-    return (*earlier, replace(last, data=tuple(data.get(slot, old) for slot, old in enumerate(last.data))))
-
-
-def _fills(data: dict[int, np.ndarray], slot: int, column: np.ndarray) -> bool:
-    """Put a column in its slot. The result is False if another that shared the slot is no longer the same."""
-    return _are_equal(data.setdefault(slot, column), column)
+    data, inputs = list(last.data), list(last.inputs)
+    for leaf, array in arrays.items():
+        if leaf.op == "data":
+            data[leaf.slot] = array
+        else:
+            inputs[leaf.slot] = replace(inputs[leaf.slot], matrix=array)
+    return (*earlier, replace(last, data=tuple(data), inputs=tuple(inputs)))

@@ -9,6 +9,7 @@ read parameters.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
@@ -153,6 +154,10 @@ class RowTracer:
         """The leaf for the parameter at `columns`: one position, or one for each row."""
         sign = Sign.POSITIVE if self.stages.positive[columns].all() else Sign.UNKNOWN
         return self.slots.element(0, columns, sign, finite=True)
+
+    def design(self, x: Variable, line: Callable[[Any], np.ndarray], source: int, columns: np.ndarray) -> Node:
+        """The leaf for a weighted sum of a source's `columns`. `line` picks the weights from the value of `x`."""
+        return self.slots.weighted_sum(source, columns, line(self.folder.values[x]))
 
     def computed_once(self, x: Variable, index: Index, operand: Variable, length: int) -> Node | None:
         """`x[index]` from a stage of its own, if it sums `length` elements of `operand` and many rows ask for each.
