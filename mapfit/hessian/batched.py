@@ -1,11 +1,13 @@
 """One term for a batch of small data sets, each with its own parameters, in one call of its kernel."""
 
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request
+from mapfit.hessian.rows import Rows
 
 # The numbers of some replicates of a batch.
 type Members = np.ndarray
@@ -16,9 +18,12 @@ class BatchedTerm:
 
     `function` has the rows of `copies` data sets one after another, or with one copy, of a data set that all share.
     The sums are those of `Rows.accumulate`, with a leading axis for the batch, and with dense designs X_i B.
+    Those are taken from `like`, a term with the same `copies`, `theta` and `basis`, if it has the same matrices.
     """
 
-    def __init__(self, function: Function, copies: int, theta: np.ndarray, basis: np.ndarray) -> None:
+    def __init__(
+        self, function: Function, copies: int, theta: np.ndarray, basis: np.ndarray, like: "BatchedTerm | None" = None
+    ) -> None:
         assert function.is_single_stage
         rows = function.last
         tape = function.tape(theta)
@@ -29,20 +34,26 @@ class BatchedTerm:
         self._width = basis.shape[1]
         self._tape = tape
         self._shared = [parts[0].shared for parts in rows.parts]
-        self._origins = []  # each predictor at theta: (copies, n), or (1, 1) if the rows share it
-        self._designs = []  # the transpose of each X_i B: (copies or 1, k, n or 1)
-        for parts, shared in zip(rows.parts, self._shared, strict=True):
-            shape = (1, 1) if shared else (copies, self._length)
+        if like is not None and _have_same_designs(rows, like._rows):
+            self._origins, self._designs, self._products = like._origins, like._designs, like._products
+        else:
+            self._lay_out(theta, basis)
+        # Only the predictors that the basis moves are differentiated.
+        moved = [i for i, design in enumerate(self._designs) if design.any()]
+        self._keys = ((), *((i,) for i in moved), *((i, j) for i in moved for j in moved if i <= j))
+        self._kernels: dict[int, tuple[Kernel, list[np.ndarray]]] = {}
+
+    def _lay_out(self, theta: np.ndarray, basis: np.ndarray) -> None:
+        self._origins: list[np.ndarray] = []  # each predictor at theta: (copies, n), or (1, 1) if the rows share it
+        self._designs: list[np.ndarray] = []  # the transpose of each X_i B: (copies or 1, k, n or 1)
+        self._products: dict[tuple[int, int], np.ndarray] = {}
+        for parts, shared in zip(self._rows.parts, self._shared, strict=True):
+            shape = (1, 1) if shared else (self._copies, self._length)
             self._origins.append(np.reshape(sum(part.times(theta) for part in parts), shape))
             design = np.reshape(sum(part.times(basis) for part in parts), (*shape, -1))
             if (design == design[:1]).all():
                 design = design[:1]
             self._designs.append(np.ascontiguousarray(design.mT))
-        # Only the predictors that the basis moves are differentiated.
-        moved = [i for i, design in enumerate(self._designs) if design.any()]
-        self._keys = ((), *((i,) for i in moved), *((i, j) for i in moved for j in moved if i <= j))
-        self._kernels: dict[int, tuple[Kernel, list[np.ndarray]]] = {}
-        self._products: dict[tuple[int, int], np.ndarray] = {}
 
     def evaluate(self, steps: np.ndarray, members: Members, weights: np.ndarray | None, order: int) -> list[np.ndarray]:
         """The values (m,), and at order 2 the gradients (m, k) and Hessians (m, k, k), at `steps`, (m, k).
@@ -112,6 +123,14 @@ class BatchedTerm:
             products = self._designs[left][0][:, None] * self._designs[right][0]
             self._products[left, right] = products.reshape(-1, self._length).T
         return self._products[left, right]
+
+
+def _have_same_designs(rows: Rows, other: Rows) -> bool:
+    """Whether each predictor of two stages is made of the very same arrays."""
+    if rows.form is not other.form or list(map(len, rows.parts)) != list(map(len, other.parts)):
+        return False
+    pairs = zip(chain(*rows.parts), chain(*other.parts), strict=True)
+    return all(mine.matrix is theirs.matrix and mine.columns is theirs.columns for mine, theirs in pairs)
 
 
 def _of(members: Members, array: np.ndarray) -> np.ndarray:

@@ -84,13 +84,14 @@ class Batch:
         return np.where(inside[:, None], found, np.nan)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Simulations:
     """Batches of `size` data sets that are simulated at `theta`, where `size` is from `simulated_batch_size`."""
 
     simulator: Simulator
     theta: np.ndarray
     size: int
+    _latest: Batch | None = None
 
     @cached_property
     def _density(self) -> JointDensity:
@@ -122,6 +123,9 @@ class Simulations:
         """The batch for the result of `terms`, or None if those cannot be solved together."""
         if not terms[0].function.is_single_stage:
             return None
-        copies = {"likelihood": self.size}
-        batched = [(BatchedTerm(x.function, copies.get(x.role, 1), self.theta, basis), x.weights) for x in terms]
-        return Batch(self.simulator.target, self.theta, basis, self.size, batched)
+        likelihood, *priors = terms
+        like = self._latest.terms[0][0] if self._latest is not None and self._latest.basis is basis else None
+        batched = [(BatchedTerm(likelihood.function, self.size, self.theta, basis, like), likelihood.weights)]
+        batched += [(BatchedTerm(prior.function, 1, self.theta, basis), prior.weights) for prior in priors]
+        self._latest = Batch(self.simulator.target, self.theta, basis, self.size, batched)
+        return self._latest

@@ -84,6 +84,20 @@ def test_coverage_against_statsmodels(monkeypatch):
     np.testing.assert_allclose(found.swapaxes(0, 1), expected, atol=1e-7)
 
 
+def test_a_bootstrap_of_many_rows_against_statsmodels(monkeypatch):
+    random = np.random.default_rng(0)
+    design = random.normal(0, 0.3, (6000, 3))
+    drawn = random.poisson(np.exp(design.sum(axis=1)), (3, 5, 6000))
+    drawn[1] += 1  # no zeros, so this batch has another trace
+    with pm.Model():
+        pm.Poisson("y", pt.exp(design @ pm.Flat("b", shape=3)), observed=drawn[0, 0])
+        fit = mapfit.fit()
+    batches = iter(drawn[[0, 2, 1, 0]])
+    monkeypatch.setattr(experiment.Simulations, "draw", lambda *_: next(batches))
+    expected = np.array([[sm.Poisson(y, design).fit(disp=False).params for y in batch] for batch in drawn])
+    np.testing.assert_allclose(fit.bootstrap(20), np.concatenate(expected[[0, 2, 1, 0]]), atol=1e-7)
+
+
 def test_the_data_sets_depend_on_the_seed_alone():
     with pm.Model() as model:
         pm.Poisson("y", pt.exp(line()), observed=ZEROS)
