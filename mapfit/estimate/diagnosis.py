@@ -226,12 +226,16 @@ class _DirectionReader:
     def read(self) -> tuple[np.ndarray, Diagnosis]:
         rays = tuple(self._read(direction) for direction in self.solution.directions)
         masks = self.masks
+        masks["on_boundary" if masks["on_boundary"].any() else "vanished"] |= masks["pinned"]
         vanished = masks["vanished"] & ~(masks["diverging"] | masks["on_boundary"])
         # A scale of zero takes its random effects away, and with them the rest of their distribution.
         is_explained = masks["diverging"].any() or bool(self.target.random and masks["on_boundary"].any())
         theta = self.theta
         if masks["on_boundary"].any() and self._is_lost_on_bounds():
             theta = np.where(self.target.free, self.origin, theta)
+        elif (masks["on_boundary"] & ~self.elementwise).any() and np.isnan(self.target.density.evaluate(theta, 0).value):
+            # Elements that were moved one at a time have left their joint range, as correlations can.
+            theta = np.where(self.target.free & ~self.elementwise, self.origin, theta)
         return theta, Diagnosis(
             "maximum",
             has_se=self.target.free & ~np.any(list(masks.values()), axis=0),
@@ -263,6 +267,9 @@ class _DirectionReader:
         owners = _owners(self.transform, direction.positions, len(moving))
         # A coordinate of a joint transform is only roughly one parameter's, so what moved is the better guide.
         involved = moving | (owners & (self.elementwise | ~moving.any()))
+        if direction.kind == "vanished" and not (moving | (owners & self.elementwise)).any():
+            self.masks["pinned"] |= involved  # a joint coordinate that no longer moves anything
+            return ray
         if direction.kind != "recession":
             self.masks[direction.kind] |= involved
             return ray
