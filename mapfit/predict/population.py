@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,14 @@ from mapfit.marginal.quadrature import normal_rule
 from mapfit.marginal.structures import integrand_of
 from mapfit.model.usage import OpClass, class_of, sources
 from mapfit.predict.distribution import ResponseDistribution
-from mapfit.predict.moments import Mean, mean_of, variance
+from mapfit.predict.moments import Mean, expected_value, mean_of, variance
 from mapfit.predict.predictive import Predictive
 
 # The Gauss-Hermite nodes for each predictor, by the number of predictors. Each combination costs a prediction.
 NODES = {1: 48, 2: 18, 3: 9, 4: 6}
+# These are tried first for the variance within a group, until two agree to this share. The finer is then far better.
+FEWER_NODES = (1, 2, 4, 8, 16)
+SETTLED_VARIANCE = 1e-3
 # In standard errors. The predictors' covariance is differenced over this.
 COVARIANCE_STEP = 1e-4
 # A direction with less than this share of the predictors' variance has none, as at a correlation of 1.
@@ -81,14 +85,10 @@ def _with_density(fitted: Estimate, density: MarginalDensity) -> Estimate:
     return replace(fitted, target=replace(fitted.target, full=density))
 
 
-class Average:
-    """A response averaged over normal effects. `unknown` predicts from the estimate of `in_new_groups`.
+class UnknownEffects:
+    """A response whose effects reach each row through m linear predictors, with the covariance S = R R'.
 
-    The effects reach a row through m linear predictors, with the covariance S = R R'. With z standard normal,
-
-        E f = E f(centre + R z),    d E f = E df + tr(R^-1 dS R^-T E[f (z z' - I)]) / 2,
-
-    where df holds R still (Price 1958, IRE Transactions on Information Theory 4). E is by Gauss-Hermite quadrature.
+    `unknown` has the effects at their modes, with that uncertainty, and `typical` takes them to be exactly there.
     """
 
     def __init__(self, unknown: Predictive) -> None:
@@ -118,43 +118,89 @@ class Average:
         own = np.diagonal(of_means, axis1=1, axis2=2)
         return 2 * of_means - (own[:, :, None] + own[:, None]) / 2
 
-    def _at(self, z: np.ndarray) -> Predictive:
-        moves = zip(self.shifts.items(), (self.root @ z).T, strict=True)
+    def at(self, z: np.ndarray) -> Predictive:
+        """`typical`, with its predictors moved by R z. z has the shape (m,), or (rows, m)."""
+        moves = zip(self.shifts.items(), (self.root @ z[..., None])[..., 0].T, strict=True)
         return self.typical.with_distribution(self.shifted, {x: move.reshape(shape) for (x, shape), move in moves})
 
-    def _nodes(self) -> Iterator[tuple[np.ndarray, float]]:
-        nodes, log_weights = normal_rule(NODES[len(self.shifts)])
-        for chosen in itertools.product(range(len(nodes)), repeat=len(self.shifts)):
+
+class Average(UnknownEffects):
+    """A response averaged over normal effects. `unknown` predicts from the estimate of `in_new_groups`.
+
+    With z standard normal,
+
+        E f = E f(centre + R z),    d E f = E df + tr(R^-1 dS R^-T E[f (z z' - I)]) / 2,
+
+    where df holds R still (Price 1958, IRE Transactions on Information Theory 4). E is by Gauss-Hermite quadrature.
+    """
+
+    def __init__(self, unknown: Predictive) -> None:
+        if not has_gaussian_integral(unknown):
+            raise _not_linear(unknown)
+        super().__init__(unknown)
+
+    def _nodes(self, count: int) -> Iterator[tuple[np.ndarray, float]]:
+        nodes, log_weights = normal_rule(count)
+        for chosen in itertools.product(range(count), repeat=len(self.shifts)):
             yield nodes[list(chosen)], np.exp(log_weights[list(chosen)].sum())
 
-    def mean(self) -> Mean:
-        """The mean over the effects, with its delta-method covariance."""
+    @cached_property
+    def _moments(self) -> tuple[Mean, np.ndarray]:
+        """The result of `mean`, and the variance over the effects of each row's expected value."""
         fitted, identity = self.unknown.fitted, np.eye(len(self.shifts))
         centre = mean_of(self.typical)
         values, cov_factor = np.zeros_like(centre.values), np.zeros_like(centre.cov_factor)
         by_spread: np.ndarray = np.zeros((len(values), *identity.shape))
-        for z, weight in self._nodes():
-            here = mean_of(self._at(z))
+        squares = np.zeros(len(self.root))
+        for z, weight in self._nodes(NODES[len(self.shifts)]):
+            here = mean_of(self.at(z))
             values += weight * here.values
             cov_factor += weight * here.cov_factor
             by_spread += weight * (here.values - centre.values)[:, None, None] * (np.outer(z, z) - identity)
+            squares += weight * _by_row(centre, here.values - centre.values) ** 2
         by_spread = by_spread.reshape(len(self.root), -1, *identity.shape)
         for k, column in enumerate(COVARIANCE_STEP * fitted.cov_factor.T):
             change = self._covariance(fitted.theta + column) - self._covariance(fitted.theta - column)
             whitened = self.whitening.mT @ change @ self.whitening / (2 * COVARIANCE_STEP)
             cov_factor[:, k] += np.einsum("rij,rlij->rl", whitened, by_spread).ravel() / 2
-        return replace(centre, values=values, cov_factor=cov_factor)
+        between = squares - _by_row(centre, values - centre.values) ** 2
+        return replace(centre, values=values, cov_factor=cov_factor), between
+
+    def mean(self) -> Mean:
+        """The mean over the effects, with its delta-method covariance."""
+        return self._moments[0]
 
     def observation(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation of a response in a new group, which allows for the error of that mean."""
-        mean, shape = self.mean(), self.typical.shape
-        centre, cov_factor = mean.values, mean.cov_factor
-        if mean.levels is not None:
-            codes = np.arange(len(mean.levels))
-            centre = centre.reshape(-1, len(codes)) @ codes
-            cov_factor = codes @ cov_factor.reshape(len(centre), len(codes), -1)
-        own = sum(weight * variance(self._at(z), centre.reshape(shape)).ravel() for z, weight in self._nodes())
-        return centre, np.sqrt(own + (cov_factor**2).sum(axis=1))
+        """The mean and the standard deviation of a response in a new group, which allows for the error of that mean.
+
+        The variance within a group takes an integral at each node, so it has only as many nodes as it needs.
+        """
+        mean, between = self._moments
+        rest = between + (_by_row(mean, mean.cov_factor) ** 2).sum(axis=1)
+        most = NODES[len(self.shifts)]
+        total = np.inf
+        for count in (*(count for count in FEWER_NODES if count < most), most):
+            before, total = total, rest + sum(weight * self._variance_at(z) for z, weight in self._nodes(count))
+            if not (np.abs(total - before) > SETTLED_VARIANCE * total).any():
+                break
+        return _by_row(mean, mean.values), np.sqrt(total)
+
+    def _variance_at(self, z: np.ndarray) -> np.ndarray:
+        group = self.at(z)
+        return variance(group, expected_value(group)).ravel()
+
+
+def _by_row(mean: Mean, values: np.ndarray) -> np.ndarray:
+    """`values` itself, or if its first axis is that of the levels' probabilities, its sum over their codes."""
+    if mean.levels is None:
+        return values
+    return np.moveaxis(values.reshape(-1, len(mean.levels), *values.shape[1:]), 1, -1) @ np.arange(len(mean.levels))
+
+
+def has_gaussian_integral(predictive: Predictive) -> bool:
+    """Whether the effects are exactly normal, given whatever data the estimate conditions them on."""
+    density = predictive.fitted.target.full
+    return isinstance(density, MarginalDensity) and density.marginal.integrand.is_gaussian
 
 
 def has_effects(predictive: Predictive) -> bool:
@@ -186,15 +232,17 @@ def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
             linear.update(step.outputs)
         else:
             found |= dict.fromkeys(x for x in moving if x in linear)
-    density = unknown.fitted.target.full
-    assert isinstance(density, MarginalDensity)
     parameters = [p for p in unknown.problem.structure.parameters if p.name in unknown.problem.random]
-    is_normal = density.marginal.integrand.is_gaussian and all(p.transform_name in ("", "zerosum") for p in parameters)
+    is_normal = all(p.transform_name in ("", "zerosum") for p in parameters)
     shapes = {x: np.shape(distribution.evaluate(x, unknown.inputs)) for x in found}
     sizes = {math.prod(shape) for shape in shapes.values()}
     if not is_normal or sizes != {math.prod(unknown.shape)} or len(found) not in NODES:
-        raise ModelError(
-            f"effects='average' needs normal effects that reach each row of {distribution.name!r} through at most "
-            f"{max(NODES)} linear predictors. For this model, average the draws of simulate, which have new effects."
-        )
+        raise _not_linear(unknown)
     return shapes
+
+
+def _not_linear(unknown: Predictive) -> ModelError:
+    return ModelError(
+        f"effects='average' needs normal effects that reach each row of {unknown.distribution.name!r} through at most "
+        f"{max(NODES)} linear predictors. For this model, average the draws of simulate, which have new effects."
+    )
