@@ -233,7 +233,9 @@ class _DirectionReader:
         theta = self.theta
         if masks["on_boundary"].any() and self._is_lost_on_bounds():
             theta = np.where(self.target.free, self.origin, theta)
-        elif (masks["on_boundary"] & ~self.elementwise).any() and np.isnan(self.target.density.evaluate(theta, 0).value):
+        elif (masks["on_boundary"] & ~self.elementwise).any() and np.isnan(
+            self.target.density.evaluate(theta, 0).value
+        ):
             # Elements that were moved one at a time have left their joint range, as correlations can.
             theta = np.where(self.target.free & ~self.elementwise, self.origin, theta)
         return theta, Diagnosis(

@@ -8,13 +8,14 @@ its mean is the prior's centre plus the share w / (p + w) of the data's offset f
 where log p, log w and the offset are taken to be linear in the other coordinates z, and R comes from the sparse
 factor of the effects' Hessian. That is the non-centred form where data are weak and the centred one where they are
 strong, however the model was declared. It is an exact change of variables, so a poor guess costs only time.
+Effects that a small Cholesky factor mixes have the same map with matrices, which is in `correlated`.
 
 Effects that depend on one another keep a mean that is linear in z, and it is R that follows z (`conditional_noise`).
 
 Below there are n other coordinates and q effects. The lines are fitted at the 2n + 1 stencil points 0, +I and -I of z.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +30,7 @@ from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.integrands import Integrand
 from mapfit.marginal.structures import integrand_of
 from mapfit.posterior.conditional_noise import Affine, Noise, constant_noise, following_noise, without_inherited
+from mapfit.posterior.correlated import CorrelatedEffects, correlated_effects
 from mapfit.posterior.whitening import MUCH_WORSE, Preconditioner, Whitened, native_density
 from mapfit.target import Target
 
@@ -102,13 +104,18 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
     centres = _prior_centres(density)
     centre_values = np.array([_centre_values(centres, point, len(effects)) for point in points])
     nesting = _nesting(centres, middle.point, effects)
-    shrinkage = _shrinkage(preconditioner, *_precisions(density, centres, nesting, points, centre_values))
+    prior, data = _precisions(density, centres, nesting, points, centre_values)
+    is_standard = ((np.abs(prior - 1) < NEGLIGIBLE) & (centre_values == 0)).all(axis=0)
+    correlated = correlated_effects(density.marginal, stencil, points, is_standard)
+    # Those have a map of their own, which follows this one. Here they keep their spread, and a mean of zero.
+    is_alone = ~np.isin(effects, [column for each in correlated for column in each.columns.flat])
+    shrinkage = _shrinkage(preconditioner, np.where(is_alone, prior, 1.0), np.where(is_alone, data, 1.0))
     mean_factors = np.array([shrinkage.at(z)[2] for z in stencil])
-    offset = Affine.through((points[:, effects] - centre_values) / mean_factors)
+    offset = Affine.through(is_alone * (points[:, effects] - centre_values) / mean_factors)
     noise = constant_noise(middle.factor)
     if nesting.nnz:
         noise = without_inherited(noise, nesting)
-    shrinking = _joint_posterior(density, preconditioner, joint_density, centres, shrinkage, offset, noise)
+    shrinking = _joint_posterior(density, preconditioner, joint_density, centres, shrinkage, offset, noise, correlated)
     if shrinking.non_normality < GOOD_ENOUGH:
         return shrinking
     # Effects that depend on one another, as a random walk's do, do not shrink one by one.
@@ -212,6 +219,7 @@ def _joint_posterior(
     shrinkage: _Shrinkage | None,
     offset: Affine,
     noise: Noise,
+    correlated: Sequence[CorrelatedEffects] = (),
 ) -> Whitened:
     """The map of the module's docstring. With no `centres` and no `shrinkage` it is ``offset(z) + noise(z, e)``.
 
@@ -230,17 +238,32 @@ def _joint_posterior(
     nudge = marginal.joined(middle)[others] - middle
     prior_density = native_density(density.priors, middle)
 
-    def joint_point(theta: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, list[Callable]]:
-        """The point, and the pullback of each centre that moves."""
+    def joint_point(z: np.ndarray, theta: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, float, Callable]:
+        """The point, the log Jacobian of the `correlated` maps, and the pullback to the deviations, theta and z."""
         point = np.empty(length, like=deviations)
         point[others] = theta + nudge
         point[effects] = constant_values + deviations
-        pullbacks = []
+        log_volume = 0.0
+        of_correlated, of_centres = [], []
+        for each in correlated:
+            point, log_jacobian, through_map = each.linearised(z, point)
+            log_volume += log_jacobian
+            of_correlated.append(through_map)
         for centre in moving:
-            values, pullback = linearised(centre.function, point.copy())
+            values, through_centre = linearised(centre.function, point.copy())
             np.add.at(point, centre.columns, values)
-            pullbacks.append(pullback)
-        return point, pullbacks
+            of_centres.append(through_centre)
+
+        def pullback(gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            by_z = np.zeros(size)
+            for centre, through_centre in zip(moving[::-1], of_centres[::-1], strict=True):
+                gradient += through_centre(gradient[centre.columns])
+            for through_map in of_correlated[::-1]:
+                gradient, more = through_map(gradient)
+                by_z = by_z + more
+            return gradient[effects], gradient[others], by_z
+
+        return point, log_volume, pullback
 
     def no_shrinkage(z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return ones, ones, ones
@@ -255,25 +278,24 @@ def _joint_posterior(
         mean = mean_factor * offset.at(z)
         standard, noise_log_jac, through_noise = noise(z, both[size:])
         scatter = spread * standard
-        point, pullbacks = joint_point(theta, mean + scatter)
+        point, log_jacobian, pullback = joint_point(z, theta, mean + scatter)
         value, gradient = joint_density(point)
         prior_value, prior_gradient = prior_density(theta)
 
-        for centre, pullback in zip(moving[::-1], pullbacks[::-1], strict=True):
-            gradient += pullback(gradient[centre.columns])
-        by_effect = gradient[effects]
+        by_effect, by_theta, by_z_in_blocks = pullback(gradient)
         by_z, by_e = through_noise(by_effect * spread)
-        by_z += through_transform(prior_gradient + gradient[others]) + (by_effect * mean_factor) @ offset.jacobian
+        by_z = by_z + by_z_in_blocks
+        by_z += through_transform(prior_gradient + by_theta) + (by_effect * mean_factor) @ offset.jacobian
         if shrinkage:
             value += np.log(spread).sum()
             by_z += shrinkage.vjp(prior_share, by_effect * scatter + 1, by_effect * mean)
-        return value + prior_value + log_volume + noise_log_jac, np.concatenate([by_z, by_e])
+        return value + prior_value + log_volume + noise_log_jac + log_jacobian, np.concatenate([by_z, by_e])
 
     def backward(both: np.ndarray) -> np.ndarray:
         z = both[:size]
         theta = preconditioner.backward(z)
         _, spread, mean_factor = factors_at(z)
-        point, _ = joint_point(theta, mean_factor * offset.at(z) + spread * noise(z, both[size:]).values)
+        point, _, _ = joint_point(z, theta, mean_factor * offset.at(z) + spread * noise(z, both[size:]).values)
         layout = density.problem.joint.layout
         result = np.empty(layout.size, like=both)
         for name, columns in density.problem.layout.columns.items():
