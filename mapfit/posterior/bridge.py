@@ -1,8 +1,8 @@
 """The integral of a density, from draws of it, by bridge sampling.
 
-With q the unnormalised density, g a normal one, and as many draws from each, the integral Z solves
+With q the unnormalised density, g a normal one, and r times as many draws from g as from q, the integral Z solves
 
-    mean over g's draws of q / (q + Z g)  =  mean over q's draws of Z g / (q + Z g)
+    sum over g's draws of q / (q + r Z g)  =  sum over q's draws of r Z g / (q + r Z g)
 
 (Meng and Wong 1996, Statistica Sinica 6). Both fractions lie between 0 and 1, so the estimate has a finite variance
 whatever the tails are. That of log Z is the sum of the two means' squared relative errors (Frühwirth-Schnatter 2004,
@@ -20,6 +20,8 @@ from mapfit.posterior.mixing import ess_of_mean
 
 # The first third of each chain fits g. Using the same draws for the estimate would bias it.
 FITTING_SHARE = 1 / 3
+# This is r. A draw from g costs one evaluation of q, and one from q about ten.
+DRAWS_FROM_G = 6
 # With fewer draws than this for each dimension, estimated correlations add more noise than they remove.
 DRAWS_FOR_CORRELATIONS = 40
 
@@ -41,7 +43,7 @@ def bridge(log_density: Routine, draws: np.ndarray, random: np.random.Generator)
     cov_factor = np.diag(fitting.std(axis=0))
     if len(fitting) >= DRAWS_FOR_CORRELATIONS * size:
         cov_factor = np.linalg.cholesky(np.atleast_2d(np.cov(fitting.T)))
-    from_g = mean + random.normal(size=from_q.shape) @ cov_factor.T
+    from_g = mean + random.normal(size=(DRAWS_FROM_G * len(from_q), size)) @ cov_factor.T
     log_normaliser = np.log(cov_factor.diagonal()).sum() + size * math.log(2 * math.pi) / 2
 
     def log_ratios(points: np.ndarray) -> np.ndarray:
@@ -57,13 +59,13 @@ def bridge(log_density: Routine, draws: np.ndarray, random: np.random.Generator)
     if len(finite) <= len(at_q):
         return LogIntegral(math.nan, math.inf)
 
-    def imbalance(log_z: float) -> float:
-        return special.expit(at_g - log_z).mean() - special.expit(log_z - at_q).mean()
+    def imbalance(log_rz: float) -> float:
+        return special.expit(at_g - log_rz).sum() - special.expit(log_rz - at_q).sum()
 
-    margin = math.log(2 * len(both))  # this far beyond every ratio, one of the two means is sure to be the larger
-    log_z = optimize.brentq(imbalance, finite.min() - margin, finite.max() + margin)
-    by_g = special.expit(at_g - log_z)
-    by_q = special.expit(log_z - at_q)
+    margin = math.log(2 * len(both))  # this far beyond every ratio, one of the two sums is sure to be the larger
+    log_rz = optimize.brentq(imbalance, finite.min() - margin, finite.max() + margin)
+    by_g = special.expit(at_g - log_rz)
+    by_q = special.expit(log_rz - at_q)
     effective = ess_of_mean(by_q.reshape(chains, -1))
     variance = by_g.var() / by_g.mean() ** 2 / len(by_g) + by_q.var() / by_q.mean() ** 2 / effective
-    return LogIntegral(log_z, math.sqrt(variance))
+    return LogIntegral(log_rz - math.log(DRAWS_FROM_G), math.sqrt(variance))

@@ -31,6 +31,7 @@ from mapfit.posterior.sample import (
     ORDINARY,
     SPREAD,
     WARM_UP_RUN,
+    along_its_ridge,
     maxima_met,
     needs_shorter_steps,
     posterior_mode,
@@ -45,6 +46,8 @@ FIRST_RUN = Settings(draws=600, chains=2)
 MOST_DRAWS = 30_000
 # A later run is this much longer than the error of the last one calls for, so that it is usually the last.
 SPARE_DRAWS = 1.5
+# If the run would have to be this many times as long, the posterior is first made more nearly normal.
+WORTH_STRAIGHTENING = 2.5
 # Above this R-hat the chains have not seen the same posterior, and no error can be estimated from them.
 MOST_RHAT = 1.05
 # The determinant of the sampler's map is dense, and takes about a second at this size.
@@ -238,6 +241,7 @@ def _integral(posterior: Whitened, tuning: Tuning, mc_error: float, random: np.r
     """The log of the integral over z, from longer and longer runs until its error is below `mc_error`."""
     in_z = replace(posterior, backward=lambda z: z)
     settings = FIRST_RUN
+    may_straighten = True
     while True:
         chains = run_chains(in_z, settings, tuning, SPREAD, random, None)
         if needs_shorter_steps(chains) and tuning.target_accept < CAREFUL.target_accept:
@@ -249,6 +253,10 @@ def _integral(posterior: Whitened, tuning: Tuning, mc_error: float, random: np.r
         if result.mc_error <= mc_error or settings.draws == MOST_DRAWS:
             break
         shortfall = (result.mc_error / mc_error) ** 2 if math.isfinite(result.mc_error) else 2.0
+        if may_straighten and shortfall > WORTH_STRAIGHTENING:
+            in_z = replace(along_its_ridge(in_z, chains), backward=lambda z: z)
+            may_straighten = False
+            continue
         settings = replace(settings, draws=int(min(SPARE_DRAWS * shortfall * settings.draws, MOST_DRAWS)))
     if not math.isfinite(result.mc_error):
         raise ModelError(

@@ -7,6 +7,7 @@ have: a change of sign, the other end of a range, and an exchange of two compone
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, combinations_with_replacement
 from typing import Literal
 
@@ -44,6 +45,8 @@ PROMISING = 25.0
 FAR_ENDS = (2.0, 4.0, 6.0, 8.0)
 # Exchanges are tried along axes no longer than this. A longer one holds levels, and not components.
 MOST_COMPONENTS = 6
+# Log densities this close are equal but for rounding.
+SAME_HEIGHT = 1e-8
 # Coordinates that differ by less than this share of a standard deviation are equal.
 SAME_COORDINATE = 0.05
 
@@ -60,7 +63,7 @@ class Mode:
         """The mode as the optimiser knows one."""
         return Peak(self.shape.centre, self.height, self.shape.cov_factor)
 
-    @property
+    @cached_property
     def log_volume(self) -> float:
         """log |det cov_factor|."""
         return float(np.linalg.slogdet(self.shape.cov_factor).logabsdet)
@@ -94,8 +97,8 @@ def _search(finder: "_Finder", maxima: Sequence[np.ndarray], most: int) -> list[
             break
         visited.append(mode)
         for x in finder.images(mode.shape.centre):
-            if len(finder.heavy()) <= most and finder.is_promising(x, mode):
-                finder.climb(x)
+            if len(finder.heavy()) <= most:
+                finder.follow(x, mode)
     return finder.heavy()
 
 
@@ -127,6 +130,7 @@ class _Finder:
         self.density = TransformedDensity(target.density, main.transform)
         self.posterior = log_posterior(self.density)
         self.modes = [Mode(main, self.posterior.value(main.centre))]
+        self.copies: list[Mode] = []  # the modes that a symmetry led to
         self.first_has_copies = False
 
     def heavy(self) -> list[Mode]:
@@ -155,9 +159,22 @@ class _Finder:
                         exchanged[columns[[i, k]]] = theta[columns[[k, i]]]
                 yield self.transform.forward(exchanged)
 
-    def is_promising(self, x: np.ndarray, mode: Mode) -> bool:
-        """Whether an image of a mode is nearly as high, and beyond a valley."""
+    def follow(self, x: np.ndarray, mode: Mode) -> None:
+        """Climb from an image of a mode, if that is promising.
+
+        An image of the same height shows a symmetry. What lies about the new mode is then the image of what lies about
+        the old, and is reached by that symmetry. So only such images of it are followed.
+        """
         height = self.posterior.value(x)
+        is_symmetric = abs(height - mode.height) < SAME_HEIGHT
+        if (is_symmetric or mode not in self.copies) and self.is_promising(x, height, mode):
+            count = len(self.modes)
+            self.climb(x)
+            if is_symmetric:
+                self.copies += self.modes[count:]
+
+    def is_promising(self, x: np.ndarray, height: float, mode: Mode) -> bool:
+        """Whether an image of a mode is nearly as high, and beyond a valley."""
         return height > mode.height - PROMISING and is_apart(self.posterior, x, height, mode.peak)
 
     def climb(self, x: np.ndarray) -> None:
@@ -169,7 +186,8 @@ class _Finder:
         is_corner = end.status in ("stationary", "stalled") and self.density.is_nonsmooth()
         if not (is_smooth_peak or is_corner):
             return
-        if not all(is_apart(self.posterior, end.x, end.value, mode.peak) for mode in self.modes):
+        nearest_first = sorted(self.modes, key=lambda mode: np.abs(mode.shape.centre - end.x).sum())
+        if not all(is_apart(self.posterior, end.x, end.value, mode.peak) for mode in nearest_first):
             return
         if self._is_relabelling(end.x, end.value):
             return
@@ -232,9 +250,9 @@ class _LabelledFinder(_Finder):
                 exchanged[[i, k]] = x[[k, i]]
                 yield exchanged
 
-    def is_promising(self, x: np.ndarray, mode: Mode) -> bool:
+    def is_promising(self, x: np.ndarray, height: float, mode: Mode) -> bool:
         """An image in which only some of a component's parameters were exchanged is low, and may still lead up."""
-        return self.may_be_mixture or super().is_promising(x, mode)
+        return self.may_be_mixture or super().is_promising(x, height, mode)
 
     def _is_relabelling(self, x: np.ndarray, height: float) -> bool:
         return False

@@ -10,6 +10,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import mapfit
+from tests.posterior.evidences import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::mapfit.FitWarning")  # several of the estimates are on an edge
 
@@ -127,12 +128,16 @@ def test_group_effects():
 
 
 @pytest.mark.slow
-def test_a_mode_on_a_constraint_among_parameters():
-    with pm.Model():
-        a, b = pm.Uniform("a", 0, 1), pm.Uniform("b", 0, 1)
-        pm.Multinomial("y", 5, pm.math.stack([a, b, 1 - a - b]), observed=[3, 2, 0])
-        fit = mapfit.fit()
-    agrees(fit.evidence(), -math.log(2 * 21))  # half the prior is possible, and there all 21 outcomes are alike
+def test_known_evidences_and_the_honesty_of_their_errors():
+    z = []
+    for case in CASES.values():
+        model, expected = case()
+        fit = mapfit.fit(model)
+        for seed in range(3):
+            result = fit.evidence(random_seed=seed)
+            agrees(result, expected)
+            z.append((result.log_evidence - expected) / result.mc_error)
+    assert 0.75 < np.sqrt(np.mean(np.square(z))) < 1.25
 
 
 @pytest.mark.slow
