@@ -7,6 +7,7 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.marginal.at_modes import AtModes
+from mapfit.marginal.discrete_means import MeanGivenData
 from mapfit.model.problem import Problem
 from mapfit.target import Target
 
@@ -17,7 +18,7 @@ def range_of(target: Target, function: VectorFunction) -> tuple[np.ndarray, np.n
     if isinstance(function, Parameters):
         return bounds.lower[function.positions], bounds.upper[function.positions]
     lower, upper = (np.where(target.free, bound, target.fixed_values) for bound in (bounds.lower, bounds.upper))
-    if isinstance(function, Function):
+    if isinstance(function, Function | MeanGivenData):
         return function.range_over(_space(target.problem, lower, upper))
     if isinstance(function, AtModes):
         joint, others = function.marginal.joint, function.marginal.others

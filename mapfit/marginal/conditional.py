@@ -1,9 +1,13 @@
 """The error of functions of the effects, given the data and the parameters: G (u - mode), where G = dg/du."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
 from mapfit.graph.tracing.inlining import inlined
+from mapfit.graph.tracing.program import Address, OpStage, pruned, reaching
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.marginal.integrands import Mode
@@ -30,9 +34,24 @@ def conditional_error(function: Function, mode: Mode, effects: np.ndarray) -> La
 
 def _dense_jacobian(function: Function, point: np.ndarray, effects: np.ndarray) -> np.ndarray:
     """G, a few columns at a time, since each takes a number for every element of every stage."""
+    function = _with_others_held(function, point, np.isin(np.arange(len(point)), effects))
     length = 1 + PIECE // (len(point) + sum(stage.size for stage in function.earlier))
     pieces = []
     for start in range(0, len(effects), length):
         basis = np.equal.outer(np.arange(len(point)), effects[start : start + length])
         pieces.append(function.jacobian(point, basis.astype(float)))
     return np.hstack(pieces)
+
+
+def _with_others_held(function: Function, point: np.ndarray, is_effect: np.ndarray) -> Function:
+    """The function in which tensor operations take what no effect moves, such as a Cholesky factor, for data."""
+    reached, values = reaching(function.program, is_effect), function.tape(point, None, False).values
+
+    def held(x: Any) -> Any:
+        return values[x.source][x.columns] if isinstance(x, Address) and x.source and not reached[x.source] else x
+
+    stages = [
+        replace(stage, inputs=tuple(map(held, stage.inputs))) if moves and isinstance(stage, OpStage) else stage
+        for stage, moves in zip(function.program, reached[1:], strict=True)
+    ]
+    return Function(pruned(tuple(stages)))

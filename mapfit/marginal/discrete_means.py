@@ -10,10 +10,12 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.ranges import Space
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.model.dependence import incidence
+from mapfit.model.new_units import BeforeData
 from mapfit.model.problem import Problem
 from mapfit.model.summation import TooLarge, with_tables_for
 from mapfit.numerics.sum_product import Pass
@@ -23,19 +25,21 @@ class MeanGivenData(VectorFunction):
     """E[g(theta, z) | data] for each element of a graph g, over the discrete variables z of a problem.
 
     The values of g at each setting of z join the sum as tables of zeros. The derivative of the log sum in such a table
-    is the probability of its setting, which weights g. `data` has values for any further inputs of the graph.
+    is the probability of its setting, which weights g. `data` has values for the inputs of the graph, where they differ
+    from the problem's. `BeforeData` gives the mean over the population, which is a function of the parameters alone.
     """
 
     def __init__(self, problem: Problem, graph: Variable, data: Mapping[Variable, Any] | None = None) -> None:
         self.graph = graph
-        folder = problem.folder()
-        folder = Folder({**folder.values, **(data or {})}, folder.columns, problem.start)
+        self._is_conditional = not isinstance(problem, BeforeData)
+        own = problem.folder()
+        folder = Folder({**own.values, **(data or {})}, own.columns, problem.start)
         folder.learn([graph])
         self.elements = np.arange(math.prod(folder.shapes[graph]))
         self.size = len(self.elements)
         self._plan, tables = with_tables_for(problem, folder, graph)
         positive = problem.known_positive(problem.support[0])
-        self._densities = [Function(trace(folder, table, positive)) for table in problem.summation.tables]
+        self._densities = [Function(trace(own, table, positive)) for table in problem.summation.tables]
         self._tables = [Function(trace(folder, table, positive)) for table in tables]
         # The element of g that each entry of its tables is a part of.
         entries = np.arange(sum(table.size for table in self._tables))
@@ -74,11 +78,21 @@ class MeanGivenData(VectorFunction):
 
     @property
     def depends_on_latents(self) -> bool:
-        """True."""
-        return True
+        """Whether it stands for g at the values that the discrete variables have, and not for their population."""
+        return self._is_conditional
+
+    def range_over(self, space: Space) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the elements, each (size,): those of g over all the settings. A sum of many parts has none."""
+        count = self._owners.shape[0]
+        if count == 1:
+            return np.full(self.size, -np.inf), np.full(self.size, np.inf)
+        lower, upper = (x.reshape(-1, count)[:, self.elements] for x in self._tables[0].range_over(space))
+        return lower.min(axis=0), upper.max(axis=0)
 
     def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
         """The standard deviation of each element of g given the data, of shape (size,)."""
+        if not self._is_conditional:
+            return np.zeros(self.size)
         found, probabilities, values = self._weighted(theta)
         if self._owners.shape[0] > 1:
             means = self._owners.T @ (self._owners @ (probabilities * values))
@@ -89,9 +103,11 @@ class MeanGivenData(VectorFunction):
         return np.sqrt(sum(cells @ deviations**2 for cells, deviations in rounds))[self.elements]
 
 
-def function_of(density: LogDensity, graph: Variable, data: Mapping[Variable, Any] | None = None) -> VectorFunction:
-    """`density.function`, or the mean given the data of a graph that involves summed-out variables."""
-    problem = density.problem
+def function_of(
+    density: LogDensity, graph: Variable, data: Mapping[Variable, Any] | None = None, problem: Problem | None = None
+) -> VectorFunction:
+    """`density.function`, or the mean of a graph over summed-out variables: in `problem`, or else given the data."""
+    problem = problem or density.problem
     involved = problem.discrete_in(graph)
     if involved and not problem.random and set(involved) <= set(problem.summed):
         with suppress(TooLarge):  # the density then refuses it

@@ -98,8 +98,8 @@ def _is_stateless_transform(transform: Transform | None) -> bool:
 
 
 def _may_change_length(rv: Variable) -> bool:
-    """Missing responses do with new data, and random effects do with new groups."""
-    return rv.name.endswith("_unobserved") or family_name(rv) in NORMAL_FAMILIES
+    """Missing responses do with new data, random effects with new groups, and discrete variables with new rows."""
+    return rv.name.endswith("_unobserved") or family_name(rv) in NORMAL_FAMILIES or rv.dtype.startswith("int")
 
 
 def size_inputs(rv: Variable, variables: Iterable[Variable]) -> list[Variable]:

@@ -128,7 +128,8 @@ def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
         if encoded.left_out:
             complete = encoded.rows
     values = _named_values(data)
-    fitted = with_new_groups(problem, with_values(problem, values, kept=False)) if problem.random else problem
+    has_groups = problem.random or problem.summed
+    fitted = with_new_groups(problem, with_values(problem, values, kept=False)) if has_groups else problem
     new = with_values(fitted, values, kept=False)
     for name in fitted.joint.layout.shapes:
         for dim, length in fitted.dim_lengths.items():

@@ -1,4 +1,4 @@
-"""Random effects for groups that a fit never saw, at any level of a hierarchy."""
+"""Random effects and discrete variables for groups that a fit never saw, at any level of a hierarchy."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -45,8 +45,9 @@ class _Growth:
         self.data: dict[Variable, Any] = dict(problem.data)
         self.coords = dict(problem.coords)
         self.lacking: list[Variable] = []  # data by group that have no values for the new ones
-        self.effects = {p.value: p for p in problem.joint.parameters if p.name in problem.random}
-        self.graphs = [x.graph for x in problem.structure.terms if x.kind != "prior" or x.name in problem.random]
+        latent = (*problem.random, *problem.summed)
+        self.effects = {p.value: p for p in problem.structure.parameters if p.name in latent}
+        self.graphs = [x.graph for x in problem.structure.terms if x.kind != "prior" or x.name in latent]
         self.folder = problem.joint.folder()
         self.folder.learn(self.graphs)
 
@@ -123,7 +124,7 @@ class _Growth:
     def _resize(self, name: str, axis: int, needed: int, follows_others: bool) -> None:
         """Lengthen an effect through its dim or its size. One with neither has the shape of its parameters."""
         problem, structure = self.problem, self.problem.structure
-        length = problem.joint.layout.shapes[name][axis]
+        length = problem.shape_of(name)[axis]
         dim = dict(enumerate(problem.dims.get(name, ()))).get(axis)
         sizes = [x for x in size_inputs(structure.named[name], structure.values) if x in self.data]
         if dim is not None and dim in problem.dim_lengths:

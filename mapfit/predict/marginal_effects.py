@@ -144,7 +144,7 @@ def _means(predictors: Predictors, columns: Mapping[str, pd.Series]) -> tuple[Me
     base = predictors.base
     [predictive] = on_data(base.fitted, predictors.data(columns), "marginal_effects", base.response.name)
     require_own_mean(base, predictive, "A marginal effect")
-    mean = mean_of(predictive)
+    mean = mean_of(replace(predictive, has_new_units=True))
     return mean, predictive.axes[1:] if mean.levels is None else [*predictive.axes[1:], mean.levels]
 
 
@@ -197,7 +197,8 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
     base, *more = as_observed(with_unmeasured_columns(fitted), "marginal_effects", var_name)
     if more or not base.shape:
         raise ModelError("marginal_effects is for one observed variable that has rows. Choose it with var_name=.")
-    base.problem.refuse_summed(base.distribution.rv, f"A marginal effect on {base.response.name!r}")
+    if any(not base.problem.shape_of(name) for name in base.problem.summed):  # a change point has no population
+        base.problem.refuse_summed(base.distribution.rv, f"A marginal effect on {base.response.name!r}")
     predictors = predictors_of(base)
     predictors = with_relations(predictors, at)
     weights = response_weights(fitted, base.response)

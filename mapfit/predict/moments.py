@@ -41,7 +41,7 @@ def levels_of(predictive: Predictive) -> pd.Index | None:
         return None
     if specification is not None:
         return pd.Index(specification.levels, name="level")
-    return pd.Index(range(distribution.evaluate(distribution.n_levels, predictive.inputs)), name="level")
+    return pd.Index(range(distribution.evaluate(distribution.n_levels, predictive.some_inputs)), name="level")
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +188,7 @@ def _require_mean(predictive: Predictive) -> None:
     distribution = predictive.distribution
     if distribution.tail_index is None:
         return
-    if (distribution.evaluate(distribution.tail_index, predictive.inputs) <= 1).any():
+    if (distribution.evaluate(distribution.tail_index, predictive.some_inputs) <= 1).any():
         raise NoMoment(f"{distribution.name!r} has tails too heavy for a mean.")
 
 
@@ -208,8 +208,8 @@ def expected_value(predictive: Predictive) -> np.ndarray:
 
 
 def variance(predictive: Predictive, centre: np.ndarray) -> np.ndarray:
-    """E[(Y - centre)^2], in the response's shape. For a multivariate response it is simulated."""
-    if predictive.distribution.ndim_supp:
+    """E[(Y - centre)^2], in the response's shape. For a vector, or a mixture over latent values, it is simulated."""
+    if predictive.distribution.ndim_supp or predictive.is_mixture:
         draws = predictive.draws(draws_for(predictive), np.random.default_rng(FIXED_SEED))
         return ((draws - centre) ** 2).mean(axis=0)
     return quadrature_rule(predictive).moment(centre, 2)[1]

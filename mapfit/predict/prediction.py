@@ -21,6 +21,9 @@ from mapfit.inference.wald import (
     transformed_limits,
     zero_is_testable,
 )
+from mapfit.model.new_data import bind
+from mapfit.model.new_points import covariance_inputs, with_points_appended
+from mapfit.model.responses import responses_of
 from mapfit.numerics.bisection import least_reaching
 from mapfit.predict.conditional import Part, parts_of, recursion_for, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
@@ -41,6 +44,8 @@ DEEPEST_SCORE = 7.0
 WIDENINGS = 2
 # A vector is slow to draw and quick to draw in bulk, so this many share their parameters.
 VECTOR_DRAWS = 10
+# Rows with no response change the log-likelihood by less than this, even through a nearly singular covariance.
+SAME_MODEL = 1e-5
 
 
 @np.errstate(all="ignore")
@@ -59,9 +64,16 @@ def predict(
     check_alpha(alpha)
     if parameter is not None and kind != "mean":
         raise ModelError("parameter= predicts a parameter, which is not observed. Leave kind= out.")
+    extended = _at_all_points(fitted, data)
+    if extended is not None:
+        return _after_the_fitted_rows(fitted, predict(extended, None, kind, alpha, var_name, parameter, effects), data)
     tables = {}
     in_new_rows = on_data(fitted, data, "predict", var_name, groups=effects == "conditional")
     for old, new in zip(as_observed(fitted, "predict", var_name), in_new_rows, strict=True):
+        if effects == "zero":
+            new.problem.refuse_summed(new.distribution.rv, "A typical group's prediction")
+        if effects == "average" and new.is_mixture:
+            new = replace(new, has_new_units=True)
         if effects != "conditional" and has_effects(new):
             unknown = in_new_groups(new.fitted)
             new = replace(new, fitted=unknown if effects == "average" else in_typical_group(unknown))
@@ -70,6 +82,29 @@ def predict(
         else:
             tables[new.response.name] = _parameter_table(new, parameter, alpha, effects == "average")
     return by_response(tables)
+
+
+def _at_all_points(fitted: Estimate, data: Any) -> Estimate | None:
+    """The estimate with the rows of `data` after its own, if they are new points of a latent Gaussian process."""
+    target = fitted.target
+    if data is None or not target.random or not covariance_inputs(target.problem):
+        return None
+    problem = with_points_appended(bind(target.problem, data, response=False))
+    if problem is None:
+        return None
+    extended = replace(fitted, target=target.on(problem))
+    # A summary of the rows, such as their mean, would make it another model.
+    return (
+        extended if abs(extended.target.density.evaluate(fitted.theta, 0).value - fitted.value) < SAME_MODEL else None
+    )
+
+
+def _after_the_fitted_rows(fitted: Estimate, table: pd.DataFrame, data: Any) -> pd.DataFrame:
+    """The lines for the appended rows, under their own labels."""
+    [response] = responses_of(fitted.target.problem, "predict")
+    rows = table.index.get_level_values(0).unique()[len(response.values) :]
+    labels = data.index if isinstance(data, pd.DataFrame) else range(len(rows))
+    return table.loc[rows].rename(index=dict(zip(rows, labels, strict=True)), level=0)
 
 
 def _parameter_table(new: Predictive, name: str, alpha: float, average: bool) -> pd.DataFrame:
@@ -183,7 +218,9 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     if has_t_tests(predictive.fitted) and family_name(distribution.declared) == "normal":
         return _student_observations(predictive, alpha)
     limits = None
-    if not distribution.ndim_supp and distribution.logcdf is not None:
+    if predictive.problem.random:  # with effects too there is no mean, which is best found before the draws
+        predictive.problem.refuse_summed(distribution.rv, f"The prediction of {distribution.name!r}")
+    if not (distribution.ndim_supp or predictive.is_mixture) and distribution.logcdf is not None:
         limits = _prediction_limits(predictive, alpha)
     centre = spread = np.full(int(np.prod(predictive.shape)), np.nan)
     if limits is None:

@@ -1,7 +1,7 @@
 """A response's distribution at the estimate, in the fitted rows or in new ones."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,16 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import ModelError, warn
+from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
 from mapfit.hessian.protocols import VectorFunction
+from mapfit.marginal.discrete import DiscreteGivenData, is_cut_short, reach_for
 from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import axis_values
 from mapfit.model.new_data import NewData, bind
+from mapfit.model.new_points import moved_points
+from mapfit.model.new_units import before_data, with_new_units
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import Response, responses_of
 from mapfit.predict.distribution import (
@@ -53,12 +56,54 @@ class Predictive:
     shape: tuple[int, ...]
     index: pd.Index | None = None  # of the user's rows, if they have labels of their own
     complete: np.ndarray | None = None  # the positions of the rows in `index`, if some were left out
+    has_new_units: bool = False  # whether discrete variables have their own distribution, and not that given the data
+    drawn: Mapping[str, np.ndarray] = field(default_factory=dict)  # values at which those are held instead
 
-    def inputs_at(self, theta: np.ndarray, random: np.random.Generator | None = None) -> Inputs:
-        """The inputs of the distribution's graphs at a parameter vector. With `random`, the effects are drawn."""
-        self.problem.refuse_summed(self.distribution.rv, f"The distribution of {self.response.name!r}")
-        latent = self.fitted.target.density.latent_values(theta, random)
+    @cached_property
+    def is_mixture(self) -> bool:
+        """Whether the distribution depends on discrete variables that were summed out."""
+        return bool(self.problem.summed and not self.drawn and self.problem.discrete_in(self.distribution.rv))
+
+    @cached_property
+    def _discrete_problem(self) -> Problem:
+        """The problem whose sum gives the distribution of the discrete variables."""
+        if not self.has_new_units:
+            return self.fitted.target.problem
+        problem = before_data(self.problem)
+        if not is_cut_short(problem):
+            return problem
+        point = problem.joint_vector(self.fitted.theta)
+        return replace(problem, reach=reach_for(problem, point, (), np.inf))
+
+    @cached_property
+    def _discrete(self) -> DiscreteGivenData:
+        return DiscreteGivenData(self._discrete_problem)
+
+    def given_discrete(self, random: np.random.Generator) -> "Predictive":
+        """The distribution at one draw of any discrete variables, as if they had been fixed there."""
+        if not self.is_mixture:
+            return self
+        inputs = self.inputs_at(self.fitted.theta, random, draws_effects=False)
+        drawn = {p.name: inputs[p.value] for p in self.problem.structure.parameters if p.name in self.problem.summed}
+        return replace(self, drawn=drawn)
+
+    def inputs_at(
+        self, theta: np.ndarray, random: np.random.Generator | None = None, draws_effects: bool = True
+    ) -> Inputs:
+        """The inputs of the distribution's graphs at a parameter vector. With `random`, latent variables are drawn."""
+        latent = self.fitted.target.density.latent_values(theta, random if draws_effects else None)
+        if self.drawn:
+            latent = {**latent, **self.drawn}
+        elif random is None or not self.is_mixture:
+            self.problem.refuse_summed(self.distribution.rv, f"The distribution of {self.response.name!r}")
+        else:
+            latent = latent | self._discrete.draws(self.problem.joint_vector(theta, latent), random)
         return self.problem.inputs_at(theta, latent) | self.distribution.size_for(self.shape)
+
+    @cached_property
+    def some_inputs(self) -> Inputs:
+        """`inputs`, for what is the same at any values of discrete variables, as a shape is."""
+        return self.given_discrete(np.random.default_rng(FIXED_SEED)).inputs
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -77,18 +122,17 @@ class Predictive:
 
     def draws(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Independent responses, of shape (count, *shape)."""
-        return self.distribution.draws(self.inputs, count, random)
+        if not self.is_mixture:
+            return self.distribution.draws(self.inputs, count, random)
+        each = (self.inputs_at(self.fitted.theta, random, draws_effects=False) for _ in range(count))
+        return np.stack([self.distribution.draw(inputs, random) for inputs in each])
 
     def function(self, graph: Variable, extra: Inputs | None = None) -> VectorFunction:
         """A graph of the distribution as a function of the parameter vector, with `extra` for its other inputs."""
         data = self.problem.data | self.distribution.size_for(self.shape) | dict(extra or {})
         with explained(self.distribution.name):
-            target = self.fitted.target
-            # Only in the fitted rows do the data say anything of the discrete variables.
-            if self.problem is target.problem:
-                return function_of(target.density, graph, data)
-            self.problem.refuse_summed(graph, f"The prediction of {self.response.name!r} in new rows")
-            return target.density.function(graph, data)
+            problem = self._discrete_problem if self.problem.discrete_in(graph) else None
+            return function_of(self.fitted.target.density, graph, data, problem)
 
     def with_distribution(
         self, distribution: ResponseDistribution, extra: Inputs | None = None, shape: tuple[int, ...] | None = None
@@ -254,11 +298,18 @@ def _in_new_rows(old: Predictive, new: NewData) -> Predictive:
         index = None
     if not new.changed:
         return Predictive(old.fitted, old.response, old.distribution, problem, shape, index, new.complete)
+    if moved_points(new):
+        raise ModelError(
+            f"{listing(repr(x.name) for x in moved_points(new))} sets the covariance of the random effects, whose "
+            "values are known at the fitted points only. predict takes new points if each row of one response has one. "
+            "If the rows pick their points by number, pass the new points after the old ones."
+        )
     distribution, kept = distribution_for_new_rows(old.response)
-    predictive = Predictive(old.fitted, old.response, distribution, problem, shape, index, new.complete)
+    problem, has_new_units = with_new_units(new.fitted, problem)
+    predictive = Predictive(old.fitted, old.response, distribution, problem, shape, index, new.complete, has_new_units)
     if kept.opaque or kept.by_block:
         with explained(distribution.name):
-            kept.check(old.inputs, predictive.inputs)
+            kept.check(old.some_inputs, predictive.some_inputs)
     return predictive
 
 
@@ -277,7 +328,7 @@ def _without_follow_up(
     if old.problem.specification is not None:  # a formula reads its limits from the new rows
         return distribution
     for limit in (wrapper.lower, wrapper.upper):
-        values = np.atleast_1d(distribution.evaluate(limit, old.inputs))
+        values = np.atleast_1d(distribution.evaluate(limit, old.some_inputs))
         if (values == values[:1]).all() or changed & set(ancestors([limit])):
             continue
         if wrapper.censors and np.isinf(values).any():

@@ -56,7 +56,8 @@ class Predictors:
                 data[name] = values
             else:
                 if name not in data:
-                    data[name] = problem.data[problem.structure.named[name]].astype(float)
+                    matrix = problem.data[problem.structure.named[name]]
+                    data[name] = matrix.take(range(len(values)), axis=0, mode="wrap").astype(float)
                 data[name][:, position] = values
         return data
 
@@ -108,6 +109,9 @@ def _of_model(base: Predictive) -> Predictors:
     factors: dict[str, DummyFactor] = {}
     distribution = base.distribution.uncensored
     graph, indices = predictor_sources(distribution.rv, distribution.others)
+    for name in problem.discrete_in(distribution.rv):  # a predictor may act through these, as on a site's occupancy
+        rv = problem.structure.named[name]
+        graph |= predictor_sources(rv, {x: value for x, value in distribution.others.items() if x is not rv})[0]
     for name, x in problem.structure.named.items():
         values = problem.data.get(x)
         if x not in graph or x is base.response.holder or not isinstance(values, np.ndarray):

@@ -41,7 +41,8 @@ def residuals(fitted: Estimate, kind: str, var_name: Any, random_seed: Any) -> p
 
 def _of_kind(predictive: Predictive, y: np.ndarray, kind: str, random: np.random.Generator) -> np.ndarray:
     if kind == "quantile":
-        return _normal_scores(predictive, y, random)
+        # The data and one draw of the discrete variables given them are together a draw from the model.
+        return _normal_scores(predictive.given_discrete(random), y, random)
     mean = expected_value(predictive)
     return pearson_residuals(y, mean, variance(predictive, mean) if kind == "pearson" else 1.0)
 

@@ -51,8 +51,11 @@ def require_frame(problem: Problem) -> None:
 
 def response_weights(fitted: Estimate, response: Response) -> np.ndarray:
     """How many times each of a response's rows counts: not at all if it is missing."""
-    term = fitted.target.full.rows.terms[response.name]
-    weights = row_weights(fitted.target)[term.first :][: term.length]
+    rows, weights = fitted.target.full.rows, row_weights(fitted.target)
+    if rows.data_rows is not None:  # each row counts as its unit does
+        rows, weights = rows.data_rows, weights[rows.units]
+    term = rows.terms[response.name]
+    weights = weights[term.first :][: term.length]
     if term.length == 1:  # each element of a lone vector is a row of its predictors
         weights = weights.repeat(len(np.atleast_1d(response.values)))
     return weights * ~np.isnan(response.values.reshape(len(weights), -1)).all(axis=1)

@@ -166,8 +166,7 @@ def test_what_follows_a_fit():
     assert point["occupied"] == point["z"].sum() == fit.random_effects["estimate"].sum()
     with pytest.raises(mapfit.ModelError, match="'z', which is discrete and was summed out"):
         fit.derived(pt.sqrt(model["occupied"]))
-    with pytest.raises(mapfit.ModelError, match="'z', which is discrete and was summed out"):
-        fit.residuals()
+    assert stats.kstest(fit.residuals(), "norm").pvalue > 0.05
 
 
 def test_functions_of_a_discrete_variable_are_averaged_given_the_data():
