@@ -20,7 +20,7 @@ from mapfit.predict.simulate import Simulator
 from mapfit.target import Target
 
 # The rows of a batch: long enough to outweigh the interpreter, and short enough to stay in cache.
-BATCH_ROWS = 32_768
+BATCH_ROWS = 65_536
 # Each predictor's design is dense here, which stops paying at about this many parameters.
 MOST_STACKED_PARAMETERS = 32
 

@@ -13,6 +13,7 @@ import statsmodels.api as sm
 import mapfit
 from mapfit.optimize.batched import _inverses
 from mapfit.resample import experiment
+from mapfit.resample.batched import BATCH_ROWS
 
 X = np.linspace(-1, 1, 12)
 ZEROS = np.zeros(12)
@@ -86,8 +87,8 @@ def test_coverage_against_statsmodels(monkeypatch):
 
 def test_a_bootstrap_of_many_rows_against_statsmodels(monkeypatch):
     random = np.random.default_rng(0)
-    design = random.normal(0, 0.3, (6000, 3))
-    drawn = random.poisson(np.exp(design.sum(axis=1)), (3, 5, 6000))
+    design = random.normal(0, 0.3, (BATCH_ROWS // 5, 3))
+    drawn = random.poisson(np.exp(design.sum(axis=1)), (3, 5, len(design)))
     drawn[1] += 1  # no zeros, so this batch has another trace
     with pm.Model():
         pm.Poisson("y", pt.exp(design @ pm.Flat("b", shape=3)), observed=drawn[0, 0])
