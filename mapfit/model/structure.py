@@ -29,7 +29,7 @@ from mapfit.compat.pymc import (
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.rewrite import copy_graph, copy_node, has_named_dims, operations_under, plain_tensor, simplest_form
-from mapfit.graph.tracing.folding import is_matmul
+from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
@@ -241,9 +241,9 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
     """The log density of each of `rvs`.
 
     PyMC first rewrites the graph, to derive distributions and to simplify, and that is a third of a first fit's time.
-    Plain distributions of plain arithmetic need neither, as tracing does its own simplifying.
+    Univariate distributions of plain arithmetic need neither, as tracing does its own simplifying.
     """
-    are_plain = all(isinstance(rv.owner.op, RandomVariable) for rv in rvs) and all(
+    are_plain = all(isinstance(rv.owner.op, RandomVariable) and not rv.owner.op.ndim_supp for rv in rvs) and all(
         type(step.op) in (Elemwise, DimShuffle) or is_matmul(step.op) or step.outputs[-1] in values
         for step in toposort(rvs)
     )
@@ -256,9 +256,16 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
 
 
 def _as_declared(rvs: list[Variable], values: Mapping[Variable, Variable]) -> list[Variable]:
-    inputs = iter(copy_graph([x for rv in rvs for x in rv.owner.inputs], values))
+    inputs = map(_folded, copy_graph([x for rv in rvs for x in rv.owner.inputs], values))
     copies = [copy_node(rv.owner, [next(inputs) for _ in rv.owner.inputs])[rv.index] for rv in rvs]
     return [pm.logp(copy, values[rv], warn_rvs=False) for rv, copy in zip(rvs, copies, strict=True)]
+
+
+def _folded(x: Variable) -> Variable:
+    """`x` as a constant, if it is computed from constants alone. Some formulas ask, as for a limit that is infinite."""
+    if x.owner is None or not all(isinstance(leaf, Constant) for leaf in ancestors([x]) if leaf.owner is None):
+        return x
+    return x.type.make_constant(np.asarray(Folder({}).value(x), x.dtype))
 
 
 def _after_rewriting(rvs: list[Variable], values: Mapping[Variable, Variable]) -> list[Variable]:
