@@ -212,7 +212,8 @@ class _TrustRegion:
 
     def _polish(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> _Iterate | None:
         """Newton's step, while the decrement keeps halving. The value cannot judge it, but the gradient still can."""
-        if not model.decrement < self.polished / 2:
+        # Towards a bound it falls by a factor of e at each step, which is not worth Hessians that are dear.
+        if not model.decrement < self.polished / (4 if self.objective.has_dear_columns() else 2):
             return None
         self.polished = model.decrement
         point = x + model.full_step
