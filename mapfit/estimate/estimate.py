@@ -1,6 +1,7 @@
 """The estimate: a maximum, its covariance, and whatever is irregular about it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -105,6 +106,35 @@ class Estimate:
     def covariance(self) -> np.ndarray:
         """V = L L', (p, p), with NaN in the row and column of a parameter that has no standard error."""
         return np.where(np.outer(self.has_se, self.has_se), self.cov_factor @ self.cov_factor.T, np.nan)
+
+    def points_near(self, moves: np.ndarray) -> list[np.ndarray]:
+        """A parameter vector for each of `moves` (count, k), in units of the k columns of the covariance factor.
+
+        They are made on the unconstrained scale, and so stay in the parameter space, however its edge is curved.
+        """
+        transform, x = self.target.transform_at(self.unconstrained)
+        jacobian = transform.jvp(x, np.eye(transform.size))
+        units = np.abs(jacobian).max(axis=0, initial=np.finfo(float).tiny)
+        cov_factor = np.linalg.lstsq(jacobian / units, self.cov_factor)[0] / units[:, None]
+        return [transform.backward(x + move) for move in moves @ cov_factor.T]
+
+    def slopes_of(self, function: Callable[[np.ndarray], np.ndarray], length: float) -> list[np.ndarray]:
+        """A function of the parameter vector, differenced along each column of the covariance factor.
+
+        A step is `length` standard errors, or that share of the way to a bound.
+        """
+        theta, bounds, is_joint = self.theta, self.target.full.bounds, self.target.transform.coupled
+        room = np.minimum(theta - bounds.lower, bounds.upper - theta)
+        slopes = []
+        for unit, column in zip(np.eye(self.cov_factor.shape[1]), self.cov_factor.T, strict=True):
+            direction = np.where(room > 0, column, 0.0)
+            moving = (direction != 0) & ~is_joint
+            step = length * np.min(room[moving] / np.abs(direction[moving]), initial=1.0)
+            ends = theta + np.outer([step, -step], direction)
+            if is_joint.any():
+                ends = np.where(is_joint, self.points_near(np.outer([step, -step], unit)), ends)
+            slopes.append((function(ends[0]) - function(ends[1])) / (2 * step))
+        return slopes
 
     @cached_property
     @np.errstate(all="ignore")

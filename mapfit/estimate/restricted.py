@@ -102,17 +102,9 @@ class Restricted:
 
     def slopes_of(self, function: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
         """The derivative of a function of the parameter vector along each of the r columns of M."""
-        theta, bounds = self.variances.theta, self.variances.target.full.bounds
-        room = np.minimum(theta - bounds.lower, bounds.upper - theta)
         length = np.clip(np.cbrt(COVARIANCE_ROUNDING * self.inflation), SHORTEST_STEP, LONGEST_STEP)
-        slopes = []
-        for column in self.variances.cov_factor.T:
-            direction = np.where(room > 0, column, 0.0)
-            moving = direction != 0
-            step = length * np.min(room[moving] / np.abs(direction[moving]), initial=1.0)
-            with blas_for(len(self.positions)):
-                slopes.append((function(theta + step * direction) - function(theta - step * direction)) / (2 * step))
-        return slopes
+        with blas_for(len(self.positions)):
+            return self.variances.slopes_of(function, length)
 
     @cached_property
     def covariance_slopes(self) -> list[np.ndarray]:
@@ -166,15 +158,21 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
     assert fitted.restricted is not None
     if not fitted.converged or fitted.diagnosis.unidentified.any() or not fitted.restricted.inflation < NEARLY_ALIASED:
         _require_coefficients(maximise(plain, initvals), integrated)
-    _refuse_absorbed(variances, plain, np.where(integrated, fitted.theta, variances.path[0]))
+    if not variances.diagnosis.is_regular:
+        _refuse_absorbed(variances, plain)
     return fitted
 
 
-def _refuse_absorbed(variances: "Estimate", plain: Target, start: np.ndarray) -> None:
+def _refuse_absorbed(variances: "Estimate", plain: Target) -> None:
     """Refuse a parameter that the full likelihood of `plain` depends on, and the restricted one does not.
 
-    A search along it follows rounding, so it is probed at the `start`, and not at the estimate.
+    A search along it follows rounding and may end anywhere, so it is probed at the start, and not at the estimate.
     """
+    marginal = _marginal(variances.target)
+    mode = marginal.mode(variances.path[0])
+    if mode is None:
+        return
+    start = mode.point[marginal.others]
 
     def changes(target: Target, position: int) -> np.ndarray:
         points = np.tile(start, (len(PROBED_MULTIPLES), 1))
@@ -182,9 +180,8 @@ def _refuse_absorbed(variances: "Estimate", plain: Target, start: np.ndarray) ->
         level = target.density.evaluate(start, 0).value
         return np.array([abs(target.density.evaluate(point, 0).value - level) for point in points])
 
-    diagnosis = variances.diagnosis
     absorbed = []
-    for position in np.flatnonzero(diagnosis.diverging | diagnosis.unidentified | diagnosis.on_boundary).tolist():
+    for position in np.flatnonzero(variances.target.free).tolist():
         is_level = changes(variances.target, position) < SAME_MAXIMUM
         if is_level[0] and (changes(plain, position)[is_level] > PLAIN_CHANGE).any():
             absorbed.append(position)

@@ -223,11 +223,7 @@ def parameters_near(fitted: Estimate, moves: np.ndarray) -> list[np.ndarray]:
     """
     if not fitted.converged:
         raise ModelError(f"These limits need a covariance of the estimates. {fitted.findings[0].message}")
-    transform, x = fitted.target.transform_at(fitted.unconstrained)
-    jacobian = transform.jvp(x, np.eye(transform.size))
-    units = np.abs(jacobian).max(axis=0, initial=np.finfo(float).tiny)
-    cov_factor = np.linalg.lstsq(jacobian / units, fitted.cov_factor)[0] / units[:, None]
-    return [transform.backward(x + move) for move in moves @ cov_factor.T]
+    return fitted.points_near(moves)
 
 
 def fitted_index(problem: Problem, length: int) -> pd.Index | None:
