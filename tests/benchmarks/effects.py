@@ -107,8 +107,8 @@ def as_lmer_reports(model, reml=False):
     return [*fit.params[coefficients], *sds, *fit.bse[coefficients]]
 
 
-def reml_by_formula(formula, frame):
-    fit = mapfit.fit(mapfit.regression(formula, frame), reml=True, progressbar=False)
+def by_formula(formula, frame, reml):
+    fit = mapfit.fit(mapfit.regression(formula, frame), reml=reml, progressbar=False)
     return [*fit.params.filter(like="beta"), *fit.params.filter(like="sd_"), *fit.bse.filter(like="beta")]
 
 
@@ -145,11 +145,13 @@ def jobs():
     ]:
         frame, formula, model = linear(**sizes)
         if peers_present:
-            peers = {"lme4": partial(in_r, "lme4", frame, formula)}
-            yield Job(name, partial(as_lmer_reports, model), peers, rtol=2e-3, target=2)
-            peers = {"lme4": partial(in_r, "lme4", frame, formula, reml=True)}
-            yield Job(f"REML, {name}", partial(as_lmer_reports, model, reml=True), peers, rtol=2e-3, target=2)
-            yield Job(f"REML by formula, {name}", partial(reml_by_formula, formula, frame), peers, rtol=2e-3, target=2)
+            for method, reml in [("ML", False), ("REML", True)]:
+                peers = {"lme4": partial(in_r, "lme4", frame, formula, reml=reml)}
+                for way, ours in [
+                    ("by hand", partial(as_lmer_reports, model, reml)),
+                    ("by formula", partial(by_formula, formula, frame, reml)),
+                ]:
+                    yield Job(f"{method} {way}, {name}", ours, peers, rtol=2e-3, target=2)
     for rows in (50_000, 500_000):
         name = f"growth: linear, nested, {rows:,} rows, {rows // 10:,} and {rows // 100:,} groups"
         model = nested(rows)
