@@ -28,9 +28,9 @@ from mapfit.predict.predictive import Predictive
 
 # The Gauss-Hermite nodes for each predictor, by the number of predictors. Each combination costs a prediction.
 NODES = {1: 48, 2: 18, 3: 9, 4: 6}
-# These are tried first for the variance within a group, until two agree to this share. The finer is then far better.
-FEWER_NODES = (1, 2, 4, 8, 16)
-SETTLED_VARIANCE = 1e-3
+# These are tried first for the variance within a group, until two agree to this share.
+FEWER_NODES = (3, 4, 8, 16)
+SETTLED_VARIANCE = 1e-5
 # In standard errors. The predictors' covariance is differenced over this.
 COVARIANCE_STEP = 1e-4
 # A direction with less than this share of the predictors' variance has none, as at a correlation of 1.
@@ -159,9 +159,8 @@ class Average(UnknownEffects):
             by_spread += weight * (here.values - centre.values)[:, None, None] * (np.outer(z, z) - identity)
             squares += weight * _by_row(centre, here.values - centre.values) ** 2
         by_spread = by_spread.reshape(len(self.root), -1, *identity.shape)
-        for k, column in enumerate(COVARIANCE_STEP * fitted.cov_factor.T):
-            change = self._covariance(fitted.theta + column) - self._covariance(fitted.theta - column)
-            whitened = self.whitening.mT @ change @ self.whitening / (2 * COVARIANCE_STEP)
+        for k, change in enumerate(fitted.slopes_of(self._covariance, COVARIANCE_STEP)):
+            whitened = self.whitening.mT @ change @ self.whitening
             cov_factor[:, k] += np.einsum("rij,rlij->rl", whitened, by_spread).ravel() / 2
         between = squares - _by_row(centre, values - centre.values) ** 2
         return replace(centre, values=values, cov_factor=cov_factor), between
@@ -180,14 +179,27 @@ class Average(UnknownEffects):
         most = NODES[len(self.shifts)]
         total = np.inf
         for count in (*(count for count in FEWER_NODES if count < most), most):
-            before, total = total, rest + sum(weight * self._variance_at(z) for z, weight in self._nodes(count))
+            before, total = total, rest + self._variance_within(count)
             if not (np.abs(total - before) > SETTLED_VARIANCE * total).any():
                 break
         return _by_row(mean, mean.values), np.sqrt(total)
 
-    def _variance_at(self, z: np.ndarray) -> np.ndarray:
-        group = self.at(z)
-        return variance(group, expected_value(group)).ravel()
+    def _variance_within(self, count: int) -> np.ndarray:
+        """E Var(Y | effects) on `count` nodes, with the group's standardised mean d and d^2 as control variates.
+
+        Their expectations are 0 and 1, so this is exact where the variance is quadratic in the mean, as it mostly is.
+        """
+        mean, between = self._moments
+        means, variances, roots = [], [], []
+        for z, weight in self._nodes(count):
+            group = self.at(z)
+            means.append(expected_value(group))
+            variances.append(math.sqrt(weight) * variance(group, means[-1]).ravel())
+            roots.append(math.sqrt(weight))
+        gaps = np.reshape(means, (len(roots), -1)) - _by_row(mean, mean.values)
+        d = np.nan_to_num(gaps / np.sqrt(between), posinf=0.0, neginf=0.0).T
+        controls = np.stack([np.ones_like(d), d, np.where(between[:, None] > 0, d**2 - 1, 0.0)], axis=-1)
+        return (np.linalg.pinv(controls * np.array(roots)[:, None])[:, 0] * np.transpose(variances)).sum(axis=1)
 
 
 def _by_row(mean: Mean, values: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import sparse
 
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
@@ -15,8 +15,6 @@ from mapfit.inference.satterthwaite import degrees_of_freedom, has_t_tests
 from mapfit.inference.wald import (
     COLUMNS,
     combined_cov_factor,
-    critical_value,
-    delta_method,
     estimates_table,
     transformed_limits,
     zero_is_testable,
@@ -24,24 +22,20 @@ from mapfit.inference.wald import (
 from mapfit.model.new_data import bind
 from mapfit.model.new_points import covariance_inputs, with_points_appended
 from mapfit.model.responses import responses_of
-from mapfit.numerics.bisection import least_reaching
 from mapfit.predict.conditional import Part, parts_of, recursion_for, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
+from mapfit.predict.limits import prediction_limits
 from mapfit.predict.moments import Mean, draws_for, expected_value, levels_of, mean_of, variance
 from mapfit.predict.parameters import as_a_mean
-from mapfit.predict.population import Average, has_effects, in_new_groups, in_typical_group
+from mapfit.predict.population import Average, has_effects, has_gaussian_integral, in_new_groups, in_typical_group
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near
-from mapfit.predict.quadrature import NoMoment, typical_values
+from mapfit.predict.quadrature import NoMoment
 from mapfit.predict.row_tables import by_response
 from mapfit.predict.simulate import draw_responses
 
 if TYPE_CHECKING:
     import xarray as xr
 
-# Beyond this many standard deviations a CDF is within rounding of 1, so its quantiles cannot be found.
-DEEPEST_SCORE = 7.0
-# The error of a limit's score is taken at the plain quantile, and then once more at the widened one.
-WIDENINGS = 2
 # A vector is slow to draw and quick to draw in bulk, so this many share their parameters.
 VECTOR_DRAWS = 10
 # Rows with no response change the log-likelihood by less than this, even through a nearly singular covariance.
@@ -153,12 +147,12 @@ def _part_table(part: Part, kind: str, alpha: float, average: bool) -> pd.DataFr
     predictive = part.predictive
     if not (average and has_effects(predictive)):
         if kind != "mean":
-            return _observations(predictive, alpha)
+            return _observations(predictive, alpha, has_gaussian_integral(predictive))
         return _means(part, mean_of(predictive, jointly=has_t_tests(predictive.fitted)), alpha)
     over_groups = Average(predictive)
     if kind == "mean":
         return _means(replace(part, predictive=over_groups.typical), over_groups.mean(), alpha)
-    table = _observations(predictive, alpha)
+    table = _observations(predictive, alpha, False)
     if table["std_error"].isna().all():  # no group has a variance, and the average may have no mean
         return table.assign(estimate=np.nan)
     centre, spread = over_groups.observation()
@@ -212,7 +206,7 @@ def _student_observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     return estimates_table(None, mean.values, np.sqrt(variances(fitted)), alpha, False, None, df)
 
 
-def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
+def _observations(predictive: Predictive, alpha: float, has_linear_scores: bool) -> pd.DataFrame:
     """The mean of a new response, its standard deviation sqrt(Var Y + Var mean), and its prediction limits."""
     distribution = predictive.distribution
     if has_t_tests(predictive.fitted) and family_name(distribution.declared) == "normal":
@@ -221,7 +215,7 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     if predictive.problem.random:  # with effects too there is no mean, which is best found before the draws
         predictive.problem.refuse_summed(distribution.rv, f"The prediction of {distribution.name!r}")
     if not (distribution.ndim_supp or predictive.is_mixture) and distribution.logcdf is not None:
-        limits = _prediction_limits(predictive, alpha)
+        limits = prediction_limits(predictive, alpha, has_linear_scores)
     centre = spread = np.full(int(np.prod(predictive.shape)), np.nan)
     if limits is None:
         draws = _draws_with_error(predictive).reshape(-1, len(centre))
@@ -242,50 +236,6 @@ def _observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
     return estimates_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T)
-
-
-def _prediction_limits(predictive: Predictive, alpha: float) -> np.ndarray | None:
-    """The limits (2, *shape), or None if the estimate's error puts them deeper than a CDF can resolve.
-
-    The normal score of a value, ndtri(F(y)), has a delta-method variance v. A new response's score under
-    the estimate then has variance 1 + v, so the limits are the quantiles at Phi(-+z sqrt(1 + v)). For a normal
-    regression that is the textbook interval.
-    """
-    z = critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(predictive.shape))
-    limits = _quantile(predictive, np.broadcast_to(z, (2, *predictive.shape)))
-    for _ in range(WIDENINGS):
-        std_errors = _score_std_errors(predictive, limits)
-        widened = z * np.hypot(1.0, np.nan_to_num(std_errors))
-        if (np.abs(widened) > np.maximum(DEEPEST_SCORE, np.abs(z))).any():
-            return None
-        limits = _quantile(predictive, widened)
-    return np.where(np.isnan(std_errors), np.nan, limits)
-
-
-def _score_std_errors(predictive: Predictive, limits: np.ndarray) -> np.ndarray:
-    """The standard error of the score s = ndtri(F) at each limit: se(log F) F / phi(s)."""
-    distribution, (lower, upper) = predictive.distribution, limits
-    # The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle.
-    inner = np.stack([lower, upper - 1 if predictive.discrete else np.nextafter(upper, -np.inf)])
-    inner = np.where(np.isfinite(inner), inner, 0.0)
-    function = predictive.function(distribution.logcdf, distribution.stack(inner))
-    log_cdf, cov_factor = delta_method(predictive.fitted, function)
-    scores = special.ndtri_exp(log_cdf)
-    std_errors = np.linalg.norm(cov_factor, axis=1) * np.exp(log_cdf + scores**2 / 2) * np.sqrt(2 * np.pi)
-    return np.where(np.isfinite(scores), std_errors, 0.0).reshape(limits.shape)
-
-
-def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
-    """The least value whose CDF reaches the normal's at each score."""
-    distribution = predictive.distribution
-    if not predictive.discrete and not distribution.is_censored and distribution.icdf is not None:
-        quantiles = distribution.evaluate(distribution.icdf, predictive.inputs, special.ndtr(scores))
-        return np.broadcast_to(quantiles, scores.shape)
-    (low, middle, _), scale = typical_values(predictive)
-    start = np.broadcast_to(np.where(np.isfinite(middle), middle, np.nan_to_num(low, posinf=1.0)), scores.shape)
-    scale = np.where(np.isfinite(scale), scale, np.abs(start))
-    found = least_reaching(predictive.logcdf, special.log_ndtr(scores), start, scale, predictive.discrete)
-    return np.where(np.isnan(middle), np.nan, found)
 
 
 def _draws_with_error(predictive: Predictive) -> np.ndarray:

@@ -280,3 +280,30 @@ def test_the_cluster_bootstrap_refuses_effects_that_clusters_share():
     fit = mapfit.fit(mapfit.regression("y ~ x + (1 | g)", grouped(0)))
     with pytest.raises(mapfit.ModelError, match="share the random effects"):
         fit.bootstrap(2, cluster=np.arange(120) % 7)
+
+
+@pytest.mark.filterwarnings("ignore:The likelihood is highest on the edge")
+def test_a_singular_correlation_matrix_leaves_the_rest_their_errors():
+    data = grouped(59, 0.2, 0.4)
+    fit = mapfit.fit(mapfit.regression("y ~ x + (x + z | g)", data), reml=True)
+    assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
+    assert fit.to_frame()["df"].iloc[:2].between(10, 120).all()
+    for effects in ("conditional", "average"):
+        assert np.isfinite(fit.predict(effects=effects)[["estimate", "std_error"]]).all(axis=None)
+
+
+@pytest.mark.parametrize("family", ["poisson", "gamma"])
+def test_limits_in_a_new_group_are_quantiles_over_the_groups(family):
+    random = np.random.default_rng(0)
+
+    def responses(link):
+        return random.poisson(np.exp(link)) if family == "poisson" else random.gamma(4, np.exp(link) / 4)
+
+    g = np.repeat(np.arange(200), 8)
+    data = pd.DataFrame({"g": g, "y": responses(2.5 + 0.8 * random.normal(size=200)[g])})
+    fit = mapfit.fit(mapfit.regression("y ~ 1 + (1 | g)", data, family), quadrature=1)
+    new = responses(random.normal(*fit.params.iloc[:2], 400_000))
+    for effects in ("conditional", "average"):
+        row = fit.predict(pd.DataFrame({"g": [200]}), kind="observation", effects=effects).iloc[0]
+        np.testing.assert_allclose(row[["lower", "upper"]], np.quantile(new, [0.025, 0.975]), 0.08, family == "poisson")
+    np.testing.assert_allclose(row[["estimate", "std_error"]], [new.mean(), new.std()], rtol=0.02)
