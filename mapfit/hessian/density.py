@@ -205,7 +205,7 @@ class JointDensity:
 
 def _subsampled(term: Term, size: int) -> Term:
     count = term.function.size
-    if term.role != "likelihood" or count <= 2 * size:
+    if term.role != "likelihood" or not term.function.gains_from_a_sample(size):
         return term
     chosen = np.sort(np.random.default_rng(0).choice(count, size, replace=False))
     rare = _rare_rows(term.function, chosen)

@@ -26,6 +26,7 @@ from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
+from mapfit.hessian.moments import with_fewest_rows
 from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.partial_form import PartialFormStage
 from mapfit.hessian.predictors import Key
@@ -46,6 +47,8 @@ INPUTS_PER_PARAMETER = 4
 NEARBY = 1e-3
 # BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
 UNTHREADED_MATRIX = SMALL_MATRIX / 10
+# After a stage that is as long, a sample of the rows saves little unless they are this many times as many.
+SAMPLED_AFTER_LONG_STAGES = 8
 
 
 class Function(TwiceDifferentiable):
@@ -75,6 +78,8 @@ class Function(TwiceDifferentiable):
         widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
         uses_threads = sides or self.size * sum(widths) > UNTHREADED_MATRIX
         self._threads = blas_for(max([*sides, *widths])) if uses_threads else nullcontext()
+        shorter = with_fewest_rows(program, self.last)
+        self._shorter = None if shorter is None else Function(shorter)
 
     # Passes
 
@@ -117,6 +122,9 @@ class Function(TwiceDifferentiable):
         self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: np.ndarray | None = None
     ) -> Evaluation:
         """The sum of the elements times `weights`, with its gradient (p,) from order 1 and B'HB (k, k) at order 2."""
+        if weights is None and self._shorter is not None:
+            multiple = self.size / self._shorter.size
+            return self._shorter.total(theta, order, basis, np.full(self._shorter.size, multiple))
 
         def compute(keep_zeros: bool) -> Evaluation:
             tape = self.tape(theta, basis, keep_zeros)
@@ -220,6 +228,13 @@ class Function(TwiceDifferentiable):
     def is_single_stage(self) -> bool:
         """Whether each element is an expression of linear predictors in the parameters themselves."""
         return not self.earlier
+
+    def gains_from_a_sample(self, size: int) -> bool:
+        """Whether a sum over `size` of the elements costs much less than the whole. Earlier stages stay whole."""
+        if self._shorter is not None:
+            return False
+        is_long_before = any(stage.size >= self.size for stage in self.earlier)
+        return self.size > (SAMPLED_AFTER_LONG_STAGES if is_long_before else 2) * size
 
     @property
     def is_opaque(self) -> bool:

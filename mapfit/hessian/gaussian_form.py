@@ -75,11 +75,12 @@ class GaussianFormStage:
                 moves = moves + sign * tape.jacobian(x.source)[x.columns]
             if self._moving:
                 moves = _solved(saved.lowers, moves.reshape(len(moves), -1), transposed=False).reshape(moves.shape)
-            changes = [change[self._entries] for change in tape.jacobian(self._source).T]
-            used = np.flatnonzero([change.any() for change in changes])
+            changes = np.ascontiguousarray(tape.jacobian(self._source)[self._entries].T)
+            used = np.flatnonzero(changes.any(axis=1))
+            changes = changes.reshape(tape.width, self._blocks, size * (size + 1) // 2)
             covariances = np.empty((len(used), self._blocks, size, size))
             for results, direction in zip(covariances, used, strict=True):
-                for block, entries in enumerate(changes[direction].reshape(self._blocks, -1)):
+                for block, entries in enumerate(changes[direction]):
                     change = lapack.dtpttr(size, entries, "L")[0]
                     results[block] = lapack.dsygst(change, saved.lowers[block], lower=True, overwrite_a=True)[0].T
             covariances[..., np.arange(size), np.arange(size)] /= 2

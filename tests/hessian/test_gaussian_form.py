@@ -140,3 +140,11 @@ def test_a_large_process_is_searched_on_a_stand_in_and_has_its_own_maximum(unit,
 
     assert_allclose(approx_fprime(np.zeros(4), in_errors, 1e-4, centered=True), 0, atol=1e-5)
     assert_allclose(np.linalg.inv(-approx_hess(np.zeros(4), in_errors, 1e-3)).diagonal(), 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_sum_over_normal_rows_needs_only_their_moments(name):
+    function = function_of(FORMS[name])
+    assert (function._shorter is not None) == (name in ("a shared mean", "a fixed mean"))
+    for short, whole in zip(*(function.total(THETA, 2, None, w) for w in (None, np.ones(function.size))), strict=True):
+        assert_allclose(short, whole, rtol=1e-10, atol=1e-10)
