@@ -7,8 +7,10 @@ import numpy as np
 from mapfit.hessian.protocols import LogDensity
 from mapfit.optimize.newton import UNBOUNDED_GRADIENT
 
-# A parameter has collapsed if its distance from a bound is under this share of a typical one in its variable.
+# A parameter has collapsed if its distance from a bound is under this share of what it was at the start,
 COLLAPSED = 1e-7
+# or under one of these shares of the largest in its variable, which has the same units. The probe then decides.
+COLLAPSED_BESIDE_OTHERS = (1e-7, 1e-4, 1e-2)
 # The probe shrinks those distances by this factor, twice.
 SHRINKAGE = 1e-2
 # The gains of a power law over those two moves agree to this share.
@@ -25,14 +27,18 @@ def on_a_pole(density: LogDensity, theta: np.ndarray, free: np.ndarray) -> np.nd
     if not density.priors.terms:
         return none
     offsets, start = theta - nearest_edges(density, theta), density.problem.start
-    for reference in (offsets, start - nearest_edges(density, start)):
-        typical = np.zeros(len(theta))
-        for columns in density.problem.layout.columns.values():
-            typical[columns] = np.abs(reference[columns]).max(initial=0.0)
-        collapsed = free & (np.abs(offsets) < COLLAPSED * typical)
-        if collapsed.any() and _is_pole(density, theta, offsets * collapsed):
-            return collapsed
-    return none
+    variables = density.problem.layout.columns.values()
+    initial, at_start = start - nearest_edges(density, start), np.zeros(len(theta))
+    for columns in variables:
+        at_start[columns] = np.abs(initial[columns]).max(initial=0.0)
+        largest = np.abs(offsets[columns]).max(initial=0.0)
+        for share in COLLAPSED_BESIDE_OTHERS:
+            collapsed = none.copy()
+            collapsed[columns] = free[columns] & (np.abs(offsets[columns]) < share * largest)
+            if collapsed.any() and _is_pole(density, theta, offsets * collapsed):
+                return collapsed
+    collapsed = free & (np.abs(offsets) < COLLAPSED * at_start)
+    return collapsed if collapsed.any() and _is_pole(density, theta, offsets * collapsed) else none
 
 
 def nearest_edges(density: LogDensity, theta: np.ndarray) -> np.ndarray:

@@ -32,6 +32,10 @@ NEARLY_ZERO = 1e-30
 LOST_IN_ROUNDING = 1e-10
 # A density below this whose Hessian has no factor either is far up an exponential, and would take a hundred steps.
 HOPELESS = -1e15
+# A density that is this many times as far below zero as the highest mode's belongs to no plausible parameters. A solve
+# gives up there after so many steps at which it is not concave.
+FAR_BELOW = 100.0
+MOST_BLIND_STEPS = 3
 # A step that gains this many times its prediction is on an exponential slope, and is doubled while that gains more.
 DOUBLING_RATIO = 1.2
 # Near the mode an earlier factor steers well enough. Steps with it are cheaper than Newton's if it has more entries
@@ -70,6 +74,7 @@ class Marginal:
         """Use this form of the integrand from here on, and forget the solves of any other."""
         self.integrand = integrand
         self._latest: Mode | None = None
+        self._highest = -math.inf  # of l at any mode
         self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
         self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
 
@@ -93,11 +98,21 @@ class Marginal:
             point = self.joined(theta, near[self.integrand.effects])
             found = self._newton(self._polished(point, latest.factor) if near is latest.point else point, latest)
         if found is None:
-            found = self._newton(self.joined(theta))
+            found = self._newton(self.joined(theta)) or self._from_their_centres(theta)
         if found is not None:
             self._latest = found
+            self._highest = max(self._highest, found.value)
             self._earlier = (found.point, *self._earlier)[:REMEMBERED_MODES]
         return found
+
+    def _from_their_centres(self, theta: np.ndarray) -> Mode | None:
+        """The mode from where the effects' distributions are centred at `theta`, if that is not where they start."""
+        problem, start = self.joint.problem, self.joined(theta)
+        point = start.copy()
+        for p in problem.parameters:
+            if p.name in problem.effects_as_parameters and p.parents:
+                point[problem.layout.columns[p.name]] = problem.evaluate_at([p.start], point, lowered=True)[0]
+        return None if np.array_equal(point, start) else self._newton(point)
 
     def _nearby_mode(self, theta: np.ndarray, effects: np.ndarray, factor: Factor) -> Mode | None:
         """The mode after a small move to `theta`, from a guess at it and the factor from before the move."""
@@ -137,12 +152,13 @@ class Marginal:
         integrand = self.integrand
         value, gradient, entries = integrand.expand(point)
         previous = math.inf
-        all_backtracks = 0
+        all_backtracks = blind_steps = 0
         for _ in range(MOST_MODE_STEPS):
             if not math.isfinite(value) or all_backtracks > MOST_BACKTRACKS_IN_ALL:
                 return None
             exact = self._factor(entries)
-            if exact is None and value < HOPELESS:
+            blind_steps += exact is None and value < -FAR_BELOW * (abs(self._highest) + len(gradient))
+            if (exact is None and value < HOPELESS) or blind_steps > MOST_BLIND_STEPS:
                 return None
             factor = exact or self._damped_factor(entries, gradient)
             if factor is None:

@@ -1,4 +1,4 @@
-"""Innovations that build a series, by a cumulative sum or a Scan, are exchanged for the series' states.
+"""Innovations that build a series, by a cumulative sum or product or a Scan, are exchanged for the series' states.
 
 Each state depends on all earlier innovations z, so their Hessian is dense. But if s_t = F_t(earlier states) + b_t z_t,
 
@@ -139,10 +139,10 @@ class _Probe:
 
 
 def _cumulative(step: Apply, probe: _Probe) -> Walk | None:
-    """A long cumulative sum of increments, of which all but the first few hold an innovation each."""
+    """A cumulative product or long sum of increments, of which all but the first few hold an innovation each."""
     (output,) = step.outputs
     axis = step.op.axis
-    if step.op.mode != "add" or math.prod(probe.folder.shapes[output]) <= SHORT_AXIS:
+    if step.op.mode == "add" and math.prod(probe.folder.shapes[output]) <= SHORT_AXIS:  # a matrix of data then serves
         return None
     increments = pt.moveaxis(step.inputs[0], axis, 0)
     involved = probe.effects_in(increments)
@@ -154,6 +154,9 @@ def _cumulative(step: Apply, probe: _Probe) -> Walk | None:
         if (picks[first:] < 0).any():
             continue
         drift = probe.with_effect_at(increments, p, 0.0)
+        if step.op.mode == "mul":
+            states, exchange = _product(probe, p, increments, picks, first)
+            return Walk({output: open_wrapped([pt.moveaxis(states, 0, axis)], {})[0]}, [exchange])
         offset = pt.constant(0.0)
         own = increments
         if len(involved) == 1:
@@ -170,6 +173,18 @@ def _cumulative(step: Apply, probe: _Probe) -> Walk | None:
         exchange = probe.exchange(p, value, picks[first:], surprise, slope, own.cumsum(axis=0)[first:])
         return Walk({output: open_wrapped([pt.moveaxis(states[1:] + offset, 0, axis)], {})[0]}, [exchange])
     return None
+
+
+def _product(
+    probe: _Probe, p: Parameter, factors: Variable, picks: np.ndarray, first: int
+) -> tuple[Variable, Exchange]:
+    """The states of a cumulative product, in which b_t has the state before as a factor, and their exchange."""
+    drift, value = probe.with_effect_at(factors, p, 0.0), p.value.type(name=p.name)
+    leading = pt.concatenate([pt.ones((1, *picks.shape[1:])), drift[:first]]).cumprod(axis=0)
+    states = pt.concatenate([leading, value.ravel()[picks[first:]]])
+    surprise = (states[1:] - states[:-1] * drift)[first:]
+    slope = (states[:-1] * probe.slope(factors, p))[first:]
+    return states[1:], probe.exchange(p, value, picks[first:], surprise, slope, factors.cumprod(axis=0)[first:])
 
 
 def _recurrence(step: Apply, probe: _Probe) -> Walk | None:

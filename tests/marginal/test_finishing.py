@@ -4,10 +4,13 @@ import warnings
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 import pytest
 from scipy import special
 
 import mapfit
+from mapfit.marginal.integrands import CoupledIntegrand
 from mapfit.marginal.laplace import Marginal
 
 
@@ -71,3 +74,35 @@ def test_the_pole_of_an_lkj_prior_at_a_zero_scale(counted, unit):
     assert "chol[2]" in finding.parameters
     assert "The prior's density grows without limit" in finding.message
     assert counted(model, 400, priors=False).converged
+
+
+def test_growth_rates_under_a_cumulative_product():
+    """The same series by a Scan is the oracle. The rates start at 5, where the population is 1e22."""
+    rng = np.random.default_rng(3)
+    y = rng.normal(200 * np.exp(np.cumsum(rng.normal(0.02, 0.1, 30))), 25)
+
+    def fitted(product, **start):
+        with pm.Model():
+            rates = pm.Normal("rates", pm.Uniform("mean", 0, 10, **start), pm.Uniform("sd", 0, 10), shape=30)
+            pm.Normal("y", 200 * product(rates), 25, observed=y)
+            return mapfit.fit()
+
+    def by_scan(rates):
+        return pytensor.scan(lambda rate, state: rate * state, rates, pt.ones(()), return_updates=False)
+
+    np.testing.assert_allclose(fitted(pt.cumprod).to_frame(), fitted(by_scan, initval=1).to_frame(), rtol=1e-4)
+
+
+def test_hopeless_starts_cost_a_horseshoe_few_steps(monkeypatch):
+    calls, expand = [], CoupledIntegrand.expand
+    monkeypatch.setattr(CoupledIntegrand, "expand", lambda *given: calls.append(1) or expand(*given))
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(100, 10))
+    with pm.Model() as model:
+        sigma = pm.HalfNormal("sigma", 25)
+        scale = pm.HalfStudentT("overall", 2, sigma / 10) * pm.HalfStudentT("local", 5, shape=10)
+        beta = pm.Normal("z", shape=10) * scale / pt.sqrt(1 + scale**2 / pm.InverseGamma("slab", 1, 0.1))
+        pm.Normal("y", pm.Normal("a", 100, 25) + X @ beta, sigma, observed=rng.normal(85 + X[:, :3] @ [8, -5, 4], 15))
+    with pytest.warns(mapfit.FitWarning, match="Laplace's approximation is poor"):
+        mapfit.fit(model)
+    assert len(calls) < 1500
