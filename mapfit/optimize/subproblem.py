@@ -130,10 +130,10 @@ class Quadratic:
         (Moré and Sorensen 1983, Computing a trust region step; Nocedal and Wright 2006, section 4.3).
         """
         length = math.sqrt(self.newton @ self.newton)
-        if not self.saddle and length <= radius:
+        if not self.saddle and length <= radius and math.isfinite(length):  # no region shrinks from an infinite length
             return Step(self.full_step, length, self.decrement / 2)
         values, vectors, components = self._spectrum
-        if math.isinf(radius):  # a saddle has no step of its own, so the gradient suggests one
+        if math.isinf(radius):  # the model has no step of its own, so the gradient suggests one
             radius = max(min(length, 10 * np.abs(components).max()), 1.0)
         if not self.saddle:
             values = np.maximum(np.abs(values), NO_CURVATURE)

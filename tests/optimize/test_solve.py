@@ -101,3 +101,10 @@ def test_a_damped_step_gains_what_it_predicts(size, lowest):
     assert length == approx(np.linalg.norm(step * model.scale)) == approx(0.3, rel=0.06)
     assert predicted == approx(gradient @ step + step @ hessian @ step / 2)
     assert predicted >= model.gain(length * model.gradient / np.linalg.norm(model.gradient) / model.scale)
+
+
+def test_a_step_whose_length_overflows_is_cut_to_one_that_can_shrink():
+    at = Evaluation(0.0, np.array([1e-4, 1e-4]), np.full((2, 2), -1e-300) * [[1, -1], [-1, 1]])
+    with np.errstate(all="ignore"):
+        step = Quadratic(at, lambda basis: basis.T @ at.hessian @ basis).step(np.inf)
+    assert 0 < step.length < np.inf
