@@ -26,6 +26,7 @@ _WHY = {
     "wider": "the posterior is wider, as it averages over the other parameters and has heavier tails than a normal",
     "narrower": "the posterior is narrower, as it falls off faster than the curvature at the maximum suggests",
 }
+_WHY_NONE = {"boundary": "the maximum is on a boundary or is not regular, so its curvature gives no standard error"}
 
 
 class Comparison(pd.DataFrame):
@@ -74,14 +75,20 @@ def comparison(
 
 
 def _remarks(compared: Compared) -> list[str]:
+    wald = compared.table.xs("wald", level="method")
+    without_limits = set(wald.index[wald["lower"].isna()])
     lines = []
     for reason, why in _WHY.items():
         labels = [label for label, given in compared.reasons.items() if given == reason]
-        if labels:
+        differing = listing(label for label in labels if label not in without_limits)
+        undefined = listing(label for label in labels if label in without_limits)
+        if differing:
             lines.append(
-                f"For {listing(labels)} the posterior and Wald limits differ by more than Monte Carlo error. "
+                f"For {differing} the posterior and Wald limits differ by more than Monte Carlo error. "
                 f"Likely reason: {why}."
             )
+        if undefined:
+            lines.append(f"For {undefined} there are no Wald limits. Likely reason: {_WHY_NONE.get(reason, why)}.")
     if len(compared.reasons) < len(compared.table.index.unique("label")):
         opening = "Elsewhere the" if lines else "The"
         lines.append(f"{opening} posterior and Wald limits agree to within Monte Carlo error.")

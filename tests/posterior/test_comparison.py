@@ -93,8 +93,9 @@ def test_a_function_of_a_parameter_on_its_edge_has_no_wald_limits():
     with pytest.warns(mapfit.FitWarning, match="edge"):
         table = sampled(model).compare({"none": pm.math.exp(-rate), "square": 1 + rate**2})
     assert table.xs("wald", level="method")["std_error"].isna().all()
-    assert "For rate, none and square" in table.remarks[0]
-    assert "a boundary is near" in table.remarks[0]
+    assert "For rate, none and square there are no Wald limits" in table.remarks[0]
+    assert "on a boundary" in table.remarks[0]
+    assert "differ" not in said(table)
 
 
 def test_a_shift_that_skew_cancels_at_one_limit():
