@@ -73,7 +73,7 @@ class Hazard:
         total, rate = self.at(pt.switch(later, time, start + 1), parameters)
         if entry is not None:
             before, _ = self.at(pt.switch(entry > 0, entry, pt.switch(later, time, 1)), parameters)
-            total = total - pt.switch(entry > 0, before, 0)
+            total = pt.switch(entry > 0, total - before, total)  # one sum, so that what cancels can be taken out
         valid = ~later | ((total >= 0) & (rate >= 0))
         return check_parameters(pt.switch(later, total, 0), valid, msg=NOT_DECREASING)
 

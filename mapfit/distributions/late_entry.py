@@ -48,23 +48,27 @@ def time_and_entry(truncated: TensorVariable) -> tuple[TensorVariable, TensorVar
     return parts[0], parts[1][0]
 
 
-def _log_at_risk(time: TensorVariable, entry: TensorVariable, value: Any) -> TensorVariable:
-    """log S(entry). An entry at 0 is given the row's own value as a stand-in, to keep gradients finite."""
+def _given_entry(log_chance: TensorVariable, time: TensorVariable, entry: TensorVariable, value: Any) -> TensorVariable:
+    """log_chance - log S(entry), as one sum, so that what cancels in it can be taken out.
+
+    An entry at 0 is given the row's own value as a stand-in, to keep gradients finite.
+    """
     stand_in = pt.switch((value > 0) & (value < np.inf), value, 1.0)
-    return pt.switch(entry > 0, pm.logccdf(time, pt.switch(entry > 0, entry, stand_in)), 0.0)
+    log_at_risk = pm.logccdf(time, pt.switch(entry > 0, entry, stand_in))
+    return pt.switch(entry > 0, log_chance - log_at_risk, log_chance)
 
 
 @logp_methods.register(LateEntryRV)
 def _logp(op: Any, values: Any, truncated: Any, **_: Any) -> TensorVariable:
     [value] = values
     time, entry = time_and_entry(truncated)
-    return pt.switch(value < entry, -np.inf, pm.logp(time, value) - _log_at_risk(time, entry, value))
+    return pt.switch(value < entry, -np.inf, _given_entry(pm.logp(time, value), time, entry, value))
 
 
 @logccdf_methods.register(LateEntryRV)
 def _logccdf(op: Any, value: Any, truncated: Any) -> TensorVariable:
     time, entry = time_and_entry(truncated)
-    return pt.switch(value <= entry, 0.0, pm.logccdf(time, value) - _log_at_risk(time, entry, value))
+    return pt.switch(value <= entry, 0.0, _given_entry(pm.logccdf(time, value), time, entry, value))
 
 
 @logcdf_methods.register(LateEntryRV)

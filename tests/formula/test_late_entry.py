@@ -1,7 +1,10 @@
 """Late entry in a regression, against SciPy's conditional likelihood."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from matplotlib.figure import Figure
 from scipy import optimize, stats
@@ -78,3 +81,45 @@ def test_bad_entries_and_families():
     ]:
         with pytest.raises(ModelError, match=words):
             regression("time ~ 1", data, family, entry=entry)
+
+
+def _weibull_models(data):
+    """Models whose parameters are a log scale and a shape, or a rate and a shape."""
+    yield regression("time ~ 1", data, "weibull", event="died", entry="entry"), lambda k: [np.log(k) / k, k]
+    for hazard, point in [
+        (lambda t, a, k: (t / pm.math.exp(a)) ** k, lambda k: [np.log(k) / k, k]),
+        (lambda t, a, k: pm.math.exp(a) * t**k, lambda k: [-np.log(k), k]),
+        (lambda t, a, k: a * t**k, lambda k: [1 / k, k]),
+    ]:
+        with pm.Model() as model:
+            of_time = partial(hazard, a=pm.Flat("a", initval=1.0), k=pm.HalfFlat("k"))
+            mapfit.Survival("time", of_time, event=data.died, entry=data.entry, observed=data.time)
+        yield model, point
+
+
+@pytest.mark.parametrize("earliest", [0.0, 1.0])
+def test_a_weibull_tends_to_a_pareto_as_its_shape_goes_to_zero(earliest):
+    """With H(t) = t^k / k the hazard goes to 1 / t. A row that enters at 0 has all of H, so it is given no weight."""
+    data = cohort(earliest)
+    late = data[data.entry > 0]
+    pareto = (np.log(late.entry / late.time) - late.died * np.log(late.time)).sum()
+    for model, point in _weibull_models(data):
+        fit = mapfit.fit(model, weights=(data.entry > 0).to_numpy(float))
+        for shape in (1e-12, 1e-16, 1e-30):
+            assert fit.loglike(point(shape)) == pytest.approx(pareto, rel=1e-9)
+
+
+def test_data_that_favour_the_pareto_get_its_likelihood_and_no_higher():
+    rng = np.random.default_rng(5)
+    x, _ = rng.normal(size=40), rng.weibull(1.5, 40)
+    entry = np.exp(rng.normal(size=40))
+    exposure = rng.exponential(size=40) * (1 + np.log(entry) / 4).clip(0.2)
+    data = pd.DataFrame({"time": entry * np.exp(exposure), "x": x, "entry": entry, "died": rng.random(40) < 0.8})
+
+    def loss(beta):
+        log_rate = beta[0] + beta[1] * x
+        return (np.exp(log_rate) * exposure - data.died * (log_rate - np.log(data.time))).sum()
+
+    with pytest.warns(mapfit.FitWarning):
+        fit = mapfit.fit(regression("time ~ x", data, "weibull", event="died", entry="entry"))
+    assert fit.llf == pytest.approx(-optimize.minimize(loss, [0, 0]).fun, abs=1e-4)
