@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from copy import copy
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -19,13 +18,13 @@ from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
-from mapfit.graph.tracing.program import Linear, Program, RowStage, reads, with_expression
+from mapfit.graph.tracing.program import Program, RowStage, in_rows, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
-from mapfit.hessian.log_sum import LogSumStage
+from mapfit.hessian.log_sum import LogSumStage, with_distinct_entries
 from mapfit.hessian.moments import with_fewest_rows
 from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.partial_form import PartialFormStage
@@ -67,6 +66,7 @@ class Function(TwiceDifferentiable):
             self._difference_whole()
 
     def _load(self, program: Program) -> None:
+        program = with_distinct_entries(program)
         *earlier, last = program
         assert isinstance(last, RowStage)
         self.program = program
@@ -200,13 +200,7 @@ class Function(TwiceDifferentiable):
 
     def select(self, rows: np.ndarray) -> "Function":
         """The function that has only the elements at the positions `rows`."""
-        stage = self.last.stage
-        inputs = tuple(
-            x if x.matrix is None or x.matrix.shape[0] == 1 else Linear(x.source, x.columns, x.matrix[rows])
-            for x in stage.inputs
-        )
-        chosen = replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
-        return Function((*self.program[:-1], chosen))
+        return Function((*self.program[:-1], in_rows(self.last.stage, rows)))
 
     def with_expression(self, expression: Node) -> "Function":
         """The function for another expression of the same rows, data and inputs, with no checks."""

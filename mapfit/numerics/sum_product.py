@@ -10,7 +10,7 @@ single round, and a chain a number that grows with the logarithm of its length.
 All the tables lie in one vector, the pool, and each round appends its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +97,20 @@ class SumProduct:
     size: int  # of the tables that are given
     rounds: tuple[Round, ...]
     totals: sparse.csr_array
+
+    def reading(self, positions: np.ndarray, size: int) -> "SumProduct":
+        """The plan for a vector of `size` numbers, which has the tables' entries at these `positions`, some repeated.
+
+        It gives sums and their derivatives, and not the variables' probabilities or draws.
+        """
+
+        def merged(matrix: sparse.csr_array) -> sparse.csr_array:
+            width = matrix.shape[1] - self.size + size
+            columns = np.concatenate([positions, np.arange(size, width)])
+            return matrix @ _ones_at(np.arange(len(columns)), columns, (len(columns), width))
+
+        rounds = tuple(replace(step, cells=merged(step.cells)) for step in self.rounds)
+        return SumProduct(self.levels, size, rounds, merged(self.totals))
 
     def run(self, tables: np.ndarray) -> "Pass":
         """The forward pass from the values of the given tables, (size,)."""

@@ -90,6 +90,23 @@ def test_a_change_point():
         fit.bootstrap(10, kind="rows")
 
 
+def test_two_change_points_evaluate_each_row_once_for_each_rate():
+    time, (first, second) = np.arange(40), np.triu_indices(40)
+    y = np.random.default_rng(0).poisson(np.select([time < 12, time < 28], [6, 1], 9))
+    with pm.Model() as model:
+        start, rates = pm.DiscreteUniform("start", 0, 39), pm.HalfFlat("rates", shape=3)
+        end = pm.DiscreteUniform("end", start, 39)
+        pm.Poisson("y", pt.switch(time < start, rates[0], pt.switch(time < end, rates[1], rates[2])), observed=y)
+
+    def loglike(v):
+        rows = stats.poisson.logpmf(y, np.select([time < first[:, None], time < second[:, None]], v[:2], v[2]))
+        return special.logsumexp(rows.sum(axis=1) - np.log(40 * (40 - first)))
+
+    assert_maximises(mapfit.fit(model), loglike)
+    [term] = prepare(model, False, None, None).density.terms
+    assert max(stage.size for stage in term.function.earlier) <= 4 * 40
+
+
 def occupancy(form, seen, x):
     """`seen` has shape (sites, visits), and NaN for a visit that was not made."""
     site, visit = np.nonzero(~np.isnan(seen))

@@ -67,6 +67,15 @@ def with_expression(program: Program, stage: RowStage, expression: Node) -> Prog
     return (*program[: program.index(stage)], replace(stage, expression=expression, checks=()))
 
 
+def in_rows(stage: RowStage, rows: np.ndarray) -> RowStage:
+    """The stage that has only the rows at these positions."""
+    inputs = tuple(
+        x if x.matrix is None or x.matrix.shape[0] == 1 else Linear(x.source, x.columns, x.matrix[rows])
+        for x in stage.inputs
+    )
+    return replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
+
+
 def inputs_in(*roots: Node) -> list[Node]:
     """The input slots that these expressions read."""
     return [x for x in walk(roots) if x.op == "input"]
