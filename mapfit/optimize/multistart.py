@@ -19,6 +19,8 @@ from mapfit.optimize.subproblem import Quadratic
 
 # Half of the 95% point of chi-squared on one degree of freedom: such a maximum is inside the interval.
 COMPETITOR_GAP = 1.92
+# Maxima within this of one another are about as likely to be reached, so that one round may miss the highest.
+NEIGHBOUR_GAP = 25.0
 # Each round of starts is made around the best maximum so far, and the search ends with a round that finds no better.
 # A sum of curves can need a round for each of its terms.
 MOST_ROUNDS = 8
@@ -120,7 +122,7 @@ class Multistart:
         return varpro.separable_parts(self.objective, self.best.x if self.best.regular else self.origin)
 
     def _run_rounds(self) -> None:
-        """Try rounds of starts until one finds nothing higher, or two if the best maximum is not regular."""
+        """Try rounds of starts until one finds nothing higher, or two if the best is irregular or has a neighbour."""
         in_vain = 0
         for _ in range(MOST_ROUNDS):
             before = self.best
@@ -139,8 +141,13 @@ class Multistart:
             for end in sorted(unsettled, key=lambda end: -end.value):
                 self._consider(end)
             in_vain = in_vain + 1 if self._ties(before.value) or self.best is before else 0
-            if in_vain >= (1 if self.best.regular else 2):
+            if in_vain >= (1 if self.best.regular and not self._has_a_neighbour() else 2):
                 return
+
+    def _has_a_neighbour(self) -> bool:
+        """Whether a lower maximum of much the same height was met. Where there is one there are often many."""
+        values = [met.value for met in (*self.known, *self.peaks)]
+        return any(self.best.value - NEIGHBOUR_GAP < value < self.best.value - SAME_ROUGH_SUPREMUM for value in values)
 
     def _noted(self, found: Solution) -> Solution:
         """Remember a regular maximum, with the rounding error that comparing its value must allow for."""

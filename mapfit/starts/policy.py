@@ -121,9 +121,10 @@ class SearchPolicy(Restarts):
         # A run that has failed may be far out on a plateau, where nothing near is any use.
         if best.regular or (best.status == "maximum" and self.rounds % 2):
             points = self._survey.around(best.x)
+            level = self._survey.objective.value(best.x)
         else:
             points = self._survey.from_afar()
-        level = self._survey.objective.value(best.x) if best.regular else -np.inf
+            level = -np.inf
         basin = SAME_POINT if self.objective.is_nonsmooth() else SAME_BASIN
         tried: list[float] = []
         for theta, value in zip(points.thetas, points.values, strict=True):

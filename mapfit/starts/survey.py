@@ -23,6 +23,8 @@ from mapfit.starts.shape import free_parameters
 LARGEST_BLOCK = 3
 # The roots of x ** (d + 1) = x + 1. Multiples of their inverse powers spread evenly in d dimensions, modulo 1.
 EVEN_RATIOS = (1.618033988749895, 1.324717957244746, 1.220744084605760)
+# The multiples of all the amplitudes that are tried, the nearest first.
+COMMON_FACTORS = 10.0 ** np.array(sorted(np.arange(-15, 16), key=abs))
 # A survey from afar is repeated for each block, up to this many times.
 MOST_PURSUITS = 4
 # A scan across the data's range has this many times the points of another, since its maxima are the narrowest.
@@ -89,16 +91,28 @@ class Survey:
         self._transform = self.objective.transform
         self._random = self.finder.random
         self._free = free_parameters(self.objective)
-        # The first start, but with the curves amid the data, unless the user or a periodogram has placed them.
+
+    @cached_property
+    def _origin(self) -> np.ndarray:
+        """The first start, but with the curves amid the data, unless the user or a periodogram has placed them."""
         placed = self._free & ~self.scales
         placed[[*self._transform.owners[self.finder.given], *self.frequencies]] = False
-        self._origin = np.where(placed, self.ranges.theta, self._transform.backward(self.finder.usable))
+        theta = np.where(placed, self.ranges.theta, self._transform.backward(self.finder.usable))
+        if not (self.finder.guesses.has_curves and is_batched(self._density) and self._solved.any()):
+            return theta
+        # Amplitudes that meet no data, as under the logarithm of a rate, have sizes only relative to one another.
+        thetas = theta * np.where(self._solved & placed, COMMON_FACTORS[:, None], 1.0)
+        bounds = self._density.bounds
+        thetas = np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, theta)
+        return thetas[self._population(theta, np.zeros((len(theta), 0))).valued(thetas).values.argmax()]
 
     def around(self, x: np.ndarray) -> Points:
         """The ends of short climbs from the best points of each scan through `x`, highest first."""
         theta = self._transform.backward(x)
-        # A curve cannot be judged with the amplitude of another. Without curves, the climbs are soon enough.
-        solved = np.flatnonzero(self._solved & self.finder.guesses.has_curves)
+        # A shape cannot be judged with the amplitude of another. Where there is none, the climbs are soon enough.
+        solved = np.flatnonzero(self._solved)
+        if not (self.finder.guesses.has_curves or any(self.ranges[j].is_amplitude for j in solved.tolist())):
+            solved = solved[:0]
         solver = self._population(theta, _unit_columns(len(theta), solved))
         scans = [(block[0], self._solve(solver, thetas)) for block, thetas in self._draws(x, theta)]
         scans += self._grids(solver, theta)
@@ -247,7 +261,9 @@ class Survey:
         if not everything and not tangled.any():
             return
         shares = np.array([PLACE_SHARES if self.ranges[block[0]].places else 1 for block in blocks] + [2])
-        *counts, count = np.maximum(self._effort.drawn * shares // shares.sum(), 1).tolist()
+        # A scan of places is as fine however many terms there are, where points come in batches.
+        total = min(shares.sum(), 2 * PLACE_SHARES + 2) if is_batched(self._density) else shares.sum()
+        *counts, count = np.maximum(self._effort.drawn * shares // total, 1).tolist()
         hessian = self._density.evaluate(theta, 2).hessian if self._effort is not VALUES_ONLY else None
         for block, mine in zip(blocks, counts, strict=True):
             thetas = self._redrawn(theta, block, mine, hessian)
