@@ -333,10 +333,11 @@ def _is_concave_along_chords(function: Function, theta: np.ndarray, moving: np.n
         end = np.where(positive, theta * 10 ** (DECADES * np.tanh(moves / 2)), theta + moves * sizes)
         at_end = function.values(end)
         excess = (at_start + at_end) / 2 - function.values((start + end) / 2)
-        if (excess > ROUNDING * (1 + np.abs(at_start) + np.abs(at_end))).any():
+        sizes_of_values = 1 + np.abs(at_start) + np.abs(at_end)
+        if (excess > VALUE_ROUNDING * sizes_of_values + ROUNDING * np.abs(at_end - at_start)).any():
             return False
         if np.isfinite(excess).all():
-            tested += bool((at_end != at_start).any())
+            tested += bool((np.abs(at_end - at_start) > ROUNDING * sizes_of_values).any())
             start = end
             at_start = at_end
     return tested >= CHORDS / 2

@@ -5,7 +5,7 @@ those probed. Any other is surveyed.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,7 @@ from mapfit.starts.first import StartFinder
 from mapfit.starts.pooled import pooled_density
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
-from mapfit.starts.shape import Shape, free_parameters, shape_of
+from mapfit.starts.shape import Shape, free_parameters, has_a_loop, shape_of
 from mapfit.starts.survey import Survey
 
 # A fit to this many rows starts Newton's method within two steps of the end. No survey takes more.
@@ -29,6 +29,8 @@ SUBSAMPLE_ROWS = 16_384
 SEARCH_ROWS = 2_048
 # A subsample needs at least so many for each parameter.
 ROWS_EACH = 40
+# A curve that passes for concave is tested around this many more points.
+FURTHER_TESTS = 4
 # The optimiser runs from this many of a survey's points, and from twice as many if it has no regular maximum yet.
 TRIALS = 3
 # A point that is still this far below the best maximum after its climb is not run from, unless it is the highest.
@@ -60,11 +62,17 @@ class Search:
     @cached_property
     def shape(self) -> Shape:
         """What is shown about the density."""
-        finder = self.finder
-        # Far from the data a curve is flat, and would pass for concave.
-        if finder.guesses.has_curves:
-            return shape_of(finder.objective, self.ranges.theta)
-        return shape_of(finder.objective, finder.objective.transform.backward(finder.usable))
+        objective = self.finder.objective
+        if not (self.finder.guesses.has_curves or has_a_loop(objective.density)):
+            return shape_of(objective, objective.transform.backward(self.finder.usable))
+        # Far from the data a curve is flat, and would pass for concave. Even among them its bends may be few.
+        shape = shape_of(objective, self.ranges.theta)
+        if not shape.concave or objective.density.as_terms is None:
+            return shape
+        random = np.random.default_rng(0)
+        points = (self.ranges.elsewhere(random, shape.scales) for _ in range(FURTHER_TESTS))
+        possible = (theta for theta in points if objective.density.evaluate(theta, 0).finite)
+        return replace(shape, concave=all(shape_of(objective, theta).concave for theta in possible))
 
     @cached_property
     def ranges(self) -> Ranges:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mapfit.graph.tracing.program import RowStage
 from mapfit.model.usage import Usage
-from mapfit.starts.first import StartFinder
+from mapfit.starts.first import NUDGE, StartFinder
 from mapfit.starts.from_data import SortedColumn
 from mapfit.starts.sites import Site, StageRows
 
@@ -26,6 +26,8 @@ NEGATIVE_SHARE = 0.15
 EVEN_SHARE = 0.1
 # The share of places that are beyond the ends of the data, as the start of a growth curve may be.
 OUTSIDE_SHARE = 0.08
+# The end of a gap between two rows is tried this share of its width inside it.
+INSIDE_A_GAP = 1e-4
 # A scan of rates has this many values in each cycle over the extent of the data.
 PER_CYCLE = 6
 # A curve that repeats itself also does so at any multiple of its period.
@@ -118,9 +120,7 @@ class Range:
         if not self.places:
             site = self.lengths[0]
             return self._inside(site.at_lengths(theta[None], np.geomspace(*site.lengths, count))[0])
-        distinct = np.unique(
-            self._inside(np.concatenate([site.places(theta[None], site.rows) for site in self.places]))
-        )
+        distinct = self._distinct_places(theta)
         gaps = (distinct[1:] + distinct[:-1]) / 2
         if len(gaps) > count:
             # Half of the values span the data, and half close in on the present one.
@@ -129,6 +129,18 @@ class Range:
             near = np.searchsorted(gaps, theta[self.position]) + np.concatenate([-distances, distances - 1])
             gaps = gaps[np.union1d(spanning, near.clip(0, len(gaps) - 1))]
         return gaps
+
+    def ends_of_gaps(self, theta: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """For each of these places (m,), the two (m, 2) that are just inside the ends of its gap in the data."""
+        distinct = self._distinct_places(theta)
+        if len(distinct) < 2:
+            return np.column_stack([values, values])
+        above = np.searchsorted(distinct, values).clip(1, len(distinct) - 1)
+        widths = distinct[above] - distinct[above - 1]
+        return distinct[above - 1, None] + np.outer(widths, [INSIDE_A_GAP, 1 - INSIDE_A_GAP])
+
+    def _distinct_places(self, theta: np.ndarray) -> np.ndarray:
+        return np.unique(self._inside(np.concatenate([site.places(theta[None], site.rows) for site in self.places])))
 
     def harmonics(self, theta: np.ndarray, count: int) -> np.ndarray:
         """About `count` lengths with evenly spaced reciprocals, like a period's maxima, and the present's harmonics."""
@@ -233,7 +245,7 @@ class Ranges:
         self._joint, self._point = self._density.given_latents(np.full(len(start), np.nan))
         self._columns = np.flatnonzero(np.isnan(self._point))
         off_zero = 0.25 + np.arange(len(start)) * GOLDEN % 0.5  # a factor of zero hides the rest of its product
-        self.theta = self._possible(start, self._measured(np.where(start == 0, off_zero, start)))
+        self.theta = self._possible(start, self._measured(np.where(np.isin(start, (0, NUDGE)), off_zero, start)))
 
     def __getitem__(self, position: int) -> Range:
         if position not in self._ranges:
@@ -249,6 +261,13 @@ class Ranges:
         """The parameters in the order to draw them: places last, since where the data lie may depend on the others."""
         met = list(self._sites)
         return sorted(block, key=lambda j: met.index(j) if self[j].places else -1)
+
+    def elsewhere(self, random: np.random.Generator, held: np.ndarray) -> np.ndarray:
+        """Another point amid the data, with the parameters of the mask `held` as they are at `theta`."""
+        theta = self.theta.copy()
+        for j in self.in_order([j for j in self._groups if not (held[j] or self._transform.coupled[j])]):
+            theta[j] = self[j].drawn(theta[None], random.uniform(0.1, 0.8, 1), random)[0]
+        return theta
 
     def with_latents(self, theta: np.ndarray) -> np.ndarray:
         """The point that the sites' functions read."""

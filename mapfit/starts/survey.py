@@ -31,6 +31,8 @@ MOST_PURSUITS = 4
 PLACE_SHARES = 4
 # In a scan of several parameters, each keeps its present value in this share of the points.
 KEPT_SHARE = 0.1
+# A place does so more often, since it can be right while the shape around it is wrong.
+KEPT_PLACES = 0.25
 # This share of a scan is drawn from the curvature at the present point, which knows how the parameters trade off.
 CURVATURE_SHARE = 0.2
 # This share has its places on the rows that fit worst, where a term of the model is likeliest to be missing.
@@ -39,6 +41,8 @@ MISFIT_SHARE = 0.3
 CURVATURE_MOVES = (0.3, 30.0)
 # Beside the best point of each part of a scan over the gaps, so many of the best of all are climbed.
 BEST_GAPS = 6
+# Their ends differ little, so the solved parameters take this many steps there.
+SOLVING_STEPS = 3
 # A scan of lengths that has this many local maxima is of a period, and is repeated in steps of frequency.
 ROUGH_SCAN = 5
 LENGTHS_SCANNED = 48
@@ -114,14 +118,13 @@ class Survey:
         if not (self.finder.guesses.has_curves or any(self.ranges[j].is_amplitude for j in solved.tolist())):
             solved = solved[:0]
         solver = self._population(theta, _unit_columns(len(theta), solved))
-        scans = [(block[0], self._solve(solver, thetas)) for block, thetas in self._draws(x, theta)]
+        scans = [(block, self._solve(solver, thetas)) for block, thetas in self._draws(x, theta)]
         scans += self._grids(solver, theta)
         if not scans:
             return Points(np.zeros((0, len(theta))), np.zeros(0))
         effort = self._effort
         parts = max(effort.climbed // len(scans), 1)
-        chosen = [points.select(_best_of_each_part(points, lead, parts)) for lead, points in scans]
-        ends = _joined(chosen)
+        ends = _joined([points.select(_best_of_each_part(points, block, parts)) for block, points in scans])
         highest = ends.select(np.argsort(-ends.values)[: effort.climbed])
         ends = _joined([highest, self._of_other_signs(_joined([points for _, points in scans]), theta)])
         if effort.steps:
@@ -299,11 +302,13 @@ class Survey:
         thetas = np.tile(theta, (count, 1))
         if not block:
             return thetas
-        kept = random.random((count, len(block))) < (KEPT_SHARE if len(block) > 1 else 0)
+        order = self.ranges.in_order(block)
+        shares = [KEPT_PLACES if self.ranges[j].places else KEPT_SHARE for j in order]
+        kept = random.random((count, len(block))) < (shares if len(block) > 1 else 0)
         given = self._transform.owners[self.finder.given]
         near_given = random.random(count) < 0.5
         quantiles = _even_points(count, len(block), random)
-        for k, j in enumerate(self.ranges.in_order(block)):
+        for k, j in enumerate(order):
             if j in self.frequencies:
                 values = random.choice(self.frequencies[j], count)
             else:
@@ -358,7 +363,7 @@ class Survey:
         lengths = np.geomspace(*CURVATURE_MOVES, count)[:, None] * np.sqrt(rows / len(sizes))
         return lengths * (normals @ axes.T) / sizes
 
-    def _grids(self, solver: Population, theta: np.ndarray) -> Iterator[tuple[int, Points]]:
+    def _grids(self, solver: Population, theta: np.ndarray) -> Iterator[tuple[list[int], Points]]:
         """Each place in every gap of its data, and each length that proves to be a period at every frequency."""
         scanned = np.flatnonzero(self._nonlinear & ~self._tangled).tolist()
         if len(scanned) > 2 * LARGEST_BLOCK or not (self.finder.guesses.has_curves or self._density.is_nonsmooth):
@@ -374,9 +379,14 @@ class Survey:
             # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
             if extent.places and (self._density.is_nonsmooth or not is_batched(self._density)):
                 points = along(j, extent.grid(theta, self._effort.grid))
-                yield j, points
+                yield [j], points
                 if self._density.is_nonsmooth:  # each gap may have a maximum, and the best gaps are neighbours
-                    yield j, points.select(np.argsort(-points.values)[:BEST_GAPS])
+                    best = points.select(np.argsort(-points.values)[:BEST_GAPS])
+                    yield [j], best
+                    # Where the density jumps at a row and slopes between rows, the maxima are at the ends of gaps.
+                    thetas = np.repeat(best.thetas, 2, axis=0)
+                    thetas[:, j] = extent.ends_of_gaps(theta, best.thetas[:, j]).ravel()
+                    yield [j], solver.climbed(thetas, SOLVING_STEPS)
             elif (
                 extent.lengths
                 and not extent.places
@@ -386,11 +396,11 @@ class Survey:
                 points = along(j, extent.grid(theta, LENGTHS_SCANNED))
                 rises = np.diff(points.values[:-1])
                 if np.sum((rises[:-1] > 1) & (rises[1:] < -1)) >= ROUGH_SCAN:
-                    yield j, along(j, extent.harmonics(theta, 8 * self._effort.grid))
+                    yield [j], along(j, extent.harmonics(theta, 8 * self._effort.grid))
                 elif not extent.covers(theta):
-                    yield j, points
+                    yield [j], points
             elif not extent.covers(theta):
-                yield j, along(j, extent.grid(theta, RETURNS))
+                yield [j], along(j, extent.grid(theta, RETURNS))
 
 
 def _unit_columns(size: int, positions: np.ndarray) -> np.ndarray:
@@ -406,10 +416,16 @@ def _highest_first(points: Points) -> Points:
     return points.select(order[points.values[order] > -np.inf])
 
 
-def _best_of_each_part(points: Points, lead: int, parts: int) -> np.ndarray:
-    """The position of the highest point in each of so many stretches of the parameter at `lead`."""
-    order = np.argsort(points.thetas[:, lead], kind="stable")
-    return np.array([part[points.values[part].argmax()] for part in np.array_split(order, min(parts, len(order)))])
+def _best_of_each_part(points: Points, block: list[int], parts: int) -> np.ndarray:
+    """The positions of the highest points in about so many stretches: half of the first parameter, half of the next."""
+    others = block[1:LARGEST_BLOCK] if parts >= 2 * LARGEST_BLOCK else []
+    counts = [parts // 2, *(parts // 2 // len(others) for _ in others)] if others else [parts]
+    chosen = []
+    for j, count in zip(block, counts, strict=False):
+        order = np.argsort(points.thetas[:, j], kind="stable")
+        order = order[~np.isin(order, chosen)] if len(order) > len(chosen) else order
+        chosen += [part[points.values[part].argmax()] for part in np.array_split(order, min(count, len(order)))]
+    return np.array(chosen)
 
 
 def _even_points(count: int, width: int, random: np.random.Generator) -> np.ndarray:

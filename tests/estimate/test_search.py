@@ -12,9 +12,31 @@ from tests.benchmarks.maxima import KINDS, MISS, SUPPORTS, shortfall
 from tests.estimate.support import fitted
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(KINDS)))
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [pytest.param(number, name, marks=[pytest.mark.slow] if number % 4 else []) for number, name in enumerate(KINDS)],
+)
 def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
     assert shortfall(name, SUPPORTS[number % 3], seed=0)[0] < MISS
+
+
+@pytest.mark.parametrize(
+    ("name", "support", "seed"),
+    [
+        ("lognormal_peak", "Flat", 3),  # a place under a logarithm, in tiny units
+        ("resonance", "HalfFlat", 0),  # a place that is squared
+        ("transit", "HalfFlat", 1),  # a place that is measured from another
+        ("resonance", "Flat", 1),  # a curve that is small beside its residual
+        ("variance_change", "Uniform", 0),  # a threshold between two scales
+        ("trilateration", "HalfFlat", 10),  # bends that are few, and far from the origin
+        ("three_lifetimes", "Flat", 10),  # amplitudes that meet no data
+        ("bump_in_a_background", "Flat", 1),  # a mean that is linear where its component has all the weight
+        ("chirp", "HalfFlat", 0),
+        ("plane_wave", "Flat", 1),
+    ],
+)
+def test_a_maximum_that_hides_from_a_plain_search(name, support, seed):
+    assert shortfall(name, support, seed)[0] < MISS
 
 
 RANDOM = np.random.default_rng(0)
@@ -169,6 +191,17 @@ def test_the_error_of_a_period_does_not_depend_on_the_origin_of_time(origin):
     assert fit.params["period"] == pytest.approx(best[1], abs=0.05 * error)
     # SciPy leaves out the residuals' part of the curvature.
     assert fit.bse["period"] == pytest.approx(error, rel=0.03)
+
+
+@pytest.mark.parametrize("seed", [12, 15, 22, 28])
+def test_a_sine_on_timestamps_is_not_multimodal_for_its_change_of_sign(seed):
+    random = np.random.default_rng(seed)
+    t = np.sort(random.uniform(0, 60, 80))
+    y = 2 * np.sin(2 * np.pi * t / 7 + 1) + random.normal(0, 0.3, 80)
+    with pm.Model():
+        mean = pm.Flat("a") * pt.sin(2 * np.pi * (t + 1.7e9) / pm.HalfFlat("period") + pm.Flat("phase"))
+        pm.Normal("y", mean, pm.HalfFlat("s"), observed=y)
+        assert fitted().params["period"] == pytest.approx(7, abs=0.05)
 
 
 @pytest.mark.parametrize("seed", range(6))
