@@ -146,7 +146,7 @@ class Multistart:
 
     def _has_a_neighbour(self) -> bool:
         """Whether a lower maximum of much the same height was met. Where there is one there are often many."""
-        values = [met.value for met in (*self.known, *self.peaks)]
+        values = [found.value for found in self.known] + [end.value for end in self.peaks]
         return any(self.best.value - NEIGHBOUR_GAP < value < self.best.value - SAME_ROUGH_SUPREMUM for value in values)
 
     def _noted(self, found: Solution) -> Solution:

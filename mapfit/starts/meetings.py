@@ -62,7 +62,7 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
     """
     nodes = list(walk([expression]))
     reads: dict[Node, frozenset[Node]] = {}
-    with_data = set()
+    with_data: set[Node] = set()
     for x in nodes:
         reads[x] = frozenset([x] if x in parameters else []).union(*(reads[arg] for arg in x.args))
         if (x.op in ("data", "input") and x not in parameters) or not with_data.isdisjoint(x.args):

@@ -72,8 +72,7 @@ class Range:
 
     @cached_property
     def _place_values(self) -> dict[Site, np.ndarray]:
-        sites = [site for site in self.sites if site.meeting.is_place]
-        return {site: self._inside(site.solved(site.theta[None], site.in_order[1], site.in_order[0])) for site in sites}
+        return {site: self._inside(site.own_places) for site in self.sites if site.meeting.is_place}
 
     @property
     def is_amplitude(self) -> bool:
@@ -92,7 +91,7 @@ class Range:
         quantile = np.array([self.position * GOLDEN % 1])
         if self.lengths:
             middle = 0.45 if self.lengths[0].meeting.is_amplitude else 0.6
-            values = self._at_lengths(self.lengths[0], theta[None], middle + quantile / 5, np.zeros(1, bool))
+            values = self._at_lengths(self.lengths[0], None, theta[None], middle + quantile / 5)
         elif self.places:
             values = self._among(self.places[0], theta[None], 0.25 + quantile / 2)
         else:
@@ -156,41 +155,39 @@ class Range:
         for site in self.places:
             yield (1 - OUTSIDE_SHARE) / len(self.places), partial(self._among, site)
             yield OUTSIDE_SHARE / len(self.places), partial(self._beyond, site)
-
-        def negative(quantiles: np.ndarray) -> np.ndarray:
-            return random.random(len(quantiles)) < NEGATIVE_SHARE
-
         for site in self.lengths:
-            yield 1 / len(self.lengths), lambda thetas, u, site=site: self._at_lengths(site, thetas, u, negative(u))
+            yield 1 / len(self.lengths), partial(self._at_lengths, site, random)
         if np.isfinite(self.upper - self.lower):
-            yield EVEN_SHARE, lambda _, u: self.lower + u * (self.upper - self.lower)
+            yield EVEN_SHARE, lambda _, quantiles: self.lower + quantiles * (self.upper - self.lower)
 
-        def sized(low: float, high: float, signed: bool = True) -> Source:
-            def source(_: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
-                sizes = low * (high / low) ** quantiles
-                return (
-                    np.log(sizes) if self.logged else self._signed(np.array([sizes, -sizes]), negative(sizes) & signed)
-                )
-
-            return source
-
-        def responses(_: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
-            values = _quantiles(self.response.values, quantiles)
-            return np.log(values) if self.logged else values
+        def near(size: float) -> Source:
+            return partial(self._sized, size / UNKNOWN_FACTOR, size * UNKNOWN_FACTOR, random)
 
         value = abs(np.exp(current) if self.logged else current) or 1.0
         spread = self.response.spread
-        near_one, near_value, near_spread = (sized(x / UNKNOWN_FACTOR, x * UNKNOWN_FACTOR) for x in (1, value, spread))
         if not self.sites:
-            yield (0.1 if self.is_amplitude else 0.45), near_one
-            yield (0.6 if self.is_amplitude else 0.15), near_spread
-            yield from ((0.15, near_value), (0.2, responses))
+            yield (0.1 if self.is_amplitude else 0.45), near(1.0)
+            yield (0.6 if self.is_amplitude else 0.15), near(spread)
+            yield 0.15, near(value)
+            yield 0.2, self._among_responses
         elif self.usage.kind == "argument" and self.lengths:
             # A distribution's own parameter may be a mean or a scale, however its density is written.
             is_location = self.response.values[0] <= value <= self.response.values[-1]
-            yield (0.7 if is_location else 0.15), responses
-            yield (0.2 if is_location else 0.65), sized(*(spread * share for share in SHARES_OF_SPREAD), signed=False)
-            yield from ((0.1, near_one), (0.1, near_value))
+            narrowest, widest = SHARES_OF_SPREAD
+            yield (0.7 if is_location else 0.15), self._among_responses
+            yield (0.2 if is_location else 0.65), partial(self._sized, narrowest * spread, widest * spread, None)
+            yield 0.1, near(1.0)
+            yield 0.1, near(value)
+
+    def _sized(
+        self, low: float, high: float, random: np.random.Generator | None, _: np.ndarray, quantiles: np.ndarray
+    ) -> np.ndarray:
+        sizes = low * (high / low) ** quantiles
+        return np.log(sizes) if self.logged else self._signed(np.array([sizes, -sizes]), random)
+
+    def _among_responses(self, _: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        values = _quantiles(self.response.values, quantiles)
+        return np.log(values) if self.logged else values
 
     def _among(self, site: Site, thetas: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
         """Places at these quantiles of the data. Where the other parameters move those, each is exactly on a row."""
@@ -207,13 +204,16 @@ class Range:
             thetas, np.where(quantiles < 0.5, site.distinct[0] - distances, site.distinct[-1] + distances)
         )
 
-    def _at_lengths(self, site: Site, thetas: np.ndarray, quantiles: np.ndarray, negative: np.ndarray) -> np.ndarray:
+    def _at_lengths(
+        self, site: Site, random: np.random.Generator | None, thetas: np.ndarray, quantiles: np.ndarray
+    ) -> np.ndarray:
         shortest, longest = site.lengths
-        return self._signed(site.at_lengths(thetas, shortest * (longest / shortest) ** quantiles), negative)
+        return self._signed(site.at_lengths(thetas, shortest * (longest / shortest) ** quantiles), random)
 
-    def _signed(self, pairs: np.ndarray, negative: np.ndarray) -> np.ndarray:
-        """Of each pair (2, m), the second where `negative` asks for it, unless only the other is in the support."""
+    def _signed(self, pairs: np.ndarray, random: np.random.Generator | None) -> np.ndarray:
+        """Of each pair (2, m) the first, or at `random` the second, unless only the other is in the support."""
         inside = self._is_inside(pairs)
+        negative = random is not None and random.random(pairs.shape[1]) < NEGATIVE_SHARE
         return np.where(inside[1] & (negative | ~inside[0]), pairs[1], pairs[0])
 
     def _is_inside(self, values: np.ndarray) -> np.ndarray:
@@ -259,8 +259,8 @@ class Ranges:
 
     def in_order(self, block: list[int]) -> list[int]:
         """The parameters in the order to draw them: places last, since where the data lie may depend on the others."""
-        met = list(self._sites)
-        return sorted(block, key=lambda j: met.index(j) if self[j].places else -1)
+        ranks = {j: rank for rank, j in enumerate(self._sites)}
+        return sorted(block, key=lambda j: ranks[j] if self[j].places else -1)
 
     def elsewhere(self, random: np.random.Generator, held: np.ndarray) -> np.ndarray:
         """Another point amid the data, with the parameters of the mask `held` as they are at `theta`."""
@@ -286,11 +286,8 @@ class Ranges:
                 table = StageRows(term.function, stage, self.with_latents(theta), positions)
                 for meeting in table.meetings:
                     for owners, rows in table.owners(meeting.slot):
-                        self._meet(
-                            [j for j in owners.tolist() if j in self._groups],
-                            Site(meeting, table, rows, theta.copy()),
-                            theta,
-                        )
+                        free = [j for j in owners.tolist() if j in self._groups]
+                        self._meet(free, Site(meeting, table, rows, theta.copy()), theta)
         return theta
 
     def _meet(self, owners: list[int], site: Site, theta: np.ndarray) -> None:

@@ -153,6 +153,12 @@ class Site:
         return np.unique(self.in_order[1])
 
     @cached_property
+    def own_places(self) -> np.ndarray:
+        """The parameter's value at the place of each row, given the others at `theta`."""
+        rows, values = self.in_order
+        return self.solved(self.theta[None], values, rows)
+
+    @cached_property
     def _yardstick(self) -> np.ndarray:
         return self.stage.values(self.meeting.yardstick or ONE, self.theta[None], self.rows)
 

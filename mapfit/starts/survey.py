@@ -201,7 +201,7 @@ class Survey:
             return solved
         eligible = self._free & ~self._transform.coupled & ~self.scales
         amplitudes = np.zeros(len(solved), bool)
-        amplitudes[eligible] = [self.ranges[j].is_amplitude for j in np.flatnonzero(eligible)]
+        amplitudes[eligible] = [self.ranges[j].is_amplitude for j in np.flatnonzero(eligible).tolist()]
         test = ConcavityTest(terms.likelihood.terms, self.ranges.theta, self._density.bounds.lower >= 0)
         variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
         # A variable whose elements have different parts is split, if that is cheap.
@@ -420,7 +420,7 @@ def _best_of_each_part(points: Points, block: list[int], parts: int) -> np.ndarr
     """The positions of the highest points in about so many stretches: half of the first parameter, half of the next."""
     others = block[1:LARGEST_BLOCK] if parts >= 2 * LARGEST_BLOCK else []
     counts = [parts // 2, *(parts // 2 // len(others) for _ in others)] if others else [parts]
-    chosen = []
+    chosen: list[int] = []
     for j, count in zip(block, counts, strict=False):
         order = np.argsort(points.thetas[:, j], kind="stable")
         order = order[~np.isin(order, chosen)] if len(order) > len(chosen) else order

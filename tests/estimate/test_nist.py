@@ -25,7 +25,9 @@ def check(name, start, *, sigma=pm.HalfFlat, vector=False, shift=0.0, decades=0,
         names = {label: b[j] * units[j] for j, label in enumerate(labels)} | {c: data[c].to_numpy() for c in data}
         y = eval(case["response"], {"log": np.log}, names)
         pm.Normal("y", eval(case["formula"], FUNCTIONS | names), sigma("sigma"), observed=y)
-        fit = fitted(initvals={"b": first} if vector else dict(zip(labels, first, strict=True)))
+        # MGH09 has another local minimum, with a sum of squares of 4.24e-4 and a log-likelihood only 1.76 lower.
+        allow = ["multimodal"] if name == "MGH09" else []
+        fit = fitted(allow=allow, initvals={"b": first} if vector else dict(zip(labels, first, strict=True)))
     assert_allclose(fit.params.iloc[:-1] * units, list(case["params"].values()), rtol=1e-6)
     if name != "Lanczos1":  # its residuals are rounding errors
         assert_allclose(fit.bse * np.append(units, 1), list(case["ml"]["se"].values()), rtol=1e-6)

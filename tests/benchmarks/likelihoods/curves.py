@@ -85,12 +85,12 @@ def broken_power_law(random, declare):
 def two_compartments(random, declare):
     u, v = log_uniform(random, 0.04, 3600), unit(random)
     t = np.tile(np.geomspace(0.1, 48, 14), 3) * u
-    truth = dict(
-        log_a=np.log(30 * v),
-        log_b=np.log(random.uniform(3, 10) * v),
-        alpha=random.uniform(1, 3) / u,
-        beta=random.uniform(0.03, 0.15) / u,
-    )
+    truth = {
+        "log_a": np.log(30 * v),
+        "log_b": np.log(random.uniform(3, 10) * v),
+        "alpha": random.uniform(1, 3) / u,
+        "beta": random.uniform(0.03, 0.15) / u,
+    }
 
     def level(m, log_a, log_b, alpha, beta):
         return m.log(m.exp(log_a - alpha * t) + m.exp(log_b - beta * t))

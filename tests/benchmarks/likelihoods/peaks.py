@@ -189,7 +189,7 @@ def niche(random, declare):
 @kind
 def spot_in_an_image(random, declare):
     u = unit(random)
-    east, north = (np.mgrid[:18, :18].reshape(2, -1) + [[500], [40]]) * u
+    east, north = (np.mgrid[:18, :18].reshape(2, -1) + np.array([[500], [40]])) * u
     truth = (
         random.uniform(40, 100),
         random.uniform(502, 515) * u,
