@@ -88,7 +88,8 @@ class JointTransform:
         def pullback(gradient: np.ndarray) -> np.ndarray:
             places = np.split(np.arange(len(self.columns)), self._splits)
             shares = [back(gradient[place]) for (_, back), place in zip(pieces, places, strict=True)]
-            return sum(shares + [back(np.ones(len(values))) for values, back in log_jacs])
+            shares += [back(np.ones(len(values))) for values, back in log_jacs]
+            return sum(shares[1:], shares[0])
 
         return np.concatenate([values for values, _ in pieces]), sum(values.sum() for values, _ in log_jacs), pullback
 

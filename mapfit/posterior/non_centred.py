@@ -119,7 +119,7 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
     if shrinking.non_normality < GOOD_ENOUGH:
         return shrinking
     # Effects that depend on one another, as a random walk's do, do not shrink one by one.
-    noise = following_noise([mode and mode.factor for mode in modes])
+    noise = following_noise([mode.factor if mode else None for mode in modes])
     mean = Affine.through(points[:, effects])
     linear = _joint_posterior(density, preconditioner, joint_density, (), None, mean, noise)
     return linear if shrinking.non_normality > MUCH_WORSE * linear.non_normality else shrinking
@@ -284,8 +284,8 @@ def _joint_posterior(
 
         by_effect, by_theta, by_z_in_blocks = pullback(gradient)
         by_z, by_e = through_noise(by_effect * spread)
-        by_z = by_z + by_z_in_blocks
-        by_z += through_transform(prior_gradient + by_theta) + (by_effect * mean_factor) @ offset.jacobian
+        by_z = by_z + by_z_in_blocks + through_transform(prior_gradient + by_theta)
+        by_z += (by_effect * mean_factor) @ offset.jacobian
         if shrinkage:
             value += np.log(spread).sum()
             by_z += shrinkage.vjp(prior_share, by_effect * scatter + 1, by_effect * mean)

@@ -8,6 +8,7 @@ from PyMC's jittered start a chain gets stuck on the logit and on the GEV.
 import logging
 import os
 import time
+import warnings
 from functools import cache
 
 import arviz as az
@@ -18,6 +19,7 @@ import mapfit
 from tests import reference, reference_models
 from tests.benchmarks.core import normal_regression
 from tests.benchmarks.harness import Job, Timed
+from tests.posterior.evidences import CASES
 
 
 def gev():
@@ -115,6 +117,16 @@ def job(name, model, target, samplers=("nutpie", "pymc"), peer_ess=750):
     return Job(f"1,000 effective draws, {name}", timed(ours), peers, rtol=0, atol=atol, target=target, memory=False)
 
 
+def evidence(name):
+    """Against the exact value, to four times the Monte Carlo error that is promised."""
+    model, expected = CASES[name]()
+    with warnings.catch_warnings(action="ignore"):  # an estimate may be on an edge
+        fit = mapfit.fit(model, progressbar=False)
+    return Job(
+        f"evidence, {name}", lambda: fit.evidence().log_evidence, rtol=0, atol=0.08, expected=expected, memory=False
+    )
+
+
 def jobs():
     logging.getLogger("pymc").setLevel(logging.CRITICAL)
     yield job("normal regression, 10,000 rows", normal_regression()[0], 5)
@@ -125,3 +137,4 @@ def jobs():
     yield job("Poisson with 200 random effects", mixed(), None)
     yield job("radon, 85 intercepts and slopes", radon(), 2, ["nutpie"], peer_ess=500)
     yield job("stochastic volatility, 500 days", stochastic_volatility(), 2, ["nutpie"], peer_ess=50)
+    yield from map(evidence, ["three components", "four components", "eight schools", "a Poisson hierarchy of 50"])

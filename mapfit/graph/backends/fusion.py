@@ -57,7 +57,7 @@ def steps_for(results: Sequence[Value]) -> list[Step]:
 
     declarations: dict[str, str] = {}
     names: dict[str, str] = {}
-    loops = {}
+    loops: dict[Value, tuple[str, list[Value], list[Value]]] = {}
     for group in ordered:
         if isinstance(group[0], Elementwise):
             source, read, written = _loop(group, stored, declarations)

@@ -1,7 +1,7 @@
 """Records what NumPy code does to a vector, as a graph of `Value`s that `routines` turns into machine code.
 
 The code must not branch on the vector's elements. It writes ``times(matrix, x)`` or ``@`` for a product, and makes an
-array that it will fill with ``like=``. Anything that cannot be recorded raises NotImplementedError.
+array that it will fill or add to with ``like=``. Anything that cannot be recorded raises NotImplementedError.
 """
 
 import itertools
@@ -140,7 +140,7 @@ def times(matrix: Any, x: Any) -> Any:
         return Vector(_product(_constant(matrix), matrix.strides, x.value, height), (height,))
     entries = sparse.coo_array(matrix)
     used = entries.data != 0
-    result = np.zeros(height, like=x)
+    result = _zeros(height)
     result.add_entries(x, entries.row[used], entries.col[used], entries.data[used])
     return result
 
@@ -187,7 +187,7 @@ class Vector(NDArrayOperatorsMixin):
         if function is np.where:
             return _elementwise(function, args)
         if function in (np.zeros, np.empty):
-            return Vector(called(args[0], copying(value_of(0.0), 0, args[0])), (args[0],))
+            return _zeros(args[0])
         if function is np.array:
             return Vector(value_of(args[0]), np.shape(args[0]))
         if function in (np.concatenate, np.hstack):
@@ -202,7 +202,7 @@ class Vector(NDArrayOperatorsMixin):
         flat = positions.ravel()
         if len(flat) and (np.diff(flat) == 1).all():
             return Vector(view(self.value, int(flat[0]), len(flat)), positions.shape)
-        result = np.zeros(len(flat), like=self)
+        result = _zeros(len(flat))
         result.add_entries(self, np.arange(len(flat)), flat, 1.0)
         return result
 
@@ -214,7 +214,7 @@ class Vector(NDArrayOperatorsMixin):
         if len(positions) and (np.diff(positions) == 1).all():
             self._extend(copying(value_of(values), int(positions[0]), len(positions)))
         else:
-            self.value = np.where(np.isin(np.arange(self.size), positions), 0.0, self).value
+            self.value = _elementwise(np.where, (np.isin(np.arange(self.size), positions), 0.0, self)).value
             self.add_at(positions, values)
 
     def add_at(self, index: Any, values: Any) -> None:
@@ -278,6 +278,10 @@ def _refuse() -> NoReturn:
 
 def _constant(array: np.ndarray) -> Constant:
     return Constant(array.size, (), array)
+
+
+def _zeros(size: int) -> Vector:
+    return Vector(called(size, copying(value_of(0.0), 0, size)), (size,))
 
 
 def _stride(value: Value) -> int:
