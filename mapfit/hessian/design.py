@@ -37,13 +37,14 @@ class Part:
     """One summand of a predictor: ``matrix @ source[columns]``, where `source` is numbered as on the tape.
 
     The matrix is dense or sparse. A `shared` part is the same in every row: its matrix has one row, or is None for a
-    single element of the source.
+    single element of the source. In a Hessian's design, ``matrix @ through`` may stand for the matrix.
     """
 
     source: int
     columns: np.ndarray
     matrix: Any
     shared: bool = False
+    through: np.ndarray | None = None
 
     @cached_property
     def where(self) -> slice | np.ndarray:

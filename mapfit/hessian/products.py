@@ -48,11 +48,16 @@ def products(
         elif i in shared or j in shared:
             one, other = (i, j) if i in shared else (j, i)
             for part in designs[other]:
-                scatter(result.across[shared[one]], part, part.vjp(weights, count))
+                product = part.vjp(weights, count)
+                scatter(result.across[shared[one]], part, product if part.through is None else product @ part.through)
         else:
             for position, left in enumerate(designs[i]):
                 for right in designs[j][position if i == j else 0 :]:
                     product = cross(left, weights, right)
+                    if left.through is not None:
+                        product = left.through.T @ product
+                    if right.through is not None:
+                        product = product @ right.through
                     result.blocks.append((left, right, product, i != j or left is not right))
     return result
 

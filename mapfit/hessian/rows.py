@@ -31,6 +31,8 @@ from mapfit.numerics.threads import map_blocks
 BLOCK_ROWS = 16_384
 # A dense Jacobian with fewer elements than this is formed sooner than SciPy forms the sparse products that avoid it.
 LARGE_JACOBIAN = 200_000
+# NumPy is slow along rows shorter than this, so such a matrix is stored by columns.
+SHORT_ROW = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,14 +329,28 @@ def _without_unmoved_rows(kernel: Kernel, outputs: tuple[Any, ...], block: Block
     return tuple(kept)
 
 
+def _picks_from_few(part: Part, tape: Tape) -> bool:
+    """Whether many rows read each element, so that X'WX is better formed before the elements' Jacobian is applied."""
+    if not sparse.issparse(part.matrix) or _combined_stage(part, tape) is not None:
+        return False
+    count, width = part.matrix.shape
+    return count * tape.width > LARGE_JACOBIAN and count > tape.width * width / 4 and part.matrix.nnz <= count
+
+
 def _hessian_design(parts: tuple[Part, ...], tape: Tape) -> tuple[Part, ...]:
     """A predictor's Jacobian as parts whose columns are those of the Hessian."""
     if tape.basis is None and not any(part.source for part in parts):
         return parts
     if not _moves(parts, tape):
         return ()
+    if not tape.keep_zeros and all(_picks_from_few(part, tape) for part in parts):
+        jacobians = [tape.jacobian(part.source)[part.where] for part in parts]
+        if all(np.isfinite(jacobian).all() for jacobian in jacobians):
+            every = np.arange(tape.width)
+            return tuple(Part(0, every, x.matrix, through=y) for x, y in zip(parts, jacobians, strict=True))
     # Forming X B before the cross product keeps the digits that nearly collinear columns would lose.
-    # NumPy is slow along rows as short as these, so the design is stored by columns.
-    columns = np.ascontiguousarray(_dense_design(parts, tape).T)
+    columns = _dense_design(parts, tape).T
+    if tape.width < SHORT_ROW:
+        columns = np.ascontiguousarray(columns)
     used = np.flatnonzero(columns.any(axis=1))
     return (Part(0, used, columns[as_slice(used)].T),) if len(used) else ()
