@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mapfit.hessian.blocks import largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import ModelTransform
 from mapfit.optimize.distinct import SAME_POINT
@@ -17,6 +18,7 @@ from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import StartFinder
+from mapfit.starts.lengths import short_starts
 from mapfit.starts.pooled import pooled_density
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
@@ -58,6 +60,7 @@ class Search:
     finder: StartFinder
     peaks: Sequence[np.ndarray] = ()
     frequencies: Mapping[int, np.ndarray] = field(default_factory=dict)
+    only_peaks: bool = False  # a stand-in has been searched, and nothing else is left to try
 
     @cached_property
     def shape(self) -> Shape:
@@ -94,9 +97,12 @@ class SearchPolicy(Restarts):
     _probed: float | None = None  # the value of the last maximum whose scales were probed
 
     def starts(self, best: Solution) -> Iterator[np.ndarray]:
+        self.rounds += 1
+        if self.search.only_peaks:
+            yield from self.search.peaks if self.rounds == 1 else ()
+            return
         shape = self.search.shape
         finder = self.search.finder
-        self.rounds += 1
         if shape.concave and best.status == "maximum":
             scales = shape.scales[self.objective.transform.owners]
             if scales.any() and best.value != self._probed:
@@ -112,6 +118,8 @@ class SearchPolicy(Restarts):
             density = self.objective.density
             if density.problem.random and density.as_terms is None:
                 yield from self._without_effects()
+        if self.rounds <= 2 and largest_covariance(self.objective.density):
+            yield from short_starts(self.objective, best.x, finder.guesses)
         yield from self._surveyed(best)
 
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:

@@ -7,17 +7,19 @@ import numpy as np
 from mapfit.hessian.blocks import FEWEST_BLOCKS, in_blocks, largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.numerics.tolerances import SAME_MAXIMUM
-from mapfit.optimize.distinct import SAME_ROW
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.newton import NewtonRun, trust_region
 from mapfit.optimize.secant import SecantObjective
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.from_data import Guesses
-from mapfit.starts.policy import FAR_BELOW
+from mapfit.starts.lengths import shoulders
+from mapfit.starts.policy import FAR_BELOW, Search
 from mapfit.starts.strategy import Start, StartContext, from_the_data
 
 # The points in a block of the first stand-in. Smaller blocks save nothing, since calls then cost more than arithmetic.
 SMALLEST_BLOCK = 24
+# A stand-in may rate one maximum this much lower than another, for each block, by ignoring what its neighbours tell.
+LOSS_EACH_BLOCK = 5.0
 # From a faithful stand-in, secant steps reach the maximum in about ten, and this many more for each parameter.
 SECANT_STEPS = 20
 STEPS_EACH = 2
@@ -37,7 +39,8 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
     """
     objective = context.objective
     terms = objective.density.as_terms
-    largest_block = largest_covariance(objective.density) // FEWEST_BLOCKS
+    order = largest_covariance(objective.density)
+    largest_block = order // FEWEST_BLOCKS
     size = SMALLEST_BLOCK
     if terms is None or not len(start.x) or size > largest_block:
         return from_the_data(context, start)
@@ -46,7 +49,8 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
     while size <= largest_block:
         stand_in = TransformedDensity(in_blocks(terms, objective.transform.backward(x), size), objective.transform)
         first = from_the_data(replace(context, objective=stand_in, subsample=stand_in), start)
-        found = maximize(stand_in, first.x, restarts=first.policy(stand_in), log=context.log)
+        gap = FAR_BELOW + LOSS_EACH_BLOCK * order / size
+        found = maximize(stand_in, first.x, restarts=first.policy(stand_in), log=context.log, gap=gap)
         if not found.regular:
             break
         steps = SECANT_STEPS + STEPS_EACH * len(x)
@@ -55,8 +59,8 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
         if end.value > (-np.inf if best is None else best.value - SAME_MAXIMUM):
             best = end
             x = end.x
-            if _is_faithful(objective, found, end) and not _has_rivals(context, first, stand_in, found, end):
-                return Start(end.path)
+            if _is_faithful(objective, found, end):
+                return Start(end.path, _rivals(objective, first, found, end))
         size *= 2
     first = from_the_data(context, start)
     return first if best is None else replace(first, path=best.path)
@@ -76,10 +80,13 @@ def _is_faithful(objective: TransformedDensity, found: Solution, end: NewtonRun)
     return bool(ratios[0] > WIDEST**-2 and ratios[-1] < WIDEST**2)
 
 
-def _has_rivals(
-    context: StartContext, first: Start, stand_in: TransformedDensity, found: Solution, end: NewtonRun
-) -> bool:
-    """Whether another maximum of the stand-in, other than a relabelling, may be near the best in the true density."""
-    policy = first.policy(stand_in)
-    others = [x for x, _ in found.other_maxima if policy and policy.row_difference(x, found.x) > SAME_ROW]
-    return any(context.objective.value(x) > end.value - FAR_BELOW for x in others)
+def _rivals(objective: TransformedDensity, first: Start, found: Solution, end: NewtonRun) -> Search | None:
+    """What is left to try on the true density: the stand-in's other maxima that are high in it, and its `shoulders`.
+
+    Blocks cut the correlations between neighbours, so the stand-in may lack a maximum that has a short length.
+    """
+    if first.further is None:
+        return None
+    rivals = [x for x, _ in found.other_maxima if objective.value(x) > end.value - FAR_BELOW]
+    rivals += shoulders(objective, end.x, first.further.finder.guesses)
+    return replace(first.further, peaks=rivals, only_peaks=True) if rivals else None

@@ -118,7 +118,7 @@ def test_the_stand_in_is_the_density_of_near_blocks_given_the_common_points():
     assert_allclose(hessian, approx_hess(theta, expected), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("unit", "fast_wave"), [(1.0, 0.0), (1e4, 0.0), (1e-3, 0.0)])
+@pytest.mark.parametrize(("unit", "fast_wave"), [(1.0, 0.0), (1e4, 0.0), (1e-3, 0.4)])
 def test_a_large_process_is_searched_on_a_stand_in_and_has_its_own_maximum(unit, fast_wave, monkeypatch):
     """With the fast wave there is also a lower maximum, which takes that wave for noise."""
     model, _, _, log_density = process(260, unit, fast_wave)
@@ -130,7 +130,7 @@ def test_a_large_process_is_searched_on_a_stand_in_and_has_its_own_maximum(unit,
 
     monkeypatch.setattr(GaussianFormStage, "accumulate", counted)
     fit = mapfit.fit(model, progressbar=False)
-    assert orders.count(2) <= 2
+    assert fast_wave or orders.count(2) <= 2
     theta, errors = fit.params.to_numpy(), fit.bse.to_numpy()
     assert_allclose(fit.llf, log_density(theta), rtol=1e-9)
     assert fit.llf > max(log_density([0.5, length * unit, 2, 0.3]) for length in (0.1, 0.15, 1.5, 2))
