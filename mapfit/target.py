@@ -56,6 +56,12 @@ class Target:
         return mask & self.free
 
     @property
+    def row_weights(self) -> np.ndarray:
+        """How many times each row counts, of shape (rows,): never, if it has no response."""
+        weights = self.problem.weights
+        return self.full.rows.used * (1.0 if weights is None else weights)
+
+    @property
     def estimator(self) -> Literal["MLE", "REML", "MAP"]:
         """What the maximum is: a posterior mode if some prior or penalty moves it, and otherwise a likelihood's."""
         if self.prior_names:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mapfit.errors import Finding
+from mapfit.errors import Finding, ModelError
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.covariance_kind import OBSERVED, CovarianceKind
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
@@ -86,6 +86,11 @@ class Estimate:
     def at_maximum(self) -> bool:
         """Whether `value` is the supremum, even if it is only reached in a limit."""
         return self.diagnosis.at_maximum
+
+    def require_maximum(self, purpose: str) -> None:
+        """Raise a ModelError, which begins with `purpose`, unless this is `at_maximum`."""
+        if not self.at_maximum:
+            raise ModelError(f"{purpose} needs an estimate. {self.findings[0].message}")
 
     @property
     def has_se(self) -> np.ndarray:

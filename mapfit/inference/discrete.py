@@ -31,8 +31,7 @@ def class_probabilities(fitted: Estimate, name: str | Variable) -> pd.DataFrame:
         raise ModelError("This fit summed out no discrete variable, so it has no class probabilities.")
     if wanted not in summed:
         raise unknown_name(wanted, summed, "class_probabilities, which takes a discrete variable that was summed out")
-    if not fitted.at_maximum:
-        raise ModelError(f"class_probabilities needs an estimate. {fitted.findings[0].message}")
+    fitted.require_maximum("class_probabilities")
     return _distributions(fitted)[wanted]
 
 

@@ -18,7 +18,7 @@ from mapfit.hessian.information import information
 from mapfit.inference.fit_statistics import nobs
 from mapfit.inference.profile import around_singularity, warn_if_robust
 from mapfit.inference.quantities import EstimatedQuantities, Parameters, Quantities, estimated, quantities
-from mapfit.inference.sandwich import meat, row_weights
+from mapfit.inference.sandwich import meat
 from mapfit.inference.satterthwaite import Variances, denominator_df, has_t_tests
 from mapfit.inference.unrestricted import for_testing, unrestricted, warn_of_refit
 from mapfit.inference.wald import joint_cov_factor
@@ -248,7 +248,7 @@ def response_moments(target: Target) -> np.ndarray:
     They are the number of rows, the number of responses, their mean m, and for d = y - m the mean of |d|, the root
     mean square of d, and that of its positive part. Those that a likelihood of Potentials lacks are NaN.
     """
-    rows, weights = target.full.rows, row_weights(target)
+    rows, weights = target.full.rows, target.row_weights
     n_rows = nobs(target)
     if rows.data_rows is not None:
         rows, weights = rows.data_rows, weights[rows.units]

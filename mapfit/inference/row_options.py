@@ -9,7 +9,6 @@ import pandas as pd
 
 from mapfit.errors import ModelError, check_method, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
-from mapfit.inference.sandwich import row_weights
 from mapfit.inference.unrestricted import refuse_restricted
 from mapfit.marginal.clusters import cluster_parts
 from mapfit.marginal.density import MarginalDensity
@@ -182,7 +181,7 @@ def _labels(target: Target, keyword: str, values: Any) -> np.ndarray:
     elif np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(object), np.nan)
     labels = target.full.rows.per_row(values, keyword)
-    missing = np.flatnonzero(pd.isna(labels) & (row_weights(target) > 0))
+    missing = np.flatnonzero(pd.isna(labels) & (target.row_weights > 0))
     if len(missing):
         raise ModelError(f"{keyword}= is missing in row {missing[0]}. Give that row a group, or leave it out.")
     return labels
@@ -190,7 +189,7 @@ def _labels(target: Target, keyword: str, values: Any) -> np.ndarray:
 
 def _cluster_codes(target: Target, labels: np.ndarray) -> np.ndarray:
     """Each row's group. The codes count from 0, and are -1 in a row that is left out."""
-    used = row_weights(target) > 0
+    used = target.row_weights > 0
     codes = np.full(len(used), -1)
     codes[used], groups = pd.factorize(labels[_fitted_rows(target)][used])
     if len(groups) < 2:
@@ -225,12 +224,12 @@ def _sampled_units(target: Target, ways: list[np.ndarray], strata: np.ndarray | 
             f"The stratum {names.tolist()[present[sizes.argmin()]]!r} has one {unit}, which says nothing of how its "
             f"{unit}s vary. Merge it with a similar stratum."
         )
-    return np.where(row_weights(target) > 0, units[_fitted_rows(target)], -1), sizes
+    return np.where(target.row_weights > 0, units[_fitted_rows(target)], -1), sizes
 
 
 def _checked_lags(target: Target, lags: Any) -> int:
     """The lags that were given, or else floor(4 (n / 100)^(2 / 9)) (Newey and West 1994)."""
-    n_rows = int(np.count_nonzero(row_weights(target)))
+    n_rows = int(np.count_nonzero(target.row_weights))
     if lags is None:
         return min(int(4 * (n_rows / 100) ** (2 / 9)), n_rows - 1)
     if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or not 0 <= lags < n_rows:

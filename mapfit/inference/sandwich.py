@@ -31,12 +31,6 @@ _REMEDIES = {
 }
 
 
-def row_weights(target: Target) -> np.ndarray:
-    """How many times each row counts, of shape (rows,): never, if it has no response."""
-    weights = target.problem.weights
-    return target.full.rows.used * (1.0 if weights is None else weights)
-
-
 def _scores(likelihood: JointDensity, theta: np.ndarray, basis: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of the elements' scores along `basis`, each with the rows that they belong to."""
     for term in likelihood.terms:
@@ -82,7 +76,7 @@ def _meat_terms(target: Target, theta: np.ndarray, basis: np.ndarray, kind: Cova
     def totals(groups: np.ndarray) -> np.ndarray:
         if isinstance(target.full, MarginalDensity):
             return cluster_scores(target.full, groups, theta, basis)
-        return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, row_weights(target))
+        return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights)
 
     if kind.stratum_sizes is not None:
         return [_within_strata(totals(kind.clusters[0]), kind.stratum_sizes)]
@@ -100,7 +94,7 @@ def _meat_terms(target: Target, theta: np.ndarray, basis: np.ndarray, kind: Cova
 
 
 def _by_rows(target: Target, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    likelihood, weights = target.density.by_rows("A robust covariance"), row_weights(target)
+    likelihood, weights = target.density.by_rows("A robust covariance"), target.row_weights
     if sum(term.function.size for term in likelihood.terms) > np.count_nonzero(weights):
         # Some row has several elements, whose scores must be added before they are squared.
         scores = _summed(likelihood, theta, basis, np.arange(len(weights)), np.sqrt(weights))
@@ -240,7 +234,7 @@ def _unmeasured_directions(fitted: Estimate, kind: CovarianceKind, inner: np.nda
     null = axes[:, variances < NO_VARIATION**2 * max(variances[-1], 1.0)]
     if not null.size:
         return null
-    if len(variances) - null.shape[1] < min(kind.most_directions, np.count_nonzero(row_weights(target)) - 1):
+    if len(variances) - null.shape[1] < min(kind.most_directions, np.count_nonzero(target.row_weights) - 1):
         return null
     if target.random:  # no row has a score of its own to tell by
         return null[:, :0]
@@ -259,7 +253,7 @@ def _informed_by_one_cluster(fitted: Estimate, cluster: np.ndarray | None, withi
     found = [within @ axes[:, ~varies]]
     if varies.any():
         whitening = within @ (axes[:, varies] / np.sqrt(sizes[varies]))
-        weights = row_weights(target)
+        weights = target.row_weights
         rows = np.arange(len(weights))
         likelihood = target.density.by_rows("A robust covariance")
         scores = _summed(likelihood, theta, fitted.cov_factor @ whitening, rows, np.sqrt(weights))
@@ -274,7 +268,7 @@ def _informed_by_one_cluster(fitted: Estimate, cluster: np.ndarray | None, withi
 @np.errstate(all="ignore")
 def row_values(fitted: Estimate) -> np.ndarray:
     """Each row's part of the log-likelihood, with its weight, of shape (rows,)."""
-    likelihood, weights = fitted.target.density.by_rows("llf_obs"), row_weights(fitted.target)
+    likelihood, weights = fitted.target.density.by_rows("llf_obs"), fitted.target.row_weights
     parts = (
         np.bincount(likelihood.rows_of(x), x.function.values(fitted.theta), len(weights)) for x in likelihood.terms
     )
@@ -285,7 +279,7 @@ def row_values(fitted: Estimate) -> np.ndarray:
 def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
     """The positions (k,) of the parameters of the information, and each row's weighted score in them (rows, k)."""
     target = fitted.target
-    likelihood, weights = target.density.by_rows("score_obs"), row_weights(target)
+    likelihood, weights = target.density.by_rows("score_obs"), target.row_weights
     transform, x = target.transform_at(fitted.unconstrained)
     free = np.flatnonzero(target.free)
     basis = np.eye(len(fitted.theta))[:, free]

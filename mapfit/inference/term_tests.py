@@ -14,7 +14,6 @@ from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.formula.specification import suffixed
 from mapfit.inference.hypotheses import REDUNDANT, lr_test, require_mle, wald_statistic
 from mapfit.inference.profile import warn_if_robust
-from mapfit.inference.sandwich import row_weights
 from mapfit.inference.unrestricted import for_testing
 from mapfit.target import Target
 
@@ -96,12 +95,12 @@ def _aliases(fitted: Estimate) -> np.ndarray:
         return steps
     assert problem.specification is not None
     found = np.column_stack([ray.step for ray in diagnosis.rays]) * diagnosis.unidentified[:, None]
-    used = row_weights(fitted.target) > 0
+    used = fitted.target.row_weights > 0
     for parameter in problem.specification.designs:
         positions = problem.layout.columns.get(suffixed("beta", parameter))
         if positions is None or diagnosis.diverging[positions].any():
             continue
-        matrix = problem.data[problem.structure.named[suffixed("X", parameter)]][used]
+        matrix = problem.data_of(suffixed("X", parameter))[used]
         moves = found[positions].reshape(matrix.shape[1], -1)
         changes = matrix @ moves
         if problem.specification.entry.has_cutpoints:  # which take up any shift of all the rows

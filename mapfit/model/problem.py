@@ -132,6 +132,10 @@ class Problem:
         """A value in the support of each discrete variable, by name."""
         return {p.name: start for p, start in self._starts.items() if p.discrete}
 
+    def data_of(self, name: str) -> Any:
+        """The value of the `pm.Data` with this name."""
+        return self.data[self.structure.named[name]]
+
     def shape_of(self, name: str) -> tuple[int, ...]:
         """The shape of a free variable, whatever its role."""
         return next(start.shape for p, start in self._starts.items() if p.name == name)

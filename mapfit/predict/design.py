@@ -11,7 +11,6 @@ from pytensor.graph.basic import Variable
 from mapfit.errors import ModelError, listing
 from mapfit.graph.rewrite import copy_graph
 from mapfit.hessian.function import Function
-from mapfit.inference.sandwich import row_weights
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
@@ -120,9 +119,7 @@ def _means(target: Target) -> list[_Mean]:
         raise ModelError(f"reml=True cannot tell which are the mean's coefficients in a Potential. {advice}")
     means = []
     for response in responses_of(problem, "REML"):
-        distribution = distribution_of(response)
-        while distribution.wrapper is not None:
-            distribution = distribution.inner
+        distribution = distribution_of(response).innermost
         if distribution.mean is None:
             raise ModelError(f"reml=True knows no formula for the mean of {response.name!r}. {advice}")
         graphs = [distribution.mean, *distribution.detached.owner.inputs]
@@ -152,7 +149,7 @@ def design_moments(target: Target) -> np.ndarray | None:
         return np.full(3, np.nan)
     columns = np.column_stack([np.vstack(designs), np.concatenate(responses)])
     if target.problem.weights is not None:
-        weights = target.problem.weights * (row_weights(target) > 0)
+        weights = target.problem.weights * (target.row_weights > 0)
         if len(columns) % len(weights):
             return np.full(3, np.nan)
         columns = columns * np.repeat(np.sqrt(weights), len(columns) // len(weights))[:, None]
@@ -167,7 +164,7 @@ def _designs(target: Target) -> tuple[list[np.ndarray], list[np.ndarray]]:
     problem, integrated = target.problem, target.integrated
     if problem.specification is not None and integrated.sum() == integrated[problem.layout.columns["beta"]].sum():
         [response] = responses_of(problem, "REML")
-        matrix = problem.data[problem.structure.named["X"]]
+        matrix = problem.data_of("X")
         used = integrated[problem.layout.columns["beta"]].reshape(matrix.shape[1], -1).any(axis=1)
         return [matrix[:, used]], [response.values]
     means, basis = _means(target), np.eye(len(integrated))[:, integrated]

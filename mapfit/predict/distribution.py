@@ -101,6 +101,11 @@ class ResponseDistribution:
         return self if self.wrapper is None else ResponseDistribution(self.name, self.wrapper.inner, self.others)
 
     @property
+    def innermost(self) -> "ResponseDistribution":
+        """The distribution before all censoring and truncation."""
+        return self if self.wrapper is None else self.inner.innermost
+
+    @property
     def is_censored(self) -> bool:
         """Whether `wrapper` is censoring."""
         return self.wrapper is not None and self.wrapper.censors

@@ -81,11 +81,6 @@ def formula_notes(fitted: Estimate, statistics: Mapping[str, float]) -> list[str
     return notes
 
 
-def _data(fitted: Estimate, name: str) -> np.ndarray:
-    problem = fitted.target.problem
-    return problem.data[problem.structure.named[name]]
-
-
 def _null_target(fitted: Estimate, specification: Specification) -> Target:
     """The likelihood with each formula cut down to its constant, if it has one. Offsets and fixed values stay."""
     target = fitted.target
@@ -95,7 +90,7 @@ def _null_target(fitted: Estimate, specification: Specification) -> Target:
         columns = target.problem.layout.columns.get(suffixed("beta", parameter))
         if columns is None:
             continue
-        matrix = _data(fitted, suffixed("X", parameter))
+        matrix = target.problem.data_of(suffixed("X", parameter))
         dropped = columns[1:]
         if specification.entry.has_cutpoints:
             dropped = columns
@@ -128,7 +123,7 @@ def _distances(fitted: Estimate, specification: Specification) -> tuple[float, f
     point = problem.layout.point(fitted.theta)
     others = {name: point[name] for name in family.others}
     if family.has_trials:
-        others["trials"] = _data(fitted, "trials")
+        others["trials"] = problem.data_of("trials")
     weights = np.ones(len(y)) if problem.weights is None else problem.weights
     deviance = np.sum(weights * family.deviance(y, mean, **others), where=weights != 0)
     chi2 = np.sum(weights * pearson_residuals(y, mean, family.variance(mean, **others)) ** 2, where=weights != 0)

@@ -16,7 +16,6 @@ from mapfit.formula.families import INVERSE_LINKS
 from mapfit.formula.specification import Specification
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import EstimatedQuantities, Quantities, quantities
-from mapfit.inference.sandwich import row_weights
 from mapfit.inference.simultaneous import jointly
 from mapfit.predict.predictive import product_index
 from mapfit.predict.reference_grid import reference_grid
@@ -44,10 +43,9 @@ def marginal_means(fitted: Estimate, by: Any, at: Any, scale: str, contrast: str
             "marginal_means needs the factors of a formula, so build the model with mapfit.regression. In any other "
             "model, use marginal_effects or derived."
         )
-    if not fitted.at_maximum:
-        raise ModelError(f"marginal_means needs an estimate. {fitted.findings[0].message}")
+    fitted.require_maximum("marginal_means")
     require_frame(problem)
-    grid = reference_grid(specification, row_weights(fitted.target), by, at)
+    grid = reference_grid(specification, fitted.target.row_weights, by, at)
     matrix, offset = grid.averaged_design()
     coefficients = problem.structure.named["beta"] if matrix.size else pt.zeros(0)
     eta = pt.as_tensor(matrix) @ coefficients

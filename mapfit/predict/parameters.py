@@ -40,9 +40,7 @@ def as_a_mean(predictive: Predictive, name: str) -> tuple[Predictive, pd.Index |
 
 def _parameters(predictive: Predictive) -> dict[str, Variable]:
     """The graphs by name: those of the distribution before any censoring, and those that a formula declared."""
-    distribution = predictive.distribution
-    while distribution.wrapper is not None:
-        distribution = distribution.inner
+    distribution = predictive.distribution.innermost
     known = distribution.once("named", lambda: named_parameters(distribution.declared)).copy()
     known.pop("cutpoints", None)  # no row has its own
     specification = predictive.problem.specification

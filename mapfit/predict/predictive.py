@@ -243,7 +243,7 @@ def in_fitted_rows(fitted: Estimate, response: Response) -> Predictive:
 
 def as_observed(fitted: Estimate, purpose: str, var_name: Any = None) -> list[Predictive]:
     """Each response, or the one named, in the fitted rows and with its censoring. `purpose` begins any error."""
-    _require_estimate(fitted, purpose)
+    fitted.require_maximum(purpose)
     return [in_fitted_rows(fitted, response) for response in responses_of(fitted.target.problem, purpose, var_name)]
 
 
@@ -271,11 +271,6 @@ def uncensored_on_data(fitted: Estimate, response: Response, data: Any = None) -
     if distribution.wrapper is not None and distribution.wrapper.kind == "entry":
         distribution = distribution.inner
     return replace(predictive, distribution=distribution)
-
-
-def _require_estimate(fitted: Estimate, purpose: str) -> None:
-    if not fitted.at_maximum:
-        raise ModelError(f"{purpose} needs an estimate. {fitted.findings[0].message}")
 
 
 def _bound(fitted: Estimate, data: Any, groups: bool = True) -> tuple[Estimate, NewData]:

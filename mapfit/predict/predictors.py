@@ -56,7 +56,7 @@ class Predictors:
                 data[name] = values
             else:
                 if name not in data:
-                    matrix = problem.data[problem.structure.named[name]]
+                    matrix = problem.data_of(name)
                     data[name] = matrix.take(range(len(values)), axis=0, mode="wrap").astype(float)
                 data[name][:, position] = values
         return data

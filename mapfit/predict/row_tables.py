@@ -9,7 +9,6 @@ from pytensor.graph.basic import Variable
 
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.sandwich import row_weights
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of
 from mapfit.predict.predictive import Predictive
@@ -45,13 +44,13 @@ def require_frame(problem: Problem) -> None:
     """Refuse a formula's problem whose design matrices are no longer those of its frame."""
     assert problem.specification is not None
     for name, matrix in problem.specification.data.arrays.items():
-        if matrix.ndim == 2 and not np.array_equal(problem.data[problem.structure.named[name]], matrix):
+        if matrix.ndim == 2 and not np.array_equal(problem.data_of(name), matrix):
             raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
 
 
 def response_weights(fitted: Estimate, response: Response) -> np.ndarray:
     """How many times each of a response's rows counts: not at all if it is missing."""
-    rows, weights = fitted.target.full.rows, row_weights(fitted.target)
+    rows, weights = fitted.target.full.rows, fitted.target.row_weights
     if rows.data_rows is not None:  # each row counts as its unit does
         rows, weights = rows.data_rows, weights[rows.units]
     term = rows.terms[response.name]

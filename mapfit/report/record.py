@@ -16,7 +16,6 @@ from mapfit import posterior
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.fit_statistics import likelihood_statistics
-from mapfit.inference.sandwich import row_weights
 from mapfit.marginal.discrete import summation_notes
 from mapfit.predict.design import design_moments
 from mapfit.predict.glm_statistics import formula_notes
@@ -120,7 +119,7 @@ def _weights_note(target: Target) -> str:
     source = "" if column is None else f" in {column!r}"
     if problem.has_sampling_weights:
         return f"Weights: sampling weights{source}, scaled to a mean of 1, so the log-likelihood is a pseudo-likelihood"
-    return f"Weights: frequencies{source}, which add up to {row_weights(target).sum():,.10g}"
+    return f"Weights: frequencies{source}, which add up to {target.row_weights.sum():,.10g}"
 
 
 def _rows_note(target: Target) -> str:

@@ -16,7 +16,6 @@ from mapfit.hessian.batched import BatchedTerm
 from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
-from mapfit.inference.sandwich import row_weights
 from mapfit.marginal.clusters import cluster_parts
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.independence import Parts
@@ -97,7 +96,7 @@ class Resampling:
 
     @cached_property
     def _weights(self) -> np.ndarray:
-        return row_weights(self.target)
+        return self.target.row_weights
 
     @cached_property
     def samples(self) -> list[np.ndarray]:
