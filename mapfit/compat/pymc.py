@@ -57,6 +57,11 @@ def family_name(rv: Variable) -> str:
     return getattr(rv.owner.op, "name", None) or ""
 
 
+def is_flat(rv: Variable) -> bool:
+    """Whether `rv` is Flat or HalfFlat, and so improper."""
+    return family_name(rv) in ("flat", "half_flat")
+
+
 def size_argument(rv: Variable) -> Variable | None:
     """The vector that a distribution was given as its size, or None if its parameters imply the size."""
     op = base_op(rv.owner.op)  # a Truncated's inputs begin with those of its base

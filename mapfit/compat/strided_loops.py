@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mapfit.compat.capsules import capsule_address
+
 SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
 
 
@@ -31,8 +33,5 @@ def loop_of(ufunc: np.ufunc) -> StridedLoop:
         raise NotImplementedError(f"{ufunc.__name__} has no loop for doubles")
     _, capsule = ufunc._resolve_dtypes_and_context((np.dtype(float),) * ufunc.nargs)  # type: ignore[attr-defined]
     ufunc._get_strided_loop(capsule)  # type: ignore[attr-defined]
-    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    fields = (ctypes.c_size_t * 3).from_address(address_of(capsule, b"numpy_1.24_ufunc_call_info"))
+    fields = (ctypes.c_size_t * 3).from_address(capsule_address(capsule, b"numpy_1.24_ufunc_call_info"))
     return StridedLoop(fields[0], fields[1], fields[2], capsule)

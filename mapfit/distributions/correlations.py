@@ -19,6 +19,7 @@ import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 
+from mapfit.compat.pymc import printed_as
 from mapfit.distributions.base import DrawnRV
 
 # Added to each squared pivot. It is the size of their rounding, and keeps a factor smooth at a correlation of 1.
@@ -113,12 +114,12 @@ def _one_block(vector: TensorVariable) -> tuple[int]:
     return (math.isqrt(2 * vector.type.shape[-1]) + 1,)
 
 
+@printed_as("LKJCorrelations")
 class LKJCorrelationsRV(DrawnRV):
     """Its parameter is the shape b of each partial correlation, whose (p + 1) / 2 is Beta(b, b)."""
 
     name = "lkj_correlations"
     extended_signature = "[rng],[size],(m)->[rng],(m)"
-    _print_name = ("LKJCorrelations", "\\operatorname{LKJCorrelations}")
 
     @staticmethod
     def draw(rng: Any, size: Any, shapes: Any) -> tuple[Any, TensorVariable]:  # type: ignore[override]

@@ -12,7 +12,6 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_value, check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable
-from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph import Apply, Constant, Variable, ancestors, vectorize_graph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import truncated_graph_inputs
@@ -20,6 +19,7 @@ from pytensor.tensor import TensorVariable
 
 from mapfit.compat.pymc import (
     icdf_methods,
+    is_parameter_check,
     logccdf_methods,
     logcdf_methods,
     logp_methods,
@@ -109,7 +109,7 @@ class Hazard:
 def _without_checks(graph: TensorVariable, time: TensorVariable) -> TensorVariable:
     """PyMC's checks, as in pm.logccdf, cannot be vectorised. Parameters that fail them give no valid hazard."""
     for x in ancestors([graph]):
-        if x.owner and isinstance(x.owner.op, CheckParameterValue) and time in ancestors([x]):
+        if x.owner and is_parameter_check(x.owner.op) and time in ancestors([x]):
             checked = x.owner.inputs[0]
             return _without_checks(checked if x is graph else graph_replace(graph, {x: checked}), time)
     return graph

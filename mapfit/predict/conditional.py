@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.compat.pymc import elliptical_parts, family_name
+from mapfit.compat.pymc import elliptical_parts, is_flat
 from mapfit.errors import ModelError, warn
 from mapfit.model.resizing import resized
 from mapfit.model.series import Recursion, batched, recursion_of
@@ -176,7 +176,7 @@ def _one_step_ahead(predictive: Predictive, recursion: Recursion) -> list[Part]:
     parts = [
         Part(predictive.with_distribution(predictive.distribution.once("steps", steps), known, later.shape), later)
     ]
-    if start is None or family_name(start.rv) in ("flat", "half_flat"):
+    if start is None or is_flat(start.rv):
         return parts
     rv = start.rv
     if elliptical_parts(rv) is not None and not recursion.innovation.owner.op.ndim_supp:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mapfit.compat.pymc import family_name
+from mapfit.compat.pymc import is_flat
 from mapfit.errors import ModelError, listing
 from mapfit.hessian.transforms import Kind
 from mapfit.numerics.tolerances import ON_BOUND
@@ -38,7 +38,7 @@ def check_drawable(target: Target) -> None:
     problem, free = target.problem, target.free
     named, columns = problem.structure.named, problem.layout.columns
     moving = [p for p in problem.parameters if free[columns[p.name]].any()]
-    flat = [p.name for p in moving if family_name(named[p.name]) in ("flat", "half_flat")]
+    flat = [p.name for p in moving if is_flat(named[p.name])]
     if flat:
         raise ModelError(f"The prior of {listing(flat)} is improper, so it cannot be drawn from. Give true values.")
     tied = [

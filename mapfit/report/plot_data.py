@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import interpolate, stats
 
-from mapfit.compat.pymc import family_name
+from mapfit.compat.pymc import is_flat
 from mapfit.errors import ModelError, collecting_warnings
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.profile import GRID_ROOT, profile_curve, profile_limits
@@ -200,7 +200,7 @@ def prior_density(target: Target, theta: np.ndarray, position: int, grid: np.nda
     columns = problem.layout.columns[parameter.name].ravel()
     lower, upper = (bound[position] for bound in problem.support)
     inside = (grid >= lower) & (grid <= upper)
-    if family_name(problem.structure.named[parameter.name]) in ("flat", "half_flat"):
+    if is_flat(problem.structure.named[parameter.name]):
         return np.where(inside, np.inf, 0.0)
     function = next(term.function for term in target.full.priors.terms if term.name == parameter.name)
     if parameter.elementwise and not parameter.parents and function.size == len(columns):
