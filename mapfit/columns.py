@@ -23,6 +23,8 @@ MANY_LEVELS = 20
 SHORTEST_WORD = 3
 # The names of a misread file's columns are sought in this many of its first rows.
 HEADER_ROWS = 10
+# Whole floats up to this size are exactly integers.
+LARGEST_EXACT = 2.0**53
 
 YES_NO = [("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("failure", "success"), ("0", "1")]
 EVENTS = [*YES_NO, ("censored", "event"), ("alive", "dead")]
@@ -124,6 +126,13 @@ def _tidy(values: pd.Series, sort: bool) -> pd.Series:
 def is_categorical(values: pd.Series) -> bool:
     """Whether a column has pandas' categorical dtype."""
     return isinstance(values.dtype, pd.CategoricalDtype)
+
+
+def whole_as_integers(values: pd.Series) -> pd.Series:
+    """Whole floats as integers, so that a missing value elsewhere in a column does not turn the level 2 into 2.0."""
+    if values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() <= LARGEST_EXACT)).all():
+        return values.astype("int64")
+    return values
 
 
 def _meaning(level: object) -> object:

@@ -11,9 +11,6 @@ from mapfit import columns
 from mapfit.errors import ModelError, listing
 from mapfit.formula.expressions import ColumnExpression
 
-# Whole floats up to this size are exactly integers.
-LARGEST_EXACT = 2.0**53
-
 
 @dataclass(frozen=True)
 class Reader:
@@ -77,9 +74,7 @@ class Reader:
             return values.cat.remove_unused_categories()
         if values.dtype.kind == "b":
             return values.astype(bool)
-        if self.kinds[name] == "label" and ((values % 1 == 0) & (values.abs() <= LARGEST_EXACT)).all():
-            return values.astype("int64")
-        return values
+        return columns.whole_as_integers(values) if self.kinds[name] == "label" else values
 
 
 def reader_for(

@@ -10,7 +10,6 @@ import pandas as pd
 from mapfit import columns
 from mapfit.errors import ModelError
 from mapfit.formula.expressions import ColumnExpression
-from mapfit.formula.frames import LARGEST_EXACT
 from mapfit.formula.parse import RandomTerm
 
 
@@ -49,13 +48,6 @@ def _combined(codes: np.ndarray) -> np.ndarray:
     for column in codes.T:
         numbers = pd.factorize(numbers * (column.max() + 1) + column)[0]
     return numbers
-
-
-def _as_labels(values: pd.Series) -> pd.Series:
-    """Whole numbers as integers, so that a missing value elsewhere does not turn the level 2 into 2.0."""
-    if values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() <= LARGEST_EXACT)).all():
-        return values.astype("int64")
-    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +116,7 @@ class Grouping:
         self, frame: pd.DataFrame, context: Mapping[str, Any], rows: np.ndarray, learn: bool
     ) -> tuple["Grouping", np.ndarray]:
         """This grouping, with the groups of a clean frame if it is to `learn` them, and each row's group number."""
-        factors = [_as_labels(factor.evaluate(frame, context, rows)) for factor in self.factors]
+        factors = [columns.whole_as_integers(factor.evaluate(frame, context, rows)) for factor in self.factors]
         for factor, values in zip(self.factors, factors, strict=True):
             columns.require(values.notna().to_numpy(), repr(factor.text), values, "every row needs a group.", rows)
         groups = Groups.among(factors) if learn else self.groups

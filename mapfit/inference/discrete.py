@@ -8,7 +8,7 @@ from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table
 from mapfit.marginal.discrete import DiscreteGivenData
-from mapfit.model.layout import labels_of
+from mapfit.model.layout import labels_of, name_of
 
 
 def _distributions(fitted: Estimate) -> dict[str, pd.DataFrame]:
@@ -26,7 +26,7 @@ def _distributions(fitted: Estimate) -> dict[str, pd.DataFrame]:
 def class_probabilities(fitted: Estimate, name: str | Variable) -> pd.DataFrame:
     """The conditional probability of each value of a summed-out variable, with a row for each of its elements."""
     summed = fitted.target.problem.summed
-    wanted = getattr(name, "name", name)
+    wanted = name_of(name)
     if not summed:
         raise ModelError("This fit summed out no discrete variable, so it has no class probabilities.")
     if wanted not in summed:

@@ -24,7 +24,7 @@ from mapfit.inference.singularity import with_limits
 from mapfit.inference.text import graph_of_text
 from mapfit.inference.wald import delta_method
 from mapfit.marginal.discrete_means import function_of
-from mapfit.model.layout import labels_of
+from mapfit.model.layout import labels_of, name_of
 from mapfit.model.problem import Problem, explained
 from mapfit.target import Target
 
@@ -128,7 +128,7 @@ def parameters(target: Target, names: Any = None, where: str = "params=") -> Qua
     positions = np.arange(layout.size)
     if names is not None:
         names = [names] if isinstance(names, str | Variable) else list(names)
-        found = [layout.find(getattr(name, "name", name), where).ravel() for name in names]
+        found = [layout.find(name_of(name), where).ravel() for name in names]
         positions = np.concatenate([positions[:0], *found])
     return Quantities(layout.names(positions), Parameters(positions))
 

@@ -19,6 +19,7 @@ from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, listing, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
+from mapfit.model.layout import name_of
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
@@ -93,7 +94,7 @@ def _given_names(random: str | Variable | Collection[str | Variable] | None) -> 
     given = [random] if isinstance(random, str | Variable) else random
     if not isinstance(given, Collection):
         raise ModelError(f"random= must be 'auto' or the names of variables, such as ['u'], not {random!r}.")
-    return [getattr(x, "name", x) for x in given]
+    return [name_of(x) for x in given]
 
 
 def _detected(problem: Problem) -> list[str]:

@@ -35,13 +35,18 @@ def labels_of(name: str, shape: tuple[int, ...], dims: Sequence[str | None], coo
     return [f"{name}[{', '.join(map(str, at))}]" for at in itertools.product(*axis_values(shape, dims, coords))]
 
 
+def name_of(x: Any) -> Any:
+    """A variable's name. Anything else, such as a name, is left as it is."""
+    return getattr(x, "name", x)
+
+
 def by_name(values: Any, where: str) -> dict[str, Any]:
     """A dict by name, from a dict or a Series keyed by names or variables. `where` begins the error for any other."""
     if values is None:
         return {}
     if not hasattr(values, "items"):
         raise ModelError(f"{where} must be a dict of values by name, such as {{'sigma': 1.0}}, not {values!r}.")
-    return {getattr(key, "name", key): value for key, value in values.items()}
+    return {name_of(key): value for key, value in values.items()}
 
 
 def index_of(labels: Sequence[str]) -> pd.Index:

@@ -12,6 +12,7 @@ from pytensor.graph.traversal import ancestors
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, unknown_name
 from mapfit.model.identity import size_inputs
+from mapfit.model.layout import name_of
 from mapfit.model.new_groups import with_new_groups
 from mapfit.model.private_copy import as_numbers, numeric_copy
 from mapfit.model.problem import Problem
@@ -156,7 +157,7 @@ def _named_values(data: Any) -> dict[str, Any]:
             "data must be a dict of new values by name, for pm.Data and observed variables, such as {'x': new_x}, "
             f"but it is a {type(data).__name__}."
         )
-    return {str(getattr(name, "name", name)): values for name, values in data.items()}
+    return {str(name_of(name)): values for name, values in data.items()}
 
 
 def with_values(problem: Problem, values: Mapping[str, Any], *, kept: bool = True) -> Problem:

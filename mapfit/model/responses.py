@@ -15,6 +15,7 @@ from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.gaps import has_normal_gaps
 from mapfit.model.identity import size_inputs
+from mapfit.model.layout import name_of
 from mapfit.model.structure import DeclaredTerm, Structure
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def responses_of(problem: "Problem", purpose: str, var_name: str | Variable | No
         )
     whole = {f"{name}_observed": name for name in problem.imputed.values()}
     terms = {whole.get(term, term): term for term in problem.structure.responses}
-    wanted = getattr(var_name, "name", var_name)
+    wanted = name_of(var_name)
     if wanted is not None and wanted not in terms:
         raise unknown_name(wanted, terms, "var_name=, which names an observed variable")
     return [Response(problem, name, term) for name, term in terms.items() if wanted in (None, name)]

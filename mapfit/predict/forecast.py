@@ -18,6 +18,7 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.inference.satterthwaite import with_normal_df
 from mapfit.inference.wald import critical_value, estimates_table
+from mapfit.model.layout import name_of
 from mapfit.model.private_copy import as_numbers
 from mapfit.model.series import Recursion, batched
 from mapfit.predict.conditional import known_values, parts_of, recursion_for, step_distribution
@@ -240,7 +241,7 @@ def _with_past(old: Predictive, recursion: Recursion, data: Any, steps: int) -> 
     by_time = problem.data.keys() & set(ancestors(recursion.sequences.values()))
     extended = {}
     for key, values in data.items():
-        name = str(getattr(key, "name", key))
+        name = str(name_of(key))
         holder = problem.structure.named.get(name)
         extended[name] = values
         if (

@@ -16,7 +16,7 @@ from mapfit.inference.wald import combined_cov_factor, estimates_table, std_erro
 from mapfit.predict.conditional import require_own_mean
 from mapfit.predict.moments import Mean, mean_of
 from mapfit.predict.predictive import as_observed, on_data
-from mapfit.predict.predictors import DummyFactor, Predictors, constant_column, predictors_of, with_relations
+from mapfit.predict.predictors import DummyFactor, Predictors, constant_column, predictors_of, values_at, with_relations
 from mapfit.predict.row_tables import response_weights
 
 # A derivative is a central difference over this share of the predictor's spread, which is good to about 1e-9.
@@ -82,16 +82,12 @@ def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict
         return [{}]
     if not isinstance(at, Mapping):
         raise ModelError(f"at= is 'mean', or a dict of values such as {{'age': [30, 50]}}, but it is {at!r}.")
-    choices = {name: list(values) if np.ndim(values) else [values] for name, values in at.items()}
-    for name, values in choices.items():
+    choices = {}
+    for name, given in at.items():
         if name not in columns and name not in predictors.others:
             raise unknown_name(name, [*columns, *predictors.others], "at=")
         levels = predictors.levels.get(name)
-        for value in values or [None]:
-            number = isinstance(value, int | float | np.number) and np.isfinite(value)
-            if not (number if levels is None or levels == [0, 1] else value in levels):
-                allowed = "a finite number" if levels is None else f"one of {listing(map(repr, levels))}"
-                raise ModelError(f"In at=, {name!r} must be {allowed}, but it is {value!r}.")
+        choices[name] = values_at(name, given, None if levels == [0, 1] else levels)  # a dummy may be held at a share
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 

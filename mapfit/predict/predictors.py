@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapfit.errors import ModelError, listing
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
 from mapfit.predict.computed_columns import Relation, following, relations_among
@@ -160,3 +161,14 @@ def constant_column(column: pd.Series, value: Any) -> pd.Series:
     """`value` in each row of `column`, whose categories it keeps."""
     categorical = isinstance(column.dtype, pd.CategoricalDtype)
     return pd.Series(value, column.index, dtype=column.dtype if categorical else None)
+
+
+def values_at(name: str, given: Any, levels: list[Any] | None) -> list[Any]:
+    """The one or more values that ``at=`` gives a factor with these `levels`, or with None a number."""
+    values = list(given) if np.ndim(given) else [given]
+    for value in values or [None]:
+        if levels is None and not (isinstance(value, int | float | np.number) and np.isfinite(value)):
+            raise ModelError(f"In at=, {name!r} must be a finite number, but it is {value!r}.")
+        if levels is not None and (np.ndim(value) or value not in levels):
+            raise ModelError(f"In at=, {name!r} must be one of {listing(map(repr, levels))}, but it is {value!r}.")
+    return values if levels is None else [levels[levels.index(value)] for value in values]

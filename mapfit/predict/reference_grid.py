@@ -10,8 +10,8 @@ import pandas as pd
 
 from mapfit import columns
 from mapfit.errors import ModelError, listing, unknown_name
-from mapfit.formula.frames import LARGEST_EXACT
 from mapfit.formula.specification import MAIN, Specification
+from mapfit.predict.predictors import values_at
 
 # The grid of one term, and the table of means, may have this many rows.
 MOST_CELLS = 100_000
@@ -106,7 +106,7 @@ def reference_grid(specification: Specification, weights: np.ndarray, by: Any, a
     for name in read:
         column, is_number = frame[name], reader.kinds[name] == "number"
         if name in at:
-            values[name] = _chosen_values(name, at[name], None if is_number else _levels(column))
+            values[name] = list(dict.fromkeys(values_at(name, at[name], None if is_number else _levels(column))))
         elif not is_number or (name in predictors and _has_two_values(column.to_numpy())):
             values[name] = _levels(column)
         elif name in names:
@@ -123,17 +123,4 @@ def _has_two_values(numbers: np.ndarray) -> bool:
 def _levels(column: pd.Series) -> list[Any]:
     if columns.is_categorical(column):
         return column.cat.categories.tolist()
-    levels = column.drop_duplicates().sort_values()
-    is_whole = levels.dtype.kind == "f" and (levels % 1 == 0).all() and levels.abs().max() < LARGEST_EXACT
-    return levels.astype(int).tolist() if is_whole else levels.tolist()
-
-
-def _chosen_values(name: str, given: Any, levels: list[Any] | None) -> list[Any]:
-    """The distinct values that ``at=`` gives a factor with these `levels`, or a number."""
-    values = list(given) if np.ndim(given) else [given]
-    for value in values or [None]:
-        if levels is None and not (isinstance(value, int | float | np.number) and np.isfinite(value)):
-            raise ModelError(f"In at=, {name!r} must be a finite number, but it is {value!r}.")
-        if levels is not None and (np.ndim(value) or value not in levels):
-            raise ModelError(f"In at=, {name!r} must be one of {listing(map(repr, levels))}, but it is {value!r}.")
-    return list(dict.fromkeys(values if levels is None else [levels[levels.index(value)] for value in values]))
+    return columns.whole_as_integers(column.drop_duplicates().sort_values()).tolist()

@@ -57,19 +57,32 @@ def stars_for(p_value: float) -> str:
     return next((mark for level, mark in STARS if p_value < level), "")
 
 
+def labels_named(all_estimates: Sequence[ParameterEstimates], names: Any, where: str) -> list[str]:
+    """The labels of one or more variables or labels in any of several fits, or with None of every variable."""
+    variables: dict[str, list[str]] = {}
+    for estimates in all_estimates:
+        for variable, label in zip(estimates.variable.tolist(), estimates.label, strict=True):
+            variables.setdefault(variable, []).append(label)
+    known = {label: [label] for labels in variables.values() for label in labels} | variables
+    if names is None:
+        names = list(variables)
+    found = []
+    for name in [names] if isinstance(names, str) else names:
+        if name not in known:
+            raise unknown_name(name, known, where)
+        found += known[name]
+    return list(dict.fromkeys(found))
+
+
 def labels_to_exponentiate(all_estimates: Sequence[ParameterEstimates], exponentiate: Any) -> set[str]:
     """The labels that the argument `exponentiate` picks: True for the coefficients, or variables and labels."""
-    if isinstance(exponentiate, bool):
-        return {label for x in all_estimates for label in x.label[x.is_coefficient] if exponentiate}
-    names = [exponentiate] if isinstance(exponentiate, str) else exponentiate
-    if not isinstance(names, Collection):
+    if exponentiate is False:
+        return set()
+    if exponentiate is True:
+        return {label for estimates in all_estimates for label in estimates.label[estimates.is_coefficient]}
+    if not isinstance(exponentiate, Collection):
         raise ModelError(f"exponentiate= is True, or names of parameters, but it is {exponentiate!r}.")
-    pairs = [pair for x in all_estimates for pair in zip(x.variable.tolist(), x.label, strict=True)]
-    known = dict.fromkeys(name for pair in pairs for name in pair)
-    for name in names:
-        if name not in known:
-            raise unknown_name(name, known, "exponentiate=")
-    return {label for variable, label in pairs if variable in names or label in names}
+    return set(labels_named(all_estimates, exponentiate, "exponentiate="))
 
 
 @np.errstate(over="ignore")

@@ -1,14 +1,14 @@
 """Several fits side by side, for a paper."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import listing, unknown_name, warn
+from mapfit.errors import listing, warn
 from mapfit.inference.hypotheses import same_moments
 from mapfit.predict.design import same_design
 from mapfit.report import printing
@@ -130,9 +130,9 @@ def text_table(
             "restricted likelihood (REML) compares only with another that has the same coefficients and design. To "
             "compare designs, fit them all by maximum likelihood (ML), without reml=True."
         )
-    labels = _labels(records.values(), params)
-    rows = [(label, part) for label in labels for part in ("estimate", "limits" if options.limits else "std_error")]
     all_estimates = [record.parameters for record in records.values()]
+    labels = printing.labels_named(all_estimates, params, "params=")
+    rows = [(label, part) for label in labels for part in ("estimate", "limits" if options.limits else "std_error")]
     exponentiate = printing.labels_to_exponentiate(all_estimates, options.exponentiate)
     footers = {name: _footer_cells(record) for name, record in records.items()}
     shown = [key for key in footers[first] if any(footer[key] != _USUAL.get(key) for footer in footers.values())]
@@ -159,19 +159,3 @@ def _notes(names: dict[str, str], options: CellOptions, exponentiate: set[str]) 
     if options.stars:
         notes.append(printing.STARS_KEY)
     return notes
-
-
-def _labels(records: Iterable[Record], params: Any) -> list[str]:
-    """The labels that `params` names, or all of them, with those of one variable together."""
-    variables: dict[str, list[str]] = {}
-    for record in records:
-        for name, label in zip(record.parameters.variable.tolist(), record.parameters.label, strict=True):
-            variables.setdefault(name, []).append(label)
-    known = {label: [label] for labels in variables.values() for label in labels} | variables
-    if params is None:
-        params = list(variables)
-    names = [params] if isinstance(params, str) else params
-    for name in names:
-        if name not in known:
-            raise unknown_name(name, known, "params=")
-    return list(dict.fromkeys(label for name in names for label in known[name]))
