@@ -159,7 +159,7 @@ class Fit:
         >>> fit.loglike({"rate": 1})
         -5.0
         """
-        return inference.hypotheses.loglike(self._estimate, point)
+        return fit_statistics.loglike(self._estimate, point)
 
     @property
     def llf_obs(self) -> pd.Series:

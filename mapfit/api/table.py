@@ -5,7 +5,7 @@ from typing import Any
 
 from mapfit.api.load import StoredFit, contents_of
 from mapfit.errors import ModelError
-from mapfit.inference.hypotheses import response_moments
+from mapfit.inference.same_data import response_moments
 from mapfit.report.record import record_of
 from mapfit.report.table import CellOptions, Table, text_table
 from mapfit.result import Fit, estimate_of

@@ -1,4 +1,4 @@
-"""Intervals, profiles, derived quantities, tests, prediction, resampling and coverage."""
+"""What follows from an estimate: the delta method, profiles, tests, the sandwich and refits."""
 
 import lazy_loader
 

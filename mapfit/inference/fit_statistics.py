@@ -1,7 +1,13 @@
-"""The statistics that every fit has: its number of rows, and the information criteria."""
+"""What every fit has: its number of rows, the information criteria, and its log-likelihood at any point."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.target import Target
 
@@ -42,3 +48,30 @@ def likelihood_statistics(fitted: Estimate) -> dict[str, float]:
         "n_params": fitted.n_params,
         "df_resid": rows - fitted.n_params,
     }
+
+
+@np.errstate(all="ignore")
+def loglike(fitted: Estimate, point: Any) -> float:
+    """The log-likelihood at a dict or a vector of values. Parameters that it leaves out are at their estimates."""
+    target, layout = fitted.target, fitted.target.problem.layout
+    if isinstance(point, np.ndarray | list | tuple):
+        if np.shape(point) != (layout.size,):
+            raise ModelError(f"The point needs {layout.size} values, as in params, but it has shape {np.shape(point)}.")
+        point = dict(zip(layout.labels, point, strict=True))
+    if not isinstance(point, Mapping | pd.Series):
+        raise ModelError(f"A point is a dict by variable or by label, or a vector like params, not {point!r}.")
+    given = layout.assign(target.problem.free_values(point), "the point")
+    theta = np.where(np.isnan(given), fitted.theta, given)
+    if fitted.restricted is not None:
+        moved = layout.names(target.integrated & (theta != fitted.theta))
+        if moved:
+            raise ModelError(
+                f"REML has integrated out {listing(moved)}, so its likelihood has no value there. Give only the other "
+                "parameters, or fit without reml=True."
+            )
+        target = fitted.restricted.variances.target
+    bounds = target.density.bounds
+    if not ((theta >= bounds.lower) & (theta <= bounds.upper)).all():
+        return -math.inf
+    value = target.reaching(theta).density.likelihood.evaluate(theta, 0).value
+    return -math.inf if math.isnan(value) else value

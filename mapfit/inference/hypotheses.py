@@ -15,16 +15,16 @@ from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.integration import on_one_integral
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.hessian.information import information
-from mapfit.inference.fit_statistics import nobs
-from mapfit.inference.profile import around_singularity, warn_if_robust
-from mapfit.inference.quantities import EstimatedQuantities, Parameters, Quantities, estimated, quantities
-from mapfit.inference.sandwich import meat
+from mapfit.hessian.parameters import Parameters
+from mapfit.inference.quantities import EstimatedQuantities, Quantities, estimated, quantities
+from mapfit.inference.same_data import same_data
+from mapfit.inference.sandwich import meat, warn_if_robust
 from mapfit.inference.satterthwaite import Variances, denominator_df, has_t_tests
+from mapfit.inference.singularity import around_singularity
 from mapfit.inference.unrestricted import for_testing, unrestricted, warn_of_refit
 from mapfit.inference.wald import joint_cov_factor
 from mapfit.inference.zero_scales import with_lost_correlations
 from mapfit.model.layout import Layout, by_name
-from mapfit.model.responses import responses_of
 from mapfit.numerics.tolerances import SAME_MAXIMUM, SAME_ROUGH_SUPREMUM, SAME_SUPREMUM
 from mapfit.target import Target
 
@@ -32,8 +32,6 @@ from mapfit.target import Target
 # first, the log-likelihood is within about n / 1e9 of its limit. The others serve where that is too near, and where
 # the estimate is already so far out that the first would leave no digits.
 NEARLY_INFINITE = (1e9, 1e14, 1.0)
-# Responses, or sums of weights, that differ by less than this share were the same before rounding.
-SAME_DATA = 1e-9
 # Restrictions whose estimates are this nearly collinear say the same thing twice.
 REDUNDANT = 1e-10
 # Such restrictions agree if they leave less than this unexplained, in standard errors and as a share of the whole.
@@ -54,15 +52,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
     require_mle(full, "lr_test")
     full.target.problem.refuse_sampling_weights("lr_test")
     if isinstance(null, Estimate):
-        if not same_design and (full.restricted or null.restricted) and same_data(full, null):
-            warn_of_refit("lr_test")
-            full, null = unrestricted(full), unrestricted(null)
-        full, restricted = on_one_integral(full, null)
-        _require_nested(full, restricted)
-        if restricted.target.problem.layout.labels == full.target.problem.layout.labels:
-            values = with_lost_correlations(full, restricted.target.fixed_values)
-            if not np.isnan(values[restricted.target.free]).all():
-                restricted = _under(restricted, values)
+        full, restricted = _comparable(full, null, same_design)
         on_bound = _bounds_reached(full, restricted)
     else:
         values = with_lost_correlations(full, null_values(full.target, null))
@@ -202,79 +192,6 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     return _result(float(score @ tested @ np.linalg.pinv(variance, hermitian=True) @ (score @ tested)), df)
 
 
-@np.errstate(all="ignore")
-def loglike(fitted: Estimate, point: Any) -> float:
-    """The log-likelihood at a dict or a vector of values. Parameters that it leaves out are at their estimates."""
-    target, layout = fitted.target, fitted.target.problem.layout
-    if isinstance(point, np.ndarray | list | tuple):
-        if np.shape(point) != (layout.size,):
-            raise ModelError(f"The point needs {layout.size} values, as in params, but it has shape {np.shape(point)}.")
-        point = dict(zip(layout.labels, point, strict=True))
-    if not isinstance(point, Mapping | pd.Series):
-        raise ModelError(f"A point is a dict by variable or by label, or a vector like params, not {point!r}.")
-    given = layout.assign(target.problem.free_values(point), "the point")
-    theta = np.where(np.isnan(given), fitted.theta, given)
-    if fitted.restricted is not None:
-        moved = layout.names(target.integrated & (theta != fitted.theta))
-        if moved:
-            raise ModelError(
-                f"REML has integrated out {listing(moved)}, so its likelihood has no value there. Give only the other "
-                "parameters, or fit without reml=True."
-            )
-        target = fitted.restricted.variances.target
-    bounds = target.density.bounds
-    if not ((theta >= bounds.lower) & (theta <= bounds.upper)).all():
-        return -math.inf
-    value = target.reaching(theta).density.likelihood.evaluate(theta, 0).value
-    return -math.inf if math.isnan(value) else value
-
-
-def same_data(one: Estimate, other: Estimate) -> bool:
-    """Whether two fits have the same responses, in any order and however weighted."""
-    return same_moments(response_moments(one.target), response_moments(other.target))
-
-
-def same_moments(one: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two results of `response_moments` agree. NaN, which is unknown, differs from nothing."""
-    scale = np.abs(one)
-    scale[2:] = scale[2:].max()
-    return not (np.abs(one - other) > SAME_DATA * scale).any()
-
-
-@np.errstate(all="ignore")
-def response_moments(target: Target) -> np.ndarray:
-    """Six numbers that identify the data, whatever their order and however they are weighted.
-
-    They are the number of rows, the number of responses, their mean m, and for d = y - m the mean of |d|, the root
-    mean square of d, and that of its positive part. Those that a likelihood of Potentials lacks are NaN.
-    """
-    rows, weights = target.full.rows, target.row_weights
-    n_rows = nobs(target)
-    if rows.data_rows is not None:
-        rows, weights = rows.data_rows, weights[rows.units]
-    values, counts = [np.zeros(0)], [np.zeros(0)]
-    if target.problem.structure.responses:
-        for response in responses_of(target.problem, ""):
-            y = np.ravel(response.values).astype(float)
-            values.append(y[~np.isnan(y)])
-            counts.append(np.ones(len(values[-1])))
-            if target.problem.weights is not None:
-                term = rows.terms.get(response.name) or rows.terms[response.name.removesuffix("_observed")]
-                value_rows = term.rows
-                if response.is_split and response.values.ndim > len(term.shape) > 0:  # its rows may have gaps
-                    value_rows = (term.first or 0) + np.nonzero(~np.isnan(response.values))[0]
-                counts[-1] = np.repeat(weights[value_rows], len(values[-1]) // len(value_rows))
-    y, count = np.concatenate(values), np.concatenate(counts)
-    used = (count > 0) & np.isfinite(y)
-    if not used.any():
-        return np.append(n_rows, np.full(5, np.nan))
-    y, shares = y[used], count[used] / count[used].sum()
-    mean = shares @ y
-    gaps = y - mean
-    spreads = shares @ np.abs(gaps), np.sqrt(shares @ gaps**2), np.sqrt(shares @ np.maximum(gaps, 0) ** 2)
-    return np.array([n_rows, count[used].sum(), mean, *spreads])
-
-
 def _result(statistic: float, df: int, p_value: float | None = None) -> pd.Series:
     if p_value is None:
         p_value = special.chdtrc(df, statistic)
@@ -290,6 +207,20 @@ def require_mle(fitted: Estimate, test: str) -> None:
         )
     if not fitted.at_maximum:
         raise ModelError(f"{test} needs the maximum of the likelihood. {fitted.findings[0].message}")
+
+
+def _comparable(full: Estimate, null: Estimate, same_design: bool) -> tuple[Estimate, Estimate]:
+    """Two nested fits with one kind of likelihood and one integral. The null also fixes the correlations it loses."""
+    if not same_design and (full.restricted or null.restricted) and same_data(full, null):
+        warn_of_refit("lr_test")
+        full, null = unrestricted(full), unrestricted(null)
+    full, null = on_one_integral(full, null)
+    _require_nested(full, null)
+    if null.target.problem.layout.labels == full.target.problem.layout.labels:
+        values = with_lost_correlations(full, null.target.fixed_values)
+        if not np.isnan(values[null.target.free]).all():
+            null = _under(null, values)
+    return full, null
 
 
 def _require_nested(full: Estimate, null: Estimate) -> None:

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import check_method, listing, warn
+from mapfit.hessian.parameters import Parameters
 from mapfit.inference.profile import profile_limits
-from mapfit.inference.quantities import EstimatedQuantities, Parameters
+from mapfit.inference.quantities import EstimatedQuantities
 from mapfit.inference.wald import estimates_table, transformed_limits, zero_is_testable
 
 

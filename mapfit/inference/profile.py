@@ -12,15 +12,18 @@ import pandas as pd
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
 from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.inference.cut_sums import with_longer_sums
 from mapfit.inference.profile_path import HigherMaximum, LinkedQuantity, NotReached, ProfilePath, retreat
-from mapfit.inference.quantities import EstimatedQuantities, Parameters, quantities, refuse_effects
+from mapfit.inference.quantities import EstimatedQuantities, quantities, refuse_effects
+from mapfit.inference.sandwich import warn_if_robust
+from mapfit.inference.singularity import around_singularity
 from mapfit.inference.unrestricted import maximum_for, reads_coefficients
 from mapfit.inference.venzon_moolgavkar import RegularMaximum, venzon_moolgavkar
 from mapfit.inference.wald import critical_value
-from mapfit.numerics.tolerances import PROFILE_INSIDE_BOUND, SAME_SUPREMUM
+from mapfit.numerics.tolerances import PROFILE_INSIDE_BOUND
 from mapfit.optimize.subproblem import Quadratic
 from mapfit.starts.first import first_start
 
@@ -37,8 +40,6 @@ RETREAT = 1e-3
 LEAST_CUT_FOR_RETREAT = 4 * RETREAT
 # A function is constant if it is the same after these unconstrained moves: none, a near one, and a far one.
 CONSTANCY_MOVES = (0.0, 1.0, -40.0)
-# In standard errors. The mean of two values this far to either side misses the one between by 5e-9.
-BESIDE = 1e-4
 
 
 class Profiler:
@@ -176,30 +177,6 @@ def _again[Result](fitted: Estimate, work: Callable[[Profiler], Result], before:
         return before
 
 
-def around_singularity(fitted: Estimate, values: np.ndarray) -> np.ndarray | None:
-    """A small move (p,) of the parameters whose `values` are not NaN, if those are a removable singularity; else None.
-
-    There the likelihood is smooth and its formula is not, as in a GEV written with 1 / xi at xi = 0. The mean of the
-    two sides is then the value between them.
-    """
-    given = ~np.isnan(values)
-    theta = np.where(given, values, fitted.theta)
-    shift = np.where(given, BESIDE * fitted.std_errors, 0.0)
-    below, at, above = (fitted.target.density.evaluate(theta + side * shift, 0).value for side in (-1, 0, 1))
-    agrees = abs(at - (below + above) / 2) < SAME_SUPREMUM + abs(above - below)
-    return shift if math.isfinite(below + above) and not agrees else None
-
-
-def warn_if_robust(fitted: Estimate, subject: str) -> None:
-    """Warn that `subject`, which rests on the likelihood ratio, ignores a sandwich. Sampling weights refuse it."""
-    fitted.target.problem.refuse_sampling_weights(subject)
-    if fitted.cov_type != "observed":
-        warn(
-            f"{subject} trusts the model's likelihood, and so ignores this fit's {fitted.cov_type} standard errors. "
-            "For an answer that does not, use Wald limits, wald_test or the bootstrap."
-        )
-
-
 @np.errstate(all="ignore")
 def profile_limits(
     blocks: Sequence[EstimatedQuantities], alpha: float, advance: Callable[[], None] | None = None
@@ -295,7 +272,7 @@ def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFra
         values = quantity.values if isinstance(wanted, int) else wanted
         return pd.DataFrame({"value": values, "loglike": np.nan, "statistic": np.nan})
     failed = table["value"][table["loglike"].isna()]
-    wanted = table["value"].to_numpy()
+    wanted = table["value"].to_numpy()  # so that `work` keeps to this grid when the sums are longer
     columns = ["loglike", "statistic"]
     curve, moving = with_longer_sums(
         quantity.estimate, table[columns].to_numpy(), lambda longer: _again(longer, work, table)[columns].to_numpy()

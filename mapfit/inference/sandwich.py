@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from mapfit.errors import Finding, listing
+from mapfit.errors import Finding, listing, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
@@ -289,3 +289,13 @@ def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
         jacobian = transform.jvp(x, np.eye(transform.size))
         basis = jacobian @ np.linalg.pinv(jacobian[free], rtol=0.0)
     return free, _summed(likelihood, fitted.theta, basis, np.arange(len(weights)), weights)
+
+
+def warn_if_robust(fitted: Estimate, subject: str) -> None:
+    """Warn that `subject`, which rests on the likelihood ratio, ignores a sandwich. Sampling weights refuse it."""
+    fitted.target.problem.refuse_sampling_weights(subject)
+    if fitted.cov_type != "observed":
+        warn(
+            f"{subject} trusts the model's likelihood, and so ignores this fit's {fitted.cov_type} standard errors. "
+            "For an answer that does not, use Wald limits, wald_test or the bootstrap."
+        )

@@ -1,17 +1,21 @@
-"""The limit of a quantity whose formula is 0 / 0 at a fixed parameter, as (x ** xi - 1) / xi is at xi = 0."""
+"""Removable singularities of a quantity or of the likelihood, as that of (x ** xi - 1) / xi at xi = 0."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
+from mapfit.numerics.tolerances import SAME_SUPREMUM
 from mapfit.optimize.objective import Evaluation
 
 # The mean of the values this far to each side errs by the square of this, and by rounding divided by it.
 SIDESTEP = 1e-5
 # Values to either side that differ by more than this share of their size, or of their error, are on a pole or a jump.
 SAME_LIMIT = 1e-2
+# In standard errors. The mean of two values this far to either side misses the one between by 5e-9.
+BESIDE = 1e-4
 
 
 class _FromBothSides(TwiceDifferentiable):
@@ -64,3 +68,17 @@ def with_limits(fitted: Estimate, function: VectorFunction) -> VectorFunction:
         if singular.any():
             return _FromBothSides(function, shift, singular)
     return function
+
+
+def around_singularity(fitted: Estimate, values: np.ndarray) -> np.ndarray | None:
+    """A small move (p,) of the parameters whose `values` are not NaN, if those are a removable singularity; else None.
+
+    There the likelihood is smooth and its formula is not, as in a GEV written with 1 / xi at xi = 0. The mean of the
+    two sides is then the value between them.
+    """
+    given = ~np.isnan(values)
+    theta = np.where(given, values, fitted.theta)
+    shift = np.where(given, BESIDE * fitted.std_errors, 0.0)
+    below, at, above = (fitted.target.density.evaluate(theta + side * shift, 0).value for side in (-1, 0, 1))
+    agrees = abs(at - (below + above) / 2) < SAME_SUPREMUM + abs(above - below)
+    return shift if math.isfinite(below + above) and not agrees else None

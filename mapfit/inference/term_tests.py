@@ -13,7 +13,7 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.formula.specification import suffixed
 from mapfit.inference.hypotheses import REDUNDANT, lr_test, require_mle, wald_statistic
-from mapfit.inference.profile import warn_if_robust
+from mapfit.inference.sandwich import warn_if_robust
 from mapfit.inference.unrestricted import for_testing
 from mapfit.target import Target
 

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import linalg
 
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import TwiceDifferentiable
-from mapfit.inference.quantities import Parameters
 from mapfit.optimize.objective import least_noise
 from mapfit.optimize.subproblem import is_concave
 

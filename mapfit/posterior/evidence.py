@@ -16,7 +16,8 @@ import pandas as pd
 from mapfit.errors import ModelError, generator, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings
 from mapfit.estimate.reestimate import reestimate
-from mapfit.inference.hypotheses import null_values, same_data
+from mapfit.inference.hypotheses import null_values
+from mapfit.inference.same_data import same_data
 from mapfit.inference.unrestricted import unrestricted
 from mapfit.marginal.density import MarginalDensity
 from mapfit.numerics.threads import one_blas_thread

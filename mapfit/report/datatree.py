@@ -10,8 +10,8 @@ from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
 from mapfit.estimate.estimate import Estimate
-from mapfit.inference.hypotheses import response_moments
 from mapfit.inference.random_effects import effects_table
+from mapfit.inference.same_data import response_moments
 from mapfit.model.layout import axis_values
 from mapfit.model.problem import Problem
 from mapfit.posterior import draws

@@ -12,8 +12,9 @@ from scipy import interpolate, stats
 from mapfit.compat.pymc import is_flat
 from mapfit.errors import ModelError, collecting_warnings
 from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.parameters import Parameters
 from mapfit.inference.profile import GRID_ROOT, profile_curve, profile_limits
-from mapfit.inference.quantities import EstimatedQuantities, Parameters, parameters
+from mapfit.inference.quantities import EstimatedQuantities, parameters
 from mapfit.inference.regions import likelihood_region, wald_ellipse
 from mapfit.inference.wald import critical_value
 from mapfit.model.responses import Response

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mapfit.errors import listing, warn
-from mapfit.inference.hypotheses import same_moments
+from mapfit.inference.same_data import same_moments
 from mapfit.predict.design import same_design
 from mapfit.report import printing
 from mapfit.report.printing import fixed_point
