@@ -16,8 +16,8 @@ from mapfit.predict.prediction import predict
 from mapfit.predict.predictive import Predictive, as_observed, on_data, uncensored_on_data
 from mapfit.predict.predictors import Predictors, constant_column, predictors_of, with_relations
 from mapfit.predict.quadrature import atoms_at
-from mapfit.predict.row_tables import only_response, response_weights
-from mapfit.predict.survival import MOST_GROUPS, observed_intervals, rows_by_group
+from mapfit.predict.row_tables import MOST_GROUPS, only_response, response_weights, rows_by_group
+from mapfit.predict.survival import observed_intervals
 
 # A fitted curve or density looks smooth with this many points.
 GRID_POINTS = 200

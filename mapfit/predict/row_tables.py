@@ -1,4 +1,4 @@
-"""What survival curves and return levels share: a table with a line for each chosen row and each argument."""
+"""What tables and plots share: the choice of a response, of its rows and of their groups, and the rows' weights."""
 
 from itertools import compress
 from typing import Any, Protocol
@@ -7,11 +7,15 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
 
+from mapfit import columns
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of
 from mapfit.predict.predictive import Predictive
+
+# Matplotlib has ten colours by default.
+MOST_GROUPS = 10
 
 
 class Tabulate(Protocol):
@@ -118,3 +122,21 @@ def numbers_between(values: Any, name: str, above: float, below: float = np.inf)
         limits = [f" {word} {limit:g}" for word, limit in (("above", above), ("below", below)) if np.isfinite(limit)]
         raise ModelError(f"`{name}` must be one or more finite numbers{' and'.join(limits)}, not {values!r}.")
     return array
+
+
+def rows_by_group(problem: Problem, by: Any, used: np.ndarray, most: int = MOST_GROUPS) -> dict[str, np.ndarray]:
+    """The positions of the used rows in each group, by its label. More than `most` groups are refused."""
+    if by is None:
+        return {"": np.flatnonzero(used)}
+    if problem.specification is not None:
+        values = problem.specification.data.series("by", by)
+    elif np.shape(by) == used.shape:
+        values = columns.cleaned(pd.Series(by))
+    else:
+        raise ModelError(f"`by` needs a group for each of the {len(used)} rows, not shape {np.shape(by)}.")
+    codes, levels = pd.factorize(values, sort=True)
+    if len(levels) > most:
+        raise ModelError(f"`by` has {len(levels)} groups, and a plot has room for {most}. Merge some with pd.qcut.")
+    prefix = f"{by} = " if isinstance(by, str) else ""
+    groups = {f"{prefix}{level}": np.flatnonzero(used & (codes == code)) for code, level in enumerate(levels)}
+    return {label: members for label, members in groups.items() if len(members)}

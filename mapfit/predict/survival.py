@@ -12,14 +12,12 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 from scipy import optimize
 
-from mapfit import columns
 from mapfit.distributions.censoring import reported
 from mapfit.distributions.empirical import StepFunction, kaplan_meier, turnbull
 from mapfit.distributions.hazard import HazardRV
 from mapfit.errors import ModelError
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table
-from mapfit.model.problem import Problem
 from mapfit.model.responses import Response
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.predictive import Predictive, uncensored_on_data
@@ -31,14 +29,13 @@ from mapfit.predict.row_tables import (
     only_response,
     response_weights,
     rows_are_alike,
+    rows_by_group,
 )
 
 # A plotted curve looks smooth with this many points.
 SURVIVAL_CURVE_POINTS = 60
 # A mean curve over this many evenly spaced rows is within the width of a line of the mean over all.
 AVERAGED_ROWS = 2000
-# Matplotlib has ten colours by default.
-MOST_GROUPS = 10
 # From a quantile's estimate one Newton step has the right gradient. This many follow it to the ends of its interval.
 NEWTON_STEPS = 4
 # A limit of an infinite quantile is sought within this factor of the last time seen, and to this share of itself.
@@ -239,21 +236,3 @@ def observed_intervals(predictive: Predictive, response: Response) -> list[np.nd
     if entry is None:
         entry = late.lower if late is not None and late.kind == "entry" else pt.constant(-np.inf)
     return list(np.broadcast_arrays(*predictive.at_estimate(lower, upper, entry)))
-
-
-def rows_by_group(problem: Problem, by: Any, used: np.ndarray, most: int = MOST_GROUPS) -> dict[str, np.ndarray]:
-    """The positions of the used rows in each group, by its label. More than `most` groups are refused."""
-    if by is None:
-        return {"": np.flatnonzero(used)}
-    if problem.specification is not None:
-        values = problem.specification.data.series("by", by)
-    elif np.shape(by) == used.shape:
-        values = columns.cleaned(pd.Series(by))
-    else:
-        raise ModelError(f"`by` needs a group for each of the {len(used)} rows, not shape {np.shape(by)}.")
-    codes, levels = pd.factorize(values, sort=True)
-    if len(levels) > most:
-        raise ModelError(f"`by` has {len(levels)} groups, and a plot has room for {most}. Merge some with pd.qcut.")
-    prefix = f"{by} = " if isinstance(by, str) else ""
-    groups = {f"{prefix}{level}": np.flatnonzero(used & (codes == code)) for code, level in enumerate(levels)}
-    return {label: members for label, members in groups.items() if len(members)}

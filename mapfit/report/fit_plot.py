@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
 from mapfit.predict.fitted_curves import CurvePanel, FittedCurve, HistogramPanel
-from mapfit.predict.survival import MOST_GROUPS
+from mapfit.predict.row_tables import MOST_GROUPS
 from mapfit.report.panels import (
     NEUTRAL,
     POSTERIOR,
