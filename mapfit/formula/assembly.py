@@ -35,7 +35,7 @@ _WITHIN_ONE = Interval(-1, 1)
 
 def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Model:
     """Build the model, which carries the specification as `model.specification`."""
-    family, arrays = specification.entry, specification.data.arrays
+    family, arrays = specification.definition, specification.data.arrays
     # model=None keeps it apart from any `with` block that the caller is in.
     with pm.Model(model=None) as model:
         model.add_coord(ROW, length=len(specification.data.rows))
@@ -61,30 +61,40 @@ def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Mode
 
         # Sized by the matrix and not by the response, which prediction leaves as it is.
         variable = family.distribution(main, **others, size=(model["X"].shape[0],))
-        if "entry" in arrays:
-            variable = entered_late(variable, model["entry"])
-        if "window_start" in arrays:
-            variable = interval_censored(variable, model["window_start"], model.named_vars.get("window_end"))
-        if "floor" in arrays or "ceiling" in arrays:
-            variable = pm.Censored.dist(variable, *map(model.named_vars.get, ("floor", "ceiling")))
         name = _free_name(specification.response.text, model)
-        model.register_rv(variable, name, observed=model[RESPONSE], dims=(ROW,))
+        model.register_rv(_as_observed(variable, model), name, observed=model[RESPONSE], dims=(ROW,))
 
+    _refuse_unknown_priors(specification, model, priors)
+    for variable in model.basic_RVs:
+        variable.__class__ = _ShapedWithoutDraw
+    model.specification = specification
+    return model
+
+
+def _as_observed(variable: TensorVariable, model: pm.Model) -> TensorVariable:
+    """The response with any late entry and censoring that the model has data for."""
+    data = model.named_vars
+    if "entry" in data:
+        variable = entered_late(variable, data["entry"])
+    if "window_start" in data:
+        variable = interval_censored(variable, data["window_start"], data.get("window_end"))
+    if "floor" in data or "ceiling" in data:
+        variable = pm.Censored.dist(variable, data.get("floor"), data.get("ceiling"))
+    return variable
+
+
+def _refuse_unknown_priors(specification: Specification, model: pm.Model, priors: Mapping[str, Any]) -> None:
     effects = [grouping.name("u") for grouping in specification.groupings]
     declared = [variable.name for variable in model.free_RVs if variable.name not in effects]
-    unknown = [name for name in priors if name not in declared]
-    if unknown:
-        name = unknown[0]
+    for name in priors:
+        if name in declared:
+            continue
         if str(name).split("[")[0] in declared:
             raise ModelError(
                 f"`priors` has the label {name!r}, but a prior is for a whole variable. Give it one value "
                 "for each coefficient, as in {'beta': pm.Normal.dist(0, [100, 1, 1])}."
             )
         raise unknown_name(name, declared, "`priors`")
-    for variable in model.basic_RVs:
-        variable.__class__ = _ShapedWithoutDraw
-    model.specification = specification
-    return model
 
 
 class _ShapedWithoutDraw(TensorVariable):
@@ -133,7 +143,7 @@ def _predictor(specification: Specification, parameter: str, declare: _Declarer)
     name = suffixed("X", parameter)
     matrix = pm.Data(name, specification.data.arrays[name], dims=(ROW, term), shape=(None, len(labels)))
     dims: tuple[str, ...] = (term,)
-    if specification.entry.has_equation_per_level:
+    if specification.definition.has_equation_per_level:
         model.add_coord("level", [str(level) for level in specification.levels[1:]])
         dims = (term, "level")
     eta = matrix @ declare(suffixed("beta", parameter), dims=dims) if labels else pt.zeros(matrix.shape[:1])
@@ -147,7 +157,7 @@ def _predictor(specification: Specification, parameter: str, declare: _Declarer)
 def _random_part(specification: Specification, grouping: Grouping, declare: _Declarer) -> TensorVariable:
     """Each row of Z times the effects of its group. If each level has an equation, each has effects of its own."""
     model, name, labels = declare.model, grouping.name, grouping.labels
-    has_levels = specification.entry.has_equation_per_level
+    has_levels = specification.definition.has_equation_per_level
     endings = [f", {level}" for level in model.coords["level"]] if has_levels else [""]
     model.add_coord(name("group"), grouping.groups.labels)
     model.add_coord(name("effect"), [label + ending for ending in endings for label in labels])

@@ -31,7 +31,7 @@ def suggested_priors(
 def _sizes(specification: Specification, variable: str) -> list[float]:
     """The largest plausible value of each element, to two digits, from the units of the response and the columns."""
     arrays, y = specification.data.arrays, specification.data.arrays[RESPONSE]
-    in_own_units = specification.link == "identity" and "lognormal" not in specification.family
+    in_own_units = specification.link == "identity" and not specification.definition.main_is_logarithm
     spread, level = (y.std() or 1.0, abs(y.mean())) if in_own_units else (1.0, 0.0)
     matrices = {suffixed("beta", key): (key, suffixed("X", key)) for key in specification.designs}
     matrices |= {x.name("sd"): (x.parameter, x.name("Z")) for x in specification.groupings}
@@ -46,6 +46,6 @@ def _sizes(specification: Specification, variable: str) -> list[float]:
         # An intercept is at zero in the other columns, which may be far from their data.
         reach = np.abs(matrix.mean(axis=0))[varies] @ sizes[varies]
         sizes[~varies] += reach + (level if variable.startswith("beta") else 0.0)
-        if specification.entry.has_equation_per_level:
+        if specification.definition.has_equation_per_level:
             sizes = sizes.max(keepdims=True)
     return [float(f"{UNITS_OF_EFFECT * size:.2g}") for size in sizes]

@@ -140,8 +140,8 @@ class Specification:
     row_columns: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
 
     @property
-    def entry(self) -> Family:
-        """The family's entry in the table."""
+    def definition(self) -> Family:
+        """The family, as `FAMILIES` has it."""
         return FAMILIES[self.family]
 
     @property
@@ -152,13 +152,13 @@ class Specification:
     @property
     def event_level(self) -> Any:
         """The level of a two-level response whose probability is modelled, or None."""
-        is_binary = self.entry.support is supports.BINARY or self.entry.has_trials
+        is_binary = self.definition.support is supports.BINARY or self.definition.has_trials
         return self.levels[1] if self.levels and is_binary else None
 
     @property
     def _first_column(self) -> int:
         """Cutpoints take the place of the intercept, which is the first column of a design matrix."""
-        return 1 if self.entry.has_cutpoints else 0
+        return 1 if self.definition.has_cutpoints else 0
 
     @property
     def coefficients(self) -> list[str]:
@@ -199,7 +199,7 @@ class Specification:
         notes = [f"{self.formula.strip()}: {self.family} family, {self.link} link."]
         if self.event_level is not None:
             notes.append(f"The event is {self.response.text} = {self.event_level!r}.")
-        if self.entry.has_equation_per_level:
+        if self.definition.has_equation_per_level:
             notes.append(f"The reference level is {self.response.text} = {self.levels[0]!r}.")
         left_out = self.data.left_out
         if left_out:
@@ -298,7 +298,7 @@ class Specification:
         levels = self.levels
         if response:
             values, name = columns.cleaned(evaluate(self.response)), f"The response {self.response.text!r}"
-            levels = levels if self.data else self.entry.support.levels(values, name)
+            levels = levels if self.data else self.definition.support.levels(values, name)
             arrays |= self._observations(supports.as_codes(values, name, levels), name, given, rows)
         elif any(key in self.arguments for key in ABOUT_RESPONSE):
             unseen = [name for name in ("window_start", "window_end") if name in self.data.arrays]
@@ -312,7 +312,7 @@ class Specification:
         self, y: np.ndarray, name: str, given: Mapping[str, np.ndarray], rows: np.ndarray
     ) -> dict[str, np.ndarray]:
         """The checked response, with its censoring intervals."""
-        support, event, upper = self.entry.support, given.get("event"), given.get("upper")
+        support, event, upper = self.definition.support, given.get("event"), given.get("upper")
         rule = f"the {self.family} family needs {support.rule}."
         start, end, uninformative = None, None, False
         if upper is not None:

@@ -36,22 +36,21 @@ def label_in_words(specification: Specification, variable: str, label: str) -> s
         return f"Cutpoint {inside}"
     for parameter, name in zip(specification.designs, specification.coefficients, strict=True):
         if variable == name:
-            return _coefficient(specification, specification.designs[parameter], inside) + (
-                f" ({parameter})" if parameter else ""
-            )
+            words = _coefficient(specification, specification.designs[parameter], inside)
+            return f"{words} ({parameter})" if parameter else words
     for grouping in specification.groupings:
-        group = grouping.name("sd").removeprefix("sd_")
         if variable == grouping.name("sd"):
-            return f"SD of {_coefficient(specification, None, inside)} ({group})"
+            return f"SD of {_coefficient(specification, None, inside)} ({grouping.suffix})"
         if variable == grouping.name("corr"):
-            return f"Correlation of {inside} ({group})"
+            return f"Correlation of {inside} ({grouping.suffix})"
     return label
 
 
 def _coefficient(specification: Specification, design: RightSide | None, inside: str) -> str:
     """A term, and the level of the response that follows it if each level has an equation."""
     equation = ""
-    for level in specification.levels if specification.entry.has_equation_per_level else ():
+    levels = specification.levels if specification.definition.has_equation_per_level else ()
+    for level in levels:
         if inside.endswith(f", {level}"):
             inside, equation = inside.removesuffix(f", {level}"), f" ({specification.response.text} = {level})"
             break

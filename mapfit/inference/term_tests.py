@@ -103,7 +103,7 @@ def _aliases(fitted: Estimate) -> np.ndarray:
         matrix = problem.data_of(suffixed("X", parameter))[used]
         moves = found[positions].reshape(matrix.shape[1], -1)
         changes = matrix @ moves
-        if problem.specification.entry.has_cutpoints:  # which take up any shift of all the rows
+        if problem.specification.definition.has_cutpoints:  # which take up any shift of all the rows
             changes -= changes.mean(axis=0)
         if np.abs(changes).max() <= STEP_ROUNDING * (np.abs(matrix).max(axis=0) @ np.abs(moves)).max():
             steps[positions] = found[positions]

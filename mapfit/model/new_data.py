@@ -14,7 +14,7 @@ from mapfit.errors import ModelError, unknown_name
 from mapfit.model.identity import size_inputs
 from mapfit.model.layout import name_of
 from mapfit.model.new_groups import with_new_groups
-from mapfit.model.private_copy import as_numbers, numeric_copy
+from mapfit.model.private_copy import numeric_copy, numeric_view
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of, split_values
 from mapfit.model.usage import index_inputs
@@ -165,7 +165,7 @@ def with_values(problem: Problem, values: Mapping[str, Any], *, kept: bool = Tru
 
     They are copied if the problem may be `kept` after the user's call has returned.
     """
-    read = numeric_copy if kept else as_numbers
+    read = numeric_copy if kept else numeric_view
     structure, data, coords = problem.structure, dict(problem.data), dict(problem.coords)
     holders = {name: x for name, x in structure.named.items() if x in data}
     for name, response in structure.responses.items():

@@ -30,7 +30,7 @@ def numeric_copy(name: str, value: Any) -> Any:
     return array.astype(wide(array.dtype)) if array.size <= BLOCK_ELEMENTS else _large_copy(array).view()
 
 
-def as_numbers(name: str, value: Any) -> Any:
+def numeric_view(name: str, value: Any) -> Any:
     """As `numeric_copy`, for data that no result keeps: it may share the user's memory."""
     if sparse.issparse(value):
         return value.astype(float)

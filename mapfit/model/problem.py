@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
@@ -284,7 +285,7 @@ class Problem:
 
     def free_values(self, point: Any) -> dict[str, Any]:
         """The free variables' part of a point from PyMC, which may be a DataTree or hold transformed values."""
-        if hasattr(point, "children"):
+        if isinstance(point, xr.DataTree):
             point = {name: x.values[0, 0] for name, x in point["posterior"].data_vars.items()}
         point = by_name(point, "The point")
         for p in self.structure.parameters:

@@ -189,7 +189,8 @@ def _terms(
     kinds: dict[str, TermKind] = {rv.name: "observed" if rv.name in responses else "prior" for rv in logps}
     graphs = {rv.name: logp for rv, logp in logps.items()}
     for rv in logps:
-        if (normaliser := missing_log_normaliser(rv, values)) is not None:
+        normaliser = missing_log_normaliser(rv, values)
+        if normaliser is not None:
             graphs[rv.name] += normaliser
     for name, response in responses.items():
         if is_series(named[name]) and graphs[name].ndim == 0:

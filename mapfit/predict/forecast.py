@@ -19,7 +19,7 @@ from mapfit.graph.expression.scalar_ops import wide
 from mapfit.inference.satterthwaite import with_normal_df
 from mapfit.inference.wald import critical_value, estimates_table
 from mapfit.model.layout import name_of
-from mapfit.model.private_copy import as_numbers
+from mapfit.model.private_copy import numeric_view
 from mapfit.model.series import Recursion, batched
 from mapfit.predict.conditional import known_values, parts_of, recursion_for, step_distribution
 from mapfit.predict.distribution import Inputs
@@ -249,7 +249,7 @@ def _with_past(old: Predictive, recursion: Recursion, data: Any, steps: int) -> 
             and holder in problem.data
             and np.shape(values) == (steps, *problem.data[holder].shape[1:])
         ):
-            extended[name] = np.concatenate([problem.data[holder], as_numbers(name, values)])
+            extended[name] = np.concatenate([problem.data[holder], numeric_view(name, values)])
     return extended
 
 

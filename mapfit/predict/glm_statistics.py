@@ -59,7 +59,7 @@ def formula_statistics(fitted: Estimate) -> dict[str, float]:
     # A density's logarithm depends on the units, so a ratio of two means nothing.
     if fitted.restricted is None and not problem.structure.named[name].dtype.startswith("float"):
         result["prsquared"] = 1 - np.divide(llf, llnull)
-    if specification.entry.deviance and len(specification.designs) == 1 and not specification.is_censored:
+    if specification.definition.deviance and len(specification.designs) == 1 and not specification.is_censored:
         deviance, pearson = _distances(fitted, specification)
         if specification.family == "normal" and null is not None:
             result["rsquared"] = 1 - deviance / _distances(null, specification)[0]
@@ -92,7 +92,7 @@ def _null_target(fitted: Estimate, specification: Specification) -> Target:
             continue
         matrix = target.problem.data_of(suffixed("X", parameter))
         dropped = columns[1:]
-        if specification.entry.has_cutpoints:
+        if specification.definition.has_cutpoints:
             dropped = columns
         elif not (matrix[:, 0] == 1).all():
             if _spans_constant(matrix) and np.isnan(fixed_values[columns]).all():
@@ -115,7 +115,7 @@ def _distances(fitted: Estimate, specification: Specification) -> tuple[float, f
 
     d is the family's unit deviance and V its variance function (McCullagh and Nelder 1989, section 2.3).
     """
-    problem, family = fitted.target.problem, specification.entry
+    problem, family = fitted.target.problem, specification.definition
     assert family.deviance is not None
     assert family.variance is not None
     [response] = responses_of(problem, "A deviance")

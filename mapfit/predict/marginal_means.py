@@ -77,14 +77,14 @@ def _estimated(fitted: Estimate, graph: TensorVariable, index: pd.Index) -> Esti
 def _inverse_link(specification: Specification, eta: TensorVariable) -> TensorVariable:
     """The main parameter, in the response's units."""
     main = INVERSE_LINKS[specification.link](eta)
-    return pt.exp(main) if specification.entry.main_is_logarithm else main
+    return pt.exp(main) if specification.definition.main_is_logarithm else main
 
 
 def _on_scale(
     fitted: Estimate, specification: Specification, eta: TensorVariable, scale: str
 ) -> tuple[TensorVariable, list[pd.Index]]:
     """The means, (cells,) or (cells, levels), and the labels of the response's levels if there is such an axis."""
-    family, levels = specification.entry, pd.Index(specification.levels, name="level")
+    family, levels = specification.definition, pd.Index(specification.levels, name="level")
     if family.has_equation_per_level:
         if scale == "link":
             return eta, [levels[1:]]

@@ -46,7 +46,7 @@ def _parameters(predictive: Predictive) -> dict[str, Variable]:
     specification = predictive.problem.specification
     if specification is None:
         return known
-    family, named = specification.entry, predictive.problem.structure.named
+    family, named = specification.definition, predictive.problem.structure.named
     graphs = {x.name: x for x in ancestors([distribution.declared])}
     known["link"] = graphs[tagged("link")]
     known[family.main] = graphs.get(tagged(family.main), known["link"])
