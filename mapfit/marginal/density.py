@@ -73,8 +73,10 @@ class MarginalDensity:
 
     def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The value, with the gradient (p,) from order 1, and B'HB (k, k) at order 2."""
-        total = self.marginal.evaluate(theta, order, basis)
-        return total.plus(self.priors.evaluate(theta, order, basis)) if self.priors.terms else total
+        if not self.priors.terms:
+            return self.marginal.evaluate(theta, order, basis)
+        priors = self.priors.evaluate(theta, order, basis)
+        return self.marginal.evaluate(theta, order, basis, priors.gradient).plus(priors)
 
     def by_element(self, theta: np.ndarray) -> np.ndarray:
         """The log of the integral, and then the elements of the terms outside it."""

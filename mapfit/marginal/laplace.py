@@ -242,8 +242,13 @@ class Marginal:
         unclipped = mode.point[self.others] == theta
         return Evaluation(integral.value, np.where(unclipped, integral.gradient[self.others], 0.0))
 
-    def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        """The value, with the gradient (p,) from order 1, and at order 2 B'HB (k, k)."""
+    def evaluate(
+        self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, of_priors: np.ndarray | None = None
+    ) -> Evaluation:
+        """The value, with the gradient (p,) from order 1, and at order 2 B'HB (k, k).
+
+        The gradient `of_priors` is not added. It tells how near the maximum is, where the Hessian needs all its digits.
+        """
         here = self.first_order(theta, min(order, 1), self.nodes)
         if order < 2:
             return here
@@ -257,5 +262,6 @@ class Marginal:
             gradient = self._around(found, theta + move, 1, self.nodes).gradient
             return gradient, (found or mode).point[self.integrand.effects]
 
-        outer = OuterHessian(self.integrand, mode, here.gradient, self.others, self.joint.bounds, displaced)
+        slope = here.gradient if of_priors is None else here.gradient + of_priors
+        outer = OuterHessian(self.integrand, mode, here.gradient, slope, self.others, self.joint.bounds, displaced)
         return here._replace(hessian=outer.along(basis))

@@ -25,6 +25,7 @@ class OuterHessian:
     integrand: Integrand
     mode: Mode
     gradient: np.ndarray
+    slope: np.ndarray  # the gradient with any priors', which is zero at the maximum
     others: np.ndarray
     bounds: Bounds  # of the joint vector
     displaced: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -86,7 +87,7 @@ class OuterHessian:
         effects = point[self.integrand.effects]
         ahead = [self.displaced(move, effects) for move in moves.T]
         changes = np.array([gradient - self.gradient for gradient, _ in ahead])[:, moving]
-        gains = np.abs(self.gradient[moving] @ moves[moving])
+        gains = np.abs(self.slope[moving] @ moves[moving])
         # A parameter that hardly matters has no curvature either, so its decrement is limited to what its range gains.
         decrements = np.fmin(gains**2 / np.abs((changes @ moves[moving]).diagonal()), gains / GRADIENT_STEP)
         if not decrements.max() > FAR_FROM_MAXIMUM:

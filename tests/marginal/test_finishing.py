@@ -22,10 +22,10 @@ def counted(monkeypatch):
     def fit(model, most, **keywords):
         orders = []
 
-        def counting(self, theta, order, basis=None):
+        def counting(self, theta, order, *rest):
             orders.append(order)
             assert orders.count(2) <= most
-            return evaluate(self, theta, order, basis)
+            return evaluate(self, theta, order, *rest)
 
         monkeypatch.setattr(Marginal, "evaluate", counting)
         with warnings.catch_warnings(action="ignore"):
@@ -106,3 +106,15 @@ def test_hopeless_starts_cost_a_horseshoe_few_steps(monkeypatch):
     with pytest.warns(mapfit.FitWarning, match="Laplace's approximation is poor"):
         mapfit.fit(model)
     assert len(calls) < 1500
+
+
+def test_errors_at_a_posterior_mode_have_all_their_digits():
+    """The log posterior of the scale is -n (log v + s / v) / 2 - 4 sd, with v = 1 + sd^2."""
+    y = np.random.default_rng(0).normal(0, 2, 30)
+    with pm.Model():
+        pm.Normal("y", pm.Normal("u", 0, pm.Exponential("sd", 4), shape=30), 1, observed=y)
+        fit = mapfit.fit()
+    sd, s = fit.params["sd"], np.mean(y**2)
+    v = 1 + sd**2
+    information = 30 * (1 / v - s / v**2 + 2 * sd**2 * (2 * s / v**3 - 1 / v**2))
+    assert fit.bse["sd"] == pytest.approx(information**-0.5, rel=1e-6)
