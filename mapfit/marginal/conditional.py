@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from mapfit.graph.tracing.folding import is_matmul
 from mapfit.graph.tracing.inlining import inlined
 from mapfit.graph.tracing.program import Address, OpStage, pruned, reaching
 from mapfit.hessian.design import NotRowwise
@@ -44,14 +45,15 @@ def _dense_jacobian(function: Function, point: np.ndarray, effects: np.ndarray) 
 
 
 def _with_others_held(function: Function, point: np.ndarray, is_effect: np.ndarray) -> Function:
-    """The function in which tensor operations take what no effect moves, such as a Cholesky factor, for data."""
+    """The function in which a product takes a matrix that no effect moves, such as a Cholesky factor, for data."""
     reached, values = reaching(function.program, is_effect), function.tape(point, None, False).values
 
     def held(x: Any) -> Any:
         return values[x.source][x.columns] if isinstance(x, Address) and x.source and not reached[x.source] else x
 
+    products = [x for x in function.program if isinstance(x, OpStage) and is_matmul(x.step.op)]
     stages = [
-        replace(stage, inputs=tuple(map(held, stage.inputs))) if moves and isinstance(stage, OpStage) else stage
+        replace(stage, inputs=tuple(map(held, stage.inputs))) if moves and stage in products else stage
         for stage, moves in zip(function.program, reached[1:], strict=True)
     ]
     return Function(pruned(tuple(stages)))
