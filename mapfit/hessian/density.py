@@ -80,8 +80,13 @@ class JointDensity:
         """The elements of all the terms, without their weights."""
         return np.concatenate([term.function.values(theta) for term in self.terms])
 
-    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
-        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
+    def function(
+        self, graph: Variable, data: Mapping[Variable, Any] | None = None, retracer: Retracer | None = None
+    ) -> Function:
+        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`.
+
+        The last trace on new data is kept. A caller that takes several graphs in turn passes a `retracer` for each.
+        """
         problem = self.problem
         problem.refuse_summed(graph, "This quantity")
         folder = problem.folder()
@@ -93,7 +98,8 @@ class JointDensity:
             return Function(trace(Folder(folder.values | new, folder.columns, problem.start), graph, positive))
         copies = {x: copy(value) for x, value in new.items()}  # as the record outlives the caller's arrays
         folder = Folder(folder.values | copies, folder.columns, problem.start)
-        return Function(self.for_functions.run(graph, folder, lambda _, traced: traced(graph, positive, None)))
+        retracer = retracer or self.for_functions
+        return Function(retracer.run(graph, folder, lambda _, traced: traced(graph, positive, None)))
 
     def on(self, problem: Problem) -> "JointDensity":
         """`density_of` the same model with other data or weights, which is traced again only if that could differ."""
