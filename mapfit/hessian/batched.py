@@ -34,6 +34,9 @@ class BatchedTerm:
         self._width = basis.shape[1]
         self._tape = tape
         self._shared = [parts[0].shared for parts in rows.parts]
+        self._origins: list[np.ndarray] = []  # each predictor at theta: (copies, n), or (1, 1) if the rows share it
+        self._designs: list[np.ndarray] = []  # the transpose of each X_i B: (copies or 1, k, n or 1)
+        self._products: dict[tuple[int, int], np.ndarray] = {}
         if like is not None and _have_same_designs(rows, like._rows):
             self._origins, self._designs, self._products = like._origins, like._designs, like._products
         else:
@@ -44,9 +47,6 @@ class BatchedTerm:
         self._kernels: dict[int, tuple[Kernel, list[np.ndarray]]] = {}
 
     def _lay_out(self, theta: np.ndarray, basis: np.ndarray) -> None:
-        self._origins: list[np.ndarray] = []  # each predictor at theta: (copies, n), or (1, 1) if the rows share it
-        self._designs: list[np.ndarray] = []  # the transpose of each X_i B: (copies or 1, k, n or 1)
-        self._products: dict[tuple[int, int], np.ndarray] = {}
         for parts, shared in zip(self._rows.parts, self._shared, strict=True):
             shape = (1, 1) if shared else (self._copies, self._length)
             self._origins.append(np.reshape(sum(part.times(theta) for part in parts), shape))
@@ -93,8 +93,8 @@ class BatchedTerm:
     ) -> list[np.ndarray]:
         kernel, columns = self._kernel(order)
         shape = (len(members), self._length)
-        outputs = kernel.function(*predictors, *(_of(members, column) for column in columns))
-        outputs = [output if weights is None else output * weights for output in outputs]
+        by_row = kernel.function(*predictors, *(_of(members, column) for column in columns))
+        outputs = [output if weights is None else output * weights for output in by_row]
         outputs = [output if np.shape(output) == shape else np.broadcast_to(output, shape) for output in outputs]
         value = outputs[0].sum(axis=1)
         for expected, found in zip(self._branches, self._rows.branches_of(*predictors), strict=True):

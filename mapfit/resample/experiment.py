@@ -111,7 +111,7 @@ class Experiment:
         records = np.repeat(self._missed(self._batches.simulations.theta)[None], len(intervals), axis=0)
         records[..., 1:-1] = intervals
         records[..., -1] = False
-        for k in np.flatnonzero(~np.isfinite(intervals).all(axis=(1, 2, 3))):
+        for k in np.flatnonzero(~np.isfinite(intervals).all(axis=(1, 2, 3))).tolist():
             records[k] = self._alone(first + k)
         return list(records)
 
