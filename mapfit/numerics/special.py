@@ -98,14 +98,15 @@ def log_gamma(order: int, x: Values) -> Values:
     """The `order`-th derivative of gammaln."""
     if order < 2:
         return (special.gammaln, special.psi)[order](x)
-    if order > 2 or np.size(x) < LONG_ARRAY:
+    if order > 3 or np.size(x) < LONG_ARRAY:
         return (-1) ** order * math.factorial(order - 1) * special.zeta(order, x)
-    # SciPy's trigamma takes five times as long as the recurrence up to Stirling's series.
+    # SciPy's zeta takes five times as long as the recurrence up to Stirling's series.
     total = 0.0
     for _ in range(int(STIRLING_FROM)):
-        total = total + 1.0 / (x * x)
+        total = total + (1.0 / (x * x) if order == 2 else -2.0 / (x * x * x))
         x = x + 1.0
-    return total + (1.0 + 0.5 / x) / x + _stirling_tail(2, x)
+    leading = (1.0 + 0.5 / x) / x if order == 2 else -(1.0 + 1.0 / x) / (x * x)
+    return total + leading + _stirling_tail(order, x)
 
 
 def log_rising(order: int, x: Values, step: Values) -> Values:
