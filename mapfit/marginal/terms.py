@@ -1,12 +1,13 @@
 """One term of the joint density, as a function of the linear predictors that hold random effects."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mapfit.graph.expression.node import walk
-from mapfit.hessian.design import Part
+from mapfit.hessian.design import Part, as_slice
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
 from mapfit.marginal.sums import Sums
@@ -41,6 +42,11 @@ class EffectTerm:
         self.is_nonsmooth = not with_effects.isdisjoint(walk(nonsmooth))
         self._keys: tuple[Key, ...] = ((), *((i,) for i in self.designs), *self.pairs)
 
+    @cached_property
+    def _read(self) -> slice | np.ndarray:
+        """The positions that the function reads. A direction that moves none of them needs no pass."""
+        return as_slice(self.function.columns())
+
     def moving_the_curvature(self) -> np.ndarray:
         """A mask of the joint vector's elements on which the second derivatives in `pairs` may depend."""
         rows = self.function.last
@@ -54,7 +60,10 @@ class EffectTerm:
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of the term along k directions of the joint vector, (k, k)."""
-        return self.function.total(self.sums.appended(point), 2, self.sums.appended(basis), self.weights).hessian
+        point, basis = self.sums.appended(point), self.sums.appended(basis)
+        if not basis[self._read].any():
+            return np.zeros((basis.shape[1],) * 2)
+        return self.function.total(point, 2, basis, self.weights).hessian
 
     def values(self, point: np.ndarray) -> np.ndarray:
         """Each row's weighted value, of shape (size,)."""
@@ -77,6 +86,8 @@ class EffectTerm:
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray, total: np.ndarray) -> None:
         """Add to `total`, (q + m, k), the derivatives along `basis` of the effects' gradient, sum_i Z_i' (w f_i)."""
         point, basis = self.sums.appended(point), self.sums.appended(basis)
+        if not basis[self._read].any():
+            return
         for i, design in self.designs.items():
             whole = Part(0, np.arange(len(total)), design)
             for rows, block in self.function.jacobian_blocks(point, basis, of=(i,)):
