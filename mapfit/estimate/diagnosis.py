@@ -226,7 +226,9 @@ class _DirectionReader:
     def read(self) -> tuple[np.ndarray, Diagnosis]:
         rays = tuple(self._read(direction) for direction in self.solution.directions)
         masks = self.masks
-        masks["on_boundary" if masks["on_boundary"].any() else "vanished"] |= masks["pinned"]
+        masks["on_boundary" if masks["on_boundary"].any() else "null"] |= masks["pinned"]
+        # On the edge of a joint range an element is determined, whatever its own coordinate does.
+        masks["null"] &= self.elementwise | ~masks["on_boundary"]
         vanished = masks["vanished"] & ~(masks["diverging"] | masks["on_boundary"])
         # A scale of zero takes its random effects away, and with them the rest of their distribution.
         is_explained = masks["diverging"].any() or bool(self.target.random and masks["on_boundary"].any())
@@ -269,7 +271,7 @@ class _DirectionReader:
         owners = _owners(self.transform, direction.positions, len(moving))
         # A coordinate of a joint transform is only roughly one parameter's, so what moved is the better guide.
         involved = moving | (owners & (self.elementwise | ~moving.any()))
-        if direction.kind == "vanished" and not (moving | (owners & self.elementwise)).any():
+        if direction.kind in ("vanished", "null") and not (moving | (owners & self.elementwise)).any():
             self.masks["pinned"] |= involved  # a joint coordinate that no longer moves anything
             return ray
         if direction.kind != "recession":

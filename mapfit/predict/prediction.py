@@ -104,7 +104,7 @@ def _after_the_fitted_rows(fitted: Estimate, table: pd.DataFrame, data: Any) -> 
 def _parameter_table(new: Predictive, name: str, alpha: float, average: bool) -> pd.DataFrame:
     stand_in, levels = as_a_mean(new, name)
     positions = np.arange(np.prod(stand_in.shape, dtype=int)).reshape(stand_in.shape)
-    return new.labelled(_part_table(Part(stand_in, positions), "mean", alpha, average), levels)
+    return new.labelled(_part_table(Part(stand_in, positions), "mean", alpha, average, False), levels)
 
 
 def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: bool) -> pd.DataFrame:
@@ -116,7 +116,7 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
     tables = []
     for part in list(parts):
         try:
-            tables.append(_part_table(part, kind, alpha, average))
+            tables.append(_part_table(part, kind, alpha, average, has_gaussian_integral(old)))
         except NoMoment as reason:
             if not part.is_start:
                 raise ModelError(f"{reason} kind='observation' gives limits that need no mean.") from None
@@ -142,17 +142,17 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
     return new.labelled(pd.DataFrame(values.reshape(-1, len(columns)), columns=columns), levels)
 
 
-def _part_table(part: Part, kind: str, alpha: float, average: bool) -> pd.DataFrame:
+def _part_table(part: Part, kind: str, alpha: float, average: bool, has_linear_scores: bool) -> pd.DataFrame:
     """The predictions of one part. With `average`, its moments are taken over the distribution of the effects."""
     predictive = part.predictive
     if not (average and has_effects(predictive)):
         if kind != "mean":
-            return _observations(predictive, alpha, has_gaussian_integral(predictive))
+            return _observations(predictive, alpha, has_linear_scores or has_gaussian_integral(predictive))
         return _means(part, mean_of(predictive, jointly=has_t_tests(predictive.fitted)), alpha)
     over_groups = Average(predictive)
     if kind == "mean":
         return _means(replace(part, predictive=over_groups.typical), over_groups.mean(), alpha)
-    table = _observations(predictive, alpha, False)
+    table = _observations(predictive, alpha, has_linear_scores)
     if table["std_error"].isna().all():  # no group has a variance, and the average may have no mean
         return table.assign(estimate=np.nan)
     centre, spread = over_groups.observation()
