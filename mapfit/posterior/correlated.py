@@ -17,6 +17,7 @@ from operator import add
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph.traversal import toposort
 
 from mapfit.graph.tracing.folding import is_matmul
@@ -166,8 +167,8 @@ def _fitted(
     pulls = inverses.mT @ (identity / weights + factors.mT @ precision @ factors) @ modes[..., None]
     origin = np.linalg.cholesky(identity + middle)
     lines = [Affine.through(pulls[:, :, i, 0]) for i in range(len(columns))]
-    by_group = (np.ascontiguousarray(np.moveaxis(x, 0, -1)) for x in (precision, origin))
-    return CorrelatedEffects(columns, factor, *by_group, log_weight, lines)
+    precision, origin = (np.ascontiguousarray(np.moveaxis(x, 0, -1)) for x in (precision, origin))
+    return CorrelatedEffects(columns, factor, precision, origin, log_weight, lines)
 
 
 def _products(marginal: Marginal) -> Iterator[tuple[Function, np.ndarray]]:
@@ -178,9 +179,10 @@ def _products(marginal: Marginal) -> Iterator[tuple[Function, np.ndarray]]:
         if not is_matmul(step.op) or any(x.ndim != 2 for x in step.inputs):
             continue
         folder.learn(step.outputs)
-        for matrix, operand, is_left in [(*step.inputs, True), (*step.inputs[::-1], False)]:
+        left, right = step.inputs
+        for matrix, operand, is_left in [(left, right, True), (right, left, False)]:
             height, width = folder.shapes[matrix]
             if operand in folder.columns and 1 < height == width <= MOST_CORRELATED and folder.varies(matrix):
                 columns = folder.columns[operand]
                 if np.isin(columns, marginal.integrand.effects).all():
-                    yield joint.function(matrix if is_left else matrix.T), columns if is_left else columns.T
+                    yield joint.function(matrix if is_left else pt.transpose(matrix)), columns if is_left else columns.T
