@@ -25,8 +25,9 @@ class Groups:
         """Those in these rows, sorted."""
         categories = [values.astype("category").cat.remove_unused_categories().cat for values in factors]
         codes = np.column_stack([x.codes for x in categories]).astype(np.int64)
-        _, first = np.unique(_combined(codes), return_index=True)
-        found = codes[first]
+        numbers = _combined(codes)
+        found = np.empty((numbers.max() + 1, len(factors)), np.int64)
+        found[numbers] = codes
         return Groups(tuple(x.categories.tolist() for x in categories), found[np.lexsort(found.T[::-1])])
 
     @property

@@ -12,6 +12,7 @@ no digits (Golub 1965, Numerische Mathematik 7, 206-216; Pinheiro and Bates 2000
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from mapfit.graph.expression.node import ONE, ZERO, Node, constant, data_slot, i
 from mapfit.graph.tracing.inlining import separated_form
 from mapfit.graph.tracing.program import Linear, RowStage, inputs_in, without_unused_inputs
 from mapfit.graph.tracing.summands import Summand, slope
+from mapfit.numerics.threads import blas_for
 
 # A pass over fewer rows than this is mostly the interpreter's time, which shortening them would not save.
 FEWEST_ROWS = 2_000
@@ -73,26 +75,28 @@ def shortened(summand: Summand, is_effect: np.ndarray) -> Summand:
     counts = 1.0 if summand.weights is None else summand.weights
     root = np.sqrt(counts * column(square.weight))
     narrow: list[tuple[Node, Linear, _Entries]] = []
-    wide: list[tuple[Node, Linear | None, np.ndarray]] = []
+    wide: list[tuple[Node, Linear | None, np.ndarray, np.ndarray]] = []  # a matrix, and a factor for each row
     for scalar, data, linear in square.slopes:
         matrix: Any = linear.matrix
         if not sparse.issparse(matrix):
-            wide.append((scalar, linear, matrix * (root * column(data))[:, None]))
+            wide.append((scalar, linear, matrix, root * column(data)))
         elif matrix.shape[1] <= MOST_ENTRIES and not linear.source and not is_effect[linear.columns].any():
-            wide.append((scalar, linear, matrix.toarray() * (root * column(data))[:, None]))
+            wide.append((scalar, linear, matrix.toarray(), root * column(data)))
         elif np.diff(matrix.indptr).max() > MOST_ENTRIES:
             return summand
         else:
             narrow.append((scalar, linear, _entries_of(matrix, root * column(data))))
-    wide += [(scalar, None, (root * column(data))[:, None]) for scalar, data in square.offsets]
+    wide += [(scalar, None, column(data)[:, None], root) for scalar, data in square.offsets]
     if sum(len(entries.values) for *_, entries in narrow) > MOST_ENTRIES:
         return summand
     cells = _Cells([entries for *_, entries in narrow], stage.size)
-    width = sum(matrix.shape[1] for *_, matrix in wide)
-    if cells.most_rows + width > MOST_LEFT * stage.size:
+    ends = np.cumsum([0, *(matrix.shape[1] for _, _, matrix, _ in wide)])
+    if cells.most_rows + ends[-1] > MOST_LEFT * stage.size:
         return summand
-    columns = np.concatenate([np.zeros((0, stage.size)), *(matrix.T for *_, matrix in wide)])
-    if not np.isfinite(columns.sum() + sum(x @ x for x in cells.columns)):
+    columns = np.empty((ends[-1], stage.size))
+    for (*_, matrix, factors), (first, end) in zip(wide, pairwise(ends), strict=True):
+        np.multiply(matrix.T, factors, out=columns[first:end])
+    if not np.isfinite(columns.sum() + sum(np.square(x).sum() for x in cells.columns)):
         return summand
 
     projected = _projected(cells.basis, columns)
@@ -112,8 +116,8 @@ def shortened(summand: Summand, is_effect: np.ndarray) -> Summand:
     for scalar, linear, entries in narrow:
         matrix = cells.projected(entries, (size, len(linear.columns)))
         parts.append(a.multiply(scalar, as_input(linear, matrix)))
-    for scalar, source, matrix in wide:
-        mine, projected = np.hsplit(projected, [matrix.shape[1]])
+    for (scalar, source, *_), (first, end) in zip(wide, pairwise(ends), strict=True):
+        mine = projected[:, first:end]
         parts.append(a.multiply(scalar, as_data(mine[:, 0]) if source is None else as_input(source, mine.copy())))
     terms = [a.multiply(square.scale, a.product([(a.add(*parts), 2.0)]))]
     for scalar, data in square.rest:
@@ -248,5 +252,6 @@ def _projected(basis: sparse.csc_array, columns: np.ndarray) -> np.ndarray:
         column -= transposed @ top[:, j]
     if not count:
         return top
-    triangle = lapack.dgeqrt(min(QR_BLOCK, count), columns.T, overwrite_a=True)[0][:count]
+    with blas_for(count):
+        triangle = lapack.dgeqrt(min(QR_BLOCK, count), columns.T, overwrite_a=True)[0][:count]
     return np.vstack([top, np.triu(triangle)])
