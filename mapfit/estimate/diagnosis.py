@@ -256,12 +256,12 @@ class _DirectionReader:
     def _is_lost_on_bounds(self) -> bool:
         """Whether the likelihood on the bounds falls short of its limit, as where a ratio's two parts both go to 0.
 
-        Minus infinity only says that a bound is strict. An integrated likelihood is too dear to ask.
+        Minus infinity only says that a bound is strict. An integral may have no value on a bound either.
         """
         density = self.target.density
-        if density.as_terms is None:
-            return False
         on_bounds = density.likelihood.evaluate(self.theta, 0).value
+        if density.as_terms is None and np.isnan(on_bounds):
+            return False
         limit = density.likelihood.evaluate(self.origin, 0).value
         return on_bounds != -np.inf and not on_bounds > limit - SAME_ROUGH_SUPREMUM
 

@@ -118,3 +118,13 @@ def test_errors_at_a_posterior_mode_have_all_their_digits():
     v = 1 + sd**2
     information = 30 * (1 / v - s / v**2 + 2 * sd**2 * (2 * s / v**3 - 1 / v**2))
     assert fit.bse["sd"] == pytest.approx(information**-0.5, rel=1e-6)
+
+
+def test_a_ratio_whose_parts_both_vanish_keeps_its_likelihood():
+    y = np.random.default_rng(0).normal(5, 2, 30)
+    with pm.Model() as model:
+        ratio = pm.Exponential("a", 1) / pm.Exponential("b", 1)
+        pm.Normal("y", ratio + pm.Normal("u", 0, pm.HalfFlat("sd"), shape=30), 1, observed=y)
+    with pytest.warns(mapfit.FitWarning, match="edge of the parameter space"):
+        fit = mapfit.fit(model)
+    assert fit.llf == pytest.approx(-15 * (1 + np.log(2 * np.pi * y.var())), abs=1e-5)
