@@ -19,6 +19,8 @@ from mapfit.target import Target
 
 # A quantity that moves less than this share of its standard error along a ray is constant along it.
 CONSTANT_ON_RAY = 1e-4
+# Where a scale vanishes, the errors of a differenced Hessian move the other parameters by up to this share.
+NOISE_ON_RAY = 1e-2
 # A parameter takes part in a ray if it moves by this share of the ray's largest move.
 PART_OF_RAY = 1e-6
 # In multiples of a ray's step. A parameter that approaches a bound has arrived there after the first of these.
@@ -267,6 +269,9 @@ class _DirectionReader:
 
     def _read(self, direction: Direction) -> Ray:
         ray = Ray(self.origin, self.transform.backward(direction.ray_point))
+        if direction.kind == "recession" and self.target.full.differenced_hessian:
+            is_noise = np.abs(ray.step) < NOISE_ON_RAY * self.std_errors
+            ray = Ray(self.origin, np.where(is_noise, self.origin, ray.point))
         moving = self.target.free & ray.moves(self.std_errors)
         owners = _owners(self.transform, direction.positions, len(moving))
         # A coordinate of a joint transform is only roughly one parameter's, so what moved is the better guide.

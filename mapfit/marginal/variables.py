@@ -168,6 +168,7 @@ def _unconstrained(problem: Problem, p: Parameter, density: Variable | None) -> 
         return None
     value, effect, forward = p.maps
     start = copy_graph([forward], {p.value: p.start})[0]
+    start = pt.switch(pt.isfinite(start), start, 0.0)  # a transform of the user's may exclude the distribution's centre
     stable = about_the_mean(problem, p, value)
     if stable is not None:
         return _Change(value, stable[0], pt.zeros_like(start), stable[1])

@@ -7,7 +7,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import mapfit
 from mapfit.marginal.integrands import CoupledIntegrand
@@ -128,3 +128,16 @@ def test_a_ratio_whose_parts_both_vanish_keeps_its_likelihood():
     with pytest.warns(mapfit.FitWarning, match="edge of the parameter space"):
         fit = mapfit.fit(model)
     assert fit.llf == pytest.approx(-15 * (1 + np.log(2 * np.pi * y.var())), abs=1e-5)
+
+
+def test_censored_values_imputed_above_a_limit():
+    full = np.random.default_rng(0).normal(0, 1, 60)
+    seen, hidden = full[full < 1], int((full >= 1).sum())
+    with pm.Model():
+        mu, sigma = pm.Flat("mu"), pm.HalfFlat("sigma")
+        above = pm.distributions.transforms.Interval(1.0, None)
+        pm.Normal("high", mu, sigma, shape=hidden, transform=above, initval=np.full(hidden, 1.5))
+        pm.Normal("y", mu, sigma, observed=seen)
+        fit = mapfit.fit(random=["high"])
+    exact = stats.norm.fit(stats.CensoredData(seen, right=np.ones(hidden)))
+    np.testing.assert_allclose(fit.params, exact, atol=0.01)
