@@ -113,11 +113,7 @@ class Survey:
     def around(self, x: np.ndarray) -> Points:
         """The ends of short climbs from the best points of each scan through `x`, highest first."""
         theta = self._transform.backward(x)
-        # A shape cannot be judged with the amplitude of another. Where there is none, the climbs are soon enough.
-        solved = np.flatnonzero(self._solved)
-        if not (self.finder.guesses.has_curves or any(self.ranges[j].is_amplitude for j in solved.tolist())):
-            solved = solved[:0]
-        solver = self._population(theta, _unit_columns(len(theta), solved))
+        solver = self._population(theta, _unit_columns(len(theta), self._solved_in_scans))
         scans = [(block, self._solve(solver, thetas)) for block, thetas in self._draws(x, theta)]
         scans += self._grids(solver, theta)
         if not scans:
@@ -213,6 +209,18 @@ class Survey:
                 solved = trial
         # An amplitude under heavy tails is not concave, but a step in it is worth its cost in a batch.
         return solved | (eligible & amplitudes) if is_batched(self._density) else solved
+
+    @cached_property
+    def _solved_in_scans(self) -> np.ndarray:
+        """The positions of the solved parameters, if one is the height or the level of a curve, and else none.
+
+        A shape cannot be judged at the height of another. A precision or the like, which meets the data in several
+        sites, changes the order of the points little, and its derivatives would be most of their cost.
+        """
+        solved = np.flatnonzero(self._solved)
+        ranges = [self.ranges[j] for j in solved.tolist()]
+        has_curves = self.finder.guesses.has_curves
+        return solved if any(x.is_amplitude or (has_curves and len(x.sites) < 2) for x in ranges) else solved[:0]
 
     @cached_property
     def _nonlinear(self) -> np.ndarray:
