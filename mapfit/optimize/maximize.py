@@ -45,6 +45,8 @@ def maximize(
     if best.status == "not_converged" and steps < iterations:
         end = trust_region(objective, best.x, iterations - steps, log=log).after(best.path)
         best = check_second_order(objective, end, log)
+        if restarts is not None and best.regular:  # nothing has been sought around this one yet
+            best = Multistart(objective, start, best, restarts, log, gap).run()
     return best
 
 

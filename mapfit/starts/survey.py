@@ -23,7 +23,7 @@ from mapfit.starts.shape import free_parameters
 LARGEST_BLOCK = 3
 # The roots of x ** (d + 1) = x + 1. Multiples of their inverse powers spread evenly in d dimensions, modulo 1.
 EVEN_RATIOS = (1.618033988749895, 1.324717957244746, 1.220744084605760)
-# The multiples of all the amplitudes that are tried, the nearest first.
+# The multiples of all the amplitudes, or of the scales, that are tried, the nearest first.
 COMMON_FACTORS = 10.0 ** np.array(sorted(np.arange(-15, 16), key=abs))
 # A survey from afar is repeated for each block, up to this many times.
 MOST_PURSUITS = 4
@@ -102,10 +102,17 @@ class Survey:
         placed = self._free & ~self.scales
         placed[[*self._transform.owners[self.finder.given], *self.frequencies]] = False
         theta = np.where(placed, self.ranges.theta, self._transform.backward(self.finder.usable))
-        if not (self.finder.guesses.has_curves and is_batched(self._density) and self._solved.any()):
+        if not (self.finder.guesses.has_curves and is_batched(self._density)):
             return theta
         # Amplitudes that meet no data, as under the logarithm of a rate, have sizes only relative to one another.
-        thetas = theta * np.where(self._solved & placed, COMMON_FACTORS[:, None], 1.0)
+        # And under noise that is far too wide, all points would seem alike.
+        return self._rescaled(self._rescaled(theta, self._solved & placed), self.scales & self._free)
+
+    def _rescaled(self, theta: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+        """`theta` with the parameters of a mask multiplied by the power of ten that suits them best."""
+        if not scaled.any():
+            return theta
+        thetas = theta * np.where(scaled, COMMON_FACTORS[:, None], 1.0)
         bounds = self._density.bounds
         thetas = np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, theta)
         return thetas[self._population(theta, np.zeros((len(theta), 0))).valued(thetas).values.argmax()]
