@@ -21,7 +21,7 @@ from mapfit.graph.expression.node import Node, constant, walk
 from mapfit.graph.expression.scalar_ops import vectorised
 from mapfit.hessian.function import Function
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.hessian.transforms import ModelTransform, Transform
+from mapfit.hessian.transforms import ModelTransform
 from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
@@ -29,7 +29,6 @@ from mapfit.starts.first import NUDGE, StartFinder
 from mapfit.starts.periodogram import PEAKS, peaks, plane_peaks
 from mapfit.starts.policy import Search, subsample_of
 from mapfit.starts.strategy import Start, StartContext
-from mapfit.target import Target
 
 # Fewer distinct times than this are groups, each with a phase of its own. They are counted in a sample of rows.
 FEWEST_TIMES = 6
@@ -66,9 +65,9 @@ class _Wave:
 
 def from_a_periodogram(context: StartContext, start: Start) -> Start:
     """The strategy of starting each frequency at its best peak. The next best peaks are the first further starts."""
-    if not context.search:
+    if start.further is None:
         return start
-    found, frequencies = _peak_starts(context.target, context.objective.transform, start.x, context.given, context.log)
+    found, frequencies = _peak_starts(context, start.further, start.x)
     if not found:
         return start
     finder = StartFinder(context.subsample, found[0], context.given, context.random)
@@ -77,9 +76,10 @@ def from_a_periodogram(context: StartContext, start: Start) -> Start:
 
 
 def _peak_starts(
-    target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, log: Log
+    context: StartContext, search: Search, x: np.ndarray
 ) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
     """The maxima at the periodograms' peaks, best first, and by position the values of each frequency at them."""
+    target, transform = context.target, context.objective.transform
     density = target.density
     rowwise, fixed_values = density.given_latents(target.fixed_values)
     expressions = [term.function.expression for term in rowwise.terms if term.role == "likelihood"]
@@ -93,10 +93,12 @@ def _peak_starts(
             return [], {}
         objective = TransformedDensity(rowwise.likelihood, without)
     origin = np.where(x == 0, NUDGE, x)  # an amplitude of zero would hide its wave
-    waves = _waves(objective, origin)
+    # A place within an angle, as in sin(sqrt(1 + (x - c) ** 2)), moves the wave and does not stretch it.
+    owners = dict(zip(objective.transform.owners.tolist(), transform.owners.tolist(), strict=True))
+    waves = [wave for wave in _waves(objective, origin) if not search.ranges[owners[wave.position]].places]
     if not 0 < len(waves) <= MOST_FREQUENCIES:
         return [], {}
-    found, tried = _scan(objective, waves, x, origin, given, log)
+    found, tried = _scan(objective, waves, x, origin, context.given, context.log)
     frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
     thetas = np.array([transform.backward(point) for point in [*found, *tried]]).reshape(-1, len(target.fixed_values))
     values = {position: np.unique(thetas[:, position]) for position in transform.owners[frequencies].tolist()}

@@ -12,7 +12,7 @@ Solving G for the parameter turns the values of H into values of the parameter.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import ONE, Node, input_slot, walk
@@ -47,6 +47,12 @@ class Meeting:
     solution: Node
     is_place: bool
     yardstick: Node | None
+    is_outer: bool  # the partner holds the parameter too
+
+    @cached_property
+    def is_exclusive(self) -> bool:
+        """Whether G holds no other parameter, so that it sizes this one whatever they are."""
+        return all(x is TARGET for x in walk([self.solution]) if x.op == "input")
 
     @property
     def is_amplitude(self) -> bool:
@@ -58,7 +64,8 @@ class Meeting:
 def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting, ...]:
     """The first meeting on each path from one of the input slots `parameters`, inner ones first.
 
-    Any other input counts as data.
+    Any other input counts as data. A parameter that shares all of those with others, as the height h does in
+    ``h * f(slope / h * x)``, takes the meeting at which it is an amplitude by itself instead.
     """
     nodes = list(walk([expression]))
     reads: dict[Node, frozenset[Node]] = {}
@@ -71,13 +78,19 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
     found = []
     for x in nodes:
         partners = [arg for arg in x.args if arg in with_data]
+        alone = [reads[arg] for arg in x.args if arg not in with_data]
         met = frozenset().union(*(reads[arg] for arg in partners))
-        for slot in sorted(reads[x] - met if partners else (), key=lambda slot: slot.slot):
+        for slot in sorted(frozenset().union(*alone) if partners else (), key=lambda slot: slot.slot):
+            if slot in met and x.op != "mul":
+                continue
             for own, partner, is_place, yardstick in _sides(x, with_data, context):
                 solution = _solved(own, slot, TARGET)
                 if solution is not None:
-                    found.append(Meeting(slot, partner, solution, is_place, yardstick))
-    return tuple(found)
+                    found.append(Meeting(slot, partner, solution, is_place, yardstick, slot in met))
+    sized = {x.slot for x in found if x.is_exclusive and not x.is_outer}
+    outer = [x for x in found if x.is_outer and x.is_exclusive and x.is_amplitude and x.slot not in sized]
+    replaced = {x.slot for x in outer}
+    return tuple(x for x in found if x in outer or not (x.is_outer or x.slot in replaced))
 
 
 class _Context:

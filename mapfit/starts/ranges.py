@@ -77,7 +77,9 @@ class Range:
     @property
     def is_amplitude(self) -> bool:
         """Whether the parameter only sets the height of curves."""
-        return all(site.meeting.is_amplitude for site in self.sites) if self.sites else self.usage.kind == "amplitude"
+        if not self.sites:
+            return self.usage.kind == "amplitude"
+        return all(site.meeting.is_amplitude and not site.meeting.is_outer for site in self.sites)
 
     def covers(self, theta: np.ndarray) -> bool:
         """Whether the parameter is within its range at `theta`, or has none."""
@@ -245,7 +247,10 @@ class Ranges:
         self._joint, self._point = self._density.given_latents(np.full(len(start), np.nan))
         self._columns = np.flatnonzero(np.isnan(self._point))
         off_zero = 0.25 + np.arange(len(start)) * GOLDEN % 0.5  # a factor of zero hides the rest of its product
-        self.theta = self._possible(start, self._measured(np.where(np.isin(start, (0, NUDGE)), off_zero, start)))
+        typical = self._measured(np.where(np.isin(start, (0, NUDGE)), off_zero, start))
+        if any(site.meeting.is_outer for sites in self._sites.values() for site in sites):
+            typical = self._measured(typical)  # such a parameter was set after those that are measured against it
+        self.theta = self._possible(start, typical)
 
     def __getitem__(self, position: int) -> Range:
         if position not in self._ranges:
@@ -258,9 +263,13 @@ class Ranges:
         return self._ranges[position]
 
     def in_order(self, block: list[int]) -> list[int]:
-        """The parameters in the order to draw them: places last, since where the data lie may depend on the others."""
+        """The parameters in the order to draw them: each after those on which its site depends, and so places last."""
         ranks = {j: rank for rank, j in enumerate(self._sites)}
-        return sorted(block, key=lambda j: ranks[j] if self[j].places else -1)
+
+        def turn(j: int) -> int:
+            return 2 + ranks[j] if self[j].places else any(not site.meeting.is_exclusive for site in self[j].sites)
+
+        return sorted(block, key=turn)
 
     def elsewhere(self, random: np.random.Generator, held: np.ndarray) -> np.ndarray:
         """Another point amid the data, with the parameters of the mask `held` as they are at `theta`."""
@@ -277,6 +286,8 @@ class Ranges:
 
     def _measured(self, theta: np.ndarray) -> np.ndarray:
         """Find the sites, and return the typical values."""
+        self._sites.clear()
+        self._ranges.clear()
         positions = np.full(len(self._point), -1)
         positions[self._columns] = np.arange(len(theta))
         for term in self._joint.likelihood.terms:
