@@ -94,6 +94,7 @@ class SearchPolicy(Restarts):
     objective: TransformedDensity
     search: Search
     rounds: int = 0
+    _from_afar: int = 0  # the surveys so far that have begun again at the origin
     _probed: float | None = None  # the value of the last maximum whose scales were probed
 
     def starts(self, best: Solution) -> Iterator[np.ndarray]:
@@ -139,7 +140,8 @@ class SearchPolicy(Restarts):
             points = self._survey.around(best.x)
             level = self._survey.objective.value(best.x)
         else:
-            points = self._survey.from_afar()
+            self._from_afar += 1
+            points = self._survey.from_afar(keeping_signs=self._from_afar % 2 == 1)
             level = -np.inf
         basin = SAME_POINT if self.objective.is_nonsmooth() else SAME_BASIN
         tried: list[float] = []

@@ -51,10 +51,14 @@ class Points:
 class Population:
     """Moves points of a density along the columns of `basis` (p, k). `coupled` masks those that move only together.
 
-    In a batch, a point has no value if it is on another branch of the expression than `theta`.
+    Those in the mask `signed` keep their signs. In a batch, a point has no value if it is on another branch
+    of the expression than `theta`.
     """
 
-    def __init__(self, density: LogDensity, theta: np.ndarray, basis: np.ndarray, coupled: np.ndarray) -> None:
+    def __init__(
+        self, density: LogDensity, theta: np.ndarray, basis: np.ndarray, coupled: np.ndarray, signed: np.ndarray
+    ) -> None:
+        self._signed = signed
         self._density = density
         self._basis = basis
         self._coupled = coupled
@@ -100,6 +104,7 @@ class Population:
         """The points that are reached, and a mask of those that a bound cut short."""
         bounds = self._density.bounds
         room = np.abs(np.where(moves < 0, bounds.lower, bounds.upper) - thetas)
+        room = np.where(self._signed & (moves * thetas < 0), np.minimum(room, np.abs(thetas)), room)
         shares = np.fmin(TO_THE_BOUND * room / np.abs(moves), 1.0)
         if self._coupled.any():
             shares[:, self._coupled] = shares[:, self._coupled].min(axis=1, keepdims=True)

@@ -25,6 +25,9 @@ LARGEST_BLOCK = 3
 EVEN_RATIOS = (1.618033988749895, 1.324717957244746, 1.220744084605760)
 # The multiples of all the amplitudes, or of the scales, that are tried, the nearest first.
 COMMON_FACTORS = 10.0 ** np.array(sorted(np.arange(-15, 16), key=abs))
+# Under a scale that is this share of its best value a normal row loses 48, and a Student's t with 4 degrees about 6.
+NARROWER = 0.1
+HEAVY_TAILS_LOSS = 10.0
 # A survey from afar is repeated for each block, up to this many times.
 MOST_PURSUITS = 4
 # A scan across the data's range has this many times the points of another, since its maxima are the narrowest.
@@ -95,6 +98,7 @@ class Survey:
         self._transform = self.objective.transform
         self._random = self.finder.random
         self._free = free_parameters(self.objective)
+        self._signed = np.zeros(len(self._free), bool)
 
     @cached_property
     def _origin(self) -> np.ndarray:
@@ -131,7 +135,10 @@ class Survey:
         highest = ends.select(np.argsort(-ends.values)[: effort.climbed])
         ends = _joined([highest, self._of_other_signs(_joined([points for _, points in scans]), theta)])
         if effort.steps:
-            ends = self._population(theta, self._directions(x)).climbed(ends.thetas, effort.steps)
+            heavy_tails = self._has_heavy_tails(theta)
+            if heavy_tails:  # a wide scale blurs into one the maxima that each follow some of the rows
+                ends.thetas[1::2] *= np.where(self.scales, NARROWER, 1.0)
+            ends = self._population(theta, self._directions(x, heavy_tails)).climbed(ends.thetas, effort.steps)
         return _highest_first(ends)
 
     @property
@@ -147,14 +154,21 @@ class Survey:
         scanned[self._transform.owners[self.finder.given]] = False
         return not all(self.ranges[j].covers(theta) for j in np.flatnonzero(scanned).tolist())
 
-    def from_afar(self) -> Points:
-        """As `around`, from the origin and then from each best point: a sum of curves gains a term each time."""
-        points = self.around(self.origin)
+    def from_afar(self, keeping_signs: bool = False) -> Points:
+        """As `around`, from the origin and then from each best point: a sum of curves gains a term each time.
+
+        Terms of opposite signs can cancel to mimic any shape, and lead nowhere. `keeping_signs` rules that out.
+        """
+        origin = self.origin
+        for j in np.flatnonzero(self._free & ~self._transform.coupled).tolist():
+            self._signed[j] = keeping_signs and not (self.ranges[j].places or self.ranges[j].logged)
+        points = self.around(origin)
         for _ in range(min(len(self._blocks), MOST_PURSUITS) - 1 if self._effort is not VALUES_ONLY else 0):
             x = self._transform.forward(points.thetas[0]) if len(points.values) else np.array(np.nan)
             if not np.isfinite(x).all():
                 break
             points = _highest_first(_joined([points, self.around(x)]))
+        self._signed[:] = False
         return points
 
     def _of_other_signs(self, points: Points, theta: np.ndarray) -> Points:
@@ -246,10 +260,18 @@ class Survey:
         largest += [[j] for j in sorted(scanned.difference(*small))]
         return [sorted(block, key=lambda j: not self.ranges[j].places) for block in largest]
 
-    def _directions(self, x: np.ndarray) -> np.ndarray:
-        """The directions (p, k) in which to climb. A lone scale stays put: it cannot change which point is best."""
+    def _has_heavy_tails(self, theta: np.ndarray) -> bool:
+        """Whether the rows lose far less under a narrower scale than normal ones would."""
+        if self.scales.sum() != 1 or not is_batched(self._density):
+            return False
+        narrower = theta * np.where(self.scales, NARROWER, 1.0)
+        loss = self._density.evaluate(theta, 0).value - self._density.evaluate(narrower, 0).value
+        return bool(0 < loss < HEAVY_TAILS_LOSS * self._density.longest_term)
+
+    def _directions(self, x: np.ndarray, heavy_tails: bool) -> np.ndarray:
+        """The directions (p, k) in which to climb. Under light tails a lone scale changes no order, and stays."""
         owners = self._transform.owners
-        moving = ~self.scales[owners] if self.scales.sum() == 1 else np.ones(len(x), bool)
+        moving = ~self.scales[owners] if self.scales.sum() == 1 and not heavy_tails else np.ones(len(x), bool)
         coupled = self._transform.coupled[owners]
         directions = _unit_columns(len(self._free), owners)
         if coupled.any():
@@ -259,7 +281,7 @@ class Survey:
     # Scans
 
     def _population(self, theta: np.ndarray, basis: np.ndarray) -> Population:
-        return Population(self._density, theta, basis, self._transform.coupled)
+        return Population(self._density, theta, basis, self._transform.coupled, self._signed)
 
     def _solve(self, solver: Population, thetas: np.ndarray) -> Points:
         for columns in self._ordered:

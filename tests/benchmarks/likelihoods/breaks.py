@@ -175,3 +175,32 @@ def hazard_with_a_change(random, declare):
     tau, a, b = declare("tau", change, 10 * u), declare("a", early, 10 / u), declare("b", late, 10 / u)
     hazard = pt.switch(t < tau, a, b)
     pm.Potential("y", pt.log(hazard) - a * pt.minimum(t, tau) - b * pt.maximum(t - tau, 0))
+
+
+@kind
+def plateau_then_decline(random, declare):
+    u, v = unit(random), unit(random)
+    x = random.uniform(100, 300, 90) * u
+    curve(
+        random,
+        declare,
+        lambda m, top, rise, fall, first, second: (
+            top + rise * m.minimum(x - first, 0) - fall * m.maximum(x - second, 0)
+        ),
+        0.4 * v,
+        top=(10 * v, 100 * v),
+        rise=(random.uniform(0.08, 0.2) * v / u, 5 * v / u),
+        fall=(random.uniform(0.08, 0.2) * v / u, 5 * v / u),
+        first=(random.uniform(130, 180) * u, 500 * u),
+        second=(random.uniform(220, 270) * u, 500 * u),
+    )
+
+
+@kind
+def threshold_in_a_logit(random, declare):
+    u = unit(random)
+    dose = random.lognormal(3, 0.6, 250) * u
+    cut = np.quantile(dose, random.uniform(0.2, 0.8))
+    y = random.random(250) < 1 / (1 + np.exp(1 - 2 * (dose > cut)))
+    eta = declare.free("a", -1.0) + declare("b", 2.0, 20) * (dose > declare("cut", cut, 200 * u))
+    pm.Bernoulli("y", logit_p=eta, observed=y)

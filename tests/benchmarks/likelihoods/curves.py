@@ -192,3 +192,20 @@ def double_logistic_season(random, declare):
         r1=(random.uniform(0.06, 0.2), 3),
         r2=(random.uniform(0.05, 0.15), 3),
     )
+
+
+@kind
+def two_gompertz_phases(random, declare):
+    u, v = log_uniform(random, 0.01, 3600), unit(random)
+    t = np.linspace(0, 48, 97) * u
+    curve(
+        random,
+        declare,
+        lambda m, top, rate, lag: sum(
+            top[k] * m.exp(-m.exp(np.e * rate[k] / top[k] * (lag[k] - t) + 1)) for k in range(2)
+        ),
+        0.03 * v,
+        top=(random.uniform(0.6, 1.5, 2) * v, 20 * v),
+        rate=(random.uniform(0.15, 0.4, 2) * v / u, 5 * v / u),
+        lag=(random.uniform([3, 22], [10, 35]) * u, 48 * u),
+    )

@@ -254,3 +254,50 @@ def cauchy_decay(random, declare):
     y[random.choice(50, 10, replace=False)] = random.uniform(5, 30, 10) * v
     mean = declare("b", v, 50 * v) + declare("a", 5 * v, 100 * v) * pt.exp(-declare("k", rate, 50 / u) * t)
     pm.Cauchy("y", mean, declare.positive("s", 0.05 * v), observed=y)
+
+
+@kind
+def beta_mixture(random, declare):
+    means, sizes = random.uniform([0.05, 0.4, 0.8], [0.2, 0.6, 0.95]), random.uniform(30, 100, 3)
+    weights = 0.1 + 0.7 * random.dirichlet(np.ones(3))
+    labels = random.choice(3, 150, p=weights)
+    y = random.beta((means * sizes)[labels], ((1 - means) * sizes)[labels])
+    components = pm.Beta.dist(declare("a", means * sizes, 1000), declare("b", (1 - means) * sizes, 1000))
+    pm.Mixture("y", declare.simplex("w", weights), components, observed=y)
+
+
+@kind
+def mixture_of_decays(random, declare):
+    u, v = unit(random), unit(random)
+    t = random.uniform(0, 10, 160) * u
+    heights, rates = random.uniform(5, 12, 2) * v, random.uniform([0.05, 0.5], [0.15, 1.2]) / u
+    labels = (random.random(160) < 0.35).astype(int)
+    y = heights[labels] * np.exp(-rates[labels] * t) + random.normal(0, 0.3 * v, 160)
+    mu = declare("a", heights, 100 * v) * pt.exp(-declare("k", rates, 10 / u) * t[:, None])
+    w = declare.simplex("w", np.array([0.65, 0.35]))
+    pm.NormalMixture("y", w, mu, sigma=declare.positive("sigma", 0.3 * v), observed=y)
+
+
+@kind
+def photon_peaks(random, declare):
+    u = unit(random)
+    offset, gain, weights = (
+        random.uniform(100, 300) * u,
+        random.uniform(8, 20) * u,
+        np.array([0.3, 0.35, 0.2, 0.1, 0.05]),
+    )
+    y = random.normal(offset + gain * random.choice(5, 200, p=weights), 1.5 * u)
+    mu = declare("offset", offset, 1000 * u) + declare("gain", gain, 100 * u) * np.arange(5)
+    pm.NormalMixture("y", weights, mu, sigma=declare.positive("sigma", 1.5 * u), observed=y)
+
+
+@kind
+def circle_with_outliers(random, declare):
+    u = unit(random)
+    x0, y0, radius = np.array([random.uniform(200, 300), random.uniform(500, 600), random.uniform(10, 30)]) * u
+    angles = random.uniform(0, 2 * np.pi, 60)
+    points = np.array([x0 + radius * np.cos(angles), y0 + radius * np.sin(angles)]) + random.normal(0, 0.4 * u, (2, 60))
+    points[:, :20] = [[x0], [y0]] + random.uniform(-30, 70, (2, 20)) * u
+    distance = pt.sqrt((points[0] - declare("x0", x0, 1000 * u)) ** 2 + (points[1] - declare("y0", y0, 1000 * u)) ** 2)
+    errors = pm.Cauchy.dist(declare("radius", radius, 200 * u), declare.positive("s", 0.4 * u))
+    pm.Potential("y", pm.logp(errors, distance))

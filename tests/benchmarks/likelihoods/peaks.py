@@ -344,3 +344,65 @@ def magnetic_anomaly(random, declare):
         z=(depth, 1000),
         angle=(random.uniform(0.3, 6), 2 * np.pi),
     )
+
+
+@kind
+def fano_line(random, declare):
+    u, v = unit(random), unit(random)
+    energy = np.linspace(58, 64, 180) * u
+
+    def section(m, level, q, e0, gamma):
+        reduced = 2 * (energy - e0) / gamma
+        return level * (q + reduced) ** 2 / (1 + reduced**2)
+
+    curve(
+        random,
+        declare,
+        section,
+        0.15 * v,
+        level=(v, 20 * v),
+        q=(random.uniform(0.5, 3), 20),
+        e0=(random.uniform(58.5, 63.5) * u, 100 * u),
+        gamma=(log_uniform(random, 0.08, 0.5) * u, 10 * u),
+    )
+
+
+@kind
+def edge_and_line(random, declare):
+    u = unit(random)
+    x = np.linspace(7050, 7250, 160) * u
+    curve(
+        random,
+        declare,
+        lambda m, b, jump, edge, blur, a, c, w: b + jump * m.arctan((x - edge) / blur) + a * bell(m, x, c, w),
+        0.05,
+        b=(random.normal(), None),
+        jump=(random.uniform(0.3, 0.6), 10),
+        edge=(random.uniform(7080, 7140) * u, 8000 * u),
+        blur=(random.uniform(2, 6) * u, 200 * u),
+        a=(random.uniform(0.4, 1), 10),
+        c=(random.uniform(7160, 7235) * u, 8000 * u),
+        w=(random.uniform(2, 7) * u, 200 * u),
+    )
+
+
+@kind
+def mortality_hump(random, declare):
+    age = np.arange(1.0, 91)
+
+    def deaths(m, child, fade, hump, spread, mode, old, ageing):
+        hazard = child * m.exp(-fade * age) + hump * m.exp(-spread * m.log(age / mode) ** 2) + old * ageing**age
+        return 2e5 * hazard
+
+    truth = (
+        2e-3,
+        random.uniform(0.4, 0.9),
+        random.uniform(5e-4, 1.5e-3),
+        random.uniform(8, 20),
+        random.uniform(18, 28),
+        4e-5,
+        1.1,
+    )
+    names = ("child", "fade", "hump", "spread", "mode", "old", "ageing")
+    declared = map(declare, names, truth, (1, 10, 1, 200, 90, 1, 2))
+    pm.Poisson("y", deaths(pt, *declared), observed=random.poisson(deaths(np, *truth)))

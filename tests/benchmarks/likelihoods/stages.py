@@ -116,3 +116,20 @@ def hidden_markov(random, declare):
         return_updates=False,
     )
     pm.Potential("y", pt.logsumexp(forward[-1]))
+
+
+@kind
+def runoff_with_a_threshold(random, declare):
+    v = unit(random)
+    rain = random.gamma(0.7, 10, 100) * v
+    loss, share, keep = random.uniform(3, 12) * v, random.uniform(0.3, 0.7), random.uniform(0.5, 0.9)
+    flow = np.convolve(share * np.maximum(rain - loss, 0), keep ** np.arange(100))[:100]
+    declare.truth["keep"] = keep
+    flows = pytensor.scan(
+        lambda push, last, k: k * last + push,
+        sequences=[declare("share", share, 2) * pt.maximum(rain - declare("loss", loss, 100 * v), 0)],
+        outputs_info=[pt.zeros((), "float64")],
+        non_sequences=[pm.Uniform("keep", 0, 1)],
+        return_updates=False,
+    )
+    pm.Normal("y", flows, declare.positive("sigma", 0.5 * v), observed=random.normal(flow, 0.5 * v))

@@ -2,222 +2,219 @@
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 
 from tests.benchmarks.likelihoods.declare import bell, curve, kind, log_uniform, unit
 
 
 @kind
-def fano_line(random, declare):
+def skewed_peak(random, declare):
     u, v = unit(random), unit(random)
-    energy = np.linspace(58, 64, 180) * u
-
-    def section(m, level, q, e0, gamma):
-        reduced = 2 * (energy - e0) / gamma
-        return level * (q + reduced) ** 2 / (1 + reduced**2)
-
+    t = np.linspace(300, 420, 160) * u
     curve(
         random,
         declare,
-        section,
-        0.15 * v,
+        lambda m, b, a, c, w, skew: b + a * bell(m, t, c, w) * (1 + m.tanh(skew * (t - c) / w)),
+        0.05 * v,
+        b=(v, None),
+        a=(random.uniform(1, 2) * v, 50 * v),
+        c=(random.uniform(310, 400) * u, 1000 * u),
+        w=(random.uniform(3, 9) * u, 200 * u),
+        skew=(random.uniform(1, 4), 20),
+    )
+
+
+@kind
+def absorption_lines(random, declare):
+    u, v = unit(random), unit(random)
+    x = np.linspace(6500, 6620, 200) * u
+    curve(
+        random,
+        declare,
+        lambda m, level, depth, c, w: level * m.exp(-sum(depth[k] * bell(m, x, c[k], w[k]) for k in range(2))),
+        0.03 * v,
         level=(v, 20 * v),
-        q=(random.uniform(0.5, 3), 20),
-        e0=(random.uniform(58.5, 63.5) * u, 100 * u),
-        gamma=(log_uniform(random, 0.08, 0.5) * u, 10 * u),
+        depth=(random.uniform(0.3, 2, 2), 20),
+        c=(random.uniform([6510, 6570], [6550, 6610]) * u, 1e4 * u),
+        w=(random.uniform(1, 4, 2) * u, 100 * u),
     )
 
 
 @kind
-def edge_and_line(random, declare):
-    u = unit(random)
-    x = np.linspace(7050, 7250, 160) * u
+def heat_capacity_bump(random, declare):
+    kelvin = np.linspace(290, 370, 120)
+    v = unit(random)
+
+    def capacity(m, b, size, enthalpy, melting):
+        constant = m.exp(enthalpy / 8.314 * (1 / melting - 1 / kelvin))
+        return b + size * constant / (1 + constant) ** 2
+
     curve(
         random,
         declare,
-        lambda m, b, jump, edge, blur, a, c, w: b + jump * m.arctan((x - edge) / blur) + a * bell(m, x, c, w),
-        0.05,
-        b=(random.normal(), None),
-        jump=(random.uniform(0.3, 0.6), 10),
-        edge=(random.uniform(7080, 7140) * u, 8000 * u),
-        blur=(random.uniform(2, 6) * u, 200 * u),
-        a=(random.uniform(0.4, 1), 10),
-        c=(random.uniform(7160, 7235) * u, 8000 * u),
-        w=(random.uniform(2, 7) * u, 200 * u),
+        capacity,
+        0.02 * v,
+        b=(v, None),
+        size=(2 * v, 100 * v),
+        enthalpy=(random.uniform(2e5, 6e5), 2e6),
+        melting=(random.uniform(300, 360), 500),
     )
 
 
 @kind
-def rabi_spectrum(random, declare):
-    u = unit(random)
-    drive = np.linspace(480, 520, 160) * u
-
-    def excited(m, centre, rabi):
-        squared = rabi**2 + (drive - centre) ** 2
-        return 0.02 + 0.95 * rabi**2 / squared * m.sin(m.sqrt(squared) * 1.5 / u) ** 2
-
-    centre, rabi = random.uniform(485, 515) * u, random.uniform(0.8, 3.5) * u
-    y = random.binomial(50, excited(np, centre, rabi))
-    pm.Binomial("y", 50, excited(pt, declare("centre", centre, 1000 * u), declare("rabi", rabi, 20 * u)), observed=y)
-
-
-@kind
-def two_gompertz_phases(random, declare):
-    u, v = log_uniform(random, 0.01, 3600), unit(random)
-    t = np.linspace(0, 48, 97) * u
+def substrate_inhibition(random, declare):
+    u, v = unit(random), unit(random)
+    s = np.repeat(np.geomspace(0.05, 500, 15), 3) * u
     curve(
         random,
         declare,
-        lambda m, top, rate, lag: sum(
-            top[k] * m.exp(-m.exp(np.e * rate[k] / top[k] * (lag[k] - t) + 1)) for k in range(2)
+        lambda m, top, km, ki: top * s / (km + s + s**2 / ki),
+        0.02 * v,
+        top=(v, 20 * v),
+        km=(log_uniform(random, 0.3, 3) * u, 500 * u),
+        ki=(log_uniform(random, 20, 200) * u, 5000 * u),
+    )
+
+
+@kind
+def titration(random, declare):
+    ph = np.linspace(2, 12, 60)
+    v = unit(random)
+    curve(
+        random,
+        declare,
+        lambda m, acid, neutral, base, pk: (
+            (acid * 10 ** (pk[0] - ph) + neutral + base * 10 ** (ph - pk[1]))
+            / (10 ** (pk[0] - ph) + 1 + 10 ** (ph - pk[1]))
         ),
         0.03 * v,
-        top=(random.uniform(0.6, 1.5, 2) * v, 20 * v),
-        rate=(random.uniform(0.15, 0.4, 2) * v / u, 5 * v / u),
-        lag=(random.uniform([3, 22], [10, 35]) * u, 48 * u),
+        acid=(random.uniform(0.1, 0.4) * v, 10 * v),
+        neutral=(v, 10 * v),
+        base=(random.uniform(0.1, 0.5) * v, 10 * v),
+        pk=(random.uniform([3.5, 8], [6, 10.5]), 14),
     )
 
 
 @kind
-def ringing_step(random, declare):
-    u, v = unit(random), unit(random)
-    t = np.linspace(0, 20, 150) * u
-
-    def response(m, gain, w, decay):
-        return gain * (1 - m.exp(-decay * t) * (m.cos(w * t) + decay / w * m.sin(w * t)))
-
-    curve(
-        random,
-        declare,
-        response,
-        0.08 * v,
-        gain=(v, 20 * v),
-        w=(random.uniform(1, 10) / u, 20 / u),
-        decay=(random.uniform(0.1, 0.5) / u, 5 / u),
-    )
-
-
-@kind
-def plateau_then_decline(random, declare):
-    u, v = unit(random), unit(random)
-    x = random.uniform(100, 300, 90) * u
-    curve(
-        random,
-        declare,
-        lambda m, top, rise, fall, first, second: (
-            top + rise * m.minimum(x - first, 0) - fall * m.maximum(x - second, 0)
-        ),
-        0.4 * v,
-        top=(10 * v, 100 * v),
-        rise=(random.uniform(0.08, 0.2) * v / u, 5 * v / u),
-        fall=(random.uniform(0.08, 0.2) * v / u, 5 * v / u),
-        first=(random.uniform(130, 180) * u, 500 * u),
-        second=(random.uniform(220, 270) * u, 500 * u),
-    )
-
-
-@kind
-def threshold_in_a_logit(random, declare):
-    u = unit(random)
-    dose = random.lognormal(3, 0.6, 250) * u
-    cut = np.quantile(dose, random.uniform(0.2, 0.8))
-    y = random.random(250) < 1 / (1 + np.exp(1 - 2 * (dose > cut)))
-    eta = declare.free("a", -1.0) + declare("b", 2.0, 20) * (dose > declare("cut", cut, 200 * u))
-    pm.Bernoulli("y", logit_p=eta, observed=y)
-
-
-@kind
-def beta_mixture(random, declare):
-    means, sizes = random.uniform([0.05, 0.4, 0.8], [0.2, 0.6, 0.95]), random.uniform(30, 100, 3)
-    weights = 0.1 + 0.7 * random.dirichlet(np.ones(3))
-    labels = random.choice(3, 150, p=weights)
-    y = random.beta((means * sizes)[labels], ((1 - means) * sizes)[labels])
-    components = pm.Beta.dist(declare("a", means * sizes, 1000), declare("b", (1 - means) * sizes, 1000))
-    pm.Mixture("y", declare.simplex("w", weights), components, observed=y)
-
-
-@kind
-def mixture_of_decays(random, declare):
-    u, v = unit(random), unit(random)
-    t = random.uniform(0, 10, 160) * u
-    heights, rates = random.uniform(5, 12, 2) * v, random.uniform([0.05, 0.5], [0.15, 1.2]) / u
-    labels = (random.random(160) < 0.35).astype(int)
-    y = heights[labels] * np.exp(-rates[labels] * t) + random.normal(0, 0.3 * v, 160)
-    mu = declare("a", heights, 100 * v) * pt.exp(-declare("k", rates, 10 / u) * t[:, None])
-    w = declare.simplex("w", np.array([0.65, 0.35]))
-    pm.NormalMixture("y", w, mu, sigma=declare.positive("sigma", 0.3 * v), observed=y)
-
-
-@kind
-def photon_peaks(random, declare):
-    u = unit(random)
-    offset, gain, weights = (
-        random.uniform(100, 300) * u,
-        random.uniform(8, 20) * u,
-        np.array([0.3, 0.35, 0.2, 0.1, 0.05]),
-    )
-    y = random.normal(offset + gain * random.choice(5, 200, p=weights), 1.5 * u)
-    mu = declare("offset", offset, 1000 * u) + declare("gain", gain, 100 * u) * np.arange(5)
-    pm.NormalMixture("y", weights, mu, sigma=declare.positive("sigma", 1.5 * u), observed=y)
-
-
-@kind
-def circular_regression(random, declare):
-    u = unit(random)
-    x = random.uniform(0, 10, 80) * u
-    start, turn = random.uniform(0.3, 6), random.uniform(0.3, 3) / u
-    y = random.vonmises(start + turn * x, 4.0)
-    mu = declare("start", start, 2 * np.pi) + declare("turn", turn, 5 / u) * x
-    pm.VonMises("y", mu, declare.positive("kappa", 4.0), observed=y)
-
-
-@kind
-def circle_with_outliers(random, declare):
-    u = unit(random)
-    x0, y0, radius = np.array([random.uniform(200, 300), random.uniform(500, 600), random.uniform(10, 30)]) * u
-    angles = random.uniform(0, 2 * np.pi, 60)
-    points = np.array([x0 + radius * np.cos(angles), y0 + radius * np.sin(angles)]) + random.normal(0, 0.4 * u, (2, 60))
-    points[:, :20] = [[x0], [y0]] + random.uniform(-30, 70, (2, 20)) * u
-    distance = pt.sqrt((points[0] - declare("x0", x0, 1000 * u)) ** 2 + (points[1] - declare("y0", y0, 1000 * u)) ** 2)
-    errors = pm.Cauchy.dist(declare("radius", radius, 200 * u), declare.positive("s", 0.4 * u))
-    pm.Potential("y", pm.logp(errors, distance))
-
-
-@kind
-def mortality_hump(random, declare):
-    age = np.arange(1.0, 91)
-
-    def deaths(m, child, fade, hump, spread, mode, old, ageing):
-        hazard = child * m.exp(-fade * age) + hump * m.exp(-spread * m.log(age / mode) ** 2) + old * ageing**age
-        return 2e5 * hazard
-
-    truth = (
-        2e-3,
-        random.uniform(0.4, 0.9),
-        random.uniform(5e-4, 1.5e-3),
-        random.uniform(8, 20),
-        random.uniform(18, 28),
-        4e-5,
-        1.1,
-    )
-    names = ("child", "fade", "hump", "spread", "mode", "old", "ageing")
-    declared = map(declare, names, truth, (1, 10, 1, 200, 90, 1, 2))
-    pm.Poisson("y", deaths(pt, *declared), observed=random.poisson(deaths(np, *truth)))
-
-
-@kind
-def runoff_with_a_threshold(random, declare):
+def thermal_performance(random, declare):
+    celsius = np.repeat(np.linspace(5, 45, 21), 3)
     v = unit(random)
-    rain = random.gamma(0.7, 10, 100) * v
-    loss, share, keep = random.uniform(3, 12) * v, random.uniform(0.3, 0.7), random.uniform(0.5, 0.9)
-    flow = np.convolve(share * np.maximum(rain - loss, 0), keep ** np.arange(100))[:100]
-    declare.truth["keep"] = keep
-    flows = pytensor.scan(
-        lambda push, last, k: k * last + push,
-        sequences=[declare("share", share, 2) * pt.maximum(rain - declare("loss", loss, 100 * v), 0)],
-        outputs_info=[pt.zeros((), "float64")],
-        non_sequences=[pm.Uniform("keep", 0, 1)],
-        return_updates=False,
+
+    def rate(m, at_20, energy, loss, limit):
+        kelvin = celsius + 273.15
+        rising = at_20 * m.exp(energy / 8.617e-5 * (1 / 293.15 - 1 / kelvin))
+        return rising / (1 + m.exp(loss / 8.617e-5 * (1 / limit - 1 / kelvin)))
+
+    curve(
+        random,
+        declare,
+        rate,
+        0.08 * v,
+        at_20=(v, 20 * v),
+        energy=(random.uniform(0.4, 0.9), 5),
+        loss=(random.uniform(3, 6), 30),
+        limit=(random.uniform(300, 311), 400),
     )
-    pm.Normal("y", flows, declare.positive("sigma", 0.5 * v), observed=random.normal(flow, 0.5 * v))
+
+
+@kind
+def fringes(random, declare):
+    u, v = unit(random), unit(random)
+    wavelength = np.linspace(400, 800, 200) * u
+    curve(
+        random,
+        declare,
+        lambda m, top, finesse, thickness: top / (1 + finesse * m.sin(2 * np.pi * 1.5 * thickness / wavelength) ** 2),
+        0.04 * v,
+        top=(v, 20 * v),
+        finesse=(random.uniform(0.5, 4), 50),
+        thickness=(random.uniform(500, 4000) * u, 6000 * u),
+    )
+
+
+@kind
+def interrupted_series(random, declare):
+    u, v = unit(random), unit(random)
+    t = (600 + np.arange(100.0)) * u
+    curve(
+        random,
+        declare,
+        lambda m, b, jump, start, tau: b + jump * (t > start) * m.exp(-m.maximum(t - start, 0) / tau),
+        0.2 * v,
+        b=(5 * v, None),
+        jump=(random.uniform(1.5, 3) * v, 50 * v),
+        start=(t[random.integers(10, 75)] + u / 2, 1000 * u),
+        tau=(random.uniform(4, 15) * u, 200 * u),
+    )
+
+
+@kind
+def hockey_stick_recruits(random, declare):
+    u, v = unit(random), unit(random)
+    stock = random.uniform(5, 100, 50) * u
+    slope, limit = v / u, random.uniform(25, 75) * u
+    y = random.lognormal(np.log(slope * np.minimum(stock, limit)), 0.25)
+    mean = declare("slope", slope, 50 * v / u) * pt.minimum(stock, declare("limit", limit, 200 * u))
+    pm.LogNormal("y", pt.log(mean), declare.positive("sigma", 0.25), observed=y)
+
+
+@kind
+def psychometric_with_lapses(random, declare):
+    u = unit(random)
+    level = np.geomspace(1, 100, 15) * u
+
+    def correct(m, lapse, threshold, steepness):
+        return 0.5 + (0.5 - lapse) * (1 - m.exp(-((level / threshold) ** steepness)))
+
+    truth = 0.04, log_uniform(random, 4, 40) * u, random.uniform(1.5, 4)
+    declared = map(declare, ("lapse", "threshold", "steepness"), truth, (0.5, 200 * u, 30))
+    pm.Binomial("y", 80, correct(pt, *declared), observed=random.binomial(80, correct(np, *truth)))
+
+
+@kind
+def negative_binomial_mixture(random, declare):
+    means = np.array([random.uniform(2, 6), random.uniform(40, 400)])
+    share = random.uniform(0.15, 0.85)
+    y = random.negative_binomial(8, 8 / (8 + means[(random.random(120) > share).astype(int)]))
+    components = pm.NegativeBinomial.dist(mu=declare("mu", means, 2000), alpha=declare.positive("alpha", 8.0))
+    pm.Mixture("y", declare.simplex("w", np.array([share, 1 - share])), components, observed=y)
+
+
+@kind
+def gumbel_mixture(random, declare):
+    u = unit(random)
+    places, scales = np.array([300, random.uniform(450, 800)]) * u, random.uniform([15, 30], [30, 70]) * u
+    labels = (random.random(150) < 0.25).astype(int)
+    y = random.gumbel(places[labels], scales[labels])
+    components = pm.Gumbel.dist(declare("mu", places, 3000 * u), declare("beta", scales, 1000 * u))
+    pm.Mixture("y", declare.simplex("w", np.array([0.75, 0.25])), components, observed=y)
+
+
+@kind
+def line_among_clutter(random, declare):
+    u, v = unit(random), unit(random)
+    x = random.uniform(50, 150, 100) * u
+    a, b = random.uniform(10, 40) * v, random.uniform(0.05, 0.4) * v / u
+    y = np.where(random.random(100) < 0.45, a + b * x + random.normal(0, v, 100), random.normal(50 * v, 25 * v, 100))
+    line = declare("a", a, 200 * v) + declare("b", b, 5 * v / u) * x
+    components = [pm.Normal.dist(line, declare.positive("sigma", v)), pm.Normal.dist(50 * v, 25 * v)]
+    pm.Mixture("y", declare.simplex("w", np.array([0.45, 0.55])), components, observed=y)
+
+
+@kind
+def plume(random, declare):
+    u, v = unit(random), unit(random)
+    t = np.linspace(1, 200, 100) * u
+
+    def concentration(m, mass, speed, dispersion):
+        return mass / m.sqrt(4 * np.pi * dispersion * t) * m.exp(-((100 - speed * t) ** 2) / (4 * dispersion * t))
+
+    curve(
+        random,
+        declare,
+        concentration,
+        0.04 * v,
+        mass=(20 * v, 1000 * v),
+        speed=(random.uniform(0.7, 2.5) / u, 20 / u),
+        dispersion=(random.uniform(0.2, 1) / u, 50 / u),
+    )

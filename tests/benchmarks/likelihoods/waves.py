@@ -188,3 +188,46 @@ def beats_on_a_trend(random, declare):
         p=(np.array([1.0, random.uniform(1.3, 7)]), 30),
         phase=(random.uniform(0.3, 6, 2), 2 * np.pi),
     )
+
+
+@kind
+def rabi_spectrum(random, declare):
+    u = unit(random)
+    drive = np.linspace(480, 520, 160) * u
+
+    def excited(m, centre, rabi):
+        squared = rabi**2 + (drive - centre) ** 2
+        return 0.02 + 0.95 * rabi**2 / squared * m.sin(m.sqrt(squared) * 1.5 / u) ** 2
+
+    centre, rabi = random.uniform(485, 515) * u, random.uniform(0.8, 3.5) * u
+    y = random.binomial(50, excited(np, centre, rabi))
+    pm.Binomial("y", 50, excited(pt, declare("centre", centre, 1000 * u), declare("rabi", rabi, 20 * u)), observed=y)
+
+
+@kind
+def ringing_step(random, declare):
+    u, v = unit(random), unit(random)
+    t = np.linspace(0, 20, 150) * u
+
+    def response(m, gain, w, decay):
+        return gain * (1 - m.exp(-decay * t) * (m.cos(w * t) + decay / w * m.sin(w * t)))
+
+    curve(
+        random,
+        declare,
+        response,
+        0.08 * v,
+        gain=(v, 20 * v),
+        w=(random.uniform(1, 10) / u, 20 / u),
+        decay=(random.uniform(0.1, 0.5) / u, 5 / u),
+    )
+
+
+@kind
+def circular_regression(random, declare):
+    u = unit(random)
+    x = random.uniform(0, 10, 80) * u
+    start, turn = random.uniform(0.3, 6), random.uniform(0.3, 3) / u
+    y = random.vonmises(start + turn * x, 4.0)
+    mu = declare("start", start, 2 * np.pi) + declare("turn", turn, 5 / u) * x
+    pm.VonMises("y", mu, declare.positive("kappa", 4.0), observed=y)
