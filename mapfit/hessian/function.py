@@ -340,8 +340,8 @@ class Function(TwiceDifferentiable):
 
     def _has_root_of_zero(self, theta: np.ndarray) -> bool:
         """Whether some row takes the root of a number that is zero but for rounding."""
-        for stage in self.program:
-            for radicand in _radicands(stage.expression) if isinstance(stage, RowStage) else ():
+        for stage in (x for x in self.program if isinstance(x, RowStage)):
+            for radicand in _radicands(stage.expression):
                 sizes = np.abs(Function(with_expression(self.program, stage, radicand)).values(theta))
                 if (sizes <= RELATIVE_ROUNDING * np.nanmax(sizes, initial=0.0)).any():
                     return True

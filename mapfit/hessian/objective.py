@@ -14,8 +14,6 @@ from mapfit.optimize.objective import Evaluation, Objective
 LONGEST_LOGIT_STEP = 2.0
 # Joint coordinates are logarithms and log odds, in which a central difference over this has about eight digits.
 JOINT_STEP = 1e-4
-# Two maxima at which every row's log-likelihood agrees to this are one solution under other labels.
-SAME_ROW_LIKELIHOOD = 1e-2
 # The parts that the height, the place and the width of a curve play.
 CURVE_USAGES = ("amplitude", "threshold", "divisor")
 

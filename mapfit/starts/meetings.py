@@ -64,8 +64,8 @@ class Meeting:
 def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting, ...]:
     """The first meeting on each path from one of the input slots `parameters`, inner ones first.
 
-    Any other input counts as data. A parameter that shares all of those with others, as the height h does in
-    ``h * f(slope / h * x)``, takes the meeting at which it is an amplitude by itself instead.
+    Any other input counts as data. A meeting that parameters share is left to those that have none to themselves.
+    In ``h * f(slope / h * x)`` it is the slope's, since the height h is an amplitude by itself further out.
     """
     nodes = list(walk([expression]))
     reads: dict[Node, frozenset[Node]] = {}
@@ -89,8 +89,8 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
                     found.append(Meeting(slot, partner, solution, is_place, yardstick, slot in met))
     sized = {x.slot for x in found if x.is_exclusive and not x.is_outer}
     outer = [x for x in found if x.is_outer and x.is_exclusive and x.is_amplitude and x.slot not in sized]
-    replaced = {x.slot for x in outer}
-    return tuple(x for x in found if x in outer or not (x.is_outer or x.slot in replaced))
+    sized.update(x.slot for x in outer)
+    return tuple(x for x in found if x in outer or (not x.is_outer and (x.is_exclusive or x.slot not in sized)))
 
 
 class _Context:

@@ -248,8 +248,10 @@ class Ranges:
         self._columns = np.flatnonzero(np.isnan(self._point))
         off_zero = 0.25 + np.arange(len(start)) * GOLDEN % 0.5  # a factor of zero hides the rest of its product
         typical = self._measured(np.where(np.isin(start, (0, NUDGE)), off_zero, start))
-        if any(site.meeting.is_outer for sites in self._sites.values() for site in sites):
-            typical = self._measured(typical)  # such a parameter was set after those that are measured against it
+        if not all(site.meeting.is_exclusive for sites in self._sites.values() for site in sites):
+            typical = self._measured(
+                typical
+            )  # a parameter may have been set before the one that it is measured against
         self.theta = self._possible(start, typical)
 
     def __getitem__(self, position: int) -> Range:
