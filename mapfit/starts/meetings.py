@@ -100,6 +100,7 @@ class _Context:
         self.numbers = {nodes[-1]}
         self.sums: dict[Node, Node] = {}
         self.exponentials = {x.args[0]: x for x in nodes if x.op == "exp"}
+        self.logarithms = {x.args[0]: x for x in nodes if x.op == "log"}
         for x in reversed(nodes):
             if x.op == "add":
                 self.sums.update(dict.fromkeys(x.args, x))
@@ -108,6 +109,10 @@ class _Context:
 
     def yardstick(self, x: Node) -> Node:
         """The size at which a node matters: that of the rest of its sum, or of the data in that if it has any."""
+        if x in self.logarithms:  # in log(x) - log(y), the size of x is that of y
+            level = self.yardstick(self.logarithms[x])
+            if level.rows and not level.varies:
+                return a.exp(a.negate(level))
         if x in self.numbers or x not in self.sums:
             return ONE
         offset, terms = a.terms_of(self.sums[x])
