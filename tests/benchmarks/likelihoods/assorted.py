@@ -1,4 +1,4 @@
-"""Kinds that were first run once the search had been written, and to which it has not been tuned."""
+"""Curves and mixtures from several sciences, each in the parameters that its own field uses."""
 
 import numpy as np
 import pymc as pm
