@@ -1,9 +1,9 @@
 """The log density of a problem, on the scale the user declared and without Jacobians."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -28,6 +28,8 @@ from mapfit.optimize.objective import Evaluation
 RARE_IN_SAMPLE = 25
 # With more new values than this, copying them takes as long as tracing a function again.
 LARGEST_RETRACED = 200_000
+# The traces of so many graphs are kept: r* takes a density, a CDF and its complement in turn.
+RETRACED_GRAPHS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,10 @@ class Term:
     kept: np.ndarray | None = None  # the elements that are left once rows of weight zero are gone
 
 
+def _recent_retracers() -> Callable[[Variable], Retracer]:
+    return lru_cache(RETRACED_GRAPHS)(lambda _: Retracer())
+
+
 @dataclass(frozen=True, eq=False)
 class JointDensity:
     """The `LogDensity` that is the sum of its `terms`, and has no latent variables."""
@@ -60,8 +66,9 @@ class JointDensity:
     rows: RowMap
     bounds: Bounds
     constraints: tuple[tuple[Program, Requirement], ...]
-    for_terms: Retracer = field(default_factory=Retracer)  # shared with its densities on other data
-    for_functions: Retracer = field(default_factory=Retracer)
+    # Both are shared with its densities on other data, and go when the last of those does.
+    for_terms: Retracer = field(default_factory=Retracer)
+    for_graph: Callable[[Variable], Retracer] = field(default_factory=_recent_retracers)
 
     differenced_hessian: ClassVar[bool] = False
     latents: ClassVar[Mapping[str, VectorFunction]] = MappingProxyType({})
@@ -80,13 +87,8 @@ class JointDensity:
         """The elements of all the terms, without their weights."""
         return np.concatenate([term.function.values(theta) for term in self.terms])
 
-    def function(
-        self, graph: Variable, data: Mapping[Variable, Any] | None = None, retracer: Retracer | None = None
-    ) -> Function:
-        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`.
-
-        The last trace on new data is kept. A caller that takes several graphs in turn passes a `retracer` for each.
-        """
+    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
+        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
         problem = self.problem
         problem.refuse_summed(graph, "This quantity")
         folder = problem.folder()
@@ -98,15 +100,14 @@ class JointDensity:
             return Function(trace(Folder(folder.values | new, folder.columns, problem.start), graph, positive))
         copies = {x: copy(value) for x, value in new.items()}  # as the record outlives the caller's arrays
         folder = Folder(folder.values | copies, folder.columns, problem.start)
-        retracer = retracer or self.for_functions
-        return Function(retracer.run(graph, folder, lambda _, traced: traced(graph, positive, None)))
+        return Function(self.for_graph(graph).run(graph, folder, lambda _, traced: traced(graph, positive, None)))
 
     def on(self, problem: Problem) -> "JointDensity":
         """`density_of` the same model with other data or weights, which is traced again only if that could differ."""
         if problem.summed:  # its graphs are written for its own data
             return density_of(problem)
         found = self.for_terms.run(problem.structure, problem.folder(), partial(_density, problem))
-        return replace(found, for_terms=self.for_terms)
+        return replace(found, for_terms=self.for_terms, for_graph=self.for_graph)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term."""

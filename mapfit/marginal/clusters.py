@@ -48,7 +48,7 @@ def _values(marginal: Marginal, parts: Parts, theta: np.ndarray, half_trace: np.
     integrand, mode, size = marginal.integrand, marginal.mode(theta), parts.count + 1
     if mode is None:
         return np.full(size, np.nan)
-    joint, weights = marginal.joint, 1.0
+    joint, weights = marginal.joint, np.ones(len(parts.effects))
     if isinstance(integrand, SurveyIntegrand):
         joint, weights = integrand.weighted, integrand.weights
     entries = integrand.expand(mode.point)[2]

@@ -18,8 +18,6 @@ from pytensor.graph.basic import Variable
 from mapfit.compat.pymc import is_series
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate
-from mapfit.graph.tracing.retrace import Retracer
-from mapfit.hessian.density import JointDensity
 from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
 from mapfit.inference.intervals import quantities_table
 from mapfit.inference.profile import Profiler
@@ -32,7 +30,7 @@ from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
 from mapfit.numerics.differences import first_derivative
 from mapfit.numerics.threads import blas_for
-from mapfit.predict.distribution import ResponseDistribution, distribution_of
+from mapfit.predict.distribution import distribution_of
 from mapfit.predict.predictive import TOTAL_PROBABILITY_ERROR, Predictive, in_fitted_rows
 from mapfit.predict.quadrature import quadrature_rule
 from mapfit.target import Target
@@ -60,8 +58,6 @@ type _Tails = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Tracing the stencils costs more than a limit does, and they serve every quantity of a fit.
 _canonical_parameters: WeakKeyDictionary[Estimate, CanonicalParameter] = WeakKeyDictionary()
-# Fits of one model to other responses, as in a coverage study, can mostly use the same traces.
-_retracers: WeakKeyDictionary[ResponseDistribution, dict[Variable, Retracer]] = WeakKeyDictionary()
 
 
 def _refusal(reason: str, remedy: str = "Use method='profile' or method='bootstrap'.") -> ModelError:
@@ -139,11 +135,9 @@ class _Observed:
         """A graph of the distribution at `values` (count, n), flattened, as a function of the parameters."""
         distribution, density = self.predictive.distribution, self.predictive.fitted.target.density
         assert graph is not None, "callers check that the distribution has it"
-        assert isinstance(density, JointDensity), "a model with latent variables has been refused"
         data = distribution.size_for(self.predictive.shape) | distribution.stack(self.stack(values))
-        retracer = _retracers.setdefault(distribution, {}).setdefault(graph, Retracer())
         with explained(distribution.name):
-            whole = density.function(graph, data, retracer)
+            whole = density.function(graph, data)
         return whole.select((np.arange(len(values))[:, None] * len(self.y) + self.elements).ravel())
 
     def logp(self, values: np.ndarray) -> np.ndarray:

@@ -111,7 +111,7 @@ def bootstrap_replicates(
     n = checked_count(n)
     streams = Streams.seeded(random_seed)
     work = Resampling(target, kind, fitted.theta, warm_start(fitted), _observed_cov_factor(fitted), units, n, streams)
-    if kind == "cluster" and target.random and fitted.cov_type != "survey":
+    if units is not None and target.random and fitted.cov_type != "survey":
         work.of_clusters(np.ones(units.clusters[0].max() + 1, int))  # which refuses now, and not in each replicate
     if kind == "rows" and all(len(rows) < 2 for rows in work.samples):
         raise ModelError("With one row a term, every resample is the data again. Use kind='parametric'.")
