@@ -108,7 +108,7 @@ type _Filling = _Column | _Design
 
 @dataclass(frozen=True)
 class _Traced:
-    program: Program
+    stages: Program
     fillings: list[_Filling]
 
 
@@ -234,8 +234,8 @@ def _are_equal(old: Any, new: Any) -> bool:
 def _refilled(traced: _Traced, values: Mapping[Variable, Any], changed: set[Variable]) -> Program | None:
     """The program with the new values in its last stage, or None if they do not fit its slots."""
     if changed.isdisjoint(filling.x for filling in traced.fillings):
-        return traced.program
-    *earlier, last = traced.program
+        return traced.stages
+    *earlier, last = traced.stages
     assert isinstance(last, RowStage)
     arrays: dict[Node, Any] = {}
     for filling in traced.fillings:
