@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
 
@@ -89,6 +89,12 @@ class Chains:
     def mixing(self) -> Mixing:
         """The diagnostics of each parameter."""
         return mixing_of(self.theta)
+
+    def without_points(self) -> "Chains":
+        """The run as a result keeps it, in half the memory."""
+        kept = replace(self, points=np.empty(0))
+        vars(kept)["mixing"] = self.mixing
+        return kept
 
     @property
     def rhat(self) -> np.ndarray:

@@ -123,9 +123,13 @@ def sample(
 
     def attempt(posterior: Whitened, spread: float) -> Chains:
         chains = run(posterior, settings, _as_asked(first, settings), spread)
-        if settings.target_accept or not needs_shorter_steps(chains) or drifted_to_infinity(target.joint, chains.theta):
-            return chains
-        return run(posterior, settings, _as_asked(replace(CAREFUL, adaptation=first.adaptation), settings), spread)
+        may_retry = settings.target_accept is None and not drifted_to_infinity(target.joint, chains.theta)
+        if may_retry and needs_shorter_steps(chains):
+            careful = replace(CAREFUL, adaptation=first.adaptation)
+            chains = run(posterior, settings, _as_asked(careful, settings), spread)
+        fixed = ~target.joint.free
+        chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
+        return chains
 
     chains = attempt(posterior, WIDE_SPREAD if multimodal else SPREAD)
     finding = drifted_to_infinity(target.joint, chains.theta)
@@ -139,8 +143,7 @@ def sample(
         if not is_better(again, chains):
             break
         posterior, chains = straight, again
-    fixed = ~target.joint.free
-    chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
+    chains = chains.without_points()
     lost = lost_modes(target, modes, len(kept))
     discrete = _discrete_draws(target, chains.theta, random)
     seconds = time.perf_counter() - began

@@ -79,6 +79,7 @@ def job(name, model, target, samplers=("nutpie", "pymc"), peer_ess=750):
 
     They must agree to four Monte Carlo errors of a quartile at `peer_ess`, about the least that a peer reaches.
     """
+    logging.getLogger("pymc").setLevel(logging.CRITICAL)
     names = [rv.name for rv in model.free_RVs]
 
     def matrix(idata):
@@ -128,7 +129,6 @@ def evidence(name):
 
 
 def jobs():
-    logging.getLogger("pymc").setLevel(logging.CRITICAL)
     yield job("normal regression, 10,000 rows", normal_regression()[0], 5)
     if reference.has_data("ucla_logit"):
         yield job("admissions logit", reference_models.build("ucla_logit")[2], 2)
