@@ -18,6 +18,10 @@ from mapfit.starts.strategy import Start, StartContext, from_the_data
 
 # The points in a block of the first stand-in. Smaller blocks save nothing, since calls then cost more than arithmetic.
 SMALLEST_BLOCK = 24
+# With this many blocks a stand-in is cheap enough, and with more it is seldom faithful.
+MOST_BLOCKS = 33
+# A covariance with more parameters than one for so many points, as in a factor model, has no near points to speak of.
+POINTS_EACH_PARAMETER = 4
 # A stand-in may rate one maximum this much lower than another, for each block, by ignoring what its neighbours tell.
 LOSS_EACH_BLOCK = 5.0
 # From a faithful stand-in, secant steps reach the maximum in about ten, and this many more for each parameter.
@@ -41,8 +45,8 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
     terms = objective.density.as_terms
     order = largest_covariance(objective.density)
     largest_block = order // FEWEST_BLOCKS
-    size = SMALLEST_BLOCK
-    if terms is None or not len(start.x) or size > largest_block:
+    size = max(SMALLEST_BLOCK, order // MOST_BLOCKS)
+    if terms is None or not 0 < len(start.x) * POINTS_EACH_PARAMETER <= order or size > largest_block:
         return from_the_data(context, start)
     x = np.where(context.given, start.x, Guesses(objective).shaped(start.x))
     best = None
