@@ -18,7 +18,7 @@ from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
-from mapfit.graph.tracing.program import Program, RowStage, in_rows, reads, with_expression
+from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
@@ -229,6 +229,16 @@ class Function(TwiceDifferentiable):
             return False
         is_long_before = any(stage.size >= self.size for stage in self.earlier)
         return self.size > (SAMPLED_AFTER_LONG_STAGES if is_long_before else 2) * size
+
+    @property
+    def longest_stage(self) -> int:
+        """The greatest number of elements in one stage."""
+        return max(stage.size for stage in self.program)
+
+    @property
+    def has_a_loop(self) -> bool:
+        """Whether a stage runs a Scan or solves a differential equation."""
+        return any(isinstance(x, OpStage) and isinstance(x.step.op, Scan | DifferentialEquation) for x in self.program)
 
     @property
     def is_opaque(self) -> bool:

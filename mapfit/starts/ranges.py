@@ -10,11 +10,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mapfit.graph.tracing.program import RowStage
+from mapfit.hessian.stage_rows import StageRows, stages_with_parameters
 from mapfit.model.usage import Usage
 from mapfit.starts.first import NUDGE, StartFinder
 from mapfit.starts.from_data import SortedColumn
-from mapfit.starts.sites import Site, StageRows
+from mapfit.starts.sites import Site
 
 # A distribution's own scale, as of a mixture's component, is between these shares of the data's spread.
 SHARES_OF_SPREAD = (0.03, 1.5)
@@ -293,9 +293,7 @@ class Ranges:
         positions = np.full(len(self._point), -1)
         positions[self._columns] = np.arange(len(theta))
         for term in self._joint.likelihood.terms:
-            for stage in term.function.program:
-                if not isinstance(stage, RowStage) or all(x.source for x in stage.inputs):
-                    continue
+            for stage in stages_with_parameters(term.function):
                 table = StageRows(term.function, stage, self.with_latents(theta), positions)
                 for meeting in table.meetings:
                     for owners, rows in table.owners(meeting.slot):

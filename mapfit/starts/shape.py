@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from pymc.ode import DifferentialEquation
-from pytensor.scan.op import Scan
 
-from mapfit.graph.tracing.program import OpStage
 from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
@@ -40,10 +37,7 @@ def free_parameters(objective: TransformedDensity) -> np.ndarray:
 def has_a_loop(density: LogDensity) -> bool:
     """Whether a term runs a Scan or solves an equation, which hides from the graph how its parameters meet the data."""
     terms = density.as_terms.terms if density.as_terms is not None else ()
-    stages = (stage for term in terms for stage in term.function.program)
-    return any(
-        isinstance(stage, OpStage) and isinstance(stage.step.op, Scan | DifferentialEquation) for stage in stages
-    )
+    return any(term.function.has_a_loop for term in terms)
 
 
 def shape_of(objective: TransformedDensity, theta: np.ndarray) -> Shape:

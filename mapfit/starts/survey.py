@@ -186,7 +186,7 @@ class Survey:
             terms = self._density.as_terms
             if not cheap or terms is None:
                 return ONE_BY_ONE if cheap else VALUES_ONLY
-            longest = max(stage.size for term in terms.terms for stage in term.function.program)
+            longest = max(term.function.longest_stage for term in terms.terms)
             return ONE_BY_ONE if longest > SHORT_STAGE or self._density.is_opaque else SHORT_ONE_BY_ONE
         affordable = BUDGET / (BATCHED.drawn * self._density.longest_term * self._transform.size)
         share = min(max(affordable, LEAST_SHARE), 1.0)
