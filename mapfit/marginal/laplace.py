@@ -74,6 +74,7 @@ class Marginal:
         """Use this form of the integrand from here on, and forget the solves of any other."""
         self.integrand = integrand
         self._latest: Mode | None = None
+        self._before: Mode | None = None  # a search often goes to and fro between two points
         self._highest = -math.inf  # of l at any mode
         self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
         self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
@@ -94,13 +95,16 @@ class Marginal:
             wanted = np.clip(theta, self._lower, self._upper)
             if np.array_equal(wanted, latest.point[self.others]):
                 return latest
+            if self._before is not None and np.array_equal(wanted, self._before.point[self.others]):
+                self._latest, self._before = self._before, latest
+                return self._latest
             near = min((latest.point, *self._earlier), key=lambda point: _relative_gap(point[self.others], wanted))
             point = self.joined(theta, near[self.integrand.effects])
             found = self._newton(self._polished(point, latest.factor) if near is latest.point else point, latest)
         if found is None:
             found = self._newton(self.joined(theta)) or self._from_their_centres(theta)
         if found is not None:
-            self._latest = found
+            self._latest, self._before = found, latest
             self._highest = max(self._highest, found.value)
             self._earlier = (found.point, *self._earlier)[:REMEMBERED_MODES]
         return found
