@@ -58,7 +58,5 @@ def _values(marginal: Marginal, parts: Parts, theta: np.ndarray, half_trace: np.
     if marginal.nodes == 1 or integrand.stars is None:
         by_effect = -np.bincount(integrand.pattern.positions[0], half_trace * entries, len(parts.effects))
     else:
-        rule = Quadrature(integrand.stars, mode.point, mode.factor, entries, marginal.nodes)
-        by_effect = rule.by_effect
-        values[parts.has_effects] = 0.0
+        by_effect = Quadrature(integrand.stars, mode.point, mode.factor, entries, marginal.nodes).beyond_mode()
     return np.bincount(parts.elements, values, size) + np.bincount(parts.effects, weights * by_effect, size)

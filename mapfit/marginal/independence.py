@@ -18,13 +18,12 @@ MOST_EFFECTS_A_ROW = 200
 class Parts:
     """The part, from 0 to `count` - 1, of each of the q `effects` and of each of the terms' `elements` in turn.
 
-    What no row reaches is numbered `count`. `has_effects` masks the elements that read an effect.
+    What no row reaches is numbered `count`.
     """
 
     count: int
     effects: np.ndarray
     elements: np.ndarray
-    has_effects: np.ndarray
 
 
 def independent_parts(joint: JointDensity, random: Sequence[str], codes: np.ndarray) -> Parts | None:
@@ -48,8 +47,7 @@ def independent_parts(joint: JointDensity, random: Sequence[str], codes: np.ndar
         return None
     part = np.full(n_components, count)
     part[of_parts] = np.arange(count)
-    has_effects = np.bincount(reads.row, minlength=len(given)) > 0
-    return Parts(count, part[component[:size]], part[component[size + count :]], has_effects)
+    return Parts(count, part[component[:size]], part[component[size + count :]])
 
 
 def _effects_read(joint: JointDensity, random: Sequence[str]) -> sparse.coo_array:

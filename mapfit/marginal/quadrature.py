@@ -155,6 +155,12 @@ class Quadrature:
         )
         self.value = float(self.by_effect.sum() + logs[0, 0, size])
 
+    def beyond_mode(self) -> np.ndarray:
+        """`by_effect` less the same rows' values at the mode, (q,). It is the same however the rows are written."""
+        size = len(self.by_effect)
+        sums = [np.bincount(owners, term.values(self.point), size + 1) for term, owners in self.stars.owners.items()]
+        return self.by_effect - np.sum(sums, axis=0)[:size]
+
     def _terms(self, j: int) -> Sequence[EffectTerm]:
         """The terms to evaluate at an inner node. A row with no inner effect counts at the first only."""
         return self.stars.inner_terms if j else list(self.stars.owners)

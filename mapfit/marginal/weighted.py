@@ -52,12 +52,12 @@ class SurveyIntegrand(RowIntegrand):
     def _by_quadrature(self, mode: Mode, nodes: int, at_mode: Evaluation) -> Evaluation:
         assert self.stars is not None
         rule = Quadrature(self.stars, mode.point, mode.factor, self.expand(mode.point)[2], nodes)
+        value = at_mode.value + self.weights @ rule.beyond_mode()
+        if at_mode.gradient is None:
+            return Evaluation(value)
         # The rule has the rows that read an effect, so those are taken out of `at_mode`.
         weights = np.append(self.weights, 0.0)
         by_row = [(term, weights[owners]) for term, owners in self.stars.owners.items()]
-        value = at_mode.value + self.weights @ rule.by_effect - sum(w @ term.values(mode.point) for term, w in by_row)
-        if at_mode.gradient is None:
-            return Evaluation(value)
         direct, covariance = rule.derivatives(weights)
         direct += at_mode.gradient - sum(term.gradient(mode.point, {(): w}) for term, w in by_row)
         return Evaluation(value, self._gradient(mode, covariance, {}, direct))

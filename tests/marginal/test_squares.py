@@ -66,3 +66,13 @@ def test_a_fit_is_that_of_all_the_rows(options, monkeypatch):
     assert short.llf == pytest.approx(whole.llf, abs=1e-6)
     np.testing.assert_allclose((short.params - whole.params) / whole.bse, 0, atol=1e-4)
     np.testing.assert_allclose(short.bse, whole.bse, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"sampling_weights": 1.0 + GROUP % 3}])
+def test_quadrature_leaves_the_clustered_errors_of_an_exact_integral(options):
+    with pm.Model() as model:
+        mean = X @ pm.Flat("beta", shape=3) + pm.Normal("u", 0, pm.HalfFlat("sd"), shape=GROUPS)[GROUP]
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=Y)
+    exact, on_nodes = (mapfit.fit(model, cluster=GROUP, quadrature=nodes, **options) for nodes in (1, 5))
+    assert longest_term(on_nodes) < N
+    np.testing.assert_allclose(on_nodes.bse, exact.bse, rtol=1e-5)
