@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage, in_rows, reads
@@ -37,14 +38,20 @@ def with_distinct_entries(program: Program) -> Program:
 
 
 def _kinds_of_row(stage: RowStage) -> np.ndarray:
-    """A number from 0 for each row, the same where the data and the designs are. A random sum stands for a design."""
-    random = np.random.default_rng(0)
+    """A number from 0 for each row, the same where the data and the designs are."""
     designs = [x.matrix for x in stage.inputs if x.matrix is not None and x.matrix.shape[0] > 1]
     kinds = np.zeros(stage.size, np.intp)
-    for column in (*stage.data, *(matrix @ random.normal(size=matrix.shape[1]) for matrix in designs)):
+    for column in (*stage.data, *map(_hashes_of_rows, designs)):
         codes, values = pd.factorize(column, use_na_sentinel=False)
         kinds = pd.factorize(kinds * len(values) + codes)[0]
     return kinds
+
+
+def _hashes_of_rows(matrix: np.ndarray | sparse.csr_array) -> np.ndarray:
+    """A random sum of each row's bits, modulo 2^64. In a sum of its values a large column would hide a small one."""
+    rows = sparse.csr_array(matrix)
+    hashes = sparse.csr_array((pd.util.hash_array(rows.data), rows.indices, rows.indptr), rows.shape)
+    return hashes @ np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64)
 
 
 class LogSumStage:

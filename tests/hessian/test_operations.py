@@ -9,14 +9,19 @@ import pytensor.scalar as ps
 import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
+from numpy.testing import assert_allclose
 from pytensor.compile.ops import wrap_py
 from pytensor.scan.utils import until
-from scipy import optimize
+from scipy import optimize, sparse
 
 import mapfit
+from mapfit.graph.expression.node import ZERO
+from mapfit.graph.tracing.program import Linear, RowStage
 from mapfit.hessian.density import density_of
+from mapfit.hessian.log_sum import _kinds_of_row
 from mapfit.model.problem import problem_of
 from tests.hessian.test_distributions import check
+from tests.hessian.test_recurrence import THETA, function_of
 
 X = np.linspace(0.2, 4, 20)
 NOISE = 0.02 * np.random.default_rng(0).normal(size=20)
@@ -224,3 +229,20 @@ def test_many_components_are_not_written_out(family, count):
     check(model)
     function = density_of(problem_of(model)).terms[0].function
     assert sum(function.last.form.depends_on((i,)) for i in range(len(function.last.parts))) < 5
+
+
+@pytest.mark.parametrize("far", [1e9, 1e20])
+def test_a_difference_of_powers_keeps_the_greater_beside_a_stand_in_for_infinity(far):
+    one, other = np.array([1.0, far, 2.0]), np.array([far, 1.0, 3.0])
+    function = function_of(lambda t: pt.exp(-pt.exp(t[0]) * one) - pt.exp(-pt.exp(t[0]) * other))
+    rate = np.exp(THETA[0])
+    assert_allclose(function.values(THETA), np.exp(-rate * one) - np.exp(-rate * other), rtol=1e-13)
+    slopes = rate * (other * np.exp(-rate * other) - one * np.exp(-rate * one))
+    assert_allclose(function.jacobian(THETA)[:, 0], slopes, rtol=1e-12)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_rows_that_differ_only_beside_a_huge_column_are_not_merged(form):
+    design = np.array([[1.7e18, 0, 0], [1.7e18, 1, 0], [1.7e18, 0, 1], [1.7e18, 1, 0], [0, 0, 0]])
+    stage = RowStage(len(design), ZERO, (), (), (Linear(0, np.arange(3), form(design)),))
+    assert _kinds_of_row(stage).tolist() == [0, 1, 2, 1, 3]

@@ -109,7 +109,7 @@ def _with_powers_paired(x: Node) -> Node:
         k, d = log_ratio
         rises = a.less(ZERO, d)
         sign = a.switch(rises, ONE, constant(-1))
-        greater = a.multiply(first, a.exp(a.multiply(k, a.switch(rises, d, ZERO))))
+        greater = a.switch(rises, second, first)  # as u exp(k d) it would lose its digits where u is far the smaller
         difference = a.multiply(sign, greater, a.call("expm1", a.negate(a.multiply(k, sign, d))))
         others = [(term, w) for term, w in terms if term not in (first, second)]
         return a.combination([(difference, weight), *others], offset)
