@@ -4,12 +4,16 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from mapfit.graph.tracing.gaussian_form import GaussianForm, forms_of, whiten
 from mapfit.graph.tracing.program import Address, OpStage, RowStage
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.tape import Tape
+
+# The Hessian is first formed for the crosses, so its memory is up to the square of this times the final one's.
+CROSSES_PER_DIRECTION = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,33 @@ class _Tangents:
     def diagonals(self) -> np.ndarray:
         """The diagonal of E for each used direction, of shape (used, b k)."""
         return 2 * self.covariances.diagonal(axis1=2, axis2=3).reshape(len(self.used), len(self.residuals))
+
+
+@dataclass(frozen=True, eq=False)
+class _Crosses:
+    """Each direction's dK as a sum of crosses e u' + u e', where e is a unit vector: one row with its column.
+
+    For m crosses, `units` and `arms` are inv(L) e and inv(L) u, (k, m). `owners`, (width, m), sums them by direction.
+    """
+
+    units: np.ndarray
+    arms: np.ndarray
+    owners: sparse.csr_array
+
+    def hessian(
+        self, whitened: np.ndarray, weights: np.ndarray, of_determinant: float, moves: np.ndarray
+    ) -> np.ndarray:
+        """The Hessian of the weighted forms and determinant, if all columns share the `moves` D, (k, width).
+
+        Two crosses give tr(E_a E_b M), where M = 2 sum(w z z') - `of_determinant` I. That takes only inner products.
+        """
+        e, u = self.units, self.arms
+        middle = 2 * (whitened * weights) @ whitened.T - of_determinant * np.eye(len(whitened))
+        mixed = (u.T @ e) * (e.T @ middle @ u)
+        pairs = mixed + mixed.T + (u.T @ u) * (e.T @ middle @ e) + (e.T @ e) * (u.T @ middle @ u)
+        total = whitened @ weights
+        with_means = self.owners @ (e * (total @ u) + u * (total @ e)).T @ moves
+        return self.owners @ (self.owners @ pairs).T + 2 * (weights.sum() * moves.T @ moves - with_means - with_means.T)
 
 
 @dataclass(eq=False)
@@ -66,15 +97,45 @@ class GaussianFormStage:
         tape.saved[self] = _Saved(lowers, whitened)
         return np.append(*forms_of(lowers, whitened))
 
+    def _moves(self, tape: Tape) -> np.ndarray:
+        """D, of shape (b k, 1 or n, width)."""
+        saved: _Saved = tape.saved[self]
+        moves = np.zeros((len(saved.whitened), 1, tape.width))
+        if not self._moving:
+            return moves
+        for x, sign in self._moving:
+            moves = moves + sign * tape.jacobian(x.source)[x.columns]
+        return _solved(saved.lowers, moves.reshape(len(moves), -1), transposed=False).reshape(moves.shape)
+
+    def _crosses(self, tape: Tape) -> _Crosses | None:
+        """The changes of K, if the directions are many and each moves few of its rows, as a factor's loading does."""
+        lowers = tape.saved[self].lowers
+        size, most = len(lowers[0]), CROSSES_PER_DIRECTION * tape.width
+        if self._blocks > 1 or tape.width < size or any(x.columns.shape[1] > 1 for x, _ in self._moving):
+            return None
+        changes = tape.jacobian(self._source)[self._entries]
+        is_moved = changes != 0
+        if not 0 < np.count_nonzero(is_moved) <= most * size:
+            return None
+        entries, directions = np.divmod(np.flatnonzero(is_moved), tape.width)
+        # An entry is in two lines of its direction's dK, and goes to the cross of the fuller one.
+        first, second = (directions * size + index[entries] for index in np.triu_indices(size))
+        fullness = np.bincount(np.append(first, second))
+        lines = np.where(fullness[first] >= fullness[second], first, second)
+        distinct, crosses = np.unique(lines, return_inverse=True)
+        count = len(distinct)
+        if count > most:
+            return None
+        units, arms = np.zeros((2, size, count))
+        units[distinct % size, np.arange(count)] = 1.0
+        arms[(first + second - lines) % size, crosses] = changes[entries, directions] / np.where(first == second, 2, 1)
+        owners = sparse.csr_array((np.ones(count), (distinct // size, np.arange(count))), (tape.width, count))
+        return _Crosses(_solved(lowers, units, transposed=False), _solved(lowers, arms, transposed=False), owners)
+
     def _tangents(self, tape: Tape) -> _Tangents:
         saved: _Saved = tape.saved[self]
         if saved.tangents is None:
             size = len(saved.lowers[0])
-            moves = np.zeros((len(saved.whitened), 1, tape.width))
-            for x, sign in self._moving:
-                moves = moves + sign * tape.jacobian(x.source)[x.columns]
-            if self._moving:
-                moves = _solved(saved.lowers, moves.reshape(len(moves), -1), transposed=False).reshape(moves.shape)
             changes = np.ascontiguousarray(tape.jacobian(self._source)[self._entries].T)
             used = np.flatnonzero(changes.any(axis=1))
             changes = changes.reshape(tape.width, self._blocks, size * (size + 1) // 2)
@@ -84,7 +145,7 @@ class GaussianFormStage:
                     change = lapack.dtpttr(size, entries, "L")[0]
                     results[block] = lapack.dsygst(change, saved.lowers[block], lower=True, overwrite_a=True)[0].T
             covariances[..., np.arange(size), np.arange(size)] /= 2
-            saved.tangents = _Tangents(moves, covariances, used)
+            saved.tangents = _Tangents(self._moves(tape), covariances, used)
         return saved.tangents
 
     def jacobian(self, tape: Tape) -> np.ndarray:
@@ -115,7 +176,12 @@ class GaussianFormStage:
             tape.adjoint(self._source)[self._entries] += adjoint
         else:
             np.add.at(tape.adjoint(self._source), self._entries, adjoint)
-        if order > 1:
+        if order < 2:
+            return
+        crosses = self._crosses(tape)
+        if crosses is not None:
+            tape.hessian += crosses.hessian(whitened, of_forms, of_determinant, self._moves(tape)[:, 0])
+        else:
             tangents = self._tangents(tape)
             flat = tangents.covariances.reshape(len(tangents.used), len(whitened) * len(saved.lowers[0]))
             diagonals = tangents.diagonals()

@@ -14,6 +14,7 @@ from mapfit.graph.tracing import gaussian_form
 from mapfit.hessian.blocks import in_blocks
 from mapfit.hessian.density import density_of
 from mapfit.hessian.gaussian_form import GaussianFormStage
+from mapfit.model.problem import problem_of
 from tests.hessian.test_recurrence import THETA, function_of
 
 K, N = 14, 40
@@ -64,6 +65,28 @@ def test_the_whole_has_the_derivatives_of_its_parts(name, monkeypatch):
         results = [function.total(THETA, 2, directions, weights) for function in (ours, parts)]
         for actual, expected in zip(*results, strict=True):
             assert_allclose(actual, expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("has_means", [True, False])
+@pytest.mark.parametrize("freedom", [None, 5.0])
+def test_the_hessian_of_many_loadings_is_summed_from_the_rows_that_each_moves(has_means, freedom, monkeypatch):
+    random = np.random.default_rng(1)
+    theta, weights = random.uniform(0.3, 0.8, 4 * K + 1), random.uniform(size=N)
+    with pm.Model() as model:
+        t = pm.Flat("t", shape=len(theta))
+        first, second, noise, means = (t[i * K : (i + 1) * K] for i in range(4))
+        between = t[-1] * pt.outer(first, second)
+        cov = pt.outer(first, first) + pt.outer(second, second) + between + between.T + pt.diag(noise**2)
+        mean = means * first if has_means else np.zeros(K)
+        if freedom is None:
+            pm.MvNormal("y", mean, cov, observed=Y)
+        else:
+            pm.MvStudentT("y", freedom, mu=mean, scale=cov, observed=Y)
+    function = density_of(problem_of(model)).terms[0].function
+    monkeypatch.delattr("mapfit.hessian.gaussian_form._hessian_of_forms")
+    for given in (weights, None):
+        expected = approx_fprime(theta, lambda x, w=given: function.total(x, 1, None, w).gradient, 1e-5, centered=True)
+        assert_allclose(function.total(theta, 2, None, given).hessian, expected, rtol=1e-6, atol=1e-5)
 
 
 def test_the_density_is_scipys_and_has_no_value_unless_the_covariance_is_definite():
