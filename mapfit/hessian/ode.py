@@ -5,13 +5,16 @@ recurrence, and is differentiated as one: internal numerical differentiation (Bo
 Reaction Systems, 102-125).
 """
 
+import math
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.ode import DifferentialEquation
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
@@ -20,11 +23,11 @@ from scipy.integrate import ODEintWarning
 from mapfit.compat.pymc import declared_slopes
 from mapfit.graph.backends.native import Access, Loop
 from mapfit.graph.backends.numpy import generate
-from mapfit.graph.backends.tensor_ops import as_function
+from mapfit.graph.backends.tensor_ops import as_function, first_output_alone, implementation
 from mapfit.graph.expression.node import Node, data_slot, input_slot, walk
 from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, has_unchecked_rule
 from mapfit.graph.rewrite import once_per_node, open_wrapped
-from mapfit.graph.tracing.program import OpStage
+from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System, dormand_prince, extrapolated_euler
 from mapfit.graph.tracing.scalars import in_scalars
 from mapfit.hessian.recurrence import MOST_ELEMENTS, VALUES, Step, Steps, loops_of
@@ -171,6 +174,25 @@ class EquationStage:
         """The reverse pass for the outputs times `weights`. See `Stage.accumulate`."""
         stage, places, _ = self._solution(tape)
         stage.accumulate(tape, np.bincount(places, weights[: len(places)], stage.size), order)
+
+
+@first_output_alone.register(DifferentialEquation)
+def _states_alone(op: DifferentialEquation, step: Apply) -> Callable:
+    """Predictions and draws take the steps that the fit took. PyMC's solver would first wait for its compiler."""
+    shapes = tuple(op.infer_shape(step, [None, None]))
+    inputs = Address(0, np.arange(op.n_states)), Address(0, np.arange(op.n_states, op.n_p))
+    stage = OpStage(sum(map(math.prod, shapes)), step, inputs, shapes)
+
+    def solve(first: np.ndarray, theta: np.ndarray) -> list:
+        try:
+            equation = EquationStage(stage)  # anew, as it holds the values of any shared variables
+        except NotImplementedError:
+            return implementation(step)(first, theta)
+        with np.errstate(all="ignore"):
+            values = equation.values(Tape((), [np.concatenate([first, theta], dtype=float)], None, False))
+        return [values[: math.prod(shapes[0])].reshape(shapes[0]), None]
+
+    return solve
 
 
 class _PyMCsSolver(TensorOp):

@@ -123,3 +123,16 @@ def test_a_function_that_has_changed_since_the_declaration_is_not_used():
     assert isinstance(function_of(lambda t: system(t[:1], t[1:2])).earlier[-1], ode.EquationStage)
     rates[0] = 2.0
     assert not isinstance(function_of(lambda t: system(t[:1], t[1:2])).earlier[-1], ode.EquationStage)
+
+
+def test_predictions_and_draws_do_not_wait_for_pymcs_solver(monkeypatch):
+    monkeypatch.delattr(pm.ode.DifferentialEquation, "_simulate")
+    times = np.linspace(0.5, 8, 16)
+    decay = pm.ode.DifferentialEquation(lambda y, t, p: -p[0] * y[0], times, n_states=1, n_theta=1)
+    observed = np.random.default_rng(0).normal(5 * np.exp(-0.4 * times), 0.1)
+    with pm.Model() as model:
+        pm.Normal("y", decay([pm.Flat("first")], [pm.HalfFlat("rate")])[:, 0], 0.1, observed=observed)
+    fit = mapfit.fit(model)
+    curve = fit.params["first"] * np.exp(-fit.params["rate"] * times)
+    assert_allclose(fit.predict().iloc[:, 0], curve, rtol=1e-7)
+    assert_allclose(np.ravel(fit.residuals()), (observed - curve) / 0.1, atol=1e-5)

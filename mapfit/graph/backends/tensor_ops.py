@@ -47,6 +47,12 @@ def implementation(step: Apply) -> Callable:
     return (lambda x, *_: x) if isinstance(step.op, PASS_THROUGH) else _implementation(step.op, step)
 
 
+@singledispatch
+def first_output_alone(op: Any, step: Apply) -> Callable:
+    """The `implementation` of a node whose other outputs are not read, and so may be anything."""
+    return implementation(step)
+
+
 def as_function(
     inputs: Sequence[Variable], outputs: Sequence[Variable], *, static: bool = False
 ) -> Callable[..., list[Any]]:
@@ -68,8 +74,10 @@ def as_function(
 
     header = f"def run({', '.join(names.values())}):"
     lines = []
-    for i, step in enumerate(toposort(outputs)):
-        function = implementation(step)
+    steps = list(toposort(outputs))
+    used = {*outputs, *(x for step in steps for x in step.inputs)}
+    for i, step in enumerate(steps):
+        function = first_output_alone(step.op, step) if used.isdisjoint(step.outputs[1:]) else implementation(step)
         reads = list(map(name, step.inputs))
         writes = list(map(name, step.outputs))
         if static and isinstance(step.op, Shape) and None not in step.inputs[0].type.shape:
