@@ -285,6 +285,11 @@ def named_parameters(rv: Variable) -> dict[str, Variable]:
     return {}
 
 
+def reads_shared_variables(op: Op) -> bool:
+    """Whether the function of a `DifferentialEquation` reads any, such as a `pm.Data`."""
+    return bool(op._augmented_func.get_shared())  # type: ignore[attr-defined]
+
+
 def declared_slopes(op: Op) -> tuple[list[Variable], Variable, list]:
     """The inputs and the optimised graph of dy / dt that a `DifferentialEquation` made when it was declared.
 

@@ -13,20 +13,16 @@ from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
-import pytensor.tensor as pt
 from pymc.ode import DifferentialEquation
-from pytensor.compile import SharedVariable
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.basic import Apply
 from scipy.integrate import ODEintWarning
 
-from mapfit.compat.pymc import declared_slopes
 from mapfit.graph.backends.native import Access, Loop
 from mapfit.graph.backends.numpy import generate
-from mapfit.graph.backends.tensor_ops import as_function, first_output_alone, implementation
+from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
+from mapfit.graph.equations import shared_values, slopes_of
 from mapfit.graph.expression.node import Node, data_slot, input_slot, walk
 from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, has_unchecked_rule
-from mapfit.graph.rewrite import once_per_node, open_wrapped
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System, dormand_prince, extrapolated_euler
 from mapfit.graph.tracing.scalars import in_scalars
@@ -54,8 +50,6 @@ STEPS_EACH_TIME = 4
 MOST_STIFF_STATES = 12
 # A system that needs more steps than this, times its states, seldom has a solution. It is left to PyMC's solver.
 MOST_VALUES = 100_000
-# The right-hand side is compared with the one that was declared at this many times, each with random states.
-COMPARED_POINTS = 32
 
 
 class _Method(NamedTuple):
@@ -228,46 +222,14 @@ def _is_jump(x: Node) -> bool:
     return x.boolean or (x.op == "scalar_op" and isinstance(x.scalar_op, STEP_FUNCTIONS))
 
 
-@once_per_node
-def _graphs(step: Apply) -> list[Variable]:
-    """The states, the time, theta, and dy / dt in them.
-
-    The user's function is called again, since PyMC keeps only an optimised graph of it. Raises NotImplementedError
-    if the two disagree, as when a global that the function reads has changed.
-    """
-    op = step.op
-    y, t, theta = pt.vector(shape=(op.n_states,), dtype="float64"), pt.dscalar(), pt.dvector()
-    inputs, declared, others = declared_slopes(op)
-    random = np.random.default_rng(0)
-    try:
-        slopes = op.func(y, t, theta)
-        (slopes,) = open_wrapped([pt.stack(slopes) if isinstance(slopes, list | tuple) else pt.atleast_1d(slopes)], {})
-        shared = _shared_values(slopes)
-        ours, theirs = as_function([y, t, theta, *shared], [slopes]), as_function(inputs, [declared])
-        for time in np.linspace(op.t0, op.times[-1], COMPARED_POINTS):
-            point = random.uniform(0.1, 1, op.n_p)
-            states = point[: op.n_states]
-            found = ours(states, time, point[op.n_states :], *shared.values())
-            expected = theirs(states.copy(), np.array(time), point, np.zeros(op.n_states * op.n_p), *others)
-            if not np.allclose(found, expected, rtol=TOLERANCE, atol=0, equal_nan=True):
-                raise NotImplementedError
-    except Exception as error:  # the user's code may raise anything, with other globals or at a random point
-        raise NotImplementedError from error
-    return [y, t, theta, slopes]
-
-
-def _shared_values(graph: Variable) -> dict[Variable, np.ndarray]:
-    return {x: x.get_value() for x in graph_inputs([graph]) if isinstance(x, SharedVariable)}
-
-
 def _system(step: Apply) -> System:
     """The right-hand side in scalars."""
     n = step.op.n_states
-    y, t, theta, graph = _graphs(step)
+    y, t, theta, graph = slopes_of(step)
     moving = tuple(input_slot(i, rows=False, finite=False) for i in range(n + step.op.n_theta))
     time, length = data_slot(len(moving)), data_slot(len(moving) + 1)
     leaves = {y: np.array(moving[:n], object), t: np.array(time, object), theta: np.array(moving[n:], object)}
-    (slopes,) = in_scalars([graph], leaves, _shared_values(graph), MOST_ELEMENTS // ORDER)
+    (slopes,) = in_scalars([graph], leaves, shared_values(graph), MOST_ELEMENTS // ORDER)
     if slopes.shape != (n,) or any(map(has_unchecked_rule, walk(slopes))):
         raise NotImplementedError
     return System(tuple(slopes), moving[:n], moving[n:], time, length)

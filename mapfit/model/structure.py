@@ -28,6 +28,7 @@ from mapfit.compat.pymc import (
 )
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
+from mapfit.graph.equations import with_data_in_theta
 from mapfit.graph.rewrite import copy_graph, copy_node, has_named_dims, operations_under, plain_tensor, simplest_form
 from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.model.areal import missing_log_normaliser
@@ -146,6 +147,7 @@ def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     """The model's structure, and its own variables that hold the data for the structure's inputs."""
     responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     outputs = without_closures([*model.named_vars.values(), *responses], model.basic_RVs)
+    outputs = with_data_in_theta(outputs)
     data, key = data_and_key(model, outputs)
     with _lock:
         structure = _structures.get(key)

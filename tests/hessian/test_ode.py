@@ -136,3 +136,24 @@ def test_predictions_and_draws_do_not_wait_for_pymcs_solver(monkeypatch):
     curve = fit.params["first"] * np.exp(-fit.params["rate"] * times)
     assert_allclose(fit.predict().iloc[:, 0], curve, rtol=1e-7)
     assert_allclose(np.ravel(fit.residuals()), (observed - curve) / 0.1, atol=1e-5)
+
+
+def test_data_in_the_right_hand_side_are_data_like_any_other(monkeypatch):
+    monkeypatch.delattr(pm.ode.DifferentialEquation, "_simulate")
+    times = np.linspace(0.5, 8, 16)
+
+    def curve(inflow, rate):
+        return inflow / rate * -np.expm1(-rate * times)
+
+    observed = np.random.default_rng(0).normal(curve(6, 0.4), 0.1)
+    with pm.Model() as model:
+        dose, shares = pm.Data("dose", 2.0), pm.Data("shares", np.array([5, 3]))
+        tank = pm.ode.DifferentialEquation(lambda y, t, p: dose * shares[1] - p[0] * y[0], times, n_states=1, n_theta=1)
+        pm.Normal("y", tank([0.0], [pm.HalfFlat("rate")])[:, 0], 0.1, observed=observed)
+    fit = mapfit.fit(model)
+    (rate,), _ = optimize.curve_fit(lambda _, rate: curve(6, rate), times, observed, [0.4])
+    assert_allclose(fit.params, [rate], rtol=1e-6)
+    assert_allclose(fit.predict({"dose": 3.0}).iloc[:, 0], curve(9, rate), rtol=1e-6)
+    pm.set_data({"dose": 4.0}, model)
+    assert_allclose(fit.predict().iloc[:, 0], curve(6, rate), rtol=1e-6)
+    assert mapfit.fit(model).params["rate"] > 1.5 * rate

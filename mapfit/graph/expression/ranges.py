@@ -33,7 +33,7 @@ _INCREASING = {
 _INCREASING_OPS = {
     **dict.fromkeys((ps.Tanh, ps.ArcTan, ps.Sinh, ps.ArcSinh), (-np.inf, np.inf)),
     **dict.fromkeys((ps.ArcSin, ps.ArcTanh, ps.Erfinv), (-1.0, 1.0)),
-    **dict.fromkeys(set(STEP_FUNCTIONS) - {ps.IntDiv, ps.Cast}, (-np.inf, np.inf)),
+    **dict.fromkeys(set(STEP_FUNCTIONS) - {ps.IntDiv}, (-np.inf, np.inf)),
 }
 _BOUNDED_OPS = {
     ps.Sin: (-1.0, 1.0),

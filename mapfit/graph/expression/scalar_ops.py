@@ -109,7 +109,7 @@ _CONNECTIVES = {ps.AND: "and", ps.Mul: "and", ps.Minimum: "and", ps.OR: "or", ps
 # What is known of operations that are left to PyTensor.
 _POSITIVE_FUNCTIONS = (ps.Erfcx, ps.Cosh, ps.I0)
 _BITWISE = {ps.AND: np.bitwise_and, ps.OR: np.bitwise_or, ps.XOR: np.bitwise_xor, ps.Invert: np.invert}
-_ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv, ps.Cast)
+_ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv)
 STEP_FUNCTIONS = (*_ROUNDING, *_BITWISE)
 
 
@@ -143,6 +143,8 @@ def _apply(identity: int, op: ps.ScalarOp, dtype: str, *args: Node) -> Node:
         return comparing(_COMPARISONS[kind], *args)
     if kind is ps.Second or (kind is ps.Cast and dtype.startswith("float")):
         return args[-1]
+    if kind is ps.Cast:  # to a whole number, which an expression holds as a float
+        return keeping_domain(partial(_function, ps.trunc), *args)
     if kind is ps.Clip:
         return keeping_domain(lambda x: _clip(x, *args[1:]), args[0])
     if kind is ps.Pow and args[1] is ZERO:
