@@ -121,7 +121,12 @@ def run_nuts(
     recorder = _lib.ExpandFunc(size, size, engine.get_function_address("record"), 0, kept)
     sizes: dict[str, int] = {}
     variables = _lib.PyVariable.new_variables(["z"], ["float64"], [(size,)], sizes, {})
-    native = _lib.PyMcModel(density, recorder, variables, size, sizes, {}, start, None)
+
+    def first_point(seed: int) -> np.ndarray:
+        # After a failure, each chain that has not begun asks for hundreds of points before it gives up.
+        return np.zeros(size) if loop[-1] else start(seed)
+
+    native = _lib.PyMcModel(density, recorder, variables, size, sizes, {}, first_point, None)
 
     def make_sampler(settings: object, _: object, cores: int, *others: object) -> object:
         return _lib.PySampler.from_pymc(settings, cores, native, *others)
@@ -153,7 +158,8 @@ def run_nuts(
     )
     try:
         trace = sampler.wait()
-    except KeyboardInterrupt:  # a blocking call would return unfinished chains as if they were the answer
+    except BaseException:  # after Ctrl-C, a blocking call would return unfinished chains as if they were the answer
+        loop[-1] = 1  # or else each chain would finish its draw, which may take a thousand gradients
         sampler.cancel()
         raise
     if loop[-1]:

@@ -1,6 +1,7 @@
 """The sampler's density in machine code, against the same one in NumPy."""
 
 import _thread
+import ctypes
 import threading
 import time
 
@@ -12,8 +13,9 @@ import pytest
 from scipy import sparse, special
 
 import mapfit
-from mapfit.graph.backends.recording import times
-from mapfit.graph.backends.routines import compiled
+from mapfit.compat.strided_loops import StridedLoop
+from mapfit.graph.backends.recording import Call, Vector, called, times
+from mapfit.graph.backends.routines import compiled, in_python
 from mapfit.hessian.density import density_of
 from mapfit.model.problem import problem_of
 from mapfit.posterior import sample as sampling
@@ -173,6 +175,33 @@ def test_an_interrupt_stops_the_chains(native):
     before = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - before < 0.03
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_an_interrupt_in_machine_code_comes_through_a_call_back():
+    ctrl_c = StridedLoop(ctypes.cast(ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p).value)
+    quiet = in_python(lambda x: (0.0,), 1, [()])
+    routine = compiled(lambda x: quiet(Vector(called(1, Call(ctrl_c, [0])), (1,))), 1, [()])
+    with pytest.raises(KeyboardInterrupt):
+        routine(np.ones(1))
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_an_interrupt_does_not_wait_for_the_end_of_a_draw():
+    calls = []
+
+    def log_density(z):
+        calls.append(float(z[0]))
+        if len(calls) >= 1000:
+            if len(calls) == 1000:
+                _thread.interrupt_main()
+            time.sleep(0.02)
+        return -z @ z / 2, -z
+
+    posterior = Whitened(20, log_density, lambda z: z)
+    with pytest.raises(KeyboardInterrupt):  # at such a rate of acceptance, a draw takes hundreds of steps
+        run_chains(posterior, Settings(), Tuning(1000, 0.99999), 0.5, np.random.default_rng(0), None)
+    assert len(calls) < 1030
 
 
 @pytest.mark.filterwarnings("ignore::mapfit.FitWarning")

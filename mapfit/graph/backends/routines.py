@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from mapfit.compat.callbacks import calling_back
 from mapfit.compat.llvm import machine_code
 from mapfit.compat.strided_loops import SIGNATURE, StridedLoop
 from mapfit.graph.backends.fusion import LANES, Step, base_of, steps_for
@@ -95,7 +96,10 @@ check:
 %is_nan = fcmp uno double %number, %number
 br i1 %is_nan, label %again, label %done
 again:
-%second_status = call i32 %otherwise(ptr null, ptr %data, ptr null, ptr null, ptr null)
+%second = load [2 x ptr], ptr %otherwise
+%second_loop = extractvalue [2 x ptr] %second, 0
+%second_context = extractvalue [2 x ptr] %second, 1
+%second_status = call i32 %second_loop(ptr %second_context, ptr %data, ptr null, ptr null, ptr null)
 ret i32 %second_status
 done:
 ret i32 0
@@ -178,21 +182,15 @@ def in_python(function: Callable[[Any], Sequence[Any]], size: int, shapes: Shape
     pointers = ctypes.c_size_t * len(kinds)
     errors: list[BaseException] = []
 
-    @SIGNATURE
-    def call_back(context: int, data: int, *unused: int) -> int:
-        try:
-            addresses = pointers.from_address(data)
-            x, *outputs = (np.frombuffer(kind.from_address(at)) for kind, at in zip(kinds, addresses, strict=True))
-            with np.errstate(all="ignore"):
-                for output, result in zip(outputs, function(x.copy()), strict=True):
-                    output[:] = result
-        except BaseException as error:
-            errors.append(error)
-            return -1
-        return 0
+    def call_back(data: int) -> None:
+        addresses = pointers.from_address(data)
+        x, *outputs = (np.frombuffer(kind.from_address(at)) for kind, at in zip(kinds, addresses, strict=True))
+        with np.errstate(all="ignore"):
+            for output, result in zip(outputs, function(x.copy()), strict=True):
+                output[:] = result
 
-    address = ctypes.c_size_t.from_buffer(call_back).value
-    return Routine(function, size, shapes, StridedLoop(address, owner=_Owner(call_back, (errors,), native=False)))
+    loop = calling_back(call_back, errors)
+    return Routine(function, size, shapes, loop._replace(owner=_Owner(loop, (errors,), native=False)))
 
 
 def compiled(
@@ -214,7 +212,7 @@ def compiled(
         return in_numpy
     copies = [copying(result, output, output.size) for result, output in zip(results, own[1:], strict=True)]
     steps = [*steps_for(results), Step([], copies)]
-    table, kept = _table(steps, own, in_numpy.loop.address if otherwise else 0)
+    table, kept = _table(steps, own, in_numpy.loop if otherwise else None)
     loops = [call.loop for step in steps for call in step.calls]
     inner = [loop.owner for loop in loops if isinstance(loop.owner, _Owner)]
     errors = {id(errors): errors for owner in (in_numpy._owner, *inner) for errors in owner.errors}
@@ -228,7 +226,7 @@ def _run() -> StridedLoop:
     return StridedLoop(engine.get_function_address("run"), owner=engine)
 
 
-def _table(steps: list[Step], own: list[Value], otherwise: int) -> tuple[np.ndarray, list[np.ndarray]]:
+def _table(steps: list[Step], own: list[Value], otherwise: StridedLoop | None) -> tuple[np.ndarray, list[np.ndarray]]:
     """What `_RUN` reads, and the arrays that it points to. `own` are the routine's argument and results."""
     steps, offsets, length = _laid_out(steps)
     first_offset = _whole_lines(DOUBLE * sum(len(call.operands) for step in steps for call in step.calls))
@@ -263,7 +261,8 @@ def _table(steps: list[Step], own: list[Value], otherwise: int) -> tuple[np.ndar
             calls.append([loop.address, loop.context, len(operands), *places, loop.auxiliary])
             operands += [operand(x, step) for x in arrays]
     size = CACHE_LINE + first_offset + length
-    return np.array([size, len(operands), address(operands), len(calls), address(calls), otherwise]), kept
+    second = address([otherwise.address, otherwise.context]) if otherwise else 0
+    return np.array([size, len(operands), address(operands), len(calls), address(calls), second]), kept
 
 
 def _laid_out(steps: list[Step]) -> tuple[list[Step], dict[Value, int], int]:
