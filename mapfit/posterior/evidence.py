@@ -53,10 +53,13 @@ WORTH_STRAIGHTENING = 2.5
 MOST_RHAT = 1.05
 # The determinant of the sampler's map is dense, and takes about a second at this size.
 MOST_COORDINATES = 3_000
-# The map is differenced with this step in z, at points with this spread. Of this many, two are within any constraints.
-STEP = 1e-4
+# The map is differenced with at least this step in z, at points with this spread. Of this many, two are within any
+# constraints.
+LEAST_STEP = 1e-4
 NEAR_THE_CENTRE = 0.05
 CANDIDATES = 100
+# So many of them give each coordinate's spread to a factor of two, which is enough to choose the step by.
+POINTS_FOR_SPREADS = 5
 # The constants found at two points agree to this, which is far below any Monte Carlo error.
 SAME_CONSTANT = 1e-3
 # A scale of zero is moved just inside its bound, which leaves its effects less spread than this.
@@ -220,8 +223,8 @@ def _constant(posterior: Whitened, joint: Target, random: np.random.Generator) -
     def coordinates(z: np.ndarray) -> np.ndarray:
         return transform.forward(posterior.backward(z))
 
-    def gap(z: np.ndarray) -> float:
-        jacobian = [(coordinates(z + step) - coordinates(z - step)) / (2 * STEP) for step in STEP * np.eye(len(z))]
+    def gap(z: np.ndarray, step: float) -> float:
+        jacobian = [(coordinates(z + move) - coordinates(z - move)) / (2 * step) for move in step * np.eye(len(z))]
         log_volume = transform.log_jac_det(coordinates(z), 0).value + transform.log_jac_constant
         whole = joint.full.evaluate(posterior.backward(z), 0).value + log_volume + np.linalg.slogdet(jacobian).logabsdet
         return whole - posterior.log_density(z)[0]
@@ -229,7 +232,12 @@ def _constant(posterior: Whitened, joint: Target, random: np.random.Generator) -
     candidates = random.normal(scale=NEAR_THE_CENTRE, size=(CANDIDATES, posterior.size))
     points = [z for z in candidates if math.isfinite(posterior.log_density(z)[0])]
     if posterior.size == transform.size and len(points) > 1:
-        first, second = gap(points[0]), gap(points[1])
+        # A parameter that is known to many digits, as a date may be, moves in jumps of a share r of its spread.
+        # A difference is then wrong by r / step through rounding, and by step ** 2 through curvature.
+        x = np.array([coordinates(z) for z in points[:POINTS_FOR_SPREADS]])
+        share = (transform.resolution(x[0]) * NEAR_THE_CENTRE / x.std(axis=0)).max()
+        step = float(np.clip(np.cbrt(share), LEAST_STEP, 1.0))
+        first, second = gap(points[0], step), gap(points[1], step)
         if abs(first - second) < SAME_CONSTANT:
             return first
     raise ModelError(

@@ -162,6 +162,13 @@ def ridge():
     return model, np.log((special.psi(502) - special.psi(101)) / 501)  # the product has the density -log x
 
 
+def julian_date():
+    y = np.random.default_rng(0).normal(2459000.5, 3e-5, 6)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("day", 2459000.5, 0.01), 3e-5, observed=y)
+    return model, stats.multivariate_normal(cov=1e-4 + 9e-10 * np.eye(6)).logpdf(y - 2459000.5)
+
+
 CASES = {
     "two components": lambda: normal_mixture(2, 6),
     "three components": lambda: normal_mixture(3, 7),
@@ -183,4 +190,5 @@ CASES = {
     "an edge set by the data": edge_set_by_the_data,
     "a constraint": constrained,
     "a ridge": ridge,
+    "a date to eleven digits": julian_date,
 }
