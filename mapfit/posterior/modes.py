@@ -1,7 +1,8 @@
 """The posterior's other modes: finding those that hold real mass, and telling them from relabellings.
 
 The starts are the maxima that the search met, and the images of each mode under the symmetries that likelihoods often
-have: a change of sign, the other end of a range, and an exchange of two components.
+have: a change of sign, the other end of a range, and an exchange of two components. A prior that is a mixture has modes
+of its own, which are sought along each axis.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 from pymc import Mixture
+from pytensor.graph.basic import Variable
 from scipy import special
 
 from mapfit.errors import Finding, listing
@@ -43,6 +45,8 @@ NOTABLE_SHARE = 0.01
 PROMISING = 25.0
 # Log odds at which to try the far end of a range: from an eighth of its width away to a three-thousandth.
 FAR_ENDS = (2.0, 4.0, 6.0, 8.0)
+# A prior's other modes are sought at these distances, in standard deviations. Each is 1.4 times the last.
+SCAN_DISTANCES = 2 ** np.arange(0, 13, 0.5)
 # Exchanges are tried along axes no longer than this. A longer one holds levels, and not components.
 MOST_COMPONENTS = 6
 # Log densities this close are equal but for rounding.
@@ -96,9 +100,9 @@ def _search(finder: "_Finder", maxima: Sequence[np.ndarray], most: int) -> list[
         if mode is None:
             break
         visited.append(mode)
-        for x in finder.images(mode.shape.centre):
+        for x, may_be_low in finder.starts(mode):
             if len(finder.heavy()) <= most:
-                finder.follow(x, mode)
+                finder.follow(x, mode, may_be_low)
     return finder.heavy()
 
 
@@ -121,6 +125,10 @@ def lost_modes(target: Target, modes: Sequence[Mode], kept: int) -> Finding | No
     return Finding("multimodal", labels, message)
 
 
+def _has_mixture(variables: list[Variable]) -> bool:
+    return any(isinstance(op, Mixture) for op in operations_under(variables))
+
+
 class _Finder:
     """Climbs from one start after another, and keeps the distinct `modes`. The first is the one that was given."""
 
@@ -132,6 +140,12 @@ class _Finder:
         self.modes = [Mode(main, self.posterior.value(main.centre))]
         self.copies: list[Mode] = []  # the modes that a symmetry led to
         self.first_has_copies = False
+        structure = target.problem.structure
+        self.may_be_mixture = (
+            bool(target.problem.summed)
+            or _has_mixture([structure.named[name] for name in structure.responses])
+            or any(term.kind == "potential" for term in structure.terms)
+        )
 
     def heavy(self) -> list[Mode]:
         """The first mode, and those of the others that have `LEAST_SHARE` of the mass, heaviest first."""
@@ -141,14 +155,30 @@ class _Finder:
         least = special.logsumexp([mode.log_mass for mode in self.modes]) + math.log(LEAST_SHARE)
         return [first, *sorted((mode for mode in others if mode.log_mass > least), key=lambda mode: -mode.log_mass)]
 
-    def images(self, x: np.ndarray) -> Iterator[np.ndarray]:
-        """Points at which a symmetry of the likelihood, or a range that closes on itself, would put another mode."""
+    def starts(self, mode: Mode) -> Iterator[tuple[np.ndarray, bool]]:
+        """Points that may lead from one mode to another, each with whether it may do so however low it is.
+
+        That is true of an image in which only some of a component's parameters were exchanged.
+        """
+        yield from ((x, False) for x in self._reflections(mode.shape.centre))
+        yield from ((x, self.may_be_mixture) for x in self._exchanges(mode.shape.centre))
+        yield from ((x, True) for x in self._rises(mode))
+
+    def _reflections(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        """With the sign of an element or of one or two whole variables changed, or at the far end of a range."""
         for j, kind in enumerate(self.transform.kinds):
             values = [-x[j]] if kind in (Kind.IDENTITY, Kind.LOGIT) else []
             if kind == Kind.LOGIT:
                 values += [-math.copysign(end, x[j]) for end in FAR_ENDS]
             for value in values:
                 yield np.where(np.arange(len(x)) == j, value, x)
+        signed = self.transform.kinds != Kind.LOG
+        variables = [np.isin(self.transform.owners, own) for own in self.target.problem.layout.columns.values()]
+        for one, other in combinations_with_replacement([own & signed for own in variables if signed[own].any()], 2):
+            yield np.where(one | other, -x, x)
+
+    def _exchanges(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        """With two positions exchanged in all the vectors of one length, or, in a mixture, two scalars of one kind."""
         theta = self.transform.backward(x)
         variables = [columns for columns in self.target.problem.layout.columns.values() if columns.ndim]
         for length in sorted({len(columns) for columns in variables if len(columns) <= MOST_COMPONENTS}):
@@ -158,8 +188,30 @@ class _Finder:
                     if len(columns) == length:
                         exchanged[columns[[i, k]]] = theta[columns[[k, i]]]
                 yield self.transform.forward(exchanged)
+        if not self.may_be_mixture:
+            return
+        scalars = [columns for columns in self.target.problem.layout.columns.values() if not columns.ndim]
+        for i, k in combinations(np.flatnonzero(np.isin(self.transform.owners, scalars)), 2):
+            if self.transform.kinds[i] == self.transform.kinds[k]:
+                exchanged = x.copy()
+                exchanged[[i, k]] = x[[k, i]]
+                yield exchanged
 
-    def follow(self, x: np.ndarray, mode: Mode) -> None:
+    def _rises(self, mode: Mode) -> Iterator[np.ndarray]:
+        """Where the density has risen again, going out along the axis of each parameter whose prior is a mixture."""
+        problem = self.target.problem
+        centre = mode.shape.centre
+        steps = np.diag(np.linalg.norm(mode.shape.cov_factor, axis=1))
+        for name, columns in problem.layout.columns.items():
+            if not _has_mixture([problem.structure.named[name]]):
+                continue
+            own = steps[np.isin(self.transform.owners, columns)]
+            for step in (*own, *-own):
+                points = centre + np.outer(SCAN_DISTANCES, step)
+                heights = np.array([self.posterior.value(x) for x in points])
+                yield from points[1:-1][(heights[1:-1] > heights[:-2]) & (heights[1:-1] > heights[2:])]
+
+    def follow(self, x: np.ndarray, mode: Mode, may_be_low: bool) -> None:
         """Climb from an image of a mode, if that is promising.
 
         An image of the same height shows a symmetry. What lies about the new mode is then the image of what lies about
@@ -167,7 +219,7 @@ class _Finder:
         """
         height = self.posterior.value(x)
         is_symmetric = abs(height - mode.height) < SAME_HEIGHT
-        if (is_symmetric or mode not in self.copies) and self.is_promising(x, height, mode):
+        if (is_symmetric or mode not in self.copies) and (may_be_low or self.is_promising(x, height, mode)):
             count = len(self.modes)
             self.climb(x)
             if is_symmetric:
@@ -222,36 +274,10 @@ class _Finder:
 
 
 class _LabelledFinder(_Finder):
-    """Keeps relabellings. A mixture may be declared in any way, so for one it climbs from more images."""
-
-    def __init__(self, target: Target, main: Preconditioner) -> None:
-        super().__init__(target, main)
-        structure = target.problem.structure
-        responses = [structure.named[name] for name in structure.responses]
-        self.may_be_mixture = (
-            bool(target.problem.summed)
-            or any(isinstance(op, Mixture) for op in operations_under(responses))
-            or any(term.kind == "potential" for term in structure.terms)
-        )
-
-    def images(self, x: np.ndarray) -> Iterator[np.ndarray]:
-        """Also one or two whole variables with their signs changed, and the exchanges of two scalars of one kind."""
-        yield from super().images(x)
-        signed = self.transform.kinds != Kind.LOG
-        variables = [np.isin(self.transform.owners, own) for own in self.target.problem.layout.columns.values()]
-        for one, other in combinations_with_replacement(variables, 2):
-            yield np.where(signed & (one | other), -x, x)
-        if not self.may_be_mixture:
-            return
-        scalars = [columns for columns in self.target.problem.layout.columns.values() if not columns.ndim]
-        for i, k in combinations(np.flatnonzero(np.isin(self.transform.owners, scalars)), 2):
-            if self.transform.kinds[i] == self.transform.kinds[k]:
-                exchanged = x.copy()
-                exchanged[[i, k]] = x[[k, i]]
-                yield exchanged
+    """Keeps relabellings. A mixture may be declared in any way, so for one it climbs from every image."""
 
     def is_promising(self, x: np.ndarray, height: float, mode: Mode) -> bool:
-        """An image in which only some of a component's parameters were exchanged is low, and may still lead up."""
+        """As `_Finder.is_promising`, but a mixture's image may be as low as it likes."""
         return self.may_be_mixture or super().is_promising(x, height, mode)
 
     def _is_relabelling(self, x: np.ndarray, height: float) -> bool:

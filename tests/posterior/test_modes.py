@@ -71,6 +71,34 @@ def test_a_relabelling_that_the_prior_tells_apart_is_weighed():
     assert (draws_of(model, "m", draws=600)[..., 0] > 0).mean() == pytest.approx(odds / (1 + odds), abs=0.05)
 
 
+def test_the_components_of_a_mixture_may_be_separate_scalars():
+    y = np.random.default_rng(14).normal(np.repeat([-2.0, 3.0], [7, 3]))
+    with pm.Model() as model:
+        pm.NormalMixture("y", [0.6, 0.4], pt.stack([pm.Normal("a", 0, 4), pm.Normal("b", 1, 3)]), 1, observed=y)
+    grid = np.linspace(-9, 9, 400)
+    rows = stats.norm.pdf(y, grid[:, None])
+    density = (0.6 * rows[:, None] + 0.4 * rows).prod(axis=2) @ stats.norm.pdf(grid, 1, 3) * stats.norm.pdf(grid, 0, 4)
+    share = density[grid > 0].sum() / density.sum()
+    assert (draws_of(model, "a") > 0).mean() == pytest.approx(share, rel=0.3)
+
+
+def test_two_factors_may_change_their_signs_together():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", 0.1, 1) * pm.Normal("b", 0.1, 1), 0.3, observed=[9.0])
+    grid = np.linspace(-7, 7, 20001)
+    density = stats.norm.pdf(grid, 0.1) * stats.norm.pdf(9, 0.1 * grid, np.hypot(grid, 0.3))
+    assert_follows(draws_of(model, "a"), grid_cdf(grid, density))
+
+
+@pytest.mark.parametrize("far", [3.0, 6.0, -25.0])
+def test_the_modes_of_a_prior(far):
+    with pm.Model() as model:
+        pm.Normal("y", pm.NormalMixture("a", [0.5, 0.5], [0, far], [0.2, 0.3]), abs(far), observed=[0.4 * far])
+    grid = np.linspace(-30, 10, 40001)
+    prior = stats.norm.pdf(grid, 0, 0.2) + stats.norm.pdf(grid, far, 0.3)
+    assert_follows(draws_of(model, "a"), grid_cdf(grid, prior * stats.norm.pdf(0.4 * far, grid, abs(far))))
+
+
 def squares(count, centre=0.5):
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a", centre, 3, shape=count) ** 2, 0.5, observed=np.full(count, 9.0))
