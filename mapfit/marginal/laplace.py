@@ -173,6 +173,10 @@ class Marginal:
                 return None if exact is None else Mode(point, value + decrement / 2, exact)
             if integrand.is_gaussian and exact is not None and decrement < 1:
                 return Mode(self._moved(point, step), value + decrement / 2, exact)
+            if integrand.is_gaussian and decrement > previous / 2:
+                # One step solves a quadratic, so this is rounding. If no float is nearer, the value shows that noise.
+                is_nearest = np.abs(step).max() <= RELATIVE_ROUNDING * np.abs(point[integrand.effects]).max()
+                return Mode(point, value, exact) if is_nearest and exact is not None else None
             before = value
             lowest = value - RELATIVE_ROUNDING * abs(value)
             for backtracks in range(MOST_BACKTRACKS):
