@@ -33,15 +33,15 @@ if TYPE_CHECKING:
 # A coefficient whose variance the others inflate by more than this may be aliased with them.
 NEARLY_ALIASED = 1e11
 # In standard errors. Variances are differenced over the shortest step, which leaves degrees of freedom six digits,
-# or over more where nearly aliased coefficients have left them fewer.
+# or over more where near aliasing, among the coefficients or with the effects, has left them fewer.
 SHORTEST_STEP = 2e-3
 LONGEST_STEP = 0.5
-# What rounding does to a covariance, as a share of it, for each unit of the design's variance inflation.
+# What rounding does to a covariance, as a share of it, for each unit of a coefficient's variance inflation.
 COVARIANCE_ROUNDING = 1e-13
 # A variance that changes by less than this share along an irregular direction is constant along it.
 CONSTANT_VARIANCE = 1e-3
 # A parameter is tried at these multiples of its start, which may be too small to matter.
-PROBED_MULTIPLES = np.array([0.5, 30.0, 1000.0])
+PROBED_MULTIPLES = np.array([0.5, *30.0 ** np.arange(1, 9)])
 # A log-likelihood that then changes by this much plainly depends on it.
 PLAIN_CHANGE = 1e-3
 
@@ -83,6 +83,16 @@ class Restricted:
         """The greatest ratio of a coefficient's variance to that which is left given those before it."""
         return float(np.max((self.cov_factor**2).sum(axis=1) / self.cov_factor.diagonal() ** 2))
 
+    @cached_property
+    def _inflation_by_all(self) -> float:
+        """The greatest ratio of a coefficient's variance to that which is left given the effects and all the others."""
+        marginal = _marginal(self.variances.target)
+        mode = marginal.mode(self.variances.theta)
+        if mode is None:
+            return np.nan
+        precisions = marginal.integrand.expand(mode.point)[2][mode.factor.pattern.diagonal[-len(self.positions) :]]
+        return float(np.max((self.cov_factor**2).sum(axis=1) * precisions))
+
     def whitened_covariance(self, theta: np.ndarray) -> np.ndarray:
         """L^-1 C L^-T, (c, c), where C is the coefficients' covariance at another value of the variances."""
         whiten = partial(linalg.solve_triangular, self.cov_factor, lower=True, check_finite=False)
@@ -102,7 +112,7 @@ class Restricted:
 
     def slopes_of(self, function: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
         """The derivative of a function of the parameter vector along each of the r columns of M."""
-        length = np.clip(np.cbrt(COVARIANCE_ROUNDING * self.inflation), SHORTEST_STEP, LONGEST_STEP)
+        length = np.clip(np.cbrt(COVARIANCE_ROUNDING * self._inflation_by_all), SHORTEST_STEP, LONGEST_STEP)
         with blas_for(len(self.positions)):
             return self.variances.slopes_of(function, length)
 

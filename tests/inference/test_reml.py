@@ -262,3 +262,29 @@ def test_bambi_and_the_posterior():
     compared = fit.compare(params="nitro").loc["nitro"]
     assert compared.loc["wald", "std_error"] == fit.bse["nitro"]
     assert_allclose(compared["estimate"], fit.params["nitro"], atol=2)
+
+
+def test_degrees_of_freedom_where_the_effects_dwarf_the_residuals():
+    rng = np.random.default_rng(0)
+    group = np.repeat(np.arange(20), 50)
+    data = pd.DataFrame({"g": group, "z": rng.normal(size=20)[group]})
+    data["y"] = rng.normal(size=20)[group] + 1e-5 * rng.normal(size=len(group))
+    table = mapfit.fit(mapfit.regression("y ~ z + (1 | g)", data), reml=True).to_frame()
+    assert_allclose(table["df"].iloc[:2], 18, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_a_response_that_is_constant_in_each_group_has_no_maximum():
+    rng = np.random.default_rng(0)
+    group = rng.integers(20, size=150)
+    data = pd.DataFrame({"g": group, "x": rng.normal(size=150), "y": rng.normal(size=20)[group]})
+    with pytest.raises(ModelError, match=r"no residual variation.*grows without limit as sigma"):
+        mapfit.fit(mapfit.regression("y ~ x + (1 | g)", data), reml=True)
+
+
+@pytest.mark.parametrize("origin", [1e4, 1e8])
+def test_an_absorbed_variance_is_refused_far_from_the_origin(origin):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": rng.integers(12, size=600), "y": origin + rng.normal(size=600)})
+    with pytest.raises(ModelError, match="absorb"):
+        mapfit.fit(mapfit.regression("y ~ C(g) + (1 | g)", data), reml=True)
