@@ -128,8 +128,8 @@ class Estimate:
 
         A step is `length` standard errors, or that share of the way to a bound.
         """
-        theta, bounds, is_joint = self.theta, self.target.full.bounds, self.target.transform.coupled
-        room = np.minimum(theta - bounds.lower, bounds.upper - theta)
+        theta, is_joint = self.theta, self.target.transform.coupled
+        room = self.target.full.bounds.room(theta)
         slopes = []
         for unit, column in zip(np.eye(self.cov_factor.shape[1]), self.cov_factor.T, strict=True):
             direction = np.where(room > 0, column, 0.0)

@@ -40,6 +40,10 @@ class Bounds:
     upper: np.ndarray
     set_by_data: np.ndarray
 
+    def room(self, theta: np.ndarray) -> np.ndarray:
+        """Each parameter's distance from its nearer bound, (p,)."""
+        return np.minimum(theta - self.lower, self.upper - theta)
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -173,6 +177,10 @@ class JointDensity:
     def longest_term(self) -> int:
         """The greatest number of elements in one term."""
         return max((term.function.size for term in self.terms), default=0)
+
+    def by_term(self, values: np.ndarray) -> list[np.ndarray]:
+        """A vector with a value for each element of each term in turn, split into one for each term."""
+        return np.split(values, np.cumsum([term.function.size for term in self.terms])[:-1])
 
     @cached_property
     def is_nonsmooth(self) -> bool:

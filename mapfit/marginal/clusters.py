@@ -32,7 +32,7 @@ def cluster_scores(density: MarginalDensity, codes: np.ndarray, theta: np.ndarra
     mode = marginal.mode(theta)
     if mode is None:
         return scores
-    room = np.minimum(theta - density.bounds.lower, density.bounds.upper - theta)
+    room = density.bounds.room(theta)
     half_trace = mode.factor.inverse * mode.factor.pattern.multiplicity / 2
     for k, column in enumerate(basis.T):
         direction = np.where(room > 0, column, 0.0)

@@ -52,7 +52,7 @@ def with_copies(
         weights = None if term.weights is None else term.weights[rows]
         return replace(term, function=Function((*earlier, last)), weights=weights, kept=None)
 
-    by_term = np.split(of_elements, np.cumsum([term.function.size for term in joint.terms])[:-1])
+    by_term = joint.by_term(of_elements)
     terms = tuple(copied(term, counts) for term, counts in zip(joint.terms, by_term, strict=True) if counts.any())
     problem, bounds = joint.problem, joint.bounds
     added = Parameter("copies of the effects", pt.dvector(), pt.constant(problem.start[originals[size:]]), (), None)

@@ -113,8 +113,7 @@ class MarginalDensity:
             return False
         if len(integrand.effects) <= MOST_CHECKED_EFFECTS:
             return joint.distrust_wrong_rules(mode.point)
-        room = np.minimum(mode.point - joint.bounds.lower, joint.bounds.upper - mode.point)
-        move = CHECKED_MOVE * np.minimum(room, np.maximum(np.abs(mode.point), 1.0))
+        move = CHECKED_MOVE * np.minimum(joint.bounds.room(mode.point), np.maximum(np.abs(mode.point), 1.0))
         move[integrand.effects] = mode.factor.pivots**-0.5
         move *= np.random.default_rng(0).uniform(0.5, 1, len(move))
         wrong = [term.function.distrust_wrong_rules(mode.point, move[:, None]) for term in joint.terms]

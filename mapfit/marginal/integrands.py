@@ -275,9 +275,8 @@ class CoupledIntegrand:
             steps = SECOND_DIFFERENCE_STEP * mode.factor.solve(mode.factor.root.toarray())
             if (np.abs(steps).max(axis=1) > LEAST_RELATIVE_STEP * np.abs(mode.point[self.effects])).all():
                 return Evaluation(mode.laplace, self._gradient_by_effects(mode, steps, gradient, hessian))
-        bounds = self.density.bounds
         half_trace = mode.factor.inverse * self.pattern.multiplicity / 2
-        room = np.minimum(mode.point - bounds.lower, bounds.upper - mode.point)
+        room = self.density.bounds.room(mode.point)
         for j in np.setdiff1d(np.flatnonzero(hessian.any(axis=0)), self.effects):
             tangent = np.zeros(len(gradient))
             tangent[j] = 1.0

@@ -77,7 +77,7 @@ class OuterHessian:
     def _differenced(self, basis: np.ndarray, partners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """B'HB and B'HP, by differences of the gradient along B, where P is `partners`."""
         point = self.mode.point
-        room = np.minimum(point - self.bounds.lower, self.bounds.upper - point)[self.others]
+        room = self.bounds.room(point)[self.others]
         curvature = self.integrand.curvature(point, self._embedded(basis))
         mixing, unmixing = uncorrelated_steps(point[self.others], basis, curvature, room)
         moves = basis @ mixing

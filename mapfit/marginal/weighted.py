@@ -74,6 +74,6 @@ def survey_integrand(rows: Integrand, joint: JointDensity, problem: Problem) -> 
             "effects out of the model, and pass their groups as cluster=."
         )
     weights = np.append(weights, 1.0)  # an effect that no row reads has an integral of 1
-    by_term = np.split(weights[parts.elements], np.cumsum([term.function.size for term in joint.terms])[:-1])
+    by_term = joint.by_term(weights[parts.elements])
     terms = tuple(replace(term, weights=w) for term, w in zip(joint.terms, by_term, strict=True))
     return SurveyIntegrand(rows, replace(joint, terms=terms), weights[parts.effects])
