@@ -1,6 +1,6 @@
 """The first start: the declared one, and from it a point at which the density and its derivatives are finite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -106,15 +106,14 @@ class StartFinder:
 
     def guessed(self, x: np.ndarray, movable: np.ndarray) -> np.ndarray | None:
         """The highest smooth point among `x` and the guesses, which change `movable` coordinates only, or None."""
-        points = [np.where(movable, point, x) for point in self._guesses_from(x, movable)]
+        points = _distinct(np.where(movable, point, x) for point in self._guesses_from(x, movable))
         values = [self.objective.value(point) for point in points]
         best = points[np.argmax(values)]
         if -np.inf not in values and self._is_smooth(best):
             return best
         # A zero may be a singular point, like the shape of a hand-written GEV, which must not cost a guess its place.
-        nudged = [point + NUDGE * (movable & (point == 0)) for point in points]
-        points += nudged
-        values += map(self.objective.value, nudged)
+        points = _distinct([*points, *(point + NUDGE * (movable & (point == 0)) for point in points)])
+        values += map(self.objective.value, points[len(values) :])
         ranked = [points[k] for k in np.argsort(np.negative(values), kind="stable") if values[k] > -np.inf]
         return next(filter(self._is_smooth, ranked), None)
 
@@ -220,3 +219,8 @@ class StartFinder:
             f"The log density of {name!r} is not finite{place} at any parameter values that were "
             f"tried.{needs} Check the data there and any fixed values, or give initvals= at which it is finite."
         )
+
+
+def _distinct(points: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """The points without repeats, in their order."""
+    return list({point.tobytes(): point for point in points}.values())

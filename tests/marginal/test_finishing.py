@@ -105,7 +105,7 @@ def test_hopeless_starts_cost_a_horseshoe_few_steps(monkeypatch):
         pm.Normal("y", pm.Normal("a", 100, 25) + X @ beta, sigma, observed=rng.normal(85 + X[:, :3] @ [8, -5, 4], 15))
     with pytest.warns(mapfit.FitWarning, match="Laplace's approximation is poor"):
         mapfit.fit(model)
-    assert len(calls) < 2000  # following each hopeless solve to its end takes 3,500
+    assert len(calls) < 1500
 
 
 def test_errors_at_a_posterior_mode_have_all_their_digits():
