@@ -45,6 +45,9 @@ class BatchedTerm:
         moved = [i for i, design in enumerate(self._designs) if design.any()]
         self._keys = ((), *((i,) for i in moved), *((i, j) for i in moved for j in moved if i <= j))
         self._kernels: dict[int, tuple[Kernel, list[np.ndarray]]] = {}
+        shared = [i for i in moved if self._shared[i]]
+        self._shared_slots = {i: slot for slot, i in enumerate(shared)}
+        self._shared_design = np.reshape([self._designs[i] for i in shared], (len(shared), self._width))
 
     def _lay_out(self, theta: np.ndarray, basis: np.ndarray) -> None:
         for parts, shared in zip(self._rows.parts, self._shared, strict=True):
@@ -94,28 +97,53 @@ class BatchedTerm:
         kernel, columns = self._kernel(order)
         shape = (len(members), self._length)
         by_row = kernel.function(*predictors, *(_of(members, column) for column in columns))
-        outputs = [output if weights is None else output * weights for output in by_row]
-        outputs = [output if np.shape(output) == shape else np.broadcast_to(output, shape) for output in outputs]
-        value = outputs[0].sum(axis=1)
+        outputs = [output if np.shape(output) == shape else np.broadcast_to(output, shape) for output in by_row]
+        value = _weighted(outputs[0], weights).sum(axis=1)
         for expected, found in zip(self._branches, self._rows.branches_of(*predictors), strict=True):
             value = np.where(np.ravel(found) == expected, value, np.nan)
-        if not order:
-            return [value]
+        return [value, *self._derivatives(kernel, outputs, members, weights)] if order else [value]
+
+    def _derivatives(
+        self, kernel: Kernel, outputs: list[np.ndarray], members: Members, weights: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The gradients (m, k) and Hessians (m, k, k) from the kernel's `outputs`, each (m, n).
+
+        Those in the s predictors that all rows share are summed first, and meet their design S (s, k) only once.
+        """
+        count = len(members)
         designs = [_of(members, design) for design in self._designs]
-        gradient = np.zeros((len(members), self._width))
+        slots, shared_design = self._shared_slots, self._shared_design
+        row_weights = np.ones(self._length) if weights is None else weights
+        gradient = np.zeros((count, self._width))
+        in_shared = np.zeros((count, len(slots)))
         for position, i in kernel.first:
-            gradient += _vjp(designs[i], outputs[position])
-        hessian = np.zeros((len(members), self._width, self._width))
-        for position, i, j in kernel.second:
-            left, right = (j, i) if self._shared[i] else (i, j)
-            if self._shared[right]:
-                product = _vjp(designs[left], outputs[position])[..., None] * designs[right].mT
-            elif len(self._designs[left]) == len(self._designs[right]) == 1 and len(members) > self._width:
-                product = (outputs[position] @ self._pairs(left, right)).reshape(hessian.shape)
+            if i in slots:
+                in_shared[:, slots[i]] = np.vecdot(outputs[position], row_weights)
             else:
-                product = (designs[left] * outputs[position][:, None]) @ designs[right].mT
-            hessian += product if i == j else product + product.mT
-        return [value, gradient, hessian]
+                gradient += _vjp(designs[i], _weighted(outputs[position], weights))
+        gradient += in_shared @ shared_design
+        # Each pair of predictors comes once, so the Hessian is A + A', with half of each diagonal block in A.
+        half = np.zeros((count, self._width, self._width))
+        among_shared = np.zeros((count, len(slots), len(slots)))
+        across = np.zeros((count, self._width, len(slots)))
+        for position, i, j in kernel.second:
+            if i in slots and j in slots:
+                among_shared[:, slots[i], slots[j]] = np.vecdot(outputs[position], row_weights)
+                continue
+            output = _weighted(outputs[position], weights)
+            left, right = (j, i) if i in slots else (i, j)
+            if right in slots:
+                across[:, :, slots[right]] += _vjp(designs[left], output)
+                continue
+            if len(self._designs[i]) == len(self._designs[j]) == 1 and count > self._width:
+                product = (output @ self._pairs(i, j)).reshape(half.shape)
+            else:
+                product = (designs[i] * output[:, None]) @ designs[j].mT
+            half += product / 2 if i == j else product
+        if slots:
+            among_shared *= 1 - np.eye(len(slots)) / 2
+            half += (across + shared_design.T @ among_shared) @ shared_design
+        return gradient, half + half.mT
 
     def _pairs(self, left: int, right: int) -> np.ndarray:
         """The product of each pair of columns of two designs that all share, (n, k * k): then X'WZ is linear in W."""
@@ -138,8 +166,10 @@ def _of(members: Members, array: np.ndarray) -> np.ndarray:
     return array if len(array) in (1, len(members)) else array[members]
 
 
+def _weighted(by_row: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    return by_row if weights is None else by_row * weights
+
+
 def _vjp(design: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
-    """(X B)'g, of shape (m, k), from the transposed designs (m or 1, k, n or 1) and g, (m, n)."""
-    if design.shape[2] == 1:
-        derivatives = derivatives.sum(axis=1, keepdims=True)
+    """(X B)'g, of shape (m, k), from the transposed designs (m or 1, k, n) and g, (m, n)."""
     return derivatives @ design[0].T if len(design) == 1 else (design @ derivatives[..., None])[..., 0]

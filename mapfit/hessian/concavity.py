@@ -325,14 +325,15 @@ def _is_concave_along_chords(function: Function, theta: np.ndarray, moving: np.n
     """Whether each element is above its chord at the midpoint, for chords among points near `theta` and far."""
     random = np.random.default_rng(0)
     sizes = np.where(theta, np.abs(theta), 1.0)
+    values = function.values_around(theta, moving)
     start = theta
-    at_start = function.values(start)
+    at_start = values(start)
     tested = 0
     for length in np.logspace(1, -1, CHORDS):
         moves = length * random.normal(size=len(theta)) * moving
         end = np.where(positive, theta * 10 ** (DECADES * np.tanh(moves / 2)), theta + moves * sizes)
-        at_end = function.values(end)
-        excess = (at_start + at_end) / 2 - function.values((start + end) / 2)
+        at_end = values(end)
+        excess = (at_start + at_end) / 2 - values((start + end) / 2)
         sizes_of_values = 1 + np.abs(at_start) + np.abs(at_end)
         if (excess > VALUE_ROUNDING * sizes_of_values + ROUNDING * np.abs(at_end - at_start)).any():
             return False

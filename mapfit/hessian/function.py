@@ -1,7 +1,7 @@
 """A traced tensor as a function of the parameter vector, with exact first and second derivatives."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from copy import copy
 from functools import cache, lru_cache, partial
@@ -18,7 +18,7 @@ from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
-from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reads, with_expression
+from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reaching, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
@@ -101,6 +101,20 @@ class Function(TwiceDifferentiable):
     def values(self, theta: np.ndarray) -> np.ndarray:
         """The elements, of shape (size,)."""
         return retry_keeping_zeros(lambda keep_zeros: self.last.values(self.tape(theta, None, keep_zeros)), _has_no_nan)
+
+    def values_around(self, theta: np.ndarray, moving: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """`values`, for points that differ from `theta` only in the mask `moving`. Stages that read none run once."""
+        reached = reaching(self.program[:-1], moving)
+        at_theta = cache(partial(self.tape, theta, None))
+
+        def compute(point: np.ndarray, keep_zeros: bool) -> np.ndarray:
+            tape = Tape(self.earlier, [point], None, keep_zeros)
+            with self._threads:
+                for source, stage in enumerate(self.earlier, 1):
+                    tape.values.append(stage.values(tape) if reached[source] else at_theta(keep_zeros).values[source])
+            return self.last.values(tape)
+
+        return lambda point: retry_keeping_zeros(partial(compute, point), _has_no_nan)
 
     def jacobian_blocks(
         self, theta: np.ndarray, basis: np.ndarray | None = None, of: Key = ()

@@ -4,6 +4,7 @@ The points are in the parameters as declared, and bounds only cut steps short. S
 whether an amplitude was declared positive or not.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ from mapfit.hessian.protocols import LogDensity
 
 # Kernels take this many elements at a time, which stay in the processor's cache.
 BATCH_ELEMENTS = 16_384
+# And fewer if their values and derivatives in k directions, (k + 1)(k + 2) / 2 each, would be more than this.
+BATCH_OUTPUTS = 2**21
 # A batch has dense designs, which cost more than they save beyond this many parameters.
 WIDEST_BATCH = 40
 # A step goes at most this share of the way to a bound.
@@ -113,7 +116,8 @@ class Population:
     def _evaluate(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
         """The values (m,), and at order 2 the gradients (m, k) and the Hessians (m, k, k) along the basis."""
         if self._terms:
-            size = max(BATCH_ELEMENTS // self._density.longest_term, 1)
+            outputs = math.comb(self._basis.shape[1] + order, order)
+            size = max(min(BATCH_ELEMENTS, BATCH_OUTPUTS // outputs) // self._density.longest_term, 1)
             pieces = [self._batch(thetas[start : start + size], order) for start in range(0, len(thetas), size)]
         else:
             pieces = [self._single(theta, order) for theta in thetas]
