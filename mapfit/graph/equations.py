@@ -10,8 +10,10 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.raise_op import CheckAndRaise
 
 from mapfit.compat.pymc import declared_slopes, reads_shared_variables
+from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.rewrite import copy_node, once_per_node, open_wrapped
 
@@ -94,6 +96,7 @@ def _opened(step: Apply, inputs: list[Variable]) -> list[Variable]:
     for x, value in shared_values(slopes).items():
         if value.size > MOST_PASSED_ELEMENTS:
             replacements[x] = pt.constant(value)
+            pieces.append(_nothing_if_unchanged(x, value))
             continue
         replacements[x] = longer[count : count + value.size].reshape(value.shape).astype(x.dtype)
         pieces.append(x.reshape((value.size,)).astype(given.dtype))
@@ -103,3 +106,13 @@ def _opened(step: Apply, inputs: list[Variable]) -> list[Variable]:
     states, sensitivities = equation(first, pt.concatenate(pieces), return_sens=True)
     states.name = step.outputs[0].name
     return [states, sensitivities[..., : op.n_p]]
+
+
+def _nothing_if_unchanged(x: Variable, value: np.ndarray) -> Variable:
+    """An empty vector, which raises an error if `x` is given another value."""
+    message = (
+        f"A differential equation's function reads {x.name!r}, which is too long to be replaced in a finished fit. "
+        "Call pm.set_data and fit again, with fixed= to keep the estimates."
+    )
+    same = pt.eq(x, value) | (pt.isnan(x) & np.isnan(value))
+    return CheckAndRaise(ModelError, message)(pt.zeros(0), same.all())

@@ -157,3 +157,18 @@ def test_data_in_the_right_hand_side_are_data_like_any_other(monkeypatch):
     pm.set_data({"dose": 4.0}, model)
     assert_allclose(fit.predict().iloc[:, 0], curve(6, rate), rtol=1e-6)
     assert mapfit.fit(model).params["rate"] > 1.5 * rate
+
+
+def test_long_data_in_the_right_hand_side_stay_as_fitted_and_new_ones_are_refused():
+    times, table = np.linspace(0.5, 8, 16), np.linspace(0, 4, 101)
+    rise = -np.expm1(-times)
+    with pm.Model() as model:
+        inflows = pm.Data("inflows", table)
+        tank = pm.ode.DifferentialEquation(lambda y, t, p: p[0] * inflows.mean() - y[0], times, n_states=1, n_theta=1)
+        pm.Normal("y", tank([0.0], [pm.Flat("share")])[:, 0], 0.1, observed=rise)
+    fit = mapfit.fit(model)
+    pm.set_data({"inflows": 2 * table}, model)
+    assert_allclose(fit.predict().iloc[:, 0], rise)
+    with pytest.raises(mapfit.ModelError, match="too long to be replaced"):
+        fit.predict({"inflows": 2 * table})
+    assert_allclose(mapfit.fit(model, fixed=fit.params).predict().iloc[:, 0], 2 * rise)
