@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
-from scipy.linalg import blas, lapack, solve_triangular
+from scipy.linalg import blas, cho_solve, lapack, solve_triangular
 
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.function import Function
@@ -22,6 +22,9 @@ from mapfit.marginal.integrands import LOG_ROOT_TWO_PI, Mode, RowIntegrand
 from mapfit.numerics.dense_cholesky import cholesky, mirrored, packed, triangle
 from mapfit.numerics.sparse_cholesky import dense_pattern
 from mapfit.optimize.objective import Evaluation
+
+# A - A C A cancels where the data pin x down. It gives way to a form in K^-1 once A is this many times as large.
+PRECISE_DATA = 1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +174,25 @@ class CovarianceIntegrand:
         by_effect = blas.dsyr2(1.0, partner, score, a=by_effect, lower=True, overwrite_a=True)
         for block in self.covariances:
             # An element below the diagonal of K stands for two, which takes up the halves in dF/dK.
-            weights = reduce(np.add, (by_effect[index] for index in block.blocks))
+            lower = self.transform(mode.point)[block.blocks[0]]
+            if np.abs(entries).max(initial=0) * lower.diagonal().min() ** 2 > PRECISE_DATA:
+                vectors = mode.point[self.effects]
+                parts = (_through_precision(lower, vectors[at], root[at], adjoint[at]) for at in block.places)
+            else:
+                parts = (by_effect[index] for index in block.blocks)
+            weights = reduce(np.add, parts)
             weights[np.diag_indices(len(weights))] /= 2
             gradient += block.function.total(mode.point, 1, None, packed(weights)).gradient
         return Evaluation(mode.laplace, gradient)
+
+
+def _through_precision(lower: np.ndarray, v: np.ndarray, root: np.ndarray, adjoint: np.ndarray) -> np.ndarray:
+    """2 dF/dK, (n, n), for one vector, from L and its rows of M and of C s. At the mode,
+
+    g = K^-1 x,    b = K^-1 C s,    A - A C A = K^-1 - K^-1 C K^-1.
+    """
+    precision = cho_solve((lower, True), np.eye(len(lower)), check_finite=False)
+    score = solve_triangular(lower, v, lower=True, trans="T", check_finite=False)
+    spread = precision @ root
+    cross = np.outer(precision @ adjoint + score / 2, score)
+    return cross + cross.T - precision + spread @ spread.T

@@ -76,6 +76,8 @@ class Marginal:
         self._latest: Mode | None = None
         self._before: Mode | None = None  # a search often goes to and fro between two points
         self._highest = -math.inf  # of l at any mode
+        self._highest_integral = -math.inf  # Laplace's, at any mode that rounding has not hidden
+        self._is_spike = False  # whether a mode that it has hidden was higher still
         self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
         self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
 
@@ -170,13 +172,11 @@ class Marginal:
             step = factor.solve(gradient)
             decrement = float(step @ gradient)
             if decrement < AT_MODE or previous < LAST_DECREMENT or previous / 2 < decrement < STALLED:
-                return None if exact is None else Mode(point, value + decrement / 2, exact)
+                return None if exact is None else self._solved(Mode(point, value + decrement / 2, exact))
             if integrand.is_gaussian and exact is not None and decrement < 1:
-                return Mode(self._moved(point, step), value + decrement / 2, exact)
+                return self._solved(Mode(self._moved(point, step), value + decrement / 2, exact))
             if integrand.is_gaussian and decrement > previous / 2:
-                # One step solves a quadratic, so this is rounding. If no float is nearer, the value shows that noise.
-                is_nearest = np.abs(step).max() <= RELATIVE_ROUNDING * np.abs(point[integrand.effects]).max()
-                return Mode(point, value, exact) if is_nearest and exact is not None else None
+                return None if exact is None else self._within_rounding(Mode(point, value, exact), step)
             before = value
             lowest = value - RELATIVE_ROUNDING * abs(value)
             for backtracks in range(MOST_BACKTRACKS):
@@ -201,6 +201,20 @@ class Marginal:
                 point, step = trial, 2 * step
                 value, gradient, entries = further
         return None
+
+    def _solved(self, mode: Mode) -> Mode:
+        self._highest_integral = max(self._highest_integral, mode.laplace)
+        return mode
+
+    def _within_rounding(self, nearest: Mode, step: np.ndarray) -> Mode | None:
+        """What is left of a quadratic l after a Newton step has not solved it, and `step` is the next.
+
+        Rounding then lowers the value. A likelihood that has risen even so is a spike, which its noise shows. Any
+        other would seem to fall where it is level, as it is where a residual scale goes to zero, and so has no value.
+        """
+        is_rounding = np.abs(step).max() <= RELATIVE_ROUNDING * np.abs(nearest.point[self.integrand.effects]).max()
+        self._is_spike |= bool(is_rounding and nearest.laplace > self._highest_integral)
+        return nearest if is_rounding and self._is_spike else None
 
     def _along_tangent(self, known: Mode, point: np.ndarray, otherwise: np.ndarray, lowest: float) -> np.ndarray:
         """The step from `point` to the mode that `known` predicts to first order, if l is above `lowest` there.

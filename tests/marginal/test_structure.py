@@ -402,3 +402,29 @@ def test_a_short_vector_with_a_dense_covariance_goes_through_lapack():
     assert isinstance(fit._estimate.target.full.marginal.integrand, CovarianceIntegrand)
     whole = fit.params["variance"] * np.exp(-fit.params["rate"] * gaps) + 0.1 * np.eye(10)
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=whole))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The likelihood is highest on the edge")
+@pytest.mark.parametrize("noise", [1e-3, 0.3])
+def test_a_latent_process_that_the_data_pin_down_is_the_marginal_one(noise, monkeypatch):
+    if noise > 0.1:  # the form for precise data holds for any
+        monkeypatch.setattr("mapfit.marginal.covariance.PRECISE_DATA", 0.0)
+    rng = np.random.default_rng(4)
+    x = np.sort(rng.uniform(0, 10, 60))[:, None]
+    y = np.sin(x[:, 0]) + noise * rng.normal(size=60)
+
+    def fitted(is_latent):
+        with pm.Model():
+            kernel = pm.HalfFlat("a") ** 2 * pm.gp.cov.Matern32(1, pm.HalfFlat("length"))
+            sigma = pm.HalfFlat("sigma")
+            if is_latent:
+                pm.Normal("y", pm.gp.Latent(cov_func=kernel).prior("f", x), sigma, observed=y)
+            else:
+                pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", x, y, sigma)
+            return mapfit.fit()
+
+    latent, marginal = fitted(True), fitted(False)
+    assert [x.kind for x in latent.diagnostics] == [x.kind for x in marginal.diagnostics]
+    np.testing.assert_allclose(latent.params, marginal.params, rtol=1e-3)
+    np.testing.assert_allclose(latent.bse, marginal.bse, rtol=1e-3)
