@@ -2,7 +2,7 @@
 
 The starts are the maxima that the search met, and the images of each mode under the symmetries that likelihoods often
 have: a change of sign, the other end of a range, and an exchange of two components. A prior that is a mixture has modes
-of its own, which are sought along each axis.
+of its own, near the centres of its components.
 """
 
 import math
@@ -14,9 +14,10 @@ from typing import Literal
 
 import numpy as np
 from pymc import Mixture
-from pytensor.graph.basic import Variable
+from pymc.distributions.distribution import support_point
 from scipy import special
 
+from mapfit.compat.pymc import mixture_parts
 from mapfit.errors import Finding, listing
 from mapfit.graph.rewrite import operations_under
 from mapfit.hessian.objective import TransformedDensity
@@ -45,8 +46,6 @@ NOTABLE_SHARE = 0.01
 PROMISING = 25.0
 # Log odds at which to try the far end of a range: from an eighth of its width away to a three-thousandth.
 FAR_ENDS = (2.0, 4.0, 6.0, 8.0)
-# A prior's other modes are sought at these distances, in standard deviations. Each is 1.4 times the last.
-SCAN_DISTANCES = 2 ** np.arange(0, 13, 0.5)
 # Exchanges are tried along axes no longer than this. A longer one holds levels, and not components.
 MOST_COMPONENTS = 6
 # Log densities this close are equal but for rounding.
@@ -125,10 +124,6 @@ def lost_modes(target: Target, modes: Sequence[Mode], kept: int) -> Finding | No
     return Finding("multimodal", labels, message)
 
 
-def _has_mixture(variables: list[Variable]) -> bool:
-    return any(isinstance(op, Mixture) for op in operations_under(variables))
-
-
 class _Finder:
     """Climbs from one start after another, and keeps the distinct `modes`. The first is the one that was given."""
 
@@ -141,9 +136,10 @@ class _Finder:
         self.copies: list[Mode] = []  # the modes that a symmetry led to
         self.first_has_copies = False
         structure = target.problem.structure
+        responses = [structure.named[name] for name in structure.responses]
         self.may_be_mixture = (
             bool(target.problem.summed)
-            or _has_mixture([structure.named[name] for name in structure.responses])
+            or any(isinstance(op, Mixture) for op in operations_under(responses))
             or any(term.kind == "potential" for term in structure.terms)
         )
 
@@ -162,7 +158,7 @@ class _Finder:
         """
         yield from ((x, False) for x in self._reflections(mode.shape.centre))
         yield from ((x, self.may_be_mixture) for x in self._exchanges(mode.shape.centre))
-        yield from ((x, True) for x in self._rises(mode))
+        yield from ((x, True) for x in self._prior_modes(mode.shape.centre))
 
     def _reflections(self, x: np.ndarray) -> Iterator[np.ndarray]:
         """With the sign of an element or of one or two whole variables changed, or at the far end of a range."""
@@ -197,19 +193,30 @@ class _Finder:
                 exchanged[[i, k]] = x[[k, i]]
                 yield exchanged
 
-    def _rises(self, mode: Mode) -> Iterator[np.ndarray]:
-        """Where the density has risen again, going out along the axis of each parameter whose prior is a mixture."""
+    def _prior_modes(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        """With a parameter whose prior is a mixture moved to the centre of each component."""
         problem = self.target.problem
-        centre = mode.shape.centre
-        steps = np.diag(np.linalg.norm(mode.shape.cov_factor, axis=1))
+        theta = self.transform.backward(x)
         for name, columns in problem.layout.columns.items():
-            if not _has_mixture([problem.structure.named[name]]):
+            parts = mixture_parts(problem.structure.named[name])
+            if parts is None:
                 continue
-            own = steps[np.isin(self.transform.owners, columns)]
-            for step in (*own, *-own):
-                points = centre + np.outer(SCAN_DISTANCES, step)
-                heights = np.array([self.posterior.value(x) for x in points])
-                yield from points[1:-1][(heights[1:-1] > heights[:-2]) & (heights[1:-1] > heights[2:])]
+            components = parts[1]
+            try:
+                centres = problem.evaluate_at(list(map(support_point, components)), theta)
+            except NotImplementedError:  # a distribution need not have a support point
+                continue
+            ndim = components[0].owner.op.ndim_supp
+            if len(components) == 1:
+                centres = list(np.moveaxis(centres[0], -1 - ndim, 0))
+            size = math.prod(columns.shape[columns.ndim - ndim :])  # of one draw from the mixture
+            for centre in centres:
+                values = np.broadcast_to(centre, columns.shape).reshape(-1, size)
+                for own, value in zip(columns.reshape(-1, size), values, strict=True):
+                    if self.target.free[own].all():
+                        moved = theta.copy()
+                        moved[own] = value
+                        yield self.transform.forward(moved)
 
     def follow(self, x: np.ndarray, mode: Mode, may_be_low: bool) -> None:
         """Climb from an image of a mode, if that is promising.

@@ -90,12 +90,12 @@ def test_two_factors_may_change_their_signs_together():
     assert_follows(draws_of(model, "a"), grid_cdf(grid, density))
 
 
-@pytest.mark.parametrize("far", [3.0, 6.0, -25.0])
-def test_the_modes_of_a_prior(far):
+@pytest.mark.parametrize(("far", "width"), [(3.0, 0.3), (6.0, 0.01), (-25.0, 2.0)])
+def test_the_modes_of_a_prior(far, width):
     with pm.Model() as model:
-        pm.Normal("y", pm.NormalMixture("a", [0.5, 0.5], [0, far], [0.2, 0.3]), abs(far), observed=[0.4 * far])
-    grid = np.linspace(-30, 10, 40001)
-    prior = stats.norm.pdf(grid, 0, 0.2) + stats.norm.pdf(grid, far, 0.3)
+        pm.Normal("y", pm.NormalMixture("a", [0.5, 0.5], [0, far], [0.2, width]), abs(far), observed=[0.4 * far])
+    grid = np.linspace(-40, 10, 100_001)
+    prior = stats.norm.pdf(grid, 0, 0.2) + stats.norm.pdf(grid, far, width)
     assert_follows(draws_of(model, "a"), grid_cdf(grid, prior * stats.norm.pdf(0.4 * far, grid, abs(far))))
 
 
