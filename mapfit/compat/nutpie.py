@@ -102,6 +102,7 @@ def run_nuts(
     seed: int,
     target_accept: float,
     adaptation: str,
+    max_depth: int,
     keep_divergent_steps: bool,
     report: Callable[[int], None] | None,
 ) -> RawChains:
@@ -149,6 +150,7 @@ def run_nuts(
         seed=seed,
         target_accept=target_accept,
         adaptation=adaptation,
+        maxdepth=max_depth,
         return_raw_trace=True,
         store_divergences=keep_divergent_steps,
         progress_bar=False,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from mapfit.errors import listing
 from mapfit.posterior.nuts import HIGH_RHAT, LOW_ESS
-from mapfit.posterior.sample import CAREFUL, PosteriorDraws
+from mapfit.posterior.sample import CAREFUL, PosteriorDraws, meets_jumps
 
 # Beyond this R-hat, or this share of divergent draws, the draws are probably wrong and not merely few.
 GRAVE_RHAT = 1.1
@@ -43,7 +43,7 @@ def _failures(
     if sample.finding:
         found["multimodal"] = sample.finding.message
     if chains.divergences > most_divergent_share * total:
-        can_raise = chains.tuning.target_accept < CAREFUL.target_accept
+        can_raise = chains.tuning.target_accept < CAREFUL.target_accept and not meets_jumps(chains)
         remedy = "Raise target_accept, or reparameterise" if can_raise else "Reparameterise"
         found["divergences"] = (
             f"{chains.divergences:,} of {total:,} draws diverged, so the sampler may have missed part of "

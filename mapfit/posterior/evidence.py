@@ -32,6 +32,7 @@ from mapfit.posterior.sample import (
     ORDINARY,
     SPREAD,
     WARM_UP_RUN,
+    allowing_for_jumps,
     along_its_ridge,
     maxima_met,
     needs_shorter_steps,
@@ -150,7 +151,7 @@ def _log_evidence(fitted: Estimate, mc_error: float, random: np.random.Generator
         return LogIntegral(target.full.evaluate(target.fixed_values, 0).value, 0.0)
     with one_blas_thread:
         posterior, tuning, constant = _whitened(mode, joint, maxima_met(mode, fitted), random)
-        value, error = _integral(posterior, tuning, mc_error, random)
+        value, error = _integral(posterior, allowing_for_jumps(target, posterior, tuning), mc_error, random)
     return LogIntegral(value + constant + log_orderings(joint), error)
 
 

@@ -60,11 +60,15 @@ def settings_of(mcmc: object) -> Settings | None:
 
 @dataclass(frozen=True)
 class Tuning:
-    """One run's warm-up: its length, the acceptance rate that sets the step size, and nutpie's kind of mass matrix."""
+    """One run's warm-up: its length, the acceptance rate that sets the step size, and nutpie's kind of mass matrix.
+
+    A draw takes up to 2 to the power `max_depth` steps.
+    """
 
     tune: int
     target_accept: float
     adaptation: str = "diag"
+    max_depth: int = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +155,7 @@ def run_chains(
             seed=int(random.integers(2**62)),
             target_accept=float(tuning.target_accept),
             adaptation=tuning.adaptation,
+            max_depth=tuning.max_depth,
             keep_divergent_steps=posterior.constrained,
             report=report,
         )

@@ -30,6 +30,9 @@ BRIEF = Tuning(150, 0.8)
 ORDINARY = Tuning(300, 0.9)
 # For one whose correlations the Hessian could not tell.
 UNKNOWN_CORRELATIONS = Tuning(800, 0.85, "low_rank")
+# No step is short enough for a jump in the density, and its gradient says nothing of the spread. An ordinary warm-up
+# would shrink the steps until 1,023 of them went nowhere.
+ACROSS_JUMPS = Tuning(500, 0.55, "draw_diag", max_depth=5)
 # The second attempt, after divergences. Its steps are about a quarter as long, and nutpie's trees stop at depth 10.
 CAREFUL = Tuning(500, 0.99)
 DEEP_TREES = 8
@@ -120,6 +123,7 @@ def sample(
         first = ORDINARY if all(each.shape.dense for each in kept) else UNKNOWN_CORRELATIONS
     else:
         posterior, first = prepared(target, mode, kept[0].shape, multimodal, warm_up)
+    first = allowing_for_jumps(target, posterior, first)
 
     def attempt(posterior: Whitened, spread: float) -> Chains:
         chains = run(posterior, settings, _as_asked(first, settings), spread)
@@ -196,6 +200,12 @@ def prepared(
     return posterior, BRIEF if posterior.non_normality < NEARLY_NORMAL else ORDINARY
 
 
+def allowing_for_jumps(target: Target, posterior: Whitened, tuning: Tuning) -> Tuning:
+    """The warm-up for a density with jumps, if this is one, and else `tuning`."""
+    with one_blas_thread:
+        return ACROSS_JUMPS if target.joint.density.is_nonsmooth and posterior.has_jumps else tuning
+
+
 def _as_asked(tuning: Tuning, settings: Settings) -> Tuning:
     return replace(
         tuning, tune=settings.tune or tuning.tune, target_accept=settings.target_accept or tuning.target_accept
@@ -226,10 +236,15 @@ def along_its_ridge(posterior: Whitened, chains: Chains) -> Whitened:
         return straightened(posterior, points, chains.theta.reshape(count, -1)[:, slowest])
 
 
+def meets_jumps(chains: Chains) -> bool:
+    """Whether the run was one for a density with jumps."""
+    return chains.tuning.adaptation == ACROSS_JUMPS.adaptation
+
+
 def needs_shorter_steps(chains: Chains) -> bool:
-    """Shorter steps cure divergences, but not in chains whose paths are already as long as they may be."""
+    """Shorter steps cure divergences, but not at jumps, nor where the paths are already as long as they may be."""
     diverged = chains.divergences > FEW_DIVERGENCES * chains.constrained.size
-    return bool(diverged and chains.statistics["tree_depth"].mean() < DEEP_TREES)
+    return bool(diverged and not meets_jumps(chains) and chains.statistics["tree_depth"].mean() < DEEP_TREES)
 
 
 def posterior_mode(fitted: Estimate) -> Estimate:

@@ -38,6 +38,13 @@ MOST_DOUBLINGS = 60
 NORMALITY_PROBES = 40
 # A map is for tails and necks beyond those points, so it is given up only if it makes them this much less normal.
 MUCH_WORSE = 2.0
+# Jumps are sought along so many lines through the centre, at these multiples of a standard normal direction.
+JUMP_LINES = 3
+ALONG_A_LINE = np.linspace(-3, 3, 100)
+# They count where the log density is within this of its top, and the size twice over, as nearly all draws are.
+REACHED = 10.0
+# Jumps of the log density with less than this root sum of squares cost a path under a tenth of its acceptance.
+SMALL_JUMPS = 0.25
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,22 @@ class Whitened:
         points = np.random.default_rng(0).normal(size=(NORMALITY_PROBES, self.size))
         spread = float(np.std(self.log_density.at_rows(points)[0] + (points**2).sum(axis=1) / 2))
         return spread if math.isfinite(spread) else math.inf
+
+    @cached_property
+    def has_jumps(self) -> bool:
+        """Whether the log density changes by more than its gradient explains, as it does at a change point.
+
+        Over a short step, even one across a kink, the change lies between those that the two ends' slopes give.
+        """
+        squares = 0.0
+        for direction in np.random.default_rng(0).normal(size=(JUMP_LINES, self.size)):
+            values, gradients = self.log_density.at_rows(np.outer(ALONG_A_LINE, direction))
+            values = np.where(np.isfinite(values), values, np.nan)
+            slopes = gradients @ direction * (ALONG_A_LINE[1] - ALONG_A_LINE[0])
+            excess = np.abs(np.diff(values) - (slopes[1:] + slopes[:-1]) / 2) - np.abs(np.diff(slopes))
+            is_reached = np.maximum(values[1:], values[:-1]) > np.fmax.reduce(values) - REACHED - 2 * self.size
+            squares += (excess[is_reached & (excess > 0)] ** 2).sum()
+        return bool(squares > JUMP_LINES * SMALL_JUMPS**2)
 
 
 class Unbent(NamedTuple):

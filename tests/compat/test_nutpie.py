@@ -25,6 +25,7 @@ def run(log_density, keep_divergent_steps=False, report=None):
         seed=0,
         target_accept=0.8,
         adaptation="diag",
+        max_depth=10,
         keep_divergent_steps=keep_divergent_steps,
         report=report,
     )

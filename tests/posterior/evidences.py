@@ -169,6 +169,17 @@ def julian_date():
     return model, stats.multivariate_normal(cov=1e-4 + 9e-10 * np.eye(6)).logpdf(y - 2459000.5)
 
 
+def change_point(count, jump):
+    """Also the posterior probability of each gap between two rows."""
+    x = np.arange(count)
+    y = np.random.default_rng(9).normal(jump * (x > count / 2))
+    with pm.Model() as model:
+        pm.Normal("y", pm.math.switch(x > pm.Uniform("c", 0, count - 1), pm.Normal("b", 0, 4), 0), 1, observed=y)
+    n, total = x[:0:-1], np.cumsum(y[:0:-1])[::-1]
+    given = stats.norm.logpdf(y).sum() + (16 * total**2 / (1 + 16 * n) - np.log1p(16 * n)) / 2
+    return model, special.logsumexp(given) - np.log(count - 1), special.softmax(given)
+
+
 CASES = {
     "two components": lambda: normal_mixture(2, 6),
     "three components": lambda: normal_mixture(3, 7),
@@ -190,5 +201,6 @@ CASES = {
     "an edge set by the data": edge_set_by_the_data,
     "a constraint": constrained,
     "a ridge": ridge,
+    "a change point": lambda: change_point(12, 1.5)[:2],
     "a date to eleven digits": julian_date,
 }
