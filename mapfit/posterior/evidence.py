@@ -23,7 +23,7 @@ from mapfit.marginal.density import MarginalDensity
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
 from mapfit.posterior.bridge import LogIntegral, bridge
-from mapfit.posterior.modes import MOST_LABELLED_MODES, labelled_modes_of, lost_modes
+from mapfit.posterior.modes import MOST_LABELLED_MODES, labelled_modes_of, lost_effect_mode, lost_modes
 from mapfit.posterior.normalised import log_orderings, unnormalised, without_fixed_priors
 from mapfit.posterior.nuts import Settings, Tuning, run_chains
 from mapfit.posterior.propriety import propriety
@@ -206,6 +206,9 @@ def _whitened(
         return run_chains(posterior, WARM_UP_RUN, ORDINARY, SPREAD, random, None).theta.reshape(-1, posterior.size)
 
     posterior, tuning = prepared(target, mode, shape, False, warm_up)
+    lost = lost_effect_mode(target, posterior.backward(np.zeros(posterior.size)))
+    if lost:
+        raise ModelError(f"The evidence cannot be added up over the modes of random effects. {lost.message}")
     return posterior, tuning, _constant(posterior, joint, random)
 
 

@@ -46,6 +46,11 @@ NOTABLE_SHARE = 0.01
 PROMISING = 25.0
 # Log odds at which to try the far end of a range: from an eighth of its width away to a three-thousandth.
 FAR_ENDS = (2.0, 4.0, 6.0, 8.0)
+# Chains hardly ever cross a valley of the log density that is this deep. It is sought at so many points on a line.
+DEEP_VALLEY = 6.0
+POINTS_ON_A_PATH = 12
+# Shares of the way from one point to another. There are several, as some along a constraint are rounded out of it.
+SHORT_WAYS = np.linspace(0.002, 0.02, 10)
 # Exchanges are tried along axes no longer than this. A longer one holds levels, and not components.
 MOST_COMPONENTS = 6
 # Log densities this close are equal but for rounding.
@@ -124,6 +129,52 @@ def lost_modes(target: Target, modes: Sequence[Mode], kept: int) -> Finding | No
     return Finding("multimodal", labels, message)
 
 
+def lost_effect_mode(target: Target, theta: np.ndarray) -> Finding | None:
+    """The finding if a random effect has a mode at another component of its prior, where no chain would go.
+
+    `theta` is the centre of the posterior of `target.joint`, whose other elements are held.
+    """
+    joint = target.joint
+    for moved in _at_components(joint, theta, target.random):
+        heights = np.array([joint.density.evaluate(x, 0).value for x in np.linspace(theta, moved, POINTS_ON_A_PATH)])
+        heights -= heights[0]
+        is_lost = (heights > math.log(NOTABLE_SHARE)) & (heights > np.minimum.accumulate(heights) + DEEP_VALLEY)
+        if is_lost.any():
+            labels = joint.problem.layout.names(moved != theta)
+            message = (
+                f"The draws may miss a mode of the posterior, with {listing(labels)} in another component of its "
+                "prior. Declare the component as a Categorical, and the effect as its centre plus a deviation."
+            )
+            return Finding("multimodal", labels, message)
+    return None
+
+
+def _at_components(target: Target, theta: np.ndarray, names: Sequence[str] | None = None) -> Iterator[np.ndarray]:
+    """`theta` with one parameter whose prior is a mixture, among any `names`, moved to the centre of one component."""
+    problem = target.problem
+    for name in problem.layout.columns if names is None else names:
+        parts = mixture_parts(problem.structure.named[name])
+        if parts is None:
+            continue
+        components = parts[1]
+        try:
+            centres = problem.evaluate_at(list(map(support_point, components)), theta)
+        except NotImplementedError:  # a distribution need not have a support point
+            continue
+        ndim = components[0].owner.op.ndim_supp
+        if len(components) == 1:
+            centres = list(np.moveaxis(centres[0], -1 - ndim, 0))
+        columns = problem.layout.columns[name]
+        size = math.prod(columns.shape[columns.ndim - ndim :])  # of one draw from the mixture
+        for centre in centres:
+            values = np.broadcast_to(centre, columns.shape).reshape(-1, size)
+            for own, value in zip(columns.reshape(-1, size), values, strict=True):
+                if target.free[own].all():
+                    moved = theta.copy()
+                    moved[own] = value
+                    yield moved
+
+
 class _Finder:
     """Climbs from one start after another, and keeps the distinct `modes`. The first is the one that was given."""
 
@@ -158,7 +209,8 @@ class _Finder:
         """
         yield from ((x, False) for x in self._reflections(mode.shape.centre))
         yield from ((x, self.may_be_mixture) for x in self._exchanges(mode.shape.centre))
-        yield from ((x, True) for x in self._prior_modes(mode.shape.centre))
+        theta = self.transform.backward(mode.shape.centre)
+        yield from ((self.transform.forward(moved), True) for moved in _at_components(self.target, theta))
 
     def _reflections(self, x: np.ndarray) -> Iterator[np.ndarray]:
         """With the sign of an element or of one or two whole variables changed, or at the far end of a range."""
@@ -193,31 +245,6 @@ class _Finder:
                 exchanged[[i, k]] = x[[k, i]]
                 yield exchanged
 
-    def _prior_modes(self, x: np.ndarray) -> Iterator[np.ndarray]:
-        """With a parameter whose prior is a mixture moved to the centre of each component."""
-        problem = self.target.problem
-        theta = self.transform.backward(x)
-        for name, columns in problem.layout.columns.items():
-            parts = mixture_parts(problem.structure.named[name])
-            if parts is None:
-                continue
-            components = parts[1]
-            try:
-                centres = problem.evaluate_at(list(map(support_point, components)), theta)
-            except NotImplementedError:  # a distribution need not have a support point
-                continue
-            ndim = components[0].owner.op.ndim_supp
-            if len(components) == 1:
-                centres = list(np.moveaxis(centres[0], -1 - ndim, 0))
-            size = math.prod(columns.shape[columns.ndim - ndim :])  # of one draw from the mixture
-            for centre in centres:
-                values = np.broadcast_to(centre, columns.shape).reshape(-1, size)
-                for own, value in zip(columns.reshape(-1, size), values, strict=True):
-                    if self.target.free[own].all():
-                        moved = theta.copy()
-                        moved[own] = value
-                        yield self.transform.forward(moved)
-
     def follow(self, x: np.ndarray, mode: Mode, may_be_low: bool) -> None:
         """Climb from an image of a mode, if that is promising.
 
@@ -245,6 +272,8 @@ class _Finder:
         is_corner = end.status in ("stationary", "stalled") and self.density.is_nonsmooth()
         if not (is_smooth_peak or is_corner):
             return
+        if not is_smooth_peak and self.target.density.constraints and self._rises_towards_the_first(end.x, end.value):
+            return
         nearest_first = sorted(self.modes, key=lambda mode: np.abs(mode.shape.centre - end.x).sum())
         if not all(is_apart(self.posterior, end.x, end.value, mode.peak) for mode in nearest_first):
             return
@@ -253,6 +282,12 @@ class _Finder:
         dense = is_smooth_peak and hessian_agrees(self.posterior, end.x, end.model.cov_factor)
         cov_factor = end.model.cov_factor if dense else diagonal_cov_factor(self.posterior, end.x)
         self.modes.append(Mode(Preconditioner(self.transform, end.x, cov_factor, dense), end.value))
+
+    def _rises_towards_the_first(self, x: np.ndarray, height: float) -> bool:
+        """Whether a point is no maximum after all. A climb that starts on a constraint stalls there."""
+        here, there = self.transform.backward(x), self.transform.backward(self.modes[0].shape.centre)
+        nearby = (self.transform.forward(here + share * (there - here)) for share in SHORT_WAYS)
+        return any(self.posterior.value(point) > height + SAME_ROUGH_SUPREMUM for point in nearby)
 
     def _is_relabelling(self, x: np.ndarray, height: float) -> bool:
         """Whether `x` is a known mode under other names, so that a mixture of the two would only hide what each says.

@@ -129,3 +129,18 @@ def test_a_second_mode_beside_random_effects_is_a_finding():
         fit = sampled(model, draws=100, random="u")
     assert any("miss a mode of the posterior, at a = -" in str(warning.message) for warning in caught)
     assert ("multimodal", ("a",)) in {(finding.kind, finding.parameters) for finding in fit.diagnostics}
+
+
+@pytest.mark.parametrize(("width", "is_lost"), [(0.2, True), (2.0, False)])
+def test_an_effect_that_could_be_in_either_component_of_its_prior(width, is_lost):
+    with pm.Model() as model:
+        components = [pm.Normal.dist(pm.Normal("m", 0, 0.1), width), pm.Normal.dist(6, width)]
+        effects = pm.Mixture("u", [0.5, 0.5], components, shape=3)
+        pm.Normal("y", effects, 3, observed=[2.0, 3.5, 5])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", mapfit.FitWarning)
+        fit = sampled(model, draws=100, random="u")
+    assert ("multimodal" in {finding.kind for finding in fit.diagnostics}) == is_lost
+    if is_lost:
+        with pytest.raises(mapfit.ModelError, match="another component of its prior"):
+            fit.evidence()
