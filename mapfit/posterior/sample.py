@@ -16,7 +16,7 @@ from mapfit.model.effects import with_effects
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.posterior.constraints import whiten_within_constraints
 from mapfit.posterior.maps import Reparameterisation, remove_faces, remove_skew
-from mapfit.posterior.modes import MOST_MODES, lost_modes, modes_of
+from mapfit.posterior.modes import MOST_MODES, lost_effect_mode, lost_modes, modes_of
 from mapfit.posterior.non_centred import whiten_with_effects
 from mapfit.posterior.nuts import Chains, Settings, Tuning, run_chains
 from mapfit.posterior.propriety import drifted_to_infinity, propriety
@@ -42,6 +42,8 @@ FEW_DIVERGENCES = 0.002
 NEARLY_NORMAL = 0.7
 # Below this share of effective draws, the posterior is straightened and sampled again, up to so many times.
 SLOW_MIXING = 0.15
+# A ridge that was learned from so few is rough, and is worth learning again unless its run reaches this share.
+GOOD_MIXING = 0.3
 MOST_RIDGES = 2
 # Fewer draws than this say too little of its shape.
 FEWEST_FOR_A_RIDGE = 1000
@@ -125,30 +127,32 @@ def sample(
         posterior, first = prepared(target, mode, kept[0].shape, multimodal, warm_up)
     first = allowing_for_jumps(target, posterior, first)
 
-    def attempt(posterior: Whitened, spread: float) -> Chains:
-        chains = run(posterior, settings, _as_asked(first, settings), spread)
+    def attempt(posterior: Whitened, tuning: Tuning, spread: float) -> Chains:
+        chains = run(posterior, settings, _as_asked(tuning, settings), spread)
         may_retry = settings.target_accept is None and not drifted_to_infinity(target.joint, chains.theta)
         if may_retry and needs_shorter_steps(chains):
-            careful = replace(CAREFUL, adaptation=first.adaptation)
+            careful = replace(CAREFUL, adaptation=tuning.adaptation)
             chains = run(posterior, settings, _as_asked(careful, settings), spread)
         fixed = ~target.joint.free
         chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
         return chains
 
-    chains = attempt(posterior, WIDE_SPREAD if multimodal else SPREAD)
+    chains = attempt(posterior, first, WIDE_SPREAD if multimodal else SPREAD)
     finding = drifted_to_infinity(target.joint, chains.theta)
     if finding:
         return finding
-    for _ in range(MOST_RIDGES):
-        if not mixes_slowly(chains):
+    for ridges in range(MOST_RIDGES):
+        if not mixes_slowly(chains, GOOD_MIXING if ridges else SLOW_MIXING):
             break
         straight = along_its_ridge(posterior, chains)
-        again = attempt(straight, SPREAD)
+        again = attempt(straight, ORDINARY if first is BRIEF else first, SPREAD)  # it was not nearly normal after all
         if not is_better(again, chains):
             break
         posterior, chains = straight, again
     chains = chains.without_points()
     lost = lost_modes(target, modes, len(kept))
+    if target.random and not lost:
+        lost = lost_effect_mode(target, posterior.backward(np.zeros(posterior.size)))
     discrete = _discrete_draws(target, chains.theta, random)
     seconds = time.perf_counter() - began
     return PosteriorDraws(target.joint, chains, settings, tails.remote, seconds, len(kept), lost, discrete)
@@ -212,10 +216,10 @@ def _as_asked(tuning: Tuning, settings: Settings) -> Tuning:
     )
 
 
-def mixes_slowly(chains: Chains) -> bool:
-    """Whether few of the draws are effective, though there are enough to learn the posterior's shape from."""
+def mixes_slowly(chains: Chains, share: float) -> bool:
+    """Whether under this share of the draws are effective, and there are enough to learn the posterior's shape from."""
     count = chains.constrained.size
-    return count >= FEWEST_FOR_A_RIDGE and bool((chains.ess < SLOW_MIXING * count).any())
+    return count >= FEWEST_FOR_A_RIDGE and bool((chains.ess < share * count).any())
 
 
 def is_better(new: Chains, old: Chains) -> bool:
