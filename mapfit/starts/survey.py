@@ -116,10 +116,18 @@ class Survey:
         """`theta` with the parameters of a mask multiplied by the power of ten that suits them best."""
         if not scaled.any():
             return theta
-        thetas = theta * np.where(scaled, COMMON_FACTORS[:, None], 1.0)
-        bounds = self._density.bounds
-        thetas = np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, theta)
+        thetas = self._inside(self._multiplied(theta, scaled, COMMON_FACTORS[:, None]), theta)
         return thetas[self._population(theta, np.zeros((len(theta), 0))).valued(thetas).values.argmax()]
+
+    def _multiplied(self, thetas: np.ndarray, scaled: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
+        """The points with the parameters of a mask multiplied, or their exponentials if the model takes those."""
+        factors = np.where(scaled, factors, 1.0)
+        return np.where(self._logged, thetas + np.log(factors), thetas * factors)
+
+    def _inside(self, thetas: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+        """The points with each value that is outside its bounds replaced."""
+        bounds = self._density.bounds
+        return np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, otherwise)
 
     def around(self, x: np.ndarray) -> Points:
         """The ends of short climbs from the best points of each scan through `x`, highest first."""
@@ -137,7 +145,7 @@ class Survey:
         if effort.steps:
             heavy_tails = self._has_heavy_tails(theta)
             if heavy_tails:  # a wide scale blurs into one the maxima that each follow some of the rows
-                ends.thetas[1::2] *= np.where(self.scales, NARROWER, 1.0)
+                ends.thetas[1::2] = self._multiplied(ends.thetas[1::2], self.scales, NARROWER)
             ends = self._population(theta, self._directions(x, heavy_tails)).climbed(ends.thetas, effort.steps)
         return _highest_first(ends)
 
@@ -193,6 +201,13 @@ class Survey:
         return Effort(
             int(share * BATCHED.drawn), int(share * BATCHED.grid), int(share * BATCHED.climbed), BATCHED.steps
         )
+
+    @cached_property
+    def _logged(self) -> np.ndarray:
+        """A mask of the parameters whose exponentials the model takes."""
+        logged = self._free & ~self._transform.coupled
+        logged[logged] = [self.ranges[j].logged for j in np.flatnonzero(logged).tolist()]
+        return logged
 
     @cached_property
     def _ordered(self) -> list[np.ndarray]:
@@ -264,7 +279,7 @@ class Survey:
         """Whether the rows lose far less under a narrower scale than normal ones would."""
         if self.scales.sum() != 1 or not is_batched(self._density):
             return False
-        narrower = theta * np.where(self.scales, NARROWER, 1.0)
+        narrower = self._multiplied(theta, self.scales, NARROWER)
         loss = self._density.evaluate(theta, 0).value - self._density.evaluate(narrower, 0).value
         return bool(0 < loss < HEAVY_TAILS_LOSS * self._density.longest_term)
 
@@ -291,8 +306,7 @@ class Survey:
     def _draws(self, x: np.ndarray, theta: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
         """Each block with its random points (m, p), and then points in which everything nonlinear is new."""
         random = self._random
-        everything = [j for block in self._blocks for j in block]
-        everything = list(dict.fromkeys(everything))
+        everything = list(dict.fromkeys(j for block in self._blocks for j in block))
         tangled = self._tangled & self._free
         blocks = self._blocks if len(self._blocks) > 1 or tangled.any() else []
         most = self._effort.climbed - 1
@@ -363,8 +377,7 @@ class Survey:
                 thetas[rows, block] = theta[source] + moves
         if len(block) <= LARGEST_BLOCK:
             self._move_to_misfits(thetas[count - int(MISFIT_SHARE * count) :], theta, block)
-        bounds = self._density.bounds
-        return np.where((bounds.lower < thetas) & (thetas < bounds.upper), thetas, theta)
+        return self._inside(thetas, theta)
 
     def _twin(self, block: list[int]) -> list[int]:
         """Another block, at random, whose parameters play the same parts; or the block itself if there is none."""
