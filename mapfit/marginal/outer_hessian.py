@@ -1,5 +1,6 @@
 """The Hessian of the marginal log-likelihood in theta: exact where it can be, and otherwise by differences."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,11 @@ from mapfit.numerics.differences import GRADIENT_STEP, uncorrelated_steps
 FAR_FROM_MAXIMUM = 1e-3
 # The exact block is a difference of two matrices. If less than this share of them is left, too few digits are.
 LEAST_REMAINDER = 1e-7
+# Steps are sized by the curvature given the effects, which vanishes for a loading on effects whose modes are near zero.
+# One that proves longer than this many standard errors is shortened, up to so many times. That is for an
+# exact integral only: in another the excess may be a ripple of the approximation, which a search must not follow.
+LONGEST_STEP = 30 * GRADIENT_STEP
+MOST_SHORTENINGS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +92,14 @@ class OuterHessian:
 
         effects = point[self.integrand.effects]
         ahead = [self.displaced(move, effects) for move in moves.T]
+        for j in range(len(ahead) if self.integrand.is_gaussian else 0):
+            for _ in range(MOST_SHORTENINGS):
+                length = math.sqrt(abs((ahead[j][0] - self.gradient)[moving] @ moves[moving, j]))
+                if not LONGEST_STEP < length < math.inf:
+                    break
+                moves[:, j] *= GRADIENT_STEP / length
+                unmixing[j] *= length / GRADIENT_STEP
+                ahead[j] = self.displaced(moves[:, j], effects)
         changes = np.array([gradient - self.gradient for gradient, _ in ahead])[:, moving]
         gains = np.abs(self.slope[moving] @ moves[moving])
         # A parameter that hardly matters has no curvature either, so its decrement is limited to what its range gains.

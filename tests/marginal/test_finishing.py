@@ -12,6 +12,7 @@ from scipy import special, stats
 import mapfit
 from mapfit.marginal.integrands import CoupledIntegrand
 from mapfit.marginal.laplace import Marginal
+from tests.formula.test_random_terms import grouped
 
 
 @pytest.fixture
@@ -141,3 +142,20 @@ def test_censored_values_imputed_above_a_limit():
         fit = mapfit.fit(random=["high"])
     exact = stats.norm.fit(stats.CensoredData(seen, right=np.ones(hidden)))
     np.testing.assert_allclose(fit.params, exact, atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_covariance_of_rank_two_among_four_effects(counted):
+    """Two columns of the factor vanish, and with them the modes of their effects. The formula is the oracle."""
+    data = grouped(8, 1, 0.3, 30).assign(w=np.random.default_rng(100).normal(size=240))
+    Z = np.column_stack([np.ones(240), data.x, data.z, data.w])
+    with pm.Model() as model:
+        chol, _, _ = pm.LKJCholeskyCov("chol", n=4, eta=1, sd_dist=pm.HalfNormal.dist(2, shape=4))
+        u = pm.Normal("u", shape=(30, 4)) @ chol.T
+        mean = Z[:, :2] @ pm.Flat("b", shape=2) + (Z * u[data.g.to_numpy()]).sum(axis=1)
+        pm.Normal("y", mean, pm.HalfFlat("sigma"), observed=data.y)
+    oracle = counted(mapfit.regression("y ~ x + (x + z + w | g)", data), 400)
+    fit = counted(model, 400, priors=False)
+    assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
+    assert fit.llf == pytest.approx(oracle.llf, abs=1e-7)
+    np.testing.assert_allclose(fit.bse[["b[0]", "b[1]"]], oracle.bse.iloc[:2], rtol=0.01)
