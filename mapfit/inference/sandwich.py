@@ -9,11 +9,11 @@ from scipy import linalg, sparse
 
 from mapfit.errors import Finding, listing, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
-from mapfit.estimate.estimate import Estimate
+from mapfit.estimate.estimate import Estimate, PointsNear, slopes_along
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
 from mapfit.inference.wald import rests_on_unmeasured
-from mapfit.marginal.clusters import cluster_scores
+from mapfit.marginal.clusters import cluster_integrals
 from mapfit.marginal.density import MarginalDensity
 from mapfit.target import Target
 
@@ -23,6 +23,8 @@ RANK_ROUNDING = 1e-14
 NO_VARIATION = 1e-6
 # A leverage within this of 1 is 1: that cluster alone has a score in some direction.
 LEVERAGE_ROUNDING = 1e-8
+# In standard errors, or as a share of the distance to a bound. A central difference over it has about eight digits.
+SCORE_STEP = 1e-4
 
 _REMEDIES = {
     "robust": "Use cov_type='observed' for those.",
@@ -70,12 +72,15 @@ def meat(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceK
     return np.sum(_meat_terms(target, theta, basis, kind), axis=0)
 
 
-def _meat_terms(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind) -> list[np.ndarray]:
+def _meat_terms(
+    target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind, points_near: PointsNear | None = None
+) -> list[np.ndarray]:
     """The terms that `meat` adds up: one, or for two-way clusters M_a, M_b and -M_ab."""
 
     def totals(groups: np.ndarray) -> np.ndarray:
         if isinstance(target.full, MarginalDensity):
-            return cluster_scores(target.full, groups, theta, basis)
+            integrals = cluster_integrals(target.full, groups, theta)
+            return np.column_stack(slopes_along(integrals, target, theta, basis, SCORE_STEP, points_near))
         return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights)
 
     if kind.stratum_sizes is not None:
@@ -157,7 +162,7 @@ def with_covariance(fitted: Estimate, kind: CovarianceKind) -> Estimate:
     robust = replace(fitted, cov_kind=kind)
     if kind.cov_type == "observed" or not fitted.cov_factor.size:
         return robust
-    terms = _meat_terms(fitted.target, fitted.theta, fitted.cov_factor, kind)
+    terms = _meat_terms(fitted.target, fitted.theta, fitted.cov_factor, kind, fitted.points_near)
     if not np.isfinite(terms).all():
         cause = "the score of some row is not finite at the estimate"
         return _without_errors(replace(robust, cov_factor=fitted.cov_factor * np.nan), fitted.has_se, cause)

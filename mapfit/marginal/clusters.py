@@ -1,5 +1,7 @@
 """Clusters of rows that share no effect. The integral is a product of one for each, so each has a score of its own."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from mapfit.errors import ModelError, listing
@@ -8,9 +10,6 @@ from mapfit.marginal.independence import Parts, independent_parts
 from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.quadrature import Quadrature
 from mapfit.marginal.weighted import SurveyIntegrand
-
-# In standard errors, or as a share of the distance to a bound. A central difference over it has about eight digits.
-SCORE_STEP = 1e-4
 
 
 def cluster_parts(density: MarginalDensity, codes: np.ndarray) -> Parts:
@@ -25,22 +24,16 @@ def cluster_parts(density: MarginalDensity, codes: np.ndarray) -> Parts:
     return parts
 
 
-def cluster_scores(density: MarginalDensity, codes: np.ndarray, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """The derivatives (clusters, k) of each cluster's log integral along columns (p, k) of one standard error."""
+def cluster_integrals(
+    density: MarginalDensity, codes: np.ndarray, theta: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function of the parameters, (clusters,), whose derivatives at `theta` are each cluster's log integral's."""
     marginal, parts = density.marginal, cluster_parts(density, codes)
-    scores = np.full((parts.count, basis.shape[1]), np.nan)
     mode = marginal.mode(theta)
     if mode is None:
-        return scores
-    room = density.bounds.room(theta)
+        return lambda _: np.full(parts.count, np.nan)
     half_trace = mode.factor.inverse * mode.factor.pattern.multiplicity / 2
-    for k, column in enumerate(basis.T):
-        direction = np.where(room > 0, column, 0.0)
-        moving = direction != 0
-        step = SCORE_STEP * np.min(room[moving] / np.abs(direction[moving]), initial=1.0)
-        ahead, behind = (_values(marginal, parts, theta + move * direction, half_trace) for move in (step, -step))
-        scores[:, k] = (ahead - behind)[: parts.count] / (2 * step)
-    return scores
+    return lambda point: _values(marginal, parts, point, half_trace)[: parts.count]
 
 
 def _values(marginal: Marginal, parts: Parts, theta: np.ndarray, half_trace: np.ndarray) -> np.ndarray:

@@ -292,6 +292,15 @@ def test_a_singular_correlation_matrix_leaves_the_rest_their_errors():
         assert np.isfinite(fit.predict(effects=effects)[["estimate", "std_error"]]).all(axis=None)
 
 
+@pytest.mark.filterwarnings("ignore:The likelihood is highest on the edge")
+def test_a_singular_correlation_matrix_leaves_the_rest_their_clustered_errors():
+    data = grouped(59, 0.2, 0.4)
+    model = mapfit.regression("y ~ x + (x + z | g)", data)
+    clustered, plain = mapfit.fit(model, cluster=data.g), mapfit.fit(model)
+    assert [finding.kind for finding in clustered.diagnostics] == ["boundary"]
+    assert (clustered.bse / plain.bse).iloc[:2].between(0.7, 1.4).all()  # the model is true
+
+
 @pytest.mark.parametrize("family", ["poisson", "gamma"])
 def test_limits_in_a_new_group_are_quantiles_over_the_groups(family):
     random = np.random.default_rng(0)
