@@ -316,6 +316,11 @@ def _parameter(
     )
 
 
+def _shape_with_ones(x: Variable) -> tuple[Variable, ...]:
+    """The shape of `x`, with a constant for each axis that broadcasts. PyTensor lets no other length of one do so."""
+    return tuple(pt.constant(1, dtype="int64") if known == 1 else x.shape[i] for i, known in enumerate(x.type.shape))
+
+
 def _start(rv: Variable, values: Mapping[Variable, Variable]) -> Variable:
     """The graph of PyMC's support point for `rv`, or of zeros if it has none."""
     try:
@@ -327,6 +332,6 @@ def _start(rv: Variable, values: Mapping[Variable, Variable]) -> Variable:
     stand_ins = {}
     for x in ancestors([start]):
         if x.owner and isinstance(x.owner.op, RandomVariable) and isinstance(x.type, pt.TensorType):
-            shapes = [tuple(i.shape) if isinstance(i.type, pt.TensorType) else None for i in x.owner.inputs]
+            shapes = [_shape_with_ones(i) if isinstance(i.type, pt.TensorType) else None for i in x.owner.inputs]
             stand_ins[x] = pt.zeros(x.owner.op.infer_shape(x.owner, shapes)[1], x.dtype)
     return copy_graph([start], stand_ins)[0]

@@ -134,8 +134,7 @@ def test_a_second_mode_beside_random_effects_is_a_finding():
 @pytest.mark.parametrize(("width", "is_lost"), [(0.2, True), (2.0, False)])
 def test_an_effect_that_could_be_in_either_component_of_its_prior(width, is_lost):
     with pm.Model() as model:
-        components = [pm.Normal.dist(pm.Normal("m", 0, 0.1), width), pm.Normal.dist(6, width)]
-        effects = pm.Mixture("u", [0.5, 0.5], components, shape=3)
+        effects = pm.NormalMixture("u", [0.5, 0.5], pm.Normal("m", 0, 0.1) + np.array([0, 6]), width, shape=3)
         pm.Normal("y", effects, 3, observed=[2.0, 3.5, 5])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", mapfit.FitWarning)
