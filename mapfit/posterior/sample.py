@@ -44,7 +44,7 @@ NEARLY_NORMAL = 0.7
 SLOW_MIXING = 0.15
 # A ridge that was learned from so few is rough, and is worth learning again unless its run reaches this share.
 GOOD_MIXING = 0.3
-MOST_RIDGES = 2
+MOST_RIDGES = 3
 # Fewer draws than this say too little of its shape.
 FEWEST_FOR_A_RIDGE = 1000
 # A run that only finds a centre and a covariance.
