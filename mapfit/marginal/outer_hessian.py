@@ -92,14 +92,15 @@ class OuterHessian:
 
         effects = point[self.integrand.effects]
         ahead = [self.displaced(move, effects) for move in moves.T]
-        for j in range(len(ahead) if self.integrand.is_gaussian else 0):
-            for _ in range(MOST_SHORTENINGS):
-                length = math.sqrt(abs((ahead[j][0] - self.gradient)[moving] @ moves[moving, j]))
-                if not LONGEST_STEP < length < math.inf:
-                    break
-                moves[:, j] *= GRADIENT_STEP / length
-                unmixing[j] *= length / GRADIENT_STEP
-                ahead[j] = self.displaced(moves[:, j], effects)
+        if self.integrand.is_gaussian:
+            for j in range(len(ahead)):
+                for _ in range(MOST_SHORTENINGS):
+                    length = math.sqrt(abs((ahead[j][0] - self.gradient)[moving] @ moves[moving, j]))
+                    if not LONGEST_STEP < length < math.inf:
+                        break
+                    moves[:, j] *= GRADIENT_STEP / length
+                    unmixing[j] *= length / GRADIENT_STEP
+                    ahead[j] = self.displaced(moves[:, j], effects)
         changes = np.array([gradient - self.gradient for gradient, _ in ahead])[:, moving]
         gains = np.abs(self.slope[moving] @ moves[moving])
         # A parameter that hardly matters has no curvature either, so its decrement is limited to what its range gains.

@@ -94,9 +94,9 @@ class Population:
             trials, cut = self._within_bounds(thetas[active], moves[going] @ self._basis.T)
             reached = self._evaluate(trials, 2 if left else 0)
             better = reached[0] > values[active]
-            collapses[active[better]] = ((collapses[active] + 1) * (cut & (reached[0] > values[active] + SPIKE_GAIN)))[
-                better
-            ]
+            collapsing = cut & (reached[0] > values[active] + SPIKE_GAIN)
+            collapses[active[collapsing]] += 1
+            collapses[active[better & ~collapsing]] = 0
             for kept, new in zip((thetas, values, gradients, hessians), (trials, *reached), strict=False):
                 kept[active[better]] = new[better]
             raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)

@@ -171,8 +171,11 @@ class Survey:
         for j in np.flatnonzero(self._free & ~self._transform.coupled).tolist():
             self._signed[j] = keeping_signs and not (self.ranges[j].places or self.ranges[j].logged)
         points = self.around(origin)
-        for _ in range(min(len(self._blocks), MOST_PURSUITS) - 1 if self._effort is not VALUES_ONLY else 0):
-            x = self._transform.forward(points.thetas[0]) if len(points.values) else np.array(np.nan)
+        pursuits = 1 if self._effort is VALUES_ONLY else min(len(self._blocks), MOST_PURSUITS)
+        for _ in range(pursuits - 1):
+            if not len(points.values):
+                break
+            x = self._transform.forward(points.thetas[0])
             if not np.isfinite(x).all():
                 break
             points = _highest_first(_joined([points, self.around(x)]))
@@ -366,7 +369,8 @@ class Survey:
                 values = self.ranges[j].drawn(thetas, quantiles[:, k], random)
             if j in given:  # a start from the user tells the size of a parameter better than the data can
                 factors = np.exp(random.normal(size=count) * random.random(count))
-                values = np.where(near_given, self._origin[j] * factors, values)
+                nearby = self._multiplied(self._origin, np.arange(len(theta)) == j, factors[:, None])
+                values = np.where(near_given, nearby[:, j], values)
             thetas[:, j] = np.where(kept[:, k], theta[j], values)
         if hessian is not None and np.isfinite(hessian).all():
             few = int(CURVATURE_SHARE * count)
