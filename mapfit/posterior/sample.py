@@ -28,7 +28,9 @@ from mapfit.target import Target, target_of
 # For a posterior that is nearly normal once whitened, little but the step size is left to tune.
 BRIEF = Tuning(150, 0.8)
 ORDINARY = Tuning(300, 0.9)
-# For one whose correlations the Hessian could not tell.
+# A ridge that has been straightened still bends at its ends, which few of the draws that it was learned from reached.
+ALONG_A_RIDGE = Tuning(300, 0.95)
+# For a posterior whose correlations the Hessian could not tell.
 UNKNOWN_CORRELATIONS = Tuning(800, 0.85, "low_rank")
 # No step is short enough for a jump in the density, and its gradient says nothing of the spread. An ordinary warm-up
 # would shrink the steps until 1,023 of them went nowhere.
@@ -145,7 +147,7 @@ def sample(
         if not mixes_slowly(chains, GOOD_MIXING if ridges else SLOW_MIXING):
             break
         straight = along_its_ridge(posterior, chains)
-        again = attempt(straight, ORDINARY if first is BRIEF else first, SPREAD)  # it was not nearly normal after all
+        again = attempt(straight, ALONG_A_RIDGE if first in (BRIEF, ORDINARY) else first, SPREAD)
         if not is_better(again, chains):
             break
         posterior, chains = straight, again
