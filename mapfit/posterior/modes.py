@@ -239,7 +239,7 @@ class _Finder:
         if not self.may_be_mixture:
             return
         scalars = [columns for columns in self.target.problem.layout.columns.values() if not columns.ndim]
-        for i, k in combinations(np.flatnonzero(np.isin(self.transform.owners, scalars)), 2):
+        for i, k in combinations(np.flatnonzero(np.isin(self.transform.owners, scalars)).tolist(), 2):
             if self.transform.kinds[i] == self.transform.kinds[k]:
                 exchanged = x.copy()
                 exchanged[[i, k]] = x[[k, i]]
