@@ -21,11 +21,6 @@ class Shape:
     scales: np.ndarray
     of_effects: np.ndarray
 
-    @property
-    def has_one_maximum(self) -> bool:
-        """Whether any local maximum is the highest."""
-        return self.concave and not self.scales.any()
-
 
 def free_parameters(objective: TransformedDensity) -> np.ndarray:
     """A mask (p,) of the parameters that the objective's coordinates move."""
