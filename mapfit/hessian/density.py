@@ -91,20 +91,22 @@ class JointDensity:
         """The elements of all the terms, without their weights."""
         return np.concatenate([term.function.values(theta) for term in self.terms])
 
-    def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> Function:
-        """A graph of the model as a function of the parameters. The terms are not traced again for new `data`."""
+    def function(
+        self, graph: Variable, data: Mapping[Variable, Any] | None = None, elements: np.ndarray | None = None
+    ) -> Function:
+        """A graph of the model, or its flat `elements`, as a function of the parameters, with any new `data`."""
         problem = self.problem
         problem.refuse_summed(graph, "This quantity")
         folder = problem.folder()
         positive = problem.known_positive(self.bounds.lower)
         if data is None:
-            return Function(trace(folder, graph, positive))
+            return Function(trace(folder, graph, positive, elements))
         new = {x: value for x, value in data.items() if value is not folder.values.get(x)}
         if sum(map(np.size, new.values())) > LARGEST_RETRACED:
-            return Function(trace(Folder(folder.values | new, folder.columns, problem.start), graph, positive))
+            return Function(trace(Folder(folder.values | new, folder.columns, problem.start), graph, positive, elements))
         copies = {x: copy(value) for x, value in new.items()}  # as the record outlives the caller's arrays
         folder = Folder(folder.values | copies, folder.columns, problem.start)
-        return Function(self.for_graph(graph).run(graph, folder, lambda _, traced: traced(graph, positive, None)))
+        return Function(self.for_graph(graph).run(graph, folder, lambda _, traced: traced(graph, positive, elements)))
 
     def on(self, problem: Problem) -> "JointDensity":
         """`density_of` the same model with other data or weights, which is traced again only if that could differ."""

@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.inference.profile_path import NotReached, ProfilePath
-from mapfit.inference.venzon_moolgavkar import RegularMaximum, venzon_moolgavkar
+from mapfit.inference.venzon_moolgavkar import CONTRACTION, RegularMaximum, venzon_moolgavkar
 
 # log(q / r) / r is 0 / 0 at the estimate, but smooth through it. Within this root it is interpolated from outside.
 NEAR_ESTIMATE = 0.1
@@ -190,7 +190,7 @@ class ModifiedRoot:
 
     def _solved(self, root: float) -> _Point:
         """The point as a profile limit is found."""
-        x = venzon_moolgavkar(self.maximum, self.function, root)
+        x = venzon_moolgavkar(self.maximum, self.function, root, last_step=ON_PROFILE / CONTRACTION)
         if x is None:
             value = self._path.limit(root)
             if value in self.span:

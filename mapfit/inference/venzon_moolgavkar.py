@@ -63,7 +63,11 @@ class RegularMaximum:
 
 
 def venzon_moolgavkar(
-    maximum: RegularMaximum, function: TwiceDifferentiable, z: float, start: np.ndarray | None = None
+    maximum: RegularMaximum,
+    function: TwiceDifferentiable,
+    z: float,
+    start: np.ndarray | None = None,
+    last_step: float = LAST_STEP,
 ) -> np.ndarray | None:
     """The point (n,) of the profile limit of a scalar function g at the signed root `z`, or None if in doubt.
 
@@ -110,7 +114,7 @@ def venzon_moolgavkar(
         if singular or not (multiplier > 0 and math.isfinite(length)):
             return None
         x = x + cov_factor @ step * (LONGEST_STEP / max(length, LONGEST_STEP))
-        if length < max(LAST_STEP * min(1.0, abs(z)), ROUNDING_STEPS * least_noise(level)):
+        if length < max(last_step * min(1.0, abs(z)), ROUNDING_STEPS * least_noise(level)):
             if had_hessian and not _is_first_crossing(maximum, x, level, system[:size, :size], normal):
                 return None
             return x if _is_monotone(maximum, function, x, z) else None

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
-from pytensor.graph.basic import Variable
+import pytensor.tensor as pt
 
 from mapfit.compat.pymc import is_series
 from mapfit.errors import ModelError, listing, warn
@@ -25,13 +25,13 @@ from mapfit.inference.profile_path import HigherMaximum, NotReached
 from mapfit.inference.quantities import EstimatedQuantities
 from mapfit.inference.rstar import CanonicalParameter, ModifiedRoot
 from mapfit.inference.wald import critical_value
-from mapfit.model.problem import explained
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
 from mapfit.numerics.differences import first_derivative
 from mapfit.numerics.threads import blas_for
 from mapfit.predict.distribution import distribution_of
-from mapfit.predict.predictive import TOTAL_PROBABILITY_ERROR, Predictive, in_fitted_rows
+from mapfit.predict.observed_rows import ObservedRows, observed_rows
+from mapfit.predict.predictive import MOST_COUNTS, TOTAL_PROBABILITY_ERROR
 from mapfit.predict.quadrature import quadrature_rule
 from mapfit.target import Target
 
@@ -45,7 +45,9 @@ PARAMETER_STEP = 1e-3
 # A score that is this near a multiple of y - mean, as a share of the largest score, is one but for rounding.
 LINEAR_SCORE = 1e-7
 # A count that is less likely than this adds nothing to an expectation.
-NEGLIGIBLE_PROBABILITY = 1e-13
+NEGLIGIBLE_PROBABILITY = 1e-8
+# Nor do the counts beyond some, if they have less probability than this in all.
+UNCOUNTED = 1e-7
 # A sum over every count or node of every row keeps a weight for each parameter. This many take 400 MB.
 MOST_WEIGHTS = 5 * 10**7
 # Each level has four times the counts of the last, or twice the nodes.
@@ -91,7 +93,7 @@ def check_model(target: Target) -> None:
             raise _refusal(f"{name!r} is multivariate or a series, so its values are dependent")
         if distribution.logp is None:
             raise _refusal(f"{name!r} has no density for one value at a time")
-        if observed & sources([distribution.logp]):
+        if observed & distribution.once("sources", partial(sources, [distribution.logp])):
             raise _refusal(f"the distribution of {name!r} is dependent on observed responses")
 
 
@@ -110,57 +112,18 @@ def check_fit(fitted: Estimate) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Stencil:
-    """One response's part of phi: ``weights.T @ logp.values(theta)``, for m log densities and `weights` (m, k)."""
+    """One response's part of phi: ``weights.T @ (logp.values(theta) - origin)``, for m values and `weights` (m, k)."""
 
     logp: VectorFunction
+    origin: np.ndarray  # the values at the estimate
     weights: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
-class _Observed:
-    """The `elements` (n,) of a flat response `y` that count, each `copies` (n,) times. `y` has no gaps."""
-
-    predictive: Predictive
-    y: np.ndarray
-    elements: np.ndarray
-    copies: np.ndarray
-
-    def stack(self, values: np.ndarray) -> np.ndarray:
-        """Values (count, n) of these elements, as (count, *shape) with `y` in the others."""
-        whole = np.tile(self.y, (len(values), 1))
-        whole[:, self.elements] = values
-        return whole.reshape(len(values), *self.predictive.shape)
-
-    def function(self, graph: Variable | None, values: np.ndarray) -> VectorFunction:
-        """A graph of the distribution at `values` (count, n), flattened, as a function of the parameters."""
-        distribution, density = self.predictive.distribution, self.predictive.fitted.target.density
-        assert graph is not None, "callers check that the distribution has it"
-        data = distribution.size_for(self.predictive.shape) | distribution.stack(self.stack(values))
-        with explained(distribution.name):
-            whole = density.function(graph, data)
-        return whole.select((np.arange(len(values))[:, None] * len(self.y) + self.elements).ravel())
-
-    def logp(self, values: np.ndarray) -> np.ndarray:
-        """The log density (count, n) at the estimate, of `values` (count, n)."""
-        return self.predictive.logp(self.stack(values)).reshape(len(values), -1)[:, self.elements]
-
-    def only(self, mask: np.ndarray) -> "_Observed":
-        """The elements in a mask (n,)."""
-        return replace(self, elements=self.elements[mask], copies=self.copies[mask])
-
-    def between(self, ends: np.ndarray, directions: np.ndarray) -> Stencil:
-        """The slope of the log density between two `ends` (2, n), along `directions` (n, k)."""
-        weights = directions * (self.copies / (ends[1] - ends[0]))[:, None]
-        return Stencil(self.function(self.predictive.distribution.logp, ends), np.vstack([-weights, weights]))
-
-
-def _observed(fitted: Estimate, response: Response) -> _Observed:
-    y = response.values.astype(float).ravel()
-    elements = np.flatnonzero(~np.isnan(y))
-    weights = fitted.target.problem.weights
-    copies = np.ones(len(elements)) if weights is None else weights[fitted.target.full.rows.terms[response.name].rows]
-    filled = np.where(np.isnan(y), np.nanmin(y), y)
-    return _Observed(in_fitted_rows(fitted, response), filled, elements, copies).only(copies > 0)
+def _between(observed: ObservedRows, ends: np.ndarray, directions: np.ndarray) -> Stencil:
+    """The slope of the log density between two `ends` (2, n), along `directions` (n, k)."""
+    logp = observed.function(observed.predictive.distribution.logp, ends)
+    weights = directions * (observed.copies / (ends[1] - ends[0]))[:, None]
+    return Stencil(logp, logp.values(observed.predictive.fitted.theta), np.vstack([-weights, weights]))
 
 
 def _tail_slopes(tail: VectorFunction, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
@@ -175,21 +138,20 @@ def _tail_slopes(tail: VectorFunction, theta: np.ndarray, basis: np.ndarray) -> 
     return np.where(np.isfinite(slopes), slopes, np.column_stack([differenced(direction) for direction in basis.T]))
 
 
-def _by_quantile(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+def _by_quantile(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> Stencil:
     """For a continuous response V = -(dF / d theta) / f: how y moves if its CDF F stays (Fraser, Reid and Wu 1999)."""
-    y = observed.y[observed.elements]
-    logp = observed.logp(y[None])[0]
+    y, logp = observed.y, observed.logp
     tails = _integrated_tails if observed.predictive.distribution.logcdf is None else _declared_tails
-    below, above, directions = tails(observed, logp, theta, basis)
+    below, above, directions = tails(observed, theta, basis)
     step = np.maximum(RESPONSE_STEP * np.exp(np.minimum(below, above) - logp), np.spacing(np.abs(y)))
     # A value at the very start of the support, as a waiting time of 0 is, stays there.
     moves = ~np.isneginf(below)
-    return observed.only(moves).between(np.stack([y - step, y + step])[:, moves], directions[moves])
+    return _between(observed.only(moves), np.stack([y - step, y + step])[:, moves], directions[moves])
 
 
-def _declared_tails(observed: _Observed, logp: np.ndarray, theta: np.ndarray, basis: np.ndarray) -> _Tails:
-    """From the distribution's own CDF, given the log density `logp` (n,) of the responses."""
-    distribution, y = observed.predictive.distribution, observed.y[observed.elements]
+def _declared_tails(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> _Tails:
+    """From the distribution's own CDF."""
+    distribution, y, logp = observed.predictive.distribution, observed.y, observed.logp
     logcdf = observed.function(distribution.logcdf, y[None])
     below = logcdf.values(theta)
     above = np.log(-np.expm1(below))
@@ -202,20 +164,20 @@ def _declared_tails(observed: _Observed, logp: np.ndarray, theta: np.ndarray, ba
     return below, above, directions
 
 
-def _integrated_tails(observed: _Observed, logp: np.ndarray, theta: np.ndarray, basis: np.ndarray) -> _Tails:
+def _integrated_tails(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> _Tails:
     """From the density alone: dF / d theta is the integral of f times the score below y, or minus that above it."""
-    values, probabilities = _outcomes(observed, basis, observed.y.reshape(observed.predictive.shape))
-    is_below = values < observed.y[observed.elements]
+    values, probabilities = _outcomes(observed, basis, observed.filled.reshape(observed.predictive.shape))
+    is_below = values < observed.y
     below, above = (probabilities * is_below).sum(axis=0), (probabilities * ~is_below).sum(axis=0)
     signed = np.where(below < above, -probabilities * is_below, probabilities * ~is_below)[..., None]
     scores = observed.function(observed.predictive.distribution.logp, values).jacobian(theta, basis)
     directions = np.where(signed == 0, 0.0, signed * scores.reshape(*values.shape, -1)).sum(axis=0)
     below[np.minimum(below, above) == 0] = np.nan  # the rule does not reach past y
-    return np.log(below), np.log(above), directions / np.exp(logp)[:, None]
+    return np.log(below), np.log(above), directions / np.exp(observed.logp)[:, None]
 
 
 def _outcomes(
-    observed: _Observed, basis: np.ndarray, through: np.ndarray | None = None
+    observed: ObservedRows, basis: np.ndarray, through: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values (count, n) of the response and their probabilities, which add up to 1. See `quadrature_rule`."""
     name, rule = observed.predictive.distribution.name, quadrature_rule(observed.predictive, through)
@@ -226,53 +188,68 @@ def _outcomes(
             if size > MOST_WEIGHTS:
                 raise _refusal(f"{name!r} has too many rows and possible values to sum over")
             values.append(nodes.reshape(len(nodes), -1)[:, observed.elements])
-            shares.append(widths.reshape(len(nodes), -1)[:, observed.elements] * np.exp(observed.logp(values[-1])))
+            shares.append(widths.reshape(len(nodes), -1)[:, observed.elements] * np.exp(observed.logp_at(values[-1])))
         probabilities = np.vstack(shares)
         if np.abs(probabilities.sum(axis=0) - 1).max() < TOTAL_PROBABILITY_ERROR:
             return np.vstack(values), probabilities
     raise _refusal(f"the probabilities of {name!r} do not add up to 1, as when a density lacks its constant")
 
 
-def _by_mean(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil | None:
+def _first_counts(observed: ObservedRows, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The counts (count,) from 0 that hold all the probabilities (count, n), or None if that takes too many."""
+    chunks: list[np.ndarray] = []
+    start, stop = 0, int(observed.y.max()) + 1
+    while 0 < stop <= MOST_COUNTS and stop * len(observed.filled) * basis.shape[1] <= MOST_WEIGHTS:
+        chunks.append(np.exp(observed.logp_at(np.arange(start, stop))))
+        if np.abs(sum(chunk.sum(axis=0) for chunk in chunks) - 1).max() < UNCOUNTED:
+            return np.arange(stop), np.vstack(chunks)
+        start, stop = stop, 2 * stop
+    return None
+
+
+def _by_mean(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> Stencil | None:
     """For a count V = d E[y] / d theta (Davison, Fraser and Reid 2006, JRSS B 68). None unless y is sufficient.
 
     It is if its score is a multiple of y - E[y], as in an exponential family. The slope in y is then a difference.
     """
-    predictive, y = observed.predictive, observed.y[observed.elements]
-    if predictive.distribution.mean is None:
+    distribution, y = observed.predictive.distribution, observed.y
+    if distribution.mean is None:
         return None
-    can_fall, can_rise = np.isfinite(observed.logp(np.stack([y - 1, y + 1])))
-    moves = can_fall | can_rise
-    ends = np.stack([y, np.where(can_rise, y + 1, y - 1)])[:, moves]
-    observed = observed.only(moves)
-    mean = predictive.function(predictive.distribution.mean).select(observed.elements)
-    stencil = observed.between(ends, mean.jacobian(theta, basis))
-    scores = stencil.logp.jacobian(theta, basis).reshape(*ends.shape, -1)
-    slopes = (scores[1] - scores[0]) / (ends[1] - ends[0])[:, None]
-    gap = scores[0] - slopes * (ends[0] - mean.values(theta))[:, None]
+    ends = np.stack([y, np.where(y > y.min(), y - 1, y + 1)])
+    mean = observed.function(distribution.mean)
+    stencil = _between(observed, ends, mean.jacobian(theta, basis))
+    if not np.isfinite(stencil.origin).all():
+        return None
+    # One direction shows it, if no two of its elements are alike.
+    scores = stencil.logp.jacobian(theta, basis @ np.cos(np.arange(basis.shape[1]))[:, None]).reshape(ends.shape)
+    gap = scores[0] - (scores[1] - scores[0]) / (ends[1] - ends[0]) * (y - mean.values(theta))
     return stencil if np.abs(gap).max() <= LINEAR_SCORE * np.abs(scores).max() else None
 
 
-def _by_probabilities(observed: _Observed, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+def _by_probabilities(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> Stencil:
     """For any other discrete response, the same for the indicators of its values c, whose means are P(y = c):
 
         phi(theta) = sum_i sum_c (d P(y_i = c) / d theta at the estimate) log P(y_i = c; theta)
 
     So a dispersion or a cut point has a direction too, though it may not move the mean of y.
     """
-    counts, probabilities = _outcomes(observed, basis)
-    likely = np.flatnonzero(probabilities > NEGLIGIBLE_PROBABILITY)
-    logp = observed.function(observed.predictive.distribution.logp, counts).select(likely)
-    return Stencil(logp, (probabilities * observed.copies).reshape(-1, 1)[likely] * logp.jacobian(theta, basis))
+    distribution = observed.predictive.distribution
+    counts, probabilities = _first_counts(observed, basis) or _outcomes(observed, basis)
+    likely = probabilities > NEGLIGIBLE_PROBABILITY
+    shape = (distribution.value.shape[0], *distribution.size)
+    graph = distribution.once("logp of each", lambda: pt.broadcast_to(distribution.logp, shape))
+    logp = observed.function(graph, counts, likely)
+    weights = (probabilities * observed.copies)[likely][:, None] * logp.jacobian(theta, basis)
+    return Stencil(logp, logp.values(theta), weights)
 
 
 def _stencil(fitted: Estimate, response: Response, basis: np.ndarray) -> Stencil:
-    observed, theta = _observed(fitted, response), fitted.theta
+    observed, theta = observed_rows(fitted, response, basis), fitted.theta
     if observed.predictive.discrete:
         stencil = _by_mean(observed, theta, basis) or _by_probabilities(observed, theta, basis)
     else:
         stencil = _by_quantile(observed, theta, basis)
-    if not (np.isfinite(stencil.weights).all() and np.isfinite(stencil.logp.values(theta)).all()):
+    if not (np.isfinite(stencil.weights).all() and np.isfinite(stencil.origin).all()):
         raise _refusal(
             f"the density of {response.name!r} is not smooth at every observed value: one has a probability of its "
             "own, or lies on an edge of the support or too far out in a tail"
@@ -283,13 +260,12 @@ def _stencil(fitted: Estimate, response: Response, basis: np.ndarray) -> Stencil
 def canonical_parameter(fitted: Estimate, basis: np.ndarray) -> CanonicalParameter:
     """phi, made zero at the estimate and with the Jacobian I there along `basis` (p, k), which changes no limit."""
     stencils = [_stencil(fitted, response, basis) for response in responses_of(fitted.target.problem, "r*")]
-    origins = [stencil.logp.values(fitted.theta) for stencil in stencils]
 
     def unscaled(theta: np.ndarray, along: np.ndarray) -> np.ndarray:
         """The change in phi, and then the columns of its Jacobian: (k, 1 + k)."""
         total = np.zeros((along.shape[1], 1 + along.shape[1]))
-        for stencil, origin in zip(stencils, origins, strict=True):
-            total[:, 0] += (stencil.logp.values(theta) - origin) @ stencil.weights
+        for stencil in stencils:
+            total[:, 0] += (stencil.logp.values(theta) - stencil.origin) @ stencil.weights
             for rows, block in stencil.logp.jacobian_blocks(theta, along):
                 total[:, 1:] += stencil.weights[rows].T @ block
         return total

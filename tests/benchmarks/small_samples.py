@@ -1,10 +1,12 @@
 """How often 95% limits cover in small samples, and what r* costs beside a profile.
 
 python -m tests.benchmarks.small_samples [replicates [part of a study's name]]
+python -m tests.benchmarks.small_samples costs
 """
 
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -15,7 +17,8 @@ REPLICATES = 5000
 METHODS = ("wald", "profile", "rstar")
 # r* should cover within this of 95%. A shorter run is allowed three of its Monte Carlo errors, if that is more.
 ALLOWED_MISS = 0.01
-TIMED_FITS = 21
+TIMED_FITS, TIMED_LARGE_FITS = 11, 4
+MOST_PROFILES = 3
 
 
 def gamma_shape(seed=1):
@@ -48,20 +51,49 @@ STUDIES = {
 }
 
 
-def milliseconds(study, method):
-    """The median CPU time, over fits to new data, of a fit's first interval and of its second.
+def regression(family, n, k, seed):
+    random = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(n), random.normal(size=(n, k - 1))])
+    mean = np.exp(X @ np.linspace(0.5, -0.3, k))
+    with pm.Model() as model:
+        eta = X @ pm.Flat("b", shape=k)
+        if family == "logit":
+            pm.Bernoulli("y", logit_p=eta, observed=random.binomial(1, mean / (1 + mean)))
+        elif family == "Poisson":
+            pm.Poisson("y", pm.math.exp(eta), observed=random.poisson(mean))
+        elif family == "Weibull":
+            pm.Weibull("y", pm.HalfFlat("shape"), pm.math.exp(eta), observed=mean * random.weibull(1.5, n))
+        else:
+            counts = random.negative_binomial(1.5, 1 / (1 + 2 * mean))
+            pm.NegativeBinomial("y", pm.math.exp(eta), pm.HalfFlat("alpha"), observed=counts)
+    return model, None, "b[1]"
 
-    For the first, r* also sets up the tangent model.
-    """
-    times = np.empty((TIMED_FITS, 2))
+
+def first_intervals(study, fits):
+    """The median milliseconds of a new fit's first profile interval, and of another's first r* interval."""
+    times = np.empty((fits, 2))
     for seed, row in enumerate(times):
         model, _, quantity = study(seed)
-        fit = mapfit.fit(model, progressbar=False)
-        for call in range(2):
-            began = time.process_time()
-            fit.derived(quantity, method=method)
-            row[call] = time.process_time() - began
-    return 1000 * np.median(times, axis=0)
+        for column, method in enumerate(("profile", "rstar")):
+            fit = mapfit.fit(model, progressbar=False)
+            began = time.perf_counter()
+            interval = fit.derived(quantity, method=method).iloc[0]
+            row[column] = time.perf_counter() - began
+            assert interval["lower"] < interval["estimate"] < interval["upper"]
+    return 1000 * np.median(times[1:], axis=0)  # the first builds the graphs that all models of its form share
+
+
+def costs():
+    """Print the cost of a first interval, in the studies and in regressions of three sizes."""
+    studies = {name: (study, TIMED_FITS) for name, study in STUDIES.items()}
+    for family in ("Weibull", "logit", "Poisson", "negative binomial"):
+        for n, k, fits in [(40, 2, TIMED_FITS), (2000, 5, TIMED_FITS), (100_000, 10, TIMED_LARGE_FITS)]:
+            studies[f"{family}, {n:,} x {k}"] = partial(regression, family, n, k), fits
+    print("| first interval | profile, ms | r*, ms | profiles |\n" + "| --- " * 4 + "|")
+    for name, (study, fits) in studies.items():
+        profile, rstar = first_intervals(study, fits)
+        verdict = "" if rstar <= MOST_PROFILES * profile else ", missed"
+        print(f"| {name} | {profile:.3g} | {rstar:.3g} | {rstar / profile:.1f}{verdict} |", flush=True)
 
 
 def run(name, replicates):
@@ -70,13 +102,14 @@ def run(name, replicates):
     table = mapfit.coverage(
         model, truth, replicates, METHODS, params=[], derived=quantity, random_seed=1, progressbar=False
     ).loc[quantity]
-    table[["first_ms", "next_ms"]] = [milliseconds(STUDIES[name], method) for method in METHODS]
     print(f"{name}, {replicates:,} replicates\n{table.round(4).to_string()}\n", flush=True)
     allowed = ALLOWED_MISS if replicates >= REPLICATES else max(ALLOWED_MISS, 3 * np.sqrt(0.95 * 0.05 / replicates))
     return abs(table.loc["rstar", "coverage"] - 0.95) <= allowed
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["costs"]:
+        sys.exit(costs())
     count = int(sys.argv[1]) if len(sys.argv) > 1 else REPLICATES
     chosen = [name for name in STUDIES if all(part in name for part in sys.argv[2:])]
     missed = [name for name in chosen if not run(name, count)]

@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 
 import mapfit
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.predict import observed_rows
 
 X, Y = np.arange(-2.0, 3.0), np.array([36.5, 37.5, 40.5, 41.5, 44.0])
 TIMES = np.array([20.0, 35.0, 50.0])
@@ -254,6 +255,48 @@ def test_each_of_many_data_sets_gets_its_own_directions():
     widths = (each["upper"] - each["lower"]).loc["slope"]
     # In a normal regression both intervals are fixed multiples of the standard error.
     np.testing.assert_allclose(widths["rstar"] / widths["wald"], (2.4057 - 1.9) / (1.959964 * 0.018**0.5), rtol=2e-4)
+
+
+def _many_rows(kind, n=6000):
+    """Groups of 4 and of 26 among thousands of rows, and a predictor with a long tail."""
+    random = np.random.default_rng(3)
+    group, x = random.permutation(np.repeat([0, 1, 2], [n - 30, 4, 26])), random.lognormal(size=n) / 10
+    scale, options = np.exp(0.3 * group - 0.3 * x), {}
+    times = scale * random.weibull(1.5, n)
+    x = pm.Data("x", x)
+    mean = pm.math.exp(pm.Flat("a", shape=3)[group] + pm.Flat("b") * (x - x.mean() if kind == "centred" else x))
+    if kind == "counts":
+        pm.NegativeBinomial("y", mean, pm.HalfFlat("s"), observed=random.negative_binomial(3, 3 / (3 + 3 * scale)))
+    elif kind == "columns":
+        pm.Weibull("y", pm.HalfFlat("s"), mean[:, None], observed=scale[:, None] * random.weibull(1.5, (n, 2)))
+    else:
+        if kind == "weights":
+            options = {"weights": np.where(group == 0, random.integers(4, size=n), 1)}
+        gaps = (kind == "gaps") & (group == 0) & (random.random(n) < 0.2)
+        pm.Weibull("y", pm.HalfFlat("s"), mean, observed=np.where(gaps, np.nan, times))
+    return options
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("kind", ["plain", "counts", "columns", "weights", "gaps", "centred"])
+def test_a_sample_of_many_rows_gives_the_limits_of_all(kind, monkeypatch):
+    with pm.Model():
+        options = _many_rows(kind)
+        fit, again = mapfit.fit(**options), mapfit.fit(**options)
+    sampled = fit.conf_int(method="rstar")
+    monkeypatch.setattr(observed_rows, "ROWS_PER_PARAMETER", 10**6)
+    errors = (sampled - again.conf_int(method="rstar")).abs().max(axis=1) / fit.bse
+    assert (errors < 0.003).all()
+    # A row that reads the mean of the others cannot be taken without them.
+    assert (errors.max() == 0) == (kind == "centred")
+
+
+def test_a_normal_slope_from_many_rows_has_students_limits():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(2, 20_000))
+    known = stats.linregress(x, y)
+    expected = stats.t.interval(0.95, len(x) - 2, known.slope, known.stderr)
+    np.testing.assert_allclose(limits(line(x, y), "slope"), expected, atol=1e-5 * known.stderr)
 
 
 def _effects():
