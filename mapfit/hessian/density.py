@@ -103,7 +103,8 @@ class JointDensity:
             return Function(trace(folder, graph, positive, elements))
         new = {x: value for x, value in data.items() if value is not folder.values.get(x)}
         if sum(map(np.size, new.values())) > LARGEST_RETRACED:
-            return Function(trace(Folder(folder.values | new, folder.columns, problem.start), graph, positive, elements))
+            folder = Folder(folder.values | new, folder.columns, problem.start)
+            return Function(trace(folder, graph, positive, elements))
         copies = {x: copy(value) for x, value in new.items()}  # as the record outlives the caller's arrays
         folder = Folder(folder.values | copies, folder.columns, problem.start)
         return Function(self.for_graph(graph).run(graph, folder, lambda _, traced: traced(graph, positive, elements)))
