@@ -143,7 +143,8 @@ class Diagnosis:
         count = 0
         for ray in self.rays:
             moves = np.abs(ray.step)
-            count += bool(self.unidentified[moves > PART_OF_RAY * moves.max()].all())
+            # A kink's ray may have no length.
+            count += bool(moves.any() and self.unidentified[moves > PART_OF_RAY * moves.max()].all())
         return count
 
     def diverges_towards(self, position: int, sign: float) -> bool:

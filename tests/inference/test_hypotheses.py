@@ -141,3 +141,15 @@ def test_a_wald_test_needs_more_clusters_than_restrictions(clusters, seed):
     assert fit.wald_test(dict.fromkeys(labels[:-1], 0))["df"] == clusters - 1
     with pytest.raises(ModelError, match="too few clusters"):
         fit.wald_test(dict.fromkeys(labels, 0))
+
+
+@pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_parameters_at_a_kink_count_in_the_degrees_of_freedom(count):
+    random = np.random.default_rng(count)
+    design = random.normal(size=(80, 4))
+    with pm.Model() as model:
+        pm.Laplace("y", design @ pm.Flat("b", shape=4), pm.HalfFlat("s"), observed=random.laplace(size=80))
+    test = mapfit.fit(model).lr_test({f"b[{i}]": 0 for i in range(count)})
+    assert test["df"] == count
+    assert test["p_value"] == pytest.approx(stats.chi2.sf(test["statistic"], count))
