@@ -10,6 +10,7 @@ import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from pymc.distributions.dist_math import check_parameters
 from pytensor.compile.ops import wrap_py
 from pytensor.scan.utils import until
 from scipy import optimize, sparse
@@ -229,6 +230,34 @@ def test_many_components_are_not_written_out(family, count):
     check(model)
     function = density_of(problem_of(model)).terms[0].function
     assert sum(function.last.form.depends_on((i,)) for i in range(len(function.last.parts))) < 5
+
+
+LONG_AXES = {
+    "sum": lambda table, t: (table ** t[1:]).sum(axis=1),
+    "product": lambda table, t: (1 + (table - 1) * t[1:] / 4).prod(axis=1),
+    "product with zeros": lambda table, t: (np.where(table < 0.52, 0, table) * (1 + t[1:] / 9)).prod(axis=1),
+    "basis with a parameter": lambda table, t: pt.exp(t[0] * table) @ t[1:],
+    "two matrices": lambda table, t: (pt.exp(t[0] * table) @ pt.outer(t[1:], t[:2]))[:, 1],
+}
+
+
+@pytest.mark.parametrize("count", [17, 64, 65])
+@pytest.mark.parametrize("mean", LONG_AXES.values(), ids=LONG_AXES)
+def test_a_long_axis_with_a_predictor_for_each_element_is_not_written_out(mean, count):
+    table = np.random.default_rng(count).uniform(0.5, 1.5, (30, count))
+    with pm.Model() as model:
+        t = pm.Flat("t", shape=4)[np.arange(count + 1) % 4] * np.linspace(0.5, 1, count + 1)
+        pm.Normal("y", mean(table, pt.tanh(t)) / count, observed=table[:, 0])
+    check(model)
+    function = density_of(problem_of(model)).terms[0].function
+    assert len(function.last.parts) <= 17
+
+
+def test_a_check_of_each_row_is_not_written_out_when_the_rows_are_on_another_axis():
+    x = np.linspace(0.1, 1, 60)
+    function = function_of(lambda t: check_parameters(pt.outer(t[0] + x, pt.arange(3.0)), (t[0] ** 2 + x > 0)[None]))
+    assert len(function.last.stage.checks) <= 1
+    assert_allclose(function.values(THETA), np.outer(THETA[0] + x, np.arange(3.0)).ravel())
 
 
 @pytest.mark.parametrize("far", [1e9, 1e20])

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.scalar import Mul
 from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
@@ -13,8 +13,9 @@ from scipy import sparse
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ONE, Node
+from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing.program import Address
-from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, take
+from mapfit.graph.tracing.slots import FEW_TERMS, SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, take
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
@@ -41,13 +42,26 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
         address, factor = yield from _factored(tracer, moving)
         total = tracer.design(fixed, partial(line, fixed), address.source, line(moving, address.columns))
         return a.multiply(factor, total)
-    if length > SHORT_AXIS:
-        return None
+    if length > FEW_TERMS:
+        # As an operation of its own, a product would cost a pass for each element of a vector of parameters.
+        has_coefficients = 1 in tracer.folder.shapes[x][-2:] and any(
+            map(partial(_scaled_parameters, tracer), (left, right))
+        )
+        if length > SHORT_AXIS and not has_coefficients:
+            return None
+        tracer.folder.learn([_as_sum(x.owner)])
+        return (yield _as_sum(x.owner), index)
     terms = []
     for k in range(length):
         factors = (yield left, (*batch, row, k)), (yield right, (*batch, k, column))
         terms.append(keeping_domain(a.multiply, *map(a.number, factors)))
     return keeping_domain(a.add, *terms)
+
+
+@once_per_node
+def _as_sum(step: Apply) -> Variable:
+    left, right = step.inputs
+    return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 
 def sparse_product(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:

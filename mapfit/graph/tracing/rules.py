@@ -37,7 +37,16 @@ from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, log_sum, movement, small_matrices
 from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, is_sparse_product, reduced_axes
 from mapfit.graph.tracing.program import inputs_in
-from mapfit.graph.tracing.slots import SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, Question, take
+from mapfit.graph.tracing.slots import (
+    FEW_TERMS,
+    SHORT_AXIS,
+    SHORT_SCALAR_AXIS,
+    Asking,
+    Index,
+    Positions,
+    Question,
+    take,
+)
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
@@ -95,9 +104,12 @@ def _parts_of_check(tracer: "RowTracer", condition: Variable) -> Iterator[Questi
         yield from _parts_of_check(tracer, step.inputs[0])
         return
     choices: list[Sequence[int | Positions]] = []
+    unused = list(range(len(tracer.shape)))
     for axis, length in enumerate(folder.shapes[condition]):
-        shared_with_output = tracer.shape[axis : axis + 1] == (length,)
-        choices.append([tracer.index[axis]] if shared_with_output else range(length))
+        # Any axis of the output that is as long reaches every element. The one in the same place comes first.
+        shared = sorted((other for other in unused if tracer.shape[other] == length), key=lambda other: other != axis)
+        choices.append([tracer.index[shared[0]]] if shared else range(length))
+        unused = [other for other in unused if other not in shared[:1]]
     if math.prod(map(len, choices)) <= SHORT_AXIS:
         yield from ((condition, index) for index in itertools.product(*choices))
     else:
@@ -170,7 +182,9 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     parts = None
     if x not in tracer.stages.apart:
         parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
-    if parts is None:
+    if parts is None or _has_too_many_predictors(op, parts):
+        if isinstance(op, ps.Mul) and x.dtype.startswith("float"):
+            return (yield _in_stages_of_products(tracer, step), index)
         if isinstance(op, ps.Maximum | ps.Minimum) and x.dtype.startswith("float"):
             tracer.folder.learn([_first_extreme(step)])
             return (yield _first_extreme(step), index)
@@ -185,13 +199,47 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     return result
 
 
-@once_per_node
-def _first_extreme(step: Apply) -> Variable:
-    """A maximum or a minimum as the first element that attains it. PyTensor's derivative adds up all that are tied."""
+def _has_too_many_predictors(op: ps.ScalarOp, parts: list[Node]) -> bool:
+    """Whether a sum or a product is cheaper in stages. The linear terms of a sum are one predictor between them."""
+    if len(parts) <= FEW_TERMS or not isinstance(op, ps.Add | ps.Mul):
+        return False
+    return len(inputs_in(*(_nonlinear(parts) if isinstance(op, ps.Add) else parts))) > FEW_TERMS
+
+
+def _with_reduced_axes_last(step: Apply) -> Variable:
+    """The input of a reduction, with all that it runs along as one last axis."""
     (x,) = step.inputs
     axes = reduced_axes(step)
     kept = x.ndim - len(axes)
-    flat = pt.moveaxis(x, axes, range(kept, x.ndim)).flatten(kept + 1)
+    return pt.moveaxis(x, axes, range(kept, x.ndim)).flatten(kept + 1)
+
+
+def _in_stages_of_products(tracer: "RowTracer", step: Apply) -> Variable:
+    """A long product as that of a few shorter ones, which are a stage. No derivative then divides by a zero."""
+    length = math.prod(tracer.folder.shapes[step.inputs[0]][axis] for axis in reduced_axes(step))
+    shorter, whole = _products_by_length(step)(length)
+    tracer.folder.learn([whole])
+    tracer.stages.apart.add(shorter)
+    return whole
+
+
+@once_per_node
+def _products_by_length(step: Apply) -> Callable[[int], tuple[Variable, Variable]]:
+    return cache(partial(_products_of_four, _with_reduced_axes_last(step)))
+
+
+def _products_of_four(x: Variable, length: int) -> tuple[Variable, Variable]:
+    """The products of each four elements along the last axis, and the product of those."""
+    padded = pt.concatenate([x, x[..., :1].ones_like()], -1)
+    places = np.minimum(np.arange(4 * math.ceil(length / 4)), length)
+    shorter = pt.mul(*(padded[..., places[k::4]] for k in range(4)))
+    return shorter, shorter.prod(-1)
+
+
+@once_per_node
+def _first_extreme(step: Apply) -> Variable:
+    """A maximum or a minimum as the first element that attains it. PyTensor's derivative adds up all that are tied."""
+    flat = _with_reduced_axes_last(step)
     position = pt.argmax(flat if isinstance(step.op.scalar_op, ps.Maximum) else -flat, axis=-1, keepdims=True)
     return pt.switch(pt.eq(pt.arange(flat.shape[-1]), position), flat, 0.0).sum(axis=-1)
 
@@ -237,9 +285,13 @@ def _opened(step: Apply) -> tuple[Variable, tuple[Variable, Variable]]:
 
 def _count_predictors(parts: list[Node]) -> int:
     """Roughly how many predictors these expressions have: one for each that is linear, and the inputs of the rest."""
-    nonlinear = [part for part in parts if not all(_is_linear(term) for term, _ in a.terms_of(part)[1])]
+    nonlinear = _nonlinear(parts)
     linear = [part for part in parts if part.varies and part not in nonlinear]
     return min(len(linear), len(inputs_in(*linear))) + len(inputs_in(*nonlinear))
+
+
+def _nonlinear(parts: list[Node]) -> list[Node]:
+    return [part for part in parts if not all(_is_linear(term) for term, _ in a.terms_of(part)[1])]
 
 
 def _is_linear(term: Node) -> bool:

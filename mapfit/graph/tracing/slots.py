@@ -42,6 +42,8 @@ type Asking[T] = Generator[Question, Node, T]
 # and outside them, where the axis is more likely to be the rows themselves.
 SHORT_AXIS = 64
 SHORT_SCALAR_AXIS = 8
+# A sum of more terms is a stage if they have more predictors too, since each pair of those has a second derivative.
+FEW_TERMS = 16
 
 
 def take(array: ArrayLike, index: Index) -> np.ndarray:
