@@ -22,6 +22,7 @@ from mapfit.starts.lengths import short_starts
 from mapfit.starts.pooled import pooled_density
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
+from mapfit.starts.roles import Roles
 from mapfit.starts.shape import Shape, free_parameters, has_a_loop, shape_of
 from mapfit.starts.survey import Survey
 
@@ -84,7 +85,7 @@ class Search:
 
     def survey(self, objective: TransformedDensity) -> Survey:
         """A survey of the finder's objective, or of a stand-in for it in the same coordinates."""
-        return Survey(objective, self.finder, self.ranges, self.shape.scales, self.frequencies)
+        return Survey(Roles(objective, self.finder, self.ranges, self.shape.scales, self.frequencies))
 
 
 @dataclass
@@ -138,7 +139,7 @@ class SearchPolicy(Restarts):
         # A run that has failed may be far out on a plateau, where nothing near is any use.
         if best.regular or (best.status == "maximum" and self.rounds % 2):
             points = self._survey.around(best.x)
-            level = self._survey.objective.value(best.x)
+            level = self._survey.roles.objective.value(best.x)
         else:
             self._from_afar += 1
             points = self._survey.from_afar(keeping_signs=self._from_afar % 2 == 1)
