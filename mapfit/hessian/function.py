@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from pymc.ode import DifferentialEquation
+from pytensor.scalar import Floor
 from pytensor.scan.op import Scan
 from scipy import sparse
 
@@ -44,6 +45,8 @@ from mapfit.optimize.objective import Evaluation
 INPUTS_PER_PARAMETER = 4
 # A singularity that is still there when each parameter moves by this share of its size is in the formula, and no pole.
 NEARBY = 1e-3
+# The second derivative of exp(x - shift) is in error by about 1e-16 x^2, which beyond this is worth checking.
+HUGE_SHIFT = 1e4
 # BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
 UNTHREADED_MATRIX = SMALL_MATRIX / 10
 # After a stage that is as long, a sample of the rows saves little unless they are this many times as many.
@@ -313,7 +316,7 @@ class Function(TwiceDifferentiable):
             if self._is_singular(theta, nearby) and self._is_singular(theta + nearby, nearby):
                 self._difference_whole()
                 return True
-        if not self.has_unchecked_rules:
+        if not (self.has_unchecked_rules or self._has_huge_shifts(theta)):
             return False
         if basis is None:
             columns = self.columns()
@@ -326,6 +329,7 @@ class Function(TwiceDifferentiable):
             # Each element counts in its own standard errors, and at random, as the errors of shares may add up to zero.
             jacobian = self.jacobian(theta, basis)
             errors = np.linalg.norm(jacobian, axis=1)
+            errors[errors == 0] = errors[np.isfinite(errors)].max(initial=0.0)  # a zero may be the wrong rule's
             usable = np.isfinite(errors) & (errors > 0)
             scales = errors + RELATIVE_ROUNDING * np.abs(self.values(theta))
             weights = np.where(usable, random.uniform(0.5, 1, self.size) / scales, 0.0)
@@ -341,6 +345,13 @@ class Function(TwiceDifferentiable):
             return False
         self._difference_whole()
         return True
+
+    def _has_huge_shifts(self, theta: np.ndarray) -> bool:
+        """Whether an exponent is a difference of huge numbers, as in a saturated softmax."""
+        stages = (stage for stage in self.program if isinstance(stage, RowStage))
+        sources = {x.inputs[slot].source for x in stages for slot in _shifts(x.expression)} - {0}
+        values = self.tape(theta).values if sources else []
+        return any(HUGE_SHIFT < np.abs(values[source]).max(initial=0.0) < np.inf for source in sources)
 
     def _is_singular(self, theta: np.ndarray, move: np.ndarray) -> bool:
         """Whether the chain rule fails on a root or a logarithm of zero, although the function is smooth along `move`.
@@ -389,6 +400,14 @@ def _radicands(expression: Node) -> tuple[Node, ...]:
     factors = (factor for x in walk([expression]) if x.op == "mul" for factor in factors_of(x))
     bases = [base for base, power in factors if not power.is_integer() and base.varies and base.op != "input"]
     return tuple(base for base in dict.fromkeys(bases) if base.sign != Sign.POSITIVE)
+
+
+@lru_cache(maxsize=512)
+def _shifts(expression: Node) -> tuple[int, ...]:
+    """The slots of the inputs that are rounded to whole numbers in an exponent, as the shift of a long softmax is."""
+    exponents = [x.args[0] for x in walk([expression]) if x.op == "exp"]
+    rounded = [x.args[0] for x in walk(exponents) if x.op == "scalar_op" and isinstance(x.scalar_op, Floor)]
+    return tuple(x.slot for x in rounded if x.op == "input")
 
 
 def _has_no_nan(values: np.ndarray) -> bool:

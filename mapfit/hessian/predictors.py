@@ -50,7 +50,7 @@ class Form:
         settings = {
             condition: a.TRUE if holds else a.FALSE for condition, holds in zip(self.branches, branches, strict=True)
         }
-        return a.substitute([self.expression, self.valid], settings)
+        return a.substitute([self.expression, self.valid], settings, keep_nan=True)
 
 
 class Partials:

@@ -19,6 +19,7 @@ from pytensor.tensor import TensorType, dvector
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function, implementation
 from mapfit.graph.expression.node import Sign
+from mapfit.graph.expression.scalar_ops import has_a_derivative
 from mapfit.graph.tracing.black_box import BlackBox
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.slots import Slots
@@ -121,7 +122,7 @@ class TensorOp:
         step = stage.step
         self.operation = Operation(stage)
         self._moving = tuple(
-            i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and _is_real(step.inputs[i])
+            i for i, x in enumerate(stage.inputs) if isinstance(x, Address) and has_a_derivative(step.inputs[i])
         )
         self._input_pieces = _pieces([stage.inputs[i].columns.shape for i in self._moving])
         self._output_pieces = [p for p, x in zip(_pieces(stage.shapes), step.outputs, strict=True) if _is_real(x)]

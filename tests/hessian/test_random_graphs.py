@@ -10,10 +10,13 @@ def test_random_graphs_agree_with_pymc():
     assert outcomes.count("all") >= 30
 
 
-# This graph branches on whether such a root is NaN, and the BLAS kernel decides whether its Hessian is found.
-BRANCHES_ON_ROUNDING = pytest.param(100188, marks=pytest.mark.xfail(reason="NaN Hessian under some BLAS kernels"))
-
-
-@pytest.mark.parametrize("seed", [10068, 30142, 50055, BRANCHES_ON_ROUNDING, 200636, 201328])
+@pytest.mark.parametrize("seed", [10068, 30142, 50055, 100188, 200636, 201328, 300200])
 def test_a_root_or_a_logarithm_of_what_cancels_to_zero(seed):
+    assert compare(seed) == "all"
+
+
+@pytest.mark.parametrize(
+    "seed", [300834, 200119, 201361], ids=["an angle of a signed zero", "a masked NaN", "a saturated softmax"]
+)
+def test_the_corners_of_floating_point(seed):
     assert compare(seed) == "all"

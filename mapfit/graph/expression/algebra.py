@@ -15,6 +15,7 @@ from pytensor.scalar import ScalarOp
 from mapfit.graph.expression.node import (
     INFINITY,
     MINUS_INFINITY,
+    NAN,
     ONE,
     ZERO,
     Node,
@@ -470,8 +471,8 @@ _CONSTRUCTORS: dict[str, Callable[..., Node]] = {
 }
 
 
-def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """The expressions with some of their nodes replaced."""
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node], keep_nan: bool = False) -> list[Node]:
+    """The expressions with some of their nodes replaced. With `keep_nan`, a new factor of zero does not hide a NaN."""
     roots = list(roots)
     done: dict[Node, Node] = {}
     for old in walk(roots):
@@ -484,6 +485,9 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list
             new = combination(zip(args, old.weights, strict=True), old.offset)
         elif old.op == "mul":
             new = product(zip(args, old.exponents, strict=True))
+            if new is ZERO and keep_nan:
+                for base in (base for base in args if base.varies and not base.finite):
+                    new = switch(call("equal", base, base), new, NAN)
         elif old.op in _CONSTRUCTORS:
             new = _CONSTRUCTORS[old.op](*args)
         else:

@@ -195,6 +195,12 @@ def has_real_elements(x: Variable) -> bool:
     return type(x.type) in (TensorType, ps.ScalarType) and not x.dtype.startswith("complex")
 
 
+def has_a_derivative(x: Variable) -> bool:
+    """Whether `x` can move continuously, which whole numbers and the results of rounding cannot."""
+    is_rounded = x.owner is not None and isinstance(scalar_op_of(x.owner.op), _ROUNDING)
+    return getattr(x.type, "dtype", "").startswith("float") and not is_rounded
+
+
 def has_inner_graph(op: Op) -> bool:
     """Whether `op` is a scalar loop or a fusion of scalar operations, which is not a formula of its own."""
     return isinstance(op, ps.basic.ScalarInnerGraphOp)

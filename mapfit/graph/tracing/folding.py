@@ -12,7 +12,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar import Maximum, Minimum, ScalarOp, Second
+from pytensor.scalar import ScalarOp, Second
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, special, subtensor
 from pytensor.tensor.blockwise import Blockwise
@@ -100,7 +100,7 @@ class Folder:
         self.sample = sample
         self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
         self.ragged: set[Variable] = set()  # whose shapes may move with the parameters, and are known at the sample
-        self.extremes: list[Apply] = []  # the maxima and minima along an axis of what moves with the parameters
+        self.reductions: list[Apply] = []  # the sums, maxima and so on, along an axis of what moves with the parameters
         self.factors: list[Variable] = []  # the lower Cholesky factors that move with the parameters
         self._computed: dict[tuple, list[Any]] = {}
 
@@ -198,8 +198,8 @@ class Folder:
         if type(step.op) is Elemwise and not self.ragged:  # most nodes are these, and none of what follows applies
             self.shapes.update(zip(step.outputs, self._output_shapes(step), strict=True))
             return
-        if isinstance(step.op, CAReduce) and isinstance(step.op.scalar_op, Maximum | Minimum):
-            self.extremes.append(step)
+        if isinstance(step.op, CAReduce):
+            self.reductions.append(step)
         if isinstance(step.op, Cholesky) and step.op.lower:
             self.factors.append(step.out)
         if self._may_change_shape(step):

@@ -32,7 +32,7 @@ from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
-from mapfit.graph.expression.scalar_ops import apply, has_inner_graph, scalar_op_of
+from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, has_inner_graph, scalar_op_of
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, log_sum, movement, small_matrices
 from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, is_sparse_product, reduced_axes
@@ -58,8 +58,8 @@ type Rule = Callable[[RowTracer, Variable, Index], Asking[Node | None]]
 MOST_PREDICTORS = 36
 # A running product in stages keeps a Jacobian for each. A larger one is an operation of its own, which keeps one.
 LARGEST_RUNNING_PRODUCT = 10_000
-# The greatest whole number that 64 bits hold, less a margin.
-LARGEST_SHIFT = 9e18
+# A shift must be finite, even where all terms are minus infinity.
+LARGEST_SHIFT = 1e300
 
 
 def rule_for(op: Op) -> Rule | None:
@@ -141,7 +141,16 @@ def _elementwise(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node 
         if condition.op == "constant":
             return (yield _broadcast(tracer, step.inputs[1 if condition.value else 2], index))
     arguments = yield from _arguments(tracer, x, index)
+    # The sign of a zero decides between the angles pi and -pi, and an expression does not keep it.
+    if type(op) is ps.ArcTan2 and arguments[1].sign <= 0 and _may_be_masked(arguments[0]):
+        return (yield tracer.stages.as_written(x), index)
     return apply(op, x.dtype, *arguments)
+
+
+def _may_be_masked(x: Node) -> bool:
+    """Whether `x` is zero, or has a factor that is zero on one side of a condition."""
+    factors = (base for term, _ in a.terms_of(x)[1] for base, _ in a.factors_of(term))
+    return x is ZERO or any(base.op == "switch" and ZERO in base.args for base in factors)
 
 
 def _log_add_exp(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
@@ -185,7 +194,7 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     if parts is None or _has_too_many_predictors(op, parts):
         if isinstance(op, ps.Mul) and x.dtype.startswith("float"):
             return (yield _in_stages_of_products(tracer, step), index)
-        if isinstance(op, ps.Maximum | ps.Minimum) and x.dtype.startswith("float"):
+        if isinstance(op, ps.Maximum | ps.Minimum) and has_a_derivative(step.inputs[0]):
             tracer.folder.learn([_first_extreme(step)])
             return (yield _first_extreme(step), index)
         return _long_reduction(tracer, step, index) if isinstance(op, ps.Add | ps.AND | ps.OR) else None
@@ -273,9 +282,8 @@ def _opened(step: Apply) -> tuple[Variable, tuple[Variable, Variable]]:
     """
     (x,) = step.inputs
     axes = reduced_axes(step)
-    whole = pt.clip(x, -LARGEST_SHIFT, LARGEST_SHIFT).astype("int64")
-    greatest = whole.max(axes)
-    shift = pt.floor(greatest.astype("float64"))
+    greatest = pt.floor(pt.clip(x, -LARGEST_SHIFT, LARGEST_SHIFT)).max(axes)
+    shift = pt.floor(greatest)
     total = pt.exp(x - pt.expand_dims(shift, axes)).sum(axes)
     result = shift + pt.log(total)
     if not isinstance(step.op, special.LogSumExp):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
+from pytensor.scalar import Maximum, Minimum
 
 from mapfit.errors import ModelError
 from mapfit.graph.backends.numpy import evaluate_on_data
@@ -37,6 +38,7 @@ from mapfit.graph.tracing.slots import (
     take,
 )
 from mapfit.graph.tracing.support import hidden_checks
+from mapfit.graph.tracing.ties import exact_ties
 
 # A sum that all rows share is cheaper in a stage of its own than as a matrix of this many elements.
 LARGEST_COPIED_SUM = 1_000_000
@@ -62,6 +64,7 @@ def trace(
     folder.learn([output])
     stages = EarlierStages(folder, positive)
     stages.replaced.update(gaussian_forms(folder, output))
+    stages.replaced.update(exact_ties(folder, output))
     last = (tracer or RowTracer)(stages, output, elements).stage()
     return (*stages.done, last)
 
@@ -75,7 +78,7 @@ class EarlierStages:
         self.done: list[RowStage | OpStage] = []
         self.apart: set[Variable] = set()  # each has a stage of its own, and is not written out even if it is short
         # An element must equal the maximum that it attains, to the last bit, so both are read from one stage.
-        for step in folder.extremes:
+        for step in (step for step in folder.reductions if isinstance(step.op.scalar_op, Maximum | Minimum)):
             size, results = math.prod(folder.shapes[step.inputs[0]]), math.prod(folder.shapes[step.out])
             if step.out.dtype.startswith("float") and size > results * (
                 SHORT_AXIS if results > 1 else SHORT_SCALAR_AXIS
@@ -96,13 +99,17 @@ class EarlierStages:
             self._traced[x] = Address(len(self.done), np.arange(stage.size).reshape(self.folder.shapes[x]))
         return self._traced[x]
 
+    def as_written(self, x: Variable) -> Variable:
+        """`x` as a black box of the parameters, in which nothing is simplified."""
+        if x not in self._boxes:
+            self._boxes[x] = boxed(self.folder, x)
+        return self._boxes[x]
+
     def opaque_address(self, x: Variable) -> Address:
         """Where the elements of `x` are, in a stage that runs its Op on whole tensors."""
         folder = self.folder
         if not has_traceable_inputs(folder, x.owner):
-            if x not in self._boxes:
-                self._boxes[x] = boxed(folder, x)
-            x = self._boxes[x]
+            x = self.as_written(x)
         step = x.owner
         if step not in self._opaque:
             inputs = tuple(self.address(i) if folder.varies(i) else folder.values[i] for i in step.inputs)
