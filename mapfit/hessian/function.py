@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from copy import copy
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, re
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
+from mapfit.hessian.fused import FusedSum, fused_sum
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage, with_distinct_entries
@@ -77,6 +78,7 @@ class Function(TwiceDifferentiable):
         self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
         self.last = Rows(last)
         self.size = last.size
+        vars(self).pop("_fused", None)
         sides = [covariance_order(x) or math.isqrt(x.size) for x in earlier if not isinstance(x, RowStage)]
         widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
         uses_threads = sides or self.size * sum(widths) > UNTHREADED_MATRIX
@@ -85,6 +87,10 @@ class Function(TwiceDifferentiable):
         self._shorter = None if shorter is None else Function(shorter)
 
     # Passes
+
+    @cached_property
+    def _fused(self) -> FusedSum | None:
+        return fused_sum((*self.earlier, self.last)) if self.earlier else None
 
     def tape(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Tape:
         """The forward pass through the stages before the last."""
@@ -143,6 +149,10 @@ class Function(TwiceDifferentiable):
             multiple = self.size / self._shorter.size
             return self._shorter.total(theta, order, basis, np.full(self._shorter.size, multiple))
 
+        fused = self._fused and self._fused.total(theta, order, basis, weights)
+        if fused and _is_settled(fused):
+            return fused
+
         def compute(keep_zeros: bool) -> Evaluation:
             tape = self.tape(theta, basis, keep_zeros)
             if order > 1:
@@ -157,6 +167,15 @@ class Function(TwiceDifferentiable):
         if order and math.isfinite(total.value) and not total.finite:
             self._met_a_singularity = True
         return total
+
+    def totals(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        """The value of `total` at each of the points (m, p)."""
+        values = self._fused and self._fused.at_points(thetas, weights)
+        if values is None:
+            values = np.full(len(thetas), np.nan)
+        for i in np.flatnonzero(np.isnan(values)):
+            values[i] = self.total(thetas[i], 0, None, weights).value
+        return values
 
     # Derivatives in the predictors, for a large set of parameters of which each element reads few
 

@@ -132,8 +132,8 @@ class Steps:
 
     def __init__(self, step: Step, n_steps: int, starts: np.ndarray, size: int, length: int) -> None:
         self.size = size
-        self._step = step
-        self._n_steps = n_steps
+        self.step = step
+        self.n_steps = n_steps
         self.starts = starts
         self._length = length
         # What is copied into the memory before a pass, each with its place there.
@@ -149,8 +149,8 @@ class Steps:
             self._data.append((place, np.ravel(given)[:count]))
 
     def _run(self, tape: Tape, array: int, arrays: list[np.ndarray], width: int = 1) -> None:
-        loop = loops_of(self._step, tape.keep_zeros)[array]
-        loop.run(self._n_steps, self.starts, arrays, width)
+        loop = loops_of(self.step, tape.keep_zeros)[array]
+        loop.run(self.n_steps, self.starts, arrays, width)
 
     def memory(self, tape: Tape) -> np.ndarray:
         """The memory before the first step."""
@@ -214,14 +214,15 @@ class Recurrence(Steps):
         lags = lags_of(stage)
         if lags is None or stage.inputs[0] < FEWEST_STEPS:
             raise NotImplementedError
-        self._n_steps = int(stage.inputs[0])
+        self.n_steps = int(stage.inputs[0])
         self._length = stage.size
-        self._copies: list[tuple[Address | np.ndarray, int, int]] = []
+        self.copies: list[tuple[Address | np.ndarray, int, int]] = []
         reads, writes, constants = self._lay_out(stage, lags)
+        self.lags, self.shapes = lags, stage.shapes
         step, starts = self._trace(stage, reads, writes, constants)
         loops_of(step)
-        super().__init__(step, self._n_steps, starts, stage.size, self._length)
-        for copy in self._copies:
+        super().__init__(step, self.n_steps, starts, stage.size, self._length)
+        for copy in self.copies:
             self.copy_in(*copy)
 
     def _lay_out(
@@ -233,7 +234,7 @@ class Recurrence(Steps):
         reads = {}
         for sequence in stage.inputs[1 : 1 + layout.n_sequences]:
             length, *element = _shape_of(sequence)
-            if length < self._n_steps:
+            if length < self.n_steps:
                 raise NotImplementedError
             start = self._appended(sequence)
             reads[next(arguments)] = _Region(start, math.prod(element), tuple(element), isinstance(sequence, Address))
@@ -243,7 +244,7 @@ class Recurrence(Steps):
             width = math.prod(shape[1:])
             writes.append(_Region(start + lag * width, width, shape[1:], True))
             if lag:
-                self._copies.append((stage.inputs[1 + layout.n_sequences + i], start, lag * width))
+                self.copies.append((stage.inputs[1 + layout.n_sequences + i], start, lag * width))
                 for tap in layout.reads[i]:
                     reads[next(arguments)] = _Region(start + (lag + tap) * width, width, shape[1:], True)
             start += math.prod(shape)
@@ -259,7 +260,7 @@ class Recurrence(Steps):
         """Give an input of the Scan a place at the end of the memory, and return its start."""
         start = self._length
         self._length += math.prod(_shape_of(given))
-        self._copies.append((given, start, self._length - start))
+        self.copies.append((given, start, self._length - start))
         return start
 
     def _trace(
@@ -267,7 +268,7 @@ class Recurrence(Steps):
     ) -> tuple[Step, np.ndarray]:
         """The step in scalars, and the start in the memory of each of its inputs and outputs."""
         regions = [*reads.values(), *writes]
-        limit = min(ELEMENTS_PER_STEP * self._n_steps, MOST_ELEMENTS)
+        limit = min(ELEMENTS_PER_STEP * self.n_steps, MOST_ELEMENTS)
         if sum(len(region.starts) for region in regions) > limit or not all(map(has_real_elements, reads)):
             raise NotImplementedError
         inputs: list[Node] = []

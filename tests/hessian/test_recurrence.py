@@ -1,5 +1,6 @@
 """Native loops, against NumPy's back end and against differences."""
 
+import math
 import pickle
 import subprocess
 import sys
@@ -180,6 +181,61 @@ def test_both_back_ends_give_a_scan_the_same_values_and_derivatives(name, monkey
         assert_close(gradient, weights @ jacobian, 1e-12)
         slopes = central_differences(lambda theta: ours.total(theta, 1, None, weights).gradient, basis)
         assert_close(hessian, basis.T @ slopes, 1e-7)
+
+
+def residuals_of_a_regression(t):
+    errors = Y - PAIRS @ t[:2]
+    variances = scan(lambda e, v, t: t[2] + t[0] * e**2 + t[1] * v, [errors[:-1]], [t[2] / (1 - t[1])], [t])
+    return pm.logp(pm.StudentT.dist(nu=4 * t[3], sigma=pt.sqrt(variances)), errors[1:])
+
+
+def three_outputs(t):
+    start = {"initial": t[:2], "taps": [-2, -1]}
+    step = lambda y, u, v, w, t: (t[0] * u + pt.sin(v * w), t[1] * w + y * v / 9, u * y)  # noqa: E731
+    first, second, third = scan(step, [Y], [start, t[3], None], [t])
+    return pt.tanh((first + third) * second[::-1])
+
+
+# The ways in which rows can read states.
+READERS = {
+    "a regression's residuals": residuals_of_a_regression,
+    "backwards": lambda t: pt.log(volatility(t))[::-1] * Y,
+    "some twice and others never": lambda t: pt.exp(-t[2] * volatility(t)[7 * COUNTS % N]),
+    "only the last": lambda t: pt.logsumexp(hidden_states(t)[-1]),
+    "differences": lambda t: pt.diff(volatility(t)[::5]) ** 2 / t[1],
+    "after a first value": lambda t: pt.log(pt.concatenate([[2.0], t[:1], volatility(t)])),
+    "three outputs": three_outputs,
+    "sums within a step": lambda t: pt.cos(hidden_states(t) @ np.array([0.1, 0.0, -0.2])) + pt.gammaln(COUNTS + t[0]),
+    "a sequence of parameters": lambda t: scan(lambda a, s: a * pt.cos(s), [t[COUNTS % 4]], [np.float64(1)], []),
+}
+TOO_LONG_TO_FUSE = {"a_panel"}
+NEED_ZEROS_KEPT = {"forbidden_moves"}
+
+
+@pytest.mark.parametrize("name", [*READERS, *(name for name in STEPS if name not in TOO_LONG_TO_FUSE)])
+def test_the_fused_loop_and_the_tape_give_the_same_sums(name, monkeypatch):
+    monkeypatch.setattr(recurrence, "ELEMENTS_PER_STEP", 100)
+    build = (STEPS | READERS)[name]
+    ours = function_of(build)
+    monkeypatch.setattr("mapfit.hessian.function.fused_sum", lambda stages: None)
+    on_the_tape = function_of(build)
+    if name not in NEED_ZEROS_KEPT:
+        monkeypatch.setattr(ours, "tape", None)
+    random = np.random.default_rng(0)
+    thetas = THETA * random.uniform(0.9, 1.1, (11, 4))
+    with np.errstate(all="ignore"):
+        for weights, basis in ((None, None), (random.normal(size=ours.size), random.normal(size=(4, 3)))):
+            for order in range(3):
+                sums = (function.total(THETA, order, basis, weights)[: order + 1] for function in (ours, on_the_tape))
+                for actual, expected in zip(*sums, strict=True):
+                    assert_close(actual, expected, 1e-11)
+            assert_close(ours.totals(thetas, weights), on_the_tape.totals(thetas, weights), 1e-11)
+
+
+def test_a_long_fused_sum_keeps_its_digits():
+    values = np.random.default_rng(0).uniform(1, 2, 200_000)
+    function = function_of(lambda t: scan(lambda y, t: y * t[1], [values], [None], [t]))
+    assert function.total(THETA, 0).value == function.totals(THETA[None], None)[0] == math.fsum(values / 2)
 
 
 def test_a_failed_check_spoils_the_steps_from_there_on():

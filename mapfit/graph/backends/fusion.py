@@ -102,27 +102,22 @@ def _loop(group: list[Value], stored: set[Value], declarations: dict[str, str]) 
 
     Neither sizes nor constants are in the source, so other data and other models can share its machine code.
     """
-    listing = Listing(LANES)
-    double = listing.double
+    listing = Listing()
     registers: dict[object, Register] = {}
     read: list[Value] = []
 
     def element(array: int) -> str:
-        return listing.assign(Depth.STEP, f"getelementptr double, ptr {listing.array(array)}, i64 %i")
+        return listing.element(Depth.STEP, listing.array(array), "%i")
 
     def register(value: Value) -> Register:
         key = value.array.tobytes() if isinstance(value, Constant) and value.size == 1 else value
         if key in registers:
             return registers[key]
         if value.size == 1:
-            depth = Depth.FIXED
-            number = listing.assign(depth, f"load <1 x double>, ptr {listing.array(len(read))}")
-            instruction = f"shufflevector <1 x double> {number}, <1 x double> poison, <{LANES} x i32> zeroinitializer"
+            registers[key] = listing.load(Depth.FIXED, listing.array(len(read)))
         else:
-            depth = Depth.STEP
-            instruction = f"load {double}, ptr {element(len(read))}, align 8"
+            registers[key] = listing.load(Depth.STEP, element(len(read)), LANES)
         read.append(value)
-        registers[key] = Register(listing, listing.assign(depth, instruction), depth)
         return registers[key]
 
     for value in group:
@@ -130,8 +125,7 @@ def _loop(group: list[Value], stored: set[Value], declarations: dict[str, str]) 
         registers[value] = listing.apply(value.function, tuple(map(register, value.args)))
     written = [value for value in group if value in stored]
     for array, value in enumerate(written, start=len(read)):
-        store = f"store {double} {listing.number(registers[value])}, ptr {element(array)}, align 8"
-        listing.lines[Depth.STEP].append(store)
+        listing.store(Depth.STEP, element(array), registers[value], LANES)
     declarations.update(listing.declarations)
     fixed, body = ("\n".join(listing.lines[depth]) for depth in (Depth.FIXED, Depth.STEP))
     return _LOOP.format(fixed=fixed, body=body, lanes=LANES), read, written

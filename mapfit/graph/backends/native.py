@@ -35,7 +35,7 @@ step:
 br label %direction
 direction:
 %d = phi i64 [0, %step], [%next_d, %direction]
-{direction}
+{inner}
 %next_d = add i64 %d, 1
 %more_directions = icmp slt i64 %next_d, %width
 br i1 %more_directions, label %direction, label %stepped
@@ -125,20 +125,20 @@ def _pointer(listing: Listing, access: Access) -> tuple[str, Depth]:
         position = listing.assign(depth, f"add i64 {position}, {offset}")
     if access.directed:
         row = listing.assign(depth, f"mul i64 {position}, %width")
-        depth = Depth.DIRECTION
+        depth = Depth.INNER
         position = listing.assign(depth, f"add i64 {row}, %d")
-    return listing.assign(depth, f"getelementptr double, ptr {listing.array(access.array)}, i64 {position}"), depth
+    return listing.element(depth, listing.array(access.array), position), depth
 
 
 def _load(listing: Listing, access: Access) -> Register:
     pointer, depth = _pointer(listing, access)
-    return Register(listing, listing.assign(depth, f"load double, ptr {pointer}"), depth)
+    return listing.load(depth, pointer)
 
 
 def _store(listing: Listing, access: Access, result: object, adding: bool) -> None:
     pointer, _ = _pointer(listing, access)
     value = listing.number(result)
-    lines = listing.lines[Depth.DIRECTION if access.directed else Depth.STEP]
+    lines = listing.lines[Depth.INNER if access.directed else Depth.STEP]
     if adding:
         name = f"%place{access.place}"
         lines += [f"{name}.old = load double, ptr {pointer}", f"{name}.new = fadd double {name}.old, {value}"]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mapfit.compat.scipy import special_function_address
+from mapfit.compat.strided_loops import loop_of
 from mapfit.numerics.special import LONG_ARRAY
 
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -48,22 +49,22 @@ INLINE = frozenset({*_ARITHMETIC, *_COMPARISONS, *_CONNECTIVES, *_INTRINSICS, *_
 
 
 class Depth(IntEnum):
-    """How often a value changes: never, at each step of a loop, or also for each direction within a step."""
+    """How often a value changes: never, at each step of a loop, or also in a loop within the step."""
 
     FIXED = 0
     STEP = 1
-    DIRECTION = 2
+    INNER = 2
+
+
+def type_of(lanes: int, kind: str = "double") -> str:
+    """LLVM's name for so many numbers."""
+    return kind if lanes == 1 else f"<{lanes} x {kind}>"
 
 
 class Listing:
-    """Instructions, each written once and at the least `Depth` that its operands allow.
+    """Instructions, each written once and at the least `Depth` that its operands allow."""
 
-    A register holds `lanes` numbers. With more than one, only the `INLINE` functions apply.
-    """
-
-    def __init__(self, lanes: int = 1) -> None:
-        self.lanes = lanes
-        self.double, self.bit = (kind if lanes == 1 else f"<{lanes} x {kind}>" for kind in ("double", "i1"))
+    def __init__(self) -> None:
         self.lines: dict[Depth, list[str]] = {depth: [] for depth in Depth}
         self.declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}
@@ -80,51 +81,91 @@ class Listing:
         place = self.assign(Depth.FIXED, f"getelementptr ptr, ptr %data, i64 {number}")
         return self.assign(Depth.FIXED, f"load ptr, ptr {place}")
 
-    def number(self, x: Any) -> str:
-        """A register or a number, as an operand of type double."""
-        if not isinstance(x, Register):
-            return self._literal("double", f"0x{struct.pack('>d', float(x)).hex()}")
-        return self.assign(x.depth, f"uitofp {self.bit} {x.name} to {self.double}") if x.boolean else x.name
+    def element(self, depth: Depth, array: str, position: int | str) -> str:
+        """The pointer to an element of an array of doubles."""
+        return self.assign(depth, f"getelementptr double, ptr {array}, i64 {position}")
 
-    def truth(self, x: Any) -> str:
-        """A register or a number, as an operand of type i1."""
-        if not isinstance(x, Register):
-            return self._literal("i1", "true" if x else "false")
-        return x.name if x.boolean else (x != 0).name
+    def load(self, depth: Depth, pointer: str, lanes: int = 1) -> "Register":
+        """So many numbers from memory."""
+        return Register(self, self.assign(depth, f"load {type_of(lanes)}, ptr {pointer}, align 8"), depth, lanes)
 
-    def _literal(self, kind: str, text: str) -> str:
-        return text if self.lanes == 1 else f"splat ({kind} {text})"
+    def store(self, depth: Depth, pointer: str, x: Any, lanes: int = 1) -> None:
+        """Write a register or a number to memory, in so many lanes."""
+        value = self.number(x, lanes)
+        self.lines[depth].append(f"store {type_of(lanes)} {value}, ptr {pointer}, align 8")
+
+    def number(self, x: Any, lanes: int = 1) -> str:
+        """A register or a number, as an operand of so many doubles."""
+        if not isinstance(x, Register):
+            return _literal("double", f"0x{struct.pack('>d', float(x)).hex()}", lanes)
+        name = x.name
+        if x.boolean:
+            name = self.assign(x.depth, f"uitofp {type_of(x.lanes, 'i1')} {name} to {type_of(x.lanes)}")
+        return name if x.lanes == lanes else self._in_all_lanes(x.depth, "double", name, lanes)
+
+    def truth(self, x: Any, lanes: int = 1) -> str:
+        """A register or a number, as an operand of so many bits."""
+        if not isinstance(x, Register):
+            return _literal("i1", "true" if x else "false", lanes)
+        name = x.name if x.boolean else (x != 0).name
+        return name if x.lanes == lanes else self._in_all_lanes(x.depth, "i1", name, lanes)
+
+    def _in_all_lanes(self, depth: Depth, kind: str, name: str, lanes: int) -> str:
+        vector = type_of(lanes, kind)
+        first = self.assign(depth, f"insertelement {vector} poison, {kind} {name}, i32 0")
+        return self.assign(depth, f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
 
     def apply(self, function: str, args: tuple[Any, ...]) -> "Register":
         """The result of `where`, or of the ufunc of this name. NotImplementedError if it has no native form."""
         if function in _FORMULAS:
             return _FORMULAS[function](*args)
         depth = max(x.depth for x in args if isinstance(x, Register))
-        if (
-            function == "divide"
-            and depth is Depth.DIRECTION
-            and isinstance(args[1], Register)
-            and args[1].depth < depth
-        ):
-            return args[0] * (1.0 / args[1])  # a division is slow, and this one serves every direction
+        lanes = max(x.lanes for x in args if isinstance(x, Register))
+        divisor = args[-1]
+        is_shared = isinstance(divisor, Register) and (divisor.lanes < lanes or divisor.depth < depth == Depth.INNER)
+        if function == "divide" and is_shared:
+            return args[0] * (1.0 / divisor)  # a division is slow, and this one serves every lane or every inner turn
         boolean = function in _COMPARISONS or function in _CONNECTIVES
-        return Register(self, self.assign(depth, self._instruction(function, args)), depth, boolean)
+        return Register(self, self.assign(depth, self._instruction(function, args, lanes)), depth, lanes, boolean)
 
-    def _instruction(self, function: str, args: tuple[Any, ...]) -> str:
-        double = self.double
+    def in_lanes(self, ufunc: np.ufunc, args: tuple[Any, ...], lanes: int) -> "Register":
+        """The result of a ufunc that is not `INLINE`, from its own inner loop, which takes all the lanes at once."""
+        loop = loop_of(ufunc)
+        depth = max(x.depth for x in args if isinstance(x, Register))
+        call = f"%call{len(self._names)}"
+        arrays = [f"{call}.{i}" for i in range(ufunc.nargs)]
+        sizes = ", ".join(f"i64 {size}" for size in [lanes, *[8] * ufunc.nargs])
+        fixed = self.lines[Depth.FIXED]
+        fixed += [f"{call}.data = alloca [{ufunc.nargs} x ptr]", f"{call}.sizes = alloca [{ufunc.nargs + 1} x i64]"]
+        fixed.append(f"store [{ufunc.nargs + 1} x i64] [{sizes}], ptr {call}.sizes")
+        for i, array in enumerate(arrays):
+            fixed.append(f"{array} = alloca {type_of(2 * lanes)}")  # NumPy takes arrays that touch for overlapping
+            place = self.assign(Depth.FIXED, f"getelementptr ptr, ptr {call}.data, i64 {i}")
+            fixed.append(f"store ptr {array}, ptr {place}")
+        for array, x in zip(arrays, args, strict=False):
+            self.store(depth, array, x, lanes)
+        strides = self.element(Depth.FIXED, f"{call}.sizes", 1)
+        code, context, auxiliary = (f"inttoptr (i64 {x} to ptr)" for x in (loop.address, loop.context, loop.auxiliary))
+        arguments = ", ".join(f"ptr {x}" for x in (context, f"{call}.data", f"{call}.sizes", strides, auxiliary))
+        self.assign(depth, f"call i32 {code}({arguments})")
+        return self.load(depth, arrays[-1], lanes)
+
+    def _instruction(self, function: str, args: tuple[Any, ...], lanes: int) -> str:
+        double = type_of(lanes)
         if function in _CONNECTIVES:
-            return f"{_CONNECTIVES[function]} {self.bit} {', '.join(map(self.truth, args))}"
+            return f"{_CONNECTIVES[function]} {type_of(lanes, 'i1')} {', '.join(self.truth(x, lanes) for x in args)}"
         if function == "where":
-            choices = ", ".join(f"{double} {self.number(x)}" for x in args[1:])
-            return f"select {self.bit} {self.truth(args[0])}, {choices}"
-        operands = list(map(self.number, args))
+            choices = ", ".join(f"{double} {self.number(x, lanes)}" for x in args[1:])
+            bits = args[0].lanes if isinstance(args[0], Register) else 1
+            return f"select {type_of(bits, 'i1')} {self.truth(args[0], bits)}, {choices}"
+        operands = [self.number(x, lanes) for x in args]
         if function in _ARITHMETIC:
             return f"{_ARITHMETIC[function]} {double} {', '.join(operands)}"
         if function in _COMPARISONS:
             return f"fcmp {_COMPARISONS[function]} {double} {', '.join(operands)}"
         typed = ", ".join(f"{double} {operand}" for operand in operands)
         if function in _INTRINSICS or function in _C_FUNCTIONS:
-            suffix = "f64" if self.lanes == 1 else f"v{self.lanes}f64"
+            suffix = "f64" if lanes == 1 else f"v{lanes}f64"
             name = _C_FUNCTIONS.get(function) or f"llvm.{_INTRINSICS[function]}.{suffix}"
             self.declarations[name] = f"declare {double} @{name}({', '.join(double for _ in args)})"
             return f"call {double} @{name}({typed})"
@@ -134,18 +175,29 @@ class Listing:
         return f"call double inttoptr (i64 {address} to ptr)({typed}, i32 0)"
 
 
-class Register(NDArrayOperatorsMixin):
-    """One value of native code. To a formula it is a long array of unknown values, so no short cut is taken."""
+def _literal(kind: str, text: str, lanes: int) -> str:
+    return text if lanes == 1 else f"splat ({kind} {text})"
 
-    def __init__(self, listing: Listing, name: str, depth: Depth, boolean: bool = False) -> None:
+
+class Register(NDArrayOperatorsMixin):
+    """One value of native code. To a formula it is a long array of unknown values, so no short cut is taken.
+
+    It holds a number in each of its `lanes`. One with a single lane is broadcast where it meets one with more.
+    """
+
+    def __init__(self, listing: Listing, name: str, depth: Depth, lanes: int = 1, boolean: bool = False) -> None:
         self.listing = listing
         self.name = name
         self.depth = depth
+        self.lanes = lanes
         self.boolean = boolean
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> "Register":
         if method != "__call__" or options:
             self._refuse()
+        lanes = max(x.lanes for x in args if isinstance(x, Register))
+        if lanes > 1 and ufunc.__name__ not in INLINE:
+            return self.listing.in_lanes(ufunc, args, lanes)
         return self.listing.apply(ufunc.__name__, args)
 
     def __array_function__(self, function: Callable, types: object, args: tuple[Any, ...], options: object) -> Any:

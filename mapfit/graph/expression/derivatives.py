@@ -49,6 +49,8 @@ class Derivative:
             return a.combination(zip(inner, x.weights, strict=True))
         if x.op == "switch":
             return a.switch(x.args[0], inner[1], inner[2])
+        if x.op == "bracket":
+            return node("bracket", (inner[0],))
         total = a.add(*(a.multiply(_partial(x, i), d) for i, d in enumerate(inner) if d is not ZERO))
         # Each sum that reads a long one would take in all of its terms, which for a softmax is their square.
         is_long = self._is_directional and total.op == "add" and len(total.args) > LONGEST_OPEN_SUM

@@ -1,0 +1,298 @@
+"""The sum of the rows that read a recurrence, with its gradient and Hessian, in one native loop.
+
+The tape would keep the derivatives of every state in memory, and pass them through NumPy. Here each stage of rows is
+written out where it is read: within a row of the sum, a step or an initial state. What cannot be so stays on the tape.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mapfit.graph.backends.interleaved import LANES, PARTS, RESULTS, Formula, Leaf, Mode, Plan, Term, compiled
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, input_slot, walk
+from mapfit.graph.tracing.program import Address, Linear, inputs_in
+from mapfit.hessian.recurrence import Recurrence
+from mapfit.hessian.rows import Rows
+from mapfit.hessian.tape import Stage
+from mapfit.optimize.objective import Evaluation
+
+# The work grows with the square of the number of directions, and the tape's only in proportion.
+MOST_DIRECTIONS = 12
+# Longer formulas would be a wait to compile, and leave little to gain: their own arithmetic is most of the work.
+MOST_NODES = 600
+# The ring of states is on the stack, at 256 bytes a cell.
+MOST_CELLS = 512
+# Where the rows outnumber the states by more than this, NumPy's vector functions and its threads gain more.
+MOST_ROWS_A_STATE = 4
+# The position of an element that a row does not read.
+ABSENT = -1
+
+
+def fused_sum(stages: Sequence[Stage]) -> "FusedSum | None":
+    """The sum of the last of some stages, if they are one recurrence and rows, and it is worth fusing them."""
+    others = [stage for stage in stages if not isinstance(stage, Rows)]
+    if len(others) != 1 or not isinstance(others[0], Recurrence):
+        return None
+    try:
+        return FusedSum(_Planner(stages, others[0]))
+    except NotImplementedError:
+        return None
+
+
+class _Lanes(NamedTuple):
+    """Pairs of directions for k parameters: `seeds` (passes, k, 3, LANES), laid out as the loop's points are.
+
+    The `gradient` (k,) and the `hessian` are the positions of those among the results of all the passes.
+    """
+
+    seeds: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray
+
+
+@lru_cache(maxsize=64)
+def _lanes(count: int, directions: bytes) -> _Lanes:
+    """A lane for each pair of the columns of a matrix with `count` rows, and one for each two of the gradient."""
+    basis = np.frombuffer(directions).reshape(count, -1)
+    left, right = np.triu_indices(basis.shape[1])
+    axes = np.eye(count, count + count % 2)
+    used = len(left) + axes.shape[1] // 2
+    seeds = np.zeros((count, 3, math.ceil(used / LANES) * LANES))
+    seeds[:, 1, :used] = np.hstack([basis[:, left], axes[:, ::2]])
+    seeds[:, 2, :used] = np.hstack([basis[:, right], axes[:, 1::2]])
+    lanes = np.arange(used)
+    places = lanes // LANES * RESULTS * LANES + lanes % LANES
+    hessian = np.empty((basis.shape[1],) * 2, int)
+    hessian[left, right] = hessian[right, left] = places[: len(left)] + 3 * LANES
+    gradient = (places[len(left) :, None] + [LANES, 2 * LANES]).ravel()[:count]
+    return _Lanes(seeds.reshape(count, 3, -1, LANES).transpose(2, 0, 1, 3), gradient, hessian)
+
+
+class FusedSum:
+    """Runs what a `_Planner` has laid out. Its methods return None for what the tape must do."""
+
+    def __init__(self, planner: "_Planner") -> None:
+        self._plan = planner.plan
+        self._order = planner.order
+        self._columns = np.array(list(planner.parameters))
+        self._arrays = planner.arrays
+        self._pointers = (ctypes.c_void_p * len(self._arrays))(*(array.ctypes.data for array in self._arrays))
+        self._ones = np.ones(len(planner.order))
+
+    def total(
+        self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
+    ) -> Evaluation | None:
+        """As `Function.total`, but zero times infinity is never zero."""
+        columns = self._columns
+        if not order:
+            points = np.empty((1, len(columns), 3, LANES))
+            points[0, :, 0, 0] = theta[columns]
+            results = self._run("value", points, weights)
+            return None if results is None else Evaluation(_corrected(results))
+        directions = np.eye(len(columns)) if basis is None else basis[columns]
+        if order < 2:
+            directions = directions[:, :0]
+        if directions.shape[1] > MOST_DIRECTIONS:
+            return None
+        lanes = _lanes(len(columns), directions.astype(float).tobytes())
+        points = lanes.seeds.copy()
+        points[:, :, 0, 0] = theta[columns]
+        results = self._run("directions", points, weights)
+        if results is None:
+            return None
+        gradient = np.zeros(len(theta))
+        gradient[columns] = results.take(lanes.gradient)
+        hessian = results.take(lanes.hessian) if order > 1 else None
+        if order > 1 and basis is None:
+            mine, hessian = hessian, np.zeros((len(theta), len(theta)))
+            hessian[columns[:, None], columns] = mine
+        return Evaluation(_corrected(results), gradient, hessian)
+
+    def at_points(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        """The values (m,) at the points (m, p)."""
+        passes = math.ceil(len(thetas) / LANES)
+        points = np.empty((passes, len(self._columns), 3, LANES))
+        points[:, :, 0] = np.resize(thetas[:, self._columns], (passes, LANES, len(self._columns))).mT
+        results = self._run("points", points, weights)
+        if results is None:
+            return None
+        sums, errors = results[:, 0], results[:, PARTS]
+        return np.where(np.isfinite(sums), sums + errors, sums).ravel()[: len(thetas)]
+
+    def _run(self, mode: Mode, points: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        """The results (passes, RESULTS, LANES) of a pass for each of `points`."""
+        loop = compiled(self._plan, mode)
+        if loop is None:
+            return None
+        weights = self._ones if weights is None else weights[self._order].astype(float, copy=False)
+        results = np.empty((len(points), RESULTS, LANES))
+        for point, result in zip(points, results, strict=True):
+            loop(self._pointers, weights.ctypes.data, point.ctypes.data, result.ctypes.data)
+        return results
+
+
+def _corrected(results: np.ndarray) -> float:
+    total = results.item(0)
+    return total + results.item(PARTS * LANES) if math.isfinite(total) else total
+
+
+class _Planner:
+    """Makes the `plan` of a loop, with its `arrays`. It numbers the `parameters` that it reads, by their positions.
+
+    The rows run in the `order` in which their states are known. Raises NotImplementedError if it passes a limit.
+    """
+
+    def __init__(self, stages: Sequence[Any], recurrence: Recurrence) -> None:
+        size = stages[-1].size
+        if not 0 < size <= MOST_ROWS_A_STATE * recurrence.size:
+            raise NotImplementedError
+        self._stages = stages
+        self._recurrence = recurrence
+        self._nodes = 0
+        self._states: list[np.ndarray] = []  # the cells that the rows read
+        self.parameters: dict[int, int] = {}
+        self.arrays: list[np.ndarray] = [np.zeros(0)]
+        width, lag = len(recurrence.step.outputs), max(recurrence.lags)
+        self._cells = _cells(recurrence)
+        step = recurrence.step
+        arguments = map(self._of_a_step, recurrence.starts[: len(step.inputs)].tolist(), step.strides)
+        formula = self._formula(step.inputs, step.outputs, tuple(arguments))
+        initial = tuple(self._initial())
+        first_of_rows = len(self.arrays)
+        row = self._element(len(stages), np.arange(size))
+        if not self._states or not self.parameters:
+            raise NotImplementedError
+
+        times = np.maximum(np.max(self._states, axis=0) // width - lag + 1, 0)
+        written = (times + lag) * width
+        reach = max((written - cells)[cells != ABSENT].max(initial=(lag + 1) * width) for cells in self._states)
+        if reach > MOST_CELLS:
+            raise NotImplementedError
+        self.order = np.argsort(times, kind="stable")
+        self.arrays[first_of_rows:] = [x[self.order] if len(x) == size else x for x in self.arrays[first_of_rows:]]
+        ready = np.cumsum(np.bincount(times, minlength=recurrence.n_steps + 1))
+        self.arrays[0] = np.concatenate([[recurrence.n_steps], ready], dtype=np.int64)
+        self.plan = Plan(initial, formula, lag * width, row, 2 ** math.ceil(math.log2(reach)))
+
+    def _initial(self) -> Iterator[tuple[int, Term]]:
+        for given, start, count in self._recurrence.copies:
+            if start < self._recurrence.size:
+                for i in range(count):
+                    yield int(self._cells[start + i]), self._given(given, np.array([i]))
+
+    def _of_a_step(self, start: int, stride: int) -> Term:
+        """What the steps read from the recurrence's memory, at ``start + t * stride``."""
+        recurrence = self._recurrence
+        if start < recurrence.size:
+            return Leaf("lag", int(self._cells[start]))
+        given, first, _ = next(copy for copy in recurrence.copies if 0 <= start - copy[1] < copy[2])
+        return self._given(given, start - first + stride * np.arange(recurrence.n_steps if stride else 1))
+
+    def _given(self, given: Address | np.ndarray, positions: np.ndarray) -> Term:
+        if isinstance(given, Address):
+            return self._element(given.source, given.columns.ravel()[positions])
+        return self._data(np.ravel(given)[positions])
+
+    def _data(self, values: np.ndarray) -> Leaf:
+        self._count(1)
+        is_number = (values == values[0]).all()
+        self.arrays.append(np.ascontiguousarray(values[:1] if is_number else values, float))
+        return Leaf("number" if is_number else "column", len(self.arrays) - 1)
+
+    def _element(self, source: int, positions: np.ndarray) -> Term:
+        """The element of a source at one of these `positions`, in each row or step."""
+        if not source:
+            return self._sum([(positions == j, self._parameter(j)) for j in np.unique(positions).tolist()], False)
+        stage = self._stages[source - 1]
+        if stage is self._recurrence:
+            self._states.append(np.where(positions == ABSENT, ABSENT, self._cells[positions]))
+            self.arrays.append(self._states[-1])
+            return Leaf("state", len(self.arrays) - 1)
+        value, inputs, data = _leaves(stage.stage.expression, tuple(check for check, _ in stage.stage.checks))
+        arguments = [self._linear(stage.stage.inputs[x.slot], positions) for x in inputs]
+        arguments += [self._data(stage.column(x)[positions]) for x in data]
+        return self._formula((*inputs, *data), (value,), tuple(arguments))
+
+    def _parameter(self, position: int) -> Leaf:
+        if len(self.parameters) == MOST_DIRECTIONS and position not in self.parameters:
+            raise NotImplementedError
+        return Leaf("parameter", self.parameters.setdefault(position, len(self.parameters)))
+
+    def _linear(self, linear: Linear, rows: np.ndarray) -> Term:
+        """An input of a stage, in these rows of it."""
+        source, columns, matrix = linear.source, linear.columns, linear.matrix
+        if matrix is None:
+            return self._element(source, np.full(len(rows) if source else 1, columns[0]))
+        lines = rows if matrix.shape[0] > 1 else np.zeros_like(rows)
+        if not source:
+            if len(columns) > MOST_DIRECTIONS:
+                raise NotImplementedError
+            dense = (matrix.toarray() if sparse.issparse(matrix) else matrix)[lines]
+            used = [(x, j) for x, j in zip(dense.T, columns.tolist(), strict=True) if x.any()]
+            return self._sum([(x, self._parameter(j)) for x, j in used], False)
+        matrix = matrix if sparse.issparse(matrix) else sparse.csr_array(matrix)
+        starts = matrix.indptr[lines]
+        counts = np.where(rows == ABSENT, 0, matrix.indptr[lines + 1] - starts)
+        terms = []
+        for k in range(counts.max()):
+            present = k < counts
+            entries = np.where(present, starts + k, 0)
+            element = self._element(source, np.where(present, columns[matrix.indices[entries]], ABSENT))
+            terms.append((np.where(present, matrix.data[entries], 0.0), element))
+        return self._sum(terms, bool(terms) and counts.min() < len(terms))
+
+    def _sum(self, terms: list[tuple[np.ndarray, Term]], has_gaps: bool) -> Term:
+        """The sum of some terms times their coefficients. If it `has_gaps`, a coefficient of 0 absorbs anything."""
+        if len(terms) == 1 and (terms[0][0] == 1).all():
+            return terms[0][1]
+        inputs, total = _combination(len(terms), has_gaps)
+        return self._formula(inputs, (total,), tuple(x for column, term in terms for x in (self._data(column), term)))
+
+    def _formula(self, inputs: tuple[Node, ...], outputs: tuple[Node, ...], arguments: tuple[Term, ...]) -> Formula:
+        self._count(_length(outputs))
+        return Formula(inputs, outputs, arguments)
+
+    def _count(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > MOST_NODES:
+            raise NotImplementedError
+
+
+def _cells(recurrence: Recurrence) -> np.ndarray:
+    """The cell of each of the recurrence's outputs. They are in order of time, from the earliest initial state."""
+    width, longest = len(recurrence.step.outputs), max(recurrence.lags)
+    cells, first = [], 0
+    for (length, *shape), lag in zip(recurrence.shapes, recurrence.lags, strict=True):
+        count = math.prod(shape)
+        times = np.arange(longest - lag, longest - lag + length)
+        cells.append((times[:, None] * width + np.arange(first, first + count)).ravel())
+        first += count
+    return np.concatenate(cells, dtype=np.int64)
+
+
+@lru_cache(maxsize=256)
+def _leaves(expression: Node, checks: tuple[Node, ...]) -> tuple[Node, list[Node], tuple[Node, ...]]:
+    """A row's value, its inputs, and its data: the largest parts of the data alone, and the columns within those."""
+    value = a.switch(a.connect("and", *checks), expression, NAN)
+    parts = (x for x in walk([value], stop=lambda x: not x.varies) if x.rows and not x.varies)
+    columns = (x for x in walk([value]) if x.op == "data")  # a derivative may group them in other ways
+    return value, inputs_in(value), tuple(dict.fromkeys([*parts, *columns]))
+
+
+@lru_cache(maxsize=64)
+def _combination(count: int, has_gaps: bool) -> tuple[tuple[Node, ...], Node]:
+    """The leaves c1, x1, c2, x2, ..., and the sum of the products c x."""
+    pairs = [(data_slot(i), input_slot(i, rows=True, finite=False)) for i in range(count)]
+    products = [a.switch(c, a.multiply(c, x), ZERO) if has_gaps else a.multiply(c, x) for c, x in pairs]
+    return tuple(leaf for pair in pairs for leaf in pair), a.add(*products)
+
+
+@lru_cache(maxsize=256)
+def _length(outputs: tuple[Node, ...]) -> int:
+    return sum(1 for _ in walk(outputs))
