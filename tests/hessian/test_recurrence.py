@@ -217,8 +217,8 @@ def test_the_fused_loop_and_the_tape_give_the_same_sums(name, monkeypatch):
     monkeypatch.setattr(recurrence, "ELEMENTS_PER_STEP", 100)
     build = (STEPS | READERS)[name]
     ours = function_of(build)
-    monkeypatch.setattr("mapfit.hessian.function.fused_sum", lambda stages: None)
     on_the_tape = function_of(build)
+    on_the_tape._fused = None
     if name not in NEED_ZEROS_KEPT:
         monkeypatch.setattr(ours, "tape", None)
     random = np.random.default_rng(0)
