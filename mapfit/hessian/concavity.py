@@ -274,7 +274,7 @@ class _RowSample:
         """The predictors at the model's values, (m, 1, PAIRS), and moved from there, (m, 2, PAIRS)."""
         tape = self.function.tape(self._theta)
         rows = self.function.last
-        self._kernel = rows.kernel(tape, Request(rows.form, 1))
+        self._kernel = rows.kernel(tape, Request(rows.form, 1, "factored"))
         self._data = [rows.column(x)[self._chosen] for x in self._kernel.columns]
         centres = np.zeros((len(self._parts), 1, PAIRS))
         for centre, parts in zip(centres, self._parts, strict=True):
@@ -310,7 +310,7 @@ class _RowSample:
 
     def _evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows' values (k, PAIRS) and their derivatives (m, k, PAIRS), at predictors of the latter shape."""
-        outputs = self._kernel.function(*points, *self._data)
+        outputs = self._kernel.expanded(self._kernel.function(*points, *self._data))
         gradients = np.zeros(points.shape)
         for position, predictor in self._kernel.first:
             gradients[predictor] = outputs[position]

@@ -23,7 +23,7 @@ def as_slice(positions: np.ndarray) -> slice | np.ndarray:
     """A slice if the positions are consecutive, which is much quicker to index by."""
     count = len(positions)
     first = int(positions[0]) if count else 0
-    consecutive = count < 2 or np.array_equal(positions, np.arange(first, first + count))
+    consecutive = count < 2 or positions.tobytes() == np.arange(first, first + count, dtype=positions.dtype).tobytes()
     return slice(first, first + count) if consecutive else positions
 
 
@@ -55,6 +55,16 @@ class Part:
     def first(self) -> int:
         """The first of the `columns`."""
         return int(self.columns[0])
+
+    @property
+    def is_a_parameter(self) -> bool:
+        """Whether it is one element of the parameter vector."""
+        return self.matrix is None and not self.source
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it has a sparse matrix."""
+        return not (self.matrix is None or isinstance(self.matrix, np.ndarray))
 
     @cached_property
     def transposed(self) -> Any:

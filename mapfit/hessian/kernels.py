@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.expression import algebra as a
@@ -22,6 +23,8 @@ class Request(NamedTuple):
     `derivatives` lists the keys wanted, or is an order, 0 to 2, which stands for all of them up to it. `output` is
 
     - "rows": each of those derivatives, in each row. The value is NaN where the form is not valid.
+    - "factored": the same, each as ``offset + factor * row``, so that what the rows share is applied to their sum. The
+      outputs are all the rows, then the factors, then the offsets. Keys that have the same row give the same array.
     - "contracted": given weights w_key for each row, the first derivatives of the sum over keys of w_key f_key.
     - "directional": given a tangent t_j of each predictor, the value, each first derivative f_i, and under the key
       (i, i) its change, the sum over j of f_ij t_j.
@@ -31,7 +34,7 @@ class Request(NamedTuple):
 
     form: Form
     derivatives: int | tuple[Key, ...]
-    output: Literal["rows", "contracted", "directional", "sums"] = "rows"
+    output: Literal["rows", "factored", "contracted", "directional", "sums"] = "rows"
     summation: Summation | None = None
 
 
@@ -46,6 +49,11 @@ class Kernel:
     columns: tuple[Node, ...]  # expressions of the data alone, each computed once, ahead of any pass
     keys: tuple[Key, ...]
     differenced: bool  # whether some operation has no derivative rule
+
+    def expanded(self, outputs: Sequence[Any]) -> list[Any]:
+        """The derivative in each row for each key, from the `outputs` of a "factored" kernel."""
+        count = len(self.keys)
+        return [outputs[2 * count + i] + outputs[count + i] * outputs[i] for i in range(count)]
 
     @cached_property
     def first(self) -> tuple[tuple[int, int], ...]:
@@ -85,6 +93,10 @@ def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: boo
             change = Derivative(dict(zip(form.nodes, weights, strict=True)))
             by_key |= {key * 2: change(x) for key, x in by_key.items() if key and change(x) is not ZERO}
         outputs = tuple(by_key.values())
+        if request.output == "factored":
+            # A product that keeps zeros must stay whole.
+            split = [(x, ONE, ZERO) if keep_zeros else _factored(x, _by_row(form, key)) for key, x in by_key.items()]
+            outputs = tuple(chain(*zip(*split, strict=True)))
         columns = _data_columns(outputs, weights)
     function = backend.compile((*form.nodes, *weights, *columns), outputs, expression if keep_zeros else None)
     return Kernel(function, columns, tuple(by_key), is_differenced(outputs))
@@ -105,6 +117,29 @@ def _derivatives(form: Form, expression: Node, wanted: int | tuple[Key, ...]) ->
                 keys += [(i, j) for i in used for j in used if j >= i]
     found = {key: partials.of(key) for key in keys}
     return {key: x for key, x in found.items() if x is not ZERO or key == ()}
+
+
+def _by_row(form: Form, key: Key) -> bool:
+    """Whether a derivative is in a predictor that differs by row, so that it meets a design matrix."""
+    return any(form.nodes[i].rows for i in key)
+
+
+def _factored(x: Node, by_row: bool) -> tuple[Node, Node, Node]:
+    """The row, the factor and the offset of `x`. One that is wanted `by_row` has no offset.
+
+    Terms that differ by row in different ways stay together, since their sums would cancel with a loss of digits.
+    """
+    if not x.rows:
+        return ONE, x, ZERO
+    number, terms = a.terms_of(x)
+    offset = a.combination([(term, weight) for term, weight in terms if not term.rows], number)
+    rows = [(term, weight) for term, weight in terms if term.rows]
+    if len(rows) > 1 or (by_row and offset is not ZERO):
+        return x, ONE, ZERO
+    [(term, weight)] = rows
+    shared = [(base, power) for base, power in a.factors_of(term) if not base.rows]
+    row = a.product([(base, power) for base, power in a.factors_of(term) if base.rows]) if shared else term
+    return (x, ONE, ZERO) if row.boolean else (row, a.scale(a.product(shared), weight), offset)
 
 
 def _contracted(request: Request, expression: Node, keep_zeros: bool) -> tuple[dict[Key, Node], tuple[Node, ...]]:
@@ -131,8 +166,7 @@ def _sums(request: Request, expression: Node, valid: Node) -> tuple[dict[Key, No
     valid = a.connect("and", valid, *conditions)
     by_key = {}
     for key, derivative in _derivatives(form, expression, request.derivatives).items():
-        by_row = any(form.nodes[i].rows for i in key)
-        by_key[key] = summation.weigh(derivative) if by_row else summation.total(derivative)
+        by_key[key] = summation.weigh(derivative) if _by_row(form, key) else summation.total(derivative)
     return by_key, node("all", (valid,)) if valid.rows else valid
 
 

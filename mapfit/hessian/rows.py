@@ -18,11 +18,11 @@ from mapfit.graph.backends.numpy import NUMPY, evaluate_on_data
 from mapfit.graph.expression.algebra import connect
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.program import RowStage
-from mapfit.hessian.design import Part, as_slice, parts_of, scatter, total_of
+from mapfit.hessian.design import Part, as_slice, parts_of, scatter
 from mapfit.hessian.directional import is_cheaper_by_direction, sums_by_direction
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Key, form_of
-from mapfit.hessian.products import Products, add_products, products
+from mapfit.hessian.products import Products, RowSums, add_products, products, shared_design
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import map_blocks
@@ -55,9 +55,8 @@ class Rows:
         self.form = form_of(stage.expression, connect("and", *(check for check, _ in stage.checks)))
         self.parts = tuple(parts_of(predictor, stage) for predictor in self.form.predictors)
         self.blocks = self._blocks()
-        # A predictor that is the same in every row has one part. Its rank is its place among those.
+        # A predictor that is the same in every row has one part.
         self._shared = {i: parts[0] for i, parts in enumerate(self.parts) if parts[0].shared}
-        self._shared_rank = {i: rank for rank, i in enumerate(self._shared)}
         self._columns: dict[Node, np.ndarray] = {}
 
     def _blocks(self) -> list[Block]:
@@ -147,7 +146,7 @@ class Rows:
         summands = (times(np.reshape(x, (-1, 1)), _dense_design(block.parts[i], tape)) for i, x in moving.items())
         if moving and not shared and not tape.keep_zeros:
             return reduce(np.add, summands)
-        design = self._shared_design(frozenset(shared), tape)[[self._shared_rank[i] for i in shared]]
+        design = shared_design([self._shared[i] for i in shared], tape)
         return reduce(iadd, summands, (design.T @ of_shared).T)
 
     def jacobian(self, tape: Tape) -> np.ndarray:
@@ -202,10 +201,10 @@ class Rows:
         """
         if order > 1 and is_cheaper_by_direction(self.parts, tape):
             return self._accumulate_by_direction(tape, weights)
-        kernel = self.kernel(tape, Request(self.form, order))
+        kernel = self.kernel(tape, Request(self.form, order, "factored"))
         curved = kernel.curved
         # What the blocks share is computed before the threads start.
-        for part in (part for i in curved for part in self.parts[i] if part.source):
+        for part in [part for i in curved for part in self.parts[i] if part.source]:
             combined = _combined_stage(part, tape)
             if combined is None:
                 tape.jacobian(part.source)
@@ -213,14 +212,13 @@ class Rows:
                 combined.first_derivatives(tape)
 
         def summarise(block: Block) -> tuple[float, list[tuple[Part, Any]], Products | None]:
-            outputs = _weighted(self.run(kernel, block, tape), weights, block, tape)
-            value = total_of(outputs[0], block.count)
-            gradients = _gradients(kernel, outputs, block)
+            mine = None if weights is None else weights[block.rows]
+            sums = RowSums(self.run(kernel, block, tape), mine, block.count, tape.keep_zeros)
+            gradients = [(part, sums.vjp(position, part)) for position, i in kernel.first for part in block.parts[i]]
             if not curved:
-                return value, gradients, None
+                return sums.total(0), gradients, None
             designs = {i: _hessian_design(block.parts[i], tape) for i in curved if i not in self._shared}
-            second = [(i, j, outputs[position]) for position, i, j in kernel.second]
-            return value, gradients, products(second, designs, self._shared_rank, block.count, tape)
+            return sums.total(0), gradients, products(kernel, sums, designs)
 
         total = 0.0
         shares = []
@@ -230,7 +228,7 @@ class Rows:
             if share is not None:
                 shares.append(share)
         if curved:
-            add_products(tape, shares, self._shared_design(curved, tape))
+            add_products(tape, shares, {i: part for i, part in self._shared.items() if i in curved})
         return total
 
     def _accumulate_by_direction(self, tape: Tape, weights: np.ndarray | None) -> float:
@@ -262,18 +260,6 @@ class Rows:
 
         for gradients in map_blocks(summarise, self.blocks):
             _add_to_adjoints(tape, gradients)
-
-    def _shared_design(self, curved: frozenset[int], tape: Tape) -> np.ndarray:
-        """The Jacobian of the predictors that all rows share. It is left zero for one that is not `curved`."""
-        design = np.zeros((len(self._shared), tape.width))
-        for rank, (i, part) in enumerate(self._shared.items()):
-            if i not in curved:
-                continue
-            if tape.basis is None and not part.source and part.matrix is None:
-                design[rank, part.first] = 1.0
-            else:
-                design[rank] = part.times(tape.jacobian(part.source))
-        return design
 
 
 def _weighted(outputs: tuple[Any, ...], weights: np.ndarray | None, block: Block, tape: Tape) -> tuple[Any, ...]:
@@ -320,13 +306,13 @@ def _combined_stage(part: Part, tape: Tape) -> Rows | None:
 def _without_unmoved_rows(kernel: Kernel, outputs: tuple[Any, ...], block: Block) -> tuple[Any, ...]:
     """An infinite derivative in a predictor counts for nothing in a row where no parameter moves that predictor."""
     kept = []
-    for key, output in zip(kernel.keys, outputs, strict=True):
+    for key, output in zip(kernel.keys, outputs, strict=False):  # a "factored" kernel has more
         for parts in (block.parts[i] for i in key if not block.parts[i][0].shared):
             if not np.isfinite(output).all():
                 moved = sum(abs(part.matrix).sum(axis=1) for part in parts) > 0
                 output = np.where(moved, output, 0.0)
         kept.append(output)
-    return tuple(kept)
+    return (*kept, *outputs[len(kept) :])
 
 
 def _picks_from_few(part: Part, tape: Tape) -> bool:

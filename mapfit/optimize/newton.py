@@ -163,7 +163,7 @@ def trust_region(
 def _limited_step(model: Quadratic, radius: float, limits: np.ndarray) -> Step:
     """`Quadratic.step`, with no coordinate moving farther than its limit."""
     step = model.step(radius)
-    excess = np.abs(step.move / limits).max()
+    excess = np.maximum.reduce(np.abs(step.move / limits))
     if not excess > 1:
         return step
     move = max(step.move / excess, np.clip(step.move, -limits, limits), key=model.gain)
@@ -229,13 +229,14 @@ class _TrustRegion:
         step = _limited_step(model, radius, limits)
         for failures in count():
             point = x + step.move
-            if not (self.noise_floor(at) / NOISE_MARGIN < step.predicted < math.inf and (point != x).any()):
+            if not (self.noise_floor(at) / NOISE_MARGIN < step.predicted < math.inf and point.tobytes() != x.tobytes()):
                 break
             # A step that is likely to be taken is evaluated in full at once, which saves a pass.
             trial = self.evaluate(point, 2 if self.trusted and model.concave and not failures else 0)
             if trial.value < at.value + GOOD_RATIO * step.predicted and self.steps > PATIENCE / 2 and failures < 2:
                 point, trial = self._corrected(point, trial, step.move * model.scale, step.predicted)
-            ratio = (trial.value - at.value) / step.predicted if trial.finite else -math.inf
+            finite = trial.finite
+            ratio = (trial.value - at.value) / step.predicted if finite else -math.inf
             if ratio > ACCEPTED_RATIO:
                 multiple = 1.0
                 if ratio > DOUBLING_RATIO and not failures:
@@ -243,12 +244,13 @@ class _TrustRegion:
                 if multiple > 1 or trial.hessian is None:
                     point = x + multiple * (point - x)
                     trial = self.evaluate(point, 2)
-                if trial.finite:
+                    finite = trial.finite
+                if finite:
                     self._resize(radius, multiple * step.length, ratio, failures)
                     return point, trial
             shrinkage = _shrinkage(failures)
             radius = min(step.length, radius) / shrinkage
-            if model.concave and not trial.finite and failures < MANY_FAILURES:
+            if model.concave and not finite and failures < MANY_FAILURES:
                 # A violated constraint says nothing against the direction, so only the length changes.
                 move = step.move / shrinkage
                 step = Step(move, step.length / shrinkage, abs(model.gain(move)))

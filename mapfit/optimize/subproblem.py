@@ -79,7 +79,7 @@ class Quadratic:
         self._no_curvature = NO_DIFFERENCED_CURVATURE if differenced else NO_CURVATURE
         scale = np.sqrt(np.abs(at.hessian.diagonal()))
         unused = []
-        if not scale.all():
+        if np.count_nonzero(scale) < len(scale):
             unused = np.flatnonzero((at.gradient == 0) & ~at.hessian.any(axis=0)).tolist()
             scale = np.where(scale > 0, scale, np.where(at.gradient != 0, np.abs(at.gradient), 1.0))
         self.scale = scale
@@ -100,7 +100,7 @@ class Quadratic:
             self.concave = not unused and values.min() > self._no_curvature
             self.saddle = values.min() < -SADDLE
         self.full_step = self.newton / scale
-        self.decrement = float(self.newton @ self.gradient)
+        self.decrement = float(self.newton.dot(self.gradient))
 
     @cached_property
     def cov_factor(self) -> np.ndarray:
@@ -129,7 +129,7 @@ class Quadratic:
         At a saddle, what is left of the radius is taken along the least eigenvector, which is the "hard case"
         (Moré and Sorensen 1983, Computing a trust region step; Nocedal and Wright 2006, section 4.3).
         """
-        length = math.sqrt(self.newton @ self.newton)
+        length = math.sqrt(self.newton.dot(self.newton))
         if not self.saddle and length <= radius and math.isfinite(length):  # no region shrinks from an infinite length
             return Step(self.full_step, length, self.decrement / 2)
         values, vectors, components = self._spectrum
