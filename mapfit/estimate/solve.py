@@ -24,6 +24,7 @@ from mapfit.starts.first import usable_start
 from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
 from mapfit.starts.policy import subsample_of
+from mapfit.starts.shape import has_one_maximum
 from mapfit.starts.stand_in import from_a_stand_in
 from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_a_survey, from_the_data
 from mapfit.starts.subsample import from_a_subsample
@@ -66,9 +67,16 @@ def _solve(
     target: Target, transform: Transform, x: np.ndarray, given: np.ndarray, search: SearchSettings, log: Log
 ) -> Solution:
     iterations = _iterations(search)
-    random = np.random.default_rng(search.seed)
     objective: TransformedDensity = LimitedDensity(target.density, transform)
-    context = StartContext(target, objective, subsample_of(objective), given, search.restarts, random, log)
+    subsample = subsample_of(objective)
+    # From a whole start, as a refit has, no strategy would add anything to the climb of a short and concave density.
+    if given.all() and search.method == "newton" and subsample is objective and has_one_maximum(objective):
+        solution = maximize(objective, x, iterations=iterations, log=log)
+        if solution.status == "maximum" and not objective.density.distrust_wrong_rules(transform.backward(solution.x)):
+            return solution
+        objective = subsample = LimitedDensity(target.density, transform)
+    random = np.random.default_rng(search.seed)
+    context = StartContext(target, objective, subsample, given, search.restarts, random, log)
     start = Start([x])
     for strategy in _strategies(search, iterations):
         start = strategy(context, start)

@@ -6,7 +6,8 @@ row f must stay below its tangent,
 
     f(b) <= f(a) + f'(a) (b - a).
 
-Unlike a test of the Hessian this also sees a jump or a convex kink. One call of a kernel takes all the pairs.
+Unlike a test of the Hessian this also sees a jump or a convex kink. One call of a kernel takes all the pairs. It is
+needless where the form of the rows is a proof.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,14 +16,16 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from mapfit.graph.expression import convexity
 from mapfit.graph.expression.algebra import terms_of
-from mapfit.graph.expression.node import walk
+from mapfit.graph.expression.node import Node, Sign, walk
 from mapfit.graph.tracing.program import reaching
 from mapfit.hessian.density import Term
 from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
+from mapfit.hessian.rows import Rows
 
 # Each pair of points is taken in one row. A row that is not concave fails at a good share of them.
 PAIRS = 192
@@ -60,6 +63,43 @@ class Parameterisation:
 
 AS_DECLARED = Parameterisation()
 LOGGED = Parameterisation(logged=True)
+
+
+def is_proved_concave(terms: Sequence[Term], moving: np.ndarray) -> bool:
+    """Whether the terms' expressions show, for any data, that all are concave in the mask `moving`, in one way."""
+    if not all(term.function.is_single_stage for term in terms):
+        return False
+    positions = set(moving.nonzero()[0].tolist())
+    ways = [_proved_ways(term.function.last, positions) for term in terms]
+    proved = [way for way in ways if way is not None]
+    return bool(proved and set.intersection(*proved))
+
+
+def _proved_ways(rows: Rows, moving: set[int]) -> set[Parameterisation] | None:
+    """The parameterisations in which some rows are proved concave, or None if they read no position in `moving`."""
+    reads = [moving.intersection(j for part in parts for j in part.columns.tolist()) for parts in rows.parts]
+    moved = frozenset(node for node, mine in zip(rows.form.nodes, reads, strict=True) if mine)
+    if not moved:
+        return None
+    ways = set()
+    for scale, power in _proofs(rows.form.expression, moved):
+        if scale is None:
+            ways.add(AS_DECLARED)
+            continue
+        [part] = rows.parts[rows.form.nodes.index(scale)]
+        if part.is_a_parameter and sum(part.first in mine for mine in reads) == 1:
+            ways.add(Parameterisation(False, part.first, power))
+    return ways
+
+
+@lru_cache(maxsize=256)
+def _proofs(expression: Node, moved: frozenset[Node]) -> list[tuple[Node | None, float]]:
+    """Each scale and power for which `convexity.is_concave` holds. Several scales are left to the test."""
+    scales = [x for x in moved if x.sign == Sign.POSITIVE and not x.rows]
+    ways: list[tuple[Node | None, float]] = [(None, 0.0)]
+    if len(scales) == 1:
+        ways += [(scales[0], power) for power in POWERS_OF_A_SCALE]
+    return [way for way in ways if convexity.is_concave(expression, moved, *way)]
 
 
 class ConcavityTest:

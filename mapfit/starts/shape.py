@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mapfit.hessian.concavity import ConcavityTest
+from mapfit.hessian.concavity import ConcavityTest, is_proved_concave
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.starts.first import NUDGE
@@ -33,6 +33,12 @@ def has_a_loop(density: LogDensity) -> bool:
     """Whether a term runs a Scan or solves an equation, which hides from the graph how its parameters meet the data."""
     terms = density.as_terms.terms if density.as_terms is not None else ()
     return any(term.function.has_a_loop for term in terms)
+
+
+def has_one_maximum(objective: TransformedDensity) -> bool:
+    """Whether the density's form proves that it is concave, so that it needs no test and no search."""
+    terms = objective.density.as_terms
+    return terms is not None and is_proved_concave(terms.terms, free_parameters(objective))
 
 
 def shape_of(objective: TransformedDensity, theta: np.ndarray) -> Shape:

@@ -135,7 +135,7 @@ def test_refits_on_threads_against_new_fits():
 def test_a_record_goes_with_its_fit():
     fit = mapfit.fit(regression([0, 1, 0, 1, 0, 1]))
     refit = fit.refit({"y": [1, 0, 0, 1, 0, 1]})
-    record = weakref.ref(refit._estimate.target.full.for_terms._record)
+    record = weakref.ref(refit._estimate.target.full.for_terms._subject_and_record[1])
     del fit, refit
     gc.collect()
     assert record() is None

@@ -1,7 +1,6 @@
 """Constant folding and shape inference: every shape in a graph, and every value that the data alone decide."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -107,9 +106,10 @@ class Folder:
     def copy(self) -> "Folder":
         """A plain folder that knows what this one does, and learns apart from it."""
         other = Folder({})
-        for name in vars(other).keys() - {"values"}:
-            setattr(other, name, copy(getattr(self, name)))
-        other.values.update(self.values)
+        # What was computed is known by the identities of arrays, which the copy may outlive.
+        for name in vars(other).keys() - {"sample", "_computed"}:
+            setattr(other, name, getattr(self, name).copy())
+        other.sample = self.sample
         return other
 
     def varies(self, x: Variable) -> bool:

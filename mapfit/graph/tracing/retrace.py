@@ -4,49 +4,74 @@ A trace depends on data in two ways. Most values only fill a slot of the last st
 little: of a column that it is one number, or its sign, or that it is finite, and of a design matrix its shape. Any
 other value that is read at all, as an index is, is *pinned*. The program serves for new data if every shape and every
 pinned value is as it was, and the same is known of every slot.
+
+A `Retracer` serves the refits and predictions of one fit. A `Template` serves all the models of one form.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Program, RowStage
-from mapfit.graph.tracing.slots import Asking, Index, as_column, leaf_for, take
+from mapfit.graph.tracing.slots import Asking, Index, as_column, is_finite_design, leaf_for, take
 from mapfit.graph.tracing.trace import EarlierStages, RowTracer, trace
 
 # A record keeps all that was folded. With more elements than this, that memory is worth more than the time saved.
 LARGEST_RECORD = 2_000_000
+# A pinned value of up to this many elements is a shape or a setting, and no column of data.
+MOST_PINNED = 4
 
 # `trace` with its folder given: from an output, the mask of positive parameters, and the elements wanted.
 type Trace = Callable[[Variable, np.ndarray, np.ndarray | None], Program]
+
+
+class Template:
+    """A record with its data taken out, which may therefore last as long as the graphs do."""
+
+    def __init__(self) -> None:
+        self.record: _Record | None = None
 
 
 class Retracer:
     """Keeps the record of the last data set that had to be traced. Threads may share it, as a record never changes."""
 
     def __init__(self) -> None:
-        self._record: _Recorder | None = None
+        self._subject_and_record: tuple[object, _Record | None] = (None, None)
 
-    def run[Result](self, subject: object, folder: Folder, work: Callable[[Folder, Trace], Result]) -> Result:
+    def run[Result](
+        self, subject: object, folder: Folder, work: Callable[[Folder, Trace], Result], template: Template | None = None
+    ) -> Result:
         """``work(folder, partial(trace, folder))``, for a new `folder` whose arrays will never change.
 
-        `subject` is the graph, or the owner of the graphs, that the work traces.
+        `subject` is the graph, or the owner of the graphs, that the work traces. Its `template` stands in for a record
+        until there is one, and is renewed by each trace.
         """
-        record = self._record
-        replayed = record.replayed(folder) if record is not None and record.subject is subject else None
-        if replayed is not None:
-            return work(*replayed)
-        record = _Recorder(subject, folder)
-        result = work(record, record.trace)
-        if sum(map(np.size, record.values.values())) <= LARGEST_RECORD:
-            self._record = record
+        recorded_for, own = self._subject_and_record
+        if recorded_for is not subject:
+            own = None
+        known = own or (template and template.record)
+        record = known and known.on(folder)
+        if record:
+            if own is None and record.is_small:
+                self._subject_and_record = subject, replace(record, folder=record.folder.copy())
+            return work(record.folder, record.trace)
+        recorder = _Recorder(folder)
+        result = work(recorder, recorder.trace)
+        record = recorder.record()
+        if record.is_small:
+            self._subject_and_record = subject, record
+            if template is not None:
+                template.record = record.without_data()
         return result
 
 
@@ -100,7 +125,7 @@ class _Design(NamedTuple):
     def filled(self, value: Any) -> np.ndarray | None:
         """As for a `_Column`."""
         matrix = np.asarray(self.line(value), float)
-        return np.atleast_2d(matrix) if matrix.shape == self.shape and np.isfinite(matrix).all() else None
+        return np.atleast_2d(matrix) if matrix.shape == self.shape and is_finite_design(matrix) else None
 
 
 type _Filling = _Column | _Design
@@ -140,9 +165,8 @@ class _Recorder(Folder):
 
     values: _WatchedValues
 
-    def __init__(self, subject: object, folder: Folder) -> None:
+    def __init__(self, folder: Folder) -> None:
         vars(self).update(vars(folder.copy()))
-        self.subject = subject
         self.values = _WatchedValues(folder.values)
         self._given = folder
         self._folded: list[Apply] = []
@@ -150,7 +174,8 @@ class _Recorder(Folder):
         self._traced: dict[Hashable, _Traced] = {}
 
     def fold(self, step: Apply) -> None:
-        self._folded.append(step)
+        if type(step.op) not in (Shape, Shape_i):  # no shape may change
+            self._folded.append(step)
         with self.values.noting(None):
             super().fold(step)
 
@@ -170,49 +195,85 @@ class _Recorder(Folder):
                 self._pinned.add(x)
         return program
 
-    def replayed(self, folder: Folder) -> tuple[Folder, Trace] | None:
-        """This folder and its programs with the data of a new `folder`, or None if they would not be the same."""
-        refolded = self._refolded(folder) if self._has_layout_of(folder) else None
+    def record(self) -> "_Record":
+        """What has been folded and traced so far."""
+        return _Record(self.copy(), self._given, tuple(self._folded), frozenset(self._pinned), dict(self._traced))
+
+
+@dataclass(frozen=True, eq=False)
+class _Record:
+    """`folder` began as `given`, and then folded the nodes `folded`. The programs `traced` read the values `pinned`."""
+
+    folder: Folder
+    given: Folder
+    folded: tuple[Apply, ...]
+    pinned: frozenset[Variable]
+    traced: Mapping[Hashable, _Traced]
+
+    @property
+    def is_small(self) -> bool:
+        return sum(map(math.prod, map(self.folder.shapes.__getitem__, self.folder.values))) <= LARGEST_RECORD
+
+    def trace(self, output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
+        traced = self.traced.get(_key(output, positive, elements))
+        return trace(self.folder, output, positive, elements) if traced is None else traced.stages
+
+    def on(self, given: Folder) -> "_Record | None":
+        """The record for the data of a new folder, or None if its programs would not be the same."""
+        refolded = self._refolded(given) if self._has_layout_of(given) else None
         if refolded is None:
             return None
-        new, changed = refolded
-        if not all(_are_equal(self.values[x], new.values[x]) for x in changed & self._pinned):
+        folder, changed = refolded
+        if not all(_are_equal(self.folder.values[x], folder.values[x]) for x in changed & self.pinned):
             return None
         programs = {}
-        for key, traced in self._traced.items():
-            program = _refilled(traced, new.values, changed)
+        for key, traced in self.traced.items():
+            program = _refilled(traced, folder.values, changed)
             if program is None:
                 return None
-            programs[key] = program
+            programs[key] = _Traced(program, traced.fillings)
+        return _Record(folder, given, self.folded, self.pinned, programs)
 
-        def look_up(output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
-            return programs.get(_key(output, positive, elements)) or trace(new, output, positive, elements)
-
-        return new, look_up
+    def without_data(self) -> "_Record | None":
+        """A record in which all the data count as changed, or None if a program has pinned more than a few."""
+        of_data = set(self.given.values)
+        for step in self.folded:
+            if not of_data.isdisjoint(step.inputs):
+                of_data.update(step.outputs)
+        if any(np.size(self.folder.values[x]) > MOST_PINNED for x in of_data & self.pinned):
+            return None
+        folder, given = self.folder.copy(), self.given.copy()
+        folder.values.update({x: deepcopy(folder.values[x]) if x in self.pinned else None for x in of_data})
+        given.values = dict.fromkeys(given.values)
+        programs = {}
+        for key, traced in self.traced.items():
+            emptied = {filling.leaf: None for filling in traced.fillings if filling.x in of_data}
+            programs[key] = _Traced(_with_arrays(traced.stages, emptied), traced.fillings)
+        return replace(self, folder=folder, given=given, traced=programs)
 
     def _has_layout_of(self, folder: Folder) -> bool:
         """Whether `folder` begins as this one did, but for the values of its data."""
-        given = self._given
+        given = self.given
         if folder.shapes != given.shapes or folder.columns.keys() != given.columns.keys():
             return False
         if not _are_equal(folder.sample, given.sample):
             return False
         return all(_are_equal(columns, given.columns[x]) for x, columns in folder.columns.items())
 
-    def _refolded(self, folder: Folder) -> tuple[Folder, set[Variable]] | None:
-        """A copy with the data of `folder`, and the variables that those change. None if a shape changes."""
-        new = self.copy()
-        changed = {x for x, value in folder.values.items() if value is not self._given.values[x]}
-        new.values.update(folder.values)
+    def _refolded(self, given: Folder) -> tuple[Folder, set[Variable]] | None:
+        """A copy of `folder` with the data of `given`, and the variables that those change. None if a shape changes."""
+        new = self.folder.copy()
+        changed = {x for x, value in given.values.items() if value is not self.given.values[x]}
+        new.values.update(given.values)
         with np.errstate(all="ignore"):
-            for step in self._folded:
+            for step in self.folded:
                 if changed.isdisjoint(step.inputs):
                     continue
                 try:
                     new.fold(step)
                 except (ValueError, IndexError, AssertionError):  # a new trace will meet it too, and explain it
                     return None
-                if any(new.shapes[x] != self.shapes[x] for x in step.outputs):
+                if any(new.shapes[x] != self.folder.shapes[x] for x in step.outputs):
                     return None
                 changed.update(step.outputs)
         return new, changed
@@ -235,7 +296,7 @@ def _refilled(traced: _Traced, values: Mapping[Variable, Any], changed: set[Vari
     """The program with the new values in its last stage, or None if they do not fit its slots."""
     if changed.isdisjoint(filling.x for filling in traced.fillings):
         return traced.stages
-    *earlier, last = traced.stages
+    last = traced.stages[-1]
     assert isinstance(last, RowStage)
     arrays: dict[Node, Any] = {}
     for filling in traced.fillings:
@@ -249,10 +310,17 @@ def _refilled(traced: _Traced, values: Mapping[Variable, Any], changed: set[Vari
         # Values that shared a slot must still be the same.
         if leaf.op != "constant" and not _are_equal(arrays.setdefault(leaf, array), array):
             return None
+    return _with_arrays(traced.stages, arrays)
+
+
+def _with_arrays(program: Program, arrays: Mapping[Node, Any]) -> Program:
+    """The program with these columns and matrices in the slots of its last stage."""
+    *earlier, last = program
+    assert isinstance(last, RowStage)
     data, inputs = list(last.data), list(last.inputs)
     for leaf, array in arrays.items():
         if leaf.op == "data":
             data[leaf.slot] = array
-        else:
+        elif leaf.op == "input" and array is not inputs[leaf.slot].matrix:
             inputs[leaf.slot] = replace(inputs[leaf.slot], matrix=array)
     return (*earlier, replace(last, data=tuple(data), inputs=tuple(inputs)))

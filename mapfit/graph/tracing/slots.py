@@ -75,6 +75,11 @@ def as_column(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values, bool if values.dtype == bool else float)
 
 
+def is_finite_design(matrix: np.ndarray) -> bool:
+    """Whether the sum of a matrix is finite, which BLAS tells sooner than NumPy tests each element."""
+    return math.isfinite((matrix @ np.ones(matrix.shape[-1])).sum())
+
+
 class Slots:
     """Turns arrays into the leaves of an expression over `size` rows."""
 
@@ -138,7 +143,7 @@ class Slots:
             kept = (weights, columns)
             weights = np.asarray(weights, float)
             unusable = np.zeros(())
-            if not math.isfinite((weights @ np.ones(weights.shape[-1])).sum()):
+            if not is_finite_design(weights):
                 # The fault moves to a column of its own, where it is reported only if its row uses it.
                 unusable = np.where(np.isfinite(weights).all(axis=-1), 0.0, np.nan)
                 weights = np.where(np.isfinite(weights), weights, 0.0)
