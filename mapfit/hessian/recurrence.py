@@ -18,7 +18,7 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 
 from mapfit.compat.pytensor import scan_layout
-from mapfit.graph.backends.native import Access, Loop
+from mapfit.graph.backends.native import DIRECTIONS, Access, Loop
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression.derivatives import Derivative, pullback
 from mapfit.graph.expression.domain import is_guard
@@ -170,16 +170,16 @@ class Steps:
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The outputs' tangents, of shape (size, tape.width)."""
-        return self._tangents(tape)[: self.size]
+        return self._tangents(tape)[: self.size, : tape.width]
 
     def _tangents(self, tape: Tape) -> np.ndarray:
         arrays = tape.saved[self]
         if len(arrays) == TANGENTS:
-            tangents = np.zeros((self._length, tape.width))
+            tangents = np.zeros((self._length, math.ceil(tape.width / DIRECTIONS) * DIRECTIONS))
             for place, source, columns in self._moving:
-                tangents[place] = tape.jacobian(source)[columns]
+                tangents[place, : tape.width] = tape.jacobian(source)[columns]
             arrays.append(tangents)
-            self._run(tape, TANGENTS, arrays, tape.width)
+            self._run(tape, TANGENTS, arrays, tangents.shape[1])
         return arrays[TANGENTS]
 
     def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
@@ -197,9 +197,9 @@ class Steps:
             return
         tangents = self._tangents(tape)
         products = np.zeros(tangents.shape)
-        self._run(tape, ADJOINT_TANGENTS, [memory, adjoints, tangents, products], tape.width)
+        self._run(tape, ADJOINT_TANGENTS, [memory, adjoints, tangents, products], tangents.shape[1])
         for place, _, _ in self._moving:
-            left, right = tangents[place], products[place]
+            left, right = tangents[place, : tape.width], products[place, : tape.width]
             if tape.keep_zeros:
                 used = left.any(axis=1) & right.any(axis=1)
                 left, right = left[used], right[used]

@@ -14,10 +14,12 @@ from mapfit.compat.llvm import machine_code
 from mapfit.compat.strided_loops import SIGNATURE, StridedLoop
 from mapfit.graph.backends.base import Compiled
 from mapfit.graph.backends.recording import Vector
-from mapfit.graph.backends.registers import Depth, Listing, Register
+from mapfit.graph.backends.registers import Depth, Listing, Register, type_of
 
 # Native code cannot be interrupted, so it returns to Python after this many instructions: some hundredths of a second.
 INSTRUCTIONS_PER_CALL = 20_000_000
+# A loop takes this many directions at a time, in the lanes of a vector.
+DIRECTIONS = 4
 
 # A `StridedLoop`. Its dimensions are the first step, the end and the width, and the starts stand in for its strides.
 _FUNCTION = """
@@ -36,7 +38,7 @@ br label %direction
 direction:
 %d = phi i64 [0, %step], [%next_d, %direction]
 {inner}
-%next_d = add i64 %d, 1
+%next_d = add i64 %d, {lanes}
 %more_directions = icmp slt i64 %next_d, %width
 br i1 %more_directions, label %direction, label %stepped
 stepped:
@@ -53,7 +55,8 @@ ret i32 0
 class Access(NamedTuple):
     """At step t, the element ``arrays[array][starts[place] + t * stride]``.
 
-    The array of a `directed` access has a second axis, with an element for each direction.
+    The array of a `directed` access has a second axis, with an element for each direction, padded to a multiple of
+    `DIRECTIONS`.
     """
 
     array: int
@@ -78,6 +81,7 @@ class Loop:
         self._written = {access.array for access in writes}
         self._length = sum(map(len, listing.lines.values()))
         self._source = _FUNCTION.format(
+            lanes=DIRECTIONS,
             increment=-1 if backward else 1,
             declarations="\n".join(listing.declarations.values()),
             **{depth.name.lower(): "\n".join(lines) for depth, lines in listing.lines.items()},
@@ -132,15 +136,14 @@ def _pointer(listing: Listing, access: Access) -> tuple[str, Depth]:
 
 def _load(listing: Listing, access: Access) -> Register:
     pointer, depth = _pointer(listing, access)
-    return listing.load(depth, pointer)
+    return listing.load(depth, pointer, DIRECTIONS if access.directed else 1)
 
 
 def _store(listing: Listing, access: Access, result: object, adding: bool) -> None:
     pointer, _ = _pointer(listing, access)
-    value = listing.number(result)
-    lines = listing.lines[Depth.INNER if access.directed else Depth.STEP]
+    depth, lanes = (Depth.INNER, DIRECTIONS) if access.directed else (Depth.STEP, 1)
     if adding:
         name = f"%place{access.place}"
-        lines += [f"{name}.old = load double, ptr {pointer}", f"{name}.new = fadd double {name}.old, {value}"]
-        value = f"{name}.new"
-    lines.append(f"store double {value}, ptr {pointer}")
+        listing.lines[depth].append(f"{name} = load {type_of(lanes)}, ptr {pointer}, align 8")
+        result = Register(listing, name, depth, lanes) + result
+    listing.store(depth, pointer, result, lanes)
