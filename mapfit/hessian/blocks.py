@@ -9,11 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mapfit.graph.tracing.program import Address, OpStage, Program, reads
+from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage, in_rows, reads
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.protocols import LogDensity
+from mapfit.hessian.tape import Tape
+from mapfit.numerics.dense_cholesky import packed_position
 
 # With fewer blocks than this, the stand-in costs a good share of what the whole does.
 FEWEST_BLOCKS = 10
@@ -34,27 +36,35 @@ def in_blocks(density: JointDensity, theta: np.ndarray, size: int) -> JointDensi
         program = term.function.program
         for position, stage in enumerate(program):
             if covariance_order(stage) >= FEWEST_BLOCKS * size:
-                program = _divided(program, position, theta, size)
+                program = _divided(program, position, _entries(term.function, position, theta), size)
         terms.append(term if program is term.function.program else replace(term, function=Function(program)))
     return replace(density, terms=tuple(terms))
 
 
-def _divided(program: Program, position: int, theta: np.ndarray, size: int) -> Program:
+def _entries(function: Function, position: int, theta: np.ndarray) -> np.ndarray:
+    """The packed covariance at `theta` of the `GaussianForm` at `position`."""
+    entries = reads(function.program[position])[0]
+    tape = Tape(function.earlier, [theta], None, keep_zeros=False)
+    for stage in function.earlier[: entries.source]:
+        tape.values.append(stage.values(tape))
+    return tape.values[entries.source][entries.columns]
+
+
+def _divided(program: Program, position: int, covariance: np.ndarray, size: int) -> Program:
     """The program with the `GaussianForm` at `position` in blocks, and with no entry computed that they do not read."""
     form = program[position]
     assert isinstance(form, OpStage)
     entries, *sides = form.inputs
     source = entries.source
     order = covariance_order(form)
-    covariance = Function(program[:source]) if source else None
-    values = theta if covariance is None else covariance.values(theta)
-    points, common = _partition(values[entries.columns], order, size)
+    points, common = _partition(covariance, order, size)
     stages = list(program)
     columns = entries.columns[_entries_among(points, order)]
     readers = [stage for stage in program if any(x.source == source for x in reads(stage))]
-    if covariance is not None and readers == [form]:
+    before = program[source - 1] if source else None
+    if isinstance(before, RowStage) and readers == [form]:
         needed, columns = np.unique(columns, return_inverse=True)
-        stages[source - 1] = covariance.select(needed).program[-1]
+        stages[source - 1] = in_rows(before, needed)
 
     def inputs(columns: np.ndarray, points: np.ndarray) -> tuple:
         return Address(source, columns), *(_at_points(side, points.ravel()) for side in sides)
@@ -90,10 +100,12 @@ def _halved(entries: np.ndarray, order: int, points: np.ndarray, size: int) -> l
     """
     if len(points) == size:
         return [points]
-    variances = entries[_packed(points, points, order)]
+    variances = entries[packed_position(points, points, order)]
 
     def nearness(point: int) -> np.ndarray:
-        return np.log(np.abs(entries[_packed(points, point, order)]) / np.sqrt(variances) + np.finfo(float).tiny)
+        return np.log(
+            np.abs(entries[packed_position(points, point, order)]) / np.sqrt(variances) + np.finfo(float).tiny
+        )
 
     from_one_end = nearness(points[nearness(points[0]).argmin()])
     from_the_other = nearness(points[from_one_end.argmin()])
@@ -102,13 +114,7 @@ def _halved(entries: np.ndarray, order: int, points: np.ndarray, size: int) -> l
     return [block for half in halves for block in _halved(entries, order, np.sort(half), size)]
 
 
-def _packed(rows: np.ndarray, columns: np.ndarray | int, order: int) -> np.ndarray:
-    """The positions of these elements of a symmetric matrix in its packed triangle."""
-    low, high = np.minimum(rows, columns), np.maximum(rows, columns)
-    return low * (2 * order - low - 1) // 2 + high
-
-
 def _entries_among(points: np.ndarray, order: int) -> np.ndarray:
     """The positions of the packed triangle of the submatrix for the points on the last axis."""
     columns, rows = np.triu_indices(points.shape[-1])
-    return _packed(points[..., rows], points[..., columns], order)
+    return packed_position(points[..., rows], points[..., columns], order)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +12,12 @@ from mapfit.graph.tracing.gaussian_form import GaussianForm, forms_of, whiten
 from mapfit.graph.tracing.program import Address, OpStage, RowStage
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.tape import Tape
+from mapfit.numerics.dense_cholesky import packed, packed_position, triangle, triangular_inverse
 
 # The Hessian is first formed for the crosses, so its memory is up to the square of this times the final one's.
 CROSSES_PER_DIRECTION = 4
+# Up to this order, whole products for all blocks at once are quicker than a quarter of the arithmetic in LAPACK.
+LARGEST_BATCHED = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +75,11 @@ class _Saved:
     whitened: np.ndarray  # z, (b k, n)
     tangents: _Tangents | None = None
 
+    @cached_property
+    def inverses(self) -> list[np.ndarray]:
+        """inv(L) for each block."""
+        return list(map(triangular_inverse, self.lowers))
+
 
 class GaussianFormStage:
     """The `Stage` of a `GaussianForm`. With LL' = K, z = inv(L) r, D = inv(L) dr and E = inv(L) dK inv(L)',
@@ -88,6 +97,7 @@ class GaussianFormStage:
         self._source = entries.source
         self._entries = as_slice(entries.columns.ravel())
         self._blocks = len(np.atleast_2d(entries.columns))
+        self._order = covariance_order(stage)
         self._moving = [(x, sign) for x, sign in zip(self._sides, (1, -1), strict=True) if isinstance(x, Address)]
 
     def values(self, tape: Tape) -> np.ndarray:
@@ -110,7 +120,7 @@ class GaussianFormStage:
     def _crosses(self, tape: Tape) -> _Crosses | None:
         """The changes of K, if the directions are many and each moves few of its rows, as a factor's loading does."""
         lowers = tape.saved[self].lowers
-        size, most = len(lowers[0]), CROSSES_PER_DIRECTION * tape.width
+        size, most = self._order, CROSSES_PER_DIRECTION * tape.width
         if self._blocks > 1 or tape.width < size or any(x.columns.shape[1] > 1 for x, _ in self._moving):
             return None
         changes = tape.jacobian(self._source)[self._entries]
@@ -135,16 +145,10 @@ class GaussianFormStage:
     def _tangents(self, tape: Tape) -> _Tangents:
         saved: _Saved = tape.saved[self]
         if saved.tangents is None:
-            size = len(saved.lowers[0])
             changes = np.ascontiguousarray(tape.jacobian(self._source)[self._entries].T)
             used = np.flatnonzero(changes.any(axis=1))
-            changes = changes.reshape(tape.width, self._blocks, size * (size + 1) // 2)
-            covariances = np.empty((len(used), self._blocks, size, size))
-            for results, direction in zip(covariances, used, strict=True):
-                for block, entries in enumerate(changes[direction]):
-                    change = lapack.dtpttr(size, entries, "L")[0]
-                    results[block] = lapack.dsygst(change, saved.lowers[block], lower=True, overwrite_a=True)[0].T
-            covariances[..., np.arange(size), np.arange(size)] /= 2
+            changes = changes.reshape(tape.width, self._blocks, self._order * (self._order + 1) // 2)
+            covariances = _whitened_changes(saved, changes[as_slice(used)])
             saved.tangents = _Tangents(self._moves(tape), covariances, used)
         return saved.tangents
 
@@ -171,7 +175,7 @@ class GaussianFormStage:
         for x, sign in self._moving:
             shared = tuple(axis for axis, length in enumerate(x.columns.shape) if length == 1)
             np.add.at(tape.adjoint(x.source), x.columns, 2 * sign * weighted.sum(axis=shared, keepdims=True))
-        adjoint = _adjoint_of_entries(saved.lowers, scaled, weighted, of_determinant)
+        adjoint = _adjoint_of_entries(saved, scaled, weighted, of_determinant)
         if isinstance(self._entries, slice):
             tape.adjoint(self._source)[self._entries] += adjoint
         else:
@@ -236,20 +240,39 @@ def _solved(lowers: list[np.ndarray], right: np.ndarray, transposed: bool) -> np
     return np.concatenate([blas.dtrsm(1.0, x, y.T, side=1, lower=True, trans_a=not transposed).T for x, y in pairs])
 
 
-def _adjoint_of_entries(
-    lowers: list[np.ndarray], scaled: np.ndarray, weighted: np.ndarray, of_determinant: float
-) -> np.ndarray:
+def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
+    """E as `_Tangents` stores it, (directions, b, k, k), from the packed dK, (directions, b, entries)."""
+    size = len(saved.lowers[0])
+    points = np.arange(size)
+    if size <= LARGEST_BATCHED:
+        inverses = np.array(saved.inverses)
+        covariances = inverses @ changes.take(packed_position(points[:, None], points, size), axis=-1)
+        covariances = covariances @ np.ascontiguousarray(inverses.mT)
+        covariances *= points[:, None] <= points
+    else:
+        covariances = np.empty((*changes.shape[:2], size, size))
+        for direction, block in np.ndindex(changes.shape[:2]):
+            change = triangle(changes[direction, block], size)
+            covariances[direction, block] = lapack.dsygst(change, saved.lowers[block], lower=True, overwrite_a=True)[
+                0
+            ].T
+    covariances[..., points, points] /= 2
+    return covariances
+
+
+def _adjoint_of_entries(saved: _Saved, scaled: np.ndarray, weighted: np.ndarray, of_determinant: float) -> np.ndarray:
     """The packed blocks of w inv(K) - `weighted` `scaled`', in which an element below the diagonal stands for two."""
-    size = len(lowers[0])
-    shape = (len(lowers), size, -1)
-    blocks = []
-    for lower, left, right in zip(lowers, weighted.reshape(shape), scaled.reshape(shape), strict=True):
-        inverse = lapack.dpotri(lower, lower=True)[0]
-        block = blas.dgemm(-2.0, left.T, right.T, 2 * of_determinant, inverse, trans_a=True, overwrite_c=True)
-        blocks.append(lapack.dtrttp(block, "L")[0])
-    adjoint = np.array(blocks)
-    columns = np.arange(size)
-    adjoint[:, columns * size - columns * (columns - 1) // 2] /= 2
+    size = len(saved.lowers[0])
+    shape = (len(saved.lowers), size, -1)
+    adjoint = np.empty((len(saved.lowers), size * (size + 1) // 2))
+    for row, inverse, left, right in zip(
+        adjoint, saved.inverses, weighted.reshape(shape), scaled.reshape(shape), strict=True
+    ):
+        precision = lapack.dlauum(inverse, lower=True)[0]
+        row[:] = packed(
+            blas.dgemm(-2.0, left.T, right.T, 2 * of_determinant, precision, trans_a=True, overwrite_c=True)
+        )
+    adjoint[:, packed_position(np.arange(size), np.arange(size), size)] /= 2
     return adjoint.ravel()
 
 

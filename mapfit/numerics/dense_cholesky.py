@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
+
+# OpenBLAS inverts a larger triangle at about half the speed of its products, so that is done by halves.
+LARGEST_WHOLE_INVERSE = 160
 
 
 def packed(matrix: np.ndarray) -> np.ndarray:
@@ -14,6 +17,25 @@ def packed(matrix: np.ndarray) -> np.ndarray:
 def triangle(entries: np.ndarray, size: int) -> np.ndarray:
     """The lower triangular matrix with these packed entries."""
     return lapack.dtpttr(size, entries, "L")[0] if size else np.zeros((0, 0))
+
+
+def packed_position(rows: np.ndarray, columns: np.ndarray | int, size: int) -> np.ndarray:
+    """The positions of these elements of a symmetric matrix among its packed entries."""
+    low, high = np.minimum(rows, columns), np.maximum(rows, columns)
+    return low * (2 * size - low - 1) // 2 + high
+
+
+def triangular_inverse(lower: np.ndarray) -> np.ndarray:
+    """The inverse of a lower triangular matrix. That of [[A, 0], [B, D]] has -inv(D) B inv(A) in the place of B."""
+    if len(lower) <= LARGEST_WHOLE_INVERSE:
+        return lapack.dtrtri(lower, lower=True)[0]
+    half = len(lower) // 2
+    first, second = triangular_inverse(lower[:half, :half]), triangular_inverse(lower[half:, half:])
+    inverse = np.zeros(lower.shape, order="F")
+    inverse[:half, :half], inverse[half:, half:] = first, second
+    corner = blas.dtrmm(-1.0, first, lower[half:, :half], side=1, lower=True)
+    inverse[half:, :half] = blas.dtrmm(1.0, second, corner, lower=True, overwrite_b=True)
+    return inverse
 
 
 def mirrored(lower: np.ndarray) -> np.ndarray:

@@ -27,8 +27,8 @@ LOSS_EACH_BLOCK = 5.0
 # From a faithful stand-in, secant steps reach the maximum in about ten, and this many more for each parameter.
 SECANT_STEPS = 20
 STEPS_EACH = 2
-# They go on to this decrement, so that the one Hessian that is taken is at the maximum itself.
-SECANT_TOLERANCE = 1e-13
+# They go on to this decrement and one step more, so that the one Hessian that is taken is at the maximum itself.
+SECANT_TOLERANCE = 1e-11
 # A faithful stand-in has its maximum within this many of its own standard errors of the true one, in root mean square.
 FARTHEST = 3.0
 # And its standard errors are within this factor of the true ones. A wider peak may be the blur of several.
@@ -59,6 +59,9 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
             break
         steps = SECANT_STEPS + STEPS_EACH * len(x)
         end = trust_region(SecantObjective(objective, found.hessian), found.x, steps, SECANT_TOLERANCE, context.log)
+        last = end.x + end.model.full_step
+        if end.model.decrement < SECANT_TOLERANCE and (np.abs(last - end.x) < objective.longest_steps(end.x)).all():
+            end = replace(end, x=last, path=[*end.path, last])  # a step that the value could not tell, taken unseen
         end = end.after(found.path)
         if end.value > (-np.inf if best is None else best.value - SAME_MAXIMUM):
             best = end
