@@ -93,7 +93,8 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
 
 def copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
     """The outputs of a node like `step` on other inputs of the same types."""
-    outputs = [output.type(name=output.name) for output in step.outputs]
+    # Calling the type would also record the Python stack, which takes several times as long.
+    outputs = [output.type.make_variable(output.name) for output in step.outputs]
     return Apply(step.op, inputs, outputs).outputs
 
 

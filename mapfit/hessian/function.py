@@ -38,7 +38,7 @@ from mapfit.hessian.scan import ScanStates
 from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
 from mapfit.hessian.tensor_op import TensorOp, differenced_program
 from mapfit.numerics.differences import disagree_with_differences
-from mapfit.numerics.threads import blas_for
+from mapfit.numerics.threads import blas_for, map_blocks
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
@@ -140,6 +140,23 @@ class Function(TwiceDifferentiable):
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
         """The Jacobian times `basis`, of shape (size, k)."""
         return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
+
+    def jacobian_norms(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The length of each row of `jacobian`, of shape (size,)."""
+        norms = np.empty(self.size)
+
+        def fill(tape: Tape, block: Block) -> None:
+            jacobian = self.last.jacobian_of_block(tape, block)
+            np.sqrt(np.einsum("ij,ij->i", jacobian, jacobian), out=norms[block.rows])
+
+        def compute(keep_zeros: bool) -> np.ndarray:
+            tape = self.tape(theta, basis, keep_zeros)
+            with self._threads:
+                # The first block runs alone, and leaves on the tape the earlier stages' Jacobians, which all read.
+                map_blocks(partial(fill, tape), self.last.blocks)
+            return norms
+
+        return retry_keeping_zeros(compute, lambda found: np.isfinite(found).all())
 
     def total(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: np.ndarray | None = None
@@ -329,13 +346,17 @@ class Function(TwiceDifferentiable):
         function is taken for a log density, whose curvature gives such lengths. Some rules are finite and wrong, as at
         repeated eigenvalues. The function is then differenced from here on, and the result is True.
         """
+        has_roots = any(_radicands(x.expression) for x in self.program if isinstance(x, RowStage))
+        is_unchecked = self.has_unchecked_rules or self._has_huge_shifts(theta)
+        if not (self._met_a_singularity or has_roots or is_unchecked):
+            return False
         random = np.random.default_rng(0)
-        if self._met_a_singularity or any(_radicands(x.expression) for x in self.program if isinstance(x, RowStage)):
+        if self._met_a_singularity or has_roots:
             nearby = NEARBY * random.uniform(0.5, 1, len(theta)) * np.where(theta, np.abs(theta), 1.0)
             if self._is_singular(theta, nearby) and self._is_singular(theta + nearby, nearby):
                 self._difference_whole()
                 return True
-        if not (self.has_unchecked_rules or self._has_huge_shifts(theta)):
+        if not is_unchecked:
             return False
         if basis is None:
             columns = self.columns()

@@ -43,6 +43,10 @@ class VectorFunction(Protocol):
         """`jacobian` in consecutive blocks of rows, each with its place, so that it need not be stored whole."""
         yield slice(0, self.size), self.jacobian(theta, basis)
 
+    def jacobian_norms(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The length of each row of `jacobian`, of shape (size,)."""
+        return np.concatenate([np.linalg.norm(block, axis=1) for _, block in self.jacobian_blocks(theta, basis)])
+
     def select(self, rows: np.ndarray) -> "VectorFunction":
         """The function that has only the elements at the positions `rows`."""
         return _Subset(self, rows)

@@ -170,15 +170,23 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
     elif isinstance(what, str) and name not in problem.structure.named:
         return _from_text(target, name, title)
     else:
-        graph, folder = _graph(problem, what), problem.folder()
+        graph = _graph(problem, what)
         with explained(title or name):
             function = function_of(target.density, graph)
-            folder.learn([graph])
-        shape = folder.shapes[graph]
+            shape = _shape(problem, graph, function.size)
         observed = problem.data.keys() & ancestors(problem.structure.responses.values())
         reads_responses = not observed.isdisjoint(ancestors([graph]))
     dims = problem.dims.get(name) or getattr(what, "dims", None) or _inherited_dims(problem, what, shape)
     return Quantities(labels_of(title or name, shape, dims, problem.coords), function, reads_responses)
+
+
+def _shape(problem: Problem, graph: Variable, size: int) -> tuple[int, ...]:
+    """The shape of a graph that has `size` elements."""
+    if graph.ndim < 2:
+        return (size,) * graph.ndim
+    folder = problem.folder()
+    folder.learn([graph])
+    return folder.shapes[graph]
 
 
 def _is_random(x: Variable) -> bool:

@@ -60,9 +60,7 @@ def delta_method(fitted: Estimate, function: VectorFunction, *, jointly: bool = 
     if jointly:
         cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
     else:
-        cov_factor = np.empty((len(values), 1))
-        for rows, block in function.jacobian_blocks(fitted.theta, fitted.cov_factor):
-            np.sqrt(np.einsum("ij,ij->i", block, block), out=cov_factor[rows, 0])
+        cov_factor = function.jacobian_norms(fitted.theta, fitted.cov_factor)[:, None]
     if fitted.diagnosis.rays:
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:

@@ -121,7 +121,9 @@ class Problem:
         starts: dict[Parameter, np.ndarray] = {}
         for parameter in self.structure.parameters:
             with explained(parameter.name):
-                start = Folder(self.data | {p.value: x for p, x in starts.items()}).value(parameter.start)
+                start = parameter.constant_start
+                if start is None:
+                    start = Folder(self.data | {p.value: x for p, x in starts.items()}).value(parameter.start)
             given = self.discrete.get(parameter.name, self.initvals.get(parameter.name))
             starts[parameter] = np.asarray(start) if given is None else np.broadcast_to(given, np.shape(start))
             if parameter.discrete:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from cachetools import LRUCache
 from pymc.distributions.distribution import support_point
@@ -40,7 +41,7 @@ type TermKind = Literal["observed", "potential", "prior"]
 
 # An entry holds graphs but no data, and takes some tens of kilobytes.
 _structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
-_lock = threading.Lock()
+_lock = threading.RLock()
 _ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
 
 
@@ -72,6 +73,14 @@ class Parameter:
     def discrete(self) -> bool:
         """Whether it takes whole numbers. `Problem.role` says what a fit does with it."""
         return not self.value.dtype.startswith("float")
+
+    @cached_property
+    def constant_start(self) -> np.ndarray | None:
+        """The value of `start`, if that reads neither data nor other variables. All fits share it."""
+        if not _is_constant([self.start]):
+            return None
+        start = np.asarray(Folder({}).value(self.start))
+        return np.broadcast_to(start, start.shape)
 
     @property
     def transform_name(self) -> str:
@@ -151,10 +160,11 @@ def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     data, key = data_and_key(model, outputs)
     with _lock:
         structure = _structures.get(key)
-    if structure is None:
-        structure = _build(model, outputs, data)
-        if key is not None:
-            with _lock:
+        if structure is None:
+            # PyTensor records the Python stack in each new variable, which is half of what building one costs.
+            with pytensor.config.change_flags(traceback__limit=0):
+                structure = _build(model, outputs, data)
+            if key is not None:
                 _structures[key] = structure
     return structure, data
 
@@ -264,9 +274,13 @@ def _as_declared(rvs: list[Variable], values: Mapping[Variable, Variable]) -> li
     return [pm.logp(copy, values[rv], warn_rvs=False) for rv, copy in zip(rvs, copies, strict=True)]
 
 
+def _is_constant(graphs: Sequence[Variable]) -> bool:
+    return all(isinstance(leaf, Constant) for leaf in ancestors(graphs) if leaf.owner is None)
+
+
 def _folded(x: Variable) -> Variable:
     """`x` as a constant, if it is computed from constants alone. Some formulas ask, as for a limit that is infinite."""
-    if x.owner is None or not all(isinstance(leaf, Constant) for leaf in ancestors([x]) if leaf.owner is None):
+    if x.owner is None or not _is_constant([x]):
         return x
     return x.type.make_constant(np.asarray(Folder({}).value(x), x.dtype))
 

@@ -76,6 +76,7 @@ def blank(shape: tuple[int, ...], value: ArrayLike = 0) -> np.ndarray:
     return np.broadcast_to(value, shape)
 
 
+_zeros = lru_cache(maxsize=256)(blank)
 _broadcast_shapes = lru_cache(maxsize=256)(np.broadcast_shapes)
 
 
@@ -170,7 +171,7 @@ class Folder:
     def fold(self, step: Apply) -> None:
         """Compute the outputs of a node that does not depend on the parameters, from the values that it reads now."""
         if self._reads_only_a_shape(step):
-            self._store(step, self.run(step, [blank(self.shapes[step.inputs[0]])]))
+            self._store(step, self.run(step, [_zeros(self.shapes[step.inputs[0]])]))
             return
         # PyMC repeats itself, and gammaln of a million counts is worth computing only once.
         inputs = [self.values[x] for x in step.inputs]
@@ -240,7 +241,7 @@ class Folder:
             return [(*_broadcast_shapes(tuple(batch_a), tuple(batch_b)), rows, columns)]
         count = self.moved_inputs(step)
         if count:
-            return [np.shape(moved) for moved in self.run(step, [blank(s) for s in shapes[:count]])]
+            return [np.shape(moved) for moved in self.run(step, list(map(_zeros, shapes[:count])))]
         if isinstance(op, Scan) and not self._may_change_shape(step) and self.values[step.inputs[0]] > 0:
             return self._scan_shapes(step)
         if isinstance(op, DifferentialEquation):  # running it would wait for its compiler
