@@ -1,6 +1,7 @@
 """A density seen through a transform: the function that the solver maximises."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -83,10 +84,18 @@ class TransformedDensity(Objective):
 
     def longest_steps(self, x: np.ndarray) -> np.ndarray:
         """How far each coordinate may move at once. That of a parameter with two bounds is limited too."""
+        logits, limits = self._step_limits
+        if len(logits):
+            limits = limits.copy()
+            limits[logits] = LONGEST_LOGIT_STEP + np.abs(x[logits]) / 2
+        return limits
+
+    @cached_property
+    def _step_limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinates of the parameters that have two bounds, and the limits of the others, which never change."""
         bounds = self.density.bounds
-        owners = self.transform.owners
-        logits = np.isfinite(bounds.lower[owners]) & np.isfinite(bounds.upper[owners])
-        return np.where(logits, LONGEST_LOGIT_STEP + np.abs(x) / 2, super().longest_steps(x))
+        has_two_bounds = np.isfinite(bounds.lower) & np.isfinite(bounds.upper)
+        return has_two_bounds[self.transform.owners].nonzero()[0], super().longest_steps(np.zeros(self.transform.size))
 
     def resolution(self, x: np.ndarray) -> np.ndarray:
         """The smallest change of each coordinate that survives rounding, in x and in theta."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -91,8 +91,33 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
         return
     for check, words in stage.checks:
         yield from (Requirement(stage, a.TRUE, part, "check", words) for part in conjuncts(check))
+    for found in _needs_and_reads(stage.expression, additive):
+        if isinstance(found, _Need):
+            yield Requirement(stage, *found)
+        elif stage.inputs[found.slot].source:
+            yield from requirements(program, stage.inputs[found.slot].source - 1, found.additive)
+
+
+class _Need(NamedTuple):
+    """A `Requirement` of any stage that has this expression."""
+
+    mask: Node
+    condition: Node
+    origin: Origin
+
+
+class _Read(NamedTuple):
+    """An input that every row reads, so that whatever its own stage requires is required."""
+
+    slot: int
+    additive: bool
+
+
+@lru_cache(maxsize=512)
+def _needs_and_reads(expression: Node, additive: bool) -> tuple[_Need | _Read, ...]:
+    found: list[_Need | _Read] = []
     # A case is a node, the rows that use it, whether it is added to the output, and how many switches lead to it.
-    pending = [(stage.expression, a.TRUE, additive, 0)]
+    pending = [(expression, a.TRUE, additive, 0)]
     seen = set()
     while pending:
         case = pending.pop()
@@ -101,9 +126,9 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
             continue
         seen.add(case)
         for condition, origin in _needs(x, summed):
-            yield from (Requirement(stage, mask, part, origin) for part in conjuncts(condition))
-        if x.op == "input" and mask is a.TRUE and stage.inputs[x.slot].source:
-            yield from requirements(program, stage.inputs[x.slot].source - 1, summed)
+            found += [_Need(mask, part, origin) for part in conjuncts(condition)]
+        if x.op == "input" and mask is a.TRUE:
+            found.append(_Read(x.slot, summed))
         elif x.op == "add":
             pending += [(term, mask, summed and weight > 0, depth) for term, weight in a.terms_of(x)[1]]
         elif x.op != "switch":
@@ -119,7 +144,8 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
         if summed:
             products = x.args[1:] if x.op == "switch" and x.args[0].varies else (x,)
             for product in products:
-                yield from (Requirement(stage, mask, need, "support") for need in _finite_data(product))
+                found += [_Need(mask, need, "support") for need in _finite_data(product)]
+    return tuple(found)
 
 
 def _finite_data(x: Node) -> Iterator[Node]:
