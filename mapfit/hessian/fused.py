@@ -7,13 +7,27 @@ written out where it is read: within a row of the sum, a step or an initial stat
 import ctypes
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from mapfit.graph.backends.interleaved import LANES, PARTS, RESULTS, Formula, Leaf, Mode, Plan, Term, compiled
+from mapfit.graph.backends.interleaved import (
+    ERROR,
+    FIRST_PARAMETER,
+    PARTS,
+    POINTS,
+    SUM,
+    Formula,
+    Leaf,
+    Mode,
+    Plan,
+    Term,
+    compiled,
+    first_derivative,
+)
+from mapfit.graph.backends.native import DIRECTIONS
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, input_slot, walk
 from mapfit.graph.tracing.program import Address, Linear, inputs_in
@@ -26,7 +40,7 @@ from mapfit.optimize.objective import Evaluation
 MOST_DIRECTIONS = 12
 # Longer formulas would be a wait to compile, and leave little to gain: their own arithmetic is most of the work.
 MOST_NODES = 600
-# The ring of states is on the stack, at 256 bytes a cell.
+# A longer ring of states would not stay in the processor's cache.
 MOST_CELLS = 512
 # Where the rows outnumber the states by more than this, NumPy's vector functions and its threads gain more.
 MOST_ROWS_A_STATE = 4
@@ -46,41 +60,45 @@ def fused_sum(stages: Sequence[Stage]) -> "FusedSum | None":
 
 
 class _Lanes(NamedTuple):
-    """Pairs of directions for k parameters: `seeds` (passes, k, 3, LANES), laid out as the loop's points are.
+    """A loop's `memory` with pairs of directions in it, and the positions there of the `gradient` and the `hessian`."""
 
-    The `gradient` (k,) and the `hessian` are the positions of those among the results of all the passes.
-    """
-
-    seeds: np.ndarray
+    memory: np.ndarray
     gradient: np.ndarray
     hessian: np.ndarray
 
 
 @lru_cache(maxsize=64)
-def _lanes(count: int, directions: bytes) -> _Lanes:
-    """A lane for each pair of the columns of a matrix with `count` rows, and one for each two of the gradient."""
-    basis = np.frombuffer(directions).reshape(count, -1)
+def _lanes(slots: int, count: int, directions: bytes | None) -> _Lanes:
+    """A lane for each pair of the columns of a matrix with `count` rows, and enough more to give the gradient.
+
+    None stands for the identity, whose own lanes give it.
+    """
+    basis = np.eye(count) if directions is None else np.frombuffer(directions).reshape(count, -1)
     left, right = np.triu_indices(basis.shape[1])
-    axes = np.eye(count, count + count % 2)
-    used = len(left) + axes.shape[1] // 2
-    seeds = np.zeros((count, 3, math.ceil(used / LANES) * LANES))
-    seeds[:, 1, :used] = np.hstack([basis[:, left], axes[:, ::2]])
-    seeds[:, 2, :used] = np.hstack([basis[:, right], axes[:, 1::2]])
-    lanes = np.arange(used)
-    places = lanes // LANES * RESULTS * LANES + lanes % LANES
+    axes = np.eye(count, 0 if directions is None else count + count % 2)
+    u, v = np.hstack([basis[:, left], axes[:, ::2]]), np.hstack([basis[:, right], axes[:, 1::2]])
+    turns, lanes = np.divmod(np.arange(u.shape[1]), DIRECTIONS)
+    shape = (turns[-1] + 1, slots, PARTS, DIRECTIONS)
+    first = first_derivative(slots)
+    memory = np.zeros(first + math.prod(shape))
+    places = np.arange(first, len(memory)).reshape(shape)[turns, :, :, lanes].T  # (PARTS, slots, lanes)
+    memory[places[:2, FIRST_PARAMETER : FIRST_PARAMETER + count]] = u, v
+    sums = places[:, SUM]
     hessian = np.empty((basis.shape[1],) * 2, int)
-    hessian[left, right] = hessian[right, left] = places[: len(left)] + 3 * LANES
-    gradient = (places[len(left) :, None] + [LANES, 2 * LANES]).ravel()[:count]
-    return _Lanes(seeds.reshape(count, 3, -1, LANES).transpose(2, 0, 1, 3), gradient, hessian)
+    hessian[left, right] = hessian[right, left] = sums[2, : len(left)]
+    gradient = sums[1, :count] if directions is None else sums[:2, len(left) :].T.ravel()[:count]
+    return _Lanes(memory, gradient, hessian)
 
 
 class FusedSum:
     """Runs what a `_Planner` has laid out. Its methods return None for what the tape must do."""
 
     def __init__(self, planner: "_Planner") -> None:
-        self._plan = planner.plan
+        self._loop = cache(partial(compiled, planner.plan))
+        self._slots = planner.plan.slots
         self._order = planner.order
         self._columns = np.array(list(planner.parameters))
+        self._places = slice(FIRST_PARAMETER, FIRST_PARAMETER + len(self._columns))
         self._arrays = planner.arrays
         self._pointers = (ctypes.c_void_p * len(self._arrays))(*(array.ctypes.data for array in self._arrays))
         self._ones = np.ones(len(planner.order))
@@ -91,55 +109,54 @@ class FusedSum:
         """As `Function.total`, but zero times infinity is never zero."""
         columns = self._columns
         if not order:
-            points = np.empty((1, len(columns), 3, LANES))
-            points[0, :, 0, 0] = theta[columns]
-            results = self._run("value", points, weights)
+            memory = np.zeros(self._slots)
+            memory[self._places] = theta[columns]
+            results = self._run("value", memory, weights)
             return None if results is None else Evaluation(_corrected(results))
-        directions = np.eye(len(columns)) if basis is None else basis[columns]
-        if order < 2:
-            directions = directions[:, :0]
-        if directions.shape[1] > MOST_DIRECTIONS:
-            return None
-        lanes = _lanes(len(columns), directions.astype(float).tobytes())
-        points = lanes.seeds.copy()
-        points[:, :, 0, 0] = theta[columns]
-        results = self._run("directions", points, weights)
+        directions: bytes | None = b"" if order < 2 else None
+        if order > 1 and basis is not None:
+            if basis.shape[1] > MOST_DIRECTIONS:
+                return None
+            directions = basis[columns].astype(float).tobytes()
+        lanes = _lanes(self._slots, len(columns), directions)
+        memory = lanes.memory.copy()
+        memory[self._places] = theta[columns]
+        results = self._run("directions", memory, weights)
         if results is None:
             return None
         gradient = np.zeros(len(theta))
-        gradient[columns] = results.take(lanes.gradient)
-        hessian = results.take(lanes.hessian) if order > 1 else None
-        if order > 1 and basis is None:
+        gradient[columns] = results[lanes.gradient]
+        hessian = results[lanes.hessian] if order > 1 else None
+        if directions is None:
             mine, hessian = hessian, np.zeros((len(theta), len(theta)))
             hessian[columns[:, None], columns] = mine
         return Evaluation(_corrected(results), gradient, hessian)
 
     def at_points(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         """The values (m,) at the points (m, p)."""
-        passes = math.ceil(len(thetas) / LANES)
-        points = np.empty((passes, len(self._columns), 3, LANES))
-        points[:, :, 0] = np.resize(thetas[:, self._columns], (passes, LANES, len(self._columns))).mT
-        results = self._run("points", points, weights)
-        if results is None:
-            return None
-        sums, errors = results[:, 0], results[:, PARTS]
+        passes = math.ceil(len(thetas) / POINTS)
+        memories = np.zeros((passes, self._slots, POINTS))
+        memories[:, self._places] = np.resize(thetas[:, self._columns], (passes, POINTS, len(self._columns))).mT
+        for memory in memories.reshape(passes, self._slots * POINTS):
+            results = self._run("points", memory, weights)
+            if results is None:
+                return None
+            memory[:] = results
+        sums, errors = memories[:, SUM], memories[:, ERROR]
         return np.where(np.isfinite(sums), sums + errors, sums).ravel()[: len(thetas)]
 
-    def _run(self, mode: Mode, points: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
-        """The results (passes, RESULTS, LANES) of a pass for each of `points`."""
-        loop = compiled(self._plan, mode)
+    def _run(self, mode: Mode, memory: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        """The memory after a pass."""
+        loop = self._loop(mode)
         if loop is None:
             return None
         weights = self._ones if weights is None else weights[self._order].astype(float, copy=False)
-        results = np.empty((len(points), RESULTS, LANES))
-        for point, result in zip(points, results, strict=True):
-            loop(self._pointers, weights.ctypes.data, point.ctypes.data, result.ctypes.data)
-        return results
+        return loop.run(self._arrays[0].item(0), self._pointers, weights.ctypes.data, memory)
 
 
 def _corrected(results: np.ndarray) -> float:
-    total = results.item(0)
-    return total + results.item(PARTS * LANES) if math.isfinite(total) else total
+    total = results.item(SUM)
+    return total + results.item(ERROR) if math.isfinite(total) else total
 
 
 class _Planner:
@@ -178,7 +195,7 @@ class _Planner:
         self.arrays[first_of_rows:] = [x[self.order] if len(x) == size else x for x in self.arrays[first_of_rows:]]
         ready = np.cumsum(np.bincount(times, minlength=recurrence.n_steps + 1))
         self.arrays[0] = np.concatenate([[recurrence.n_steps], ready], dtype=np.int64)
-        self.plan = Plan(initial, formula, lag * width, row, 2 ** math.ceil(math.log2(reach)))
+        self.plan = Plan(initial, formula, lag * width, row, 2 ** math.ceil(math.log2(reach)), len(self.parameters))
 
     def _initial(self) -> Iterator[tuple[int, Term]]:
         for given, start, count in self._recurrence.copies:
@@ -278,11 +295,10 @@ def _cells(recurrence: Recurrence) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def _leaves(expression: Node, checks: tuple[Node, ...]) -> tuple[Node, list[Node], tuple[Node, ...]]:
-    """A row's value, its inputs, and its data: the largest parts of the data alone, and the columns within those."""
+    """A row's value, its inputs, and its data: the largest parts of the data alone."""
     value = a.switch(a.connect("and", *checks), expression, NAN)
     parts = (x for x in walk([value], stop=lambda x: not x.varies) if x.rows and not x.varies)
-    columns = (x for x in walk([value]) if x.op == "data")  # a derivative may group them in other ways
-    return value, inputs_in(value), tuple(dict.fromkeys([*parts, *columns]))
+    return value, inputs_in(value), tuple(parts)
 
 
 @lru_cache(maxsize=64)

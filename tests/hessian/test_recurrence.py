@@ -15,7 +15,7 @@ from scipy import optimize, stats
 from threadpoolctl import threadpool_limits
 
 import mapfit
-from mapfit.graph.backends import native
+from mapfit.graph.backends import interleaved, native
 from mapfit.graph.backends.native import Access, Loop
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.tensor_ops import as_function
@@ -214,6 +214,7 @@ NEED_ZEROS_KEPT = {"forbidden_moves"}
 
 @pytest.mark.parametrize("name", [*READERS, *(name for name in STEPS if name not in TOO_LONG_TO_FUSE)])
 def test_the_fused_loop_and_the_tape_give_the_same_sums(name, monkeypatch):
+    monkeypatch.setattr(interleaved, "INSTRUCTIONS_PER_CALL", 5000)  # so that each pass is in several stretches
     monkeypatch.setattr(recurrence, "ELEMENTS_PER_STEP", 100)
     build = (STEPS | READERS)[name]
     ours = function_of(build)

@@ -25,7 +25,11 @@ _COMPARISONS = {
     "not_equal": "une",
 }
 _CONNECTIVES = {"logical_and": "and", "bitwise_and": "and", "logical_or": "or", "bitwise_or": "or"}
-_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "absolute": "fabs"}
+_INTRINSICS = {
+    **{name: name for name in ("sqrt", "floor", "ceil", "trunc")},
+    "absolute": "fabs",
+    "multiply_add": "fmuladd",  # one instruction where the processor has it, and otherwise two
+}
 _C_FUNCTIONS = {
     **{name: name for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
