@@ -43,6 +43,8 @@ MOST_PROBES = 12
 LARGEST_RESCALING = 100.0
 # While a better integral has the density rise there, the distance is doubled, to this many points in all.
 PROBED_DOUBLINGS = 3
+# A gradient with this much rounding, in standard errors, leaves those about three digits.
+NOTICEABLE_ROUNDING = 3e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +74,11 @@ def with_checked_integral(
 
     `initvals` and `search` are those that gave it.
     """
-    marginal = _inexact_integral(fitted.target)
-    if marginal is None:
-        return fitted
     if fitted.restricted is not None:  # its integral is over the coefficients too, and takes no nodes
         return replace(fitted, findings=with_checked_integral(fitted.restricted.variances).findings)
+    marginal = _inexact_integral(fitted.target)
+    if marginal is None:
+        return _with_checked_rounding(fitted)
     began = time.perf_counter() - fitted.seconds
     error = _error_of(fitted, marginal)
     before = fitted
@@ -105,7 +107,25 @@ def with_checked_integral(
         findings += (_several_peaks(fitted.target),)
     elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)):
         findings += (_poor_integral(fitted.target, marginal, error),)
-    return replace(fitted, findings=findings, seconds=time.perf_counter() - began)
+    return _with_checked_rounding(replace(fitted, findings=findings, seconds=time.perf_counter() - began))
+
+
+def _with_checked_rounding(fitted: Estimate) -> Estimate:
+    """The estimate, with a finding if its integral has too few digits. One on a bound or at a spike has its own."""
+    density, diagnosis = fitted.target.full, fitted.diagnosis
+    if not isinstance(density, MarginalDensity) or diagnosis.on_boundary.any() or diagnosis.diverging.any():
+        return fitted
+    mode = density.marginal.mode(fitted.theta)
+    if mode is None or not mode.rounding(density.marginal.integrand.effects) > NOTICEABLE_ROUNDING:
+        return fitted
+    message = (
+        f"The data fix {listing(fitted.target.random) or 'the coefficients'} so precisely, beside their size, that the "
+        "integral over them is partly lost in rounding, and the estimates and standard errors are unreliable. That is "
+        "so when the residuals are millions of times smaller. Fit the means of the smallest groups instead, without "
+        "those groups' effects, and take any large constant out of the response."
+    )
+    finding = Finding("approximation", fitted.target.problem.layout.names(fitted.target.free), message)
+    return replace(fitted, findings=(finding, *fitted.findings))
 
 
 def with_nodes(target: Target, nodes: int) -> Target:

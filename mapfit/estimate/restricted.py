@@ -83,16 +83,6 @@ class Restricted:
         """The greatest ratio of a coefficient's variance to that which is left given those before it."""
         return float(np.max((self.cov_factor**2).sum(axis=1) / self.cov_factor.diagonal() ** 2))
 
-    @cached_property
-    def _inflation_by_all(self) -> float:
-        """The greatest ratio of a coefficient's variance to that which is left given the effects and all the others."""
-        marginal = _marginal(self.variances.target)
-        mode = marginal.mode(self.variances.theta)
-        if mode is None:
-            return np.nan
-        precisions = marginal.integrand.expand(mode.point)[2][mode.factor.pattern.diagonal[-len(self.positions) :]]
-        return float(np.max((self.cov_factor**2).sum(axis=1) * precisions))
-
     def whitened_covariance(self, theta: np.ndarray) -> np.ndarray:
         """L^-1 C L^-T, (c, c), where C is the coefficients' covariance at another value of the variances."""
         whiten = partial(linalg.solve_triangular, self.cov_factor, lower=True, check_finite=False)
@@ -112,7 +102,9 @@ class Restricted:
 
     def slopes_of(self, function: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
         """The derivative of a function of the parameter vector along each of the r columns of M."""
-        length = np.clip(np.cbrt(COVARIANCE_ROUNDING * self._inflation_by_all), SHORTEST_STEP, LONGEST_STEP)
+        mode = _marginal(self.variances.target).mode(self.variances.theta)
+        inflation = np.nan if mode is None else mode.factor.inflation.max(initial=self.inflation)
+        length = np.clip(np.cbrt(COVARIANCE_ROUNDING * inflation), SHORTEST_STEP, LONGEST_STEP)
         with blas_for(len(self.positions)):
             return self.variances.slopes_of(function, length)
 

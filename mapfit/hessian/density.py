@@ -40,6 +40,10 @@ class Bounds:
     upper: np.ndarray
     set_by_data: np.ndarray
 
+    def of(self, positions: np.ndarray) -> "Bounds":
+        """The ranges of the parameters at these positions."""
+        return Bounds(self.lower[positions], self.upper[positions], self.set_by_data[:, positions])
+
     def room(self, theta: np.ndarray) -> np.ndarray:
         """Each parameter's distance from its nearer bound, (p,)."""
         return np.minimum(theta - self.lower, self.upper - theta)

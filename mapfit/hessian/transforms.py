@@ -202,7 +202,8 @@ class ModelTransform:
         self.tied = np.flatnonzero(self.coupled & ~free)
 
         self._columns = np.flatnonzero(free & ~self.coupled)
-        self._links = ElementwiseTransform(bounds.lower[self._columns], bounds.upper[self._columns])
+        self._link_bounds = bounds.of(self._columns)
+        self._links = ElementwiseTransform(self._link_bounds.lower, self._link_bounds.upper)
         self._n_links = len(self._columns)
         self._only_links = self._n_links == len(free)
         self._positive = bounds.lower == 0
@@ -318,7 +319,7 @@ class ModelTransform:
         """See `Transform.exhausted`."""
         n = self._n_links
         theta = self._links.backward(x[:n])
-        room = np.minimum(theta - self._links.lower, self._links.upper - theta)
+        room = self._link_bounds.room(theta)
         least_room = np.maximum(1 / EXTREME, LAST_DIGITS * np.spacing(np.abs(theta)))
         links_exhausted = (room < least_room) | (np.abs(theta) > EXTREME)
         if not self._joint:

@@ -79,7 +79,7 @@ def _meat_terms(
 
     def totals(groups: np.ndarray) -> np.ndarray:
         if isinstance(target.full, MarginalDensity):
-            integrals = cluster_integrals(target.full, groups, theta)
+            integrals = cluster_integrals(target.full, groups)
             return np.column_stack(slopes_along(integrals, target, theta, basis, SCORE_STEP, points_near))
         return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights)
 

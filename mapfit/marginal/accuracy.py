@@ -34,8 +34,7 @@ def integral_error(marginal: Marginal, theta: np.ndarray, basis: np.ndarray, dra
         mode = marginal.mode(at) if marginal.nodes == 1 else None
         return math.nan if mode is None else second_order_correction(marginal.integrand, mode, draws)
 
-    bounds = marginal.joint.bounds
-    room = np.minimum(theta - bounds.lower[marginal.others], bounds.upper[marginal.others] - theta)
+    room = marginal.bounds.room(theta)
     value = correction(theta)
     slopes = np.empty(basis.shape[1])
     for k, direction in enumerate(basis.T):

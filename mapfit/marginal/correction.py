@@ -42,7 +42,7 @@ def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> flo
         return third / STEP**2, -float(trace_weights @ (ahead + behind - 2 * entries)) / STEP**2
 
     signs = np.random.default_rng(0).choice([-STEP, STEP], (2 * draws, len(effects)))
-    steps = factor.solve(factor.root @ signs.T).T
+    steps = factor.deviates(signs.T).T
     steps = (centre + steps) - centre  # so that rounding treats both sides alike, where a scale is nearly zero
     total = 0.0
     for x, y in zip(steps[::2], steps[1::2], strict=True):

@@ -20,7 +20,7 @@ from mapfit.hessian.design import as_slice
 from mapfit.hessian.function import Function
 from mapfit.marginal.integrands import LOG_ROOT_TWO_PI, Mode, RowIntegrand
 from mapfit.numerics.dense_cholesky import cholesky, mirrored, packed, triangle
-from mapfit.numerics.sparse_cholesky import dense_pattern
+from mapfit.numerics.sparse_cholesky import Factor, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
 # A - A C A cancels where the data pin x down. It gives way to a form in K^-1 once A is this many times as large.
@@ -48,6 +48,7 @@ class CovarianceIntegrand:
     """`rows` has every term but the densities of the vectors v, and reads a joint vector with x in their places."""
 
     stars = None
+    weights = None
 
     def __init__(self, rows: RowIntegrand, covariances: Sequence[Covariance], joint_size: int) -> None:
         self.rows = rows
@@ -109,6 +110,10 @@ class CovarianceIntegrand:
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
         return self._with_prior(point, self.rows.score(self.transformed(point)))
+
+    def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
+        """The factor of H."""
+        return self.pattern.factor(entries)
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of theta, (k, k), with x held, and so without the part through K."""

@@ -185,7 +185,7 @@ class MarginalDensity:
         mode = None if random is None else self.marginal.mode(theta)
         if random is not None and mode is not None:
             point, effects = mode.point.copy(), self.marginal.integrand.effects
-            point[effects] += mode.factor.solve(mode.factor.root @ random.normal(size=len(effects)))
+            point[effects] += mode.factor.deviates(random.normal(size=len(effects)))
             return {name: x.function.values(point).reshape(shapes[name]) for name, x in self.latents.items()}
         return {name: function.values(theta).reshape(shapes[name]) for name, function in self.latents.items()}
 
@@ -245,7 +245,7 @@ def marginal_density_of(problem: Problem) -> MarginalDensity:
         joint, effects = with_copies(joint, effects, *problem.copies)
     effects = np.concatenate([effects, others[coefficients]])
     marginal = Marginal(joint, integrand_of(joint, effects, problem), others, problem.quadrature)
-    bounds = Bounds(joint.bounds.lower[others], joint.bounds.upper[others], joint.bounds.set_by_data[:, others])
+    bounds = marginal.bounds
     graphs = {term.name: term.graph for term in problem.structure.terms}
     folder = problem.folder()
     positive = problem.known_positive(bounds.lower)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -26,28 +27,38 @@ class Parts:
     elements: np.ndarray
 
 
+# A fit with weights and clusters, and then its bootstrap, all ask for the parts of one density.
+_finest: WeakKeyDictionary[JointDensity, Parts | None] = WeakKeyDictionary()
+
+
 def independent_parts(joint: JointDensity, random: Sequence[str], codes: np.ndarray) -> Parts | None:
     """The parts of an integral over the variables `random`, for `codes`, one a row. None if two share an effect."""
+    if joint not in _finest:
+        _finest[joint] = _finest_parts(joint, random)
+    finest = _finest[joint]
+    if finest is None:
+        return None
+    count = int(codes.max()) + 1
+    given = np.concatenate(
+        [codes[joint.rows_of(x)] if x.role == "likelihood" else np.full(x.function.size, -1) for x in joint.terms]
+    )
+    in_row = given >= 0
+    part = np.full(finest.count, count)
+    part[finest.elements[in_row]] = given[in_row]
+    elements = part[finest.elements]
+    return Parts(count, part[finest.effects], elements) if (elements == given)[in_row].all() else None
+
+
+def _finest_parts(joint: JointDensity, random: Sequence[str]) -> Parts | None:
+    """The components of the graph in which each element is joined to the effects that it reads."""
     try:
         reads = _effects_read(joint, random)
     except TooDense:
         return None
-    count, size = int(codes.max()) + 1, reads.shape[1]
-    given = np.concatenate(
-        [codes[joint.rows_of(x)] if x.role == "likelihood" else np.full(x.function.size, -1) for x in joint.terms]
-    )
-    # One graph of the effects, the parts and the elements, in which each element joins its part to its effects.
-    in_row = np.flatnonzero(given >= 0)
-    first = np.concatenate([reads.row, in_row]) + size + count
-    second = np.concatenate([reads.col, given[in_row] + size])
-    links = sparse.coo_array((np.ones(len(first), bool), (first, second)), (size + count + len(given),) * 2)
-    n_components, component = connected_components(links, directed=False)
-    of_parts = component[size : size + count]
-    if len(np.unique(of_parts)) < count:
-        return None
-    part = np.full(n_components, count)
-    part[of_parts] = np.arange(count)
-    return Parts(count, part[component[:size]], part[component[size + count :]])
+    size = reads.shape[1]
+    links = sparse.coo_array((np.ones(reads.nnz, bool), (reads.row + size, reads.col)), (sum(reads.shape),) * 2)
+    count, component = connected_components(links, directed=False)
+    return Parts(count, component[:size], component[size:])
 
 
 def _effects_read(joint: JointDensity, random: Sequence[str]) -> sparse.coo_array:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from mapfit.marginal.terms import EffectTerm
 from mapfit.numerics.dense_cholesky import packed
 from mapfit.numerics.differences import GRADIENT_STEP
 from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
+from mapfit.numerics.split_cholesky import SplitFactor, accurate_factor
 from mapfit.optimize.objective import Evaluation
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -35,6 +36,8 @@ LEAST_RELATIVE_STEP = 1e-5
 # Where the terms' pulls on every effect cancel to this share, as they do if the curvature is constant, the gradient
 # has no part through the mode.
 BALANCED = 1e-9
+# So many conditional standard deviations away, the gradient of a quadratic has forgotten where its mode is.
+FAR_AWAY = 1e40
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,23 @@ class Mode:
         See Tierney and Kadane (1986), JASA 81, 82-86.
         """
         return self.value + self.factor.pattern.size * LOG_ROOT_TWO_PI - self.factor.log_determinant / 2
+
+    def rounding(self, effects: np.ndarray) -> float:
+        """About how far rounding moves the gradient of the integral, in standard errors.
+
+        It is in the pivots, and in residuals that are small beside the effects at the positions `effects`.
+        """
+        factor = self.factor
+        precisions = np.abs(factor.entries[factor.pattern.diagonal])
+        largest = math.sqrt(np.max(self.point[effects] ** 2 * precisions))
+        return np.finfo(float).eps * max(float(np.linalg.norm(factor.inflation)), largest)
+
+
+class Weights(NamedTuple):
+    """A survey's weights of whole groups: `joint` is sum_g w_g l_g, and `effects` (q,) has each effect's w_g."""
+
+    joint: JointDensity
+    effects: np.ndarray
 
 
 class Integrand(Protocol):
@@ -75,11 +95,18 @@ class Integrand(Protocol):
     def stars(self) -> Stars | None:
         """How the effects are nested, if quadrature can be used."""
 
+    @property
+    def weights(self) -> Weights | None:
+        """Those by which the groups' integrals count, if any. l, its mode and H have none."""
+
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
+
+    def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
+        """The factor of H, which has these entries at a joint vector. None unless it is positive definite."""
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of theta, (k, k). Outside `coefficients` it only sizes steps."""
@@ -101,6 +128,8 @@ class RowIntegrand:
 
         dl/du = sum_i Z_i' f_i,    H = -sum_ij Z_i' diag(f_ij) Z_j.
     """
+
+    weights: Weights | None = None
 
     def __init__(self, terms: Sequence[EffectTerm], effects: np.ndarray, sums: Sums) -> None:
         self.terms = terms
@@ -157,6 +186,22 @@ class RowIntegrand:
                     gradient += term.transposed[i] @ derivative
         return self._effect_sums.folded(gradient)
 
+    def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
+        """The factor of H. If l is quadratic, any pivots that the entries have lost are taken from its gradient."""
+        if not self.is_gaussian or self.pattern.independent:
+            return self.pattern.factor(entries)
+
+        def product(direction: np.ndarray) -> np.ndarray:
+            distance = FAR_AWAY / math.sqrt(np.abs(entries[self.pattern.diagonal]) @ direction**2)
+            return -self.score(self._moved(point, distance * direction)) / distance
+
+        return accurate_factor(self.pattern, entries, product)
+
+    def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+        moved = point.copy()
+        moved[self.effects] += step
+        return moved
+
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of the joint vector, (k, k)."""
         return np.sum([term.curvature(point, basis) for term in self.terms], axis=0)
@@ -181,7 +226,22 @@ class RowIntegrand:
                 return Evaluation(quadrature.value, self._gradient(mode, covariance, {}, direct))
         if not order:
             return Evaluation(mode.laplace)
+        if isinstance(mode.factor, SplitFactor):
+            return Evaluation(mode.laplace, self._split_gradient(mode, mode.factor))
         return Evaluation(mode.laplace, self._gradient(mode, mode.factor.inverse, {(): 1.0}, 0.0))
+
+    def _split_gradient(self, mode: Mode, factor: SplitFactor) -> np.ndarray:
+        """The gradient G of the integral over the rest, averaged over the held effects, in which it is quadratic:
+
+        G(mode) + sum_w (G(mode + w) + G(mode - w) - 2 G(mode)) / 2,    for the columns w of the factor's axes.
+        """
+
+        def given_held(point: np.ndarray) -> np.ndarray:
+            return self._gradient(Mode(point, mode.value, factor.rest), factor.rest.inverse, {(): 1.0}, 0.0)
+
+        centre = given_held(mode.point)
+        ends = (self._moved(mode.point, side * axis) for axis in factor.axes.T for side in (1, -1))
+        return centre + sum(given_held(end) - centre for end in ends) / 2
 
     def _gradient(self, mode: Mode, covariance: np.ndarray, factors: Mapping[Key, Any], direct: Any) -> np.ndarray:
         """The total derivative in theta of a function F(theta, u, H(theta, u)) at the mode u(theta).
@@ -233,6 +293,7 @@ class CoupledIntegrand:
 
     is_gaussian = False
     stars = None
+    weights = None
 
     def __init__(self, density: JointDensity, effects: np.ndarray) -> None:
         self.density = density
@@ -250,6 +311,10 @@ class CoupledIntegrand:
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
         return self.density.evaluate(point, 1).gradient[self.effects]
+
+    def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
+        """The factor of H."""
+        return self.pattern.factor(entries)
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of the joint vector, (k, k)."""
@@ -272,7 +337,7 @@ class CoupledIntegrand:
             return Evaluation(mode.laplace)
         _, gradient, hessian = self.density.evaluate(mode.point, 2)
         if len(self.effects) < len(gradient) - len(self.effects):
-            steps = SECOND_DIFFERENCE_STEP * mode.factor.solve(mode.factor.root.toarray())
+            steps = SECOND_DIFFERENCE_STEP * mode.factor.deviates(np.eye(len(self.effects)))
             if (np.abs(steps).max(axis=1) > LEAST_RELATIVE_STEP * np.abs(mode.point[self.effects])).all():
                 return Evaluation(mode.laplace, self._gradient_by_effects(mode, steps, gradient, hessian))
         half_trace = mode.factor.inverse * self.pattern.multiplicity / 2

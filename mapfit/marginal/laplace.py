@@ -8,6 +8,7 @@ from mapfit.hessian.density import JointDensity
 from mapfit.marginal.integrands import Integrand, Mode
 from mapfit.marginal.outer_hessian import OuterHessian
 from mapfit.numerics.sparse_cholesky import Factor
+from mapfit.numerics.split_cholesky import SplitFactor
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
@@ -64,7 +65,8 @@ class Marginal:
         self.others = others
         self.nodes = nodes
         self.found_nonconcave = False  # whether an inner solve has met a point where l is not concave in u
-        bounds = np.array([joint.bounds.lower[others], joint.bounds.upper[others]])
+        self.bounds = joint.bounds.of(others)
+        bounds = np.array([self.bounds.lower, self.bounds.upper])
         margins = np.where(np.isfinite(bounds), NEARLY_ZERO + RELATIVE_ROUNDING * np.abs(bounds), 0.0)
         self._lower = bounds[0] + margins[0]
         self._upper = bounds[1] - margins[1]
@@ -79,7 +81,7 @@ class Marginal:
         self._highest_integral = -math.inf  # Laplace's, at any mode that rounding has not hidden
         self._is_spike = False  # whether a mode that it has hidden was higher still
         self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
-        self._factorised: tuple[np.ndarray, Factor | None] = np.zeros(0), None
+        self._factorised: tuple[np.ndarray, np.ndarray, Factor | None] = np.zeros(0), np.zeros(0), None
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
         """The joint vector, with `theta` moved just inside any bound. The effects default to their start values."""
@@ -143,12 +145,15 @@ class Marginal:
             previous = decrement
         return point
 
-    def _factor(self, entries: np.ndarray) -> Factor | None:
+    def _factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
         """The factor of H. The last one serves again if H has not changed, as it does not where l is quadratic."""
-        factorised = self._factorised
-        if not np.array_equal(entries, factorised[0]):
-            factorised = self._factorised = entries, self.integrand.pattern.factor(entries)
-        return factorised[1]
+        known, theta, factor = self._factorised
+        # Entries that have lost a pivot can stay the same while H changes.
+        shows_changes = factor is not None and not isinstance(factor, SplitFactor)
+        if not (np.array_equal(entries, known) and (shows_changes or np.array_equal(point[self.others], theta))):
+            factor = self.integrand.factor(point, entries)
+            self._factorised = entries, point[self.others], factor
+        return factor
 
     def _newton(self, point: np.ndarray, known: Mode | None = None) -> Mode | None:
         """Maximise l over the effects by damped Newton steps with backtracking, from a joint vector.
@@ -162,7 +167,7 @@ class Marginal:
         for _ in range(MOST_MODE_STEPS):
             if not math.isfinite(value) or all_backtracks > MOST_BACKTRACKS_IN_ALL:
                 return None
-            exact = self._factor(entries)
+            exact = self._factor(point, entries)
             blind_steps += exact is None and value < -FAR_BELOW * (abs(self._highest) + len(gradient))
             if (exact is None and value < HOPELESS) or blind_steps > MOST_BLIND_STEPS:
                 return None
@@ -285,5 +290,5 @@ class Marginal:
             return gradient, (found or mode).point[self.integrand.effects]
 
         slope = here.gradient if of_priors is None else here.gradient + of_priors
-        outer = OuterHessian(self.integrand, mode, here.gradient, slope, self.others, self.joint.bounds, displaced)
+        outer = OuterHessian(self.integrand, mode, here.gradient, slope, self.others, self.bounds, displaced)
         return here._replace(hessian=outer.along(basis))

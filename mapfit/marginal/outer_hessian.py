@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,10 +16,16 @@ FAR_FROM_MAXIMUM = 1e-3
 # The exact block is a difference of two matrices. If less than this share of them is left, too few digits are.
 LEAST_REMAINDER = 1e-7
 # Steps are sized by the curvature given the effects, which vanishes for a loading on effects whose modes are near zero.
-# One that proves longer than this many standard errors is shortened, up to so many times. That is for an
-# exact integral only: in another the excess may be a ripple of the approximation, which a search must not follow.
-LONGEST_STEP = 30 * GRADIENT_STEP
-MOST_SHORTENINGS = 4
+# One that proves this many times too long is shortened. That is for an exact integral only: in another the excess may
+# be a ripple of the approximation, which a search must not follow.
+TOO_LONG = 30.0
+# That curvature is far too high where the effects take up a move. A step that proves so short that rounding is this
+# share of its difference is lengthened, for as long as it moves the effects and any bounded parameter by only that much.
+TOO_ROUGH = 1e-7
+LEAST_LENGTHENING = 4.0
+MOST_RESIZINGS = 4
+# In standard errors. Rounding lengthens the step up to this, at which a difference keeps about three digits.
+LONGEST_STEP = 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +40,7 @@ class OuterHessian:
     gradient: np.ndarray
     slope: np.ndarray  # the gradient with any priors', which is zero at the maximum
     others: np.ndarray
-    bounds: Bounds  # of the joint vector
+    bounds: Bounds  # of theta
     displaced: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
     def along(self, basis: np.ndarray) -> np.ndarray:
@@ -80,31 +87,55 @@ class OuterHessian:
         kept = np.abs(hessian.diagonal()) >= LEAST_REMAINDER * np.abs(given_effects.diagonal())
         return (hessian + hessian.T) / 2 if kept.all() else None
 
+    @cached_property
+    def _rounding(self) -> float:
+        return self.mode.rounding(self.integrand.effects)
+
+    @cached_property
+    def _step(self) -> float:
+        """In standard errors. A central difference of a scale errs by 2 h^2 + rounding / 2h, which is least here."""
+        return float(np.clip(np.cbrt(self._rounding / 8), GRADIENT_STEP, LONGEST_STEP))
+
+    def _resizing(self, length: float, move: np.ndarray, found: np.ndarray, room: np.ndarray) -> float:
+        """The multiple of a `move` to use, which proved `length` standard errors and took the effects to `found`."""
+        if self.integrand.is_gaussian and TOO_LONG * self._step < length < math.inf:
+            return self._step / length
+        if not TOO_ROUGH * length < self._rounding:
+            return 1.0
+        effects = self.mode.point[self.integrand.effects]
+        of_effects = np.abs(found - effects).max() / np.abs(effects).max()
+        if not of_effects > 0:
+            return 1.0
+        multiple = self._step / max(length, of_effects, np.max(np.abs(move) / room, where=move != 0, initial=0.0))
+        return multiple if multiple > LEAST_LENGTHENING else 1.0
+
     def _differenced(self, basis: np.ndarray, partners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """B'HB and B'HP, by differences of the gradient along B, where P is `partners`."""
         point = self.mode.point
-        room = self.bounds.room(point)[self.others]
+        room = self.bounds.room(point[self.others])
         curvature = self.integrand.curvature(point, self._embedded(basis))
         mixing, unmixing = uncorrelated_steps(point[self.others], basis, curvature, room)
-        moves = basis @ mixing
+        moves = basis @ mixing * (self._step / GRADIENT_STEP)
+        unmixing *= GRADIENT_STEP / self._step
         # A fixed parameter may be on a bound, where its own derivative is not finite.
         moving = basis.any(axis=1) | partners.any(axis=1)
 
         effects = point[self.integrand.effects]
         ahead = [self.displaced(move, effects) for move in moves.T]
-        if self.integrand.is_gaussian:
-            for j in range(len(ahead)):
-                for _ in range(MOST_SHORTENINGS):
-                    length = math.sqrt(abs((ahead[j][0] - self.gradient)[moving] @ moves[moving, j]))
-                    if not LONGEST_STEP < length < math.inf:
-                        break
-                    moves[:, j] *= GRADIENT_STEP / length
-                    unmixing[j] *= length / GRADIENT_STEP
-                    ahead[j] = self.displaced(moves[:, j], effects)
+        for j in range(len(ahead)):
+            for _ in range(MOST_RESIZINGS):
+                gradient, found = ahead[j]
+                length = math.sqrt(abs((gradient - self.gradient)[moving] @ moves[moving, j]))
+                multiple = self._resizing(length, moves[:, j], found, room)
+                if multiple == 1:
+                    break
+                moves[:, j] *= multiple
+                unmixing[j] /= multiple
+                ahead[j] = self.displaced(moves[:, j], effects)
         changes = np.array([gradient - self.gradient for gradient, _ in ahead])[:, moving]
         gains = np.abs(self.slope[moving] @ moves[moving])
         # A parameter that hardly matters has no curvature either, so its decrement is limited to what its range gains.
-        decrements = np.fmin(gains**2 / np.abs((changes @ moves[moving]).diagonal()), gains / GRADIENT_STEP)
+        decrements = np.fmin(gains**2 / np.abs((changes @ moves[moving]).diagonal()), gains / self._step)
         if not decrements.max() > FAR_FROM_MAXIMUM:
             # The mode moves backwards as it moved forwards, to second order.
             behind = [

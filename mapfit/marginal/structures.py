@@ -9,11 +9,11 @@ from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.marginal.covariance import CovarianceIntegrand
-from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand
+from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand, Weights
 from mapfit.marginal.squares import shortened
 from mapfit.marginal.sums import with_sums_apart
 from mapfit.marginal.terms import EffectTerm
-from mapfit.marginal.weighted import survey_integrand
+from mapfit.marginal.weighted import SurveyIntegrand, group_weights
 from mapfit.marginal.whitened import dense_covariances
 from mapfit.model.problem import Problem
 from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
@@ -28,11 +28,12 @@ MOST_TANGENTS = 50_000_000
 def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> Integrand:
     """The terms of `joint` as a function of the effects at those positions, or a ModelError if none will serve."""
     integrand: Integrand
+    weights = group_weights(joint, problem) if problem.has_sampling_weights else None
     try:
         inner, covariances = dense_covariances(joint, effects)
         if covariances and len(effects) > MOST_DENSE_EFFECTS:
             raise _too_many(len(effects), MOST_DENSE_EFFECTS, problem)
-        integrand = rows = _row_integrand(inner, effects)
+        integrand = rows = _row_integrand(inner, effects, weights)
         if covariances and rows.pattern.n_sums:
             raise NotRowwise
         if covariances:
@@ -56,7 +57,13 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
             "quadrature= needs effects that are independent, in independent pairs, or nested in two levels. For any "
             'others leave it at "auto", which is then Laplace\'s approximation, or sample with mcmc=True.'
         )
-    return survey_integrand(integrand, joint, problem) if problem.has_sampling_weights else integrand
+    if problem.has_sampling_weights and (integrand.weights is None or integrand.pattern.n_sums):
+        raise ModelError(
+            f"With the random effects {listing(problem.random)}, sampling_weights= must be those of independent "
+            "groups, and so the same in all the rows that share an effect. For weights that differ by row, leave the "
+            "effects out of the model, and pass their groups as cluster=."
+        )
+    return integrand
 
 
 def _too_many(count: int, limit: int, problem: Problem) -> ModelError:
@@ -67,7 +74,7 @@ def _too_many(count: int, limit: int, problem: Problem) -> ModelError:
     )
 
 
-def _row_integrand(joint: JointDensity, effects: np.ndarray) -> RowIntegrand:
+def _row_integrand(joint: JointDensity, effects: np.ndarray, of_groups: Weights | None) -> RowIntegrand:
     """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
     is_effect = np.isin(np.arange(joint.problem.layout.size), effects)
     pieces = [piece for term in joint.terms for piece in summands(term.function.program, term.weights)]
@@ -78,4 +85,4 @@ def _row_integrand(joint: JointDensity, effects: np.ndarray) -> RowIntegrand:
         EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums)
         for program, piece in zip(programs, pieces, strict=True)
     ]
-    return RowIntegrand(terms, effects, sums)
+    return RowIntegrand(terms, effects, sums) if of_groups is None else SurveyIntegrand(terms, effects, sums, of_groups)

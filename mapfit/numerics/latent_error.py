@@ -8,6 +8,7 @@ from scipy import linalg, sparse
 
 from mapfit.numerics.sparse_cholesky import Factor
 from mapfit.numerics.sparse_steps import row_pairs
+from mapfit.numerics.split_cholesky import SplitFactor
 
 # Dense work is done in pieces of this many numbers.
 PIECE = 2_000_000
@@ -54,6 +55,8 @@ def joint_factor(errors: Sequence[LatentError]) -> np.ndarray:
 
 
 def _by_pairs(jacobian: sparse.csr_array, factor: Factor) -> np.ndarray:
+    if isinstance(factor, SplitFactor):
+        return _by_pairs(jacobian, factor.rest) + np.square(jacobian @ factor.axes).sum(axis=1)
     variances = np.empty(jacobian.shape[0])
     is_wide = np.diff(jacobian.indptr) > WIDEST_ROW
     variances[is_wide] = _by_solves(jacobian[is_wide], factor)

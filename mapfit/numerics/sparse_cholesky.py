@@ -49,10 +49,11 @@ class Pattern:
         sums: np.ndarray | None = None,
     ) -> None:
         self.size = size
-        self.n_sums = 0 if sums is None else len(sums)
+        self.sums = np.zeros((0, size)) if sums is None else sums
+        self.n_sums = len(self.sums)
         self.width = size + 2 * self.n_sums
         dense = np.zeros(0, int) if dense is None else dense
-        ties = sparse.coo_array((0, size) if sums is None else np.hstack([sums, -np.eye(self.n_sums)]))
+        ties = sparse.coo_array(np.hstack([self.sums, -np.eye(self.n_sums)]))
         tie_rows = ties.row + size + self.n_sums
         rows, columns = np.concatenate([rows, tie_rows]), np.concatenate([columns, ties.col])
         self.independent = len(dense) < 2 and bool((rows == columns).all())  # whether the matrix is diagonal
@@ -144,7 +145,7 @@ class Pattern:
             work[self.border[head:]] = x[head : len(self.border)]
             work[self.starts[len(self.border)] :] -= packed(border.T @ x[:head])
         corner = dense_factor(work[self.starts[head] :], self.width - head, self.n_sums)
-        return None if corner is None else Factor(self, pivots, steps, border, corner)
+        return None if corner is None else Factor(self, entries, pivots, steps, border, corner)
 
 
 def dense_pattern(size: int) -> Pattern:
@@ -161,6 +162,7 @@ class Factor:
     """
 
     pattern: Pattern
+    entries: np.ndarray  # of A
     head_pivots: np.ndarray
     steps: list[tuple[Step, np.ndarray]]
     border: np.ndarray
@@ -176,6 +178,20 @@ class Factor:
         """The precision of each column given those after it, by original position, (size,)."""
         pivots = np.concatenate([self.head_pivots, self.corner.lower.diagonal() ** 2])
         return pivots[self.pattern.place[: self.pattern.size]]
+
+    @property
+    def log_pivots(self) -> np.ndarray:
+        """Each column's share of the log determinant, (size,), if the pattern has no sums."""
+        return np.log(self.pivots)
+
+    @property
+    def inflation(self) -> np.ndarray:
+        """The ratio of each diagonal entry to its pivot, (size,), by which the pivot's rounding error has grown."""
+        return self.entries[self.pattern.diagonal] / self.pivots
+
+    def deviates(self, noise: np.ndarray) -> np.ndarray:
+        """A vector or a matrix with the covariance A^-1, from one with the identity's."""
+        return self.solve(self.root @ noise)
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """A^-1 times a vector or a matrix, in the original order. It may have rows for the pattern's sums too."""
