@@ -162,7 +162,8 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
     """
     require_mle(fitted, "score_test")
     values = _interior_values(fitted.target, null, "score_test")
-    fitted = for_testing(fitted, ~np.isnan(values), "score_test")
+    # A restricted likelihood has no clusters' scores away from its own maximum.
+    fitted = for_testing(fitted, ~np.isnan(values) | (fitted.cov_type != "observed"), "score_test")
     if fitted.restricted is not None:
         fitted = fitted.restricted.variances
     target = fitted.target
@@ -186,7 +187,9 @@ def score_test(fitted: Estimate, null: Any) -> pd.Series:
         return _result(float(score @ score), df)
     # An orthonormal basis of the whitened directions that move the tested parameters.
     tested = np.linalg.svd(basis[target.free & ~restricted.target.free]).Vh[:df].T
-    variance = meat(target, restricted.theta, basis @ tested, fitted.cov_kind)
+    unconstrained = target.transform.forward(restricted.theta)
+    at_null = replace(fitted, theta=restricted.theta, unconstrained=unconstrained, cov_factor=basis @ tested)
+    variance = meat(at_null, fitted.cov_kind)
     if len(fitted.cov_kind.clusters) > 1 and np.linalg.eigvalsh(variance)[0] <= 0:
         raise ModelError("Under the null the two-way covariance of the score is not positive. Cluster one way.")
     return _result(float(score @ tested @ np.linalg.pinv(variance, hermitian=True) @ (score @ tested)), df)

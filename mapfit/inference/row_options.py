@@ -77,7 +77,8 @@ def covariance_kind(
     chosen, asked_by = _chosen_type(target.problem, cov_type, cluster, strata, lags)
     if chosen == "observed":
         return CovarianceKind(options={"cov_type": cov_type})
-    refuse_restricted(target, asked_by)
+    if chosen != "cluster":
+        refuse_restricted(target, asked_by)
     if chosen == "survey" and target.random and cluster is None:
         raise ModelError(
             f"Rows that share the random effect {target.random[0]!r} were not sampled one by one, so {asked_by} needs "

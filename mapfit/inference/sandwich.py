@@ -9,7 +9,7 @@ from scipy import linalg, sparse
 
 from mapfit.errors import Finding, listing, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
-from mapfit.estimate.estimate import Estimate, PointsNear, slopes_along
+from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.information import information
 from mapfit.inference.wald import rests_on_unmeasured
@@ -55,8 +55,8 @@ def _summed(
 
 
 @np.errstate(all="ignore")
-def meat(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind) -> np.ndarray:
-    """B'MB (k, k) for a `basis` B (p, k), where M estimates the variance of the total score at `theta`.
+def meat(fitted: Estimate, kind: CovarianceKind) -> np.ndarray:
+    """L'ML (k, k) for the estimate's covariance factor L (p, k), where M estimates the variance of its total score.
 
     With s_i the score of row i, w_i its weight, and t_g the sum of w_i s_i over the rows of cluster g,
 
@@ -68,20 +68,23 @@ def meat(target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceK
 
     (Cameron, Gelbach and Miller 2011, Journal of Business and Economic Statistics 29; Binder 1983, International
     Statistical Review 51; Newey and West 1987, Econometrica 55).
+
+    For REML the t_g are the full likelihood's, less their mean. The restricted likelihood's own part of the score is
+    thus shared equally, and the coefficients of a linear model, which have no such part, get exactly CR0.
     """
-    return np.sum(_meat_terms(target, theta, basis, kind), axis=0)
+    return np.sum(_meat_terms(fitted, kind), axis=0)
 
 
-def _meat_terms(
-    target: Target, theta: np.ndarray, basis: np.ndarray, kind: CovarianceKind, points_near: PointsNear | None = None
-) -> list[np.ndarray]:
+def _meat_terms(fitted: Estimate, kind: CovarianceKind) -> list[np.ndarray]:
     """The terms that `meat` adds up: one, or for two-way clusters M_a, M_b and -M_ab."""
+    target, theta, basis = fitted.target, fitted.theta, fitted.cov_factor
 
     def totals(groups: np.ndarray) -> np.ndarray:
         if isinstance(target.full, MarginalDensity):
-            integrals = cluster_integrals(target.full, groups)
-            return np.column_stack(slopes_along(integrals, target, theta, basis, SCORE_STEP, points_near))
-        return _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights)
+            scores = np.column_stack(fitted.slopes_of(cluster_integrals(target.full, groups), SCORE_STEP))
+        else:
+            scores = _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights)
+        return scores - scores.mean(axis=0) if target.integrated.any() else scores
 
     if kind.stratum_sizes is not None:
         return [_within_strata(totals(kind.clusters[0]), kind.stratum_sizes)]
@@ -162,7 +165,7 @@ def with_covariance(fitted: Estimate, kind: CovarianceKind) -> Estimate:
     robust = replace(fitted, cov_kind=kind)
     if kind.cov_type == "observed" or not fitted.cov_factor.size:
         return robust
-    terms = _meat_terms(fitted.target, fitted.theta, fitted.cov_factor, kind, fitted.points_near)
+    terms = _meat_terms(fitted, kind)
     if not np.isfinite(terms).all():
         cause = "the score of some row is not finite at the estimate"
         return _without_errors(replace(robust, cov_factor=fitted.cov_factor * np.nan), fitted.has_se, cause)

@@ -14,8 +14,8 @@ type Variances = Callable[[Estimate], np.ndarray]
 
 
 def has_t_tests(fitted: Estimate) -> bool:
-    """Whether the estimate's tables have degrees of freedom."""
-    return fitted.restricted is not None and fitted.restricted.is_normal
+    """Whether the estimate's tables have degrees of freedom. Those describe the model's own errors, and no sandwich."""
+    return fitted.restricted is not None and fitted.restricted.is_normal and fitted.cov_type == "observed"
 
 
 def with_normal_df(fitted: Estimate, table: pd.DataFrame) -> pd.DataFrame:
@@ -41,7 +41,7 @@ def degrees_of_freedom(
     function of the effects or for a new response, pass the function `variances` that computes it.
     """
     restricted = fitted.restricted
-    if restricted is None or not restricted.is_normal:
+    if restricted is None or not has_t_tests(fitted):
         return None
     if not fitted.at_maximum:
         return np.full(len(cov_factor), np.nan)

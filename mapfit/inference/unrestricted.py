@@ -13,14 +13,16 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.integration import with_checked_integral
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.hessian.protocols import VectorFunction
+from mapfit.inference.sandwich import with_covariance
 from mapfit.target import Target
 
 
 def unrestricted(fitted: Estimate) -> Estimate:
-    """The same model's estimate without REML. It is `fitted` if that has none."""
+    """The same model's estimate, and kind of covariance, without REML. It is `fitted` if that has none."""
     if fitted.restricted is None:
         return fitted
-    return with_checked_integral(reestimate(replace(fitted.target, reml=()), warm_start(fitted)))
+    found = with_checked_integral(reestimate(replace(fitted.target, reml=()), warm_start(fitted)))
+    return with_covariance(found, fitted.cov_kind)
 
 
 def reads_coefficients(fitted: Estimate, function: VectorFunction) -> np.ndarray:

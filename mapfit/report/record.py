@@ -16,6 +16,7 @@ from mapfit import posterior
 from mapfit.errors import Finding, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.fit_statistics import likelihood_statistics
+from mapfit.inference.satterthwaite import has_t_tests
 from mapfit.marginal.discrete import summation_notes
 from mapfit.predict.design import design_moments
 from mapfit.predict.glm_statistics import formula_notes
@@ -97,7 +98,7 @@ def _estimate_notes(fitted: Estimate) -> list[str]:
     if fitted.restricted is not None:
         names = [name for name, columns in target.problem.layout.columns.items() if target.integrated[columns].any()]
         lines.append(f"REML integrates out {listing(names)}, so llf, AIC and BIC compare only fits of one design.")
-        if fitted.restricted.is_normal:
+        if has_t_tests(fitted):
             lines.append("z is Student's t, with Satterthwaite's degrees of freedom in df.")
     lines += target.full.notes
     lines += summation_notes(target.problem)

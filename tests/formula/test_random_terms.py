@@ -159,6 +159,30 @@ def test_clustered_errors_are_the_sandwich_of_the_groups_own_likelihoods():
         mapfit.fit(model, cluster="Days")
 
 
+@pytest.mark.parametrize("effects", ["", " + (Days | Subject)"])
+def test_clustered_errors_under_reml_are_those_of_generalised_least_squares(effects):
+    data = SLEEP.iloc[np.arange(180) % 7 > 0]
+    fit = mapfit.fit(mapfit.regression("Reaction ~ Days" + effects, data), reml=True, cluster="Subject")
+    theta, covariance = fit.params.to_numpy(), np.zeros((2, 2))
+    if effects:
+        covariance = np.outer(theta[2:4], theta[2:4]) * [[1, theta[4]], [theta[4], 1]]
+    information, scores = np.zeros((2, 2)), []
+    for _, rows in data.groupby("Subject"):
+        design = np.column_stack([np.ones(len(rows)), rows.Days])
+        weighted = np.linalg.solve(design @ covariance @ design.T + theta[-1] ** 2 * np.eye(len(rows)), design)
+        information += design.T @ weighted
+        scores.append((rows.Reaction - design @ theta[:2]) @ weighted)
+    influences = np.linalg.solve(information, np.transpose(scores))
+    np.testing.assert_allclose(fit.cov_params().iloc[:2, :2], influences @ influences.T * 18 / 17, rtol=1e-6)
+    assert "df" not in fit.to_frame() and "Student" not in str(fit.summary())
+
+    by_ml = mapfit.fit(mapfit.regression("Reaction ~ Days" + effects, data), cluster="Subject")
+    np.testing.assert_allclose(fit.bse, by_ml.bse, rtol=0.15)
+    for null in ({"beta[Days]": 10}, {"sigma": 0.95 * theta[-1]}):
+        with pytest.warns(mapfit.FitWarning, match="refitted by maximum likelihood"):
+            np.testing.assert_allclose(fit.score_test(null), by_ml.score_test(null), rtol=1e-4)
+
+
 @pytest.mark.parametrize(("nodes", "tolerance"), [(1, 2e-2), (25, 1e-5)])
 def test_clustered_errors_of_counts(nodes, tolerance):
     data = grouped(2, 0.6).assign(y=lambda d: np.random.default_rng(0).poisson(np.exp(d.y / 2)))
