@@ -115,6 +115,8 @@ def _with_checked_rounding(fitted: Estimate) -> Estimate:
     density, diagnosis = fitted.target.full, fitted.diagnosis
     if not isinstance(density, MarginalDensity) or diagnosis.on_boundary.any() or diagnosis.diverging.any():
         return fitted
+    if (density.bounds.room(fitted.theta) == 0).any():  # a scale that is fixed at zero pins its effects on purpose
+        return fitted
     mode = density.marginal.mode(fitted.theta)
     if mode is None or not mode.rounding(density.marginal.integrand.effects) > NOTICEABLE_ROUNDING:
         return fitted
