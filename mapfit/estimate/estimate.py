@@ -21,9 +21,6 @@ from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import first_start, user_supplied
 from mapfit.target import Target
 
-# As `Estimate.points_near`.
-type PointsNear = Callable[[np.ndarray], list[np.ndarray]]
-
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
@@ -129,9 +126,21 @@ class Estimate:
     def slopes_of(self, function: Callable[[np.ndarray], np.ndarray], length: float) -> list[np.ndarray]:
         """A function of the parameter vector, differenced along each column of the covariance factor.
 
-        A step is `length` standard errors, or that share of the way to a bound.
+        A step is `length` standard errors, or that share of the way to a bound. It is straight, except that parameters
+        which are bounded jointly follow `points_near`.
         """
-        return slopes_along(function, self.target, self.theta, self.cov_factor, length, self.points_near)
+        room = self.target.full.bounds.room(self.theta)
+        is_joint = self.target.transform.coupled
+        slopes = []
+        for unit, column in zip(np.eye(self.cov_factor.shape[1]), self.cov_factor.T, strict=True):
+            direction = np.where(room > 0, column, 0.0)
+            moving = (direction != 0) & ~is_joint
+            step = length * np.min(room[moving] / np.abs(direction[moving]), initial=1.0)
+            ends = self.theta + np.outer([step, -step], direction)
+            if is_joint.any():
+                ends = np.where(is_joint, self.points_near(np.outer([step, -step], unit)), ends)
+            slopes.append((function(ends[0]) - function(ends[1])) / (2 * step))
+        return slopes
 
     @cached_property
     @np.errstate(all="ignore")
@@ -143,33 +152,6 @@ class Estimate:
         if not density.priors.terms:
             return self.value
         return density.likelihood.evaluate(self.theta, 0).value
-
-
-def slopes_along(
-    function: Callable[[np.ndarray], np.ndarray],
-    target: Target,
-    theta: np.ndarray,
-    basis: np.ndarray,
-    length: float,
-    points_near: PointsNear | None,
-) -> list[np.ndarray]:
-    """A function of the parameter vector, differenced at `theta` along each column of `basis`, (p, k).
-
-    A step is `length` times a column, or that share of the way to a bound. It is straight, except that parameters
-    which are bounded jointly follow `points_near`, if that is given.
-    """
-    room = target.full.bounds.room(theta)
-    is_joint = target.transform.coupled & (points_near is not None)
-    slopes = []
-    for unit, column in zip(np.eye(basis.shape[1]), basis.T, strict=True):
-        direction = np.where(room > 0, column, 0.0)
-        moving = (direction != 0) & ~is_joint
-        step = length * np.min(room[moving] / np.abs(direction[moving]), initial=1.0)
-        ends = theta + np.outer([step, -step], direction)
-        if points_near is not None and is_joint.any():
-            ends = np.where(is_joint, points_near(np.outer([step, -step], unit)), ends)
-        slopes.append((function(ends[0]) - function(ends[1])) / (2 * step))
-    return slopes
 
 
 def covariance_factor(transform: Transform, solution: Solution) -> np.ndarray:

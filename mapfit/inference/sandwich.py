@@ -70,7 +70,8 @@ def meat(fitted: Estimate, kind: CovarianceKind) -> np.ndarray:
     Statistical Review 51; Newey and West 1987, Econometrica 55).
 
     For REML the t_g are the full likelihood's, less their mean. The restricted likelihood's own part of the score is
-    thus shared equally, and the coefficients of a linear model, which have no such part, get exactly CR0.
+    thus shared equally, and the coefficients of a linear model, which have no such part, get the sandwich of
+    generalised least squares.
     """
     return np.sum(_meat_terms(fitted, kind), axis=0)
 

@@ -20,7 +20,7 @@ LEAST_REMAINDER = 1e-7
 # be a ripple of the approximation, which a search must not follow.
 TOO_LONG = 30.0
 # That curvature is far too high where the effects take up a move. A step that proves so short that rounding is this
-# share of its difference is lengthened, for as long as it moves the effects and any bounded parameter by only that much.
+# share of its difference is lengthened, for as long as it moves the effects and bounded parameters by only that much.
 TOO_ROUGH = 1e-7
 LEAST_LENGTHENING = 4.0
 MOST_RESIZINGS = 4

@@ -7,6 +7,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 from scipy import optimize, special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import mapfit
 from mapfit.distributions.correlations import LKJCorrelations
@@ -158,6 +159,13 @@ def test_clustered_errors_are_the_sandwich_of_the_groups_own_likelihoods():
     with pytest.raises(mapfit.ModelError, match="share the random effects"):
         mapfit.fit(model, cluster="Days")
 
+    null = {"beta[Days]": 9.5}
+    theta = mapfit.fit(model, fixed=null).params.to_numpy()
+    scores = approx_fprime(theta, by_cluster, centered=True)
+    influences = np.linalg.solve(approx_hess(theta, lambda x: by_cluster(x).sum()), scores.T)[1]
+    expected = influences.sum() ** 2 / (influences @ influences * 9 / 8)
+    assert fit.score_test(null)["statistic"] == pytest.approx(expected, rel=1e-4)
+
 
 @pytest.mark.parametrize("effects", ["", " + (Days | Subject)"])
 def test_clustered_errors_under_reml_are_those_of_generalised_least_squares(effects):
@@ -174,7 +182,8 @@ def test_clustered_errors_under_reml_are_those_of_generalised_least_squares(effe
         scores.append((rows.Reaction - design @ theta[:2]) @ weighted)
     influences = np.linalg.solve(information, np.transpose(scores))
     np.testing.assert_allclose(fit.cov_params().iloc[:2, :2], influences @ influences.T * 18 / 17, rtol=1e-6)
-    assert "df" not in fit.to_frame() and "Student" not in str(fit.summary())
+    assert "df" not in fit.to_frame()
+    assert "Student" not in str(fit.summary())
 
     by_ml = mapfit.fit(mapfit.regression("Reaction ~ Days" + effects, data), cluster="Subject")
     np.testing.assert_allclose(fit.bse, by_ml.bse, rtol=0.15)
