@@ -26,6 +26,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Dot
+from scipy import sparse
 
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
@@ -191,7 +192,7 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     parts = None
     if x not in tracer.stages.apart:
         parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
-    if parts is None or _has_too_many_predictors(op, parts):
+    if parts is None or _has_too_many_predictors(tracer, op, parts):
         if isinstance(op, ps.Mul) and x.dtype.startswith("float"):
             return (yield _in_stages_of_products(tracer, step), index)
         if isinstance(op, ps.Maximum | ps.Minimum) and has_a_derivative(step.inputs[0]):
@@ -208,11 +209,20 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     return result
 
 
-def _has_too_many_predictors(op: ps.ScalarOp, parts: list[Node]) -> bool:
-    """Whether a sum or a product is cheaper in stages. The linear terms of a sum are one predictor between them."""
+def _has_too_many_predictors(tracer: "RowTracer", op: ps.ScalarOp, parts: list[Node]) -> bool:
+    """Whether a sum or a product is cheaper in stages. The linear terms of a sum are one predictor between them.
+
+    Predictors that are dense in a few parameters, as the options of a choice are, need no derivative for each pair.
+    """
     if len(parts) <= FEW_TERMS or not isinstance(op, ps.Add | ps.Mul):
         return False
-    return len(inputs_in(*(_nonlinear(parts) if isinstance(op, ps.Add) else parts))) > FEW_TERMS
+    inputs = inputs_in(*(_nonlinear(parts) if isinstance(op, ps.Add) else parts))
+    if len(inputs) <= FEW_TERMS:
+        return False
+    linears = [tracer.slots.inputs[x.slot] for x in inputs]
+    if any(x.source or sparse.issparse(x.matrix) for x in linears):
+        return True
+    return len(np.unique(np.concatenate([x.columns for x in linears]))) > FEW_TERMS
 
 
 def _with_reduced_axes_last(step: Apply) -> Variable:
