@@ -8,6 +8,7 @@ import numpy as np
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request
 from mapfit.hessian.rows import Rows
+from mapfit.hessian.summed import Sums, is_worth_summing, summed
 
 # The numbers of some replicates of a batch.
 type Members = np.ndarray
@@ -96,17 +97,25 @@ class BatchedTerm:
     ) -> list[np.ndarray]:
         kernel, columns = self._kernel(order)
         shape = (len(members), self._length)
-        by_row = kernel.function(*predictors, *(_of(members, column) for column in columns))
+        inputs = [*predictors, *(_of(members, column) for column in columns)]
+        form = self._rows.form
+        native = summed(form, kernel) if order and is_worth_summing(form, self._length) else None
+        sums = None
+        if native is None:
+            by_row = kernel.function(*inputs)
+        else:
+            sums = native(inputs, weights, shape)
+            kernel, by_row = native.rest, tuple(sums.rest)
         outputs = [output if np.shape(output) == shape else np.broadcast_to(output, shape) for output in by_row]
         value = _weighted(outputs[0], weights).sum(axis=1)
         for expected, found in zip(self._branches, self._rows.branches_of(*predictors), strict=True):
             value = np.where(np.ravel(found) == expected, value, np.nan)
-        return [value, *self._derivatives(kernel, outputs, members, weights)] if order else [value]
+        return [value, *self._derivatives(kernel, outputs, members, weights, sums)] if order else [value]
 
     def _derivatives(
-        self, kernel: Kernel, outputs: list[np.ndarray], members: Members, weights: np.ndarray | None
+        self, kernel: Kernel, outputs: list[np.ndarray], members: Members, weights: np.ndarray | None, sums: Sums | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The gradients (m, k) and Hessians (m, k, k) from the kernel's `outputs`, each (m, n).
+        """The gradients (m, k) and Hessians (m, k, k) from the kernel's `outputs`, each (m, n), and any `sums`.
 
         Those in the s predictors that all rows share are summed first, and meet their design S (s, k) only once.
         """
@@ -115,7 +124,11 @@ class BatchedTerm:
         slots, shared_design = self._shared_slots, self._shared_design
         row_weights = np.ones(self._length) if weights is None else weights
         gradient = np.zeros((count, self._width))
-        in_shared = np.zeros((count, len(slots)))
+        if sums is None:
+            in_shared, among_shared = np.zeros((count, len(slots))), np.zeros((count, len(slots), len(slots)))
+        else:
+            shared = np.array(list(slots), int)
+            in_shared, among_shared = sums.first[:, shared], sums.second[:, shared[:, None], shared]
         for position, i in kernel.first:
             if i in slots:
                 in_shared[:, slots[i]] = np.vecdot(outputs[position], row_weights)
@@ -124,7 +137,6 @@ class BatchedTerm:
         gradient += in_shared @ shared_design
         # Each pair of predictors comes once, so the Hessian is A + A', with half of each diagonal block in A.
         half = np.zeros((count, self._width, self._width))
-        among_shared = np.zeros((count, len(slots), len(slots)))
         across = np.zeros((count, self._width, len(slots)))
         for position, i, j in kernel.second:
             if i in slots and j in slots:

@@ -23,6 +23,7 @@ from mapfit.hessian.directional import is_cheaper_by_direction, sums_by_directio
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Key, form_of
 from mapfit.hessian.products import Products, RowSums, add_products, products, shared_design
+from mapfit.hessian.summed import is_worth_summing, summed
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import map_blocks
@@ -33,6 +34,9 @@ BLOCK_ROWS = 16_384
 LARGE_JACOBIAN = 200_000
 # NumPy is slow along rows shorter than this, so such a matrix is stored by columns.
 SHORT_ROW = 16
+
+# A block's weighted sum, X'g for each part of each predictor, and its share of the Hessian.
+type _Summary = tuple[float, list[tuple[Part, Any]], Products | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,13 +105,7 @@ class Rows:
 
     def run(self, kernel: Kernel, block: Block, tape: Tape, weights: Sequence[Any] = ()) -> tuple[Any, ...]:
         """The kernel's outputs for one block. Each is an array, or a scalar if all rows share it."""
-        predictors = []
-        for parts in block.parts:
-            total = parts[0].times(tape.values[parts[0].source])
-            for part in parts[1:]:
-                total += part.times(tape.values[part.source])
-            predictors.append(total)
-        outputs = kernel.function(*predictors, *weights, *block.columns[kernel])
+        outputs = kernel.function(*_predictors(block, tape), *weights, *block.columns[kernel])
         return _without_unmoved_rows(kernel, outputs, block) if tape.keep_zeros else outputs
 
     # Row by row
@@ -189,6 +187,10 @@ class Rows:
 
     # Sums over the rows
 
+    @cached_property
+    def _is_worth_summing(self) -> bool:
+        return is_worth_summing(self.form, self.size)
+
     def accumulate(self, tape: Tape, weights: np.ndarray | None, order: int) -> float:
         """Return the sum of w_r f_r over the rows, and add its derivatives to the tape. By the chain rule,
 
@@ -201,7 +203,12 @@ class Rows:
         """
         if order > 1 and is_cheaper_by_direction(self.parts, tape):
             return self._accumulate_by_direction(tape, weights)
-        kernel = self.kernel(tape, Request(self.form, order, "factored"))
+        native = None
+        if order > 1 and self._is_worth_summing and not tape.keep_zeros:
+            kernel = self.kernel(tape, Request(self.form, 2))
+            native = summed(self.form, kernel)
+        if native is None:
+            kernel = self.kernel(tape, Request(self.form, order, "factored"))
         curved = kernel.curved
         # What the blocks share is computed before the threads start.
         for part in [part for i in curved for part in self.parts[i] if part.source]:
@@ -211,14 +218,27 @@ class Rows:
             else:
                 combined.first_derivatives(tape)
 
-        def summarise(block: Block) -> tuple[float, list[tuple[Part, Any]], Products | None]:
-            mine = None if weights is None else weights[block.rows]
-            sums = RowSums(self.run(kernel, block, tape), mine, block.count, tape.keep_zeros)
+        def of_outputs(kernel: Kernel, outputs: Sequence[Any], mine: np.ndarray | None, block: Block) -> _Summary:
+            sums = RowSums(outputs, mine, block.count, tape.keep_zeros)
             gradients = [(part, sums.vjp(position, part)) for position, i in kernel.first for part in block.parts[i]]
             if not curved:
                 return sums.total(0), gradients, None
             designs = {i: _hessian_design(block.parts[i], tape) for i in curved if i not in self._shared}
             return sums.total(0), gradients, products(kernel, sums, designs)
+
+        def summarise(block: Block) -> _Summary:
+            mine = None if weights is None else weights[block.rows]
+            if native is None:
+                return of_outputs(kernel, self.run(kernel, block, tape), mine, block)
+            first, second, rest = native([*_predictors(block, tape), *block.columns[kernel]], mine, (1, block.count))
+            unfactored = (*rest[:, 0], *[1.0] * len(rest), *[0.0] * len(rest))
+            value, gradients, share = of_outputs(native.rest, unfactored, mine, block)
+            shared = (i for _, i in kernel.first if i in self._shared)
+            gradients += [(self._shared[i], self._shared[i].vjp(first[0, i], 1)) for i in shared]
+            if share is not None:
+                rows, columns = second[0].nonzero()
+                share.among.extend(zip(rows.tolist(), columns.tolist(), second[0, rows, columns].tolist(), strict=True))
+            return value, gradients, share
 
         total = 0.0
         shares = []
@@ -260,6 +280,16 @@ class Rows:
 
         for gradients in map_blocks(summarise, self.blocks):
             _add_to_adjoints(tape, gradients)
+
+
+def _predictors(block: Block, tape: Tape) -> list[Any]:
+    predictors = []
+    for parts in block.parts:
+        total = parts[0].times(tape.values[parts[0].source])
+        for part in parts[1:]:
+            total += part.times(tape.values[part.source])
+        predictors.append(total)
+    return predictors
 
 
 def _weighted(outputs: tuple[Any, ...], weights: np.ndarray | None, block: Block, tape: Tape) -> tuple[Any, ...]:
