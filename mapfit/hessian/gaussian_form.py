@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from mapfit.graph.tracing.gaussian_form import GaussianForm, forms_of, whiten
@@ -51,7 +50,7 @@ class _Crosses:
 
     units: np.ndarray
     arms: np.ndarray
-    owners: sparse.csr_array
+    owners: np.ndarray
 
     def hessian(
         self, whitened: np.ndarray, weights: np.ndarray, of_determinant: float, moves: np.ndarray
@@ -117,6 +116,11 @@ class GaussianFormStage:
             moves = moves + sign * tape.jacobian(x.source)[x.columns]
         return _solved(saved.lowers, moves.reshape(len(moves), -1), transposed=False).reshape(moves.shape)
 
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, ...]:
+        """The column and the row of each packed entry."""
+        return np.triu_indices(self._order)
+
     def _crosses(self, tape: Tape) -> _Crosses | None:
         """The changes of K, if the directions are many and each moves few of its rows, as a factor's loading does."""
         lowers = tape.saved[self].lowers
@@ -129,7 +133,7 @@ class GaussianFormStage:
             return None
         entries, directions = np.divmod(np.flatnonzero(is_moved), tape.width)
         # An entry is in two lines of its direction's dK, and goes to the cross of the fuller one.
-        first, second = (directions * size + index[entries] for index in np.triu_indices(size))
+        first, second = (directions * size + index[entries] for index in self._places)
         fullness = np.bincount(np.append(first, second))
         lines = np.where(fullness[first] >= fullness[second], first, second)
         distinct, crosses = np.unique(lines, return_inverse=True)
@@ -139,7 +143,8 @@ class GaussianFormStage:
         units, arms = np.zeros((2, size, count))
         units[distinct % size, np.arange(count)] = 1.0
         arms[(first + second - lines) % size, crosses] = changes[entries, directions] / np.where(first == second, 2, 1)
-        owners = sparse.csr_array((np.ones(count), (distinct // size, np.arange(count))), (tape.width, count))
+        owners = np.zeros((tape.width, count))
+        owners[distinct // size, np.arange(count)] = 1.0
         return _Crosses(_solved(lowers, units, transposed=False), _solved(lowers, arms, transposed=False), owners)
 
     def _tangents(self, tape: Tape) -> _Tangents:

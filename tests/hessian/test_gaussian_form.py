@@ -52,7 +52,7 @@ def is_joined(function):
 @pytest.mark.parametrize("name", FORMS)
 def test_the_whole_has_the_derivatives_of_its_parts(name, monkeypatch):
     ours = function_of(FORMS[name])
-    monkeypatch.setattr(gaussian_form, "LARGEST_INVERSE", np.inf)
+    monkeypatch.setattr(gaussian_form, "LARGEST_MATRIX", np.inf)
     parts = function_of(FORMS[name])
     assert is_joined(ours)
     assert not ours.has_unchecked_rules
@@ -94,6 +94,17 @@ def test_the_density_is_scipys_and_has_no_value_unless_the_covariance_is_definit
     assert_allclose(function.values(THETA), stats.multivariate_normal.logpdf(Y, cov=covariance(THETA)))
     with np.errstate(all="ignore"):
         assert not np.isfinite(function.total(THETA * [-9, 1, 1, 1], 2).value)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_small_covariance_is_joined_unless_each_row_has_its_own_mean(is_shared):
+    def mean(t):
+        return t[3] * (PLACES[:6] if is_shared else X * PLACES[:6])
+
+    function = function_of(lambda t: pm.logp(pm.MvNormal.dist(mean(t), covariance(t)[:6, :6]), Y[:, :6]))
+    assert is_joined(function) == is_shared
+    expected = stats.multivariate_normal.logpdf(Y[:, :6] - mean(THETA), cov=covariance(THETA)[:6, :6])
+    assert_allclose(function.values(THETA), expected)
 
 
 def test_a_sum_along_the_other_axis_is_no_quadratic_form():

@@ -1,8 +1,9 @@
-"""Finds r' inv(K) r and log det K where a graph writes them through a large Cholesky factor, and joins them in one Op.
+"""Finds r' inv(K) r and log det K where a graph writes them through a Cholesky factor, and joins them in one Op.
 
 Their derivatives as a whole are far cheaper than those of the factorisation and of the solve.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from pytensor.tensor.math import All, Sum
 from scipy.linalg import blas, lapack
 
 from mapfit.graph.tracing.folding import Folder, reduced_axes
-from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE
+from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 
 
 class GaussianForm(Op):
@@ -64,7 +65,7 @@ def forms_of(lowers: list[np.ndarray], whitened: np.ndarray) -> tuple[np.ndarray
 
 def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]:
     """What a `GaussianForm` can stand for under `output`: sums of squared solves, and reductions of L's diagonal."""
-    factors = {x for x in folder.factors if folder.shapes[x][-1] > LARGEST_INVERSE}
+    factors = {x for x in folder.factors if folder.shapes[x][-1] > LARGEST_MATRIX}
     if not factors:
         return {}
     reductions = [step for step in toposort([output]) if isinstance(step.op, Sum | All) and folder.varies(step.out)]
@@ -73,7 +74,7 @@ def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]
     for step in reductions:
         solve = _squared_solve(folder, step)
         factor = None if solve is None else _unshuffled(solve.inputs[0], keeping_order=True)
-        if solve is not None and factor in factors:
+        if solve is not None and factor in factors and not _stays_in_rows(folder, solve.inputs[1]):
             found[step.out], log_determinants[factor] = _joined(folder, factor, solve.inputs[1])
     for step in reductions:
         # The reduction must be along the diagonal, which leaves one element.
@@ -90,6 +91,15 @@ def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]
     found = {x: new.reshape(folder.shapes[x]) for x, new in found.items()}
     folder.learn(list(found.values()))
     return found
+
+
+def _stays_in_rows(folder: Folder, right: Variable) -> bool:
+    """Whether a solve is with a small matrix, and parameters move its columns apart, as random effects may."""
+    if folder.shapes[right][0] > LARGEST_INVERSE:
+        return False
+    values, means = _as_difference(right)
+    folder.learn([values, means])
+    return folder.varies(values) or (folder.varies(means) and math.prod(folder.shapes[means][1:]) > 1)
 
 
 def _joined(folder: Folder, factor: Variable, right: Variable) -> list[Variable]:

@@ -98,4 +98,8 @@ def solution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | No
 @once_per_node
 def _times_inverse(step: Apply) -> Variable:
     matrix, right = step.inputs
-    return pt.dot(step.op(matrix, pt.eye(matrix.shape[0])), right)
+    inverse = step.op(matrix, pt.eye(matrix.shape[0]))
+    if isinstance(step.op, SolveTriangular):  # half of its elements need not be inputs of the rows
+        below = pt.tri(matrix.shape[0])
+        inverse = pt.where(below if step.op.lower else below.T, inverse, 0.0)
+    return pt.dot(inverse, right)
