@@ -211,8 +211,11 @@ def product(parts: Weighted) -> Node:
     pairs = sorted(((b, p) for b, p in powers.items() if p and b is not ONE), key=lambda pair: pair[0].rank)
     if not pairs:
         return constant(number)
-    # An infinite factor is not spread over a sum, whose sign it must take.
-    if len(pairs) == 1 and pairs[0][1] == 1 and (math.isfinite(number) or pairs[0][0].op != "add"):
+    if math.isinf(number):
+        # Only the sign of the rest matters, so it has no derivative: Phi((inf - mu) / sigma) is 1 for every sigma.
+        rest = product(pairs)
+        return switch(less(ZERO, rest), constant(number), switch(less(rest, ZERO), constant(-number), NAN))
+    if len(pairs) == 1 and pairs[0][1] == 1:
         return scale(pairs[0][0], number)
     signs = [b.sign if p % 2 == 1 else max(abs(b.sign), 1) for b, p in pairs]
     sign = min(map(abs, signs)) * math.prod(-1 if s < 0 else 1 for s in signs)
