@@ -43,6 +43,9 @@ PLAINLY_FALLEN = 100 * SAME_SUPREMUM
 STEPS_TO_LEVEL = 8
 # A profile that was this level when its digits were lost has no limit either.
 NEARLY_LEVELLED = 1e-2
+# Otherwise the move may have passed the limit, as to a t with so few degrees of freedom that it is all spike. It is
+# halved up to this many times.
+MOST_RETREATS = 6
 # A profile that has not fallen to the cut this many first steps out, or this far on the log scale, never will.
 FAR = 1e7
 FAR_LOG = 60.0
@@ -247,12 +250,17 @@ class ProfilePath:
         else:
             longest_move, farthest = math.inf, FAR * max(self.step, abs(self.start))
         distance, last_fall = self.step * min(root, 1.0), math.inf
+        lost, retreats = math.inf, 0  # the least distance at which the digits were lost
         for _ in range(MOST_MOVES):
             point = self.at(self.start + way * distance, floor)
             if math.isnan(point.value):
                 if last_fall < NEARLY_LEVELLED * (inside.value - floor):
                     return bound
-                raise NotReached("the likelihood's formula lost its digits before the profile fell far enough")
+                if retreats == MOST_RETREATS:
+                    raise NotReached("the likelihood's formula lost its digits before the profile fell far enough")
+                lost, retreats = distance, retreats + 1
+                distance = (abs(inside.u - self.start) + lost) / 2
+                continue
             if point.value < floor:
                 inside, point = self._crossing(inside, point, root, floor)
                 if point.value < floor or self._reaches(point, root):
@@ -263,7 +271,7 @@ class ProfilePath:
             if distance > farthest or (past_the_top and last_fall < LEVELLED * (point.value - floor)):
                 return bound
             inside = point
-            distance += min(distance, longest_move)
+            distance += min(distance, longest_move, (lost - distance) / 2)
         raise NotReached("the profile neither fell far enough nor levelled off")
 
     def _root(self, point: ProfilePoint) -> float:

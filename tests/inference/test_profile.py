@@ -272,3 +272,15 @@ def test_a_profiles_warning_points_at_the_users_line():
     with pytest.warns(mapfit.FitWarning, match="robust") as caught:
         fit.profile("mu")
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_t_that_runs_to_the_normal_has_a_lower_limit_for_its_degrees_of_freedom(seed):
+    y = np.random.default_rng(seed).uniform(size=40)
+    with pm.Model():
+        pm.StudentT("y", nu=pm.HalfFlat("nu"), mu=pm.Flat("mu"), sigma=pm.HalfFlat("sigma"), observed=y)
+        fit = doubtful()
+    lower, upper = limits(fit, "nu")
+    at_the_limit = stats.t.logpdf(y, *stats.t.fit(y, fix_df=lower)).sum()
+    assert 2 * (stats.norm.logpdf(y, y.mean(), y.std()).sum() - at_the_limit) == pytest.approx(Z**2, abs=1e-3)
+    assert upper == np.inf
