@@ -506,7 +506,7 @@ class Fit:
         >>> fit.simulate(100, random_seed=1)["y"].shape
         (100, 3)
         """
-        return predict.prediction.simulate(self._estimate, n, data, random_seed)
+        return predict.simulate.simulate(self._estimate, n, data, random_seed)
 
     def residuals(self, kind: str = "quantile", var_name: Any = None, random_seed: Any = None) -> pd.Series:
         """One residual for each observed value.

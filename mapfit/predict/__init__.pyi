@@ -5,4 +5,5 @@ from . import glm_statistics as glm_statistics
 from . import prediction as prediction
 from . import predictive as predictive
 from . import residuals as residuals
+from . import simulate as simulate
 from . import tangent_model as tangent_model

@@ -254,14 +254,15 @@ class ResponseDistribution:
 
         return evaluate
 
-    def _sampler(self, rv: Variable) -> Runner:
-        return self.once(("draw", rv), lambda: _runner(self._lower(without_rejection(rv, self.others))))
-
     def draw(self, inputs: Inputs, random: np.random.Generator) -> np.ndarray:
         """One value, of shape (*size, *support). Raises `CannotDraw` if there is only a density."""
+        return self._drawn(self.rv, inputs, random)
+
+    def _drawn(self, rv: Variable, inputs: Inputs, random: np.random.Generator) -> np.ndarray:
         try:
             with explained(self.name):
-                return self._sampler(self.rv)(inputs, random)
+                run = self.once(("draw", rv), lambda: _runner(self._lower(without_rejection(rv, self.others))))
+                return run(inputs, random)
         except NotImplementedError:
             raise CannotDraw(
                 f"{self.name!r} cannot be simulated, because its distribution has a density and no way to draw. "
@@ -278,9 +279,7 @@ class ResponseDistribution:
         # A user's own generator was written for the size that it is given in the model.
         if self.is_custom:
             return np.stack([self.draw(inputs, random) for _ in range(count)])
-        run = self._sampler(self._stacked)
-        with explained(self.name):
-            return run({**inputs, self.value: np.empty((count, *[0] * self.declared.ndim))}, random)
+        return self._drawn(self._stacked, {**inputs, self.value: np.empty((count, *[0] * self.declared.ndim))}, random)
 
 
 def _runner(graph: Variable) -> Runner:

@@ -1,15 +1,15 @@
-"""Predicted means with confidence limits, prediction intervals, and simulated responses."""
+"""Predicted means with confidence limits, and prediction intervals."""
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from mapfit.compat.pymc import family_name
-from mapfit.errors import ModelError, check_alpha, check_method, checked_count, generator
+from mapfit.errors import ModelError, check_alpha, check_method
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.satterthwaite import degrees_of_freedom, has_t_tests
 from mapfit.inference.wald import (
@@ -31,10 +31,6 @@ from mapfit.predict.population import Average, has_effects, has_gaussian_integra
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near
 from mapfit.predict.quadrature import NoMoment
 from mapfit.predict.row_tables import by_response
-from mapfit.predict.simulate import draw_responses
-
-if TYPE_CHECKING:
-    import xarray as xr
 
 # A vector is slow to draw and quick to draw in bulk, so this many share their parameters.
 VECTOR_DRAWS = 10
@@ -246,25 +242,3 @@ def _draws_with_error(predictive: Predictive) -> np.ndarray:
     moves = random.normal(size=(draws_for(predictive) // (2 * each), fitted.cov_factor.shape[1]))
     points = parameters_near(fitted, np.concatenate([moves, -moves]))
     return np.concatenate([distribution.draws(predictive.inputs_at(theta, random), each, random) for theta in points])
-
-
-@np.errstate(all="ignore")
-def simulate(fitted: Estimate, n: int, data: Any, random_seed: Any) -> "xr.Dataset":
-    """`n` new values of each response, along a first dimension ``draw``. See `Fit.simulate`."""
-    import xarray as xr
-
-    count, random = checked_count(n), generator(random_seed)
-    found = as_observed(fitted, "simulate") if data is None else on_data(fitted, data, "simulate")
-    problem = found[0].problem
-    distributions = {x.response: (x.distribution, x.shape) for x in found}
-    draws = [draw_responses(problem, distributions, fitted.theta, random) for _ in range(count)]
-    draw_dim = "draw_" if "draw" in {*problem.structure.named, *problem.coords} else "draw"
-    arrays = {}
-    for predictive in found:
-        name = predictive.response.name
-        coords = {draw_dim: np.arange(count)}
-        dims = [*problem.dims.get(name, ()), *[None] * len(predictive.shape)]
-        for k, axis in enumerate(predictive.axes):
-            coords[dims[k] or f"{name}_dim_{k}"] = np.asarray(axis.to_flat_index())
-        arrays[name] = xr.DataArray(np.stack([draw[name] for draw in draws]), coords, list(coords))
-    return xr.Dataset(arrays)

@@ -3,24 +3,29 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, checked_count, generator
+from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import Bounds, JointDensity
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
 from mapfit.predict.distribution import Inputs, ResponseDistribution, distribution_for, distribution_of
+from mapfit.predict.predictive import as_observed, on_data
 from mapfit.target import Target
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+# The distribution and the shape of each response.
+type Distributions = Mapping[Response, tuple[ResponseDistribution, tuple[int, ...]]]
 
 
 def draw_responses(
-    problem: Problem,
-    distributions: Mapping[Response, tuple[ResponseDistribution, tuple[int, ...]]],
-    theta: np.ndarray,
-    random: np.random.Generator,
+    problem: Problem, distributions: Distributions, theta: np.ndarray, random: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """One value of each response by name, given its distribution and its shape, after new latent variables.
 
@@ -38,6 +43,40 @@ def draw_responses(
         if response.holder is not None and not response.is_split:
             inputs[response.holder] = drawn[response.name]
     return drawn
+
+
+def _many_responses(
+    problem: Problem, distributions: Distributions, theta: np.ndarray, count: int, random: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """`count` values of each response by name, along a first axis."""
+    if len(distributions) > 1 or problem.random or problem.summed:
+        draws = [draw_responses(problem, distributions, theta, random) for _ in range(count)]
+        return {name: np.stack([draw[name] for draw in draws]) for name in draws[0]}
+    # No draw waits for another, so a series takes one loop over its steps for all of them.
+    [(response, (distribution, shape))] = distributions.items()
+    return {response.name: distribution.draws(problem.inputs_at(theta) | distribution.size_for(shape), count, random)}
+
+
+@np.errstate(all="ignore")
+def simulate(fitted: Estimate, n: int, data: Any, random_seed: Any) -> "xr.Dataset":
+    """`n` new values of each response, along a first dimension ``draw``. See `Fit.simulate`."""
+    import xarray as xr
+
+    count, random = checked_count(n), generator(random_seed)
+    found = as_observed(fitted, "simulate") if data is None else on_data(fitted, data, "simulate")
+    problem = found[0].problem
+    distributions = {x.response: (x.distribution, x.shape) for x in found}
+    draws = _many_responses(problem, distributions, fitted.theta, count, random)
+    draw_dim = "draw_" if "draw" in {*problem.structure.named, *problem.coords} else "draw"
+    arrays = {}
+    for predictive in found:
+        name = predictive.response.name
+        coords = {draw_dim: np.arange(count)}
+        dims = [*problem.dims.get(name, ()), *[None] * len(predictive.shape)]
+        for k, axis in enumerate(predictive.axes):
+            coords[dims[k] or f"{name}_dim_{k}"] = np.asarray(axis.to_flat_index())
+        arrays[name] = xr.DataArray(draws[name], coords, list(coords))
+    return xr.Dataset(arrays)
 
 
 def _feeds_back(response: Response) -> bool:

@@ -45,6 +45,10 @@ LIKELIHOODS = {
         lambda eta, s: pm.Truncated.dist(pm.Normal.dist(eta, s), -0.5, 3),
         lambda eta, s: stats.truncnorm.mean((-0.5 - eta) / s, (3 - eta) / s, eta, s),
     ),
+    "normal with one limit": (
+        lambda eta, s: pm.TruncatedNormal.dist(eta, s, lower=-0.5),
+        lambda eta, s: stats.truncnorm.mean((-0.5 - eta) / s, np.inf, eta, s),
+    ),
     "truncated poisson": (
         lambda eta, s: pm.Truncated.dist(pm.Poisson.dist(pt.exp(eta)), lower=1),
         lambda eta, s: positive_poisson(np.exp(eta)),
@@ -417,3 +421,14 @@ def test_a_return_level_keeps_the_centre_that_was_fitted():
             mapfit.GEV("y", mu=mu, sigma=pm.HalfFlat("s"), xi=pm.Flat("xi"), observed=y)
             levels.append(mapfit.return_level(mapfit.fit(), 50, data={"x": NEW}, method="wald"))
     np.testing.assert_allclose(*levels, rtol=1e-5)
+
+
+def test_simulated_categories_have_each_rows_probabilities():
+    with pm.Model():
+        p = pt.special.softmax(X[:, None] * pt.concatenate([[0.0], pm.Flat("b", shape=3)]), axis=-1)
+        pm.Categorical("y", p, observed=np.arange(N) % 4)
+        fit = mapfit.fit(fixed={"b": [1.0, -1.0, 2.0]})
+    draws = fit.simulate(4000, random_seed=0)["y"].to_numpy()
+    expected = special.softmax(np.outer(X, [0, 1, -1, 2]), axis=-1)
+    shares = (draws[..., None] == np.arange(4)).mean(axis=0)
+    assert np.abs(shares - expected).max() < 4.5 * np.sqrt(0.25 / 4000)

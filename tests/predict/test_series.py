@@ -218,3 +218,12 @@ def test_a_drift_that_follows_a_predictor():
     fit, b = mapfit.fit(model), x @ np.diff(Y) / (x @ x)
     assert_allclose(fit.predict().estimate[1:], Y[:-1] + b * x)
     assert_allclose(fit.forecast(2, {"x": [100.0, 300.0]}).estimate, Y[-1] + b * np.array([100, 400]))
+
+
+def test_simulated_series_are_independent_and_follow_the_recursion():
+    fit = autoregression(start=pm.Normal.dist(5, 2))
+    y = fit.simulate(500, random_seed=0)["y"].to_numpy()
+    constant, first, second, sigma = fit.params
+    shocks = (y[:, 2:] - constant - first * y[:, 1:-1] - second * y[:, :-2]) / sigma
+    assert stats.kstest(shocks.ravel(), "norm").pvalue > 0.001
+    assert shocks.mean(axis=0).std() == pytest.approx(1 / np.sqrt(500), rel=0.25)

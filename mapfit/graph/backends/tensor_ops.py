@@ -1,5 +1,6 @@
 """Runs PyTensor operations on NumPy arrays, without starting a compiler."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import singledispatch
@@ -22,6 +23,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.math import Dot
+from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, SpecifyShape
 
@@ -113,6 +115,18 @@ def _implementation(op: Any, step: Apply) -> Callable:
         return widened(storage[0][0]) if len(storage) == 1 else [widened(cell[0]) for cell in storage]
 
     return perform
+
+
+@_implementation.register(CategoricalRV)
+def _categorical(op: Any, step: Apply) -> Callable:
+    """PyTensor searches each row's cumulative probabilities in a Python loop."""
+
+    def draw(random: np.random.Generator, size: np.ndarray | None, p: np.ndarray) -> list:
+        random = copy.deepcopy(random)
+        uniform = random.uniform(size=p.shape[:-1] if size is None else tuple(size))
+        return [random, (p.cumsum(axis=-1)[..., :-1] < uniform[..., None]).sum(axis=-1)]
+
+    return draw
 
 
 @_implementation.register(Elemwise)
