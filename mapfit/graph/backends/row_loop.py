@@ -13,7 +13,7 @@ import numpy as np
 
 from mapfit.compat.llvm import machine_code
 from mapfit.graph.backends.base import Compiled
-from mapfit.graph.backends.interleaved import LANES
+from mapfit.graph.backends.fusion import LANES
 from mapfit.graph.backends.registers import Depth, Listing
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
