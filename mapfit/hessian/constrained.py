@@ -56,7 +56,7 @@ class _Linearisation(NamedTuple):
     inverse: np.ndarray
 
 
-class ConstrainedTransform:
+class ConstrainedTransform(Transform):
     """The `Transform` onto the points of `transform` where `constraint` equals `targets` (m,).
 
     `anchor` is the point of the surface nearest to `x`, in the coordinates of `transform`, and `start` is that point

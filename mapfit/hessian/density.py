@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -15,13 +16,14 @@ from mapfit.graph.expression import algebra
 from mapfit.graph.expression.node import MINUS_INFINITY, ZERO, Node, walk
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Program, with_expression
-from mapfit.graph.tracing.retrace import Retracer, Trace
+from mapfit.graph.tracing.retrace import Retracer, Template, Trace
 from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
+from mapfit.model.structure import Structure
 from mapfit.optimize.objective import Evaluation
 
 # A value is rare if a subsample has fewer rows than this with it, which give its frequency to a fifth or worse.
@@ -30,6 +32,8 @@ RARE_IN_SAMPLE = 25
 LARGEST_RETRACED = 200_000
 # The traces of so many graphs are kept: r* takes a density, a CDF and its complement in turn.
 RETRACED_GRAPHS = 4
+
+_templates: WeakKeyDictionary[Structure, Template] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,8 +262,9 @@ def _rare_rows(function: Function, chosen: np.ndarray) -> np.ndarray:
 
 def density_of(problem: Problem) -> JointDensity:
     """Trace every term of a problem. The supports that the graph reveals, such as a Flat sigma's, become bounds."""
-    folder = problem.folder()
-    return _density(problem, folder, partial(trace, folder))
+    # The graphs of a sum over discrete variables are written for its own data.
+    template = Template() if problem.summed else _templates.setdefault(problem.structure, Template())
+    return template.run(problem.folder(), partial(_density, problem))
 
 
 def _density(problem: Problem, folder: Folder, trace_term: Trace) -> JointDensity:

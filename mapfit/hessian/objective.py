@@ -69,13 +69,11 @@ class TransformedDensity(Objective):
         if basis is None and order > 1 and self.density.differenced_hessian:
             basis = np.eye(len(x))
         directions = None if basis is None else transform.jvp(x, basis)
-        value, gradient, hessian = self.density.evaluate(theta, order, directions)
+        value, gradient, hessian = at = self.density.evaluate(theta, order, directions)
         if order > 1:
-            from_transform = transform.hessian_term(x, gradient)
             if basis is None:
-                hessian = transform.vjp(x, transform.vjp(x, hessian).T) + from_transform
-            else:
-                hessian = hessian + basis.T @ from_transform @ basis
+                return transform.pulled_back(x, at)
+            hessian = hessian + basis.T @ transform.hessian_term(x, gradient) @ basis
         return Evaluation(value, transform.vjp(x, gradient) if order else None, hessian)
 
     def scales(self, x: np.ndarray) -> np.ndarray:

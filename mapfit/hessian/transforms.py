@@ -66,6 +66,11 @@ class Transform(Protocol):
     def hessian_term(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """The Hessian (size, size) of ``gradient @ backward(x)``, for a constant `gradient` (P,)."""
 
+    def pulled_back(self, x: np.ndarray, at: Evaluation) -> Evaluation:
+        """An evaluation of order 2 in theta, as one in x: J'g, and J'HJ + `hessian_term`."""
+        hessian = self.vjp(x, self.vjp(x, at.hessian).T) + self.hessian_term(x, at.gradient)
+        return Evaluation(at.value, self.vjp(x, at.gradient), hessian)
+
     def log_jac_det(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """What a log density of theta gains as a density of x, up to a constant, with derivatives up to `order`.
 
@@ -101,20 +106,22 @@ class ElementwiseTransform:
         self.kinds = np.add(has_lower, has_upper, dtype=int)  # a `Kind` is its number of bounds
         self.increasing = has_lower | ~has_upper
 
-        logs = np.flatnonzero(has_lower ^ has_upper)
+        is_log = has_lower ^ has_upper
+        logs = is_log.nonzero()[0]
         self._logs = as_slice(logs)
         self._has_logs = len(logs) > 0
         self._bound = np.where(has_lower, lower, upper)[logs]
         self._sign = np.where(has_lower, 1.0, -1.0)[logs]
 
-        logits = np.flatnonzero(has_lower & has_upper)
+        logits = (has_lower & has_upper).nonzero()[0]
         self._logits = as_slice(logits)
         self._has_logits = len(logits) > 0
         self._low = lower[logits]
         self._high = upper[logits]
 
+        self.is_identity = not (self._has_logs or self._has_logits)
         self._ones = np.ones(len(lower))
-        self._is_log = (has_lower ^ has_upper).astype(float)
+        self._is_log = is_log.astype(float)
         # The usual bounds need no shift and no scaling, which are most of the work.
         self._only_positive = not lower[logs].any()
         self._only_unit = self._has_logits and not self._low.any() and bool((self._high == 1).all())
@@ -185,7 +192,7 @@ class ElementwiseTransform:
         return curvature
 
 
-class ModelTransform:
+class ModelTransform(Transform):
     """The `Transform` of a model: elementwise links to its `bounds` first, then the joint coordinates.
 
     `fixed_values` (P,) is NaN for a free parameter. A fixed one has no coordinate unless it is `tied`.
@@ -261,6 +268,18 @@ class ModelTransform:
             result[n:, n:] = self._joint.hessian_term(x[n:], gradient[self._joint.columns])
         return result
 
+    def pulled_back(self, x: np.ndarray, at: Evaluation) -> Evaluation:
+        """See `Transform.pulled_back`. With links alone J is diagonal, and so is the `hessian_term`."""
+        if not self._only_links:
+            return super().pulled_back(x, at)
+        if self._links.is_identity:
+            return at
+        derivative = self._links.derivative(x)
+        gradient = at.gradient * derivative
+        hessian = at.hessian * derivative * derivative[:, None]
+        hessian.flat[:: self.size + 1] += gradient * self._links.log_jac_gradient(x)
+        return Evaluation(at.value, gradient, hessian)
+
     def log_jac_det(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """See `Transform.log_jac_det`. The Jacobian is block diagonal, so the links' and the joint block's add."""
         n = self._n_links
@@ -335,9 +354,11 @@ class ModelTransform:
 def _joint_block(problem: Problem, free: np.ndarray) -> JointTransform | None:
     """The transform of the joint variables that have a free element, and of those that their transforms read."""
     moving = [p for p in problem.parameters if not p.elementwise and free[problem.layout.columns[p.name]].any()]
+    if not moving:
+        return None
     needed = set(ancestors([p.maps[1] for p in moving if p.maps]))
     together = [p for p in problem.parameters if p in moving or p.value in needed]
-    return JointTransform(problem, together) if together else None
+    return JointTransform(problem, together)
 
 
 def undefined_evaluation(size: int, order: int, basis: np.ndarray | None) -> Evaluation:

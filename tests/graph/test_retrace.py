@@ -4,6 +4,7 @@ import gc
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -12,7 +13,8 @@ import pytest
 
 import mapfit
 from mapfit.graph.tracing import retrace
-from mapfit.hessian.density import density_of
+from mapfit.graph.tracing.trace import trace
+from mapfit.hessian.density import _density, density_of
 from mapfit.model.new_data import with_values
 from mapfit.model.problem import problem_of
 
@@ -63,6 +65,11 @@ def outcome(build, problem, theta):
     return np.concatenate([np.ravel(x) for x in (*numbers, *facts)])
 
 
+def traced_afresh(problem):
+    folder = problem.folder()
+    return _density(problem, folder, partial(trace, folder))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_against_a_trace_of_its_own(name, monkeypatch):
     random = np.random.default_rng(list(MODELS).index(name))
@@ -83,12 +90,14 @@ def test_against_a_trace_of_its_own(name, monkeypatch):
         theta = random.uniform(0.2, 1, first.layout.size)
         recorded.clear()
         found = outcome(density.on, problem, theta)
-        expected = outcome(density_of, problem, theta)
+        was_reused = not recorded
+        from_template = outcome(density_of, problem, theta)
+        expected = outcome(traced_afresh, problem, theta)
         if isinstance(expected, str):
-            assert found == expected
+            assert found == from_template == expected
         else:
-            np.testing.assert_allclose(found, expected, 1e-13, 1e-13)
-            reused += not recorded
+            np.testing.assert_allclose([found, from_template], [expected, expected], 1e-13, 1e-13)
+            reused += was_reused
             first, data[key] = problem, problem.data[first.structure.named[key]]
     assert reused > 10
 
@@ -130,6 +139,23 @@ def test_refits_on_threads_against_new_fits():
         assert refit.converged == fresh.converged
         np.testing.assert_allclose(refit.bse, fresh.bse, 1e-6)
         np.testing.assert_allclose(refit.llf, fresh.llf, atol=1e-4)
+
+
+def test_models_of_one_form_share_a_trace_and_no_data(monkeypatch):
+    random = np.random.default_rng(0)
+    traces = []
+    monkeypatch.setattr(retrace, "trace", lambda *a: traces.append(1) or trace(*a))
+    for _ in range(8):
+        X, y = random.normal(size=(ROWS, 3)), random.normal(size=ROWS)
+        with pm.Model():
+            pm.Normal("shared form", X @ pm.Flat("b", shape=3), pm.HalfFlat("s"), observed=y)
+            fit = mapfit.fit()
+        np.testing.assert_allclose(fit.params[:3], np.linalg.lstsq(X, y)[0], 1e-8)
+        copies = [weakref.ref(value) for value in fit._estimate.target.problem.data.values() if value.size >= ROWS]
+        del fit
+        gc.collect()
+        assert [copy() for copy in copies] == [None, None]
+    assert len(traces) == 2
 
 
 def test_a_record_goes_with_its_fit():

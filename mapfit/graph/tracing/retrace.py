@@ -36,10 +36,32 @@ type Trace = Callable[[Variable, np.ndarray, np.ndarray | None], Program]
 
 
 class Template:
-    """A record with its data taken out, which may therefore last as long as the graphs do."""
+    """Keeps a record with its data taken out, which may therefore last as long as the graphs do.
+
+    Recording slows a trace, and is wasted on a form that is fitted once or never on like data. So it is done at the
+    2nd, 4th, 8th, ... trace since the record last served.
+    """
 
     def __init__(self) -> None:
-        self.record: _Record | None = None
+        self._record: _Record | None = None
+        self._traces = 0
+
+    def run[Result](self, folder: Folder, work: Callable[[Folder, Trace], Result]) -> Result:
+        """``work(folder, partial(trace, folder))``, for a new `folder` of this template's graphs."""
+        known = self._record
+        record = known and known.on(folder)
+        if record:
+            self._traces = 0
+            return work(record.folder, record.trace)
+        self._traces += 1
+        if self._traces == 1 or self._traces.bit_count() > 1:
+            return work(folder, partial(trace, folder))
+        recorder = _Recorder(folder)
+        result = work(recorder, recorder.trace)
+        record = recorder.record()
+        if record.is_small:
+            self._record = record.without_data()
+        return result
 
 
 class Retracer:
@@ -48,30 +70,20 @@ class Retracer:
     def __init__(self) -> None:
         self._subject_and_record: tuple[object, _Record | None] = (None, None)
 
-    def run[Result](
-        self, subject: object, folder: Folder, work: Callable[[Folder, Trace], Result], template: Template | None = None
-    ) -> Result:
+    def run[Result](self, subject: object, folder: Folder, work: Callable[[Folder, Trace], Result]) -> Result:
         """``work(folder, partial(trace, folder))``, for a new `folder` whose arrays will never change.
 
-        `subject` is the graph, or the owner of the graphs, that the work traces. Its `template` stands in for a record
-        until there is one, and is renewed by each trace.
+        `subject` is the graph, or the owner of the graphs, that the work traces.
         """
-        recorded_for, own = self._subject_and_record
-        if recorded_for is not subject:
-            own = None
-        known = own or (template and template.record)
-        record = known and known.on(folder)
+        recorded_for, known = self._subject_and_record
+        record = known.on(folder) if known and recorded_for is subject else None
         if record:
-            if own is None and record.is_small:
-                self._subject_and_record = subject, replace(record, folder=record.folder.copy())
             return work(record.folder, record.trace)
         recorder = _Recorder(folder)
         result = work(recorder, recorder.trace)
         record = recorder.record()
         if record.is_small:
             self._subject_and_record = subject, record
-            if template is not None:
-                template.record = record.without_data()
         return result
 
 
