@@ -55,7 +55,8 @@ def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
         return SeparableParts(linear, noise)
     size = np.sqrt(np.abs(at.hessian.diagonal()))
     far = 1.7 * x + np.copysign(3, x) / size  # three standard errors further out, and by no round factor
-    for j in np.flatnonzero(~objective.scales(x) & (at.hessian.diagonal() < 0)):
+    # A coordinate whose steps are limited is a logarithm or a logit, in which nothing is quadratic.
+    for j in np.flatnonzero(np.isinf(objective.longest_steps(x)) & (at.hessian.diagonal() < 0)):
         linear[j] = True
         there = objective.evaluate(np.where(linear, far, x), 2)
         change = (there.hessian - at.hessian) / size / size[:, None]
