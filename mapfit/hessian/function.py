@@ -167,7 +167,7 @@ class Function(TwiceDifferentiable):
             return self._shorter.total(theta, order, basis, np.full(self._shorter.size, multiple))
 
         fused = self._fused and self._fused.total(theta, order, basis, weights)
-        if fused and _is_settled(fused):
+        if fused and (_is_settled(fused) or (math.isnan(fused.value) and self._has_final_values(weights))):
             return fused
 
         def compute(keep_zeros: bool) -> Evaluation:
@@ -187,12 +187,18 @@ class Function(TwiceDifferentiable):
 
     def totals(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """The value of `total` at each of the points (m, p)."""
-        values = self._fused and self._fused.at_points(thetas, weights)
+        values = self._fused.at_points(thetas, weights) if self._fused else None
         if values is None:
             values = np.full(len(thetas), np.nan)
+        elif self._has_final_values(weights):
+            return values
         for i in np.flatnonzero(np.isnan(values)):
             values[i] = self.total(thetas[i], 0, None, weights).value
         return values
+
+    def _has_final_values(self, weights: np.ndarray | None) -> bool:
+        """Whether a fused sum that is NaN would be so with zeros kept too."""
+        return self._fused is not None and self._fused.has_final_values and (weights is None or bool(weights.all()))
 
     # Derivatives in the predictors, for a large set of parameters of which each element reads few
 

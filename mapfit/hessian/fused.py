@@ -7,6 +7,7 @@ written out where it is read: within a row of the sum, a step or an initial stat
 import ctypes
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -31,9 +32,10 @@ from mapfit.graph.backends.native import DIRECTIONS
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, input_slot, walk
 from mapfit.graph.tracing.program import Address, Linear, inputs_in
-from mapfit.hessian.recurrence import Recurrence
+from mapfit.hessian.ode import EquationStage
+from mapfit.hessian.recurrence import Recurrence, Steps
 from mapfit.hessian.rows import Rows
-from mapfit.hessian.tape import Stage
+from mapfit.hessian.tape import Stage, Tape
 from mapfit.optimize.objective import Evaluation
 
 # The work grows with the square of the number of directions, and the tape's only in proportion.
@@ -48,15 +50,16 @@ MOST_ROWS_A_STATE = 4
 ABSENT = -1
 
 
-def fused_sum(stages: Sequence[Stage]) -> "FusedSum | None":
-    """The sum of the last of some stages, if they are one recurrence and rows, and it is worth fusing them."""
+def fused_sum(stages: Sequence[Any]) -> "FusedSum | None":
+    """The sum of the last of some stages, if they are rows and one recurrence or equation, and it is worth fusing."""
     others = [stage for stage in stages if not isinstance(stage, Rows)]
-    if len(others) != 1 or not isinstance(others[0], Recurrence):
-        return None
-    try:
-        return FusedSum(_Planner(stages, others[0]))
-    except NotImplementedError:
-        return None
+    with suppress(NotImplementedError):
+        match others:
+            case [Recurrence() as scan]:
+                return FusedSum(_Planner(stages, scan, scan, scan.lags, scan.shapes))
+            case [EquationStage() as equation]:
+                return _FusedEquation(stages, equation)
+    return None
 
 
 class _Lanes(NamedTuple):
@@ -90,6 +93,17 @@ def _lanes(slots: int, count: int, directions: bytes | None) -> _Lanes:
     return _Lanes(memory, gradient, hessian)
 
 
+class _Data(NamedTuple):
+    """The `arrays` of a `Plan`, and the `pointers` to them."""
+
+    arrays: list[np.ndarray]
+    pointers: ctypes.Array
+
+
+def _address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
 class FusedSum:
     """Runs what a `_Planner` has laid out. Its methods return None for what the tape must do."""
 
@@ -99,9 +113,14 @@ class FusedSum:
         self._order = planner.order
         self._columns = np.array(list(planner.parameters))
         self._places = slice(FIRST_PARAMETER, FIRST_PARAMETER + len(self._columns))
-        self._arrays = planner.arrays
-        self._pointers = (ctypes.c_void_p * len(self._arrays))(*(array.ctypes.data for array in self._arrays))
+        self._data = _Data(planner.arrays, (ctypes.c_void_p * len(planner.arrays))(*map(_address, planner.arrays)))
         self._ones = np.ones(len(planner.order))
+        # Only a factor of the data can turn a value of NaN into a number, if zeros are kept.
+        self.has_final_values = not planner.has_zero_factors
+
+    def _data_at(self, theta: np.ndarray) -> _Data | None:
+        """The arrays that the loop reads at a point, or None if it cannot run there."""
+        return self._data
 
     def total(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
@@ -111,7 +130,7 @@ class FusedSum:
         if not order:
             memory = np.zeros(self._slots)
             memory[self._places] = theta[columns]
-            results = self._run("value", memory, weights)
+            results = self._run("value", self._data_at(theta), memory, weights)
             return None if results is None else Evaluation(_corrected(results))
         directions: bytes | None = b"" if order < 2 else None
         if order > 1 and basis is not None:
@@ -121,7 +140,7 @@ class FusedSum:
         lanes = _lanes(self._slots, len(columns), directions)
         memory = lanes.memory.copy()
         memory[self._places] = theta[columns]
-        results = self._run("directions", memory, weights)
+        results = self._run("directions", self._data_at(theta), memory, weights)
         if results is None:
             return None
         gradient = np.zeros(len(theta))
@@ -138,20 +157,58 @@ class FusedSum:
         memories = np.zeros((passes, self._slots, POINTS))
         memories[:, self._places] = np.resize(thetas[:, self._columns], (passes, POINTS, len(self._columns))).mT
         for memory in memories.reshape(passes, self._slots * POINTS):
-            results = self._run("points", memory, weights)
+            results = self._run("points", self._data, memory, weights)
             if results is None:
                 return None
             memory[:] = results
         sums, errors = memories[:, SUM], memories[:, ERROR]
         return np.where(np.isfinite(sums), sums + errors, sums).ravel()[: len(thetas)]
 
-    def _run(self, mode: Mode, memory: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+    def _run(self, mode: Mode, data: _Data | None, memory: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         """The memory after a pass."""
-        loop = self._loop(mode)
-        if loop is None:
+        loop = data and self._loop(mode)
+        if not data or not loop:
             return None
         weights = self._ones if weights is None else weights[self._order].astype(float, copy=False)
-        return loop.run(self._arrays[0].item(0), self._pointers, weights.ctypes.data, memory)
+        return loop.run(data.arrays[0].item(0), data.pointers, _address(weights), memory)
+
+
+class _FusedEquation(FusedSum):
+    """It is planned with one step to each of the equation's times. At each point a mesh's steps take their place."""
+
+    def __init__(self, stages: Sequence[Any], equation: EquationStage) -> None:
+        count, n = equation.stage.shapes[0]
+        if count < 2:
+            raise NotImplementedError
+        steps = equation.steps(equation.step, *[np.arange(count)] * 2)
+        planner = _Planner(stages, equation, steps, [1], [(count + 1, n)], first_output=n)
+        super().__init__(planner)
+        self._equation = equation
+        self._earlier = tuple(stages[: stages.index(equation)])
+        columns = [x.place for x in planner.plan.step.arguments if isinstance(x, Leaf) and x.kind == "column"]
+        self._of_the_mesh = [0, 1, *columns]
+
+    def _data_at(self, theta: np.ndarray) -> _Data | None:
+        tape = Tape(self._earlier, [theta], None, False)
+        for stage in self._earlier:
+            tape.values.append(stage.values(tape))
+        mesh = self._equation.mesh(tape)
+        if mesh is None or mesh.step != self._equation.step:
+            return None
+        # The number of times that have been reached after each number of steps, from -1.
+        reached = mesh.reached.searchsorted(np.arange(-1, len(mesh.lengths) + 1), "right").astype(np.int64)
+        schedule = self._data.arrays[0][1:][reached]
+        schedule[0] = len(mesh.lengths)
+        clock = reached + 1
+        clock[0] = 0
+        arrays = [schedule, clock, mesh.times, mesh.lengths]
+        pointers = type(self._data.pointers).from_buffer_copy(self._data.pointers)
+        for place, array in zip(self._of_the_mesh, arrays, strict=True):
+            pointers[place] = _address(array)
+        return _Data(arrays, pointers)
+
+    def at_points(self, thetas: np.ndarray, weights: np.ndarray | None) -> None:
+        """Points cannot share a pass, as each has its own mesh."""
 
 
 def _corrected(results: np.ndarray) -> float:
@@ -162,21 +219,33 @@ def _corrected(results: np.ndarray) -> float:
 class _Planner:
     """Makes the `plan` of a loop, with its `arrays`. It numbers the `parameters` that it reads, by their positions.
 
+    The outputs of the `stage` are those of the `recurrence`, which have these `lags` and `shapes`, from `first_output`.
     The rows run in the `order` in which their states are known. Raises NotImplementedError if it passes a limit.
     """
 
-    def __init__(self, stages: Sequence[Any], recurrence: Recurrence) -> None:
+    def __init__(
+        self,
+        stages: Sequence[Any],
+        stage: Stage,
+        recurrence: Steps,
+        lags: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+        first_output: int = 0,
+    ) -> None:
         size = stages[-1].size
         if not 0 < size <= MOST_ROWS_A_STATE * recurrence.size:
             raise NotImplementedError
         self._stages = stages
+        self._stage = stage
+        self._first_output = first_output
         self._recurrence = recurrence
+        self.has_zero_factors = False
         self._nodes = 0
         self._states: list[np.ndarray] = []  # the cells that the rows read
         self.parameters: dict[int, int] = {}
-        self.arrays: list[np.ndarray] = [np.zeros(0)]
-        width, lag = len(recurrence.step.outputs), max(recurrence.lags)
-        self._cells = _cells(recurrence)
+        self.arrays: list[np.ndarray] = [np.zeros(0), np.arange(recurrence.n_steps + 1, dtype=np.int64)]
+        width, lag = len(recurrence.step.outputs), max(lags)
+        self._cells = _cells(width, lags, shapes)
         step = recurrence.step
         arguments = map(self._of_a_step, recurrence.starts[: len(step.inputs)].tolist(), step.strides)
         formula = self._formula(step.inputs, step.outputs, tuple(arguments))
@@ -195,7 +264,9 @@ class _Planner:
         self.arrays[first_of_rows:] = [x[self.order] if len(x) == size else x for x in self.arrays[first_of_rows:]]
         ready = np.cumsum(np.bincount(times, minlength=recurrence.n_steps + 1))
         self.arrays[0] = np.concatenate([[recurrence.n_steps], ready], dtype=np.int64)
-        self.plan = Plan(initial, formula, lag * width, row, 2 ** math.ceil(math.log2(reach)), len(self.parameters))
+        self.plan = Plan(
+            initial, formula, (lag - 1) * width, row, 2 ** math.ceil(math.log2(reach)), len(self.parameters)
+        )
 
     def _initial(self) -> Iterator[tuple[int, Term]]:
         for given, start, count in self._recurrence.copies:
@@ -227,13 +298,14 @@ class _Planner:
         if not source:
             return self._sum([(positions == j, self._parameter(j)) for j in np.unique(positions).tolist()], False)
         stage = self._stages[source - 1]
-        if stage is self._recurrence:
-            self._states.append(np.where(positions == ABSENT, ABSENT, self._cells[positions]))
+        if stage is self._stage:
+            self._states.append(np.where(positions == ABSENT, ABSENT, self._cells[positions + self._first_output]))
             self.arrays.append(self._states[-1])
             return Leaf("state", len(self.arrays) - 1)
-        value, inputs, data = _leaves(stage.stage.expression, tuple(check for check, _ in stage.stage.checks))
+        value, inputs, data, factors = _leaves(stage.stage.expression, tuple(check for check, _ in stage.stage.checks))
         arguments = [self._linear(stage.stage.inputs[x.slot], positions) for x in inputs]
         arguments += [self._data(stage.column(x)[positions]) for x in data]
+        self.has_zero_factors |= not all(x.all() and np.isfinite(x).all() for x in map(stage.column, factors))
         return self._formula((*inputs, *data), (value,), tuple(arguments))
 
     def _parameter(self, position: int) -> Leaf:
@@ -250,10 +322,10 @@ class _Planner:
         if not source:
             if len(columns) > MOST_DIRECTIONS:
                 raise NotImplementedError
-            dense = (matrix.toarray() if sparse.issparse(matrix) else matrix)[lines]
+            dense = (matrix if isinstance(matrix, np.ndarray) else matrix.toarray())[lines]
             used = [(x, j) for x, j in zip(dense.T, columns.tolist(), strict=True) if x.any()]
             return self._sum([(x, self._parameter(j)) for x, j in used], False)
-        matrix = matrix if sparse.issparse(matrix) else sparse.csr_array(matrix)
+        matrix = sparse.csr_array(matrix) if isinstance(matrix, np.ndarray) else matrix
         starts = matrix.indptr[lines]
         counts = np.where(rows == ABSENT, 0, matrix.indptr[lines + 1] - starts)
         terms = []
@@ -281,11 +353,11 @@ class _Planner:
             raise NotImplementedError
 
 
-def _cells(recurrence: Recurrence) -> np.ndarray:
+def _cells(width: int, lags: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
     """The cell of each of the recurrence's outputs. They are in order of time, from the earliest initial state."""
-    width, longest = len(recurrence.step.outputs), max(recurrence.lags)
+    longest = max(lags)
     cells, first = [], 0
-    for (length, *shape), lag in zip(recurrence.shapes, recurrence.lags, strict=True):
+    for (length, *shape), lag in zip(shapes, lags, strict=True):
         count = math.prod(shape)
         times = np.arange(longest - lag, longest - lag + length)
         cells.append((times[:, None] * width + np.arange(first, first + count)).ravel())
@@ -294,11 +366,14 @@ def _cells(recurrence: Recurrence) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def _leaves(expression: Node, checks: tuple[Node, ...]) -> tuple[Node, list[Node], tuple[Node, ...]]:
-    """A row's value, its inputs, and its data: the largest parts of the data alone."""
+def _leaves(expression: Node, checks: tuple[Node, ...]) -> tuple[Node, list[Node], tuple[Node, ...], set[Node]]:
+    """A row's value, its inputs, the largest parts of the data alone, and those of them that are factors."""
     value = a.switch(a.connect("and", *checks), expression, NAN)
     parts = (x for x in walk([value], stop=lambda x: not x.varies) if x.rows and not x.varies)
-    return value, inputs_in(value), tuple(parts)
+    factors = {
+        arg for x in walk([value]) if x.op == "mul" and x.varies for arg in x.args if arg.rows and not arg.varies
+    }
+    return value, inputs_in(value), tuple(parts), factors
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,6 @@
 """PyMC's differential equations, solved by Runge-Kutta steps in native loops, with those steps' exact derivatives.
 
-At each point the mesh is refined until every step's estimate of its error is small. The solution on that mesh is then a
+At each point a mesh is chosen on which every step's estimate of its error is small. The solution on that mesh is then a
 recurrence, and is differentiated as one: internal numerical differentiation (Bock 1981, in Modelling of Chemical
 Reaction Systems, 102-125).
 """
@@ -9,24 +9,23 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, lru_cache, reduce
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Apply
 from scipy.integrate import ODEintWarning
 
-from mapfit.graph.backends.native import Access, Loop
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
 from mapfit.graph.equations import shared_values, slopes_of
 from mapfit.graph.expression.node import Node, data_slot, input_slot, walk
 from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, has_unchecked_rule
 from mapfit.graph.tracing.program import Address, OpStage
-from mapfit.graph.tracing.runge_kutta import ORDER, System, dormand_prince, extrapolated_euler
+from mapfit.graph.tracing.runge_kutta import ORDER, System
 from mapfit.graph.tracing.scalars import in_scalars
-from mapfit.hessian.recurrence import MOST_ELEMENTS, VALUES, Step, Steps, loops_of
+from mapfit.hessian.mesh import Mesh, method_of
+from mapfit.hessian.recurrence import MOST_ELEMENTS, Step, Steps, loops_of
 from mapfit.hessian.tape import Stage, Tape
 from mapfit.hessian.tensor_op import TensorOp
 
@@ -34,15 +33,6 @@ from mapfit.hessian.tensor_op import TensorOp
 TOLERANCE = 1e-9
 # At a jump in the right-hand side, the estimate of the error can be too small by this factor.
 MARGIN_AT_A_JUMP = 100.0
-# A state that passes through zero has that error relative to this share of the largest size that it has had.
-LEAST_SHARE = 1e-3
-# A step is cut into somewhat more pieces than its error asks for, but no more than so many, as it may be far out.
-SAFETY = 1.2
-MOST_PIECES = 8
-# After a step with this relative error the states are not a solution, and their errors say little.
-LOST = 0.1
-# Each round at least halves the step that holds a jump, so after so many it is as short as rounding allows.
-MOST_ROUNDS = 50
 # A system that needs more explicit steps than this, and so many for each of its times, is taken to be stiff.
 MOST_EXPLICIT_STEPS = 5000
 STEPS_EACH_TIME = 4
@@ -50,21 +40,6 @@ STEPS_EACH_TIME = 4
 MOST_STIFF_STATES = 12
 # A system that needs more steps than this, times its states, seldom has a solution. It is left to PyMC's solver.
 MOST_VALUES = 100_000
-
-
-class _Method(NamedTuple):
-    """A `step`, and the `trial` loop that takes such steps and writes their estimates of error to a second array."""
-
-    step: Step
-    trial: Loop
-
-
-class _Solution(NamedTuple):
-    """The `stage` that solved the equation, and the `places` among its outputs of the `states` at the given times."""
-
-    stage: Stage
-    places: np.ndarray
-    states: np.ndarray
 
 
 class EquationStage:
@@ -79,94 +54,95 @@ class EquationStage:
         self._times = np.array([stage.step.op.t0, *stage.step.op.times], float)
         self._system = _system(stage.step)
         self._n_states = len(self._system.states)
-        loops_of(_method(self._system, stiff=False).step)
+        self.step = method_of(self._system, stiff=False).step
+        loops_of(self.step)
         # A jump that the states or the parameters move has a derivative that no step sees.
         jumps = [x for x in walk(self._system.slopes) if _is_jump(x)]
         self.may_jump = any(x.varies for x in jumps)
-        self._margin = MARGIN_AT_A_JUMP if jumps else 1.0
+        self._latest: tuple[bytes, Mesh | None] | None = None
+        self._tolerance = TOLERANCE / MARGIN_AT_A_JUMP if jumps else TOLERANCE
 
     @cached_property
     def _solver(self) -> "_PyMCsSolver":
         return _PyMCsSolver(self.stage)
 
-    def _steps(self, step: Step, lengths: np.ndarray) -> Steps:
+    def steps(self, step: Step, starts: np.ndarray, lengths: np.ndarray) -> Steps:
         """The memory holds the states before each step and after the last, theta, and the steps' times and lengths."""
         n, count = self._n_states, len(lengths)
         size = (count + 1) * n
         times = size + len(self._system.theta)
-        starts = np.array([*range(n), *range(size, times), times, times + count, *range(n, 2 * n)], np.int64)
-        steps = Steps(step, count, starts, size, times + 2 * count)
+        places = np.array([*range(n), *range(size, times), times, times + count, *range(n, 2 * n)], np.int64)
+        steps = Steps(step, count, places, size, times + 2 * count)
         first, theta = self.stage.inputs
         steps.copy_in(first, 0, n)
         steps.copy_in(theta, size, times - size)
-        steps.copy_in(self._times[0] + np.cumsum(lengths) - lengths, times, count)
+        steps.copy_in(starts, times, count)
         steps.copy_in(lengths, times + count, count)
         return steps
 
-    def _refined(self, tape: Tape, method: _Method, most: int) -> _Solution | None:
-        """The solution on a mesh of accurate steps, or None if that needs over `most` of them."""
-        n = self._n_states
-        lengths = np.diff(self._times)
-        counts = np.ones(len(lengths), int)  # of the steps from one of the equation's times to the next
-        for _ in range(MOST_ROUNDS):
-            steps = self._steps(method.step, lengths)
-            memory = steps.memory(tape)
-            errors = np.empty((len(lengths), n))
-            method.trial.run(len(lengths), np.append(steps.starts, np.arange(n)), [memory, errors])
-            states = memory[: steps.size].reshape(-1, n)
-            reached = np.cumsum(counts)
-            excess = self._margin * _excess(errors, states, reached, counts)
-            if excess.max() <= 1 or (np.isnan(excess[0]) and self._cannot_start(memory[steps.starts[: -n - 1]])):
-                return _Solution(steps, (reached[:, None] * n + np.arange(n)).ravel(), states[reached].ravel())
-            pieces = _pieces(excess)
-            if pieces.sum() > most:
-                break
-            lengths = np.repeat(lengths / pieces, pieces)
-            counts = np.add.reduceat(pieces, reached - counts)
-        return None
+    def _inputs(self, tape: Tape) -> np.ndarray:
+        """The first states and theta."""
+        given = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self.stage.inputs)
+        return np.concatenate([np.ravel(x) for x in given], dtype=float)
 
     def _cannot_start(self, inputs: np.ndarray) -> bool:
         """Whether the slopes have no value at the first states, theta and time, so that no step is short enough."""
         system = self._system
-        return not np.isfinite(generate((*system.states, *system.theta, system.time), system.slopes)(*inputs)).all()
+        slopes = generate((*system.states, *system.theta, system.time), system.slopes)
+        return not np.isfinite(slopes(*inputs, self._times[0])).all()
 
-    def _solved(self, tape: Tape) -> _Solution:
-        n_times = len(self._times)
-        most = STEPS_EACH_TIME * n_times + MOST_VALUES // self._n_states
-        explicit = _method(self._system, stiff=False)
-        if self._n_states > MOST_STIFF_STATES:
-            found = self._refined(tape, explicit, most)
-        else:
-            found = self._refined(tape, explicit, STEPS_EACH_TIME * n_times + MOST_EXPLICIT_STEPS)
+    def mesh(self, tape: Tape) -> Mesh | None:
+        """The mesh of accurate steps, if there is one. The last is kept, as a point is often asked for again."""
+        inputs = self._inputs(tape)
+        latest = self._latest
+        if latest is None or latest[0] != inputs.tobytes():
+            latest = self._latest = inputs.tobytes(), self._new_mesh(inputs)
+        return latest[1]
+
+    def _new_mesh(self, inputs: np.ndarray) -> Mesh | None:
+        def mesh_of(stiff: bool, most: int) -> Mesh | None:
+            method = method_of(self._system, stiff)
+            return method.mesh(inputs, self._times, self._tolerance, STEPS_EACH_TIME * len(self._times) + most)
+
+        n, count = self._n_states, len(self._times) - 1
+        mesh = mesh_of(False, MOST_VALUES // n if n > MOST_STIFF_STATES else MOST_EXPLICIT_STEPS)
+        if mesh is None and self._cannot_start(inputs):  # steps of length NaN have no values and no derivatives
+            nothing = np.full(count, np.nan)
+            return Mesh(self.step, nothing, nothing, np.arange(1, count + 1), np.repeat(nothing, n))
+        if mesh is None and n <= MOST_STIFF_STATES:
             with suppress(NotImplementedError):
-                found = found or self._refined(tape, _method(self._system, stiff=True), most)
-        if found is not None:
-            return found
-        places = np.arange((n_times - 1) * self._n_states)
-        return _Solution(self._solver, places, self._solver.values(tape)[places])
+                return mesh_of(True, MOST_VALUES // n)
+        return mesh
 
     def values(self, tape: Tape) -> np.ndarray:
         """The states at each time, and NaN for the sensitivities."""
-        solution = tape.saved[self] = self._solved(tape)
-        return np.append(solution.states, np.full(self.size - len(solution.states), np.nan))
+        mesh = self.mesh(tape)
+        size = math.prod(self.stage.shapes[0])
+        values = np.full(self.size, np.nan)
+        values[:size] = self._solver.values(tape)[:size] if mesh is None else mesh.states
+        return values
 
-    def _solution(self, tape: Tape) -> _Solution:
-        """The solution, with its steps taken again on the tape, as their derivatives need."""
-        solution = tape.saved[self]
-        if isinstance(solution.stage, Steps) and solution.stage not in tape.saved:
-            solution.stage.values(tape)
-        return solution
+    def _on_the_tape(self, tape: Tape) -> tuple[Stage, np.ndarray]:
+        """The stage that gives the solution's derivatives, and the places of the states among its outputs."""
+        if self not in tape.saved:
+            mesh, n = self.mesh(tape), self._n_states
+            if mesh is None:
+                return self._solver, np.arange(math.prod(self.stage.shapes[0]))
+            steps = self.steps(mesh.step, mesh.times, mesh.lengths)
+            steps.values(tape)
+            tape.saved[self] = steps, (mesh.reached[:, None] * n + np.arange(n)).ravel()
+        return tape.saved[self]
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The outputs' tangents, of shape (size, tape.width)."""
-        stage, places, _ = self._solution(tape)
+        stage, places = self._on_the_tape(tape)
         result = np.zeros((self.size, tape.width))
         result[: len(places)] = stage.jacobian(tape)[places]
         return result
 
     def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
         """The reverse pass for the outputs times `weights`. See `Stage.accumulate`."""
-        stage, places, _ = self._solution(tape)
+        stage, places = self._on_the_tape(tape)
         stage.accumulate(tape, np.bincount(places, weights[: len(places)], stage.size), order)
 
 
@@ -200,24 +176,6 @@ class _PyMCsSolver(TensorOp):
             return np.full(self.size, np.nan)
 
 
-def _excess(errors: np.ndarray, states: np.ndarray, reached: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each step, its greatest error as a multiple of what is allowed. `reached` are the rows of the given times."""
-    sizes = np.abs(states.T)
-    largest = np.repeat(np.fmax.accumulate(sizes, axis=1)[:, reached], counts, axis=1)
-    allowed = TOLERANCE * (np.fmax(sizes[:, :-1], sizes[:, 1:]) + LEAST_SHARE * largest) + np.finfo(float).tiny
-    return reduce(np.maximum, np.abs(errors.T) / allowed)
-
-
-def _pieces(excess: np.ndarray) -> np.ndarray:
-    """The number of steps that are to replace each."""
-    pieces = np.where(excess <= 1, 1, np.fmin(np.ceil(SAFETY * excess ** (1 / ORDER)), MOST_PIECES)).astype(int)
-    lost = ~(excess < LOST / TOLERANCE)
-    if lost.any():
-        later = pieces[lost.argmax() + 1 :]
-        np.minimum(later, 2, out=later)
-    return pieces
-
-
 def _is_jump(x: Node) -> bool:
     return x.boolean or (x.op == "scalar_op" and isinstance(x.scalar_op, STEP_FUNCTIONS))
 
@@ -233,15 +191,3 @@ def _system(step: Apply) -> System:
     if slopes.shape != (n,) or any(map(has_unchecked_rule, walk(slopes))):
         raise NotImplementedError
     return System(tuple(slopes), moving[:n], moving[n:], time, length)
-
-
-@lru_cache(maxsize=16)
-def _method(system: System, stiff: bool) -> _Method:
-    n = len(system.states)
-    ends, errors = (extrapolated_euler if stiff else dormand_prince)(system)
-    inputs = (*system.states, *system.theta, system.time, system.length)
-    strides = (*[n] * n, *[0] * len(system.theta), 1, 1, *[n] * n)
-    accesses = [Access(VALUES, place, stride, directed=False) for place, stride in enumerate(strides)]
-    accesses += [Access(VALUES + 1, len(strides) + i, n, directed=False) for i in range(n)]
-    trial = Loop(generate(inputs, (*ends, *errors)), accesses[: len(inputs)], accesses[len(inputs) :], backward=False)
-    return _Method(Step(inputs, tuple(ends), strides), trial)

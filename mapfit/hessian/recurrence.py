@@ -137,11 +137,13 @@ class Steps:
         self.starts = starts
         self._length = length
         # What is copied into the memory before a pass, each with its place there.
+        self.copies: list[tuple[Address | np.ndarray, int, int]] = []
         self._moving: list[tuple[slice, int, slice | np.ndarray]] = []  # a source, and columns of it
         self._data: list[tuple[slice, np.ndarray]] = []
 
     def copy_in(self, given: Address | np.ndarray, start: int, count: int) -> None:
         """Have the first `count` elements of an input at `start` in the memory, before each pass."""
+        self.copies.append((given, start, count))
         place = slice(start, start + count)
         if isinstance(given, Address):
             self._moving.append((place, given.source, as_slice(given.columns.ravel()[:count])))
@@ -216,13 +218,13 @@ class Recurrence(Steps):
             raise NotImplementedError
         self.n_steps = int(stage.inputs[0])
         self._length = stage.size
-        self.copies: list[tuple[Address | np.ndarray, int, int]] = []
+        self._wanted: list[tuple[Address | np.ndarray, int, int]] = []
         reads, writes, constants = self._lay_out(stage, lags)
         self.lags, self.shapes = lags, stage.shapes
         step, starts = self._trace(stage, reads, writes, constants)
         loops_of(step)
         super().__init__(step, self.n_steps, starts, stage.size, self._length)
-        for copy in self.copies:
+        for copy in self._wanted:
             self.copy_in(*copy)
 
     def _lay_out(
@@ -244,7 +246,7 @@ class Recurrence(Steps):
             width = math.prod(shape[1:])
             writes.append(_Region(start + lag * width, width, shape[1:], True))
             if lag:
-                self.copies.append((stage.inputs[1 + layout.n_sequences + i], start, lag * width))
+                self._wanted.append((stage.inputs[1 + layout.n_sequences + i], start, lag * width))
                 for tap in layout.reads[i]:
                     reads[next(arguments)] = _Region(start + (lag + tap) * width, width, shape[1:], True)
             start += math.prod(shape)
@@ -260,7 +262,7 @@ class Recurrence(Steps):
         """Give an input of the Scan a place at the end of the memory, and return its start."""
         start = self._length
         self._length += math.prod(_shape_of(given))
-        self.copies.append((given, start, self._length - start))
+        self._wanted.append((given, start, self._length - start))
         return start
 
     def _trace(

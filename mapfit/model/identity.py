@@ -6,6 +6,7 @@ from types import FunctionType
 import numpy as np
 import pymc as pm
 from pymc.logprob.transforms import Transform
+from pymc.ode import DifferentialEquation
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
@@ -14,13 +15,20 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
-from mapfit.compat.pymc import base_op, family_name, is_custom, reads_bounds_from_distribution, size_argument
+from mapfit.compat.pymc import (
+    base_op,
+    family_name,
+    is_custom,
+    reads_bounds_from_distribution,
+    reads_shared_variables,
+    size_argument,
+)
 from mapfit.graph.rewrite import operations_under
 
 NORMAL_FAMILIES = ("normal", "multivariate_normal")
 # A constant vector of up to this many integers may be a shape.
 MOST_AXES = 4
-# Where the classes come from whose equal instances always mean the same. PyMC's ODEs hold a user's function.
+# Where the classes come from whose equal instances always mean the same.
 _STATELESS_MODULES = ("pytensor.", "pymc.distributions.", "pymc.logprob.", "pymc.dims.", "pymc.math", "mapfit.")
 
 
@@ -63,14 +71,17 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
         parts.append((step.op, *map(number, step.inputs), *map(number, step.outputs)))
     parts.append(tuple(map(number, outputs)))
     transforms = [_transform_key(model.rvs_to_transforms[rv]) for rv in model.free_RVs]
+    operations = list(operations_under(outputs))
     groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
     key = (
         tuple(parts),
         tuple(transforms),
         tuple(model.named_vars),
         tuple(tuple(x.name for x in g) for g in groups),
+        # Equations are equal if their functions are, which may have read other globals when each was declared.
+        tuple((op, id(op)) for op in operations if isinstance(op, DifferentialEquation)),
     )
-    reusable = all(map(_is_stateless, operations_under(outputs)))
+    reusable = all(map(_is_stateless, operations))
     reusable &= all(_is_stateless_transform(model.rvs_to_transforms[rv]) for rv in model.free_RVs)
     return data, key if reusable else None
 
@@ -84,6 +95,8 @@ def _is_stateless(op: Op) -> bool:
 
     A user's Op may hold data that its equality ignores, and a user's function may read variables that have changed.
     """
+    if isinstance(op, DifferentialEquation):
+        return type(op) is DifferentialEquation and not reads_shared_variables(op)
     if is_custom(op) or isinstance(op, FromFunctionOp) or type(op).__name__.startswith("Interpolated"):
         return False
     return _is_from_a_library(type(op)) and _is_from_a_library(type(base_op(op)))

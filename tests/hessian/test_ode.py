@@ -9,8 +9,8 @@ from scipy import integrate, optimize
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import mapfit
-from mapfit.hessian import ode
-from tests.hessian.test_recurrence import function_of
+from mapfit.hessian import mesh, ode
+from tests.hessian.test_recurrence import assert_close, function_of
 
 THETA = np.array([0.7, 1.3, 0.4, 0.9])
 
@@ -79,6 +79,51 @@ def test_the_solution_and_its_derivatives_are_scipys(name, monkeypatch):
         THETA, lambda theta: function.total(theta, 1, None, weights).gradient, 1e-4, centered=True
     )
     assert_allclose(hessian, differenced, atol=1e-4 * np.abs(hessian).max())
+
+
+@pytest.mark.parametrize("name", sorted(SYSTEMS.keys() - {"stiff", "a chain of empty compartments"}))
+def test_the_fused_loop_and_the_tape_agree_on_rows_that_read_several_times(name, monkeypatch):
+    slopes, first, times = SYSTEMS[name]
+    system = pm.ode.DifferentialEquation(slopes, times, n_states=len(first(1.0)), n_theta=3)
+
+    def build(t):
+        states = system(first(t[3] ** 2), pt.exp(t[:3] - 1))
+        return ((states[2:, -1] - t[0] * states[:-2, 0]) ** 2)[::-1]
+
+    ours, on_the_tape = function_of(build), function_of(build)
+    on_the_tape._fused = None
+    monkeypatch.setattr(ours, "tape", None)
+    for theta in (THETA, 1.5 * THETA):
+        for actual, expected in zip(ours.total(theta, 2), on_the_tape.total(theta, 2), strict=True):
+            assert_close(actual, expected, 1e-10)
+
+
+@np.errstate(all="ignore")
+def test_a_first_solution_that_diverges_does_not_loosen_the_tolerance(monkeypatch):
+    monkeypatch.delattr(ode, "_PyMCsSolver")
+    monkeypatch.setattr(mesh, "ROUGH_TOLERANCE", 1e6)
+    function = traced(lambda y, t, p: [-10 * p[0] * (y[0] - p[1])], lambda x: [x], np.arange(1.0, 6))
+    assert_allclose(function.values(THETA), 1.3 - 0.4 * np.exp(-7 * np.arange(1, 6)), rtol=1e-8)
+
+
+@np.errstate(all="ignore")
+def test_slopes_with_no_value_at_the_start_give_no_solution(monkeypatch):
+    monkeypatch.delattr(ode, "_PyMCsSolver")
+    function = traced(lambda y, t, p: [p[0] * pt.log(y[0] - 1)], lambda x: [x], np.array([1.0, 2]))
+    assert np.isnan([*function.values(THETA), function.total(THETA, 2).value]).all()
+
+
+def test_equations_of_one_function_keep_the_globals_of_their_own_declarations():
+    times, factors = np.array([1.0, 2.0]), [1.0]
+
+    def slopes(y, t, p):
+        return factors[0] * p[0] + 0 * y
+
+    for factors[0] in (1.0, 2.0):
+        with pm.Model():
+            line = pm.ode.DifferentialEquation(slopes, times, n_states=1, n_theta=1)
+            pm.Normal("y", line([0.0], [pm.Flat("rate")])[:, 0], 1.0, observed=times)
+            assert mapfit.fit().params["rate"] == pytest.approx(1 / factors[0])
 
 
 @np.errstate(all="ignore")

@@ -233,6 +233,16 @@ def test_the_fused_loop_and_the_tape_give_the_same_sums(name, monkeypatch):
             assert_close(ours.totals(thetas, weights), on_the_tape.totals(thetas, weights), 1e-11)
 
 
+@np.errstate(all="ignore")
+def test_a_factor_of_zero_absorbs_the_logarithm_of_a_state_of_zero():
+    def build(t):
+        return COUNTS * pt.log(scan(lambda y, t: y * t[1], [1.0 * COUNTS], [None], [t]))
+
+    function = function_of(build)
+    expected = np.sum(COUNTS * np.log(np.maximum(COUNTS, 1) / 2))
+    assert_allclose([function.total(THETA, 0).value, *function.totals(THETA[None], None)], expected)
+
+
 def test_a_long_fused_sum_keeps_its_digits():
     values = np.random.default_rng(0).uniform(1, 2, 200_000)
     function = function_of(lambda t: scan(lambda y, t: y * t[1], [values], [None], [t]))

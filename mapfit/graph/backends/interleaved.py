@@ -93,7 +93,7 @@ class Leaf(NamedTuple):
     - "number": the only element of the array `place`
     - "column": the element of that array for the present step or row
     - "state": in a row, the cell whose number is such an element
-    - "lag": at step t, the cell ``place + t * width``, where each step writes `width` cells
+    - "lag": at step t, the cell ``place + clock[t] * width``, where each step writes `width` cells
     """
 
     kind: Literal["parameter", "number", "column", "state", "lag"]
@@ -112,10 +112,11 @@ type Term = Formula | Leaf
 
 
 class Plan(NamedTuple):
-    """Some cells have `initial` values. Step t writes from the cell ``written + t * width``, and each `row` is summed.
+    """Some cells have `initial` values. Step t writes from ``written + clock[t + 1] * width``. Each `row` is summed.
 
     Cells are numbered modulo `cells`, a power of two. Array 0 is the schedule, of int64: the number of steps, and then
-    for t from zero to that number, how many of the rows can run after t steps.
+    for t from zero to that number, how many of the rows can run after t steps. Array 1 is the clock, of int64, which
+    stands still where a step replaces the states that it reads.
     """
 
     initial: tuple[tuple[int, Term], ...]
@@ -226,7 +227,7 @@ class _Writer:
 
     def _step(self) -> None:
         for j, dual in enumerate(self._duals(_expressions(self._plan.step))):
-            self._store(self._lag(self._plan.written + j), dual)
+            self._store(self._lag(self._plan.written + j, "%next_t"), dual)
 
     def _row(self) -> None:
         listing = self._listing
@@ -285,15 +286,17 @@ class _Writer:
         if leaf.kind == "number":
             return (listing.load(Depth.FIXED, listing.array(leaf.place)),)
         if leaf.kind == "lag":
-            return self._load(self._lag(leaf.place))
+            return self._load(self._lag(leaf.place, "%t"))
         pointer = listing.element(Depth.STEP, listing.array(leaf.place), "%t" if self._section == "step" else "%i")
         if leaf.kind == "column":
             return (listing.load(Depth.STEP, pointer),)
         return self._load(self._slot_of(listing.assign(Depth.STEP, f"load i64, ptr {pointer}")))
 
-    def _lag(self, first: int) -> str:
-        offset = self._listing.assign(Depth.STEP, f"mul i64 %t, {len(self._plan.step.outputs)}")
-        return self._slot_of(self._listing.assign(Depth.STEP, f"add i64 {offset}, {first}"))
+    def _lag(self, first: int, step: str) -> str:
+        listing = self._listing
+        clock = listing.assign(Depth.STEP, f"load i64, ptr {listing.element(Depth.STEP, listing.array(1), step)}")
+        offset = listing.assign(Depth.STEP, f"mul i64 {clock}, {len(self._plan.step.outputs)}")
+        return self._slot_of(listing.assign(Depth.STEP, f"add i64 {offset}, {first}"))
 
     def _slot_of(self, cell: str) -> str:
         within = self._listing.assign(Depth.STEP, f"and i64 {cell}, {self._plan.cells - 1}")

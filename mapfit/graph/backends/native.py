@@ -4,9 +4,9 @@ LLVM is given finished instructions and runs no optimisation pass, so a loop is 
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,19 @@ stepped:
 br i1 %more_steps, label %step, label %done
 done:
 ret i32 0
+}}
+{declarations}
+"""
+_WHILE = """
+define void @loop(ptr %data) {{
+entry:
+{fixed}
+br label %turn
+turn:
+{step}
+br i1 {goes_on}, label %turn, label %done
+done:
+ret void
 }}
 {declarations}
 """
@@ -113,6 +126,52 @@ class Loop:
 
     def _dimensions(self, first: int, end: int, n_steps: int, width: int) -> list[int]:
         return [n_steps - 1 - first, n_steps - 1 - end, width] if self._backward else [first, end, width]
+
+
+class WhileLoop:
+    """``while turn(*arrays): pass``, for so many arrays of doubles. The loop must end within a short wait.
+
+    `turn` is NumPy code that does not branch on values, and reads all the elements that it needs before it writes any.
+    Raises NotImplementedError if it calls a function that has no native form.
+    """
+
+    def __init__(self, turn: Callable[..., Any], n_arrays: int) -> None:
+        listing = Listing()
+        with np.errstate(all="ignore"):
+            goes_on = listing.truth(turn(*(_Array(listing, i) for i in range(n_arrays))))
+        self._engine = machine_code(
+            _WHILE.format(
+                goes_on=goes_on,
+                declarations="\n".join(listing.declarations.values()),
+                **{depth.name.lower(): "\n".join(lines) for depth, lines in listing.lines.items()},
+            )
+        )
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("loop"))
+
+    def run(self, *arrays: np.ndarray) -> None:
+        """Change the arrays in place. They are of float64 in C order, and the caller keeps every index in range."""
+        self._function(_integers([array.ctypes.data for array in arrays]))
+
+
+class _Array:
+    """Stands in for a vector. An index is an integer, or a register that holds a whole number."""
+
+    def __init__(self, listing: Listing, number: int) -> None:
+        self._listing = listing
+        self._start = listing.array(number)
+
+    def _pointer(self, index: int | Register) -> str:
+        listing = self._listing
+        if isinstance(index, int):
+            return listing.element(Depth.FIXED, self._start, index)
+        position = listing.assign(Depth.STEP, f"fptosi double {listing.number(index)} to i64")
+        return listing.element(Depth.STEP, self._start, position)
+
+    def __getitem__(self, index: int | Register) -> Register:
+        return self._listing.load(Depth.STEP, self._pointer(index))
+
+    def __setitem__(self, index: int | Register, value: object) -> None:
+        self._listing.store(Depth.STEP, self._pointer(index), value)
 
 
 def _integers(numbers: Sequence[int]) -> ctypes.Array:
