@@ -11,10 +11,11 @@ from mapfit.errors import ModelError
 from mapfit.hessian.density import JointDensity
 from mapfit.marginal.density import MarginalDensity
 from mapfit.model.structure import Parameter, Structure
+from mapfit.posterior.angles import is_circular
 from mapfit.target import Target
 
 # The joint transforms whose distributions integrate to one with PyMC's Jacobian.
-NORMALISED_TRANSFORMS = ("", "interval", "simplex", "sumto1", "zerosum")
+NORMALISED_TRANSFORMS = ("", "circular", "interval", "simplex", "sumto1", "zerosum")
 # Log densities this close are the same but for rounding.
 SAME_LOG_DENSITY = 1e-9
 
@@ -107,8 +108,8 @@ def _is_cut(joint: Target, parameter: Parameter) -> bool:
     """Whether the prior has density just beyond an end of the transform's range."""
     columns = joint.problem.layout.columns[parameter.name]
     start = joint.problem.start[columns]
-    for ends in joint.problem.support:
-        end = ends[columns]
+    ends = [-math.pi, math.pi] if is_circular(parameter) else [each[columns] for each in joint.problem.support]
+    for end in ends:
         if np.isfinite(end).any():
             beyond = end + (end - start) / 1000
             if np.isfinite(_log_prior_at(joint, parameter, beyond)).any():

@@ -22,6 +22,7 @@ from mapfit.hessian.recorded import Pullback, native_total
 from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
+from mapfit.posterior.angles import for_angles
 from mapfit.starts.first import first_start, usable_start
 from mapfit.target import Target
 
@@ -172,6 +173,10 @@ def preconditioner_for(target: Target, mode: Estimate) -> Preconditioner:
     transform, centre = target.transform_at(mode.unconstrained)
     if not transform.size:  # only random effects are left
         return Preconditioner(transform, centre, np.eye(0), dense=True)
+    angular = for_angles(target, mode.theta)
+    if angular is not target.transform:
+        # An estimate on the cut has no coordinate.
+        transform, centre = angular, np.nan_to_num(angular.forward(transform.backward(centre)), posinf=0, neginf=0)
     density = TransformedDensity(target.density, transform)
     posterior = log_posterior(density)
     for from_estimate in (True, False):

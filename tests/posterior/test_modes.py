@@ -2,6 +2,7 @@
 
 import warnings
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -36,8 +37,9 @@ def test_an_angle_at_the_seam_of_its_range(lower, direction):
         pm.Potential("y", 10 * pt.cos(y - pm.Uniform("angle", lower, lower + 2 * np.pi)))
     grid = np.linspace(lower, lower + 2 * np.pi, 20001)
     density = np.exp(10 * (np.cos(y - grid[:, None]) - 1).sum(axis=1))
-    # A fifth of these draws are effective, so two chains of 1,000 would be on the edge of a warning.
-    assert_follows(draws_of(model, "angle", draws=4000), grid_cdf(grid, density))
+    draws = draws_of(model, "angle")
+    assert_follows(draws, grid_cdf(grid, density))
+    assert az.ess(np.sin(draws), method="mean") > 600
 
 
 def test_a_low_wide_mode_beside_a_high_narrow_one():
