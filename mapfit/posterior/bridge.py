@@ -10,12 +10,12 @@ The Econometrics Journal 7).
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize, special
 
 from mapfit.graph.backends.routines import Routine
+from mapfit.posterior.importance import LogIntegral
 from mapfit.posterior.mixing import ess_of_mean
 
 # The first third of each chain fits g. Using the same draws for the estimate would bias it.
@@ -24,13 +24,6 @@ FITTING_SHARE = 1 / 3
 DRAWS_FROM_G = 6
 # With fewer draws than this for each dimension, estimated correlations add more noise than they remove.
 DRAWS_FOR_CORRELATIONS = 40
-
-
-class LogIntegral(NamedTuple):
-    """The logarithm of an integral, and its Monte Carlo standard error."""
-
-    value: float
-    mc_error: float
 
 
 def bridge(log_density: Routine, draws: np.ndarray, random: np.random.Generator) -> LogIntegral:

@@ -1,29 +1,35 @@
 """The evidence p(y), which is the integral of p(y | theta) p(theta), and Bayes factors.
 
-It is found by `bridge` in the sampler's coordinates z, where the posterior is nearly normal. The sampler's density
-drops the constants of priors and Jacobians. They are recovered all at once, by comparing it at a point with the
-model's whole density times the determinant of the map from z. A second point checks that the gap is a constant.
+It is found by `importance` sampling if there are few parameters, and otherwise, or if that is in doubt, by `bridge`
+sampling. Both work in the sampler's coordinates z, where the posterior is nearly normal. The sampler's density drops
+the constants of priors and Jacobians. They are recovered all at once, by comparing it at a point with the model's
+whole density times the determinant of the map from z. A second point checks that the gap is a constant.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from mapfit.errors import ModelError, generator, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings
 from mapfit.estimate.reestimate import reestimate
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.inference.hypotheses import null_values
 from mapfit.inference.same_data import same_data
 from mapfit.inference.unrestricted import unrestricted
 from mapfit.marginal.density import MarginalDensity
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
-from mapfit.posterior.bridge import LogIntegral, bridge
-from mapfit.posterior.modes import MOST_LABELLED_MODES, labelled_modes_of, lost_effect_mode, lost_modes
+from mapfit.posterior.angles import for_angles
+from mapfit.posterior.bridge import bridge
+from mapfit.posterior.importance import LogIntegral, Proposal, importance
+from mapfit.posterior.modes import MOST_LABELLED_MODES, Mode, labelled_modes_of, lost_effect_mode, lost_modes
 from mapfit.posterior.normalised import log_orderings, unnormalised, without_fixed_priors
 from mapfit.posterior.nuts import Settings, Tuning, run_chains
 from mapfit.posterior.propriety import propriety
@@ -40,10 +46,14 @@ from mapfit.posterior.sample import (
     prepared,
 )
 from mapfit.posterior.superposition import superposed
-from mapfit.posterior.whitening import Preconditioner, Whitened, preconditioner_for, whiten
+from mapfit.posterior.whitening import Preconditioner, Whitened, log_posterior, preconditioner_for, whiten
 from mapfit.target import Target
 
-# The first run, which is enough for a small model, and the most draws in each chain of a later one.
+# In more dimensions than this, the weights of importance sampling are seldom even enough to be worth trying.
+MOST_WEIGHED = 15
+# Its first round has so many draws where the density is machine code, and where it needs Python.
+FIRST_ROUND, FIRST_ROUND_IN_PYTHON = 4000, 400
+# The first run of the chains, and the most draws in each chain of a later one.
 FIRST_RUN = Settings(draws=600, chains=2)
 MOST_DRAWS = 30_000
 # A later run is this much longer than the error of the last one calls for, so that it is usually the last.
@@ -150,9 +160,19 @@ def _log_evidence(fitted: Estimate, mc_error: float, random: np.random.Generator
     if not target.free.any() and _has_no_spread(target, preconditioner_for(target, mode)):
         return LogIntegral(target.full.evaluate(target.fixed_values, 0).value, 0.0)
     with one_blas_thread:
-        posterior, tuning, constant = _whitened(mode, joint, maxima_met(mode, fitted), random)
-        value, error = _integral(posterior, allowing_for_jumps(target, posterior, tuning), mc_error, random)
-    return LogIntegral(value + constant + log_orderings(joint), error)
+        modes = labelled_modes_of(target, preconditioner_for(target, mode), maxima_met(mode, fitted))
+        if len(modes) > MOST_LABELLED_MODES or (target.random and lost_modes(target, modes, 1)):
+            raise ModelError(
+                "The posterior has more modes than the evidence can be added up over. Keep to one with bounds, or give "
+                "a mixture's components an ordered transform."
+            )
+        # Effects with no spread stay integrated out: Laplace's approximation of an integral over one point is exact.
+        is_closed = not target.random or _has_no_spread(target, modes[0].shape)
+        whole = target if is_closed else joint
+        # Weights would miss the far ends of a hierarchy's funnel, and understate their error.
+        result = _by_importance(target, modes, mc_error, random) if is_closed else None
+        value, error = result or _by_chains(mode, whole, modes, mc_error, random)
+    return LogIntegral(value + log_orderings(joint), error)
 
 
 def _require_integrable(mode: Estimate, joint: Target) -> None:
@@ -168,12 +188,6 @@ def _require_integrable(mode: Estimate, joint: Target) -> None:
             f"The evidence is an integral over {transform.size:,} parameters and effects, and the limit is "
             f"{MOST_COORDINATES:,}. Compare such models by az.loo."
         )
-    for p in joint.problem.parameters:
-        if p.transform_name == "circular" and joint.free[layout.columns[p.name]].any():
-            raise ModelError(
-                f"The transform of {p.name!r} goes round its circle for ever, so there is no integral over it. "
-                "Declare it with default_transform=pm.distributions.transforms.Interval(-np.pi, np.pi)."
-            )
     tails = propriety(mode)
     if tails.finding:
         raise ModelError(f"There is no evidence. {tails.finding.message}")
@@ -181,35 +195,56 @@ def _require_integrable(mode: Estimate, joint: Target) -> None:
         raise ModelError(f"The integral over {listing(tails.remote)} is infinite. Give it a proper prior.")
 
 
-def _whitened(
-    mode: Estimate, joint: Target, maxima: list[np.ndarray], random: np.random.Generator
-) -> tuple[Whitened, Tuning, float]:
-    """The whole posterior, relabellings included; the warm-up for it; and the constant that its log density lacks."""
-    target = mode.target
-    modes = labelled_modes_of(target, preconditioner_for(target, mode), maxima)
-    if len(modes) > MOST_LABELLED_MODES or (target.random and lost_modes(target, modes, 1)):
-        raise ModelError(
-            "The posterior has more modes than the evidence can be added up over. Keep to one with bounds, or give a "
-            "mixture's components an ordered transform."
-        )
+def _by_importance(
+    target: Target, modes: list[Mode], mc_error: float, random: np.random.Generator
+) -> LogIntegral | None:
+    """The integral over the target's free parameters, in the coordinates z of its first mode. None if in doubt."""
     shape = modes[0].shape
-    if _has_no_spread(target, shape):
-        # Laplace's approximation of an integral over one point is exact.
-        posterior = whiten(target, shape)
-        return posterior, ORDINARY, _constant(posterior, target, random)
-    if len(modes) > 1 and not target.random:
-        # `superposed` has the integral of the density of x itself.
-        constant = _constant(whiten(target, shape), joint, random) - modes[0].log_volume
-        return superposed(target, modes, random), ORDINARY, constant
+    if len(shape.centre) > MOST_WEIGHED:
+        return None
+    posterior, to_z = whiten(target, shape), np.linalg.inv(shape.cov_factor)
+    proposal = Proposal(
+        special.softmax([mode.log_mass for mode in modes]),
+        np.array([to_z @ (mode.shape.centre - shape.centre) for mode in modes]),
+        np.array([to_z @ mode.shape.cov_factor for mode in modes]),
+    )
+    in_x = log_posterior(TransformedDensity(target.density, shape.transform))
+    is_native = posterior.log_density.native
+
+    def log_density(points: np.ndarray) -> np.ndarray:
+        if is_native:
+            return posterior.log_density.at_rows(points)[0]
+        return np.array([in_x.value(x) for x in shape.centre + points @ shape.cov_factor.T])  # without the gradient
+
+    constant = _constant(posterior, target, random)
+    result = importance(log_density, proposal, FIRST_ROUND if is_native else FIRST_ROUND_IN_PYTHON, mc_error, random)
+    return result and LogIntegral(result.value + constant, result.mc_error)
+
+
+def _by_chains(
+    mode: Estimate, whole: Target, modes: list[Mode], mc_error: float, random: np.random.Generator
+) -> LogIntegral:
+    """By bridge sampling, the integral over the free parameters of `whole`, which may include the mode's effects."""
+    target, shape = mode.target, modes[0].shape
 
     def warm_up(posterior: Whitened) -> np.ndarray:
         return run_chains(posterior, WARM_UP_RUN, ORDINARY, SPREAD, random, None).theta.reshape(-1, posterior.size)
 
-    posterior, tuning = prepared(target, mode, shape, False, warm_up)
-    lost = lost_effect_mode(target, posterior.backward(np.zeros(posterior.size)))
-    if lost:
-        raise ModelError(f"The evidence cannot be added up over the modes of random effects. {lost.message}")
-    return posterior, tuning, _constant(posterior, joint, random)
+    if whole.random:
+        posterior, tuning = whiten(target, shape), ORDINARY
+        constant = _constant(posterior, whole, random)
+    elif len(modes) > 1 and not target.random:
+        posterior, tuning = superposed(target, modes, random), ORDINARY
+        # `superposed` has the integral of the density of x itself.
+        constant = _constant(whiten(target, shape), whole, random) - modes[0].log_volume
+    else:
+        posterior, tuning = prepared(target, mode, shape, False, warm_up)
+        lost = lost_effect_mode(target, posterior.backward(np.zeros(posterior.size)))
+        if lost:
+            raise ModelError(f"The evidence cannot be added up over the modes of random effects. {lost.message}")
+        constant = _constant(posterior, whole, random)
+    value, error = _integral(posterior, allowing_for_jumps(target, posterior, tuning), mc_error, random)
+    return LogIntegral(value + constant, error)
 
 
 def _has_no_spread(target: Target, shape: Preconditioner) -> bool:
@@ -222,7 +257,7 @@ def _has_no_spread(target: Target, shape: Preconditioner) -> bool:
 
 def _constant(posterior: Whitened, joint: Target, random: np.random.Generator) -> float:
     """log p(y, theta(z)) + log |det d theta / dz| - `posterior.log_density`, which is the same at every z."""
-    transform = joint.transform
+    transform = for_angles(joint, posterior.backward(np.zeros(posterior.size)))
 
     def coordinates(z: np.ndarray) -> np.ndarray:
         return transform.forward(posterior.backward(z))
@@ -234,11 +269,11 @@ def _constant(posterior: Whitened, joint: Target, random: np.random.Generator) -
         return whole - posterior.log_density(z)[0]
 
     candidates = random.normal(scale=NEAR_THE_CENTRE, size=(CANDIDATES, posterior.size))
-    points = [z for z in candidates if math.isfinite(posterior.log_density(z)[0])]
+    points = list(islice((z for z in candidates if math.isfinite(posterior.log_density(z)[0])), POINTS_FOR_SPREADS))
     if posterior.size == transform.size and len(points) > 1:
         # A parameter that is known to many digits, as a date may be, moves in jumps of a share r of its spread.
         # A difference is then wrong by r / step through rounding, and by step ** 2 through curvature.
-        x = np.array([coordinates(z) for z in points[:POINTS_FOR_SPREADS]])
+        x = np.array([coordinates(z) for z in points])
         share = (transform.resolution(x[0]) * NEAR_THE_CENTRE / x.std(axis=0)).max()
         step = float(np.clip(np.cbrt(share), LEAST_STEP, 1.0))
         first, second = gap(points[0], step), gap(points[1], step)

@@ -71,6 +71,15 @@ class Mode:
         """The mode as the optimiser knows one."""
         return Peak(self.shape.centre, self.height, self.shape.cov_factor)
 
+    def is_centred_at(self, x: np.ndarray) -> bool:
+        """Whether a point is this mode's centre, in every coordinate."""
+        return bool((np.abs(x - self.shape.centre) < SAME_COORDINATE * self.spreads).all())
+
+    @cached_property
+    def spreads(self) -> np.ndarray:
+        """The standard deviation of each coordinate."""
+        return np.linalg.norm(self.shape.cov_factor, axis=1)
+
     @cached_property
     def log_volume(self) -> float:
         """log |det cov_factor|."""
@@ -199,7 +208,7 @@ class _Finder:
         first, *others = self.modes
         if not others:
             return [first]
-        least = special.logsumexp([mode.log_mass for mode in self.modes]) + math.log(LEAST_SHARE)
+        least = np.logaddexp.reduce([mode.log_mass for mode in self.modes]) + math.log(LEAST_SHARE)
         return [first, *sorted((mode for mode in others if mode.log_mass > least), key=lambda mode: -mode.log_mass)]
 
     def starts(self, mode: Mode) -> Iterator[tuple[np.ndarray, bool]]:
@@ -251,6 +260,8 @@ class _Finder:
         An image of the same height shows a symmetry. What lies about the new mode is then the image of what lies about
         the old, and is reached by that symmetry. So only such images of it are followed.
         """
+        if any(known.is_centred_at(x) for known in self.modes):
+            return
         height = self.posterior.value(x)
         is_symmetric = abs(height - mode.height) < SAME_HEIGHT
         if (is_symmetric or mode not in self.copies) and (may_be_low or self.is_promising(x, height, mode)):
@@ -308,7 +319,7 @@ class _Finder:
         here, there = (self.target.density.likelihood.by_element(self.transform.backward(at)) for at in (x, centre))
         if np.abs(here - there).max() > SAME_ROW:
             return "none"
-        near = SAME_COORDINATE * np.linalg.norm(mode.shape.cov_factor, axis=1)
+        near = SAME_COORDINATE * mode.spreads
         if np.count_nonzero(np.abs(x - centre) > near) > 1:
             return "copy"
         comes_round_again = abs(self.posterior.value(2 * x - centre) - height) < SAME_ROUGH_SUPREMUM

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import arviz as az
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 from scipy import integrate, special, stats
 
 import mapfit
+from mapfit.posterior import evidence
+from tests.posterior import classroom
 from tests.posterior.evidences import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::mapfit.FitWarning")  # several of the estimates are on an edge
@@ -127,14 +130,40 @@ def test_group_effects():
     agrees(fit.evidence(), math.log(integrate.quad(integrand, 0, 15)[0]) - 40)
 
 
+@pytest.mark.parametrize("case", [classroom.a_spike_and_slab, classroom.a_censored_gamma, classroom.a_wind_direction])
+def test_few_parameters_need_no_chains(case, monkeypatch):
+    monkeypatch.delattr(evidence, "run_chains")
+    model, expected = classroom.declared(case)
+    agrees(mapfit.fit(model).evidence(), expected)
+
+
+@pytest.mark.parametrize("name", ["two components", "a constraint", "a change point"])
+def test_chains_take_over_where_weights_are_in_doubt(name, monkeypatch):
+    monkeypatch.setattr(evidence, "importance", lambda *_: None)
+    model, expected = CASES[name]()
+    agrees(mapfit.fit(model).evidence(), expected)
+
+
+@pytest.mark.parametrize("direction", [math.pi, 1.0])
+@pytest.mark.parametrize("circular", [True, False])
+def test_an_angle_with_a_uniform_prior(direction, circular):
+    y = np.angle(np.exp(1j * (direction + np.linspace(-1, 1, 6))))
+    with pm.Model():
+        options = {"default_transform": pm.distributions.transforms.circular} if circular else {}
+        pm.VonMises("y", pm.Uniform("mu", -math.pi, math.pi, **options), 3, observed=y)
+        fit = mapfit.fit()
+    agrees(fit.evidence(), math.log(special.i0(3 * abs(np.exp(1j * y).sum())) / (2 * math.pi * special.i0(3)) ** 6))
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 def test_known_evidences_and_the_honesty_of_their_errors():
     z = []
-    for case in CASES.values():
+    for case in [*CASES.values(), *(partial(classroom.declared, case) for case in classroom.MODELS)]:
         model, expected = case()
         fit = mapfit.fit(model)
-        for seed in range(3):
-            result = fit.evidence(random_seed=seed)
+        for _ in range(2):
+            result = fit.evidence(random_seed=len(z))
             agrees(result, expected)
             z.append((result.log_evidence - expected) / result.mc_error)
     assert 0.75 < np.sqrt(np.mean(np.square(z))) < 1.25
@@ -174,10 +203,11 @@ def test_priors_with_unknown_integrals_are_refused():
     with pm.Model():
         cut = pm.Normal("cut", 1, transform=pm.distributions.transforms.log)
         pair = pm.Normal("pair", [0, 1], transform=ORDERED)
+        angle = pm.Normal("angle", transform=pm.distributions.transforms.circular)
         pm.Potential("ridge", -(cut**2))
-        pm.Normal("y", pair.sum(), cut, observed=Y)
+        pm.Normal("y", pair.sum() + angle, cut, observed=Y)
         fit = mapfit.fit(penalties=["ridge"])
-    with pytest.raises(mapfit.ModelError, match=r"'ridge' is a Potential.*'cut' has a transform.*'pair' is ordered"):
+    with pytest.raises(mapfit.ModelError, match=r"'ridge' is a Potential.*'cut' has a.*'pair' is ord.*'angle' has a"):
         fit.evidence()
 
 
