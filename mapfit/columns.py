@@ -3,6 +3,7 @@
 Every Series here is indexed by position in the user's data, so that a message can give the row.
 """
 
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -118,8 +119,9 @@ def _tidy(values: pd.Series, sort: bool) -> pd.Series:
     is_ordered = is_categorical(values) and values.cat.ordered
     codes, found = (values.cat.codes, values.cat.categories) if is_categorical(values) else pd.factorize(values)
     labels = [" ".join(unicodedata.normalize("NFC", label).split()) for label in found.tolist()]
-    levels = pd.Index([label for label in (sorted(set(labels)) if sort else dict.fromkeys(labels)) if label])
-    codes = np.append(levels.get_indexer(labels), -1)[codes]
+    levels = [label for label in (sorted(set(labels)) if sort else dict.fromkeys(labels)) if label]
+    positions = {level: position for position, level in enumerate(levels)}
+    codes = np.array([*(positions.get(label, -1) for label in labels), -1])[codes]
     return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered), index=values.index)
 
 
@@ -171,23 +173,26 @@ def as_levels(values: pd.Series, levels: Sequence[Any]) -> pd.Series:
 
 def refuse_disguised(values: pd.Series, name: str, advice: str = "") -> None:
     """Refuse text that holds numbers, dates or identifiers, which would become one dummy for each value."""
-    counts = values.value_counts(sort=False)
-    counts = counts[counts > 0]
-    levels = pd.Series(counts.index.astype(str), dtype=object)
-    numeric, dates = levels.str.fullmatch(NUMBER).to_numpy(), levels.str.fullmatch(DATE).to_numpy()
+    codes, found = pd.factorize(values.array, sort=True)
+    counts, levels = np.bincount(codes[codes >= 0]), [str(level) for level in found.tolist()]
+
+    def matching(pattern: str) -> np.ndarray:
+        return np.array([re.fullmatch(pattern, level) is not None for level in levels])
+
+    numeric, dates = matching(NUMBER), matching(DATE)
     if dates.mean() > 0.5:
         raise ModelError(
-            f"{name} holds dates or times as text, such as {levels[dates].iloc[0]!r}. Convert it to a "
+            f"{name} holds dates or times as text, such as {levels[dates.argmax()]!r}. Convert it to a "
             f"number, such as the days since a start.{advice}"
         )
     if numeric.mean() > 0.5 or counts[numeric].sum() > counts.sum() / 2:
         raise _text_for_numbers(values, name, advice)
-    if len(levels) > MANY_LEVELS and levels.str.match(r"\W*\d").mean() > 0.5:
+    if len(levels) > MANY_LEVELS and matching(r"\W*\d.*").mean() > 0.5:
         raise _text_for_numbers(values, name, advice)
     if len(levels) > max(MANY_LEVELS, len(values) / 2):
         raise ModelError(
             f"{name} is text with {len(levels)} different values in {len(values)} rows, such as "
-            f"{levels.iloc[0]!r}, and each would get a coefficient. Leave it out or convert it.{advice}"
+            f"{levels[0]!r}, and each would get a coefficient. Leave it out or convert it.{advice}"
         )
 
 

@@ -1,7 +1,11 @@
 """PyTensor's private names, and the layout of its Scan. `tests/compat/test_pytensor.py` checks each assumption."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from pytensor import config
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.scan.op import Scan
@@ -9,6 +13,18 @@ from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.utils import _parse_gufunc_signature
 
 type CoreAxes = list[tuple[str, ...]]
+
+_config_lock = threading.RLock()
+
+
+@contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """Stops PyTensor from recording the Python stack in each new variable, which is half of what making one costs.
+
+    The setting is process-wide, so threads take turns, or the last to leave could restore the wrong value.
+    """
+    with _config_lock, config.change_flags(traceback__limit=0):
+        yield
 
 
 def core_axes(op: Op) -> tuple[CoreAxes, CoreAxes] | None:

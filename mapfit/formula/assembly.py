@@ -12,6 +12,7 @@ from pymc.distributions.transforms import Interval, Ordered
 from pymc.pytensorf import resolve_shapes
 from pytensor.tensor import TensorVariable
 
+from mapfit.compat.pytensor import without_tracebacks
 from mapfit.distributions.censoring import interval_censored
 from mapfit.distributions.correlations import LKJCorrelations, PartialCorrelations, covariance_factor, pairs
 from mapfit.distributions.late_entry import entered_late
@@ -33,6 +34,7 @@ FLAT = {
 _WITHIN_ONE = Interval(-1, 1)
 
 
+@without_tracebacks()
 def assemble(specification: Specification, priors: Mapping[str, Any]) -> pm.Model:
     """Build the model, which carries the specification as `model.specification`."""
     family, arrays = specification.definition, specification.data.arrays

@@ -105,7 +105,7 @@ def regression(
     given = {key: value for key, value in given.items() if value is not None}
 
     names = [str(label) for label in frame.columns]
-    response, design, random = parse(formula, names, intercept=definition.has_cutpoints)
+    response, design, random = main = parse(formula, names, intercept=definition.has_cutpoints)
     if response is None:
         raise ModelError(f"The formula {formula!r} has no response. Write it as 'y ~ x'.")
     _check_arguments(family, link, given, design)
@@ -119,7 +119,7 @@ def regression(
     taken = {name for e in (response, *arguments.values(), *groups) for name in e.names().columns + e.names().values}
     others = [name for name in names if name not in taken]
     # Again, so that "y ~ ." leaves out the columns that have another role.
-    parsed = {MAIN: parse(formula, others, intercept=definition.has_cutpoints)}
+    parsed = {MAIN: parse(formula, others, intercept=definition.has_cutpoints) if "." in formula else main}
     parsed |= {key: _other_formula(family, key, text, others) for key, text in formulas.items()}
     designs = {key: parts.fixed for key, parts in parsed.items()}
     groupings = groupings_of({key: parts.random for key, parts in parsed.items()})

@@ -119,7 +119,6 @@ class ElementwiseTransform:
         self._low = lower[logits]
         self._high = upper[logits]
 
-        self.is_identity = not (self._has_logs or self._has_logits)
         self._ones = np.ones(len(lower))
         self._is_log = is_log.astype(float)
         # The usual bounds need no shift and no scaling, which are most of the work.
@@ -169,6 +168,16 @@ class ElementwiseTransform:
             odds = np.exp(-np.abs(x[self._logits]))
             derivative[self._logits] = (self._high - self._low) * odds / (1 + odds) ** 2
         return derivative
+
+    def pulled_back(self, x: np.ndarray, at: Evaluation) -> Evaluation:
+        """As `Transform.pulled_back`. Here J is diagonal, and so is the second derivative of theta."""
+        if not (self._has_logs or self._has_logits):
+            return at
+        derivative = self.derivative(x)
+        gradient = at.gradient * derivative
+        hessian = np.multiply(at.hessian * derivative, derivative[:, None], order="C")
+        hessian.ravel()[:: len(x) + 1] += gradient * (self.log_jac_gradient(x) if self._has_logits else self._is_log)
+        return Evaluation(at.value, gradient, hessian)
 
     def log_jac(self, x: np.ndarray) -> float:
         """The sum of log |d theta / dx| up to a constant: x for a LOG, and -2 log(2 cosh(x / 2)) for a LOGIT."""
@@ -269,16 +278,8 @@ class ModelTransform(Transform):
         return result
 
     def pulled_back(self, x: np.ndarray, at: Evaluation) -> Evaluation:
-        """See `Transform.pulled_back`. With links alone J is diagonal, and so is the `hessian_term`."""
-        if not self._only_links:
-            return super().pulled_back(x, at)
-        if self._links.is_identity:
-            return at
-        derivative = self._links.derivative(x)
-        gradient = at.gradient * derivative
-        hessian = at.hessian * derivative * derivative[:, None]
-        hessian.flat[:: self.size + 1] += gradient * self._links.log_jac_gradient(x)
-        return Evaluation(at.value, gradient, hessian)
+        """See `Transform.pulled_back`."""
+        return self._links.pulled_back(x, at) if self._only_links else super().pulled_back(x, at)
 
     def log_jac_det(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """See `Transform.log_jac_det`. The Jacobian is block diagonal, so the links' and the joint block's add."""

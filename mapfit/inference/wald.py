@@ -182,9 +182,12 @@ def transformed_limits(
     """
     z = np.broadcast_to(critical_values(alpha, df), values.shape)
     limits = np.empty((2, len(values)))
+    # A range that all the values share has been broadcast, and one transform then serves every whole block.
+    is_shared = len(values) > BLOCK_ROWS and lower.strides == upper.strides == (0,)
+    shared = ElementwiseTransform(lower[:BLOCK_ROWS], upper[:BLOCK_ROWS]) if is_shared else None
 
     def fill(rows: slice) -> None:
-        transform = ElementwiseTransform(lower[rows], upper[rows])
+        transform = shared if shared and rows.stop <= len(values) else ElementwiseTransform(lower[rows], upper[rows])
         centre = transform.forward(values[rows])
         margin = z[rows] * std_errors[rows]
         step = margin / transform.derivative(centre)

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from cachetools import LRUCache
 from pymc.distributions.distribution import support_point
@@ -27,6 +26,7 @@ from mapfit.compat.pymc import (
     partly_observed_parts,
     restore_registrations,
 )
+from mapfit.compat.pytensor import without_tracebacks
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.equations import with_data_in_theta
@@ -41,7 +41,7 @@ type TermKind = Literal["observed", "potential", "prior"]
 
 # An entry holds graphs but no data, and takes some tens of kilobytes.
 _structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
-_lock = threading.RLock()
+_lock = threading.Lock()
 _ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
 
 
@@ -160,15 +160,15 @@ def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     data, key = data_and_key(model, outputs)
     with _lock:
         structure = _structures.get(key)
-        if structure is None:
-            # PyTensor records the Python stack in each new variable, which is half of what building one costs.
-            with pytensor.config.change_flags(traceback__limit=0):
-                structure = _build(model, outputs, data)
-            if key is not None:
+    if structure is None:
+        structure = _build(model, outputs, data)
+        if key is not None:
+            with _lock:
                 _structures[key] = structure
     return structure, data
 
 
+@without_tracebacks()
 def _build(model: pm.Model, outputs: list[Variable], data: list[Variable]) -> Structure:
     inputs = {x: x.type(name=x.name) for x in data}
     # Interpolated reads its table while it builds, so that stays a constant.

@@ -195,4 +195,4 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
             seen.add(current)
             stack.append((current, True))
             if not stop(current):
-                stack.extend((arg, False) for arg in reversed(current.args))
+                stack += [(arg, False) for arg in reversed(current.args) if arg not in seen]
