@@ -26,7 +26,7 @@ from mapfit.hessian.products import Products, RowSums, add_products, products, s
 from mapfit.hessian.summed import is_worth_summing, summed
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
-from mapfit.numerics.threads import map_blocks
+from mapfit.numerics.threads import BLOCK_ELEMENTS, MOST_THREADS, map_blocks
 
 # Long enough that NumPy's calls outweigh the interpreter, short enough that a block stays in cache.
 BLOCK_ROWS = 16_384
@@ -67,11 +67,20 @@ class Rows:
         if self.size <= 2 * BLOCK_ROWS:
             return [Block(slice(0, self.size), self.size, self.parts)]
         blocks = []
-        for start in range(0, self.size, BLOCK_ROWS):
-            rows = slice(start, min(start + BLOCK_ROWS, self.size))
+        length = self._block_length()
+        for start in range(0, self.size, length):
+            rows = slice(start, min(start + length, self.size))
             parts = tuple(tuple(part.rows(rows) for part in parts) for parts in self.parts)
             blocks.append(Block(rows, rows.stop - start, parts))
         return blocks
+
+    def _block_length(self) -> int:
+        """The rows in a block: more than usual if each has few numbers, and there are still blocks for all threads."""
+        parts = [part for parts in self.parts for part in parts]
+        if any(part.source for part in parts):  # an earlier stage's Jacobian may be of any width
+            return BLOCK_ROWS
+        numbers = sum(len(part.columns) for part in parts) + len(self.parts) ** 2
+        return max(BLOCK_ROWS, min(BLOCK_ELEMENTS // (numbers or 1), self.size // (2 * MOST_THREADS)))
 
     # Kernels
 

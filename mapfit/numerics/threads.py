@@ -19,6 +19,10 @@ MOST_THREADS = 8
 WIDE_MATRIX = 1000
 # Starting threads and handing blocks to them takes a millisecond or two, so less work than this is done without.
 SECONDS_WORTH_THREADS = 5e-3
+# BLAS does not wake its threads for a matrix with fewer elements than this, so they need no limit.
+UNTHREADED_MATRIX = 5_000
+# Each NumPy call hands the interpreter's lock to another thread. With this many elements in a block, that is seldom.
+BLOCK_ELEMENTS = 1_048_576
 
 
 @cache
@@ -61,6 +65,19 @@ one_blas_thread = _OneBlasThread()
 def blas_for(width: int) -> AbstractContextManager:
     """BLAS keeps its threads only for matrices this wide, which they do speed up."""
     return one_blas_thread if width < WIDE_MATRIX else nullcontext()
+
+
+def row_sums(matrix: Any) -> Any:
+    """The sums along the last axis, which BLAS finds soonest.
+
+    Its own threads would spin for a tenth of a second afterwards, on the cores that the next pass needs.
+    """
+    ones = np.ones(matrix.shape[-1])
+    if not isinstance(matrix, np.ndarray) or matrix.ndim < 2 or matrix.size < UNTHREADED_MATRIX:
+        return matrix @ ones
+    step = max(BLOCK_ELEMENTS // len(ones), 1)
+    with one_blas_thread:
+        return np.concatenate(map_blocks(lambda i: matrix[i : i + step] @ ones, range(0, len(matrix), step)))
 
 
 def map_blocks[Block, Result](work: Callable[[Block], Result], blocks: Sequence[Block]) -> list[Result]:

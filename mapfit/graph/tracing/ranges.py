@@ -11,6 +11,7 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import Node
 from mapfit.graph.expression.ranges import Range, Ranges
 from mapfit.graph.tracing.program import Linear, Program, RowStage
+from mapfit.numerics.threads import row_sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +119,7 @@ def _matrix(x: Linear) -> np.ndarray | sparse.csr_array:
 def _over_box(matrix: np.ndarray | sparse.csr_array, lower: np.ndarray, upper: np.ndarray) -> Range:
     """The range of each row of ``matrix @ x``, for x between `lower` and `upper`."""
     if np.isinf(lower).all() and np.isinf(upper).all():
-        if (matrix @ np.ones(matrix.shape[1])).all():  # then no row is zero, and a product shows that soonest
+        if row_sums(matrix).all():  # then no row is zero, and a product shows that soonest
             return Range()
         reach = np.where((matrix != 0).sum(axis=1), np.inf, 0.0)
         return Range(-reach, reach).compact()

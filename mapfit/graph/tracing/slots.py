@@ -13,6 +13,7 @@ from scipy import sparse
 from mapfit.graph.expression.algebra import add
 from mapfit.graph.expression.node import Node, Sign, constant, data_slot, input_slot, sign_of_range
 from mapfit.graph.tracing.program import Linear
+from mapfit.numerics.threads import row_sums
 
 # SciPy spends longer on calling a sparse product than BLAS does on a dense one of this many elements.
 SMALL_MATRIX = 50_000
@@ -77,7 +78,7 @@ def as_column(values: np.ndarray) -> np.ndarray:
 
 def is_finite_design(matrix: np.ndarray) -> bool:
     """Whether the sum of a matrix is finite, which BLAS tells sooner than NumPy tests each element."""
-    return math.isfinite((matrix @ np.ones(matrix.shape[-1])).sum())
+    return math.isfinite(row_sums(matrix).sum())
 
 
 class Slots:
