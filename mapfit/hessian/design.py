@@ -131,6 +131,7 @@ def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
         return (Part(linear.source, linear.columns, linear.matrix, shared=True),)
     parts = []
     narrow = []
+    wide: dict[tuple[int, bytes], Part] = {}
     for slot, coefficient in predictor.terms:
         linear = stage.inputs[slot.slot]
         matrix = linear.matrix
@@ -143,7 +144,10 @@ def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
         elif linear.source == 0 and (matrix.shape[1] == 1 or matrix.size <= SMALL_MATRIX):
             narrow.append(Part(0, linear.columns, matrix))
         else:
-            parts.append(Part(linear.source, linear.columns, matrix))
+            # Terms in the same columns are one part, as the sum of each option's predictor times its count is.
+            key = linear.source, linear.columns.tobytes()
+            wide[key] = Part(linear.source, linear.columns, matrix + wide[key].matrix if key in wide else matrix)
+    parts += wide.values()
     if narrow:
         narrow.sort(key=lambda part: part.columns[0])
         joined = np.concatenate([part.matrix.T for part in narrow], dtype=float).T

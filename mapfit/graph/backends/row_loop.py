@@ -13,8 +13,10 @@ import numpy as np
 
 from mapfit.compat.llvm import machine_code
 from mapfit.graph.backends.base import Compiled
-from mapfit.graph.backends.fusion import LANES
 from mapfit.graph.backends.registers import Depth, Listing
+
+# Rows at a time. Wider vectors would be split on most processors, which makes the code longer and no faster.
+LANES = 4
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
 _FUNCTION = """
@@ -67,8 +69,9 @@ class RowLoop:
         sums = (listing.element(Depth.STEP, "%sums", place * LANES) for place in range(self._n_sums))
         for output, is_summed in zip(outputs, summed, strict=True):
             pointer = next(sums if is_summed else columns)
-            result = listing.load(Depth.STEP, pointer, LANES) + weights * output if is_summed else output
-            listing.store(Depth.STEP, pointer, result, LANES)
+            if is_summed:
+                output = listing.apply("multiply_add", (weights, output, listing.load(Depth.STEP, pointer, LANES)))
+            listing.store(Depth.STEP, pointer, output, LANES)
         return _FUNCTION.format(
             fixed="\n".join(listing.lines[Depth.FIXED]),
             step="\n".join(listing.lines[Depth.STEP]),
