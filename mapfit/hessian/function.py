@@ -23,6 +23,7 @@ from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, re
 from mapfit.graph.tracing.ranges import Space, program_range
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
+from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.fused import FusedSum, fused_sum
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
@@ -487,4 +488,4 @@ def _runnable(program: Program, source: int) -> Stage:
         if all((columns < math.prod(stage.shapes[0])).all() for columns in read):
             with suppress(NotImplementedError):
                 return EquationStage(stage)
-    return TensorOp(stage)
+    return factor_stage(stage) or TensorOp(stage)
