@@ -189,7 +189,9 @@ def total_of(values: Any, count: int) -> Any:
 
 def scatter(target: np.ndarray, part: Part, values: Any) -> None:
     """Add `values` to `target` at the part's columns, which may repeat."""
-    if isinstance(part.where, slice):
+    if part.matrix is None:  # one element, which is far quicker to index than a slice
+        target[part.first] += values
+    elif isinstance(part.where, slice):
         target[part.where] += values
     else:
         np.add.at(target, part.columns, values)

@@ -21,7 +21,6 @@ from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reaching, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
-from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.fused import FusedSum, fused_sum
@@ -39,7 +38,7 @@ from mapfit.hessian.scan import ScanStates
 from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
 from mapfit.hessian.tensor_op import TensorOp, differenced_program
 from mapfit.numerics.differences import disagree_with_differences
-from mapfit.numerics.threads import blas_for, map_blocks
+from mapfit.numerics.threads import UNTHREADED_MATRIX, blas_for, map_blocks
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
@@ -49,8 +48,6 @@ INPUTS_PER_PARAMETER = 4
 NEARBY = 1e-3
 # The second derivative of exp(x - shift) is in error by about 1e-16 x^2, which beyond this is worth checking.
 HUGE_SHIFT = 1e4
-# BLAS does not wake its threads for a design matrix with fewer elements than this, so they need no limit.
-UNTHREADED_MATRIX = SMALL_MATRIX / 10
 # After a stage that is as long, a sample of the rows saves little unless they are this many times as many.
 SAMPLED_AFTER_LONG_STAGES = 8
 
@@ -142,22 +139,22 @@ class Function(TwiceDifferentiable):
         """The Jacobian times `basis`, of shape (size, k)."""
         return np.concatenate([block for _, block in self.jacobian_blocks(theta, basis)])
 
-    def jacobian_norms(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        """The length of each row of `jacobian`, of shape (size,)."""
-        norms = np.empty(self.size)
+    def values_and_norms(self, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`values`, and the length of each row of `jacobian`, from one pass."""
+        values, norms = np.empty(self.size), np.empty(self.size)
 
         def fill(tape: Tape, block: Block) -> None:
-            jacobian = self.last.jacobian_of_block(tape, block)
+            jacobian = self.last.jacobian_of_block(tape, block, (), values[block.rows])
             np.sqrt(np.einsum("ij,ij->i", jacobian, jacobian), out=norms[block.rows])
 
-        def compute(keep_zeros: bool) -> np.ndarray:
+        def compute(keep_zeros: bool) -> tuple[np.ndarray, np.ndarray]:
             tape = self.tape(theta, basis, keep_zeros)
             with self._threads:
                 # The first block runs alone, and leaves on the tape the earlier stages' Jacobians, which all read.
                 map_blocks(partial(fill, tape), self.last.blocks)
-            return norms
+            return values, norms
 
-        return retry_keeping_zeros(compute, lambda found: np.isfinite(found).all())
+        return retry_keeping_zeros(compute, lambda _: _has_no_nan(values) and np.isfinite(norms).all())
 
     def total(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, weights: np.ndarray | None = None

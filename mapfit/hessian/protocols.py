@@ -43,9 +43,11 @@ class VectorFunction(Protocol):
         """`jacobian` in consecutive blocks of rows, each with its place, so that it need not be stored whole."""
         yield slice(0, self.size), self.jacobian(theta, basis)
 
-    def jacobian_norms(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        """The length of each row of `jacobian`, of shape (size,)."""
-        return np.concatenate([np.linalg.norm(block, axis=1) for _, block in self.jacobian_blocks(theta, basis)])
+    def values_and_norms(self, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`values`, and the length of each row of `jacobian`."""
+        values = self.values(theta)
+        blocks = self.jacobian_blocks(theta, basis)
+        return values, np.concatenate([np.sqrt(np.einsum("ij,ij->i", block, block)) for _, block in blocks])
 
     def select(self, rows: np.ndarray) -> "VectorFunction":
         """The function that has only the elements at the positions `rows`."""

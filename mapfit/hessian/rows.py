@@ -135,16 +135,18 @@ class Rows:
         """Each row's value, of shape (size,)."""
         return self.per_row(tape, 0)[()]
 
-    def jacobian_of_block(self, tape: Tape, block: Block, of: Key = ()) -> np.ndarray:
+    def jacobian_of_block(self, tape: Tape, block: Block, of: Key = (), values: np.ndarray | None = None) -> np.ndarray:
         """The Jacobian of the rows' values, or of their derivative `of`: the sum over i of diag(f_i) X_i B.
 
-        Its shape is (block.count, tape.width).
+        Its shape is (block.count, tape.width). The values come with their Jacobian, and fill `values` if that is given.
         """
         derivatives = tuple((*of, i) for i in range(len(self.parts))) if of else 1
         kernel = self.kernel(tape, Request(self.form, derivatives))
         times = multiply_keeping_zeros if tape.keep_zeros else np.multiply
-        outputs = zip(kernel.keys, self.run(kernel, block, tape), strict=True)
-        moving = {key[-1]: x for key, x in outputs if key != of and _moves(block.parts[key[-1]], tape)}
+        outputs = dict(zip(kernel.keys, self.run(kernel, block, tape), strict=True))
+        if values is not None:
+            values[:] = outputs[()]
+        moving = {key[-1]: x for key, x in outputs.items() if key != of and _moves(block.parts[key[-1]], tape)}
         # The predictors that all rows share take one matrix product.
         shared = [] if tape.keep_zeros else [i for i in moving if i in self._shared]
         of_shared = np.empty((len(shared), block.count))

@@ -56,11 +56,11 @@ def delta_method(fitted: Estimate, function: VectorFunction, *, jointly: bool = 
     `jointly`, one column of lengths stands for the k, which saves their memory.
     """
     function.distrust_wrong_rules(fitted.theta, fitted.cov_factor)
-    values = function.values(fitted.theta)
     if jointly:
-        cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
+        values, cov_factor = function.values(fitted.theta), function.jacobian(fitted.theta, fitted.cov_factor)
     else:
-        cov_factor = function.jacobian_norms(fitted.theta, fitted.cov_factor)[:, None]
+        values, norms = function.values_and_norms(fitted.theta, fitted.cov_factor)
+        cov_factor = norms[:, None]
     if fitted.diagnosis.rays:
         doubtful = _moves_along_rays(fitted, function, values, np.linalg.norm(cov_factor, axis=1))
     else:
