@@ -85,8 +85,8 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_only_what_is_not_concave_is_surveyed(monkeypatch, name):
     build, scales = SHAPES[name]
-    shapes, shape_of = [], policy.shape_of
-    monkeypatch.setattr(policy, "shape_of", lambda *args: shapes.append(shape_of(*args)) or shapes[-1])
+    shapes, shape_of = [], policy.Search.shape.func
+    monkeypatch.setattr(policy.Search.shape, "func", lambda search: shapes.append(shape_of(search)) or shapes[-1])
     with pm.Model():
         build()
         fit = mapfit.fit(progressbar=False)
