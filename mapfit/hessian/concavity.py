@@ -19,10 +19,11 @@ import numpy as np
 from mapfit.graph.expression import convexity
 from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import Node, Sign, walk
-from mapfit.graph.tracing.program import reaching
+from mapfit.graph.tracing.program import reaching, reads
 from mapfit.hessian.density import Term
 from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
+from mapfit.hessian.gaussian_form import covariance_order
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.rows import Rows
@@ -125,6 +126,8 @@ class ConcavityTest:
         """Whether every term is concave in those parameters themselves."""
         rows = [sample for sample in self._rows if sample.reads(moving)]
         staged = [sample.function for sample in rows if sample.reads_through_stages(moving)]
+        if any(_moves_a_covariance(function, moving) for function in staged):
+            return False
         return all(sample.is_concave(moving, AS_DECLARED) for sample in rows) and all(
             _is_concave_along_chords(function, self._theta, moving, self._positive) for function in staged
         )
@@ -146,6 +149,16 @@ def _may_hide_an_alternative(function: Function) -> bool:
     if any(isinstance(stage, LogSumStage) for stage in function.earlier):
         return True
     return any(x.op == "logsumexp" and x.varies and weight > 0 for x, weight in terms_of(function.expression)[1])
+
+
+def _moves_a_covariance(function: Function, moving: np.ndarray) -> bool:
+    """Whether the mask reaches the matrix of a `GaussianForm`. Minus its log determinant is convex in that matrix.
+
+    A few chords can miss that, and a length would then be solved for instead of being searched.
+    """
+    reached = reaching(function.program[:-1], moving)
+    entries = [reads(stage)[0] for stage in function.program if covariance_order(stage)]
+    return any(reached[x.source] if x.source else moving[x.columns].any() for x in entries)
 
 
 def _parameterisations(rows: Sequence["_RowSample"], moving: np.ndarray) -> Iterator[Parameterisation]:

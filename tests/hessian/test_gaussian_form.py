@@ -12,6 +12,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 import mapfit
 from mapfit.graph.tracing import gaussian_form
 from mapfit.hessian.blocks import in_blocks
+from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.density import density_of
 from mapfit.hessian.gaussian_form import GaussianFormStage
 from mapfit.model.problem import problem_of
@@ -129,6 +130,14 @@ def process(points, unit=1.0, fast_wave=0.0):
         return stats.multivariate_normal.logpdf(y[chosen] - mean, cov=stats.Covariance.from_cholesky(cholesky(matrix)))
 
     return model, x[:, 0], y, log_density
+
+
+def test_no_parameter_of_a_covariance_passes_for_concave():
+    """Far from the data a few chords show no bend, and the survey would then leave that parameter unsearched."""
+    density = density_of(problem_of(process(30)[0])).likelihood
+    for theta in np.random.default_rng(0).lognormal([7, 0, 0, -1], 1, (5, 4)):
+        test = ConcavityTest(density.terms, theta, density.bounds.lower >= 0)
+        assert [test.is_concave_as_declared(moving) for moving in np.eye(4, dtype=bool)] == [False, False, True, False]
 
 
 def test_the_stand_in_is_the_density_of_near_blocks_given_the_common_points():
