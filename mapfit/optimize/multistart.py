@@ -100,6 +100,7 @@ class Multistart:
     gap: float
     known: list[Solution] = field(default_factory=list)
     peaks: list[NewtonRun] = field(default_factory=list)  # the trials that ended at a local maximum, however low
+    _measured: tuple[Solution | None, float] = (None, 0.0)
 
     def run(self) -> Solution:
         """The best solution that was met, with its competitors."""
@@ -129,7 +130,7 @@ class Multistart:
             unsettled = []
             for x in self.restarts.starts(before):
                 if not self.known:
-                    self.best = self._noted(self.best)
+                    self._noted(self.best)
                 stop = _EarlyStop(self.best, self.gap)
                 end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, self._parts)
                 if end.status == "stationary" and end.model.concave:
@@ -140,7 +141,7 @@ class Multistart:
             # To judge any other end is dear, and needless once a higher one is known.
             for end in sorted(unsettled, key=lambda end: -end.value):
                 self._consider(end)
-            in_vain = in_vain + 1 if self._ties(before.value) or self.best is before else 0
+            in_vain = in_vain + 1 if self.best is before or self._ties(before.value) else 0
             if in_vain >= (1 if self.best.regular and not self._has_a_neighbour() else 2):
                 return
 
@@ -150,11 +151,17 @@ class Multistart:
         return any(self.best.value - NEIGHBOUR_GAP < value < self.best.value - SAME_ROUGH_SUPREMUM for value in values)
 
     def _noted(self, found: Solution) -> Solution:
-        """Remember a regular maximum, with the rounding error that comparing its value must allow for."""
+        """Remember a regular maximum."""
         if found.regular:
-            found = replace(found, noise=rounding_noise(self.objective, found.x, found.value))
             self.known.append(found)
         return found
+
+    def _noise(self) -> float:
+        """The rounding error of the best value, if that is regular. Most searches have nothing to compare it with."""
+        best = self.best
+        if self._measured[0] is not best:
+            self._measured = best, rounding_noise(self.objective, best.x, best.value) if best.regular else 0.0
+        return self._measured[1]
 
     def _undo_relabelling(self) -> None:
         """Undo the changes of sign and of order since the first start, where they make no difference."""
@@ -170,7 +177,7 @@ class Multistart:
 
     def _margin(self) -> float:
         """The difference from the best value that counts as none."""
-        rounding = min(NOISE_MARGIN * self.best.noise, COMPETITOR_GAP)
+        rounding = min(NOISE_MARGIN * self._noise(), COMPETITOR_GAP)
         return rounding + (10 * SAME_MAXIMUM if self.best.regular else SAME_ROUGH_SUPREMUM)
 
     def _ties(self, value: float) -> bool:
@@ -227,10 +234,11 @@ class Multistart:
 
     def _competitors(self) -> tuple[tuple[np.ndarray, float], ...]:
         best = self.best
+        near = [x for x in self.known if x is not best and x.value > best.value - self.gap]
         # With much rounding, a relabelling would look like a competitor.
-        if not best.regular or best.noise > SAME_ROUGH_SUPREMUM:
+        if not best.regular or not near or self._noise() > SAME_ROUGH_SUPREMUM:
             return ()
-        near = sorted((x for x in self.known if x.value > best.value - self.gap), key=lambda x: -x.value)
+        near.sort(key=lambda x: -x.value)
         return tuple((other.x, other.value) for other in near if self._is_another_fit(other))
 
     def _is_another_fit(self, other: Solution) -> bool:
