@@ -1,6 +1,7 @@
 """From LLVM's instructions to machine code for this processor. No optimisation pass runs, so it takes milliseconds."""
 
-from functools import lru_cache
+import ctypes
+from functools import cache, lru_cache
 from typing import Any
 
 # Allocating registers well makes code faster, but for more lines than this it would be a wait.
@@ -21,3 +22,20 @@ def machine_code(source: str) -> Any:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
     engine.finalize_object()
     return engine
+
+
+@cache
+def vector_function(name: str, n_arguments: int) -> int | None:
+    """The address of a function of C's for four doubles at once, or None if this system has none.
+
+    They are in glibc's libmvec, under the names of the vector ABI for AVX2, and err by a few units in the last place.
+    """
+    from llvmlite import binding as llvm
+
+    if not llvm.get_host_cpu_features().get("avx2"):
+        return None
+    try:
+        function = ctypes.CDLL("libmvec.so.1")[f"_ZGVdN4{'v' * n_arguments}_{name}"]
+    except (OSError, AttributeError):
+        return None
+    return ctypes.cast(function, ctypes.c_void_p).value

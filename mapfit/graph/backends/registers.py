@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from mapfit.compat.llvm import vector_function
 from mapfit.compat.scipy import special_function_address
 from mapfit.compat.strided_loops import loop_of
 from mapfit.numerics.special import LONG_ARRAY
@@ -133,9 +134,14 @@ class Listing:
         return Register(self, self.assign(depth, self._instruction(function, args, lanes)), depth, lanes, boolean)
 
     def in_lanes(self, ufunc: np.ufunc, args: tuple[Any, ...], lanes: int) -> "Register":
-        """The result of a ufunc that is not `INLINE`, from its own inner loop, which takes all the lanes at once."""
-        loop = loop_of(ufunc)
+        """The result of a ufunc that is not `INLINE`, from C's vector function or else from its own inner loop."""
         depth = max(x.depth for x in args if isinstance(x, Register))
+        name = _C_FUNCTIONS.get(ufunc.__name__)
+        address = name and lanes == 8 and vector_function(name, len(args))
+        if address:
+            halves = ", ".join(f"{type_of(4)} {self._on_half(depth, address, args, first)}" for first in (0, 4))
+            return Register(self, self.assign(depth, f"shufflevector {halves}, {_positions(0, 8)}"), depth, lanes)
+        loop = loop_of(ufunc)
         call = f"%call{len(self._names)}"
         arrays = [f"{call}.{i}" for i in range(ufunc.nargs)]
         sizes = ", ".join(f"i64 {size}" for size in [lanes, *[8] * ufunc.nargs])
@@ -153,6 +159,13 @@ class Listing:
         arguments = ", ".join(f"ptr {x}" for x in (context, f"{call}.data", f"{call}.sizes", strides, auxiliary))
         self.assign(depth, f"call i32 {code}({arguments})")
         return self.load(depth, arrays[-1], lanes)
+
+    def _on_half(self, depth: Depth, address: int, args: tuple[Any, ...], first: int) -> str:
+        """The result of a vector function on four of eight lanes."""
+        whole, half = type_of(8), type_of(4)
+        picks = (f"shufflevector {whole} {self.number(x, 8)}, {whole} poison, {_positions(first, 4)}" for x in args)
+        operands = ", ".join(f"{half} {self.assign(depth, pick)}" for pick in picks)
+        return self.assign(depth, f"call {half} inttoptr (i64 {address} to ptr)({operands})")
 
     def _instruction(self, function: str, args: tuple[Any, ...], lanes: int) -> str:
         double = type_of(lanes)
@@ -177,6 +190,10 @@ class Listing:
         if address is None:
             raise NotImplementedError(f"{function} has no native form")
         return f"call double inttoptr (i64 {address} to ptr)({typed}, i32 0)"
+
+
+def _positions(first: int, count: int) -> str:
+    return f"{type_of(count, 'i32')} <{', '.join(f'i32 {first + i}' for i in range(count))}>"
 
 
 def _literal(kind: str, text: str, lanes: int) -> str:
