@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from mapfit.model.layout import Coords, Layout, by_name, name_of
 from mapfit.model.private_copy import numeric_copy
 from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
 from mapfit.model.rows import RowMap, TermShape, map_rows
-from mapfit.model.structure import Parameter, Structure, structure_of
+from mapfit.model.structure import Parameter, Structure, TransformGraphs, structure_of
 from mapfit.model.summation import Summation, summation_of
 from mapfit.model.usage import sources
 
@@ -162,9 +162,8 @@ class Problem:
                 continue
             columns = self.layout.columns[p.name]
             if p.elementwise:
-                folders = [Folder(self.data | {p.maps.unconstrained: end[columns]}) for end in (lower, upper)]
-                ends = [folder.value(p.maps.backward) for folder in folders]
-                lower[columns], upper[columns] = np.minimum(*ends), np.maximum(*ends)
+                ends = _constant_range(p.maps, columns.shape) or _range(p.maps, columns.shape, self.data)
+                lower[columns], upper[columns] = ends
             else:
                 lower[columns], upper[columns] = _joint_range(p.transform)
         return lower, upper
@@ -329,6 +328,19 @@ class Problem:
         if problem.coords == self.coords and all(data[x] is self.data[x] for x in self.structure.parameter_inputs):
             vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})
         return problem
+
+
+def _range(maps: TransformGraphs, shape: tuple[int, ...], data: dict[Variable, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper ends of an elementwise transform."""
+    ends = [Folder(data | {maps.unconstrained: np.full(shape, x)}).value(maps.backward) for x in (-np.inf, np.inf)]
+    return np.minimum(*ends), np.maximum(*ends)
+
+
+@lru_cache(maxsize=256)
+def _constant_range(maps: TransformGraphs, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
+    """`_range`, if it reads no data. All fits of a structure share it."""
+    leaves = (x for x in ancestors([maps.backward]) if x.owner is None and x is not maps.unconstrained)
+    return _range(maps, shape, {}) if all(isinstance(x, Constant) for x in leaves) else None
 
 
 def _joint_range(transform: Transform) -> tuple[float, float]:

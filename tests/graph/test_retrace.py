@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor import scan
 
 import mapfit
 from mapfit.graph.tracing import retrace
@@ -36,6 +37,15 @@ MODELS = {
     "stages": lambda a, b, x, w, g, y: pm.Normal("y", pt.exp(a * x) / pt.exp(a * x).sum() + w, observed=y),
     "masked": lambda a, b, x, w, g, y: pm.Normal("y", a + x[w > 0].sum() * b[1] + (a * x)[w > 1].sum(), observed=y),
     "powers": lambda a, b, x, w, g, y: pm.Normal("y", a * w ** g[0] + b[0] * w ** g[1], observed=y),
+    "scan": lambda a, b, x, w, g, y: pm.Normal(
+        "y",
+        scan(lambda e, w, s, b: b[0] * s + b[1] * e * w, [y - a * x, w], [a * w[0]], [b], return_updates=False),
+        observed=y,
+    ),
+    "scan of series": lambda a, b, x, w, g, y: pm.Normal(
+        "y", scan(lambda g, w, a: (a * w + pt.arange(g + 1)).sum(), [g, w], None, [a], return_updates=False), observed=y
+    ),
+    "cancelled": lambda a, b, x, w, g, y: pm.Normal("y", b[0] * ((a + w) - a).sum() + a, observed=y),
     "censored": lambda a, b, x, w, g, y: pm.Censored("y", pm.Normal.dist(a + b[0] * x), None, w + 2, observed=y),
 }
 

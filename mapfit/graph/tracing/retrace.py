@@ -1,9 +1,9 @@
 """Traces a graph once for many data sets, and gives each the program that a trace of its own would have given.
 
-A trace depends on data in two ways. Most values only fill a slot of the last stage, of which the expression knows
-little: of a column that it is one number, or its sign, or that it is finite, and of a design matrix its shape. Any
-other value that is read at all, as an index is, is *pinned*. The program serves for new data if every shape and every
-pinned value is as it was, and the same is known of every slot.
+A trace depends on data in two ways. Most values are handed to an Op unread, or only fill a slot, of which the
+expression knows little: of a column that it is one number, or its sign, or that it is finite, and of a design matrix
+its shape. Any other value that is read at all, as an index is, is *pinned*. The program serves for new data if every
+shape and every pinned value is as it was, and the same is known of every slot.
 
 A `Retracer` serves the refits and predictions of one fit. A `Template` serves all the models of one form.
 """
@@ -14,15 +14,17 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.shape import Shape, Shape_i
 
+from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.folding import Folder
-from mapfit.graph.tracing.program import Program, RowStage
+from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.slots import Asking, Index, as_column, is_finite_design, leaf_for, take
 from mapfit.graph.tracing.trace import EarlierStages, RowTracer, trace
 
@@ -112,7 +114,7 @@ class _WatchedValues(dict[Variable, Any]):
 
 
 class _Column(NamedTuple):
-    """The last stage has `leaf` for the elements of `x` at `index`."""
+    """A stage has `leaf` for the elements of `x` at `index`."""
 
     x: Variable
     index: Index  # type: ignore[assignment]
@@ -146,10 +148,10 @@ type _Filling = _Column | _Design
 @dataclass(frozen=True)
 class _Traced:
     stages: Program
-    fillings: list[_Filling]
+    fillings: list[list[_Filling]]  # for each stage
 
 
-class _LastTracer(RowTracer):
+class _ListingTracer(RowTracer):
     """Lists the values that only fill its slots, and does not pin them."""
 
     def __init__(self, fillings: list[_Filling], stages: EarlierStages, output: Variable, elements: Any) -> None:
@@ -170,6 +172,30 @@ class _LastTracer(RowTracer):
         leaf = self.slots.column(dict.__getitem__(self.folder.values, x), index)
         self._fillings.append(_Column(x, index, leaf))
         return leaf
+
+
+class _ListingStages(EarlierStages):
+    """Keeps the `fillings` of each row stage."""
+
+    def __init__(self, fillings: dict[object, list[_Filling]], folder: Folder, positive: np.ndarray) -> None:
+        super().__init__(folder, positive)
+        self._fillings = fillings
+
+    def row_stage(self, x: Variable, elements: np.ndarray | None = None) -> RowStage:
+        mine: list[_Filling] = []
+        stage = _ListingTracer(mine, self, x, elements).stage()
+        self._fillings[stage] = mine
+        return stage
+
+    def operand(self, x: Variable) -> Any:
+        return dict.__getitem__(self.folder.values, x)
+
+    def constant_value(self, address: Address) -> np.ndarray | None:
+        value = super().constant_value(address)
+        if value is not None:
+            for filling in self._fillings[self.done[address.source - 1]]:
+                self.folder.values.get(filling.x)  # which pins it
+        return value
 
 
 class _Recorder(Folder):
@@ -195,14 +221,30 @@ class _Recorder(Folder):
         with self.values.noting(self._pinned):
             super()._learn_varying(step)
 
+    def _scan_shapes(self, step: Apply) -> list[tuple[int, ...]]:
+        """If all its series are of single numbers, only the counts among a Scan's inputs decide its shapes."""
+        layout = scan_layout(step.op)
+        n_states = len(layout.reads)
+        lengths = step.inputs[1 + layout.n_sequences + n_states :][: layout.n_series]
+        if any(x.ndim > 1 for x in step.outputs[n_states:]) or layout.n_carried or any(map(self.varies, lengths)):
+            return super()._scan_shapes(step)
+        self._pinned.update(lengths)
+        samples = self._samples.copy()  # new ones would hold the data, and spare a later reader from pinning them
+        with self.values.noting(None):
+            shapes = super()._scan_shapes(step)
+        self._samples = samples
+        return shapes
+
     def trace(self, output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
-        fillings: list[_Filling] = []
+        fillings: dict[object, list[_Filling]] = {}
         with self.values.noting(self._pinned):
-            program = trace(self, output, positive, elements, partial(_LastTracer, fillings))
-        self._traced[_key(output, positive, elements)] = _Traced(program, fillings)
+            program = trace(self, output, positive, elements, partial(_ListingStages, fillings))
+        self._traced[_key(output, positive, elements)] = _Traced(
+            program, [fillings.get(stage, []) for stage in program]
+        )
         # Arrays that share memory share a slot, so a rule may have made its own leaf of one that it had pinned.
         pinned = [value for value in map(self.values.get, self._pinned) if isinstance(value, np.ndarray)]
-        for x, _, leaf, *_ in fillings:
+        for x, _, leaf, *_ in chain(*fillings.values()):
             if leaf.op != "constant" and any(np.may_share_memory(self.values[x], value) for value in pinned):
                 self._pinned.add(x)
         return program
@@ -259,8 +301,13 @@ class _Record:
         given.values = dict.fromkeys(given.values)
         programs = {}
         for key, traced in self.traced.items():
-            emptied = {filling.leaf: None for filling in traced.fillings if filling.x in of_data}
-            programs[key] = _Traced(_with_arrays(traced.stages, emptied), traced.fillings)
+            stages: list[RowStage | OpStage] = []
+            for stage, fillings in zip(traced.stages, traced.fillings, strict=True):
+                if isinstance(stage, OpStage):
+                    stages.append(_with_operands(stage, folder.values))
+                else:
+                    stages.append(_with_arrays(stage, {x.leaf: None for x in fillings if x.x in of_data}))
+            programs[key] = _Traced(tuple(stages), traced.fillings)
         return replace(self, folder=folder, given=given, traced=programs)
 
     def _has_layout_of(self, folder: Folder) -> bool:
@@ -305,34 +352,51 @@ def _are_equal(old: Any, new: Any) -> bool:
 
 
 def _refilled(traced: _Traced, values: Mapping[Variable, Any], changed: set[Variable]) -> Program | None:
-    """The program with the new values in its last stage, or None if they do not fit its slots."""
-    if changed.isdisjoint(filling.x for filling in traced.fillings):
-        return traced.stages
-    last = traced.stages[-1]
-    assert isinstance(last, RowStage)
+    """The program with the new values, or None if they do not fit its slots."""
+    stages = []
+    new: RowStage | OpStage | None
+    for stage, fillings in zip(traced.stages, traced.fillings, strict=True):
+        if isinstance(stage, OpStage):
+            new = stage if changed.isdisjoint(stage.step.inputs) else _with_operands(stage, values)
+        else:
+            new = _refilled_rows(stage, fillings, values, changed)
+        if new is None:
+            return None
+        stages.append(new)
+    return tuple(stages)
+
+
+def _refilled_rows(
+    stage: RowStage, fillings: list[_Filling], values: Mapping[Variable, Any], changed: set[Variable]
+) -> RowStage | None:
+    if changed.isdisjoint(filling.x for filling in fillings):
+        return stage
     arrays: dict[Node, Any] = {}
-    for filling in traced.fillings:
+    for filling in fillings:
         leaf = filling.leaf
         if filling.x in changed:
             array = filling.filled(values[filling.x])
             if array is None:
                 return None
         elif leaf.op != "constant":
-            array = last.data[leaf.slot] if leaf.op == "data" else last.inputs[leaf.slot].matrix
+            array = stage.data[leaf.slot] if leaf.op == "data" else stage.inputs[leaf.slot].matrix
         # Values that shared a slot must still be the same.
         if leaf.op != "constant" and not _are_equal(arrays.setdefault(leaf, array), array):
             return None
-    return _with_arrays(traced.stages, arrays)
+    return _with_arrays(stage, arrays)
 
 
-def _with_arrays(program: Program, arrays: Mapping[Node, Any]) -> Program:
-    """The program with these columns and matrices in the slots of its last stage."""
-    *earlier, last = program
-    assert isinstance(last, RowStage)
-    data, inputs = list(last.data), list(last.inputs)
+def _with_operands(stage: OpStage, values: Mapping[Variable, Any]) -> OpStage:
+    pairs = zip(stage.inputs, stage.step.inputs, strict=True)
+    return replace(stage, inputs=tuple(old if isinstance(old, Address) else values[x] for old, x in pairs))
+
+
+def _with_arrays(stage: RowStage, arrays: Mapping[Node, Any]) -> RowStage:
+    """The stage with these columns and matrices in its slots."""
+    data, inputs = list(stage.data), list(stage.inputs)
     for leaf, array in arrays.items():
         if leaf.op == "data":
             data[leaf.slot] = array
         elif leaf.op == "input" and array is not inputs[leaf.slot].matrix:
             inputs[leaf.slot] = replace(inputs[leaf.slot], matrix=array)
-    return (*earlier, replace(last, data=tuple(data), inputs=tuple(inputs)))
+    return replace(stage, data=tuple(data), inputs=tuple(inputs))

@@ -49,12 +49,12 @@ def trace(
     output: Variable,
     positive: np.ndarray,
     elements: np.ndarray | None = None,
-    tracer: Callable[..., "RowTracer"] | None = None,
+    make_stages: Callable[[Folder, np.ndarray], "EarlierStages"] | None = None,
 ) -> Program:
     """The program whose rows are the flattened elements of `output`, or those of them listed in `elements`.
 
-    `positive`, of shape (parameters,), marks the parameters that are known to be positive. `tracer` takes the place
-    of `RowTracer` for the last stage.
+    `positive`, of shape (parameters,), marks the parameters that are known to be positive. `make_stages` takes the
+    place of `EarlierStages`.
     """
     if not has_real_elements(output):
         raise ModelError(
@@ -62,10 +62,10 @@ def trace(
             "Take the real part or the modulus of a complex value."
         )
     folder.learn([output])
-    stages = EarlierStages(folder, positive)
+    stages = (make_stages or EarlierStages)(folder, positive)
     stages.replaced.update(gaussian_forms(folder, output))
     stages.replaced.update(exact_ties(folder, output))
-    last = (tracer or RowTracer)(stages, output, elements).stage()
+    last = stages.row_stage(output, elements)
     return (*stages.done, last)
 
 
@@ -89,12 +89,20 @@ class EarlierStages:
         self._opaque: dict[Apply, list[Address]] = {}
         self._boxes: dict[Variable, Variable] = {}
 
+    def row_stage(self, x: Variable, elements: np.ndarray | None = None) -> RowStage:
+        """The stage whose rows are the elements of `x`, or those listed."""
+        return RowTracer(self, x, elements).stage()
+
+    def operand(self, x: Variable) -> Any:
+        """The value of an input that is handed to an Op unread."""
+        return self.folder.values[x]
+
     def address(self, x: Variable) -> Address:
         """Where the elements of `x` are: among the parameters, or else in a row stage that computes them."""
         if x in self.folder.columns:
             return Address(0, self.folder.columns[x])
         if x not in self._traced:
-            stage = RowTracer(self, x).stage()
+            stage = self.row_stage(x)
             self.done.append(stage)
             self._traced[x] = Address(len(self.done), np.arange(stage.size).reshape(self.folder.shapes[x]))
         return self._traced[x]
@@ -112,7 +120,7 @@ class EarlierStages:
             x = self.as_written(x)
         step = x.owner
         if step not in self._opaque:
-            inputs = tuple(self.address(i) if folder.varies(i) else folder.values[i] for i in step.inputs)
+            inputs = tuple(self.address(i) if folder.varies(i) else self.operand(i) for i in step.inputs)
             shapes = tuple(folder.shapes[output] for output in step.outputs)
             starts = np.cumsum([0, *map(math.prod, shapes)])
             self.done.append(OpStage(int(starts[-1]), step, inputs, shapes))
