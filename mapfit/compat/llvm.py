@@ -19,7 +19,9 @@ def machine_code(source: str) -> Any:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), int(longest <= LONGEST_OPTIMISED), jit=True
     )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    module = llvm.parse_assembly(source)
+    module.verify()  # a fault then raises an error, where the compiler would end the process
+    engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return engine
 

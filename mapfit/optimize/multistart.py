@@ -181,7 +181,8 @@ class Multistart:
         return rounding + (10 * SAME_MAXIMUM if self.best.regular else SAME_ROUGH_SUPREMUM)
 
     def _ties(self, value: float) -> bool:
-        return abs(value - self.best.value) <= self._margin()
+        difference = abs(value - self.best.value)
+        return difference <= COMPETITOR_GAP + SAME_ROUGH_SUPREMUM and difference <= self._margin()
 
     def _consider(self, end: NewtonRun) -> None:
         """Finish a trial if it is worth that, and keep it if it is the best."""

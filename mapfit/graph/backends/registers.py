@@ -163,9 +163,11 @@ class Listing:
     def _on_half(self, depth: Depth, address: int, args: tuple[Any, ...], first: int) -> str:
         """The result of a vector function on four of eight lanes."""
         whole, half = type_of(8), type_of(4)
-        picks = (f"shufflevector {whole} {self.number(x, 8)}, {whole} poison, {_positions(first, 4)}" for x in args)
-        operands = ", ".join(f"{half} {self.assign(depth, pick)}" for pick in picks)
-        return self.assign(depth, f"call {half} inttoptr (i64 {address} to ptr)({operands})")
+        operands = []
+        for x in args:
+            pick = f"shufflevector {whole} {self.number(x, 8)}, {whole} poison, {_positions(first, 4)}"
+            operands.append(f"{half} {self.assign(x.depth if isinstance(x, Register) else Depth.FIXED, pick)}")
+        return self.assign(depth, f"call {half} inttoptr (i64 {address} to ptr)({', '.join(operands)})")
 
     def _instruction(self, function: str, args: tuple[Any, ...], lanes: int) -> str:
         double = type_of(lanes)
