@@ -160,9 +160,11 @@ class GaussianFormStage:
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The derivatives along the tape's directions, of shape (size, tape.width)."""
         whitened, tangents = tape.saved[self].whitened, self._tangents(tape)
-        result = np.zeros((self.size, tape.width))
-        moves = np.broadcast_to(tangents.residuals, (*whitened.shape, tape.width))
-        result[:-1] = 2 * np.einsum("kn,knw->nw", whitened, moves)
+        result = np.zeros((self.size, tape.width), order="F")
+        if tangents.residuals.shape[1] == 1:
+            result[:-1] = whitened.T @ (2 * tangents.residuals[:, 0])
+        else:
+            result[:-1] = 2 * np.einsum("kn,knw->nw", whitened, tangents.residuals)
         columns = whitened.reshape(self._blocks, -1, whitened.shape[1])
         for direction, half in zip(tangents.used, tangents.covariances, strict=True):
             result[:-1, direction] -= 2 * np.einsum("bkn,bkn->n", columns, half @ columns)

@@ -152,11 +152,17 @@ class Rows:
         of_shared = np.empty((len(shared), block.count))
         for row, i in zip(of_shared, shared, strict=True):
             row[:] = moving.pop(i)
+        # Of several predictors, each may read few of the parameters, as the equations of a system do.
+        narrow = {i: moving.pop(i) for i in list(moving) if len(self.parts) > 2 and _is_narrow(block.parts[i], tape)}
         summands = (times(np.reshape(x, (-1, 1)), _dense_design(block.parts[i], tape)) for i, x in moving.items())
-        if moving and not shared and not tape.keep_zeros:
+        if moving and not shared and not narrow and not tape.keep_zeros:
             return reduce(np.add, summands)
         design = shared_design([self._shared[i] for i in shared], tape)
-        return reduce(iadd, summands, (design.T @ of_shared).T)
+        result = reduce(iadd, summands, (design.T @ of_shared).T)
+        for i, x in narrow.items():
+            for part in block.parts[i]:
+                result[:, part.where] += np.reshape(x, (-1, 1)) * part.matrix
+        return result
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The Jacobian of the rows' values, of shape (size, tape.width)."""
@@ -323,6 +329,13 @@ def _add_to_adjoints(tape: Tape, gradients: list[tuple[Part, Any]]) -> None:
 def _moves(parts: tuple[Part, ...], tape: Tape) -> bool:
     """Whether a predictor can move along the tape's directions."""
     return tape.basis is None or any(part.source or tape.basis[part.where].any() for part in parts)
+
+
+def _is_narrow(parts: tuple[Part, ...], tape: Tape) -> bool:
+    """Whether a predictor's Jacobian is just its dense matrices, each in a run of the tape's columns."""
+    if tape.basis is not None or tape.keep_zeros:
+        return False
+    return all(not x.source and isinstance(x.matrix, np.ndarray) and isinstance(x.where, slice) for x in parts)
 
 
 def _dense_design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:

@@ -39,6 +39,7 @@ FORMS = {
     "a shared mean": lambda t: normal(t, t[3] ** 2 * PLACES + t[0]),
     "a fixed mean": lambda t: normal(t, np.zeros(K)),
     "a mean for each row": lambda t: normal(t, pt.exp(t[3] * X) + t[1] * PLACES),
+    "equations": lambda t: normal(t, pt.stack([X[:, 0] * PLACES[j] * t[j % 4] for j in range(K)], axis=1)),
     "one vector": lambda t: normal(t, t[3] * pt.ones(K), Y[0]),
     "values that move": lambda t: normal(t, t[3] * PLACES, Y * t[1]),
     "Student's": lambda t: pm.logp(pm.MvStudentT.dist(3 + t[1], mu=t[3] * PLACES, scale=covariance(t)), Y),
@@ -106,6 +107,23 @@ def test_a_small_covariance_is_joined_unless_each_row_has_its_own_mean(is_shared
     assert is_joined(function) == is_shared
     expected = stats.multivariate_normal.logpdf(Y[:, :6] - mean(THETA), cov=covariance(THETA)[:6, :6])
     assert_allclose(function.values(THETA), expected)
+
+
+def test_the_small_covariances_of_a_large_mixture_are_joined():
+    def components(t):
+        return [(t[3] * PLACES[k : k + 4], covariance(t)[k : k + 4, k : k + 4]) for k in range(3)]
+
+    def total(t):
+        return np.log(sum(stats.multivariate_normal.pdf(Y[:, :4], *x) for x in components(t))).sum()
+
+    function = function_of(
+        lambda t: pt.logsumexp([pm.logp(pm.MvNormal.dist(*x), Y[:, :4]) for x in components(t)], axis=0)
+    )
+    assert is_joined(function)
+    value, gradient, hessian = function.total(THETA, 2)
+    assert_allclose(value, total(THETA))
+    assert_allclose(gradient, approx_fprime(THETA, total, centered=True), rtol=1e-6)
+    assert_allclose(hessian, approx_hess(THETA, total), rtol=1e-4, atol=1e-3)
 
 
 def test_a_sum_along_the_other_axis_is_no_quadratic_form():

@@ -21,6 +21,10 @@ from scipy.linalg import blas, lapack
 from mapfit.graph.tracing.folding import Folder, reduced_axes
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 
+# Small covariances are joined too if they and their means have more elements than this, as a mixture's may. Written
+# out, each pair of those would have a second derivative.
+MOST_WRITTEN_OUT = 40
+
 
 class GaussianForm(Op):
     """r' inv(K) r for each column r of ``values - means``, of shape (n,), and log det K.
@@ -65,10 +69,15 @@ def forms_of(lowers: list[np.ndarray], whitened: np.ndarray) -> tuple[np.ndarray
 
 def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]:
     """What a `GaussianForm` can stand for under `output`: sums of squared solves, and reductions of L's diagonal."""
-    factors = {x for x in folder.factors if folder.shapes[x][-1] > LARGEST_MATRIX}
+    if not folder.factors:
+        return {}
+    steps = list(toposort([output]))
+    orders = {x: folder.shapes[x][-1] for step in steps for x in step.outputs if x in folder.factors}
+    are_many = sum(k * (k + 3) // 2 for k in orders.values()) > MOST_WRITTEN_OUT
+    factors = {x for x, k in orders.items() if k > LARGEST_MATRIX or are_many}
     if not factors:
         return {}
-    reductions = [step for step in toposort([output]) if isinstance(step.op, Sum | All) and folder.varies(step.out)]
+    reductions = [step for step in steps if isinstance(step.op, Sum | All) and folder.varies(step.out)]
     found = {}
     log_determinants = {}
     for step in reductions:
