@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -61,11 +62,39 @@ class _Crosses:
         """
         e, u = self.units, self.arms
         middle = 2 * (whitened * weights) @ whitened.T - of_determinant * np.eye(len(whitened))
-        mixed = (u.T @ e) * (e.T @ middle @ u)
-        pairs = mixed + mixed.T + (u.T @ u) * (e.T @ middle @ e) + (e.T @ e) * (u.T @ middle @ u)
+        of_units, of_arms = e.T @ middle, u.T @ middle
+        mixed = (u.T @ e) * (of_units @ u)
+        pairs = mixed + mixed.T + (u.T @ u) * (of_units @ e) + (e.T @ e) * (of_arms @ u)
         total = whitened @ weights
-        with_means = self.owners @ (e * (total @ u) + u * (total @ e)).T @ moves
-        return self.owners @ (self.owners @ pairs).T + 2 * (weights.sum() * moves.T @ moves - with_means - with_means.T)
+        half = (weights.sum() * moves.T - 2 * self.owners @ (e * (total @ u) + u * (total @ e)).T) @ moves
+        return self.owners @ pairs @ self.owners.T + half + half.T
+
+
+class _CrossLayout(NamedTuple):
+    """`vectors`, (k, 2 m), has each e and then room for each u. The changes times `shares` go to its flat `places`."""
+
+    vectors: np.ndarray
+    places: np.ndarray
+    shares: np.ndarray
+    owners: np.ndarray
+
+
+@lru_cache(maxsize=16)
+def _layout_of_crosses(moved: bytes, size: int, width: int) -> _CrossLayout | None:
+    """The crosses for these flat positions in the packed dK, (width, entries), or None if they would be too many."""
+    directions, entries = np.divmod(np.frombuffer(moved, np.intp), size * (size + 1) // 2)
+    # An entry is in two lines of its direction's dK, and goes to the cross of the fuller one.
+    first, second = (directions * size + index[entries] for index in np.triu_indices(size))
+    fullness = np.bincount(np.append(first, second))
+    lines = np.where(fullness[first] >= fullness[second], first, second)
+    distinct, crosses = np.unique(lines, return_inverse=True)
+    count = len(distinct)
+    if count > CROSSES_PER_DIRECTION * width:
+        return None
+    vectors, owners = np.zeros((size, 2 * count)), np.zeros((width, count))
+    vectors[distinct % size, np.arange(count)] = owners[distinct // size, np.arange(count)] = 1.0
+    places = np.ravel_multi_index(((first + second - lines) % size, count + crosses), vectors.shape)
+    return _CrossLayout(vectors, places, np.where(first == second, 0.5, 1.0), owners)
 
 
 @dataclass(eq=False)
@@ -116,36 +145,23 @@ class GaussianFormStage:
             moves = moves + sign * tape.jacobian(x.source)[x.columns]
         return _solved(saved.lowers, moves.reshape(len(moves), -1), transposed=False).reshape(moves.shape)
 
-    @cached_property
-    def _places(self) -> tuple[np.ndarray, ...]:
-        """The column and the row of each packed entry."""
-        return np.triu_indices(self._order)
-
     def _crosses(self, tape: Tape) -> _Crosses | None:
         """The changes of K, if the directions are many and each moves few of its rows, as a factor's loading does."""
-        lowers = tape.saved[self].lowers
-        size, most = self._order, CROSSES_PER_DIRECTION * tape.width
+        size = self._order
         if self._blocks > 1 or tape.width < size or any(x.columns.shape[1] > 1 for x, _ in self._moving):
             return None
-        changes = tape.jacobian(self._source)[self._entries]
-        is_moved = changes != 0
-        if not 0 < np.count_nonzero(is_moved) <= most * size:
+        changes = tape.jacobian(self._source)[self._entries].T.ravel()
+        moved = np.flatnonzero(changes != 0)
+        if not 0 < len(moved) <= CROSSES_PER_DIRECTION * tape.width * size:
             return None
-        entries, directions = np.divmod(np.flatnonzero(is_moved), tape.width)
-        # An entry is in two lines of its direction's dK, and goes to the cross of the fuller one.
-        first, second = (directions * size + index[entries] for index in self._places)
-        fullness = np.bincount(np.append(first, second))
-        lines = np.where(fullness[first] >= fullness[second], first, second)
-        distinct, crosses = np.unique(lines, return_inverse=True)
-        count = len(distinct)
-        if count > most:
+        layout = _layout_of_crosses(moved.tobytes(), size, tape.width)
+        if layout is None:
             return None
-        units, arms = np.zeros((2, size, count))
-        units[distinct % size, np.arange(count)] = 1.0
-        arms[(first + second - lines) % size, crosses] = changes[entries, directions] / np.where(first == second, 2, 1)
-        owners = np.zeros((tape.width, count))
-        owners[distinct // size, np.arange(count)] = 1.0
-        return _Crosses(_solved(lowers, units, transposed=False), _solved(lowers, arms, transposed=False), owners)
+        count = layout.owners.shape[1]
+        vectors = layout.vectors.copy()
+        vectors.put(layout.places, changes[moved] * layout.shares)
+        vectors = _solved(tape.saved[self].lowers, vectors, transposed=False)
+        return _Crosses(vectors[:, :count], vectors[:, count:], layout.owners)
 
     def _tangents(self, tape: Tape) -> _Tangents:
         saved: _Saved = tape.saved[self]
@@ -247,13 +263,20 @@ def _solved(lowers: list[np.ndarray], right: np.ndarray, transposed: bool) -> np
     return np.concatenate([blas.dtrsm(1.0, x, y.T, side=1, lower=True, trans_a=not transposed).T for x, y in pairs])
 
 
+@lru_cache(maxsize=16)
+def _packed_places(size: int, whole: bool) -> np.ndarray:
+    """The positions among the packed entries of the `whole` matrix, or else of its diagonal."""
+    points = np.arange(size)
+    return packed_position(points[:, None] if whole else points, points, size)
+
+
 def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
     """E as `_Tangents` stores it, (directions, b, k, k), from the packed dK, (directions, b, entries)."""
     size = len(saved.lowers[0])
     points = np.arange(size)
     if size <= LARGEST_BATCHED:
         inverses = np.array(saved.inverses)
-        covariances = inverses @ changes.take(packed_position(points[:, None], points, size), axis=-1)
+        covariances = inverses @ changes.take(_packed_places(size, whole=True), axis=-1)
         covariances = covariances @ np.ascontiguousarray(inverses.mT)
         covariances *= points[:, None] <= points
     else:
@@ -279,7 +302,7 @@ def _adjoint_of_entries(saved: _Saved, scaled: np.ndarray, weighted: np.ndarray,
         row[:] = packed(
             blas.dgemm(-2.0, left.T, right.T, 2 * of_determinant, precision, trans_a=True, overwrite_c=True)
         )
-    adjoint[:, packed_position(np.arange(size), np.arange(size), size)] /= 2
+    adjoint[:, _packed_places(size, whole=False)] /= 2
     return adjoint.ravel()
 
 

@@ -54,7 +54,7 @@ def is_joined(function):
 @pytest.mark.parametrize("name", FORMS)
 def test_the_whole_has_the_derivatives_of_its_parts(name, monkeypatch):
     ours = function_of(FORMS[name])
-    monkeypatch.setattr(gaussian_form, "LARGEST_MATRIX", np.inf)
+    monkeypatch.setattr(gaussian_form, "_stays_in_rows", lambda *_: True)
     parts = function_of(FORMS[name])
     assert is_joined(ours)
     assert not ours.has_unchecked_rules
