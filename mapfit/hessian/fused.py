@@ -46,6 +46,8 @@ MOST_NODES = 600
 MOST_CELLS = 512
 # Where the rows outnumber the states by more than this, NumPy's vector functions and its threads gain more.
 MOST_ROWS_A_STATE = 4
+# The Hessians at up to so many points are kept.
+REMEMBERED = 64
 # The position of an element that a row does not read.
 ABSENT = -1
 
@@ -114,6 +116,7 @@ class FusedSum:
         self._columns = np.array(list(planner.parameters))
         self._places = slice(FIRST_PARAMETER, FIRST_PARAMETER + len(self._columns))
         self._data = _Data(planner.arrays, (ctypes.c_void_p * len(planner.arrays))(*map(_address, planner.arrays)))
+        self._known: dict[bytes, Evaluation] = {}
         self._ones = np.ones(len(planner.order))
         # Only a factor of the data can turn a value of NaN into a number, if zeros are kept.
         self.has_final_values = not planner.has_zero_factors
@@ -126,6 +129,26 @@ class FusedSum:
         self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
     ) -> Evaluation | None:
         """As `Function.total`, but zero times infinity is never zero."""
+        if weights is not None or (order > 1 and basis is not None and not _is_permutation(basis)):
+            return self._computed(theta, order, basis, weights)
+        # The stages of a search often begin at a point that another has met.
+        key = theta.tobytes()
+        known = self._known.get(key)
+        if known is None:
+            known = self._computed(theta, order, None, None)
+            if known is None or order < 2:
+                return known
+            if len(self._known) >= REMEMBERED:
+                self._known = {}
+            self._known[key] = known
+        value, gradient, hessian = known
+        if order < 2:
+            return Evaluation(value, gradient.copy() if order else None)
+        return Evaluation(value, gradient.copy(), hessian.copy() if basis is None else basis.T @ hessian @ basis)
+
+    def _computed(
+        self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
+    ) -> Evaluation | None:
         columns = self._columns
         if not order:
             memory = np.zeros(self._slots)
@@ -209,6 +232,11 @@ class _FusedEquation(FusedSum):
 
     def at_points(self, thetas: np.ndarray, weights: np.ndarray | None) -> None:
         """Points cannot share a pass, as each has its own mesh."""
+
+
+def _is_permutation(basis: np.ndarray) -> bool:
+    """Whether a basis only reorders and rescales the parameters, so that it adds no digits to the Hessian."""
+    return len(basis) == basis.shape[1] == np.count_nonzero(basis)
 
 
 def _corrected(results: np.ndarray) -> float:

@@ -25,7 +25,7 @@ from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System
 from mapfit.graph.tracing.scalars import in_scalars
 from mapfit.hessian.mesh import Mesh, method_of
-from mapfit.hessian.recurrence import MOST_ELEMENTS, Step, Steps, loops_of
+from mapfit.hessian.recurrence import MOST_ELEMENTS, Step, Steps, check_native
 from mapfit.hessian.tape import Stage, Tape
 from mapfit.hessian.tensor_op import TensorOp
 
@@ -55,7 +55,7 @@ class EquationStage:
         self._system = _system(stage.step)
         self._n_states = len(self._system.states)
         self.step = method_of(self._system, stiff=False).step
-        loops_of(self.step)
+        check_native(self.step)
         # A jump that the states or the parameters move has a derivative that no step sees.
         jumps = [x for x in walk(self._system.slopes) if _is_jump(x)]
         self.may_jump = any(x.varies for x in jumps)

@@ -11,6 +11,7 @@ At the inputs a, the last is the Hessian of w'S times da (Pearlmutter 1994, Neur
 """
 
 import math
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -39,6 +40,11 @@ ELEMENTS_PER_STEP = 10
 MOST_ELEMENTS = 10_000
 
 VALUES, ADJOINTS, TANGENTS, ADJOINT_TANGENTS = range(4)
+# These have native forms, and so have all their derivatives.
+ELEMENTARY = frozenset(
+    {"input", "data", "constant", "add", "mul", "switch", "less", "less_equal", "equal", "not", "and", "or"}
+    | {"abs", "exp", "expm1", "log", "log1p", "sigmoid", "softplus", "logsumexp"}
+)
 
 
 class Step(NamedTuple):
@@ -49,18 +55,16 @@ class Step(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Loops(NamedTuple):
-    """The loop that fills each of the four arrays."""
-
-    values: Loop
-    adjoints: Loop
-    tangents: Loop
-    adjoint_tangents: Loop
+def check_native(step: Step) -> None:
+    """Raise NotImplementedError unless all four loops can be written. Most fits need only the first."""
+    if not _is_elementary(step):
+        for array in (VALUES, ADJOINTS, TANGENTS, ADJOINT_TANGENTS):
+            _loop(step, array, _has_branches(step))
 
 
-def loops_of(step: Step, keep_zeros: bool = False) -> Loops:
-    """With `keep_zeros`, zero times anything is zero in the derivatives. NotImplementedError if there are none."""
-    return _loops(step, keep_zeros or _has_branches(step))
+@lru_cache(maxsize=64)
+def _is_elementary(step: Step) -> bool:
+    return all(x.op in ELEMENTARY for x in walk(step.outputs))
 
 
 @lru_cache(maxsize=64)
@@ -69,8 +73,9 @@ def _has_branches(step: Step) -> bool:
     return any(x.op == "switch" and x.varies and not is_guard(x) for x in walk(step.outputs))
 
 
-@lru_cache(maxsize=64)
-def _loops(step: Step, keep_zeros: bool) -> Loops:
+@lru_cache(maxsize=256)
+def _loop(step: Step, array: int, keep_zeros: bool) -> Loop:
+    """The loop that fills one of the four arrays. With `keep_zeros`, zero times anything is zero in derivatives."""
     accesses: dict[Node, Access] = {}
 
     def access(array: int, place: int) -> Access:
@@ -81,7 +86,7 @@ def _loops(step: Step, keep_zeros: bool) -> Loops:
         accesses.update((leaf, access(array, place)) for leaf, place in zip(found, places, strict=True))
         return found
 
-    def loop(array: int, places: list[int], results: list[Node]) -> Loop:
+    def loop(places: list[int], results: list[Node]) -> Loop:
         reads = tuple(x for x in walk(results) if x in accesses)
         value = node("outputs", step.outputs) if keep_zeros and array != VALUES else None
         writes = [access(array, place) for place in places]
@@ -91,17 +96,16 @@ def _loops(step: Step, keep_zeros: bool) -> Loops:
     accesses.update((x, access(VALUES, place)) for place, x in enumerate(step.inputs))
     read = [place for place, x in enumerate(step.inputs) if x.varies]
     written = list(range(len(step.inputs), len(step.strides)))
+    if array == VALUES:
+        return loop(written, list(step.outputs))
     moving = [step.inputs[place] for place in read]
     weights = leaves(ADJOINTS, written)
-    adjoints = pullback(step.outputs, weights, moving)
     tangents = [*leaves(TANGENTS, read), *leaves(ADJOINT_TANGENTS, written)]
     derivative = Derivative(dict(zip([*moving, *weights], tangents, strict=True)))
-    return Loops(
-        loop(VALUES, written, list(step.outputs)),
-        loop(ADJOINTS, read, adjoints),
-        loop(TANGENTS, written, list(map(derivative, step.outputs))),
-        loop(ADJOINT_TANGENTS, read, list(map(derivative, adjoints))),
-    )
+    if array == TANGENTS:
+        return loop(written, list(map(derivative, step.outputs)))
+    adjoints = pullback(step.outputs, weights, moving)
+    return loop(read, adjoints if array == ADJOINTS else list(map(derivative, adjoints)))
 
 
 @once_per_node
@@ -109,6 +113,12 @@ def _body(step: Apply) -> tuple[list[Variable], list[Variable]]:
     """The inputs and the outputs of a Scan's step, with wrapped graphs opened."""
     inputs = [x.type() for x in step.op.inner_inputs]
     return inputs, open_wrapped(step.op.inner_outputs, dict(zip(step.op.inner_inputs, inputs, strict=True)))
+
+
+@once_per_node
+def _traced(step: Apply) -> dict[Hashable, list[np.ndarray]]:
+    """The outputs in scalars of a Scan with no constant inputs, by the layout of its inputs."""
+    return {}
 
 
 class _Region(NamedTuple):
@@ -151,7 +161,7 @@ class Steps:
             self._data.append((place, np.ravel(given)[:count]))
 
     def _run(self, tape: Tape, array: int, arrays: list[np.ndarray], width: int = 1) -> None:
-        loop = loops_of(self.step, tape.keep_zeros)[array]
+        loop = _loop(self.step, array, _has_branches(self.step) or (tape.keep_zeros and array != VALUES))
         loop.run(self.n_steps, self.starts, arrays, width)
 
     def memory(self, tape: Tape) -> np.ndarray:
@@ -222,7 +232,7 @@ class Recurrence(Steps):
         reads, writes, constants = self._lay_out(stage, lags)
         self.lags, self.shapes = lags, stage.shapes
         step, starts = self._trace(stage, reads, writes, constants)
-        loops_of(step)
+        check_native(step)
         super().__init__(step, self.n_steps, starts, stage.size, self._length)
         for copy in self._wanted:
             self.copy_in(*copy)
@@ -280,7 +290,11 @@ class Recurrence(Steps):
             mine = [input_slot(i, rows=False, finite=False) if region.moves else data_slot(i) for i in numbers]
             leaves[x] = np.reshape(np.array(mine, object), region.shape)
             inputs += mine
-        results = in_scalars(_body(stage.step)[1], leaves, constants, limit)
+        known = {} if constants else _traced(stage.step)
+        layout = tuple((region.shape, region.moves) for region in reads.values()), limit
+        if layout not in known:
+            known[layout] = in_scalars(_body(stage.step)[1], leaves, constants, limit)
+        results = known[layout]
         if [result.shape for result in results] != [region.shape for region in writes]:
             raise NotImplementedError
         outputs = tuple(x for result in results for x in result.flat)

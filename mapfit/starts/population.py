@@ -120,7 +120,7 @@ class Population:
             size = max(min(BATCH_ELEMENTS, BATCH_OUTPUTS // outputs) // self._density.longest_term, 1)
             pieces = [self._batch(thetas[start : start + size], order) for start in range(0, len(thetas), size)]
         elif not order and self._density.as_terms is not None:
-            pieces = [[sum(term.function.totals(thetas, term.weights) for term in self._density.as_terms.terms)]]
+            pieces = [[np.sum([x.function.totals(thetas, x.weights) for x in self._density.as_terms.terms], axis=0)]]
         else:
             pieces = [self._single(theta, order) for theta in thetas]
         results = [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
