@@ -22,7 +22,7 @@ from mapfit.optimize.second_order import Solution, failure
 from mapfit.starts.cholesky import from_cholesky_factors
 from mapfit.starts.first import usable_start
 from mapfit.starts.frequencies import from_a_periodogram
-from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients
+from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients, from_the_pooled_model
 from mapfit.starts.policy import subsample_of
 from mapfit.starts.shape import has_one_maximum
 from mapfit.starts.stand_in import from_a_stand_in
@@ -103,6 +103,7 @@ def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
     return [
         from_a_stand_in,
         from_solved_coefficients,
+        from_the_pooled_model,
         from_a_periodogram,
         from_a_survey,
         from_a_subsample,

@@ -7,12 +7,18 @@ import numpy as np
 from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.newton import ROUGH_TOLERANCE, NewtonRun, Until, trust_region
 from mapfit.optimize.secant import SecantObjective
+from mapfit.starts.policy import subsample_of
+from mapfit.starts.pooled import pooled_objective
+from mapfit.starts.shape import free_parameters
 from mapfit.starts.strategy import Start, StartContext
 
 # A direction with less than this share of the greatest curvature is left to the search, which can tell if it is flat.
 COLLINEAR = 1e-10
 # With fewer rows and entries of the effects' factor than this, a fit is too quick to gain from a cheaper search.
 LEAST_WORK = 3_000
+# With fewer rows than this, tracing the pooled model costs more than it saves. Its fit is dropped after so many steps.
+FEWEST_POOLED = 10_000
+MOST_POOLED_STEPS = 8
 # From what seems to be within a standard error, secant steps reach a regular maximum in about ten, and within this
 # many standard errors. Towards a bound or to infinity they go on.
 MOST_CLOSING_STEPS = 20
@@ -45,6 +51,29 @@ def from_solved_coefficients(context: StartContext, start: Start) -> Start:
     limits = objective.longest_steps(start.x)[chosen]
     solved = start.x + basis @ np.clip(step, -limits, limits)
     return replace(start, path=[*start.path, solved]) if objective.value(solved) > at.value else start
+
+
+def from_the_pooled_model(context: StartContext, start: Start) -> Start:
+    """The strategy of fitting the coefficients without the effects, where they cannot be solved for beside those.
+
+    Each trial of a search from further off takes a long inner solve, and the more groups there are, the longer.
+    """
+    objective = context.objective
+    density, transform = objective.density, objective.transform
+    if not isinstance(density, MarginalDensity) or density.marginal.integrand.is_gaussian or context.given.any():
+        return start
+    if density.marginal.joint.longest_term < FEWEST_POOLED or start.further is None or not start.further.shape.concave:
+        return start
+    theta = transform.backward(start.x)
+    moving = free_parameters(objective) & ~start.further.shape.scales
+    pooled = subsample_of(pooled_objective(density, theta, moving)) if moving.any() else None
+    if pooled is None or not pooled.transform.size:
+        return start
+    run = trust_region(pooled, pooled.transform.forward(theta), MOST_POOLED_STEPS, ROUGH_TOLERANCE)
+    x = transform.forward(pooled.transform.backward(run.x))
+    if run.status == "stationary" and np.isfinite(x).all() and objective.value(start.x) < objective.value(x):
+        return replace(start, path=[*start.path, x])
+    return start
 
 
 def from_secant_steps(context: StartContext, start: Start) -> Start:

@@ -8,7 +8,17 @@ from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.function import Function
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
+from mapfit.hessian.transforms import ModelTransform
+
+
+def pooled_objective(density: LogDensity, theta: np.ndarray, moving: np.ndarray) -> TransformedDensity:
+    """The pooled density in the `moving` parameters, a mask, that its likelihood reads. The rest stay at `theta`."""
+    pooled = pooled_density(density)
+    felt = np.isin(np.arange(len(theta)), np.concatenate([x.function.columns() for x in pooled.likelihood.terms]))
+    fixed_values = np.where(felt & moving, np.nan, theta)
+    return TransformedDensity(pooled, ModelTransform(pooled.problem, pooled.bounds, fixed_values))
 
 
 def pooled_density(density: LogDensity) -> JointDensity:
