@@ -311,7 +311,7 @@ class Function(TwiceDifferentiable):
     def columns(self) -> np.ndarray:
         """The positions of the parameters that the function reads, in order."""
         direct = [x.columns.ravel() for stage in self.program for x in reads(stage) if not x.source]
-        return np.unique(np.concatenate([np.zeros(0, int), *direct]))
+        return np.flatnonzero(np.bincount(np.concatenate([np.zeros(0, int), *direct])))
 
     def columns_of_parts(self) -> set[frozenset[int]]:
         """For each part of an element's expression, the positions of the parameters that it reads directly."""

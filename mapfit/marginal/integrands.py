@@ -262,7 +262,8 @@ class RowIntegrand:
         """
         by_term = self.partial_gradients(mode.point, covariance, factors)
         gradient = direct + by_term.sum(axis=0)
-        if (np.abs(gradient) <= BALANCED * np.abs(by_term).sum(axis=0))[self.effects].all():
+        pulls = np.abs(by_term).sum(axis=0)[self.effects] + _least_pulls(mode.point[self.effects], mode.factor.pivots)
+        if (np.abs(gradient[self.effects]) <= BALANCED * pulls).all():
             return gradient
         return gradient + self.gradient_through_mode(mode.point, mode.factor.solve(gradient[self.effects]))
 
@@ -286,6 +287,17 @@ class RowIntegrand:
             if term.designs:
                 gradient += term.gradient(point, {(i,): design @ adjoint for i, design in term.designs.items()})
         return gradient
+
+
+def _least_pulls(effects: np.ndarray, pivots: np.ndarray) -> np.ndarray:
+    """What stands for pulls that cancel within one term, as the rows' do on the level of a series, (q,).
+
+    It would move an effect by its own size or its standard deviation, whichever is less. Where effects are k of those
+    in size, a parameter that they can make up for feels such a move k times as much, so it is divided by k.
+    """
+    roots = np.sqrt(pivots)
+    sizes = np.abs(effects) * roots
+    return roots * np.minimum(sizes, 1.0) / sizes.max(initial=1.0)
 
 
 class CoupledIntegrand:

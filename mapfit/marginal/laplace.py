@@ -20,6 +20,8 @@ LAST_DECREMENT = 1e-9
 STALLED = 1e-5
 # Below this decrement a full step is safe, and its gain may be lost in the rounding of the value.
 FULL_STEP = 1e-4
+# A predicted gain errs by eps times its size and the pivots' inflation. This many eps for each effect are harmless.
+MOST_UNREFINED = 1e3
 MOST_MODE_STEPS = 100
 # A step that loses is quartered, at most this many times, which takes it below rounding.
 MOST_BACKTRACKS = 40
@@ -51,6 +53,11 @@ REMEMBERED_MODES = 12
 
 def _relative_gap(first: np.ndarray, second: np.ndarray) -> float:
     return float((np.abs(first - second) / np.maximum(np.abs(first) + np.abs(second), NEARLY_ZERO)).sum())
+
+
+def _keeps_digits(factor: Factor, decrement: float) -> bool:
+    """Whether a long step to the mode of a quadratic, and the gain that it predicts, need no second step."""
+    return bool(decrement * factor.inflation.max() < MOST_UNREFINED * factor.pattern.size)
 
 
 class Marginal:
@@ -178,7 +185,7 @@ class Marginal:
             decrement = float(step @ gradient)
             if decrement < AT_MODE or previous < LAST_DECREMENT or previous / 2 < decrement < STALLED:
                 return None if exact is None else self._solved(Mode(point, value + decrement / 2, exact))
-            if integrand.is_gaussian and exact is not None and decrement < 1:
+            if integrand.is_gaussian and exact is not None and (decrement < 1 or _keeps_digits(exact, decrement)):
                 return self._solved(Mode(self._moved(point, step), value + decrement / 2, exact))
             if integrand.is_gaussian and decrement > previous / 2:
                 return None if exact is None else self._within_rounding(Mode(point, value, exact), step)

@@ -16,8 +16,8 @@ FAR_FROM_MAXIMUM = 1e-3
 # The exact block is a difference of two matrices. If less than this share of them is left, too few digits are.
 LEAST_REMAINDER = 1e-7
 # Steps are sized by the curvature given the effects, which vanishes for a loading on effects whose modes are near zero.
-# One that proves this many times too long is shortened. That is for an exact integral only: in another the excess may
-# be a ripple of the approximation, which a search must not follow.
+# One that proves this many times too long, and twice as long as was planned, is shortened. That is for an exact
+# integral only: in another the excess may be a ripple of the approximation, which a search must not follow.
 TOO_LONG = 30.0
 # That curvature is far too high where the effects take up a move. A step that proves so short that rounding is this
 # share of its difference is lengthened, for as long as it moves the effects and bounded parameters by only that much.
@@ -96,9 +96,9 @@ class OuterHessian:
         """In standard errors. A central difference of a scale errs by 2 h^2 + rounding / 2h, which is least here."""
         return float(np.clip(np.cbrt(self._rounding / 8), GRADIENT_STEP, LONGEST_STEP))
 
-    def _resizing(self, length: float, move: np.ndarray, found: np.ndarray, room: np.ndarray) -> float:
-        """The multiple of a `move` to use, which proved `length` standard errors and took the effects to `found`."""
-        if self.integrand.is_gaussian and TOO_LONG * self._step < length < math.inf:
+    def _resizing(self, length: float, planned: float, move: np.ndarray, found: np.ndarray, room: np.ndarray) -> float:
+        """The multiple to use of a `move` that took the effects to `found`, and was `planned` to have that `length`."""
+        if self.integrand.is_gaussian and max(TOO_LONG * self._step, 2 * planned) < length < math.inf:
             return self._step / length
         if not TOO_ROUGH * length < self._rounding:
             return 1.0
@@ -115,8 +115,10 @@ class OuterHessian:
         room = self.bounds.room(point[self.others])
         curvature = self.integrand.curvature(point, self._embedded(basis))
         mixing, unmixing = uncorrelated_steps(point[self.others], basis, curvature, room)
-        moves = basis @ mixing * (self._step / GRADIENT_STEP)
+        mixing *= self._step / GRADIENT_STEP
         unmixing *= GRADIENT_STEP / self._step
+        moves = basis @ mixing
+        planned = np.sqrt(np.abs((mixing.T @ curvature @ mixing).diagonal()))
         # A fixed parameter may be on a bound, where its own derivative is not finite.
         moving = basis.any(axis=1) | partners.any(axis=1)
 
@@ -126,7 +128,7 @@ class OuterHessian:
             for _ in range(MOST_RESIZINGS):
                 gradient, found = ahead[j]
                 length = math.sqrt(abs((gradient - self.gradient)[moving] @ moves[moving, j]))
-                multiple = self._resizing(length, moves[:, j], found, room)
+                multiple = self._resizing(length, planned[j], moves[:, j], found, room)
                 if multiple == 1:
                     break
                 moves[:, j] *= multiple

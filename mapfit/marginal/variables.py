@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.graph.basic import Variable, equal_computations
@@ -183,13 +184,12 @@ def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Chan
     op = problem.structure.declared_distribution(p).owner.op
     if not isinstance(op, RandomWalkRV) or density is None or problem.structure.named[p.name].owner.op is not op:
         return None
-    axis = -op.ndim_supp
     value = p.value.type(name=p.name)
-    states, start = pt.moveaxis(value, axis, 0), pt.moveaxis(p.start, axis, 0)
-    effect = states[:1] + pt.concatenate([pt.zeros_like(states[:1]), states[1:]])
-    start = pt.concatenate([start[:1], start[1:] - start[:1]])
-    effect, start = open_wrapped([pt.moveaxis(effect, 0, axis), pt.moveaxis(start, 0, axis)], {})
-    return _Change(value, effect, start, density)
+    steps, *others = problem.layout.shapes[p.name][-op.ndim_supp :]
+    first = (..., slice(1), *(slice(None) for _ in others))
+    # A factor of the data stays inside a linear predictor, which a concatenation would split.
+    is_later = pt.constant(np.sign(np.arange(float(steps))).reshape(steps, *(1 for _ in others)))
+    return _Change(value, value[first] + is_later * value, p.start - is_later * p.start[first], density)
 
 
 def _as_deviations(

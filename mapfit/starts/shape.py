@@ -7,6 +7,7 @@ import numpy as np
 from mapfit.hessian.concavity import ConcavityTest, is_proved_concave
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
+from mapfit.marginal.density import MarginalDensity
 from mapfit.starts.first import NUDGE
 
 
@@ -77,5 +78,7 @@ def _under_the_integral(density: LogDensity, theta: np.ndarray, free: np.ndarray
     test = ConcavityTest(joint.terms, point, joint.bounds.lower >= 0)
     held |= test.scales(moving & ~held) & np.isin(np.arange(len(point)), places)
     scales = held[places]
+    if isinstance(density, MarginalDensity) and density.marginal.integrand.is_gaussian and not (free & ~scales).any():
+        return Shape(True, scales, of_effects)  # only the effects are left, and a quadratic with an integral is concave
     priors = ConcavityTest(density.priors.terms, theta, density.bounds.lower >= 0)
     return Shape(test.is_concave(moving & ~held) and priors.is_concave(free & ~scales), scales, of_effects)
