@@ -7,17 +7,19 @@ from pytensor.graph.basic import Variable
 from mapfit.errors import ModelError, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table
+from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.discrete import DiscreteGivenData
+from mapfit.marginal.effect_draws import effect_draws
 from mapfit.model.layout import labels_of, name_of
 
 
 def _distributions(fitted: Estimate) -> dict[str, pd.DataFrame]:
-    """By name, a row for each element and a column for each value. Random effects are at their conditional modes."""
-    problem = fitted.target.problem
+    """By name, a row for each element and a column for each value. Random effects are averaged over."""
+    problem, density = fitted.target.problem, fitted.target.full
     given = DiscreteGivenData(problem)
-    theta = problem.joint_vector(fitted.theta, fitted.target.full.latent_values(fitted.theta))
+    thetas = effect_draws(density, fitted.theta) if isinstance(density, MarginalDensity) else fitted.theta
     frames = {}
-    for name, (values, table) in given.probabilities(theta).items():
+    for name, (values, table) in given.probabilities(thetas).items():
         labels = labels_of(name, given.summation.shapes[name], problem.dims.get(name, ()), problem.coords)
         frames[name] = pd.DataFrame(table, labels, values)
     return frames

@@ -37,9 +37,13 @@ class DiscreteGivenData:
         return self.summation.plan.run(np.concatenate([table.values(theta) for table in self._tables]))
 
     @np.errstate(all="ignore")
-    def probabilities(self, theta: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """By name: the m values that a variable can take, and each element's probability of each, (elements, m)."""
-        found, span = self._pass(theta).probabilities(), self.summation.range
+    def probabilities(self, thetas: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """By name: the m values that a variable can take, and each element's probability of each, (elements, m).
+
+        For several vectors, one in each row of `thetas`, those are the means.
+        """
+        thetas, span = np.atleast_2d(thetas), self.summation.range
+        found = np.mean([self._pass(theta).probabilities() for theta in thetas], axis=0)
         values = span.least[self._element] + self._level
         is_cut = (span.is_cut_below | span.is_cut_above)[self._element]
         result = {}

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +14,13 @@ from mapfit.graph.tracing.ranges import Space
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
+from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.effect_draws import effect_draws
 from mapfit.model.dependence import incidence
 from mapfit.model.new_units import BeforeData
 from mapfit.model.problem import Problem
 from mapfit.model.summation import TooLarge, with_tables_for
+from mapfit.numerics.differences import GRADIENT_STEP
 from mapfit.numerics.sum_product import Pass
 
 
@@ -103,13 +106,60 @@ class MeanGivenData(VectorFunction):
         return np.sqrt(sum(cells @ deviations**2 for cells, deviations in rounds))[self.elements]
 
 
+class MeanOverEffects(MeanGivenData):
+    """`MeanGivenData`, averaged over the random effects of a density too, given its data."""
+
+    def __init__(self, density: MarginalDensity, graph: Variable, data: Mapping[Variable, Any] | None = None) -> None:
+        super().__init__(density.problem.joint, graph, data)
+        self._density = density
+
+    def _given_effects(self, method: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:
+        return np.array([method(self, *each) for each in zip(*stacks, strict=True)])
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """The conditional means, of shape (size,)."""
+        return self._given_effects(MeanGivenData.values, effect_draws(self._density, theta)).mean(axis=0)
+
+    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        """The total derivative, (size, k), in which the draws move with theta."""
+        basis = np.eye(len(theta)) if basis is None else basis
+        draws = effect_draws(self._density, theta)
+        tangents = np.zeros((*draws.shape, basis.shape[1]))
+        room = self._density.bounds.room(theta)
+        for k, direction in enumerate(basis.T):
+            step = GRADIENT_STEP / np.max(np.abs(direction) / room, where=direction != 0, initial=1.0)
+            tangents[..., k] = (effect_draws(self._density, theta + step * direction) - draws) / step
+        return self._given_effects(MeanGivenData.jacobian, draws, tangents).mean(axis=0)
+
+    def range_over(self, space: Space) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the elements, each (size,), over the whole range of the effects."""
+        marginal = self._density.marginal
+        lower, upper = (bound.copy() for bound in self._density.problem.joint.support[:2])
+        lower[marginal.others], upper[marginal.others] = space.lower, space.upper
+        return super().range_over(Space(lower, upper))
+
+    def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
+        """The standard deviation of each element of g given the data, within and between the draws."""
+        draws = effect_draws(self._density, theta)
+        within = self._given_effects(MeanGivenData.conditional_std_errors, draws)
+        return np.sqrt((within**2).mean(axis=0) + self._given_effects(MeanGivenData.values, draws).var(axis=0))
+
+
 def function_of(
     density: LogDensity, graph: Variable, data: Mapping[Variable, Any] | None = None, problem: Problem | None = None
 ) -> VectorFunction:
     """`density.function`, or the mean of a graph over summed-out variables: in `problem`, or else given the data."""
     problem = problem or density.problem
     involved = problem.discrete_in(graph)
-    if involved and not problem.random and set(involved) <= set(problem.summed):
+    if involved and set(involved) <= set(problem.summed):
         with suppress(TooLarge):  # the density then refuses it
-            return MeanGivenData(problem, graph, data)
+            if not problem.random:
+                return MeanGivenData(problem, graph, data)
+            if isinstance(density, MarginalDensity) and problem is density.problem and _has_data(density):
+                return MeanOverEffects(density, graph, data)
     return density.function(graph, data)
+
+
+def _has_data(density: MarginalDensity) -> bool:
+    """Whether its effects are those of the fitted groups, and not a typical or an unknown group's."""
+    return any(term.role == "likelihood" for term in density.marginal.joint.terms)
