@@ -4,16 +4,17 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from pytensor.gradient import grad
 from pytensor.graph.basic import Apply, Constant
-from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.tensor import TensorType, dvector
 
 from mapfit.errors import ModelError
@@ -90,6 +91,24 @@ def _rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], 
     return _Rules(**found)
 
 
+def _known_rules(step: Apply, moving: tuple[int, ...], shapes: tuple[tuple[int, ...], ...]) -> _Rules:
+    """`_rules`, kept as long as the step. Those of linear algebra hold no data, and so serve its copies too."""
+    core = getattr(step.op, "core_op", step.op)
+    if type(core).__module__.startswith("pytensor.tensor.linalg") and not any(
+        isinstance(x, Constant) for x in step.inputs
+    ):
+        step = _blank_step(step.op, tuple(x.type for x in step.inputs), tuple(x.type for x in step.outputs), shapes)
+    with _lock:
+        if _known.get(step, (None,))[0] != (moving, shapes):
+            _known[step] = (moving, shapes), _rules(step, moving, shapes)
+        return _known[step][1]
+
+
+@lru_cache(maxsize=64)
+def _blank_step(op: Op, inputs: tuple[Any, ...], outputs: tuple[Any, ...], shapes: Hashable) -> Apply:
+    return Apply(op, [kind() for kind in inputs], [kind() for kind in outputs])
+
+
 class Operation:
     """Runs a stage's operation on the values that a tape holds."""
 
@@ -129,13 +148,7 @@ class TensorOp:
         self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
         self._constant = not self._moving or not self._real.any()
         shapes = (*(np.shape(x.columns if isinstance(x, Address) else x) for x in stage.inputs), *stage.shapes)
-        with _lock:
-            if _known.get(step, (None,))[0] != (self._moving, shapes):
-                _known[step] = (
-                    (self._moving, shapes),
-                    _Rules() if self._constant else _rules(step, self._moving, shapes),
-                )
-            self._rules = _known[step][1]
+        self._rules = _Rules() if self._constant else _known_rules(step, self._moving, shapes)
 
     @property
     def differenced(self) -> bool:
