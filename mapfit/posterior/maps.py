@@ -7,7 +7,7 @@ was given where it has nothing to offer.
 from collections.abc import Callable
 
 import numpy as np
-from scipy import integrate, special
+from scipy import integrate, linalg, special
 
 from mapfit.hessian.transforms import EXTREME
 from mapfit.posterior.hinges import N_HINGES, designs, hinges, increasing_curve
@@ -36,6 +36,13 @@ PAIRS = 96
 MOST_SKEWED_AXES = 12
 # The points have this standard deviation, at which few are outside the support.
 PAIR_SCALE = 0.7
+
+# A scale whose logarithm has a smaller standard deviation than this, as a sigma from 50 rows has, makes no funnel.
+LEAST_SPREAD = 0.1
+# Precisions are measured this many standard deviations to either side, and count if one is this many times the other.
+FUNNEL_REACH, LEAST_FUNNEL = 1.5, 1.6
+# Each scale costs six gradients for each other coordinate, and each step of the sampler one more product.
+MOST_FUNNELS = 4
 
 
 def remove_faces(posterior: Whitened) -> Whitened:
@@ -73,6 +80,78 @@ def remove_faces(posterior: Whitened) -> Whitened:
         return value + log_volume, factor * gradient + by_g * face
 
     return Whitened(size, log_density, backward, constrained=True)
+
+
+def remove_funnels(posterior: Whitened, log_scales: np.ndarray) -> Whitened:
+    """Let the other coordinates widen and narrow with each scale, as a mean does with the sigma of a small sample.
+
+    Row j of `log_scales` (k, size) gives the change in the logarithm of scale j, which is t in standard deviations.
+    Along an axis that leaves every scale alone, the precision is taken as a prior's share p and the data's:
+
+        h(t) = p + (1 - p) exp(-rate t),    and the coordinate is divided by its square root.
+    """
+    spreads = np.linalg.norm(log_scales, axis=1)
+    vague = np.flatnonzero(spreads > LEAST_SPREAD)
+    if not 0 < len(vague) <= MOST_FUNNELS or len(log_scales) == posterior.size:
+        return posterior
+    measures = log_scales / spreads[:, None]
+    others, moves = linalg.null_space(measures).T, np.linalg.pinv(measures).T
+    for j in vague:
+        curvatures = np.array([_curvature(posterior, t * moves[j], others) for t in (-FUNNEL_REACH, 0, FUNNEL_REACH)])
+        if not np.isfinite(curvatures).all():
+            continue
+        turn = np.linalg.eigh(curvatures[0] - curvatures[2]).eigenvectors
+        below, middle, above = ((curvatures @ turn) * turn).sum(axis=1)
+        least, most = np.minimum(below, above), np.maximum(below, above)
+        kept = (least > 0) & (least < middle) & (middle < most) & (most > LEAST_FUNNEL * least)
+        if not kept.any():
+            continue
+        # h is 1 at the middle, and passes through the other two if a p above zero allows that.
+        below, above = below[kept] / middle[kept], above[kept] / middle[kept]
+        excess = np.maximum(below * above - 1, 0)
+        shares = excess / (excess + (below - 1) * (1 - above))
+        rates = np.log((below - shares) / (above - shares)) / (2 * FUNNEL_REACH)
+        mapped = _with_funnel(posterior, measures[j], turn.T[kept] @ others, shares, rates)
+        if mapped.non_normality <= MUCH_WORSE * posterior.non_normality:
+            posterior = mapped
+    return posterior
+
+
+def _curvature(posterior: Whitened, z: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Minus the Hessian (k, k) along `axes` (k, size), from the gradients a unit step to either side."""
+    _, gradients = posterior.log_density.at_rows(np.vstack([z - axes, z + axes]))
+    differences = np.subtract(*np.split(gradients, 2)) @ axes.T
+    return (differences + differences.T) / 4
+
+
+def _with_funnel(
+    posterior: Whitened, measure: np.ndarray, axes: np.ndarray, shares: np.ndarray, rates: np.ndarray
+) -> Whitened:
+    """One map of `remove_funnels`, with t = measure @ u. The orthonormal `axes` (k, size) leave t as it is."""
+    inner = posterior.log_density
+
+    def mapped(u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        along = axes @ u
+        factors = 1 / np.sqrt(shares + (1 - shares) * np.exp(-rates * (u @ measure)))
+        return u + (along * (factors - 1)) @ axes, along, factors
+
+    def log_density(u: np.ndarray) -> tuple[float, np.ndarray]:
+        z, along, factors = mapped(u)
+        value, gradient = inner(z)
+        by_axis = axes @ gradient
+        by_t = ((by_axis * along * factors + 1) * (1 - shares * factors * factors)) @ rates / 2
+        return value + np.log(factors).sum(), gradient + (by_axis * (factors - 1)) @ axes + by_t * measure
+
+    return _bent(posterior, log_density, lambda u: mapped(u)[0])
+
+
+def _bent(posterior: Whitened, log_density: Callable, to_z: Callable[[np.ndarray], np.ndarray]) -> Whitened:
+    """The posterior with this `log_density` in u, which remembers the way back to its coordinates before any bend."""
+    first, onwards = posterior.unbent or Unbent(posterior, lambda z: z)
+    unbent = Unbent(first, lambda u: onwards(to_z(u)))
+    return Whitened(
+        posterior.size, log_density, lambda u: posterior.backward(to_z(u)), posterior.constrained, unbent=unbent
+    )
 
 
 def remove_skew(posterior: Whitened) -> Whitened:
@@ -133,14 +212,9 @@ def _with_curves(posterior: Whitened, axes: np.ndarray, curves: np.ndarray) -> W
         value, slope, bend = (by_axis @ x for x in hinges(along))
         return u + (value - along) @ axes, slope, bend
 
-    def backward(u: np.ndarray) -> np.ndarray:
-        return posterior.backward(mapped(u)[0])
-
     def log_density(u: np.ndarray) -> tuple[float, np.ndarray]:
         z, slope, bend = mapped(u)
         value, gradient = inner(z)
         return value + np.log(slope).sum(), gradient + ((slope - 1) * (axes @ gradient) + bend / slope) @ axes
 
-    return Whitened(
-        posterior.size, log_density, backward, posterior.constrained, unbent=Unbent(posterior, lambda u: mapped(u)[0])
-    )
+    return _bent(posterior, log_density, lambda u: mapped(u)[0])

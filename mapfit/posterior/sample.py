@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from mapfit.marginal.discrete import DiscreteGivenData
 from mapfit.model.effects import with_effects
 from mapfit.numerics.threads import one_blas_thread
 from mapfit.posterior.constraints import whiten_within_constraints
-from mapfit.posterior.maps import Reparameterisation, remove_faces, remove_skew
+from mapfit.posterior.maps import Reparameterisation, remove_faces, remove_funnels, remove_skew
 from mapfit.posterior.modes import MOST_MODES, lost_effect_mode, lost_modes, modes_of
 from mapfit.posterior.non_centred import whiten_with_effects
 from mapfit.posterior.nuts import Chains, Settings, Tuning, run_chains
@@ -38,6 +39,8 @@ ACROSS_JUMPS = Tuning(500, 0.55, "draw_diag", max_depth=5)
 # The second attempt, after divergences. Its steps are about a quarter as long, and nutpie's trees stop at depth 10.
 CAREFUL = Tuning(500, 0.99)
 DEEP_TREES = 8
+# Where the mode is a kink, the error in energy falls with the step and not with its square. So this is as careful.
+CAREFUL_AT_KINKS = Tuning(500, 0.95)
 # That takes three times as long as the first. A share of divergences below this is only reported.
 FEW_DIVERGENCES = 0.002
 # Below this non-normality, brief tuning and long steps have not been seen to diverge.
@@ -49,6 +52,8 @@ GOOD_MIXING = 0.3
 MOST_RIDGES = 3
 # Fewer draws than this say too little of its shape.
 FEWEST_FOR_A_RIDGE = 1000
+# Nor do chains of which this share diverged even with shorter steps.
+MANY_DIVERGENCES = 0.1
 # A run that only finds a centre and a covariance.
 WARM_UP_RUN = Settings(draws=200, chains=2)
 # Chains start within this many standard deviations of the centre, and further out if another mode is known.
@@ -133,7 +138,8 @@ def sample(
         chains = run(posterior, settings, _as_asked(tuning, settings), spread)
         may_retry = settings.target_accept is None and not drifted_to_infinity(target.joint, chains.theta)
         if may_retry and needs_shorter_steps(chains):
-            careful = replace(CAREFUL, adaptation=tuning.adaptation)
+            is_kinked = target.joint.density.is_nonsmooth and not kept[0].shape.dense
+            careful = replace(CAREFUL_AT_KINKS if is_kinked else CAREFUL, adaptation=tuning.adaptation)
             chains = run(posterior, settings, _as_asked(careful, settings), spread)
         fixed = ~target.joint.free
         chains.theta[..., fixed] = target.joint.fixed_values[fixed]  # one that was solved for is only right to rounding
@@ -200,6 +206,9 @@ def prepared(
         maps: list[Reparameterisation] = [remove_faces]
         # Compressing the steep side would put a mode that lies beyond it further out of reach.
         if not multimodal:
+            if not target.random and posterior.faces is None:
+                log_scales = preconditioner.cov_factor[preconditioner.transform.scales]
+                maps.append(partial(remove_funnels, log_scales=log_scales))
             maps.append(remove_skew)
         for reparameterise in maps:
             posterior = reparameterise(posterior)
@@ -221,7 +230,8 @@ def _as_asked(tuning: Tuning, settings: Settings) -> Tuning:
 def mixes_slowly(chains: Chains, share: float) -> bool:
     """Whether under this share of the draws are effective, and there are enough to learn the posterior's shape from."""
     count = chains.constrained.size
-    return count >= FEWEST_FOR_A_RIDGE and bool((chains.ess < share * count).any())
+    is_telling = count >= FEWEST_FOR_A_RIDGE and chains.divergences < MANY_DIVERGENCES * count
+    return is_telling and bool((chains.ess < share * count).any())
 
 
 def is_better(new: Chains, old: Chains) -> bool:

@@ -1,4 +1,4 @@
-"""The change of variables that takes out skew: exact, useful where there is skew, and absent where there is none."""
+"""The changes of variables that take out skew and funnels: exact, useful, and absent where they are not needed."""
 
 import arviz as az
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import mapfit
-from mapfit.posterior.maps import remove_skew
+from mapfit.posterior.maps import remove_funnels, remove_skew
 from mapfit.posterior.whitening import Whitened
 from tests.posterior.support import assert_follows, grid_cdf, sampled
 
@@ -25,9 +25,28 @@ def rotated_log_gammas(shapes):
     return Whitened(3, log_density, lambda z: z)
 
 
-def test_the_gradient_and_the_volume_are_exact():
-    before = rotated_log_gammas(np.array([1.5, 4, 30]))
-    after, steps = remove_skew(before), 1e-5 * np.eye(3)
+def rotated_funnel():
+    """Two rotated coordinates are normal given the third, with a precision that falls to nothing, or to a prior's."""
+    prior = np.array([0.0, 0.3])
+
+    def log_density(z):
+        t, *others = TURN @ z
+        data, squares = (1 - prior) * np.exp(-t), np.square(others)
+        value = (np.log(prior + data).sum() - (prior + data) @ squares - t * t) / 2
+        return value, np.append((squares - 1 / (prior + data)) @ data / 2 - t, -(prior + data) * others) @ TURN
+
+    return Whitened(3, log_density, lambda z: z)
+
+
+@pytest.mark.parametrize(
+    ("before", "mapped"),
+    [
+        (rotated_log_gammas(np.array([1.5, 4, 30])), remove_skew),
+        (rotated_funnel(), lambda posterior: remove_funnels(posterior, TURN[:1])),
+    ],
+)
+def test_the_gradient_and_the_volume_are_exact(before, mapped):
+    after, steps = mapped(before), 1e-5 * np.eye(3)
     assert after.non_normality < before.non_normality / 2
     for u in np.random.default_rng(0).normal(scale=3, size=(5, 3)):
         value, gradient = after.log_density(u)
@@ -40,6 +59,19 @@ def test_the_gradient_and_the_volume_are_exact():
 def test_a_nearly_normal_posterior_is_left_alone():
     posterior = rotated_log_gammas(np.full(3, 1e3))
     assert remove_skew(posterior) is posterior
+    assert remove_funnels(posterior, TURN[:1]) is posterior
+
+
+def test_two_small_samples_have_students_posteriors():
+    y = np.array([[9.1, 10.4, 11.3, 9.6, 10.9], [2.0, 7, -3, 4, 1]]).T
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu", shape=2), pm.HalfFlat("sigma", shape=2), observed=y)
+    idata = sampled(model, 2000).idata
+    for k, column in enumerate(y.T):
+        draws = idata.posterior["mu"].values[..., k]
+        assert_follows(draws, stats.t(3, column.mean(), column.std() / np.sqrt(3)).cdf)
+        assert az.ess(draws, method="tail", prob=0.05) > 2000
+    assert not idata.sample_stats["diverging"].any()
 
 
 def test_a_support_too_narrow_to_probe_is_left_alone():
