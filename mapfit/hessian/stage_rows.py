@@ -43,7 +43,9 @@ class StageRows:
         self._data = {x: stage.data[x.slot][self.chosen] for x in _leaves((stage.expression,)) if x.op == "data"}
         self._held: dict[Node, Linear] = {}
         self._picks: dict[Node, tuple[np.ndarray, np.ndarray]] = {}  # the column and its multiple, in each row
-        written = {}
+        # A column that the model reads twice may have two slots. Places among it must be seen to share it.
+        firsts: dict[bytes, Node] = {}
+        written = {x: firsts.setdefault(column.tobytes(), x) for x, column in self._data.items()}
         for slot in _leaves((stage.expression,)):
             if slot.op == "input":
                 written[slot] = self._add(slot, stage.inputs[slot.slot], len(stage.data))

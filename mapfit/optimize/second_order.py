@@ -54,6 +54,11 @@ class Solution:
         """Whether it is a strict maximum, with a true curvature in every direction."""
         return self.status == "maximum" and not self.directions
 
+    @property
+    def unhindered(self) -> bool:
+        """Whether it is a maximum that rests on no constraint. Only then does concavity make it the highest."""
+        return self.status == "maximum" and all(x.kind != "active_constraint" for x in self.directions)
+
 
 def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Solution:
     """What the end of a run is: a regular maximum, one with irregular directions, or none.

@@ -54,6 +54,10 @@ def draws(roles: Roles, theta: np.ndarray) -> Iterator[tuple[list[int], np.ndarr
     # The present point's other values suit its own shape only, so half of these have the first start's.
     fresh = _redrawn(roles, theta, everything, count, hessian)
     fresh[::2, ~roles.nonlinear & ~roles.scales] = roles.origin[~roles.nonlinear & ~roles.scales]
+    # One that would be solved for has no gradient to be solved by while its branch is not taken.
+    unfelt = roles.solved & (hessian.diagonal() == 0) if hessian is not None else np.zeros(len(theta), bool)
+    for j in np.flatnonzero(unfelt).tolist():
+        fresh[:, j] = roles.ranges[j].drawn(fresh, random.random(count), random)
     if tangled.any():
         pool = _tangled_points(roles)[:, tangled]
         # Where other parameters are drawn too, the first start's values serve in half of the points.

@@ -55,12 +55,15 @@ _TRIED_VALUES = np.concatenate([_SIZES[::-1], -_SIZES])
 class _Wave:
     """A periodic function, whose `angle` changes with the parameter at `position` by a different amount in each row.
 
-    `score` is the derivative of each row's log density in the wave.
+    `score` is the derivative of each row's log density in the wave. The parameter is a `pure` frequency if one
+    periodogram shows all its values. It is not in ``sin(k x) / (k x) ** 3``, where the score depends on its present
+    value, nor in ``sin(k arctan(b x))``, where the times depend on another's.
     """
 
     position: int
     angle: Function
     score: Function
+    pure: bool
 
 
 def from_a_periodogram(context: StartContext, start: Start) -> Start:
@@ -78,7 +81,7 @@ def from_a_periodogram(context: StartContext, start: Start) -> Start:
 def _peak_starts(
     context: StartContext, search: Search, x: np.ndarray
 ) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
-    """The maxima at the periodograms' peaks, best first, and by position the values of each frequency at them."""
+    """The maxima at the periodograms' peaks, best first, and by position the values of each pure frequency."""
     target, transform = context.target, context.objective.transform
     density = target.density
     rowwise, fixed_values = density.given_latents(target.fixed_values)
@@ -99,7 +102,7 @@ def _peak_starts(
     if not 0 < len(waves) <= MOST_FREQUENCIES:
         return [], {}
     found, tried = _scan(objective, waves, x, origin, context.given, context.log)
-    frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
+    frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves if wave.pure])
     thetas = np.array([transform.backward(point) for point in [*found, *tried]]).reshape(-1, len(target.fixed_values))
     values = {position: np.unique(thetas[:, position]) for position in transform.owners[frequencies].tolist()}
     return found if rowwise is density else found[:1], values
@@ -161,11 +164,18 @@ def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:
                     found[position].append((np.ptp(times), wave, angle))
         for position, mine in found.items():
             _, first, angle = min(mine, key=lambda one: one[0])
-            (score,) = algebra.substitute(
-                [Derivative(first)(function.expression)], {wave: HELD_AT for _, wave, _ in mine}
-            )
-            waves.setdefault(position, _Wave(position, angle, function.with_expression(score)))
+            held = {wave: HELD_AT for _, wave, _ in mine}
+            score = function.with_expression(*algebra.substitute([Derivative(first)(function.expression)], held))
+            pure = _has_fixed_times(first.args[0]) and not any(position in x for x in score.columns_of_parts())
+            waves.setdefault(position, _Wave(position, angle, score, pure))
     return list(waves.values())
+
+
+def _has_fixed_times(angle: Node) -> bool:
+    """Whether parameters and data meet in the angle only by sums and products."""
+    mixed = {x for x in walk([angle]) if x.varies and x.rows and x.op != "input"}
+    bent = (base for x in mixed for base, power in algebra.factors_of(x) if power != 1)
+    return all(x.op in ("add", "mul") for x in mixed) and mixed.isdisjoint(bent)
 
 
 def _is_wave(x: Node) -> bool:

@@ -20,6 +20,7 @@ from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import short_starts
 from mapfit.starts.pooled import pooled_density
+from mapfit.starts.population import Points
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
 from mapfit.starts.roles import Roles
@@ -108,7 +109,8 @@ class SearchPolicy(Restarts):
             return
         shape = self.search.shape
         finder = self.search.finder
-        if shape.concave and best.status == "maximum":
+        # The region that constraints allow need not be convex, so a maximum on its edge may have others elsewhere.
+        if shape.concave and best.unhindered:
             scales = shape.scales[self.objective.transform.owners]
             if scales.any() and best.value != self._probed:
                 self._probed = best.value
@@ -125,7 +127,14 @@ class SearchPolicy(Restarts):
                 yield from self._without_effects()
         if self.rounds <= 2 and largest_covariance(self.objective.density):
             yield from short_starts(self.objective, best.x, finder.guesses)
-        yield from self._surveyed(best)
+        # A run that has failed may be far out on a plateau, where nothing near is any use.
+        is_lost = not (best.regular or (best.status == "maximum" and self.rounds % 2))
+        if not is_lost or (best.status == "not_converged" and self.rounds % 2 == 0):
+            yield from self._trials(best, self._survey.around(best.x), self._survey.roles.objective.value(best.x))
+        # The same goes for a maximum outside the range of the data, however regular it is.
+        if is_lost or (not self._from_afar and self._survey.is_astray(best.x)):
+            self._from_afar += 1
+            yield from self._trials(best, self._survey.from_afar(keeping_signs=self._from_afar % 2 == 1), -np.inf)
 
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         likelihood = self.objective.density.likelihood
@@ -137,16 +146,8 @@ class SearchPolicy(Restarts):
     def _survey(self) -> Survey:
         return self.search.survey(subsample_of(self.objective))
 
-    def _surveyed(self, best: Solution) -> Iterator[np.ndarray]:
-        """The highest points of a survey that are not already known to lead to `best`."""
-        # A run that has failed may be far out on a plateau, where nothing near is any use.
-        if best.regular or (best.status == "maximum" and self.rounds % 2):
-            points = self._survey.around(best.x)
-            level = self._survey.roles.objective.value(best.x)
-        else:
-            self._from_afar += 1
-            points = self._survey.from_afar(keeping_signs=self._from_afar % 2 == 1)
-            level = -np.inf
+    def _trials(self, best: Solution, points: Points, level: float) -> Iterator[np.ndarray]:
+        """The highest of a survey's points that are not far below `level`, nor already known to lead to `best`."""
         basin = SAME_POINT if self.objective.is_nonsmooth() else SAME_BASIN
         tried: list[float] = []
         for theta, value in zip(points.thetas, points.values, strict=True):

@@ -36,6 +36,8 @@ HARMONICS = np.array([1 / 5, 1 / 3, 1 / 2, 2, 3, 5])
 NEAR_ONE = np.exp(np.outer([-1, 1], np.geomspace(1e-5, 0.1, 60))).ravel()
 # A parameter that meets the data in more sites than this, as in many terms, is scanned by the first.
 MOST_SITES = 3
+# A typical value that makes the data impossible is tried at this share of itself.
+SMALL_TERM = 1e-2
 # The golden ratio's multiples spread evenly, so that no two components of a mixture are put in one place.
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -317,13 +319,22 @@ class Ranges:
         moved = [j for j in self._groups if typical[j] != start[j] and not self._transform.coupled[j]]
         variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
         parts = [np.intersect1d(columns, moved) for columns in variables]
+        theta = start.copy()
+        theta[moved] = typical[moved]
+        # A term that is as large as what it is taken from, like the depth of a dip, may leave no rate or variance.
+        for part in [np.zeros(0, int), *filter(len, parts)]:
+            trial = theta.copy()
+            trial[part] *= SMALL_TERM
+            if not any(self[j].places for j in part.tolist()) and self._is_possible(trial):
+                return trial
         theta = start
-        for part in [np.array(moved, int), *filter(len, parts)]:
+        for part in filter(len, parts):
             trial = theta.copy()
             trial[part] = typical[part]
-            inside = np.isfinite(self._transform.forward(trial)).all()
-            if inside and self._joint.likelihood.evaluate(self.with_latents(trial), 0).finite:
+            if self._is_possible(trial):
                 theta = trial
-                if len(part) == len(moved):
-                    break
         return theta
+
+    def _is_possible(self, theta: np.ndarray) -> bool:
+        inside = np.isfinite(self._transform.forward(theta)).all()
+        return bool(inside and self._joint.likelihood.evaluate(self.with_latents(theta), 0).finite)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.numerics.tolerances import SAME_ROUGH_SUPREMUM
 from mapfit.starts.first import StartFinder
 from mapfit.starts.population import Points, Population, is_batched
 from mapfit.starts.ranges import Ranges
@@ -21,6 +22,8 @@ from mapfit.starts.shape import free_parameters
 LARGEST_BLOCK = 3
 # The multiples of all the amplitudes, or of the scales, that are tried, the nearest first.
 COMMON_FACTORS = 10.0 ** np.array(sorted(np.arange(-15, 16), key=abs))
+# Up to so many amplitudes are also multiplied one at a time.
+MOST_RESCALED = 4
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,24 @@ class Roles:
         if not (self.finder.guesses.has_curves and is_batched(self.density)):
             return theta
         # Amplitudes that meet no data, as under the logarithm of a rate, have sizes only relative to one another.
+        amplitudes = self.solved & placed
+        theta = self._rescaled(theta, amplitudes)
+        if 1 < amplitudes.sum() <= MOST_RESCALED:  # one may be a share of another
+            for j in np.flatnonzero(amplitudes):
+                theta = self._rescaled(theta, np.arange(len(theta)) == j)
         # And under noise that is far too wide, all points would seem alike.
-        return self._rescaled(self._rescaled(theta, self.solved & placed), self.scales & self.free)
+        return self._rescaled(theta, self.scales & self.free)
 
     def _rescaled(self, theta: np.ndarray, scaled: np.ndarray) -> np.ndarray:
-        """`theta` with the parameters of a mask multiplied by the power of ten that suits them best."""
+        """`theta` with the parameters of a mask multiplied by the power of ten that suits them best.
+
+        If they do as well at an extreme, the data only say that a term is misplaced, and give it no size.
+        """
         if not scaled.any():
             return theta
         thetas = self.inside(self.multiplied(theta, scaled, COMMON_FACTORS[:, None]), theta)
-        return thetas[self.population(theta, np.zeros((len(theta), 0))).valued(thetas).values.argmax()]
+        values = self.population(theta, np.zeros((len(theta), 0))).valued(thetas).values
+        return thetas[values.argmax()] if values.max() > values[-2:].max() + SAME_ROUGH_SUPREMUM else theta
 
     def multiplied(self, thetas: np.ndarray, scaled: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
         """The points with the parameters of a mask multiplied, or their exponentials if the model takes those."""

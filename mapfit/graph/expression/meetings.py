@@ -7,15 +7,18 @@ character only where the two are in balance, whatever the units and however G is
     G * H             where that is as large as what it is added to, or about 1 inside a function such as exp
     mod(H, G)         where G is a distance among the values of H
 
+So is the difference of two places that have one partner, such as the d of ``x - c - d`` and ``x - c + d``.
 Solving G for the parameter turns the values of H into values of the parameter.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import combinations
 
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.node import ONE, Node, input_slot, walk
+from mapfit.graph.expression.node import ONE, ZERO, Node, input_slot, walk
 
 # Stands for the value that G is to have.
 TARGET = input_slot(("target",), rows=True)
@@ -76,6 +79,7 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
             with_data.add(x)
     context = _Context(nodes)
     found = []
+    shared_places = {}
     for x in nodes:
         partners = [arg for arg in x.args if arg in with_data]
         alone = [reads[arg] for arg in x.args if arg not in with_data]
@@ -87,6 +91,9 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
                 solution = _solved(own, slot, TARGET)
                 if solution is not None:
                     found.append(Meeting(slot, partner, solution, is_place, yardstick, slot in met))
+                    if is_place and not found[-1].is_exclusive and not partner.varies:
+                        shared_places[own, partner] = None
+    found[:0] = _distances(list(shared_places))
     sized = {x.slot for x in found if x.is_exclusive and not x.is_outer}
     outer = [x for x in found if x.is_outer and x.is_exclusive and x.is_amplitude and x.slot not in sized]
     sized.update(x.slot for x in outer)
@@ -98,30 +105,67 @@ class _Context:
 
     def __init__(self, nodes: list[Node]) -> None:
         self.numbers = {nodes[-1]}
-        self.sums: dict[Node, Node] = {}
+        self.sums: dict[Node, list[Node]] = defaultdict(list)  # the innermost first
+        self.choices = {branch: x for x in nodes if x.op == "switch" for branch in x.args[1:]}
         self.exponentials = {x.args[0]: x for x in nodes if x.op == "exp"}
         self.logarithms = {x.args[0]: x for x in nodes if x.op == "log"}
+        self._levels: dict[Node, Node | None] = {}
         for x in reversed(nodes):
             if x.op == "add":
-                self.sums.update(dict.fromkeys(x.args, x))
+                for term in x.args:
+                    self.sums[term].insert(0, x)
             elif x.op not in _WITH_UNITS and (x.op not in _KEEPING_UNITS or x in self.numbers):
                 self.numbers.update(x.args)
 
     def yardstick(self, x: Node) -> Node:
-        """The size at which a node matters: that of the rest of its sum, or of the data in that if it has any."""
+        """The size at which a node matters: its `level` if it has one, and else that of the rest of its sum."""
+        level = self.level(x)
+        if level is not None or not self.sums[x]:
+            return level or ONE
+        weight, rest = _apart(self.sums[x][0], x)
+        return a.scale(ONE if rest is ZERO else rest, 1 / weight)
+
+    def level(self, x: Node) -> Node | None:
+        """The data or the number that a node is added to, directly or further out. No parameter can mislead that."""
+        if x not in self._levels:
+            self._levels[x] = next(self._levels_of(x), None)
+        return self._levels[x]
+
+    def _levels_of(self, x: Node) -> Iterator[Node]:
         if x in self.logarithms:  # in log(x) - log(y), the size of x is that of y
-            level = self.yardstick(self.logarithms[x])
-            if level.rows and not level.varies:
-                return a.exp(a.negate(level))
-        if x in self.numbers or x not in self.sums:
-            return ONE
-        offset, terms = a.terms_of(self.sums[x])
-        others = dict(terms)
-        weight = others.pop(x)
-        if self.sums[x] in self.numbers or not (others or offset):
-            return a.scale(ONE, 1 / weight)
-        known = {term: weight for term, weight in others.items() if not term.varies}
-        return a.scale(a.combination((known if known or offset else others).items(), offset), 1 / weight)
+            level = self.level(self.logarithms[x])
+            if level is not None and level.rows:
+                yield a.exp(a.negate(level))
+        if x in self.numbers:
+            yield ONE
+        for whole in self.sums[x]:
+            weight, rest = _apart(whole, x)
+            offset, terms = a.terms_of(rest)
+            known = a.combination((pair for pair in terms if not pair[0].varies), offset)
+            level = ONE if whole in self.numbers else self.level(whole) if known is ZERO else known
+            if level is not None:
+                yield a.scale(level, 1 / weight)
+        level = self.level(self.choices[x]) if x in self.choices else None
+        if level is not None:
+            yield level
+
+
+def _apart(whole: Node, term: Node) -> tuple[float, Node]:
+    """A term's weight in a sum, and the rest of the sum."""
+    weight = whole.weights[whole.args.index(term)]
+    return weight, a.subtract(whole, a.scale(term, weight))
+
+
+def _distances(places: list[tuple[Node, Node]]) -> Iterator[Meeting]:
+    """Given G and H of the places that parameters share: the differences of those among one H, which are lengths."""
+    for (own, partner), (other, its_partner) in combinations(places, 2):
+        for sign in (1.0, -1.0):
+            if a.scale(its_partner, sign) is partner:
+                distance = a.subtract(own, a.scale(other, sign))
+                slots = [x for x in walk([distance]) if x.op == "input"]
+                solution = _solved(distance, slots[0], TARGET) if len(slots) == 1 else None
+                if solution is not None:
+                    yield Meeting(slots[0], partner, solution, False, None, False)
 
 
 def _sides(x: Node, with_data: set[Node], context: _Context) -> Iterator[tuple[Node, Node, bool, Node | None]]:
@@ -156,8 +200,8 @@ def _solved(x: Node, slot: Node, value: Node) -> Node | None:
         return None
     (arg,) = inner
     if x.op == "add":
-        weight = x.weights[x.args.index(arg)]
-        value = a.scale(a.subtract(value, a.subtract(x, a.scale(arg, weight))), 1 / weight)
+        weight, rest = _apart(x, arg)
+        value = a.scale(a.subtract(value, rest), 1 / weight)
     elif x.op == "mul":
         rest = a.product((base, power) for base, power in a.factors_of(x) if base is not arg)
         value = a.product([(a.divide(value, rest), 1 / x.exponents[x.args.index(arg)])])
