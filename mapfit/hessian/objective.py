@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mapfit.hessian.balanced import balanced, row_scores
 from mapfit.hessian.poles import on_a_pole
 from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import Kind, ModelTransform, Transform, undefined_evaluation
@@ -131,6 +132,20 @@ class TransformedDensity(Objective):
     def has_dear_columns(self) -> bool:
         """Whether the density's Hessian is a difference of gradients."""
         return self.density.differenced_hessian
+
+    def row_scores(self, x: np.ndarray) -> np.ndarray | None:
+        """The gradient of each row in these coordinates, if the density is a smooth sum of rows and has a curve."""
+        terms = self.density.as_terms
+        kinds = {usage.kind for usage in usages(self.density.problem.structure).values()}
+        if terms is None or terms.is_nonsmooth or kinds.isdisjoint([*CURVE_USAGES, "other"]):
+            return None
+        return row_scores(terms, self.transform.backward(x), self.transform.jvp(x, np.eye(len(x))))
+
+    def balanced(self, x: np.ndarray, basis: np.ndarray) -> Objective:
+        """The density with its rows weighted so that it has no gradient along `basis` (n, k) at `x`."""
+        terms, transform = self.density.as_terms, self.transform
+        assert terms is not None
+        return TransformedDensity(balanced(terms, transform.backward(x), transform.jvp(x, basis)), transform)
 
     def barrier(self) -> Objective | None:
         """The log barrier of the density's constraints in the same coordinates, or None if it has none."""

@@ -35,11 +35,13 @@ class Direction:
     ``"recession"``: the objective gains for ever, towards a limit. ``"null"``: it does not change.
     ``"nonsmooth"``: it or its gradient jumps, or it has no curvature. ``"active_constraint"``: its domain ends.
     ``"vanished"``: the coordinate has stopped mattering, far along a recession direction.
+    A recession is `cut_short` if floating point ended before the objective had levelled off.
     """
 
     kind: DirectionKind
     positions: tuple[int, ...]
     ray_point: np.ndarray
+    cut_short: bool = False
 
 
 def classify(objective: Objective, end: NewtonRun, parts: Partition, log: Log) -> list[Direction]:

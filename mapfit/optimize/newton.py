@@ -70,6 +70,7 @@ class NewtonRun:
 
     The status is ``"stationary"`` if the decrement is small, ``"stopped"`` if the caller ended the run, ``"stalled"``
     if no step gains although the model predicts that one would, and ``"invalid"`` if the start was not finite.
+    At a maximum that `ridges` has confirmed, `ridge_factor` is the factor of the covariance, and the model's is false.
     """
 
     x: np.ndarray
@@ -78,6 +79,7 @@ class NewtonRun:
     status: Status
     noise: float
     path: list[np.ndarray] = field(repr=False)
+    ridge_factor: np.ndarray | None = None
 
     @property
     def value(self) -> float:

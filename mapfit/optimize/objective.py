@@ -105,6 +105,14 @@ class Objective(ABC):
         """Whether each column of the Hessian costs a gradient, so that no more should be asked for than are needed."""
         return False
 
+    def row_scores(self, x: np.ndarray) -> np.ndarray | None:
+        """The gradients (rows, n) that add up to its own, if it is a smooth sum over rows and may have bent ridges."""
+        return None
+
+    def balanced(self, x: np.ndarray, basis: np.ndarray) -> "Objective":
+        """Given `row_scores`, nearly the same function, with a gradient of exactly zero along `basis` (n, k) at `x`."""
+        return self
+
     def barrier(self) -> "Objective | None":
         """A function that falls to minus infinity at the constraints beyond which this one is undefined."""
         return None

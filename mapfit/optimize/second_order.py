@@ -9,11 +9,11 @@ import numpy as np
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN
 from mapfit.optimize.curvature import curvature_change, hidden_noise, partition
 from mapfit.optimize.directions import Direction, classify
-from mapfit.optimize.line import Improved
+from mapfit.optimize.line import LONG_MOVES, Improved
 from mapfit.optimize.newton import PATIENCE, SPIKE_NOISE, Log, NewtonRun, escaping, is_spike, trust_region
 from mapfit.optimize.nonsmooth import without_smoothness
 from mapfit.optimize.objective import Objective, Restricted, rounding_noise
-from mapfit.optimize.ridges import with_bent_ridges
+from mapfit.optimize.ridges import along_ridges
 
 # A run that ran out of steps with a decrement above this was not creeping towards a limit.
 UNFINISHED = 1e-2
@@ -77,6 +77,9 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
         if end.status == "stopped":
             end = trust_region(objective, end.x, PATIENCE, NEWTON_TOLERANCE, log, end.at).after(end.path)
             continue
+        end = along_ridges(objective, end, log)
+        if end.ridge_factor is not None:
+            return _solution(end, end.ridge_factor)
         end = replace(end, noise=_measured_noise(objective, end))
         if is_spike(objective, end.path, end.value, end.noise) or escaping(objective, end.x, end.at).any():
             return failure(objective, replace(end, status="unbounded"))
@@ -84,19 +87,40 @@ def check_second_order(objective: Objective, end: NewtonRun, log: Log) -> Soluti
             break
         end = _with_hidden_noise(objective, end, log)
         try:
-            parts = with_bent_ridges(objective, end, partition(objective, end), log)
+            parts = partition(objective, end)
             directions = tuple(classify(objective, end, parts, log))
         except Improved as better:
-            end = trust_region(objective, better.x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, better.x])
+            resumed = trust_region(objective, better.x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, better.x])
+            if resumed.status == "invalid":
+                return _at_the_end_of_the_floats(objective, end, log)
+            end = resumed
             continue
         # On a smooth objective, a run that seems to end at a non-smooth point has only failed.
         seems_nonsmooth = any(direction.kind == "nonsmooth" for direction in directions)
         if seems_nonsmooth and end.status != "stationary" and not objective.is_nonsmooth():
             break
-        return Solution(
-            end.x, end.value, "maximum", parts.cov_factor, end.at.gradient, end.at.hessian, end.path, directions
-        )
+        return _solution(end, parts.cov_factor, directions)
     return failure(objective, end)
+
+
+def _at_the_end_of_the_floats(objective: Objective, end: NewtonRun, log: Log) -> Solution:
+    """The solution where higher points have no derivatives. A limit may be approached too slowly to be reached."""
+    receding = objective.exhausted(end.x) & (end.at.gradient * end.x > 0)
+    if not receding.any() or receding.all():
+        return failure(objective, end)
+    rest = Restricted(objective, end.x, np.flatnonzero(~receding))
+    run = trust_region(rest, end.x[rest.free], 0, log=log)
+    if not (run.model.concave and run.model.decrement < UNFINISHED):
+        return failure(objective, end)
+    cov_factor = np.eye(len(end.x))[:, rest.free] @ run.model.cov_factor
+    move = LONG_MOVES[0] * end.x * receding
+    ray_point = end.x + move + cov_factor @ (cov_factor.T @ end.at.hessian @ move)
+    positions = tuple(np.flatnonzero(receding).tolist())
+    return _solution(end, cov_factor, (Direction("recession", positions, ray_point, cut_short=True),))
+
+
+def _solution(end: NewtonRun, cov_factor: np.ndarray, directions: tuple[Direction, ...] = ()) -> Solution:
+    return Solution(end.x, end.value, "maximum", cov_factor, end.at.gradient, end.at.hessian, end.path, directions)
 
 
 def _measured_noise(objective: Objective, end: NewtonRun) -> float:

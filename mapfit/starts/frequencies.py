@@ -25,6 +25,7 @@ from mapfit.hessian.transforms import ModelTransform
 from mapfit.numerics.tolerances import SAME_MAXIMUM
 from mapfit.optimize.newton import PATIENCE, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
+from mapfit.optimize.ridges import along_ridges
 from mapfit.starts.first import NUDGE, StartFinder
 from mapfit.starts.periodogram import PEAKS, peaks, plane_peaks
 from mapfit.starts.policy import Search, subsample_of
@@ -120,7 +121,10 @@ def _scan(
         rest = Restricted(subsample, start, np.flatnonzero(~frequencies))
         if rest.free.size:
             start = rest.lift(trust_region(rest, start[rest.free], PATIENCE, OTHERS_TOLERANCE, log).x)
-        return trust_region(subsample, start, PATIENCE, SAME_MAXIMUM / 10, log)
+        end = along_ridges(subsample, trust_region(subsample, start, 0), log, SAME_MAXIMUM / 10)
+        if end.ridge_factor is not None:
+            return end
+        return trust_region(subsample, end.x, PATIENCE, SAME_MAXIMUM / 10, log, end.at)
 
     # Of exact aliases the first is kept: the user's, or else the one that the times resolve.
     ends = [fitted(np.where(frequencies, x, origin))] if given[frequencies].any() else []

@@ -31,6 +31,11 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
         ("trilateration", "HalfFlat", 10),  # bends that are few, and far from the origin
         ("three_lifetimes", "Flat", 10),  # amplitudes that meet no data
         ("bump_in_a_background", "Flat", 1),  # a mean that is linear where its component has all the weight
+        ("microlensing", "HalfFlat", 3),  # a term that is in several sums
+        ("moessbauer_doublet", "Flat", 4),  # two places that are written as a centre and a distance
+        ("moessbauer_doublet", "HalfFlat", 0),  # an amplitude that is a share of another
+        ("refracted_arrivals", "HalfFlat", 3),  # terms that meet the data through a switch
+        ("sphere_scattering", "HalfFlat", 5),  # a frequency that also shapes its curve
         ("chirp", "HalfFlat", 0),
         ("plane_wave", "Flat", 1),
     ],
@@ -173,9 +178,10 @@ def test_the_direction_of_a_plane_wave_is_not_taken_for_a_frequency(declare):
         assert fitted().params["s"] == pytest.approx(np.sqrt(2 * best.cost / 120))
 
 
-@pytest.mark.parametrize("origin", [1e8, 1.7e9])
-def test_the_error_of_a_period_does_not_depend_on_the_origin_of_time(origin):
-    random = np.random.default_rng(0)
+@pytest.mark.parametrize("has_a_phase", [True, False])
+@pytest.mark.parametrize(("origin", "seed"), [(1e8, 0), (1.7e9, 0), (1.7e9, 1)])
+def test_the_error_of_a_period_does_not_depend_on_the_origin_of_time(origin, seed, has_a_phase):
+    random = np.random.default_rng(seed)
     t = np.sort(random.uniform(0, 60, 80))
 
     def wave(t, height, period, phase, module=np):
@@ -185,10 +191,13 @@ def test_the_error_of_a_period_does_not_depend_on_the_origin_of_time(origin):
     best, cov = optimize.curve_fit(wave, t, y, [2, 7, 1])
     error = np.sqrt(cov[1, 1] * 77 / 80)
     with pm.Model():
-        mean = wave(origin + t, pm.Flat("height"), pm.HalfFlat("period"), pm.Flat("phase"), pt)
+        period = pm.HalfFlat("period")
+        mean = wave(origin + t, pm.Flat("height"), period, pm.Flat("phase") if has_a_phase else 0, pt)
+        if not has_a_phase:
+            mean += pm.Flat("other") * pt.cos(2 * np.pi * (origin + t) / period)
         pm.Normal("y", mean, pm.HalfFlat("s"), observed=y)
         fit = fitted()
-    assert fit.params["period"] == pytest.approx(best[1], abs=0.05 * error)
+    assert fit.params["period"] == pytest.approx(best[1], abs=1e-3 * error)
     # SciPy leaves out the residuals' part of the curvature.
     assert fit.bse["period"] == pytest.approx(error, rel=0.03)
 
@@ -213,3 +222,13 @@ def test_a_value_whose_digits_have_cancelled_is_no_maximum(seed):
         pm.Weibull("y", shape, pm.HalfFlat("ninth_decile") / np.log(10) ** (1 / shape), observed=y)
         fit = fitted()
     assert fit.llf == pytest.approx(stats.weibull_min.logpdf(y, *stats.weibull_min.fit(y, floc=0)).sum(), abs=1e-6)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_concave_density_on_a_region_that_is_not_convex(side):
+    y = side * 0.3 + np.array([-2.0, -1, 0, 1, 2])
+    with pm.Model():
+        a = pm.Flat("a")
+        pm.Potential("y", pm.distributions.dist_math.check_parameters(-((y - a) ** 2), abs(a) > 1))
+        with pytest.warns(mapfit.FitWarning):
+            assert mapfit.fit().params["a"] == pytest.approx(side)
