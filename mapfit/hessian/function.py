@@ -88,7 +88,7 @@ class Function(TwiceDifferentiable):
 
     @cached_property
     def _fused(self) -> FusedSum | None:
-        return fused_sum((*self.earlier, self.last)) if self.earlier else None
+        return fused_sum((*self.earlier, self.last), Function) if self.earlier else None
 
     def tape(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Tape:
         """The forward pass through the stages before the last."""

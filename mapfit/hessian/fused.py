@@ -6,10 +6,10 @@ written out where it is read: within a row of the sum, a step or an initial stat
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -31,12 +31,15 @@ from mapfit.graph.backends.interleaved import (
 from mapfit.graph.backends.native import DIRECTIONS
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, input_slot, walk
-from mapfit.graph.tracing.program import Address, Linear, inputs_in
+from mapfit.graph.tracing.program import Address, Linear, Program, RowStage, inputs_in, pruned
 from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.recurrence import Recurrence, Steps
 from mapfit.hessian.rows import Rows
 from mapfit.hessian.tape import Stage, Tape
 from mapfit.optimize.objective import Evaluation
+
+if TYPE_CHECKING:
+    from mapfit.hessian.function import Function
 
 # The work grows with the square of the number of directions, and the tape's only in proportion.
 MOST_DIRECTIONS = 12
@@ -50,24 +53,32 @@ MOST_ROWS_A_STATE = 4
 REMEMBERED = 64
 # The position of an element that a row does not read.
 ABSENT = -1
+# A sum of more elements than this that all steps or rows share, such as a mean, is computed before the loop.
+LONGEST_WRITTEN_SUM = 16
+
+type MakeFunction = Callable[[Program], "Function"]
 
 
-def fused_sum(stages: Sequence[Any]) -> "FusedSum | None":
+def fused_sum(stages: Sequence[Any], make_function: MakeFunction) -> "FusedSum | None":
     """The sum of the last of some stages, if they are rows and one recurrence or equation, and it is worth fusing."""
     others = [stage for stage in stages if not isinstance(stage, Rows)]
     with suppress(NotImplementedError):
         match others:
             case [Recurrence() as scan]:
-                return FusedSum(_Planner(stages, scan, scan, scan.lags, scan.shapes))
+                return FusedSum(_Planner(stages, make_function, scan, scan, scan.lags, scan.shapes))
             case [EquationStage() as equation]:
-                return _FusedEquation(stages, equation)
+                return _FusedEquation(stages, make_function, equation)
     return None
 
 
 class _Lanes(NamedTuple):
-    """A loop's `memory` with pairs of directions in it, and the positions there of the `gradient` and the `hessian`."""
+    """A loop's `memory` with pairs of directions in it, and some positions there.
+
+    Those are the `places` (PARTS, slots, lanes) of all derivatives, and those of the sum's `gradient` and `hessian`.
+    """
 
     memory: np.ndarray
+    places: np.ndarray
     gradient: np.ndarray
     hessian: np.ndarray
 
@@ -86,13 +97,13 @@ def _lanes(slots: int, count: int, directions: bytes | None) -> _Lanes:
     shape = (turns[-1] + 1, slots, PARTS, DIRECTIONS)
     first = first_derivative(slots)
     memory = np.zeros(first + math.prod(shape))
-    places = np.arange(first, len(memory)).reshape(shape)[turns, :, :, lanes].T  # (PARTS, slots, lanes)
+    places = np.arange(first, len(memory)).reshape(shape)[turns, :, :, lanes].T
     memory[places[:2, FIRST_PARAMETER : FIRST_PARAMETER + count]] = u, v
     sums = places[:, SUM]
     hessian = np.empty((basis.shape[1],) * 2, int)
     hessian[left, right] = hessian[right, left] = sums[2, : len(left)]
     gradient = sums[1, :count] if directions is None else sums[:2, len(left) :].T.ravel()[:count]
-    return _Lanes(memory, gradient, hessian)
+    return _Lanes(memory, places, gradient, hessian)
 
 
 class _Data(NamedTuple):
@@ -115,6 +126,7 @@ class FusedSum:
         self._order = planner.order
         self._columns = np.array(list(planner.parameters))
         self._places = slice(FIRST_PARAMETER, FIRST_PARAMETER + len(self._columns))
+        self._sums = dict(enumerate(planner.sums.values(), self._places.stop))  # by slot
         self._data = _Data(planner.arrays, (ctypes.c_void_p * len(planner.arrays))(*map(_address, planner.arrays)))
         self._known: dict[bytes, Evaluation] = {}
         self._ones = np.ones(len(planner.order))
@@ -153,6 +165,8 @@ class FusedSum:
         if not order:
             memory = np.zeros(self._slots)
             memory[self._places] = theta[columns]
+            for slot, function in self._sums.items():
+                memory[slot] = function.total(theta, 0).value
             results = self._run("value", self._data_at(theta), memory, weights)
             return None if results is None else Evaluation(_corrected(results))
         directions: bytes | None = b"" if order < 2 else None
@@ -163,6 +177,12 @@ class FusedSum:
         lanes = _lanes(self._slots, len(columns), directions)
         memory = lanes.memory.copy()
         memory[self._places] = theta[columns]
+        for slot, function in self._sums.items():
+            memory[slot], slopes, curvature = function.total(theta, order)
+            u, v = memory[lanes.places[:2, self._places]]
+            memory[lanes.places[:2, slot]] = slopes[columns] @ u, slopes[columns] @ v
+            if order > 1:
+                memory[lanes.places[2, slot]] = (u * (curvature[columns[:, None], columns] @ v)).sum(axis=0)
         results = self._run("directions", self._data_at(theta), memory, weights)
         if results is None:
             return None
@@ -179,6 +199,8 @@ class FusedSum:
         passes = math.ceil(len(thetas) / POINTS)
         memories = np.zeros((passes, self._slots, POINTS))
         memories[:, self._places] = np.resize(thetas[:, self._columns], (passes, POINTS, len(self._columns))).mT
+        for slot, function in self._sums.items():
+            memories[:, slot] = np.resize(function.totals(thetas, None), (passes, POINTS))
         for memory in memories.reshape(passes, self._slots * POINTS):
             results = self._run("points", self._data, memory, weights)
             if results is None:
@@ -199,12 +221,12 @@ class FusedSum:
 class _FusedEquation(FusedSum):
     """It is planned with one step to each of the equation's times. At each point a mesh's steps take their place."""
 
-    def __init__(self, stages: Sequence[Any], equation: EquationStage) -> None:
+    def __init__(self, stages: Sequence[Any], make_function: MakeFunction, equation: EquationStage) -> None:
         count, n = equation.stage.shapes[0]
         if count < 2:
             raise NotImplementedError
         steps = equation.steps(equation.step, *[np.arange(count)] * 2)
-        planner = _Planner(stages, equation, steps, [1], [(count + 1, n)], first_output=n)
+        planner = _Planner(stages, make_function, equation, steps, [1], [(count + 1, n)], first_output=n)
         super().__init__(planner)
         self._equation = equation
         self._earlier = tuple(stages[: stages.index(equation)])
@@ -254,6 +276,7 @@ class _Planner:
     def __init__(
         self,
         stages: Sequence[Any],
+        make_function: MakeFunction,
         stage: Stage,
         recurrence: Steps,
         lags: Sequence[int],
@@ -264,6 +287,7 @@ class _Planner:
         if not 0 < size <= MOST_ROWS_A_STATE * recurrence.size:
             raise NotImplementedError
         self._stages = stages
+        self._make_function = make_function
         self._stage = stage
         self._first_output = first_output
         self._recurrence = recurrence
@@ -271,6 +295,7 @@ class _Planner:
         self._nodes = 0
         self._states: list[np.ndarray] = []  # the cells that the rows read
         self.parameters: dict[int, int] = {}
+        self.sums: dict[Linear, Function] = {}
         self.arrays: list[np.ndarray] = [np.zeros(0), np.arange(recurrence.n_steps + 1, dtype=np.int64)]
         width, lag = len(recurrence.step.outputs), max(lags)
         self._cells = _cells(width, lags, shapes)
@@ -293,7 +318,13 @@ class _Planner:
         ready = np.cumsum(np.bincount(times, minlength=recurrence.n_steps + 1))
         self.arrays[0] = np.concatenate([[recurrence.n_steps], ready], dtype=np.int64)
         self.plan = Plan(
-            initial, formula, (lag - 1) * width, row, 2 ** math.ceil(math.log2(reach)), len(self.parameters)
+            initial,
+            formula,
+            (lag - 1) * width,
+            row,
+            2 ** math.ceil(math.log2(reach)),
+            len(self.parameters),
+            len(self.sums),
         )
 
     def _initial(self) -> Iterator[tuple[int, Term]]:
@@ -353,6 +384,8 @@ class _Planner:
             dense = (matrix if isinstance(matrix, np.ndarray) else matrix.toarray())[lines]
             used = [(x, j) for x, j in zip(dense.T, columns.tolist(), strict=True) if x.any()]
             return self._sum([(x, self._parameter(j)) for x, j in used], False)
+        if matrix.shape[0] == 1 and len(columns) > LONGEST_WRITTEN_SUM and not self._reads_states(source):
+            return self._long_sum(linear)
         matrix = sparse.csr_array(matrix) if isinstance(matrix, np.ndarray) else matrix
         starts = matrix.indptr[lines]
         counts = np.where(rows == ABSENT, 0, matrix.indptr[lines + 1] - starts)
@@ -363,6 +396,20 @@ class _Planner:
             element = self._element(source, np.where(present, columns[matrix.indices[entries]], ABSENT))
             terms.append((np.where(present, matrix.data[entries], 0.0), element))
         return self._sum(terms, bool(terms) and counts.min() < len(terms))
+
+    def _reads_states(self, source: int) -> bool:
+        stage = self._stages[source - 1]
+        return stage is self._stage or any(self._reads_states(x.source) for x in stage.stage.inputs if x.source)
+
+    def _long_sum(self, linear: Linear) -> Leaf:
+        """An input that is one number, and reads no state."""
+        if linear not in self.sums:
+            earlier: list[Any] = [x if x is self._stage else x.stage for x in self._stages[: linear.source]]
+            total = RowStage(1, input_slot(0, rows=False, finite=False), (), (), (linear,))
+            function = self.sums[linear] = self._make_function(pruned((*earlier, total)))
+            for position in function.columns().tolist():
+                self._parameter(position)
+        return Leaf("sum", list(self.sums).index(linear))
 
     def _sum(self, terms: list[tuple[np.ndarray, Term]], has_gaps: bool) -> Term:
         """The sum of some terms times their coefficients. If it `has_gaps`, a coefficient of 0 absorbs anything."""

@@ -206,6 +206,10 @@ READERS = {
     "after a first value": lambda t: pt.log(pt.concatenate([[2.0], t[:1], volatility(t)])),
     "three outputs": three_outputs,
     "sums within a step": lambda t: pt.cos(hidden_states(t) @ np.array([0.1, 0.0, -0.2])) + pt.gammaln(COUNTS + t[0]),
+    "from a mean and times another": lambda t: (
+        pt.log(scan(lambda y, s, t: t[1] * y**2 + t[2] * s, [Y], [((Y - t[0]) ** 2).mean()], [t]))
+        * pt.exp(t[3] * t[0] * Y).mean()
+    ),
     "a sequence of parameters": lambda t: scan(lambda a, s: a * pt.cos(s), [t[COUNTS % 4]], [np.float64(1)], []),
 }
 TOO_LONG_TO_FUSE = {"a_panel"}

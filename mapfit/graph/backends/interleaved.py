@@ -23,7 +23,7 @@ from mapfit.graph.expression.pieces import Piece, grafted, pieces_of
 
 # So many points share a pass: the widest vectors that processors have. LLVM splits them for one that has narrower.
 POINTS = 8
-# The memory has a slot for the sum, for its rounding error, for each parameter, and then for each cell of the ring.
+# The memory has a slot for the sum, for its rounding error, for each parameter, each long sum and each cell.
 SUM, ERROR, FIRST_PARAMETER = range(3)
 # The derivatives in a slot: along u, along v, and along both.
 PARTS = 3
@@ -90,13 +90,14 @@ class Leaf(NamedTuple):
     """What a formula reads, by its `kind`:
 
     - "parameter": the element `place` of the point
+    - "sum": the long sum `place`, which is computed before the loop with its derivatives
     - "number": the only element of the array `place`
     - "column": the element of that array for the present step or row
     - "state": in a row, the cell whose number is such an element
     - "lag": at step t, the cell ``place + clock[t] * width``, where each step writes `width` cells
     """
 
-    kind: Literal["parameter", "number", "column", "state", "lag"]
+    kind: Literal["parameter", "sum", "number", "column", "state", "lag"]
     place: int
 
 
@@ -125,11 +126,12 @@ class Plan(NamedTuple):
     row: Term
     cells: int
     parameters: int
+    sums: int
 
     @property
     def slots(self) -> int:
         """The number of slots in the memory."""
-        return FIRST_PARAMETER + self.parameters + self.cells
+        return FIRST_PARAMETER + self.parameters + self.sums + self.cells
 
 
 class InterleavedLoop:
@@ -148,7 +150,7 @@ class InterleavedLoop:
         self._turn = plan.slots * PARTS * DIRECTIONS
 
     def run(self, n_steps: int, arrays: ctypes.Array, weights: int, memory: np.ndarray) -> np.ndarray:
-        """A `memory` (size,) that is zero but for the parameters, after the loop. The `weights` are at an address."""
+        """A `memory` (size,) that is zero but for its inputs, after the loop. The `weights` are at an address."""
         size = len(memory)
         room = np.empty(size + POINTS)
         address = room.ctypes.data
@@ -184,7 +186,7 @@ def _expressions(term: Term) -> list[Node]:
 
 
 def _has_rows(leaf: Leaf) -> bool:
-    return leaf.kind not in ("number", "parameter")
+    return leaf.kind not in ("number", "parameter", "sum")
 
 
 class _Writer:
@@ -283,6 +285,8 @@ class _Writer:
         listing = self._listing
         if leaf.kind == "parameter":
             return self._load(FIRST_PARAMETER + leaf.place, Depth.FIXED, parts=2)
+        if leaf.kind == "sum":
+            return self._load(FIRST_PARAMETER + self._plan.parameters + leaf.place, Depth.FIXED)
         if leaf.kind == "number":
             return (listing.load(Depth.FIXED, listing.array(leaf.place)),)
         if leaf.kind == "lag":
