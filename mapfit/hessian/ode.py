@@ -7,7 +7,7 @@ Reaction Systems, 102-125).
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from scipy.integrate import ODEintWarning
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
 from mapfit.graph.equations import shared_values, slopes_of
+from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import Node, data_slot, input_slot, walk
 from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, has_unchecked_rule
 from mapfit.graph.tracing.program import Address, OpStage
@@ -59,6 +60,7 @@ class EquationStage:
         # A jump that the states or the parameters move has a derivative that no step sees.
         jumps = [x for x in walk(self._system.slopes) if _is_jump(x)]
         self.may_jump = any(x.varies for x in jumps)
+        self._switching_times = generate(self._system.theta, tuple(_switching_times(self._system, jumps)))
         self._latest: tuple[bytes, Mesh | None] | None = None
         self._tolerance = TOLERANCE / MARGIN_AT_A_JUMP if jumps else TOLERANCE
 
@@ -100,11 +102,23 @@ class EquationStage:
         return latest[1]
 
     def _new_mesh(self, inputs: np.ndarray) -> Mesh | None:
+        """Its steps also end where the time switches the slopes, or one could pass over a short pulse unawares."""
+        times, n = self._times, self._n_states
+        switches = [x for x in self._switching_times(*inputs[n:]) if times.min() < x < times.max()]
+        if not switches:
+            return self._mesh_through(times, inputs)
+        merged = np.concatenate([times, switches])
+        order = np.argsort(merged if times[0] < times[-1] else -merged, kind="stable")
+        mesh = self._mesh_through(merged[order], inputs)
+        given = order[1:] < len(times)
+        return mesh and mesh._replace(reached=mesh.reached[given], states=mesh.states[np.repeat(given, n)])
+
+    def _mesh_through(self, times: np.ndarray, inputs: np.ndarray) -> Mesh | None:
         def mesh_of(stiff: bool, most: int) -> Mesh | None:
             method = method_of(self._system, stiff)
-            return method.mesh(inputs, self._times, self._tolerance, STEPS_EACH_TIME * len(self._times) + most)
+            return method.mesh(inputs, times, self._tolerance, STEPS_EACH_TIME * len(times) + most)
 
-        n, count = self._n_states, len(self._times) - 1
+        n, count = self._n_states, len(times) - 1
         mesh = mesh_of(False, MOST_VALUES // n if n > MOST_STIFF_STATES else MOST_EXPLICIT_STEPS)
         if mesh is None and self._cannot_start(inputs):  # steps of length NaN have no values and no derivatives
             nothing = np.full(count, np.nan)
@@ -178,6 +192,16 @@ class _PyMCsSolver(TensorOp):
 
 def _is_jump(x: Node) -> bool:
     return x.boolean or (x.op == "scalar_op" and isinstance(x.scalar_op, STEP_FUNCTIONS))
+
+
+def _switching_times(system: System, jumps: list[Node]) -> Iterator[Node]:
+    """For each comparison that is linear in the time and reads no state, the time at which it changes."""
+    for gap in (a.subtract(*x.args) for x in jumps if x.op in ("less", "less_equal")):
+        weight = dict(a.terms_of(gap)[1]).get(system.time)
+        if weight:
+            root = a.scale(a.combination([(gap, 1.0), (system.time, -weight)]), -1 / weight)
+            if {system.time, *system.states}.isdisjoint(walk([root])):
+                yield root
 
 
 def _system(step: Apply) -> System:

@@ -126,6 +126,17 @@ def test_equations_of_one_function_keep_the_globals_of_their_own_declarations():
             assert mapfit.fit().params["rate"] == pytest.approx(1 / factors[0])
 
 
+@pytest.mark.parametrize("start", [2.05, 2.35, 3.0])
+@np.errstate(all="ignore")
+def test_a_short_pulse_between_two_times_is_not_passed_over(start):
+    times = np.arange(1.0, 6)
+    function = traced(lambda y, t, p: [(t > start) * (t - start < p[2] / 10) - p[0] * y[0]], lambda x: [x], times)
+    rate, _, width, first = THETA * [1, 1, 0.1, 1]
+    pulse = (times > start) * np.exp(-rate * (times - start)) * np.expm1(rate * width) / rate
+    expected = first * np.exp(-rate * times) + pulse
+    assert_allclose([*function.values(THETA), function.total(THETA, 0).value], [*expected, expected.sum()], rtol=1e-8)
+
+
 @np.errstate(all="ignore")
 def test_a_jump_that_a_parameter_moves_is_differenced():
     function = traced(lambda y, t, p: [p[0] * (t < p[1]) - p[2] * y[0]], lambda x: [x], np.array([1.0, 2, 3]))
