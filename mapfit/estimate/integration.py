@@ -83,6 +83,10 @@ def with_checked_integral(
     error = _error_of(fitted, marginal)
     before = fitted
     unsettled = error.is_noticeable or _has_several_peaks(fitted, marginal)
+    # Laplace's numbers are the usual ones for normal effects. Others are compared with closed forms, which are exact.
+    stars = marginal.integrand.stars
+    if stars is not None and not stars.are_normal and fitted.target.problem.chooses_nodes:
+        unsettled |= error.exceeds(SETTLED_SHIFT, SETTLED_GAP)
     while unsettled:
         nodes = _next_nodes(fitted, marginal)
         if nodes is None:

@@ -3,14 +3,16 @@
 Effects with no spread have an infinite concentration, so a search goes there. PyMC's terms are then of the size
 a log a, and cancel. With d the logarithm of an element's ratio to its mean, and g(a) = a log a - a - log Gamma(a),
 
-    Gamma:        log f(w) = g(a) + a (d - expm1 d),    d = w,
-    Dirichlet:    log f(w) = the sum of that over the elements, less g of the sum of a,    d = w - log sum p exp w,
+    Gamma:    log f(w) = g(a) + a (d - expm1 d),    d = w,
+    beta:     log f(w) = the sum of that over x and 1 - x, less g(a + b),    w = logit x - log(a / b).
 
-where p is the mean, and the last w is zero. See Loader (2000), Fast and accurate computation of binomial probabilities.
+See Loader (2000), Fast and accurate computation of binomial probabilities. A Dirichlet vector is a stick that is broken
+at independent beta shares. Its logarithm is a sum with a part for each, so counts leave those shares independent.
 """
 
 import math
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
@@ -41,11 +43,12 @@ def about_the_mean(problem: Problem, p: Parameter, w: Variable) -> list[Variable
     if any(map(problem.discrete_in, [a, *others])):  # there is then no one mean
         return None
     if family == "dirichlet":
-        padded = pt.concatenate([w, pt.zeros_like(w[..., :1])], axis=-1)
-        graphs = [pt.special.softmax(pt.log(a) + padded, axis=-1), _dirichlet(a, padded)]
+        size = problem.layout.shapes[p.name][-1]
+        # A long sum is traced without its sign, which `abs` restores, so that its logarithm needs no guard.
+        own, rest = a[..., :-1], pt.abs((a[..., None, :] * np.tri(size, size - 1, -1).T).sum(axis=-1))
+        graphs = [_broken_stick(pt.log(own / rest) + w, size), _beta(own, rest, w)]
     elif family == "beta":
-        shapes = pt.stack(pt.broadcast_arrays(a, others[0]), axis=-1)
-        graphs = [pt.sigmoid(pt.log(a / others[0]) + w), _dirichlet(shapes, pt.stack([w, pt.zeros_like(w)], axis=-1))]
+        graphs = [pt.sigmoid(pt.log(a / others[0]) + w), _beta(a, others[0], w)]
     elif family == "gamma":  # PyTensor's second parameter is a scale in both of these
         graphs = [a * others[0] * pt.exp(w), _gamma(a, w)]
     else:
@@ -53,11 +56,17 @@ def about_the_mean(problem: Problem, p: Parameter, w: Variable) -> list[Variable
     return open_wrapped(graphs, {})
 
 
-def _dirichlet(a: Variable, w: Variable) -> Variable:
-    mean = a / a.sum(axis=-1, keepdims=True)
-    excess = (mean * pt.expm1(w)).sum(axis=-1)
-    log_total = pt.switch(pt.abs(excess) < NEAR_ONE, pt.log1p(excess), pt.logsumexp(pt.log(mean) + w, axis=-1))
-    return _gamma(a, w - log_total[..., None]).sum(axis=-1) - _constant(a.sum(axis=-1))
+def _broken_stick(logits: Variable, size: int) -> Variable:
+    """The pieces (..., size) of a stick of length 1, if each takes a share of what is left, with these logits."""
+    taken, left = -pt.softplus(-logits), -pt.softplus(logits)
+    own, later = np.eye(size - 1, size), np.tri(size, size - 1, -1).T
+    return pt.exp((taken[..., None] * own + left[..., None] * later).sum(axis=-2))
+
+
+def _beta(a: Variable, b: Variable, w: Variable) -> Variable:
+    excess = a / (a + b) * pt.expm1(w)
+    log_total = pt.switch(pt.abs(excess) < NEAR_ONE, pt.log1p(excess), pt.softplus(pt.log(a / b) + w) - pt.log1p(a / b))
+    return _gamma(a, w - log_total) + _gamma(b, -log_total) - _constant(a + b)
 
 
 def _gamma(a: Variable, d: Variable) -> Variable:

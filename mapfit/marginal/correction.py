@@ -26,7 +26,7 @@ def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> flo
     """
     factor, effects = mode.factor, integrand.effects
     centre = mode.point[effects]
-    trace_weights = factor.inverse * factor.pattern.multiplicity
+    trace_weights = integrand.trace_weights(mode)
     _, score, entries = integrand.expand(mode.point)
 
     def moved(step: np.ndarray) -> np.ndarray:

@@ -12,14 +12,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, cho_solve, lapack, solve_triangular
 
+from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.function import Function
 from mapfit.marginal.integrands import LOG_ROOT_TWO_PI, Mode, RowIntegrand
-from mapfit.numerics.dense_cholesky import cholesky, mirrored, packed, triangle
+from mapfit.marginal.low_rank import LowRank, LowRankFactor, low_rank_form
+from mapfit.numerics.dense_cholesky import cholesky, packed, triangle
 from mapfit.numerics.sparse_cholesky import Factor, dense_pattern
 from mapfit.optimize.objective import Evaluation
 
@@ -44,41 +47,64 @@ class Covariance:
         return [(x, x) if isinstance(x, slice) else np.ix_(x, x) for x in indices]
 
 
+class _Factored(NamedTuple):
+    """T at some values of the covariances' parameters, and any `low_rank` form of T T'."""
+
+    parameters: np.ndarray
+    transform: np.ndarray
+    low_rank: LowRank | None
+
+
 class CovarianceIntegrand:
-    """`rows` has every term but the densities of the vectors v, and reads a joint vector with x in their places."""
+    """`inner` and its `rows` have every term but the densities of the vectors v, and read x in their places.
+
+    H is dear to form, so its `curvatures` are the entries of A, followed by the parameters that T reads.
+    """
 
     stars = None
     weights = None
 
-    def __init__(self, rows: RowIntegrand, covariances: Sequence[Covariance], joint_size: int) -> None:
+    def __init__(self, inner: JointDensity, rows: RowIntegrand, covariances: Sequence[Covariance]) -> None:
+        self.inner = inner
         self.rows = rows
         self.covariances = covariances
         self.effects = rows.effects
         self.is_gaussian = rows.is_gaussian
         self.pattern = dense_pattern(len(self.effects))
         self._whitened = np.concatenate([covariance.places.ravel() for covariance in covariances])
-        self._in_covariances = np.zeros(joint_size, bool)
+        self.in_covariances = np.zeros(inner.problem.layout.size, bool)
         for covariance in covariances:
-            self._in_covariances[covariance.function.columns()] = True
-        self.coefficients = rows.coefficients & ~self._in_covariances
-        self._latest: tuple[np.ndarray, np.ndarray] | None = None
+            self.in_covariances[covariance.function.columns()] = True
+        self.coefficients = rows.coefficients & ~self.in_covariances
+        self._is_one_vector = rows.pattern.independent and covariances[0].places.shape == (1, len(self.effects))
+        self._latest: _Factored | None = None
 
     @property
     def functions(self) -> list[Function]:
         """All that it evaluates."""
         return [*self.rows.functions, *(covariance.function for covariance in self.covariances)]
 
+    def _factored(self, point: np.ndarray) -> _Factored:
+        latest = self._latest
+        if latest is None or not np.array_equal(latest.parameters, point[self.in_covariances]):
+            latest = self._latest = _Factored(point[self.in_covariances], *self._factors(point))
+        return latest
+
+    def _factors(self, point: np.ndarray) -> tuple[np.ndarray, LowRank | None]:
+        matrices = [triangle(x.function.values(point), x.places.shape[1]) for x in self.covariances]
+        low_rank = low_rank_form(matrices[0]) if self._is_one_vector else None
+        lowers = [cholesky(matrix) for matrix in matrices]
+        if self._is_one_vector and lowers[0] is not None:
+            return lowers[0], low_rank
+        transform = np.eye(len(self.effects), order="F")
+        for covariance, lower in zip(self.covariances, lowers, strict=True):
+            for block in covariance.blocks:
+                transform[block] = math.nan if lower is None else lower
+        return transform, None
+
     def transform(self, point: np.ndarray) -> np.ndarray:
         """T, (q, q), which is lower triangular. It is NaN if some K is not positive definite."""
-        latest = self._latest
-        if latest is None or not np.array_equal(latest[0], point[self._in_covariances]):
-            matrix = np.eye(len(self.effects), order="F")
-            for covariance in self.covariances:
-                lower = cholesky(triangle(covariance.function.values(point), covariance.places.shape[1]))
-                for block in covariance.blocks:
-                    matrix[block] = math.nan if lower is None else lower
-            latest = self._latest = point[self._in_covariances], matrix
-        return latest[1]
+        return self._factored(point).transform
 
     def transformed(self, point: np.ndarray) -> np.ndarray:
         """The joint vector as `rows` read it, with T u in place of u."""
@@ -92,11 +118,17 @@ class CovarianceIntegrand:
         return gradient
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
-        transform = self.transform(point)
+        """l at a joint vector, its gradient in the effects (q,), and the curvatures."""
         value, gradient, entries = self.rows.expand(self.transformed(point))
         v = point[self.effects[self._whitened]]
         value -= v @ v / 2 + len(v) * LOG_ROOT_TWO_PI
+        return value, self._with_prior(point, gradient), np.append(entries, point[self.in_covariances])
+
+    def entries(self, point: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+        """The entries of H."""
+        return self._hessian(self.transform(point), curvatures[: self.rows.pattern.n_entries])
+
+    def _hessian(self, transform: np.ndarray, entries: np.ndarray) -> np.ndarray:
         if self.rows.pattern.independent and entries.min(initial=0) >= 0:
             root = transform * np.sqrt(entries[self.rows.pattern.diagonal, None])
             hessian = lapack.dlauum(root, lower=True, overwrite_c=True)[0]
@@ -105,15 +137,29 @@ class CovarianceIntegrand:
                 1.0, transform, self.rows.pattern.matrix(entries) @ transform, lower=True, trans_a=True
             )
         hessian[self._whitened, self._whitened] += 1
-        return value, self._with_prior(point, gradient), packed(hessian)
+        return packed(hessian)
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
         return self._with_prior(point, self.rows.score(self.transformed(point)))
 
-    def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
+    def factor(self, point: np.ndarray, curvatures: np.ndarray) -> Factor | None:
         """The factor of H."""
-        return self.pattern.factor(entries)
+        _, transform, low_rank = self._factored(point)
+        entries = curvatures[: self.rows.pattern.n_entries]
+        diagonal = entries[self.rows.pattern.diagonal]
+
+        def full() -> Factor | None:
+            return self.pattern.factor(self._hessian(transform, entries))
+
+        if low_rank is None or not low_rank.suits(diagonal):
+            return full()
+        return LowRankFactor(self.pattern, low_rank, transform, diagonal, full)
+
+    def trace_weights(self, mode: Mode) -> np.ndarray:
+        """The derivatives of log det H in the curvatures, with T held."""
+        weights = self._on_pattern(*self._conditional_covariance(mode)) * self.rows.pattern.multiplicity
+        return np.append(weights, np.zeros(self.in_covariances.sum()))
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of theta, (k, k), with x held, and so without the part through K."""
@@ -129,21 +175,31 @@ class CovarianceIntegrand:
         gradient = self.rows.score(inner)
         tangents = basis.copy()
         direct = np.zeros((len(self.effects), basis.shape[1]))
-        moving = np.flatnonzero(basis[self._in_covariances].any(axis=0))
+        moving = np.flatnonzero(basis[self.in_covariances].any(axis=0))
         for covariance in self.covariances:
             lower, places = transform[covariance.blocks[0]], covariance.places
             changes = covariance.function.jacobian(point, basis[:, moving]).T
             for k, change in zip(moving, changes, strict=True):
-                half = solve_triangular(lower, mirrored(triangle(change, len(lower))), lower=True, check_finite=False)
-                moved = np.tril(solve_triangular(lower, half.T, lower=True, check_finite=False))
+                moved = lapack.dsygst(triangle(change, len(lower)), lower, lower=True, overwrite_a=True)[0]
                 moved[np.diag_indices(len(lower))] /= 2
                 tangents[self.effects[places], k] = point[self.effects[places]] @ moved.T @ lower.T
                 direct[places, k] = gradient[places] @ lower @ moved
         return direct + transform.T @ self.rows.mixed_derivatives(inner, tangents)
 
-    def conditional_cov_factor(self, mode: Mode) -> np.ndarray:
-        """M, (q, q), such that C = M M' = T H^-1 T' is the covariance of x given the data."""
-        return blas.dtrsm(1.0, mode.factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
+    def _conditional_covariance(self, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
+        """M, (q, r), and a diagonal D, (q,), for x's covariance C = T H^-1 T' = M M' + D given the data."""
+        factor = mode.factor
+        if isinstance(factor, LowRankFactor):
+            return factor.cov_factor, factor.variances
+        root = blas.dtrsm(1.0, factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
+        return root, np.zeros(len(root))
+
+    def _on_pattern(self, root: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """The entries of C on the pattern of A."""
+        first, second = self.rows.pattern.positions
+        if self.rows.pattern.independent:
+            return np.where(first == second, (np.einsum("ij,ij->i", root, root) + variances)[first], 0.0)
+        return blas.dsyrk(1.0, root, lower=True)[np.maximum(first, second), np.minimum(first, second)]
 
     def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
         """Laplace's approximation, which is the same in x as in u. Its gradient is that of `RowIntegrand` in x, plus
@@ -158,29 +214,27 @@ class CovarianceIntegrand:
         rows, inner = self.rows, self.transformed(mode.point)
         _, score, entries = rows.expand(inner)
         curvature = rows.pattern.matrix(entries)
-        root = self.conditional_cov_factor(mode)
-        first, second = rows.pattern.positions
-        if rows.pattern.independent:
-            on_pattern = np.where(first == second, np.einsum("ij,ij->i", root, root)[first], 0.0)
-        else:
-            on_pattern = (root @ root.T)[first, second]
-        gradient = rows.partial_gradients(inner, on_pattern, {(): 1.0}).sum(axis=0)
+        root, variances = self._conditional_covariance(mode)
+        gradient = rows.partial_gradients(inner, self._on_pattern(root, variances), {(): 1.0}).sum(axis=0)
         pull = gradient[self.effects]
         pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
-        adjoint = root @ (pull @ root)
+        adjoint = root @ (pull @ root) + variances * pull
         gradient += rows.gradient_through_mode(inner, adjoint)
 
         partner = pull - curvature @ adjoint + score / 2
         if rows.pattern.independent:
             by_effect = blas.dsyrk(1.0, root * curvature.diagonal()[:, None], lower=True)
+            by_effect[np.diag_indices(len(root))] += variances * curvature.diagonal() ** 2
         else:
             by_effect = blas.dsyrk(1.0, (curvature @ root).T, trans=True, lower=True)
+        first, second = rows.pattern.positions
         by_effect[np.maximum(first, second), np.minimum(first, second)] -= entries
         by_effect = blas.dsyr2(1.0, partner, score, a=by_effect, lower=True, overwrite_a=True)
         for block in self.covariances:
             # An element below the diagonal of K stands for two, which takes up the halves in dF/dK.
             lower = self.transform(mode.point)[block.blocks[0]]
-            if np.abs(entries).max(initial=0) * lower.diagonal().min() ** 2 > PRECISE_DATA:
+            is_precise = np.abs(entries).max(initial=0) * lower.diagonal().min() ** 2 > PRECISE_DATA
+            if is_precise and not isinstance(mode.factor, LowRankFactor):
                 vectors = mode.point[self.effects]
                 parts = (_through_precision(lower, vectors[at], root[at], adjoint[at]) for at in block.places)
             else:

@@ -100,13 +100,19 @@ class Integrand(Protocol):
         """Those by which the groups' integrals count, if any. l, its mode and H have none."""
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
+        """l at a joint vector, its gradient in the effects (q,), and curvatures that fix H: as a rule, its entries."""
+
+    def entries(self, point: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+        """The entries of H, from the curvatures at a joint vector."""
+
+    def trace_weights(self, mode: Mode) -> np.ndarray:
+        """The derivatives of log det H in the curvatures. As the effects move, H is linear in those."""
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
 
-    def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
-        """The factor of H, which has these entries at a joint vector. None unless it is positive definite."""
+    def factor(self, point: np.ndarray, curvatures: np.ndarray, /) -> Factor | None:
+        """The factor of H, from the curvatures at a joint vector. None unless it is positive definite."""
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of theta, (k, k). Outside `coefficients` it only sizes steps."""
@@ -121,7 +127,21 @@ class Integrand(Protocol):
         """
 
 
-class RowIntegrand:
+class _WithEntries:
+    """An integrand whose curvatures are the entries of H."""
+
+    pattern: Pattern
+
+    def entries(self, point: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+        """The entries of H, which are the curvatures themselves."""
+        return curvatures
+
+    def trace_weights(self, mode: Mode) -> np.ndarray:
+        """The derivatives of log det H in its entries."""
+        return mode.factor.inverse * self.pattern.multiplicity
+
+
+class RowIntegrand(_WithEntries):
     """Terms in which the effects sit in linear predictors. H is sparse, and the gradient of the integral is exact.
 
     With f_i and f_ij the rows' derivatives in the predictors, and Z_i the predictors' matrices in the effects,
@@ -300,7 +320,7 @@ def _least_pulls(effects: np.ndarray, pivots: np.ndarray) -> np.ndarray:
     return roots * np.minimum(sizes, 1.0) / sizes.max(initial=1.0)
 
 
-class CoupledIntegrand:
+class CoupledIntegrand(_WithEntries):
     """Effects that a matrix operation ties all together, as in a Gaussian process. H is dense."""
 
     is_gaussian = False
@@ -352,7 +372,7 @@ class CoupledIntegrand:
             steps = SECOND_DIFFERENCE_STEP * mode.factor.deviates(np.eye(len(self.effects)))
             if (np.abs(steps).max(axis=1) > LEAST_RELATIVE_STEP * np.abs(mode.point[self.effects])).all():
                 return Evaluation(mode.laplace, self._gradient_by_effects(mode, steps, gradient, hessian))
-        half_trace = mode.factor.inverse * self.pattern.multiplicity / 2
+        half_trace = self.trace_weights(mode) / 2
         room = self.density.bounds.room(mode.point)
         for j in np.setdiff1d(np.flatnonzero(hessian.any(axis=0)), self.effects):
             tangent = np.zeros(len(gradient))

@@ -29,8 +29,11 @@ MOST_BACKTRACKS = 40
 MOST_BACKTRACKS_IN_ALL = 150
 # The factors on the diagonal that are tried in turn where the inner Hessian is not definite.
 DAMPINGS = 10.0 ** np.arange(0, 12, 2)
-# Stands in for a scale of exactly zero, at which a centred effect has no density.
-NEARLY_ZERO = 1e-30
+# Stands in for a scale of exactly zero, at which a centred effect has no density. It lies below where the probes of
+# a boundary go, and its fourth power is still a number.
+NEARLY_ZERO = 1e-60
+# States that follow a curve have no mode while their noise is below their rounding. These stand in for that zero.
+SMALL_SCALES = 10.0 ** np.arange(-22, -3, 3)
 # A matrix that this share of its diagonal makes positive definite has only lost that to rounding.
 LOST_IN_ROUNDING = 1e-10
 # A density below this whose Hessian has no factor either is far up an exponential, and would take a hundred steps.
@@ -88,6 +91,7 @@ class Marginal:
         self._highest_integral = -math.inf  # Laplace's, at any mode that rounding has not hidden
         self._is_spike = False  # whether a mode that it has hidden was higher still
         self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
+        self._limiting: tuple[np.ndarray, Mode | None] = np.full(1, np.nan), None
         self._factorised: tuple[np.ndarray, np.ndarray, Factor | None] = np.zeros(0), np.zeros(0), None
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
@@ -118,6 +122,18 @@ class Marginal:
             self._latest, self._before = found, latest
             self._highest = max(self._highest, found.value)
             self._earlier = (found.point, *self._earlier)[:REMEMBERED_MODES]
+        return found
+
+    def limiting_mode(self, theta: np.ndarray) -> Mode | None:
+        """`mode`, or if a parameter on its bound leaves none, the nearest that there is as it moves inside."""
+        known, found = self._limiting
+        if np.array_equal(theta, known):
+            return found
+        found = self.mode(theta)
+        on_bound = theta == self.bounds.lower
+        if found is None and on_bound.any():
+            found = next(filter(None, (self.mode(theta + scale * on_bound) for scale in SMALL_SCALES)), None)
+            self._limiting = theta.copy(), found
         return found
 
     def _from_their_centres(self, theta: np.ndarray) -> Mode | None:
@@ -178,7 +194,7 @@ class Marginal:
             blind_steps += exact is None and value < -FAR_BELOW * (abs(self._highest) + len(gradient))
             if (exact is None and value < HOPELESS) or blind_steps > MOST_BLIND_STEPS:
                 return None
-            factor = exact or self._damped_factor(entries, gradient)
+            factor = exact or self._damped_factor(integrand.entries(point, entries), gradient)
             if factor is None:
                 return None
             step = factor.solve(gradient)
@@ -297,5 +313,6 @@ class Marginal:
             return gradient, (found or mode).point[self.integrand.effects]
 
         slope = here.gradient if of_priors is None else here.gradient + of_priors
-        outer = OuterHessian(self.integrand, mode, here.gradient, slope, self.others, self.bounds, displaced)
+        is_smooth = self.integrand.is_gaussian or not self.found_nonconcave
+        outer = OuterHessian(self.integrand, mode, here.gradient, slope, self.others, self.bounds, is_smooth, displaced)
         return here._replace(hessian=outer.along(basis))

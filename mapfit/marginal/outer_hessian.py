@@ -16,7 +16,7 @@ FAR_FROM_MAXIMUM = 1e-3
 # The exact block is a difference of two matrices. If less than this share of them is left, too few digits are.
 LEAST_REMAINDER = 1e-7
 # Steps are sized by the curvature given the effects, which vanishes for a loading on effects whose modes are near zero.
-# One that proves this many times too long, and twice as long as was planned, is shortened. That is for an exact
+# One that proves this many times too long, and twice as long as was planned, is shortened. That is for a smooth
 # integral only: in another the excess may be a ripple of the approximation, which a search must not follow.
 TOO_LONG = 30.0
 # That curvature is far too high where the effects take up a move. A step that proves so short that rounding is this
@@ -41,6 +41,7 @@ class OuterHessian:
     slope: np.ndarray  # the gradient with any priors', which is zero at the maximum
     others: np.ndarray
     bounds: Bounds  # of theta
+    is_smooth: bool  # whether the integral is free of the ripples that effects with several modes give it
     displaced: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
     def along(self, basis: np.ndarray) -> np.ndarray:
@@ -98,7 +99,7 @@ class OuterHessian:
 
     def _resizing(self, length: float, planned: float, move: np.ndarray, found: np.ndarray, room: np.ndarray) -> float:
         """The multiple to use of a `move` that took the effects to `found`, and was `planned` to have that `length`."""
-        if self.integrand.is_gaussian and max(TOO_LONG * self._step, 2 * planned) < length < math.inf:
+        if self.is_smooth and max(TOO_LONG * self._step, 2 * planned) < length < math.inf:
             return self._step / length
         if not TOO_ROUGH * length < self._rounding:
             return 1.0

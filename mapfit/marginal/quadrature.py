@@ -6,13 +6,15 @@ takes K^2 passes over the rows, or K if there is no inner effect, however large 
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
 
+from mapfit.marginal.nodes import AtNodes
 from mapfit.marginal.terms import EffectTerm
 from mapfit.numerics.sparse_cholesky import Factor, Pattern
 
@@ -28,6 +30,8 @@ MOST_HERMITE_NODES = 64
 FARTHEST_NODE = 400.0
 # A node with less than this share of its integral adds nothing to the gradient, and its derivatives may overflow.
 NEGLIGIBLE_SHARE = 1e-30
+# Nodes share a pass until it has this many rows, which cost several times its overhead.
+ROWS_A_PASS = 16_384
 
 
 @cache
@@ -44,6 +48,16 @@ def normal_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
     return nodes, special.log_softmax(np.log(np.cosh(steps)) - nodes**2 / 2)
 
 
+class _Pass(NamedTuple):
+    """Terms of one level at b pairs of an `outer` and an `inner` node. One that only fills the pass is not `new`."""
+
+    level: int
+    terms: list[AtNodes]
+    outer: np.ndarray
+    inner: np.ndarray
+    new: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Stars:
     """How the q `effects`, at those positions of the joint vector, are nested.
@@ -56,6 +70,7 @@ class Stars:
     inner: np.ndarray
     parents: np.ndarray
     owners: dict[EffectTerm, np.ndarray]
+    _at_nodes: dict[tuple[EffectTerm, int], AtNodes] = field(default_factory=dict)
 
     @property
     def levels(self) -> int:
@@ -67,10 +82,33 @@ class Stars:
         """The most nodes that a fit chooses, which can still be checked."""
         return LADDERS[self.levels][-2]
 
+    @property
+    def are_normal(self) -> bool:
+        """Whether the effects' own log densities are quadratic, so that only the data make Laplace's formula err."""
+        return all(term.is_quadratic for term in self.owners if term.is_prior)
+
     @cached_property
-    def inner_terms(self) -> list[EffectTerm]:
-        """The terms that read an inner effect."""
-        return [term for term, owners in self.owners.items() if np.isin(owners, self.inner).any()]
+    def _levels_of_terms(self) -> dict[EffectTerm, int]:
+        """2 for a term that reads an inner effect, 1 for one that reads only outer ones, and 0 for any other."""
+        return {x: 2 if np.isin(rows, self.inner).any() else int(bool(x.designs)) for x, rows in self.owners.items()}
+
+    def terms(self, level: int) -> list[EffectTerm]:
+        """The terms whose rows move with the nodes of so many levels."""
+        return [term for term, own in self._levels_of_terms.items() if own == level]
+
+    def passes(self, count: int) -> Iterator["_Pass"]:
+        """The passes that take each term over its nodes. Those of one level are equally long."""
+        for level in range(1, self.levels + 1):
+            terms, total = self.terms(level), count**level
+            rows = max([len(self.effects), *(term.size for term in terms)])
+            length = math.ceil(total / math.ceil(total / max(ROWS_A_PASS // rows, 1)))
+            for term in terms:
+                if (term, length) not in self._at_nodes:
+                    self._at_nodes[term, length] = AtNodes(term, self.effects, length)
+            for first in range(0, total, length):
+                numbers = first + np.arange(length)
+                inner, outer = np.divmod(numbers % total, count)
+                yield _Pass(level, [self._at_nodes[term, length] for term in terms], outer, inner, numbers < total)
 
     def finer(self, nodes: int) -> int | None:
         """The number of nodes that checks and improves on `nodes`. None if there is none that fits in memory."""
@@ -134,15 +172,20 @@ class Quadrature:
 
         # By outer node, inner node and effect. A last column is for the rows that have no effect.
         size = len(stars.effects)
-        self.logs = logs = np.zeros((count, count if len(inner) else 1, size + 1))
-        for k, j in np.ndindex(logs.shape[:2]):
-            moved, z = self._at(k, j)
-            logs[k, j, :size] = z**2 / 2
-            for term in self._terms(j):
-                logs[k, j] += np.bincount(stars.owners[term], term.values(moved), size + 1)
-        logs[np.isnan(logs)] = -np.inf
         self.is_outer = np.ones(size + 1, bool)
         self.is_outer[[*inner, size]] = False
+        logs = np.zeros((count, count if len(inner) else 1, size + 1))
+        for level, terms, k, j, new in stars.passes(count):
+            effects, z = self._at(k, j)
+            sums = np.zeros((len(k), size + 1))
+            if level == stars.levels:
+                sums[:, :size] = z**2 / 2
+            for x in terms:
+                cells = np.arange(len(k))[:, None] * (size + 1) + stars.owners[x.term]
+                sums += np.bincount(cells.ravel(), x.values(point, effects).ravel(), sums.size).reshape(sums.shape)
+            logs[k[new], j[new]] += sums[new]
+        logs[0, 0, size] += sum(term.values(point).sum() for term in stars.terms(0))
+        logs[np.isnan(logs)] = -np.inf
         self.by_outer = logs[:, 0] + log_weights[:, None]
         self.by_inner = logs[..., inner] + log_weights[: logs.shape[1], None]
         self.inner_sums = special.logsumexp(self.by_inner, axis=1)
@@ -161,27 +204,19 @@ class Quadrature:
         sums = [np.bincount(owners, term.values(self.point), size + 1) for term, owners in self.stars.owners.items()]
         return self.by_effect - np.sum(sums, axis=0)[:size]
 
-    def _terms(self, j: int) -> Sequence[EffectTerm]:
-        """The terms to evaluate at an inner node. A row with no inner effect counts at the first only."""
-        return self.stars.inner_terms if j else list(self.stars.owners)
-
-    def _at(self, k: int, j: int, moving: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The joint vector at an outer and an inner node, and each effect's z (q,). Those not `moving` have z = 0.
+    def _at(self, k: np.ndarray, j: np.ndarray, moving: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The effects and their z, each (b, q), at b outer and inner nodes. Those not `moving` have z = 0.
 
         z is worked back from the effects, whose moves are partly lost in rounding where a scale is nearly zero.
         """
-        inner, effects = self.stars.inner, self.stars.effects
-        mode = self.point[effects]
-        z = np.full(len(effects), self.nodes[k])
-        z[inner] = self.nodes[j]
+        inner, mode = self.stars.inner, self.point[self.stars.effects]
+        z = np.where(self.is_outer[:-1], self.nodes[k, None], self.nodes[j, None])
         values = mode + self.scales * z * moving
-        following = self.slopes * (values - mode)[self.stars.parents]
-        values[inner] += following
+        following = self.slopes * (values - mode)[:, self.stars.parents]
+        values[:, inner] += following
         moves = values - mode
-        moves[inner] -= following
-        point = self.point.copy()
-        point[effects] = values
-        return point, moves / self.scales
+        moves[:, inner] -= following
+        return values, moves / self.scales
 
     def derivatives(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The gradient of `value` in the joint vector with H held, and the entries of C = -2 d(value)/dH.
@@ -200,23 +235,24 @@ class Quadrature:
         outer_shares = np.where(self.is_outer, np.exp(self.by_outer - self.outer_sums), 0.0)
         total = np.zeros(len(self.point))
         own, through_parent = np.zeros(size), np.zeros(len(inner))
-        for k, j in np.ndindex(self.logs.shape[:2]):
-            shares = outer_shares[k].copy()
-            shares[inner] = shares[parents] * np.exp(self.by_inner[k, j] - self.inner_sums[k])
-            shares[size] = k == 0
-            counts = shares > NEGLIGIBLE_SHARE
-            moved, z = self._at(k, j, counts[:size])
-            if j:
-                counts[size] = False
-                counts[self.is_outer] = False
+        for term in stars.terms(0):
+            total += term.gradient(self.point, {(): weights[size]})
+        for _, terms, k, j, new in stars.passes(len(self.nodes)):
+            shares = outer_shares[k]
+            shares[:, inner] = shares[:, parents] * np.exp(self.by_inner[k, j] - self.inner_sums[k])
+            shares[:, size] = k == 0
+            counts = (shares > NEGLIGIBLE_SHARE) & new[:, None]
+            effects, z = self._at(k, j, counts[:, :size])
+            # A row with no inner effect counts at the first inner node only.
+            counts[:, np.append(self.is_outer[:size], True)] &= j[:, None] == 0
             if not counts.any():
                 continue
             shares = np.where(counts, shares * weights, 0.0)
-            gradient = sum(term.gradient(moved, {(): shares[stars.owners[term]]}) for term in self._terms(j))
-            total += gradient
-            score = np.asarray(gradient)[stars.effects]
-            own += z * score
-            through_parent += z[parents] * score[inner]
+            for x in terms:
+                gradient, scores = x.gradients(self.point, effects, shares[:, stars.owners[x.term]])
+                total += gradient
+                own += (z * scores).sum(axis=0)
+                through_parent += (z[:, parents] * scores[:, inner]).sum(axis=0)
         variances = scales**2 * (weights[:size] + scales * (own + np.bincount(parents, slopes * through_parent, size)))
         tilts = scales[inner] ** 2 * scales[parents] * through_parent
         covariances = slopes * variances[parents] + tilts

@@ -4,7 +4,7 @@ import numpy as np
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.tracing.inlining import inlined
-from mapfit.graph.tracing.summands import Summand, summands
+from mapfit.graph.tracing.summands import Summand, apart, summands
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
@@ -37,7 +37,7 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
         if covariances and rows.pattern.n_sums:
             raise NotRowwise
         if covariances:
-            integrand = CovarianceIntegrand(rows, covariances, joint.problem.layout.size)
+            integrand = CovarianceIntegrand(inner, rows, covariances)
         if any(term.is_nonsmooth for term in rows.terms):
             raise ModelError(
                 f"The density has a corner in the random effects {listing(problem.random)}, as a Laplace distribution "
@@ -77,12 +77,16 @@ def _too_many(count: int, limit: int, problem: Problem) -> ModelError:
 def _row_integrand(joint: JointDensity, effects: np.ndarray, of_groups: Weights | None) -> RowIntegrand:
     """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
     is_effect = np.isin(np.arange(joint.problem.layout.size), effects)
-    pieces = [piece for term in joint.terms for piece in summands(term.function.program, term.weights)]
-    pieces = [shortened(Summand(inlined(program, is_effect), weights), is_effect) for program, weights in pieces]
+    pieces, are_priors = [], []
+    for term in joint.terms:
+        for program, weights in summands(term.function.program, term.weights):
+            own = apart(shortened(Summand(inlined(program, is_effect), weights), is_effect), is_effect)
+            pieces += own
+            are_priors += [term.role != "likelihood"] * len(own)
     programs, sums = with_sums_apart([piece.program for piece in pieces], is_effect)
     known = {term.function.program: term.function for term in joint.terms}
     terms = [
-        EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums)
-        for program, piece in zip(programs, pieces, strict=True)
+        EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums, is_prior)
+        for program, piece, is_prior in zip(programs, pieces, are_priors, strict=True)
     ]
     return RowIntegrand(terms, effects, sums) if of_groups is None else SurveyIntegrand(terms, effects, sums, of_groups)

@@ -21,7 +21,10 @@ class EffectTerm:
     The function reads the joint vector with its m `sums` appended, so the designs have m further columns for those.
     """
 
-    def __init__(self, function: Function, weights: np.ndarray | None, effects: np.ndarray, sums: Sums) -> None:
+    def __init__(
+        self, function: Function, weights: np.ndarray | None, effects: np.ndarray, sums: Sums, is_prior: bool
+    ) -> None:
+        self.is_prior = is_prior  # whether it is of the effects' own density
         self.function = function
         self.size = function.size
         self.weights = weights

@@ -191,7 +191,10 @@ class Factor:
 
     def deviates(self, noise: np.ndarray) -> np.ndarray:
         """A vector or a matrix with the covariance A^-1, from one with the identity's."""
-        return self.solve(self.root @ noise)
+        pattern = self.pattern
+        if pattern.corner or pattern.n_sums:
+            return self.solve(self.root @ noise)
+        return self.solve((self.corner.lower @ noise)[pattern.place])  # a dense root is dear to make sparse
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """A^-1 times a vector or a matrix, in the original order. It may have rows for the pattern's sums too."""

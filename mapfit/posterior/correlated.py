@@ -145,7 +145,7 @@ def correlated_effects(
             continue
         first, second = np.broadcast_arrays(numbers[columns.T][:, :, None], numbers[columns.T][:, None])
         places = integrand.pattern.find(first.ravel(), second.ravel()).reshape(first.shape)
-        hessians = np.array([np.append(integrand.expand(point)[2], 0.0)[places] for point in points])
+        hessians = np.array([np.append(integrand.entries(x, integrand.expand(x)[2]), 0.0)[places] for x in points])
         found.append(_fitted(columns, factor, stencil, factors, hessians - np.eye(size), points[:, columns.T]))
         is_open[columns] = False
     return found

@@ -192,7 +192,7 @@ def _precisions(
 
 
 def _precision_diagonal(integrand: Integrand, point: np.ndarray) -> np.ndarray:
-    return integrand.expand(point)[2][integrand.pattern.diagonal]
+    return integrand.entries(point, integrand.expand(point)[2])[integrand.pattern.diagonal]
 
 
 def _shrinkage(preconditioner: Preconditioner, prior: np.ndarray, data: np.ndarray) -> _Shrinkage:

@@ -60,6 +60,11 @@ class Group:
     elementwise: bool
     scale: bool
 
+    @property
+    def is_curved(self) -> bool:
+        """Whether it is more than a coefficient of a linear predictor or an argument of a distribution."""
+        return self.usage.kind in (*CURVE_USAGES, "other")
+
 
 @dataclass
 class Guesses:
@@ -97,7 +102,7 @@ class Guesses:
     @cached_property
     def has_curves(self) -> bool:
         """Whether some variable is more than a coefficient of a linear predictor or an argument of a distribution."""
-        return any(group.usage.kind in (*CURVE_USAGES, "other") for group in self.groups)
+        return any(group.is_curved for group in self.groups)
 
     @cached_property
     def scales(self) -> np.ndarray:

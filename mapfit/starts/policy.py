@@ -24,7 +24,7 @@ from mapfit.starts.population import Points
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
 from mapfit.starts.roles import Roles
-from mapfit.starts.shape import Shape, free_parameters, has_a_loop, has_one_maximum, shape_of
+from mapfit.starts.shape import Shape, free_parameters, has_a_loop, has_curves_in_rows, has_one_maximum, shape_of
 from mapfit.starts.survey import Survey
 
 # A fit to this many rows starts Newton's method within two steps of the end. No survey takes more.
@@ -71,7 +71,7 @@ class Search:
         if has_one_maximum(objective):
             none = np.zeros(len(objective.transform.coupled), bool)
             return Shape(True, none, none)
-        if not (self.finder.guesses.has_curves or has_a_loop(objective.density)):
+        if not (has_curves_in_rows(self.finder.guesses) or has_a_loop(objective.density)):
             return shape_of(objective, objective.transform.backward(self.finder.usable))
         # Far from the data a curve is flat, and would pass for concave. Even among them its bends may be few.
         shape = shape_of(objective, self.ranges.theta)

@@ -7,8 +7,10 @@ import numpy as np
 from mapfit.hessian.concavity import ConcavityTest, is_proved_concave
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
+from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.density import MarginalDensity
 from mapfit.starts.first import NUDGE
+from mapfit.starts.from_data import Guesses
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,25 @@ def has_one_maximum(objective: TransformedDensity) -> bool:
     return terms is not None and is_proved_concave(terms.terms, free_parameters(objective))
 
 
+def has_curves_in_rows(guesses: Guesses) -> bool:
+    """`Guesses.has_curves`, leaving out what only a dense covariance of effects reads, which the tests hold still."""
+    density = guesses.objective.density
+    dense = _dense_covariances(density)
+    if dense is None:
+        return guesses.has_curves
+    assert isinstance(density, MarginalDensity)
+    in_rows = np.zeros(len(dense.in_covariances), bool)
+    for term in dense.inner.terms:
+        in_rows[term.function.columns()] = True
+    in_rows = in_rows[density.marginal.others][guesses.transform.owners]
+    return any(group.is_curved and in_rows[group.coordinates].any() for group in guesses.groups)
+
+
+def _dense_covariances(density: LogDensity) -> CovarianceIntegrand | None:
+    integrand = density.marginal.integrand if isinstance(density, MarginalDensity) else None
+    return integrand if isinstance(integrand, CovarianceIntegrand) else None
+
+
 def shape_of(objective: TransformedDensity, theta: np.ndarray) -> Shape:
     """Test the objective's density, around a point `theta` at which it is finite."""
     density = objective.density
@@ -64,6 +85,10 @@ def _under_the_integral(density: LogDensity, theta: np.ndarray, free: np.ndarray
     places = np.flatnonzero(np.isnan(point))
     moving = np.ones(len(point), bool)
     moving[places] = free
+    # Given a dense covariance its effects L v are linear in v, so the test can take them for the effects.
+    dense, in_covariances = _dense_covariances(density), np.zeros_like(free)
+    if dense is not None:
+        joint, in_covariances = dense.inner, free & dense.in_covariances[places]
     # The parameters of the effects' covariance are those that the data cannot feel while the effects are zero. An
     # unbounded one that only the effects' own density reads may be their mean, so the test decides about it.
     point[places] = theta + NUDGE * np.where(theta, np.abs(theta), 1.0) * free
@@ -72,7 +97,7 @@ def _under_the_integral(density: LogDensity, theta: np.ndarray, free: np.ndarray
     in_likelihood = np.isin(places, np.concatenate([term.function.columns() for term in joint.likelihood.terms]))
     bounded = np.isfinite(density.bounds.lower) | np.isfinite(density.bounds.upper)
     held = np.zeros(len(point), bool)
-    of_effects = free & unfelt & (in_likelihood | bounded | coupled)
+    of_effects = free & unfelt & (in_likelihood | in_covariances | bounded | coupled)
     held[places] = of_effects
 
     test = ConcavityTest(joint.terms, point, joint.bounds.lower >= 0)
@@ -81,4 +106,5 @@ def _under_the_integral(density: LogDensity, theta: np.ndarray, free: np.ndarray
     if isinstance(density, MarginalDensity) and density.marginal.integrand.is_gaussian and not (free & ~scales).any():
         return Shape(True, scales, of_effects)  # only the effects are left, and a quadratic with an integral is concave
     priors = ConcavityTest(density.priors.terms, theta, density.bounds.lower >= 0)
-    return Shape(test.is_concave(moving & ~held) and priors.is_concave(free & ~scales), scales, of_effects)
+    concave = scales[in_covariances].all() and test.is_concave(moving & ~held) and priors.is_concave(free & ~scales)
+    return Shape(bool(concave), scales, of_effects)

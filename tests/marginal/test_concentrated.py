@@ -51,3 +51,24 @@ def test_effects_with_no_spread_leave_the_pooled_fit(family):
     share = COUNTS.mean() / 30
     variance = COUNTS.mean() / 12 if "gamma" in family else share * (1 - share) / 360
     assert fit.bse.iloc[1] == pytest.approx(variance**0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_default_integral_is_the_conjugate_one(family):
+    """Laplace's approximation is 0.1 to 0.3 too low here, which for normal effects would pass."""
+    with pm.Model():
+        exact = declared(family, pm.HalfFlat("k"))
+        fit = mapfit.fit(fixed={"k": 2.0})
+    assert fit.llf == pytest.approx(exact(fit.point["m"], 2.0), abs=3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [5, 10, 18])
+def test_counts_leave_the_shares_of_a_dirichlet_vector_independent(size):
+    rng, mean = np.random.default_rng(size), np.arange(1, size + 1) / size
+    table = np.array([rng.multinomial(30, shares) for shares in rng.dirichlet(3 * mean, 8)])
+    with pm.Model():
+        pm.Multinomial("y", 30, pm.Dirichlet("t", mean * pm.HalfFlat("k"), shape=(8, size)), observed=table)
+        fit = mapfit.fit()
+    exact = stats.dirichlet_multinomial.logpmf(table, mean * fit.params["k"], 30).sum()
+    assert fit.llf == pytest.approx(exact, abs=0.02)

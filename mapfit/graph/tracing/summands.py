@@ -4,7 +4,7 @@ PyMC gives a whole series one log density, such as c(theta) sum_t f_t + r. Trace
 earlier stage f. Here it becomes the rows c(theta) f_t and the remainder r, each of which reads few parameters.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.collect import collected
 from mapfit.graph.expression.derivatives import Derivative
-from mapfit.graph.expression.node import ONE, ZERO, Node, walk
-from mapfit.graph.tracing.program import Program, RowStage, inputs_in, pruned, renumbered
+from mapfit.graph.expression.node import ONE, ZERO, Node, constant, walk
+from mapfit.graph.tracing.program import Program, RowStage, inputs_in, pruned, reaching, renumbered, substituted
 
 
 class Summand(NamedTuple):
@@ -32,6 +33,11 @@ def summands(program: Program, weights: np.ndarray | None = None) -> list[Summan
     """
     last = program[-1]
     assert isinstance(last, RowStage)
+    whole = Summand(program, weights)
+    if len(program) == 1:
+        return [whole]
+    last = _with_guards_on_data(last)
+    program = (*program[:-1], last)
     for slot in inputs_in(last.expression):
         source = last.inputs[slot.slot].source
         if not source or not isinstance(program[source - 1], RowStage):
@@ -44,7 +50,77 @@ def summands(program: Program, weights: np.ndarray | None = None) -> list[Summan
         if rest is not ZERO or last.checks:
             pieces += summands(pruned((*program[:-1], replace(last, expression=rest))), weights)
         return pieces
-    return [Summand(program, weights)]
+    return [whole]
+
+
+def _with_guards_on_data(stage: RowStage) -> RowStage:
+    changed = {x: _guarded_by_data(x, stage) for x in walk([stage.expression])}
+    changed = {x: plain for x, plain in changed.items() if plain is not x}
+    return substituted(stage, changed) if changed else stage
+
+
+def _guarded_by_data(x: Node, stage: RowStage) -> Node:
+    """PyMC's y log p, which is zero if y and p are, as zero wherever y is. It is then plainly linear in log p."""
+    if x.op != "switch" or x.args[0].op != "and" or not x.args[0].varies or x.args[1].varies:
+        return x
+    condition, guard, product = x.args
+    rows = a.connect("and", *(part for part in condition.args if not part.varies))
+    factor = a.product(pair for pair in a.factors_of(product) if not pair[0].varies)
+    differs = a.connect("and", rows, a.connect("or", guard, factor))
+    return x if np.any(evaluate_on_data(differs, stage.data)) else a.switch(rows, ZERO, product)
+
+
+def apart(summand: Summand, marked: np.ndarray) -> list[Summand]:
+    """A piece for each input that reads the `marked` parameters, if the row is a sum of functions of one such each.
+
+    Any other row stays whole. What reads none of them comes last, with the checks that read none or several.
+    """
+    *earlier, last = summand.program
+    assert isinstance(last, RowStage)
+    reached = reaching(summand.program, marked)
+    is_marked = [reached[x.source] if x.source else marked[x.columns].any() for x in last.inputs]
+
+    def slots_of(x: Node) -> tuple[Node, ...]:
+        return tuple(slot for slot in inputs_in(x) if is_marked[slot.slot])
+
+    if len(slots_of(last.expression)) < 2:
+        return [summand]
+    last = _with_guards_on_data(last)
+    parts: dict[tuple[Node, ...], list[Node]] = {}
+    for part in _added_parts(last.expression, slots_of):
+        slots = slots_of(part)
+        if len(slots) > 1:
+            return [summand]
+        parts.setdefault(slots, []).append(part)
+    parts[()] = parts.pop((), [])
+    owners = [slots if (slots := slots_of(check)) in parts else () for check, _ in last.checks]
+    pieces = []
+    for slots, added in parts.items():
+        checks = tuple(check for check, owner in zip(last.checks, owners, strict=True) if owner == slots)
+        if added or checks:
+            stage = replace(last, expression=collected(a.add(*added)), checks=checks, ranges=())
+            pieces.append(Summand(pruned((*earlier, stage)), summand.weights))
+    return pieces
+
+
+def _added_parts(x: Node, slots_of: Callable[[Node], tuple[Node, ...]]) -> Iterator[Node]:
+    """Expressions that add up to `x`. Products with data, and choices that read no slot, are spread over their sums."""
+    varying = [factor for factor in a.factors_of(x) if factor[0].varies]
+    if len(slots_of(x)) < 2:
+        yield x
+    elif x.op == "add":
+        yield constant(x.offset)
+        for term, weight in a.terms_of(x)[1]:
+            yield from (a.scale(part, weight) for part in _added_parts(term, slots_of))
+    elif x.op == "mul" and len(varying) == 1 and varying[0][1] == 1:
+        data = a.divide(x, varying[0][0])
+        yield from (a.multiply(data, part) for part in _added_parts(varying[0][0], slots_of))
+    elif x.op == "switch" and not slots_of(x.args[0]):
+        condition, chosen, other = x.args
+        yield from (a.switch(condition, part, ZERO) for part in _added_parts(chosen, slots_of))
+        yield from (a.switch(condition, ZERO, part) for part in _added_parts(other, slots_of))
+    else:
+        yield x
 
 
 def slope(expression: Node, slot: Node) -> Node | None:
