@@ -35,6 +35,9 @@ from mapfit.marginal.sums import with_sums_apart
 from mapfit.model.problem import Problem
 from mapfit.model.structure import Parameter
 
+# A line's slope is taken over this run, so that a scale near zero keeps its digits beside the state it is added to.
+LONG_RUN = 2.0**80
+
 
 class Exchange(NamedTuple):
     """One effect's innovations, exchanged for states."""
@@ -93,7 +96,7 @@ class _Probe:
         return copy_graph([graph], {p.value: pt.constant(np.full(self.problem.layout.shapes[p.name], number))})[0]
 
     def slope(self, graph: Variable, p: Parameter) -> Variable:
-        return self.with_effect_at(graph, p, 1.0) - self.with_effect_at(graph, p, 0.0)
+        return (self.with_effect_at(graph, p, LONG_RUN) - self.with_effect_at(graph, p, 0.0)) / LONG_RUN
 
     def innovations(self, graph: Variable, p: Parameter) -> np.ndarray | None:
         """For each element of a graph, the element of `p` that it alone is linear in, or -1. None if it is not so."""

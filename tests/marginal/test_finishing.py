@@ -159,3 +159,49 @@ def test_a_covariance_of_rank_two_among_four_effects(counted):
     assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
     assert fit.llf == pytest.approx(oracle.llf, abs=1e-7)
     np.testing.assert_allclose(fit.bse[["b[0]", "b[1]"]], oracle.bse.iloc[:2], rtol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_nonlinear_states_with_no_noise(counted, seed):
+    """The oracle is the same recurrence with no innovations."""
+
+    def grow(shock, state, rate, capacity):
+        return state + rate * (1 - pt.exp(state) / capacity) + shock
+
+    states = [2.5]
+    for _ in range(39):
+        states.append(states[-1] + 0.4 * (1 - np.exp(states[-1]) / 100))
+    y = np.random.default_rng(seed).poisson(np.exp(states[1:]))
+
+    def declared(has_noise):
+        with pm.Model() as model:
+            given = [pm.HalfFlat("rate"), pm.HalfFlat("capacity", initval=80)]
+            shocks = pm.HalfFlat("sd") * pm.Normal("z", shape=39) if has_noise else pt.zeros(39)
+            logs = pytensor.scan(grow, shocks, pt.constant(np.float64(2.5)), given, return_updates=False)
+            pm.Poisson("y", pt.exp(logs), observed=y)
+        return model
+
+    fit, exact = counted(declared(True), 150), mapfit.fit(declared(False))
+    assert [(x.kind, x.parameters) for x in fit.diagnostics] == [("boundary", ("sd",))]
+    np.testing.assert_allclose(fit.to_frame().iloc[:2, :2], exact.to_frame().iloc[:, :2], rtol=1e-4)
+    np.testing.assert_allclose(fit.predict()["estimate"], exact.predict()["estimate"], rtol=1e-4)
+
+
+def test_a_covariance_of_rank_one_under_a_binary_response(counted):
+    """The oracle is the model with one effect in each group, which has a loading on each column."""
+    rng, group = np.random.default_rng(0), np.arange(400) // 16
+    X = np.column_stack([np.ones(400), rng.normal(size=(400, 2))])
+    y = rng.binomial(1, special.expit(0.3 + rng.normal(0, 0.7, 25)[group] * (1 + 0.5 * X[:, 1])))
+    with pm.Model() as model:
+        chol, _, _ = pm.LKJCholeskyCov("chol", n=3, eta=2, sd_dist=pm.Exponential.dist(1))
+        u = pm.Flat("b", shape=3) + pm.Normal("u", shape=(25, 3)) @ chol.T
+        pm.Bernoulli("y", logit_p=(u[group] * X).sum(axis=1), observed=y)
+    with pm.Model() as single:
+        loadings = pm.Flat("loadings", shape=3, initval=np.full(3, 0.2))
+        pm.Bernoulli(
+            "y", logit_p=X @ pm.Flat("b", shape=3) + X @ loadings * pm.Normal("u", shape=25)[group], observed=y
+        )
+    fit, oracle = counted(model, 100, priors=False), counted(single, 400, random=["u"], quadrature=1)
+    assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
+    assert fit.llf == pytest.approx(oracle.llf, abs=1e-7)
+    np.testing.assert_allclose(fit.bse.iloc[-3:], oracle.bse.iloc[-3:], rtol=0.01)
