@@ -72,7 +72,7 @@ def _solve(
     # From a whole start, as a refit has, no strategy would add anything to the climb of a short and concave density.
     if given.all() and search.method == "newton" and subsample is objective and has_one_maximum(objective):
         solution = maximize(objective, x, iterations=iterations, log=log)
-        if solution.status == "maximum" and not objective.density.distrust_wrong_rules(transform.backward(solution.x)):
+        if solution.unhindered and not objective.density.distrust_wrong_rules(transform.backward(solution.x)):
             return solution
         objective = subsample = LimitedDensity(target.density, transform)
     random = np.random.default_rng(search.seed)
