@@ -28,6 +28,9 @@ BFGS_FIRST_STEP = 1e-2
 BFGS_ITERATIONS = 100
 # Enough halvings to exhaust a float.
 LINE_SEARCH_STEPS = 60
+# A coordinate is at a jump if a move that should gain about the first of these loses more than the second.
+CLIFF_GAIN = 1e-6
+CLIFF_LOSS = 1e-3
 
 
 def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> NewtonRun:
@@ -45,6 +48,7 @@ def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> Newton
         for _ in range(2):  # the second run forgets a curvature that belonged to other non-smooth points
             sizes = np.maximum(np.where(x == 0, 1.0, np.abs(x)), np.minimum(std_errors, 1.0))
             x = _bfgs(objective, x, BFGS_FIRST_STEP * sizes, log)
+            x = _along_cliffs(objective, x, log)
     if x is not end.x:
         again = trust_region(objective, x, PATIENCE, NEWTON_TOLERANCE, log).after([*end.path, x])
         if again.value >= end.value:
@@ -54,6 +58,20 @@ def without_smoothness(objective: Objective, end: NewtonRun, log: Log) -> Newton
     if end.status in ("stalled", "out_of_iterations"):
         return replace(end, status="stalled" if converged else "out_of_iterations")
     return end
+
+
+def _along_cliffs(objective: Objective, x: np.ndarray, log: Log) -> np.ndarray:
+    """The maximum over the other coordinates, if some are pressed against a jump, over which every full step falls."""
+    at = objective.evaluate(x, 2)
+    if not at.finite:
+        return x
+    lengths = 1 / np.maximum(np.abs(at.gradient) / CLIFF_GAIN, np.sqrt(np.abs(at.hessian.diagonal()) / CLIFF_GAIN))
+    moves = np.where(at.gradient != 0, np.copysign(np.maximum(lengths, objective.resolution(x)), at.gradient), 0.0)
+    pressed = np.array([objective.value(x + move) < at.value - CLIFF_LOSS for move in np.diag(moves)])
+    if pressed.all() or not pressed.any():
+        return x
+    rest = Restricted(objective, x, np.flatnonzero(~pressed))
+    return rest.lift(trust_region(rest, x[rest.free], PATIENCE, NEWTON_TOLERANCE, log).x)
 
 
 def _interior_point(

@@ -311,3 +311,21 @@ def test_a_prior_that_is_infinite_in_an_empty_cell(empty):
         pm.Multinomial("y", 10, pm.Dirichlet("p", np.full(4, 0.5)), observed=np.insert([5, 3, 2], empty, 0))
         fit = mapfit.fit(progressbar=False)
     assert [finding.kind for finding in fit.diagnostics] == ["no_finite_optimum"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_onset_that_is_pressed_against_a_jump(seed):
+    day = np.arange(1.0, 61)
+
+    def rate(module, first, second, delay, onset):
+        return first / (day + delay) + module.where(day > onset, second / (abs(day - onset) + delay), 0)
+
+    # The true onset lies beyond the end of its gap, so the maximum is at that end.
+    y = np.random.default_rng(seed).poisson(rate(np, 300, 200, 1.5, 17.99) * np.where(day == 18, 1.5, 1))
+    best = optimize.minimize(
+        lambda logs: -stats.poisson.logpmf(y, rate(np, *np.exp(logs), 18 - 1e-9)).sum(), np.log([300, 200, 1.5])
+    )
+    with pm.Model():
+        pm.Poisson("y", rate(pt, *map(pm.HalfFlat, ("first", "second", "delay", "onset"))), observed=y)
+        fit = fitted({"non_regular": None})
+    assert fit.llf == approx(-best.fun, abs=1e-4)
