@@ -47,7 +47,6 @@ class Solution:
     culprits: tuple[int, ...] = ()
     competitors: tuple[tuple[np.ndarray, float], ...] = ()
     other_maxima: tuple[tuple[np.ndarray, float], ...] = ()
-    noise: float = 0.0  # the rounding error of `value`, where it has been measured
 
     @property
     def regular(self) -> bool:
