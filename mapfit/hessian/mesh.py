@@ -15,10 +15,10 @@ from mapfit.graph.backends.numpy import generate
 from mapfit.graph.tracing.runge_kutta import ORDER, System, dormand_prince, extrapolated_euler
 from mapfit.hessian.recurrence import Step
 
-# A state near zero has its error relative to this share of the largest size that it has had by the next given time.
+# A state near zero has its error relative to this share of the largest size that it has had.
 LEAST_SHARE = 1e-3
-# Those sizes come from a first solution, to this tolerance. Where a state leaves zero no step may meet it, so there a
-# step is taken if it is below this share of the way between two times.
+# One that leaves zero has had none, so its size by the next given time is foreseen by a first solution, to this
+# tolerance. No step may meet even that, so one is also taken if it is below this share of the way between two times.
 ROUGH_TOLERANCE = 1e-4
 NEGLIGIBLE_STEP = 1e-12
 # If it has overestimated a size by this factor, the tolerance was too loose, and the system is solved again.
@@ -81,17 +81,21 @@ class Method:
             self._loop.run(memory, times, ends, steps)
             return _Progress(*memory[: len(_Progress._fields)].tolist())
 
-        if not solve(ROUGH_TOLERANCE, NEGLIGIBLE_STEP).tries_left:
+        def solve_with_foresight() -> _Progress | None:
+            sizes = ends[:, 1 + n :]
+            if not solve(ROUGH_TOLERANCE, NEGLIGIBLE_STEP).tries_left:
+                return None
+            for _ in range(MOST_SOLUTIONS):
+                foreseen = sizes.copy()
+                end = solve(tolerance)
+                if not (foreseen > OVERESTIMATE * sizes).any():
+                    return end
             return None
-        sizes = ends[:, 1 + n :]
-        for _ in range(MOST_SOLUTIONS):
-            foreseen = sizes.copy()
-            has_arrived = solve(tolerance).interval == count
-            if not (foreseen > OVERESTIMATE * sizes).any():
-                break
-        else:
-            return None
-        if not has_arrived:
+
+        end = solve(tolerance) if inputs[:n].all() else None
+        if end is None or (end.interval < count and end.tries_left):
+            end = solve_with_foresight()
+        if end is None or end.interval < count:
             return None
         reached = ends[:, 0].astype(np.int64)
         starts, lengths = steps[: reached[-1]].T.copy()

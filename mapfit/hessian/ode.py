@@ -85,7 +85,7 @@ class EquationStage:
     def _inputs(self, tape: Tape) -> np.ndarray:
         """The first states and theta."""
         given = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self.stage.inputs)
-        return np.concatenate([np.ravel(x) for x in given], dtype=float)
+        return np.concatenate(list(given), axis=None, dtype=float)
 
     def _cannot_start(self, inputs: np.ndarray) -> bool:
         """Whether the slopes have no value at the first states, theta and time, so that no step is short enough."""

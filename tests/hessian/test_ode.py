@@ -102,8 +102,8 @@ def test_the_fused_loop_and_the_tape_agree_on_rows_that_read_several_times(name,
 def test_a_first_solution_that_diverges_does_not_loosen_the_tolerance(monkeypatch):
     monkeypatch.delattr(ode, "_PyMCsSolver")
     monkeypatch.setattr(mesh, "ROUGH_TOLERANCE", 1e6)
-    function = traced(lambda y, t, p: [-10 * p[0] * (y[0] - p[1])], lambda x: [x], np.arange(1.0, 6))
-    assert_allclose(function.values(THETA), 1.3 - 0.4 * np.exp(-7 * np.arange(1, 6)), rtol=1e-8)
+    function = traced(lambda y, t, p: [-10 * p[0] * (y[0] - p[1])], lambda x: [0 * x], np.arange(1.0, 6))
+    assert_allclose(function.values(THETA), 1.3 - 1.3 * np.exp(-7 * np.arange(1, 6)), rtol=1e-8)
 
 
 @np.errstate(all="ignore")

@@ -10,11 +10,13 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from llvmlite.binding.targets import FeatureMap
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from threadpoolctl import threadpool_limits
 
 import mapfit
+from mapfit.compat import llvm
 from mapfit.graph.backends import interleaved, native
 from mapfit.graph.backends.native import Access, Loop
 from mapfit.graph.backends.numpy import generate
@@ -245,6 +247,22 @@ def test_a_factor_of_zero_absorbs_the_logarithm_of_a_state_of_zero():
     function = function_of(build)
     expected = np.sum(COUNTS * np.log(np.maximum(COUNTS, 1) / 2))
     assert_allclose([function.total(THETA, 0).value, *function.totals(THETA[None], None)], expected)
+
+
+@pytest.mark.parametrize("name", ["volatility", "hidden_states"])
+def test_a_processor_with_no_extensions_gives_the_same_sums(name, monkeypatch):
+    def sums():
+        for cached in (llvm.machine_code, llvm.vector_function, interleaved.compiled):
+            cached.cache_clear()
+        function = function_of(STEPS[name])
+        return *function.total(THETA, 2), function.totals(THETA[None], None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("llvmlite.binding.get_host_cpu_name", lambda: "generic")
+        patch.setattr("llvmlite.binding.get_host_cpu_features", FeatureMap)
+        plain = sums()
+    for actual, expected in zip(plain, sums(), strict=True):
+        assert_close(actual, expected, 1e-12)
 
 
 def test_a_long_fused_sum_keeps_its_digits():
