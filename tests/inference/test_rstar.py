@@ -257,10 +257,12 @@ def test_each_of_many_data_sets_gets_its_own_directions():
     np.testing.assert_allclose(widths["rstar"] / widths["wald"], (2.4057 - 1.9) / (1.959964 * 0.018**0.5), rtol=2e-4)
 
 
-def _many_rows(kind, n=6000):
+def _many_rows(kind, n=20_000):
     """Groups of 4 and of 26 among thousands of rows, and a predictor with a long tail."""
     random = np.random.default_rng(3)
     group, x = random.permutation(np.repeat([0, 1, 2], [n - 30, 4, 26])), random.lognormal(size=n) / 10
+    if kind == "sorted":
+        group, x = np.sort(group), np.append(np.sort(x)[2:], [25, 50])  # the last two rows have most of the leverage
     scale, options = np.exp(0.3 * group - 0.3 * x), {}
     times = scale * random.weibull(1.5, n)
     x = pm.Data("x", x)
@@ -278,7 +280,7 @@ def _many_rows(kind, n=6000):
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
-@pytest.mark.parametrize("kind", ["plain", "counts", "columns", "weights", "gaps", "centred"])
+@pytest.mark.parametrize("kind", ["plain", "sorted", "counts", "columns", "weights", "gaps", "centred"])
 def test_a_sample_of_many_rows_gives_the_limits_of_all(kind, monkeypatch):
     with pm.Model():
         options = _many_rows(kind)
