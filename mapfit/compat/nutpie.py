@@ -1,7 +1,7 @@
 """nutpie's NUTS on a density in machine code. All that rests on nutpie's internals is here:
 
 - the classes of `_lib` that take C functions, their signatures, and how a `CompiledModel` hands them over;
-- the raw Arrow trace and the names of its columns;
+- the raw Arrow trace, the names of its columns, and the memory that it reserves;
 - the text by which a divergence says that the log density failed.
 
 nutpie is imported only when chains are run.
@@ -16,6 +16,7 @@ import numpy as np
 
 from mapfit.compat.llvm import machine_code
 from mapfit.compat.strided_loops import StridedLoop
+from mapfit.errors import ModelError
 
 # nutpie's names for the statistics of a draw, and PyMC's.
 STATISTICS = {
@@ -33,6 +34,8 @@ STATISTICS = {
 _DENSITY_FAILED = "logp"
 # Progress is reported after this many milliseconds.
 _REPORT_EVERY = 100
+# A chain reserves about this many arrays at its start, each with a row for every draw. The statistics widen them.
+_RESERVED_ARRAYS, _WIDER_BY = 11, 3
 
 # To nutpie a status of 1 is a divergence. A negative one would make it panic, so a failure is noted after the three
 # fields of the loop, and every later step diverges at once. A draw is recorded as it is.
@@ -115,6 +118,7 @@ def run_nuts(
     import nutpie
     from nutpie import _lib
 
+    _require_memory(size, tune + draws, chains)
     engine = machine_code(_ENTRY_POINTS)
     loop = np.array([log_density.address, log_density.context, log_density.auxiliary, 0], np.uintp)
     kept = (engine, loop, log_density)
@@ -167,6 +171,17 @@ def run_nuts(
     if loop[-1]:
         raise RuntimeError("The log density could not be evaluated.")
     return _converted(trace, size, tune, keep_divergent_steps)
+
+
+def _require_memory(size: int, length: int, chains: int) -> None:
+    """Reserve what nutpie will, and let it go unused. If nutpie itself is refused, it ends the whole process."""
+    try:
+        _ = [np.empty((chains, length, size + _WIDER_BY)) for _ in range(_RESERVED_ARRAYS)]
+    except (MemoryError, ValueError):
+        raise ModelError(
+            f"There is no memory for {chains:,} chains of {length:,} draws, with the warm-up, of {size:,} parameters. "
+            "Ask for fewer draws or chains."
+        ) from None
 
 
 def _converted(trace: Any, size: int, tune: int, keep_divergent_steps: bool) -> RawChains:

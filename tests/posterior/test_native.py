@@ -170,7 +170,7 @@ def test_an_interrupt_stops_the_chains(native):
             _thread.interrupt_main()
 
     with pytest.raises(KeyboardInterrupt):
-        run_chains(posterior, Settings(10**8), Tuning(100, 0.8), 0.5, np.random.default_rng(0), interrupt)
+        run_chains(posterior, Settings(10**6), Tuning(100, 0.8), 0.5, np.random.default_rng(0), interrupt)
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.3)

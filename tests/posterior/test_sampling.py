@@ -190,3 +190,9 @@ def test_a_wall_that_moves_with_the_parameters_is_noted_and_does_not_force_a_sec
     assert any("edge of the support" in note for note in fit.summary().notes)
     assert fit.idata.sample_stats["diverging"].mean() > 2 * FEW_DIVERGENCES
     assert fit.idata.sample_stats["acceptance_rate"].mean() < 0.95
+
+
+@pytest.mark.parametrize("settings", [{"draws": 10**14}, {"tune": 10**14}, {"draws": 10**30}])
+def test_more_draws_than_memory_holds_are_refused(settings):
+    with pytest.raises(mapfit.ModelError, match="no memory for 4 chains"):
+        mapfit.fit(binomial(), mcmc=settings, progressbar=False)
