@@ -153,6 +153,8 @@ def sample(
         if not mixes_slowly(chains, GOOD_MIXING if ridges else SLOW_MIXING):
             break
         straight = along_its_ridge(posterior, chains)
+        if len(kept) == 1 and not (multimodal or target.random):
+            straight = remove_skew(straight)  # the density knows the ridge's ends, which the slow draws hardly reached
         again = attempt(straight, ALONG_A_RIDGE if first in (BRIEF, ORDINARY) else first, SPREAD)
         if not is_better(again, chains):
             break
