@@ -1,7 +1,7 @@
 """R-hat and effective sample sizes, by Vehtari et al. (2021), Bayesian Analysis 16, 667-718.
 
-They are ArviZ's numbers, for many quantities at once. It takes one at a time, which for a few hundred effects is longer
-than the sampling.
+They are ArviZ's numbers, for many quantities at once. It takes one at a time, which is nine times as slow: 11 ms for
+three parameters, a third of their whole posterior's time, and 4 s for a thousand effects.
 """
 
 from typing import NamedTuple

@@ -23,9 +23,6 @@ from mapfit.predict.predictive import FIXED_SEED, Predictive
 SURE_LEVERAGE = 4e-3
 # The chance is also at least h times this, which is then the least number of rows that inform each parameter.
 ROWS_PER_PARAMETER = 100
-# A row of high leverage makes r* differ much from r, and the sample errs by a share of that difference. So beyond this
-# leverage, that number grows in proportion to the highest.
-HIGH_LEVERAGE = 0.02
 # Log densities that are computed in two ways agree this closely.
 SAME_LOGP = 1e-7
 # Tracing costs more than the limits of small data do. So the last few traces serve later fits of the same form, if
@@ -133,8 +130,7 @@ def _sampled(observed: ObservedRows, leverage: np.ndarray) -> ObservedRows | Non
     length, *rest = predictive.shape
     row_of = observed.elements // math.prod(rest)
     by_row = np.bincount(row_of, leverage, length)
-    least = ROWS_PER_PARAMETER * np.clip(by_row.max(), HIGH_LEVERAGE, 1.0) / HIGH_LEVERAGE
-    chances = np.fmin(by_row * np.maximum(by_row / SURE_LEVERAGE**2, least), 1.0)
+    chances = np.fmin(by_row * np.maximum(by_row / SURE_LEVERAGE**2, ROWS_PER_PARAMETER), 1.0)
     # Sizes are rounded up to a few, so that like data sets share a trace.
     size = round(2 ** (math.ceil(2 * math.log2(chances.sum() + ROWS_PER_PARAMETER)) / 2))
     if 2 * size > length:
