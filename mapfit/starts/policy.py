@@ -17,6 +17,7 @@ from mapfit.optimize.distinct import SAME_POINT
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.second_order import Solution
+from mapfit.starts.centres import clustered_starts
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import short_starts
 from mapfit.starts.pooled import pooled_density
@@ -127,6 +128,7 @@ class SearchPolicy(Restarts):
                 yield from self._without_effects()
         if self.rounds <= 2 and largest_covariance(self.objective.density):
             yield from short_starts(self.objective, best.x, finder.guesses)
+            yield from clustered_starts(self.objective, finder.usable, finder.random)
         # A run that has failed may be far out on a plateau, where nothing near is any use.
         is_lost = not (best.regular or (best.status == "maximum" and self.rounds % 2))
         if not is_lost or (best.status == "not_converged" and self.rounds % 2 == 0):

@@ -228,7 +228,9 @@ class Range:
 
 
 def _quantiles(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
-    return np.interp(quantiles * (len(values) - 1), np.arange(len(values)), values)
+    places = quantiles * (len(values) - 1)
+    below = places.astype(int)  # `np.interp` would pass through all the values
+    return values[below] + (places - below) * (values.take(below + 1, mode="clip") - values[below])
 
 
 class Ranges:

@@ -21,8 +21,8 @@ from scipy.linalg import blas, lapack
 from mapfit.graph.tracing.folding import Folder, reduced_axes
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 
-# Small covariances are joined too if they and their means have more elements than this, as a mixture's may. Written
-# out, each pair of those would have a second derivative.
+# Small covariances are joined too if, with a mean and a weight each, they have more elements than this, as a mixture's
+# may. Written out, each pair of those would have a second derivative, and they would be too many for a survey's batch.
 MOST_WRITTEN_OUT = 40
 
 
@@ -73,7 +73,7 @@ def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]
         return {}
     steps = list(toposort([output]))
     orders = {x: folder.shapes[x][-1] for step in steps for x in step.outputs if x in folder.factors}
-    are_many = sum(k * (k + 3) // 2 for k in orders.values()) > MOST_WRITTEN_OUT
+    are_many = sum((k + 1) * (k + 2) // 2 for k in orders.values()) > MOST_WRITTEN_OUT
     factors = {x for x, k in orders.items() if k > LARGEST_MATRIX or are_many}
     if not factors:
         return {}
