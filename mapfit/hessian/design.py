@@ -92,13 +92,17 @@ class Part:
         return self.transposed @ self.matrix
 
     def rows(self, rows: slice) -> "Part":
-        """The part for these rows only. It drops the columns that they do not use, if those outnumber its entries."""
+        """The part for these rows only. It drops columns that they do not use, if those outnumber its entries."""
         if self.shared:
             return self
         matrix = self.matrix[rows]
         if not sparse.issparse(matrix) or matrix.shape[1] <= matrix.nnz or not matrix.nnz:
             return Part(self.source, self.columns, matrix)
-        used, indices = np.unique(matrix.indices, return_inverse=True)
+        first, last = matrix.indices.min(), matrix.indices.max()
+        if last - first < matrix.nnz:  # as in data that are sorted by group
+            used, indices = np.arange(first, last + 1), matrix.indices - first
+        else:
+            used, indices = np.unique(matrix.indices, return_inverse=True)
         narrow = sparse.csr_array((matrix.data, indices, matrix.indptr), (matrix.shape[0], len(used)))
         return Part(self.source, self.columns[used], narrow)
 
