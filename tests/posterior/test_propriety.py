@@ -159,7 +159,7 @@ def test_a_prior_of_one_over_a_variance_component():
 
 
 def test_the_same_prior_is_only_noted_where_the_data_rule_out_zero():
-    fit = sampled(effects_under_one_over_tau(8 * np.linspace(-1.5, 1.5, 6)), 300, penalties=["prior"])
+    fit = sampled(effects_under_one_over_tau(8 * np.linspace(-1.5, 1.5, 6)), 1500, penalties=["prior"])
     assert any("improper far out along tau" in note for note in fit.summary().notes)
 
 
