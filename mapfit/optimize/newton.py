@@ -38,6 +38,9 @@ FAIR_RATIO = 0.25
 TRUSTED_RATIO = 0.5
 GOOD_RATIO = 0.75
 DOUBLING_RATIO = 1.15
+# Doubling wastes the Hessian at the step's end. It pays only if Newton's next step along that line is this share of the
+# last or more, as it is on an exponential, far from the maximum.
+SUSTAINED_STEP = 0.75
 # With a ratio this near 1 the quadratic model is as good as exact, and the radius is dropped.
 EXACT_RATIO_ERROR = 0.1
 # The radius shrinks threefold after a failed trial, tenfold after a few, and a thousandfold after many.
@@ -172,6 +175,13 @@ def _limited_step(model: Quadratic, radius: float, limits: np.ndarray) -> Step:
     return Step(move, float(np.linalg.norm(move * model.scale)), abs(model.gain(move)))
 
 
+def _may_go_far(move: np.ndarray, reached: Evaluation) -> bool:
+    """Whether the maximum along a move may be several times as far. It may, if its end has no Hessian to tell by."""
+    if reached.hessian is None:
+        return True
+    return bool(reached.gradient @ move > -SUSTAINED_STEP * (move @ reached.hessian @ move))
+
+
 def _shrinkage(failures: int) -> int:
     if failures < FEW_FAILURES:
         return 3
@@ -241,7 +251,7 @@ class _TrustRegion:
             ratio = (trial.value - at.value) / step.predicted if finite else -math.inf
             if ratio > ACCEPTED_RATIO:
                 multiple = 1.0
-                if ratio > DOUBLING_RATIO and not failures:
+                if ratio > DOUBLING_RATIO and not failures and _may_go_far(point - x, trial):
                     multiple = self._doubled(x, point - x, trial, limits)
                 if multiple > 1 or trial.hessian is None:
                     point = x + multiple * (point - x)

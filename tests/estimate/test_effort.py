@@ -44,6 +44,19 @@ def test_a_long_fit_reads_its_data_four_times(random, passes, family):
     assert {order: count for (rows, order), count in passes.items() if rows == 300_000} == {2: 3, 1: 1}
 
 
+def test_a_step_is_doubled_only_far_from_the_maximum(passes):
+    def value_passes(start):
+        passes.clear()
+        with pm.Model():
+            pm.Poisson("y", pt.exp(pm.Flat("a")), observed=np.arange(20) % 3)
+            fit = fitted(initvals={"a": start})
+        assert fit.params["a"] == pytest.approx(np.log(0.95))
+        return passes[20, 0], passes[20, 2]
+
+    assert value_passes(1.5)[0] == 0
+    assert value_passes(30.0)[1] < 15  # where Newton's own steps are each one unit long
+
+
 def test_a_wide_fit_needs_no_eigenvalues(random, monkeypatch):
     sizes, eigh = [0], np.linalg.eigh
     monkeypatch.setattr(np.linalg, "eigh", lambda matrix: sizes.append(len(matrix)) or eigh(matrix))
