@@ -5,11 +5,15 @@ They are on the declared scale, and depend on the support only in that none lies
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
+from mapfit.graph.expression.meetings import Meeting
+from mapfit.graph.expression.node import ONE
+from mapfit.graph.tracing.program import Program, RowStage, reads
+from mapfit.hessian.gaussian_form import covariance_order
 from mapfit.hessian.stage_rows import StageRows, stages_with_parameters
 from mapfit.model.usage import Usage
 from mapfit.starts.first import NUDGE, StartFinder
@@ -38,6 +42,8 @@ NEAR_ONE = np.exp(np.outer([-1, 1], np.geomspace(1e-5, 0.1, 60))).ravel()
 MOST_SITES = 3
 # A typical value that makes the data impossible is tried at this share of itself.
 SMALL_TERM = 1e-2
+# Within a covariance, a constant this small is there for the arithmetic. PyMC adds 1e-12 to each squared distance.
+LARGEST_JITTER = 1e-6
 # The golden ratio's multiples spread evenly, so that no two components of a mixture are put in one place.
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -233,6 +239,19 @@ def _quantiles(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     return values[below] + (places - below) * (values.take(below + 1, mode="clip") - values[below])
 
 
+def _is_a_covariance(program: Program, stage: RowStage) -> bool:
+    """Whether the rows of a stage are the entries of a `GaussianForm`'s matrix."""
+    sources = [reads(form)[0].source for form in program if covariance_order(form)]
+    return any(source and program[source - 1] is stage for source in sources)
+
+
+def _without_jitter(meeting: Meeting) -> Meeting:
+    """The meeting of a scaled distance, which matters at about 1 and not at the size of what keeps its root smooth."""
+    yardstick = meeting.yardstick
+    is_jitter = yardstick is not None and yardstick.op == "constant" and abs(yardstick.value) <= LARGEST_JITTER
+    return replace(meeting, yardstick=ONE) if is_jitter else meeting
+
+
 class Ranges:
     """The `Range` of each free parameter of a finder's objective, by position, and a point `theta` amid the data.
 
@@ -299,9 +318,12 @@ class Ranges:
         for term in self._joint.likelihood.terms:
             for stage in stages_with_parameters(term.function):
                 table = StageRows(term.function, stage, self.with_latents(theta), positions)
-                for meeting in table.meetings:
+                is_covariance = _is_a_covariance(term.function.program, stage)
+                for meeting in map(_without_jitter, table.meetings) if is_covariance else table.meetings:
                     for owners, rows in table.owners(meeting.slot):
                         free = [j for j in owners.tolist() if j in self._groups]
+                        if is_covariance:  # its height is set by the responses, which its entries do not hold
+                            free = [j for j in free if self._groups[j].usage.kind != "amplitude"]
                         self._meet(free, Site(meeting, table, rows, theta.copy()), theta)
         return theta
 

@@ -158,6 +158,19 @@ def test_no_parameter_of_a_covariance_passes_for_concave():
         assert [test.is_concave_as_declared(moving) for moving in np.eye(4, dtype=bool)] == [False, False, True, False]
 
 
+@pytest.mark.parametrize("unit", [1e-2, 1e3])
+def test_the_maximum_of_a_matern_process_is_within_the_ranges_of_the_survey(unit, monkeypatch):
+    """The constant under the root of a distance must not set the range of the length, nor a unit that of the height."""
+    random = np.random.default_rng(1)
+    x = random.uniform(0, 10, (40, 1))
+    y = (np.sin(x[:, 0]) + 0.2 * random.normal(size=40)) / np.sqrt(unit)
+    with pm.Model() as model:
+        kernel = pm.HalfFlat("variance") * pm.gp.cov.Matern52(1, pm.HalfFlat("length"))
+        pm.gp.Marginal(cov_func=kernel).marginal_likelihood("y", unit * x, y, pm.HalfFlat("sigma"))
+    monkeypatch.delattr("mapfit.starts.survey.Survey.from_afar")
+    assert 0.5 < mapfit.fit(model, progressbar=False).params["length"] / unit < 5
+
+
 def test_the_stand_in_is_the_density_of_near_blocks_given_the_common_points():
     model, x, y, log_density = process(70)
     fit = mapfit.fit(model, progressbar=False)
