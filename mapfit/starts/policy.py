@@ -12,7 +12,6 @@ import numpy as np
 
 from mapfit.hessian.blocks import largest_covariance
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.hessian.transforms import ModelTransform
 from mapfit.optimize.distinct import SAME_POINT
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import Restarts
@@ -20,7 +19,7 @@ from mapfit.optimize.second_order import Solution
 from mapfit.starts.centres import clustered_starts
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import short_starts
-from mapfit.starts.pooled import pooled_density
+from mapfit.starts.pooled import pooled_objective
 from mapfit.starts.population import Points
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
@@ -168,19 +167,16 @@ class SearchPolicy(Restarts):
         finder = self.search.finder
         transform = self.objective.transform
         theta = transform.backward(finder.usable)
-        density = pooled_density(self.objective.density)
-        felt = np.isin(np.arange(len(theta)), np.concatenate([x.function.columns() for x in density.likelihood.terms]))
-        felt &= free_parameters(self.objective) & ~self.search.shape.of_effects
-        pooled_transform = ModelTransform(density.problem, density.bounds, np.where(felt, np.nan, theta))
-        pooled = subsample_of(TransformedDensity(density, pooled_transform), SEARCH_ROWS)
-        x = pooled_transform.forward(theta)
+        moving = free_parameters(self.objective) & ~self.search.shape.of_effects
+        pooled = subsample_of(pooled_objective(self.objective.density, theta, moving), SEARCH_ROWS)
+        x = pooled.transform.forward(theta)
         if not len(x) or not pooled.evaluate(x, 2).finite:
             return
-        given = np.isin(pooled_transform.owners, transform.owners[finder.given])
+        given = np.isin(pooled.transform.owners, transform.owners[finder.given])
         search = Search(StartFinder(pooled, x, given, finder.random), (), self.search.frequencies)
         found = maximize(pooled, search.finder.usable, restarts=SearchPolicy(pooled, search))
         others = [other for other, value in found.other_maxima if value > found.value - FAR_BELOW]
         for maximum in [found.x, *others][:TRIALS]:
-            start = transform.forward(pooled_transform.backward(maximum))
+            start = transform.forward(pooled.transform.backward(maximum))
             if np.isfinite(start).all():
                 yield start

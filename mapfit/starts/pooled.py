@@ -15,13 +15,13 @@ from mapfit.hessian.transforms import ModelTransform
 
 def pooled_objective(density: LogDensity, theta: np.ndarray, moving: np.ndarray) -> TransformedDensity:
     """The pooled density in the `moving` parameters, a mask, that its likelihood reads. The rest stay at `theta`."""
-    pooled = pooled_density(density)
+    pooled = _pooled_density(density)
     felt = np.isin(np.arange(len(theta)), np.concatenate([x.function.columns() for x in pooled.likelihood.terms]))
     fixed_values = np.where(felt & moving, np.nan, theta)
     return TransformedDensity(pooled, ModelTransform(pooled.problem, pooled.bounds, fixed_values))
 
 
-def pooled_density(density: LogDensity) -> JointDensity:
+def _pooled_density(density: LogDensity) -> JointDensity:
     """The likelihood with no differences between groups, and the priors, in the parameters of `density`.
 
     The centre of a prior is PyMC's initial point, which follows the prior's own parameters.
