@@ -9,7 +9,7 @@ from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
 from mapfit.graph.tracing.program import Address, OpStage
-from mapfit.hessian.tape import Tape
+from mapfit.hessian.tape import Stage, Tape
 from mapfit.hessian.tensor_op import Operation
 from mapfit.numerics.dense_cholesky import triangular_inverse
 
@@ -30,7 +30,7 @@ def factor_stage(stage: OpStage) -> "CholeskyStage | InverseStage | None":
     return CholeskyStage(stage) if isinstance(op, Cholesky) else InverseStage(stage)
 
 
-class _MatrixStage:
+class _MatrixStage(Stage):
     """A function of the elements of one square matrix that are in the mask `_read`."""
 
     def __init__(self, stage: OpStage) -> None:
