@@ -54,6 +54,7 @@ REMEMBERED = 64
 # The position of an element that a row does not read.
 ABSENT = -1
 # A sum of more elements than this that all steps or rows share, such as a mean, is computed before the loop.
+# Any other is left to the tape, since each of its terms would need arrays as long as the rows.
 LONGEST_WRITTEN_SUM = 16
 
 type MakeFunction = Callable[[Program], "Function"]
@@ -348,7 +349,7 @@ class _Planner:
 
     def _data(self, values: np.ndarray) -> Leaf:
         self._count(1)
-        is_number = (values == values[0]).all()
+        is_number = len(values) == 1 or (values == values[0]).all()  # a single NaN is not equal to itself
         self.arrays.append(np.ascontiguousarray(values[:1] if is_number else values, float))
         return Leaf("number" if is_number else "column", len(self.arrays) - 1)
 
@@ -389,6 +390,8 @@ class _Planner:
         matrix = sparse.csr_array(matrix) if isinstance(matrix, np.ndarray) else matrix
         starts = matrix.indptr[lines]
         counts = np.where(rows == ABSENT, 0, matrix.indptr[lines + 1] - starts)
+        if counts.max() > LONGEST_WRITTEN_SUM:
+            raise NotImplementedError
         terms = []
         for k in range(counts.max()):
             present = k < counts

@@ -4,6 +4,7 @@ import math
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pymc as pm
@@ -198,6 +199,12 @@ def three_outputs(t):
     return pt.tanh((first + third) * second[::-1])
 
 
+def from_a_missing_value(t):
+    step = lambda y, u, v, c: c[0] * pt.switch(pt.isnan(u), y, u) + pt.switch(pt.isnan(c[1]), v, c[1]) / 4  # noqa: E731
+    start = {"initial": pt.as_tensor([np.nan, 1.0]), "taps": [-2, -1]}
+    return scan(step, [Y], [start], [pt.stack([t[0], np.float64("nan")])]) ** 2
+
+
 # The ways in which rows can read states.
 READERS = {
     "a regression's residuals": residuals_of_a_regression,
@@ -207,6 +214,7 @@ READERS = {
     "differences": lambda t: pt.diff(volatility(t)[::5]) ** 2 / t[1],
     "after a first value": lambda t: pt.log(pt.concatenate([[2.0], t[:1], volatility(t)])),
     "three outputs": three_outputs,
+    "from a missing value": from_a_missing_value,
     "sums within a step": lambda t: pt.cos(hidden_states(t) @ np.array([0.1, 0.0, -0.2])) + pt.gammaln(COUNTS + t[0]),
     "from a mean and times another": lambda t: (
         pt.log(scan(lambda y, s, t: t[1] * y**2 + t[2] * s, [Y], [((Y - t[0]) ** 2).mean()], [t]))
@@ -269,6 +277,22 @@ def test_a_long_fused_sum_keeps_its_digits():
     values = np.random.default_rng(0).uniform(1, 2, 200_000)
     function = function_of(lambda t: scan(lambda y, t: y * t[1], [values], [None], [t]))
     assert function.total(THETA, 0).value == function.totals(THETA[None], None)[0] == math.fsum(values / 2)
+
+
+def test_a_mean_of_the_states_takes_memory_in_proportion_to_their_number():
+    values = np.random.default_rng(0).normal(size=5000)
+
+    def build(t):
+        states = scan(lambda y, t: y * t[1], [values], [None], [t])
+        return (states - states.mean()) ** 2
+
+    function = function_of(build)
+    tracemalloc.start()
+    total = function.total(THETA, 0).value
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert total == pytest.approx(len(values) * np.var(values * THETA[1]))
+    assert peak < 100 * values.nbytes
 
 
 def test_a_failed_check_spoils_the_steps_from_there_on():
