@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.hessian.density import Bounds
+from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.integrands import Integrand, Mode
 from mapfit.numerics.differences import GRADIENT_STEP, uncorrelated_steps
 
@@ -90,6 +91,8 @@ class OuterHessian:
 
     @cached_property
     def _rounding(self) -> float:
+        if isinstance(self.integrand, CovarianceIntegrand):  # for precise data its gradient does not use the residuals
+            return 0.0
         return self.mode.rounding(self.integrand.effects)
 
     @cached_property

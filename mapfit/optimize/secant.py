@@ -25,6 +25,8 @@ class SecantObjective(Objective):
         self._latest: tuple[np.ndarray, Evaluation] | None = None
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
+        if order == 2 and basis is not None and self._latest is not None and self.objective.has_dear_columns():
+            return self.objective.evaluate(x, 1)._replace(hessian=basis.T @ self._latest[1].hessian @ basis)
         if order < 2 or basis is not None:
             return self.objective.evaluate(x, order, basis)
         if self._latest is None:
@@ -54,6 +56,9 @@ class SecantObjective(Objective):
 
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         return self.objective.exhausted(x)
+
+    def on_a_pole(self, x: np.ndarray) -> np.ndarray:
+        return self.objective.on_a_pole(x)
 
 
 def _negative_definite(hessian: np.ndarray) -> np.ndarray:
