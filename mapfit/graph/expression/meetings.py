@@ -13,7 +13,7 @@ Solving G for the parameter turns the values of H into values of the parameter.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
 
@@ -89,15 +89,33 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
                 continue
             for own, partner, is_place, yardstick in _sides(x, with_data, context):
                 solution = _solved(own, slot, TARGET)
-                if solution is not None:
-                    found.append(Meeting(slot, partner, solution, is_place, yardstick, slot in met))
-                    if is_place and not found[-1].is_exclusive and not partner.varies:
-                        shared_places[own, partner] = None
+                if solution is None:
+                    continue
+                meeting = Meeting(slot, partner, solution, is_place, yardstick, slot in met)
+                if is_place and own.sign * partner.sign < 0:  # they never balance, so each term of G is a length
+                    meeting = _as_if_alone(meeting, set())
+                if is_place and not meeting.is_exclusive and not partner.varies:
+                    shared_places[own, partner] = None
+                found.append(meeting)
     found[:0] = _distances(list(shared_places))
     sized = {x.slot for x in found if x.is_exclusive and not x.is_outer}
     outer = [x for x in found if x.is_outer and x.is_exclusive and x.is_amplitude and x.slot not in sized]
     sized.update(x.slot for x in outer)
-    return tuple(x for x in found if x in outer or (not x.is_outer and (x.is_exclusive or x.slot not in sized)))
+    kept = [x for x in found if x in outer or (not x.is_outer and (x.is_exclusive or x.slot not in sized))]
+    return tuple(x if x.is_place or x.slot in sized else _as_if_alone(x, sized) for x in kept)
+
+
+def _as_if_alone(meeting: Meeting, sized: set[Node]) -> Meeting:
+    """The meeting without the other terms of a sum, as of the rates in ``exp(-(p + q) x)``, if nothing sizes those.
+
+    Each would otherwise be measured from where the other happened to start.
+    """
+    others = {x for x in walk([meeting.solution]) if x.op == "input" and x is not TARGET}
+    sums = [x for x in walk([meeting.solution]) if x.op == "add" and not others.isdisjoint(x.args)]
+    if len(sums) != 1 or not others.isdisjoint(sized) or not others.issubset(sums[0].args):
+        return meeting
+    (solution,) = a.substitute([meeting.solution], dict.fromkeys(others, ZERO))
+    return replace(meeting, solution=solution) if TARGET in walk([solution]) else meeting
 
 
 class _Context:
@@ -109,6 +127,7 @@ class _Context:
         self.choices = {branch: x for x in nodes if x.op == "switch" for branch in x.args[1:]}
         self.exponentials = {x.args[0]: x for x in nodes if x.op == "exp"}
         self.logarithms = {x.args[0]: x for x in nodes if x.op == "log"}
+        self.log_sums = {term: x for x in nodes if x.op == "logsumexp" for term in x.args}
         self._levels: dict[Node, Node | None] = {}
         for x in reversed(nodes):
             if x.op == "add":
@@ -124,6 +143,13 @@ class _Context:
             return level or ONE
         weight, rest = _apart(self.sums[x][0], x)
         return a.scale(ONE if rest is ZERO else rest, 1 / weight)
+
+    def yardstick_of_exponential(self, x: Node) -> Node:
+        """That of exp(x), which is also a term of the sum in a `logsumexp`, and 1 if there is no such exponential."""
+        if x in self.exponentials:
+            return self.yardstick(self.exponentials[x])
+        level = self.level(self.log_sums[x]) if x in self.log_sums else None
+        return a.exp(a.negate(level)) if level is not None and level.rows else ONE
 
     def level(self, x: Node) -> Node | None:
         """The data or the number that a node is added to, directly or further out. No parameter can mislead that."""
@@ -174,7 +200,7 @@ def _sides(x: Node, with_data: set[Node], context: _Context) -> Iterator[tuple[N
         offset, terms = a.terms_of(x)
         own = a.combination((term, weight) for term, weight in terms if term not in with_data)
         partner = a.combination(((term, weight) for term, weight in terms if term in with_data), offset)
-        yardstick = context.yardstick(context.exponentials[x]) if x in context.exponentials else ONE
+        yardstick = context.yardstick_of_exponential(x)
         if yardstick.op == "constant":
             yield own, a.negate(partner), True, None
         else:  # the logarithm of an amplitude
