@@ -4,6 +4,7 @@ There is one rule. A density that is shown to be concave is not searched. One th
 those probed. Any other is surveyed.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,6 +44,9 @@ FAR_BELOW = 25.0
 SAME_VALUE = 1e-3
 # A point within this squared distance of the best maximum, in its standard errors, belongs to it if it is smooth.
 SAME_BASIN = 1.0
+# So many of the parameters that are on a bound are tested for being angles. One starts again this far round.
+MOST_ANGLES = 4
+NEARLY_A_TURN = 0.98
 
 
 def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
@@ -128,6 +132,7 @@ class SearchPolicy(Restarts):
         if self.rounds <= 2 and largest_covariance(self.objective.density):
             yield from short_starts(self.objective, best.x, finder.guesses)
             yield from clustered_starts(self.objective, finder.usable, finder.random)
+        yield from self._a_turn_away(best)
         # A run that has failed may be far out on a plateau, where nothing near is any use.
         is_lost = not (best.regular or (best.status == "maximum" and self.rounds % 2))
         if not is_lost or (best.status == "not_converged" and self.rounds % 2 == 0):
@@ -161,6 +166,20 @@ class SearchPolicy(Restarts):
             if np.isfinite(x).all() and not (best.regular and abs(move @ best.hessian @ move) < basin):
                 tried.append(value)
                 yield x
+
+    def _a_turn_away(self, best: Solution) -> Iterator[np.ndarray]:
+        """An angle that has run into a bound goes on from a turn away."""
+        transform, density = self.objective.transform, self.objective.density
+        theta = transform.backward(best.x)
+        middles = (density.bounds.lower + density.bounds.upper) / 2
+        receding = [j for direction in best.directions if direction.kind == "recession" for j in direction.positions]
+        for j in transform.owners[receding][:MOST_ANGLES] if self.search.finder.guesses.has_curves else ():
+            turn = np.where(np.arange(len(theta)) == j, -math.copysign(2 * math.pi, theta[j] - middles[j]), 0.0)
+            x = transform.forward(theta + NEARLY_A_TURN * turn)
+            if np.isfinite(x).all():
+                values = [density.likelihood.evaluate(point, 0).value for point in (theta, theta + turn)]
+                if abs(values[0] - values[1]) < SAME_VALUE:
+                    yield x
 
     def _without_effects(self) -> Iterator[np.ndarray]:
         """The maxima of the pooled model. Relabellings are kept, since the effects need not treat the labels alike."""
