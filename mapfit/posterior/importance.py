@@ -22,9 +22,9 @@ FEWEST_BEHIND_AN_ERROR = 20
 # Their relative variance must also be below this. A g that fits worse may have missed some of the mass altogether.
 MOST_VARIANCE = 2.5
 # After a round that is not believed, the next is this many times as long. After one that is, it aims at this share of
-# the variance that was asked for.
-GROWTH, AIM = 1.4, 0.7
-MOST_ROUNDS, LONGEST_ROUND = 6, 200_000
+# the variance that was asked for, but grows at most so many times, as a better g may do part of that.
+GROWTH, AIM, MOST_GROWTH = 1.3, 0.7, 3
+MOST_ROUNDS, LONGEST_ROUND = 8, 200_000
 # A draw with over this many times the mean weight gets a component, up to so many in a round.
 HEAVY, MOST_NEW = 5.0, 4
 # A new component's share of g, and the least that any keeps, as shares of an even split.
@@ -87,9 +87,10 @@ def importance(
 ) -> LogIntegral | None:
     """The log of the integral to within `mc_error`, or None if no round gets there with an error that can be believed.
 
-    `log_density` takes points (m, n) to values (m,). The first round has `count` draws, and only improves `proposal`.
+    `log_density` takes points (m, n) to values (m,). The first round has `count` draws from `proposal`.
     """
-    for rounds in range(MOST_ROUNDS):
+    was_believed = False
+    for _ in range(MOST_ROUNDS):
         points = proposal.draws(count, random)
         log_q = log_density(points)
         log_weights = np.where(np.isfinite(log_q), log_q - np.log(proposal.density(points)), -np.inf)
@@ -101,9 +102,11 @@ def importance(
         variance = squares.mean()
         is_believed = variance < MOST_VARIANCE and squares.sum() ** 2 >= FEWEST_BEHIND_AN_ERROR * (squares @ squares)
         needed = variance / mc_error**2
-        if rounds and is_believed and needed <= count:
+        # To stop at the first round that met no heavy weight would favour those that are too low.
+        if was_believed and is_believed and needed <= count:
             return LogIntegral(log_mean, math.sqrt(variance / count))
-        count = round(max(count, needed / AIM) if is_believed and rounds else GROWTH * count)
+        count = round(np.clip(needed / AIM, count, MOST_GROWTH * count) if is_believed else GROWTH * count)
+        was_believed = is_believed
         if count > LONGEST_ROUND:
             return None
         try:
