@@ -79,7 +79,7 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
             with_data.add(x)
     context = _Context(nodes)
     found = []
-    shared_places = {}
+    shared_places: dict[tuple[Node, Node], None] = {}
     for x in nodes:
         partners = [arg for arg in x.args if arg in with_data]
         alone = [reads[arg] for arg in x.args if arg not in with_data]
