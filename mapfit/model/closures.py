@@ -12,7 +12,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.random.type import RandomType
 
 from mapfit.compat.pytensor import scan_layout, scan_with_body
-from mapfit.graph.rewrite import copy_node
+from mapfit.graph.rewrite import copy_graph, copy_node
 
 
 class _Forms:
@@ -90,7 +90,8 @@ def _opened_scan(
     arguments = list(new.values())
     new |= {x: stand_ins[form] for x, form in inner_forms.items() if form in stand_ins and x.owner is not None}
     _rebuild(op.inner_outputs, new, inner_forms, stand_ins, numbering)
-    body = [new.get(x, x) for x in op.inner_outputs]
+    # What reads only constants has not been rebuilt, and a new Scan cannot take the frozen nodes of the old one.
+    body = copy_graph([new.get(x, x) for x in op.inner_outputs], {})
 
     constants = dict(zip(arguments[inner_cut:], inputs[outer_cut:], strict=True))
     constants |= {stand_ins[form]: rv for form, rv in declared.items()}
