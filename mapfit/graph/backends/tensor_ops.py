@@ -1,12 +1,14 @@
 """Runs PyTensor operations on NumPy arrays, without starting a compiler."""
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import singledispatch
 from typing import Any
 
 import numpy as np
+from pymc.ode import DifferentialEquation
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.conditional.op import IfElse
@@ -37,6 +39,8 @@ from mapfit.graph.rewrite import once_per_node, open_wrapped
 
 # Operations that hand on their first input. Static shapes are not enforced, so data may change length.
 PASS_THROUGH = (SpecifyShape, TypeCastingOp, TensorFromScalar, ScalarFromTensor)
+
+_solver_lock = threading.Lock()
 
 
 def widened(value: Any) -> Any:
@@ -115,6 +119,18 @@ def _implementation(op: Any, step: Apply) -> Callable:
         return widened(storage[0][0]) if len(storage) == 1 else [widened(cell[0]) for cell in storage]
 
     return perform
+
+
+@_implementation.register(DifferentialEquation)
+def _one_at_a_time(op: Any, step: Apply) -> Callable:
+    """PyMC's solver calls a compiled function, in whose one store two threads would mix their arguments."""
+    perform = _implementation.dispatch(object)(op, step)
+
+    def solve(*values: Any) -> Any:
+        with _solver_lock:
+            return perform(*values)
+
+    return solve
 
 
 @_implementation.register(CategoricalRV)
