@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from pytensor import config
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
+from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.utils import _parse_gufunc_signature
+from pytensor.tensor.variable import TensorConstant
 
 type CoreAxes = list[tuple[str, ...]]
 
@@ -85,6 +87,18 @@ def scan_layout(op: Scan) -> ScanLayout:
 def scan_with_body(op: Scan, inputs: list[Variable], outputs: list[Variable], n_constants: int) -> Scan:
     """A Scan like `op` with another body, whose inputs differ only in the `n_constants` at their end."""
     return Scan(inputs, outputs, replace(op.info, n_non_seqs=n_constants), name=op.name)
+
+
+def arrays_in_body(op: Scan) -> list[Constant]:
+    """The constants of a Scan's own body that are arrays, and so may share their memory with the user's."""
+    return [x for x in ancestors(op.inner_outputs) if isinstance(x, TensorConstant) and x.ndim]
+
+
+class UnsharedConstant(TensorConstant):
+    """PyTensor gives the bodies of all Scans one object for equal constants. This is equal to no other."""
+
+    def signature(self) -> int:
+        return id(self)
 
 
 def initial_states(buffer: Variable) -> Variable:

@@ -1,4 +1,4 @@
-"""Gives a Scan, as inputs, the model's variables that its step function reads from outside.
+"""Gives a Scan what its step function reads from outside: the model's variables as inputs, and copies of arrays.
 
 PyTensor copies such a variable's distribution into the loop's body, where it would be drawn afresh at each step. The
 copy is recognised by its form: the same operations on the same constants, data and random generators.
@@ -11,8 +11,8 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.type import RandomType
 
-from mapfit.compat.pytensor import scan_layout, scan_with_body
-from mapfit.graph.rewrite import copy_graph, copy_node
+from mapfit.compat.pytensor import UnsharedConstant, arrays_in_body, scan_layout, scan_with_body
+from mapfit.graph.rewrite import copy_graph, copy_node, operations_under
 
 
 class _Forms:
@@ -51,6 +51,23 @@ def without_closures(outputs: Sequence[Variable], variables: Sequence[Variable])
     for output in outputs:
         declared = {forms[rv]: new.get(rv, rv) for rv in variables}
         _rebuild([output], new, forms, declared, numbering)
+    return [new.get(output, output) for output in outputs]
+
+
+def with_own_arrays(outputs: Sequence[Variable]) -> list[Variable]:
+    """`outputs`, with Scans that a later change to one of the user's arrays does not reach."""
+    if not any(arrays_in_body(op) for op in operations_under(outputs) if isinstance(op, Scan)):
+        return list(outputs)
+    new: dict[Variable, Variable] = {}
+    for step in toposort(outputs):
+        op = step.op
+        if isinstance(op, Scan):
+            arguments = {x: x.type() for x in op.inner_inputs}
+            arrays = {x: UnsharedConstant(x.type, x.data.copy()) for x in arrays_in_body(op)}
+            body = with_own_arrays(copy_graph(op.inner_outputs, arguments | arrays))
+            op = scan_with_body(op, list(arguments.values()), body, scan_layout(op).n_constants)
+        results = [x.type(name=x.name) for x in step.outputs]
+        new.update(zip(step.outputs, Apply(op, [new.get(x, x) for x in step.inputs], results).outputs, strict=True))
     return [new.get(output, output) for output in outputs]
 
 

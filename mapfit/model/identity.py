@@ -12,6 +12,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
@@ -23,6 +24,7 @@ from mapfit.compat.pymc import (
     reads_shared_variables,
     size_argument,
 )
+from mapfit.compat.pytensor import arrays_in_body
 from mapfit.graph.rewrite import operations_under
 
 NORMAL_FAMILIES = ("normal", "multivariate_normal")
@@ -80,6 +82,8 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
         tuple(tuple(x.name for x in g) for g in groups),
         # Equations are equal if their functions are, which may have read other globals when each was declared.
         tuple((op, id(op)) for op in operations if isinstance(op, DifferentialEquation)),
+        # A Scan stays equal to itself when an array that its step reads is changed in place.
+        tuple(_constant_key(x) for op in operations if isinstance(op, Scan) for x in arrays_in_body(op)),
     )
     reusable = all(map(_is_stateless, operations))
     reusable &= all(_is_stateless_transform(model.rvs_to_transforms[rv]) for rv in model.free_RVs)

@@ -33,7 +33,7 @@ from mapfit.graph.equations import with_data_in_theta
 from mapfit.graph.rewrite import copy_graph, copy_node, has_named_dims, operations_under, plain_tensor, simplest_form
 from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.model.areal import missing_log_normaliser
-from mapfit.model.closures import without_closures
+from mapfit.model.closures import with_own_arrays, without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key
 
@@ -175,7 +175,7 @@ def _build(model: pm.Model, outputs: list[Variable], data: list[Variable]) -> St
     tables = [x for step in toposort(outputs) if "Interpolated" in type(step.op).__name__ for x in step.inputs]
     kept = (x for x in ancestors(outputs) if isinstance(x, Constant) and (x not in inputs or x in tables))
     copies = {x: type(x)(x.type, x.data.copy(), x.name) for x in kept if isinstance(x.data, np.ndarray)}
-    copied = copy_graph(outputs, inputs | copies)
+    copied = with_own_arrays(copy_graph(outputs, inputs | copies))
     named = dict(zip(model.named_vars, copied, strict=False))
     responses = dict(zip((rv.name for rv in model.observed_RVs), copied[len(named) :], strict=True))
     free = {rv.name: plain_tensor(rv).type(name=rv.name) for rv in model.free_RVs}
