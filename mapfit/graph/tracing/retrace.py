@@ -58,10 +58,8 @@ class Template:
         self._traces += 1
         if self._traces == 1 or self._traces.bit_count() > 1:
             return work(folder, partial(trace, folder))
-        recorder = _Recorder(folder)
-        result = work(recorder, recorder.trace)
-        record = recorder.record()
-        if record.is_small:
+        result, record = _recorded(folder, work)
+        if record:
             self._record = record.without_data()
         return result
 
@@ -81,12 +79,18 @@ class Retracer:
         record = known.on(folder) if known and recorded_for is subject else None
         if record:
             return work(record.folder, record.trace)
-        recorder = _Recorder(folder)
-        result = work(recorder, recorder.trace)
-        record = recorder.record()
-        if record.is_small:
+        result, record = _recorded(folder, work)
+        if record:
             self._subject_and_record = subject, record
         return result
+
+
+def _recorded[Result](folder: Folder, work: Callable[[Folder, Trace], Result]) -> tuple[Result, "_Record | None"]:
+    """The result of some work, and its record if that is small enough to keep."""
+    recorder = _Recorder(folder)
+    result = work(recorder, recorder.trace)
+    is_small = sum(math.prod(recorder.shapes[x]) for x in recorder.values) <= LARGEST_RECORD
+    return result, recorder.record() if is_small else None
 
 
 class _WatchedValues(dict[Variable, Any]):
@@ -263,10 +267,6 @@ class _Record:
     folded: tuple[Apply, ...]
     pinned: frozenset[Variable]
     traced: Mapping[Hashable, _Traced]
-
-    @property
-    def is_small(self) -> bool:
-        return sum(map(math.prod, map(self.folder.shapes.__getitem__, self.folder.values))) <= LARGEST_RECORD
 
     def trace(self, output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
         traced = self.traced.get(_key(output, positive, elements))
