@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from weakref import WeakKeyDictionary
 
+from pytensor.assumptions import SpecifyAssumptions
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import HasInnerGraph, Op
@@ -93,6 +94,9 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
 
 def copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
     """The outputs of a node like `step` on other inputs of the same types."""
+    # A hint to PyTensor's rewrites changes no value, and would hide a Cholesky factor from the code that looks for one.
+    if isinstance(step.op, SpecifyAssumptions):
+        return inputs
     # Calling the type would also record the Python stack, which takes several times as long.
     outputs = [output.type.make_variable(output.name) for output in step.outputs]
     return Apply(step.op, inputs, outputs).outputs
