@@ -27,16 +27,17 @@ class Target:
     """`full` has every term of the model. `fixed_values` has the value of each fixed parameter, and NaN elsewhere.
 
     `reml` has the positions of the coefficients that REML integrates out. It is `estimate` that does so: `full` and
-    `density` are the same with or without them.
+    `density` are the same with or without them. `reml_leaves_mean` says that the mean has other parameters too.
     """
 
     full: LogDensity
     priors: bool
     fixed_values: np.ndarray
     reml: tuple[int, ...] = ()
+    reml_leaves_mean: bool = False
 
     def __reduce__(self) -> tuple:
-        return _rebuilt, (self.problem, self.priors, self.fixed_values, self.reml)
+        return _rebuilt, (self.problem, self.priors, self.fixed_values, self.reml, self.reml_leaves_mean)
 
     @property
     def problem(self) -> Problem:
@@ -171,8 +172,8 @@ def _density(problem: Problem) -> LogDensity:
     return marginal_density_of(problem) if _is_marginal(problem) else density_of(problem)
 
 
-def _rebuilt(problem: Problem, priors: bool, fixed_values: np.ndarray, reml: tuple[int, ...]) -> Target:
-    return Target(_density(problem), priors, fixed_values, reml)
+def _rebuilt(problem: Problem, *settings: Any) -> Target:
+    return Target(_density(problem), *settings)
 
 
 def target_of(problem: Problem, priors: bool = True, fixed: Mapping[Any, Any] | None = None) -> Target:

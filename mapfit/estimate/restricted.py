@@ -55,6 +55,7 @@ class Restricted:
 
     Its covariance factor is [L, M]. L L' is the coefficients' covariance given the rest, and the r columns of M are
     those of `variances`: the maximum of the restricted likelihood itself, in which the coefficients count as fixed.
+    The coefficients' rows of M are `following`.
     """
 
     variances: "Estimate"
@@ -113,10 +114,31 @@ class Restricted:
         """The derivative (c, c) of `whitened_covariance` along each column of M."""
         return self.slopes_of(self.whitened_covariance)
 
+    def following(self) -> np.ndarray:
+        """The derivative (c, r) of the coefficients' mode along each column of M (Kass and Steffey 1989, JASA 84).
+
+        It is left out, as in lme4, where the rest only set a Normal's covariance: they are then orthogonal to the
+        coefficients. A cutpoint, a share of zeros or another parameter of the mean is not.
+        """
+        target = self.variances.target
+        shape = len(self.positions), self.variances.cov_factor.shape[1]
+        if self.is_normal and not target.reml_leaves_mean:
+            return np.zeros(shape)
+        slopes = self.slopes_of(lambda theta: _at_mode(target, theta)[self.positions])
+        return np.reshape(slopes, shape[::-1]).T
+
 
 def _marginal(target: Target) -> Marginal:
     assert isinstance(target.full, MarginalDensity)
     return target.full.marginal
+
+
+def _at_mode(target: Target, theta: np.ndarray) -> np.ndarray:
+    """`theta` (p,), with the coefficients at their joint mode with the effects. They are NaN if there is none."""
+    marginal, positions = _marginal(target), list(target.problem.integrated_coefficients)
+    mode, theta = marginal.mode(theta), theta.copy()
+    theta[positions] = np.nan if mode is None else mode.point[marginal.others][positions]
+    return theta
 
 
 def _covariance(target: Target, theta: np.ndarray) -> np.ndarray:
@@ -220,21 +242,18 @@ def _require_coefficients(mle: "Estimate", integrated: np.ndarray) -> None:
 
 def _with_coefficients(target: Target, variances: "Estimate") -> "Estimate":
     """The estimate of all the parameters of `target`, from the maximum of its restricted likelihood."""
-    integrated, marginal = target.integrated, _marginal(variances.target)
-    mode = marginal.mode(variances.theta)
-    theta = variances.theta
-    if mode is not None:
-        theta = np.where(integrated, mode.point[marginal.others], theta)
+    integrated, theta = target.integrated, _at_mode(variances.target, variances.theta)
+    theta = np.where(np.isnan(theta), variances.theta, theta)
     fixed_values = np.where(integrated, theta, variances.target.fixed_values)
     restricted = Restricted(
         replace(variances, theta=theta, target=replace(variances.target, fixed_values=fixed_values))
     )
     count = int(integrated.sum())
-    own_columns = np.zeros((len(theta), count))
+    own_columns, other_columns = np.zeros((len(theta), count)), variances.cov_factor.copy()
     has_se = variances.has_se.copy()
     unmeasured = None
     if variances.at_maximum and np.isfinite(restricted.cov_factor).all():
-        own_columns[integrated] = restricted.cov_factor
+        own_columns[integrated], other_columns[integrated] = restricted.cov_factor, restricted.following()
         changing = own_columns @ restricted.undetermined_axes()
         has_se |= integrated & ((changing**2).sum(axis=1) <= CONSTANT_VARIANCE * (own_columns**2).sum(axis=1))
         unmeasured = changing if changing.size else None
@@ -255,7 +274,7 @@ def _with_coefficients(target: Target, variances: "Estimate") -> "Estimate":
         target=reaching_estimate(target, theta),
         theta=theta,
         unconstrained=unconstrained,
-        cov_factor=np.hstack([own_columns, variances.cov_factor]),
+        cov_factor=np.hstack([own_columns, other_columns]),
         diagnosis=replace(diagnosis, has_se=has_se, rays=rays),
         n_params=variances.n_params + count,
         gradient=gradient,

@@ -50,7 +50,25 @@ def with_reml(target: Target, reml: bool, listed: Collection[str]) -> Target:
     elif reml:
         with suppress(ModelError):  # listing them is the remedy that its messages give
             chosen |= _flat_coefficients(target, is_open)
-    return replace(target, reml=tuple(np.flatnonzero(chosen).tolist()))
+    return replace(target, reml=tuple(np.flatnonzero(chosen).tolist()), reml_leaves_mean=_leaves_mean(target, chosen))
+
+
+def _leaves_mean(target: Target, chosen: np.ndarray) -> bool:
+    """Whether a parameter that is not `chosen` moves the mean, through the same argument as one that is."""
+    problem = target.problem
+    if problem.specification is not None:
+        return False
+    try:
+        means = _means(target)
+    except ModelError:
+        return False
+    for mean in means:
+        moving = _moves(target, mean.function)
+        for names in _by_argument(problem, mean, moving):
+            together = moving & _mask(problem, names)
+            if (together & chosen).any() and (together & target.free & ~chosen).any():
+                return True
+    return False
 
 
 def _mask(problem: Problem, names: Collection[str]) -> np.ndarray:
@@ -85,15 +103,10 @@ def _flat_coefficients(target: Target, is_open: np.ndarray) -> np.ndarray:
 
 def _moving_the_mean(target: Target, is_open: np.ndarray) -> np.ndarray:
     """The mask of those among `is_open` that move a typical group's mean, which the effects' scales do not."""
-    problem, theta = target.problem, _probe(target)
-    random = np.random.default_rng(0)
-    found = np.zeros(len(theta), bool)
-    for _, function, arguments in _means(target):
-        weights = random.uniform(1, 2, function.size)
-        slopes = function.total(theta, 1, None, weights).gradient
-        moving = is_open & (np.abs(slopes) > CANCELLED * weights @ np.abs(function.values(theta)))
-        movers = [p for p in problem.parameters if moving[problem.layout.columns[p.name]].any()]
-        groups = {tuple(p.name for p in movers if p.value in sources([x])) for x in arguments} - {()}
+    problem, found = target.problem, np.zeros(len(is_open), bool)
+    for mean in _means(target):
+        moving = is_open & _moves(target, mean.function)
+        groups = _by_argument(problem, mean, moving)
         if len(groups) > 1:
             largest_first = sorted(groups, key=lambda names: (-_mask(problem, names).sum(), names))
             options = [f"random={[*names, *problem.random]!r}" for names in largest_first]
@@ -103,6 +116,19 @@ def _moving_the_mean(target: Target, is_open: np.ndarray) -> np.ndarray:
             )
         found |= moving
     return found
+
+
+def _moves(target: Target, function: Function) -> np.ndarray:
+    """The mask of the parameters that move a function."""
+    theta, weights = _probe(target), np.random.default_rng(0).uniform(1, 2, function.size)
+    slopes = function.total(theta, 1, None, weights).gradient
+    return np.abs(slopes) > CANCELLED * weights @ np.abs(function.values(theta))
+
+
+def _by_argument(problem: Problem, mean: _Mean, mask: np.ndarray) -> set[tuple[str, ...]]:
+    """For each argument of the distribution that reads some of the variables in a mask, their names."""
+    masked = [p for p in problem.parameters if mask[problem.layout.columns[p.name]].any()]
+    return {tuple(p.name for p in masked if p.value in sources([x])) for x in mean.arguments} - {()}
 
 
 def _probe(target: Target) -> np.ndarray:

@@ -236,7 +236,34 @@ def test_counts_match_glmmtmb():
         # glmmTMB(breaks ~ wool + (1 | tension), family = nbinom2, REML = TRUE)
         assert fit.llf == pytest.approx(-205.9030973, abs=1e-6)
         assert_allclose(fit.params, [3.4054902, -0.1878668, 0.2409609, dispersion], rtol=1e-4)
+        assert_allclose(fit.bse[:2], [0.15732418, 0.10518501], rtol=1e-4)
         assert "df" not in fit.to_frame()
+
+
+@pytest.mark.parametrize("origin", [0, 50])
+@pytest.mark.parametrize("cluster", [None, "g"])
+def test_an_ordered_response_has_errors_that_do_not_take_the_cutpoints_as_known(origin, cluster):
+    random = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(30), 10), random.normal(size=300)
+    y = np.digitize(x + random.normal(size=30)[g] + random.logistic(size=300), [-1, 0, 1])
+    model = mapfit.regression("y ~ x + (1 | g)", pd.DataFrame({"y": y, "x": x + origin, "g": g}), "ordered")
+    fit, mle = (mapfit.fit(model, reml=reml, cluster=cluster) for reml in (True, False))
+    assert_allclose(fit.params["beta[x]"], mle.params["beta[x]"], rtol=0.05)
+    assert_allclose(fit.bse, mle.bse, rtol=0.05)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_parameter_of_the_mean_that_stays_out_of_the_integral_adds_its_error(listed):
+    x = np.arange(100.0, 140)
+    y = 2 + x + np.random.default_rng(0).normal(size=40)
+    with pm.Model():
+        slope = pm.Flat("slope") if listed else pm.HalfFlat("slope")
+        pm.Normal("y", pm.Flat("intercept") + slope * x, pm.HalfFlat("sigma"), observed=y)
+        fit = mapfit.fit(random=["intercept"]) if listed else mapfit.fit(reml=True)
+    line = stats.linregress(x, y)
+    expected = np.array([line.intercept_stderr, line.stderr]) * np.sqrt(38 / 39)  # one coefficient is integrated out
+    for same in (fit, pickle.loads(pickle.dumps(fit)).refit({"y": y})):
+        assert_allclose(same.bse[["intercept", "slope"]], expected, rtol=1e-5)
 
 
 def test_a_lognormal_with_a_flat_log_scale_is_asked_for_its_coefficients():
