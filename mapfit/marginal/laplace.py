@@ -9,6 +9,7 @@ from mapfit.marginal.integrands import Integrand, Mode
 from mapfit.marginal.outer_hessian import OuterHessian
 from mapfit.numerics.sparse_cholesky import Factor
 from mapfit.numerics.split_cholesky import SplitFactor
+from mapfit.numerics.threads import blas_for
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
@@ -299,6 +300,12 @@ class Marginal:
 
         The gradient `of_priors` is not added. It tells how near the maximum is, where the Hessian needs all its digits.
         """
+        with blas_for(len(theta)):  # LAPACK wakes its threads to invert even the smallest factor
+            return self._evaluate(theta, order, basis, of_priors)
+
+    def _evaluate(
+        self, theta: np.ndarray, order: int, basis: np.ndarray | None, of_priors: np.ndarray | None
+    ) -> Evaluation:
         here = self.first_order(theta, min(order, 1), self.nodes)
         if order < 2:
             return here

@@ -8,9 +8,11 @@ import pymc as pm
 import pytest
 from scipy import optimize, special, stats
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
+from threadpoolctl import ThreadpoolController
 
 import mapfit
 from mapfit.distributions.correlations import LKJCorrelations
+from mapfit.numerics.dense_cholesky import DenseFactor
 from mapfit.posterior.propriety import propriety
 from tests.formula.support import draw, evaluate
 from tests.reference import load
@@ -274,6 +276,28 @@ def test_a_null_scale_takes_its_correlations_with_it(slopes, df):
     statistic = 2 * (full.llf - null.llf)
     expected = [statistic, df, stats.chi2.sf(statistic, [df - 1, df]).mean()]
     np.testing.assert_allclose(full.lr_test({"sd_g[x]": 0}), expected, rtol=1e-4)
+
+
+def test_the_test_of_a_random_slope_does_not_depend_on_how_the_null_codes_its_coefficients():
+    data = grouped(1, slopes=0.4)
+    full = mapfit.fit(mapfit.regression("y ~ x + (x | g)", data))
+    null = mapfit.fit(mapfit.regression("y ~ center(x) + (1 | g)", data))
+    np.testing.assert_allclose(full.lr_test(null), full.lr_test({"sd_g[x]": 0}), rtol=1e-4)
+
+
+def test_a_profile_inverts_its_small_factors_on_one_thread(monkeypatch):
+    """With LAPACK's threads each took a thousand times as long on a busy machine, and the limits took minutes."""
+    fit = mapfit.fit(mapfit.regression("y ~ x + (x | g)", grouped(1, slopes=0.4)))
+    libraries, counts, inverse = ThreadpoolController().select(user_api="blas"), [], DenseFactor.inverse
+
+    def counted(self):
+        counts.extend(library.num_threads for library in libraries.lib_controllers)
+        return inverse(self)
+
+    monkeypatch.setattr(DenseFactor, "inverse", counted)
+    with libraries.limit(limits=2):
+        fit.conf_int(method="profile", params="sigma")
+    assert set(counts) == {1}
 
 
 def test_a_null_scale_leaves_an_autocorrelation_with_no_p_value():
