@@ -1,5 +1,6 @@
 """One term for a batch of small data sets, each with its own parameters, in one call of its kernel."""
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -95,11 +96,28 @@ class BatchedTerm:
     def _sums(
         self, predictors: list[np.ndarray], members: Members, weights: np.ndarray | None, order: int
     ) -> list[np.ndarray]:
+        """Zero times infinity is zero from the first batch that needs it, as for a dose of 0 or ``max(x - c, 0)**b``.
+
+        That kernel is slower, so it is not made for a few points at which something overflows.
+        """
+        sums = self._kernel_sums(predictors, members, weights, order)
+        if order and not self._tape.keep_zeros:
+            has_derivatives = np.isfinite(sums[2][np.isfinite(sums[0])]).all(axis=(1, 2))
+            if 2 * has_derivatives.sum() < len(has_derivatives):
+                self._tape = replace(self._tape, keep_zeros=True)
+                del self._kernels[order]
+                return self._kernel_sums(predictors, members, weights, order)
+        return sums
+
+    def _kernel_sums(
+        self, predictors: list[np.ndarray], members: Members, weights: np.ndarray | None, order: int
+    ) -> list[np.ndarray]:
         kernel, columns = self._kernel(order)
         shape = (len(members), self._length)
         inputs = [*predictors, *(_of(members, column) for column in columns)]
         form = self._rows.form
-        native = summed(form, kernel) if order and is_worth_summing(form, self._length) else None
+        keep_zeros = self._tape.keep_zeros
+        native = summed(form, kernel) if order and not keep_zeros and is_worth_summing(form, self._length) else None
         sums = None
         if native is None:
             by_row = kernel.function(*inputs)
@@ -107,6 +125,11 @@ class BatchedTerm:
             sums = native(inputs, weights, shape)
             kernel, by_row = native.rest, tuple(sums.rest)
         outputs = [output if np.shape(output) == shape else np.broadcast_to(output, shape) for output in by_row]
+        if keep_zeros:  # nothing moves a predictor in a row where its design is zero, whatever the slope is there
+            moved = [_of(members, design).any(axis=1) for design in self._designs]
+            for position, key in enumerate(kernel.keys):
+                for i in key:
+                    outputs[position] = np.where(moved[i], outputs[position], 0.0)
         value = _weighted(outputs[0], weights).sum(axis=1)
         for expected, found in zip(self._branches, self._rows.branches_of(*predictors), strict=True):
             value = np.where(np.ravel(found) == expected, value, np.nan)
