@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 
@@ -30,6 +31,8 @@ NEGATIVE_SHARE = 0.15
 EVEN_SHARE = 0.1
 # The share of places that are beyond the ends of the data, as the start of a growth curve may be.
 OUTSIDE_SHARE = 0.08
+# Among those, the quantiles that are a modest distance before the first row and after the last.
+JUST_BEYOND = (0.3, 0.8)
 # The end of a gap between two rows is tried this share of its width inside it.
 INSIDE_A_GAP = 1e-4
 # A scan of rates has this many values in each cycle over the extent of the data.
@@ -107,6 +110,10 @@ class Range:
         else:
             return np.nan
         return float(values[0]) if self._is_inside(values[0]) else np.nan
+
+    def beyond(self, theta: np.ndarray, quantile: float) -> float:
+        """A place before the data for a `quantile` below a half and otherwise after them, or NaN if there is none."""
+        return float(self._beyond(self.places[0], theta[None], np.array([quantile]))[0]) if self.places else np.nan
 
     def drawn(self, thetas: np.ndarray, quantiles: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """A value (m,) for each of the points (m, p). Each source takes a stretch of the `quantiles`, in [0, 1)."""
@@ -350,6 +357,12 @@ class Ranges:
             trial = theta.copy()
             trial[part] *= SMALL_TERM
             if not any(self[j].places for j in part.tolist()) and self._is_possible(trial):
+                return trial
+        # The c of log(x - c) is a place that no row may pass.
+        for part, quantile in product(filter(len, parts), JUST_BEYOND):
+            trial = theta.copy()
+            trial[part] = [self[j].beyond(theta, quantile) for j in part.tolist()]
+            if self._is_possible(trial):
                 return trial
         theta = start
         for part in filter(len, parts):

@@ -13,6 +13,8 @@ from mapfit.hessian.stage_rows import StageRows
 LONGEST_LENGTH = 3.0
 # Data with a single value resolve nothing, so lengths are within this factor of it.
 UNRESOLVED_FACTOR = 10.0
+# The base of a power is within this factor of 1, however small some exponents are, as in the tails of a curve.
+LARGEST_BASE = 1e3
 # Values that differ by less than this share are one but for rounding, like equal distances on a grid.
 SAME_VALUE = 1e-11
 
@@ -69,8 +71,10 @@ class Site:
         shortest, longest = _resolved(np.unique(ratios[np.isfinite(ratios)]))
         # Where both have an origin far away, their ratio hardly varies and says nothing of a slope.
         if 0 < self.balance < np.inf:
-            return min(shortest, self.balance / LONGEST_LENGTH), max(longest, self.balance * LONGEST_LENGTH)
-        return shortest, longest
+            shortest = min(shortest, self.balance / LONGEST_LENGTH)
+            longest = max(longest, self.balance * LONGEST_LENGTH)
+        least = 1 / np.log(LARGEST_BASE) if self.meeting.is_logarithm and self.meeting.yardstick is not None else 0.0
+        return max(shortest, least), max(longest, least)
 
     def solved(self, thetas: np.ndarray, target: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """The parameter at which G is at each `target` (m,), given the others at `thetas` (m or 1, p)."""

@@ -5,7 +5,9 @@ also drawn afresh together. The best point from every part of each scan then tak
 maximum does not have to beat a broad one until both have been climbed.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -19,6 +21,8 @@ NARROWER = 0.1
 HEAVY_TAILS_LOSS = 10.0
 # A survey from afar is repeated for each block, up to this many times.
 MOST_PURSUITS = 4
+# So many pairs of terms are tried in each other's places.
+MOST_EXCHANGES = 3
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Survey:
         highest = ends.select(np.argsort(-ends.values)[: effort.climbed])
         ends = _joined([highest, self._of_other_signs(_joined([points for _, points in scans]), theta)])
         if effort.steps:
+            ends = _joined([ends, *(roles.solve(solver, swapped[None]) for swapped in self._exchanges(theta))])
             heavy_tails = self._has_heavy_tails(theta)
             if heavy_tails:  # a wide scale blurs into one the maxima that each follow some of the rows
                 ends.thetas[1::2] = roles.multiplied(ends.thetas[1::2], roles.scales, NARROWER)
@@ -89,6 +94,17 @@ class Survey:
         flipped = (points.thetas * theta < 0)[:, self.roles.solved]
         values = np.where(flipped, points.values[:, None], -np.inf)[:, flipped.any(axis=0)]
         return points.select(np.unique(values.argmax(axis=0))[: self.roles.effort.climbed // 2])
+
+    def _exchanges(self, theta: np.ndarray) -> Iterator[np.ndarray]:
+        """`theta` with two terms in each other's places and widths. Unlike ones cannot get there one at a time."""
+        roles = self.roles
+        placed = [block for block in roles.blocks if roles.ranges[block[0]].places]
+        pairs = (pair for pair in combinations(placed, 2) if set(pair[0]).isdisjoint(pair[1]))
+        for one, other in islice(pairs, MOST_EXCHANGES):
+            swapped = theta.copy()
+            for j, k in zip(one, other, strict=False):
+                swapped[[j, k]] = theta[[k, j]]
+            yield roles.inside(swapped, theta)
 
     def _has_heavy_tails(self, theta: np.ndarray) -> bool:
         """Whether the rows lose far less under a narrower scale than normal ones would."""

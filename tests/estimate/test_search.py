@@ -38,6 +38,11 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
         ("sphere_scattering", "HalfFlat", 5),  # a frequency that also shapes its curve
         ("chirp", "HalfFlat", 0),
         ("plane_wave", "Flat", 1),
+        ("rating_curve", "HalfFlat", 3),  # a power of zero in some rows
+        ("rating_curve", "Flat", 0),  # a place that must be outside the data
+        ("wave_spectrum", "HalfFlat", 6),  # the base of a power whose exponents vanish
+        ("leaf_photosynthesis", "Flat", 2),  # amplitudes under a factor of data
+        ("fast_guesses", "HalfFlat", 5),  # unlike components in each other's places
     ],
 )
 def test_a_maximum_that_hides_from_a_plain_search(name, support, seed):

@@ -57,6 +57,11 @@ class Meeting:
         """Whether G holds no other parameter, so that it sizes this one whatever they are."""
         return all(x is TARGET for x in walk([self.solution]) if x.op == "input")
 
+    @cached_property
+    def is_logarithm(self) -> bool:
+        """Whether G holds the parameter's logarithm, as for the base of a power."""
+        return any(x.op == "exp" and TARGET in walk([x]) for x in walk([self.solution]))
+
     @property
     def is_amplitude(self) -> bool:
         """Whether G multiplies a curve, which is then added to data or to other parameters."""
@@ -128,6 +133,7 @@ class _Context:
         self.exponentials = {x.args[0]: x for x in nodes if x.op == "exp"}
         self.logarithms = {x.args[0]: x for x in nodes if x.op == "log"}
         self.log_sums = {term: x for x in nodes if x.op == "logsumexp" for term in x.args}
+        self.products = {x: whole for whole in nodes if (x := _multiplied_by_data(whole)) is not None}
         self._levels: dict[Node, Node | None] = {}
         for x in reversed(nodes):
             if x.op == "add":
@@ -174,6 +180,17 @@ class _Context:
         level = self.level(self.choices[x]) if x in self.choices else None
         if level is not None:
             yield level
+        level = self.level(self.products[x]) if x in self.products else None
+        if level is not None:  # in x * w - y, the size of x is that of y / w, and in y / x that of y
+            factors = dict(a.factors_of(self.products[x]))
+            power = factors.pop(x)
+            yield a.product([(a.divide(level, a.product(factors.items())), power)])
+
+
+def _multiplied_by_data(whole: Node) -> Node | None:
+    """The x of a product that is data times x or 1 / x, if it is one."""
+    varying = [(x, power) for x, power in a.factors_of(whole) if x.varies] if whole.op == "mul" else []
+    return varying[0][0] if len(varying) == 1 < len(whole.args) and abs(varying[0][1]) == 1 else None
 
 
 def _apart(whole: Node, term: Node) -> tuple[float, Node]:
