@@ -22,6 +22,9 @@ MOST_SCANNED = 4
 NO_SIZE = 1e-100
 # The farthest multiple of this move in a logarithm is 75 powers of ten.
 LONG_LOG_MOVE = 60.0
+# A logarithm's standard error beyond this is no guide. A move that long carries the other coordinates away, by the
+# errors of the Hessian, and leaps over all the points at which the objective can be seen to be level.
+WIDEST_LOG_ERROR = 10.0
 # A squared gradient, in standard errors, that no stationary point has.
 NOT_STATIONARY = 1e-6
 
@@ -93,6 +96,7 @@ class _Prober:
         end = self.end
         curved = self.parts.curved_alone
         std_errors = np.where(curved, self.curvatures, 1.0) ** -0.5
+        std_errors = np.where(self.objective.scales(end.x), np.minimum(std_errors, WIDEST_LOG_ERROR), std_errors)
         sizes = np.maximum(np.abs(end.x), np.abs(end.x - end.path[0]))
         sizes = np.where(curved | (sizes < NO_SIZE), np.maximum(sizes, std_errors), sizes)
         # At a non-smooth point there is still a gradient, which gives a size to a coordinate that rests at zero.
