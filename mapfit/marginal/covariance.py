@@ -161,6 +161,18 @@ class CovarianceIntegrand:
         weights = self._on_pattern(*self._conditional_covariance(mode)) * self.rows.pattern.multiplicity
         return np.append(weights, np.zeros(self.in_covariances.sum()))
 
+    def rounding(self, point: np.ndarray) -> float:
+        """About how far rounding moves the gradient of the integral, in standard errors.
+
+        For precise data that gradient does not use the residuals. But K's own rounding is magnified by (K + A^-1)^-1,
+        whose diagonal is at least 1 / (L_ii^2 + 1 / A_ii) if A is diagonal.
+        """
+        transform = self.transform(point)
+        curvatures = np.abs(self.rows.expand(self.transformed(point))[2][self.rows.pattern.diagonal])
+        precisions = curvatures / (1 + curvatures * transform.diagonal() ** 2)
+        inflation = (np.einsum("ij,ij->i", transform, transform) * precisions)[self._whitened]
+        return np.finfo(float).eps * float(inflation.sum())
+
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of theta, (k, k), with x held, and so without the part through K."""
         return self.rows.curvature(self.transformed(point), basis)

@@ -91,8 +91,8 @@ class OuterHessian:
 
     @cached_property
     def _rounding(self) -> float:
-        if isinstance(self.integrand, CovarianceIntegrand):  # for precise data its gradient does not use the residuals
-            return 0.0
+        if isinstance(self.integrand, CovarianceIntegrand):
+            return self.integrand.rounding(self.mode.point)
         return self.mode.rounding(self.integrand.effects)
 
     @cached_property
