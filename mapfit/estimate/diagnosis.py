@@ -28,6 +28,8 @@ PART_OF_RAY = 1e-6
 STEPS_TO_BOUND = 3
 STEPS_TO_DIVERGE = 50
 DIVERGING_RATIO = 10
+# A ray on a log scale may overflow, and infinity would pass for a bound. It is halved until twice its length does not.
+MOST_RAY_HALVINGS = 60
 # A competing maximum is described by the parameters that differ there by this share of a standard error.
 DIFFERENT_AT_COMPETITOR = 0.1
 
@@ -269,6 +271,10 @@ class _DirectionReader:
         return on_bounds != -np.inf and not on_bounds > limit - SAME_ROUGH_SUPREMUM
 
     def _read(self, direction: Direction) -> Ray:
+        for _ in range(MOST_RAY_HALVINGS):
+            if not np.isinf(self._along(direction, 2) - self.origin).any():
+                break
+            direction = replace(direction, ray_point=(self.solution.x + direction.ray_point) / 2)
         ray = Ray(self.origin, self.transform.backward(direction.ray_point))
         if direction.kind == "recession" and self.target.full.differenced_hessian:
             is_noise = np.abs(ray.step) < NOISE_ON_RAY * self.std_errors

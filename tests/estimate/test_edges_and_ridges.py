@@ -1,5 +1,7 @@
 """Maxima on an edge of the parameter space, and likelihoods that are flat along a direction."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -8,6 +10,8 @@ import statsmodels.api as sm
 from pytest import approx  # noqa: PT013
 from scipy import optimize, stats
 
+import mapfit
+from mapfit.estimate.solve import solve
 from tests.estimate.support import assert_agrees, design, elements, fitted, least_squares
 
 ORDERED = pm.distributions.transforms.ordered
@@ -47,6 +51,21 @@ def test_an_edge_where_the_slope_is_zero_too():
     with pm.Model():
         pm.Normal("y", pm.HalfFlat("mean"), 1, observed=[-1.0, 1.0])
         assert fitted({"boundary": ["mean"]}).params["mean"] == 0
+
+
+def test_a_ray_that_overflows_does_not_make_infinity_an_edge(monkeypatch):
+    def with_long_rays(*arguments):
+        found = solve(*arguments)
+        longer = [replace(d, ray_point=found.x + 1e4 * np.eye(3)[2]) for d in found.directions]
+        return replace(found, directions=longer)
+
+    monkeypatch.setattr("mapfit.estimate.estimate.solve", with_long_rays)
+    y = np.linspace(-1, 1, 40)
+    with pm.Model(), pytest.warns(mapfit.FitWarning, match="keeps rising as nu"):  # noqa: PT031
+        pm.StudentT("y", mu=pm.Flat("mu"), sigma=pm.HalfFlat("sigma"), nu=pm.HalfFlat("nu"), observed=y)
+        fit = mapfit.fit()
+    assert np.isfinite(fit.params["nu"])
+    assert fit.bse["mu"] == approx(y.std() / np.sqrt(40), rel=1e-4)
 
 
 def test_a_variance_component_at_zero():
