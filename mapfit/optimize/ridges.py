@@ -28,6 +28,8 @@ RIDGE_ITERATIONS = 12
 ON_RIDGE = 1e-8
 # The profile's gradient is differenced over this many standard errors, or more if rounding requires.
 DIFFERENCE_STEP = 2e-3
+# Over a few moves of this many standard errors the profile is a parabola, so its third differences are rounding.
+JITTER_STEP = 1e-4
 # A bounded follower whose coordinate would move this far may have to come round from the other end of its range.
 WRAPPING_MOVE = 0.5
 # A ridge that is not found again after a jump is followed through these shares of the move. Each point is sought from
@@ -116,8 +118,12 @@ class _Profile(Objective):
         self._moves[leaders] = units
         self._followers = ~np.isin(np.arange(len(origin)), leaders)
         self._loose = loose & self._followers
-        self._step = max(DIFFERENCE_STEP, math.sqrt(2 * NOISE_MARGIN * self.noise))
         self._points = {(0.0,) * len(leaders): self._at(self._solved(origin, self._followers))}
+        # A move of a few units in the last place may leave most roundings as they were. One along the ridge does not.
+        values = [self.value(np.full(len(leaders), k * JITTER_STEP)) for k in range(-2, 3)]
+        if np.isfinite(values).all():
+            self.noise = max(self.noise, np.abs(np.diff(values, 3)).max() / 4)
+        self._step = max(DIFFERENCE_STEP, math.sqrt(2 * NOISE_MARGIN * self.noise))
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         at = self.point(x).at
