@@ -63,7 +63,7 @@ class _Entries(NamedTuple):
 @np.errstate(all="ignore")
 def shortened(summand: Summand, is_effect: np.ndarray) -> Summand:
     """An equal sum of far fewer rows, if it has the form of the module's docstring. Otherwise `summand` itself."""
-    stage = summand.program[-1]
+    stage = summand.stages[-1]
     assert isinstance(stage, RowStage)
     square = _as_square(stage) if stage.size >= FEWEST_ROWS else None
     if square is None:
@@ -124,7 +124,7 @@ def shortened(summand: Summand, is_effect: np.ndarray) -> Summand:
         terms.append(a.multiply(scalar, as_data(np.full(size, np.sum(counts * column(data)) / size))))
     checks = tuple((check, words) for check, words in stage.checks if not check.rows)
     short = RowStage(size, a.add(*terms), checks, tuple(data_columns), tuple(inputs))
-    return Summand((*summand.program[:-1], without_unused_inputs(short)), None)
+    return Summand((*summand.stages[:-1], without_unused_inputs(short)), None)
 
 
 def _as_square(stage: RowStage) -> _Square | None:

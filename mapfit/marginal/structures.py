@@ -83,7 +83,7 @@ def _row_integrand(joint: JointDensity, effects: np.ndarray, of_groups: Weights 
             own = apart(shortened(Summand(inlined(program, is_effect), weights), is_effect), is_effect)
             pieces += own
             are_priors += [term.role != "likelihood"] * len(own)
-    programs, sums = with_sums_apart([piece.program for piece in pieces], is_effect)
+    programs, sums = with_sums_apart([piece.stages for piece in pieces], is_effect)
     known = {term.function.program: term.function for term in joint.terms}
     terms = [
         EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums, is_prior)

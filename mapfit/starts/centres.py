@@ -4,15 +4,13 @@ A survey draws each coordinate by itself, and in several dimensions seldom puts 
 are also put at those of the vectors' clusters.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 from scipy.cluster import vq
 
-from mapfit.graph.tracing.program import Address, OpStage, Program
-from mapfit.hessian.gaussian_form import covariance_order
+from mapfit.hessian.covariance_stages import centred_vectors
 from mapfit.hessian.objective import TransformedDensity
 
 # The vectors are clustered this many times in a round of the search, and the best few of the results are run from.
@@ -28,29 +26,13 @@ def clustered_starts(objective: TransformedDensity, x: np.ndarray, random: np.ra
     """`x` with the centres at the results of k-means, the tightest first. There are none without such centres."""
     transform, terms = objective.transform, objective.density.as_terms
     for term in () if terms is None else terms.likelihood.terms:
-        for vectors, columns in _centres(term.function.program):
+        for vectors, columns in centred_vectors(term.function):
             for centres in _clusterings(vectors, len(columns), random):
                 theta = transform.backward(x).copy()
                 theta[columns] = centres
                 start = transform.forward(theta)
                 if np.isfinite(start).all():
                     yield start
-
-
-def _centres(program: Program) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each array of vectors (n, k) that has c > 1 centres which are parameters, with the positions (c, k) of those."""
-    vectors, positions = {}, defaultdict(list)
-    for stage in program:
-        if isinstance(stage, OpStage) and covariance_order(stage):
-            _, values, means = stage.inputs
-            if isinstance(values, Address) or not isinstance(means, Address):
-                continue
-            if not means.source and means.columns.shape == (len(values), 1):
-                key = values.tobytes()
-                vectors[key] = values.T
-                positions[key].append(means.columns[:, 0])
-    distinct = {key: np.unique(columns, axis=0) for key, columns in positions.items()}
-    return [(vectors[key], columns) for key, columns in distinct.items() if len(columns) > 1]
 
 
 def _clusterings(vectors: np.ndarray, count: int, random: np.random.Generator) -> Iterator[np.ndarray]:

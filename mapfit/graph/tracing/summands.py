@@ -21,7 +21,7 @@ from mapfit.graph.tracing.program import Program, RowStage, inputs_in, pruned, r
 class Summand(NamedTuple):
     """The sum of a program's rows times `weights`, which has one for each row, or is None for ones."""
 
-    program: Program
+    stages: Program
     weights: np.ndarray | None
 
 
@@ -75,9 +75,9 @@ def apart(summand: Summand, marked: np.ndarray) -> list[Summand]:
 
     Any other row stays whole. What reads none of them comes last, with the checks that read none or several.
     """
-    *earlier, last = summand.program
+    *earlier, last = summand.stages
     assert isinstance(last, RowStage)
-    reached = reaching(summand.program, marked)
+    reached = reaching(summand.stages, marked)
     is_marked = [reached[x.source] if x.source else marked[x.columns].any() for x in last.inputs]
 
     def slots_of(x: Node) -> tuple[Node, ...]:
