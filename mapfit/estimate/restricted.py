@@ -184,6 +184,7 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
         _require_coefficients(maximise(plain, initvals), integrated)
     if not variances.diagnosis.is_regular:
         _refuse_absorbed(variances, plain)
+    _refuse_unbounded(variances)
     return fitted
 
 
@@ -217,11 +218,16 @@ def _refuse_absorbed(variances: "Estimate", plain: Target) -> None:
         )
 
 
+def _refuse_unbounded(fitted: "Estimate") -> None:
+    """Refuse a likelihood, full or restricted, that grows without limit. Rounding may hide that in one of the two."""
+    if fitted.diagnosis.status == "unbounded":
+        raise ModelError(f"REML has no residual variation to work with. {fitted.findings[0].message}")
+
+
 def _require_coefficients(mle: "Estimate", integrated: np.ndarray) -> None:
     """Refuse to integrate over coefficients that have no estimate by maximum likelihood."""
     diagnosis, layout = mle.diagnosis, mle.target.problem.layout
-    if diagnosis.status == "unbounded":
-        raise ModelError(f"REML has no residual variation to work with. {mle.findings[0].message}")
+    _refuse_unbounded(mle)
     if diagnosis.at_maximum and (diagnosis.diverging & integrated).any():
         raise ModelError(
             f"REML integrates over {listing(layout.names(diagnosis.diverging & integrated))}, which has no finite "
