@@ -31,8 +31,8 @@ NEGATIVE_SHARE = 0.15
 EVEN_SHARE = 0.1
 # The share of places that are beyond the ends of the data, as the start of a growth curve may be.
 OUTSIDE_SHARE = 0.08
-# Among those, the quantiles that are a modest distance before the first row and after the last.
-JUST_BEYOND = (0.3, 0.8)
+# A place that is impossible amid the data is put at these shares of the way from their first value to their last.
+JUST_BEYOND = (-0.1, 1.1)
 # The end of a gap between two rows is tried this share of its width inside it.
 INSIDE_A_GAP = 1e-4
 # A scan of rates has this many values in each cycle over the extent of the data.
@@ -111,9 +111,12 @@ class Range:
             return np.nan
         return float(values[0]) if self._is_inside(values[0]) else np.nan
 
-    def beyond(self, theta: np.ndarray, quantile: float) -> float:
-        """A place before the data for a `quantile` below a half and otherwise after them, or NaN if there is none."""
-        return float(self._beyond(self.places[0], theta[None], np.array([quantile]))[0]) if self.places else np.nan
+    def across(self, theta: np.ndarray, share: float) -> float:
+        """The place at this share of the way from the first of the data to the last, or NaN if there is none."""
+        if not self.places:
+            return np.nan
+        site = self.places[0]
+        return float(site.solved(theta[None], site.distinct[:1] + share * np.ptp(site.distinct))[0])
 
     def drawn(self, thetas: np.ndarray, quantiles: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """A value (m,) for each of the points (m, p). Each source takes a stretch of the `quantiles`, in [0, 1)."""
@@ -359,9 +362,9 @@ class Ranges:
             if not any(self[j].places for j in part.tolist()) and self._is_possible(trial):
                 return trial
         # The c of log(x - c) is a place that no row may pass.
-        for part, quantile in product(filter(len, parts), JUST_BEYOND):
+        for part, share in product(filter(len, parts), JUST_BEYOND):
             trial = theta.copy()
-            trial[part] = [self[j].beyond(theta, quantile) for j in part.tolist()]
+            trial[part] = [self[j].across(theta, share) for j in part.tolist()]
             if self._is_possible(trial):
                 return trial
         theta = start

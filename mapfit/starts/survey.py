@@ -46,7 +46,7 @@ class Survey:
         highest = ends.select(np.argsort(-ends.values)[: effort.climbed])
         ends = _joined([highest, self._of_other_signs(_joined([points for _, points in scans]), theta)])
         if effort.steps:
-            ends = _joined([ends, *(roles.solve(solver, swapped[None]) for swapped in self._exchanges(theta))])
+            ends = _joined([ends, *(roles.solve(solver, swapped) for swapped in self._exchanges(theta))])
             heavy_tails = self._has_heavy_tails(theta)
             if heavy_tails:  # a wide scale blurs into one the maxima that each follow some of the rows
                 ends.thetas[1::2] = roles.multiplied(ends.thetas[1::2], roles.scales, NARROWER)
@@ -61,12 +61,17 @@ class Survey:
         return x if np.isfinite(x).all() and roles.objective.value(x) > -np.inf else roles.finder.usable
 
     def is_astray(self, x: np.ndarray) -> bool:
-        """Whether a parameter that enters nonlinearly, and that the user did not start, is outside its range."""
+        """Whether a parameter that enters nonlinearly, and that the user did not start, is outside its range.
+
+        Those in a loop have no range, and are astray if most have changed sign: two negative rates can mimic growth.
+        """
         roles = self.roles
         theta = roles.transform.backward(x)
         scanned = roles.nonlinear & ~roles.tangled
         scanned[roles.transform.owners[roles.finder.given]] = False
-        return not all(roles.ranges[j].covers(theta) for j in np.flatnonzero(scanned).tolist())
+        ranges = [roles.ranges[j] for j in np.flatnonzero(scanned).tolist()]
+        flipped = [theta[x.position] * roles.origin[x.position] < 0 for x in ranges if not x.sites]
+        return sum(flipped) > max(len(flipped) / 2, 1) or not all(x.covers(theta) for x in ranges)
 
     def from_afar(self, keeping_signs: bool = False) -> Points:
         """As `around`, from the origin and then from each best point: a sum of curves gains a term each time.
@@ -96,14 +101,20 @@ class Survey:
         return points.select(np.unique(values.argmax(axis=0))[: self.roles.effort.climbed // 2])
 
     def _exchanges(self, theta: np.ndarray) -> Iterator[np.ndarray]:
-        """`theta` with two terms in each other's places and widths. Unlike ones cannot get there one at a time."""
+        """Points (3, p) with two terms in each other's places, which unlike ones cannot reach one at a time.
+
+        The first two have their widths exchanged too. In the last two, their other values and any weights are the
+        origin's, since the present ones may suit only the present places.
+        """
         roles = self.roles
         placed = [block for block in roles.blocks if roles.ranges[block[0]].places]
         pairs = (pair for pair in combinations(placed, 2) if set(pair[0]).isdisjoint(pair[1]))
         for one, other in islice(pairs, MOST_EXCHANGES):
-            swapped = theta.copy()
+            swapped = np.tile(theta, (3, 1))
+            renewed = [*one, *other, *np.flatnonzero(roles.tangled)]
+            swapped[1:, renewed] = roles.origin[renewed]
             for j, k in zip(one, other, strict=False):
-                swapped[[j, k]] = theta[[k, j]]
+                swapped[: 3 if j == one[0] else 2, [j, k]] = theta[[k, j]]
             yield roles.inside(swapped, theta)
 
     def _has_heavy_tails(self, theta: np.ndarray) -> bool:

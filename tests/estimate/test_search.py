@@ -43,6 +43,8 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
         ("wave_spectrum", "HalfFlat", 6),  # the base of a power whose exponents vanish
         ("leaf_photosynthesis", "Flat", 2),  # amplitudes under a factor of data
         ("fast_guesses", "HalfFlat", 5),  # unlike components in each other's places
+        ("fast_guesses", "HalfFlat", 56),  # and with each other's weights
+        ("sir_epidemic", "Flat", 56),  # two negative rates in a loop
     ],
 )
 def test_a_maximum_that_hides_from_a_plain_search(name, support, seed):
