@@ -28,7 +28,8 @@ SPIKE_NOISE = 0.5
 SPIKE_SHARE_OF_GAIN = 1e-6
 # A spike is looked for once the derivatives predict that the last bit of the point changes the value by this much.
 SUSPECT_CHANGE = 1e-6
-# Asking whether the objective is unbounded costs evaluations, so it is done once in this many steps.
+# Asking whether the objective is unbounded costs evaluations, so it is done once in this many steps. Where a
+# Hessian costs many gradients, it is done at each step.
 UNBOUNDED_CHECK_EVERY = 8
 
 # Ratios of a step's actual increase to its predicted one. Above these, in turn, the step is taken, the radius is kept,
@@ -140,6 +141,7 @@ def trust_region(
     if not at.finite:
         blank = Evaluation(at.value, np.zeros(len(x)), -np.eye(len(x)))
         return NewtonRun(x, at, quadratic_at(objective, x, blank), "invalid", 0.0, path)
+    check_every = 1 if objective.has_dear_columns() else UNBOUNDED_CHECK_EVERY
     status: Status
     while True:
         model = quadratic_at(objective, x, at)
@@ -149,7 +151,7 @@ def trust_region(
         if until and until(x, at, model):
             status = "stopped"
             break
-        if len(path) % UNBOUNDED_CHECK_EVERY == 0 and _is_unbounded(objective, path, at):
+        if len(path) > 1 and len(path) % check_every == 0 and _is_unbounded(objective, path, at):
             status = "unbounded"
             break
         if len(path) > iterations:
