@@ -16,6 +16,8 @@ from mapfit.starts.strategy import Start, StartContext
 COLLINEAR = 1e-10
 # With fewer rows and entries of the effects' factor than this, a fit is too quick to gain from a cheaper search.
 LEAST_WORK = 3_000
+# Unless that work, done at each node of a quadrature and for each column, makes a Hessian cost this much.
+DEAR_HESSIAN = 50_000
 # With fewer rows than this, tracing the pooled model costs more than it saves. Its fit is dropped after so many steps.
 FEWEST_POOLED = 10_000
 MOST_POOLED_STEPS = 8
@@ -84,7 +86,9 @@ def from_secant_steps(context: StartContext, start: Start) -> Start:
     density = context.objective.density
     if not isinstance(density, MarginalDensity) or not len(start.x):
         return start
-    if density.marginal.joint.longest_term + density.marginal.integrand.pattern.n_entries < LEAST_WORK:
+    marginal = density.marginal
+    work = marginal.joint.longest_term + marginal.integrand.pattern.n_entries
+    if work < LEAST_WORK and work * marginal.nodes * len(start.x) < DEAR_HESSIAN:
         return start
     objective = SecantObjective(context.objective)
     path = start.path
