@@ -27,10 +27,8 @@ from mapfit.optimize.objective import Evaluation
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 # Two sums over many rows that differ by less than this share are equal but for rounding.
 SAME_INTEGRAL = 1e-13
-# In the effects' standard deviations. The difference errs by the fourth power of this, and by rounding over its square.
-SECOND_DIFFERENCE_STEP = 1e-2
-# The second derivative's weights for the points at these multiples of the step, beside -5 / 2 at the centre.
-SECOND_DIFFERENCE = {-2: -1 / 12, -1: 4 / 3, 1: 4 / 3, 2: -1 / 12}
+# In the effects' standard deviations. The difference errs by a twelfth of its square, and by rounding over that square.
+SECOND_DIFFERENCE_STEP = 2e-3
 # A step that is less than this share of an effect keeps too few digits for that.
 LEAST_RELATIVE_STEP = 1e-5
 # Where the terms' pulls on every effect cancel to this share, as they do if the curvature is constant, the gradient
@@ -387,7 +385,7 @@ class CoupledIntegrand(_WithEntries):
     def _gradient_by_effects(
         self, mode: Mode, steps: np.ndarray, gradient: np.ndarray, hessian: np.ndarray
     ) -> np.ndarray:
-        """`RowIntegrand._gradient`, given the `gradient` and `hessian` of l, from four gradients for each effect.
+        """`RowIntegrand._gradient`, given the `gradient` and `hessian` of l, from two gradients for each effect.
 
         The columns of `steps` are short multiples of the c_k with sum_k c_k c_k' = H^-1. Then -d tr(H^-1 H)/dz, with
         H^-1 held, is the sum of the second derivatives of dl/dz along them.
@@ -395,7 +393,6 @@ class CoupledIntegrand(_WithEntries):
         total = gradient.copy()
         for step in steps.T:
             move = np.bincount(self.effects, step, len(gradient))
-            for multiple, weight in SECOND_DIFFERENCE.items():
-                change = self.density.evaluate(mode.point + multiple * move, 1).gradient - gradient
-                total += weight * change / (2 * SECOND_DIFFERENCE_STEP**2)
+            for point in (mode.point + move, mode.point - move):
+                total += (self.density.evaluate(point, 1).gradient - gradient) / (2 * SECOND_DIFFERENCE_STEP**2)
         return total + hessian[:, self.effects] @ mode.factor.solve(total[self.effects])
