@@ -171,7 +171,7 @@ class CovarianceIntegrand:
         curvatures = np.abs(self.rows.expand(self.transformed(point))[2][self.rows.pattern.diagonal])
         precisions = curvatures / (1 + curvatures * transform.diagonal() ** 2)
         inflation = (np.einsum("ij,ij->i", transform, transform) * precisions)[self._whitened]
-        return np.finfo(float).eps * float(inflation.sum())
+        return np.finfo(float).eps * float(np.linalg.norm(inflation))
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of theta, (k, k), with x held, and so without the part through K."""

@@ -428,3 +428,25 @@ def test_a_latent_process_that_the_data_pin_down_is_the_marginal_one(noise, monk
     assert [x.kind for x in latent.diagnostics] == [x.kind for x in marginal.diagnostics]
     np.testing.assert_allclose(latent.params, marginal.params, rtol=1e-3)
     np.testing.assert_allclose(latent.bse, marginal.bse, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("seed", "noise"), [(0, 3e-3), (1, 1e-3)])
+def test_precise_data_on_a_smooth_latent_process_with_a_mean(seed, noise):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 10, (100, 1))
+    y = rng.normal(1.5 * np.sin(x[:, 0]), noise)
+
+    def fitted(is_latent):
+        with pm.Model():
+            kernel = pm.HalfFlat("a") ** 2 * pm.gp.cov.ExpQuad(1, pm.HalfFlat("length"))
+            mean = pm.gp.mean.Constant(pm.Flat("level"))
+            if is_latent:
+                pm.Normal("y", pm.gp.Latent(mean_func=mean, cov_func=kernel).prior("f", x), noise, observed=y)
+            else:
+                pm.gp.Marginal(mean_func=mean, cov_func=kernel).marginal_likelihood("y", x, y, noise)
+            return mapfit.fit()
+
+    latent, marginal = fitted(True), fitted(False)
+    assert not latent.diagnostics
+    np.testing.assert_allclose((latent.params - marginal.params) / marginal.bse, 0, atol=1e-3)
+    np.testing.assert_allclose(latent.bse, marginal.bse, rtol=1e-3)
