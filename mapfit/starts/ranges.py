@@ -13,8 +13,7 @@ import numpy as np
 
 from mapfit.graph.expression.meetings import Meeting
 from mapfit.graph.expression.node import ONE
-from mapfit.graph.tracing.program import Program, RowStage, reads
-from mapfit.hessian.gaussian_form import covariance_order
+from mapfit.hessian.covariance_stages import is_a_covariance
 from mapfit.hessian.stage_rows import StageRows, stages_with_parameters
 from mapfit.model.usage import Usage
 from mapfit.starts.first import NUDGE, StartFinder
@@ -249,12 +248,6 @@ def _quantiles(values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     return values[below] + (places - below) * (values.take(below + 1, mode="clip") - values[below])
 
 
-def _is_a_covariance(program: Program, stage: RowStage) -> bool:
-    """Whether the rows of a stage are the entries of a `GaussianForm`'s matrix."""
-    sources = [reads(form)[0].source for form in program if covariance_order(form)]
-    return any(source and program[source - 1] is stage for source in sources)
-
-
 def _without_jitter(meeting: Meeting) -> Meeting:
     """The meeting of a scaled distance, which matters at about 1 and not at the size of what keeps its root smooth."""
     yardstick = meeting.yardstick
@@ -328,7 +321,7 @@ class Ranges:
         for term in self._joint.likelihood.terms:
             for stage in stages_with_parameters(term.function):
                 table = StageRows(term.function, stage, self.with_latents(theta), positions)
-                is_covariance = _is_a_covariance(term.function.program, stage)
+                is_covariance = is_a_covariance(term.function, stage)
                 for meeting in map(_without_jitter, table.meetings) if is_covariance else table.meetings:
                     for owners, rows in table.owners(meeting.slot):
                         free = [j for j in owners.tolist() if j in self._groups]
