@@ -12,12 +12,14 @@ from operator import add
 from typing import Any
 
 import numpy as np
+from pytensor.tensor.math import Argmax, Max
 from scipy import sparse
 
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.backends.recording import Vector, times
 from mapfit.graph.backends.routines import Routine, compiled, in_python
 from mapfit.graph.expression.node import data_slot
+from mapfit.graph.tracing.folding import reduced_axes
 from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
@@ -26,9 +28,12 @@ from mapfit.hessian.recurrence import Recurrence
 from mapfit.hessian.rows import Rows
 from mapfit.hessian.summation import Summation
 from mapfit.hessian.tape import Tape
+from mapfit.hessian.tensor_op import TensorOp
 
 # The arrays of more rows than this leave the processor's caches. NumPy takes them in blocks, and on all cores.
 MOST_ROWS = 250_000
+# A table's maxima take a call for each row or for each column. Recording more calls than this is too slow.
+MOST_MAXIMA = 200
 
 # From the gradient in a function's elements to that in its argument.
 type Pullback = Callable[[Any], Any]
@@ -79,7 +84,7 @@ def native_total(terms: Sequence[tuple[Function, np.ndarray | None]], near: np.n
             gradient += rest
         total = reduce(add, values)
         outside = reduce(np.logical_or, [value == -math.inf for value in values])
-        return np.where(outside, -math.inf, np.where(np.isfinite(gradient @ gradient), total, math.nan)), gradient
+        return np.where(outside, -math.inf, np.where(np.isfinite(gradient.sum()), total, math.nan)), gradient
 
     return compiled(recorded, len(near), shapes, lambda theta: in_numpy(terms, theta))
 
@@ -116,6 +121,9 @@ def _forward(stages: Sequence[Any], theta: Any, keep_zeros: bool) -> Tape:
         if isinstance(stage, Recurrence):
             tape.values.append(stage.values(tape))
             continue
+        if isinstance(stage, TensorOp):
+            tape.values.append(_extremes(stage, tape))
+            continue
         if not isinstance(stage, Rows):
             raise NotImplementedError
         kernel = _kernel(stage, Request(_with_every_branch(stage.form), 1), tape)
@@ -123,6 +131,29 @@ def _forward(stages: Sequence[Any], theta: Any, keep_zeros: bool) -> Tape:
         tape.saved[stage] = [(i, outputs[position]) for position, i in kernel.first]
         tape.values.append(_in_every_row(outputs[0], stage.size, theta))
     return tape
+
+
+def _extremes(stage: TensorOp, tape: Tape) -> Any:
+    """The stage of a `Max` or an `Argmax` that has no derivative, as the shift within a long softmax is."""
+    step = stage.stage.step
+    if not (stage.is_constant and isinstance(step.op, Max | Argmax)):
+        raise NotImplementedError
+    (address,), axes = stage.stage.inputs, reduced_axes(step)
+    places = np.arange(address.columns.size).reshape(address.columns.shape)
+    places = np.moveaxis(places, axes, range(-len(axes), 0)).reshape(stage.size, -1)
+    if min(places.shape) > MOST_MAXIMA:
+        raise NotImplementedError
+
+    def greatest(x: Any) -> Any:
+        if len(places) <= places.shape[1]:
+            return np.hstack([x[row].max() for row in places])
+        return reduce(np.maximum, (x[column] for column in places.T))
+
+    values = tape.values[address.source][address.columns.ravel()]
+    if isinstance(step.op, Max):
+        return greatest(values)
+    row_of, position = np.divmod(np.argsort(places, axis=None), places.shape[1])
+    return -greatest(np.where(values == greatest(values)[row_of], -1.0 * position, -math.inf))
 
 
 def _backward(tape: Tape) -> Any:

@@ -146,14 +146,14 @@ class TensorOp:
         self._input_pieces = _pieces([stage.inputs[i].columns.shape for i in self._moving])
         self._output_pieces = [p for p, x in zip(_pieces(stage.shapes), step.outputs, strict=True) if _is_real(x)]
         self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
-        self._constant = not self._moving or not self._real.any()
+        self.is_constant = not self._moving or not self._real.any()
         shapes = (*(np.shape(x.columns if isinstance(x, Address) else x) for x in stage.inputs), *stage.shapes)
-        self._rules = _Rules() if self._constant else _known_rules(step, self._moving, shapes)
+        self._rules = _Rules() if self.is_constant else _known_rules(step, self._moving, shapes)
 
     @property
     def differenced(self) -> bool:
         """Whether it lacks a rule for its first or second derivatives."""
-        return not self._constant and self._rules.hvp is None
+        return not self.is_constant and self._rules.hvp is None
 
     @property
     def uses_rules(self) -> bool:
@@ -163,7 +163,7 @@ class TensorOp:
     @property
     def differenced_inputs(self) -> int:
         """How many numbers its gradient is differenced in."""
-        return 0 if self._constant or self.uses_rules else self._input_pieces[-1][0].stop
+        return 0 if self.is_constant or self.uses_rules else self._input_pieces[-1][0].stop
 
     def _as_inputs(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[where].reshape(shape) for where, shape in self._input_pieces]
@@ -237,7 +237,7 @@ class TensorOp:
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The outputs' tangents, of shape (size, tape.width)."""
         result = np.zeros((self.size, tape.width))
-        if not self._constant:
+        if not self.is_constant:
             inputs = self.operation.inputs(tape)
             tangents, used = self._tangents(tape)
             for column, tangent in zip(used, tangents.T, strict=True):
@@ -246,7 +246,7 @@ class TensorOp:
 
     def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
         """The reverse pass for the outputs times `weights`. See `Stage.accumulate`."""
-        if self._constant:
+        if self.is_constant:
             return
         inputs = self.operation.inputs(tape)
         vjp = self._rules.vjp

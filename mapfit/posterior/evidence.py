@@ -29,12 +29,15 @@ from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
 from mapfit.posterior.angles import for_angles
 from mapfit.posterior.bridge import bridge
 from mapfit.posterior.importance import LogIntegral, Proposal, importance
+from mapfit.posterior.last_digits import limits_reached, lost_shares
+from mapfit.posterior.maps import independent_axes, remove_skew
 from mapfit.posterior.modes import MOST_LABELLED_MODES, Mode, labelled_modes_of, lost_effect_mode, lost_modes
 from mapfit.posterior.normalised import log_orderings, unnormalised, without_fixed_priors
 from mapfit.posterior.nuts import Settings, Tuning, run_chains
 from mapfit.posterior.propriety import propriety
 from mapfit.posterior.sample import (
     CAREFUL,
+    NEARLY_NORMAL,
     ORDINARY,
     SPREAD,
     WARM_UP_RUN,
@@ -50,12 +53,17 @@ from mapfit.posterior.whitening import Preconditioner, Whitened, log_posterior, 
 from mapfit.target import Target
 
 # In more dimensions than this, the weights of importance sampling are seldom even enough to be worth trying.
-MOST_WEIGHED = 15
+MOST_WEIGHED = 30
+# Up to so many dimensions its mixture follows any skew unaided.
+FEW_AXES = 3
 # Its first round has so many draws where the density is machine code, and where it needs Python.
 FIRST_ROUND, FIRST_ROUND_IN_PYTHON = 4000, 400
 # The first run of the chains, and the most draws in each chain of a later one.
 FIRST_RUN = Settings(draws=600, chains=2)
 MOST_DRAWS = 30_000
+# The runs for a small model take about so many steps at most, in all. One that needs Python costs a hundred times as
+# much, and so its trees are also no deeper than this.
+MOST_STEPS, MOST_STEPS_IN_PYTHON, DEEPEST_IN_PYTHON = 5_000_000, 60_000, 5
 # A later run is this much longer than the error of the last one calls for, so that it is usually the last.
 SPARE_DRAWS = 1.5
 # If the run would have to be this many times as long, the posterior is first made more nearly normal.
@@ -166,6 +174,7 @@ def _log_evidence(fitted: Estimate, mc_error: float, random: np.random.Generator
                 "The posterior has more modes than the evidence can be added up over. Keep to one with bounds, or give "
                 "a mixture's components an ordered transform."
             )
+        _require_digits(target, modes[0].shape, mc_error)
         # Effects with no spread stay integrated out: Laplace's approximation of an integral over one point is exact.
         is_closed = not target.random or _has_no_spread(target, modes[0].shape)
         whole = target if is_closed else joint
@@ -195,11 +204,22 @@ def _require_integrable(mode: Estimate, joint: Target) -> None:
         raise ModelError(f"The integral over {listing(tails.remote)} is infinite. Give it a proper prior.")
 
 
+def _require_digits(target: Target, shape: Preconditioner, mc_error: float) -> None:
+    posterior = log_posterior(TransformedDensity(target.density, shape.transform))
+    lost = lost_shares(posterior, shape.transform, target.full.bounds, shape.centre)
+    if lost.sum() > mc_error / 2:
+        raise ModelError(
+            f"Part of the posterior of {listing(target.problem.layout.names(lost > lost.max() / 10))} lies below the "
+            "smallest floating-point number, so its integral cannot be taken. Give the prior a larger concentration, "
+            "or integrate the weights out, as DirichletMultinomial does."
+        )
+
+
 def _by_importance(
     target: Target, modes: list[Mode], mc_error: float, random: np.random.Generator
 ) -> LogIntegral | None:
     """The integral over the target's free parameters, in the coordinates z of its first mode. None if in doubt."""
-    shape = modes[0].shape
+    shape, bounds = modes[0].shape, target.full.bounds
     if len(shape.centre) > MOST_WEIGHED:
         return None
     posterior, to_z = whiten(target, shape), np.linalg.inv(shape.cov_factor)
@@ -210,11 +230,15 @@ def _by_importance(
     )
     in_x = log_posterior(TransformedDensity(target.density, shape.transform))
     is_native = posterior.log_density.native
+    if len(modes) == 1 and posterior.size > FEW_AXES and posterior.non_normality > NEARLY_NORMAL:
+        # A mixture would need a component for each corner of a posterior that is skewed along many axes.
+        posterior = remove_skew(posterior, independent_axes(posterior))
+    by_values = not (is_native or posterior.unbent or limits_reached(in_x.value, shape.transform, bounds, shape.centre))
 
     def log_density(points: np.ndarray) -> np.ndarray:
-        if is_native:
-            return posterior.log_density.at_rows(points)[0]
-        return np.array([in_x.value(x) for x in shape.centre + points @ shape.cov_factor.T])  # without the gradient
+        if by_values:  # which in Python saves the time of the gradient
+            return np.array([in_x.value(x) for x in shape.centre + points @ shape.cov_factor.T])
+        return posterior.log_density.at_rows(points)[0]
 
     constant = _constant(posterior, target, random)
     result = importance(log_density, proposal, FIRST_ROUND if is_native else FIRST_ROUND_IN_PYTHON, mc_error, random)
@@ -290,22 +314,32 @@ def _integral(posterior: Whitened, tuning: Tuning, mc_error: float, random: np.r
     in_z = replace(posterior, backward=lambda z: z)
     settings = FIRST_RUN
     may_straighten = True
+    is_small, is_native = posterior.size <= MOST_WEIGHED, posterior.log_density.native
+    steps_left = math.inf
+    if is_small:
+        steps_left = MOST_STEPS if is_native else MOST_STEPS_IN_PYTHON
     while True:
+        if is_small and not is_native:
+            tuning = replace(tuning, max_depth=min(tuning.max_depth, DEEPEST_IN_PYTHON))
         chains = run_chains(in_z, settings, tuning, SPREAD, random, None)
-        if needs_shorter_steps(chains) and tuning.target_accept < CAREFUL.target_accept:
+        steps_a_draw = settings.chains * chains.statistics["n_steps"].mean()
+        steps_left -= steps_a_draw * (settings.draws + tuning.tune)
+        affordable = min(steps_left / steps_a_draw - tuning.tune, MOST_DRAWS)
+        may_repeat = affordable >= settings.draws
+        if may_repeat and needs_shorter_steps(chains) and tuning.target_accept < CAREFUL.target_accept:
             tuning = replace(CAREFUL, adaptation=tuning.adaptation)
             continue
         result = LogIntegral(math.nan, math.inf)
         if (chains.rhat < MOST_RHAT).all():
             result = bridge(in_z.log_density, chains.theta, random)
-        if result.mc_error <= mc_error or settings.draws == MOST_DRAWS:
+        if result.mc_error <= mc_error or affordable <= settings.draws:
             break
         shortfall = (result.mc_error / mc_error) ** 2 if math.isfinite(result.mc_error) else 2.0
         if may_straighten and shortfall > WORTH_STRAIGHTENING:
             in_z = replace(along_its_ridge(in_z, chains), backward=lambda z: z)
             may_straighten = False
             continue
-        settings = replace(settings, draws=int(min(SPARE_DRAWS * shortfall * settings.draws, MOST_DRAWS)))
+        settings = replace(settings, draws=int(min(SPARE_DRAWS * shortfall * settings.draws, affordable)))
     if not math.isfinite(result.mc_error):
         raise ModelError(
             "The chains do not agree on the posterior, so its integral is unknown. See what fit.sample() reports, and "

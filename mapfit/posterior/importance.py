@@ -24,6 +24,8 @@ MOST_VARIANCE = 2.5
 # After a round that is not believed, the next is this many times as long. After one that is, it aims at this share of
 # the variance that was asked for, but grows at most so many times, as a better g may do part of that.
 GROWTH, AIM, MOST_GROWTH = 1.3, 0.7, 3
+# A round shorter than this says too little of what g lacks, and is doubled. Chains would cost far more.
+SHORT_ROUND = 2500
 MOST_ROUNDS, LONGEST_ROUND = 8, 200_000
 # A draw with over this many times the mean weight gets a component, up to so many in a round.
 HEAVY, MOST_NEW = 5.0, 4
@@ -105,7 +107,8 @@ def importance(
         # To stop at the first round that met no heavy weight would favour those that are too low.
         if was_believed and is_believed and needed <= count:
             return LogIntegral(log_mean, math.sqrt(variance / count))
-        count = round(np.clip(needed / AIM, count, MOST_GROWTH * count) if is_believed else GROWTH * count)
+        growth = 2 if count < SHORT_ROUND else GROWTH
+        count = round(np.clip(needed / AIM, count, MOST_GROWTH * count) if is_believed else growth * count)
         was_believed = is_believed
         if count > LONGEST_ROUND:
             return None

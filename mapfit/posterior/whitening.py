@@ -23,6 +23,7 @@ from mapfit.hessian.transforms import Transform
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Blend, Evaluation, Objective
 from mapfit.posterior.angles import for_angles
+from mapfit.posterior.last_digits import continued, limits_reached
 from mapfit.starts.first import first_start, usable_start
 from mapfit.target import Target
 
@@ -153,13 +154,21 @@ def native_density(density: LogDensity, near: np.ndarray) -> Routine:
 
 def whiten(target: Target, preconditioner: Preconditioner) -> Whitened:
     """The posterior of a target without random effects, in the coordinates z of `preconditioner`."""
-    size = len(preconditioner.centre)
+    transform, centre, cov_factor = preconditioner.transform, preconditioner.centre, preconditioner.cov_factor
+    size = len(centre)
     density = native_density(target.density, preconditioner.backward(np.zeros(size)))
 
-    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
-        theta, log_jac, pullback = preconditioner.linearised(z)
+    def in_x(x: np.ndarray) -> tuple[float, np.ndarray]:
+        theta, log_jac, pullback = transform.linearised(x)
         value, gradient = density(theta)
         return value + log_jac, pullback(gradient)
+
+    limits = limits_reached(lambda x: in_x(x)[0], transform, target.full.bounds, centre)
+    formula = continued(in_x, *limits) if limits else in_x
+
+    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = formula(centre + cov_factor @ z)
+        return value, gradient @ cov_factor
 
     return Whitened(size, log_density, preconditioner.backward, bool(target.density.constraints))
 

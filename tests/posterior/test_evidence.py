@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 
 import mapfit
 from mapfit.posterior import evidence
+from mapfit.posterior.whitening import Whitened
 from tests.posterior import classroom
 from tests.posterior.evidences import CASES
 
@@ -72,6 +73,60 @@ def test_a_simplex():
         pm.Multinomial("y", 9, pm.Dirichlet("p", [1, 2, 3]), observed=[5, 0, 4])
         fit = mapfit.fit()
     agrees(fit.evidence(), stats.dirichlet_multinomial([1, 2, 3], 9).logpmf([5, 0, 4]))
+
+
+@pytest.mark.parametrize("counts", [[12, 0, 0, 5, 0, 1, 0, 0, 2, 0], [3] + [0] * 9, [3, 0, 0, 7, 0] * 4])
+def test_a_sparse_simplex_needs_no_chains(counts, monkeypatch):
+    monkeypatch.delattr(evidence, "run_chains")
+    prior = np.full(len(counts), 0.2)
+    with pm.Model():
+        pm.Multinomial("y", sum(counts), pm.Dirichlet("p", prior), observed=counts)
+        fit = mapfit.fit()
+    agrees(fit.evidence(), stats.dirichlet_multinomial(prior, sum(counts)).logpmf(counts))
+
+
+@pytest.mark.parametrize(("a", "top", "heads"), [(0.1, 1, 10), (0.01, 1, 10), (0.01, 100, 10), (0.001, 1, 0)])
+def test_mass_within_the_last_digit_of_a_bound(a, top, heads):
+    with pm.Model():
+        logp = lambda x: pm.logp(pm.Beta.dist(a, a), x / top) - math.log(top)  # noqa: E731
+        transform = pm.distributions.transforms.Interval(0, top)
+        p = pm.Beta("p", a, a) if top == 1 else pm.CustomDist("p", logp=logp, transform=transform, initval=top / 2)
+        pm.Binomial("y", 10, p / top, observed=heads)
+        fit = mapfit.fit()
+    agrees(fit.evidence(), stats.betabinom(10, a, a).logpmf(heads))
+
+
+def test_a_vague_gamma_with_no_events():
+    with pm.Model():
+        pm.Poisson("y", pm.Gamma("rate", 0.001, 0.001), observed=0)
+        fit = mapfit.fit(mcmc=True, random_seed=0)
+    agrees(fit.evidence(), 0.001 * math.log(0.001 / 1.001))
+    below = (fit.idata.posterior["rate"].values < 1e-300).astype(float)
+    assert below.mean() == pytest.approx(1e-300**0.001, abs=4 * az.mcse(below))
+
+
+def test_a_simplex_that_underflows_is_refused():
+    with pm.Model():
+        pm.Multinomial("y", 10, pm.Dirichlet("p", np.full(3, 0.001)), observed=[3, 0, 7])
+        fit = mapfit.fit()
+    with pytest.raises(mapfit.ModelError, match=r"p\[1\] lies below the smallest"):
+        fit.evidence()
+
+
+def test_chains_that_need_python_are_rationed(monkeypatch):
+    steps, run_chains = [], evidence.run_chains
+
+    def counting(*args):
+        chains = run_chains(*args)
+        steps.append(chains.statistics["n_steps"].sum())
+        return chains
+
+    monkeypatch.setattr(evidence, "run_chains", counting)
+    monkeypatch.setattr(evidence, "MOST_STEPS_IN_PYTHON", 15_000)
+    in_python = Whitened(2, lambda z: (-float(z @ z) / 2, -z), lambda z: z)
+    value, error = evidence._integral(in_python, evidence.ORDINARY, 1e-6, np.random.default_rng(0))
+    assert sum(steps) < 20_000
+    assert value == pytest.approx(math.log(2 * math.pi), abs=4 * error)
 
 
 def test_effects_that_sum_to_zero():

@@ -51,6 +51,17 @@ def test_random_graphs(seeds):
     assert native > len(seeds) / 2
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((3, 70), 1), ((70, 3), 0), ((80, 70), 1), ((70, 80), 0)])
+def test_maxima_along_a_long_axis(shape, axis):
+    random = np.random.default_rng(0)
+    with pm.Model() as model:
+        x = pt.sin(random.normal(size=(*shape, 3)) @ pm.Flat("b", shape=3)) * pm.Flat("c")
+        mean = x.max(axis) + pt.logsumexp(9 * x, axis)
+        pm.Normal("y", mean, 1, observed=random.normal(size=shape[1 - axis]))
+    points = random.normal(size=(4, 4))
+    assert assert_agrees(density_of(problem_of(model, ())).likelihood, points[0], points).native
+
+
 def garch(random):
     y = random.normal(size=80) * np.repeat([0.5, 2, 0.7, 1.5], 20)
     pm.GARCH11("y", pm.HalfNormal("omega"), pm.Uniform("alpha", 0, 1), pm.Uniform("beta", 0, 1), 1.0, observed=y)
@@ -70,6 +81,11 @@ def ordered_mixture(random):
     mu = pm.Normal("mu", 0, 5, shape=3, transform=pm.distributions.transforms.ordered, initval=[-4, 0, 4])
     y = random.normal(np.repeat([-4, 0, 4], 20))
     pm.NormalMixture("y", pm.Dirichlet("w", np.full(3, 2.0)), mu, sigma=1, observed=y)
+
+
+def long_simplex(random):
+    counts = random.poisson(2, 12)
+    pm.Multinomial("y", counts.sum(), pm.Dirichlet("p", np.full(12, 2.0)), observed=counts)
 
 
 def identity_link(random):
@@ -92,7 +108,7 @@ def walk(random):
 
 @pytest.mark.filterwarnings("ignore::mapfit.FitWarning")
 @pytest.mark.parametrize(
-    "declare", [garch, dose_of_zero, two_modes, ordered_mixture, identity_link, nested_effects, walk]
+    "declare", [garch, dose_of_zero, two_modes, ordered_mixture, long_simplex, identity_link, nested_effects, walk]
 )
 def test_the_density_in_the_samplers_coordinates(declare, monkeypatch):
     runs = []
