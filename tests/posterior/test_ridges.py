@@ -57,7 +57,7 @@ def test_a_product_of_two_probabilities():
 @pytest.mark.parametrize("seed", [0, 2])
 def test_a_weakly_identified_garch_against_quadrature(seed):
     model, y = weak_garch(seed)
-    posterior = mapfit.fit(model, mcmc=True, random_seed=seed).idata.posterior
+    posterior = mapfit.fit(model, mcmc={"draws": 2000}, random_seed=seed).idata.posterior
     beta = np.linspace(0, 1, 101)
     omega, alpha = np.geomspace(1e-3, 2, 160)[:, None, None], np.linspace(0, 0.45, 46)[:, None]
     variance, log_density = 1.0, np.log(omega)
@@ -66,6 +66,7 @@ def test_a_weakly_identified_garch_against_quadrature(seed):
         log_density = log_density - (np.log(variance) + value**2 / variance) / 2
     density = np.trapezoid(np.exp(log_density - log_density.max()), axis=1).sum(axis=0)
     assert_follows(posterior["beta"], grid_cdf(beta, density))
+    # Of these 8,000 draws a fifth to a half are effective, by the seed, and a few hundred on the unstraightened ridge.
     assert az.ess(posterior["beta"].values) > 1000
 
 
