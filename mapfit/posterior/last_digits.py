@@ -70,5 +70,5 @@ def lost_shares(posterior: Objective, transform: Transform, bounds: Bounds, cent
     return shares
 
 
-def _with(x: np.ndarray, position: int, value: float) -> np.ndarray:
+def _with(x: np.ndarray, position: int | np.integer, value: float) -> np.ndarray:
     return np.where(np.arange(len(x)) == position, value, x)
