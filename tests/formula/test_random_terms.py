@@ -12,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 import mapfit
 from mapfit.distributions.correlations import LKJCorrelations
+from mapfit.numerics import threads
 from mapfit.numerics.dense_cholesky import DenseFactor
 from mapfit.posterior.propriety import propriety
 from tests.formula.support import draw, evaluate
@@ -295,6 +296,7 @@ def test_a_profile_inverts_its_small_factors_on_one_thread(monkeypatch):
         return inverse(self)
 
     monkeypatch.setattr(DenseFactor, "inverse", counted)
+    monkeypatch.setattr(threads, "one_blas_thread", type(threads.one_blas_thread)())  # a worker already holds the first
     with libraries.limit(limits=2):
         fit.conf_int(method="profile", params="sigma")
     assert set(counts) == {1}
