@@ -3,7 +3,7 @@
 import os
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -121,11 +121,24 @@ def check_alpha(alpha: object) -> None:
         raise ModelError(f"alpha must be between 0 and 1, such as 0.05 for 95% limits, but it is {alpha!r}.")
 
 
-def checked_count(n: object, name: str = "n") -> int:
-    """The argument `name` as an int, if it is a whole number from 1 up."""
-    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
-        raise ModelError(f"{name} must be a whole number from 1 up, but it is {n!r}.")
+def checked_count(n: object, name: str = "n", least: int = 1, most: int | None = None) -> int:
+    """The argument `name` as an int, if it is a whole number from `least` to `most`."""
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least or (most is not None and n > most):
+        end = "up" if most is None else f"to {most:,}"
+        raise ModelError(f"{name} must be a whole number from {least} {end}, but it is {n!r}.")
     return int(n)
+
+
+def name_of(x: Any) -> Any:
+    """A variable's name. Anything else, such as a name, is left as it is."""
+    return getattr(x, "name", x)
+
+
+def names_of(given: object) -> list[str]:
+    """The names in an argument that is one name or variable, or several. Anything else becomes an unknown name."""
+    if isinstance(given, Collection | Iterator) and not isinstance(given, str):
+        return [str(name_of(x)) for x in given]
+    return [str(name_of(given))]
 
 
 def generator(random_seed: Any) -> np.random.Generator:

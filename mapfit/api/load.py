@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mapfit.errors import Finding, ModelError
+from mapfit.errors import Finding, ModelError, names_of
 from mapfit.report.fit_summary import summarize
 from mapfit.report.record import Record
 from mapfit.report.storage import read_record, read_tree
@@ -67,8 +67,7 @@ class StoredFit:
         limits = self.to_frame(alpha)[["lower", "upper"]]
         if params is None:
             return limits
-        names = [params] if isinstance(params, str) else params
-        return limits.iloc[[i for name in names for i in self._record.parameters.find(name, "params=")]]
+        return limits.iloc[[i for name in names_of(params) for i in self._record.parameters.find(name, "params=")]]
 
     @property
     def random_effects(self) -> pd.DataFrame:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mapfit.api.load import StoredFit, contents_of
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, checked_count
 from mapfit.inference.same_data import response_moments
 from mapfit.report.record import record_of
 from mapfit.report.table import CellOptions, Table, text_table
@@ -67,8 +67,7 @@ def table(
         fits = {f"({number})": fit for number, fit in enumerate(listed, start=1)}
     if not fits or not all(isinstance(fit, Fit | StoredFit) for fit in fits.values()):
         raise ModelError("table takes results of mapfit.fit or mapfit.load, as in {'small': fit1, 'large': fit2}.")
-    if not isinstance(digits, int) or digits < 0:
-        raise ModelError(f"digits= must be a whole number from 0 up, but it is {digits!r}.")
+    digits = checked_count(digits, "digits=", least=0)
     records, moments = {}, {}
     for name, fit in fits.items():
         if isinstance(fit, StoredFit):

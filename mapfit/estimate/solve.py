@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, checked_count
 from mapfit.estimate.approximation import LimitedDensity, LimitedRestarts
 from mapfit.estimate.scipy_methods import run_method
 from mapfit.hessian.blocks import largest_covariance
@@ -127,7 +127,4 @@ def _iterations(search: SearchSettings) -> int:
     unknown = set(search.options) - {"maxiter"}
     if unknown:
         raise ModelError(f"method='newton' has one option, 'maxiter', and not {sorted(unknown)}.")
-    limit = search.options.get("maxiter", MOST_ITERATIONS)
-    if not isinstance(limit, int | np.integer) or limit < 0:
-        raise ModelError(f"options['maxiter'] must be a whole number that is not negative, not {limit!r}.")
-    return int(limit)
+    return checked_count(search.options.get("maxiter", MOST_ITERATIONS), "options['maxiter']", least=0)

@@ -14,7 +14,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from mapfit.columns import column
-from mapfit.errors import ModelError
+from mapfit.errors import ModelError, names_of
 
 # The first release whose model has the parts that are read here.
 OLDEST_BAMBI = (0, 21)
@@ -32,9 +32,8 @@ def as_pymc(model: Any, penalties: Collection[str] | None) -> tuple[Any, Collect
     converted, potentials = from_bambi(model)
     if penalties is None:
         return converted, potentials
-    named = [penalties] if isinstance(penalties, str) else penalties
     intercepts = [name for name in potentials if name.endswith("_prior")]
-    return converted, [*intercepts, *named]
+    return converted, [*intercepts, *names_of(penalties)]
 
 
 def _require_recent_bambi() -> None:
@@ -87,7 +86,7 @@ def from_bambi(original: Any) -> tuple[pm.Model, tuple[str, ...]]:
                 distribution = get_distribution_from_prior(prior).dist(**prior.args)
                 pm.Potential(f"{name}_prior", pm.logp(distribution, as_bambi_has_them[name]).sum())
         for k, (names, potential) in enumerate(original.potentials or ()):
-            arguments = [as_bambi_has_them[name] for name in ([names] if isinstance(names, str) else names)]
+            arguments = [as_bambi_has_them[name] for name in names_of(names)]
             pm.Potential(f"pot_{k}", potential(*arguments))
     return model, tuple(potential.name for potential in model.potentials)
 

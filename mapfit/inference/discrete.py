@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
 
-from mapfit.errors import ModelError, unknown_name
+from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.wald import estimates_table
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.discrete import DiscreteGivenData
 from mapfit.marginal.effect_draws import effect_draws
-from mapfit.model.layout import labels_of, name_of
+from mapfit.model.layout import labels_of
 
 
 def _distributions(fitted: Estimate) -> dict[str, pd.DataFrame]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, listing, warn
+from mapfit.errors import ModelError, checked_count, listing, warn
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.parameters import Parameters
@@ -291,9 +291,7 @@ def _checked_grid(grid: Any) -> int | np.ndarray:
     if grid is None:
         return GRID_POINTS
     if isinstance(grid, int | np.integer):
-        if grid < 2:
-            raise ModelError(f"grid= is the values to profile at, or how many of them, which cannot be {grid}.")
-        return int(grid)
+        return checked_count(grid, "grid=, if it is how many values to profile at,", least=2)
     try:
         values = np.array(grid, float, ndmin=1)
     except (TypeError, ValueError):

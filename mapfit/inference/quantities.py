@@ -13,7 +13,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
-from mapfit.errors import ModelError, unknown_name
+from mapfit.errors import ModelError, names_of, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import operations_under, plain_tensor
 from mapfit.hessian.parameters import Parameters
@@ -24,7 +24,7 @@ from mapfit.inference.singularity import with_limits
 from mapfit.inference.text import graph_of_text
 from mapfit.inference.wald import delta_method
 from mapfit.marginal.discrete_means import function_of
-from mapfit.model.layout import labels_of, name_of
+from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
 from mapfit.target import Target
 
@@ -122,13 +122,12 @@ def refuse_effects(blocks: Sequence[Quantities], method: str) -> None:
             )
 
 
-def parameters(target: Target, names: Any = None, where: str = "params=") -> Quantities:
+def parameters(target: Target, names: Any = None) -> Quantities:
     """The parameters with these names or labels, or all of them."""
     layout = target.problem.layout
     positions = np.arange(layout.size)
     if names is not None:
-        names = [names] if isinstance(names, str | Variable) else list(names)
-        found = [layout.find(name_of(name), where).ravel() for name in names]
+        found = [layout.find(name, "params=").ravel() for name in names_of(names)]
         positions = np.concatenate([positions[:0], *found])
     return Quantities(layout.names(positions), Parameters(positions))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, check_method, warn
+from mapfit.errors import ModelError, check_method, checked_count, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.inference.unrestricted import refuse_restricted
 from mapfit.marginal.clusters import cluster_parts
@@ -233,6 +233,4 @@ def _checked_lags(target: Target, lags: Any) -> int:
     n_rows = int(np.count_nonzero(target.row_weights))
     if lags is None:
         return min(int(4 * (n_rows / 100) ** (2 / 9)), n_rows - 1)
-    if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or not 0 <= lags < n_rows:
-        raise ModelError(f"lags= must be a whole number from 0 to {n_rows - 1:,}, fewer than the rows, not {lags!r}.")
-    return int(lags)
+    return checked_count(lags, "lags=", least=0, most=n_rows - 1)

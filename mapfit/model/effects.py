@@ -16,10 +16,9 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
 from mapfit.compat.pymc import family_name
-from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.errors import ModelError, checked_count, listing, names_of, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
-from mapfit.model.layout import name_of
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
@@ -52,20 +51,15 @@ def with_effects(
         if name not in known:
             raise unknown_name(name, known, "random=, which names continuous free variables")
     chooses_nodes = isinstance(quadrature, str) and quadrature == "auto"
-    if chooses_nodes:
-        quadrature = 1
-    if not isinstance(quadrature, int | np.integer) or not 1 <= quadrature <= MOST_NODES:
-        raise ModelError(
-            f"quadrature= must be 'auto' or a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}."
-        )
+    nodes = 1 if chooses_nodes else checked_count(quadrature, "quadrature=, unless it is 'auto',", most=MOST_NODES)
     if not names:
-        if quadrature > 1:
+        if nodes > 1:
             raise ModelError("quadrature= integrates out random effects, and this fit has none. Name them in random=.")
         return problem
     if set(names) == set(known):
         raise ModelError("Every free variable is a random effect, so there is nothing left to estimate.")
     effects = tuple(name for name in known if name in names)
-    return replace(problem, random=effects, quadrature=int(quadrature), chooses_nodes=chooses_nodes)
+    return replace(problem, random=effects, quadrature=nodes, chooses_nodes=chooses_nodes)
 
 
 def coefficients_apart(problem: Problem, random: Any) -> tuple[list[str], Any]:
@@ -89,12 +83,7 @@ def coefficients_apart(problem: Problem, random: Any) -> tuple[list[str], Any]:
 
 
 def _given_names(random: str | Variable | Collection[str | Variable] | None) -> list[str]:
-    if random is None:
-        return []
-    given = [random] if isinstance(random, str | Variable) else random
-    if not isinstance(given, Collection):
-        raise ModelError(f"random= must be 'auto' or the names of variables, such as ['u'], not {random!r}.")
-    return [name_of(x) for x in given]
+    return [] if random is None else names_of(random)
 
 
 def _detected(problem: Problem) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, unknown_name
+from mapfit.errors import ModelError, name_of, unknown_name
 
 type Coords = Mapping[str, Sequence[Any] | None]
 
@@ -33,11 +33,6 @@ def labels_of(name: str, shape: tuple[int, ...], dims: Sequence[str | None], coo
     if not shape:
         return [name]
     return [f"{name}[{', '.join(map(str, at))}]" for at in itertools.product(*axis_values(shape, dims, coords))]
-
-
-def name_of(x: Any) -> Any:
-    """A variable's name. Anything else, such as a name, is left as it is."""
-    return getattr(x, "name", x)
 
 
 def by_name(values: Any, where: str) -> dict[str, Any]:

@@ -10,9 +10,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.distributions.censoring import unwrap
-from mapfit.errors import ModelError, unknown_name
+from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.model.identity import size_inputs
-from mapfit.model.layout import name_of
 from mapfit.model.new_groups import with_new_groups
 from mapfit.model.private_copy import numeric_copy, numeric_view
 from mapfit.model.problem import Problem

@@ -13,11 +13,11 @@ from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.errors import ModelError, listing, names_of, unknown_name
 from mapfit.graph.rewrite import copy_graph, plain_tensor
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.discrete_ranges import FIRST_REACH
-from mapfit.model.layout import Coords, Layout, by_name, name_of
+from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.private_copy import numeric_copy
 from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
 from mapfit.model.rows import RowMap, TermShape, map_rows
@@ -432,7 +432,7 @@ def _penalties(structure: Structure, names: Collection[str] | None) -> tuple[str
                 f"The scalar Potential {listing(map(repr, scalars))} could be data or a prior. Pass "
                 f"penalties={scalars!r} if it is a prior or a penalty, or penalties=() if it is part of the likelihood."
             )
-    chosen: Sequence[str] = [names] if isinstance(names, str) else [name_of(x) for x in names or ()]
+    chosen = [] if names is None else names_of(names)
     for name in chosen:
         if name not in potentials:
             raise unknown_name(name, potentials, "penalties=, which names Potentials")

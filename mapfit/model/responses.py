@@ -10,12 +10,11 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.compat.pymc import is_series, observed_mask, partly_observed_parts
-from mapfit.errors import ModelError, unknown_name
+from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.gaps import has_normal_gaps
 from mapfit.model.identity import size_inputs
-from mapfit.model.layout import name_of
 from mapfit.model.structure import DeclaredTerm, Structure
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ import multiprocessing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 
 from mapfit.compat.nutpie import run_nuts
-from mapfit.errors import ModelError, unknown_name
+from mapfit.errors import ModelError, checked_count, unknown_name
 from mapfit.graph.backends.routines import compiled
 from mapfit.posterior.mixing import Mixing, mixing_of
 from mapfit.posterior.whitening import Whitened
@@ -35,11 +35,10 @@ class Settings:
     log_likelihood: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in {"draws": self.draws, "tune": self.tune, "chains": self.chains}.items():
-            if name == "tune" and value is None:
-                continue
-            if not (isinstance(value, Integral) and int(value) > 0):
-                raise ModelError(f"The sampler's {name} must be a whole number above zero, not {value!r}.")
+        checked_count(self.draws, "The sampler's draws")
+        checked_count(self.chains, "The sampler's chains")
+        if self.tune is not None:
+            checked_count(self.tune, "The sampler's tune")
         accept = self.target_accept
         if accept is not None and not (isinstance(accept, Real) and 0 < accept < 1):
             raise ModelError(f"target_accept must be between 0 and 1, such as 0.95, not {accept!r}.")

@@ -13,12 +13,11 @@ from pytensor.graph.traversal import ancestors
 from scipy import linalg, special
 from scipy.stats import qmc
 
-from mapfit.errors import ModelError, check_alpha, checked_count
+from mapfit.errors import ModelError, check_alpha, checked_count, name_of
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.expression.scalar_ops import wide
 from mapfit.inference.satterthwaite import with_normal_df
 from mapfit.inference.wald import critical_value, estimates_table
-from mapfit.model.layout import name_of
 from mapfit.model.private_copy import numeric_view
 from mapfit.model.series import Recursion, batched
 from mapfit.predict.conditional import known_values, parts_of, recursion_for, step_distribution

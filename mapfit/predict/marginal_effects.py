@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mapfit.errors import ModelError, check_alpha, listing, unknown_name, warn
+from mapfit.errors import ModelError, check_alpha, listing, names_of, unknown_name, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.satterthwaite import degrees_of_freedom
 from mapfit.inference.wald import combined_cov_factor, estimates_table, std_errors_of_sums, with_unmeasured_columns
@@ -116,8 +116,7 @@ def _chosen(predictors: Predictors, variables: Any) -> list[str]:
             )
         return varying
     chosen: list[str] = []
-    names = [variables] if isinstance(variables, str) else variables
-    for name in names:
+    for name in names_of(variables):
         inside = [label for label, (home, _) in homes.items() if home == name and label in varying]
         if name not in columns and not inside:
             raise unknown_name(name, columns, "variables=")

@@ -51,7 +51,7 @@ def return_level_table(
     and 4). See `mapfit.return_level`.
     """
     predictive = uncensored_on_data(fitted, _extreme_response(fitted, var_name), data)
-    rate = numbers_between(rate, "rate", 0)[0]
+    rate = _checked_rate(rate)
     positions, labels = chosen_rows(predictive, rows, is_new=data is not None)
     return _levels(predictive, tabulate, positions, labels, periods, rate, method)
 
@@ -65,7 +65,7 @@ def return_level_curve(
     row, label = chosen_rows(predictive, rows, is_new=data is not None)
     if len(row) != 1:
         raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
-    rate = numbers_between(rate, "rate", 0)[0]
+    rate = _checked_rate(rate)
     [observed] = predictive.at_estimate(_equally_rare(predictive, row))
     weights = response_weights(fitted, response)
     order = np.argsort(-observed)
@@ -76,6 +76,12 @@ def return_level_curve(
     periods = (1 + np.geomspace(1 / count, EXTRAPOLATION * count, RETURN_CURVE_POINTS)) / rate
     table = _levels(predictive, tabulate, row, label, periods, rate, method)
     return ReturnLevelCurve(response.name, periods, table, ((count + 1) / ranks / rate, observed[order]))
+
+
+def _checked_rate(rate: Any) -> float:
+    if np.size(rate) != 1:
+        raise ModelError(f"`rate` is one number, of observations in a unit of the periods, and not {rate!r}.")
+    return numbers_between(rate, "rate", 0)[0]
 
 
 def _extreme_response(fitted: Estimate, var_name: str | None) -> Response:

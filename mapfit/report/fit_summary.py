@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from mapfit.errors import listing
+from mapfit.errors import listing, names_of
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.intervals import interval_table
 from mapfit.inference.quantities import estimated, quantities
@@ -30,8 +30,7 @@ def summarize(
     """The summary with the rows that `var_names` names, or else all the record's. Deterministics need `fitted`."""
     table = record.parameters.table(alpha)
     if var_names is not None:
-        names = [var_names] if isinstance(var_names, str) else var_names
-        parts = [_named_rows(record, fitted, name, table, alpha) for name in names]
+        parts = [_named_rows(record, fitted, name, table, alpha) for name in names_of(var_names)]
         table = pd.concat(parts) if parts else table.iloc[:0]
     elif record.spreads is not None:
         table = pd.concat([table, record.spreads.table(alpha)])

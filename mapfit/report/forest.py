@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from mapfit.errors import ModelError, check_alpha, listing
+from mapfit.errors import ModelError, check_alpha, listing, names_of
 from mapfit.estimate.estimate import Estimate
 from mapfit.report.frames import parameter_estimates
 from mapfit.report.panels import (
@@ -46,7 +46,7 @@ def forest_figure(
 ) -> Figure:
     """The figure of `Fit.plot_estimates`. `table_by` is `Fit.derived`, and `options` are its bootstrap's."""
     check_alpha(alpha)
-    methods = [method] if isinstance(method, str) else list(method)
+    methods = names_of(method)
     if options and "bootstrap" not in methods:
         raise ModelError(f"Only method='bootstrap' takes further arguments, but {listing(options)} was given.")
     tables = _tables(fitted, table_by, params, methods, alpha, options)

@@ -77,7 +77,7 @@ class ParameterEstimates:
     def find(self, name: str, where: str) -> np.ndarray:
         """The positions of a variable or a label. `where` says, for the error, who asked."""
         for names in (self.variable, self.label):
-            positions = np.flatnonzero(names == name) if isinstance(name, str) else np.zeros(0, int)
+            positions = np.flatnonzero(names == name)
             if len(positions):
                 return positions
         raise unknown_name(name, dict.fromkeys([*self.variable.tolist(), *self.label]), where)

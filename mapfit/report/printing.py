@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, listing, unknown_name
+from mapfit.errors import ModelError, listing, names_of, unknown_name
 from mapfit.formula.wording import TIMES
 from mapfit.report.frames import ParameterEstimates
 
@@ -64,10 +64,8 @@ def labels_named(all_estimates: Sequence[ParameterEstimates], names: Any, where:
         for variable, label in zip(estimates.variable.tolist(), estimates.label, strict=True):
             variables.setdefault(variable, []).append(label)
     known = {label: [label] for labels in variables.values() for label in labels} | variables
-    if names is None:
-        names = list(variables)
     found = []
-    for name in [names] if isinstance(names, str) else names:
+    for name in names_of(variables if names is None else names):
         if name not in known:
             raise unknown_name(name, known, where)
         found += known[name]

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from mapfit.errors import checked_count
 from mapfit.report import printing
 from mapfit.report.frames import ParameterEstimates
 
@@ -93,6 +94,7 @@ class Summary:
         return printing.to_html(*self._printed(digits, stars, limits, exponentiate), buf, **keywords)
 
     def _printed(self, digits: int, stars: bool, limits: bool, exponentiate: Any) -> tuple[pd.DataFrame, list[str]]:
+        digits = checked_count(digits, "digits=", least=0)
         all_estimates = [] if self._parameters is None else [self._parameters]
         labels = printing.labels_to_exponentiate(all_estimates, exponentiate)
         rows = []

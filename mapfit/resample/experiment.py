@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import Finding, ModelError, check_method, collecting_warnings, listing, warn
+from mapfit.errors import Finding, ModelError, check_method, collecting_warnings, listing, names_of, warn
 from mapfit.estimate.covariance_kind import ROBUST
 from mapfit.estimate.estimate import Estimate, estimate
 from mapfit.estimate.integration import with_checked_integral
@@ -42,7 +42,7 @@ _FROM_TABLE = COLUMNS.get_indexer(_RECORD[1:-1])
 
 def checked_methods(methods: str | Sequence[str]) -> list[str]:
     """The distinct methods that ``methods=`` names, of which there must be one at least."""
-    names = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+    names = list(dict.fromkeys(names_of(methods)))
     if not names:
         check_method(repr(methods), METHODS, "methods")
     for name in names:
