@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from scipy import special
 
 from mapfit.compat.pymc import family_name, mixture_parts
@@ -17,18 +17,27 @@ from mapfit.predict.distribution import Inputs, ResponseDistribution
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Affine(ResponseDistribution):
-    """The distribution of shift + scale * declared, for a positive scale."""
+    """The distribution of shift + scale * declared. A negative scale exchanges the two tails."""
 
     shift: Variable
     scale: Variable
 
     def _formula(self, method: Callable[..., Variable]) -> Variable:
-        graph = super()._formula(method)
         if method is pm.icdf:
-            return self.shift + self.scale * graph
+            probability = pt.switch(self.scale > 0, self.value, 1 - self.value)
+            return self.shift + self.scale * self._of_declared(method, probability)
         standardised = (self.value - self.shift) / self.scale
-        [graph] = copy_graph([graph], {self.value: standardised.astype(self.value.dtype)})
-        return graph - pt.log(self.scale) if method is pm.logp and not self.ndim_supp else graph
+        graph = self._of_declared(method, standardised)
+        if method is pm.logp:
+            return graph if self.ndim_supp else graph - pt.log(abs(self.scale))
+        if isinstance(self.scale, Constant) and (self.scale.data > 0).all():
+            return graph
+        other_tail = pm.logccdf if method is pm.logcdf else pm.logcdf
+        return pt.switch(self.scale > 0, graph, self._of_declared(other_tail, standardised - int(self.discrete)))
+
+    def _of_declared(self, method: Callable[..., Variable], value: Variable) -> Variable:
+        """PyMC's `method` for `declared` itself, at a graph `value`."""
+        return copy_graph([super()._formula(method)], {self.value: value.astype(self.value.dtype)})[0]
 
     def _mean_formula(self) -> Variable:
         return self.shift + self.scale * super()._mean_formula()

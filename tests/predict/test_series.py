@@ -227,3 +227,23 @@ def test_simulated_series_are_independent_and_follow_the_recursion():
     shocks = (y[:, 2:] - constant - first * y[:, 1:-1] - second * y[:, :-2]) / sigma
     assert stats.kstest(shocks.ravel(), "norm").pvalue > 0.001
     assert shocks.mean(axis=0).std() == pytest.approx(1 / np.sqrt(500), rel=0.25)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_innovation_may_have_a_scale_of_either_sign(sign):
+    def series(rho, scale, size):
+        def step(last, rng, rho, scale):
+            rng, draw = pm.Gumbel.dist(0, 1, rng=rng).owner.outputs
+            return rho * last + scale * draw, rng
+
+        starts = [pt.zeros((), dtype="float64"), pt.random.shared_rng(seed=0)]
+        return pytensor.scan(step, outputs_info=starts, non_sequences=[rho, scale], n_steps=60, return_updates=False)[0]
+
+    y = NOISE[:60]
+    with pm.Model():
+        pm.CustomDist("y", pm.Flat("rho"), sign * pm.HalfFlat("sigma"), dist=series, observed=y)
+        fit = mapfit.fit(fixed={"rho": 0.3, "sigma": 1.5})
+    peer = (stats.gumbel_r if sign > 0 else stats.gumbel_l)(0.3 * np.append(0, y[:-1]), 1.5)
+    assert_allclose(fit.residuals(), stats.norm.ppf(peer.cdf(y)), atol=1e-9)
+    table = fit.predict(kind="observation")[["estimate", "std_error", "lower", "upper"]]
+    assert_allclose(table.T, [peer.mean(), peer.std(), peer.ppf(0.025), peer.ppf(0.975)], atol=1e-6)
