@@ -16,6 +16,7 @@ from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import ModelTransform, Transform
 from mapfit.marginal.density import marginal_density_of
 from mapfit.model.problem import Problem
+from mapfit.model.responses import Response
 from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
 
 # The Hessian is dense: at this size it takes 200 MB, and one factorisation takes about a second.
@@ -61,6 +62,20 @@ class Target:
         """How many times each row counts, of shape (rows,): never, if it has no response."""
         weights = self.problem.weights
         return self.full.rows.used * (1.0 if weights is None else weights)
+
+    def response_weights(self, response: Response) -> np.ndarray:
+        """How many times each row of ``response.values`` counts: never, if it is missing."""
+        rows, weights = self.full.rows, self.row_weights
+        if rows.data_rows is not None:  # each row counts as its unit does
+            rows, weights = rows.data_rows, weights[rows.units]
+        if response.name not in rows.terms:  # it is the part that was observed of a variable that is imputed
+            whole = replace(response, name=response.name.removesuffix("_observed"))
+            return self.response_weights(whole)[np.nonzero(whole.present)[0]]
+        term = rows.terms[response.name]
+        weights = weights[term.first :][: term.length]
+        if term.length == 1:  # each element of a lone vector is a row of its predictors
+            weights = weights.repeat(len(np.atleast_1d(response.values)))
+        return weights * ~np.isnan(response.values.reshape(len(weights), -1)).all(axis=1)
 
     @property
     def estimator(self) -> Literal["MLE", "REML", "MAP"]:

@@ -30,22 +30,13 @@ def response_moments(target: Target) -> np.ndarray:
     They are the number of rows, the number of responses, their mean m, and for d = y - m the mean of |d|, the root
     mean square of d, and that of its positive part. Those that a likelihood of Potentials lacks are NaN.
     """
-    rows, weights = target.full.rows, target.row_weights
     n_rows = nobs(target)
-    if rows.data_rows is not None:
-        rows, weights = rows.data_rows, weights[rows.units]
     values, counts = [np.zeros(0)], [np.zeros(0)]
     if target.problem.structure.responses:
         for response in responses_of(target.problem, ""):
-            y = np.ravel(response.values).astype(float)
-            values.append(y[~np.isnan(y)])
-            counts.append(np.ones(len(values[-1])))
-            if target.problem.weights is not None:
-                term = rows.terms.get(response.name) or rows.terms[response.name.removesuffix("_observed")]
-                value_rows = term.rows
-                if response.is_split and response.values.ndim > len(term.shape) > 0:  # its rows may have gaps
-                    value_rows = (term.first or 0) + np.nonzero(~np.isnan(response.values))[0]
-                counts[-1] = np.repeat(weights[value_rows], len(values[-1]) // len(value_rows))
+            weights = np.ones(1) if target.problem.weights is None else target.response_weights(response)
+            values.append(np.ravel(response.values).astype(float))
+            counts.append(weights.repeat(response.values.size // len(weights)))
     y, count = np.concatenate(values), np.concatenate(counts)
     used = (count > 0) & np.isfinite(y)
     if not used.any():

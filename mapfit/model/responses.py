@@ -46,7 +46,8 @@ class Response:
         return x if x in self.problem.data else None
 
     @cached_property
-    def _present(self) -> np.ndarray:
+    def present(self) -> np.ndarray:
+        """For a response that `is_split`, the mask of the values that PyMC holds."""
         return self.problem.evaluate_at([observed_mask(self.problem.structure.named[self.name])])[0]
 
     @cached_property
@@ -58,14 +59,14 @@ class Response:
             given = np.asarray(self.problem.data[self.holder])
         if not self.is_split:
             return given
-        whole = np.full(self._present.shape + given.shape[1:], np.nan)
-        whole[self._present] = given
+        whole = np.full(self.present.shape + given.shape[1:], np.nan)
+        whole[self.present] = given
         return whole
 
     def for_holder(self, values: np.ndarray) -> np.ndarray:
         """New values of the response's shape as `holder` takes them, with the same ones missing."""
         if self.is_split:
-            return values[self._present]
+            return values[self.present]
         missing = np.isnan(self.values)
         return np.where(missing, np.nan, values) if missing.any() else values
 

@@ -16,7 +16,7 @@ from mapfit.predict.prediction import predict
 from mapfit.predict.predictive import Predictive, as_observed, on_data, uncensored_on_data
 from mapfit.predict.predictors import Predictors, constant_column, predictors_of, with_relations
 from mapfit.predict.quadrature import atoms_at
-from mapfit.predict.row_tables import MOST_GROUPS, only_response, response_weights, rows_by_group
+from mapfit.predict.row_tables import MOST_GROUPS, only_response, rows_by_group
 from mapfit.predict.survival import observed_intervals
 
 # A fitted curve or density looks smooth with this many points.
@@ -107,7 +107,7 @@ def _unnamed_columns(base: Predictive) -> list[np.ndarray]:
 def _groups(predictors: Predictors, by: Any) -> dict[str, np.ndarray]:
     """The rows of each group that count in the fit, by its label."""
     base = predictors.base
-    used = response_weights(base.fitted, base.response) > 0
+    used = base.fitted.target.response_weights(base.response) > 0
     if not isinstance(by, str) or base.problem.specification is not None:
         is_random = isinstance(by, str) and by in predictors.groups
         return rows_by_group(base.problem, by, used, MOST_LINES if is_random else MOST_GROUPS)
@@ -260,7 +260,7 @@ def _curves(
         bins = np.unique(
             np.digitize(data_x, np.quantile(data_x, np.arange(1, SHARE_BINS) / SHARE_BINS)), return_inverse=True
         )[1]
-    weights = response_weights(base.fitted, base.response)[rows]
+    weights = base.fitted.target.response_weights(base.response)[rows]
     totals = np.bincount(bins, weights)
     centres = np.bincount(bins, weights * data_x) / totals
     curves = []
@@ -297,7 +297,7 @@ def _histogram(predictors: Predictors) -> HistogramPanel:
         if isinstance(first, pd.DataFrame):
             first = first.reindex(range(1))
         [one_row] = on_data(base.fitted, first, "plot_fit", name)
-    weights = response_weights(base.fitted, base.response)
+    weights = base.fitted.target.response_weights(base.response)
     y, weights = base.response.values[weights > 0], weights[weights > 0]
     # A hurdle's zero has a probability and no density, so it is given in words, and the bars have the rest.
     least, total, note = np.full((1, 1), y.min()), weights.sum(), ""

@@ -17,7 +17,6 @@ from mapfit.predict.conditional import require_own_mean
 from mapfit.predict.moments import Mean, mean_of
 from mapfit.predict.predictive import as_observed, on_data
 from mapfit.predict.predictors import DummyFactor, Predictors, constant_column, predictors_of, values_at, with_relations
-from mapfit.predict.row_tables import response_weights
 
 # A derivative is a central difference over this share of the predictor's spread, which is good to about 1e-9.
 RELATIVE_STEP = 1e-4
@@ -76,8 +75,9 @@ def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict
     """The values to hold columns at, one dict for each combination."""
     columns = predictors.columns
     if isinstance(at, str) and at == "mean":
+        used = weights > 0  # a row that was left out may lack a value
         numeric = (name for name in columns if name not in predictors.levels)
-        return [{name: np.average(columns[name], weights=weights) for name in numeric}]
+        return [{name: np.average(columns[name][used], weights=weights[used]) for name in numeric}]
     if at is None:
         return [{}]
     if not isinstance(at, Mapping):
@@ -196,7 +196,7 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
         base.problem.refuse_summed(base.distribution.rv, f"A marginal effect on {base.response.name!r}")
     predictors = predictors_of(base)
     predictors = with_relations(predictors, at)
-    weights = response_weights(fitted, base.response)
+    weights = fitted.target.response_weights(base.response)
     settings = _settings(predictors, at, weights)
     setting_names = list(settings[0]) if len(settings) > 1 else []
     effects, labels = [], []

@@ -16,7 +16,7 @@ from mapfit.estimate.estimate import Estimate
 from mapfit.model.responses import Response
 from mapfit.predict.distribution import distribution_of
 from mapfit.predict.predictive import Predictive, uncensored_on_data
-from mapfit.predict.row_tables import Tabulate, chosen_rows, crossed, numbers_between, only_response, response_weights
+from mapfit.predict.row_tables import Tabulate, chosen_rows, crossed, numbers_between, only_response
 
 # The plot runs to this many times the length of the record.
 EXTRAPOLATION = 10
@@ -67,7 +67,7 @@ def return_level_curve(
         raise ModelError(f"The plot is for one row of covariates, and {len(row)} were given.")
     rate = _checked_rate(rate)
     [observed] = predictive.at_estimate(_equally_rare(predictive, row))
-    weights = response_weights(fitted, response)
+    weights = fitted.target.response_weights(response)
     order = np.argsort(-observed)
     order = order[weights[order] > 0]
     # Weibull's plotting positions: the k-th largest of n is exceeded once in (n + 1) / k observations.

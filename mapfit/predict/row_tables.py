@@ -52,18 +52,6 @@ def require_frame(problem: Problem) -> None:
             raise ModelError("This fit was refitted to arrays, so its formula has no frame. Refit it to a DataFrame.")
 
 
-def response_weights(fitted: Estimate, response: Response) -> np.ndarray:
-    """How many times each of a response's rows counts: not at all if it is missing."""
-    rows, weights = fitted.target.full.rows, fitted.target.row_weights
-    if rows.data_rows is not None:  # each row counts as its unit does
-        rows, weights = rows.data_rows, weights[rows.units]
-    term = rows.terms[response.name]
-    weights = weights[term.first :][: term.length]
-    if term.length == 1:  # each element of a lone vector is a row of its predictors
-        weights = weights.repeat(len(np.atleast_1d(response.values)))
-    return weights * ~np.isnan(response.values.reshape(len(weights), -1)).all(axis=1)
-
-
 def _values_by_row(predictive: Predictive) -> list[np.ndarray]:
     return predictive.at_estimate(*compress(predictive.parameters, predictive.has_rows))
 

@@ -27,7 +27,6 @@ from mapfit.predict.row_tables import (
     crossed,
     numbers_between,
     only_response,
-    response_weights,
     rows_are_alike,
     rows_by_group,
 )
@@ -136,7 +135,7 @@ def survival_by_group(
     predictive = uncensored_on_data(fitted, response)
     alike = rows_are_alike(predictive)
     lower, upper, entry = observed_intervals(predictive, response)
-    weights = response_weights(fitted, response) * (upper > entry)
+    weights = fitted.target.response_weights(response) * (upper > entry)
     ends = np.concatenate([lower, upper])
     ends = ends[np.isfinite(ends)]
     curves = []

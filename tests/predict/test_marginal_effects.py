@@ -88,3 +88,14 @@ def test_a_square_in_a_frame_moves_too_unless_it_is_named():
 def test_columns_with_three_values_are_not_taken_for_a_parabola():
     fit = logit(np.ones(400), np.array([1, 2, 5])[GROUP], np.array([7, 3, 4])[GROUP])
     assert list(mapfit.marginal_effects(fit).index) == ["X[1]", "X[2]"]
+
+
+def test_the_mean_of_a_predictor_leaves_out_an_incomplete_row():
+    x, y = np.array([0, 1, 2, 3, 5, np.nan]), np.array([1, 0, 4, 8, 27, np.nan])
+    with pm.Model():
+        column = pm.Data("x", np.zeros(6))
+        pm.Normal("y", pm.Flat("b") * column**2, 1, observed=pm.Data("given", np.zeros(6)))
+        pm.set_data({"x": x, "given": y})
+        fit = mapfit.fit()
+    slope = mapfit.marginal_effects(fit, at="mean").loc["x", "estimate"]
+    assert slope == pytest.approx(2 * fit.params["b"] * np.nanmean(x))

@@ -167,3 +167,14 @@ def test_the_many_groups_of_a_random_term_get_a_line_each():
         np.testing.assert_allclose(y, fit.point["beta"] @ [np.ones_like(x), x] + effect, atol=1e-7)
     with pytest.raises(mapfit.ModelError, match="room for 10"):
         fit.plot_fit(by="x")
+
+
+@pytest.mark.filterwarnings("ignore:Data in x contains missing values")
+def test_the_observed_part_of_an_imputed_predictor_can_be_plotted():
+    x = np.array([0.2, np.nan, 1.1, -0.7, 2.0])
+    with pm.Model():
+        predictor = pm.Normal("x", pm.Flat("mu"), 1, observed=x)
+        pm.Normal("y", pm.Flat("b") * predictor, 1, observed=[0.5, 1.0, 2.0, -1.0, 4.5])
+        fit = mapfit.fit()
+    dots = drawn(fit.plot_fit, var_name="x_observed").collections
+    assert any(np.array_equal(each.get_offsets()[:, 1], x[~np.isnan(x)]) for each in dots)
