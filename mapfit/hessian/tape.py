@@ -59,7 +59,11 @@ class Tape:
         """The derivatives of a source along the directions, of shape (its size, width). Each is computed once."""
         if source not in self.jacobians:
             if source:
-                self.jacobians[source] = self.stages[source - 1].jacobian(self)
+                jacobian = self.stages[source - 1].jacobian(self)
+                if self.keep_zeros and self.hessian is not None:
+                    # A sum that has a value has discarded every element that has none.
+                    jacobian = np.where(np.isnan(self.values[source])[:, None], 0.0, jacobian)
+                self.jacobians[source] = jacobian
             else:
                 self.jacobians[0] = np.eye(self.width) if self.basis is None else self.basis
         return self.jacobians[source]

@@ -180,6 +180,19 @@ class TensorOp:
     def _evaluate(self, inputs: list[Any], shift: np.ndarray) -> np.ndarray:
         return self.operation.evaluate(self._shifted(inputs, shift))
 
+    def _differentiable_inputs(self, tape: Tape) -> list[Any]:
+        """The inputs, with 1 for each NaN if that changes no output that has a value.
+
+        A switch may discard the outputs that read a NaN, but a rule would multiply it by their zero weights.
+        """
+        inputs = self.operation.inputs(tape)
+        if not any(np.isnan(inputs[i]).any() for i in self._moving):
+            return inputs
+        filled = [np.where(np.isnan(x), 1.0, x) if i in self._moving else x for i, x in enumerate(inputs)]
+        outputs = self.operation.evaluate(inputs)
+        is_same = np.isnan(outputs) | (outputs == self.operation.evaluate(filled))
+        return filled if is_same.all() else inputs
+
     def _tangents(self, tape: Tape) -> tuple[np.ndarray, np.ndarray]:
         """How the inputs move along each direction of the tape, and the directions that move them."""
         addresses = [self.stage.inputs[i] for i in self._moving]
@@ -206,6 +219,17 @@ class TensorOp:
                 return result
         return differences.first_derivative(*self._line(inputs, tangent))
 
+    def _vjp(self, inputs: list[Any], weights: np.ndarray) -> np.ndarray:
+        count = self._input_pieces[-1][0].stop
+        if np.isnan(weights).any():
+            return np.full(count, np.nan)
+        if self._rules.vjp is not None:
+            adjoints = self._rules.vjp(*inputs, *self._as_outputs(weights))
+            if np.isfinite(adjoints).all():
+                return adjoints
+        units = (np.eye(1, count, i)[0] for i in range(count))
+        return np.array([weights @ differences.first_derivative(*self._line(inputs, unit)) for unit in units])
+
     def _differenced_vjp(self, inputs: list[Any], weights: np.ndarray, tangent: np.ndarray, step: float) -> np.ndarray:
         """The Hessian times `tangent`, for an Op with a rule for its first derivatives alone, as an ODE solver has."""
         vjp, cotangents = self._rules.vjp, self._as_outputs(weights)
@@ -213,6 +237,8 @@ class TensorOp:
         return differences.first_derivative(lambda t: vjp(*self._shifted(inputs, t * tangent), *cotangents), step)
 
     def _hessian(self, inputs: list[Any], weights: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        if np.isnan(weights).any():
+            return np.full((tangents.shape[1],) * 2, np.nan)
         hvp = self._rules.hvp
         if hvp is not None:
             cotangents = self._as_outputs(weights)
@@ -238,7 +264,7 @@ class TensorOp:
         """The outputs' tangents, of shape (size, tape.width)."""
         result = np.zeros((self.size, tape.width))
         if not self.is_constant:
-            inputs = self.operation.inputs(tape)
+            inputs = self._differentiable_inputs(tape)
             tangents, used = self._tangents(tape)
             for column, tangent in zip(used, tangents.T, strict=True):
                 result[:, column] = self._jvp(inputs, tangent)
@@ -248,13 +274,8 @@ class TensorOp:
         """The reverse pass for the outputs times `weights`. See `Stage.accumulate`."""
         if self.is_constant:
             return
-        inputs = self.operation.inputs(tape)
-        vjp = self._rules.vjp
-        adjoints = vjp(*inputs, *self._as_outputs(weights)) if vjp else np.array(np.nan)
-        if not np.isfinite(adjoints).all():
-            count = self._input_pieces[-1][0].stop
-            units = (np.eye(1, count, i)[0] for i in range(count))
-            adjoints = np.array([weights @ differences.first_derivative(*self._line(inputs, unit)) for unit in units])
+        inputs = self._differentiable_inputs(tape)
+        adjoints = self._vjp(inputs, weights)
         for i, piece in zip(self._moving, self._as_inputs(adjoints), strict=True):
             np.add.at(tape.adjoint(self.stage.inputs[i].source), self.stage.inputs[i].columns, piece)
         if order > 1:

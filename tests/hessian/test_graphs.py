@@ -29,6 +29,11 @@ def recursion(t):
     )
 
 
+def roots(t):
+    """A long axis, which has no value in the rows of group 0."""
+    return pt.sqrt(t[0] + t[1] * np.where(GROUP > 0, 1, -50)[:, None] * (1 + np.tile(WIDE, 2) ** 2))
+
+
 def two_lags(t):
     start = {"initial": t[2:], "taps": [-2, -1]}
     return pytensor.scan(
@@ -86,6 +91,8 @@ MEANS = {
     "product": lambda t: pt.prod(t) + pt.prod(1 + X * t / 9, axis=1),
     "maximum": lambda t: pt.max(X * t + 9 * np.eye(4)[GROUP], axis=1) + pt.max(X @ t) + pt.clip(X @ t, -5, 5),
     "unused sorted roots": lambda t: pt.switch(np.arange(N) < 9, pt.sort(pt.sqrt(t[0] * X[:, 0])), 0.0),
+    "unused running totals": lambda t: pt.switch(GROUP > 0, pt.cumsum(roots(t), axis=1)[:, -1] / 9, 0.0),
+    "variances with no value": lambda t: pt.switch(pt.isnan(roots(t).var(axis=1)), t[2], roots(t).var(axis=1)),
     "sorted": lambda t: pt.sort(t)[GROUP],
     "zero dose": lambda t: t[0] / (1 + (DOSE / t[1]) ** t[2]) + DOSE ** t[1],
     "unused root": lambda t: pt.switch(X[:, 0] > 0, pt.sqrt(t[0] * X[:, 0]), 0),
