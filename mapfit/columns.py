@@ -130,6 +130,16 @@ def is_categorical(values: pd.Series) -> bool:
     return isinstance(values.dtype, pd.CategoricalDtype)
 
 
+def levels_in(values: pd.Series) -> list[Any]:
+    """The distinct values that occur, in the order of their categories or else sorted."""
+    return values.astype("category").cat.remove_unused_categories().cat.categories.tolist()
+
+
+def is_dummy(values: pd.Series | np.ndarray) -> bool:
+    """Whether every value is 0 or 1."""
+    return bool(((values == 0) | (values == 1)).all())
+
+
 def whole_as_integers(values: pd.Series) -> pd.Series:
     """Whole floats as integers, so that a missing value elsewhere in a column does not turn the level 2 into 2.0."""
     if values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() <= LARGEST_EXACT)).all():
@@ -255,7 +265,7 @@ def as_flags(values: pd.Series, name: str) -> np.ndarray:
     values = cleaned(values)
     rule = "it must be 1 (or true, or yes) for an event and 0 (or false, or no) for a censored row."
     if is_categorical(values) and values.cat.categories.dtype.kind not in "biuf":
-        levels = values.cat.remove_unused_categories().cat.categories
+        levels = levels_in(values)
         pair = no_and_yes(levels, EVENTS)
         if pair is None:
             raise ModelError(f"{name} holds {listing(map(repr, levels))}, but {rule}")

@@ -215,10 +215,9 @@ class Fit:
            lower  upper
         p  0.483  0.868
         """
-        table = report.intervals.parameter_limits(
+        return report.intervals.parameter_limits(
             self._estimate, params, alpha, method, options, lambda: self._draws, self._progressbar
         )
-        return table.iloc[:, 4:6]  # lower and upper, which pandas takes far longer to find by name
 
     def derived(self, expr: Any, alpha: float = 0.05, method: str = "wald", **options: Any) -> pd.DataFrame:
         """The table of estimates for functions of the parameters, with delta-method standard errors.

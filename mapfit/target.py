@@ -129,9 +129,9 @@ class Target:
             raise ModelError(f"The values fixed for {names} are outside the support of their variable.")
         return transform, transform.start
 
-    def with_fixed(self, values: Mapping[Any, Any] | None, where: str = "fixed=") -> "Target":
+    def with_fixed(self, values: Mapping[Any, Any] | None) -> "Target":
         """The target with more parameters fixed, given by variable or by label."""
-        return self.restricted(self.checked(values, where))
+        return self.restricted(self.checked(values, "fixed="))
 
     def restricted(self, values: np.ndarray) -> "Target":
         """The target with more parameters fixed: those that are not NaN in the parameter vector `values`."""

@@ -62,8 +62,9 @@ class Reader:
         rows = np.flatnonzero(np.logical_and.reduce([np.ones(length, bool), *present.values()]))
         if not len(rows):
             gaps = [f"{name!r} is missing in {(~has).sum()}" for name, has in present.items() if not has.all()]
-            cause = f"None of the {length} rows is complete: {listing(gaps)}." if gaps else ""
-            raise ModelError(cause or "The data has no rows.")
+            if not gaps:
+                raise ModelError("The data has no rows.")
+            raise ModelError(f"None of the {length} rows is complete: {listing(gaps)}.")
         kept = {name: self._kept(values, rows, name) for name, values in read.items()}
         return pd.DataFrame(kept, index=pd.RangeIndex(len(rows)), copy=False), rows
 

@@ -96,16 +96,15 @@ def regression(
             "`event`, with 1 where the response is exact."
         )
     floor, ceiling = censored or (None, None)
+    if definition.has_trials and trials is None:
+        trials = 1
     given = {"offset": offset, "exposure": exposure, "event": event, "upper": upper, "entry": entry}
-    given |= {
-        "trials": 1 if definition.has_trials and trials is None else trials,
-        "floor": floor,
-        "ceiling": ceiling,
-    }
+    given |= {"trials": trials, "floor": floor, "ceiling": ceiling}
     given = {key: value for key, value in given.items() if value is not None}
 
     names = [str(label) for label in frame.columns]
-    response, design, random = main = parse(formula, names, intercept=definition.has_cutpoints)
+    main = parse(formula, names, intercept=definition.has_cutpoints)
+    response, design, random = main
     if response is None:
         raise ModelError(f"The formula {formula!r} has no response. Write it as 'y ~ x'.")
     _check_arguments(family, link, given, design)

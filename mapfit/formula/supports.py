@@ -33,7 +33,7 @@ def _is_count(y: np.ndarray) -> np.ndarray:
 
 def _found(values: pd.Series) -> Levels:
     """The distinct values in order, with whole numbers as integers."""
-    found = values.astype("category").cat.remove_unused_categories().cat.categories.tolist()
+    found = columns.levels_in(values)
     return tuple(int(level) if isinstance(level, float) and level.is_integer() else level for level in found)
 
 

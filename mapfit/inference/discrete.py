@@ -45,8 +45,7 @@ def discrete_tables(fitted: Estimate, alpha: float) -> dict[str, pd.DataFrame]:
     for name, frame in _distributions(fitted).items():
         values, shares = frame.columns.to_numpy(float), frame.to_numpy()
         spreads = np.sqrt((shares * (values - (shares @ values)[:, None]) ** 2).sum(axis=1))
-        table = estimates_table(list(frame.index), values[shares.argmax(axis=1)], spreads, alpha, testable=False)
-        for column, level in (("lower", alpha / 2), ("upper", 1 - alpha / 2)):
-            table[column] = values[(shares.cumsum(axis=1) >= level).argmax(axis=1)]
-        tables[name] = table
+        modes, cumulative = values[shares.argmax(axis=1)], shares.cumsum(axis=1)
+        limits = np.column_stack([values[(cumulative >= level).argmax(axis=1)] for level in (alpha / 2, 1 - alpha / 2)])
+        tables[name] = estimates_table(list(frame.index), modes, spreads, alpha, testable=False, limits=limits)
     return tables

@@ -141,9 +141,10 @@ def wald_statistic(
     if not has_t_tests(fitted):
         return _result(statistic, df)
     denominator = denominator_df(fitted, cov_factor, df, variances)
-    p_value = (
-        special.fdtrc(df, denominator, statistic / df) if denominator < math.inf else special.chdtrc(df, statistic)
-    )
+    if denominator < math.inf:
+        p_value = special.fdtrc(df, denominator, statistic / df)
+    else:
+        p_value = special.chdtrc(df, statistic)
     return pd.Series({**_result(statistic / df, df, p_value), "df_denominator": denominator})
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -255,7 +255,7 @@ def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFra
         raise ModelError(f"{label!r} is fixed or depends on no free parameter, so it has no profile.")
     wanted = _checked_grid(grid)
 
-    def work(profiler: Profiler) -> pd.DataFrame:
+    def work(profiler: Profiler, wanted: int | np.ndarray) -> pd.DataFrame:
         lower, upper = (float(bound[0]) for bound in quantity.span)
         path = profiler.path(function, lower, upper)
         values = _default_grid(profiler, quantity, path, wanted) if isinstance(wanted, int) else wanted
@@ -267,19 +267,22 @@ def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFra
                 heights[i] = np.mean([point.value if point.converged else np.nan for point in points])
         return pd.DataFrame({"value": values, "loglike": heights, "statistic": np.maximum(2 * (path.top - heights), 0)})
 
-    table = _from_best_maximum(quantity.estimate, work)
+    table = _from_best_maximum(quantity.estimate, partial(work, wanted=wanted))
     if table is None:
         values = quantity.values if isinstance(wanted, int) else wanted
         return pd.DataFrame({"value": values, "loglike": np.nan, "statistic": np.nan})
     failed = table["value"][table["loglike"].isna()]
-    wanted = table["value"].to_numpy()  # so that `work` keeps to this grid when the sums are longer
+    values = table["value"].to_numpy()
+    on_same_grid = partial(work, wanted=values)
     columns = ["loglike", "statistic"]
-    curve, moving = with_longer_sums(
-        quantity.estimate, table[columns].to_numpy(), lambda longer: _again(longer, work, table)[columns].to_numpy()
-    )
+
+    def with_longer_sum(longer: Estimate) -> np.ndarray:
+        return _again(longer, on_same_grid, table)[columns].to_numpy()
+
+    curve, moving = with_longer_sums(quantity.estimate, table[columns].to_numpy(), with_longer_sum)
     table[columns] = np.where(moving[:, :1], np.nan, curve)
     if moving[:, 0].any():
-        where = listing(f"{value:.6g}" for value in wanted[moving[:, 0]])
+        where = listing(f"{value:.6g}" for value in values[moving[:, 0]])
         warn(f"The profile of {label} is NaN at {where}, where the unbounded count is too large to be summed out.")
     if len(failed):
         where = listing(f"{value:.6g}" for value in failed)

@@ -83,7 +83,8 @@ def _unreadable(text: str) -> ModelError:
 
 def _with_placeholders(text: str, labels: list[str]) -> tuple[str, dict[str, str]]:
     """The text with an identifier for each name, which may be a keyword or a label, and the names by those."""
-    pieces, names = [], dict[str, str]()
+    pieces = []
+    names: dict[str, str] = {}
     position = 0
     # A label's brackets need not pair up, as in beta[age[T.(30, 40]]], so the longest that the model has is taken.
     known = "|".join(map(re.escape, sorted(labels, key=len, reverse=True))) or "(?!)"

@@ -63,11 +63,7 @@ class RegularMaximum:
 
 
 def venzon_moolgavkar(
-    maximum: RegularMaximum,
-    function: TwiceDifferentiable,
-    z: float,
-    start: np.ndarray | None = None,
-    last_step: float = LAST_STEP,
+    maximum: RegularMaximum, function: TwiceDifferentiable, z: float, last_step: float = LAST_STEP
 ) -> np.ndarray | None:
     """The point (n,) of the profile limit of a scalar function g at the signed root `z`, or None if in doubt.
 
@@ -77,7 +73,7 @@ def venzon_moolgavkar(
         [ hess l + m hess c    grad c ] [ d ]   [ -grad l             ]
         [ grad l'              0      ] [ m ] = [ l_max - z^2 / 2 - l ]
 
-    from `start` or Wald's limit. The upper left block starts as -I, and is recomputed only when steps stop shrinking.
+    from Wald's limit. The upper left block starts as -I, and is recomputed only when steps stop shrinking.
     This is Venzon and Moolgavkar (1988), "A method for computing profile-likelihood-based confidence intervals",
     Applied Statistics 37, with a multiplier so that g need not be a parameter.
     """
@@ -88,7 +84,7 @@ def venzon_moolgavkar(
     if not 0 < std_error < np.inf:
         return None
     size, weight = len(normal), np.sign(z) / std_error
-    x = maximum.x + cov_factor @ normal * (z / std_error) if start is None else start
+    x = maximum.x + cov_factor @ normal * (z / std_error)
     multiplier = last_length = abs(z)
     system = -np.eye(size + 1)
     system[size, size] = 0.0

@@ -55,6 +55,7 @@ def joint_factor(errors: Sequence[LatentError]) -> np.ndarray:
 
 
 def _by_pairs(jacobian: sparse.csr_array, factor: Factor) -> np.ndarray:
+    """The diagonal (m,) of Z H^-1 Z' for a sparse Z (m, q), as sum_jk Z_ij Z_ik (H^-1)_jk over each row's entries."""
     if isinstance(factor, SplitFactor):
         return _by_pairs(jacobian, factor.rest) + np.square(jacobian @ factor.axes).sum(axis=1)
     variances = np.empty(jacobian.shape[0])
@@ -68,6 +69,7 @@ def _by_pairs(jacobian: sparse.csr_array, factor: Factor) -> np.ndarray:
 
 
 def _by_solves(jacobian: sparse.csr_array, factor: Factor) -> np.ndarray:
+    """As `_by_pairs`, with one solve for each row."""
     count, width = jacobian.shape
     variances = np.empty(count)
     length = 1 + PIECE // width

@@ -72,8 +72,9 @@ def for_angles(target: Target, theta: np.ndarray) -> ModelTransform:
 
 def _has_mass_at_a_seam(target: Target, theta: np.ndarray, top: float, j: int, lower: float, upper: float) -> bool:
     """Whether the density along parameter j joins smoothly at the ends of its range, and is higher than midway."""
-    low, middle, high = points = np.tile(theta, (3, 1))
+    points = np.tile(theta, (3, 1))
     points[:, j] = lower + (upper - lower) * np.array([INSIDE, 0.5, 1 - INSIDE])
+    low, middle, high = points
     height = target.density.evaluate(low, 0).value
     if not height > top - REACHED:
         return False

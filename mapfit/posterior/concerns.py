@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mapfit.errors import listing
+from mapfit.errors import Finding, listing, warn
 from mapfit.posterior.nuts import HIGH_RHAT, LOW_ESS
 from mapfit.posterior.sample import CAREFUL, PosteriorDraws, meets_jumps
 
@@ -32,6 +32,13 @@ def grave_concerns(sample: PosteriorDraws) -> dict[ConcernKind, str]:
     """Those of the `concerns` that deserve a warning as well."""
     least_ess = min(LOW_ESS, GRAVE_EFFICIENCY * sample.chains.constrained.size)
     return _failures(sample, GRAVE_RHAT, GRAVE_DIVERGENCES, least_ess)
+
+
+def warn_of_trouble(drawn: PosteriorDraws | Finding) -> None:
+    """Warn of a posterior that could not be sampled, or of each of the `grave_concerns` about its draws."""
+    messages = [drawn.message] if isinstance(drawn, Finding) else list(grave_concerns(drawn).values())
+    for message in messages:
+        warn(message)
 
 
 def _failures(

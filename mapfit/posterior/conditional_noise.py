@@ -95,7 +95,8 @@ def following_noise(factors: Sequence[Factor | None]) -> Noise:
         weights = below.data
         if len(follows):
             weights = np.array(weights, like=e)
-            weights[follows] = moving = np.tanh(link.at(z))
+            moving = np.tanh(link.at(z))
+            weights[follows] = moving
         values = substituted(columns, rows, weights, spread * e)
 
         def pullback(gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ import pandas as pd
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from mapfit.errors import ModelError
+from mapfit.errors import Finding, ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.quantities import Subject
@@ -18,7 +18,7 @@ from mapfit.target import Target
 
 
 @np.errstate(all="ignore")
-def at_draws(sample: PosteriorDraws, function: VectorFunction, size: int | None = None) -> np.ndarray:
+def at_draws(sample: PosteriorDraws, function: VectorFunction) -> np.ndarray:
     """A function's values at each draw, (chains, draws, function.size)."""
     theta = sample.chains.theta
     values = np.empty((*theta.shape[:2], function.size))
@@ -60,8 +60,12 @@ def variables(sample: PosteriorDraws) -> dict[str, np.ndarray]:
         result[name] = np.broadcast_to(value, (*theta.shape[:2], *result[name].shape[2:]))
     missing = {p.value for p in problem.structure.parameters if p.name in problem.absent}
     for name, graph in problem.structure.deterministic_graphs.items():
-        if missing.isdisjoint(ancestors([graph])):
-            result[name] = (_with_discrete_draws if problem.discrete_in(graph) else tensor_draws)(sample, graph)
+        if not missing.isdisjoint(ancestors([graph])):
+            continue
+        if problem.discrete_in(graph):
+            result[name] = _with_discrete_draws(sample, graph)
+        else:
+            result[name] = tensor_draws(sample, graph)
     return result
 
 
@@ -145,6 +149,13 @@ def posterior_table(labels: Sequence[str], draws: np.ndarray, alpha: float) -> p
     flat = draws.reshape(-1, draws.shape[-1])
     centred = flat - flat[0]  # so that a constant keeps its value, and has no spread
     means = flat[0] + centred.mean(axis=0)
-    table = estimates_table(labels, means, centred.std(axis=0, ddof=min(len(flat) - 1, 1)), alpha, False)
-    table["lower"], table["upper"] = np.quantile(flat, [alpha / 2, 1 - alpha / 2], axis=0)
-    return table
+    spreads = centred.std(axis=0, ddof=min(len(flat) - 1, 1))
+    limits = np.quantile(flat, [alpha / 2, 1 - alpha / 2], axis=0).T
+    return estimates_table(labels, means, spreads, alpha, testable=False, limits=limits)
+
+
+def subject_table(drawn: PosteriorDraws | Finding, subject: Subject, alpha: float) -> pd.DataFrame:
+    """`posterior_table` for the quantities that `subject` reads. A posterior that was not sampled is refused."""
+    if isinstance(drawn, Finding):
+        raise ModelError(drawn.message)
+    return posterior_table(*quantity_draws(drawn, subject), alpha)

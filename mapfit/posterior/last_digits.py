@@ -40,7 +40,8 @@ def limits_reached(
             is_least = links.increasing == (inwards > 0)
             for j in np.flatnonzero(is_linked & (np.where(is_least, centre - limit, limit - centre) > STRAIGHT)):
                 if log_density(_with(centre, j, limit[j])) > top - REACHED:
-                    (least if is_least[j] else most)[j] = limit[j]
+                    side = least if is_least[j] else most
+                    side[j] = limit[j]
     return (least, most) if np.isfinite([least, most]).any() else None
 
 

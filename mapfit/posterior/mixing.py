@@ -94,6 +94,7 @@ def _normal_scores(halves: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _rhat(halves: np.ndarray) -> np.ndarray:
+    """sqrt(B / W + (n - 1) / n) from (m, chains, n): B is the variance of the chains' means, and W that within them."""
     length = halves.shape[-1]
     between = halves.mean(axis=2).var(axis=1, ddof=1)
     within = halves.var(axis=2, ddof=1).mean(axis=1)

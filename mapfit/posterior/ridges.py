@@ -31,7 +31,7 @@ LONGEST_SCORING_STEP = 1.0
 
 
 class _Ridge(NamedTuple):
-    """z is (t, v) reflected in the plane with the unit `normal`. `root` is R, or None for the identity.
+    """z is (t, v) reflected in the plane with the unit `normal`. `rotation` is R, or None for the identity.
 
     `rise` (B,) and `mean` (size - 1, B) multiply the B `hinges`, and `log_spread` (size - 1, B) their slopes, so that
     it levels off. `fit` is the mean log density of the draws, if u and w were standard normal.
@@ -41,7 +41,7 @@ class _Ridge(NamedTuple):
     rise: np.ndarray
     mean: np.ndarray
     log_spread: np.ndarray
-    root: np.ndarray | None
+    rotation: np.ndarray | None
     fit: float
 
 
@@ -57,7 +57,7 @@ def straightened(posterior: Whitened, z: np.ndarray, slowest: np.ndarray) -> Whi
         curves, slopes, bends = hinges(both[:1])
         log_spread = ridge.log_spread @ slopes
         spread = np.exp(log_spread)
-        scatter = spread * both[1:] if ridge.root is None else ridge.root @ (spread * both[1:])
+        scatter = spread * both[1:] if ridge.rotation is None else ridge.rotation @ (spread * both[1:])
         point = _reflected(ridge.normal, np.hstack([ridge.rise @ curves, ridge.mean @ curves + scatter]))
         return point, slopes, bends, log_spread, spread
 
@@ -66,7 +66,7 @@ def straightened(posterior: Whitened, z: np.ndarray, slowest: np.ndarray) -> Whi
         value, gradient = inner(point)
         gradient = _reflected(ridge.normal, gradient)
         by_v = gradient[1:]
-        by_w = spread * (by_v if ridge.root is None else by_v @ ridge.root)
+        by_w = spread * (by_v if ridge.rotation is None else by_v @ ridge.rotation)
         steepness = ridge.rise @ slopes
         by_bends = ridge.rise / steepness + (by_w * both[1:] + 1) @ ridge.log_spread
         by_u = gradient[0] * steepness + by_v @ ridge.mean @ slopes + by_bends @ bends
@@ -94,10 +94,10 @@ def _fitted(z: np.ndarray, along: np.ndarray) -> _Ridge:
     curves, slopes, _ = designs(u)
     mean = np.linalg.pinv(curves) @ v
     scatter = v - curves @ mean
-    root = None
+    rotation = None
     if count >= DRAWS_FOR_CORRELATIONS * size:
-        root = np.linalg.eigh(scatter.T @ scatter).eigenvectors
-        scatter = scatter @ root
+        rotation = np.linalg.eigh(scatter.T @ scatter).eigenvectors
+        scatter = scatter @ rotation
     # Fisher scoring for the normal likelihood, in which the squares are a gamma regression.
     squares = scatter * scatter
     regression = np.linalg.pinv(slopes)
@@ -107,7 +107,7 @@ def _fitted(z: np.ndarray, along: np.ndarray) -> _Ridge:
         log_spread += step / np.maximum(np.abs(slopes @ step).max(axis=0) / LONGEST_SCORING_STEP, 1)
     at_draws = slopes @ log_spread
     misfit = (u * u / 2 + np.log(slopes @ rise)).sum() + (at_draws + squares * np.exp(-2 * at_draws) / 2).sum()
-    return _Ridge(normal, rise, mean.T, log_spread.T, root, -misfit / count)
+    return _Ridge(normal, rise, mean.T, log_spread.T, rotation, -misfit / count)
 
 
 def _normal_scores(x: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from mapfit.columns import is_dummy
+
 # A relation is exact if it leaves less than this share unexplained, which allows for data in single precision.
 EXACT = 1e-5
 # What a straight line leaves of a column is rounding if it is below this share of the column's spread.
@@ -39,7 +41,7 @@ def following(columns: Mapping[str, pd.Series], relations: Mapping[str, Relation
     for name, relation in relations.items():
         values = pd.Series(relation.values(columns), columns[name].index)
         # A formula may read a column of 0 and 1 as a category.
-        columns[name] = values.astype(columns[name].dtype) if values.isin([0, 1]).all() else values
+        columns[name] = values.astype(columns[name].dtype) if is_dummy(values) else values
     return columns
 
 
@@ -94,15 +96,11 @@ def _terms_in_span(data: Mapping[str, np.ndarray]) -> Iterator[tuple[tuple[str, 
     for i, j in np.argwhere(np.triu(in_span & overlap)):
         if i != j:
             yield (names[i], names[j]), np.multiply
-        elif not _is_dummy(raw[:, i]):
+        elif not is_dummy(raw[:, i]):
             yield (names[i],), np.square
     for (name, x), function in itertools.product(data.items(), OF_POSITIVE):
         if x.min() > 0 and abs(noise @ _standardised(function(x))) <= EXACT * np.sqrt(len(x)):
             yield (name,), function
-
-
-def _is_dummy(column: np.ndarray) -> bool:
-    return bool(((column == 0) | (column == 1)).all())
 
 
 def _columns_of_term(
@@ -124,8 +122,8 @@ def _columns_of_term(
         if spread <= ROUNDING * column.std() or error > EXACT * spread:
             continue
         # A column of -1 and 1 that is a product may be a factor of its own, in a fractional design.
-        if np.array_equal(column, values) and (_is_dummy(column) or len(np.unique(column)) > 2):
+        if np.array_equal(column, values) and (is_dummy(column) or len(np.unique(column)) > 2):
             yield name, Relation(sources, term, np.zeros(design.shape[1]), np.eye(design.shape[1])[-1], 0.0)
-        elif has_spare_points and not _is_dummy(column):
+        elif has_spare_points and not is_dummy(column):
             slopes = np.linalg.lstsq(_standardised(design), column - column.mean())[0] / design.std(axis=0)
             yield name, Relation(sources, term, design.mean(axis=0), slopes, column.mean())

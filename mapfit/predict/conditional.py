@@ -13,7 +13,7 @@ from mapfit.model.resizing import resized
 from mapfit.model.series import Recursion, batched, recursion_of
 from mapfit.predict.distribution import ResponseDistribution
 from mapfit.predict.kriging import given_earlier, kriging_of, location_scale
-from mapfit.predict.moved import Affine, Circular, is_angle, wrapped
+from mapfit.predict.moved import Circular, LocationScale, is_angle, wrapped
 from mapfit.predict.predictive import Predictive
 
 
@@ -66,7 +66,7 @@ def steps_to_come(predictive: Predictive) -> tuple[int, np.ndarray]:
         return 0, np.zeros(0, int)
     axis = recursion.axes[0]
     times = np.arange(known_values(predictive, recursion).shape[axis], predictive.shape[axis])
-    return len(times), _positions(predictive).take(times, axis=axis).ravel()
+    return len(times), predictive.positions.take(times, axis=axis).ravel()
 
 
 def warn_of_unknown_start(predictive: Predictive, parts: list[Part], purpose: str) -> None:
@@ -80,10 +80,6 @@ def warn_of_unknown_start(predictive: Predictive, parts: list[Part], purpose: st
         "and init_dist is Flat or lacks the moments needed. Later times are not affected. Drop those rows, or give "
         "the series an init_dist such as a Normal."
     )
-
-
-def _positions(predictive: Predictive) -> np.ndarray:
-    return np.arange(np.prod(predictive.shape, dtype=int)).reshape(predictive.shape)
 
 
 def parts_of(old: Predictive, new: Predictive, *, with_noise: bool = True) -> list[Part]:
@@ -101,9 +97,9 @@ def parts_of(old: Predictive, new: Predictive, *, with_noise: bool = True) -> li
     elif kriging is not None and new.shape != old.shape:
         rv = kriging.marginal(with_noise=with_noise)
     else:
-        return [Part(_by_element(new), _positions(new))]
+        return [Part(_by_element(new), new.positions)]
     given_data = new.with_distribution(ResponseDistribution(new.response.name, rv, {}))
-    return [Part(given_data, _positions(new), signal_variance)]
+    return [Part(given_data, new.positions, signal_variance)]
 
 
 def require_own_mean(old: Predictive, new: Predictive, purpose: str) -> None:
@@ -123,7 +119,7 @@ def independent_parts(predictive: Predictive) -> list[Part]:
         return parts_of(predictive, predictive)
     rv = given_earlier(distribution.detached, pt.as_tensor(predictive.response.values))
     in_order = predictive.with_distribution(ResponseDistribution(distribution.name, rv, {}))
-    return [Part(in_order, np.arange(predictive.shape[0]))]
+    return [Part(in_order, predictive.positions)]
 
 
 def _by_element(predictive: Predictive) -> Predictive:
@@ -151,7 +147,7 @@ def _margins(rv: Variable) -> Variable:
     return location_scale(None if nu is None else nu[..., None], pt.atleast_Nd(mean, n=rv.ndim), variances)
 
 
-def step_distribution(name: str, recursion: Recursion, past: dict[Variable, Variable]) -> Affine:
+def step_distribution(name: str, recursion: Recursion, past: dict[Variable, Variable]) -> LocationScale:
     """The distribution of a series' next value, for each of a batch of values `past` of the recursion's stand-ins."""
     innovation = ResponseDistribution(name, recursion.innovation, {})
     shift, scale = batched([recursion.shift, recursion.scale], past)
@@ -159,18 +155,18 @@ def step_distribution(name: str, recursion: Recursion, past: dict[Variable, Vari
     if not past.keys().isdisjoint(ancestors([rv])):
         rv = innovation.with_parameters(batched(innovation.parameters, past))
     size = pt.tensor(shape=(recursion.series.ndim - innovation.ndim_supp,), dtype="int64")
-    return Affine(name, resized(rv, tuple(size), ()), {}, shift=shift, scale=scale)
+    return LocationScale(name, resized(rv, tuple(size), ()), {}, shift=shift, scale=scale)
 
 
 def _one_step_ahead(predictive: Predictive, recursion: Recursion) -> list[Part]:
     name, start, time_axis = predictive.response.name, recursion.start, recursion.axes[0]
     known = {recursion.series: known_values(predictive, recursion)}
     times = range(known[recursion.series].shape[time_axis])
-    positions = _positions(predictive).take(times, axis=time_axis)
+    positions = predictive.positions.take(times, axis=time_axis)
 
-    def steps() -> Affine:
+    def steps() -> LocationScale:
         step = step_distribution(name, recursion, recursion.known_past)
-        return Affine(name, _margins(step.declared), {}, shift=step.shift, scale=step.scale)
+        return LocationScale(name, _margins(step.declared), {}, shift=step.shift, scale=step.scale)
 
     later = positions.transpose(recursion.axes)[recursion.first_step :]
     parts = [

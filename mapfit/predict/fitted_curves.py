@@ -78,7 +78,7 @@ def fit_panel(fitted: Estimate, x: Any, by: Any, alpha: float, var_name: Any) ->
     if len(base.shape) != 1:
         raise ModelError(f"plot_fit needs one value a row, and {response.name!r} has shape {base.shape}.")
     predictors, unnamed = predictors_of(base), _unnamed_columns(base)
-    known = predictors.others | predictors.columns
+    known = predictors.all_columns
     if isinstance(x, str) and x not in known:
         raise unknown_name(x, known, "x=, which names a predictor or gives a value for each row")
     if x is None:
@@ -119,10 +119,10 @@ def _groups(predictors: Predictors, by: Any) -> dict[str, np.ndarray]:
 
 def _over_a_grid(predictors: Predictors, name: str, groups: dict[str, np.ndarray], alpha: float) -> CurvePanel:
     """Curves along the predictor `name`, with the others at values that are typical of each group."""
-    base, known = predictors.base, predictors.others | predictors.columns
+    base, known = predictors.base, predictors.all_columns
     column, levels = known[name], predictors.levels.get(name)
     if levels is None and (name in predictors.groups or column.dtype.kind not in "fiu"):
-        levels = column.drop_duplicates().sort_values().tolist()
+        levels = columns.levels_in(column)
     offsets = _offset_columns(base.problem.specification)
     averaged = {*predictors.columns, *offsets} - predictors.groups
     data_x = column.to_numpy(float) if levels is None else pd.Index(levels).get_indexer(column)
@@ -162,7 +162,7 @@ def _offset_columns(specification: Specification | None) -> list[str]:
 
 def _typical(values: pd.Series, length: int, may_average: bool) -> pd.Series:
     """The mean of numbers if one `may_average` them, and otherwise the commonest value, `length` times."""
-    is_number = may_average and values.dtype.kind == "f" and not values.isin([0, 1]).all()
+    is_number = may_average and values.dtype.kind == "f" and not columns.is_dummy(values)
     value = values.mean() if is_number else values.mode(dropna=False).iloc[0]
     return constant_column(values.iloc[np.zeros(length, int)].reset_index(drop=True), value)
 
@@ -177,7 +177,7 @@ def _in_fitted_rows(
     table = _per_unit(table, size)
     joined = len(unnamed) + len(predictors.columns) <= 1 and all(values.ndim == 1 for values in unnamed)
     if isinstance(x, str):
-        values, x_label = (predictors.others | predictors.columns)[x], x
+        values, x_label = predictors.all_columns[x], x
     elif x is not None:
         if base.problem.specification is not None:
             x = base.problem.specification.data.series("x", x).rename(getattr(x, "name", None))
@@ -257,9 +257,8 @@ def _curves(
         return [FittedCurve(label, x, table, data_x, y, _censored(base)[rows], joined)]
     distinct, bins = np.unique(data_x, return_inverse=True)
     if len(distinct) > SHARE_BINS:
-        bins = np.unique(
-            np.digitize(data_x, np.quantile(data_x, np.arange(1, SHARE_BINS) / SHARE_BINS)), return_inverse=True
-        )[1]
+        edges = np.quantile(data_x, np.arange(1, SHARE_BINS) / SHARE_BINS)
+        _, bins = np.unique(np.digitize(data_x, edges), return_inverse=True)
     weights = base.fitted.target.response_weights(base.response)[rows]
     totals = np.bincount(bins, weights)
     centres = np.bincount(bins, weights * data_x) / totals
@@ -284,7 +283,7 @@ def _few(base: Predictive, curves: list[FittedCurve]) -> list[FittedCurve]:
 def _histogram(predictors: Predictors) -> HistogramPanel:
     """For a response whose rows are alike. Counts have bars of whole widths."""
     base = predictors.base
-    name, known = base.response.name, predictors.others | predictors.columns
+    name, known = base.response.name, predictors.all_columns
     if _censored(base).any():
         raise ModelError(f"{name!r} is censored, so its histogram is not its density. Use mapfit.plot_survival.")
     if _enters_late(base):

@@ -23,7 +23,7 @@ from mapfit.model.series import Recursion, batched
 from mapfit.predict.conditional import known_values, parts_of, recursion_for, step_distribution
 from mapfit.predict.distribution import Inputs
 from mapfit.predict.moments import expected_value, variance
-from mapfit.predict.moved import Affine
+from mapfit.predict.moved import LocationScale
 from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near, product_index
 from mapfit.predict.quadrature import NoMoment
 from mapfit.predict.row_tables import by_response
@@ -58,7 +58,7 @@ class _Stepper:
     """The graphs that take many paths of a series one step on. `past` holds the stand-ins' values in each path."""
 
     past: dict[Variable, Variable]
-    step: Affine
+    step: LocationScale
     updates: list[Variable]
 
     @classmethod
@@ -139,9 +139,10 @@ class _Paths:
         for time in range(self.steps):
             inputs |= {past[x]: in_every_path(values[time]) for x, values in sequences.items()}
             inputs |= {past[x]: recent[memory][-lag] for memory in recent for lag, x in memory.lags.items()}
-            paths[:, time] = (
-                step.evaluate(step.mean, inputs) if by_means else step.at_scores(inputs, scores[:, time], random)
-            )
+            if by_means:
+                paths[:, time] = step.evaluate(step.mean, inputs)
+            else:
+                paths[:, time] = step.at_scores(inputs, scores[:, time], random)
             inputs[past[recursion.value]] = paths[:, time].astype(float if by_means else wide(recursion.value.dtype))
             for memory, update in zip(recursion.memories, stepper.updates, strict=True):
                 new = np.broadcast_to(step.evaluate(update, inputs), recent[memory][0].shape)
@@ -216,7 +217,7 @@ def forecast_table(old: Predictive, new: Predictive, steps: int, alpha: float) -
     centre = np.where(has_mean, centre, np.nan)
     spread = np.where(has_variance, np.sqrt(own_variance + mean_variance), np.nan)
     order = np.arange(len(centre)).reshape(simulation.shape).transpose(np.argsort(recursion.axes)).ravel()
-    return estimates_table(None, centre[order], spread[order], alpha, False, limits.T[order])
+    return estimates_table(None, centre[order], spread[order], alpha, testable=False, limits=limits.T[order])
 
 
 def _later_times(axis: pd.Index, known: int, steps: int) -> pd.Index:
@@ -243,11 +244,7 @@ def _with_past(old: Predictive, recursion: Recursion, data: Any, steps: int) -> 
         name = str(name_of(key))
         holder = problem.structure.named.get(name)
         extended[name] = values
-        if (
-            holder in by_time
-            and holder in problem.data
-            and np.shape(values) == (steps, *problem.data[holder].shape[1:])
-        ):
+        if holder in by_time and np.shape(values) == (steps, *problem.data[holder].shape[1:]):
             extended[name] = np.concatenate([problem.data[holder], numeric_view(name, values)])
     return extended
 

@@ -96,6 +96,7 @@ class Kriging:
 
     @cached_property
     def _changed(self) -> set[Variable]:
+        """The inputs that have new values."""
         return {x for x, value in self.old.problem.data.items() if value is not self.new.problem.data[x]}
 
     def _value(self, graph: Variable) -> np.ndarray:
@@ -136,12 +137,13 @@ class Kriging:
         return copy_graph(graphs, replacements)
 
     def _blocks(self) -> list[slice]:
-        size, [count] = max(self.old.shape[0] // 2, BLOCK_ROWS), self.new.shape
+        size = max(self.old.size // 2, BLOCK_ROWS)
+        count = self.new.size
         return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
     def _signal_in(self, rows: slice) -> tuple[Variable, Variable]:
         """C, of shape (rows, n), and s. Two copies of a row share its signal, but no nugget on the diagonal."""
-        [n], m = self.old.shape, rows.stop - rows.start
+        n, m = self.old.size, rows.stop - rows.start
         signal = pt.add(*self._split[0])
         [joint] = self._on_rows([signal], rows, joined=True)
         if rows.start == 0 and not self._extends(joint, self._as_fitted(signal), n + 2 * m):
@@ -158,7 +160,7 @@ class Kriging:
             found, expected = self._value(joint), self._value(fitted)
         except ModelError:
             return False
-        n = self.old.shape[0]
+        n = self.old.size
         tolerance = SAME_COVARIANCE * np.abs(expected).max()
         return found.shape == (size, size) and bool((np.abs(found[:n, :n] - expected) <= tolerance).all())
 
@@ -196,7 +198,7 @@ class Kriging:
 
     def conditional(self, *, with_noise: bool) -> tuple[Variable, Variable]:
         """The distribution of each new row given y, and the variance of its signal."""
-        [n] = self.old.shape
+        n = self.old.size
         fitted_mean = pt.atleast_1d(self._as_fitted(self.mean))
         factor = pt.linalg.cholesky(self._as_fitted(self.covariance))
         z = pt.linalg.solve_triangular(factor, self.old.response.values - fitted_mean, lower=True)

@@ -61,7 +61,7 @@ def _limit_over_effects(effects: UnknownEffects, z: float) -> np.ndarray | None:
     """
     group = effects.typical
     shape, axes = (1, *group.shape), np.eye(len(effects.shifts))
-    u = np.zeros(effects.root.shape[:2])
+    u = np.zeros(effects.cov_factor.shape[:2])
     limit = furthest = _quantile(group, np.full(shape, z))
     for _ in range(DESIGN_STEPS):
         inner = _inner_side(group, limit, z > 0)
@@ -87,7 +87,7 @@ def _limit_over_effects(effects: UnknownEffects, z: float) -> np.ndarray | None:
 def _inner_side(predictive: Predictive, limit: np.ndarray, is_upper: bool) -> np.ndarray:
     """The score of a count, or of a censoring limit, is taken at the side of its step that faces the middle."""
     if is_upper:
-        limit = limit - 1 if predictive.discrete else np.nextafter(limit, -np.inf)
+        limit = predictive.just_below(limit)
     return np.where(np.isfinite(limit), limit, 0.0)
 
 

@@ -84,8 +84,8 @@ def _settings(predictors: Predictors, at: Any, weights: np.ndarray) -> list[dict
         raise ModelError(f"at= is 'mean', or a dict of values such as {{'age': [30, 50]}}, but it is {at!r}.")
     choices = {}
     for name, given in at.items():
-        if name not in columns and name not in predictors.others:
-            raise unknown_name(name, [*columns, *predictors.others], "at=")
+        if name not in predictors.all_columns:
+            raise unknown_name(name, predictors.all_columns, "at=")
         levels = predictors.levels.get(name)
         choices[name] = values_at(name, given, None if levels == [0, 1] else levels)  # a dummy may be held at a share
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
@@ -101,7 +101,7 @@ def _held(predictors: Predictors, setting: Mapping[str, Any]) -> dict[str, pd.Se
         factor = predictors.factors.get(name)
         if factor is not None and factor.is_complete and not factor.levels.keys() <= values.keys():
             raise ModelError(f"Every row has one of {listing(map(repr, factor.levels))}. In at=, set one of them to 1.")
-    known = predictors.others | predictors.columns
+    known = predictors.all_columns
     return predictors.columns | {name: constant_column(known[name], value) for name, value in values.items()}
 
 
@@ -163,11 +163,11 @@ def _effects_of(predictors: Predictors, columns: dict[str, pd.Series], name: str
         sources = listing(map(repr, predictors.relations[name].sources))
         warn(f"{name!r} is an exact function of {sources}, so no row can change in it alone, as this effect has it.")
         predictors = replace(predictors, relations={key: x for key, x in predictors.relations.items() if key != name})
-    if predictors.homes is not None and name in predictors.factors:
-        contrasts = _dummy_contrasts(name, predictors.homes[name][0], column, predictors.factors[name])
-        return [_effect(predictors, columns, contrast, weights) for contrast in contrasts]
     if name in predictors.levels:
-        contrasts = _level_contrasts(name, column, predictors.levels[name])
+        if predictors.homes is not None and name in predictors.factors:
+            contrasts = _dummy_contrasts(name, predictors.homes[name][0], column, predictors.factors[name])
+        else:
+            contrasts = _level_contrasts(name, column, predictors.levels[name])
         return [_effect(predictors, columns, contrast, weights) for contrast in contrasts]
     fitted = predictors.columns[name]
     effect = _effect(predictors, columns, _derivative_contrast(name, column, fitted), weights)
@@ -223,4 +223,4 @@ def average_effects(fitted: Estimate, variables: Any, at: Any, alpha: float, var
 
     has_latent_error = values[:, 1 + base.fitted.cov_factor.shape[1] :].any()
     df = degrees_of_freedom(fitted, values[:, 1:], variances if has_latent_error else None)
-    return estimates_table(index, values[:, 0], std_errors, alpha, fitted.target.estimator != "MAP", None, df)
+    return estimates_table(index, values[:, 0], std_errors, alpha, testable=fitted.target.estimator != "MAP", df=df)

@@ -31,7 +31,7 @@ MOST_TRIALS = 1e9
 
 def draws_for(predictive: Predictive) -> int:
     """How many times to simulate the response, for a moment or a quantile that has no formula."""
-    return int(np.clip(MOST_DRAWN_VALUES // np.prod(predictive.shape), FEWEST_DRAWS, MOST_DRAWS))
+    return int(np.clip(MOST_DRAWN_VALUES // predictive.size, FEWEST_DRAWS, MOST_DRAWS))
 
 
 def levels_of(predictive: Predictive) -> pd.Index | None:
@@ -193,6 +193,7 @@ def _require_mean(predictive: Predictive) -> None:
 
 
 def _integrated_mean(predictive: Predictive) -> tuple[QuadratureRule, np.ndarray]:
+    """The rule that gave it, and the mean as m + E[Y - m]. The middle value m keeps the digits of a large mean."""
     rule = quadrature_rule(predictive)
     rule, shift = rule.moment(rule.middle, 1)
     return rule, rule.middle + shift

@@ -16,7 +16,7 @@ from mapfit.predict.distribution import Inputs, ResponseDistribution
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Affine(ResponseDistribution):
+class LocationScale(ResponseDistribution):
     """The distribution of shift + scale * declared. A negative scale exchanges the two tails."""
 
     shift: Variable

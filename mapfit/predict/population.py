@@ -88,7 +88,8 @@ def _with_density(fitted: Estimate, density: MarginalDensity) -> Estimate:
 class UnknownEffects:
     """A response whose effects reach each row through m linear predictors, with the covariance S = R R'.
 
-    `unknown` has the effects at their modes, with that uncertainty, and `typical` takes them to be exactly there.
+    `cov_factor` is R, (rows, m, m). `unknown` has the effects at their modes, with that uncertainty, and `typical`
+    takes them to be exactly there.
     """
 
     def __init__(self, unknown: Predictive) -> None:
@@ -107,7 +108,7 @@ class UnknownEffects:
         }
         variances, axes = np.linalg.eigh(self._covariance(unknown.fitted.theta))
         scales = np.sqrt(np.where(variances > NO_VARIANCE * variances[:, -1:], variances, 0.0))[:, None]
-        self.root = axes * scales
+        self.cov_factor = axes * scales
         self.whitening = axes / np.where(scales > 0, scales, np.inf)
 
     def _covariance(self, theta: np.ndarray) -> np.ndarray:
@@ -120,7 +121,7 @@ class UnknownEffects:
 
     def at(self, z: np.ndarray) -> Predictive:
         """`typical`, with its predictors moved by R z. z has the shape (m,), or (rows, m)."""
-        moves = zip(self.shifts.items(), (self.root @ z[..., None])[..., 0].T, strict=True)
+        moves = zip(self.shifts.items(), (self.cov_factor @ z[..., None])[..., 0].T, strict=True)
         return self.typical.with_distribution(self.shifted, {x: move.reshape(shape) for (x, shape), move in moves})
 
 
@@ -151,14 +152,14 @@ class Average(UnknownEffects):
         centre = mean_of(self.typical)
         values, cov_factor = np.zeros_like(centre.values), np.zeros_like(centre.cov_factor)
         by_spread: np.ndarray = np.zeros((len(values), *identity.shape))
-        squares = np.zeros(len(self.root))
+        squares = np.zeros(len(self.cov_factor))
         for z, weight in self._nodes(NODES[len(self.shifts)]):
             here = mean_of(self.at(z))
             values += weight * here.values
             cov_factor += weight * here.cov_factor
             by_spread += weight * (here.values - centre.values)[:, None, None] * (np.outer(z, z) - identity)
             squares += weight * _by_row(centre, here.values - centre.values) ** 2
-        by_spread = by_spread.reshape(len(self.root), -1, *identity.shape)
+        by_spread = by_spread.reshape(len(self.cov_factor), -1, *identity.shape)
         for k, change in enumerate(fitted.slopes_of(self._covariance, COVARIANCE_STEP)):
             whitened = self.whitening.mT @ change @ self.whitening
             cov_factor[:, k] += np.einsum("rij,rlij->rl", whitened, by_spread).ravel() / 2
@@ -190,16 +191,16 @@ class Average(UnknownEffects):
         Their expectations are 0 and 1, so this is exact where the variance is quadratic in the mean, as it mostly is.
         """
         mean, between = self._moments
-        means, variances, roots = [], [], []
+        means, variances, sqrt_weights = [], [], []
         for z, weight in self._nodes(count):
             group = self.at(z)
             means.append(expected_value(group))
             variances.append(math.sqrt(weight) * variance(group, means[-1]).ravel())
-            roots.append(math.sqrt(weight))
-        gaps = np.reshape(means, (len(roots), -1)) - _by_row(mean, mean.values)
+            sqrt_weights.append(math.sqrt(weight))
+        gaps = np.reshape(means, (len(sqrt_weights), -1)) - _by_row(mean, mean.values)
         d = np.nan_to_num(gaps / np.sqrt(between), posinf=0.0, neginf=0.0).T
         controls = np.stack([np.ones_like(d), d, np.where(between[:, None] > 0, d**2 - 1, 0.0)], axis=-1)
-        return (np.linalg.pinv(controls * np.array(roots)[:, None])[:, 0] * np.transpose(variances)).sum(axis=1)
+        return (np.linalg.pinv(controls * np.array(sqrt_weights)[:, None])[:, 0] * np.transpose(variances)).sum(axis=1)
 
 
 def _by_row(mean: Mean, values: np.ndarray) -> np.ndarray:
@@ -248,7 +249,7 @@ def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
     is_normal = all(p.transform_name in ("", "zerosum") for p in parameters)
     shapes = {x: np.shape(distribution.evaluate(x, unknown.inputs)) for x in found}
     sizes = {math.prod(shape) for shape in shapes.values()}
-    if not is_normal or sizes != {math.prod(unknown.shape)} or len(found) not in NODES:
+    if not is_normal or sizes != {unknown.size} or len(found) not in NODES:
         raise _not_linear(unknown)
     return shapes
 

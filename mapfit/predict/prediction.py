@@ -83,10 +83,9 @@ def _at_all_points(fitted: Estimate, data: Any) -> Estimate | None:
     if problem is None:
         return None
     extended = replace(fitted, target=target.on(problem))
+    value = extended.target.density.evaluate(fitted.theta, 0).value
     # A summary of the rows, such as their mean, would make it another model.
-    return (
-        extended if abs(extended.target.density.evaluate(fitted.theta, 0).value - fitted.value) < SAME_MODEL else None
-    )
+    return extended if abs(value - fitted.value) < SAME_MODEL else None
 
 
 def _after_the_fitted_rows(fitted: Estimate, table: pd.DataFrame, data: Any) -> pd.DataFrame:
@@ -99,8 +98,7 @@ def _after_the_fitted_rows(fitted: Estimate, table: pd.DataFrame, data: Any) -> 
 
 def _parameter_table(new: Predictive, name: str, alpha: float, average: bool) -> pd.DataFrame:
     stand_in, levels = as_a_mean(new, name)
-    positions = np.arange(np.prod(stand_in.shape, dtype=int)).reshape(stand_in.shape)
-    return new.labelled(_part_table(Part(stand_in, positions), "mean", alpha, average, False), levels)
+    return new.labelled(_part_table(Part(stand_in, stand_in.positions), "mean", alpha, average, False), levels)
 
 
 def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: bool) -> pd.DataFrame:
@@ -119,11 +117,14 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
             parts.remove(part)
     if recursion_for(new.distribution) is None and tables[0].shape[1] == len(columns):
         return new.labelled(tables[0], levels)  # its one part has every element, in order
-    values = np.full((int(np.prod(new.shape)), width, len(columns)), np.nan)
+    values = np.full((new.size, width, len(columns)), np.nan)
+
+    def fill(positions: np.ndarray, table: pd.DataFrame) -> None:
+        whole = table.reindex(columns=columns, fill_value=np.inf)  # limits that do not use t have infinite df
+        values[positions.ravel()] = whole.to_numpy().reshape(positions.size, width, -1)
+
     for part, table in zip(parts, tables, strict=True):
-        values[part.positions.ravel()] = (
-            table.reindex(columns=columns, fill_value=np.inf).to_numpy().reshape(part.positions.size, width, -1)
-        )
+        fill(part.positions, table)
     steps, future = steps_to_come(new)
     if steps:
         if kind == "mean":
@@ -131,9 +132,7 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
                 f"The new {new.response.name!r} ends in NaN. Values to come are new observations, so use "
                 "kind='observation', or fit.forecast."
             )
-        values[future, 0] = (
-            forecast_table(old, new, steps, alpha).reindex(columns=columns, fill_value=np.inf).to_numpy()
-        )
+        fill(future, forecast_table(old, new, steps, alpha))
     warn_of_unknown_start(new, parts, "prediction")
     return new.labelled(pd.DataFrame(values.reshape(-1, len(columns)), columns=columns), levels)
 
@@ -156,14 +155,13 @@ def _part_table(part: Part, kind: str, alpha: float, average: bool, has_linear_s
 
 
 def _means(part: Part, mean: Mean, alpha: float) -> pd.DataFrame:
+    """The table of a part's means, with Wald limits on the log or logit scale of their range."""
     predictive = part.predictive
     std_errors = np.sqrt(np.einsum("ij,ij->i", mean.cov_factor, mean.cov_factor))
     if part.signal_variance is not None:
-        with_signal = partial(_signal_variances, part)
-        df = degrees_of_freedom(predictive.fitted, mean.cov_factor, with_signal)
-        return estimates_table(
-            None, mean.values, np.sqrt(std_errors**2 + _unknown_signal(part)), alpha, False, None, df
-        )
+        df = degrees_of_freedom(predictive.fitted, mean.cov_factor, partial(_signal_variances, part))
+        std_errors = np.sqrt(std_errors**2 + _unknown_signal(part))
+        return estimates_table(None, mean.values, std_errors, alpha, testable=False, df=df)
     lower, upper = mean.span(predictive)
     testable = zero_is_testable(predictive.fitted.target, lower, upper)
     at_modes = mean.function is not None and mean.function.depends_on_latents
@@ -199,7 +197,7 @@ def _student_observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     fitted, mean = predictive.fitted, mean_of(predictive)
     variances = partial(_variances, predictive, with_noise=True)
     df = degrees_of_freedom(fitted, mean.cov_factor, variances)
-    return estimates_table(None, mean.values, np.sqrt(variances(fitted)), alpha, False, None, df)
+    return estimates_table(None, mean.values, np.sqrt(variances(fitted)), alpha, testable=False, df=df)
 
 
 def _observations(predictive: Predictive, alpha: float, has_linear_scores: bool) -> pd.DataFrame:
@@ -212,7 +210,7 @@ def _observations(predictive: Predictive, alpha: float, has_linear_scores: bool)
         predictive.problem.refuse_summed(distribution.rv, f"The prediction of {distribution.name!r}")
     if not (distribution.ndim_supp or predictive.is_mixture) and distribution.logcdf is not None:
         limits = prediction_limits(predictive, alpha, has_linear_scores)
-    centre = spread = np.full(int(np.prod(predictive.shape)), np.nan)
+    centre = spread = np.full(predictive.size, np.nan)
     if limits is None:
         draws = _draws_with_error(predictive).reshape(-1, len(centre))
         limits = np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="inverted_cdf")
@@ -231,7 +229,7 @@ def _observations(predictive: Predictive, alpha: float, has_linear_scores: bool)
             spread = np.sqrt(own_variance + (cov_factor**2).sum(axis=1))
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
-    return estimates_table(None, centre, spread, alpha, False, limits.reshape(2, -1).T)
+    return estimates_table(None, centre, spread, alpha, testable=False, limits=limits.reshape(2, -1).T)
 
 
 def _draws_with_error(predictive: Predictive) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A response's distribution at the estimate, in the fitted rows or in new ones."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -58,6 +59,16 @@ class Predictive:
     complete: np.ndarray | None = None  # the positions of the rows in `index`, if some were left out
     has_new_units: bool = False  # whether discrete variables have their own distribution, and not that given the data
     drawn: Mapping[str, np.ndarray] = field(default_factory=dict)  # values at which those are held instead
+
+    @property
+    def size(self) -> int:
+        """The number of the response's elements."""
+        return math.prod(self.shape)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each element's position in the flat response, in the response's shape."""
+        return np.arange(self.size).reshape(self.shape)
 
     @cached_property
     def is_mixture(self) -> bool:
@@ -155,6 +166,10 @@ class Predictive:
             counts = np.arange(min(np.nanmin(y), 0), min(3 * np.nanmax(y) + 100, MOST_COUNTS))
             total = sum(np.nan_to_num(np.exp(self.logp(np.full((1, *self.shape), k)))) for k in counts)
             return bool(np.abs(np.median(total) - 1) < TOTAL_PROBABILITY_ERROR)
+
+    def just_below(self, values: np.ndarray) -> np.ndarray:
+        """The previous count or float, at which the CDF is P(Y < value)."""
+        return values - 1 if self.discrete else np.nextafter(values, -np.inf)
 
     # Graphs for `Fit.derived`, which knows the model's variables and the fitted data only
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapfit.columns import is_categorical, is_dummy, levels_in
 from mapfit.errors import ModelError, listing
 from mapfit.model.layout import axis_values
 from mapfit.model.usage import predictor_sources
@@ -45,19 +46,24 @@ class Predictors:
     groups: frozenset[str] = frozenset()  # the labels of those that pick a row's random effects
     relations: dict[str, Relation] = field(default_factory=dict)  # of the columns that move with others
 
+    @property
+    def all_columns(self) -> dict[str, pd.Series]:
+        """`others` and `columns` together."""
+        return self.others | self.columns
+
     def data(self, columns: Mapping[str, pd.Series]) -> pd.DataFrame | dict[str, np.ndarray]:
         """Other values of the columns, as new data for a prediction."""
         columns = following(columns, self.relations)
         if self.homes is None:
             return pd.DataFrame({**self.others, **columns})
-        problem, data = self.base.problem, dict[str, np.ndarray]()
+        data: dict[str, np.ndarray] = {}
         for label, (name, position) in self.homes.items():
             values = columns[label].to_numpy()
             if position is None:
                 data[name] = values
             else:
                 if name not in data:
-                    matrix = problem.data_of(name)
+                    matrix = self.base.problem.data_of(name)
                     data[name] = matrix.take(range(len(values)), axis=0, mode="wrap").astype(float)
                 data[name][:, position] = values
         return data
@@ -80,12 +86,10 @@ def predictors_of(base: Predictive) -> Predictors:
 
 
 def _levels(values: pd.Series, is_category: bool) -> list[Any] | None:
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        return list(values.cat.remove_unused_categories().cat.categories)
-    if is_category:
-        return np.sort(values.unique()).tolist()
-    is_dummy = values.isin([0, 1]).all() and values.nunique() == 2
-    return np.sort(values.unique()).tolist() if is_dummy else None
+    """The levels of a category, or of a dummy that varies. None for a number."""
+    if is_category or is_categorical(values) or (is_dummy(values) and values.nunique() == 2):
+        return levels_in(values)
+    return None
 
 
 def _of_formula(base: Predictive) -> Predictors:
@@ -144,7 +148,7 @@ def _exclusive_dummies(matrix: np.ndarray) -> list[list[int]]:
     taken: list[np.ndarray] = []  # for each set, the rows in which one of its columns is 1
     for k, column in enumerate(matrix.T):
         ones = column == 1
-        if not (ones | (column == 0)).all() or ones.all() or not ones.any():
+        if not is_dummy(column) or ones.all() or not ones.any():
             continue
         # A factor's columns are usually neighbours, so the latest set is tried first.
         place = next((j for j in reversed(range(len(sets))) if not (taken[j] & ones).any()), None)
@@ -159,8 +163,7 @@ def _exclusive_dummies(matrix: np.ndarray) -> list[list[int]]:
 
 def constant_column(column: pd.Series, value: Any) -> pd.Series:
     """`value` in each row of `column`, whose categories it keeps."""
-    categorical = isinstance(column.dtype, pd.CategoricalDtype)
-    return pd.Series(value, column.index, dtype=column.dtype if categorical else None)
+    return pd.Series(value, column.index, dtype=column.dtype if is_categorical(column) else None)
 
 
 def values_at(name: str, given: Any, levels: list[Any] | None) -> list[Any]:

@@ -102,6 +102,7 @@ class QuadratureRule:
             before, here = here, after
 
     def _reals(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each atom with the weight 1, and then each panel's nodes, from the middle of the range outwards."""
         for point, atom in zip(self.breaks, self.atoms, strict=True):
             if atom.any():
                 yield point, atom
@@ -223,7 +224,7 @@ def atoms_at(predictive: Predictive, breaks: np.ndarray) -> np.ndarray:
     """1 at each distinct break where a continuous response has a probability of its own, and 0 elsewhere."""
     if predictive.discrete or predictive.distribution.logcdf is None:
         return np.zeros(breaks.shape)
-    step = np.exp(predictive.logcdf(breaks)) - np.exp(predictive.logcdf(np.nextafter(breaks, -np.inf)))
+    step = np.exp(predictive.logcdf(breaks)) - np.exp(predictive.logcdf(predictive.just_below(breaks)))
     mass = np.exp(predictive.logp(breaks))
     distinct = np.diff(breaks, axis=0, prepend=-np.inf) > 0
     agrees = np.abs(step - mass) < ATOM_RTOL * mass + ATOM_ATOL

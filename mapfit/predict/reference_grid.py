@@ -121,6 +121,4 @@ def _has_two_values(numbers: np.ndarray) -> bool:
 
 
 def _levels(column: pd.Series) -> list[Any]:
-    if columns.is_categorical(column):
-        return column.cat.categories.tolist()
-    return columns.whole_as_integers(column.drop_duplicates().sort_values()).tolist()
+    return columns.levels_in(columns.whole_as_integers(column))

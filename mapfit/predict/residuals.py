@@ -58,7 +58,7 @@ def _normal_scores(predictive: Predictive, y: np.ndarray, random: np.random.Gene
     if distribution.ndim_supp or distribution.logcdf is None:
         return special.ndtri(_position_without_cdf(predictive, y, uniform, random))
     # Both sides of the step, from both tails, so that an outlier of any size keeps its digits.
-    sides = np.stack([y - 1 if predictive.discrete else np.nextafter(y, -np.inf), y])
+    sides = np.stack([predictive.just_below(y), y])
     below = predictive.logcdf(sides)
     if distribution.logccdf is None:
         above = np.log(-np.expm1(below))

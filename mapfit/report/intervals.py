@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from mapfit import posterior, predict, resample
-from mapfit.errors import Finding, ModelError, check_alpha, check_method, checked_count, listing
+from mapfit.errors import ModelError, check_alpha, check_method, checked_count, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.inference.intervals import interval_table
-from mapfit.inference.quantities import Quantities, Subject, estimated, parameters, quantities, refuse_effects
+from mapfit.inference.quantities import Quantities, estimated, parameters, quantities, refuse_effects
 from mapfit.report.progress import progress
 
 if TYPE_CHECKING:
@@ -32,12 +32,14 @@ def parameter_limits(
     draws: DrawSource,
     progressbar: bool,
 ) -> pd.DataFrame:
-    """The table of estimates for the parameters in `params`. The arguments are those of `Fit.conf_int`."""
+    """The ``lower`` and ``upper`` limits of the parameters in `params`. The arguments are those of `Fit.conf_int`."""
     block = parameters(fitted.target, params)
     _check(method, options, alpha)
     if method == "posterior":
-        return _posterior_table(lambda target: [parameters(target, block.labels)], draws, alpha)
-    return _likelihood_table(fitted, [block], alpha, method, options, progressbar)
+        table = posterior.draws.subject_table(draws(), lambda target: [parameters(target, block.labels)], alpha)
+    else:
+        table = _likelihood_table(fitted, [block], alpha, method, options, progressbar)
+    return table.iloc[:, 4:6]  # pandas takes far longer to find them by name
 
 
 def derived_table(
@@ -53,7 +55,7 @@ def derived_table(
     _check(method, options, alpha)
     blocks = quantities(fitted.target, expr)
     if method == "posterior":
-        return _posterior_table(partial(quantities, what=expr), draws, alpha)
+        return posterior.draws.subject_table(draws(), partial(quantities, what=expr), alpha)
     return _likelihood_table(fitted, blocks, alpha, method, options, progressbar)
 
 
@@ -103,10 +105,3 @@ def _replicates(
 ) -> list[Replicate]:
     with progress("Bootstrap", show, checked_count(n)) as advance:
         return resample.bootstrap.bootstrap_replicates(fitted, n, kind, cluster, executor, random_seed, advance)
-
-
-def _posterior_table(subject: Subject, draws: DrawSource, alpha: float) -> pd.DataFrame:
-    drawn = draws()
-    if isinstance(drawn, Finding):
-        raise ModelError(drawn.message)
-    return posterior.draws.posterior_table(*posterior.draws.quantity_draws(drawn, subject), alpha)

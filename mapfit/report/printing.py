@@ -97,7 +97,8 @@ def exponentiation_note(names: dict[str, str], labels: Collection[str]) -> list[
     others = [name for label, name in names.items() if label not in labels]
     if len(others) == len(names):
         return []
-    return [f"Estimates are exponentiated{f', except {listing(others, len(others))}' if others else ''}."]
+    exceptions = f", except {listing(others, len(others))}" if others else ""
+    return [f"Estimates are exponentiated{exceptions}."]
 
 
 def to_latex(cells: pd.DataFrame, notes: Sequence[str], buf: Any, escape: bool, **keywords: Any) -> str | None:

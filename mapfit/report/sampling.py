@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mapfit.errors import Finding, warn
+from mapfit.errors import Finding
 from mapfit.estimate.estimate import Estimate
-from mapfit.posterior.concerns import grave_concerns
+from mapfit.posterior.concerns import warn_of_trouble
 from mapfit.posterior.draws import check_pointwise
 from mapfit.posterior.nuts import Settings
 from mapfit.posterior.sample import PosteriorDraws, sample
@@ -25,7 +25,9 @@ def sampled(
     drawn = _run(fitted, settings, seed, progressbar)
     if isinstance(drawn, Finding):
         return _with_finding(fitted, drawn), None
-    return (_with_finding(fitted, drawn.finding) if drawn.finding else fitted), drawn
+    if drawn.finding:
+        fitted = _with_finding(fitted, drawn.finding)
+    return fitted, drawn
 
 
 def _with_finding(fitted: Estimate, finding: Finding) -> Estimate:
@@ -44,11 +46,7 @@ def _run(fitted: Estimate, settings: Settings, seed: Any, progressbar: bool) -> 
     if settings.log_likelihood:
         check_pointwise(fitted.target)
     drawn = sample(fitted, settings, seed, partial(_bar, progressbar))
-    if isinstance(drawn, Finding):
-        warn(drawn.message)
-    else:
-        for message in grave_concerns(drawn).values():
-            warn(message)
+    warn_of_trouble(drawn)
     return drawn
 
 

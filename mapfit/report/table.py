@@ -63,9 +63,9 @@ class Table(pd.DataFrame):
                 plain[is_cov_type] = plain[is_cov_type].replace(_COV_TYPE_NAMES)
                 plain[is_findings] = plain[is_findings].replace("_", " ", regex=True)
             names = {"estimate": self.attrs.get("names", {}), "": _FOOTER_NAMES}
-            plain.index = pd.Index(
-                [(names[part].get(x, x) if in_words else x) if part in names else "" for x, part in self.index]
-            )
+            if not in_words:
+                names = {"estimate": {}, "": {}}
+            plain.index = pd.Index([names[part].get(x, x) if part in names else "" for x, part in self.index])
         return plain
 
     def __repr__(self) -> str:

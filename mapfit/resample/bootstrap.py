@@ -1,7 +1,7 @@
 """The parametric, row and cluster bootstrap."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,13 +24,14 @@ from mapfit.predict.simulate import Simulator
 from mapfit.resample.resampling import Replicate, Resampling
 
 
-def _limits_are_outcomes(simulator: Simulator) -> Iterator[bool]:
+def _varying_limits(simulator: Simulator) -> list[bool]:
     """For each limit of censoring that differs by row, and so may be an outcome: whether it certainly is.
 
     The interval in which a value fell is one, and so is a limit that is infinite wherever the event was seen.
     A simulation holds them fixed, as if they were the design, and so censors too few of its values.
     Right censoring by `Survival`, whose intervals have no ends, is not among these: it simulates its follow-up.
     """
+    are_outcomes = []
     for response in simulator.responses:
         wrapper = unwrap(distribution_of(response).declared)
         if wrapper is None or not wrapper.censors:
@@ -39,14 +40,15 @@ def _limits_are_outcomes(simulator: Simulator) -> Iterator[bool]:
         if wrapper.kind == "censored":
             for limit in (lower, upper):
                 if len(np.unique(limit)) > 1:
-                    yield len(np.unique(np.isinf(limit))) > 1
+                    are_outcomes.append(len(np.unique(np.isinf(limit))) > 1)
         elif upper.ndim and (np.isfinite(lower) | np.isfinite(upper)).any():
-            yield True
+            are_outcomes.append(True)
+    return are_outcomes
 
 
 def warn_if_limits_are_outcomes(simulator: Simulator, remedy: str) -> None:
     """Warn, ending with `remedy`, if simulated data would be censored less than the real ones."""
-    if any(_limits_are_outcomes(simulator)):
+    if any(_varying_limits(simulator)):
         warn(
             "The censoring limits record what happened in each row, and not when it was looked at. Simulated data "
             f"are censored less than the real ones, so the replicates vary too little. {remedy}"
@@ -70,8 +72,7 @@ def default_kind(fitted: Estimate) -> str:
         simulator.check(fitted.theta)
     except ModelError:
         return "rows"
-    limits_differ = bool(list(_limits_are_outcomes(simulator)))
-    return "rows" if target.problem.weights is not None or limits_differ else "parametric"
+    return "rows" if target.problem.weights is not None or _varying_limits(simulator) else "parametric"
 
 
 @np.errstate(all="ignore")

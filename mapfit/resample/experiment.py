@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import Finding, ModelError, check_method, collecting_warnings, listing, names_of, warn
+from mapfit.errors import ModelError, check_method, collecting_warnings, listing, names_of
 from mapfit.estimate.covariance_kind import ROBUST
 from mapfit.estimate.estimate import Estimate, estimate
 from mapfit.estimate.integration import with_checked_integral
@@ -17,8 +17,8 @@ from mapfit.inference.quantities import Quantities, Subject, estimated, paramete
 from mapfit.inference.sandwich import with_covariance
 from mapfit.inference.wald import COLUMNS
 from mapfit.numerics.seeded_runs import Streams
-from mapfit.posterior.concerns import grave_concerns
-from mapfit.posterior.draws import posterior_table, quantity_draws
+from mapfit.posterior.concerns import warn_of_trouble
+from mapfit.posterior.draws import subject_table
 from mapfit.posterior.nuts import Settings, settings_of
 from mapfit.posterior.sample import sample
 from mapfit.predict.prior import check_drawable, draw_parameters, in_support
@@ -44,7 +44,7 @@ def checked_methods(methods: str | Sequence[str]) -> list[str]:
     """The distinct methods that ``methods=`` names, of which there must be one at least."""
     names = list(dict.fromkeys(names_of(methods)))
     if not names:
-        check_method(repr(methods), METHODS, "methods")
+        raise ModelError(f"methods= is empty. The choices are {listing(map(repr, METHODS))}.")
     for name in names:
         check_method(name, METHODS, "methods")
     return names
@@ -87,8 +87,10 @@ class Experiment:
     @cached_property
     def _simulations(self) -> Simulations | None:
         """Data sets come in batches if they could be solved together, so that they do not depend on the methods."""
-        size = 1 if self.theta is None else simulated_batch_size(self.simulator, LARGEST_STACK)
-        return None if self.theta is None or size == 1 else Simulations(self.simulator, self.theta, size)
+        if self.theta is None:
+            return None
+        size = simulated_batch_size(self.simulator, LARGEST_STACK)
+        return None if size == 1 else Simulations(self.simulator, self.theta, size)
 
     @cached_property
     def _batches(self) -> WaldBatches | None:
@@ -160,11 +162,8 @@ class Experiment:
     def _table(self, method: str, fitted: Estimate, random: np.random.Generator) -> pd.DataFrame:
         if method == "posterior":
             drawn = sample(fitted, self.settings, random)
-            if isinstance(drawn, Finding):
-                raise ModelError(drawn.message)
-            for message in grave_concerns(drawn).values():
-                warn(message)
-            return posterior_table(*quantity_draws(drawn, self.subject), self.alpha)
+            warn_of_trouble(drawn)
+            return subject_table(drawn, self.subject, self.alpha)
         blocks = self.subject(fitted.target)
         if method == "bootstrap":
             replicates = bootstrap_replicates(fitted, BOOTSTRAP_SIZE, random_seed=random)
