@@ -19,10 +19,11 @@ from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, checked_count, listing, names_of, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
+from mapfit.model.multipliers import Multipliers, multipliers
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
-from mapfit.model.usage import Multipliers, indexings, multipliers, sources
+from mapfit.model.usage import indexings, sources
 
 # Each node of the quadrature costs a pass over the rows, and what this many have not settled needs another method.
 MOST_NODES = 200

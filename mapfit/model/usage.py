@@ -1,7 +1,6 @@
 """How a model uses its variables and its data. `class_of` classifies the nodes, and each walk asks one question.
 
 - `usages`: where does each free variable first meet the data? That tells what size of value would suit it.
-- `multipliers`: which free variables multiply one on its way to the likelihood? That tells a non-centred effect.
 - `indexings`: which tensors pick the elements of which? Those are group numbers.
 - `sources` and `predictor_sources`: whose values reach a graph?
 """
@@ -15,20 +14,17 @@ from typing import Literal, NamedTuple
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.compat.pymc import is_distribution
-from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.rewrite import has_named_dims
-from mapfit.graph.tracing.folding import MOVES, UPDATES, core_op_of, is_matmul, is_sparse_product
-from mapfit.model.structure import Parameter, Structure
+from mapfit.graph.tracing.folding import MOVES, UPDATES, is_matmul, is_sparse_product
+from mapfit.model.structure import Structure
 
 
 class OpClass(Enum):
@@ -78,13 +74,10 @@ _TENSOR_CLASSES = (
     (Join, OpClass.JOIN),
     ((CumOp, *UPDATES), OpClass.LINEAR),
 )
-_MOVES = {OpClass.INDEX, OpClass.REARRANGE}
-_SUMS = {OpClass.ADD, OpClass.SUBTRACT}
-_PRODUCTS = {OpClass.MULTIPLY, OpClass.MATMUL}
-# Linear in each input while the others are fixed.
-_LINEAR = _MOVES | _SUMS | _PRODUCTS | {OpClass.JOIN, OpClass.LINEAR, OpClass.NEGATE, OpClass.CAST, OpClass.SELECT}
+MOVING = {OpClass.INDEX, OpClass.REARRANGE}
+SUMS = {OpClass.ADD, OpClass.SUBTRACT}
 # These hand a variable on, and do not combine it with data.
-_PASSIVE = _MOVES | {OpClass.SHAPE, OpClass.JOIN, OpClass.LINEAR, OpClass.OTHER, OpClass.SELECT}
+_PASSIVE = MOVING | {OpClass.SHAPE, OpClass.JOIN, OpClass.LINEAR, OpClass.OTHER, OpClass.SELECT}
 # These make a curve of a straight line.
 _CURVED = {
     OpClass.DIVIDE,
@@ -257,151 +250,4 @@ def _kind(
         return "factor" if curves.isdisjoint(step.inputs) else "amplitude"
     if operation in (OpClass.SUBTRACT, OpClass.COMPARE) and not varying.issuperset(step.inputs):
         return "threshold"
-    return "intercept" if operation in _SUMS else "other"
-
-
-# What multiplies one variable on its way to the likelihood
-
-# The names of the transforms that scales have begin with one of these.
-_TRANSFORMS_OF_SCALES = ("log", "interval", "cholesky")
-
-
-class Multipliers(NamedTuple):
-    """The free variables that multiply a vector, so that the likelihood cannot tell its size from theirs."""
-
-    scales: set[Parameter]  # positive ones that serve nothing but products
-    shared: set[Parameter]  # positive ones that the data also use directly, as in a conjugate prior
-    signed: set[Parameter]  # those that may have either sign, as a loading may
-
-
-def multipliers(structure: Structure, vectors: Sequence[Parameter]) -> dict[Parameter, Multipliers]:
-    """What multiplies each vector while it is still linear and unshifted: indexed, summed, masked or times data."""
-    if not vectors:
-        return {}
-    parameters = {p.value: p for p in structure.parameters}
-    walks = {vector: _products_with(structure, vector) for vector in vectors}
-    direct = sources(_arguments_of_densities(structure), [x for products, _ in walks.values() for x in products])
-    found = {}
-    for vector, (_, factors) in walks.items():
-        positive = {x for x, made in factors.items() if made or _is_scale(parameters[x])}
-        groups = (positive - direct, positive & direct, factors.keys() - positive)
-        found[vector] = Multipliers(*({parameters[x] for x in group} - {vector} for group in groups))
-    return found
-
-
-def _products_with(structure: Structure, vector: Parameter) -> tuple[set[Variable], dict[Variable, bool]]:
-    """The products that `vector` enters linearly, and the `_factors` of what it is multiplied by in them."""
-    parameters = {p.value for p in structure.parameters}
-    ends = _arguments_of_densities(structure)
-    varying = set(parameters)
-    with_data = {x for x in structure.inputs if getattr(x, "ndim", 0)}
-    carriers = {vector.value}  # the tensors that are linear in the vector
-    products: set[Variable] = set()
-    factors: dict[Variable, bool] = {}
-    for step in toposort(ends):
-        operation = class_of(step)
-        if operation is OpClass.SHAPE:
-            continue
-        if not with_data.isdisjoint(_operands(step)):
-            with_data.update(step.outputs)
-        if varying.isdisjoint(step.inputs):
-            continue
-        varying.update(step.outputs)
-        operands = _operands(step)
-        if carriers.isdisjoint(operands):
-            continue
-        partners = [x for x in operands if x not in carriers]
-        is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
-        if operation in _PRODUCTS or is_divided or not carriers.isdisjoint(_driving_inputs(step)):
-            found = _factors([x for x in partners if x in varying], parameters, varying, with_data)
-            factors |= found
-            products.update(step.outputs if found else ())
-            carriers.update(step.outputs)
-        elif operation in _SUMS:
-            if not any(_shifts(x, varying) for x in partners):
-                carriers.update(step.outputs)
-        elif operation in _LINEAR and (step.outputs[0].ndim or operation not in _MOVES):
-            carriers.update(step.outputs)
-    # If data also see it as it is, they can tell its size. A Potential beside responses may be its own density.
-    potentials = sum(term.kind == "potential" for term in structure.terms) if structure.responses else 0
-    if vector.value in sources(ends[: len(ends) - potentials], products):
-        return set(), {}
-    return products, factors
-
-
-def _driving_inputs(step: Apply) -> list[Variable]:
-    """The right side of a solve, or the sequences of a loop: the inputs that may be innovations of what it gives."""
-    op = core_op_of(step.op)
-    if isinstance(op, Scan):
-        return step.inputs[1 : 1 + scan_layout(op).n_sequences]
-    return step.inputs[1:] if isinstance(op, SolveBase) else []
-
-
-def _is_scale(p: Parameter) -> bool:
-    return p.transform_name.startswith(_TRANSFORMS_OF_SCALES)
-
-
-def _shifts(x: Variable, varying: set[Variable]) -> bool:
-    """Whether adding `x` gives a vector a location, as an intercept or a cut point does. Another effect does not."""
-    return x not in varying or all(x.type.broadcastable)
-
-
-def _operands(step: Apply) -> list[Variable]:
-    """A node's inputs, less those that only say which elements to take."""
-    operation = class_of(step)
-    if operation in _MOVES:
-        return step.inputs[:1]
-    if isinstance(step.op, UPDATES):
-        return step.inputs[:2]
-    return step.inputs[1:] if operation is OpClass.SELECT else step.inputs
-
-
-def _factors(
-    graphs: list[Variable], free: Collection[Variable], varying: set[Variable], with_data: set[Variable]
-) -> dict[Variable, bool]:
-    """The free variables that can rescale `graphs` as a whole, each with whether it is made positive on the way.
-
-    In ``sd * x``, ``exp(a + b * x)`` and ``cholesky(eta**2 * K + jitter)`` they are sd, a and eta. The k of
-    ``exp(-k * x)`` or ``x / (k + x)`` is none: it changes the shape of a curve.
-    """
-    found: dict[Variable, bool] = {}
-    pending = [(x, "product", False) for x in graphs]
-    seen = set()
-    while pending:
-        entry = pending.pop()
-        x, within, positive = entry
-        if entry in seen or x not in varying:
-            continue
-        seen.add(entry)
-        if x in free:
-            found[x] = found.get(x, False) or positive
-            continue
-        operation, operands = class_of(x.owner), _operands(x.owner)
-        if x in with_data and not _keeps_factors(operation, within, varying.issuperset(operands)):
-            continue
-        if operation is OpClass.EXP:
-            within = "exponent"
-        elif operation is OpClass.OTHER:
-            within = "matrix"
-        positive = positive or operation in (OpClass.EXP, OpClass.POSITIVE)
-        pending += [(operand, within, positive) for operand in operands]
-    return found
-
-
-def _keeps_factors(operation: OpClass, within: str, all_vary: bool) -> bool:
-    """Whether what rescales an input of a node that involves data also rescales the product, exponent or matrix."""
-    if operation in _SUMS:
-        return within != "product" or all_vary
-    if within == "exponent":
-        return operation in _LINEAR - _PRODUCTS
-    return operation not in (OpClass.NONLINEAR, OpClass.COMPARE)
-
-
-@lru_cache(maxsize=64)
-def _arguments_of_densities(structure: Structure) -> list[Variable]:
-    """Graphs for the arguments of the responses and of variables with free parents, then for the Potentials."""
-    children = {p.name for p in structure.parameters if p.parents}
-    users = [rv for rv in structure.values if rv.name in structure.responses or rv.name in children]
-    arguments = [x for rv in users for x in rv.owner.inputs if hasattr(x.type, "dtype")]
-    potentials = [structure.named[term.name] for term in structure.terms if term.kind == "potential"]
-    return structure.lower(arguments + potentials)
+    return "intercept" if operation in SUMS else "other"
