@@ -184,7 +184,8 @@ def as_levels(values: pd.Series, levels: Sequence[Any]) -> pd.Series:
 def refuse_disguised(values: pd.Series, name: str, advice: str = "") -> None:
     """Refuse text that holds numbers, dates or identifiers, which would become one dummy for each value."""
     codes, found = pd.factorize(values.array, sort=True)
-    counts, levels = np.bincount(codes[codes >= 0]), [str(level) for level in found.tolist()]
+    counts = np.bincount(codes[codes >= 0])
+    levels = [str(level) for level in found.tolist()]
 
     def matching(pattern: str) -> np.ndarray:
         return np.array([re.fullmatch(pattern, level) is not None for level in levels])
@@ -222,7 +223,8 @@ def warn_of_misspelt(values: pd.Series, name: str, advice: str = "") -> None:
 
 def _text_for_numbers(values: pd.Series, name: str, advice: str = "") -> ModelError:
     text = values.dropna().astype(str).astype(object)
-    words, odd = text[~text.str.fullmatch(NUMBER)], text[pd.to_numeric(text, errors="coerce").isna()]
+    words = text[~text.str.fullmatch(NUMBER)]
+    odd = text[pd.to_numeric(text, errors="coerce").isna()]
     if len(words):
         example, remedy = words, "Correct it, or if it marks a missing value read the file with na_values="
     elif len(odd):

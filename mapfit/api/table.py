@@ -74,7 +74,8 @@ def table(
             records[name], known = contents_of(fit)
         else:
             fitted = estimate_of(fit, "table")
-            records[name], known = record_of(fitted), response_moments(fitted.target)
+            records[name] = record_of(fitted)
+            known = response_moments(fitted.target)
         if known is not None:
             moments[name] = known
     return text_table(records, moments, params, CellOptions(digits, stars, limits, alpha, exponentiate))

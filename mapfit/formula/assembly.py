@@ -165,7 +165,8 @@ def _random_part(specification: Specification, grouping: Grouping, declare: _Dec
     model.add_coord(name("effect"), [label + ending for ending in endings for label in labels])
     sds = declare(name("sd"), "log", dims=(name("effect"),))
 
-    count, sizes = len(labels) * len(endings), grouping.block_sizes * len(endings)
+    count = len(labels) * len(endings)
+    sizes = grouping.block_sizes * len(endings)
     n_groups = model.dim_lengths[name("group")]
     if max(sizes) > 1:
         own = [f"{labels[i]}, {labels[j]}" for i, j in pairs(grouping.block_sizes)]

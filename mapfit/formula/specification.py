@@ -297,7 +297,8 @@ class Specification:
 
         levels = self.levels
         if response:
-            values, name = columns.cleaned(evaluate(self.response)), f"The response {self.response.text!r}"
+            values = columns.cleaned(evaluate(self.response))
+            name = f"The response {self.response.text!r}"
             levels = levels if self.data else self.definition.support.levels(values, name)
             arrays |= self._observations(supports.as_codes(values, name, levels), name, given, rows)
         elif any(key in self.arguments for key in ABOUT_RESPONSE):
@@ -312,7 +313,9 @@ class Specification:
         self, y: np.ndarray, name: str, given: Mapping[str, np.ndarray], rows: np.ndarray
     ) -> dict[str, np.ndarray]:
         """The checked response, with its censoring intervals."""
-        support, event, upper = self.definition.support, given.get("event"), given.get("upper")
+        support = self.definition.support
+        event = given.get("event")
+        upper = given.get("upper")
         rule = f"the {self.family} family needs {support.rule}."
         start, end, uninformative = None, None, False
         if upper is not None:
@@ -342,7 +345,8 @@ class Specification:
 
 def _argument(key: str, expression: ColumnExpression, series: pd.Series) -> np.ndarray:
     """The checked values of an argument such as `exposure`, on the scale on which the model uses them."""
-    name, rows = f"`{'censored' if key in ('floor', 'ceiling') else key}` ({expression.text})", series.index
+    name = f"`{'censored' if key in ('floor', 'ceiling') else key}` ({expression.text})"
+    rows = series.index
     values = columns.as_flags(series, name) if key == "event" else columns.as_numbers(series, name)
     if key in ("floor", "ceiling"):
         return np.where(np.isnan(values), -np.inf if key == "floor" else np.inf, values)

@@ -52,7 +52,8 @@ def _coefficient(specification: Specification, design: RightSide | None, inside:
     levels = specification.levels if specification.definition.has_equation_per_level else ()
     for level in levels:
         if inside.endswith(f", {level}"):
-            inside, equation = inside.removesuffix(f", {level}"), f" ({specification.response.text} = {level})"
+            inside = inside.removesuffix(f", {level}")
+            equation = f" ({specification.response.text} = {level})"
             break
     # A label has lost the backticks that tell a column named "a:b" from an interaction.
     return term_in_words(inside if design is None else design.quoted_labels.get(inside, inside)) + equation

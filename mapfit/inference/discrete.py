@@ -45,7 +45,8 @@ def discrete_tables(fitted: Estimate, alpha: float) -> dict[str, pd.DataFrame]:
     for name, frame in _distributions(fitted).items():
         values, shares = frame.columns.to_numpy(float), frame.to_numpy()
         spreads = np.sqrt((shares * (values - (shares @ values)[:, None]) ** 2).sum(axis=1))
-        modes, cumulative = values[shares.argmax(axis=1)], shares.cumsum(axis=1)
+        modes = values[shares.argmax(axis=1)]
+        cumulative = shares.cumsum(axis=1)
         limits = np.column_stack([values[(cumulative >= level).argmax(axis=1)] for level in (alpha / 2, 1 - alpha / 2)])
         tables[name] = estimates_table(list(frame.index), modes, spreads, alpha, testable=False, limits=limits)
     return tables

@@ -227,7 +227,8 @@ def _restricted_limits(block: EstimatedQuantities, alpha: float, advance: Callab
     reads = reads_coefficients(block.estimate, block.function)
     for rows in (np.flatnonzero(reads), np.flatnonzero(~reads)):
         if len(rows):
-            function, labels = block.function.select(rows), [block.labels[row] for row in rows.tolist()]
+            function = block.function.select(rows)
+            labels = [block.labels[row] for row in rows.tolist()]
             part = EstimatedQuantities(maximum_for(block.estimate, function), labels, function)
             limits[rows] = profile_limits([part], alpha, advance)
     return limits
@@ -249,7 +250,8 @@ def profile_curve(quantity: EstimatedQuantities, grid: Any = None) -> pd.DataFra
 
     `grid` is the values, or how many to choose.
     """
-    label, function = quantity.labels[0], _twice_differentiable(quantity.function)
+    label = quantity.labels[0]
+    function = _twice_differentiable(quantity.function)
     quantity = replace(quantity, estimate=maximum_for(quantity.estimate, function))
     if Profiler(quantity.estimate).is_constant(function):
         raise ModelError(f"{label!r} is fixed or depends on no free parameter, so it has no profile.")

@@ -246,9 +246,11 @@ class ProfilePath:
         way = math.copysign(1.0, z if self.quantity.link.increasing[0] else -z)
         root, bound = abs(z), self.backward(way * math.inf)
         if self.quantity.is_bounded:
-            longest_move, farthest = LONGEST_LOG_MOVE, FAR_LOG + abs(self.start)
+            longest_move = LONGEST_LOG_MOVE
+            farthest = FAR_LOG + abs(self.start)
         else:
-            longest_move, farthest = math.inf, FAR * max(self.step, abs(self.start))
+            longest_move = math.inf
+            farthest = FAR * max(self.step, abs(self.start))
         distance, last_fall = self.step * min(root, 1.0), math.inf
         lost, retreats = math.inf, 0  # the least distance at which the digits were lost
         for _ in range(MOST_MOVES):

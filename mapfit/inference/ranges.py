@@ -22,7 +22,8 @@ def range_of(target: Target, function: VectorFunction) -> tuple[np.ndarray, np.n
         return function.range_over(_space(target.problem, lower, upper))
     if isinstance(function, AtModes):
         joint, others = function.marginal.joint, function.marginal.others
-        joint_lower, joint_upper = joint.bounds.lower.copy(), joint.bounds.upper.copy()
+        joint_lower = joint.bounds.lower.copy()
+        joint_upper = joint.bounds.upper.copy()
         joint_lower[others], joint_upper[others] = lower, upper
         return function.function.range_over(_space(joint.problem, joint_lower, joint_upper))
     return np.full(function.size, -np.inf), np.full(function.size, np.inf)

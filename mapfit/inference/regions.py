@@ -63,7 +63,8 @@ def _start(mle: Estimate, label: str, value: float) -> np.ndarray | None:
     theta = warm_start(mle)
     if theta is None or mle.target.transform.coupled.any():
         return None
-    position, bounds = mle.target.problem.layout.find(label, "params="), mle.target.full.bounds
+    position = mle.target.problem.layout.find(label, "params=")
+    bounds = mle.target.full.bounds
     moved = theta + mle.covariance[position] / mle.covariance[position, position] * (value - theta[position])
     return np.where((moved > bounds.lower) & (moved < bounds.upper), moved, theta)
 

@@ -46,7 +46,8 @@ class LargestStatistic:
     def p_values(self, statistics: np.ndarray, df: np.ndarray) -> np.ndarray:
         """P(max |T_i| > |t|) for statistics (m,), each with its degrees of freedom, which may be infinite."""
         single = 2 * special.stdtr(df, -np.abs(statistics))
-        squares, is_normal = (statistics[:, None] / _COSINES) ** 2, np.isinf(df)
+        squares = (statistics[:, None] / _COSINES) ** 2
+        is_normal = np.isinf(df)
         tails = np.empty(squares.shape)
         tails[is_normal] = special.chdtrc(self.rank, squares[is_normal])
         tails[~is_normal] = special.fdtrc(self.rank, df[~is_normal, None], squares[~is_normal] / self.rank)
@@ -91,7 +92,8 @@ def jointly(table: pd.DataFrame, cov_factor: np.ndarray, alpha: float) -> pd.Dat
 
     Rows with no standard error are no part of the family. Each row uses its own ``df``, if the table has them.
     """
-    estimates, std_errors = table["estimate"].to_numpy(), table["std_error"].to_numpy()
+    estimates = table["estimate"].to_numpy()
+    std_errors = table["std_error"].to_numpy()
     family = std_errors > 0
     if family.sum() < 2:
         return table

@@ -115,7 +115,8 @@ def _estimable(rows: np.ndarray, aliases: np.ndarray) -> tuple[np.ndarray, np.nd
 
     It is Gaussian elimination, from the first row on. The mask (m,) is of those left, which the data determine.
     """
-    sizes, is_kept = np.abs(aliases).max(axis=1, initial=0), np.ones(len(rows), bool)
+    sizes = np.abs(aliases).max(axis=1, initial=0)
+    is_kept = np.ones(len(rows), bool)
     for i in np.flatnonzero(sizes):
         pivot = np.abs(aliases[i]).argmax()
         if abs(aliases[i, pivot]) > STEP_ROUNDING * sizes[i]:

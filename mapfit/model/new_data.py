@@ -165,7 +165,9 @@ def with_values(problem: Problem, values: Mapping[str, Any], *, kept: bool = Tru
     They are copied if the problem may be `kept` after the user's call has returned.
     """
     read = numeric_copy if kept else numeric_view
-    structure, data, coords = problem.structure, dict(problem.data), dict(problem.coords)
+    structure = problem.structure
+    data = dict(problem.data)
+    coords = dict(problem.coords)
     holders = {name: x for name, x in structure.named.items() if x in data}
     for name, response in structure.responses.items():
         holders.update((name, x) for x in ancestors([response]) if x in data)

@@ -93,7 +93,8 @@ def _by_inversion(step: Apply) -> Variable:
     inputs = [x if isinstance(x.type, RandomType) else x.type() for x in step.inputs]
     moving = [k for k, x in enumerate(step.inputs) if not isinstance(x.type, RandomType)]
     rv = step.op.make_node(*inputs).default_output()
-    value, discrete = pt.tensor(shape=(None,) * rv.ndim, dtype=rv.dtype), not rv.dtype.startswith("float")
+    value = pt.tensor(shape=(None,) * rv.ndim, dtype=rv.dtype)
+    discrete = not rv.dtype.startswith("float")
     log_cdf = as_function([value, *(inputs[k] for k in moving)], [pm.logcdf(rv, value)])
 
     def invert(uniform: np.ndarray, *arguments: Any) -> np.ndarray:

@@ -147,7 +147,9 @@ def check_response(term: DeclaredTerm, structure: Structure, folder: Folder) -> 
 
 def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Folder) -> int:
     """The sample size of one row: the length of each of several series, the size of a lone vector, and otherwise 1."""
-    rv, shape, values = structure.named[term.name], folder.shapes[term.graph], _given_values(term, folder)
+    rv = structure.named[term.name]
+    shape = folder.shapes[term.graph]
+    values = _given_values(term, folder)
     if is_series(rv):
         return math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
     return values.size if math.prod(shape) == 1 else 1

@@ -199,7 +199,8 @@ def _from_scan(
     n_read = layout.n_sequences + sum(map(len, layout.reads))
     stand_ins = [x.type() for x in step.op.inner_inputs[:n_read]]
     first_carried = 1 + layout.n_sequences + len(layout.reads)
-    carried, constants = outer[first_carried:][: layout.n_carried], outer[len(outer) - layout.n_constants :]
+    carried = outer[first_carried:][: layout.n_carried]
+    constants = outer[len(outer) - layout.n_constants :]
     arguments = dict(zip(step.op.inner_inputs, [*stand_ins, *carried, *constants], strict=True))
     outputs = copy_graph(step.op.inner_outputs, arguments)
 
@@ -241,7 +242,8 @@ def _affine(name: str, x: Variable) -> tuple[Variable, Variable, Variable]:
     if len(random) != 1:
         raise NoRecursion(name)
     draw, shift, scale = _affine(name, random[0])
-    op, others = scalar_op_of(x.owner.op), [part for part in inputs if part is not random[0]]
+    op = scalar_op_of(x.owner.op)
+    others = [part for part in inputs if part is not random[0]]
     if isinstance(x.owner.op, PASS_THROUGH):
         return draw, shift, scale
     if isinstance(op, ps.Add):

@@ -111,7 +111,8 @@ def _as_chain(links: sparse.csr_array) -> tuple[np.ndarray, np.ndarray] | None:
     order = reverse_cuthill_mckee(links, symmetric_mode=True)
     place = np.empty(len(order), int)
     place[order] = np.arange(len(order))
-    rows, columns = place[links.indices], np.repeat(place, np.diff(links.indptr))
+    rows = place[links.indices]
+    columns = np.repeat(place, np.diff(links.indptr))
     return (order, columns[rows > columns]) if (np.abs(rows - columns) == 1).all() else None
 
 

@@ -34,7 +34,8 @@ class LatentError:
 
     def plus(self, other: "LatentError") -> "LatentError":
         """The error of the sums of two sets of m functions."""
-        shares, sums = np.hstack([self.shares, other.shares]), np.vstack([self.sums, other.sums])
+        shares = np.hstack([self.shares, other.shares])
+        sums = np.vstack([self.sums, other.sums])
         return LatentError(self.local + other.local, shares, sums, self.factor)
 
     def std_errors(self) -> np.ndarray:

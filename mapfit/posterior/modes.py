@@ -125,7 +125,8 @@ def lost_modes(target: Target, modes: Sequence[Mode], kept: int) -> Finding | No
     if share < NOTABLE_SHARE:
         return None
     main, lost = modes[0].shape, modes[kept].shape
-    here, there = main.transform.backward(main.centre), lost.transform.backward(lost.centre)
+    here = main.transform.backward(main.centre)
+    there = lost.transform.backward(lost.centre)
     spread = np.linalg.norm(main.transform.jvp(main.centre, main.cov_factor), axis=1)
     distances = np.where(target.free, np.abs(there - here) / spread, 0.0)
     differs = distances >= min(1.0, np.nanmax(distances))

@@ -77,7 +77,8 @@ def _standardised(matrix: np.ndarray) -> np.ndarray:
 
 def _less_fit(values: np.ndarray, predictors: np.ndarray) -> np.ndarray:
     """The residuals of least squares with an intercept."""
-    values, predictors = values - values.mean(axis=0), _standardised(predictors)
+    values = values - values.mean(axis=0)
+    predictors = _standardised(predictors)
     return values - predictors @ np.linalg.lstsq(predictors, values)[0]
 
 

@@ -31,7 +31,8 @@ class Part:
 
     def take(self, values: np.ndarray) -> np.ndarray:
         """These elements of a response's values. An angle is taken on the side of the circle that is predicted."""
-        values, distribution = np.ravel(values)[self.positions], self.predictive.distribution
+        values = np.ravel(values)[self.positions]
+        distribution = self.predictive.distribution
         if not isinstance(distribution, Circular):
             return values
         centre = self.predictive.inputs[distribution.centre]

@@ -120,7 +120,8 @@ def _moving_the_mean(target: Target, is_open: np.ndarray) -> np.ndarray:
 
 def _moves(target: Target, function: Function) -> np.ndarray:
     """The mask of the parameters that move a function."""
-    theta, weights = _probe(target), np.random.default_rng(0).uniform(1, 2, function.size)
+    theta = _probe(target)
+    weights = np.random.default_rng(0).uniform(1, 2, function.size)
     slopes = function.total(theta, 1, None, weights).gradient
     return np.abs(slopes) > CANCELLED * weights @ np.abs(function.values(theta))
 

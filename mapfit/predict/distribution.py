@@ -404,7 +404,8 @@ def distribution_for_new_rows(response: Response) -> tuple[ResponseDistribution,
 def _transposed(name: str, transposition: Variable) -> Variable:
     """The distribution with transposed parameters, if only its batch axes are transposed. Else `transposition`."""
     distribution = ResponseDistribution(name, transposition.owner.inputs[0], {})
-    order, n_batch = transposition.owner.op.new_order, transposition.ndim - distribution.ndim_supp
+    order = transposition.owner.op.new_order
+    n_batch = transposition.ndim - distribution.ndim_supp
     if sorted(order[:n_batch]) != list(range(n_batch)) or any(x.ndim < n_batch for x in distribution.parameters):
         return transposition
     parameters = [x.transpose(*order[:n_batch], *range(n_batch, x.ndim)) for x in distribution.parameters]

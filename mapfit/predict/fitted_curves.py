@@ -301,7 +301,8 @@ def _histogram(predictors: Predictors) -> HistogramPanel:
     # A hurdle's zero has a probability and no density, so it is given in words, and the bars have the rest.
     least, total, note = np.full((1, 1), y.min()), weights.sum(), ""
     if atoms_at(one_row, least).any() and y.max() > y.min():
-        share, mass = weights[y == y.min()].sum() / total, np.exp(one_row.logp(least)).flat[0]
+        share = weights[y == y.min()].sum() / total
+        mass = np.exp(one_row.logp(least)).flat[0]
         note = f"Not drawn: {share:.1%} of the data are exactly {y.min():g}, and the fit gives {mass:.1%}."
         y, weights = y[y > y.min()], weights[y > y.min()]
     if base.discrete:

@@ -135,7 +135,8 @@ class _Paths:
             for memory, history in recursion.histories.items()
         }
         sequences = {x: self._future(step.evaluate(graph, inputs)) for x, graph in recursion.sequences.items()}
-        random, paths = np.random.default_rng(FIXED_SEED), np.empty(scores.shape)
+        random = np.random.default_rng(FIXED_SEED)
+        paths = np.empty(scores.shape)
         for time in range(self.steps):
             inputs |= {past[x]: in_every_path(values[time]) for x, values in sequences.items()}
             inputs |= {past[x]: recent[memory][-lag] for memory in recent for lag, x in memory.lags.items()}

@@ -106,7 +106,8 @@ def _null_target(fitted: Estimate, specification: Specification) -> Target:
 
 
 def _spans_constant(matrix: np.ndarray) -> bool:
-    scaled, ones = matrix / np.maximum(np.abs(matrix).max(axis=0), np.finfo(float).tiny), np.ones(len(matrix))
+    scaled = matrix / np.maximum(np.abs(matrix).max(axis=0), np.finfo(float).tiny)
+    ones = np.ones(len(matrix))
     return bool(np.abs(scaled @ np.linalg.lstsq(scaled, ones)[0] - ones).max() < SPANNING_ERROR)
 
 

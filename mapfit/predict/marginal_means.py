@@ -84,7 +84,8 @@ def _on_scale(
     fitted: Estimate, specification: Specification, eta: TensorVariable, scale: str
 ) -> tuple[TensorVariable, list[pd.Index]]:
     """The means, (cells,) or (cells, levels), and the labels of the response's levels if there is such an axis."""
-    family, levels = specification.definition, pd.Index(specification.levels, name="level")
+    family = specification.definition
+    levels = pd.Index(specification.levels, name="level")
     if family.has_equation_per_level:
         if scale == "link":
             return eta, [levels[1:]]
@@ -110,7 +111,8 @@ def _as_probabilities(table: pd.DataFrame) -> pd.DataFrame:
 
 def _response_limits(fitted: Estimate, specification: Specification, on_link: pd.DataFrame) -> np.ndarray:
     """The limits (cells, 2) of the linear predictor, through the inverse link."""
-    limits, centre = on_link[["lower", "upper"]].to_numpy(), on_link[["estimate"]].to_numpy()
+    limits = on_link[["lower", "upper"]].to_numpy()
+    centre = on_link[["estimate"]].to_numpy()
     if specification.link == "inverse":  # past its pole the mean is unbounded
         limits = np.where(limits * centre < 0, np.copysign(0.0, centre), limits)
     [ends] = fitted.target.problem.evaluate_at([_inverse_link(specification, pt.as_tensor(limits))])

@@ -80,7 +80,8 @@ class Mean:
 
 def _support(predictive: Predictive, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ends of each element's support, where it begins at 0 and may end at 1 or at a number of trials."""
-    distribution, unbounded = predictive.distribution, np.full(len(means), np.inf)
+    distribution = predictive.distribution
+    unbounded = np.full(len(means), np.inf)
     if distribution.ndim_supp or distribution.logp is None or np.nanmin(predictive.response.values) < 0:
         return -unbounded, unbounded
 
@@ -126,7 +127,8 @@ class _IntegratedMean(VectorFunction):
             if self.rule.by_cdf:
                 graph, factors = distribution.logcdf, -weights
             else:
-                graph, factors = distribution.logp, weights * (nodes - self.centre)
+                graph = distribution.logp
+                factors = weights * (nodes - self.centre)
             yield predictive.function(graph, distribution.stack(nodes)), factors.reshape(len(nodes), -1)
 
     def values(self, theta: np.ndarray) -> np.ndarray:

@@ -235,7 +235,8 @@ def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
     for step in toposort(
         [distribution.declared], [rv for rv in distribution.others if rv is not distribution.declared]
     ):
-        operation, moving = class_of(step), [x for x in step.inputs if x in reached]
+        operation = class_of(step)
+        moving = [x for x in step.inputs if x in reached]
         if not moving or operation is OpClass.SHAPE:
             continue
         reached.update(step.outputs)

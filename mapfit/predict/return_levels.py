@@ -117,7 +117,8 @@ def _levels(
     method: str,
 ) -> pd.DataFrame:
     positions, periods, index = crossed(positions, labels, numbers_between(periods, "periods", 1 / rate), "period")
-    op, parameters = predictive.distribution.declared.owner.op, predictive.parameters_in(positions)
+    op = predictive.distribution.declared.owner.op
+    parameters = predictive.parameters_in(positions)
     if isinstance(op, ExtremeRV):  # whose reduced variate keeps its digits for any period
         level = from_reduced(op.reduced_level(periods * rate), *parameters)
     else:

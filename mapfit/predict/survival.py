@@ -148,7 +148,8 @@ def survival_by_group(
         table = _probabilities(predictive, tabulate, log_survival, len(times), method)
         low, high, start, weight = (x[members] for x in (lower, upper, entry, weights))
         if ((low == high) | np.isinf(high)).all():
-            estimator, steps = "Kaplan-Meier", kaplan_meier(low, low == high, start, weight)
+            estimator = "Kaplan-Meier"
+            steps = kaplan_meier(low, low == high, start, weight)
         else:
             estimator, steps = "Turnbull", turnbull(low, high, start, weight)
         curves.append(SurvivalCurves(label, times, table, estimator, steps, np.where(np.isinf(high), low, high).max()))
@@ -157,7 +158,8 @@ def survival_by_group(
 
 def _log_survival(predictive: Predictive, rows: np.ndarray, times: np.ndarray) -> TensorVariable:
     """The log probability that each row outlasts its time, counted from time 0 and not from entry."""
-    op, parameters = predictive.distribution.declared.owner.op, predictive.parameters_in(rows)
+    op = predictive.distribution.declared.owner.op
+    parameters = predictive.parameters_in(rows)
     if isinstance(op, HazardRV):
         return -op.hazard.since(None, times, parameters)
     return pm.logccdf(predictive.distribution.with_parameters(parameters), pt.as_tensor(times))
@@ -220,7 +222,8 @@ def _mapped(table: pd.DataFrame, function: Callable, derivative: Callable) -> pd
 
 def observed_intervals(predictive: Predictive, response: Response) -> list[np.ndarray]:
     """For each row, the ends of the interval that holds its time, and its entry."""
-    wrapper, time = distribution_of(response).wrapper, pt.as_tensor(response.values)
+    wrapper = distribution_of(response).wrapper
+    time = pt.as_tensor(response.values)
     lower = upper = time
     if wrapper is not None and wrapper.kind == "interval":
         censored = pt.eq(time, reported(wrapper.lower, wrapper.upper))

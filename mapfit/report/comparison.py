@@ -61,7 +61,8 @@ def comparison(
     if isinstance(drawn, Finding):
         sample, troubles = None, [f"{drawn.kind}: {drawn.message}"]
     else:
-        sample, troubles = drawn, [f"{kind}: {message}" for kind, message in concerns(drawn).items()]
+        sample = drawn
+        troubles = [f"{kind}: {message}" for kind, message in concerns(drawn).items()]
     with progress("Profiling", progressbar) as advance:
         compared = compare(fitted, sample, subject, alpha, advance, rstar)
     table = Comparison(compared.table)

@@ -24,7 +24,8 @@ def spreads_of_factors(fitted: Estimate) -> ParameterEstimates | None:
         shape = problem.layout.shapes[p.name]
         if not p.transform_name.startswith(PACKED_FACTOR) or len(shape) != 1:
             continue
-        packed, size = problem.structure.named[p.name], math.isqrt(2 * shape[0])
+        packed = problem.structure.named[p.name]
+        size = math.isqrt(2 * shape[0])
         rows = [packed[i * (i + 1) // 2 :][: i + 1] for i in range(size)]
         sds = [pt.sqrt((row**2).sum()) for row in rows]
         pairs = list(zip(*np.triu_indices(size, 1), strict=True))

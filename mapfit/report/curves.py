@@ -24,7 +24,8 @@ def draw_return_levels(
     if count > MOST_MARKERS:
         shown = np.unique(np.geomspace(1, count, MOST_MARKERS).round().astype(int)) - 1
     levels = np.concatenate([table.estimate, observed[1][shown]])
-    low, high = levels[np.isfinite(levels)].min(), levels[np.isfinite(levels)].max()
+    low = levels[np.isfinite(levels)].min()
+    high = levels[np.isfinite(levels)].max()
     # A heavy tail's upper limit may be huge or infinite. It runs off the top and does not squash the data.
     reach = (2 * low - high, 2 * high - low)
     lower, upper = table.lower.clip(*reach), table.upper.clip(*reach)

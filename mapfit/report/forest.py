@@ -62,7 +62,8 @@ def forest_figure(
         figure.set_figheight(MARGINS + LINE_HEIGHT * (lines + 0.3) * len(labelled))
         figure.set_figwidth(max(figure.get_figwidth(), INTERVALS_WIDTH + text_width(labels)))
     ends = np.concatenate([table[["estimate", "lower", "upper"]].to_numpy().ravel() for table in tables.values()])
-    low, high = ends[np.isfinite(ends)].min(initial=np.inf), ends[np.isfinite(ends)].max(initial=-np.inf)
+    low = ends[np.isfinite(ends)].min(initial=np.inf)
+    high = ends[np.isfinite(ends)].max(initial=-np.inf)
     margin = 0.05 * (high - low) or 0.5
     for number, (name, table) in enumerate(tables.items()):
         colour, marker = COLOURS[number % len(COLOURS)], _MARKERS[number % len(_MARKERS)]

@@ -102,7 +102,8 @@ def parameter_estimates(fitted: Estimate) -> ParameterEstimates:
     if df is not None:
         df[~fitted.has_se] = np.nan
     labels, specification = _labels(fitted), target.problem.specification
-    printed, coefficient = None, np.isneginf(bounds.lower) & np.isposinf(bounds.upper)
+    printed = None
+    coefficient = np.isneginf(bounds.lower) & np.isposinf(bounds.upper)
     if specification is not None:
         printed = np.array(
             [wording.label_in_words(specification, *pair) for pair in zip(variable, labels, strict=True)]

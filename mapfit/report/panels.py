@@ -92,7 +92,8 @@ def note(axis: Axes, text: str) -> None:
 
 def level_ticks(axis: Axes, levels: Sequence[Any], own_figure: bool) -> None:
     """Label the positions 0, 1, ... of the x axis with levels. Wide ones stand upright, and are thinned to fit."""
-    inches, names = axis.bbox.width / axis.figure.dpi, [str(level) for level in levels]
+    inches = axis.bbox.width / axis.figure.dpi
+    names = [str(level) for level in levels]
     width = int(inches * SMALL_LETTERS_AN_INCH / len(names))
     is_upright = any(len(word) >= width for name in names for word in name.split())
     texts = [wrapped(name, UPRIGHT_LETTERS if is_upright else max(width, 1)) for name in names]

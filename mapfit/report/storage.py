@@ -131,7 +131,8 @@ def _record(group: xr.Dataset) -> Record:
             concerns = dict(zip(words("concern_kind"), words("concern_message"), strict=True))
     else:
         statistics = {name: float(attributes[name]) for name in _FIRST_STATISTICS}
-        notes, cov_type = (statistics_note(statistics), _NOT_RECORDED), "not recorded"
+        notes = (statistics_note(statistics), _NOT_RECORDED)
+        cov_type = "not recorded"
         by_label |= dict.fromkeys(("testable", "fixed"), np.zeros(len(labels), bool))
         by_label["variable"] = _text(label.partition("[")[0] for label in labels)
     parameters = ParameterEstimates(labels, **by_label)
