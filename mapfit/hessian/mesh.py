@@ -27,18 +27,38 @@ MOST_SOLUTIONS = 4
 # The next step is this share of the longest that the last one's error allows, and within this factor of that step.
 SAFETY = 0.85
 LARGEST_CHANGE = 8.0
+# Each stop adds this many to the tries that a solution may take.
+TRIES_EACH_STOP = 4
+
+
+class Stops(NamedTuple):
+    """The `times` at which steps must end, from the first. The states are wanted at the positions `given`."""
+
+    times: np.ndarray
+    given: np.ndarray
+
+
+def stops_of(times: np.ndarray, breaks: np.ndarray) -> Stops:
+    """The given `times`, with some `breaks` among them."""
+    merged = np.concatenate([times, breaks])
+    order = (
+        np.argsort(merged if times[0] < times[-1] else -merged, kind="stable") if len(breaks) else np.arange(len(times))
+    )
+    return Stops(merged[order], np.flatnonzero(order < len(times)))
 
 
 class Mesh(NamedTuple):
     """A `step` is taken from each of the `times`, over its `lengths`.
 
-    The `states` (m n,) at the m given times after the first are those after so many steps: `reached` (m,).
+    The `states` (m n,) are those at the m given times after the first. `reached` (m + 1,) has the number of steps by
+    each given time, and `clock` has for each number of steps the given time that the last of them leads to.
     """
 
     step: Step
     times: np.ndarray
     lengths: np.ndarray
     reached: np.ndarray
+    clock: np.ndarray
     states: np.ndarray
 
 
@@ -68,17 +88,20 @@ class Method:
 
     @cached_property
     def _loop(self) -> WhileLoop:
-        return WhileLoop(self._try_a_step, 4)
+        return WhileLoop(self._try_a_step, 5)
 
-    def mesh(self, inputs: np.ndarray, times: np.ndarray, tolerance: float, most: int) -> Mesh | None:
-        """The mesh through the `times` for `inputs`, the first states and theta. None if it needs over `most` tries."""
+    def mesh(self, inputs: np.ndarray, stops: Stops, tolerance: float, tries: int) -> Mesh | None:
+        """The mesh for `inputs`, the first states and theta. None if it needs too many `tries`."""
+        times = stops.times
         n, count = self._n_states, len(times) - 1
-        ends = np.zeros((count, 1 + 2 * n))
-        steps = np.empty((most, 2))
+        most = tries + TRIES_EACH_STOP * len(times)
+        ends = np.zeros((count + 1, 1 + 2 * n))
+        starts, lengths = np.empty(most), np.empty(most)
+        numbers = inputs.tolist()
 
         def solve(tolerance: float, negligible: float = 0.0) -> _Progress:
-            memory = np.concatenate([_Progress(tolerance, negligible, count, most), inputs, np.abs(inputs[:n])])
-            self._loop.run(memory, times, ends, steps)
+            memory = np.array([*_Progress(tolerance, negligible, count, most), *numbers, *map(abs, numbers[:n])])
+            self._loop.run(memory, times, ends[1:], starts, lengths)
             return _Progress(*memory[: len(_Progress._fields)].tolist())
 
         def solve_with_foresight() -> _Progress | None:
@@ -92,20 +115,21 @@ class Method:
                     return end
             return None
 
-        end = solve(tolerance) if inputs[:n].all() else None
+        end = solve(tolerance) if all(numbers[:n]) else None
         if end is None or (end.interval < count and end.tries_left):
             end = solve_with_foresight()
         if end is None or end.interval < count:
             return None
+        ends, taken = ends.take(stops.given, axis=0), int(end.taken)
         reached = ends[:, 0].astype(np.int64)
-        starts, lengths = steps[: reached[-1]].T.copy()
-        return Mesh(self.step, starts, lengths, reached, ends[:, 1 : 1 + n].ravel())
+        clock = reached.searchsorted(np.arange(taken + 1)).astype(np.int64, copy=False)
+        return Mesh(self.step, starts[:taken], lengths[:taken], reached, clock, ends[1:, 1 : 1 + n].ravel())
 
-    def _try_a_step(self, memory: Any, times: Any, ends: Any, steps: Any) -> Any:
+    def _try_a_step(self, memory: Any, times: Any, ends: Any, starts: Any, lengths: Any) -> Any:
         """One turn of the loop, which says whether it goes on.
 
         Each interval has a row in `ends`: the number of steps by its end, the states, and their largest sizes so far,
-        which the next solution reads. Each step has its time and its length in `steps`.
+        which the next solution reads. Each step has its place in `starts` and in `lengths`.
         """
         n, head = self._n_states, len(_Progress._fields)
         at = _Progress(*(memory[i] for i in range(head)))
@@ -140,7 +164,7 @@ class Method:
 
         for i, value in enumerate(after):
             memory[i] = value
-        steps[2 * at.taken], steps[2 * at.taken + 1] = start + at.elapsed, length
+        starts[at.taken], lengths[at.taken] = start + at.elapsed, length
         ends[row] = after.taken
         for j in range(n):
             state = memory[head + j] = ends[row + (1 + j)] = np.where(accepted, results[j], inputs[j])

@@ -7,7 +7,7 @@ Reaction Systems, 102-125).
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
@@ -19,24 +19,23 @@ from scipy.integrate import ODEintWarning
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
 from mapfit.graph.equations import shared_values, slopes_of
-from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.node import Node, data_slot, input_slot, walk
-from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, has_unchecked_rule
+from mapfit.graph.expression.node import data_slot, input_slot, walk
+from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System
 from mapfit.graph.tracing.scalars import in_scalars
-from mapfit.hessian.mesh import Mesh, method_of
+from mapfit.hessian.forcing import forcing_of, is_jump, with_floors
+from mapfit.hessian.mesh import Mesh, Stops, method_of, stops_of
 from mapfit.hessian.recurrence import MOST_ELEMENTS, Step, Steps, check_native
 from mapfit.hessian.tape import Stage, Tape
 from mapfit.hessian.tensor_op import TensorOp
 
 # The relative error of one step, of order 4. The solution, of order 5, is then as accurate as PyMC's or more.
 TOLERANCE = 1e-9
-# At a jump in the right-hand side, the estimate of the error can be too small by this factor.
+# At a jump within a step, where the states put it, the estimate of the error can be too small by this factor.
 MARGIN_AT_A_JUMP = 100.0
-# A system that needs more explicit steps than this, and so many for each of its times, is taken to be stiff.
+# A system that needs more explicit steps than this, beside a few for each of its times, is taken to be stiff.
 MOST_EXPLICIT_STEPS = 5000
-STEPS_EACH_TIME = 4
 # The stiff step has a matrix to eliminate, which for more states would be a wait to write out.
 MOST_STIFF_STATES = 12
 # A system that needs more steps than this, times its states, seldom has a solution. It is left to PyMC's solver.
@@ -55,14 +54,17 @@ class EquationStage:
         self._times = np.array([stage.step.op.t0, *stage.step.op.times], float)
         self._system = _system(stage.step)
         self._n_states = len(self._system.states)
-        self.step = method_of(self._system, stiff=False).step
+        self._explicit = method_of(self._system, stiff=False)
+        self.step = self._explicit.step
         check_native(self.step)
+        self._forcing = forcing_of(self._system)
         # A jump that the states or the parameters move has a derivative that no step sees.
-        jumps = [x for x in walk(self._system.slopes) if _is_jump(x)]
+        jumps = [x for x in walk(self._system.slopes) if is_jump(x)]
         self.may_jump = any(x.varies for x in jumps)
-        self._switching_times = generate(self._system.theta, tuple(_switching_times(self._system, jumps)))
+        has_hidden_jumps = not set(self._system.states).isdisjoint(walk(jumps))
+        self._tolerance = TOLERANCE / MARGIN_AT_A_JUMP if has_hidden_jumps else TOLERANCE
         self._latest: tuple[bytes, Mesh | None] | None = None
-        self._tolerance = TOLERANCE / MARGIN_AT_A_JUMP if jumps else TOLERANCE
+        self._latest_stops: tuple[bytes, Stops | None] | None = None
 
     @cached_property
     def _solver(self) -> "_PyMCsSolver":
@@ -101,31 +103,28 @@ class EquationStage:
             latest = self._latest = inputs.tobytes(), self._new_mesh(inputs)
         return latest[1]
 
+    def _stops(self, theta: np.ndarray) -> Stops | None:
+        """The given times with the breaks of the forcing among them. They seldom move with the parameters."""
+        key = theta[self._forcing.theta].tobytes()
+        latest = self._latest_stops
+        if latest is None or latest[0] != key:
+            breaks = self._forcing.breaks(self._times, theta)
+            latest = self._latest_stops = key, None if breaks is None else stops_of(self._times, breaks)
+        return latest[1]
+
     def _new_mesh(self, inputs: np.ndarray) -> Mesh | None:
-        """Its steps also end where the time switches the slopes, or one could pass over a short pulse unawares."""
-        times, n = self._times, self._n_states
-        switches = [x for x in self._switching_times(*inputs[n:]) if times.min() < x < times.max()]
-        if not switches:
-            return self._mesh_through(times, inputs)
-        merged = np.concatenate([times, switches])
-        order = np.argsort(merged if times[0] < times[-1] else -merged, kind="stable")
-        mesh = self._mesh_through(merged[order], inputs)
-        given = order[1:] < len(times)
-        return mesh and mesh._replace(reached=mesh.reached[given], states=mesh.states[np.repeat(given, n)])
-
-    def _mesh_through(self, times: np.ndarray, inputs: np.ndarray) -> Mesh | None:
-        def mesh_of(stiff: bool, most: int) -> Mesh | None:
-            method = method_of(self._system, stiff)
-            return method.mesh(inputs, times, self._tolerance, STEPS_EACH_TIME * len(times) + most)
-
-        n, count = self._n_states, len(times) - 1
-        mesh = mesh_of(False, MOST_VALUES // n if n > MOST_STIFF_STATES else MOST_EXPLICIT_STEPS)
+        n = self._n_states
+        stops = self._stops(inputs[n:])
+        if stops is None:
+            return None
+        most = MOST_VALUES // n if n > MOST_STIFF_STATES else MOST_EXPLICIT_STEPS
+        mesh = self._explicit.mesh(inputs, stops, self._tolerance, most)
         if mesh is None and self._cannot_start(inputs):  # steps of length NaN have no values and no derivatives
-            nothing = np.full(count, np.nan)
-            return Mesh(self.step, nothing, nothing, np.arange(1, count + 1), np.repeat(nothing, n))
+            nothing, counts = np.full(len(self._times) - 1, np.nan), np.arange(len(self._times), dtype=np.int64)
+            return Mesh(self.step, nothing, nothing, counts, counts, np.repeat(nothing, n))
         if mesh is None and n <= MOST_STIFF_STATES:
             with suppress(NotImplementedError):
-                return mesh_of(True, MOST_VALUES // n)
+                return method_of(self._system, stiff=True).mesh(inputs, stops, self._tolerance, MOST_VALUES // n)
         return mesh
 
     def values(self, tape: Tape) -> np.ndarray:
@@ -144,7 +143,7 @@ class EquationStage:
                 return self._solver, np.arange(math.prod(self.stage.shapes[0]))
             steps = self.steps(mesh.step, mesh.times, mesh.lengths)
             steps.values(tape)
-            tape.saved[self] = steps, (mesh.reached[:, None] * n + np.arange(n)).ravel()
+            tape.saved[self] = steps, (mesh.reached[1:, None] * n + np.arange(n)).ravel()
         return tape.saved[self]
 
     def jacobian(self, tape: Tape) -> np.ndarray:
@@ -190,20 +189,6 @@ class _PyMCsSolver(TensorOp):
             return np.full(self.size, np.nan)
 
 
-def _is_jump(x: Node) -> bool:
-    return x.boolean or (x.op == "scalar_op" and isinstance(x.scalar_op, STEP_FUNCTIONS))
-
-
-def _switching_times(system: System, jumps: list[Node]) -> Iterator[Node]:
-    """For each comparison that is linear in the time and reads no state, the time at which it changes."""
-    for gap in (a.subtract(*x.args) for x in jumps if x.op in ("less", "less_equal")):
-        weight = dict(a.terms_of(gap)[1]).get(system.time)
-        if weight:
-            root = a.scale(a.combination([(gap, 1.0), (system.time, -weight)]), -1 / weight)
-            if {system.time, *system.states}.isdisjoint(walk([root])):
-                yield root
-
-
 def _system(step: Apply) -> System:
     """The right-hand side in scalars."""
     n = step.op.n_states
@@ -214,4 +199,4 @@ def _system(step: Apply) -> System:
     (slopes,) = in_scalars([graph], leaves, shared_values(graph), MOST_ELEMENTS // ORDER)
     if slopes.shape != (n,) or any(map(has_unchecked_rule, walk(slopes))):
         raise NotImplementedError
-    return System(tuple(slopes), moving[:n], moving[n:], time, length)
+    return System(tuple(with_floors(list(slopes))), moving[:n], moving[n:], time, length)

@@ -137,6 +137,57 @@ def test_a_short_pulse_between_two_times_is_not_passed_over(start):
     assert_allclose([*function.values(THETA), function.total(THETA, 0).value], [*expected, expected.sum()], rtol=1e-8)
 
 
+DOSES = np.where(np.arange(500) == 27, 3.0, 0.0)
+# An inflow, with `m` for NumPy or PyTensor, and the stretches outside which it is nothing.
+PULSES = {
+    "every day": (lambda m, t: (t % 24 > 8) & (t % 24 < 8.01), [(8, 8.01), (32, 32.01)]),
+    "after each whole day": (lambda m, t: t - 24 * (t // 24) < 0.01, [(0, 0.01), (24, 24.01), (48, 48.01)]),
+    "at a rounded time": (lambda m, t: abs(m.round(10 * t) - 131) < 1, [(13.05, 13.15)]),
+    "near a time": (lambda m, t: abs(t - 13) < 0.01, [(12.99, 13.01)]),
+    "a parabola's roots": (lambda m, t: t * t - 26 * t + 168.99 < 0, [(12.9, 13.1)]),
+    "the crest of a wave": (lambda m, t: m.sin(t / 5) > np.cos(0.002), 2.5 * np.pi * np.c_[[1, 5]] + [-0.01, 0.01]),
+    "a power of a wave": (lambda m, t: m.sin(t / 9) ** 10**6, 4.5 * np.pi * np.c_[[1, 3]] + [-0.1, 0.1]),
+    "a bell": (lambda m, t: m.exp(-(((t - 13) / 0.001) ** 2)), [(12.99, 13.01)]),
+    "a bell's slope": (lambda m, t: (t - 13) * m.exp(-(((t - 13) / 0.01) ** 2)), [(12.9, 13.1)]),
+    "a tent": (lambda m, t: m.maximum(0, 1 - 100 * abs(t - 13)), [(12.99, 13), (13, 13.01)]),
+    "two edges": (lambda m, t: m.tanh(1000 * (t - 13)) - m.tanh(1000 * (t - 13.02)), [(12.97, 13.05)]),
+    "a fast absorption": (lambda m, t: (t > 13) * (t - 13) * m.exp(-900 * abs(t - 13)), [(13, 13.05)]),
+    "a table by day": (lambda m, t: getattr(m, "as_tensor", np.array)(DOSES)[m.floor(t).astype("int64")], [(27, 28)]),
+    "an interpolated table": (lambda m, t: m.interp(t, [0.0, 13, 13.01, 13.02, 99], [0.0, 0, 1, 0, 0]), [(13, 13.02)]),
+}
+
+
+@pytest.mark.parametrize("name", PULSES)
+@np.errstate(all="ignore")
+def test_a_pulse_is_not_passed_over_however_it_is_written(name, monkeypatch):
+    monkeypatch.delattr(ode, "_PyMCsSolver")
+    inflow, stretches = PULSES[name]
+    times, rate = np.array([20.0, 49.0]), THETA[0] / 100
+    function = traced(lambda y, t, p: [inflow(pt, t) - p[0] / 100 * y[0]], lambda x: [x / 1000], times)
+
+    def arrived(time, start, end):
+        left = lambda t: inflow(np, np.float64(t)) * np.exp(rate * (t - time))  # noqa: E731
+        return integrate.quad(left, start, end, epsabs=1e-15)[0] if end < time else 0.0
+
+    expected = [THETA[3] / 1000 * np.exp(-rate * time) + sum(arrived(time, *x) for x in stretches) for time in times]
+    assert_allclose([*function.values(THETA), function.total(THETA, 0).value], [*expected, sum(expected)], rtol=1e-7)
+
+
+@np.errstate(all="ignore")
+def test_a_narrow_bell_is_followed_as_the_parameters_move_it():
+    def slopes(y, t, p):
+        return [pt.exp(-(((t - 10 * p[0]) / (p[1] / 1000)) ** 2)) - p[2] * y[0]]
+
+    def exact(theta):
+        centre, width, rate, _ = theta * [10, 0.001, 1, 1]
+        return np.sqrt(np.pi) * width * np.exp((rate * width / 2) ** 2 - rate * (np.array([12, 15]) - centre))
+
+    function = traced(slopes, lambda x: [0 * x], np.array([12.0, 15]))
+    for theta in (THETA, 1.3 * THETA):
+        assert_allclose(function.values(theta), exact(theta), rtol=1e-7)
+        assert_close(function.jacobian(theta), approx_fprime(theta, exact, centered=True), 1e-4)
+
+
 @np.errstate(all="ignore")
 def test_a_jump_that_a_parameter_moves_is_differenced():
     function = traced(lambda y, t, p: [p[0] * (t < p[1]) - p[2] * y[0]], lambda x: [x], np.array([1.0, 2, 3]))

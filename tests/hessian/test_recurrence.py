@@ -123,6 +123,14 @@ def a_panel(t):
     return scan(lambda s, t: pt.sigmoid(mixing @ s + t[1]) + t[2] * (s**2).sum() / 50, [], [start], [t], n_steps=N)
 
 
+def tables(t):
+    def step(season, y, s, t):
+        effects, season = pt.outer(t[:3], t[1:]), season.astype("int64")
+        return t[0] * s + effects[season, 1] + effects[:, -season].sum() + pt.interp(y, [-1.0, 0, 0.5, 2], t)
+
+    return scan(step, [COUNTS % 3.0, Y], [t[3]], [t])
+
+
 def no_state(t):
     return scan(lambda y, t: pt.erf(y * t[0]) * pt.maximum(t[1] * y, t[2]) ** t[3], [Y], [None], [t])
 
@@ -138,6 +146,7 @@ STEPS = {
         a_branch_with_no_value,
         densities_within_the_step,
         a_panel,
+        tables,
         no_state,
     )
 }
@@ -205,6 +214,17 @@ def from_a_missing_value(t):
     return scan(step, [Y], [start], [pt.stack([t[0], np.float64("nan")])]) ** 2
 
 
+def one_filter_after_another(t):
+    errors = scan(lambda y, e, t: y - t[0] * e, [Y], [t[1]], [t])
+    variances = scan(lambda e, v, t: t[2] + t[0] * e**2 + t[1] * v, [errors[2:-1]], [errors[1] ** 2], [t])
+    return pm.logp(pm.Normal.dist(sigma=pt.sqrt(variances)), errors[3:])
+
+
+def from_the_end_of_another(t):
+    last = volatility(t)[-1]
+    return pt.sin(scan(lambda y, s, c, t: t[0] * s + c * y, [Y], [last], [last, t]))
+
+
 # The ways in which rows can read states.
 READERS = {
     "a regression's residuals": residuals_of_a_regression,
@@ -214,6 +234,9 @@ READERS = {
     "differences": lambda t: pt.diff(volatility(t)[::5]) ** 2 / t[1],
     "after a first value": lambda t: pt.log(pt.concatenate([[2.0], t[:1], volatility(t)])),
     "three outputs": three_outputs,
+    "one filter after another": one_filter_after_another,
+    "from the end of another": from_the_end_of_another,
+    "two series side by side": lambda t: volatility(t)[::-2] * missing_values(t)[: N // 2],
     "from a missing value": from_a_missing_value,
     "sums within a step": lambda t: pt.cos(hidden_states(t) @ np.array([0.1, 0.0, -0.2])) + pt.gammaln(COUNTS + t[0]),
     "from a mean and times another": lambda t: (

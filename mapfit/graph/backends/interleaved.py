@@ -1,7 +1,7 @@
-"""One native loop for the steps of a recurrence and the rows that read its states, which returns only their sum.
+"""One native loop for the steps of recurrences and the rows that read their states, which returns only their sum.
 
-Each row runs as soon as its states are known, so these need only a short ring of cells, and the processor works on the
-row while it waits for the next step. Derivatives go forwards beside each value, as a hyper-dual number
+It goes in rounds, in which each recurrence takes a few steps and then the rows run whose states are known. So the
+states need only short rings of cells. Derivatives go forwards beside each value, as a hyper-dual number
 (f, f_u, f_v, f_uv) for two directions u and v (Fike and Alonso 2011, AIAA paper 2011-886). A formula's values and
 partial derivatives are computed once. An inner loop then applies the chain rule to vectors whose lanes each have a pair
 of directions, so the code does not grow with their number. Without derivatives, each lane can have a point.
@@ -9,13 +9,13 @@ of directions, so the code does not grow with their number. Without derivatives,
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from mapfit.compat.llvm import machine_code
-from mapfit.graph.backends.native import DIRECTIONS, INSTRUCTIONS_PER_CALL
+from mapfit.graph.backends.native import DIRECTIONS, INSTRUCTIONS_PER_CALL, address_of
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.registers import Depth, Listing, Register
 from mapfit.graph.expression.node import Node, node, walk
@@ -28,57 +28,48 @@ SUM, ERROR, FIRST_PARAMETER = range(3)
 # The derivatives in a slot: along u, along v, and along both.
 PARTS = 3
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
 _FUNCTION = """
-define void @loop(ptr %data, ptr %weights, ptr %memory, i64 %size, i64 %begin, i64 %stop) {{
+define void @loop(ptr %data, ptr %schedule, ptr %weights, ptr %memory, i64 %size, i64 %begin, i64 %stop) {{
 entry:
 {fixed}
-%n_steps = load i64, ptr {schedule}
-%resumes = icmp ne i64 %begin, 0
-%before = getelementptr i64, ptr {schedule}, i64 %begin
-%summed_before = load i64, ptr %before
-br i1 %resumes, label %time, label %initial
-initial:
-{initial}
-br label %time
-time:
-%t = phi i64 [%begin, %entry], [0, %initial.end], [%next_t, %step.end]
-%first = phi i64 [%summed_before, %entry], [0, %initial.end], [%end, %step.end]
+br label %round
+round:
+%t = phi i64 [%begin, %entry], [%next_t, %s{last}.done]
 %next_t = add i64 %t, 1
-%place = getelementptr i64, ptr {schedule}, i64 %next_t
-%end = load i64, ptr %place
-%any_rows = icmp slt i64 %first, %end
-br i1 %any_rows, label %row, label %summed
-row:
-%i = phi i64 [%first, %time], [%next_i, %row.end]
-{row}
-%next_i = add i64 %i, 1
-%more_rows = icmp slt i64 %next_i, %end
-br i1 %more_rows, label %row, label %summed
-summed:
-%any_step = icmp slt i64 %t, %n_steps
-br i1 %any_step, label %step, label %done
-step:
-{step}
-%more_steps = icmp slt i64 %next_t, %stop
-br i1 %more_steps, label %time, label %done
+{sections}
+%more_rounds = icmp slt i64 %next_t, %stop
+br i1 %more_rounds, label %round, label %done
 done:
 ret void
 }}
 {declarations}
 """
-_SECTION = """{values}
-br label %{name}.end
-{name}.end:"""
-_SECTION_WITH_DERIVATIVES = """{values}
-br label %{name}.chain
+_SECTION = """br label %{name}.head
+{name}.head:
+%{name}.from = getelementptr [{count} x i64], ptr %schedule, i64 %t, i64 {number}
+%{name}.to = getelementptr i64, ptr %{name}.from, i64 {count}
+%{name}.first = load i64, ptr %{name}.from
+%{name}.last = load i64, ptr %{name}.to
+%{name}.any = icmp slt i64 %{name}.first, %{name}.last
+br i1 %{name}.any, label %{name}, label %{name}.done
+{name}:
+%{name}.i = phi i64 [%{name}.first, %{name}.head], [%{name}.next_i, %{name}.end]
+%{name}.next_i = add i64 %{name}.i, 1
+{values}
+{chain}
+{name}.end:
+%{name}.again = icmp slt i64 %{name}.next_i, %{name}.last
+br i1 %{name}.again, label %{name}, label %{name}.done
+{name}.done:"""
+_NO_CHAIN = "br label %{name}.end"
+_CHAIN = """br label %{name}.chain
 {name}.chain:
 %{name}.at = phi i64 [{first}, %{name}], [%{name}.next, %{name}.chain]
 {derivatives}
 %{name}.next = add i64 %{name}.at, {stride}
 %{name}.more = icmp slt i64 %{name}.next, %size
-br i1 %{name}.more, label %{name}.chain, label %{name}.end
-{name}.end:"""
+br i1 %{name}.more, label %{name}.chain, label %{name}.end"""
 
 # What the lanes hold: nothing, as there is one value; a point each; or a pair of directions each.
 type Mode = Literal["value", "points", "directions"]
@@ -86,19 +77,34 @@ type Mode = Literal["value", "points", "directions"]
 type Dual = tuple[Any, ...]
 
 
+class Ring(NamedTuple):
+    """The cells of a recurrence, from the cell `first`. They are numbered modulo `size`, a power of two.
+
+    Each step writes `width` of them. The `clock` is the number of an array of int64, which stands still where a step
+    replaces the states that it reads. With none, it counts the steps.
+    """
+
+    first: int
+    size: int
+    width: int
+    clock: int | None
+
+
 class Leaf(NamedTuple):
-    """What a formula reads, by its `kind`:
+    """What a formula reads in turn i of its section, by its `kind`:
 
     - "parameter": the element `place` of the point
     - "sum": the long sum `place`, which is computed before the loop with its derivatives
     - "number": the only element of the array `place`
-    - "column": the element of that array for the present step or row
-    - "state": in a row, the cell whose number is such an element
-    - "lag": at step t, the cell ``place + clock[t] * width``, where each step writes `width` cells
+    - "column": the element i of that array
+    - "state": the cell of a `ring` whose number is such an element
+    - "cell": its cell `place`
+    - "lag": its cell ``place + clock[i] * width``, or with clock[i + 1] where that is written
     """
 
-    kind: Literal["parameter", "sum", "number", "column", "state", "lag"]
+    kind: Literal["parameter", "sum", "number", "column", "state", "cell", "lag"]
     place: int
+    ring: int = 0
 
 
 class Formula(NamedTuple):
@@ -112,26 +118,30 @@ class Formula(NamedTuple):
 type Term = Formula | Leaf
 
 
+class Section(NamedTuple):
+    """In each turn, the outputs of the `terms` are written to the `cells`. With no cells, they are added to the sum."""
+
+    terms: tuple[Term, ...]
+    cells: tuple[Leaf, ...]
+
+
 class Plan(NamedTuple):
-    """Some cells have `initial` values. Step t writes from ``written + clock[t + 1] * width``. Each `row` is summed.
+    """In each round, each of the `sections` in order takes the turns that a schedule gives it."""
 
-    Cells are numbered modulo `cells`, a power of two. Array 0 is the schedule, of int64: the number of steps, and then
-    for t from zero to that number, how many of the rows can run after t steps. Array 1 is the clock, of int64, which
-    stands still where a step replaces the states that it reads.
-    """
-
-    initial: tuple[tuple[int, Term], ...]
-    step: Formula
-    written: int
-    row: Term
-    cells: int
+    sections: tuple[Section, ...]
+    rings: tuple[Ring, ...]
     parameters: int
     sums: int
 
     @property
+    def first_cell(self) -> int:
+        """The slot of the first cell."""
+        return FIRST_PARAMETER + self.parameters + self.sums
+
+    @property
     def slots(self) -> int:
         """The number of slots in the memory."""
-        return FIRST_PARAMETER + self.parameters + self.sums + self.cells
+        return self.first_cell + sum(ring.size for ring in self.rings)
 
 
 class InterleavedLoop:
@@ -149,17 +159,23 @@ class InterleavedLoop:
         self._length = source.count("\n")
         self._turn = plan.slots * PARTS * DIRECTIONS
 
-    def run(self, n_steps: int, arrays: ctypes.Array, weights: int, memory: np.ndarray) -> np.ndarray:
-        """A `memory` (size,) that is zero but for its inputs, after the loop. The `weights` are at an address."""
-        size = len(memory)
+    def run(self, arrays: ctypes.Array, schedule: np.ndarray, weights: np.ndarray, memory: np.ndarray) -> np.ndarray:
+        """A `memory` (size,) that is zero but for its inputs, after the loop.
+
+        The `schedule` (rounds + 1, sections), of int64, has the number of turns that each section has taken before each
+        round. The sum has one of the `weights` in each turn.
+        """
+        size, rounds = len(memory), len(schedule) - 1
         room = np.empty(size + POINTS)
-        address = room.ctypes.data
+        address = address_of(room)
         skipped = -address // room.itemsize % POINTS  # a vector that straddles two lines of the cache is slow
         aligned = room[skipped : skipped + size]
         aligned[:] = memory
-        stretch = INSTRUCTIONS_PER_CALL // (self._length * (size // self._turn + 1)) + 1
-        for begin in range(0, n_steps + 1, stretch):
-            self._function(arrays, weights, address + skipped * room.itemsize, size, begin, begin + stretch)
+        instructions = self._length * (size // self._turn + 1) * max(schedule[-1].tolist())
+        stretch = rounds * INSTRUCTIONS_PER_CALL // instructions + 1
+        pointers = arrays, address_of(schedule), address_of(weights), address + skipped * room.itemsize
+        for begin in range(0, rounds, stretch):
+            self._function(*pointers, size, begin, min(begin + stretch, rounds))
         return aligned
 
 
@@ -190,7 +206,7 @@ def _has_rows(leaf: Leaf) -> bool:
 
 
 class _Writer:
-    """Writes the source of one loop, in three sections. In each, values have `Depth.STEP` and derivatives `INNER`."""
+    """Writes the source of one loop. In each section, values have `Depth.STEP` and derivatives `INNER`."""
 
     def __init__(self, plan: Plan, mode: Mode) -> None:
         self._plan = plan
@@ -200,41 +216,38 @@ class _Writer:
         self._section = ""
 
     def source(self) -> str:
-        sections = {}
-        for name, write in (("initial", self._initial), ("row", self._row), ("step", self._step)):
-            self._section = name
-            write()
-            sections[name] = (_SECTION_WITH_DERIVATIVES if self._parts else _SECTION).format(
+        plan = self._plan
+        sections = []
+        for number, section in enumerate(plan.sections):
+            name = self._section = f"s{number}"
+            duals = self._duals([x for term in section.terms for x in _expressions(term)])
+            for cell, dual in zip(section.cells, duals, strict=False):
+                self._store(self._slot_of(cell, f"%{name}.next_i"), dual)
+            if not section.cells:
+                self._add(*duals)
+            chain = (_CHAIN if self._parts else _NO_CHAIN).format(
                 name=name,
-                values=self._taken(Depth.STEP),
                 derivatives=self._taken(Depth.INNER),
-                first=first_derivative(self._plan.slots),
-                stride=self._plan.slots * PARTS * DIRECTIONS,
+                first=first_derivative(plan.slots),
+                stride=plan.slots * PARTS * DIRECTIONS,
             )
-        schedule = self._listing.array(0)
-        declarations = "\n".join(self._listing.declarations.values())
+            values = self._taken(Depth.STEP)
+            count = len(plan.sections)
+            sections.append(_SECTION.format(name=name, number=number, count=count, values=values, chain=chain))
         return _FUNCTION.format(
-            schedule=schedule, declarations=declarations, fixed=self._taken(Depth.FIXED), **sections
+            fixed=self._taken(Depth.FIXED),
+            sections="\n".join(sections),
+            last=len(sections) - 1,
+            declarations="\n".join(self._listing.declarations.values()),
         )
 
     def _taken(self, depth: Depth) -> str:
         lines, self._listing.lines[depth] = self._listing.lines[depth], []
         return "\n".join(lines)
 
-    def _initial(self) -> None:
-        plan = self._plan
-        duals = self._duals([_expressions(term)[0] for _, term in plan.initial])
-        for (cell, _), dual in zip(plan.initial, duals, strict=True):
-            self._store(plan.slots - plan.cells + cell % plan.cells, dual)
-
-    def _step(self) -> None:
-        for j, dual in enumerate(self._duals(_expressions(self._plan.step))):
-            self._store(self._lag(self._plan.written + j, "%next_t"), dual)
-
-    def _row(self) -> None:
+    def _add(self, row: Dual) -> None:
         listing = self._listing
-        (row,) = self._duals(_expressions(self._plan.row))
-        weight = listing.load(Depth.STEP, listing.element(Depth.STEP, "%weights", "%i"))
+        weight = listing.load(Depth.STEP, listing.element(Depth.STEP, "%weights", f"%{self._section}.i"))
         old, *derivatives = self._load(SUM)
         term = weight * row[0]
         new = old + term
@@ -289,22 +302,30 @@ class _Writer:
             return self._load(FIRST_PARAMETER + self._plan.parameters + leaf.place, Depth.FIXED)
         if leaf.kind == "number":
             return (listing.load(Depth.FIXED, listing.array(leaf.place)),)
-        if leaf.kind == "lag":
-            return self._load(self._lag(leaf.place, "%t"))
-        pointer = listing.element(Depth.STEP, listing.array(leaf.place), "%t" if self._section == "step" else "%i")
+        turn = f"%{self._section}.i"
         if leaf.kind == "column":
-            return (listing.load(Depth.STEP, pointer),)
-        return self._load(self._slot_of(listing.assign(Depth.STEP, f"load i64, ptr {pointer}")))
+            return (listing.load(Depth.STEP, listing.element(Depth.STEP, listing.array(leaf.place), turn)),)
+        return self._load(self._slot_of(leaf, turn))
 
-    def _lag(self, first: int, step: str) -> str:
+    def _slot_of(self, leaf: Leaf, turn: str) -> int | str:
+        """The slot of a cell."""
+        ring = self._plan.rings[leaf.ring]
+        first = self._plan.first_cell + ring.first
+        if leaf.kind == "cell":
+            return first + leaf.place % ring.size
+        assign = partial(self._listing.assign, Depth.STEP)
+        if leaf.kind == "state":
+            cell = self._integer(leaf.place, turn)
+        else:
+            time = turn if ring.clock is None else self._integer(ring.clock, turn)
+            cell = assign(f"add i64 {assign(f'mul i64 {time}, {ring.width}')}, {leaf.place}")
+        return assign(f"add i64 {assign(f'and i64 {cell}, {ring.size - 1}')}, {first}")
+
+    def _integer(self, array: int, position: str) -> str:
         listing = self._listing
-        clock = listing.assign(Depth.STEP, f"load i64, ptr {listing.element(Depth.STEP, listing.array(1), step)}")
-        offset = listing.assign(Depth.STEP, f"mul i64 {clock}, {len(self._plan.step.outputs)}")
-        return self._slot_of(listing.assign(Depth.STEP, f"add i64 {offset}, {first}"))
-
-    def _slot_of(self, cell: str) -> str:
-        within = self._listing.assign(Depth.STEP, f"and i64 {cell}, {self._plan.cells - 1}")
-        return self._listing.assign(Depth.STEP, f"add i64 {within}, {self._plan.slots - self._plan.cells}")
+        return listing.assign(
+            Depth.STEP, f"load i64, ptr {listing.element(Depth.STEP, listing.array(array), position)}"
+        )
 
     def _places(self, slot: int | str, parts: int = 0) -> list[str]:
         """Pointers to a slot's value, and to so many of its derivatives."""

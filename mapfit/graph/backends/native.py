@@ -118,7 +118,7 @@ class Loop:
             arrays[written].update(self._code, arrays, self._dimensions(0, n_steps, n_steps, width), starts)
             return
         function = SIGNATURE(self._code.address)
-        pointers = _integers([array.ctypes.data for array in arrays])
+        pointers = _integers([address_of(array) for array in arrays])
         stretch = max(INSTRUCTIONS_PER_CALL // (self._length * width), 1)
         for first in range(0, n_steps, stretch):
             dimensions = self._dimensions(first, min(first + stretch, n_steps), n_steps, width)
@@ -150,7 +150,7 @@ class WhileLoop:
 
     def run(self, *arrays: np.ndarray) -> None:
         """Change the arrays in place. They are of float64 in C order, and the caller keeps every index in range."""
-        self._function(_integers([array.ctypes.data for array in arrays]))
+        self._function(_integers([address_of(array) for array in arrays]))
 
 
 class _Array:
@@ -172,6 +172,13 @@ class _Array:
 
     def __setitem__(self, index: int | Register, value: object) -> None:
         self._listing.store(Depth.STEP, self._pointer(index), value)
+
+
+def address_of(array: np.ndarray) -> int:
+    """The address of an array in C order. NumPy's own way to ask takes several times as long."""
+    if array.flags.writeable and array.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
 
 
 def _integers(numbers: Sequence[int]) -> ctypes.Array:

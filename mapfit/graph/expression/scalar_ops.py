@@ -254,4 +254,6 @@ def vectorised(op: ps.ScalarOp) -> Callable:
         raise ModelError(
             f"The operation {op} cannot run in Python, and mapfit starts no compiler. Give it an `impl` method."
         )
+    if kind is ps.Composite:  # which may compute an index
+        return np.vectorize(op.impl, otypes=[wide(x.dtype) for x in op.outputs])
     return np.vectorize(op.impl, otypes=[float] * op.nout)

@@ -15,6 +15,9 @@ from mapfit.graph.expression.node import ONE, ZERO, Node
 from mapfit.graph.tracing.elimination import solved_without_exchanges
 
 ORDER = 5
+# The slopes at the ends of a step are taken this share of the time inside it, so that one which ends at a jump sees
+# only its own side. That is a few times the rounding error of a time.
+INSIDE_A_STEP = 4e-15
 
 type Vector = list[Node]
 
@@ -36,12 +39,17 @@ class System:
         """The slopes at other states, after this share of the step."""
         moved = dict(zip(self.states, states, strict=True))
         moved[self.time] = a.add(self.time, a.scale(self.length, share))
+        if share in (0, 1):
+            length = a.call("abs", self.length)
+            rounding = a.scale(a.add(a.call("abs", self.time), length), INSIDE_A_STEP)
+            inside = a.multiply(a.call("sign", self.length), a.call("minimum", rounding, a.scale(length, 0.5)))
+            moved[self.time] = a.add(moved[self.time], a.scale(inside, 1 - 2 * share))
         return a.substitute(self.slopes, moved)
 
 
 def dormand_prince(system: System) -> tuple[Vector, Vector]:
     """The explicit step, from SciPy's tableau."""
-    stages = [list(system.slopes)]
+    stages = [system.at(system.states, 0.0)]
 
     def increments(weights: list[float]) -> Vector:
         sums = (a.combination(zip(slopes, weights, strict=False)) for slopes in zip(*stages, strict=True))
@@ -56,7 +64,7 @@ def dormand_prince(system: System) -> tuple[Vector, Vector]:
 def extrapolated_euler(system: System) -> tuple[Vector, Vector]:
     """The stiff step: 1 to 5 linearly implicit Euler steps, (I - h J) dy = h f, extrapolated to h = 0."""
     derivatives = [Derivative(state) for state in system.states]
-    jacobian = [[derivative(slope) for derivative in derivatives] for slope in system.slopes]
+    jacobian = [[derivative(slope) for derivative in derivatives] for slope in system.at(system.states, 0.0)]
     row: list[Vector] = []
     for count in range(1, ORDER + 1):
         length = a.scale(system.length, 1 / count)

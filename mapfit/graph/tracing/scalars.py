@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.extra_ops import SearchsortedOp
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
-from mapfit.graph.expression.node import NAN, Node
+from mapfit.graph.expression.node import NAN, ZERO, Node, constant
 from mapfit.graph.expression.scalar_ops import has_real_elements
 from mapfit.graph.tracing.black_box import has_traceable_inputs
 from mapfit.graph.tracing.elimination import eliminated
@@ -123,6 +125,53 @@ class _ScalarTracer(RowTracer):
             for condition in conditions:
                 truths.append((yield condition, ()))
             return a.switch(a.connect("and", *truths), (yield value, index), NAN)
+        if isinstance(x.owner.op, SearchsortedOp) and len(x.owner.inputs) == 2:
+            return (yield from self._rank(x.owner, index))
+        if self._is_a_lookup(x.owner):
+            return (yield from self._looked_up(x.owner, index, ()))
         rule = rule_for(x.owner.op)
         found = None if rule is None else (yield from rule(self, x, index))
         return found or self._read(self.stages.opaque_address(x), index)
+
+    def _rank(self, step: Apply, index: Index) -> Asking[Node]:
+        """The number of elements of a sorted vector that come before a value."""
+        knots, values = step.inputs
+        value = yield values, index
+        counts = []
+        for k in range(self.folder.shapes[knots][0]):
+            counts.append(a.number(a.less((yield knots, (k,)), value, strict=step.op.side == "left")))
+        return a.add(*counts)
+
+    def _is_a_lookup(self, step: Apply) -> bool:
+        """Whether a node indexes some axes by single integers, of which one varies, and takes the others whole."""
+        if not isinstance(step.op, Subtensor | AdvancedSubtensor):
+            return False
+        keys = step.inputs[1:]
+        is_plain = all(isinstance(entry, int) or entry == slice(None) for entry in step.op.idx_list)
+        are_integers = all(not self.folder.shapes[x] and "int" in x.dtype for x in keys)
+        return is_plain and are_integers and any(map(self.folder.varies, keys))
+
+    def _looked_up(self, step: Apply, index: Index, chosen: Index) -> Asking[Node]:
+        """The element of a table, after the `chosen` positions on its first axes. It is NaN beyond the table's ends."""
+        table, *keys = step.inputs
+        entries = step.op.idx_list[len(chosen) :]
+        if not entries:
+            return (yield table, (*chosen, *index))
+        if isinstance(entries[0], slice):
+            return (yield from self._looked_up(step, index[1:], (*chosen, index[0])))
+        length = self.folder.shapes[table][len(chosen)]
+        key = yield keys[entries[0]], ()
+        position = a.switch(a.less(key, ZERO), a.scale(key, 1.0, length), key)
+        choices = [NAN]
+        for k in range(length):
+            choices.append((yield from self._looked_up(step, index, (*chosen, k))))
+        return _chosen(position, [*choices, NAN], -1)
+
+
+def _chosen(position: Node, choices: list[Node], first: int) -> Node:
+    """The choice at a whole `position`, counted from `first`, by halving. Equal neighbours need no comparison."""
+    if len(choices) == 1:
+        return choices[0]
+    half = len(choices) // 2
+    lower, upper = _chosen(position, choices[:half], first), _chosen(position, choices[half:], first + half)
+    return a.switch(a.less(position, constant(first + half)), lower, upper)
