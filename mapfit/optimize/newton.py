@@ -44,6 +44,9 @@ DOUBLING_RATIO = 1.15
 SUSTAINED_STEP = 0.75
 # With a ratio this near 1 the quadratic model is as good as exact, and the radius is dropped.
 EXACT_RATIO_ERROR = 0.1
+# Newton's step is corrected for third derivatives if it is at most this share of the step that showed them, and if
+# neither the correction nor the fourth derivatives' part of that step is more than this share of what it amends.
+THIRD_ORDER_SHARE = 0.5
 # The radius shrinks threefold after a failed trial, tenfold after a few, and a thousandfold after many.
 FEW_FAILURES = 3
 MANY_FAILURES = 10
@@ -92,7 +95,7 @@ class NewtonRun:
 
     def after(self, path: list[np.ndarray]) -> "NewtonRun":
         """This run as the sequel to a path that ended at its start."""
-        return replace(self, path=path[:-1] + self.path)
+        return replace(self, path=path[:-1] + self.path) if len(path) > 1 else self
 
 
 def escaping(objective: Objective, x: np.ndarray, at: Evaluation) -> np.ndarray:
@@ -177,6 +180,33 @@ def _limited_step(model: Quadratic, radius: float, limits: np.ndarray) -> Step:
     return Step(move, float(np.linalg.norm(move * model.scale)), abs(model.gain(move)))
 
 
+def _third_order_move(model: Quadratic, before: _Iterate, now: _Iterate) -> np.ndarray:
+    """Chebyshev's step, d + (-H)^-1 T[d, d] / 2, for Newton's step d and the third derivatives T. Or else d itself.
+
+    The last step s changed the Hessian by about T[s], and converging steps are nearly parallel: d = a s + r. So
+
+        T[d, d] = a T[s] (2 d - a s) + O(r^2).
+
+    The trapezoid rule's error e in the change of the gradient adds 6 e to T[s, s] at the end of s, as in Hermite's
+    cubic. A large e means that T says little, or that the Hessians are a secant method's.
+    """
+    (start, old), (end, new) = before, now
+    last = end - start
+    change = new.hessian - old.hessian
+    slope, bend = new.hessian.dot(last), change.dot(last)
+    error = slope - bend / 2 - (new.gradient - old.gradient)
+    squared_length = -float(slope.dot(last))
+    if not model.decrement < THIRD_ORDER_SHARE**2 * squared_length:
+        return model.full_step
+    if not abs(error.dot(last)) < THIRD_ORDER_SHARE * abs(bend.dot(last)) / 2:
+        return model.full_step
+    share = float(new.gradient.dot(last)) / squared_length
+    missed = share * change.dot(model.full_step) + share**2 * (3 * error - bend / 2)
+    correction = model.solve(missed)
+    is_small = correction.dot(missed) < THIRD_ORDER_SHARE**2 * model.decrement
+    return model.full_step + correction if is_small else model.full_step
+
+
 def _may_go_far(move: np.ndarray, reached: Evaluation) -> bool:
     """Whether the maximum along a move may be several times as far. It may, if its end has no Hessian to tell by."""
     if reached.hessian is None:
@@ -200,6 +230,7 @@ class _TrustRegion:
     steps: int = 0
     trusted: bool = True  # the last step went as predicted
     noise: float = 0.0  # measured only once a search has failed
+    before: _Iterate | None = None  # where the last search began
     polished: float = math.inf  # the decrement before the last step that the value could not judge
 
     def evaluate(self, x: np.ndarray, order: int) -> Evaluation:
@@ -241,9 +272,13 @@ class _TrustRegion:
         limits = self.objective.longest_steps(x)
         radius = self.radius
         step = _limited_step(model, radius, limits)
+        if step.move is model.full_step and model.well_posed and self.trusted and self.before is not None:
+            step = Step(_third_order_move(model, self.before, (x, at)), step.length, step.predicted)
+        self.before = x, at
+        noise = self.noise_floor(at) / NOISE_MARGIN
         for failures in count():
             point = x + step.move
-            if not (self.noise_floor(at) / NOISE_MARGIN < step.predicted < math.inf and point.tobytes() != x.tobytes()):
+            if not (noise < step.predicted < math.inf and point.tobytes() != x.tobytes()):
                 break
             # A step that is likely to be taken is evaluated in full at once, which saves a pass.
             trial = self.evaluate(point, 2 if self.trusted and model.concave and not failures else 0)

@@ -70,7 +70,7 @@ class Quadratic:
     The decrement is the squared length of the step in standard errors, and twice its predicted increase. It is the
     square of lambda in Boyd and Vandenberghe 2004, Convex Optimization, section 9.5.1. Where A is not positive
     definite, both use the absolute values of its eigenvalues. The model is `concave` if all of those are positive,
-    and a `saddle` if one is clearly negative.
+    and a `saddle` if one is clearly negative. It is `well_posed` if Cholesky's factorisation of A has enough digits.
     """
 
     def __init__(self, at: Evaluation, along: Callable[[np.ndarray], np.ndarray], differenced: bool = False) -> None:
@@ -87,11 +87,11 @@ class Quadratic:
         self.matrix = at.hessian / -scale / scale[:, None]
         if unused:  # any curvature keeps these still, and lets the rest be factored
             self.matrix[unused, unused] = 1.0
-        factor, failed = lapack.dpotrf(self.matrix, lower=True)
-        well_posed = not failed and lapack.dpocon(factor, 1.0, "L")[0] > ILL_CONDITIONED
-        self._factor = factor if well_posed else None
-        if well_posed:
-            self.newton = lapack.dpotrs(factor, self.gradient, lower=True)[0]
+        factor, failed = lapack.dpotrf(self.matrix, True)
+        self.well_posed = not failed and _is_well_conditioned(factor)
+        self._factor = factor if self.well_posed else None
+        if self.well_posed:
+            self.newton = lapack.dpotrs(factor, self.gradient, True)[0]
             self.concave = not unused
             self.saddle = False
         else:
@@ -110,9 +110,13 @@ class Quadratic:
         its eigenvectors Q and eigenvalues w.
         """
         if self._factor is not None:
-            return lapack.dtrtri(self._factor, lower=True)[0].T / self.scale[:, None]
+            return lapack.dtrtri(self._factor, True)[0].T / self.scale[:, None]
         values, vectors, _ = self._spectrum
         return vectors / np.sqrt(values) / self.scale[:, None]
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        """Newton's step for another gradient, in a `well_posed` model."""
+        return lapack.dpotrs(self._factor, gradient / self.scale, True)[0] / self.scale
 
     def gain(self, move: np.ndarray) -> float:
         """The increase that the model predicts for a move s: g's + s'Hs / 2."""
@@ -179,6 +183,17 @@ class Quadratic:
             borrowed = np.abs(components) < DIRECTION_ERROR * np.abs(components).max()
             flat |= borrowed & (np.abs(values) < DIRECTION_ERROR**2)
         return _Spectrum(values, vectors, np.where(flat, 0.0, components))
+
+
+def _is_well_conditioned(factor: np.ndarray) -> bool:
+    """Whether 1 / |A^-1|_1 is above `ILL_CONDITIONED`, given the Cholesky factor of an A with a unit diagonal.
+
+    The eigenvalues add up to n, so all but the least have a product below e. The determinant then often settles it.
+    """
+    least_eigenvalue = math.prod(factor.diagonal().tolist()) ** 2 / math.e
+    if least_eigenvalue > math.sqrt(len(factor)) * ILL_CONDITIONED:
+        return True
+    return lapack.dpocon(factor, 1.0, "L")[0] > ILL_CONDITIONED
 
 
 def quadratic_at(objective: Objective, x: np.ndarray, at: Evaluation) -> Quadratic:
