@@ -52,13 +52,15 @@ def _spelling(name: object) -> str:
 
 def find(frame: pd.DataFrame, name: str) -> pd.Series | None:
     """The column or index level with this name, if there is one."""
-    labels = list(frame.columns)
+    labels = frame.columns.tolist()
     places = [i for i, label in enumerate(labels) if label == name]
     places = places or [i for i, label in enumerate(labels) if _spelling(label) == _spelling(name)]
     if len(places) > 1:
         raise ModelError(f"The data has {len(places)} columns named {name!r}. Rename or drop all but one.")
     if places:
-        return frame.iloc[:, places[0]].reset_index(drop=True)
+        is_plain = frame.columns.is_unique and frame.columns.nlevels == 1 and isinstance(labels[places[0]], str)
+        found = frame[labels[places[0]]] if is_plain else frame.iloc[:, places[0]]
+        return found if found.index.identical(pd.RangeIndex(len(found))) else found.reset_index(drop=True)
     return pd.Series(frame.index.get_level_values(name)) if name in frame.index.names else None
 
 
@@ -93,6 +95,8 @@ def _parts(cell: str, separator: str) -> list[str]:
 def cleaned(values: pd.Series) -> pd.Series:
     """Any column as NumPy numbers, nullable booleans, times, or categories. Blank text is missing."""
     dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype in (np.float64, np.int64):
+        return values
     if isinstance(dtype, pd.CategoricalDtype):
         return values if dtype.categories.inferred_type != "string" else _tidy(values, sort=False)
     if dtype.kind in "OU":
@@ -102,7 +106,7 @@ def cleaned(values: pd.Series) -> pd.Series:
             return values.infer_objects() if kind in ("timedelta", "period") else pd.to_datetime(values)
         if kind == "boolean":
             return values.astype("boolean")
-        if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty") or values.isna().all():
+        if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty") or not values.count():
             return pd.Series(values.to_numpy(dtype=float, na_value=np.nan), index=values.index)
         return _tidy(values if kind == "string" else values.map(str, "ignore"), sort=True)
     if dtype.kind == "b":
@@ -116,13 +120,23 @@ def cleaned(values: pd.Series) -> pd.Series:
 
 def _tidy(values: pd.Series, sort: bool) -> pd.Series:
     """Text as categories, merging those that differ only in spacing or in the encoding of accents."""
-    is_ordered = is_categorical(values) and values.cat.ordered
-    codes, found = (values.cat.codes, values.cat.categories) if is_categorical(values) else pd.factorize(values)
-    labels = [" ".join(unicodedata.normalize("NFC", label).split()) for label in found.tolist()]
+    is_ordered = is_categorical(values) and values.dtype.ordered
+    codes, found = _coded(values)
+    labels = [" ".join(unicodedata.normalize("NFC", label).split()) for label in found]
     levels = [label for label in (sorted(set(labels)) if sort else dict.fromkeys(labels)) if label]
+    if is_categorical(values) and levels == found:
+        return values
     positions = {level: position for position, level in enumerate(levels)}
     codes = np.array([*(positions.get(label, -1) for label in labels), -1])[codes]
     return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered), index=values.index)
+
+
+def _coded(values: pd.Series) -> tuple[np.ndarray, list[Any]]:
+    """Each value's position in a list of levels, or -1 if it is missing, and that list. Some levels may be unused."""
+    if is_categorical(values):
+        return values.array.codes, values.dtype.categories.tolist()
+    codes, levels = values.array.factorize()
+    return codes, levels.tolist()
 
 
 def is_categorical(values: pd.Series) -> bool:
@@ -157,12 +171,18 @@ def _meaning(level: object) -> object:
         return level
 
 
+def _are_identical(levels: Sequence[Any], others: Sequence[Any]) -> bool:
+    return [(type(x), x) for x in levels] == [(type(x), x) for x in others]
+
+
 def as_levels(values: pd.Series, levels: Sequence[Any]) -> pd.Series:
     """Values as categories that begin with `levels`. Each is the level that it equals, or else the one that it means.
 
     So True, 1, 1.0 and "1" are one level. Two texts stay apart, as "1" and "01" may be different codes. A value
     that is none of the levels gets a further category.
     """
+    if is_categorical(values) and _are_identical(values.dtype.categories.tolist(), levels):
+        return values.cat.as_unordered() if values.dtype.ordered else values
     codes, found = pd.factorize(values)
     positions = {level: k for k, level in enumerate(levels)}
     by_meaning: dict[tuple[bool, object], list[Any]] = {}
@@ -183,9 +203,10 @@ def as_levels(values: pd.Series, levels: Sequence[Any]) -> pd.Series:
 
 def refuse_disguised(values: pd.Series, name: str, advice: str = "") -> None:
     """Refuse text that holds numbers, dates or identifiers, which would become one dummy for each value."""
-    codes, found = pd.factorize(values.array, sort=True)
+    codes, found = _coded(values)
     counts = np.bincount(codes[codes >= 0])
-    levels = [str(level) for level in found.tolist()]
+    levels = [str(found[code]) for code in np.flatnonzero(counts)]
+    counts = counts[counts > 0]
 
     def matching(pattern: str) -> np.ndarray:
         return np.array([re.fullmatch(pattern, level) is not None for level in levels])

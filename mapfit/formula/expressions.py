@@ -186,7 +186,26 @@ def _as_category(data: Any, *args: Any, levels: Any = None, **kwargs: Any) -> An
 
     if levels is not None:
         data = columns.as_levels(pd.Series(unwrapped(data)), list(levels))
+    elif not args and not kwargs:
+        return with_dummies(data)
     return C(data, *args, levels=levels, **kwargs)
+
+
+def with_dummies(data: Any) -> Any:
+    """Categories that are to have the default contrasts. formulaic makes dummies through pandas, far more slowly."""
+    from formulaic.materializers import FactorValues
+    from formulaic.transforms.contrasts import TreatmentContrasts
+
+    def encoder(values: Any, reduced_rank: bool, encoder_state: dict[str, Any], **_: Any) -> Any:
+        series = unwrapped(values)
+        if not (isinstance(series, pd.Series) and columns.is_categorical(series)):
+            series = pd.Series(series).astype("category")
+        # New data have been given the levels that were learnt.
+        levels = encoder_state.setdefault("categories", series.dtype.categories.tolist())
+        dummies = np.arange(len(levels))[:, None] == series.array.codes
+        return TreatmentContrasts().apply(dummies.T, levels, reduced_rank, "numpy")
+
+    return FactorValues(data, kind="categorical", spans_intercept=True, encoder=encoder)
 
 
 def _joined(first: pd.Series, second: pd.Series) -> pd.Series:

@@ -39,10 +39,10 @@ class Reader:
     def _as_kind(self, raw: pd.Series, name: str) -> pd.Series:
         values, kind = columns.cleaned(raw), self.kinds[name]
         if kind == "category":
-            return values.astype("category")
+            return values if columns.is_categorical(values) else values.astype("category")
         if kind == "other" or (kind == "flag" and values.dtype.kind == "b"):
             return values
-        if kind == "label" and values.dtype.kind == "i":
+        if (kind == "label" and values.dtype.kind == "i") or (kind != "flag" and values.dtype == float):
             return values
         if kind == "flag":
             flags = columns.as_levels(values, [False, True])
@@ -57,7 +57,7 @@ class Reader:
 
         `also` holds anything else that a row must have, as a mask by name.
         """
-        present = {name: values.notna().to_numpy() for name, values in read.items() if name not in optional}
+        present = {name: pd.notna(values.array) for name, values in read.items() if name not in optional}
         present |= also
         rows = np.flatnonzero(np.logical_and.reduce([np.ones(length, bool), *present.values()]))
         if not len(rows):
@@ -72,7 +72,8 @@ class Reader:
         if len(rows) < len(values):
             values = values.iloc[rows].reset_index(drop=True)
         if columns.is_categorical(values):
-            return values.cat.remove_unused_categories()
+            is_used = np.bincount(values.array.codes + np.intp(1), minlength=len(values.dtype.categories) + 1)[1:] > 0
+            return values if is_used.all() else values.cat.remove_unused_categories()
         if values.dtype.kind == "b":
             return values.astype(bool)
         return columns.whole_as_integers(values) if self.kinds[name] == "label" else values
@@ -126,7 +127,7 @@ def _is_column(value: Any, length: int) -> bool:
 def _kind(raw: pd.Series, name: str, as_label: bool, checked: bool) -> str:
     values = columns.cleaned(raw)
     if columns.is_categorical(values):
-        if checked and not as_label and not columns.is_categorical(raw) and values.notna().any():
+        if checked and not as_label and not columns.is_categorical(raw) and values.count():
             quoted = name if name.isidentifier() else f"`{name}`"
             advice = f" If these really are categories, write C({quoted})."
             columns.refuse_disguised(values, f"The column {name!r}", advice)

@@ -14,7 +14,7 @@ import pandas as pd
 from mapfit import columns
 from mapfit.columns import require
 from mapfit.errors import ModelError, listing
-from mapfit.formula.expressions import Aliases, ColumnExpression, unreadable, unwrapped
+from mapfit.formula.expressions import Aliases, ColumnExpression, unreadable, unwrapped, with_dummies
 
 if TYPE_CHECKING:
     from formulaic import ModelSpec
@@ -76,14 +76,17 @@ class RightSide:
         from formulaic.materializers import PandasMaterializer
 
         values = {text: self._in_levels(text, x.values(frame, context), rows) for text, x in self.factors.items()}
+        for text, x in values.items():
+            if type(x) is pd.Series and columns.is_categorical(x):
+                values[text] = with_dummies(x)
         with self._explained():
-            result = PandasMaterializer(frame.iloc[:, :0], values).get_model_matrix(self.terms)
+            result = PandasMaterializer(pd.DataFrame(index=frame.index), values).get_model_matrix(self.terms)
             matrix = np.ascontiguousarray(result.__wrapped__, dtype=float)
         design = replace(self, terms=result.model_spec)
         for factor, (_, state) in design.terms.encoder_state.items():
             if "categories" in state:
                 given = pd.Series(unwrapped(values[factor]))
-                require(given.notna().to_numpy(), repr(factor), given, "every row needs a category.", rows)
+                require(pd.notna(given.array), repr(factor), given, "every row needs a category.", rows)
             if "categories" in state and len(state["categories"]) < 2:
                 raise ModelError(
                     f"{factor!r} is {state['categories'][0]!r} in every row that is used, so its effect "
@@ -105,7 +108,8 @@ class RightSide:
         levels = state["categories"]
         matched = columns.as_levels(pd.Series(unwrapped(values)), levels)
         rule = f"the model knows only the categories {listing(map(repr, levels))}."
-        require(matched.cat.codes.between(0, len(levels) - 1).to_numpy(), repr(factor), matched, rule, rows)
+        codes = matched.array.codes
+        require((codes >= 0) & (codes < len(levels)), repr(factor), matched, rule, rows)
         if isinstance(values, FactorValues):
             return FactorValues(matched, metadata=values.__formulaic_metadata__)
         return matched

@@ -267,6 +267,7 @@ class Specification:
 
     def _read(self, source: pd.DataFrame, response: bool, groups: bool = True) -> "Specification":
         arguments = {k: e for k, e in self.arguments.items() if response or k not in ABOUT_RESPONSE}
+        source = source.copy()  # before any column is read, since code may keep a part of one
         frame, rows = self._complete_rows(source, arguments, response, groups)
         if not response:
             self._check_new_rows(frame)
@@ -306,7 +307,7 @@ class Specification:
             arrays |= {name: np.full(len(rows), np.inf) for name in unseen}
             if "entry" in self.arguments:
                 arrays["entry"] = np.zeros(len(rows))
-        data = Encoded(arrays, rows, source.copy())
+        data = Encoded(arrays, rows, source)
         return replace(self, designs=designs, groupings=tuple(groupings), levels=levels, data=data)
 
     def _observations(
