@@ -13,9 +13,11 @@ from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 
 # From this many columns, half the multiplications are worth a square root for each row.
-WIDE_ENOUGH_FOR_SYMMETRY = 32
+WIDE_ENOUGH_FOR_SYMMETRY = 16
 # BLAS does a product of up to this many multiplications where its operands lie, in two thirds of the time.
 UNPACKED_PRODUCT = 1_000_000
+# Pieces of that size also stay in cache, and need no new memory. They pay only if each has more rows than this.
+SHORTEST_PIECE = 1000
 # From this many columns, it pays to find the few that the shared predictors reach.
 WIDE_HESSIAN = 40
 
@@ -66,7 +68,7 @@ class RowSums:
 
     def _scaled(self, position: int, product: Any) -> Any:
         factor = self._factors[position]
-        return product if factor == 1 else product * factor
+        return product if factor == 1.0 else product * factor
 
 
 @dataclass(frozen=True)
@@ -169,16 +171,21 @@ def _cross(left: Part, weights: Any, right: Part) -> Any:
     if not weights.ndim:
         product = left.gram if left is right else left.transposed @ right.matrix
         return product if weights == 1 else weights * product
-    widths = left.matrix.shape[1], right.matrix.shape[1]
-    if max(widths) < WIDE_ENOUGH_FOR_SYMMETRY:
-        step = UNPACKED_PRODUCT // (widths[0] * widths[1] or 1)
-        if step < len(weights):
-            pieces = [slice(start, start + step) for start in range(0, len(weights), step)]
-            return sum((left.transposed[:, rows] * weights[rows]) @ right.matrix[rows] for rows in pieces)
-    elif left is right and (weights.max() <= 0 or weights.min() >= 0):
-        scaled = left.transposed * np.sqrt(np.abs(weights))
-        return np.sign(weights.sum()) * (scaled @ scaled.T)
+    width = left.matrix.shape[1]
+    step = UNPACKED_PRODUCT // (width * right.matrix.shape[1] or 1)
+    pieces = [slice(None)]
+    if SHORTEST_PIECE < step < len(weights):
+        pieces = [slice(start, start + step) for start in range(0, len(weights), step)]
+    if left is right and width >= WIDE_ENOUGH_FOR_SYMMETRY and (weights.max() <= 0 or weights.min() >= 0):
+        roots = np.sqrt(np.abs(weights))
+        return np.sign(weights.sum()) * sum(_gram(left.transposed[:, rows] * roots[rows]) for rows in pieces)
+    if len(pieces) > 1:
+        return sum((left.transposed[:, rows] * weights[rows]) @ right.matrix[rows] for rows in pieces)
     return (left.transposed * weights) @ right.matrix
+
+
+def _gram(rows: np.ndarray) -> np.ndarray:
+    return rows @ rows.T
 
 
 def _cross_keeping_zeros(left: Part, weights: Any, right: Part) -> Any:

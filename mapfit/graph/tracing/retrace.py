@@ -25,7 +25,7 @@ from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
-from mapfit.graph.tracing.slots import Asking, Index, as_column, is_finite_design, leaf_for, take
+from mapfit.graph.tracing.slots import Asking, Index, as_column, as_design, is_finite_design, leaf_for, take
 from mapfit.graph.tracing.trace import EarlierStages, RowTracer, trace
 
 # A record keeps all that was folded. With more elements than this, that memory is worth more than the time saved.
@@ -142,7 +142,7 @@ class _Design(NamedTuple):
 
     def filled(self, value: Any) -> np.ndarray | None:
         """As for a `_Column`."""
-        matrix = np.asarray(self.line(value), float)
+        matrix = as_design(self.line(value))
         return np.atleast_2d(matrix) if matrix.shape == self.shape and is_finite_design(matrix) else None
 
 

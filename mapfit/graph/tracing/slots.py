@@ -19,6 +19,8 @@ from mapfit.numerics.threads import row_sums
 SMALL_MATRIX = 50_000
 # Nor does a sparse matrix pay unless it has over this many elements for each that is not zero.
 LEAST_SPARSITY = 4
+# Rows that lie more than this many of their own lengths apart waste most of what each pass fetches from memory.
+MOST_SPREAD = 2
 
 
 @dataclass(eq=False)
@@ -74,6 +76,13 @@ def leaf_for(values: np.ndarray, slot: int) -> Node:
 def as_column(values: np.ndarray) -> np.ndarray:
     """A column as kernels take it."""
     return np.ascontiguousarray(values, bool if values.dtype == bool else float)
+
+
+def as_design(weights: np.ndarray) -> np.ndarray:
+    """A design matrix as products take it. One that is thinly spread in memory, as X[:, j, :] is, is gathered."""
+    weights = np.asarray(weights, float)
+    is_spread = weights.ndim == 2 and weights.strides[0] > MOST_SPREAD * weights.itemsize * weights.shape[1]
+    return np.asfortranarray(weights) if is_spread else weights
 
 
 def is_finite_design(matrix: np.ndarray) -> bool:
@@ -142,7 +151,7 @@ class Slots:
         if key not in self._leaves:
             rows = columns.ndim == 2 or weights.ndim == 2
             kept = (weights, columns)
-            weights = np.asarray(weights, float)
+            weights = as_design(weights)
             unusable = np.zeros(())
             if not is_finite_design(weights):
                 # The fault moves to a column of its own, where it is reported only if its row uses it.
