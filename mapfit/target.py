@@ -131,7 +131,7 @@ class Target:
 
     def with_fixed(self, values: Mapping[Any, Any] | None) -> "Target":
         """The target with more parameters fixed, given by variable or by label."""
-        return self.restricted(self.checked(values, "fixed="))
+        return self if values is None else self.restricted(self.checked(values, "fixed="))
 
     def restricted(self, values: np.ndarray) -> "Target":
         """The target with more parameters fixed: those that are not NaN in the parameter vector `values`."""

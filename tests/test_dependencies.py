@@ -1,6 +1,6 @@
 """One use of each dependency, through the feature that needs it. `make test-minimum` runs these on the oldest releases.
 
-Every fit uses NumPy, SciPy, pandas, PyMC, PyTensor, cachetools, threadpoolctl and lazy-loader.
+Every fit uses NumPy, SciPy, pandas, PyMC, PyTensor, threadpoolctl and lazy-loader.
 """
 
 import pickle

@@ -80,7 +80,7 @@ def _maximum(
     covariance: CovarianceKind = OBSERVED,
 ) -> Estimate:
     given = {name: x for name, x in by_name(initvals, "initvals=").items() if name not in target.problem.summed}
-    start = target.checked(given, "initvals=")
+    start = target.checked(given, "initvals=") if given else np.full(len(target.fixed_values), np.nan)
     with progress("Maximising", progressbar) as advance:
         # Without a seed the restarts are still the same each time, so that a fit can be repeated.
         seed = 0 if random_seed is None else generator(random_seed)

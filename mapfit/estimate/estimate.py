@@ -174,7 +174,7 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
     search = search or SearchSettings()
     initvals = np.full(len(target.fixed_values), np.nan) if initvals is None else initvals
     target = reaching_start(target, initvals)
-    if target.integrated.any():
+    if target.reml and target.integrated.any():
         found = restricted_estimate(target, initvals, partial(estimate, search=search))
         return replace(found, seconds=time.perf_counter() - began)
     most = furthest_reach(target)

@@ -52,15 +52,16 @@ def copy_graph(outputs: Sequence[Variable], replacements: Mapping[Variable, Vari
 def operations_under(outputs: Sequence[Variable]) -> Iterator[Op]:
     """The Op of each node under `outputs`, and every Op within those: in a loop, a batch or a wrapped graph."""
     for step in toposort(outputs):
-        yield from _operations_within(step.op)
+        yield from operations_within(step.op)
 
 
-def _operations_within(op: Op) -> Iterator[Op]:
+def operations_within(op: Op) -> Iterator[Op]:
+    """An Op, and every Op within it."""
     yield op
     if isinstance(op, Elemwise | CAReduce):
-        yield from _operations_within(op.scalar_op)
+        yield from operations_within(op.scalar_op)
     elif isinstance(op, Blockwise):
-        yield from _operations_within(op.core_op)
+        yield from operations_within(op.core_op)
     elif isinstance(op, HasInnerGraph):
         yield from operations_under(op.inner_outputs)
 

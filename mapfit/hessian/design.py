@@ -140,7 +140,8 @@ def parts_of(predictor: Predictor, stage: RowStage) -> tuple[Part, ...]:
         linear = stage.inputs[slot.slot]
         matrix = linear.matrix
         if coefficient is not ONE or not slot.rows:
-            factor = np.broadcast_to(evaluate_on_data(coefficient, stage.data), stage.size)[:, None]
+            column = evaluate_on_data(coefficient, stage.data)
+            factor = (column if np.ndim(column) else np.full(stage.size, column))[:, None]
             matrix = factor if matrix is None else matrix * factor
         assert matrix is not None
         if sparse.issparse(matrix):

@@ -149,7 +149,8 @@ class ElementwiseTransform:
     def forward(self, theta: np.ndarray) -> np.ndarray:
         """x from theta, both (n,)."""
         x = theta.copy()
-        x[self._logs] = np.log(self._sign * (theta[self._logs] - self._bound))
+        if self._has_logs:
+            x[self._logs] = np.log(self._sign * (theta[self._logs] - self._bound))
         between = theta[self._logits]
         if self._only_unit:
             x[self._logits] = np.log(between / (1 - between))
@@ -215,9 +216,9 @@ class ModelTransform(Transform):
         self.coupled = np.zeros(len(free), bool)
         if self._joint:
             self.coupled[self._joint.columns] = True
-        self.tied = np.flatnonzero(self.coupled & ~free)
+        self.tied = (self.coupled & ~free).nonzero()[0]
 
-        self._columns = np.flatnonzero(free & ~self.coupled)
+        self._columns = (free & ~self.coupled).nonzero()[0]
         self._link_bounds = bounds.of(self._columns)
         self._links = ElementwiseTransform(self._link_bounds.lower, self._link_bounds.upper)
         self._n_links = len(self._columns)
@@ -250,6 +251,8 @@ class ModelTransform(Transform):
 
     def jvp(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """See `Transform.jvp`."""
+        if self._only_links:
+            return np.ascontiguousarray(self.vjp(x, directions))  # J is diagonal
         n = self._n_links
         result = np.zeros((len(self._fixed_values), *directions.shape[1:]))
         result[self._columns] = (directions[:n].T * self._links.derivative(x[:n])).T

@@ -163,7 +163,7 @@ def with_covariance(fitted: Estimate, kind: CovarianceKind) -> Estimate:
     Liang and Zeger 1986, Biometrika 73). With L'ML = Q D Q', the new factor is L Q sqrt(D). Whatever changes along
     one of the `_unmeasured_directions` has no standard error, and the estimate has a finding that says so.
     """
-    robust = replace(fitted, cov_kind=kind)
+    robust = fitted if kind is fitted.cov_kind else replace(fitted, cov_kind=kind)
     if kind.cov_type == "observed" or not fitted.cov_factor.size:
         return robust
     terms = _meat_terms(fitted, kind)

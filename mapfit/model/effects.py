@@ -196,6 +196,8 @@ class _Roles:
 
     def _potentials_on(self, p: Parameter) -> list[Variable]:
         """The Potentials that could be the distribution of a vector that a response depends on."""
+        if all(term.kind != "potential" for term in self.likelihood):
+            return []
         using = [term for term in self.likelihood if p.value in sources([term.graph])]
         if all(term.kind == "potential" for term in using):
             return []

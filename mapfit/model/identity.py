@@ -25,7 +25,7 @@ from mapfit.compat.pymc import (
     size_argument,
 )
 from mapfit.compat.pytensor import arrays_in_body
-from mapfit.graph.rewrite import operations_under
+from mapfit.graph.rewrite import operations_within
 
 NORMAL_FAMILIES = ("normal", "multivariate_normal")
 # A constant vector of up to this many integers may be a shape.
@@ -69,11 +69,13 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
                     parts.append((x.type, _constant_key(x)))
         return numbers[x]
 
-    for step in toposort(outputs):
+    steps = list(toposort(outputs))
+    for step in steps:
         parts.append((step.op, *map(number, step.inputs), *map(number, step.outputs)))
     parts.append(tuple(map(number, outputs)))
     transforms = [_transform_key(model.rvs_to_transforms[rv]) for rv in model.free_RVs]
-    operations = list(operations_under(outputs))
+    operations = [op for step in steps for op in operations_within(step.op)]
+    equations = [op for op in operations if isinstance(op, DifferentialEquation)]
     groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
     key = (
         tuple(parts),
@@ -81,11 +83,12 @@ def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variabl
         tuple(model.named_vars),
         tuple(tuple(x.name for x in g) for g in groups),
         # Equations are equal if their functions are, which may have read other globals when each was declared.
-        tuple((op, id(op)) for op in operations if isinstance(op, DifferentialEquation)),
+        tuple((op, id(op)) for op in equations),
         # A Scan stays equal to itself when an array that its step reads is changed in place.
         tuple(_constant_key(x) for op in operations if isinstance(op, Scan) for x in arrays_in_body(op)),
     )
-    reusable = all(map(_is_stateless, operations))
+    by_class = {(type(op), type(base_op(op))): op for op in operations}
+    reusable = all(map(_is_stateless, by_class.values())) and not any(map(reads_shared_variables, equations))
     reusable &= all(_is_stateless_transform(model.rvs_to_transforms[rv]) for rv in model.free_RVs)
     return data, key if reusable else None
 
@@ -95,12 +98,12 @@ def _is_from_a_library(code: object) -> bool:
 
 
 def _is_stateless(op: Op) -> bool:
-    """Whether any equal Op means the same, now and later.
+    """Whether equal Ops of this one's class mean the same, now and later.
 
     A user's Op may hold data that its equality ignores, and a user's function may read variables that have changed.
     """
     if isinstance(op, DifferentialEquation):
-        return type(op) is DifferentialEquation and not reads_shared_variables(op)
+        return type(op) is DifferentialEquation
     if is_custom(op) or isinstance(op, FromFunctionOp) or type(op).__name__.startswith("Interpolated"):
         return False
     return _is_from_a_library(type(op)) and _is_from_a_library(type(base_op(op)))

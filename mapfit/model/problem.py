@@ -31,6 +31,9 @@ if TYPE_CHECKING:  # importing formulas is slow
 # What a fit does with a free variable.
 type Role = Literal["estimated", "fixed", "integrated", "summed"]
 
+# The cached properties of a `Problem` that only the inputs of its parameters can change.
+_ABOUT_PARAMETERS = ("imputed", "summed", "absent", "parameters", "_starts", "layout", "start", "support")
+
 
 @dataclass(frozen=True, eq=False)
 class BoundTerm:
@@ -326,7 +329,7 @@ class Problem:
         """The problem with these inputs. It keeps what is known of the parameters, unless their inputs changed."""
         problem = replace(self, data=data, **changes)
         if problem.coords == self.coords and all(data[x] is self.data[x] for x in self.structure.parameter_inputs):
-            vars(problem).update({name: getattr(self, name) for name in ("_starts", "layout", "start", "support")})
+            vars(problem).update({name: getattr(self, name) for name in _ABOUT_PARAMETERS})
         return problem
 
 

@@ -1,20 +1,20 @@
 """A model's graphs with its data taken out. Building them is slow, so models of one form share them."""
 
-import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from cachetools import LRUCache
 from pymc.distributions.distribution import support_point
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.transforms import Transform
+from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
@@ -39,9 +39,6 @@ from mapfit.model.identity import data_and_key
 
 type TermKind = Literal["observed", "potential", "prior"]
 
-# An entry holds graphs but no data, and takes some tens of kilobytes.
-_structures: LRUCache[Hashable, "Structure"] = LRUCache(maxsize=64)
-_lock = threading.Lock()
 _ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
 
 
@@ -155,17 +152,20 @@ class Structure:
 def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     """The model's structure, and its own variables that hold the data for the structure's inputs."""
     responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    outputs = without_closures([*model.named_vars.values(), *responses], model.basic_RVs)
-    outputs = with_data_in_theta(outputs)
+    outputs = [*model.named_vars.values(), *responses]
+    if any(isinstance(step.op, Scan | DifferentialEquation) for step in toposort(outputs)):
+        outputs = with_data_in_theta(without_closures(outputs, model.basic_RVs))
     data, key = data_and_key(model, outputs)
-    with _lock:
-        structure = _structures.get(key)
-    if structure is None:
-        structure = _build(model, outputs, data)
-        if key is not None:
-            with _lock:
-                _structures[key] = structure
-    return structure, data
+    built = [] if key is None else _built(key)
+    if not built:
+        built.append(_build(model, outputs, data))
+    return built[0], data
+
+
+@lru_cache(maxsize=64)
+def _built(key: Hashable) -> list[Structure]:
+    """The list that holds the structure with this key, once it is built. It takes some tens of kilobytes."""
+    return []
 
 
 @without_tracebacks()

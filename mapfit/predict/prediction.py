@@ -106,7 +106,7 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
     parts = parts_of(old, new, with_noise=kind == "observation")
     levels = levels_of(parts[0].predictive) if kind == "mean" else None
     width = 1 if levels is None else len(levels)
-    columns = [*COLUMNS, "df"] if has_t_tests(new.fitted) else list(COLUMNS)
+    columns = COLUMNS.append(pd.Index(["df"])) if has_t_tests(new.fitted) else COLUMNS.view()
     tables = []
     for part in list(parts):
         try:

@@ -64,6 +64,18 @@ def usable_start(objective: TransformedDensity, x: np.ndarray, random: np.random
     return StartFinder(objective, x, np.zeros(len(x), bool), random).usable
 
 
+def will_do(objective: TransformedDensity, x: np.ndarray, given: np.ndarray) -> bool:
+    """Whether a start is wholly `given` by the user, or is one from which Newton's method needs no help."""
+    if given.all():
+        return objective.evaluate(x, 0).finite
+    if objective.scales(x).any():
+        return False
+    at = objective.evaluate(x, 2)
+    if not (at.finite and is_concave(at.hessian)):
+        return False
+    return (at.gradient**2 / -at.hessian.diagonal()).max() < FAR_FROM_DATA**2 * objective.density.longest_term
+
+
 @dataclass
 class StartFinder:
     """Improves on `origin`, in the objective's own coordinates. Those in the mask `given` came from the user."""
@@ -85,7 +97,7 @@ class StartFinder:
         The given coordinates are moved only if no such point is found without that.
         """
         x = self.origin
-        if self._will_do(x):
+        if will_do(self.objective, x, self.given):
             return x
         for movable in (~self.given, np.ones(len(x), bool)):
             found = self.guessed(x, movable)
@@ -131,18 +143,6 @@ class StartFinder:
                 yield centred
             if scales.any() and spread:
                 yield np.where(scales & (centred == x), np.log(spread), centred)
-
-    def _will_do(self, x: np.ndarray) -> bool:
-        """Whether a start is the user's own, or one from which Newton's method needs no help."""
-        if self.given.all():
-            return self.objective.evaluate(x, 0).finite
-        if self.objective.scales(x).any():
-            return False
-        at = self.objective.evaluate(x, 2)
-        if not (at.finite and is_concave(at.hessian)):
-            return False
-        rows = self.objective.density.longest_term
-        return (at.gradient**2 / -at.hessian.diagonal()).max() < FAR_FROM_DATA**2 * rows
 
     def _is_smooth(self, x: np.ndarray) -> bool:
         return self.objective.evaluate(x, 1 if self.objective.density.differenced_hessian else 2).finite

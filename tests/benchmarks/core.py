@@ -16,7 +16,6 @@ from scipy import special, stats
 from statsmodels.base.model import GenericLikelihoodModel
 
 import mapfit
-from mapfit.model import structure
 from tests import reference, reference_models
 from tests.benchmarks.harness import Job, Timed
 
@@ -38,7 +37,6 @@ def bounded_caches():
 
 def unseen(model, **keywords):
     """A fit with everything that was remembered about structures forgotten."""
-    structure._structures.clear()
     for cached in bounded_caches():
         cached.cache_clear()
     return numbers(model, **keywords)

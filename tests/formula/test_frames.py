@@ -212,3 +212,17 @@ def test_a_term_that_depends_on_the_other_rows_is_not_recomputed_for_prediction(
 @pytest.mark.parametrize("family", ["ordered", "categorical"])
 def test_two_numeric_levels(family):
     np.testing.assert_array_equal(read(DATA, family=family).data.arrays["response"], DATA.binary)
+
+
+@pytest.mark.parametrize("terms", ["g * h", "0 + g + C(k)", "g:h + x:C(k)", "0 + x:g:h", "C(x > 0) + C(k):g"])
+def test_default_dummies_are_formulaics_own(terms):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"y": random.normal(size=80), "x": random.normal(size=80), "k": random.integers(3, size=80)})
+    data["g"] = pd.Categorical.from_codes(random.integers(3, size=80), list("cab"), ordered=True)
+    data["h"] = random.choice(["v", "u"], 80)
+    specification = read(data, f"y ~ {terms}", "normal")
+    expected = model_matrix(terms, data)
+    assert specification.labels("") == tuple(expected.columns)
+    np.testing.assert_array_equal(specification.data.arrays["X"], expected)
+    rows = np.flatnonzero((data.g != "c") & (data.k > 0))
+    np.testing.assert_array_equal(specification.encode(data.iloc[rows]).arrays["X"], expected.iloc[rows])

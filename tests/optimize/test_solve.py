@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
-from scipy import optimize
+from scipy import optimize, special
 
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE
 from mapfit.optimize.maximize import maximize
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Evaluation, Restricted
-from mapfit.optimize.subproblem import Quadratic
+from mapfit.optimize.subproblem import ILL_CONDITIONED, Quadratic
 from mapfit.optimize.varpro import Projected, separable_parts
 from tests.optimize.plain import Listed, Plain, bowl, quietly, separable
 
@@ -16,6 +17,14 @@ MATRIX = np.array([[2.0, 1], [1, 3]])
 
 def parabola(u):
     return -((u - 1) ** 2) / 2, 1 - u, -1
+
+
+def logit(X, y):
+    return Plain(
+        lambda b: y @ X @ b - np.logaddexp(0, X @ b).sum(),
+        lambda b: (y - special.expit(X @ b)) @ X,
+        lambda b: -(X.T * special.expit(X @ b) * special.expit(-X @ b)) @ X,
+    )
 
 
 def two_humps(tilt):
@@ -28,6 +37,40 @@ def test_a_quadratic_takes_one_step_and_one_gradient_to_check():
     assert solution.x == approx([3, -4])
     assert solution.cov_factor @ solution.cov_factor.T == approx(np.linalg.inv(MATRIX))
     assert objective.calls == [2, 2, 1]
+
+
+def test_third_derivatives_save_steps_and_do_not_depend_on_units():
+    random = np.random.default_rng(0)
+    saved = 0
+    for _ in range(10):
+        X = random.normal(size=(300, 4))
+        y = random.random(300) < special.expit(X @ random.normal(0, 0.5, 4))
+        ends = [trust_region(logit(X * units, y), np.zeros(4)) for units in (1.0, [1e-6, 1.0, 1e6, 30.0])]
+        np.testing.assert_allclose(ends[0].path, np.multiply(ends[1].path, [1e-6, 1.0, 1e6, 30.0]), atol=1e-9)
+        b, steps = np.zeros(4), 0
+        while True:  # Newton's own steps
+            _, gradient, hessian = logit(X, y).evaluate(b, 2)
+            step = np.linalg.solve(-hessian, gradient)
+            if gradient @ step < NEWTON_TOLERANCE:
+                break
+            b += step
+            steps += 1
+        assert ends[0].x == approx(b, abs=1e-7)
+        assert len(ends[0].path) - 1 <= steps
+        saved += steps - (len(ends[0].path) - 1)
+    assert saved >= 7
+
+
+@pytest.mark.parametrize("size", [2, 5, 30])
+def test_a_model_is_well_posed_only_if_its_condition_allows(size):
+    for gap in np.logspace(-12, -0.1, 25):
+        matrix = (1 - gap) + gap * np.eye(size)
+        model = Quadratic(
+            Evaluation(0.0, np.ones(size), -matrix), lambda basis, matrix=matrix: -basis.T @ matrix @ basis
+        )
+        reciprocal = 1 / np.linalg.norm(np.linalg.inv(matrix), 1)
+        if not ILL_CONDITIONED / 3 < reciprocal < 3 * ILL_CONDITIONED:
+            assert model.well_posed == (reciprocal > ILL_CONDITIONED)
 
 
 @pytest.mark.parametrize("units", [(1, 1), (1e-8, 1e8)])

@@ -122,6 +122,8 @@ def evaluate_on_data(x: Node, data: Sequence[Any]) -> Any:
     """The value of an expression that does not move with the parameters."""
     if x.op == "data":
         return data[x.slot]
+    if x.op == "constant":
+        return np.float64(x.value)
     slots = tuple(leaf for leaf in walk([x]) if leaf.op == "data")
     with np.errstate(all="ignore"):
         return generate(slots, (x,))(*(data[slot.slot] for slot in slots))[0]

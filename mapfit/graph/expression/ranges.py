@@ -104,6 +104,8 @@ class Range:
     def compact(self) -> "Range":
         """The same, with one number for an end that is alike in every row."""
         lower, upper = (np.asarray(end, float) for end in (self.lower, self.upper))
+        if not lower.ndim and not upper.ndim:
+            return Range(lower[()], upper[()])
         return Range(*(end.flat[0] if end.size and (end == end.flat[0]).all() else end for end in (lower, upper)))
 
 
