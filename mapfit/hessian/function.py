@@ -50,6 +50,8 @@ NEARBY = 1e-3
 HUGE_SHIFT = 1e4
 # After a stage that is as long, a sample of the rows saves little unless they are this many times as many.
 SAMPLED_AFTER_LONG_STAGES = 8
+# A covariance is searched with hundreds of passes, which from this many entries repay the compiling of its loops.
+FEWEST_NATIVE_ENTRIES = 4_096
 
 
 class Function(TwiceDifferentiable):
@@ -466,7 +468,8 @@ def _is_settled(total: Evaluation) -> bool:
 def _runnable(program: Program, source: int) -> Stage:
     stage = program[source - 1]
     if isinstance(stage, RowStage):
-        return Rows(stage)
+        is_a_covariance = any(covariance_order(later) and reads(later)[0].source == source for later in program)
+        return Rows(stage, native=is_a_covariance and stage.size >= FEWEST_NATIVE_ENTRIES)
     if isinstance(stage, ConditionalBlocks):
         return ConditionalBlocksStage(stage)
     if isinstance(stage.step.op, LogSum):

@@ -18,6 +18,10 @@ from mapfit.numerics.dense_cholesky import packed, packed_position, triangle, tr
 CROSSES_PER_DIRECTION = 4
 # Up to this order, whole products for all blocks at once are quicker than a quarter of the arithmetic in LAPACK.
 LARGEST_BATCHED = 100
+# Changes of a covariance that differ by less than this share of a variance differ by the rounding of its entries.
+SAME_CHANGE = 2e-15
+# In dK = a K + b I the two terms cancel but for the correlations, so weaker ones than this would cost too many digits.
+LEAST_CORRELATION = 1e-2
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +103,7 @@ def _layout_of_crosses(moved: bytes, size: int, width: int) -> _CrossLayout | No
 
 @dataclass(eq=False)
 class _Saved:
+    entries: np.ndarray  # the packed K, (b, entries)
     lowers: list[np.ndarray]  # L, (k, k), for each of b blocks
     whitened: np.ndarray  # z, (b k, n)
     tangents: _Tangents | None = None
@@ -131,8 +136,9 @@ class GaussianFormStage:
     def values(self, tape: Tape) -> np.ndarray:
         """The n quadratic forms, and then the log determinant."""
         sides = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self._sides)
-        lowers, whitened = whiten(tape.values[self._source][self._entries].reshape(self._blocks, -1), *sides)
-        tape.saved[self] = _Saved(lowers, whitened)
+        entries = tape.values[self._source][self._entries].reshape(self._blocks, -1)
+        lowers, whitened = whiten(entries, *sides)
+        tape.saved[self] = _Saved(entries, lowers, whitened)
         return np.append(*forms_of(lowers, whitened))
 
     def _moves(self, tape: Tape) -> np.ndarray:
@@ -166,7 +172,8 @@ class GaussianFormStage:
     def _tangents(self, tape: Tape) -> _Tangents:
         saved: _Saved = tape.saved[self]
         if saved.tangents is None:
-            changes = np.ascontiguousarray(tape.jacobian(self._source)[self._entries].T)
+            changes, entries = tape.jacobian(self._source).T, self._entries
+            changes = changes[:, entries] if isinstance(entries, slice) else changes.take(entries, axis=1)
             used = np.flatnonzero(changes.any(axis=1))
             changes = changes.reshape(tape.width, self._blocks, self._order * (self._order + 1) // 2)
             covariances = _whitened_changes(saved, changes[as_slice(used)])
@@ -273,21 +280,39 @@ def _packed_places(size: int, whole: bool) -> np.ndarray:
 def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
     """E as `_Tangents` stores it, (directions, b, k, k), from the packed dK, (directions, b, entries)."""
     size = len(saved.lowers[0])
-    points = np.arange(size)
     if size <= LARGEST_BATCHED:
         inverses = np.array(saved.inverses)
-        covariances = inverses @ changes.take(_packed_places(size, whole=True), axis=-1)
-        covariances = covariances @ np.ascontiguousarray(inverses.mT)
-        covariances *= points[:, None] <= points
-    else:
-        covariances = np.empty((*changes.shape[:2], size, size))
-        for direction, block in np.ndindex(changes.shape[:2]):
-            change = triangle(changes[direction, block], size)
-            covariances[direction, block] = lapack.dsygst(change, saved.lowers[block], lower=True, overwrite_a=True)[
-                0
-            ].T
-    covariances[..., points, points] /= 2
+        covariances = changes.take(_packed_places(size, whole=True), axis=-1)
+        np.matmul(inverses @ covariances, np.ascontiguousarray(inverses.mT), out=covariances)
+        covariances *= np.tri(size).T - np.eye(size) / 2
+        return covariances
+    covariances = np.empty((*changes.shape[:2], size, size))
+    for block, lower in enumerate(saved.lowers):
+        of_identity = None
+        for covariance, change in zip(covariances[:, block], changes[:, block], strict=True):
+            multiples = _multiples(change, saved.entries[block], size)
+            if multiples is None:
+                covariance[:] = lapack.dsygst(triangle(change, size), lower, lower=True, overwrite_a=True)[0].T
+            else:
+                if of_identity is None:  # inv(L) inv(L)', in a third of the arithmetic
+                    of_identity = lapack.dlauum(saved.inverses[block][::-1, ::-1])[0][::-1, ::-1].T
+                np.multiply(of_identity, multiples[1], out=covariance)
+                covariance.flat[:: size + 1] += multiples[0]
+            covariance.flat[:: size + 1] /= 2
     return covariances
+
+
+def _multiples(change: np.ndarray, entries: np.ndarray, size: int) -> tuple[float, float] | None:
+    """a and b, if the packed dK is a K + b I but for rounding, as it is for an amplitude and for the noise."""
+    strongest = 1 + np.abs(entries[1:size]).argmax()  # of the first point's covariances
+    is_correlated = abs(entries[strongest]) > LEAST_CORRELATION * entries[0]
+    of_covariance = change[strongest] / entries[strongest] if is_correlated else 0.0
+    of_identity = change[0] - of_covariance * entries[0]
+    rest = change - of_covariance * entries
+    diagonal = _packed_places(size, whole=False)
+    rest[diagonal] -= of_identity
+    rounding = SAME_CHANGE * (abs(of_covariance) * entries[diagonal].min() + abs(of_identity))
+    return (of_covariance, of_identity) if np.abs(rest, out=rest).max() <= rounding else None
 
 
 def _adjoint_of_entries(saved: _Saved, scaled: np.ndarray, weighted: np.ndarray, of_determinant: float) -> np.ndarray:

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.backends.numpy import NUMPY, evaluate_on_data
+from mapfit.graph.backends.row_loop import RowLoop
 from mapfit.graph.expression.algebra import connect
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.program import RowStage
@@ -23,7 +24,7 @@ from mapfit.hessian.directional import is_cheaper_by_direction, sums_by_directio
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Key, form_of
 from mapfit.hessian.products import Products, RowSums, add_products, products, shared_design
-from mapfit.hessian.summed import is_worth_summing, summed
+from mapfit.hessian.summed import is_worth_summing, summed, unsummed
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import BLOCK_ELEMENTS, MOST_THREADS, map_blocks
@@ -50,14 +51,18 @@ class Block:
 
 
 class Rows:
-    """The `Stage` of one expression over `size` rows. `backend` compiles all of its kernels."""
+    """The `Stage` of one expression over `size` rows. `backend` compiles all of its kernels.
 
-    def __init__(self, stage: RowStage, backend: Backend = NUMPY) -> None:
+    If `native`, every pass that has a native form runs as one loop, and not only a long kernel's second derivatives.
+    """
+
+    def __init__(self, stage: RowStage, backend: Backend = NUMPY, native: bool = False) -> None:
         self.stage = stage
         self.size = stage.size
         self.backend = backend
         self.form = form_of(stage.expression, connect("and", *(check for check, _ in stage.checks)))
         self.parts = tuple(parts_of(predictor, stage) for predictor in self.form.predictors)
+        self._is_native = native and all(parts[0].shared for parts in self.parts)
         self.blocks = self._blocks()
         # A predictor that is the same in every row has one part.
         self._shared = {i: parts[0] for i, parts in enumerate(self.parts) if parts[0].shared}
@@ -76,6 +81,8 @@ class Rows:
 
     def _block_length(self) -> int:
         """The rows in a block: more than usual if each has few numbers, and there are still blocks for all threads."""
+        if self._is_native:  # a loop keeps nothing in the cache
+            return BLOCK_ELEMENTS // 2
         parts = [part for parts in self.parts for part in parts]
         if any(part.source for part in parts):  # an earlier stage's Jacobian may be of any width
             return BLOCK_ROWS
@@ -117,11 +124,19 @@ class Rows:
         outputs = kernel.function(*_predictors(block, tape), *weights, *block.columns[kernel])
         return _without_unmoved_rows(kernel, outputs, block) if tape.keep_zeros else outputs
 
+    def _loop(self, kernel: Kernel, tape: Tape) -> RowLoop | None:
+        """The native loop that stands for a "rows" kernel, if any does."""
+        return unsummed(self.form, kernel) if self._is_native and not tape.keep_zeros else None
+
     # Row by row
 
     def per_row(self, tape: Tape, derivatives: int | tuple[Key, ...]) -> dict[Key, np.ndarray]:
         """Derivatives in the predictors, as in `Request`, each of shape (size,). One that is always zero is absent."""
         kernel = self.kernel(tape, Request(self.form, derivatives))
+        loop = self._loop(kernel, tape)
+        if loop is not None:
+            inputs = [*_predictors(self.blocks[0], tape), *map(self.column, kernel.columns)]
+            return dict(zip(kernel.keys, loop(inputs, None, (1, self.size))[1][:, 0], strict=True))
         results = [np.empty(self.size) for _ in kernel.keys]
 
         def fill(block: Block) -> None:
@@ -166,6 +181,10 @@ class Rows:
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The Jacobian of the rows' values, of shape (size, tape.width)."""
+        if self._is_native and not tape.keep_zeros:
+            derivatives = self.per_row(tape, tuple((i,) for i in self._shared))
+            design = shared_design([self._shared[i] for (i,) in derivatives], tape)
+            return (design.T @ np.reshape(list(derivatives.values()), (-1, self.size))).T
         return np.concatenate([self.jacobian_of_block(tape, block) for block in self.blocks])
 
     def combined_jacobian(self, tape: Tape, part: Part) -> np.ndarray:
@@ -221,8 +240,8 @@ class Rows:
         if order > 1 and is_cheaper_by_direction(self.parts, tape):
             return self._accumulate_by_direction(tape, weights)
         native = None
-        if order > 1 and self._is_worth_summing and not tape.keep_zeros:
-            kernel = self.kernel(tape, Request(self.form, 2))
+        if (self._is_native or (order > 1 and self._is_worth_summing)) and not tape.keep_zeros:
+            kernel = self.kernel(tape, Request(self.form, order))
             native = summed(self.form, kernel)
         if native is None:
             kernel = self.kernel(tape, Request(self.form, order, "factored"))

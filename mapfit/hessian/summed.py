@@ -68,3 +68,8 @@ def summed(form: Form, kernel: Kernel) -> Summed | None:
     rest = replace(kernel, keys=tuple(key for key in kernel.keys if not is_summed[key]))
     rows, columns = np.array([(-1, *key)[-2:] for key in kernel.keys if is_summed[key]], int).reshape(-1, 2).T
     return Summed(loop, rest, len(form.nodes), (rows, columns))
+
+
+def unsummed(form: Form, kernel: Kernel) -> RowLoop | None:
+    """A "rows" kernel of the form as a native loop that keeps every output by row, or None if it has no native form."""
+    return row_loop(kernel.function, tuple(x.rows for x in (*form.nodes, *kernel.columns)), (False,) * len(kernel.keys))

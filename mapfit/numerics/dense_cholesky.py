@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 # OpenBLAS inverts a larger triangle at about half the speed of its products, so that is done by halves.
-LARGEST_WHOLE_INVERSE = 160
+LARGEST_WHOLE_INVERSE = 96
 
 
 def packed(matrix: np.ndarray) -> np.ndarray:

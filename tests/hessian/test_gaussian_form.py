@@ -11,6 +11,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import mapfit
 from mapfit.graph.tracing import gaussian_form
+from mapfit.hessian import gaussian_form as gaussian_stage
 from mapfit.hessian.blocks import in_blocks
 from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.density import density_of
@@ -148,6 +149,25 @@ def process(points, unit=1.0, fast_wave=0.0):
         return stats.multivariate_normal.logpdf(y[chosen] - mean, cov=stats.Covariance.from_cholesky(cholesky(matrix)))
 
     return model, x[:, 0], y, log_density
+
+
+@pytest.mark.parametrize(("variance", "shortcuts"), [(0.8, 2), (1e-9, 1)])
+def test_a_long_covariance_in_native_loops_has_the_derivatives_of_a_short_one(variance, shortcuts, monkeypatch):
+    """An amplitude and a noise take a short cut, unless the amplitude would lose its digits in it."""
+    problem, theta = problem_of(process(103)[0]), np.array([variance, 1.3, 1.5, 0.4])
+    multiples, found = gaussian_stage._multiples, []
+    monkeypatch.setattr(gaussian_stage, "_multiples", lambda *args: found.append(multiples(*args)) or found[-1])
+    ours = density_of(problem).terms[0].function
+    assert ours.earlier[0]._is_native
+    cases = [(order, basis) for order in (2, 1) for basis in (np.diag(theta), random.normal(size=(4, 2)) * theta[0])]
+    results = [ours.total(theta, *case) for case in cases]
+    assert sum(x is not None for x in found[:3]) == shortcuts
+    monkeypatch.setattr(gaussian_stage, "LARGEST_BATCHED", 103)
+    monkeypatch.setattr("mapfit.hessian.function.FEWEST_NATIVE_ENTRIES", np.inf)
+    plain = type(ours)(ours.program)
+    for case, result in zip(cases, results, strict=True):
+        for actual, expected in zip(result[: case[0] + 1], plain.total(theta, *case), strict=False):
+            assert_allclose(actual, expected, rtol=1e-9)
 
 
 def test_no_parameter_of_a_covariance_passes_for_concave():

@@ -137,7 +137,11 @@ class Listing:
         """The result of a ufunc that is not `INLINE`, from C's vector function or else from its own inner loop."""
         depth = max(x.depth for x in args if isinstance(x, Register))
         name = _C_FUNCTIONS.get(ufunc.__name__)
-        address = name and lanes == 8 and vector_function(name, len(args))
+        address = name and lanes in (4, 8) and vector_function(name, len(args))
+        if address and lanes == 4:
+            operands = ", ".join(f"{type_of(4)} {self.number(x, 4)}" for x in args)
+            call = f"call {type_of(4)} inttoptr (i64 {address} to ptr)({operands})"
+            return Register(self, self.assign(depth, call), depth, lanes)
         if address:
             halves = ", ".join(f"{type_of(4)} {self._on_half(depth, address, args, first)}" for first in (0, 4))
             return Register(self, self.assign(depth, f"shufflevector {halves}, {_positions(0, 8)}"), depth, lanes)

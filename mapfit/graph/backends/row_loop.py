@@ -4,7 +4,6 @@ NumPy makes a pass through memory for each of the kernel's operations, and one m
 """
 
 import ctypes
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,21 +12,27 @@ import numpy as np
 
 from mapfit.compat.llvm import machine_code
 from mapfit.graph.backends.base import Compiled
-from mapfit.graph.backends.registers import Depth, Listing
+from mapfit.graph.backends.registers import Depth, Listing, Register
 
 # Rows at a time. Wider vectors would be split on most processors, which makes the code longer and no faster.
 LANES = 4
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
+# The last step begins early, so as to end with the last row. Its first `%repeated` lanes then have no weight.
 _FUNCTION = """
-define void @loop(ptr %shared, ptr %columns, ptr %sums, i64 %length) {{
+define void @loop(ptr %shared, ptr %data, ptr %outputs, ptr %sums, i64 %length) {{
 entry:
+%last = sub i64 %length, {lanes}
 {fixed}
 br label %rows
 rows:
-%i = phi i64 [0, %entry], [%next, %rows]
+%done_rows = phi i64 [0, %entry], [%next, %rows]
+%is_last = icmp sgt i64 %done_rows, %last
+%i = select i1 %is_last, i64 %last, i64 %done_rows
+%overlap = sub i64 %done_rows, %i
+%repeated = sitofp i64 %overlap to double
 {step}
-%next = add i64 %i, {lanes}
+%next = add i64 %done_rows, {lanes}
 %more = icmp slt i64 %next, %length
 br i1 %more, label %rows, label %done
 done:
@@ -47,28 +52,34 @@ class RowLoop:
         self._shared = [i for i, differs in enumerate(by_row) if not differs]
         self._by_row = [i for i, differs in enumerate(by_row) if differs]
         self._n_sums = sum(summed)
-        self._n_columns = len(self._by_row) + 1 + len(summed) - self._n_sums
+        self._n_outputs = len(summed) - self._n_sums
         self._engine = machine_code(self._source(kernel, summed))
         self._loop = _SIGNATURE(self._engine.get_function_address("loop"))
 
     def _source(self, kernel: Compiled, summed: tuple[bool, ...]) -> str:
-        """The columns are the inputs that differ by row, then the weights, and then the outputs that are not summed."""
+        """`%data` points to each input that differs by row, and then to the weights if anything is summed."""
         listing = Listing()
 
-        def in_column(number: int) -> str:
-            start = listing.element(Depth.FIXED, "%columns", listing.assign(Depth.FIXED, f"mul i64 %length, {number}"))
+        def column(number: int) -> Register:
+            return listing.load(Depth.STEP, listing.element(Depth.STEP, listing.array(number), "%i"), LANES)
+
+        def in_output(number: int) -> str:
+            start = listing.element(Depth.FIXED, "%outputs", listing.assign(Depth.FIXED, f"mul i64 %length, {number}"))
             return listing.element(Depth.STEP, start, "%i")
 
-        columns = map(in_column, range(self._n_columns))
-        inputs = {i: listing.load(Depth.STEP, next(columns), LANES) for i in self._by_row}
+        inputs = {i: column(place) for place, i in enumerate(self._by_row)}
         for place, i in enumerate(self._shared):
             inputs[i] = listing.load(Depth.FIXED, listing.element(Depth.FIXED, "%shared", place))
-        weights = listing.load(Depth.STEP, next(columns), LANES)
+        if self._n_sums:
+            lanes = Register(listing, f"<{', '.join(f'double {lane}.0' for lane in range(LANES))}>", Depth.FIXED, LANES)
+            is_new = lanes >= Register(listing, "%repeated", Depth.STEP)
+            weights = listing.apply("where", (is_new, column(len(self._by_row)), 0.0))
         with np.errstate(all="ignore"):
             outputs = kernel(*(inputs[i] for i in sorted(inputs)))
         sums = (listing.element(Depth.STEP, "%sums", place * LANES) for place in range(self._n_sums))
+        others = map(in_output, range(self._n_outputs))
         for output, is_summed in zip(outputs, summed, strict=True):
-            pointer = next(sums if is_summed else columns)
+            pointer = next(sums if is_summed else others)
             if is_summed:
                 output = listing.apply("multiply_add", (weights, output, listing.load(Depth.STEP, pointer, LANES)))
             listing.store(Depth.STEP, pointer, output, LANES)
@@ -86,22 +97,31 @@ class RowLoop:
         inputs broadcast to (m, 1). A sum that is infinite may come out as NaN.
         """
         count, size = shape
-        length = LANES * math.ceil(size / LANES)
-        first_output = len(self._by_row) + 1
         shared = np.empty((count, len(self._shared), 1))
         for place, i in enumerate(self._shared):
             shared[:, place] = inputs[i]
-        columns = np.empty((count, self._n_columns, length))
-        for place, i in enumerate(self._by_row):
-            columns[:, place, :size] = inputs[i]
-        # The last lanes are filled with copies of a row, which have no weight.
-        columns[:, : first_output - 1, size:] = columns[:, : first_output - 1, :1]
-        columns[:, first_output - 1, :size] = 1.0 if weights is None else weights
-        columns[:, first_output - 1, size:] = 0.0
+        columns = [_as_rows(inputs[i], size) for i in self._by_row]
+        if self._n_sums:
+            columns.append(_as_rows(1.0 if weights is None else weights, size))
+        if size < LANES:  # the other lanes are filled with copies, which have no weight
+            columns = [x.take(np.arange(LANES) % size, axis=1) for x in columns]
+            if self._n_sums:
+                columns[-1][:, size:] = 0.0
+        length = max(size, LANES)
+        data = np.array([x.ctypes.data for x in columns], np.uintp)
+        strides = np.array([x[0].nbytes if len(x) > 1 else 0 for x in columns], np.uintp)
+        outputs = np.empty((count, self._n_outputs, length))
         sums = np.zeros((count, self._n_sums, LANES))
-        for arrays in zip(shared, columns, sums, strict=True):
-            self._loop(*(array.ctypes.data for array in arrays), length)
-        return sums @ np.ones(LANES), columns[:, first_output:, :size].swapaxes(0, 1)
+        for its_shared, its_outputs, its_sums in zip(shared, outputs, sums, strict=True):
+            self._loop(its_shared.ctypes.data, data.ctypes.data, its_outputs.ctypes.data, its_sums.ctypes.data, length)
+            data += strides
+        return sums @ np.ones(LANES), outputs[:, :, :size].swapaxes(0, 1)
+
+
+def _as_rows(x: Any, size: int) -> np.ndarray:
+    """Contiguous doubles of shape (1 or m, size). An array that is such already is not copied."""
+    x = np.atleast_2d(x)
+    return np.ascontiguousarray(x if x.shape[1] == size else np.broadcast_to(x, (len(x), size)), float)
 
 
 @lru_cache(maxsize=64)
