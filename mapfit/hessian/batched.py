@@ -117,7 +117,7 @@ class BatchedTerm:
         inputs = [*predictors, *(_of(members, column) for column in columns)]
         form = self._rows.form
         keep_zeros = self._tape.keep_zeros
-        native = summed(form, kernel) if order and not keep_zeros and is_worth_summing(form, self._length) else None
+        native = summed(form, kernel) if not keep_zeros and is_worth_summing(form, self._length) else None
         sums = None
         if native is None:
             by_row = kernel.function(*inputs)

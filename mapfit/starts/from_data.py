@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from scipy.cluster import vq
 
 from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
 from mapfit.model.usage import Usage, usages
@@ -14,6 +15,10 @@ from mapfit.model.usage import Usage, usages
 GUESSING_ROWS = 16_384
 # Least squares is skipped for a matrix wider than this, where it costs more than the steps it would save.
 WIDEST_REGRESSION = 100
+# More vectors than this are seldom the centres of clusters.
+MOST_CLUSTERS = 20
+# k-means ends when the mean distance to a centre falls by less than this share of the spread.
+SETTLED = 1e-3
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Group:
     open: bool
     elementwise: bool
     scale: bool
+    shape: tuple[int, ...]
 
     @property
     def is_curved(self) -> bool:
@@ -94,9 +100,8 @@ class Guesses:
                 unbounded = bool(np.isinf(bounds.lower[columns[0]]) and np.isinf(bounds.upper[columns[0]]))
                 logged = unbounded and parameter.elementwise and found[parameter.name].logged
                 scale = logged or bool(self.transform.scales[mine[0]])
-                groups.append(
-                    Group(mine, found[parameter.name], unbounded and not logged, parameter.elementwise, scale)
-                )
+                is_open, shape = unbounded and not logged, self.problem.layout.columns[parameter.name].shape
+                groups.append(Group(mine, found[parameter.name], is_open, parameter.elementwise, scale, shape))
         return groups
 
     @cached_property
@@ -180,6 +185,7 @@ class Guesses:
             count = len(group.coordinates)
             if group.usage.kind in kinds and (group.open or group.elementwise):
                 if count > 1:
+                    yield from self._at_clusters(x, group)
                     yield self.placed(x, group, response.spaced(count)), response.spread / count
                     yield self.placed(x, group, np.linspace(-1, 1, count)), response.spread
                 if group.elementwise and (group.open or group.scale):
@@ -189,6 +195,26 @@ class Guesses:
                 if group.elementwise and group.open and response.values[0] >= 0:
                     logged = _sample(np.log(response.values))
                     yield self.placed(x, group, logged.middle), logged.spread
+
+    def _at_clusters(self, x: np.ndarray, group: Group) -> Iterator[tuple[np.ndarray, float]]:
+        """A variable of c vectors as long as the response's, at the centres of c clusters, with the spread in those.
+
+        From equal centres only rounding decides how they part. k-means begins with slices across the longest axis.
+        """
+        count, *length = group.shape
+        is_whole = group.open and np.prod(group.shape) == len(group.coordinates)
+        if not (is_whole and len(length) == 1 and length[0] > 1 and 1 < count <= MOST_CLUSTERS):
+            return
+        for term in self.problem.structure.terms:
+            vectors = np.zeros(0) if term.response is None else self._rows(term.response)
+            if list(vectors.shape[1:]) == length and len(vectors) > count and np.isfinite(vectors).all():
+                deviations = vectors - vectors.mean(axis=0)
+                order = np.argsort(deviations @ np.linalg.eigh(deviations.T @ deviations)[1][:, -1])
+                first = np.array([part.mean(axis=0) for part in np.array_split(vectors[order], count)])
+                centres, _ = vq.kmeans(vectors, first, thresh=SETTLED * deviations.std(), check_finite=False)
+                if len(centres) == count:
+                    spread = (vectors - centres[vq.vq(vectors, centres, check_finite=False)[0]]).std()
+                    yield self.placed(x, group, centres.ravel()), float(spread)
 
     def _designs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each matrix of predictors, joined by an intercept and the coefficients that were declared one by one."""

@@ -16,7 +16,10 @@ from mapfit.hessian.blocks import in_blocks
 from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.density import density_of
 from mapfit.hessian.gaussian_form import GaussianFormStage
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.model.problem import problem_of
+from mapfit.starts.first import usable_start
+from mapfit.target import target_of
 from tests.hessian.test_recurrence import THETA, function_of
 
 K, N = 14, 40
@@ -242,3 +245,17 @@ def test_a_sum_over_normal_rows_needs_only_their_moments(name):
     assert (function._shorter is not None) == (name in ("a shared mean", "a fixed mean"))
     for short, whole in zip(*(function.total(THETA, 2, None, w) for w in (None, np.ones(function.size))), strict=True):
         assert_allclose(short, whole, rtol=1e-10, atol=1e-10)
+
+
+def test_a_matrix_of_centres_starts_at_the_clusters_and_not_with_equal_rows():
+    random = np.random.default_rng(0)
+    centres = np.array([[-3.0, 2.0], [0.0, -4.0], [5.0, 3.0]])
+    y = centres[random.integers(3, size=150)] + 0.5 * random.normal(size=(150, 2))
+    with pm.Model() as model:
+        means, sigma = pm.Flat("means", shape=(3, 2)), pm.HalfFlat("sigma")
+        pm.Mixture(
+            "y", np.ones(3) / 3, [pm.MvNormal.dist(means[k], sigma**2 * np.eye(2)) for k in range(3)], observed=y
+        )
+    target = target_of(problem_of(model))
+    start = usable_start(TransformedDensity(target.density, target.transform), np.zeros(7), random)
+    assert_allclose(sorted(start[:6].reshape(3, 2).tolist()), centres, atol=0.3)
