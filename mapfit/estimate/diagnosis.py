@@ -290,8 +290,7 @@ class _DirectionReader:
             self.masks[direction.kind] |= involved
             return ray
         distance = np.abs(self._along(direction, STEPS_TO_DIVERGE) - self.origin)
-        bounds = self.target.full.bounds
-        can_diverge = np.isinf(bounds.lower) | np.isinf(bounds.upper)
+        can_diverge = self.target.full.bounds.reach_infinity
         if direction.cut_short or (moving & can_diverge & ~(distance <= DIVERGING_RATIO * np.abs(ray.step))).any():
             self.masks["diverging"] |= involved
             self.heading[involved] = np.sign(ray.step[involved])

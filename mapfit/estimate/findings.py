@@ -75,7 +75,7 @@ class _Writer:
     def unbounded(self) -> Finding:
         problem = self.target.problem
         mask = self.diagnosis.diverging
-        culprits = {name for name, columns in problem.layout.columns.items() if mask[columns].any()}
+        culprits = set(problem.layout.variables(mask))
         effects = [p.name for p in problem.parameters if culprits.intersection(p.parents)]
         if effects:
             return self._finding(

@@ -1,16 +1,16 @@
 """Copies of PyTensor graphs, with variables replaced and wrapped graphs opened."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import wraps
 from weakref import WeakKeyDictionary
 
 from pytensor.assumptions import SpecifyAssumptions
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor import expand_dims
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
@@ -47,6 +47,11 @@ def copy_graph(outputs: Sequence[Variable], replacements: Mapping[Variable, Vari
         for old, copy in zip(step.outputs, copies, strict=True):
             new.setdefault(old, copy)
     return [new.get(output, output) for output in outputs]
+
+
+def variable_inputs(outputs: Iterable[Variable]) -> list[Variable]:
+    """The inputs of a graph that are not constants: data, parameters and random generators."""
+    return [x for x in graph_inputs(outputs) if not isinstance(x, Constant)]
 
 
 def operations_under(outputs: Sequence[Variable]) -> Iterator[Op]:

@@ -44,6 +44,16 @@ class Bounds:
     upper: np.ndarray
     set_by_data: np.ndarray
 
+    @property
+    def unbounded(self) -> np.ndarray:
+        """A new mask (p,) of the parameters that may be any real number."""
+        return np.isinf(self.lower) & np.isinf(self.upper)
+
+    @property
+    def reach_infinity(self) -> np.ndarray:
+        """A new mask (p,) of those that have no bound on one side at least."""
+        return np.isinf(self.lower) | np.isinf(self.upper)
+
     def of(self, positions: np.ndarray) -> "Bounds":
         """The ranges of the parameters at these positions."""
         return Bounds(self.lower[positions], self.upper[positions], self.set_by_data[:, positions])

@@ -319,10 +319,8 @@ def _bounds_reached(full: Estimate, null: Estimate) -> np.ndarray:
     zero_inside = (bounds.lower < 0) & (bounds.upper > 0)
     others = np.full(len(labels), np.nan)
     # Unbounded parameters that the null has just as many of, under other names, are the same ones in another coding.
-    null_bounds = null.target.density.bounds
-    is_open = np.isinf(bounds.lower) & np.isinf(bounds.upper)
-    open_in_null = null.target.free & np.isinf(null_bounds.lower) & np.isinf(null_bounds.upper)
-    recoded = is_open & ((target.free & is_open).sum() == open_in_null.sum())
+    unbounded_in_null = null.target.free & null.target.density.bounds.unbounded
+    recoded = bounds.unbounded & ((target.free & bounds.unbounded).sum() == unbounded_in_null.sum())
     if full.n_params - null.n_params > 1:
         others[extra & zero_inside & ~recoded] = 0.0  # the other restrictions are taken to be the usual one
     found = np.zeros(len(labels), bool)

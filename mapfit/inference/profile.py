@@ -160,8 +160,7 @@ def _from_best_maximum[Result](fitted: Estimate, work: Callable[[Profiler], Resu
         cause = best.findings[0].message if best.findings else "It kept meeting higher maxima."
         warn(f"The profile is NaN, because there is no maximum to measure it from. {cause}")
     elif best is not fitted:
-        labels = best.target.problem.layout.labels
-        where = listing(f"{label} = {value:.6g}" for label, value in zip(labels, best.theta, strict=True))
+        where = best.target.problem.layout.describe(best.theta)
         warn(
             f"The profile met a better maximum than this fit's, higher by {best.value - fitted.value:.3g} on the log "
             f"scale, at {where}. It is measured from that one. Fit again with those values as initvals=."

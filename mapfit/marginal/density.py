@@ -85,7 +85,7 @@ class MarginalDensity:
 
     def function(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> VectorFunction:
         """A graph of the model as a function of the parameters, with any effects at their conditional modes."""
-        effects = {p.value for p in self.problem.structure.parameters if p.name in self.problem.random}
+        effects = {p.value for p in self.problem.structure.parameters_named(self.problem.random)}
         if effects.isdisjoint(ancestors([graph])):
             return self.priors.function(graph, data)
         return self._at_modes(graph, data)

@@ -83,10 +83,7 @@ class _Probe:
         return trace(self.folder, graph, self.mask())
 
     def mask(self, *effects: Parameter) -> np.ndarray:
-        marked = np.zeros(self.problem.layout.size, bool)
-        for p in effects:
-            marked[self.problem.layout.columns[p.name]] = True
-        return marked
+        return self.problem.layout.mask(p.name for p in effects)
 
     def effects_in(self, graph: Variable) -> list[Parameter]:
         function = Function(self.traced(graph))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapfit.errors import ModelError, name_of, unknown_name
+from mapfit.errors import ModelError, listing, name_of, unknown_name
 
 type Coords = Mapping[str, Sequence[Any] | None]
 
@@ -117,3 +117,20 @@ class Layout:
     def names(self, positions: np.ndarray | Sequence[int] | slice) -> tuple[str, ...]:
         """The labels at some positions, or where a mask of shape (size,) is true."""
         return tuple(self.labels[position] for position in np.arange(self.size)[positions])
+
+    def mask(self, variables: Iterable[str]) -> np.ndarray:
+        """The mask (size,) of the elements of these variables."""
+        mask = np.zeros(self.size, bool)
+        for name in variables:
+            mask[self.columns[name]] = True
+        return mask
+
+    def variables(self, mask: np.ndarray) -> list[str]:
+        """The variables that have an element in a mask (size,), in the order declared."""
+        return [name for name, columns in self.columns.items() if mask[columns].any()]
+
+    def describe(self, theta: np.ndarray, positions: np.ndarray | None = None) -> str:
+        """A vector, or its elements at some `positions`, for a message: ``a = 1.5 and b = 2``."""
+        chosen = slice(None) if positions is None else positions
+        pairs = zip(self.names(chosen), theta[chosen], strict=True)
+        return listing(f"{label} = {value:.6g}" for label, value in pairs)

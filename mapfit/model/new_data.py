@@ -11,7 +11,6 @@ from pytensor.graph.traversal import ancestors
 
 from mapfit.distributions.censoring import unwrap
 from mapfit.errors import ModelError, name_of, unknown_name
-from mapfit.model.identity import size_inputs
 from mapfit.model.new_groups import with_new_groups
 from mapfit.model.private_copy import numeric_copy, numeric_view
 from mapfit.model.problem import Problem
@@ -200,7 +199,7 @@ def _resize_responses(problem: Problem, holder: Variable, data: dict[Variable, A
     for name, response in structure.responses.items():
         if holder not in ancestors([response]):
             continue
-        for size in set(size_inputs(structure.named[name], structure.values)) & set(data):
+        for size in structure.sizes_of(name):
             shared = min(len(data[size]), len(after))
             if tuple(problem.data[size][:shared]) == before[:shared]:
                 data[size] = np.array([*after[:shared], *data[size][shared:]])

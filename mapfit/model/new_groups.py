@@ -11,7 +11,6 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.tracing.folding import Folder
-from mapfit.model.identity import size_inputs
 from mapfit.model.problem import Problem
 from mapfit.model.usage import indexings
 
@@ -46,7 +45,7 @@ class _Growth:
         self.coords = dict(problem.coords)
         self.lacking: list[Variable] = []  # data by group that have no values for the new ones
         latent = (*problem.random, *problem.summed)
-        self.effects = {p.value: p for p in problem.structure.parameters if p.name in latent}
+        self.effects = {p.value: p for p in problem.structure.parameters_named(latent)}
         self.graphs = [x.graph for x in problem.structure.terms if x.kind != "prior" or x.name in latent]
         self.folder = problem.joint.folder()
         self.folder.learn(self.graphs)
@@ -123,10 +122,10 @@ class _Growth:
 
     def _resize(self, name: str, axis: int, needed: int, follows_others: bool) -> None:
         """Lengthen an effect through its dim or its size. One with neither has the shape of its parameters."""
-        problem, structure = self.problem, self.problem.structure
+        problem = self.problem
         length = problem.shape_of(name)[axis]
         dim = dict(enumerate(problem.dims.get(name, ()))).get(axis)
-        sizes = [x for x in size_inputs(structure.named[name], structure.values) if x in self.data]
+        sizes = problem.structure.sizes_of(name)
         if dim is not None and dim in problem.dim_lengths:
             holder = problem.dim_lengths[dim]
             self.data[holder] = np.maximum(self.data[holder], needed)

@@ -12,7 +12,6 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 
 from mapfit.graph.tracing.folding import core_op_of
-from mapfit.model.identity import size_inputs
 from mapfit.model.new_data import NewData, with_values
 from mapfit.model.problem import Problem
 from mapfit.model.responses import responses_of
@@ -54,7 +53,7 @@ def with_points_appended(new: NewData) -> Problem | None:
     problem = with_values(old, values)
     data = dict(problem.data)
     for name in old.random:
-        for size in size_inputs(old.structure.named[name], old.structure.values):
-            if size in data and tuple(old.data[size][-1:]) == before:
+        for size in old.structure.sizes_of(name):
+            if tuple(old.data[size][-1:]) == before:
                 data[size] = np.array([*old.data[size][:-1], before[0] + shape[0]])
     return replace(problem, data=data)

@@ -7,7 +7,6 @@ from pytensor.graph.traversal import ancestors, toposort
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.tracing.folding import Folder
-from mapfit.model.identity import size_inputs
 from mapfit.model.problem import BoundTerm, Problem
 from mapfit.model.responses import imputed_response
 from mapfit.model.rows import TermShape
@@ -47,15 +46,15 @@ def with_new_units(old: Problem, new: Problem) -> tuple[Problem, bool]:
     steps = toposort([term.graph for term in structure.terms])
     picked = set(ancestors([x.indexed for x in indexings(steps) if not old.discrete_in(x.positions)]))
     renewed = []
-    for p in (p for p in structure.parameters if p.name in old.summed):
+    for p in structure.parameters_named(old.summed):
         rv, length = structure.named[p.name], old.shape_of(p.name)[:1]
         along = [x for x in changed if length and np.shape(old.data[x])[:1] == length]
         if p.value in picked:
             along = [x for x in ancestors([rv]) if x in along]
         if along and not imputed_response(p.name, structure):
             renewed.append(p.name)
-            for size in size_inputs(rv, structure.values):
-                if size in data and tuple(data[size][:1]) == length:
+            for size in structure.sizes_of(p.name):
+                if tuple(data[size][:1]) == length:
                     data[size] = np.array([len(new.data[along[0]]), *data[size][1:]])
     if 0 < len(renewed) < len(old.summed):
         kept = listing(repr(name) for name in old.summed if name not in renewed)

@@ -14,7 +14,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from mapfit.errors import ModelError, listing, names_of, unknown_name
-from mapfit.graph.rewrite import copy_graph, plain_tensor
+from mapfit.graph.rewrite import copy_graph, plain_tensor, variable_inputs
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.discrete_ranges import FIRST_REACH
 from mapfit.model.layout import Coords, Layout, by_name
@@ -213,7 +213,7 @@ class Problem:
         """The discrete variables with no value on which a graph depends, other than missing responses."""
         names = {*self.summed, *self.absent} - self.imputed.keys()
         used = sources([graph]) if names else set()
-        open_ = [p for p in self.structure.parameters if p.name in names]
+        open_ = self.structure.parameters_named(names)
         return [p.name for p in open_ if p.value in used or self.structure.named[p.name] in used]
 
     def joint_vector(self, theta: np.ndarray, latent: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
@@ -342,8 +342,8 @@ def _range(maps: TransformGraphs, shape: tuple[int, ...], data: dict[Variable, A
 @lru_cache(maxsize=256)
 def _constant_range(maps: TransformGraphs, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
     """`_range`, if it reads no data. All fits of a structure share it."""
-    leaves = (x for x in ancestors([maps.backward]) if x.owner is None and x is not maps.unconstrained)
-    return _range(maps, shape, {}) if all(isinstance(x, Constant) for x in leaves) else None
+    reads_data = any(x is not maps.unconstrained for x in variable_inputs([maps.backward]))
+    return None if reads_data else _range(maps, shape, {})
 
 
 def _joint_range(transform: Transform) -> tuple[float, float]:

@@ -14,7 +14,6 @@ from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.gaps import has_normal_gaps
-from mapfit.model.identity import size_inputs
 from mapfit.model.structure import DeclaredTerm, Structure
 
 if TYPE_CHECKING:
@@ -215,7 +214,7 @@ def split_values(structure: Structure, data: dict, name: str, values: np.ndarray
     inputs = [x for x in ancestors([joined]) if x in data and x.dtype == "bool" and x.name is None]
     masks = {x: present for x in inputs if np.array_equal(data[x], before)}
     masks |= {x: ~present for x in inputs if np.array_equal(data[x], ~before)}
-    for size in set(size_inputs(structure.named[f"{name}_unobserved"], structure.values)) & set(data):
+    for size in structure.sizes_of(f"{name}_unobserved"):
         if data[size].tolist() == [(~before).sum()]:
             masks[size] = np.array([(~present).sum()])
     return masks, values[present]

@@ -30,7 +30,7 @@ from mapfit.compat.pymc import is_distribution
 from mapfit.compat.pytensor import scan_layout
 from mapfit.errors import ModelError
 from mapfit.graph.expression.scalar_ops import scalar_op_of
-from mapfit.graph.rewrite import copy_graph, simplest_form
+from mapfit.graph.rewrite import copy_graph, simplest_form, variable_inputs
 from mapfit.graph.tracing.folding import ELEMENTWISE, JOINS, UPDATES, Folder, is_matmul, reduced_axes
 from mapfit.model.problem import Problem
 from mapfit.model.usage import OpClass, class_of, indexings, sources
@@ -131,7 +131,7 @@ def _pooling_step(rows: "_Rows", output: Variable, new: Variable) -> list[_Opaqu
     [lowered] = rows.problem.structure.lower([new])
     [axis] = rows.axes[output]
     length = rows.shape(output)[axis]
-    roots = [x for x in ancestors([lowered]) if x.owner is None and not isinstance(x, Constant)]
+    roots = variable_inputs([lowered])
     axes = {x: rows.axes[x][0] for x in roots if x in rows.axes and length in rows.shape(x)}
     if not axes or any(rows.shape(x).count(length) > 1 for x in axes):  # such as a matrix of neighbours
         return []

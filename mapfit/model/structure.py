@@ -1,6 +1,6 @@
 """A model's graphs with its data taken out. Building them is slow, so models of one form share them."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
@@ -30,12 +30,20 @@ from mapfit.compat.pytensor import without_tracebacks
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.equations import with_data_in_theta
-from mapfit.graph.rewrite import copy_graph, copy_node, has_named_dims, operations_under, plain_tensor, simplest_form
+from mapfit.graph.rewrite import (
+    copy_graph,
+    copy_node,
+    has_named_dims,
+    operations_under,
+    plain_tensor,
+    simplest_form,
+    variable_inputs,
+)
 from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import with_own_arrays, without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
-from mapfit.model.identity import data_and_key
+from mapfit.model.identity import data_and_key, size_inputs
 
 type TermKind = Literal["observed", "potential", "prior"]
 
@@ -74,7 +82,7 @@ class Parameter:
     @cached_property
     def constant_start(self) -> np.ndarray | None:
         """The value of `start`, if that reads neither data nor other variables. All fits share it."""
-        if not _is_constant([self.start]):
+        if variable_inputs([self.start]):
             return None
         start = np.asarray(Folder({}).value(self.start))
         return np.broadcast_to(start, start.shape)
@@ -115,6 +123,14 @@ class Structure:
         attributes, registrations = state
         vars(self).update(attributes)
         restore_registrations(registrations)
+
+    def parameters_named(self, names: Collection[str]) -> list[Parameter]:
+        """The free variables that have these names, in the order declared."""
+        return [p for p in self.parameters if p.name in names]
+
+    def sizes_of(self, name: str) -> list[Variable]:
+        """The inputs that hold the size of a random variable or of its components, and so can resize it."""
+        return [x for x in size_inputs(self.named[name], self.values) if x in self.inputs]
 
     def declared_distribution(self, parameter: Parameter) -> Variable:
         """A free variable's distribution, without any transposition or named dims that PyMC put around it."""
@@ -274,13 +290,9 @@ def _as_declared(rvs: list[Variable], values: Mapping[Variable, Variable]) -> li
     return [pm.logp(copy, values[rv], warn_rvs=False) for rv, copy in zip(rvs, copies, strict=True)]
 
 
-def _is_constant(graphs: Sequence[Variable]) -> bool:
-    return all(isinstance(leaf, Constant) for leaf in ancestors(graphs) if leaf.owner is None)
-
-
 def _folded(x: Variable) -> Variable:
     """`x` as a constant, if it is computed from constants alone. Some formulas ask, as for a limit that is infinite."""
-    if x.owner is None or not _is_constant([x]):
+    if x.owner is None or variable_inputs([x]):
         return x
     return x.type.make_constant(np.asarray(Folder({}).value(x), x.dtype))
 

@@ -80,7 +80,7 @@ def summation_of(
     problem: "Problem", folder: Folder, terms: Sequence["BoundTerm"], shapes: Sequence[TermShape]
 ) -> Summation:
     """Sum the problem's discrete variables out of `terms`, of which those that are likelihood have these `shapes`."""
-    variables = {p.name: p.value for p in problem.structure.parameters if p.name in problem.summed}
+    variables = {p.name: p.value for p in problem.structure.parameters_named(problem.summed)}
     free = [p.value for p in problem.structure.parameters if p.name not in problem.discrete]
     values = list(variables.values())
     priors = {term.name: term.graph for term in terms if term.role == "prior"}
@@ -133,7 +133,7 @@ def with_tables_for(problem: "Problem", folder: Folder, graph: Variable) -> tupl
     They hold the elements of `graph` at each setting, or if it has one element, the parts that add up to it.
     """
     summation = problem.summation
-    variables = [p.value for p in problem.structure.parameters if p.name in problem.summed]
+    variables = [p.value for p in problem.structure.parameters_named(problem.summed)]
     free = [p.value for p in problem.structure.parameters if p.name not in problem.discrete]
     parts = _summands(graph) if math.prod(folder.shapes[graph]) == 1 else [graph]
     factors = [summation.factors._replace(units=np.zeros_like(summation.factors.units))]

@@ -91,10 +91,7 @@ def is_circular(parameter: Parameter) -> bool:
 
 def _circular(target: Target) -> np.ndarray:
     """A mask (P,) of the parameters that are circular."""
-    mask = np.zeros(len(target.free), bool)
-    for p in target.problem.parameters:
-        mask[target.problem.layout.columns[p.name]] = is_circular(p)
-    return mask
+    return target.problem.layout.mask(p.name for p in target.problem.parameters if is_circular(p))
 
 
 def _ranges(target: Target) -> tuple[np.ndarray, np.ndarray]:

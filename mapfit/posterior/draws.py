@@ -58,7 +58,7 @@ def variables(sample: PosteriorDraws) -> dict[str, np.ndarray]:
     result = problem.layout.point(theta) | dict(sample.discrete)
     for name, value in problem.discrete.items():
         result[name] = np.broadcast_to(value, (*theta.shape[:2], *result[name].shape[2:]))
-    missing = {p.value for p in problem.structure.parameters if p.name in problem.absent}
+    missing = {p.value for p in problem.structure.parameters_named(problem.absent)}
     for name, graph in problem.structure.deterministic_graphs.items():
         if not missing.isdisjoint(ancestors([graph])):
             continue

@@ -131,7 +131,7 @@ def lost_modes(target: Target, modes: Sequence[Mode], kept: int) -> Finding | No
     distances = np.where(target.free, np.abs(there - here) / spread, 0.0)
     differs = distances >= min(1.0, np.nanmax(distances))
     labels = target.problem.layout.names(differs)
-    place = listing(f"{label} = {value:.6g}" for label, value in zip(labels, there[differs], strict=True))
+    place = target.problem.layout.describe(there, differs)
     message = (
         f"The draws may miss a mode of the posterior, at {place}. Such modes hold roughly {share:.0%} of the mass that "
         "was found. Choose between them with bounds or priors, or fit and sample within the range of each in turn."

@@ -79,8 +79,7 @@ def _flat_priors(target: Target) -> np.ndarray:
 
 
 def _flat_and_unbounded(target: Target) -> np.ndarray:
-    bounds = target.full.bounds
-    return _flat_priors(target) & (np.isinf(bounds.lower) | np.isinf(bounds.upper))
+    return _flat_priors(target) & target.full.bounds.reach_infinity
 
 
 def _penalised_far_out(mode: Estimate) -> bool:
@@ -135,14 +134,13 @@ def _improper_far_out(target: Target, named: np.ndarray, reason: str) -> Finding
     bounds = target.full.bounds
     labels = layout.names(named)
     first = np.flatnonzero(named)[0]
-    variable = next(name for name, columns in layout.columns.items() if first in columns)
+    variable = layout.variables(named)[0]
     specification = target.problem.specification
     if specification is not None:
-        flat = _flat_and_unbounded(target)
-        names = [name for name, columns in layout.columns.items() if flat[columns].any()]
-        flagged = [name for name in names if named[layout.columns[name]].any()]
+        names = layout.variables(_flat_and_unbounded(target))
         positive = [name for name in names if (bounds.lower[layout.columns[name]] == 0).all()]
-        example = f"{suggested_priors(specification, flagged, names, positive)} in regression, with sizes that suit"
+        priors = suggested_priors(specification, layout.variables(named), names, positive)
+        example = f"{priors} in regression, with sizes that suit"
     elif bounds.lower[first] == 0:
         example = f"pm.Exponential({variable!r}, scale=s), with s a plausible value"
     elif np.isfinite([bounds.lower[first], bounds.upper[first]]).any():

@@ -36,12 +36,12 @@ class _Mean(NamedTuple):
 
 def with_reml(target: Target, reml: bool, listed: Collection[str]) -> Target:
     """The target with the Flat variables `listed` in random= integrated out, and with `reml` those of the mean too."""
-    problem, bounds = target.problem, target.full.bounds
+    problem = target.problem
     if problem.quadrature > 1:
         raise ModelError("quadrature= cannot go with REML, whose coefficients tie all the effects together. Drop one.")
-    is_open = np.isinf(bounds.lower) & np.isinf(bounds.upper)
-    is_open &= _mask(problem, [p.name for p in problem.parameters if p.transform is None])
-    chosen = _mask(problem, listed)
+    is_open = target.full.bounds.unbounded
+    is_open &= problem.layout.mask([p.name for p in problem.parameters if p.transform is None])
+    chosen = problem.layout.mask(listed)
     if (chosen & ~is_open).any():
         names = listing(problem.layout.names(chosen & ~is_open))
         raise ModelError(f"{names} is Flat but has a bound, so it cannot be integrated out. Leave it out of random=.")
@@ -65,17 +65,10 @@ def _leaves_mean(target: Target, chosen: np.ndarray) -> bool:
     for mean in means:
         moving = _moves(target, mean.function)
         for names in _by_argument(problem, mean, moving):
-            together = moving & _mask(problem, names)
+            together = moving & problem.layout.mask(names)
             if (together & chosen).any() and (together & target.free & ~chosen).any():
                 return True
     return False
-
-
-def _mask(problem: Problem, names: Collection[str]) -> np.ndarray:
-    mask = np.zeros(problem.layout.size, bool)
-    for name in names:
-        mask[problem.layout.columns[name]] = True
-    return mask
 
 
 def _flat_coefficients(target: Target, is_open: np.ndarray) -> np.ndarray:
@@ -84,7 +77,7 @@ def _flat_coefficients(target: Target, is_open: np.ndarray) -> np.ndarray:
     if problem.specification is None:
         coefficients = _moving_the_mean(target, is_open)
     else:
-        coefficients = is_open & _mask(problem, problem.layout.columns.keys() & {"beta"})
+        coefficients = is_open & problem.layout.mask(problem.layout.columns.keys() & {"beta"})
     if not coefficients.any():
         raise ModelError(
             "reml=True integrates out the Flat coefficients of the mean, and this model's mean has none. Declare them "
@@ -108,7 +101,7 @@ def _moving_the_mean(target: Target, is_open: np.ndarray) -> np.ndarray:
         moving = is_open & _moves(target, mean.function)
         groups = _by_argument(problem, mean, moving)
         if len(groups) > 1:
-            largest_first = sorted(groups, key=lambda names: (-_mask(problem, names).sum(), names))
+            largest_first = sorted(groups, key=lambda names: (-problem.layout.mask(names).sum(), names))
             options = [f"random={[*names, *problem.random]!r}" for names in largest_first]
             raise ModelError(
                 "Several parameters of the response's distribution move its mean, so it is not plain which are the "

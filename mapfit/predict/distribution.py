@@ -12,9 +12,9 @@ import pytensor.tensor as pt
 from pymc.distributions.moments.means import mean as pymc_mean
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.exceptions import UndefinedMomentException
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
@@ -37,7 +37,7 @@ from mapfit.distributions.ordinal import OrderedRV
 from mapfit.errors import ModelError
 from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.expression.scalar_ops import wide
-from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form
+from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form, variable_inputs
 from mapfit.model.problem import Problem, explained
 from mapfit.model.resizing import has_custom, resized, without_rejection
 from mapfit.model.responses import Response
@@ -284,7 +284,7 @@ class ResponseDistribution:
 
 def _runner(graph: Variable) -> Runner:
     """A graph as a function of the values of its inputs, and of a generator if it draws."""
-    roots = [x for x in ancestors([graph]) if x.owner is None and not isinstance(x, Constant)]
+    roots = variable_inputs([graph])
     function = as_function(roots, [graph])
 
     def argument(x: Variable, inputs: Inputs, random: np.random.Generator | None) -> Any:
@@ -307,7 +307,7 @@ def _split_at(value: Variable, graph: Variable) -> tuple[list[Variable], Callabl
         if any(x in varying or isinstance(x.type, RandomType) for x in step.inputs):
             varying.update(step.outputs)
             parts |= {x: x.type() for x in step.inputs if x not in varying and x.owner is not None}
-    roots = [x for x in ancestors(parts) if x.owner is None and not isinstance(x, Constant)]
+    roots = variable_inputs(parts)
     function = as_function(roots, list(parts))
     return (
         list(parts.values()),

@@ -99,7 +99,7 @@ class _Paths:
     def variance_from_effects(self) -> np.ndarray:
         """The variance that each value has from the random effects given the parameters, by the delta method."""
         predictive = self.predictive
-        effects = [p.value for p in predictive.problem.structure.parameters if p.name in predictive.problem.random]
+        effects = [p.value for p in predictive.problem.structure.parameters_named(predictive.problem.random)]
         effects = [x for x in effects if x.dtype.startswith("float")]
         if not effects:
             return np.zeros(np.prod(self.shape))

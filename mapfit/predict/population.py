@@ -224,7 +224,7 @@ def has_effects(predictive: Predictive) -> bool:
 def _effects(predictive: Predictive) -> list[Variable]:
     """Each effect's variable, and the value that stands for it."""
     structure, names = predictive.problem.structure, predictive.problem.random
-    return [x for p in structure.parameters if p.name in names for x in (structure.named[p.name], p.value)]
+    return [x for p in structure.parameters_named(names) for x in (structure.named[p.name], p.value)]
 
 
 def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
@@ -246,7 +246,7 @@ def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
             linear.update(step.outputs)
         else:
             found |= dict.fromkeys(x for x in moving if x in linear)
-    parameters = [p for p in unknown.problem.structure.parameters if p.name in unknown.problem.random]
+    parameters = unknown.problem.structure.parameters_named(unknown.problem.random)
     is_normal = all(p.transform_name in ("", "zerosum") for p in parameters)
     shapes = {x: np.shape(distribution.evaluate(x, unknown.inputs)) for x in found}
     sizes = {math.prod(shape) for shape in shapes.values()}

@@ -95,7 +95,7 @@ class Predictive:
         if not self.is_mixture:
             return self
         inputs = self.inputs_at(self.fitted.theta, random, draws_effects=False)
-        drawn = {p.name: inputs[p.value] for p in self.problem.structure.parameters if p.name in self.problem.summed}
+        drawn = {p.name: inputs[p.value] for p in self.problem.structure.parameters_named(self.problem.summed)}
         return replace(self, drawn=drawn)
 
     def inputs_at(

@@ -32,11 +32,10 @@ def draw_responses(
     A response that depends on another follows that one's new value.
     """
     inputs = problem.inputs_at(theta)
-    for p in problem.structure.parameters:
-        if p.name in (*problem.random, *problem.summed):
-            distribution = distribution_for(problem, p.name)
-            size = distribution.size_for(problem.shape_of(p.name))
-            inputs[p.value] = distribution.draw(inputs | size, random)
+    for p in problem.structure.parameters_named([*problem.random, *problem.summed]):
+        distribution = distribution_for(problem, p.name)
+        size = distribution.size_for(problem.shape_of(p.name))
+        inputs[p.value] = distribution.draw(inputs | size, random)
     drawn = {}
     for response, (distribution, shape) in distributions.items():
         drawn[response.name] = distribution.draw(inputs | distribution.size_for(shape), random)

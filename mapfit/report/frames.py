@@ -103,7 +103,7 @@ def parameter_estimates(fitted: Estimate) -> ParameterEstimates:
         df[~fitted.has_se] = np.nan
     labels, specification = _labels(fitted), target.problem.specification
     printed = None
-    coefficient = np.isneginf(bounds.lower) & np.isposinf(bounds.upper)
+    coefficient = bounds.unbounded
     if specification is not None:
         printed = np.array(
             [wording.label_in_words(specification, *pair) for pair in zip(variable, labels, strict=True)]

@@ -96,7 +96,7 @@ def _estimate_notes(fitted: Estimate) -> list[str]:
     if fitted.cov_type != "observed":
         lines.append(f"Standard errors: {fitted.cov_kind.description}")
     if fitted.restricted is not None:
-        names = [name for name, columns in target.problem.layout.columns.items() if target.integrated[columns].any()]
+        names = target.problem.layout.variables(target.integrated)
         lines.append(f"REML integrates out {listing(names)}, so llf, AIC and BIC compare only fits of one design.")
         if has_t_tests(fitted):
             lines.append("z is Student's t, with Satterthwaite's degrees of freedom in df.")

@@ -53,10 +53,7 @@ def first_start(target: Target, initvals: np.ndarray) -> np.ndarray:
 def user_supplied(target: Target, initvals: np.ndarray) -> np.ndarray:
     """A mask (p,) of the parameters that have a start value from the user, in `initvals` or in their declaration."""
     problem = target.problem
-    given = ~np.isnan(initvals)
-    for name in problem.initvals.keys() & problem.layout.columns.keys():
-        given[problem.layout.columns[name]] = True
-    return given
+    return ~np.isnan(initvals) | problem.layout.mask(problem.initvals.keys() & problem.layout.columns.keys())
 
 
 def usable_start(objective: TransformedDensity, x: np.ndarray, random: np.random.Generator) -> np.ndarray:

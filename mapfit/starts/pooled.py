@@ -29,7 +29,7 @@ def _pooled_density(density: LogDensity) -> JointDensity:
     problem = density.problem
     folder = problem.folder()
     positive = problem.known_positive(density.bounds.lower)
-    effects = [p for p in problem.structure.parameters if p.name in problem.random]
+    effects = problem.structure.parameters_named(problem.random)
     bound_terms, rows = problem.terms(folder)
     terms = []
     for term in bound_terms:
