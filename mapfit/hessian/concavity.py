@@ -44,6 +44,7 @@ VALUE_ROUNDING = 1e-9
 SAME_FACTOR = 1e-3
 # Parameters that pass through earlier stages are also tested themselves, along this many chords.
 CHORDS = 10
+_CHORD_LENGTHS = np.logspace(1, -1, CHORDS)
 # A residual may be divided by a scale, or by the root of a variance, or multiplied by a shape or a precision's root.
 POWERS_OF_A_SCALE = (-1.0, 1.0, -0.5, 0.5)
 
@@ -382,7 +383,8 @@ def _is_concave_along_chords(function: Function, theta: np.ndarray, moving: np.n
     start = theta
     at_start = values(start)
     tested = 0
-    for length in np.logspace(1, -1, CHORDS):
+    # A loop bends its parameters even over a short chord, and overflows at the ends of a long one.
+    for length in _CHORD_LENGTHS[:: -1 if function.has_a_loop else 1]:
         moves = length * random.normal(size=len(theta)) * moving
         end = np.where(positive, theta * 10 ** (DECADES * np.tanh(moves / 2)), theta + moves * sizes)
         at_end = values(end)

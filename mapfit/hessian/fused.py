@@ -101,7 +101,7 @@ class FusedSum:
         self._equations = planner.equations
         self._earlier = tuple(planner.stages[: max((x.position for x in self._equations), default=0)])
         self._known: dict[bytes, Evaluation] = {}
-        self._ones = np.ones(len(planner.order))
+        self._ones = (np.arange(len(planner.order)) < planner.stages[-1].size).astype(float)  # zero for the repeats
         # Only a factor of the data can turn a value of NaN into a number, if zeros are kept.
         self.has_final_values = not planner.has_zero_factors
 
@@ -203,7 +203,7 @@ class FusedSum:
         loop = data and self._loop(mode)
         if not data or not loop:
             return None
-        weights = self._ones if weights is None else weights[self._order].astype(float, copy=False)
+        weights = self._ones if weights is None else np.where(self._ones, weights[self._order], 0.0)
         return loop.run(data.pointers, data.schedule, weights, memory)
 
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mapfit.graph.backends.interleaved import Formula, Leaf, Plan, Ring, Section, Term
+from mapfit.graph.backends.interleaved import POINTS, Formula, Leaf, Plan, Ring, Section, Term
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, input_slot, walk
+from mapfit.graph.expression.node import NAN, ZERO, Node, data_slot, input_slot, node, walk
 from mapfit.graph.tracing.program import Address, Linear, Program, RowStage, inputs_in, pruned
 from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.recurrence import Recurrence, Steps
@@ -73,6 +73,9 @@ class _States:
         self.rounds = np.zeros(0, int)
         self.reach = (self.lag + 1) * self.width  # how many of the latest cells must be kept
         self.clock: int | None = None
+        lagged = tuple(x for x, start in zip(steps.step.inputs, steps.starts, strict=False) if start < steps.size)
+        self.outputs = _squares(steps.step.outputs, lagged) or steps.step.outputs
+        self.are_squared = self.outputs is not steps.step.outputs
 
     def known_in(self, cells: np.ndarray) -> np.ndarray:
         """The rounds in which these cells are written."""
@@ -88,7 +91,7 @@ class Planner:
     """Makes the `plan` of a loop, with its `arrays` and its `schedule`. Raises NotImplementedError past a limit.
 
     It numbers the `parameters` that it reads, by their positions. The rows run in the `order` in which their states are
-    known.
+    known, and the last is repeated to fill its vector.
     """
 
     def __init__(self, stages: Sequence[Any], make_function: MakeFunction) -> None:
@@ -141,12 +144,14 @@ class Planner:
         copies = [copy for copy in steps.copies if copy[1] < steps.size]
         terms = [self._given(given, np.array([i])) for given, _, count in copies for i in range(count)]
         cells = [Leaf("cell", int(states.cells[start + i]), ring) for _, start, count in copies for i in range(count)]
+        if states.are_squared:
+            terms = [_power(term, 2.0) for term in terms]
         begun = self._earliest(1)
         if terms:
             self._add_section(Section(tuple(terms), tuple(cells)), begun)
         reads = zip(steps.starts[: len(step.inputs)].tolist(), step.strides, strict=False)
         arguments = [self._of_a_step(states, *x) for x in reads]
-        formula = self._formula(step.inputs, step.outputs, tuple(arguments))
+        formula = self._formula(step.inputs, states.outputs, tuple(arguments))
         cells = [Leaf("lag", (states.lag - 1) * states.width + j, ring) for j in range(states.width)]
         pace = np.arange(steps.n_steps) // max(CELLS_A_ROUND // states.width, 1) + begun
         rounds = pace + np.maximum.accumulate((self._earliest(steps.n_steps) - pace).clip(0)) if self._reads else pace
@@ -165,8 +170,12 @@ class Planner:
             raise NotImplementedError
         rounds = self._earliest(size)
         order = np.argsort(rounds, kind="stable")
+        # Rows that are far apart in time would need long rings to be taken together.
+        is_dense = size >= POINTS and (np.diff(rounds[order]) <= 1).all() and rounds.max() - rounds.min() < size
+        together = POINTS if is_dense else 1
+        order = np.concatenate([order, order[-1:].repeat(-size % together)])
         self.arrays[first:] = [x[order] if len(x) == size else x for x in self.arrays[first:]]
-        self._add_section(Section((row,), ()), rounds[order])
+        self._add_section(Section((row,), (), together), rounds[order[together - 1 :: together]].repeat(together))
         return order
 
     def _earliest(self, turns: int) -> np.ndarray:
@@ -212,7 +221,10 @@ class Planner:
             states = self._states[source]
             self._reads.append((states, len(self.arrays)))
             self.arrays.append(np.where(positions == ABSENT, ABSENT, states.cells[positions + states.first_output]))
-            return Leaf("state", len(self.arrays) - 1, states.number)
+            leaf = Leaf("state", len(self.arrays) - 1, states.number)
+            if states.are_squared and ((self.arrays[-1] < states.lag * states.width) & (positions != ABSENT)).any():
+                raise NotImplementedError  # the square of an initial state has lost its sign
+            return _power(leaf, 0.5) if states.are_squared else leaf
         stage = self.stages[source - 1]
         value, inputs, data, factors = _leaves(stage.stage.expression, tuple(check for check, _ in stage.stage.checks))
         arguments = [self._linear(stage.stage.inputs[x.slot], positions) for x in inputs]
@@ -294,6 +306,29 @@ def _cells(width: int, lags: Sequence[int], shapes: Sequence[tuple[int, ...]]) -
         cells.append((times[:, None] * width + np.arange(first, first + count)).ravel())
         first += count
     return np.concatenate(cells, dtype=np.int64)
+
+
+@lru_cache(maxsize=64)
+def _squares(outputs: tuple[Node, ...], lagged: tuple[Node, ...]) -> tuple[Node, ...] | None:
+    """If a step's outputs are all roots, and it reads only the squares of its `lagged` states, the step of those.
+
+    The next step then need not wait for a root, which takes longer than all the rest.
+    """
+    if not lagged or any(x.op != "mul" or x.exponents != (0.5,) for x in outputs):
+        return None
+    for x in walk(outputs):
+        powers = x.exponents if x.op == "mul" else [1.0] * len(x.args)
+        if any(base in lagged and power != 2 for base, power in zip(x.args, powers, strict=True)):
+            return None
+    roots = {x: node("mul", (x,), (0.5,)) for x in lagged}
+    radicands = a.substitute([x.args[0] for x in outputs], roots)
+    # As a root does, a negative square spoils all later steps. The sum is kept whole, so that it is computed once.
+    return tuple(node("add", (x, a.switch(a.call("less", x, ZERO), NAN, ZERO)), (0.0, (1.0, 1.0))) for x in radicands)
+
+
+def _power(term: Term, exponent: float) -> Formula:
+    base = input_slot(0, rows=True, finite=False)
+    return Formula((base,), (a.product([(base, exponent)]),), (term,))
 
 
 @lru_cache(maxsize=256)

@@ -296,6 +296,18 @@ def test_a_processor_with_no_extensions_gives_the_same_sums(name, monkeypatch):
         assert_close(actual, expected, 1e-12)
 
 
+@np.errstate(all="ignore")
+def test_a_root_of_a_negative_number_spoils_the_later_states_of_a_fused_loop():
+    def build(t):
+        return scan(lambda x, s, t: pt.sqrt(x + t[0] * s**2), [np.where(np.arange(N) == 9, -1.0, 1.0)], [-t[1]], [t])[
+            -1
+        ]
+
+    function = function_of(build)
+    assert np.isnan(function.total(THETA, 0).value)
+    assert function.total(THETA + np.eye(4)[0] * 0.4, 0).value == pytest.approx(np.sqrt(1 / 0.3))
+
+
 def test_a_long_fused_sum_keeps_its_digits():
     values = np.random.default_rng(0).uniform(1, 2, 200_000)
     function = function_of(lambda t: scan(lambda y, t: y * t[1], [values], [None], [t]))

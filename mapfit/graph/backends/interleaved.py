@@ -3,13 +3,15 @@
 It goes in rounds, in which each recurrence takes a few steps and then the rows run whose states are known. So the
 states need only short rings of cells. Derivatives go forwards beside each value, as a hyper-dual number
 (f, f_u, f_v, f_uv) for two directions u and v (Fike and Alonso 2011, AIAA paper 2011-886). A formula's values and
-partial derivatives are computed once. An inner loop then applies the chain rule to vectors whose lanes each have a pair
-of directions, so the code does not grow with their number. Without derivatives, each lane can have a point.
+partial derivatives are computed once, for the rows several at a time. An inner loop then applies the chain rule to
+vectors whose lanes each have a pair of directions, so the code does not grow with their number. Without derivatives,
+each lane can have a point.
 """
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ import numpy as np
 from mapfit.compat.llvm import machine_code
 from mapfit.graph.backends.native import DIRECTIONS, INSTRUCTIONS_PER_CALL, address_of
 from mapfit.graph.backends.numpy import generate
-from mapfit.graph.backends.registers import Depth, Listing, Register
+from mapfit.graph.backends.registers import Depth, Listing, Register, type_of
 from mapfit.graph.expression.node import Node, node, walk
 from mapfit.graph.expression.pieces import Piece, grafted, pieces_of
 
@@ -55,7 +57,7 @@ _SECTION = """br label %{name}.head
 br i1 %{name}.any, label %{name}, label %{name}.done
 {name}:
 %{name}.i = phi i64 [%{name}.first, %{name}.head], [%{name}.next_i, %{name}.end]
-%{name}.next_i = add i64 %{name}.i, 1
+%{name}.next_i = add i64 %{name}.i, {together}
 {values}
 {chain}
 {name}.end:
@@ -63,18 +65,26 @@ br i1 %{name}.any, label %{name}, label %{name}.done
 br i1 %{name}.again, label %{name}, label %{name}.done
 {name}.done:"""
 _NO_CHAIN = "br label %{name}.end"
-_CHAIN = """br label %{name}.chain
+_CHAIN = """br label %{name}.turn
+{name}.turn:
+%{name}.lane = phi i64 [0, %{name}], [%{name}.next_lane, %{name}.chained]
+{factors}
+br label %{name}.chain
 {name}.chain:
-%{name}.at = phi i64 [{first}, %{name}], [%{name}.next, %{name}.chain]
+%{name}.at = phi i64 [{first}, %{name}.turn], [%{name}.next, %{name}.chain]
 {derivatives}
 %{name}.next = add i64 %{name}.at, {stride}
 %{name}.more = icmp slt i64 %{name}.next, %size
-br i1 %{name}.more, label %{name}.chain, label %{name}.end"""
+br i1 %{name}.more, label %{name}.chain, label %{name}.chained
+{name}.chained:
+%{name}.next_lane = add i64 %{name}.lane, 1
+%{name}.more_lanes = icmp slt i64 %{name}.next_lane, {together}
+br i1 %{name}.more_lanes, label %{name}.turn, label %{name}.end"""
 
 # What the lanes hold: nothing, as there is one value; a point each; or a pair of directions each.
 type Mode = Literal["value", "points", "directions"]
-# A value, then its derivatives along u and v if it moves, and then along both if it is not linear.
-type Dual = tuple[Any, ...]
+# The derivatives along u and v if a value moves, and then along both if it is not linear.
+type Derivatives = tuple[Any, ...]
 
 
 class Ring(NamedTuple):
@@ -119,10 +129,14 @@ type Term = Formula | Leaf
 
 
 class Section(NamedTuple):
-    """In each turn, the outputs of the `terms` are written to the `cells`. With no cells, they are added to the sum."""
+    """In each turn, the outputs of the `terms` are written to the `cells`. With no cells, they are added to the sum.
+
+    So many turns may be taken `together`, if they read nothing of one another and each round has a multiple of that.
+    """
 
     terms: tuple[Term, ...]
     cells: tuple[Leaf, ...]
+    together: int = 1
 
 
 class Plan(NamedTuple):
@@ -211,29 +225,13 @@ class _Writer:
     def __init__(self, plan: Plan, mode: Mode) -> None:
         self._plan = plan
         self._listing = Listing()
-        self._lanes = POINTS if mode == "points" else 1
-        self._parts = PARTS if mode == "directions" else 0
-        self._section = ""
+        self._points = POINTS if mode == "points" else 1
+        self._has_derivatives = mode == "directions"
+        self._name = ""  # of the section in hand
+        self._together = 1
 
     def source(self) -> str:
-        plan = self._plan
-        sections = []
-        for number, section in enumerate(plan.sections):
-            name = self._section = f"s{number}"
-            duals = self._duals([x for term in section.terms for x in _expressions(term)])
-            for cell, dual in zip(section.cells, duals, strict=False):
-                self._store(self._slot_of(cell, f"%{name}.next_i"), dual)
-            if not section.cells:
-                self._add(*duals)
-            chain = (_CHAIN if self._parts else _NO_CHAIN).format(
-                name=name,
-                derivatives=self._taken(Depth.INNER),
-                first=first_derivative(plan.slots),
-                stride=plan.slots * PARTS * DIRECTIONS,
-            )
-            values = self._taken(Depth.STEP)
-            count = len(plan.sections)
-            sections.append(_SECTION.format(name=name, number=number, count=count, values=values, chain=chain))
+        sections = [self._section(number, section) for number, section in enumerate(self._plan.sections)]
         return _FUNCTION.format(
             fixed=self._taken(Depth.FIXED),
             sections="\n".join(sections),
@@ -245,45 +243,139 @@ class _Writer:
         lines, self._listing.lines[depth] = self._listing.lines[depth], []
         return "\n".join(lines)
 
-    def _add(self, row: Dual) -> None:
+    def _section(self, number: int, section: Section) -> str:
+        name = self._name = f"s{number}"
+        together = self._together = section.together if self._points == 1 else 1
+        roots = [x for term in section.terms for x in _expressions(term)]
+        leaves = {x: x.payload for x in walk(roots) if isinstance(x.payload, Leaf)}
+        values = {x: self._value(leaf) for x, leaf in leaves.items()}
+        pieces: list[Piece] = []
+        partials = []
+        if self._has_derivatives:
+            pieces, roots = pieces_of(roots)
+            for piece in pieces:
+                kernel = generate(piece.leaves, (piece.value, *piece.partials.values()))
+                values[piece.result], *numbers = kernel(*(values[x] for x in piece.leaves))
+                partials.append(dict(zip(piece.partials, map(self._set_aside, numbers), strict=True)))
+        results = generate(tuple(values), tuple(roots))(*values.values())
+        slots = [self._slot_of(cell, f"%{name}.next_i") for cell in section.cells]
+        for slot, value in zip(slots, results, strict=False):
+            self._listing.store(Depth.STEP, self._place(slot), value, self._points)
+        if not slots:
+            self._add(*results)
+        text = self._taken(Depth.STEP)
+        chain = (
+            self._chain(leaves, pieces, partials, roots, slots)
+            if self._has_derivatives
+            else _NO_CHAIN.format(name=name)
+        )
+        count = len(self._plan.sections)
+        return _SECTION.format(name=name, number=number, count=count, together=together, values=text, chain=chain)
+
+    def _value(self, leaf: Leaf) -> Register:
+        listing, turn = self._listing, f"%{self._name}.i"
+        if leaf.kind == "number":
+            return listing.load(Depth.FIXED, listing.array(leaf.place))
+        if leaf.kind == "column":
+            return self._column(listing.array(leaf.place))
+        if self._together == 1 or not _has_rows(leaf):
+            slot = self._slot_of(leaf, turn)
+            return listing.load(Depth.STEP if _has_rows(leaf) else Depth.FIXED, self._place(slot), self._points)
+        vector = "poison"
+        for lane in range(self._together):
+            slot = self._slot_of(leaf, listing.assign(Depth.STEP, f"add i64 {turn}, {lane}"))
+            operands = f"{vector}, double {listing.load(Depth.STEP, self._place(slot)).name}, i32 {lane}"
+            vector = listing.assign(Depth.STEP, f"insertelement {type_of(self._together)} {operands}")
+        return Register(listing, vector, Depth.STEP, self._together)
+
+    def _column(self, array: str) -> Register:
         listing = self._listing
-        weight = listing.load(Depth.STEP, listing.element(Depth.STEP, "%weights", f"%{self._section}.i"))
-        old, *derivatives = self._load(SUM)
-        term = weight * row[0]
+        return listing.load(Depth.STEP, listing.element(Depth.STEP, array, f"%{self._name}.i"), self._together)
+
+    def _add(self, value: Any) -> None:
+        """Add to the sum. A row with no weight adds nothing, whatever its value."""
+        listing, weight = self._listing, self._column("%weights")
+        term: Any = np.where(weight == 0, 0.0, weight * value)
+        if self._together > 1:
+            kind = type_of(self._together)
+            reduce = f"llvm.vector.reduce.fadd.v{self._together}f64"
+            listing.declarations[reduce] = f"declare double @{reduce}(double, {kind})"
+            call = f"call reassoc double @{reduce}(double -0.0, {kind} {term.name})"
+            term = Register(listing, listing.assign(Depth.STEP, call), Depth.STEP)
+        old, error = (listing.load(Depth.STEP, self._place(slot), self._points) for slot in (SUM, ERROR))
         new = old + term
-        for part, x in enumerate(row[1:]):
-            derivatives[part] = self._dot([(weight, x)], derivatives[part])
-        self._store(SUM, (new, *derivatives))
         # Knuth's two-sum gives the rounding error of each addition, which would grow with the length of the series.
         added = new - old
-        (error,) = self._load(ERROR, parts=0)
         error = error + ((old - (new - added)) + (term - added))
-        listing.store(Depth.STEP, self._places(ERROR)[0], error, self._lanes)
+        for slot, x in ((SUM, new), (ERROR, error)):
+            listing.store(Depth.STEP, self._place(slot), x, self._points)
 
-    def _duals(self, roots: list[Node]) -> list[Dual]:
-        leaves = tuple(x for x in walk(roots) if isinstance(x.payload, Leaf))
-        duals = {x: self._read(x.payload) for x in leaves if isinstance(x.payload, Leaf)}
-        if not self._parts:
-            return [(value,) for value in generate(leaves, tuple(roots))(*(duals[x][0] for x in leaves))]
-        pieces, results = pieces_of(roots)
-        for piece in pieces:
-            duals[piece.result] = self._chain_rule(piece, [duals[x] for x in piece.leaves])
-        return [duals[x] for x in results]
+    def _set_aside(self, x: Any) -> Any:
+        """A partial derivative, or if it has one for each of several turns, the name of an array of those."""
+        if not isinstance(x, Register) or x.lanes == 1:
+            return x
+        array = f"{x.name}.lanes"
+        allocation = f"{array} = alloca {type_of(x.lanes)}"
+        if allocation not in self._listing.lines[Depth.FIXED]:
+            self._listing.lines[Depth.FIXED].append(allocation)
+            self._listing.store(Depth.STEP, array, x, x.lanes)
+        return array
 
-    def _chain_rule(self, piece: Piece, arguments: Sequence[Dual]) -> Dual:
+    def _chain(
+        self,
+        leaves: Mapping[Node, Leaf],
+        pieces: list[Piece],
+        partials: list[dict[tuple[int, ...], Any]],
+        roots: list[Node],
+        slots: list[int | str],
+    ) -> str:
+        """The loop that writes the derivatives of the `roots` to these `slots`, or adds them to the sum's."""
+        listing, name, plan = self._listing, self._name, self._plan
+        turn = f"%{name}.i"
+        if self._together > 1:
+            turn = listing.assign(Depth.STEP, f"add i64 {turn}, %{name}.lane")
+
+        def in_this_turn(x: Any) -> Any:
+            return (
+                listing.load(Depth.STEP, listing.element(Depth.STEP, x, f"%{name}.lane")) if isinstance(x, str) else x
+            )
+
+        known: dict[Node, Derivatives] = dict.fromkeys(leaves, ())
+        for x, leaf in leaves.items():
+            if x.varies:
+                parts = 2 if leaf.kind == "parameter" else PARTS
+                known[x] = self._derivatives(self._slot_of(leaf, turn))[:parts]
+        for piece, numbers in zip(pieces, partials, strict=True):
+            factors = {key: in_this_turn(x) for key, x in numbers.items()}
+            known[piece.result] = self._chain_rule(factors, [known[x] for x in piece.leaves])
+        results = [known[x] for x in roots]
+        if not slots:
+            weight = listing.load(Depth.STEP, listing.element(Depth.STEP, "%weights", turn))
+            sums = zip(results[0], self._derivatives(SUM), strict=False)
+            slots, results = [SUM], [tuple(self._dot([(weight, x)], old) for x, old in sums)]
+        for slot, derivatives in zip(slots, results, strict=True):
+            for place, x in zip_longest(self._places_of_derivatives(slot), derivatives, fillvalue=0.0):
+                listing.store(Depth.INNER, place, x, DIRECTIONS)
+        return _CHAIN.format(
+            name=name,
+            together=self._together,
+            factors=self._taken(Depth.STEP),
+            derivatives=self._taken(Depth.INNER),
+            first=first_derivative(plan.slots),
+            stride=plan.slots * PARTS * DIRECTIONS,
+        )
+
+    def _chain_rule(self, partials: Mapping[tuple[int, ...], Any], arguments: Sequence[Derivatives]) -> Derivatives:
         """f_u = sum f_i u_i, and f_uv = sum f_i uv_i + sum u_i (sum f_ij v_j)."""
-        kernel = generate(piece.leaves, (piece.value, *piece.partials.values()))
-        value, *numbers = kernel(*(dual[0] for dual in arguments))
-        partials = dict(zip(piece.partials, numbers, strict=True))
-        moving = {i: dual for i, dual in enumerate(arguments) if (i,) in partials and len(dual) > 1}
-        u, v = (self._dot((partials[i,], dual[part]) for i, dual in moving.items()) for part in (1, 2))
+        moving = {i: x for i, x in enumerate(arguments) if (i,) in partials and x}
+        u, v = (self._dot((partials[i,], x[part]) for i, x in moving.items()) for part in (0, 1))
         both = None
-        for i, dual in moving.items():
-            pairs = (((min(i, j), max(i, j)), other[2]) for j, other in moving.items())
+        for i, x in moving.items():
+            pairs = (((min(i, j), max(i, j)), other[1]) for j, other in moving.items())
             mixed = self._dot((partials[pair], x) for pair, x in pairs if pair in partials)
-            both = both if mixed is None else self._dot([(mixed, dual[1])], both)
-        both = self._dot(((partials[i,], dual[3]) for i, dual in moving.items() if len(dual) > PARTS), both)
-        return tuple(x for x in (value, u, v, both) if x is not None)
+            both = both if mixed is None else self._dot([(mixed, x[0])], both)
+        both = self._dot(((partials[i,], x[2]) for i, x in moving.items() if len(x) == PARTS), both)
+        return tuple(x for x in (u, v, both) if x is not None)
 
     def _dot(self, pairs: Iterable[tuple[Any, Register]], total: Register | None = None) -> Register | None:
         """`total` plus the sum of some products, or None if there is nothing to add."""
@@ -294,21 +386,10 @@ class _Writer:
                 total = factor * x if total is None else self._listing.apply("multiply_add", (factor, x, total))
         return total
 
-    def _read(self, leaf: Leaf) -> Dual:
-        listing = self._listing
-        if leaf.kind == "parameter":
-            return self._load(FIRST_PARAMETER + leaf.place, Depth.FIXED, parts=2)
-        if leaf.kind == "sum":
-            return self._load(FIRST_PARAMETER + self._plan.parameters + leaf.place, Depth.FIXED)
-        if leaf.kind == "number":
-            return (listing.load(Depth.FIXED, listing.array(leaf.place)),)
-        turn = f"%{self._section}.i"
-        if leaf.kind == "column":
-            return (listing.load(Depth.STEP, listing.element(Depth.STEP, listing.array(leaf.place), turn)),)
-        return self._load(self._slot_of(leaf, turn))
-
     def _slot_of(self, leaf: Leaf, turn: str) -> int | str:
-        """The slot of a cell."""
+        """The slot of a leaf that moves with the parameters."""
+        if not _has_rows(leaf):
+            return FIRST_PARAMETER + leaf.place + (self._plan.parameters if leaf.kind == "sum" else 0)
         ring = self._plan.rings[leaf.ring]
         first = self._plan.first_cell + ring.first
         if leaf.kind == "cell":
@@ -327,28 +408,18 @@ class _Writer:
             Depth.STEP, f"load i64, ptr {listing.element(Depth.STEP, listing.array(array), position)}"
         )
 
-    def _places(self, slot: int | str, parts: int = 0) -> list[str]:
-        """Pointers to a slot's value, and to so many of its derivatives."""
-        listing = self._listing
+    def _times(self, slot: int | str, size: int) -> int | str:
+        return slot * size if isinstance(slot, int) else self._listing.assign(Depth.STEP, f"mul i64 {slot}, {size}")
+
+    def _place(self, slot: int | str) -> str:
+        """The pointer to a slot's value."""
         depth = Depth.FIXED if isinstance(slot, int) else Depth.STEP
+        return self._listing.element(depth, "%memory", self._times(slot, self._points))
 
-        def times(size: int) -> int | str:
-            return slot * size if isinstance(slot, int) else listing.assign(depth, f"mul i64 {slot}, {size}")
+    def _places_of_derivatives(self, slot: int | str) -> list[Any]:
+        element = partial(self._listing.element, Depth.INNER)
+        first = element(element("%memory", f"%{self._name}.at"), self._times(slot, PARTS * DIRECTIONS))
+        return [element(first, part * DIRECTIONS) for part in range(PARTS)]
 
-        places = [listing.element(depth, "%memory", times(self._lanes))]
-        for part in range(min(parts, self._parts)):
-            array = listing.element(Depth.INNER, "%memory", f"%{self._section}.at")
-            first = listing.element(Depth.INNER, array, times(PARTS * DIRECTIONS))
-            places.append(listing.element(Depth.INNER, first, part * DIRECTIONS))
-        return places
-
-    def _load(self, slot: int | str, depth: Depth = Depth.STEP, parts: int = PARTS) -> Dual:
-        value, *derivatives = self._places(slot, parts)
-        load = self._listing.load
-        return load(depth, value, self._lanes), *(load(Depth.INNER, place, DIRECTIONS) for place in derivatives)
-
-    def _store(self, slot: int | str, dual: Dual) -> None:
-        value, *derivatives = self._places(slot, PARTS)
-        self._listing.store(Depth.STEP, value, dual[0], self._lanes)
-        for part, place in enumerate(derivatives, 1):
-            self._listing.store(Depth.INNER, place, dual[part] if part < len(dual) else 0.0, DIRECTIONS)
+    def _derivatives(self, slot: int | str) -> Derivatives:
+        return tuple(self._listing.load(Depth.INNER, x, DIRECTIONS) for x in self._places_of_derivatives(slot))
