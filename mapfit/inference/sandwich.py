@@ -1,17 +1,15 @@
-"""The likelihood row by row, and the sandwich covariance that is made of its scores."""
+"""The sandwich covariance, which is made of the scores of the rows or of their clusters."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
+from scipy import linalg
 
 from mapfit.errors import Finding, listing, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.estimate.estimate import Estimate
-from mapfit.hessian.density import JointDensity
-from mapfit.hessian.information import information
+from mapfit.inference.by_row import score_blocks, summed_scores
 from mapfit.inference.wald import rests_on_unmeasured
 from mapfit.marginal.clusters import cluster_integrals
 from mapfit.marginal.density import MarginalDensity
@@ -31,27 +29,6 @@ _REMEDIES = {
     "cluster": "Use cov_type='observed' for those, in a model with a random effect for each cluster.",
     "survey": "Merge the levels that so few units have, or drop their terms.",
 }
-
-
-def _scores(likelihood: JointDensity, theta: np.ndarray, basis: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Blocks of the elements' scores along `basis`, each with the rows that they belong to."""
-    for term in likelihood.terms:
-        rows = likelihood.rows_of(term)
-        for part, block in term.function.jacobian_blocks(theta, basis):
-            yield rows[part], block
-
-
-def _summed(
-    likelihood: JointDensity, theta: np.ndarray, basis: np.ndarray, groups: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """The weighted scores, added up by the group of each row."""
-    total = np.zeros((groups.max() + 1, basis.shape[1]))
-    for rows, block in _scores(likelihood, theta, basis):
-        if len(rows):
-            present, local = np.unique(groups[rows], return_inverse=True)
-            adder = sparse.csc_array((weights[rows], local, np.arange(len(rows) + 1)), (len(present), len(rows)))
-            total[present] += adder @ block
-    return total
 
 
 @np.errstate(all="ignore")
@@ -84,7 +61,9 @@ def _meat_terms(fitted: Estimate, kind: CovarianceKind) -> list[np.ndarray]:
         if isinstance(target.full, MarginalDensity):
             scores = np.column_stack(fitted.slopes_of(cluster_integrals(target.full, groups), SCORE_STEP))
         else:
-            scores = _summed(target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights)
+            scores = summed_scores(
+                target.density.by_rows("A robust covariance"), theta, basis, groups, target.row_weights
+            )
         return scores - scores.mean(axis=0) if target.integrated.any() else scores
 
     if kind.stratum_sizes is not None:
@@ -103,13 +82,15 @@ def _meat_terms(fitted: Estimate, kind: CovarianceKind) -> list[np.ndarray]:
 
 
 def _by_rows(target: Target, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    likelihood, weights = target.density.by_rows("A robust covariance"), target.row_weights
+    """sum_i w_i s_i s_i' (k, k), for the rows' scores s_i along `basis` (p, k)."""
+    likelihood = target.density.by_rows("A robust covariance")
+    weights = target.row_weights
     if sum(term.function.size for term in likelihood.terms) > np.count_nonzero(weights):
         # Some row has several elements, whose scores must be added before they are squared.
-        scores = _summed(likelihood, theta, basis, np.arange(len(weights)), np.sqrt(weights))
+        scores = summed_scores(likelihood, theta, basis, np.arange(len(weights)), np.sqrt(weights))
         return scores.T @ scores
     total = np.zeros((basis.shape[1],) * 2)
-    for rows, block in _scores(likelihood, theta, basis):
+    for rows, block in score_blocks(likelihood, theta, basis):
         if target.problem.weights is not None:
             block *= np.sqrt(weights[rows, None])
         total += block.T @ block
@@ -265,39 +246,13 @@ def _informed_by_one_cluster(fitted: Estimate, cluster: np.ndarray | None, withi
         weights = target.row_weights
         rows = np.arange(len(weights))
         likelihood = target.density.by_rows("A robust covariance")
-        scores = _summed(likelihood, theta, fitted.cov_factor @ whitening, rows, np.sqrt(weights))
+        scores = summed_scores(likelihood, theta, fitted.cov_factor @ whitening, rows, np.sqrt(weights))
         groups = rows if cluster is None else np.maximum(cluster, 0)  # a row that is left out has no score
         leverages = np.bincount(groups, np.einsum("ij,ij->i", scores, scores))
         for group in np.flatnonzero(leverages > 1 - LEVERAGE_ROUNDING):
             _, singular_values, vectors = np.linalg.svd(scores[groups == group], full_matrices=False)
             found.append(whitening @ vectors[singular_values**2 > 1 - LEVERAGE_ROUNDING].T)
     return np.linalg.qr(np.hstack(found)).Q
-
-
-@np.errstate(all="ignore")
-def row_values(fitted: Estimate) -> np.ndarray:
-    """Each row's part of the log-likelihood, with its weight, of shape (rows,)."""
-    likelihood, weights = fitted.target.density.by_rows("llf_obs"), fitted.target.row_weights
-    parts = (
-        np.bincount(likelihood.rows_of(x), x.function.values(fitted.theta), len(weights)) for x in likelihood.terms
-    )
-    return sum(parts) * weights
-
-
-@np.errstate(all="ignore")
-def row_scores(fitted: Estimate) -> tuple[np.ndarray, np.ndarray]:
-    """The positions (k,) of the parameters of the information, and each row's weighted score in them (rows, k)."""
-    target = fitted.target
-    likelihood, weights = target.density.by_rows("score_obs"), target.row_weights
-    transform, x = target.transform_at(fitted.unconstrained)
-    free = np.flatnonzero(target.free)
-    basis = np.eye(len(fitted.theta))[:, free]
-    if transform.size < len(free):
-        # A simplex leaves out its last element, which moves against the others.
-        free, _ = information(target.density, transform, fitted.theta, x)
-        jacobian = transform.jvp(x, np.eye(transform.size))
-        basis = jacobian @ np.linalg.pinv(jacobian[free], rtol=0.0)
-    return free, _summed(likelihood, fitted.theta, basis, np.arange(len(weights)), weights)
 
 
 def warn_if_robust(fitted: Estimate, subject: str) -> None:

@@ -10,7 +10,7 @@ from mapfit.errors import unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.formula import wording
 from mapfit.hessian.information import information
-from mapfit.inference.sandwich import row_scores, row_values
+from mapfit.inference.by_row import row_scores, row_values
 from mapfit.inference.satterthwaite import degrees_of_freedom
 from mapfit.inference.unrestricted import refuse_restricted
 from mapfit.inference.wald import estimates_table, zero_is_testable
