@@ -135,7 +135,7 @@ class GaussianFormStage:
 
     def values(self, tape: Tape) -> np.ndarray:
         """The n quadratic forms, and then the log determinant."""
-        sides = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self._sides)
+        sides = (tape.value(x) for x in self._sides)
         entries = tape.values[self._source][self._entries].reshape(self._blocks, -1)
         lowers, whitened = whiten(entries, *sides)
         tape.saved[self] = _Saved(entries, lowers, whitened)

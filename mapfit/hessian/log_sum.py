@@ -76,7 +76,7 @@ class LogSumStage:
 
     def values(self, tape: Tape) -> np.ndarray:
         """Each unit's log sum, of shape (size,)."""
-        tables = [tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self.inputs]
+        tables = [tape.value(x) for x in self.inputs]
         tape.saved[self] = {"pass": self.plan.run(np.concatenate(tables))}
         return self._pass(tape).sums
 

@@ -86,7 +86,7 @@ class EquationStage:
 
     def _inputs(self, tape: Tape) -> np.ndarray:
         """The first states and theta."""
-        given = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self.stage.inputs)
+        given = (tape.value(x) for x in self.stage.inputs)
         return np.concatenate(list(given), axis=None, dtype=float)
 
     def _cannot_start(self, inputs: np.ndarray) -> bool:

@@ -24,7 +24,7 @@ class PartialFormStage:
 
     def values(self, tape: Tape) -> np.ndarray:
         """The n quadratic forms, and then the n log determinants."""
-        residuals, covariance = (tape.values[x.source][x.columns] if isinstance(x, Address) else x for x in self.inputs)
+        residuals, covariance = (tape.value(x) for x in self.inputs)
         solved = tape.saved[self] = solve_seen(residuals, covariance, self.patterns, self.pattern)
         return np.concatenate([solved.distances, solved.log_determinants])
 

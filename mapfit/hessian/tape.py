@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mapfit.graph.tracing.program import Address
+
 
 class Stage(Protocol):
     """One step of a program, with `size` outputs. It reads the parameters and earlier stages from the tape."""
@@ -48,6 +50,10 @@ class Tape:
     def width(self) -> int:
         """The number of directions."""
         return len(self.values[0]) if self.basis is None else self.basis.shape[1]
+
+    def value(self, given: Address | np.ndarray) -> np.ndarray:
+        """The value of a stage's input: what the tape has at its address, or else the constant that it is."""
+        return self.values[given.source][given.columns] if isinstance(given, Address) else given
 
     def adjoint(self, source: int) -> np.ndarray:
         """The derivative of the result in each element of a source, so far. Stages add to it in place."""
