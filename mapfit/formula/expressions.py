@@ -94,7 +94,8 @@ class ColumnExpression:
         def at(positions: np.ndarray) -> np.ndarray:
             return _as_array(self.values(both.iloc[positions].reset_index(drop=True), context), len(positions))
 
-        before, after = fitted.values, _as_array(self.values(new, context), len(new))
+        before = fitted.values
+        after = _as_array(self.values(new, context), len(new))
         if not keeps_rows_apart(at, before, after) and not runs_along_rows(at, before):
             raise ModelError(
                 f"{self.text!r} depends on the other rows of the data, so it would mean something else in new data. "

@@ -214,7 +214,8 @@ def _bars_apart(hidden: str) -> tuple[str, dict[str, _Bar]]:
         elif kind == "context" and token.token == ")" and opened:
             start = opened.pop()
             if bar is not None and start == bar[0]:
-                name, after = f"_mapfit_random_{len(bars)}_", hidden[bar[1] + 1 : position].lstrip()
+                name = f"_mapfit_random_{len(bars)}_"
+                after = hidden[bar[1] + 1 : position].lstrip()
                 bars[name] = _Bar(hidden[start + 1 : bar[1]], after.removeprefix("|"), not after.startswith("|"))
                 pieces += [hidden[copied:start], f" {name} "]
                 copied, bar = position + 1, None

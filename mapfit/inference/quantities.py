@@ -165,7 +165,8 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
     function: VectorFunction
     reads_responses = False
     if is_variable and name in problem.layout.columns:
-        shape, function = problem.layout.shapes[name], Parameters(problem.layout.columns[name].ravel())
+        shape = problem.layout.shapes[name]
+        function = Parameters(problem.layout.columns[name].ravel())
     elif isinstance(what, str) and name not in problem.structure.named:
         return _from_text(target, name, title)
     else:

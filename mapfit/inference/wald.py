@@ -57,7 +57,8 @@ def delta_method(fitted: Estimate, function: VectorFunction, *, jointly: bool = 
     """
     function.distrust_wrong_rules(fitted.theta, fitted.cov_factor)
     if jointly:
-        values, cov_factor = function.values(fitted.theta), function.jacobian(fitted.theta, fitted.cov_factor)
+        values = function.values(fitted.theta)
+        cov_factor = function.jacobian(fitted.theta, fitted.cov_factor)
     else:
         values, norms = function.values_and_norms(fitted.theta, fitted.cov_factor)
         cov_factor = norms[:, None]

@@ -90,7 +90,9 @@ def dense_factor(entries: np.ndarray, size: int, negative: int) -> DenseFactor |
     """
     matrix = triangle(entries, size)
     count = size - 2 * negative
-    border_inverse, coupling, log_border = np.zeros((0, 0)), np.zeros((0, count)), 0.0
+    border_inverse = np.zeros((0, 0))
+    coupling = np.zeros((0, count))
+    log_border = 0.0
     if negative:
         border = mirrored(matrix[count:, count:])
         sign, log_border = np.linalg.slogdet(border)
