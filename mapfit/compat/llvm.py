@@ -9,7 +9,7 @@ LONGEST_OPTIMISED = 2000
 
 
 @lru_cache(maxsize=256)
-def machine_code(source: str) -> Any:
+def machine_code(source: str, longest_optimised: int = LONGEST_OPTIMISED) -> Any:
     """The engine that owns the code of a module. Its `get_function_address` takes a function's name."""
     from llvmlite import binding as llvm  # slow to import, and most fits have no native code
 
@@ -17,7 +17,7 @@ def machine_code(source: str) -> Any:
     llvm.initialize_native_asmprinter()
     longest = max(function.count("\n") for function in source.split("define "))
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), int(longest <= LONGEST_OPTIMISED), jit=True
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), int(longest <= longest_optimised), jit=True
     )
     module = llvm.parse_assembly(source)
     module.verify()  # a fault then raises an error, where the compiler would end the process

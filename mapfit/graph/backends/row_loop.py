@@ -4,7 +4,7 @@ NumPy makes a pass through memory for each of the kernel's operations, and one m
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,10 @@ from mapfit.graph.backends.registers import Depth, Listing, Register
 
 # Rows at a time. Wider vectors would be split on most processors, which makes the code longer and no faster.
 LANES = 4
+# The time to schedule a basic block grows faster than its length, so a step is cut into blocks of this many lines.
+BLOCK_LINES = 100
+# Up to so many lines, a search then wins back the time that it takes to allocate registers well.
+LONGEST_OPTIMISED = 6000
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 # The last step begins early, so as to end with the last row. Its first `%repeated` lanes then have no weight.
@@ -26,12 +30,14 @@ entry:
 {fixed}
 br label %rows
 rows:
-%done_rows = phi i64 [0, %entry], [%next, %rows]
+%done_rows = phi i64 [0, %entry], [%next, %end]
 %is_last = icmp sgt i64 %done_rows, %last
 %i = select i1 %is_last, i64 %last, i64 %done_rows
 %overlap = sub i64 %done_rows, %i
 %repeated = sitofp i64 %overlap to double
 {step}
+br label %end
+end:
 %next = add i64 %done_rows, {lanes}
 %more = icmp slt i64 %next, %length
 br i1 %more, label %rows, label %done
@@ -53,7 +59,7 @@ class RowLoop:
         self._by_row = [i for i, differs in enumerate(by_row) if differs]
         self._n_sums = sum(summed)
         self._n_outputs = len(summed) - self._n_sums
-        self._engine = machine_code(self._source(kernel, summed))
+        self._engine = machine_code(self._source(kernel, summed), LONGEST_OPTIMISED)
         self._loop = _SIGNATURE(self._engine.get_function_address("loop"))
 
     def _source(self, kernel: Compiled, summed: tuple[bool, ...]) -> str:
@@ -85,7 +91,7 @@ class RowLoop:
             listing.store(Depth.STEP, pointer, output, LANES)
         return _FUNCTION.format(
             fixed="\n".join(listing.lines[Depth.FIXED]),
-            step="\n".join(listing.lines[Depth.STEP]),
+            step="\n".join(_in_blocks(listing.lines[Depth.STEP])),
             declarations="\n".join(listing.declarations.values()),
             lanes=LANES,
         )
@@ -116,6 +122,15 @@ class RowLoop:
             self._loop(its_shared.ctypes.data, data.ctypes.data, its_outputs.ctypes.data, its_sums.ctypes.data, length)
             data += strides
         return sums @ np.ones(LANES), outputs[:, :, :size].swapaxes(0, 1)
+
+
+def _in_blocks(lines: list[str]) -> Iterator[str]:
+    """The lines, parted by exits that are never taken. LLVM would join blocks that only a jump parts."""
+    for start in range(0, len(lines), BLOCK_LINES):
+        if start:
+            yield f"%never{start} = icmp slt i64 %length, -{start}"
+            yield f"br i1 %never{start}, label %done, label %block{start}\nblock{start}:"
+        yield from lines[start : start + BLOCK_LINES]
 
 
 def _as_rows(x: Any, size: int) -> np.ndarray:
