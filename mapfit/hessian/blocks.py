@@ -14,7 +14,6 @@ from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.protocols import LogDensity
-from mapfit.hessian.tape import Tape
 from mapfit.numerics.dense_cholesky import packed_position
 
 # With fewer blocks than this, the stand-in costs a good share of what the whole does.
@@ -44,10 +43,7 @@ def in_blocks(density: JointDensity, theta: np.ndarray, size: int) -> JointDensi
 def _entries(function: Function, position: int, theta: np.ndarray) -> np.ndarray:
     """The packed covariance at `theta` of the `GaussianForm` at `position`."""
     entries = reads(function.program[position])[0]
-    tape = Tape(function.earlier, [theta], None, keep_zeros=False)
-    for stage in function.earlier[: entries.source]:
-        tape.values.append(stage.values(tape))
-    return tape.values[entries.source][entries.columns]
+    return function.tape(theta, last_source=entries.source).values[entries.source][entries.columns]
 
 
 def _divided(program: Program, position: int, covariance: np.ndarray, size: int) -> Program:

@@ -92,12 +92,18 @@ class Function(TwiceDifferentiable):
     def _fused(self) -> FusedSum | None:
         return fused_sum((*self.earlier, self.last), Function) if self.earlier else None
 
-    def tape(self, theta: np.ndarray, basis: np.ndarray | None = None, keep_zeros: bool = False) -> Tape:
-        """The forward pass through the stages before the last."""
+    def tape(
+        self,
+        theta: np.ndarray,
+        basis: np.ndarray | None = None,
+        keep_zeros: bool = False,
+        last_source: int | None = None,
+    ) -> Tape:
+        """The forward pass through the stages before the last, or only as far as `last_source`."""
         tape = Tape(self.earlier, [theta], basis, keep_zeros)
         if self.earlier:
             with self._threads:
-                for stage in self.earlier:
+                for stage in self.earlier[:last_source]:
                     tape.values.append(stage.values(tape))
         return tape
 

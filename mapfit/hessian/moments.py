@@ -9,6 +9,7 @@ from mapfit.graph.expression.node import walk
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, reads
 from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.rows import Rows
+from mapfit.numerics.threads import blas_for
 
 # Data whose mean is more than this many standard deviations from zero would lose digits in being rebuilt around it.
 FARTHEST_MEAN = 1e5
@@ -31,12 +32,13 @@ def with_fewest_rows(program: Program, last: Rows) -> Program | None:
     if stage.data or not _is_linear_in_its_own_form(last, len(program) - 1):
         return None
     mean = values.mean(axis=1, keepdims=True, dtype=float)
-    if not (np.abs(mean[:, 0]) <= FARTHEST_MEAN * values.std(axis=1)).all():
-        return None
     count = order + 1
-    # R'R is the scatter matrix. The rows of Helmert's matrix are orthonormal, and each adds up to zero.
-    root = np.linalg.qr((values - mean).T, "r")
-    few = mean + np.sqrt(count / stage.size) * root.T @ linalg.helmert(count)
+    with blas_for(order):
+        # R'R is the scatter matrix. The rows of Helmert's matrix are orthonormal, and each adds up to zero.
+        root = np.linalg.qr((values - mean).T, "r") / np.sqrt(stage.size)
+        few = mean + np.sqrt(count) * root.T @ linalg.helmert(count)
+    if not (np.abs(mean[:, 0]) <= FARTHEST_MEAN * np.linalg.norm(root, axis=0)).all():
+        return None
 
     def shortened(x: Linear) -> Linear:
         if _is_shared(x):

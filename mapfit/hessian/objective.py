@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.hessian.balanced import balanced, row_scores
+from mapfit.hessian.normal_vectors import Vectors, has_linear_means, vectors_of
 from mapfit.hessian.poles import on_a_pole
 from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import Kind, ModelTransform, Transform, undefined_evaluation
@@ -125,9 +126,22 @@ class TransformedDensity(Objective):
         return self.density.is_opaque
 
     def may_have_curves(self) -> bool:
-        """With random effects the graph must show a curve, since variances would pass the test for a curve's shape."""
+        """Variances would pass the test for a curve's shape. So with random effects the graph must show a curve."""
         problem = self.density.problem
-        return not problem.random or any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
+        if not problem.random:
+            return not self.normal_vectors
+        return any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
+
+    @cached_property
+    def normal_vectors(self) -> list[Vectors]:
+        """Those of each term of the likelihood, if all have them with linear means. Otherwise none."""
+        terms = self.density.as_terms
+        found = [] if terms is None else [vectors_of(term.function) for term in terms.likelihood.terms]
+        vectors = [some for some in found if some is not None]
+        if not vectors or len(vectors) < len(found):
+            return []
+        points = np.random.default_rng(0).uniform(0.1, 0.5, (2, self.transform.size))
+        return vectors if has_linear_means(vectors, *map(self.transform.backward, points)) else []
 
     def has_dear_columns(self) -> bool:
         """Whether the density's Hessian is a difference of gradients."""
