@@ -22,6 +22,7 @@ from mapfit.graph.expression.node import Node, Sign, walk
 from mapfit.graph.tracing.program import reaching, reads
 from mapfit.hessian.density import Term
 from mapfit.hessian.design import Part
+from mapfit.hessian.feedback import compounds
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import covariance_order
 from mapfit.hessian.kernels import Request
@@ -128,6 +129,8 @@ class ConcavityTest:
         rows = [sample for sample in self._rows if sample.reads(moving)]
         staged = [sample.function for sample in rows if sample.reads_through_stages(moving)]
         if any(_moves_a_covariance(function, moving) for function in staged):
+            return False
+        if any(compounds(stage, moving) for function in staged for stage in function.earlier):
             return False
         return all(sample.is_concave(moving, AS_DECLARED) for sample in rows) and all(
             _is_concave_along_chords(function, self._theta, moving, self._positive) for function in staged

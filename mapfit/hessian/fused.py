@@ -18,20 +18,20 @@ from mapfit.graph.backends.interleaved import (
     PARTS,
     POINTS,
     SUM,
+    Data,
     Mode,
     compiled,
     first_derivative,
 )
 from mapfit.graph.backends.native import DIRECTIONS, address_of
 from mapfit.hessian.fused_plan import MOST_DIRECTIONS, MakeFunction, Planner
-from mapfit.hessian.mesh import Mesh
 from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.recurrence import Recurrence
 from mapfit.hessian.rows import Rows
 from mapfit.hessian.tape import Tape
 from mapfit.optimize.objective import Evaluation
 
-# The Hessians at up to so many points are kept.
+# The results at up to so many points are kept.
 REMEMBERED = 64
 
 
@@ -78,14 +78,6 @@ def _lanes(slots: int, count: int, directions: bytes | None) -> _Lanes:
     return _Lanes(memory, places, gradient, hessian)
 
 
-class _Data(NamedTuple):
-    """The `pointers` to the arrays of a `Plan`, and its `schedule`. The `meshes` own some of those arrays."""
-
-    pointers: ctypes.Array
-    schedule: np.ndarray
-    meshes: list[Mesh]
-
-
 class FusedSum:
     """Runs what a `Planner` has laid out. Its methods return None for what the tape must do."""
 
@@ -96,54 +88,64 @@ class FusedSum:
         self._columns = np.array(list(planner.parameters))
         self._places = slice(FIRST_PARAMETER, FIRST_PARAMETER + len(self._columns))
         self._sums = dict(enumerate(planner.sums.values(), self._places.stop))  # by slot
-        self._arrays = planner.arrays
-        self._data = _Data((ctypes.c_void_p * len(self._arrays))(*map(address_of, self._arrays)), planner.schedule, [])
         self._equations = planner.equations
         self._earlier = tuple(planner.stages[: max((x.position for x in self._equations), default=0)])
         self._known: dict[bytes, Evaluation] = {}
-        self._ones = (np.arange(len(planner.order)) < planner.stages[-1].size).astype(float)  # zero for the repeats
+        self._whole: _Lanes | None = None
+        self._is_row = np.arange(len(planner.order)) < planner.stages[-1].size  # and not a repeat
+        schedule = self._schedule = planner.schedule
+        arrays, ones = planner.arrays, self._is_row.astype(float)
+        pointers = (ctypes.c_void_p * len(arrays))(*map(address_of, arrays))
+        turns = max(schedule[-1].tolist())
+        self._data = Data(pointers, address_of(schedule), address_of(ones), len(schedule) - 1, turns, (arrays, ones))
         # Only a factor of the data can turn a value of NaN into a number, if zeros are kept.
         self.has_final_values = not planner.has_zero_factors
 
-    def _data_at(self, theta: np.ndarray) -> _Data | None:
+    def _data_at(self, theta: np.ndarray) -> Data | None:
         """What the loop reads at a point, or None if it cannot run there. Each equation takes its mesh's steps."""
+        data = self._data
         if not self._equations:
-            return self._data
+            return data
         tape = Tape(self._earlier, [theta], None, False)
         for stage in self._earlier:
             tape.values.append(stage.values(tape))
-        data = _Data(type(self._data.pointers).from_buffer_copy(self._data.pointers), self._data.schedule.copy(), [])
+        pointers, schedule = type(data.arrays).from_buffer_copy(data.arrays), self._schedule.copy()
+        meshes = []
         for equation in self._equations:
             mesh = equation.stage.mesh(tape)
             if mesh is None or mesh.step != equation.stage.step:
                 return None
-            data.meshes.append(mesh)
-            turns = data.schedule[:, equation.section]
-            turns[:] = mesh.reached[turns]
+            meshes.append(mesh)
+            schedule[:, equation.section] = mesh.reached[schedule[:, equation.section]]
             for place, array in zip(equation.arrays, (mesh.clock, mesh.times, mesh.lengths), strict=True):
-                data.pointers[place] = address_of(array)
-        return data
+                pointers[place] = address_of(array)
+        turns = max(schedule[-1].tolist())
+        return Data(pointers, address_of(schedule), data.weights, data.rounds, turns, (schedule, meshes))
 
     def total(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
     ) -> Evaluation | None:
         """As `Function.total`, but zero times infinity is never zero."""
-        if weights is not None or (order > 1 and basis is not None and not _is_permutation(basis)):
+        if weights is not None or (order > 1 and basis is not None and not self._is_nearly_all_axes(basis)):
             return self._computed(theta, order, basis, weights)
-        # The stages of a search often begin at a point that another has met.
+        # A search often comes back to a point that it has met.
         key = theta.tobytes()
         known = self._known.get(key)
-        if known is None:
+        if known is None or known[order] is None:
             known = self._computed(theta, order, None, None)
-            if known is None or order < 2:
-                return known
+            if known is None:
+                return None
             if len(self._known) >= REMEMBERED:
                 self._known = {}
             self._known[key] = known
         value, gradient, hessian = known
         if order < 2:
             return Evaluation(value, gradient.copy() if order else None)
-        return Evaluation(value, gradient.copy(), hessian.copy() if basis is None else basis.T @ hessian @ basis)
+        return Evaluation(value, gradient.copy(), hessian.copy() if basis is None else basis.T.dot(hessian).dot(basis))
+
+    def _is_nearly_all_axes(self, basis: np.ndarray) -> bool:
+        """Whether a Hessian along a basis would have no more digits than the whole one, and cost as much."""
+        return np.count_nonzero(basis) == basis.shape[1] >= len(self._columns) - 1
 
     def _computed(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
@@ -156,12 +158,14 @@ class FusedSum:
                 memory[slot] = function.total(theta, 0).value
             results = self._run("value", self._data_at(theta), memory, weights)
             return None if results is None else Evaluation(_corrected(results))
-        directions: bytes | None = b"" if order < 2 else None
-        if order > 1 and basis is not None:
-            if basis.shape[1] > MOST_DIRECTIONS:
-                return None
-            directions = basis[columns].astype(float).tobytes()
-        lanes = _lanes(self._slots, len(columns), directions)
+        if order < 2:
+            lanes = self._lanes(len(theta), b"")
+        elif basis is None:
+            lanes = self._whole = self._whole or self._lanes(len(theta), None)
+        elif basis.shape[1] <= MOST_DIRECTIONS:
+            lanes = self._lanes(len(theta), basis[columns].astype(float).tobytes())
+        else:
+            return None
         memory = lanes.memory.copy()
         memory[self._places] = theta[columns]
         for slot, function in self._sums.items():
@@ -173,13 +177,19 @@ class FusedSum:
         results = self._run("directions", self._data_at(theta), memory, weights)
         if results is None:
             return None
-        gradient = np.zeros(len(theta))
-        gradient[columns] = results[lanes.gradient]
-        hessian = results[lanes.hessian] if order > 1 else None
+        return Evaluation(_corrected(results), results[lanes.gradient], results[lanes.hessian] if order > 1 else None)
+
+    def _lanes(self, size: int, directions: bytes | None) -> _Lanes:
+        """`_lanes` for a point of this size. A parameter that is not read has its derivatives where a zero stays."""
+        columns = self._columns
+        lanes = _lanes(self._slots, len(columns), directions)
+        zero = lanes.places[0, ERROR, 0]
+        gradient, hessian = np.full(size, zero), lanes.hessian
+        gradient[columns] = lanes.gradient
         if directions is None:
-            mine, hessian = hessian, np.zeros((len(theta), len(theta)))
-            hessian[columns[:, None], columns] = mine
-        return Evaluation(_corrected(results), gradient, hessian)
+            hessian = np.full((size, size), zero)
+            hessian[columns[:, None], columns] = lanes.hessian
+        return _Lanes(lanes.memory, lanes.places, gradient, hessian)
 
     def at_points(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         """The values (m,) at the points (m, p)."""
@@ -198,18 +208,15 @@ class FusedSum:
         sums, errors = memories[:, SUM], memories[:, ERROR]
         return np.where(np.isfinite(sums), sums + errors, sums).ravel()[: len(thetas)]
 
-    def _run(self, mode: Mode, data: _Data | None, memory: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+    def _run(self, mode: Mode, data: Data | None, memory: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         """The memory after a pass."""
         loop = data and self._loop(mode)
         if not data or not loop:
             return None
-        weights = self._ones if weights is None else np.where(self._ones, weights[self._order], 0.0)
-        return loop.run(data.pointers, data.schedule, weights, memory)
-
-
-def _is_permutation(basis: np.ndarray) -> bool:
-    """Whether a basis only reorders and rescales the parameters, so that it adds no digits to the Hessian."""
-    return len(basis) == basis.shape[1] == np.count_nonzero(basis)
+        if weights is not None:
+            weights = np.where(self._is_row, weights[self._order], 0.0)
+            data = data._replace(weights=address_of(weights))
+        return loop.run(data, memory)
 
 
 def _corrected(results: np.ndarray) -> float:

@@ -79,7 +79,7 @@ class _States:
 
     def known_in(self, cells: np.ndarray) -> np.ndarray:
         """The rounds in which these cells are written."""
-        return self.rounds[np.maximum(cells // self.width - (self.lag - 1), 0)]
+        return self.rounds.take(cells // self.width - (self.lag - 1), mode="clip")
 
     def keep(self, cells: np.ndarray, rounds: np.ndarray) -> None:
         """Make the ring long enough that these cells can be read in these rounds."""
@@ -216,6 +216,8 @@ class Planner:
     def _element(self, source: int, positions: np.ndarray) -> Term:
         """The element of a source at one of these `positions`, in each row or step."""
         if not source:
+            if len(positions) == 1:
+                return self._parameter(positions.item())
             return self._sum([(positions == j, self._parameter(j)) for j in np.unique(positions).tolist()], False)
         if source in self._states:
             states = self._states[source]
@@ -251,17 +253,19 @@ class Planner:
             return self._sum([(x, self._parameter(j)) for x, j in used], False)
         if matrix.shape[0] == 1 and len(columns) > LONGEST_WRITTEN_SUM and not self._reads_states(source):
             return self._long_sum(linear)
-        matrix = sparse.csr_array(matrix) if isinstance(matrix, np.ndarray) else matrix
-        starts = matrix.indptr[lines]
-        counts = np.where(rows == ABSENT, 0, matrix.indptr[lines + 1] - starts)
+        ends, indices, numbers = _compressed(matrix)
+        starts = ends[lines]
+        counts = np.where(rows == ABSENT, 0, ends[1:][lines] - starts)
+        if (counts == 1).all():
+            return self._sum([(numbers[starts], self._element(source, columns[indices[starts]]))], False)
         if counts.max() > LONGEST_WRITTEN_SUM:
             raise NotImplementedError
         terms = []
         for k in range(counts.max()):
             present = k < counts
             entries = np.where(present, starts + k, 0)
-            element = self._element(source, np.where(present, columns[matrix.indices[entries]], ABSENT))
-            terms.append((np.where(present, matrix.data[entries], 0.0), element))
+            element = self._element(source, np.where(present, columns[indices[entries]], ABSENT))
+            terms.append((np.where(present, numbers[entries], 0.0), element))
         return self._sum(terms, bool(terms) and counts.min() < len(terms))
 
     def _reads_states(self, source: int) -> bool:
@@ -294,6 +298,14 @@ class Planner:
         self._nodes += nodes
         if self._nodes > MOST_NODES:
             raise NotImplementedError
+
+
+def _compressed(matrix: np.ndarray | sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The three arrays of a matrix in compressed rows. SciPy takes long to make them, for a small one."""
+    if not isinstance(matrix, np.ndarray):
+        return matrix.indptr, matrix.indices, matrix.data
+    rows, columns = matrix.nonzero()
+    return rows.searchsorted(np.arange(len(matrix) + 1)), columns, matrix[rows, columns]
 
 
 def _cells(width: int, lags: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> np.ndarray:

@@ -29,6 +29,7 @@ from mapfit.graph.rewrite import open_wrapped
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian import recurrence
+from mapfit.hessian.feedback import compounds
 from mapfit.hessian.function import Function
 from mapfit.hessian.recurrence import Recurrence
 
@@ -306,6 +307,17 @@ def test_a_root_of_a_negative_number_spoils_the_later_states_of_a_fused_loop():
     function = function_of(build)
     assert np.isnan(function.total(THETA, 0).value)
     assert function.total(THETA + np.eye(4)[0] * 0.4, 0).value == pytest.approx(np.sqrt(1 / 0.3))
+
+
+@pytest.mark.parametrize("mask", [*np.eye(4, dtype=bool), np.array([True, False, False, True])])
+def test_a_recurrence_compounds_the_parameters_in_which_its_states_are_not_linear(mask):
+    def step(y, mean, spread, t):
+        gain = spread / (spread + 1)
+        return t[1] * mean + t[0] + gain * (y - mean), gain + t[2]
+
+    function = function_of(lambda t: scan(step, [Y], [t[3], np.float64(1)], [t])[0])
+    before, here, after = (function.values(THETA + move * mask) for move in (-0.1, 0, 0.1))
+    assert any(compounds(stage, mask) for stage in function.earlier) != np.allclose(before + after, 2 * here)
 
 
 def test_a_long_fused_sum_keeps_its_digits():

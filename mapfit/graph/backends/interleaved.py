@@ -9,6 +9,7 @@ each lane can have a point.
 """
 
 import ctypes
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import zip_longest
@@ -158,6 +159,21 @@ class Plan(NamedTuple):
         return self.first_cell + sum(ring.size for ring in self.rings)
 
 
+class Data(NamedTuple):
+    """The addresses of a plan's `arrays`, of its `schedule`, and of the `weights` that the sum has in each turn.
+
+    The schedule (rounds + 1, sections), of int64, has the number of turns that each section has taken before each of
+    the `rounds`. None takes more than so many `turns`. The `owners` keep alive what is at those addresses.
+    """
+
+    arrays: ctypes.Array
+    schedule: int
+    weights: int
+    rounds: int
+    turns: int
+    owners: object
+
+
 class InterleavedLoop:
     """The machine code of a plan. Raises NotImplementedError if a formula has no native form.
 
@@ -172,25 +188,33 @@ class InterleavedLoop:
         self._function = _SIGNATURE(self._engine.get_function_address("loop"))
         self._length = source.count("\n")
         self._turn = plan.slots * PARTS * DIRECTIONS
+        self._rooms = _Rooms()
 
-    def run(self, arrays: ctypes.Array, schedule: np.ndarray, weights: np.ndarray, memory: np.ndarray) -> np.ndarray:
-        """A `memory` (size,) that is zero but for its inputs, after the loop.
+    def run(self, data: Data, memory: np.ndarray) -> np.ndarray:
+        """A `memory` (size,) that is zero but for its inputs, after the loop. It lasts until this thread's next run."""
+        size = len(memory)
+        room, address = self._rooms.of_size(size)
+        room[:] = memory
+        stretch = data.rounds * INSTRUCTIONS_PER_CALL // (self._length * (size // self._turn + 1) * data.turns) + 1
+        for begin in range(0, data.rounds, stretch):
+            self._function(
+                data.arrays, data.schedule, data.weights, address, size, begin, min(begin + stretch, data.rounds)
+            )
+        return room
 
-        The `schedule` (rounds + 1, sections), of int64, has the number of turns that each section has taken before each
-        round. The sum has one of the `weights` in each turn.
-        """
-        size, rounds = len(memory), len(schedule) - 1
-        room = np.empty(size + POINTS)
-        address = address_of(room)
-        skipped = -address // room.itemsize % POINTS  # a vector that straddles two lines of the cache is slow
-        aligned = room[skipped : skipped + size]
-        aligned[:] = memory
-        instructions = self._length * (size // self._turn + 1) * max(schedule[-1].tolist())
-        stretch = rounds * INSTRUCTIONS_PER_CALL // instructions + 1
-        pointers = arrays, address_of(schedule), address_of(weights), address + skipped * room.itemsize
-        for begin in range(0, rounds, stretch):
-            self._function(*pointers, size, begin, min(begin + stretch, rounds))
-        return aligned
+
+class _Rooms(threading.local):
+    """Each thread's own memories, with their addresses."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[int, tuple[np.ndarray, int]] = {}
+
+    def of_size(self, size: int) -> tuple[np.ndarray, int]:
+        if size not in self._rooms:
+            room = np.empty(size + POINTS)
+            skipped = -address_of(room) // room.itemsize % POINTS  # a vector across two lines of the cache is slow
+            self._rooms[size] = room[skipped : skipped + size], address_of(room[skipped:])
+        return self._rooms[size]
 
 
 def first_derivative(slots: int) -> int:
