@@ -175,8 +175,18 @@ class Target:
         if problem.layout.shapes != self.problem.layout.shapes:
             raise ModelError("The new data change the shape of a parameter. Declare and fit a new model instead.")
         if isinstance(self.full, JointDensity) and not _is_marginal(problem):
-            return replace(self, full=self.full.on(problem))
+            target = replace(self, full=self.full.on(problem))
+            if self._has_transform_of(target):
+                vars(target)["transform"] = self.transform
+            return target
         return replace(self, full=_density(problem))
+
+    def _has_transform_of(self, other: "Target") -> bool:
+        """Whether this one's transform is made already, and serves for the same target on other data."""
+        if "transform" not in vars(self) or not all(p.elementwise for p in self.problem.parameters):
+            return False
+        mine, theirs = self.full.bounds, other.full.bounds
+        return mine.lower.tobytes() == theirs.lower.tobytes() and mine.upper.tobytes() == theirs.upper.tobytes()
 
 
 def _is_marginal(problem: Problem) -> bool:

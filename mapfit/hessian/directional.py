@@ -53,9 +53,9 @@ def sums_by_direction(
     for start in range(0, count, length):
         rows = slice(start, min(start + length, count))
         shape = (tape.width, rows.stop - start)
-        moved = [_predictor(mine, read, rows) for mine, read in zip(parts, reads, strict=True)]
-        predictors = [x[0, 0] if mine[0].shared else x[0] for x, mine in zip(moved, parts, strict=True)]
-        outputs = kernel.function(*predictors, *(x[1:] for x in moved), *(column[rows] for column in columns))
+        moved = [_predictor(mine, read, rows, tape) for mine, read in zip(parts, reads, strict=True)]
+        predictors, tangents = zip(*moved, strict=True)
+        outputs = kernel.function(*predictors, *tangents, *(column[rows] for column in columns))
         if weights is not None:
             outputs = tuple(output * weights[rows] for output in outputs)
         value += total_of(outputs[0], shape[1])
@@ -65,16 +65,22 @@ def sums_by_direction(
             change = (
                 outputs[position] if outputs[position].shape == shape else np.broadcast_to(outputs[position], shape)
             )
-            hessian += moved[i][1:] @ (change.sum(axis=1)[None] if parts[i][0].shared else change.T)
+            hessian += tangents[i] @ (change.sum(axis=1)[None] if parts[i][0].shared else change.T)
     gradients = [(part, part.vjp(x, count)) for x, (_, i) in zip(first, kernel.first, strict=True) for part in parts[i]]
     return value, gradients, (hessian + hessian.T) / 2
 
 
-def _predictor(parts: Sequence[Part], reads: Sequence[np.ndarray], rows: slice) -> np.ndarray:
-    """A predictor and its tangents in these rows, of shape (1 + k, rows), or (1 + k, 1) if all rows share it."""
-    if parts[0].shared:
-        return reads[0] if parts[0].matrix is None else reads[0] @ parts[0].transposed
-    total = reads[0] @ parts[0].transposed[:, rows]
+def _predictor(parts: Sequence[Part], reads: Sequence[np.ndarray], rows: slice, tape: Tape) -> tuple[Any, np.ndarray]:
+    """A predictor in these rows, and its tangents (k, rows). If all rows share it, a number and (k, 1)."""
+    first = parts[0]
+    if first.shared:
+        total = reads[0] if first.matrix is None else reads[0] @ first.transposed
+        return total[0, 0], total[1:]
+    design = first.transposed[:, rows]
+    reads_all = len(parts) == 1 and isinstance(first.where, slice) and len(first.columns) == tape.width
+    if reads_all and tape.basis is None and design.strides[1] == design.itemsize:
+        return reads[0][0] @ design, design
+    total = reads[0] @ design
     for part, read in zip(parts[1:], reads[1:], strict=True):
         total += read @ part.transposed[:, rows]
-    return total
+    return total[0], total[1:]

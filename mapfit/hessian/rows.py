@@ -6,7 +6,7 @@ Everything that evaluates rows in NumPy does so here: values, Jacobians, X'WX an
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import iadd
 from typing import Any
 
@@ -24,7 +24,7 @@ from mapfit.hessian.directional import is_cheaper_by_direction, sums_by_directio
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Key, form_of
 from mapfit.hessian.products import Products, RowSums, add_products, products, shared_design
-from mapfit.hessian.summed import is_worth_summing, summed, unsummed
+from mapfit.hessian.summed import Summed, is_worth_summing, summed, unsummed
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import BLOCK_ELEMENTS, MOST_THREADS, map_blocks
@@ -254,31 +254,9 @@ class Rows:
             else:
                 combined.first_derivatives(tape)
 
-        def of_outputs(kernel: Kernel, outputs: Sequence[Any], mine: np.ndarray | None, block: Block) -> _Summary:
-            sums = RowSums(outputs, mine, block.count, tape.keep_zeros)
-            gradients = [(part, sums.vjp(position, part)) for position, i in kernel.first for part in block.parts[i]]
-            if not curved:
-                return sums.total(0), gradients, None
-            designs = {i: _hessian_design(block.parts[i], tape) for i in curved if i not in self._shared}
-            return sums.total(0), gradients, products(kernel, sums, designs)
-
-        def summarise(block: Block) -> _Summary:
-            mine = None if weights is None else weights[block.rows]
-            if native is None:
-                return of_outputs(kernel, self.run(kernel, block, tape), mine, block)
-            first, second, rest = native([*_predictors(block, tape), *block.columns[kernel]], mine, (1, block.count))
-            unfactored = (*rest[:, 0], *[1.0] * len(rest), *[0.0] * len(rest))
-            value, gradients, share = of_outputs(native.rest, unfactored, mine, block)
-            shared = (i for _, i in kernel.first if i in self._shared)
-            gradients += [(self._shared[i], self._shared[i].vjp(first[0, i], 1)) for i in shared]
-            if share is not None:
-                rows, columns = second[0].nonzero()
-                share.among.extend(zip(rows.tolist(), columns.tolist(), second[0, rows, columns].tolist(), strict=True))
-            return value, gradients, share
-
         total = 0.0
         shares = []
-        for value, gradients, share in map_blocks(summarise, self.blocks):
+        for value, gradients, share in map_blocks(partial(self._summary, kernel, native, tape, weights), self.blocks):
             total += value
             _add_to_adjoints(tape, gradients)
             if share is not None:
@@ -286,6 +264,33 @@ class Rows:
         if curved:
             add_products(tape, shares, {i: part for i, part in self._shared.items() if i in curved})
         return total
+
+    def _summary(
+        self, kernel: Kernel, native: Summed | None, tape: Tape, weights: np.ndarray | None, block: Block
+    ) -> _Summary:
+        """One block's share of `accumulate`, from a "factored" kernel or from the `native` form of another."""
+        if weights is not None:
+            weights = weights[block.rows]
+        if native is None:
+            sums = RowSums(self.run(kernel, block, tape), weights, block.count, tape.keep_zeros)
+            return self._of_sums(kernel, kernel.curved, sums, tape, block)
+        first, second, rest = native([*_predictors(block, tape), *block.columns[kernel]], weights, (1, block.count))
+        unfactored = (*rest[:, 0], *[1.0] * len(rest), *[0.0] * len(rest))
+        sums = RowSums(unfactored, weights, block.count, tape.keep_zeros)
+        value, gradients, share = self._of_sums(native.rest, kernel.curved, sums, tape, block)
+        shared = (i for _, i in kernel.first if i in self._shared)
+        gradients += [(self._shared[i], self._shared[i].vjp(first[0, i], 1)) for i in shared]
+        if share is not None:
+            rows, columns = second[0].nonzero()
+            share.among.extend(zip(rows.tolist(), columns.tolist(), second[0, rows, columns].tolist(), strict=True))
+        return value, gradients, share
+
+    def _of_sums(self, kernel: Kernel, curved: frozenset[int], sums: RowSums, tape: Tape, block: Block) -> _Summary:
+        gradients = [(part, sums.vjp(position, part)) for position, i in kernel.first for part in block.parts[i]]
+        if not curved:
+            return sums.total(0), gradients, None
+        designs = {i: _hessian_design(block.parts[i], tape) for i in curved if i not in self._shared}
+        return sums.total(0), gradients, products(kernel, sums, designs)
 
     def _accumulate_by_direction(self, tape: Tape, weights: np.ndarray | None) -> float:
         kernel = self.kernel(tape, Request(self.form, 1, "directional"))
@@ -398,7 +403,7 @@ def _picks_from_few(part: Part, tape: Tape) -> bool:
 
 def _hessian_design(parts: tuple[Part, ...], tape: Tape) -> tuple[Part, ...]:
     """A predictor's Jacobian as parts whose columns are those of the Hessian."""
-    if tape.basis is None and not any(part.source for part in parts):
+    if tape.basis is None and not (tape.stages and any(part.source for part in parts)):
         return parts
     if not _moves(parts, tape):
         return ()
