@@ -25,6 +25,7 @@ from mapfit.compat.pymc import (
     logp_by_time,
     partly_observed_parts,
     restore_registrations,
+    size_argument,
 )
 from mapfit.compat.pytensor import without_tracebacks
 from mapfit.errors import ModelError
@@ -272,9 +273,10 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
     PyMC first rewrites the graph, to derive distributions and to simplify, and that is a third of a first fit's time.
     Univariate distributions of plain arithmetic need neither, as tracing does its own simplifying.
     """
+    sizes = [size for size in map(size_argument, values) if size is not None]  # which no density reads
     are_plain = all(isinstance(rv.owner.op, RandomVariable) and not rv.owner.op.ndim_supp for rv in rvs) and all(
         type(step.op) in (Elemwise, DimShuffle) or is_matmul(step.op) or step.outputs[-1] in values
-        for step in toposort(rvs)
+        for step in toposort(rvs, blockers=sizes)
     )
     try:
         graphs = _as_declared(rvs, values) if are_plain else _after_rewriting(rvs, values)
