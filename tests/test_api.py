@@ -121,6 +121,12 @@ import mapfit
 assert not {name.partition(".")[0] for name in set(sys.modules) - before} & {"matplotlib", "formulaic", "nutpie"}
 unneeded = "inference.hypotheses posterior.sample predict.prediction report.figures resample.bootstrap".split()
 assert not {f"mapfit.{name}" for name in unneeded} & set(sys.modules)
+with pm.Model():
+    pm.Poisson("y", pm.math.exp(pm.Flat("a") + pm.Flat("b") * np.arange(4.0)), observed=[2, 3, 6, 7])
+    fit = mapfit.fit()
+str(fit.summary()), fit.conf_int(), fit.predict(), fit.derived("a / b")
+slow_to_import = {f"scipy.{name}" for name in "cluster integrate ndimage optimize stats".split()}
+assert not slow_to_import & (set(sys.modules) - before)
 from pytensor.link.basic import Linker
 def refuse(*args, **keywords):
     raise AssertionError("a graph was handed to a linker")

@@ -9,9 +9,9 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+import scipy
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from scipy.optimize import OptimizeWarning
 
 from mapfit.errors import ModelError
 from mapfit.optimize.newton import Log
@@ -86,7 +86,7 @@ def run_method(
         pm.Potential("objective", _Derivative(objective, 0, path, log)(x))
     # Whether the method converged is judged afterwards, so its own opinion is not wanted.
     with warnings.catch_warnings(action="ignore"), pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
-        warnings.filterwarnings("error", "Unknown solver options", OptimizeWarning)
+        warnings.filterwarnings("error", "Unknown solver options", scipy.optimize.OptimizeWarning)
         try:
             pm.find_MAP(
                 method,
@@ -98,7 +98,7 @@ def run_method(
                 compile_kwargs={"mode": "FAST_COMPILE"},
                 **options,
             )
-        except (ValueError, TypeError, KeyError, OptimizeWarning) as error:
+        except (ValueError, TypeError, KeyError, scipy.optimize.OptimizeWarning) as error:
             if len(path) == 1:
                 raise ModelError(f"pm.find_MAP could not run method={method!r} with these options: {error}") from error
     return [x for _, x in path]

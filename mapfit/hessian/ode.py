@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
+import scipy
 from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Apply
-from scipy.integrate import ODEintWarning
 
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
@@ -183,9 +183,9 @@ class _PyMCsSolver(TensorOp):
 
     def values(self, tape: Tape) -> np.ndarray:
         try:
-            with warnings.catch_warnings(action="error", category=ODEintWarning):
+            with warnings.catch_warnings(action="error", category=scipy.integrate.ODEintWarning):
                 return super().values(tape)
-        except ODEintWarning:
+        except scipy.integrate.ODEintWarning:
             return np.full(self.size, np.nan)
 
 

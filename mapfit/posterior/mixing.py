@@ -7,7 +7,8 @@ three parameters, a third of their whole posterior's time, and 4 s for a thousan
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, special
+import scipy
+from scipy import special
 
 # Shorter chains have no diagnostics.
 SHORTEST_CHAIN = 4
@@ -105,10 +106,10 @@ def _ess(halves: np.ndarray) -> np.ndarray:
     """N / (1 + 2 sum of the autocorrelations), which are added in pairs while those are positive and falling."""
     _, chains, length = halves.shape
     means = halves.mean(axis=2, keepdims=True)
-    padded = fft.next_fast_len(2 * length, real=True)
-    spectrum = fft.rfft((halves - means).astype(np.float32), padded)
+    padded = scipy.fft.next_fast_len(2 * length, real=True)
+    spectrum = scipy.fft.rfft((halves - means).astype(np.float32), padded)
     power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1, dtype=float)
-    covariances = fft.irfft(power, padded)[:, :length] / length
+    covariances = scipy.fft.irfft(power, padded)[:, :length] / length
     variance = covariances[:, :1] + means.var(axis=1, ddof=1)
     correlations = 1 - (covariances[:, :1] * length / (length - 1) - covariances) / variance
     correlations[:, 0] = 1

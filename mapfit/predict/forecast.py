@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
+import scipy
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from scipy import linalg, special
-from scipy.stats import qmc
 
 from mapfit.errors import ModelError, check_alpha, checked_count, name_of
 from mapfit.estimate.estimate import Estimate
@@ -45,7 +45,7 @@ LINEAR = 1e-9
 
 def _scores(count: int, size: int) -> np.ndarray:
     """Evenly spread normal scores (paths, size), in opposite pairs and with exactly the identity for covariance."""
-    uniform = qmc.Sobol(size, seed=FIXED_SEED).random(count // 2)
+    uniform = scipy.stats.qmc.Sobol(size, seed=FIXED_SEED).random(count // 2)
     scores = special.ndtri(np.clip(uniform, 1 / (4 * count), 1 - 1 / (4 * count)))
     if 2 * size < len(scores):
         factor = np.linalg.cholesky(scores.T @ scores / len(scores))

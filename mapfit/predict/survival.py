@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import scipy
 from pytensor.tensor import TensorVariable
-from scipy import optimize
 
 from mapfit.distributions.censoring import reported
 from mapfit.distributions.empirical import StepFunction, kaplan_meier, turnbull
@@ -124,7 +124,7 @@ def _earliest_time(predictive: Predictive, tabulate: Tabulate, row: int, q: floa
     if not excess(early) > 0 >= excess(late):
         return np.nan  # the curve has no limits, for a reason that the fit has given
     bracket = (early, last_seen) if excess(last_seen) < 0 else (last_seen, late)
-    return float(np.exp(optimize.brentq(excess, *bracket, xtol=TIME_RTOL)))
+    return float(np.exp(scipy.optimize.brentq(excess, *bracket, xtol=TIME_RTOL)))
 
 
 def survival_by_group(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
-from scipy.cluster import vq
+import scipy
 
 from mapfit.hessian.covariance_stages import centred_vectors
 from mapfit.hessian.objective import TransformedDensity
@@ -44,9 +44,11 @@ def _clusterings(vectors: np.ndarray, count: int, random: np.random.Generator) -
     standard = (vectors - middle) / np.where(spread > 0, spread, 1.0)
     found = []
     for _ in range(CLUSTERINGS):
-        with suppress(vq.ClusterError):
-            centres, _ = vq.kmeans2(standard, count, minit="++", missing="raise", check_finite=False, rng=random)
-            found.append((vq.vq(standard, centres, check_finite=False)[1].mean(), centres))
+        with suppress(scipy.cluster.vq.ClusterError):
+            centres, _ = scipy.cluster.vq.kmeans2(
+                standard, count, minit="++", missing="raise", check_finite=False, rng=random
+            )
+            found.append((scipy.cluster.vq.vq(standard, centres, check_finite=False)[1].mean(), centres))
     found.sort(key=lambda pair: pair[0])
     distances = np.array([distance for distance, _ in found])
     for i in np.flatnonzero(np.diff(distances, prepend=-np.inf) > SAME_CLUSTERING * distances)[:TRIALS]:

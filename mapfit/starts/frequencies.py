@@ -12,8 +12,8 @@ from functools import cache
 from itertools import chain, pairwise
 
 import numpy as np
+import scipy
 from pytensor.scalar import ScalarOp
-from scipy import optimize
 
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.derivatives import Derivative
@@ -219,7 +219,7 @@ def _at_peaks(objective: TransformedDensity, wave: _Wave, x: np.ndarray) -> Iter
         for cycles in found:
             for (low, high), (below, above) in zip(pairwise(tried), pairwise(spans - cycles), strict=True):
                 if -np.inf < below * above < 0:
-                    value = optimize.brentq(excess, low, high, (cycles,), xtol=1e-300, rtol=1e-9, disp=False)
+                    value = scipy.optimize.brentq(excess, low, high, (cycles,), xtol=1e-300, rtol=1e-9, disp=False)
                     yield _placed(objective, np.where(axis, value, theta), wave.position, x), bool(far)
                     break
 
@@ -250,7 +250,7 @@ def _at_plane_peaks(
     limits = bounds.lower[pair], bounds.upper[pair]
     for angles in plane_peaks(times, scores):
         for signed in (angles, -angles):
-            found = optimize.least_squares(
+            found = scipy.optimize.least_squares(
                 misses, theta[pair], slopes, limits, x_scale="jac", xtol=None, args=(signed,)
             )
             if np.ptp(found.fun) < np.pi / 2:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy
 from pytensor.graph.basic import Variable
-from scipy.cluster import vq
 
 from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
 from mapfit.model.usage import Usage, usages
@@ -211,9 +211,11 @@ class Guesses:
                 deviations = vectors - vectors.mean(axis=0)
                 order = np.argsort(deviations @ np.linalg.eigh(deviations.T @ deviations)[1][:, -1])
                 first = np.array([part.mean(axis=0) for part in np.array_split(vectors[order], count)])
-                centres, _ = vq.kmeans(vectors, first, thresh=SETTLED * deviations.std(), check_finite=False)
+                centres, _ = scipy.cluster.vq.kmeans(
+                    vectors, first, thresh=SETTLED * deviations.std(), check_finite=False
+                )
                 if len(centres) == count:
-                    spread = (vectors - centres[vq.vq(vectors, centres, check_finite=False)[0]]).std()
+                    spread = (vectors - centres[scipy.cluster.vq.vq(vectors, centres, check_finite=False)[0]]).std()
                     yield self.placed(x, group, centres.ravel()), float(spread)
 
     def _designs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

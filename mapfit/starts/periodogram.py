@@ -1,7 +1,7 @@
 """The peaks of a periodogram, at any times. Frequencies are in cycles over the whole span of the times."""
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 # The peaks that are offered. Uneven times often put the true frequency second or third.
 PEAKS = 4
@@ -70,6 +70,6 @@ def plane_peaks(times: np.ndarray, signal: np.ndarray) -> list[np.ndarray]:
     rows = np.random.default_rng(0).permutation(count)[:MOST_PLANE_ROWS]
     weighted = np.exp(1j * np.outer(along, first[rows])) * (signal - signal.mean())[rows]
     heights = np.abs(weighted @ np.exp(1j * np.outer(rest[rows], across)))
-    tops = np.argwhere(heights == ndimage.maximum_filter(heights, 3))
+    tops = np.argwhere(heights == scipy.ndimage.maximum_filter(heights, 3))
     highest = tops[np.argsort(-heights[tuple(tops.T)])[:PEAKS]]
     return [along[i] * first + across[k] * rest for i, k in highest]

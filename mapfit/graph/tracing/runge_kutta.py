@@ -7,7 +7,7 @@ Differential Equations, volume I section II.5 and volume II section IV.9.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.integrate import RK45
+import scipy
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.derivatives import Derivative
@@ -55,10 +55,11 @@ def dormand_prince(system: System) -> tuple[Vector, Vector]:
         sums = (a.combination(zip(slopes, weights, strict=False)) for slopes in zip(*stages, strict=True))
         return [a.multiply(system.length, total) for total in sums]
 
-    for weights, share in zip([*RK45.A[1:], RK45.B], [*RK45.C[1:], 1.0], strict=True):
+    tableau = scipy.integrate.RK45
+    for weights, share in zip([*tableau.A[1:], tableau.B], [*tableau.C[1:], 1.0], strict=True):
         states = list(map(a.add, system.states, increments(weights.tolist())))
         stages.append(system.at(states, float(share)))
-    return states, increments(RK45.E.tolist())
+    return states, increments(tableau.E.tolist())
 
 
 def extrapolated_euler(system: System) -> tuple[Vector, Vector]:
