@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from mapfit.graph.expression.node import walk
-from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, reads
+from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, input_shape, reads
 from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.rows import Rows
 from mapfit.numerics.threads import blas_for
@@ -27,7 +27,7 @@ def with_fewest_rows(program: Program, last: Rows) -> Program | None:
         return None
     assert isinstance(form, OpStage)
     entries, values, means = form.inputs
-    if isinstance(values, Address) or np.shape(means.columns if isinstance(means, Address) else means)[1] > 1:
+    if isinstance(values, Address) or input_shape(means)[1] > 1:
         return None
     if stage.data or not _is_linear_in_its_own_form(last, len(program) - 1):
         return None

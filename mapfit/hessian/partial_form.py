@@ -3,7 +3,7 @@
 import numpy as np
 
 from mapfit.graph.tracing.partial_form import Solved, patterns_of, solve_seen
-from mapfit.graph.tracing.program import Address, OpStage
+from mapfit.graph.tracing.program import Address, OpStage, input_shape
 from mapfit.hessian.tape import Tape
 
 
@@ -19,7 +19,7 @@ class PartialFormStage:
     def __init__(self, stage: OpStage) -> None:
         self.size = stage.size
         *self.inputs, seen = stage.inputs
-        self.shapes = [np.shape(x.columns if isinstance(x, Address) else x) for x in self.inputs]
+        self.shapes = [input_shape(x) for x in self.inputs]
         self.patterns, self.pattern = patterns_of(seen, self.shapes[1][0])
 
     def values(self, tape: Tape) -> np.ndarray:

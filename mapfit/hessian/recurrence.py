@@ -26,7 +26,7 @@ from mapfit.graph.expression.domain import is_guard
 from mapfit.graph.expression.node import Node, data_slot, input_slot, node, walk
 from mapfit.graph.expression.scalar_ops import has_real_elements, has_unchecked_rule
 from mapfit.graph.rewrite import once_per_node, open_wrapped
-from mapfit.graph.tracing.program import Address, OpStage
+from mapfit.graph.tracing.program import Address, OpStage, input_shape
 from mapfit.graph.tracing.scalars import in_scalars
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.scan import lags_of
@@ -245,7 +245,7 @@ class Recurrence(Steps):
         arguments = iter(_body(stage.step)[0])
         reads = {}
         for sequence in stage.inputs[1 : 1 + layout.n_sequences]:
-            length, *element = _shape_of(sequence)
+            length, *element = input_shape(sequence)
             if length < self.n_steps:
                 raise NotImplementedError
             start = self._appended(sequence)
@@ -271,7 +271,7 @@ class Recurrence(Steps):
     def _appended(self, given: Address | np.ndarray) -> int:
         """Give an input of the Scan a place at the end of the memory, and return its start."""
         start = self._length
-        self._length += math.prod(_shape_of(given))
+        self._length += math.prod(input_shape(given))
         self._wanted.append((given, start, self._length - start))
         return start
 
@@ -303,7 +303,3 @@ class Recurrence(Steps):
         strides = tuple(region.stride for region in regions for _ in region.starts)
         starts = np.array([start for region in regions for start in region.starts], np.int64)
         return Step(tuple(inputs), outputs, strides), starts
-
-
-def _shape_of(given: Address | np.ndarray) -> tuple[int, ...]:
-    return np.shape(given.columns if isinstance(given, Address) else given)

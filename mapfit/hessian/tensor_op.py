@@ -22,7 +22,7 @@ from mapfit.graph.backends.tensor_ops import as_function, implementation
 from mapfit.graph.expression.node import Sign
 from mapfit.graph.expression.scalar_ops import has_a_derivative
 from mapfit.graph.tracing.black_box import BlackBox
-from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
+from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage, input_shape
 from mapfit.graph.tracing.slots import Slots
 from mapfit.hessian.tape import Tape
 from mapfit.numerics import differences
@@ -147,7 +147,7 @@ class TensorOp:
         self._output_pieces = [p for p, x in zip(_pieces(stage.shapes), step.outputs, strict=True) if _is_real(x)]
         self._real = np.repeat([_is_real(x) for x in step.outputs], [np.prod(s, dtype=int) for s in stage.shapes])
         self.is_constant = not self._moving or not self._real.any()
-        shapes = (*(np.shape(x.columns if isinstance(x, Address) else x) for x in stage.inputs), *stage.shapes)
+        shapes = (*(input_shape(x) for x in stage.inputs), *stage.shapes)
         self._rules = _Rules() if self.is_constant else _known_rules(step, self._moving, shapes)
 
     @property

@@ -133,7 +133,8 @@ class _Context:
         self.exponentials = {x.args[0]: x for x in nodes if x.op == "exp"}
         self.logarithms = {x.args[0]: x for x in nodes if x.op == "log"}
         self.log_sums = {term: x for x in nodes if x.op == "logsumexp" for term in x.args}
-        self.products = {x: whole for whole in nodes if (x := _multiplied_by_data(whole)) is not None}
+        factors = {whole: _multiplied_by_data(whole) for whole in nodes}
+        self.products = {x: whole for whole, x in factors.items() if x is not None}
         self._levels: dict[Node, Node | None] = {}
         for x in reversed(nodes):
             if x.op == "add":

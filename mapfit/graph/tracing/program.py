@@ -49,6 +49,11 @@ class Address:
     columns: np.ndarray
 
 
+def input_shape(given: Address | np.ndarray) -> tuple[int, ...]:
+    """The shape of a stage's input, which is an address if it varies and otherwise a constant."""
+    return np.shape(given.columns if isinstance(given, Address) else given)
+
+
 @dataclass(frozen=True, eq=False)
 class OpStage:
     """One operation that has no rows, such as a large Cholesky factor, a Scan or a user's own Op."""

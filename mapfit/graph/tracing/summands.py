@@ -93,7 +93,8 @@ def apart(summand: Summand, marked: np.ndarray) -> list[Summand]:
             return [summand]
         parts.setdefault(slots, []).append(part)
     parts[()] = parts.pop((), [])
-    owners = [slots if (slots := slots_of(check)) in parts else () for check, _ in last.checks]
+    slots_of_checks = [slots_of(check) for check, _ in last.checks]
+    owners = [slots if slots in parts else () for slots in slots_of_checks]
     pieces = []
     for slots, added in parts.items():
         checks = tuple(check for check, owner in zip(last.checks, owners, strict=True) if owner == slots)
