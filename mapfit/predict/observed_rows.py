@@ -56,10 +56,14 @@ class ObservedRows:
         return self.filled[self.elements]
 
     @cached_property
+    def own_term(self) -> Function:
+        """Their log density (n,) as a function of the parameters."""
+        return self.term if len(self.in_term) == self.term.size else self.term.select(self.in_term)
+
+    @cached_property
     def logp(self) -> np.ndarray:
         """Their log density (n,) at the estimate."""
-        term = self.term if len(self.in_term) == self.term.size else self.term.select(self.in_term)
-        return term.values(self.predictive.fitted.theta)
+        return self.own_term.values(self.predictive.fitted.theta)
 
     def stack(self, values: np.ndarray) -> np.ndarray:
         """Values (count, n) of these elements, as (count, *shape) with the observed values in the others.

@@ -18,6 +18,7 @@ import pytensor.tensor as pt
 from mapfit.compat.pymc import is_series
 from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.leverage import leverages
 from mapfit.hessian.protocols import TwiceDifferentiable, VectorFunction
 from mapfit.inference.intervals import quantities_table
 from mapfit.inference.profile import Profiler
@@ -29,9 +30,9 @@ from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
 from mapfit.numerics.differences import first_derivative
 from mapfit.numerics.threads import blas_for
-from mapfit.predict.distribution import distribution_of
+from mapfit.predict.distribution import CannotDraw, distribution_of
 from mapfit.predict.observed_rows import ObservedRows, observed_rows
-from mapfit.predict.predictive import MOST_COUNTS, TOTAL_PROBABILITY_ERROR
+from mapfit.predict.predictive import FIXED_SEED, MOST_COUNTS, TOTAL_PROBABILITY_ERROR
 from mapfit.predict.quadrature import quadrature_rule
 from mapfit.target import Target
 
@@ -52,6 +53,11 @@ UNCOUNTED = 1e-7
 MOST_WEIGHTS = 5 * 10**7
 # Each level has four times the counts of the last, or twice the nodes.
 MOST_LEVELS = 6
+# Draws are taken until the sums of the leverages' cubes and squares, for each draw, are below these. A limit then has
+# an error of 0.001 to 0.003 standard errors.
+CUBED_LEVERAGES, SQUARED_LEVERAGES = 2e-3, 0.03
+# Beyond so many draws it costs little more to sum or integrate over each response, or to difference its CDF.
+DRAWS_FOR_A_SUM, DRAWS_FOR_DIFFERENCES = 16, 4
 # In whitened coordinates d phi / d theta is near the identity. With this condition number it has lost a direction.
 SINGULAR = 1e8
 
@@ -118,6 +124,11 @@ class Stencil:
     origin: np.ndarray  # the values at the estimate
     weights: np.ndarray
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether every value has a log density and a direction."""
+        return bool(np.isfinite(self.weights).all() and np.isfinite(self.origin).all())
+
 
 def _between(observed: ObservedRows, ends: np.ndarray, directions: np.ndarray) -> Stencil:
     """The slope of the log density between two `ends` (2, n), along `directions` (n, k)."""
@@ -138,21 +149,30 @@ def _tail_slopes(tail: VectorFunction, theta: np.ndarray, basis: np.ndarray) -> 
     return np.where(np.isfinite(slopes), slopes, np.column_stack([differenced(direction) for direction in basis.T]))
 
 
-def _by_quantile(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+def _continuous(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> Stencil:
+    """`_by_quantile`, unless a few draws do as well and the CDF must be integrated or differenced."""
+    graph = observed.predictive.distribution.logcdf
+    if graph is None:
+        drawn = _by_draws(observed, theta, basis, DRAWS_FOR_A_SUM)
+        return drawn or _by_quantile(observed, _integrated_tails(observed, theta, basis))
+    logcdf = observed.function(graph, observed.y[None])
+    drawn = _by_draws(observed, theta, basis, DRAWS_FOR_DIFFERENCES) if logcdf.is_differenced(theta) else None
+    return drawn or _by_quantile(observed, _declared_tails(observed, logcdf, theta, basis))
+
+
+def _by_quantile(observed: ObservedRows, tails: _Tails) -> Stencil:
     """For a continuous response V = -(dF / d theta) / f: how y moves if its CDF F stays (Fraser, Reid and Wu 1999)."""
     y, logp = observed.y, observed.logp
-    tails = _integrated_tails if observed.predictive.distribution.logcdf is None else _declared_tails
-    below, above, directions = tails(observed, theta, basis)
+    below, above, directions = tails
     step = np.maximum(RESPONSE_STEP * np.exp(np.minimum(below, above) - logp), np.spacing(np.abs(y)))
     # A value at the very start of the support, as a waiting time of 0 is, stays there.
     moves = ~np.isneginf(below)
     return _between(observed.only(moves), np.stack([y - step, y + step])[:, moves], directions[moves])
 
 
-def _declared_tails(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> _Tails:
+def _declared_tails(observed: ObservedRows, logcdf: VectorFunction, theta: np.ndarray, basis: np.ndarray) -> _Tails:
     """From the distribution's own CDF."""
     distribution, y, logp = observed.predictive.distribution, observed.y, observed.logp
-    logcdf = observed.function(distribution.logcdf, y[None])
     below = logcdf.values(theta)
     above = np.log(-np.expm1(below))
     directions = -np.exp(below - logp)[:, None] * _tail_slopes(logcdf, theta, basis)
@@ -243,13 +263,38 @@ def _by_probabilities(observed: ObservedRows, theta: np.ndarray, basis: np.ndarr
     return Stencil(logp, logp.values(theta), weights)
 
 
+def _by_draws(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray, most: int) -> Stencil | None:
+    """phi(theta) = sum_i Cov(score_i at the estimate, l_i(theta)), over a few draws of each response.
+
+    For a count that is what `_by_probabilities` sums. For a continuous response it agrees with `_by_quantile` to the
+    order of the leverages h (Skovgaard 1996, Bernoulli 2). With m draws the variance of r* is of the order of
+    sum h^3 / (m - 1), and that of phi's Jacobian sum h^2 / (m - 1). None if that calls for more than `most` draws.
+    """
+    leverage, squared_copies = leverages(observed.own_term, theta, basis), observed.copies**2
+    needed = max(squared_copies @ leverage**3 / CUBED_LEVERAGES, squared_copies @ leverage**2 / SQUARED_LEVERAGES)
+    if not needed + 1 <= most:
+        return None
+    count = 2 ** math.ceil(math.log2(needed + 1))  # so that like data sets share a trace
+    try:
+        draws = observed.predictive.draws(count, np.random.default_rng(FIXED_SEED))
+    except CannotDraw:
+        return None
+    values = draws.reshape(count, -1)[:, observed.elements]
+    logp = observed.function(observed.predictive.distribution.logp, values)
+    scores = logp.jacobian(theta, basis).reshape(*values.shape, -1)
+    weights = (scores - scores.mean(axis=0)) * (observed.copies / (count - 1))[:, None]
+    stencil = Stencil(logp, logp.values(theta), weights.reshape(values.size, -1))
+    return stencil if stencil.is_finite else None  # a draw may round to an end of the support
+
+
 def _stencil(fitted: Estimate, response: Response, basis: np.ndarray) -> Stencil:
     observed, theta = observed_rows(fitted, response, basis), fitted.theta
     if observed.predictive.discrete:
-        stencil = _by_mean(observed, theta, basis) or _by_probabilities(observed, theta, basis)
+        stencil = _by_mean(observed, theta, basis) or _by_draws(observed, theta, basis, DRAWS_FOR_A_SUM)
+        stencil = stencil or _by_probabilities(observed, theta, basis)
     else:
-        stencil = _by_quantile(observed, theta, basis)
-    if not (np.isfinite(stencil.weights).all() and np.isfinite(stencil.origin).all()):
+        stencil = _continuous(observed, theta, basis)
+    if not stencil.is_finite:
         raise _refusal(
             f"the density of {response.name!r} is not smooth at every observed value: one has a probability of its "
             "own, or lies on an edge of the support or too far out in a tail"

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pymc as pm
+from scipy import stats
 
 import mapfit
 
@@ -51,18 +52,33 @@ STUDIES = {
 }
 
 
+FAMILIES = ("Weibull", "gamma", "beta", "skew normal", "logit", "Poisson", "zero-inflated Poisson", "negative binomial")
+
+
 def regression(family, n, k, seed):
     random = np.random.default_rng(seed)
     X = np.column_stack([np.ones(n), random.normal(size=(n, k - 1))])
     mean = np.exp(X @ np.linspace(0.5, -0.3, k))
+    share = mean / (1 + mean)
     with pm.Model() as model:
         eta = X @ pm.Flat("b", shape=k)
         if family == "logit":
-            pm.Bernoulli("y", logit_p=eta, observed=random.binomial(1, mean / (1 + mean)))
+            pm.Bernoulli("y", logit_p=eta, observed=random.binomial(1, share))
         elif family == "Poisson":
             pm.Poisson("y", pm.math.exp(eta), observed=random.poisson(mean))
         elif family == "Weibull":
             pm.Weibull("y", pm.HalfFlat("shape"), pm.math.exp(eta), observed=mean * random.weibull(1.5, n))
+        elif family == "gamma":
+            pm.Gamma("y", pm.HalfFlat("shape"), pm.math.exp(-eta), observed=mean * random.gamma(2, size=n))
+        elif family == "beta":
+            shares = random.beta(8 * share, 8 * (1 - share))
+            pm.Beta("y", mu=pm.math.sigmoid(eta), nu=pm.HalfFlat("nu"), observed=shares)
+        elif family == "skew normal":  # which has no CDF
+            y = np.log(mean) + stats.skewnorm.rvs(2, size=n, random_state=random)
+            pm.SkewNormal("y", mu=eta, sigma=pm.HalfFlat("sigma"), alpha=2, observed=y)
+        elif family == "zero-inflated Poisson":
+            counts = random.poisson(2 * mean) * (random.random(n) < 0.6)
+            pm.ZeroInflatedPoisson("y", pm.Uniform("psi", 0, 1), pm.math.exp(eta), observed=counts)
         else:
             counts = random.negative_binomial(1.5, 1 / (1 + 2 * mean))
             pm.NegativeBinomial("y", pm.math.exp(eta), pm.HalfFlat("alpha"), observed=counts)
@@ -86,7 +102,7 @@ def first_intervals(study, fits):
 def costs():
     """Print the cost of a first interval, in the studies and in regressions of three sizes."""
     studies = {name: (study, TIMED_FITS) for name, study in STUDIES.items()}
-    for family in ("Weibull", "logit", "Poisson", "negative binomial"):
+    for family in FAMILIES:
         for n, k, fits in [(40, 2, TIMED_FITS), (2000, 5, TIMED_FITS), (100_000, 10, TIMED_LARGE_FITS)]:
             studies[f"{family}, {n:,} x {k}"] = partial(regression, family, n, k), fits
     print("| first interval | profile, ms | r*, ms | profiles |\n" + "| --- " * 4 + "|")

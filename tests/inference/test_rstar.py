@@ -9,7 +9,8 @@ from scipy import optimize, special, stats
 
 import mapfit
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.predict import observed_rows
+from mapfit.predict import observed_rows, tangent_model
+from tests.benchmarks.small_samples import regression
 
 X, Y = np.arange(-2.0, 3.0), np.array([36.5, 37.5, 40.5, 41.5, 44.0])
 TIMES = np.array([20.0, 35.0, 50.0])
@@ -294,6 +295,16 @@ def test_a_sample_of_many_rows_gives_the_limits_of_all(kind, monkeypatch):
     assert (errors < 0.003 + 0.05 * corrections).all()
     # A row that reads the mean of the others cannot be taken without them.
     assert (errors.max() == 0) == (kind == "centred")
+
+
+@pytest.mark.parametrize("family", ["beta", "skew normal", "zero-inflated Poisson", "negative binomial"])
+def test_a_few_draws_give_the_limits_of_the_whole_sum_or_integral(family, monkeypatch):
+    model = regression(family, 500, 2, seed=1)[0]
+    fit = mapfit.fit(model)
+    drawn = fit.conf_int(method="rstar")
+    monkeypatch.setattr(tangent_model, "_by_draws", lambda *_: None)
+    errors = (drawn - mapfit.fit(model).conf_int(method="rstar")).abs().max(axis=1) / fit.bse
+    assert 0 < errors.max() < 0.01
 
 
 def test_a_normal_slope_from_many_rows_has_students_limits():
