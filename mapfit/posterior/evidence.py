@@ -9,6 +9,7 @@ whole density times the determinant of the map from z. A second point checks tha
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -28,12 +29,12 @@ from mapfit.numerics.threads import one_blas_thread
 from mapfit.numerics.tolerances import FIXED_INSIDE_BOUND
 from mapfit.posterior.angles import for_angles
 from mapfit.posterior.bridge import bridge
-from mapfit.posterior.importance import LogIntegral, Proposal, importance
-from mapfit.posterior.last_digits import limits_reached, lost_shares
-from mapfit.posterior.maps import independent_axes, remove_skew
+from mapfit.posterior.importance import AtPoints, LogIntegral, Proposal, importance
+from mapfit.posterior.last_digits import TINY, limits_reached, lost_shares
 from mapfit.posterior.modes import MOST_LABELLED_MODES, Mode, labelled_modes_of, lost_effect_mode, lost_modes
 from mapfit.posterior.normalised import log_orderings, unnormalised, without_fixed_priors
 from mapfit.posterior.nuts import Settings, Tuning, run_chains
+from mapfit.posterior.product_map import product_map
 from mapfit.posterior.propriety import propriety
 from mapfit.posterior.sample import (
     CAREFUL,
@@ -169,19 +170,14 @@ def _log_evidence(fitted: Estimate, mc_error: float, random: np.random.Generator
         return LogIntegral(target.full.evaluate(target.fixed_values, 0).value, 0.0)
     with one_blas_thread:
         modes = labelled_modes_of(target, preconditioner_for(target, mode), maxima_met(mode, fitted))
-        if len(modes) > MOST_LABELLED_MODES or (target.random and lost_modes(target, modes, 1)):
-            raise ModelError(
-                "The posterior has more modes than the evidence can be added up over. Keep to one with bounds, or give "
-                "a mixture's components an ordered transform."
-            )
-        _require_digits(target, modes[0].shape, mc_error)
+        lost = _lost_share(target, modes[0].shape, mc_error)
         # Effects with no spread stay integrated out: Laplace's approximation of an integral over one point is exact.
         is_closed = not target.random or _has_no_spread(target, modes[0].shape)
         whole = target if is_closed else joint
         # Weights would miss the far ends of a hierarchy's funnel, and understate their error.
-        result = _by_importance(target, modes, mc_error, random) if is_closed else None
+        result = _by_importance(target, modes, lost > 0, mc_error, random) if is_closed else None
         value, error = result or _by_chains(mode, whole, modes, mc_error, random)
-    return LogIntegral(value + log_orderings(joint), error)
+    return LogIntegral(value + log_orderings(joint) + lost, error)
 
 
 def _require_integrable(mode: Estimate, joint: Target) -> None:
@@ -204,7 +200,8 @@ def _require_integrable(mode: Estimate, joint: Target) -> None:
         raise ModelError(f"The integral over {listing(tails.remote)} is infinite. Give it a proper prior.")
 
 
-def _require_digits(target: Target, shape: Preconditioner, mc_error: float) -> None:
+def _lost_share(target: Target, shape: Preconditioner, mc_error: float) -> float:
+    """The share of the mass that underflows. It is known only roughly, so over half of `mc_error` is refused."""
     posterior = log_posterior(TransformedDensity(target.density, shape.transform))
     lost = lost_shares(posterior, shape.transform, target.full.bounds, shape.centre)
     if lost.sum() > mc_error / 2:
@@ -213,10 +210,11 @@ def _require_digits(target: Target, shape: Preconditioner, mc_error: float) -> N
             "smallest floating-point number, so its integral cannot be taken. Give the prior a larger concentration, "
             "or integrate the weights out, as DirichletMultinomial does."
         )
+    return float(lost.sum())
 
 
 def _by_importance(
-    target: Target, modes: list[Mode], mc_error: float, random: np.random.Generator
+    target: Target, modes: list[Mode], underflows: bool, mc_error: float, random: np.random.Generator
 ) -> LogIntegral | None:
     """The integral over the target's free parameters, in the coordinates z of its first mode. None if in doubt."""
     shape, bounds = modes[0].shape, target.full.bounds
@@ -230,18 +228,31 @@ def _by_importance(
     )
     in_x = log_posterior(TransformedDensity(target.density, shape.transform))
     is_native = posterior.log_density.native
-    if len(modes) == 1 and posterior.size > FEW_AXES and posterior.non_normality > NEARLY_NORMAL:
-        # A mixture would need a component for each corner of a posterior that is skewed along many axes.
-        posterior = remove_skew(posterior, independent_axes(posterior))
-    by_values = not (is_native or posterior.unbent or limits_reached(in_x.value, shape.transform, bounds, shape.centre))
+    by_values = not (is_native or limits_reached(in_x.value, shape.transform, bounds, shape.centre))
 
     def log_density(points: np.ndarray) -> np.ndarray:
         if by_values:  # which in Python saves the time of the gradient
             return np.array([in_x.value(x) for x in shape.centre + points @ shape.cov_factor.T])
-        return posterior.log_density.at_rows(points)[0]
+        if not underflows:
+            return posterior.log_density.at_rows(points)[0]
+        # At a weight of zero the machine code would call on Python, only to find no density.
+        weights = posterior.parameters_at(points)[:, shape.transform.coupled & (bounds.lower == 0)]
+        kept = (weights > TINY).all(axis=1)
+        values = np.full(len(points), -np.inf)
+        values[kept] = posterior.log_density.at_rows(points[kept])[0]
+        return values
 
+    integrand: AtPoints = log_density
+    # A mixture would need a component for each corner of a posterior that is skewed or split along many axes.
+    has_corners = posterior.size > FEW_AXES and (len(modes) > 1 or posterior.non_normality > NEARLY_NORMAL)
+    product = product_map(posterior, log_density, proposal.centres) if has_corners else None
+    if product:
+        integrand = partial(product.applied, log_density)
+        proposal = Proposal(np.ones(1), np.zeros((1, posterior.size)), np.eye(posterior.size)[None])
+    elif len(modes) > MOST_LABELLED_MODES:
+        return None
     constant = _constant(posterior, target, random)
-    result = importance(log_density, proposal, FIRST_ROUND if is_native else FIRST_ROUND_IN_PYTHON, mc_error, random)
+    result = importance(integrand, proposal, FIRST_ROUND if is_native else FIRST_ROUND_IN_PYTHON, mc_error, random)
     return result and LogIntegral(result.value + constant, result.mc_error)
 
 
@@ -250,6 +261,11 @@ def _by_chains(
 ) -> LogIntegral:
     """By bridge sampling, the integral over the free parameters of `whole`, which may include the mode's effects."""
     target, shape = mode.target, modes[0].shape
+    if len(modes) > MOST_LABELLED_MODES or (target.random and lost_modes(target, modes, 1)):
+        raise ModelError(
+            "The posterior has more modes than the evidence can be added up over. Keep to one with bounds, or give "
+            "a mixture's components an ordered transform."
+        )
 
     def warm_up(posterior: Whitened) -> np.ndarray:
         return run_chains(posterior, WARM_UP_RUN, ORDINARY, SPREAD, random, None).theta.reshape(-1, posterior.size)

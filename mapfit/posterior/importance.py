@@ -35,6 +35,9 @@ EM_STEPS = 2
 # In each step a component's old shape counts as this many effective draws for each dimension.
 INERTIA = 3
 
+# From points (m, n) to values (m,).
+type AtPoints = Callable[[np.ndarray], np.ndarray]
+
 
 class LogIntegral(NamedTuple):
     """The logarithm of an integral, and its Monte Carlo standard error."""
@@ -81,7 +84,7 @@ def _t_density(squares: np.ndarray, size: int, df: float, scale: float) -> np.nd
 
 
 def importance(
-    log_density: Callable[[np.ndarray], np.ndarray],
+    log_density: AtPoints,
     proposal: Proposal,
     count: int,
     mc_error: float,
@@ -89,10 +92,11 @@ def importance(
 ) -> LogIntegral | None:
     """The log of the integral to within `mc_error`, or None if no round gets there with an error that can be believed.
 
-    `log_density` takes points (m, n) to values (m,). The first round has `count` draws from `proposal`.
+    The first round has `count` draws from `proposal`.
     """
-    was_believed = False
-    for _ in range(MOST_ROUNDS):
+    was_believed, rounds = False, 0
+    while rounds < MOST_ROUNDS or was_believed:
+        rounds += 1
         points = proposal.draws(count, random)
         log_q = log_density(points)
         log_weights = np.where(np.isfinite(log_q), log_q - np.log(proposal.density(points)), -np.inf)

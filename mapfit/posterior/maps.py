@@ -36,8 +36,6 @@ PAIRS = 96
 MOST_SKEWED_AXES = 12
 # The points have this standard deviation, at which few are outside the support.
 PAIR_SCALE = 0.7
-# Independent axes come from so many Hessians, differenced over this step, by so many rotations.
-HESSIANS, NEARBY, TURNS = 16, 0.1, 100
 
 # A scale whose logarithm has a smaller standard deviation than this, as a sigma from 50 rows has, makes no funnel.
 LEAST_SPREAD = 0.1
@@ -99,7 +97,7 @@ def remove_funnels(posterior: Whitened, log_scales: np.ndarray) -> Whitened:
     measures = log_scales / spreads[:, None]
     others, moves = linalg.null_space(measures).T, np.linalg.pinv(measures).T
     for j in vague:
-        curvatures = np.array([_curvature(posterior, t * moves[j], others) for t in (-FUNNEL_REACH, 0, FUNNEL_REACH)])
+        curvatures = np.array([curvature(posterior, t * moves[j], others) for t in (-FUNNEL_REACH, 0, FUNNEL_REACH)])
         if not np.isfinite(curvatures).all():
             continue
         turn = np.linalg.eigh(curvatures[0] - curvatures[2]).eigenvectors
@@ -119,7 +117,7 @@ def remove_funnels(posterior: Whitened, log_scales: np.ndarray) -> Whitened:
     return posterior
 
 
-def _curvature(posterior: Whitened, z: np.ndarray, axes: np.ndarray) -> np.ndarray:
+def curvature(posterior: Whitened, z: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """Minus the Hessian (k, k) along `axes` (k, size), from the gradients a unit step to either side."""
     _, gradients = posterior.log_density.at_rows(np.vstack([z - axes, z + axes]))
     differences = np.subtract(*np.split(gradients, 2)) @ axes.T
@@ -156,13 +154,13 @@ def _bent(posterior: Whitened, log_density: Callable, to_z: Callable[[np.ndarray
     )
 
 
-def remove_skew(posterior: Whitened, axes: np.ndarray | None = None) -> Whitened:
+def remove_skew(posterior: Whitened) -> Whitened:
     """Make the posterior nearly normal along each of a few orthogonal axes, by a curve z = g(u) of `hinges` on each.
 
     A skewed posterior has a steep side, which limits the step size, and a long one, which short steps cross slowly.
     g takes a normal's quantiles to those of the density along the axis. Its slope is positive, so it is one to one.
     """
-    axes = _skewed_axes(posterior) if axes is None else axes
+    axes = _skewed_axes(posterior)
     curves = np.array([increasing_curve(SCORES, _quantiles(posterior, axis), LEAST_SLOPE) for axis in axes])
     slopes = curves.reshape(-1, N_HINGES) @ designs(SCORES)[1].T
     skewed = slopes.max(axis=1) > LEAST_SKEW * slopes.min(axis=1)
@@ -187,25 +185,6 @@ def _skewed_axes(posterior: Whitened) -> np.ndarray:
     if len(even) <= MOST_SKEWED_AXES or not size:
         return np.zeros((0, posterior.size))
     return np.pad(np.linalg.svd(even - even.mean(axis=0), full_matrices=False).Vh[:MOST_SKEWED_AXES], beside_effects)
-
-
-def independent_axes(posterior: Whitened) -> np.ndarray:
-    """Orthonormal rows (size, size) along which the posterior is most nearly a product, however alike its factors are.
-
-    The Hessians of a product share their eigenvectors. Their sum at a few points has distinct eigenvalues, as each
-    factor is met at other places, and is turned until all of them are as near to diagonal as they come.
-    """
-    size = posterior.size
-    points = np.random.default_rng(0).normal(scale=PAIR_SCALE, size=(HESSIANS, size))
-    hessians = np.array([_curvature(posterior, z, NEARBY * np.eye(size)) for z in points])
-    hessians = hessians[np.isfinite(hessians).all(axis=(1, 2))]
-    hessians /= np.linalg.norm(hessians, axis=(1, 2), keepdims=True)
-    axes = np.linalg.eigh(hessians.sum(axis=0)).eigenvectors
-    for _ in range(TURNS):
-        moved = hessians @ axes
-        diagonals = (axes * moved).sum(axis=1, keepdims=True)
-        axes = linalg.polar((moved * diagonals).sum(axis=0))[0]
-    return axes.T
 
 
 def _quantiles(posterior: Whitened, axis: np.ndarray) -> np.ndarray:

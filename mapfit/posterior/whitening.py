@@ -195,7 +195,7 @@ def preconditioner_for(target: Target, mode: Estimate) -> Preconditioner:
         if is_maximum and hessian_agrees(posterior, end.x, end.model.cov_factor):
             return Preconditioner(transform, end.x, end.model.cov_factor, dense=True)
         # Where the density has no upper limit, as in the neck of a funnel, high is not typical.
-        if not mode.at_maximum or end.status == "unbounded":
+        if not (mode.at_maximum or is_maximum) or end.status == "unbounded":
             centre = start
         elif end.value > posterior.value(centre):
             centre = end.x

@@ -75,14 +75,28 @@ def test_a_simplex():
     agrees(fit.evidence(), stats.dirichlet_multinomial([1, 2, 3], 9).logpmf([5, 0, 4]))
 
 
-@pytest.mark.parametrize("counts", [[12, 0, 0, 5, 0, 1, 0, 0, 2, 0], [3] + [0] * 9, [3, 0, 0, 7, 0] * 4])
-def test_a_sparse_simplex_needs_no_chains(counts, monkeypatch):
+SPARSE = [12, 0, 0, 5, 0, 1, 0, 0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("a", "counts"), [(0.2, SPARSE), (0.2, [3] + [0] * 9), (0.2, [3, 0, 0, 7, 0] * 4), (0.01, SPARSE)]
+)
+def test_a_sparse_simplex_needs_no_chains(a, counts, monkeypatch):
     monkeypatch.delattr(evidence, "run_chains")
-    prior = np.full(len(counts), 0.2)
+    prior = np.full(len(counts), a)
     with pm.Model():
         pm.Multinomial("y", sum(counts), pm.Dirichlet("p", prior), observed=counts)
         fit = mapfit.fit()
     agrees(fit.evidence(), stats.dirichlet_multinomial(prior, sum(counts)).logpmf(counts))
+
+
+@pytest.mark.parametrize("y", [[0.5, -1, 2, 0, 3, -2.5], [6, 6, 6, 6, 6, 6], [10, -20, 15, 8, 30, -5]])
+def test_heavy_tails_and_peaks_along_many_axes_need_no_chains(y, monkeypatch):
+    monkeypatch.delattr(evidence, "run_chains")
+    with pm.Model():
+        pm.Cauchy("y", pm.Cauchy("mu", 0, 1, shape=6), 1, observed=np.array(y, float))
+        fit = mapfit.fit()
+    agrees(fit.evidence(), stats.cauchy.logpdf(y, 0, 2).sum())
 
 
 @pytest.mark.parametrize(("a", "top", "heads"), [(0.1, 1, 10), (0.01, 1, 10), (0.01, 100, 10), (0.001, 1, 0)])
