@@ -19,10 +19,13 @@ from mapfit.posterior.whitening import Whitened
 HESSIANS, NEARBY, TURNS = 16, 0.01, 100
 # Their points are drawn in, up to so many times, until the density there is as high as at a normal's typical draw.
 MOST_HALVINGS = 6
-# The density along an axis is taken at these distances, which reach 1,000, and is interpolated at the finer ones.
-PLACES, FINE_PLACES = (np.sinh(np.linspace(-9, 9, count)) / 4 for count in (181, 1801))
-# Its quantiles are matched to a normal's at these scores. Beyond them the map is straight.
-SCORES = np.linspace(-3, 3, 61)
+# The density along an axis is taken at these distances from each mode, which reach 1,000, and is interpolated at so
+# many points a gap.
+DISTANCES, REFINEMENT = np.sinh(np.linspace(-9, 9, 181)) / 4, 4
+# Its quantiles are matched to a normal's up to this score. Beyond, the map is straight.
+LAST_SCORE = 3.0
+# A gap with less than this share of the mass is joined to its neighbours.
+NO_MASS = 1e-9
 # The density beside an axis may reach where that on it does not. So each factor is this share of a standard normal.
 DEFENSIVE_SHARE = 0.02
 # The product explains a mode if it gives the mode's log density, relative to the first one's, to within this.
@@ -31,19 +34,20 @@ MODE_AGREEMENT = 1.0
 
 @dataclass(frozen=True, eq=False)
 class ProductMap:
-    """z = sum_j g_j(u_j) `axes`[j], where the broken line g_j takes `SCORES` to `quantiles`[j]."""
+    """z = sum_j g_j(u_j) `axes`[j]. The broken line g_j takes the scores in `tables`[j] to the quantiles there."""
 
     axes: np.ndarray
-    quantiles: np.ndarray
+    tables: list[tuple[np.ndarray, np.ndarray]]
 
     def applied(self, log_density: AtPoints, points: np.ndarray) -> np.ndarray:
         """The log density (m,) of u at `points` (m, n), given that of z."""
-        spacing, axis = SCORES[1] - SCORES[0], np.arange(len(self.axes))
-        piece = np.clip((points - SCORES[0]) / spacing, 0, len(SCORES) - 2).astype(int)
-        slopes = np.diff(self.quantiles) / spacing
-        along = self.quantiles[axis, piece] + slopes[axis, piece] * (points - SCORES[piece])
-        log_volume = np.linalg.slogdet(self.axes).logabsdet
-        return log_density(along @ self.axes) + np.log(slopes)[axis, piece].sum(axis=1) + log_volume
+        along, log_volume = [], np.linalg.slogdet(self.axes).logabsdet
+        for u, (scores, quantiles) in zip(points.T, self.tables, strict=True):
+            piece = np.searchsorted(scores[1:-1], u)
+            slope = (np.diff(quantiles) / np.diff(scores))[piece]
+            along.append(quantiles[piece] + slope * (u - scores[piece]))
+            log_volume = log_volume + np.log(slope)
+        return log_density(np.column_stack(along) @ self.axes) + log_volume
 
 
 def product_map(posterior: Whitened, log_density: AtPoints, modes: np.ndarray) -> ProductMap | None:
@@ -57,7 +61,7 @@ def product_map(posterior: Whitened, log_density: AtPoints, modes: np.ndarray) -
     on_axes = log_density((along[..., None] * axes).reshape(-1, len(axes))).reshape(along.shape)
     if not (np.abs((on_axes - heights[0]).sum(axis=1) - (heights - heights[0])) < MODE_AGREEMENT).all():
         return None
-    return ProductMap(axes, np.array([_quantiles(log_density, axis) for axis in axes]))
+    return ProductMap(axes, [_table(log_density, axis, peaks) for axis, peaks in zip(axes, along.T, strict=True)])
 
 
 def _independent_axes(posterior: Whitened) -> np.ndarray:
@@ -87,11 +91,15 @@ def _independent_axes(posterior: Whitened) -> np.ndarray:
     return axes.T @ whitening
 
 
-def _quantiles(log_density: AtPoints, axis: np.ndarray) -> np.ndarray:
-    """Those of the density along an axis, at `SCORES`."""
-    values = log_density(PLACES[:, None] * axis)
+def _table(log_density: AtPoints, axis: np.ndarray, peaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Increasing normal scores, and the quantiles there of the density along an axis, which has these `peaks`."""
+    places = np.unique(np.unique(peaks.round())[:, None] + DISTANCES)
+    values = log_density(places[:, None] * axis)
     values = np.where(np.isfinite(values), values, -EXTREME)
-    density = special.softmax(np.interp(FINE_PLACES, PLACES, values))
-    below = integrate.cumulative_trapezoid(density, FINE_PLACES, initial=0)
-    below = (1 - DEFENSIVE_SHARE) * below / below[-1] + DEFENSIVE_SHARE * special.ndtr(FINE_PLACES)
-    return np.interp(special.ndtr(SCORES), below, FINE_PLACES)
+    fine = np.interp(np.arange(0, len(places) - 1, 1 / REFINEMENT), np.arange(len(places)), places)
+    below = integrate.cumulative_trapezoid(special.softmax(np.interp(fine, places, values)), fine, initial=0)
+    below = (1 - DEFENSIVE_SHARE) * below / below[-1] + DEFENSIVE_SHARE * special.ndtr(fine)
+    scores = special.ndtri(below)
+    kept = (np.abs(scores) < LAST_SCORE) & (np.diff(below, prepend=0) + np.diff(below, append=1) > NO_MASS)
+    # The piece that crosses a valley with no mass must still have a width.
+    return scores[kept] + NO_MASS * np.arange(kept.sum()), fine[kept]

@@ -99,6 +99,16 @@ def test_heavy_tails_and_peaks_along_many_axes_need_no_chains(y, monkeypatch):
     agrees(fit.evidence(), stats.cauchy.logpdf(y, 0, 2).sum())
 
 
+@pytest.mark.parametrize("size", [4, 5])
+def test_narrow_peaks_far_apart_all_count(size):
+    y, grid = 4.0 + np.arange(size), np.linspace(-4, 4, 8001)
+    with pm.Model():
+        pm.Normal("y", pm.Normal("root", 0.3, 2, shape=size) ** 2, 0.1, observed=y)
+        fit = mapfit.fit()
+    each = integrate.trapezoid(stats.norm.pdf(grid, 0.3, 2) * stats.norm.pdf(y[:, None], grid**2, 0.1), grid)
+    agrees(fit.evidence(), np.log(each).sum())
+
+
 @pytest.mark.parametrize(("a", "top", "heads"), [(0.1, 1, 10), (0.01, 1, 10), (0.01, 100, 10), (0.001, 1, 0)])
 def test_mass_within_the_last_digit_of_a_bound(a, top, heads):
     with pm.Model():
