@@ -31,7 +31,14 @@ from mapfit.posterior.angles import for_angles
 from mapfit.posterior.bridge import bridge
 from mapfit.posterior.importance import AtPoints, LogIntegral, Proposal, importance
 from mapfit.posterior.last_digits import TINY, limits_reached, lost_shares
-from mapfit.posterior.modes import MOST_LABELLED_MODES, Mode, labelled_modes_of, lost_effect_mode, lost_modes
+from mapfit.posterior.modes import (
+    MOST_IMAGES,
+    MOST_LABELLED_MODES,
+    Mode,
+    labelled_modes_of,
+    lost_effect_mode,
+    lost_modes,
+)
 from mapfit.posterior.normalised import log_orderings, unnormalised, without_fixed_priors
 from mapfit.posterior.nuts import Settings, Tuning, run_chains
 from mapfit.posterior.product_map import product_map
@@ -218,7 +225,7 @@ def _by_importance(
 ) -> LogIntegral | None:
     """The integral over the target's free parameters, in the coordinates z of its first mode. None if in doubt."""
     shape, bounds = modes[0].shape, target.full.bounds
-    if len(shape.centre) > MOST_WEIGHED:
+    if len(shape.centre) > MOST_WEIGHED or len(modes) > MOST_IMAGES:
         return None
     posterior, to_z = whiten(target, shape), np.linalg.inv(shape.cov_factor)
     proposal = Proposal(

@@ -40,6 +40,8 @@ LEAST_SHARE = 1e-3
 MOST_MODES = 8
 # An integral is taken over as many as the labellings of four components.
 MOST_LABELLED_MODES = 24
+# It may be over more if they form a product. To show that, every image of the first is tried, up to so many modes.
+MOST_IMAGES = 64
 # Modes that are left out get a finding if together they have this share, which would move a 95% limit.
 NOTABLE_SHARE = 0.01
 # An image of a mode is climbed from if it is within this of the mode's own log density.
@@ -96,15 +98,15 @@ def modes_of(target: Target, main: Preconditioner, maxima: Sequence[np.ndarray])
 
     The search ends once it has more than `MOST_MODES`.
     """
-    return _search(_Finder(target, main), maxima, MOST_MODES)
+    return _search(_Finder(target, main), maxima, MOST_MODES, MOST_MODES)
 
 
 def labelled_modes_of(target: Target, main: Preconditioner, maxima: Sequence[np.ndarray]) -> list[Mode]:
     """As `modes_of`, up to `MOST_LABELLED_MODES`, with each relabelling as a mode of its own, as an integral needs."""
-    return _search(_LabelledFinder(target, main), maxima, MOST_LABELLED_MODES)
+    return _search(_LabelledFinder(target, main), maxima, MOST_LABELLED_MODES, MOST_IMAGES)
 
 
-def _search(finder: "_Finder", maxima: Sequence[np.ndarray], most: int) -> list[Mode]:
+def _search(finder: "_Finder", maxima: Sequence[np.ndarray], most: int, most_images: int) -> list[Mode]:
     for theta in maxima:
         finder.climb(finder.transform.forward(theta))
     visited: list[Mode] = []
@@ -114,7 +116,7 @@ def _search(finder: "_Finder", maxima: Sequence[np.ndarray], most: int) -> list[
             break
         visited.append(mode)
         for x, may_be_low in finder.starts(mode):
-            if len(finder.heavy()) <= most:
+            if len(finder.heavy()) <= (most_images if mode is visited[0] else most):
                 finder.follow(x, mode, may_be_low)
     return finder.heavy()
 
