@@ -176,18 +176,18 @@ class Function(TwiceDifferentiable):
         if fused and (_is_settled(fused) or (math.isnan(fused.value) and self._has_final_values(weights))):
             return fused
 
-        def compute(keep_zeros: bool) -> Evaluation:
+        for keep_zeros in (False, True):
             tape = self.tape(theta, basis, keep_zeros)
             if order > 1:
-                tape.hessian = np.zeros((tape.width, tape.width))
+                tape.hessian = np.zeros((tape.width,) * 2)
             with self._threads:
-                value = self.last.accumulate(tape, weights, order)
-                if self.earlier and np.isfinite(value):
+                value = float(self.last.accumulate(tape, weights, order))
+                if self.earlier and math.isfinite(value):
                     self._backpropagate(tape, order)
-            return Evaluation(float(value), tape.adjoint(0) if order else None, tape.hessian)
-
-        total = retry_keeping_zeros(compute, _is_settled)
-        if order and math.isfinite(total.value) and not total.finite:
+            total = Evaluation(value, tape.adjoint(0) if order else None, tape.hessian)
+            if _is_settled(total):
+                return total
+        if math.isfinite(value):
             self._met_a_singularity = True
         return total
 

@@ -102,7 +102,8 @@ def _for_refit(problem: Problem, data: Any) -> NewData:
     if problem.specification is not None and _is_frame(problem, data):
         specification = problem.specification.on(data)
         regrouped = _with_coords(problem, specification.group_coords)
-        new = replace(with_values(regrouped, specification.data.arrays), specification=specification)
+        new = with_values(regrouped, specification.data.arrays, copy=False)  # those are private already
+        new = replace(new, specification=specification)
         return NewData(problem, new, from_frame=True)
     new = with_values(problem, _named_values(data))
     _check_new_times(problem, new)
@@ -128,8 +129,8 @@ def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
             complete = encoded.rows
     values = _named_values(data)
     has_groups = problem.random or problem.summed
-    fitted = with_new_groups(problem, with_values(problem, values, kept=False)) if has_groups else problem
-    new = with_values(fitted, values, kept=False)
+    fitted = with_new_groups(problem, with_values(problem, values, copy=False)) if has_groups else problem
+    new = with_values(fitted, values, copy=False)
     for name in fitted.joint.layout.shapes:
         for dim, length in fitted.dim_lengths.items():
             if dim in fitted.dims.get(name, ()) and new.data[length] != fitted.data[length]:
@@ -158,12 +159,12 @@ def _named_values(data: Any) -> dict[str, Any]:
     return {str(name_of(name)): values for name, values in data.items()}
 
 
-def with_values(problem: Problem, values: Mapping[str, Any], *, kept: bool = True) -> Problem:
+def with_values(problem: Problem, values: Mapping[str, Any], *, copy: bool = True) -> Problem:
     """The problem with these arrays for its `pm.Data` and observed variables, whose dims and sizes follow them.
 
-    They are copied if the problem may be `kept` after the user's call has returned.
+    They need a `copy` if they are the user's, and the problem may be kept after the user's call has returned.
     """
-    read = numeric_copy if kept else numeric_view
+    read = numeric_copy if copy else numeric_view
     structure = problem.structure
     data = dict(problem.data)
     coords = dict(problem.coords)

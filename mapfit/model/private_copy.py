@@ -22,12 +22,15 @@ BLOCK_ELEMENTS = 262_144
 _copies: WeakValueDictionary[tuple, np.ndarray] = WeakValueDictionary()
 
 
-def numeric_copy(name: str, value: Any) -> Any:
-    """A private copy, in double precision, with NaN for what is missing. Each call gives a new object."""
+def numeric_copy(name: str, value: Any, original: np.ndarray | None = None) -> Any:
+    """A private copy, in double precision, with NaN for what is missing. Each call gives a new object.
+
+    `original` is a private array from which `value` may have been copied. It serves if they are still the same.
+    """
     if sparse.issparse(value):
         return value.astype(float)
     array = _array_of(name, value)
-    return array.astype(wide(array.dtype)) if array.size <= BLOCK_ELEMENTS else _large_copy(array).view()
+    return array.astype(wide(array.dtype)) if array.size <= BLOCK_ELEMENTS else _large_copy(array, original).view()
 
 
 def numeric_view(name: str, value: Any) -> Any:
@@ -48,11 +51,13 @@ def _array_of(name: str, value: Any) -> np.ndarray:
         raise ModelError(f"The data for {name!r} must be numbers: {error}.") from None
 
 
-def _large_copy(array: np.ndarray) -> np.ndarray:
+def _large_copy(array: np.ndarray, original: np.ndarray | None) -> np.ndarray:
     step = max(BLOCK_ELEMENTS * len(array) // array.size, 1)
     blocks = [slice(start, start + step) for start in range(0, len(array), step)]
     place = (array.ctypes.data, array.shape, array.strides, array.dtype)
     known = _copies.get(place)
+    if known is None and original is not None and (original.shape, original.dtype) == (array.shape, wide(array.dtype)):
+        known = original
     if known is not None and all(map_blocks(lambda rows: _same_bits(known[rows], array[rows]), blocks)):
         return known
     copy = np.empty_like(array, wide(array.dtype))

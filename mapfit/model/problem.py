@@ -390,9 +390,11 @@ def problem_of(
     structure, holders = structure_of(model)
     inputs = dict(zip(holders, structure.inputs, strict=True))
     given = by_name(fixed, "fixed=")
+    specification = getattr(model, "specification", None)
+    originals = {} if specification is None else specification.data.arrays
     problem = Problem(
         structure,
-        data={inputs[x]: numeric_copy(x.name or "a constant", _current(x)) for x in holders},
+        data={inputs[x]: numeric_copy(x.name or "a constant", _current(x), originals.get(x.name)) for x in holders},
         dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items()},
         coords=dict(model.coords),
         dim_lengths={dim: inputs[x] for dim, x in model.dim_lengths.items() if x in inputs},
@@ -402,7 +404,7 @@ def problem_of(
             if value is not None and not isinstance(value, str)
         },
         penalties=_penalties(structure, penalties),
-        specification=getattr(model, "specification", None),
+        specification=specification,
         discrete={p.name: np.array(given[p.name], int) for p in structure.parameters if p.discrete and p.name in given},
     )
     if problem.summed and not problem.parameters:

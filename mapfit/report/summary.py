@@ -118,8 +118,9 @@ class Summary:
         return cells.rename(columns=_HEADINGS | ({"z": "t"} if "df" in cells else {})), notes
 
     def _cells(self) -> pd.DataFrame:
-        columns = {name: [format_number(x, name) for x in values] for name, values in self.table.items()}
-        return pd.DataFrame(columns, self.table.index)
+        names = self.table.columns.tolist()
+        rows = [list(map(format_number, row, names)) for row in self.table.to_numpy(object)]
+        return pd.DataFrame(rows, self.table.index, self.table.columns, dtype=object)
 
     def __repr__(self) -> str:
         concerns = (textwrap.fill(text, 100, initial_indent="! ", subsequent_indent="  ") for text in self.concerns)

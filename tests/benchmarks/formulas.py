@@ -90,8 +90,33 @@ def scipy_gev(data):
     return [location, scale, -c]
 
 
+def small_jobs(data):
+    """What users call most, on 200 rows."""
+    formula = f"binary ~ {TERMS}"
+
+    def ours():
+        return mapfit.fit(mapfit.regression(formula, data, "bernoulli"), progressbar=False)
+
+    def theirs():
+        return smf.logit(formula, data).fit(disp=0)
+
+    def printed(fit):
+        str(fit.summary())
+        return fit.llf
+
+    fit, peer = ours(), theirs()
+    for name, mine, other in [
+        ("fit", lambda: ours().llf, lambda: theirs().llf),
+        ("fit and summary", lambda: printed(ours()), lambda: printed(theirs())),
+        ("conf_int", lambda: fit.conf_int().to_numpy().sum(), lambda: peer.conf_int().to_numpy().sum()),
+        ("predict", lambda: fit.predict(data)["std_error"], lambda: peer.get_prediction(data).summary_frame()["se"]),
+    ]:
+        yield Job(f"formula: {name}, logit of 200 rows", mine, {"statsmodels": other})
+
+
 def jobs():
     data = simulate()
+    yield from small_jobs(data.head(200))
 
     def ours(response, family, **arguments):
         return lambda: slopes(mapfit.regression(f"{response} ~ {TERMS}", data, family, **arguments))

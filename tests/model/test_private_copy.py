@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 
@@ -61,6 +62,21 @@ def test_each_fit_keeps_the_data_that_it_saw():
     del fits
     gc.collect()
     assert len(private_copy._copies) <= held
+
+
+def test_a_formula_shares_its_own_matrix_only_while_the_model_has_it():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(2, 50))
+    frame = pd.DataFrame({"x": x, "y": y}, copy=False)
+    model = mapfit.regression("y ~ x", frame)
+    first = mapfit.fit(model)
+    assert np.shares_memory(first._estimate.target.problem.data_of("X"), model.specification.data.arrays["X"])
+    again = first.refit(frame)
+    expected = np.polyval(np.polyfit(x, y, 1), x)
+    model["X"].get_value(borrow=True)[:, 1] *= 2
+    x[:], y[:] = 0, 0
+    np.testing.assert_allclose(mapfit.fit(model).params["beta[x]"], first.params["beta[x]"] / 2)
+    np.testing.assert_allclose([first.predict()["estimate"], again.predict()["estimate"]], [expected] * 2)
 
 
 def test_a_prediction_does_not_keep_the_new_rows():
