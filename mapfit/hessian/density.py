@@ -131,8 +131,8 @@ class JointDensity:
         """`density_of` the same model with other data or weights, which is traced again only if that could differ."""
         if problem.summed:  # its graphs are written for its own data
             return density_of(problem)
-        found = self.for_terms.run(problem.structure, problem.folder(), partial(_density, problem))
-        return replace(found, for_terms=self.for_terms, for_graph=self.for_graph)
+        density = partial(_density, problem, for_terms=self.for_terms, for_graph=self.for_graph)
+        return self.for_terms.run(problem.structure, problem.folder(), density)
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term."""
@@ -277,7 +277,7 @@ def density_of(problem: Problem) -> JointDensity:
     return template.run(problem.folder(), partial(_density, problem))
 
 
-def _density(problem: Problem, folder: Folder, trace_term: Trace) -> JointDensity:
+def _density(problem: Problem, folder: Folder, trace_term: Trace, **retracers: Any) -> JointDensity:
     terms, rows = problem.terms(folder)
     if problem.weights is not None:
         terms = tuple(_without_zero_weights(term, rows, problem.weights) for term in terms)
@@ -292,7 +292,7 @@ def _density(problem: Problem, folder: Folder, trace_term: Trace) -> JointDensit
             with explained(term.name):
                 program = trace_term(term.graph, positive, term.elements)
             traced.append((term, program, list(_tighten(bounds, term, program, rows, problem))))
-        if np.array_equal(positive, problem.known_positive(bounds.lower)):
+        if (positive == problem.known_positive(bounds.lower)).all():
             break
     crossed = bounds.lower >= bounds.upper
     if crossed.any():
@@ -313,7 +313,7 @@ def _density(problem: Problem, folder: Folder, trace_term: Trace) -> JointDensit
             weights = problem.weights[rows.terms[term.name].rows]
             summand = replace(summand, weights=weights[weights > 0], kept=np.flatnonzero(weights))
         summands.append(summand)
-    return JointDensity(problem, tuple(summands), rows, bounds, tuple(constraints))
+    return JointDensity(problem, tuple(summands), rows, bounds, tuple(constraints), **retracers)
 
 
 def _without_zero_weights(term: BoundTerm, rows: RowMap, weights: np.ndarray) -> BoundTerm:
