@@ -115,7 +115,7 @@ def bayes_factor(fitted: Estimate, null: Estimate | Mapping[Any, Any], mc_error:
     else:
         values = null_values(fitted.target, null)
         _refuse(_not_cancelling(fitted.target, ~np.isnan(values)), "There is no Bayes factor against this null")
-        null = _held(fitted, values)
+        null = _with_fixed(fitted, values)
     below = _log_evidence(null, mc_error / math.sqrt(2), random)
     above = _log_evidence(fitted, mc_error / math.sqrt(2), random)
     return _result("log_bayes_factor", above.value - below.value, math.hypot(above.mc_error, below.mc_error), mc_error)
@@ -144,18 +144,15 @@ def _refuse(reasons: Mapping[str, str], verdict: str) -> None:
 def _not_cancelling(target: Target, held: np.ndarray) -> dict[str, str]:
     """Those of `unnormalised` whose constant may change when the parameters in the mask `held` are fixed."""
     problem = target.joint.problem
-    changed = {name for name, columns in target.problem.layout.columns.items() if held[columns].any()}
+    changed = set(target.problem.layout.variables(held))
     for p in problem.parameters:
         if changed.intersection(p.parents):
             changed.add(p.name)
-    moved = np.zeros(problem.layout.size, bool)
-    for name in changed:
-        moved[problem.layout.columns[name]] = True
-    changed |= set(target.joint.full.priors.only("penalty").prior_names(moved))
+    changed |= set(target.joint.full.priors.only("penalty").prior_names(problem.layout.mask(changed)))
     return {name: reason for name, reason in unnormalised(target).items() if name in changed}
 
 
-def _held(fitted: Estimate, values: np.ndarray) -> Estimate:
+def _with_fixed(fitted: Estimate, values: np.ndarray) -> Estimate:
     """The posterior mode with the parameters that are not NaN in `values` (P,) fixed there."""
     target = without_fixed_priors(replace(fitted.target.restricted(values), priors=True, reml=()))
     start = np.where(np.isnan(values), np.where(fitted.has_se, fitted.theta, np.nan), values)

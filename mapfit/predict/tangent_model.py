@@ -372,8 +372,7 @@ def _limits(
     try:
         return [_limit_or_nan(modified, root, block.labels[element]) for root in (-z, z)]
     except HigherMaximum as higher:
-        labels = block.estimate.target.problem.layout.labels
-        where = listing(f"{label} = {value:.6g}" for label, value in zip(labels, higher.theta, strict=True))
+        where = block.estimate.target.problem.layout.describe(higher.theta)
         raise _refusal(
             f"the likelihood is higher than this fit's at {where}",
             "Fit again with those values as initvals=, or use method='profile'.",
