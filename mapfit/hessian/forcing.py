@@ -7,6 +7,7 @@ finds it. A part has no more events than its arguments show, so none hides betwe
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -110,6 +111,44 @@ class Forcing:
 def forcing_of(system: System) -> Forcing:
     """The forcing, which keeps its machine code."""
     return Forcing(system)
+
+
+def with_moving_steps(system: System) -> System:
+    """The system whose steps begin and end at a jump in the time wherever the parameters move that.
+
+    Without it, the derivatives would miss the effect of a lag or of the length of an infusion.
+    """
+    time = input_slot(("time",), rows=False, finite=False)
+    rate = Derivative(time)
+    jumps = []
+    for jump in walk(system.slopes):
+        if is_jump(jump) and jump.op not in ("and", "or", "not") and set(system.states).isdisjoint(walk([jump])):
+            (in_time,) = grafted([jump], {system.time: time})
+            if any(rate(arg) is not ZERO for arg in in_time.args):
+                jumps.append((jump, _way_to(in_time, time) if jump.varies else ZERO))
+    if all(way is ZERO for _, way in jumps):
+        return system
+
+    def shift(end: Node) -> Node:
+        rounding = a.scale(a.add(a.call("abs", system.time), a.call("abs", system.length)), INSIDE_A_STEP)
+        result = ZERO
+        for jump, way in reversed(jumps):  # one that only follows a jump in its own argument has no say
+            before, after = (grafted([jump], {system.time: a.add(end, a.scale(rounding, side))})[0] for side in (-1, 1))
+            result = a.switch(a.call("equal", before, after), result, grafted([way], {time: end})[0])
+        return result
+
+    shifts = shift(system.time), shift(a.add(system.time, system.length))
+    return replace(system, jumps=tuple(jump for jump, _ in jumps), shifts=shifts)
+
+
+def _way_to(jump: Node, time: Node) -> Node:
+    """The way from the time to a jump that is at it. Two of Newton's steps give its second derivatives exactly."""
+    gap = a.subtract(*jump.args) if jump.boolean else jump.args[0]
+    if jump.op == "scalar_op":
+        gap = a.subtract(gap, _floor(a.scale(gap, 1.0, 0.5)))
+    rate = Derivative(time)
+    way = a.negate(a.divide(gap, rate(gap)))
+    return way if rate(rate(gap)) is ZERO else a.add(way, *grafted([way], {time: a.add(time, way)}))
 
 
 def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...]) -> Iterator[Node]:

@@ -13,6 +13,7 @@ import numpy as np
 from mapfit.graph.backends.native import WhileLoop
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.tracing.runge_kutta import ORDER, System, dormand_prince, extrapolated_euler
+from mapfit.hessian.forcing import with_moving_steps
 from mapfit.hessian.recurrence import Step
 
 # A state near zero has its error relative to this share of the largest size that it has had.
@@ -80,9 +81,12 @@ class Method:
 
     def __init__(self, system: System, stiff: bool) -> None:
         n = self._n_states = len(system.states)
-        ends, errors = (extrapolated_euler if stiff else dormand_prince)(system)
+        take_a_step = extrapolated_euler if stiff else dormand_prince
+        ends, errors = take_a_step(system)
+        moving = with_moving_steps(system)
+        outputs = ends if moving is system else take_a_step(moving)[0]
         inputs = (*system.states, *system.theta, system.time, system.length)
-        self.step = Step(inputs, tuple(ends), (*[n] * n, *[0] * len(system.theta), 1, 1, *[n] * n))
+        self.step = Step(inputs, tuple(outputs), (*[n] * n, *[0] * len(system.theta), 1, 1, *[n] * n))
         self._trial = generate(inputs, (*ends, *errors))
         self._n_inputs = n + len(system.theta)
 

@@ -58,7 +58,7 @@ class EquationStage:
         self.step = self._explicit.step
         check_native(self.step)
         self._forcing = forcing_of(self._system)
-        # A jump that the states or the parameters move has a derivative that no step sees.
+        # No step sees the derivative of a jump that the states move. One in the time makes a kink as it passes a datum.
         jumps = [x for x in walk(self._system.slopes) if is_jump(x)]
         self.may_jump = any(x.varies for x in jumps)
         has_hidden_jumps = not set(self._system.states).isdisjoint(walk(jumps))

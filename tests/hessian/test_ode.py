@@ -188,13 +188,34 @@ def test_a_narrow_bell_is_followed_as_the_parameters_move_it():
         assert_close(function.jacobian(theta), approx_fprime(theta, exact, centered=True), 1e-4)
 
 
+# When an inflow is on, and for the same parameters the stretches in which it is.
+SWITCHES = {
+    "an end": (lambda t, p: t < p[1], lambda p: [(0, p[1])]),
+    "a period": (lambda t, p: (t - p[2]) % p[1] < p[0], lambda p: p[2] + p[1] * np.c_[-1:3] + [0, p[0]]),
+    "a curve's crossing": (lambda t, p: pt.exp(p[2] * t) > 2 * p[1], lambda p: [(np.log(2 * p[1]) / p[2], 9)]),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
 @np.errstate(all="ignore")
-def test_a_jump_that_a_parameter_moves_is_differenced():
-    function = traced(lambda y, t, p: [p[0] * (t < p[1]) - p[2] * y[0]], lambda x: [x], np.array([1.0, 2, 3]))
+def test_a_jump_that_the_parameters_move_in_time_has_exact_derivatives(name):
+    is_on, stretches = SWITCHES[name]
+    times = np.array([1.0, 2, 3.3])
+    function = traced(lambda y, t, p: [p[0] * is_on(t, p) - p[2] * y[0]], lambda x: [x], times)
+
+    def exact(p):
+        ends = np.exp(p[2] * (np.clip(np.array(stretches(p))[..., None], 0, times) - times))
+        return p[3] * np.exp(-p[2] * times) + p[0] / p[2] * (ends[:, 1] - ends[:, 0]).sum(axis=0)
+
+    assert_close(function.jacobian(THETA), approx_fprime(THETA, exact, centered=True), 1e-7)
+    assert_close(function.total(THETA, 2).hessian, approx_hess(THETA, lambda p: exact(p).sum()), 1e-5)
+
+
+@np.errstate(all="ignore")
+def test_a_jump_that_a_state_moves_is_differenced():
+    function = traced(lambda y, t, p: [p[0] + p[2] * (y[0] > p[1])], lambda x: [x], np.array([1.0, 2, 3]))
     assert function.distrust_wrong_rules(THETA, 0.1 * np.eye(4))
-    rate, end, decay, _ = THETA
-    expected = rate * np.exp(-decay * (np.array([2, 3]) - end))
-    assert_allclose(function.jacobian(THETA)[1:, 1], expected, rtol=1e-4)
+    assert_allclose(function.jacobian(THETA)[:, 1], -THETA[2] / THETA[0], rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -26,7 +26,8 @@ type Vector = list[Node]
 class System:
     """The `slopes`, as expressions of the leaves for the `states`, the parameters `theta` and the `time`.
 
-    `length` is the leaf for the length of a step.
+    `length` is the leaf for the length of a step. The `shifts` of its start and its end are zero but for rounding, and
+    have the derivatives of those times, where they are at one of the `jumps`.
     """
 
     slopes: tuple[Node, ...]
@@ -34,16 +35,25 @@ class System:
     theta: tuple[Node, ...]
     time: Node
     length: Node
+    jumps: tuple[Node, ...] = ()
+    shifts: tuple[Node, Node] = (ZERO, ZERO)
+
+    @property
+    def span(self) -> Node:
+        """The length of a step, with its derivatives."""
+        return a.add(self.length, a.subtract(self.shifts[1], self.shifts[0]))
 
     def at(self, states: Sequence[Node], share: float) -> Vector:
         """The slopes at other states, after this share of the step."""
-        moved = dict(zip(self.states, states, strict=True))
-        moved[self.time] = a.add(self.time, a.scale(self.length, share))
+        time = a.add(self.time, a.scale(self.length, share))
         if share in (0, 1):
             length = a.call("abs", self.length)
             rounding = a.scale(a.add(a.call("abs", self.time), length), INSIDE_A_STEP)
             inside = a.multiply(a.call("sign", self.length), a.call("minimum", rounding, a.scale(length, 0.5)))
-            moved[self.time] = a.add(moved[self.time], a.scale(inside, 1 - 2 * share))
+            time = a.add(time, a.scale(inside, 1 - 2 * share))
+        moved = dict(zip(self.states, states, strict=True))
+        moved.update(zip(self.jumps, a.substitute(self.jumps, {self.time: time}), strict=True))
+        moved[self.time] = a.combination([(time, 1.0), (self.shifts[0], 1 - share), (self.shifts[1], share)])
         return a.substitute(self.slopes, moved)
 
 
@@ -53,7 +63,7 @@ def dormand_prince(system: System) -> tuple[Vector, Vector]:
 
     def increments(weights: list[float]) -> Vector:
         sums = (a.combination(zip(slopes, weights, strict=False)) for slopes in zip(*stages, strict=True))
-        return [a.multiply(system.length, total) for total in sums]
+        return [a.multiply(system.span, total) for total in sums]
 
     tableau = scipy.integrate.RK45
     for weights, share in zip([*tableau.A[1:], tableau.B], [*tableau.C[1:], 1.0], strict=True):
@@ -68,7 +78,7 @@ def extrapolated_euler(system: System) -> tuple[Vector, Vector]:
     jacobian = [[derivative(slope) for derivative in derivatives] for slope in system.at(system.states, 0.0)]
     row: list[Vector] = []
     for count in range(1, ORDER + 1):
-        length = a.scale(system.length, 1 / count)
+        length = a.scale(system.span, 1 / count)
         matrix = [
             [a.subtract(ONE if i == j else ZERO, a.multiply(length, x)) for j, x in enumerate(entries)]
             for i, entries in enumerate(jacobian)
