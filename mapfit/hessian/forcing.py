@@ -7,7 +7,6 @@ finds it. A part has no more events than its arguments show, so none hides betwe
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -18,9 +17,9 @@ from mapfit.graph.backends.native import WhileLoop
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.derivatives import Derivative
-from mapfit.graph.expression.node import ZERO, Node, constant, data_slot, input_slot, node, walk
+from mapfit.graph.expression.node import ZERO, Node, constant, data_slot, input_slot, walk
 from mapfit.graph.expression.pieces import grafted
-from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS
+from mapfit.graph.tracing.jumps import floor, is_jump, is_one_of
 from mapfit.graph.tracing.runge_kutta import INSIDE_A_STEP, System
 
 # Beyond this argument an exponential, a sigmoid or the like has all but vanished or levelled off.
@@ -31,35 +30,6 @@ LEVEL = 1e-9
 MOST_BREAKS = 100_000
 
 _PERIODIC = (ps.Sin, ps.Cos, ps.Tan)
-
-
-def is_jump(x: Node) -> bool:
-    """Whether a node's value changes only by jumps."""
-    return x.boolean or x.op == "sign" or _is_one_of(x, STEP_FUNCTIONS)
-
-
-def with_floors(slopes: list[Node]) -> list[Node]:
-    """The same slopes, with remainders and rounding written by the floor, which shows their jumps."""
-    new: dict[Node, Node] = {}
-    for x in walk(slopes):
-        if _is_one_of(x, (ps.Mod, ps.IntDiv)):
-            top, bottom = a.substitute(x.args, new)
-            quotient = _floor(a.divide(top, bottom))
-            new[x] = a.subtract(top, a.multiply(bottom, quotient)) if _is_one_of(x, (ps.Mod,)) else quotient
-        elif _is_one_of(x, (ps.RoundHalfToEven,)):
-            (unrounded,) = a.substitute(x.args, new)
-            upper = _floor(a.scale(unrounded, 1.0, 0.5))
-            odd = a.subtract(upper, a.scale(_floor(a.scale(upper, 0.5)), 2.0))
-            new[x] = a.subtract(upper, a.switch(a.equal(a.scale(upper, 1.0, -0.5), unrounded), odd, ZERO))
-    return a.substitute(slopes, new)
-
-
-def _is_one_of(x: Node, kinds: tuple[type, ...]) -> bool:
-    return x.op == "scalar_op" and isinstance(x.scalar_op, kinds)
-
-
-def _floor(x: Node) -> Node:
-    return node("scalar_op", (x,), ps.floor)
 
 
 class Forcing:
@@ -113,44 +83,6 @@ def forcing_of(system: System) -> Forcing:
     return Forcing(system)
 
 
-def with_moving_steps(system: System) -> System:
-    """The system whose steps begin and end at a jump in the time wherever the parameters move that.
-
-    Without it, the derivatives would miss the effect of a lag or of the length of an infusion.
-    """
-    time = input_slot(("time",), rows=False, finite=False)
-    rate = Derivative(time)
-    jumps = []
-    for jump in walk(system.slopes):
-        if is_jump(jump) and jump.op not in ("and", "or", "not") and set(system.states).isdisjoint(walk([jump])):
-            (in_time,) = grafted([jump], {system.time: time})
-            if any(rate(arg) is not ZERO for arg in in_time.args):
-                jumps.append((jump, _way_to(in_time, time) if jump.varies else ZERO))
-    if all(way is ZERO for _, way in jumps):
-        return system
-
-    def shift(end: Node) -> Node:
-        rounding = a.scale(a.add(a.call("abs", system.time), a.call("abs", system.length)), INSIDE_A_STEP)
-        result = ZERO
-        for jump, way in reversed(jumps):  # one that only follows a jump in its own argument has no say
-            before, after = (grafted([jump], {system.time: a.add(end, a.scale(rounding, side))})[0] for side in (-1, 1))
-            result = a.switch(a.call("equal", before, after), result, grafted([way], {time: end})[0])
-        return result
-
-    shifts = shift(system.time), shift(a.add(system.time, system.length))
-    return replace(system, jumps=tuple(jump for jump, _ in jumps), shifts=shifts)
-
-
-def _way_to(jump: Node, time: Node) -> Node:
-    """The way from the time to a jump that is at it. Two of Newton's steps give its second derivatives exactly."""
-    gap = a.subtract(*jump.args) if jump.boolean else jump.args[0]
-    if jump.op == "scalar_op":
-        gap = a.subtract(gap, _floor(a.scale(gap, 1.0, 0.5)))
-    rate = Derivative(time)
-    way = a.negate(a.divide(gap, rate(gap)))
-    return way if rate(rate(gap)) is ZERO else a.add(way, *grafted([way], {time: a.add(time, way)}))
-
-
 def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...]) -> Iterator[Node]:
     """What changes at each event. `span` is the leaf for the length of the whole time."""
     rate = Derivative(time)
@@ -174,7 +106,7 @@ def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...
             yield from turns(gap)
         elif is_jump(x):
             yield x
-        elif _is_one_of(x, _PERIODIC):
-            yield _floor(a.scale(x.args[0], 2 / math.pi))
+        elif is_one_of(x, _PERIODIC):
+            yield floor(a.scale(x.args[0], 2 / math.pi))
         else:
             yield from (a.call("less", arg, constant(edge)) for arg in flowing for edge in (-SATURATED, 0, SATURATED))

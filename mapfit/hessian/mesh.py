@@ -12,8 +12,8 @@ import numpy as np
 
 from mapfit.graph.backends.native import WhileLoop
 from mapfit.graph.backends.numpy import generate
+from mapfit.graph.tracing.jumps import across_jumps, with_moving_steps
 from mapfit.graph.tracing.runge_kutta import ORDER, System, dormand_prince, extrapolated_euler
-from mapfit.hessian.forcing import with_moving_steps
 from mapfit.hessian.recurrence import Step
 
 # A state near zero has its error relative to this share of the largest size that it has had.
@@ -82,9 +82,9 @@ class Method:
     def __init__(self, system: System, stiff: bool) -> None:
         n = self._n_states = len(system.states)
         take_a_step = extrapolated_euler if stiff else dormand_prince
-        ends, errors = take_a_step(system)
+        ends, errors = across_jumps(system, *take_a_step(system))
         moving = with_moving_steps(system)
-        outputs = ends if moving is system else take_a_step(moving)[0]
+        outputs = ends if moving is system else across_jumps(system, *take_a_step(moving))[0]
         inputs = (*system.states, *system.theta, system.time, system.length)
         self.step = Step(inputs, tuple(outputs), (*[n] * n, *[0] * len(system.theta), 1, 1, *[n] * n))
         self._trial = generate(inputs, (*ends, *errors))

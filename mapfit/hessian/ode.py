@@ -21,10 +21,11 @@ from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
 from mapfit.graph.equations import shared_values, slopes_of
 from mapfit.graph.expression.node import data_slot, input_slot, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
+from mapfit.graph.tracing.jumps import is_jump, with_jumps_shown
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System
 from mapfit.graph.tracing.scalars import in_scalars
-from mapfit.hessian.forcing import forcing_of, is_jump, with_floors
+from mapfit.hessian.forcing import forcing_of
 from mapfit.hessian.mesh import Mesh, Stops, method_of, stops_of
 from mapfit.hessian.recurrence import MOST_ELEMENTS, Step, Steps, check_native
 from mapfit.hessian.tape import Stage, Tape
@@ -58,7 +59,7 @@ class EquationStage:
         self.step = self._explicit.step
         check_native(self.step)
         self._forcing = forcing_of(self._system)
-        # No step sees the derivative of a jump that the states move. One in the time makes a kink as it passes a datum.
+        # The derivatives of a jump that moves are checked, as it may come together with another or with a given time.
         jumps = [x for x in walk(self._system.slopes) if is_jump(x)]
         self.may_jump = any(x.varies for x in jumps)
         has_hidden_jumps = not set(self._system.states).isdisjoint(walk(jumps))
@@ -199,4 +200,4 @@ def _system(step: Apply) -> System:
     (slopes,) = in_scalars([graph], leaves, shared_values(graph), MOST_ELEMENTS // ORDER)
     if slopes.shape != (n,) or any(map(has_unchecked_rule, walk(slopes))):
         raise NotImplementedError
-    return System(tuple(with_floors(list(slopes))), moving[:n], moving[n:], time, length)
+    return System(tuple(with_jumps_shown(list(slopes), moving[:n])), moving[:n], moving[n:], time, length)

@@ -211,11 +211,33 @@ def test_a_jump_that_the_parameters_move_in_time_has_exact_derivatives(name):
     assert_close(function.total(THETA, 2).hessian, approx_hess(THETA, lambda p: exact(p).sum()), 1e-5)
 
 
+def past_a_threshold(p, t):
+    crossing = np.log(p[1] / p[3]) / p[0]
+    return (p[1] + p[2] / p[0]) * np.exp(p[0] * (t - crossing)) - p[2] / p[0]
+
+
+def past_a_kink(p, t):
+    level = 2 * p[2] / p[0]
+    crossing = np.log(level / (level + p[3] - p[1])) / p[0]
+    return p[1] - level * np.expm1(-p[0] * (t - crossing))
+
+
+# The slope, and its solution at times after the state has passed p[1].
+CROSSINGS = {
+    "a threshold": (lambda y, p: p[0] * y + p[2] * (y > p[1]), past_a_threshold),
+    "a kink": (lambda y, p: 2 * p[2] - p[0] * abs(y - p[1]), past_a_kink),
+}
+
+
+@pytest.mark.parametrize("name", CROSSINGS)
 @np.errstate(all="ignore")
-def test_a_jump_that_a_state_moves_is_differenced():
-    function = traced(lambda y, t, p: [p[0] + p[2] * (y[0] > p[1])], lambda x: [x], np.array([1.0, 2, 3]))
-    assert function.distrust_wrong_rules(THETA, 0.1 * np.eye(4))
-    assert_allclose(function.jacobian(THETA)[:, 1], -THETA[2] / THETA[0], rtol=1e-4)
+def test_a_jump_that_a_state_passes_has_exact_derivatives(name):
+    slope, solution = CROSSINGS[name]
+    times = np.array([1.0, 2, 3])
+    function = traced(lambda y, t, p: [slope(y[0], p)], lambda x: [x], times)
+    assert_close(function.values(THETA), solution(THETA, times), 1e-9)
+    assert_close(function.jacobian(THETA), approx_fprime(THETA, solution, args=(times,), centered=True), 1e-7)
+    assert_close(function.total(THETA, 2).hessian, approx_hess(THETA, lambda p: solution(p, times).sum()), 1e-4)
 
 
 @pytest.mark.slow
