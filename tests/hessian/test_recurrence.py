@@ -126,10 +126,10 @@ def a_panel(t):
 
 def tables(t):
     def step(season, y, s, t):
-        effects, season = pt.outer(t[:3], t[1:]), season.astype("int64")
+        effects = pt.outer(t[:3], t[1:])
         return t[0] * s + effects[season, 1] + effects[:, -season].sum() + pt.interp(y, [-1.0, 0, 0.5, 2], t)
 
-    return scan(step, [COUNTS % 3.0, Y], [t[3]], [t])
+    return scan(step, [COUNTS % 3, Y], [t[3]], [t])
 
 
 def no_state(t):

@@ -98,7 +98,7 @@ class Folder:
         self.columns = dict(columns or {})
         self.shapes = {x: np.shape(v) for x, v in (*self.values.items(), *self.columns.items())}
         self.sample = sample
-        self._samples = {x: sample[c] for x, c in self.columns.items()} if sample is not None else {}
+        self._samples = {x: _sample_of(x, sample[c]) for x, c in self.columns.items()} if sample is not None else {}
         self.ragged: set[Variable] = set()  # whose shapes may move with the parameters, and are known at the sample
         self.reductions: list[Apply] = []  # the sums, maxima and so on, along an axis of what moves with the parameters
         self.factors: list[Variable] = []  # the lower Cholesky factors that move with the parameters
@@ -271,6 +271,11 @@ class Folder:
         for step in toposort(variables, blockers=[*self._samples, *self.values]):
             self._samples.update(zip(step.outputs, self.run(step, list(map(known, step.inputs))), strict=True))
         return list(map(known, variables))
+
+
+def _sample_of(x: Variable, values: np.ndarray) -> np.ndarray:
+    """An integer that a loop's step reads may be an index."""
+    return values.astype(np.int64) if "int" in x.dtype else values
 
 
 def _shapes_from_signature(op: Op, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]] | None:
