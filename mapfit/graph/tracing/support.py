@@ -12,7 +12,7 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import conjuncts, is_guard, nonnegative_arguments
 from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
 from mapfit.graph.tracing.log_sum import LogSum
-from mapfit.graph.tracing.program import Program, RowStage
+from mapfit.graph.tracing.program import Program, RowStage, inputs_in
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
 DEEPEST_CASE = 4
@@ -37,11 +37,7 @@ class Requirement:
     @property
     def slack(self) -> Node | None:
         """An expression that is positive where the condition holds, if it is an inequality."""
-        negated = self.condition.op == "not"
-        inner = self.condition.args[0] if negated else self.condition
-        if inner.op not in ("less", "less_equal"):
-            return None
-        return a.subtract(*(inner.args if negated else inner.args[::-1]))
+        return _slack(self.condition)
 
     def on_data(self, x: Node) -> np.ndarray:
         """The value in each of the stage's rows, of shape (size,), of an expression of the data alone."""
@@ -53,32 +49,48 @@ class Requirement:
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """If the condition limits single parameters: their columns, the limits, and which are lower ones."""
-        slack = self.slack
-        if slack is None:
+        form = _linear_form(self.condition)
+        if form is None or self.stage.inputs[form.x.slot].source:
             return None
-        inputs = [x for x in walk([slack]) if x.op == "input"]
-        if len(inputs) != 1:
-            return None
-        linear = self.stage.inputs[inputs[0].slot]
-        if linear.source:
-            return None
-        moving = [(term, weight) for term, weight in a.terms_of(slack)[1] if term.varies]
-        coefficient = a.divide(a.combination(moving), inputs[0])
-        if coefficient.varies:
-            return None
-        # The condition is rate * parameter + level > 0.
-        rate = self.on_data(coefficient)
-        level = self.on_data(a.subtract(slack, a.combination(moving)))
+        linear = self.stage.inputs[form.x.slot]
+        rate, level = self.on_data(form.rate), self.on_data(form.level)
         columns = np.broadcast_to(linear.columns[0], rate.shape)
         if linear.matrix is not None:
-            if not inputs[0].rows or ((linear.matrix != 0).sum(axis=1) != 1).any():
+            if not form.x.rows or ((linear.matrix != 0).sum(axis=1) != 1).any():
                 return None
             columns = linear.columns[linear.matrix.nonzero()[1]]
             rate = rate * linear.matrix.sum(axis=1)
-        elif not slack.rows and not self.mask.rows:
+        elif not self.condition.rows and not self.mask.rows:
             columns, rate, level = columns[:1], rate[:1], level[:1]
         used = self.on_data(self.mask)[: len(rate)].astype(bool) & (rate != 0) & np.isfinite(level)
         return columns[used], -level[used] / rate[used] + 0.0, rate[used] > 0
+
+
+def _slack(condition: Node) -> Node | None:
+    negated = condition.op == "not"
+    inner = condition.args[0] if negated else condition
+    if inner.op not in ("less", "less_equal"):
+        return None
+    return a.subtract(*(inner.args if negated else inner.args[::-1]))
+
+
+class _LinearForm(NamedTuple):
+    """The condition ``rate * x + level > 0``, in which only the input `x` moves."""
+
+    x: Node
+    rate: Node
+    level: Node
+
+
+@lru_cache(maxsize=512)
+def _linear_form(condition: Node) -> _LinearForm | None:
+    slack = _slack(condition)
+    inputs = [] if slack is None else inputs_in(slack)
+    if slack is None or len(inputs) != 1:
+        return None
+    moving = a.combination((term, weight) for term, weight in a.terms_of(slack)[1] if term.varies)
+    rate = a.divide(moving, inputs[0])
+    return None if rate.varies else _LinearForm(inputs[0], rate, a.subtract(slack, moving))
 
 
 def requirements(program: Program, position: int = -1, additive: bool = True) -> Iterator[Requirement]:
