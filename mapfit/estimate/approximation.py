@@ -46,5 +46,8 @@ class LimitedRestarts(Restarts):
             objective.most_hessians = min(objective.most_hessians, objective.hessians + further)
         return self.restarts.starts(best)
 
+    def last_starts(self, best: Solution) -> Iterable[np.ndarray]:
+        return self.restarts.last_starts(best)
+
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         return self.restarts.row_difference(x, other)

@@ -48,6 +48,10 @@ class Restarts(Protocol):
     def starts(self, best: Solution) -> Iterable[np.ndarray]:
         """A round of starts that may lead to another maximum than the best so far. There are none if it is sure."""
 
+    def last_starts(self, best: Solution) -> Iterable[np.ndarray]:
+        """Starts of another sort, for when a round has found nothing higher."""
+        return ()
+
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         """The most that a row's log-likelihood differs between two points. Under a relabelling none does."""
 
@@ -127,23 +131,28 @@ class Multistart:
         in_vain = 0
         for _ in range(MOST_ROUNDS):
             before = self.best
-            unsettled = []
-            for x in self.restarts.starts(before):
-                if not self.known:
-                    self._noted(self.best)
-                stop = _EarlyStop(self.best, self.gap)
-                end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, self._parts)
-                if end.status == "stationary" and end.model.concave:
-                    self.peaks.append(end)
-                    self._consider(end)
-                else:
-                    unsettled.append(end)
-            # To judge any other end is dear, and needless once a higher one is known.
-            for end in sorted(unsettled, key=lambda end: -end.value):
-                self._consider(end)
+            self._run_trials(self.restarts.starts(before))
+            if not self.best.regular or self.best is before or self._ties(before.value):
+                self._run_trials(self.restarts.last_starts(self.best))
             in_vain = in_vain + 1 if self.best is before or self._ties(before.value) else 0
             if in_vain >= (1 if self.best.regular and not self._has_a_neighbour() else 2):
                 return
+
+    def _run_trials(self, starts: Iterable[np.ndarray]) -> None:
+        unsettled = []
+        for x in starts:
+            if not self.known:
+                self._noted(self.best)
+            stop = _EarlyStop(self.best, self.gap)
+            end = globalized_newton(self.objective, x, TRIAL_ITERATIONS, SAME_MAXIMUM, self.log, stop, self._parts)
+            if end.status == "stationary" and end.model.concave:
+                self.peaks.append(end)
+                self._consider(end)
+            else:
+                unsettled.append(end)
+        # To judge any other end is dear, and needless once a higher one is known.
+        for end in sorted(unsettled, key=lambda end: -end.value):
+            self._consider(end)
 
     def _has_a_neighbour(self) -> bool:
         """Whether a lower maximum of much the same height was met. Where there is one there are often many."""

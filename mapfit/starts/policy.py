@@ -21,7 +21,7 @@ from mapfit.starts.centres import clustered_starts
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import short_starts
 from mapfit.starts.pooled import pooled_objective
-from mapfit.starts.population import Points
+from mapfit.starts.population import Points, is_batched
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
 from mapfit.starts.roles import Roles
@@ -34,8 +34,8 @@ SUBSAMPLE_ROWS = 16_384
 SEARCH_ROWS = 2_048
 # A subsample needs at least so many for each parameter.
 ROWS_EACH = 40
-# A curve that passes for concave is tested around this many more points.
-FURTHER_TESTS = 4
+# A curve that passes for concave is tested around this many more points, and then at its maximum.
+FURTHER_TESTS = 3
 # The optimiser runs from this many of a survey's points, and from twice as many if it has no regular maximum yet.
 TRIALS = 3
 # A point that is still this far below the best maximum after its climb is not run from, unless it is the highest.
@@ -72,10 +72,10 @@ class Search:
     def shape(self) -> Shape:
         """What is shown about the density."""
         objective = self.finder.objective
-        if has_one_maximum(objective):
+        if self._is_proved:
             none = np.zeros(len(objective.transform.coupled), bool)
             return Shape(True, none, none)
-        if not (has_curves_in_rows(self.finder.guesses) or has_a_loop(objective.density)):
+        if not self._may_bend:
             return shape_of(objective, objective.transform.backward(self.finder.usable))
         # Far from the data a curve is flat, and would pass for concave. Even among them its bends may be few.
         shape = shape_of(objective, self.ranges.theta)
@@ -85,6 +85,23 @@ class Search:
         points = (self.ranges.elsewhere(random, shape.scales) for _ in range(FURTHER_TESTS))
         possible = (theta for theta in points if objective.density.evaluate(theta, 0).finite)
         return replace(shape, concave=all(shape_of(objective, theta).concave for theta in possible))
+
+    def is_concave_at(self, x: np.ndarray) -> bool:
+        """Whether the `shape` is concave, and a curve still passes the test at a maximum, where the data feel it."""
+        objective = self.finder.objective
+        if not self.shape.concave or objective.density.as_terms is None or not self._may_bend:
+            return self.shape.concave
+        return shape_of(objective, objective.transform.backward(x)).concave
+
+    @cached_property
+    def _is_proved(self) -> bool:
+        return has_one_maximum(self.finder.objective)
+
+    @cached_property
+    def _may_bend(self) -> bool:
+        """Whether the density has a curve or a loop, and no proof that it is concave."""
+        finder = self.finder
+        return not self._is_proved and (has_curves_in_rows(finder.guesses) or has_a_loop(finder.objective.density))
 
     @cached_property
     def ranges(self) -> Ranges:
@@ -103,8 +120,10 @@ class SearchPolicy(Restarts):
     objective: TransformedDensity
     search: Search
     rounds: int = 0
+    _is_surveyed: bool = False  # in the last round
     _from_afar: int = 0  # the surveys so far that have begun again at the origin
     _probed: float | None = None  # the value of the last maximum whose scales were probed
+    _scattered: float | None = None  # and of the last regular one that scattered points have tried to beat
 
     def starts(self, best: Solution) -> Iterator[np.ndarray]:
         self.rounds += 1
@@ -114,7 +133,8 @@ class SearchPolicy(Restarts):
         shape = self.search.shape
         finder = self.search.finder
         # The region that constraints allow need not be convex, so a maximum on its edge may have others elsewhere.
-        if shape.concave and best.unhindered:
+        self._is_surveyed = not (best.unhindered and self.search.is_concave_at(best.x))
+        if not self._is_surveyed:
             scales = shape.scales[self.objective.transform.owners]
             if scales.any() and best.value != self._probed:
                 self._probed = best.value
@@ -141,6 +161,16 @@ class SearchPolicy(Restarts):
         if is_lost or (not self._from_afar and self._survey.is_astray(best.x)):
             self._from_afar += 1
             yield from self._trials(best, self._survey.from_afar(keeping_signs=self._from_afar % 2 == 1), -np.inf)
+
+    def last_starts(self, best: Solution) -> Iterator[np.ndarray]:
+        if not self._is_surveyed or best.value == self._scattered:
+            return
+        survey = self._survey
+        is_affordable = is_batched(survey.roles.density)
+        if best.regular:
+            self._scattered = best.value
+        if is_affordable and (self.search.finder.guesses.has_curves or not best.regular):
+            yield from self._trials(best, survey.at_large(best.x, best.regular), survey.roles.objective.value(best.x))
 
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         likelihood = self.objective.density.likelihood

@@ -20,6 +20,8 @@ BATCH_OUTPUTS = 2**21
 WIDEST_BATCH = 40
 # A step goes at most this share of the way to a bound.
 TO_THE_BOUND = 0.9
+# A step in a logarithm is at most this long, so that what it leaves of a parameter still has digits.
+LONGEST_LOG = 20.0
 # Added to curvatures that have been scaled to about 1: always, and after a step that has failed.
 LEAST_DAMPING = 1e-10
 DAMPING_AFTER_FAILURE = 0.3
@@ -46,9 +48,14 @@ class Points:
     thetas: np.ndarray
     values: np.ndarray
 
-    def select(self, chosen: np.ndarray) -> "Points":
+    def select(self, chosen: np.ndarray | slice) -> "Points":
         """The points at these positions."""
         return Points(self.thetas[chosen], self.values[chosen])
+
+    def highest_first(self) -> "Points":
+        """The points that have values, in falling order of those."""
+        order = np.argsort(-self.values)
+        return self.select(order[self.values[order] > -np.inf])
 
 
 class Population:
@@ -73,9 +80,10 @@ class Population:
         """The points (m, p) with their values."""
         return Points(thetas, self._evaluate(thetas, 0)[0])
 
-    def climbed(self, thetas: np.ndarray, steps: int) -> Points:
+    def climbed(self, thetas: np.ndarray, steps: int, in_logs: np.ndarray | None = None) -> Points:
         """The points after at most so many steps each, of Levenberg and Marquardt's damped Newton method.
 
+        The parameters in the mask `in_logs` (m, p) move in the logarithms of their sizes, if the basis has them alone.
         One that is still collapsing onto a bound after several has no value: it is on a spike, and not at a maximum.
         """
         if not self._basis.size or not steps:
@@ -86,12 +94,18 @@ class Population:
         active = np.flatnonzero(values > -np.inf)
         collapses = np.zeros(len(thetas), int)
         for left in reversed(range(steps)):
-            moves, decrements = _damped_steps(gradients[active], hessians[active], damping[active])
+            slopes, curvatures = gradients[active], hessians[active]
+            if in_logs is not None:
+                factors = (thetas[active] * in_logs[active]) @ self._basis
+                slopes, curvatures = _in_logarithms(slopes, curvatures, factors)
+            moves, decrements = _damped_steps(slopes, curvatures, damping[active])
+            if in_logs is not None:
+                moves = np.where(factors == 0, moves, factors * np.expm1(moves.clip(-LONGEST_LOG, LONGEST_LOG)))
             going = decrements > ARRIVED
             active = active[going]
             if not len(active):
                 break
-            trials, cut = self._within_bounds(thetas[active], moves[going] @ self._basis.T)
+            trials, cut = self._within_bounds(thetas[active], moves[going] @ self._basis.T, in_logs is not None)
             reached = self._evaluate(trials, 2 if left else 0)
             better = reached[0] > values[active]
             collapsing = cut & (reached[0] > values[active] + SPIKE_GAIN)
@@ -103,15 +117,18 @@ class Population:
             damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
         return Points(thetas, np.where(collapses < SPIKE_STEPS, values, -np.inf))
 
-    def _within_bounds(self, thetas: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The points that are reached, and a mask of those that a bound cut short."""
+    def _within_bounds(self, thetas: np.ndarray, moves: np.ndarray, nearer: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The points that are reached, and a mask of those that a bound cut short, or that came `nearer` to it."""
         bounds = self._density.bounds
         room = np.abs(np.where(moves < 0, bounds.lower, bounds.upper) - thetas)
         room = np.where(self._signed & (moves * thetas < 0), np.minimum(room, np.abs(thetas)), room)
         shares = np.fmin(TO_THE_BOUND * room / np.abs(moves), 1.0)
+        cut = (shares < 1).any(axis=1)
+        if nearer:
+            shares[np.abs(moves) < room] = 1.0
         if self._coupled.any():
             shares[:, self._coupled] = shares[:, self._coupled].min(axis=1, keepdims=True)
-        return thetas + shares * moves, (shares < 1).any(axis=1)
+        return thetas + shares * moves, cut
 
     def _evaluate(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
         """The values (m,), and at order 2 the gradients (m, k) and the Hessians (m, k, k) along the basis."""
@@ -135,6 +152,13 @@ class Population:
     def _single(self, theta: np.ndarray, order: int) -> list[np.ndarray]:
         value, gradient, hessian = self._density.evaluate(theta, order, self._basis if order else None)
         return [np.array([value]), (gradient @ self._basis)[None], hessian[None]] if order else [np.array([value])]
+
+
+def _in_logarithms(gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The derivatives in log |t|, which are t g and t H t + diag(t g), where `factors` (m, k) holds t and not zero."""
+    sizes = np.where(factors == 0, 1.0, factors)
+    diagonals = np.eye(factors.shape[1]) * (factors * gradients)[:, None]
+    return sizes * gradients, sizes[:, None] * hessians * sizes[:, :, None] + diagonals
 
 
 def _damped_steps(gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

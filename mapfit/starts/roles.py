@@ -204,9 +204,13 @@ class Roles:
 
     def solve(self, solver: Population, thetas: np.ndarray) -> Points:
         """The points (m, p), put in order where they must be, after one step in the solved parameters."""
+        return solver.climbed(self.in_order(thetas), 1)
+
+    def in_order(self, thetas: np.ndarray) -> np.ndarray:
+        """The points (m, p), with each ordered variable sorted in place."""
         for columns in self.ordered:
             thetas[:, columns] = np.sort(thetas[:, columns], axis=-1)
-        return solver.climbed(thetas, 1)
+        return thetas
 
 
 def unit_columns(size: int, positions: np.ndarray) -> np.ndarray:

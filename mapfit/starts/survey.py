@@ -15,6 +15,7 @@ from mapfit.starts.draws import draws
 from mapfit.starts.grids import grids
 from mapfit.starts.population import Points, is_batched
 from mapfit.starts.roles import LARGEST_BLOCK, VALUES_ONLY, Roles, unit_columns
+from mapfit.starts.scatter import scattered
 
 # Under a scale that is this share of its best value a normal row loses 48, and a Student's t with 4 degrees about 6.
 NARROWER = 0.1
@@ -51,7 +52,7 @@ class Survey:
             if heavy_tails:  # a wide scale blurs into one the maxima that each follow some of the rows
                 ends.thetas[1::2] = roles.multiplied(ends.thetas[1::2], roles.scales, NARROWER)
             ends = roles.population(theta, self._directions(x, heavy_tails)).climbed(ends.thetas, effort.steps)
-        return _highest_first(ends)
+        return ends.highest_first()
 
     @property
     def origin(self) -> np.ndarray:
@@ -71,7 +72,7 @@ class Survey:
         scanned[roles.transform.owners[roles.finder.given]] = False
         ranges = [roles.ranges[j] for j in np.flatnonzero(scanned).tolist()]
         flipped = [theta[x.position] * roles.origin[x.position] < 0 for x in ranges if not x.sites]
-        return sum(flipped) > max(len(flipped) / 2, 1) or not all(x.covers(theta) for x in ranges)
+        return sum(flipped) > max(len(flipped) / 2, 1) or not all(x.is_amplitude or x.covers(theta) for x in ranges)
 
     def from_afar(self, keeping_signs: bool = False) -> Points:
         """As `around`, from the origin and then from each best point: a sum of curves gains a term each time.
@@ -90,9 +91,13 @@ class Survey:
             x = roles.transform.forward(points.thetas[0])
             if not np.isfinite(x).all():
                 break
-            points = _highest_first(_joined([points, self.around(x)]))
+            points = _joined([points, self.around(x)]).highest_first()
         roles.signed[:] = False
         return points
+
+    def at_large(self, x: np.ndarray, is_regular: bool) -> Points:
+        """The ends of long climbs from scattered points, which owe nothing but their scales to the maximum `x`."""
+        return scattered(self.roles, self.roles.transform.backward(x), self._directions(x, False), is_regular)
 
     def _of_other_signs(self, points: Points, theta: np.ndarray) -> Points:
         """For each solved parameter, the best point that gives it the other sign. A product has maxima with both."""
@@ -140,11 +145,6 @@ class Survey:
 
 def _joined(sets: list[Points]) -> Points:
     return Points(np.concatenate([x.thetas for x in sets]), np.concatenate([x.values for x in sets]))
-
-
-def _highest_first(points: Points) -> Points:
-    order = np.argsort(-points.values)
-    return points.select(order[points.values[order] > -np.inf])
 
 
 def _best_of_each_part(points: Points, block: list[int], parts: int) -> np.ndarray:

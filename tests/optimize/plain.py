@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.objective import Evaluation, Objective
 
 quietly = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -38,7 +39,7 @@ def separable(*terms, nonsmooth=False):
     return Plain(lambda x: part(x, 0).sum(), lambda x: part(x, 1), lambda x: np.diag(part(x, 2)), nonsmooth)
 
 
-class Listed:
+class Listed(Restarts):
     """Restarts from a list."""
 
     def __init__(self, *points):
