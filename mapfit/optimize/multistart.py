@@ -131,14 +131,18 @@ class Multistart:
         in_vain = 0
         for _ in range(MOST_ROUNDS):
             before = self.best
-            self._run_trials(self.restarts.starts(before))
+            unsettled = self._run_trials(self.restarts.starts(before))
             if not self.best.regular or self.best is before or self._ties(before.value):
-                self._run_trials(self.restarts.last_starts(self.best))
+                unsettled += self._run_trials(self.restarts.last_starts(self.best))
+            # To judge any other end is dear, and needless once a higher one is known.
+            for end in sorted(unsettled, key=lambda end: -end.value):
+                self._consider(end)
             in_vain = in_vain + 1 if self.best is before or self._ties(before.value) else 0
             if in_vain >= (1 if self.best.regular and not self._has_a_neighbour() else 2):
                 return
 
-    def _run_trials(self, starts: Iterable[np.ndarray]) -> None:
+    def _run_trials(self, starts: Iterable[np.ndarray]) -> list[NewtonRun]:
+        """Run from each start, and consider those ends that are local maxima. Returns the others."""
         unsettled = []
         for x in starts:
             if not self.known:
@@ -150,9 +154,7 @@ class Multistart:
                 self._consider(end)
             else:
                 unsettled.append(end)
-        # To judge any other end is dear, and needless once a higher one is known.
-        for end in sorted(unsettled, key=lambda end: -end.value):
-            self._consider(end)
+        return unsettled
 
     def _has_a_neighbour(self) -> bool:
         """Whether a lower maximum of much the same height was met. Where there is one there are often many."""
