@@ -29,7 +29,7 @@ for _group in GROUPS:
 
 
 def shortfall(name, support, seed):
-    """How far a fit with no start ends below the maximum nearest the truth, and the seconds that its search took."""
+    """How far a fit with no start ends below the maximum nearest the truth, its seconds, and if it has a finding."""
     declare = Declare(support)
     with pm.Model(), warnings.catch_warnings(action="ignore"):
         KINDS[name](np.random.default_rng([seed, SUPPORTS.index(support)]), declare)
@@ -38,20 +38,27 @@ def shortfall(name, support, seed):
         seconds = time.process_time() - began
     truth = found.target.checked(declare.truth, "the truth")
     oracle = estimate(found.target, truth, SearchSettings(restarts=False))
-    return oracle.value - found.value, seconds
+    return oracle.value - found.value, seconds, bool(found.findings)
 
 
 def main(seeds="10", first="0", *names):
     print("| kind | fits | misses | median time | the misses (support, seed, shortfall) |\n" + "| --- " * 5 + "|")
+    cases = [(support, seed) for support in SUPPORTS for seed in range(int(first), int(first) + int(seeds))]
+    everything = []
     for name, build in KINDS.items():
         if names and name not in names and build.__module__.rpartition(".")[2] not in names:
             continue
-        cases = [(support, seed) for support in SUPPORTS for seed in range(int(first), int(first) + int(seeds))]
-        gaps, seconds = np.transpose([shortfall(name, *case) for case in cases])
+        results = [shortfall(name, *case) for case in cases]
+        gaps, seconds, _ = zip(*results, strict=True)
+        everything += results
         misses = [f"{case[0]} {case[1]} {gap:.2f}" for case, gap in zip(cases, gaps, strict=True) if not gap < MISS]
         print(
             f"| {name} | {len(cases)} | {len(misses)} | {np.median(seconds):.3f} s | {', '.join(misses)} |", flush=True
         )
+    warned = [is_doubtful for gap, _, is_doubtful in everything if not gap < MISS]
+    median, slow = np.quantile([seconds for _, seconds, _ in everything], [0.5, 0.9])
+    print(f"\n{len(warned)} misses in {len(everything)} fits, {sum(warned)} of them with a finding.")
+    print(f"The median fit took {median:.3f} s, and nine in ten under {slow:.3f} s.")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,10 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
         ("fast_guesses", "HalfFlat", 5),  # unlike components in each other's places
         ("fast_guesses", "HalfFlat", 56),  # and with each other's weights
         ("sir_epidemic", "Flat", 56),  # two negative rates in a loop
+        ("germination_counts", "Flat", 4),  # a curve that passes for concave everywhere but at its maximum
+        pytest.param("crack_growth", "HalfFlat", 1, marks=pytest.mark.slow),  # a coefficient of 1e-27 on a power
+        pytest.param("dielectric_loss", "Flat", 3, marks=pytest.mark.slow),  # a regular maximum with other signs
+        pytest.param("glow_curve", "HalfFlat", 4, marks=pytest.mark.slow),  # a parameter above all of its range
     ],
 )
 def test_a_maximum_that_hides_from_a_plain_search(name, support, seed):
