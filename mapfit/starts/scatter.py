@@ -45,7 +45,9 @@ def scattered(roles: Roles, theta: np.ndarray, directions: np.ndarray, is_regula
     for stage in STAGES:
         in_logs = eligible & (roles.random.random(points.thetas.shape) < LOGGED_SHARE)
         points = population.climbed(points.thetas, stage * effort.steps, in_logs).highest_first()
-        if not len(points.values) or (is_regular and np.sum(abs(points.values[:WITNESSES] - level) < NEAR) == WITNESSES):
+        if not len(points.values) or (
+            is_regular and np.sum(abs(points.values[:WITNESSES] - level) < NEAR) == WITNESSES
+        ):
             break
         count = max(count // 2, 1)
         points = points.select(slice(count))
@@ -67,7 +69,7 @@ def _drawn(roles: Roles, theta: np.ndarray, count: int) -> np.ndarray:
         factors = 10 ** random.normal(0, [[AROUND_THE_START], [AROUND_A_SIZE], [AROUND_A_SIZE]], (3, count))
         factors[2] *= random.choice(sizes, count)
         if extent.logged:
-            others = np.log(factors) + [[roles.origin[j]], [0], [0]]
+            others = np.log(factors) + np.array([[roles.origin[j]], [0], [0]])
         else:
             others = factors * [[abs(roles.origin[j])], [1], [1]]
         values = np.choose((random.random((count, 1)) > shares).sum(axis=1), [in_range, *others])

@@ -22,7 +22,20 @@ from tests.benchmarks.likelihoods.declare import KINDS, Declare
 SUPPORTS = ("Flat", "HalfFlat", "Uniform")
 # A fit this far below the oracle is at another maximum, and not merely short of the same one.
 MISS = 0.01
-GROUPS = ("peaks", "curves", "waves", "breaks", "mixtures", "stages", "assorted", "fields", "trades", "laboratories", "industries", "studies")
+GROUPS = (
+    "peaks",
+    "curves",
+    "waves",
+    "breaks",
+    "mixtures",
+    "stages",
+    "assorted",
+    "fields",
+    "trades",
+    "laboratories",
+    "industries",
+    "studies",
+)
 
 for _group in GROUPS:
     importlib.import_module(f"tests.benchmarks.likelihoods.{_group}")
