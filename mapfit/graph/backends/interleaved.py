@@ -12,7 +12,6 @@ import ctypes
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -378,8 +377,8 @@ class _Writer:
             sums = zip(results[0], self._derivatives(SUM), strict=False)
             slots, results = [SUM], [tuple(self._dot([(weight, x)], old) for x, old in sums)]
         for slot, derivatives in zip(slots, results, strict=True):
-            for place, x in zip_longest(self._places_of_derivatives(slot), derivatives, fillvalue=0.0):
-                listing.store(Depth.INNER, place, x, DIRECTIONS)
+            for place, part in zip(self._places_of_derivatives(slot), (*derivatives, *[0.0] * PARTS), strict=False):
+                listing.store(Depth.INNER, place, part, DIRECTIONS)
         return _CHAIN.format(
             name=name,
             together=self._together,
