@@ -14,7 +14,7 @@ import numpy as np
 from mapfit.graph.expression.node import ZERO
 from mapfit.graph.tracing.program import Address, OpStage, reads
 from mapfit.hessian.function import Function
-from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
+from mapfit.hessian.gaussian_form import covariance_order
 from mapfit.hessian.predictors import Form, Partials
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.dense_cholesky import mirrored, triangle
@@ -31,13 +31,13 @@ class Vectors(Protocol):
     locations: np.ndarray
 
     def covariance(self, theta: np.ndarray) -> np.ndarray:
-        """Their covariance, (k, k)."""
+        """Their covariance, (k, k), unless it is in blocks."""
 
     def residuals(self, theta: np.ndarray) -> np.ndarray:
         """Each less its mean, (k, n)."""
 
     def design(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        """The derivatives of the means along the columns of `basis` (p, w), of shape (k, n or 1, w)."""
+        """The derivatives of the means along the columns of `basis` (p, w), of shape (k or 1, n or 1, w)."""
 
 
 class _InAStage(Vectors):
@@ -68,9 +68,8 @@ class _InAStage(Vectors):
 
     def design(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
         if not isinstance(self._means, Address):
-            return np.zeros((self.length, 1, basis.shape[1]))
-        design = self._tape(theta, basis).jacobian(self._means.source)[self._means.columns]
-        return np.broadcast_to(design, (self.length, *design.shape[1:]))
+            return np.zeros((1, 1, basis.shape[1]))
+        return self._tape(theta, basis).jacobian(self._means.source)[self._means.columns]
 
     def _tape(self, theta: np.ndarray, basis: np.ndarray | None) -> Tape:
         return self._function.tape(theta, basis, last_source=self._means.source)
@@ -110,7 +109,7 @@ def vectors_of(function: Function) -> Vectors | None:
     forms = [stage for stage in function.program if covariance_order(stage)]
     if forms:
         form = function.program[-2]
-        if len(forms) > 1 or forms[0] is not form or isinstance(form, ConditionalBlocks):
+        if len(forms) > 1 or forms[0] is not form:
             return None
         assert isinstance(form, OpStage)
         return None if isinstance(form.inputs[1], Address) else _InAStage(function, form)

@@ -154,10 +154,10 @@ def process(points, unit=1.0, fast_wave=0.0):
     return model, x[:, 0], y, log_density
 
 
-@pytest.mark.parametrize(("variance", "shortcuts"), [(0.8, 2), (1e-9, 1)])
-def test_a_long_covariance_in_native_loops_has_the_derivatives_of_a_short_one(variance, shortcuts, monkeypatch):
+@pytest.mark.parametrize(("variance", "length", "shortcuts"), [(0.8, 1.3, 2), (1e-9, 1.3, 1), (0.8, 0.15, 2)])
+def test_a_long_covariance_in_native_loops_has_the_derivatives_of_a_short_one(variance, length, shortcuts, monkeypatch):
     """An amplitude and a noise take a short cut, unless the amplitude would lose its digits in it."""
-    problem, theta = problem_of(process(103)[0]), np.array([variance, 1.3, 1.5, 0.4])
+    problem, theta = problem_of(process(103)[0]), np.array([variance, length, 1.5, 0.4])
     multiples, found = gaussian_stage._multiples, []
     monkeypatch.setattr(gaussian_stage, "_multiples", lambda *args: found.append(multiples(*args)) or found[-1])
     ours = density_of(problem).terms[0].function

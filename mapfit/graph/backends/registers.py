@@ -37,6 +37,8 @@ _C_FUNCTIONS = {
     "arctan2": "atan2",
     "power": "pow",
 }
+# Below this exp(x) is zero, which C's vector function would find out a lane at a time, and ten times as slowly.
+_EXP_VANISHES = -746.0
 _FORMULAS: dict[str, Callable] = {
     "square": lambda x: x * x,
     "negative": lambda x: -1.0 * x,
@@ -139,9 +141,12 @@ class Listing:
         name = _C_FUNCTIONS.get(ufunc.__name__)
         address = name and lanes in (4, 8) and vector_function(name, len(args))
         if address and lanes == 4:
+            vanishes = args[0] < _EXP_VANISHES if name == "exp" else None
+            args = args if vanishes is None else (self.apply("where", (vanishes, 0.0, *args)),)
             operands = ", ".join(f"{type_of(4)} {self.number(x, 4)}" for x in args)
             call = f"call {type_of(4)} inttoptr (i64 {address} to ptr)({operands})"
-            return Register(self, self.assign(depth, call), depth, lanes)
+            result = Register(self, self.assign(depth, call), depth, lanes)
+            return result if vanishes is None else self.apply("where", (vanishes, 0.0, result))
         if address:
             halves = ", ".join(f"{type_of(4)} {self._on_half(depth, address, args, first)}" for first in (0, 4))
             return Register(self, self.assign(depth, f"shufflevector {halves}, {_positions(0, 8)}"), depth, lanes)
