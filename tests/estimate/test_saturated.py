@@ -1,0 +1,116 @@
+"""The proof that normal vectors have one maximum: where it holds, where it must not, and that it is true."""
+
+import warnings
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import mapfit
+from mapfit.starts import survey
+
+
+def covariance(k):
+    factor = pt.diag(pm.HalfFlat("diagonal", shape=k))[np.tril_indices(k, -1)].set(
+        pm.Flat("below", shape=k * (k - 1) // 2)
+    )
+    return factor @ factor.T
+
+
+def system(random, rows=150, crossed=0.0, mean=lambda b, x: b * x, prior=pm.Flat, family=pm.MvNormal):
+    """Two regressions with correlated errors. Each response may also follow the predictor that its equation lacks."""
+    x = random.normal(size=(rows, 2))
+    y = x + crossed * x[:, ::-1] * [1, -1] + random.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], rows)
+    b, a = prior("b", shape=2), prior("a", shape=2)
+    family("y", pt.stack([a[j] + mean(b[j], x[:, j]) for j in range(2)], axis=1), covariance(2), observed=y)
+    return x - x.mean(axis=0), y - y.mean(axis=0)
+
+
+def growth(random, waves, correlation=lambda: pm.Uniform("rho", -1, 1)):
+    Z = np.vander(np.arange(waves), 2)
+    y = random.multivariate_normal([0.5, 1], [[0.2, 0.3], [0.3, 1]], 300) @ Z.T + random.normal(0, 0.7, (300, waves))
+    sd = pm.HalfFlat("sd", shape=2)
+    effects = pt.outer(sd, sd) * (np.eye(2) + correlation() * (1 - np.eye(2)))
+    pm.MvNormal("y", Z @ pm.Flat("b", shape=2), Z @ effects @ Z.T + pm.HalfFlat("noise") * np.eye(waves), observed=y)
+
+
+def factor(random):
+    y = random.normal(size=(300, 1)) + random.normal(size=(300, 5))
+    loadings = pm.HalfFlat("loadings", shape=5)
+    pm.MvNormal("y", pm.Flat("mu", shape=5), pt.outer(loadings, loadings) + np.eye(5), observed=y)
+
+
+def student(name, mu, scale, observed):
+    pm.MvStudentT(name, 8, mu=mu, scale=scale, observed=observed)
+
+
+PROVED = {
+    "a system": system,
+    "normal priors": lambda random: system(random, prior=lambda name, shape: pm.Normal(name, 0, 10, shape=shape)),
+    "a growth curve": lambda random: growth(random, 5),
+}
+UNPROVED = {
+    "few rows": lambda random: system(random, 12),
+    "a poor fit": lambda random: system(random, crossed=2.0),
+    "a curve": lambda random: system(random, mean=lambda b, x: pt.exp(b * x / 20) * 20),
+    "heavy tails": lambda random: system(random, family=student),
+    "heavy priors": lambda random: system(random, prior=lambda name, shape: pm.Cauchy(name, 0, 1, shape=shape)),
+    "a factor": factor,
+    "a fold": lambda random: growth(random, 5, lambda: 0.5 * pt.sin(pm.Flat("angle"))),
+    "pieces": lambda random: growth(random, 5, lambda: 0.9 - abs(pm.Uniform("a", -1, 1) + 0.5)),
+}
+
+
+def fitted(build, monkeypatch):
+    """The fit, what `build` returns, and whether it was spared a survey."""
+    around, surveys = survey.Survey.around, []
+    monkeypatch.setattr(survey.Survey, "around", lambda *args: surveys.append(args) or around(*args))
+    with pm.Model(), warnings.catch_warnings(action="ignore"):
+        data = build()
+        return mapfit.fit(progressbar=False), data, not surveys
+
+
+@pytest.mark.parametrize("name", PROVED | UNPROVED)
+def test_the_proof_holds_only_for_a_linear_normal_model_that_fits(name, monkeypatch):
+    build = (PROVED | UNPROVED)[name]
+    assert fitted(lambda: build(np.random.default_rng(0)), monkeypatch)[2] == (name in PROVED)
+
+
+def test_a_system_that_is_not_searched_has_no_higher_point_on_a_grid(monkeypatch):
+    """Two seemingly unrelated regressions can have two maxima (Drton and Richardson 2004, Biometrika 91, 383-392)."""
+    proofs = []
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        fit, (x, y), proved = fitted(lambda r=random: system(r, 60, r.uniform(0, 0.4)), monkeypatch)
+        grid = np.stack(np.meshgrid(*[np.linspace(-3, 5, 41)] * 2), axis=-1).reshape(-1, 2)
+        residuals = y - x * np.vstack([fit.params.to_numpy()[:2], grid])[:, None]
+        profile = -30 * (np.linalg.slogdet(residuals.mT @ residuals / 60)[1] + 2 + 2 * np.log(2 * np.pi))
+        assert_allclose(fit.llf, profile.max(), rtol=1e-9)
+        proofs.append(proved)
+    assert 0 < sum(proofs) < len(proofs)
+
+
+@pytest.mark.parametrize("seed", [20, 61, 88])
+def test_one_factor_for_two_sets_of_items_takes_the_set_that_it_explains_better(seed):
+    """The oracle is the EM algorithm of Rubin and Thayer (1982, Psychometrika 47, 69-76), started at each set."""
+    random = np.random.default_rng(seed)
+    unit, k = 10 ** random.uniform(-3, 3), int(random.choice([6, 8]))
+    sets = np.repeat(np.eye(2), k // 2, axis=1)
+    common = random.normal(size=(400, 2)) @ (random.uniform(0.3, 1, (2, k)) * sets)
+    y = unit * (1 + common + random.normal(0, 0.6, (400, k)))
+    scatter, maxima = np.cov(y.T, bias=True), []
+    for loadings in 0.6 * unit * sets:
+        own = scatter.diagonal() / 2
+        for _ in range(2000):
+            weights = loadings / own / (1 + loadings @ (loadings / own))
+            products = scatter @ weights
+            loadings = products / (1 - weights @ loadings + weights @ products)
+            own = scatter.diagonal() - loadings * products
+        maxima.append(stats.multivariate_normal.logpdf(y, y.mean(0), np.outer(loadings, loadings) + np.diag(own)).sum())
+    with pm.Model():
+        loadings, own = pm.Flat("loadings", shape=k), pm.HalfFlat("own", shape=k)
+        pm.MvNormal("y", pm.Flat("mu", shape=k), pt.outer(loadings, loadings) + pt.diag(own), observed=y)
+        assert_allclose(mapfit.fit(progressbar=False).llf, max(maxima), atol=1e-3)
