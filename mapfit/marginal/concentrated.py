@@ -45,7 +45,7 @@ def about_the_mean(problem: Problem, p: Parameter, w: Variable) -> list[Variable
     if family == "dirichlet":
         size = problem.layout.shapes[p.name][-1]
         # A long sum is traced without its sign, which `abs` restores, so that its logarithm needs no guard.
-        own, rest = a[..., :-1], pt.abs((a[..., None, :] * np.tri(size, size - 1, -1).T).sum(axis=-1))
+        own, rest = a[..., :-1], pt.abs(a @ np.tri(size, size - 1, -1))
         graphs = [_broken_stick(pt.log(own / rest) + w, size), _beta(own, rest, w)]
     elif family == "beta":
         graphs = [pt.sigmoid(pt.log(a / others[0]) + w), _beta(a, others[0], w)]
@@ -60,7 +60,7 @@ def _broken_stick(logits: Variable, size: int) -> Variable:
     """The pieces (..., size) of a stick of length 1, if each takes a share of what is left, with these logits."""
     taken, left = -pt.softplus(-logits), -pt.softplus(logits)
     own, later = np.eye(size - 1, size), np.tri(size, size - 1, -1).T
-    return pt.exp((taken[..., None] * own + left[..., None] * later).sum(axis=-2))
+    return pt.exp(taken @ own + left @ later)
 
 
 def _beta(a: Variable, b: Variable, w: Variable) -> Variable:

@@ -45,8 +45,9 @@ def summands(program: Program, weights: np.ndarray | None = None) -> list[Summan
         coefficient = slope(last.expression, slot)
         if coefficient is None or (coefficient.varies and coefficient.rows):
             continue
-        pieces = summands(*_rows_of_sum(program, weights, slot, coefficient))
-        (rest,) = a.substitute([last.expression], {slot: ZERO})
+        slopes = {slot: coefficient} if coefficient.varies else _slopes_of_data(last, source)
+        pieces = summands(*_rows_of_sums(program, weights, slopes))
+        (rest,) = a.substitute([last.expression], dict.fromkeys(slopes, ZERO))
         if rest is not ZERO or last.checks:
             pieces += summands(pruned((*program[:-1], replace(last, expression=rest))), weights)
         return pieces
@@ -141,21 +142,35 @@ def _keeps_linear(expression: Node, slot: Node) -> Iterator[bool]:
             yield x.op in ("add", "mul") or (x.op == "switch" and x.args[0] not in dependent)
 
 
-def _rows_of_sum(program: Program, weights: np.ndarray | None, slot: Node, coefficient: Node) -> Summand:
-    """The stage that `slot` adds up, times the coefficient. The weight of its rows is M'w, for the slot's matrix M."""
+def _slopes_of_data(stage: RowStage, source: int) -> dict[Node, Node]:
+    """The slots that read `source` and are only multiplied by data, each with that factor."""
+    slots = [slot for slot in inputs_in(stage.expression) if stage.inputs[slot.slot].source == source]
+    slopes = {slot: slope(stage.expression, slot) for slot in slots}
+    return {slot: factor for slot, factor in slopes.items() if factor is not None and not factor.varies}
+
+
+def _rows_of_sums(program: Program, weights: np.ndarray | None, slopes: dict[Node, Node]) -> Summand:
+    """The one stage that these slots add up, times their `slopes`, of which only a single one may vary.
+
+    The weight of its rows is the sum of M'w, over the slots' matrices M.
+    """
     last = program[-1]
-    linear = last.inputs[slot.slot]
-    summed = program[linear.source - 1]
+    summed = program[last.inputs[next(iter(slopes)).slot].source - 1]
     assert isinstance(last, RowStage)
     assert isinstance(summed, RowStage)
-    row_weights = np.ones(last.size) if weights is None else weights
-    if coefficient.rows:
-        row_weights = row_weights * evaluate_on_data(coefficient, last.data)
-        coefficient = ONE
-    if not slot.rows:
-        row_weights = row_weights.sum(keepdims=True)
-    by_column = row_weights if linear.matrix is None else linear.matrix.T @ row_weights
-    counts = np.bincount(linear.columns, by_column, summed.size)
+    counts = np.zeros(summed.size)
+    coefficient = ONE
+    for slot, factor in slopes.items():
+        linear = last.inputs[slot.slot]
+        row_weights = np.ones(last.size) if weights is None else weights
+        if factor.rows or len(slopes) > 1:
+            row_weights = row_weights * evaluate_on_data(factor, last.data)
+        else:
+            coefficient = factor
+        if not slot.rows:
+            row_weights = row_weights.sum(keepdims=True)
+        by_column = row_weights if linear.matrix is None else linear.matrix.T @ row_weights
+        counts += np.bincount(linear.columns, by_column, summed.size)
 
     shared = inputs_in(coefficient)
     moved = {x: renumbered(x, number) for number, x in enumerate(shared, start=len(summed.inputs))}
