@@ -6,6 +6,7 @@ Only an estimate that a user asked for is checked. Profiles, tests and resamples
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -25,17 +26,21 @@ NOTICEABLE_SHIFT = 0.3
 NOTICEABLE_GAP = 0.05
 # A standard error that is short by this share does about the same harm as that shift.
 NOTICEABLE_CHANGE = 0.05
+# A maximum is a ripple of its rule if a finer one changes the curvature by this share.
+RIPPLE = 0.5
 # Once quadrature is needed, nodes are added until these are all that is left.
 SETTLED_SHIFT = 0.01
 SETTLED_GAP = 1e-4
 # An estimate at which the integral is off by more than this for each effect may be its artefact, and is no start.
 MISLEADING_GAP = 0.2
 # A first look at the correction takes enough draws to have seen this many effects, but no more than `QUICK_DRAWS`.
-# If it finds over `WORTH_A_SECOND_LOOK` of what is noticeable, then `THOROUGH_DRAWS` decide.
+# If it finds over `WORTH_A_SECOND_LOOK` of what is noticeable, more decide: the fewer of `THOROUGH_DRAWS`, if their
+# mean is `CLEAR_MARGIN` of its standard errors from the threshold. By chance, one mean of four in 200 is off that far.
 QUICK_EFFECTS = 50
 QUICK_DRAWS = 2
 WORTH_A_SECOND_LOOK = 1 / 3
-THOROUGH_DRAWS = 24
+THOROUGH_DRAWS = (4, 24)
+CLEAR_MARGIN = 6.0
 # A parameter on a bound is moved inwards until the density has dropped by this, within a factor of two.
 PROBED_DROP = 0.1
 # The search for that distance takes at most so many steps, each by at most this factor.
@@ -51,12 +56,14 @@ NOTICEABLE_ROUNDING = 3e-5
 class _Error:
     """What a better integral would change: each estimate, in standard errors (p,), and the log-likelihood.
 
-    The shift of a parameter that would leave its bound is infinite.
+    The shift of a parameter that would leave its bound is infinite. It `is_clear` if more draws would not change
+    whether it is noticeable.
     """
 
     shifts: np.ndarray
     gap: float
     n_effects: int
+    is_clear: bool
 
     def exceeds(self, shift: float, gap: float) -> bool:
         return bool((self.shifts > shift).any() or abs(self.gap) > gap * self.n_effects)
@@ -110,7 +117,7 @@ def with_checked_integral(
     findings = fitted.findings
     if _has_several_peaks(fitted, marginal):
         findings += (_several_peaks(fitted.target),)
-    elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)):
+    elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)) or _is_ripple(fitted, marginal, error):
         findings += (_poor_integral(fitted.target, marginal, error),)
     return _with_checked_rounding(replace(fitted, findings=findings, seconds=time.perf_counter() - began))
 
@@ -181,6 +188,17 @@ def _errors_differ(before: Estimate, after: Estimate) -> bool:
     return bool(changed.any() or (before.has_se.any() and not after.has_se.any()))
 
 
+def _is_ripple(fitted: Estimate, marginal: Marginal, error: _Error) -> bool:
+    """Whether the maximum of a rule that the user chose owes its curvature to that rule."""
+    nodes = finer_nodes(marginal)
+    if fitted.target.problem.chooses_nodes or marginal.nodes == 1 or nodes is None:
+        return False
+    if not (error.shifts > SETTLED_SHIFT).any():
+        return False
+    own, better = (x.evaluate(fitted.theta, 2, fitted.cov_factor).hessian for x in (marginal, marginal.on(nodes)))
+    return bool(np.abs(better - own).max() > RIPPLE)
+
+
 def _next_nodes(fitted: Estimate, marginal: Marginal) -> int | None:
     """The number of nodes to fit with next, or None if the integral is not to be refined further."""
     stars = marginal.integrand.stars
@@ -190,7 +208,17 @@ def _next_nodes(fitted: Estimate, marginal: Marginal) -> int | None:
     nodes = stars.finer(
         max(marginal.nodes, MOST_HERMITE_NODES) if _has_several_peaks(fitted, marginal) else marginal.nodes
     )
-    return nodes if nodes is not None and nodes <= stars.most_nodes else None
+    if nodes is None or nodes > stars.most_nodes:
+        return None
+    # A rule is tried for the price of two gradients, so the fits with those that would not be enough are passed over.
+    enough: int | None = nodes if fitted.converged and fitted.has_se.all() else None
+    while enough is not None and enough <= stars.most_nodes and stars.finer(enough) is not None:
+        with blas_for(len(fitted.theta)):
+            error = _error_from(fitted, marginal.on(enough), 1)
+        if not error.exceeds(SETTLED_SHIFT, SETTLED_GAP):
+            return enough
+        enough = stars.finer(enough)
+    return nodes
 
 
 def _error_of(fitted: Estimate, marginal: Marginal) -> _Error:
@@ -199,7 +227,10 @@ def _error_of(fitted: Estimate, marginal: Marginal) -> _Error:
         error = _error_from(fitted, marginal, min(math.ceil(QUICK_EFFECTS / n_effects), QUICK_DRAWS))
         suspect = error.exceeds(WORTH_A_SECOND_LOOK * NOTICEABLE_SHIFT, WORTH_A_SECOND_LOOK * NOTICEABLE_GAP)
         if suspect and finer_nodes(marginal) is None:
-            error = _error_from(fitted, marginal, THOROUGH_DRAWS)
+            for draws in THOROUGH_DRAWS:
+                error = _error_from(fitted, marginal, draws)
+                if error.is_clear:
+                    break
         for position in np.flatnonzero(fitted.diagnosis.on_boundary & fitted.converged).tolist():
             error.shifts[position] = math.inf if _rises_inside(fitted, marginal, position) else 0.0
     return error
@@ -208,9 +239,18 @@ def _error_of(fitted: Estimate, marginal: Marginal) -> _Error:
 def _error_from(fitted: Estimate, marginal: Marginal, draws: int) -> _Error:
     """The shifts are one Newton step, L L' d, where L L' is the covariance and d the change in the gradient."""
     cov_factor = fitted.cov_factor if fitted.has_se.any() else fitted.cov_factor[:, :0]
-    gap, slopes = integral_error(marginal, fitted.theta, cov_factor, draws)
-    shifts = np.nan_to_num(np.abs(cov_factor @ slopes) / fitted.std_errors)
-    return _Error(shifts, gap, len(marginal.integrand.effects))
+    errors = integral_error(marginal, fitted.theta, cov_factor, draws)
+    shifts = np.nan_to_num(cov_factor @ errors[1:] / fitted.std_errors[:, None])
+    n_effects = len(marginal.integrand.effects)
+    shares = np.vstack([shifts / NOTICEABLE_SHIFT, errors[0] / (NOTICEABLE_GAP * n_effects)])
+    sizes, margins = np.abs(shares.mean(axis=1)), _margins(shares)
+    is_clear = bool((sizes - margins > 1).any() or (sizes + margins < 1).all())
+    return _Error(np.abs(shifts.mean(axis=1)), float(errors[0].mean()), n_effects, is_clear)
+
+
+def _margins(estimates: np.ndarray) -> np.ndarray:
+    """How far the mean along the last axis may be from the truth. A single estimate is a quadrature's, and has none."""
+    return CLEAR_MARGIN * estimates.std(axis=-1) / math.sqrt(max(estimates.shape[-1] - 1, 1))
 
 
 def _rises_inside(fitted: Estimate, marginal: Marginal, position: int) -> bool:
@@ -228,8 +268,16 @@ def _rises_inside(fitted: Estimate, marginal: Marginal, position: int) -> bool:
     def drop(distance: float) -> float:
         return fitted.value - density.evaluate(theta + distance * inwards, 0).value
 
-    def gap(distance: float) -> float:
-        return integral_error(marginal, theta + distance * inwards, np.zeros((len(theta), 0)), THOROUGH_DRAWS)[0]
+    @cache
+    def gaps(distance: float, draws: int) -> np.ndarray:
+        return integral_error(marginal, theta + distance * inwards, np.zeros((len(theta), 0)), draws)[0]
+
+    def gain_at(distance: float) -> float:
+        for draws in THOROUGH_DRAWS:
+            gains = gaps(distance, draws) - gaps(0.0, draws) - drop(distance)
+            if len(gains) == 1 or gains.mean() + _margins(gains) < 0:
+                break
+        return float(gains.mean())
 
     distance = min(1 / LARGEST_RESCALING, furthest)
     for _ in range(MOST_PROBES):
@@ -238,9 +286,8 @@ def _rises_inside(fitted: Estimate, marginal: Marginal, position: int) -> bool:
             break
         rescaling = np.clip(np.maximum(share, 0.0) ** -0.5, 1 / LARGEST_RESCALING, LARGEST_RESCALING)
         distance = min(distance * rescaling, furthest)
-    on_bound = gap(0.0)
     for _ in range(PROBED_DOUBLINGS):
-        gain = gap(distance) - on_bound - drop(distance)
+        gain = gain_at(distance)
         if gain > NOTICEABLE_SHIFT**2 / 2:  # what a move of that many standard errors to a maximum gains
             return True
         if not gain > 0:

@@ -8,8 +8,8 @@ from mapfit.marginal.integrands import Integrand, Mode
 STEP = 0.03
 
 
-def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> float:
-    """An estimate of what the log of the integral has beyond Laplace's approximation, from so many `draws`.
+def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> np.ndarray:
+    """Independent estimates, (draws,), of what the log of the integral has beyond Laplace's approximation.
 
     With T and Q the third and fourth derivatives of l in the effects, C = H^-1, and sums over repeated indices, that is
 
@@ -20,7 +20,7 @@ def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> flo
 
         (Q(C, x, x) + Q(C, y, y)) / 16 + T(x, x)' C T(y, y) / 8 + T(x, y)' C T(x, y) / 12,
 
-    in which each factor is a second difference of H or of dl/du. x and y are random signs times a factor of C, so the
+    in which each factor is a second difference of H or of dl/du. x and y are random signs times a factor of C, so an
     estimate is exact for independent effects, and its relative noise falls as the number of effects grows. The signs
     are the same in every call, which makes it a smooth function of the parameters.
     """
@@ -44,11 +44,12 @@ def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> flo
     signs = np.random.default_rng(0).choice([-STEP, STEP], (2 * draws, len(effects)))
     steps = factor.deviates(signs.T).T
     steps = (centre + steps) - centre  # so that rounding treats both sides alike, where a scale is nearly zero
-    total = 0.0
+    estimates = []
     for x, y in zip(steps[::2], steps[1::2], strict=True):
         along_x, fourth_x = differences(x)
         along_y, fourth_y = differences(y)
         along_both = (integrand.score(moved(x + y)) + integrand.score(moved(-x - y)) - 2 * score) / STEP**2
         mixed = (along_both - along_x - along_y) / 2
-        total += (fourth_x + fourth_y) / 16 + along_x @ factor.solve(along_y) / 8 + mixed @ factor.solve(mixed) / 12
-    return total / draws
+        thirds = along_x @ factor.solve(along_y) / 8 + mixed @ factor.solve(mixed) / 12
+        estimates.append((fourth_x + fourth_y) / 16 + thirds)
+    return np.array(estimates)

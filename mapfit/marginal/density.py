@@ -143,9 +143,7 @@ class MarginalDensity:
 
     def without_history(self) -> "MarginalDensity":
         """An equal density that has forgotten the last mode, from which each inner solve starts."""
-        old = self.marginal
-        marginal = Marginal(old.joint, old.integrand, old.others, old.nodes)
-        return replace(self, marginal=marginal)
+        return replace(self, marginal=self.marginal.on(self.marginal.nodes))
 
     @property
     def longest_term(self) -> int:

@@ -95,6 +95,10 @@ class Marginal:
         self._limiting: tuple[np.ndarray, Mode | None] = np.full(1, np.nan), None
         self._factorised: tuple[np.ndarray, np.ndarray, Factor | None] = np.zeros(0), np.zeros(0), None
 
+    def on(self, nodes: int) -> "Marginal":
+        """The same integral on so many nodes, with no memory of earlier solves."""
+        return Marginal(self.joint, self.integrand, self.others, nodes)
+
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
         """The joint vector, with `theta` moved just inside any bound. The effects default to their start values."""
         point = self.joint.problem.start.copy()

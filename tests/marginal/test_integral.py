@@ -198,7 +198,7 @@ def test_the_second_order_correction_estimates_the_error_of_laplaces_approximati
         pm.Poisson("y", pt.exp(pm.Flat("a") + u[inner] + v[outer]), observed=y)
     marginal, theta = marginal_of(model), np.array([0.5, 0.5, 1.0])
     error = marginal.first_order(theta, 0, 11).value - marginal.first_order(theta, 0, 1).value
-    assert second_order_correction(marginal.integrand, marginal.mode(theta), 24) == pytest.approx(error, rel=0.1)
+    assert second_order_correction(marginal.integrand, marginal.mode(theta), 24).mean() == pytest.approx(error, rel=0.1)
 
 
 @pytest.mark.parametrize(("per_person", "expected"), [(2, ["approximation"]), (25, [])])
@@ -243,11 +243,12 @@ def test_few_coupled_effects_have_the_gradient_of_their_integral():
 
 
 @pytest.mark.slow
-def test_groups_that_all_agree_have_no_ordinary_maximum():
+@pytest.mark.parametrize("quadrature", ["auto", pytest.param(125, marks=pytest.mark.slow)])
+def test_groups_that_all_agree_have_no_ordinary_maximum(quadrature):
     with pm.Model() as model:
         u = pm.Normal("u", pm.Flat("a"), pm.HalfFlat("sd"), shape=30)
         pm.Bernoulli("y", logit_p=u[np.arange(60) // 2], observed=np.arange(60) < 22)
-    assert "approximation" in kinds(fitted(model))
+    assert "approximation" in kinds(fitted(model, quadrature=quadrature))
 
 
 def test_effects_with_several_peaks_are_integrated_over_them_all():
