@@ -147,6 +147,18 @@ class TransformedDensity(Objective):
         """Whether the density's Hessian is a difference of gradients."""
         return self.density.differenced_hessian
 
+    def factor_columns(self) -> list[np.ndarray]:
+        """The coordinates of each column but the last of PyMC's packed Cholesky factors that are wholly free."""
+        problem, owners = self.density.problem, self.transform.owners
+        columns = []
+        for p in problem.parameters if isinstance(self.transform, ModelTransform) else ():
+            places = problem.layout.columns[p.name]
+            if p.transform_name == "cholesky-cov-packed" and places.ndim == 1 and np.isin(places, owners).all():
+                order = math.isqrt(2 * len(places))
+                coordinates = (places[:, None] == owners).argmax(axis=1)
+                columns += [coordinates[np.tril_indices(order)[1] == j] for j in range(order - 1)]
+        return columns
+
     def row_scores(self, x: np.ndarray) -> np.ndarray | None:
         """The gradient of each row in these coordinates, if the density is a smooth sum of rows and has a curve."""
         terms = self.density.as_terms

@@ -32,6 +32,8 @@ def on_a_pole(density: LogDensity, theta: np.ndarray, free: np.ndarray) -> np.nd
     for columns in variables:
         at_start[columns] = np.abs(initial[columns]).max(initial=0.0)
         largest = np.abs(offsets[columns]).max(initial=0.0)
+        if columns.size > 1:  # all of them may be collapsing together
+            largest = max(largest, np.abs(initial[columns]).max())
         for share in COLLAPSED_BESIDE_OTHERS:
             collapsed = none.copy()
             collapsed[columns] = free[columns] & (np.abs(offsets[columns]) < share * largest)

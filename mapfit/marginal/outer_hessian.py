@@ -16,8 +16,10 @@ from mapfit.numerics.differences import GRADIENT_STEP, uncorrelated_steps
 FAR_FROM_MAXIMUM = 1e-3
 # The exact block is a difference of two matrices. If less than this share of them is left, too few digits are.
 LEAST_REMAINDER = 1e-7
-# Steps are sized by the curvature given the effects, which vanishes for a loading on effects whose modes are near zero.
-# One that proves this many times too long, and twice as long as was planned, is shortened. That is for a smooth
+# Steps are sized by the curvature given the effects, which vanishes for a loading on effects that are at zero. So the
+# effects are first moved by about this many of their standard deviations.
+SPREAD = 0.3
+# A step that proves this many times too long, and twice as long as was planned, is shortened. That is for a smooth
 # integral only: in another the excess may be a ripple of the approximation, which a search must not follow.
 TOO_LONG = 30.0
 # That curvature is far too high where the effects take up a move. A step that proves so short that rounding is this
@@ -100,6 +102,13 @@ class OuterHessian:
         """In standard errors. A central difference of a scale errs by 2 h^2 + rounding / 2h, which is least here."""
         return float(np.clip(np.cbrt(self._rounding / 8), GRADIENT_STEP, LONGEST_STEP))
 
+    def _off_the_mode(self) -> np.ndarray:
+        """A joint vector whose effects are spread about their mode, where the curvature in theta sizes the steps."""
+        point, effects = self.mode.point.copy(), self.integrand.effects
+        if not isinstance(self.integrand, CovarianceIntegrand):  # its effects have no loadings
+            point[effects] += self.mode.factor.deviates(SPREAD * np.random.default_rng(0).normal(size=len(effects)))
+        return point
+
     def _resizing(self, length: float, planned: float, move: np.ndarray, found: np.ndarray, room: np.ndarray) -> float:
         """The multiple to use of a `move` that took the effects to `found`, and was `planned` to have that `length`."""
         if self.is_smooth and max(TOO_LONG * self._step, 2 * planned) < length < math.inf:
@@ -117,7 +126,7 @@ class OuterHessian:
         """B'HB and B'HP, by differences of the gradient along B, where P is `partners`."""
         point = self.mode.point
         room = self.bounds.room(point[self.others])
-        curvature = self.integrand.curvature(point, self._embedded(basis))
+        curvature = self.integrand.curvature(self._off_the_mode(), self._embedded(basis))
         mixing, unmixing = uncorrelated_steps(point[self.others], basis, curvature, room)
         mixing *= self._step / GRADIENT_STEP
         unmixing *= GRADIENT_STEP / self._step

@@ -67,7 +67,7 @@ def classify(objective: Objective, end: NewtonRun, parts: Partition, log: Log) -
         found += [Direction("vanished", (j,), joint.ray_point) for j in bounded]
     else:
         found.append(joint)
-    if not receding and joint is None:
+    if (not receding and joint is None) or not any(_may_vanish(d, end) for d in found):
         return found
     curved_before = prober.curved_before()
     return [replace(d, kind="vanished") if _may_vanish(d, end) and curved_before[d.positions[0]] else d for d in found]

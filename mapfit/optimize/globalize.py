@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from mapfit.optimize.bfgs import checked_bfgs, gains_from_bfgs, learnt_model
 from mapfit.optimize.newton import PATIENCE, ROUGH_TOLERANCE, Log, NewtonRun, Until, trust_region
-from mapfit.optimize.objective import Evaluation, Objective, Restricted
+from mapfit.optimize.objective import Evaluation, Objective, Restricted, least_noise
 from mapfit.optimize.subproblem import is_concave
 from mapfit.optimize.varpro import SeparableParts, projected_path, separable_parts
 
@@ -25,6 +26,7 @@ def globalized_newton(
     """`trust_region`, after variable projection or block coordinate ascent if the objective is not concave at `x`.
 
     `parts` is the objective's `separable_parts`, if it is known. Otherwise a slow run stops to look for them.
+    If it is known to have none, and its Hessian is dear, secant steps do the climbing.
     """
     log = log or Log()
     at = objective.evaluate(x, 2)
@@ -33,6 +35,12 @@ def globalized_newton(
         return trust_region(objective, x, iterations, tolerance, log, at)
     parts_known = parts is not None
     scales = objective.scales(x)
+    by_secants = gains_from_bfgs(objective, len(x))
+    if by_secants and parts is not None and not parts.useful:
+        path, at, ending = checked_bfgs(objective, x, log, tolerance, until)
+        if ending:
+            return NewtonRun(path[-1], at, learnt_model(at), ending, least_noise(at.value), path)
+        return trust_region(objective, path[-1], iterations, tolerance, log, None, until).after(path)
     concave = is_concave(at.hessian)
     if parts is None and not (concave or scales.all() or is_concave(at.hessian[~scales][:, ~scales])):
         parts = separable_parts(objective, x)
@@ -40,7 +48,7 @@ def globalized_newton(
     path = [x]
     if parts and separable:
         path += projected_path(objective, x, parts, iterations, log)
-    elif not concave:
+    elif not (concave or by_secants):
         path += _block_ascent_path(objective, x, at, iterations, log)
 
     def finish(path: list[np.ndarray], most: int, at: Evaluation | None) -> NewtonRun:

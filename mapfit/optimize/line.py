@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, SAME_ON_LINE
+from mapfit.optimize.bfgs import bfgs, gains_from_bfgs
 from mapfit.optimize.newton import Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Objective, Restricted
 
@@ -71,6 +72,9 @@ class Line:
         part = Restricted(self.objective, straight, self.free)
         starts = (straight, self.points[nearest] + (t - nearest) * self.direction, self.points[nearest])
         start = max((x[self.free] for x in starts), key=part.value)
+        if gains_from_bfgs(part, len(start)):
+            climb = bfgs(part, start, self.log, PROFILE_TOLERANCE, part.part(self.end.at).hessian)
+            return part.lift(climb.path[-1]), climb.at.value if climb.at.finite else -np.inf
         end = trust_region(part, start, LINE_ITERATIONS, PROFILE_TOLERANCE, self.log)
         return part.lift(end.x), end.value
 

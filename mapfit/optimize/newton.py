@@ -31,6 +31,8 @@ SUSPECT_CHANGE = 1e-6
 # Asking whether the objective is unbounded costs evaluations, so it is done once in this many steps. Where a
 # Hessian costs many gradients, it is done at each step.
 UNBOUNDED_CHECK_EVERY = 8
+# A logarithm or a logit whose step is over this share of its limit, with nothing left to gain, is heading for a bound.
+RECEDING_SHARE = 0.02
 
 # Ratios of a step's actual increase to its predicted one. Above these, in turn, the step is taken, the radius is kept,
 # the next trial is evaluated with its Hessian at once, the radius is tripled, and twice the step is tried.
@@ -258,7 +260,10 @@ class _TrustRegion:
     def _polish(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> _Iterate | None:
         """Newton's step, while the decrement keeps halving. The value cannot judge it, but the gradient still can."""
         # Towards a bound it falls by a factor of e at each step, which is not worth Hessians that are dear.
-        if not model.decrement < self.polished / (4 if self.objective.has_dear_columns() else 2):
+        is_dear = self.objective.has_dear_columns()
+        if is_dear and (np.abs(model.full_step) > RECEDING_SHARE * self.objective.longest_steps(x)).any():
+            return None
+        if not model.decrement < self.polished / (4 if is_dear else 2):
             return None
         self.polished = model.decrement
         point = x + model.full_step

@@ -105,6 +105,10 @@ class Objective(ABC):
         """Whether each column of the Hessian costs a gradient, so that no more should be asked for than are needed."""
         return False
 
+    def factor_columns(self) -> list[np.ndarray]:
+        """The coordinates of each column of a Cholesky factor: the logarithm of its pivot, then the entries below."""
+        return []
+
     def row_scores(self, x: np.ndarray) -> np.ndarray | None:
         """The gradients (rows, n) that add up to its own, if it is a smooth sum over rows and may have bent ridges."""
         return None

@@ -2,12 +2,8 @@
 
 import numpy as np
 
+from mapfit.optimize.bfgs import positive_definite, updated
 from mapfit.optimize.objective import Evaluation, Objective
-
-# An eigenvalue of the scaled first Hessian is taken to be at least this in size.
-LEAST_CURVATURE = 1e-6
-# A step's curvature is taken to be at least this share of what the Hessian had along it (Powell's damping).
-LEAST_SHARE = 0.2
 
 
 class SecantObjective(Objective):
@@ -34,11 +30,11 @@ class SecantObjective(Objective):
             if self._first is not None:
                 at = at._replace(hessian=self._first)
             if at.finite:
-                at = at._replace(hessian=_negative_definite(at.hessian))
+                at = at._replace(hessian=-positive_definite(-at.hessian))
         else:
             before, known = self._latest
             at = self.objective.evaluate(x, 1)
-            at = at._replace(hessian=-_updated(-known.hessian, x - before, known.gradient - at.gradient))
+            at = at._replace(hessian=-updated(-known.hessian, x - before, known.gradient - at.gradient))
             if not at.value >= known.value:
                 return at
         if at.finite:
@@ -59,22 +55,3 @@ class SecantObjective(Objective):
 
     def on_a_pole(self, x: np.ndarray) -> np.ndarray:
         return self.objective.on_a_pole(x)
-
-
-def _negative_definite(hessian: np.ndarray) -> np.ndarray:
-    scale = np.sqrt(np.abs(hessian.diagonal()))
-    scale[scale == 0] = 1.0
-    values, vectors = np.linalg.eigh(hessian / scale / scale[:, None])
-    vectors *= scale[:, None]
-    return -vectors * np.maximum(np.abs(values), LEAST_CURVATURE) @ vectors.T
-
-
-def _updated(matrix: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
-    expected = matrix @ step
-    curvature = step @ expected
-    if not curvature > 0:
-        return matrix
-    if step @ fall < LEAST_SHARE * curvature:
-        weight = (1 - LEAST_SHARE) * curvature / (curvature - step @ fall)
-        fall = weight * fall + (1 - weight) * expected
-    return matrix + np.outer(fall, fall) / (step @ fall) - np.outer(expected, expected) / curvature

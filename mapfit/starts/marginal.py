@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from mapfit.marginal.density import MarginalDensity
-from mapfit.optimize.newton import ROUGH_TOLERANCE, NewtonRun, Until, trust_region
-from mapfit.optimize.secant import SecantObjective
+from mapfit.optimize.bfgs import checked_bfgs, gains_from_bfgs
+from mapfit.optimize.newton import ROUGH_TOLERANCE, trust_region
 from mapfit.starts.policy import subsample_of
 from mapfit.starts.pooled import pooled_objective
 from mapfit.starts.shape import free_parameters
@@ -14,21 +14,11 @@ from mapfit.starts.strategy import Start, StartContext
 
 # A direction with less than this share of the greatest curvature is left to the search, which can tell if it is flat.
 COLLINEAR = 1e-10
-# With fewer rows and entries of the effects' factor than this, a fit is too quick to gain from a cheaper search.
+# With fewer rows and entries of the effects' factor than this, over all nodes, a fit in few parameters is quick anyway.
 LEAST_WORK = 3_000
-# Unless that work, done at each node of a quadrature and for each column, makes a Hessian cost this much.
-DEAR_HESSIAN = 50_000
 # With fewer rows than this, tracing the pooled model costs more than it saves. Its fit is dropped after so many steps.
 FEWEST_POOLED = 10_000
 MOST_POOLED_STEPS = 8
-# From what seems to be within a standard error, secant steps reach a regular maximum in about ten, and within this
-# many standard errors. Towards a bound or to infinity they go on.
-MOST_CLOSING_STEPS = 20
-FARTHEST_MAXIMUM = 4.0
-MOST_SECANT_STEPS = 60
-# A gain of this much shows that such a point was only a plateau. The climb goes on past so many of those.
-PLATEAU_GAIN = 2.0
-MOST_PLATEAUS = 3
 
 
 def from_solved_coefficients(context: StartContext, start: Start) -> Start:
@@ -79,35 +69,12 @@ def from_the_pooled_model(context: StartContext, start: Start) -> Start:
 
 
 def from_secant_steps(context: StartContext, start: Start) -> Start:
-    """The strategy of climbing with one gradient a step, which leaves Newton's method only the maximum to confirm.
-
-    If there proves to be no regular maximum nearby, Newton's method takes over early, to see where the path leads.
-    """
+    """The strategy of climbing with one gradient a step, which leaves Newton's method only the maximum to confirm."""
     density = context.objective.density
     if not isinstance(density, MarginalDensity) or not len(start.x):
         return start
     marginal = density.marginal
     work = marginal.joint.longest_term + marginal.integrand.pattern.n_entries
-    if work < LEAST_WORK and work * marginal.nodes * len(start.x) < DEAR_HESSIAN:
+    if work * marginal.nodes < LEAST_WORK and not gains_from_bfgs(context.objective, len(start.x)):
         return start
-    objective = SecantObjective(context.objective)
-    path = start.path
-    at = None
-    for _ in range(MOST_PLATEAUS):
-        rough = trust_region(objective, path[-1], MOST_SECANT_STEPS, ROUGH_TOLERANCE, context.log, at)
-        if rough.status != "stationary":
-            break
-        path = path + rough.path[1:]
-        end = trust_region(objective, rough.x, MOST_CLOSING_STEPS, log=context.log, at=rough.at, until=_beyond(rough))
-        was_plateau = end.value > rough.value + PLATEAU_GAIN
-        if end.status == "stationary" or was_plateau:
-            path = path + end.path[1:]
-        if end.status == "stationary" or not was_plateau:
-            break
-        at = end.at
-    return replace(start, path=path)
-
-
-def _beyond(run: NewtonRun) -> Until:
-    """Whether a point is further from the end of a run than a maximum would be that seemed to be near it."""
-    return lambda x, *_: bool((x - run.x) @ -run.at.hessian @ (x - run.x) > FARTHEST_MAXIMUM**2)
+    return replace(start, path=start.path[:-1] + checked_bfgs(context.objective, start.x, context.log).path)
