@@ -51,6 +51,8 @@ class Estimate:
         The parameters (p,) at each other local maximum that the search met, however low, highest first.
     restricted
         For REML, the maximum of the restricted likelihood. `value` is then its value, and not ``target.density``'s.
+    variance_error
+        The share by which the variances may be off, since the Hessian was taken one short step before the maximum.
     """
 
     target: Target
@@ -71,6 +73,7 @@ class Estimate:
     unmeasured: np.ndarray | None = None
     other_maxima: tuple[np.ndarray, ...] = ()
     restricted: Restricted | None = None
+    variance_error: float = 0.0
 
     @property
     def cov_type(self) -> str:
@@ -213,4 +216,5 @@ def _maximum(target: Target, initvals: np.ndarray, search: SearchSettings, began
         path=np.array([transform.backward(x) for x in solution.path]),
         seconds=time.perf_counter() - began,
         other_maxima=tuple(transform.backward(x) for x, _ in solution.other_maxima),
+        variance_error=solution.variance_error,
     )

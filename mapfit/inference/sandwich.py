@@ -9,10 +9,13 @@ from scipy import linalg
 from mapfit.errors import Finding, listing, warn
 from mapfit.estimate.covariance_kind import CovarianceKind
 from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.inference.by_row import score_blocks, summed_scores
 from mapfit.inference.wald import rests_on_unmeasured
 from mapfit.marginal.clusters import cluster_integrals
 from mapfit.marginal.density import MarginalDensity
+from mapfit.optimize.newton import trust_region
+from mapfit.optimize.second_order import VARIANCE_ERROR
 from mapfit.target import Target
 
 # Few clusters leave the meat singular. Eigenvalues below this share of the largest are the rounding of its zeros.
@@ -23,6 +26,8 @@ NO_VARIATION = 1e-6
 LEVERAGE_ROUNDING = 1e-8
 # In standard errors, or as a share of the distance to a bound. A central difference over it has about eight digits.
 SCORE_STEP = 1e-4
+# The inverse information enters a sandwich twice, and the terms of a meat may cancel. So it needs two more digits.
+BREAD_ERROR = VARIANCE_ERROR / 100
 
 _REMEDIES = {
     "robust": "Use cov_type='observed' for those.",
@@ -144,9 +149,10 @@ def with_covariance(fitted: Estimate, kind: CovarianceKind) -> Estimate:
     Liang and Zeger 1986, Biometrika 73). With L'ML = Q D Q', the new factor is L Q sqrt(D). Whatever changes along
     one of the `_unmeasured_directions` has no standard error, and the estimate has a finding that says so.
     """
-    robust = fitted if kind is fitted.cov_kind else replace(fitted, cov_kind=kind)
     if kind.cov_type == "observed" or not fitted.cov_factor.size:
-        return robust
+        return fitted if kind is fitted.cov_kind else replace(fitted, cov_kind=kind)
+    fitted = _with_exact_bread(fitted)
+    robust = replace(fitted, cov_kind=kind)
     terms = _meat_terms(fitted, kind)
     if not np.isfinite(terms).all():
         cause = "the score of some row is not finite at the estimate"
@@ -177,6 +183,19 @@ def with_covariance(fitted: Estimate, kind: CovarianceKind) -> Estimate:
     if len(kind.clusters) == 2 and variances[0] < -(NO_VARIATION**2):
         return _not_positive(robust, fitted.cov_factor @ (axes * np.sqrt(np.maximum(-variances, 0.0))))
     return robust
+
+
+@np.errstate(all="ignore")
+def _with_exact_bread(fitted: Estimate) -> Estimate:
+    """The estimate with the information at its own point, where the scores are taken, unless it is as good as that."""
+    target = fitted.target
+    if fitted.variance_error < BREAD_ERROR or target.density.differenced_hessian or fitted.restricted is not None:
+        return fitted
+    transform, x = target.transform_at(fitted.unconstrained)
+    end = trust_region(TransformedDensity(target.density, transform), x, 0)
+    if end.status == "invalid" or not end.model.concave:
+        return fitted
+    return replace(fitted, cov_factor=transform.jvp(x, end.model.cov_factor), variance_error=0.0)
 
 
 def _not_positive(fitted: Estimate, negative: np.ndarray) -> Estimate:

@@ -34,6 +34,7 @@ class Solution:
     if the status is not ``"maximum"``. `competitors` are other maxima of nearly the same height, each with its value,
     highest first. `other_maxima` are the points of all the other local maxima that were met, however low or roughly
     located, relabellings included. The posterior needs them, since a low maximum can be wide.
+    The Hessian was taken one short step before `x`, which may have changed the variances by the share `variance_error`.
     """
 
     x: np.ndarray
@@ -47,6 +48,7 @@ class Solution:
     culprits: tuple[int, ...] = ()
     competitors: tuple[tuple[np.ndarray, float], ...] = ()
     other_maxima: tuple[tuple[np.ndarray, float], ...] = ()
+    variance_error: float = 0.0
 
     @property
     def regular(self) -> bool:
@@ -151,7 +153,9 @@ def _regular(objective: Objective, end: NewtonRun, rate: float, log: Log) -> Sol
     step = end.model.full_step if end.noise < QUIET else np.zeros(len(end.x))
     value = end.value + float(end.at.gradient @ step) / 2
     gradient = end.at.gradient + end.at.hessian @ step
-    return Solution(end.x + step, value, "maximum", end.model.cov_factor, gradient, end.at.hessian, end.path)
+    error = rate * math.sqrt(end.model.decrement) if end.noise < QUIET else 0.0
+    factor = end.model.cov_factor
+    return Solution(end.x + step, value, "maximum", factor, gradient, end.at.hessian, end.path, variance_error=error)
 
 
 def failure(objective: Objective, end: NewtonRun) -> Solution:

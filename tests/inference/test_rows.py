@@ -61,6 +61,15 @@ def test_errors_and_scores_match_statsmodels(n):
     np.testing.assert_allclose(poisson(X, y, cluster=groups).cov_params(), clustered.cov_params() * 12 / 11, rtol=1e-6)
 
 
+def test_a_sandwich_has_eight_digits_wherever_the_last_step_fell():
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        X = sm.add_constant(random.normal(size=60))
+        y = random.poisson(np.exp(X @ [0.5, 0.4]))
+        expected = sm.Poisson(y, X).fit(cov_type="HC0", disp=False, tol=1e-13).bse
+        np.testing.assert_allclose(poisson(X, y, cov_type="robust").bse, expected, rtol=1e-8)
+
+
 @pytest.mark.parametrize("clustered", [False, True])
 def test_a_weight_of_two_is_that_row_twice(clustered):
     X, y, groups = counts(50)
