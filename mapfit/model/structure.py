@@ -16,7 +16,9 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.compat.pymc import (
     Registration,
@@ -49,6 +51,7 @@ from mapfit.model.identity import data_and_key, size_inputs
 type TermKind = Literal["observed", "potential", "prior"]
 
 _ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
+_PLAIN_OPS = (Elemwise, DimShuffle, Subtensor, AdvancedSubtensor, Sum)
 
 
 class TransformGraphs(NamedTuple):
@@ -271,11 +274,11 @@ def _log_densities(rvs: list[Variable], values: Mapping[Variable, Variable]) -> 
     """The log density of each of `rvs`.
 
     PyMC first rewrites the graph, to derive distributions and to simplify, and that is a third of a first fit's time.
-    Univariate distributions of plain arithmetic need neither, as tracing does its own simplifying.
+    Univariate distributions of plain arithmetic and indexing need neither, as tracing does its own simplifying.
     """
     sizes = [size for size in map(size_argument, values) if size is not None]  # which no density reads
     are_plain = all(isinstance(rv.owner.op, RandomVariable) and not rv.owner.op.ndim_supp for rv in rvs) and all(
-        type(step.op) in (Elemwise, DimShuffle) or is_matmul(step.op) or step.outputs[-1] in values
+        type(step.op) in _PLAIN_OPS or is_matmul(step.op) or step.outputs[-1] in values
         for step in toposort(rvs, blockers=sizes)
     )
     try:
