@@ -197,9 +197,10 @@ class FusedSum:
             return None
         passes = math.ceil(len(thetas) / POINTS)
         memories = np.zeros((passes, self._slots, POINTS))
-        memories[:, self._places] = np.resize(thetas[:, self._columns], (passes, POINTS, len(self._columns))).mT
+        points = np.arange(passes * POINTS).reshape(passes, POINTS) % len(thetas)
+        memories[:, self._places] = thetas[points[:, None], self._columns[:, None]]
         for slot, function in self._sums.items():
-            memories[:, slot] = np.resize(function.totals(thetas, None), (passes, POINTS))
+            memories[:, slot] = function.totals(thetas, None)[points]
         for memory in memories.reshape(passes, self._slots * POINTS):
             results = self._run("points", self._data, memory, weights)
             if results is None:

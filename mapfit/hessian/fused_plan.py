@@ -82,8 +82,8 @@ class _States:
         return self.rounds.take(cells // self.width - (self.lag - 1), mode="clip")
 
     def keep(self, cells: np.ndarray, rounds: np.ndarray) -> None:
-        """Make the ring long enough that these cells can be read in these rounds."""
-        written = (np.bincount(self.rounds, minlength=rounds.max() + 1).cumsum() + self.lag - 1) * self.width
+        """Make the ring long enough that these cells can be read in these rounds, which are in order."""
+        written = (np.bincount(self.rounds, minlength=rounds[-1] + 1).cumsum() + self.lag - 1) * self.width
         self.reach = (written[rounds] - cells).max(initial=self.reach, where=cells != ABSENT)
 
 
@@ -114,7 +114,8 @@ class Planner:
                 self._add_equation(source, stage)
         self.order = self._add_rows()
         count = max(rounds[-1] for rounds in self._rounds) + 1
-        self.schedule = np.column_stack([x.searchsorted(np.arange(count + 1)) for x in self._rounds]).astype(np.int64)
+        rounds = np.arange(count + 1)
+        self.schedule = np.array([x.searchsorted(rounds) for x in self._rounds], np.int64).T.copy()
         self.plan = Plan(tuple(self._sections), self._rings(), len(self.parameters), len(self.sums))
 
     def _rings(self) -> tuple[Ring, ...]:
@@ -170,12 +171,14 @@ class Planner:
             raise NotImplementedError
         rounds = self._earliest(size)
         order = np.argsort(rounds, kind="stable")
-        # Rows that are far apart in time would need long rings to be taken together.
-        is_dense = size >= POINTS and (np.diff(rounds[order]) <= 1).all() and rounds.max() - rounds.min() < size
-        together = POINTS if is_dense else 1
-        order = np.concatenate([order, order[-1:].repeat(-size % together)])
-        self.arrays[first:] = [x[order] if len(x) == size else x for x in self.arrays[first:]]
-        self._add_section(Section((row,), (), together), rounds[order[together - 1 :: together]].repeat(together))
+        rounds = rounds[order]
+        # Rows that are far apart in time, or among many states, would need long rings to be taken together.
+        is_narrow = all(states.width <= CELLS_A_ROUND for states in self._states.values())
+        together = POINTS if is_narrow and size >= POINTS and (rounds[1:] - rounds[:-1]).max() <= 1 else 1
+        repeats = -size % together
+        order, rounds = (np.concatenate([x, x[-1:].repeat(repeats)]) if repeats else x for x in (order, rounds))
+        self.arrays[first:] = [x.take(order) if len(x) == size else x for x in self.arrays[first:]]
+        self._add_section(Section((row,), (), together), rounds[together - 1 :: together].repeat(together))
         return order
 
     def _earliest(self, turns: int) -> np.ndarray:

@@ -111,8 +111,9 @@ class Population:
             collapsing = cut & (reached[0] > values[active] + SPIKE_GAIN)
             collapses[active[collapsing]] += 1
             collapses[active[better & ~collapsing]] = 0
+            moved = active[better]
             for kept, new in zip((thetas, values, gradients, hessians), (trials, *reached), strict=False):
-                kept[active[better]] = new[better]
+                kept[moved] = new[better]
             raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
             damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
         return Points(thetas, np.where(collapses < SPIKE_STEPS, values, -np.inf))
@@ -136,12 +137,13 @@ class Population:
             outputs = math.comb(self._basis.shape[1] + order, order)
             size = max(min(BATCH_ELEMENTS, BATCH_OUTPUTS // outputs) // self._density.longest_term, 1)
             pieces = [self._batch(thetas[start : start + size], order) for start in range(0, len(thetas), size)]
+            results = [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
         elif not order and self._density.as_terms is not None:
-            pieces = [[np.sum([x.function.totals(thetas, x.weights) for x in self._density.as_terms.terms], axis=0)]]
+            first, *others = (x.function.totals(thetas, x.weights) for x in self._density.as_terms.terms)
+            results = [sum(others, first)]
         else:
-            pieces = [self._single(theta, order) for theta in thetas]
-        results = [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
-        totals = sum(result.reshape(len(thetas), -1).sum(axis=1) for result in results)
+            results = self._one_by_one(thetas, order)
+        totals = results[0] + results[1].sum(axis=1) + results[2].sum(axis=(1, 2)) if order else results[0]
         results[0] = np.where(np.isfinite(totals), results[0], -np.inf)
         return results
 
@@ -149,9 +151,10 @@ class Population:
         by_term = [term.at(thetas, weights, order) for term, weights in self._terms]
         return [sum(arrays[1:], arrays[0]) for arrays in zip(*by_term, strict=True)]
 
-    def _single(self, theta: np.ndarray, order: int) -> list[np.ndarray]:
-        value, gradient, hessian = self._density.evaluate(theta, order, self._basis if order else None)
-        return [np.array([value]), (gradient @ self._basis)[None], hessian[None]] if order else [np.array([value])]
+    def _one_by_one(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
+        evaluations = [self._density.evaluate(theta, order, self._basis if order else None) for theta in thetas]
+        values, gradients, hessians = map(np.array, zip(*evaluations, strict=True))
+        return [values, gradients @ self._basis, hessians] if order else [values]
 
 
 def _in_logarithms(gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -168,8 +171,10 @@ def _damped_steps(gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarr
     """
     sizes = np.sqrt(np.abs(hessians.diagonal(axis1=1, axis2=2)))
     sizes = np.where(sizes > 0, sizes, np.inf)
-    curvatures, axes = np.linalg.eigh(np.nan_to_num(hessians / sizes[:, None] / sizes[:, :, None]))
+    scaled = hessians / sizes[:, None] / sizes[:, :, None]
+    curvatures, axes = np.linalg.eigh(scaled if math.isfinite(scaled.sum()) else np.nan_to_num(scaled))
     components = ((gradients / sizes)[:, None] @ axes)[:, 0]
-    moves = components / (np.abs(curvatures) + damping[:, None])
-    decrements = (components**2 / (np.abs(curvatures) + LEAST_DAMPING)).sum(axis=1)
+    curvatures = np.abs(curvatures)
+    moves = components / (curvatures + damping[:, None])
+    decrements = np.vecdot(components, components / (curvatures + LEAST_DAMPING))
     return (axes @ moves[..., None])[..., 0] / sizes, decrements
