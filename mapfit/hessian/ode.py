@@ -21,6 +21,7 @@ from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
 from mapfit.graph.equations import shared_values, slopes_of
 from mapfit.graph.expression.node import data_slot, input_slot, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
+from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing.jumps import is_jump, with_jumps_shown
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System
@@ -53,7 +54,7 @@ class EquationStage:
         self.stage = stage
         self.size = stage.size
         self._times = np.array([stage.step.op.t0, *stage.step.op.times], float)
-        self._system = _system(stage.step)
+        self._system = (_system if shared_values(slopes_of(stage.step)[-1]) else _lasting_system)(stage.step)
         self._n_states = len(self._system.states)
         self._explicit = method_of(self._system, stiff=False)
         self.step = self._explicit.step
@@ -116,17 +117,21 @@ class EquationStage:
     def _new_mesh(self, inputs: np.ndarray) -> Mesh | None:
         n = self._n_states
         stops = self._stops(inputs[n:])
-        if stops is None:
-            return None
+        if stops is None:  # PyMC's solver would pass over most of them
+            return self._no_solution()
         most = MOST_VALUES // n if n > MOST_STIFF_STATES else MOST_EXPLICIT_STEPS
         mesh = self._explicit.mesh(inputs, stops, self._tolerance, most)
-        if mesh is None and self._cannot_start(inputs):  # steps of length NaN have no values and no derivatives
-            nothing, counts = np.full(len(self._times) - 1, np.nan), np.arange(len(self._times), dtype=np.int64)
-            return Mesh(self.step, nothing, nothing, counts, counts, np.repeat(nothing, n))
+        if mesh is None and self._cannot_start(inputs):
+            return self._no_solution()
         if mesh is None and n <= MOST_STIFF_STATES:
             with suppress(NotImplementedError):
                 return method_of(self._system, stiff=True).mesh(inputs, stops, self._tolerance, MOST_VALUES // n)
         return mesh
+
+    def _no_solution(self) -> Mesh:
+        """Steps of length NaN, which have no values and no derivatives."""
+        nothing, counts = np.full(len(self._times) - 1, np.nan), np.arange(len(self._times), dtype=np.int64)
+        return Mesh(self.step, nothing, nothing, counts, counts, np.repeat(nothing, self._n_states))
 
     def values(self, tape: Tape) -> np.ndarray:
         """The states at each time, and NaN for the sensitivities."""
@@ -201,3 +206,7 @@ def _system(step: Apply) -> System:
     if slopes.shape != (n,) or any(map(has_unchecked_rule, walk(slopes))):
         raise NotImplementedError
     return System(tuple(with_jumps_shown(list(slopes), moving[:n])), moving[:n], moving[n:], time, length)
+
+
+# For a function that reads no shared variable, whose value could change.
+_lasting_system = once_per_node(_system)

@@ -211,6 +211,14 @@ def test_a_jump_that_the_parameters_move_in_time_has_exact_derivatives(name):
     assert_close(function.total(THETA, 2).hessian, approx_hess(THETA, lambda p: exact(p).sum()), 1e-5)
 
 
+@np.errstate(all="ignore")
+def test_a_train_of_too_many_pulses_has_no_value(monkeypatch):
+    monkeypatch.delattr(ode, "_PyMCsSolver")
+    is_on, _ = SWITCHES["a period"]
+    function = traced(lambda y, t, p: [p[0] * is_on(t, p) - p[2] * y[0]], lambda x: [x], np.array([1.0, 2]))
+    assert np.isnan(function.values(THETA * [1e-7, 1e-7, 1, 1])).all()
+
+
 def past_a_threshold(p, t):
     crossing = np.log(p[1] / p[3]) / p[0]
     return (p[1] + p[2] / p[0]) * np.exp(p[0] * (t - crossing)) - p[2] / p[0]
