@@ -83,6 +83,20 @@ def forcing_of(system: System) -> Forcing:
     return Forcing(system)
 
 
+@lru_cache(maxsize=16)
+def places_of(system: System) -> dict[int, tuple[float, float]]:
+    """By position, each element of theta that is set against the time, and (m, c) such that m t + c puts it at t."""
+    places: dict[int, tuple[float, float]] = {}
+    for x in walk(system.slopes):
+        offset, terms = a.terms_of(a.subtract(*x.args) if x.op in ("less", "less_equal") else x)
+        weights = dict(terms)
+        if system.time in weights and set(system.states).isdisjoint(walk([x])):
+            for j, element in enumerate(system.theta):
+                if element in weights:
+                    places.setdefault(j, (-weights[system.time] / weights[element], -offset / weights[element]))
+    return places
+
+
 def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...]) -> Iterator[Node]:
     """What changes at each event. `span` is the leaf for the length of the whole time."""
     rate = Derivative(time)

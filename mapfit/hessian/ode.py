@@ -7,7 +7,7 @@ Reaction Systems, 102-125).
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -26,7 +26,7 @@ from mapfit.graph.tracing.jumps import is_jump, with_jumps_shown
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System
 from mapfit.graph.tracing.scalars import in_scalars
-from mapfit.hessian.forcing import forcing_of
+from mapfit.hessian.forcing import forcing_of, places_of
 from mapfit.hessian.mesh import Mesh, Stops, method_of, stops_of
 from mapfit.hessian.recurrence import MOST_ELEMENTS, Step, Steps, check_native
 from mapfit.hessian.tape import Stage, Tape
@@ -85,6 +85,13 @@ class EquationStage:
         steps.copy_in(starts, times, count)
         steps.copy_in(lengths, times + count, count)
         return steps
+
+    def places(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The position of each parameter that times an event, and its values that put that between two given times."""
+        theta = self.stage.inputs[1]
+        if isinstance(theta, Address) and not theta.source:
+            for j, (slope, offset) in places_of(self._system).items():
+                yield int(theta.columns[j]), slope * np.unique(self._times[1:] + self._times[:-1]) / 2 + offset
 
     def _inputs(self, tape: Tape) -> np.ndarray:
         """The first states and theta."""

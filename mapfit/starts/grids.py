@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from mapfit.graph.expression.algebra import negate
+from mapfit.hessian.ode import EquationStage
 from mapfit.starts.population import Points, Population, is_batched
 from mapfit.starts.roles import LARGEST_BLOCK, VALUES_ONLY, Roles
 
@@ -18,19 +19,24 @@ ROUGH_SCAN = 5
 LENGTHS_SCANNED = 48
 # A parameter that has left its range, where it has no gradient to return by, is tried at this many values in it.
 RETURNS = 10
+# An event is tried in up to this many gaps. Where there are more, its maxima in them are seldom apart.
+MOST_TIMES = 128
 
 
 def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple[list[int], Points]]:
     """Each place in every gap of its data, and each length that proves to be a period at every frequency."""
     scanned = np.flatnonzero(roles.nonlinear & ~roles.tangled).tolist()
-    if len(scanned) > 2 * LARGEST_BLOCK or not (roles.finder.guesses.has_curves or roles.density.is_nonsmooth):
-        return
 
     def along(j: int, values: np.ndarray) -> Points:
         thetas = np.tile(theta, (len(values) + 1, 1))
         thetas[:-1, j] = values
         return roles.solve(solver, thetas)
 
+    for j, values in _times_of_events(roles):
+        if j in scanned and len(values):
+            yield [j], along(j, values)
+    if len(scanned) > 2 * LARGEST_BLOCK or not (roles.finder.guesses.has_curves or roles.density.is_nonsmooth):
+        return
     for block, thetas in _about_each_end(roles, theta, scanned):
         yield block, roles.solve(solver, thetas)
     for j in sorted(set(scanned) - roles.frequencies.keys()):
@@ -55,6 +61,16 @@ def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple
                 yield [j], points
         elif not extent.covers(theta):
             yield [j], along(j, extent.grid(theta, RETURNS))
+
+
+def _times_of_events(roles: Roles) -> Iterator[tuple[int, np.ndarray]]:
+    """Each parameter that times an event in a differential equation, with a value for each gap among its times."""
+    terms, bounds = roles.density.as_terms, roles.density.bounds
+    stages = [stage for term in terms.terms for stage in term.function.earlier] if terms is not None else []
+    places = {j: values for stage in stages if isinstance(stage, EquationStage) for j, values in stage.places()}
+    for j, values in places.items():
+        inside = values[(bounds.lower[j] < values) & (values < bounds.upper[j])]
+        yield j, inside[:: 1 + len(inside) // MOST_TIMES]
 
 
 def _about_each_end(roles: Roles, theta: np.ndarray, scanned: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:

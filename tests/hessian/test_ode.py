@@ -1,5 +1,7 @@
 """PyMC's differential equations in native steps, against SciPy's solvers at a tight tolerance."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -273,6 +275,25 @@ def test_a_fit_is_that_of_least_squares_on_the_closed_form():
     assert_allclose(fit.params, best, rtol=1e-6)
     hessian = approx_hess(best, lambda theta: np.sum((logistic(theta) - y) ** 2) / 2)
     assert_allclose(fit.bse, np.sqrt(np.linalg.inv(hessian).diagonal()), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_time_of_a_pulse_is_found_among_the_maxima_in_other_gaps():
+    times = np.linspace(0.5, 30, 60)
+
+    def slopes(y, t, p):
+        return [p[0] * pt.exp(-(((t - p[1]) / 0.05) ** 2)) - p[2] * y[0]]
+
+    system = pm.ode.DifferentialEquation(slopes, times, n_states=1, n_theta=3)
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        centre = random.choice(times[2:-8]) + 0.25
+        curve = np.exp(-0.3 * times) + 2 * (times > centre) * np.exp(-0.3 * (times - centre))
+        # Within its gap, a later pulse does as well as a higher one.
+        with pm.Model() as model, warnings.catch_warnings(action="ignore", category=mapfit.FitWarning):
+            theta = [pm.HalfFlat("height"), pm.Uniform("centre", 0, 30), pm.HalfFlat("rate")]
+            pm.Normal("y", system([1.0], theta)[:, 0], 0.05, observed=random.normal(curve, 0.05))
+            assert abs(mapfit.fit(model, progressbar=False).params["centre"] - centre) < 0.3
 
 
 def test_a_function_that_has_changed_since_the_declaration_is_not_used():
