@@ -88,11 +88,10 @@ def _redrawn(roles: Roles, theta: np.ndarray, block: list[int], count: int, hess
     given = roles.transform.owners[roles.finder.given]
     near_given = random.random(count) < 0.5
     quantiles = _even_points(count, len(block), random)
+    ranged = [k for k, j in enumerate(order) if j not in roles.frequencies]
+    drawn = roles.ranges.drawn_together([order[k] for k in ranged], thetas, quantiles[:, ranged], random)
     for k, j in enumerate(order):
-        if j in roles.frequencies:
-            values = random.choice(roles.frequencies[j], count)
-        else:
-            values = roles.ranges[j].drawn(thetas, quantiles[:, k], random)
+        values = random.choice(roles.frequencies[j], count) if j in roles.frequencies else next(drawn)
         if j in given:  # a start from the user tells the size of a parameter better than the data can
             factors = np.exp(random.normal(size=count) * random.random(count))
             nearby = roles.multiplied(roles.origin, np.arange(len(theta)) == j, factors[:, None])

@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import groupby, product
+from typing import Any
 
 import numpy as np
 
 from mapfit.graph.expression.meetings import Meeting
 from mapfit.graph.expression.node import ONE
 from mapfit.hessian.covariance_stages import is_a_covariance
-from mapfit.hessian.stage_rows import StageRows, stages_with_parameters
+from mapfit.hessian.stage_rows import MOST_COLUMNS, StageRows, stages_with_parameters
 from mapfit.model.usage import Usage
 from mapfit.starts.first import NUDGE, StartFinder
 from mapfit.starts.from_data import SortedColumn
@@ -179,27 +180,33 @@ class Range:
         if np.isfinite(self.upper - self.lower):
             yield EVEN_SHARE, lambda _, quantiles: self.lower + quantiles * (self.upper - self.lower)
 
-        def near(size: float) -> Source:
+        def near(size: Any) -> Source:
             return partial(self._sized, size / UNKNOWN_FACTOR, size * UNKNOWN_FACTOR, random)
 
-        value = abs(np.exp(current) if self.logged else current) or 1.0
+        def near_its_own(thetas: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+            return near(self._size_of(thetas[:, self.position]))(thetas, quantiles)
+
         spread = self.response.spread
         if not self.sites:
             yield (0.1 if self.is_amplitude else 0.45), near(1.0)
             yield (0.6 if self.is_amplitude else 0.15), near(spread)
-            yield 0.15, near(value)
+            yield 0.15, near_its_own
             yield 0.2, self._among_responses
         elif self.usage.kind == "argument" and self.lengths:
             # A distribution's own parameter may be a mean or a scale, however its density is written.
-            is_location = self.response.values[0] <= value <= self.response.values[-1]
+            is_location = self.response.values[0] <= self._size_of(current) <= self.response.values[-1]
             narrowest, widest = SHARES_OF_SPREAD
             yield (0.7 if is_location else 0.15), self._among_responses
             yield (0.2 if is_location else 0.65), partial(self._sized, narrowest * spread, widest * spread, None)
             yield 0.1, near(1.0)
-            yield 0.1, near(value)
+            yield 0.1, near_its_own
+
+    def _size_of(self, values: Any) -> np.ndarray:
+        sizes = np.abs(np.exp(values) if self.logged else values)
+        return np.where(sizes == 0, 1.0, sizes)
 
     def _sized(
-        self, low: float, high: float, random: np.random.Generator | None, _: np.ndarray, quantiles: np.ndarray
+        self, low: Any, high: Any, random: np.random.Generator | None, _: np.ndarray, quantiles: np.ndarray
     ) -> np.ndarray:
         sizes = low * (high / low) ** quantiles
         return np.log(sizes) if self.logged else self._signed(np.array([sizes, -sizes]), random)
@@ -298,6 +305,28 @@ class Ranges:
             return 2 + ranks[j] if self[j].places else any(not site.meeting.is_exclusive for site in self[j].sites)
 
         return sorted(block, key=turn)
+
+    def drawn_together(
+        self, order: list[int], thetas: np.ndarray, quantiles: np.ndarray, random: np.random.Generator
+    ) -> Iterator[np.ndarray]:
+        """`Range.drawn` for each position in turn, with its column of `quantiles`, at `thetas` as they are by then.
+
+        The elements of a long variable share their sites, so each is drawn in the place of the first, all in one call.
+        """
+
+        def kind(k: int) -> tuple:
+            mine = self[order[k]]
+            return id(self._groups[order[k]]), mine.sites, mine.lower, mine.upper
+
+        for _, run in groupby(range(len(order)), kind):
+            turns = list(run)
+            if len(turns) <= MOST_COLUMNS:
+                yield from (self[order[k]].drawn(thetas, quantiles[:, k], random) for k in turns)
+                continue
+            positions = [order[k] for k in turns]
+            copies = np.tile(thetas, (len(turns), 1))
+            copies[:, positions[0]] = thetas[:, positions].T.ravel()
+            yield from self[positions[0]].drawn(copies, quantiles[:, turns].T.ravel(), random).reshape(len(turns), -1)
 
     def elsewhere(self, random: np.random.Generator, held: np.ndarray) -> np.ndarray:
         """Another point amid the data, with the parameters of the mask `held` as they are at `theta`."""

@@ -42,7 +42,7 @@ class Site:
     @cached_property
     def distinct(self) -> np.ndarray:
         """The partner's distinct values, in order."""
-        return np.unique(self.in_order[1])
+        return np.unique(self._partner[np.isfinite(self._partner)])
 
     @cached_property
     def own_places(self) -> np.ndarray:
