@@ -139,7 +139,9 @@ class GaussianFormStage:
         entries = tape.values[self._source][self._entries].reshape(self._blocks, -1)
         lowers, whitened = whiten(entries, *sides)
         tape.saved[self] = _Saved(entries, lowers, whitened)
-        return np.append(*forms_of(lowers, whitened))
+        values = np.empty(self.size)
+        values[:-1], values[-1] = forms_of(lowers, whitened)
+        return values
 
     def _moves(self, tape: Tape) -> np.ndarray:
         """D, of shape (b k, 1 or n, width)."""

@@ -63,8 +63,10 @@ def whiten(entries: np.ndarray, values: np.ndarray, means: np.ndarray) -> tuple[
 
 def forms_of(lowers: list[np.ndarray], whitened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The results of `GaussianForm`, from those of `whiten`."""
-    log_determinant = 2 * np.log([lower.diagonal() for lower in lowers]).sum()
-    return np.einsum("kn,kn->n", whitened, whitened), np.where(np.isfinite(log_determinant), log_determinant, np.nan)
+    log_determinant = 2 * np.add.reduce(np.log([lower.diagonal() for lower in lowers]), None)
+    return np.einsum("kn,kn->n", whitened, whitened), np.array(
+        log_determinant if math.isfinite(log_determinant) else np.nan
+    )
 
 
 def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]:
