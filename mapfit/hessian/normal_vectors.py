@@ -12,9 +12,9 @@ from typing import Protocol
 import numpy as np
 
 from mapfit.graph.expression.node import ZERO
-from mapfit.graph.tracing.program import Address, OpStage, reads
+from mapfit.graph.tracing.program import Address, Linear, OpStage, reads
 from mapfit.hessian.function import Function
-from mapfit.hessian.gaussian_form import covariance_order
+from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.predictors import Form, Partials
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.dense_cholesky import mirrored, triangle
@@ -31,7 +31,7 @@ class Vectors(Protocol):
     locations: np.ndarray
 
     def covariance(self, theta: np.ndarray) -> np.ndarray:
-        """Their covariance, (k, k), unless it is in blocks."""
+        """Their covariance, (k, k)."""
 
     def residuals(self, theta: np.ndarray) -> np.ndarray:
         """Each less its mean, (k, n)."""
@@ -47,7 +47,8 @@ class _InAStage(Vectors):
         self._function = function
         self.length = covariance_order(form)
         self._entries, self._values, self._means = form.inputs
-        read, direct = [self._means] if isinstance(self._means, Address) else [], [np.zeros(0, int)]
+        read: list[Linear | Address] = [self._means] if isinstance(self._means, Address) else []
+        direct = [np.zeros(0, int)]
         for x in read:
             if x.source:
                 read += reads(function.program[x.source - 1])
@@ -109,10 +110,12 @@ def vectors_of(function: Function) -> Vectors | None:
     forms = [stage for stage in function.program if covariance_order(stage)]
     if forms:
         form = function.program[-2]
-        if len(forms) > 1 or forms[0] is not form:
+        if len(forms) > 1 or forms[0] is not form or isinstance(form, ConditionalBlocks):
             return None
         assert isinstance(form, OpStage)
-        return None if isinstance(form.inputs[1], Address) else _InAStage(function, form)
+        # A single vector, as a Gaussian process is, has no scatter matrix to tell what its covariance should be.
+        is_few = function.size <= covariance_order(form)
+        return None if is_few or isinstance(form.inputs[1], Address) else _InAStage(function, form)
     parts = function.last.parts
     means = [i for i in _equally_curved(function.last.form) if not any(part.source for part in parts[i])]
     return _InRows(function, means) if len(means) > 1 else None
