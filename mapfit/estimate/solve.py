@@ -20,7 +20,7 @@ from mapfit.optimize.multistart import GaveUp, Restarts
 from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
 from mapfit.optimize.second_order import Solution, failure
 from mapfit.starts.cholesky import from_cholesky_factors
-from mapfit.starts.first import usable_start
+from mapfit.starts.first import usable_start, will_do
 from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients, from_the_pooled_model
 from mapfit.starts.policy import subsample_of
@@ -70,8 +70,9 @@ def _solve(
     iterations = _iterations(search)
     objective: TransformedDensity = LimitedDensity(target.density, transform)
     subsample = subsample_of(objective)
-    # From a whole start, as a refit has, no strategy would add anything to the climb of a short and concave density.
-    if given.all() and search.method == "newton" and subsample is objective and has_one_maximum(objective):
+    # From a good start, as a refit has, no strategy would add anything to the climb of a short and concave density.
+    is_plain = search.method == "newton" and subsample is objective and has_one_maximum(objective)
+    if is_plain and (given.all() or (iterations >= MOST_ITERATIONS and will_do(objective, x, given))):
         solution = maximize(objective, x, iterations=iterations, log=log)
         if solution.unhindered and not objective.density.distrust_wrong_rules(transform.backward(solution.x)):
             return solution

@@ -106,7 +106,10 @@ def test_only_what_is_not_concave_is_surveyed(monkeypatch, name):
     with pm.Model():
         build()
         fit = mapfit.fit(progressbar=False)
-    assert (sorted(fit.params.index[shapes[0].scales]) if shapes[0].concave else None) == scales
+    if not shapes:  # its form proved it concave, so no search was prepared
+        assert scales == []
+    else:
+        assert (sorted(fit.params.index[shapes[0].scales]) if shapes[0].concave else None) == scales
 
 
 @pytest.mark.parametrize("centre", [30, 150, 970])
