@@ -98,6 +98,11 @@ def log_gamma(order: int, x: Values) -> Values:
     """The `order`-th derivative of gammaln."""
     if order < 2:
         return (special.gammaln, special.psi)[order](x)
+    far_left = np.less(x, -1.0)
+    if far_left.any():  # by reflection, since SciPy's zeta takes a step for each unit below zero
+        fraction = np.mod(x, 1.0)
+        passed = log_gamma(order, 1.0 - fraction) - log_gamma(order, 1.0 + np.abs(x))
+        return log_gamma(order, np.where(far_left, fraction, x)) + np.where(far_left, (-1) ** order * passed, 0.0)
     if order > 3 or np.size(x) < LONG_ARRAY:
         return (-1) ** order * math.factorial(order - 1) * special.zeta(order, x)
     # SciPy's zeta takes five times as long as the recurrence up to Stirling's series.

@@ -31,3 +31,14 @@ def test_differences_in_the_shape_of_an_incomplete_gamma(order, shape):
     assert special.difference(special.log_gammaincc, 0, order, np.float64(shape), x) == pytest.approx(
         expected, rel=1e-7
     )
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("copies", [1, 100])
+def test_derivatives_of_log_gamma_below_zero(order, copies):
+    x = np.tile([-40.3, -11.6, -1.25, -0.4, 2.0], copies)
+    np.testing.assert_allclose(special.log_gamma(order, x), scipy_special.polygamma(order - 1, x), rtol=1e-11)
+
+
+def test_trigamma_far_below_zero():
+    assert special.log_gamma(2, np.float64(-1e14 - 0.5)) == pytest.approx(np.pi**2)
