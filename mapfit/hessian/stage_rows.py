@@ -19,6 +19,8 @@ from mapfit.hessian.function import Function
 MOST_ROWS = 16_384
 # A matrix of up to so many columns is written out, and so many elements of a variable have rows of their own.
 MOST_COLUMNS = 12
+# Data that span less than this share of their size fall between the lengths of a scan. A ratio to them is a place.
+FAR_ORIGIN = 0.5
 
 
 def stages_with_parameters(function: Function) -> list[RowStage]:
@@ -51,7 +53,12 @@ class StageRows:
                 written[slot] = self._add(slot, stage.inputs[slot.slot], len(stage.data))
         changed = {slot: x for slot, x in written.items() if x is not slot}
         (expression,) = algebra.substitute([stage.expression], changed) if changed else [stage.expression]
-        self.meetings = meetings_in(expression, frozenset(self._picks))
+        meetings = meetings_in(expression, frozenset(self._picks))
+        self.meetings = tuple(x for x in meetings if not x.is_ratio or self._has_a_far_origin(x.partner))
+
+    def _has_a_far_origin(self, data: Node) -> bool:
+        values = self.values(data, self._point[None], np.arange(len(self.chosen)))
+        return bool(len(values) and np.ptp(values) < FAR_ORIGIN * np.abs(values).min())
 
     def _add(self, slot: Node, linear: Linear, first_spare: int) -> Node:
         """Note what an input is, and return the expression to put in its place."""

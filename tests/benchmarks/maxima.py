@@ -35,6 +35,7 @@ GROUPS = (
     "laboratories",
     "industries",
     "studies",
+    "practices",
 )
 
 for _group in GROUPS:

@@ -5,6 +5,7 @@ character only where the two are in balance, whatever the units and however G is
 
     G + H,  G < H     where G = -H, or G = H:  G is a place, like the c of ``log(x) - log(c)`` or ``w**2 - c**2``
     G * H             where that is as large as what it is added to, or about 1 inside a function such as exp
+    G * H - 1         also where 1 / G = H: a place that is written as a ratio, like the c of ``x / c - 1``
     mod(H, G)         where G is a distance among the values of H
 
 So is the difference of two places that have one partner, such as the d of ``x - c - d`` and ``x - c + d``.
@@ -51,6 +52,7 @@ class Meeting:
     is_place: bool
     yardstick: Node | None
     is_outer: bool  # the partner holds the parameter too
+    is_ratio: bool = False  # a place that is a length as well
 
     @cached_property
     def is_exclusive(self) -> bool:
@@ -96,10 +98,10 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
                 solution = _solved(own, slot, TARGET)
                 if solution is None:
                     continue
-                meeting = Meeting(slot, partner, solution, is_place, yardstick, slot in met)
+                meeting = Meeting(slot, partner, solution, is_place, yardstick, slot in met, is_place and x.op == "mul")
                 if is_place and own.sign * partner.sign < 0:  # they never balance, so each term of G is a length
                     meeting = _as_if_alone(meeting, set())
-                if is_place and not meeting.is_exclusive and not partner.varies:
+                if is_place and not (meeting.is_exclusive or meeting.is_ratio or partner.varies):
                     shared_places[own, partner] = None
                 found.append(meeting)
     found[:0] = _distances(list(shared_places))
@@ -226,6 +228,10 @@ def _sides(x: Node, with_data: set[Node], context: _Context) -> Iterator[tuple[N
     elif x.op == "mul":
         own = a.product((base, power) for base, power in a.factors_of(x) if base not in with_data)
         partner = a.product((base, power) for base, power in a.factors_of(x) if base in with_data)
+        for whole in context.sums[x][:1]:
+            weight, rest = _apart(whole, x)
+            if rest.op == "constant" and rest.value * weight < 0 and not partner.varies:
+                yield a.divide(a.scale(rest, -1 / weight), own), partner, True, None
         yield own, partner, False, context.yardstick(x)
     elif x.op == "pow":
         logarithm, exponent = a.log(x.args[0]), x.args[1]
