@@ -1,6 +1,7 @@
 """The random points of a survey: each block of parameters drawn again over its range, and then all of them together."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -139,11 +140,17 @@ def _move_to_misfits(roles: Roles, thetas: np.ndarray, theta: np.ndarray, block:
 def _curvature_moves(roles: Roles, hessian: np.ndarray, count: int) -> np.ndarray:
     sizes = np.sqrt(np.abs(hessian.diagonal()))
     sizes = np.where(sizes > 0, sizes, np.inf)
-    curvatures, axes = np.linalg.eigh(np.nan_to_num(hessian / sizes / sizes[:, None]))
+    scaled = hessian / sizes / sizes[:, None]
+    curvatures, axes = np.linalg.eigh(scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled))
     normals = roles.random.normal(size=(count, len(sizes))) / np.sqrt(np.abs(curvatures) + 1e-12)
     rows = len(roles.finder.guesses.response.values)
-    lengths = np.geomspace(*CURVATURE_MOVES, count)[:, None] * np.sqrt(rows / len(sizes))
+    lengths = _curvature_lengths(count) * np.sqrt(rows / len(sizes))
     return lengths * (normals @ axes.T) / sizes
+
+
+@lru_cache(maxsize=64)
+def _curvature_lengths(count: int) -> np.ndarray:
+    return np.geomspace(*CURVATURE_MOVES, count)[:, None]
 
 
 def _even_points(count: int, width: int, random: np.random.Generator) -> np.ndarray:
