@@ -275,7 +275,7 @@ def decision_times(random, declare):
     def logp(y, drift, bound, delay, lapse):
         t = pt.maximum(y - delay, 1e-9)
         passage = bound / pt.sqrt(2 * np.pi * 1e-3 * t**3) * pt.exp(-((bound - drift * t) ** 2) / (2e-3 * t))
-        return pt.log((1 - lapse) * passage + lapse / 3e3)
+        return pt.log((1 - lapse) * passage * (y > delay) + lapse / 3e3)
 
     p = _declared(declare, values[:3], drift=0.1, bound=10, delay=2e3)
     declare.truth["lapse"] = lapse
