@@ -38,6 +38,8 @@ MOST_CUTS = 8
 
 # A logarithm or a logit with more variance than this is within a standard error of its bound.
 WEAK_VARIANCE = 1.0
+# Unless it is a logit with this much curvature given the others, as towards a simplex's face, which is straight in x.
+STIFF_CURVATURE = 3.0
 # A step leaves at least this share of the distance. On its bound a scale has no gradient that could bring it back.
 LEAST_REMAINDER = 0.1
 # The longest step in a logarithm or a logit. A curvature that was learnt further off says little here.
@@ -203,7 +205,8 @@ class _Climber:
         scale = np.sqrt(self.matrix.diagonal())
         factor, failed = lapack.dpotrf(self.matrix / scale / scale[:, None], lower=True)
         variances = (1.0 if failed else lapack.dpotri(factor, lower=True)[0].diagonal()) / scale**2
-        is_weak = self.is_limited & (variances > WEAK_VARIANCE)
+        is_stiff = ~self.objective.scales(self.path[-1]) & (self.matrix.diagonal() > STIFF_CURVATURE)
+        is_weak = self.is_limited & (variances > WEAK_VARIANCE) & ~is_stiff
         return _Frame(self.path[-1], np.where(self.path[-1] < self.middles, 1.0, -1.0) * is_weak, self.columns)
 
     def _box(self, frame: _Frame, back: np.ndarray | float = LONGEST_STEP) -> tuple[np.ndarray, np.ndarray]:
