@@ -41,6 +41,8 @@ QUICK_DRAWS = 2
 WORTH_A_SECOND_LOOK = 1 / 3
 THOROUGH_DRAWS = (4, 24)
 CLEAR_MARGIN = 6.0
+# So do they if that margin is under this share of the threshold, which is itself no finer.
+FINE_MARGIN = 0.2
 # A parameter on a bound is moved inwards until the density has dropped by this, within a factor of two.
 PROBED_DROP = 0.1
 # The search for that distance takes at most so many steps, each by at most this factor.
@@ -244,7 +246,7 @@ def _error_from(fitted: Estimate, marginal: Marginal, draws: int) -> _Error:
     n_effects = len(marginal.integrand.effects)
     shares = np.vstack([shifts / NOTICEABLE_SHIFT, errors[0] / (NOTICEABLE_GAP * n_effects)])
     sizes, margins = np.abs(shares.mean(axis=1)), _margins(shares)
-    is_clear = bool((sizes - margins > 1).any() or (sizes + margins < 1).all())
+    is_clear = bool((sizes - margins > 1).any() or ((sizes + margins < 1) | (margins < FINE_MARGIN)).all())
     return _Error(np.abs(shifts.mean(axis=1)), float(errors[0].mean()), n_effects, is_clear)
 
 
