@@ -73,7 +73,11 @@ class Problem:
     @cached_property
     def joint(self) -> "Problem":
         """The problem with its random effects as parameters."""
-        return replace(self, random=(), quadrature=1, effects_as_parameters=self.random) if self.random else self
+        if not self.random:
+            return self
+        joint = replace(self, random=(), quadrature=1, effects_as_parameters=self.random)
+        vars(joint)["_starts"] = self._starts  # they are the same, and a long series takes a Scan to find
+        return joint
 
     @cached_property
     def imputed(self) -> dict[str, str]:
