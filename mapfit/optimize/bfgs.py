@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 from scipy.linalg import lapack
-from scipy.optimize import lsq_linear
 
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, SAME_ON_LINE
 from mapfit.optimize.newton import ACCEPTED_RATIO, ROUGH_TOLERANCE, Log, Until, escaping
@@ -266,7 +266,7 @@ def _bounded_step(matrix: np.ndarray, gradient: np.ndarray, lower: np.ndarray, u
     if ((lower <= step) & (step <= upper)).all():
         return step
     units = scale / length
-    step = lsq_linear(factor.T, target / length, (lower * units, upper * units), "bvls").x / units
+    step = scipy.optimize.lsq_linear(factor.T, target / length, (lower * units, upper * units), "bvls").x / units
     return np.clip(step, lower, upper)
 
 
