@@ -221,16 +221,20 @@ def _standardised(problem: Problem, p: Parameter) -> _Change | None:
     if covariance.ndim != 2 or (len(shape) < 2 and shape[-1] <= LARGEST_MATRIX):
         return None
     value = p.value.type(name=p.name)
-    factor = _factor(covariance, shape[-1]) if shape[-1] <= LARGEST_INVERSE else pt.linalg.cholesky(covariance)
+    factor = _factor(problem, covariance) if shape[-1] <= LARGEST_INVERSE else pt.linalg.cholesky(covariance)
     (effect,) = open_wrapped([mean + value @ factor.T], {})
     return _Change(value, effect, pt.zeros_like(p.start), -(value**2 + math.log(2 * math.pi)) / 2)
 
 
-def _factor(covariance: Variable, size: int) -> Variable:
+def _factor(problem: Problem, covariance: Variable) -> Variable:
     """The factor that the user gave as chol=, since factorising its square again would lose half its digits."""
     if covariance.owner and is_matmul(covariance.owner.op):
         left, right = covariance.owner.inputs
         transposes = right.owner and isinstance(right.owner.op, DimShuffle) and right.owner.op.new_order == (1, 0)
-        if transposes and right.owner.inputs[0] is left and left.type.shape[1] in (size, None):
-            return left
+        if transposes and right.owner.inputs[0] is left:
+            folder = problem.folder()
+            folder.learn([left])
+            rows, columns = folder.shapes[left]
+            if rows == columns:
+                return left
     return pt.linalg.cholesky(covariance)
