@@ -54,7 +54,8 @@ def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDe
         without = copy_graph([x.graph for x in others], {x.output: pt.zeros(folder.shapes[x.output]) for x in mine})
         size = mine[0].columns.shape[1]
         first, second = np.triu_indices(size)
-        function = Function(trace(folder, mine[0].covariance, joint.bounds.lower >= 0, second * size + first))
+        positive = problem.known_positive(joint.bounds.lower)
+        function = Function(trace(folder, mine[0].covariance, positive, second * size + first))
         if function.involves(numbers >= 0) or p.value in ancestors(without):
             continue
         covariances.append(Covariance(function, numbers[mine[0].columns]))

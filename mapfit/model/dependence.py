@@ -107,7 +107,7 @@ class _Walk:
         if isinstance(op, CAReduce | special.LogSumExp):
             return self._pooled(x, reduced_axes(step))[0]
         if isinstance(op, special.Softmax | special.LogSoftmax | CumOp):
-            axes = reduced_axes(step) if not isinstance(op, CumOp) else self._cumulated_axes(step)
+            axes = (op.axis,) if isinstance(op, CumOp) else reduced_axes(step)
             pooled, groups = self._pooled(x, axes)
             return self._picked(pooled, np.broadcast_to(groups, self.folder.shapes[x]))
         other = step.inputs[1 - position] if is_matmul(op) or is_sparse_product(op) else None
@@ -120,11 +120,6 @@ class _Walk:
         pooled, groups = self._pooled(x, tuple(range(batch, len(self.folder.shapes[x]))))
         groups = groups.reshape(groups.shape[:batch] + (1,) * (len(shape) - batch))
         return self._picked(pooled, np.broadcast_to(groups, shape))
-
-    @staticmethod
-    def _cumulated_axes(step: Apply) -> tuple[int, ...]:
-        ndim = step.inputs[0].ndim
-        return tuple(range(ndim)) if step.op.axis is None else (step.op.axis % ndim,)
 
     def _numbered(self, x: Variable) -> np.ndarray:
         return np.arange(self.size(x)).reshape(self.folder.shapes[x])

@@ -29,6 +29,8 @@ FORMS = {
     "root is not negative": lambda v: pt.switch(pt.sqrt(v) >= 0, v, 7.0),
     "branch not taken": lambda v: pt.switch(v > 0, pt.sqrt(v) ** 2, 7.0),
     "elementary incomplete beta": lambda v: pt.betainc(2.0, 1.0, v),
+    "increment that cancels": lambda v: pt.sqrt(v)[:].inc(v - pt.sqrt(v)),
+    "last pivot": lambda v: pt.linalg.cholesky(pt.stacklists([[v[2], 1.0], [1.0, 9.0]]))[1, 1] + v,
     "infinite factor": lambda v: pt.arctan(np.inf * (v - 1)),
 }
 
@@ -56,6 +58,13 @@ def test_a_squared_root_keeps_its_bound():
         fit = mapfit.fit(model)
     np.testing.assert_allclose(fit.params, [0, np.average(y, weights=se**-2)], atol=1e-7)
     assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
+
+
+def test_scalars_that_are_taken_out_of_a_product_keep_their_domain():
+    with pm.Model() as model:
+        root, z = pt.sqrt(pm.Flat("v")), pm.Flat("z", shape=2)
+        pm.Normal("y", np.vander(X, 2) @ (root * (root * z)), observed=X)
+    assert density_of(problem_of(model)).bounds.lower[0] == 0
 
 
 def test_an_even_power_may_have_a_negative_base():

@@ -128,6 +128,14 @@ class ScalarTimes(ps.UnaryScalarOp):
         return x * self.factor
 
 
+def test_an_op_of_the_data_is_not_taken_for_an_equal_one():
+    with pm.Model():
+        x = pm.Data("x", [1.0, 3.0])
+        once, four_times = (pt.elemwise.Elemwise(ScalarTimes(factor))(x) for factor in (1.0, 4.0))
+        pm.Normal("y", pm.Flat("b") * (once + four_times), observed=[5.0, 15.0])
+        assert mapfit.fit().params["b"] == pytest.approx(1)
+
+
 @pytest.mark.parametrize("times", [Times, lambda factor: pt.elemwise.Elemwise(ScalarTimes(factor))])
 def test_an_op_is_not_taken_for_an_equal_one_of_another_model(times):
     for factor in (1.0, 4.0):

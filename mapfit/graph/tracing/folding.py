@@ -175,7 +175,8 @@ class Folder:
             return
         # PyMC repeats itself, and gammaln of a million counts is worth computing only once.
         inputs = [self.values[x] for x in step.inputs]
-        key = (step.op, *map(self._identity, inputs))
+        # Two of a user's scalar Ops are equal if their class is, whatever they hold.
+        key = (step.op, id(getattr(step.op, "scalar_op", None)), *map(self._identity, inputs))
         if key not in self._computed:
             self._computed[key] = self.run(step, inputs)
         self._store(step, self._computed[key])

@@ -41,7 +41,7 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
             return shared
         address, factor = yield from _factored(tracer, moving)
         total = tracer.design(fixed, partial(line, fixed), address.source, line(moving, address.columns))
-        return a.multiply(factor, total)
+        return keeping_domain(a.multiply, factor, total)
     if length > FEW_TERMS:
         # As an operation of its own, a product would cost a pass for each element of a vector of parameters.
         has_coefficients = 1 in tracer.folder.shapes[x][-2:] and any(
@@ -78,7 +78,7 @@ def sparse_product(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Nod
     address, factor = yield from _factored(tracer, moving)
     matrix = sparse.csr_array(values[fixed].T if transposed else values[fixed])[row.array]
     columns = take(address.columns if transposed else address.columns.T, tuple(column))
-    return a.multiply(factor, tracer.slots.sparse_sum(address.source, columns, matrix))
+    return keeping_domain(a.multiply, factor, tracer.slots.sparse_sum(address.source, columns, matrix))
 
 
 def running_total(tracer: "RowTracer", x: Variable, index: Index) -> Node | None:
@@ -121,4 +121,4 @@ def _factored(tracer: "RowTracer", x: Variable) -> Asking[tuple[Address, Node]]:
     factors = []
     for scalar in found[1]:
         factors.append(a.number((yield scalar, (0,) * scalar.ndim)))
-    return Address(0, found[0]), a.multiply(*factors)
+    return Address(0, found[0]), keeping_domain(a.multiply, *factors)

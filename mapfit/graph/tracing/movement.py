@@ -7,6 +7,7 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.tracing.folding import blank
 from mapfit.graph.tracing.slots import Asking, Index, take
@@ -74,4 +75,5 @@ def updated(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | Non
     origin = take(tracer.folder.run(step, [np.zeros(shape), numbered])[0], index).astype(np.intp)
     inner = np.unravel_index(np.maximum(origin - 1, 0), added) if added else ()
     extra = yield increment, tuple(map(tracer.slots.positions, inner))
-    return a.add(a.number((yield base, index)), a.switch(tracer.slots.column(origin > 0), extra, ZERO))
+    extra = a.switch(tracer.slots.column(origin > 0), a.number(extra), ZERO)
+    return keeping_domain(a.add, a.number((yield base, index)), extra)

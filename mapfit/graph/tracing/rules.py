@@ -350,7 +350,7 @@ def _cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node |
     if written_out is not None or step.op.mode == "add":
         return written_out or linear_maps.running_total(tracer, x, index)
     shape = tracer.folder.shapes[x]
-    if step.op.axis is None or math.prod(shape) > LARGEST_RUNNING_PRODUCT:
+    if math.prod(shape) > LARGEST_RUNNING_PRODUCT:
         return None
     products = _running_products_by_length(step)(shape[step.op.axis])
     tracer.folder.learn(products)
@@ -403,7 +403,6 @@ RULES: dict[type[Op], Rule] = {
 }
 # For the Op inside a Blockwise. These rules pass on the leading axes of the index, which are the batch's.
 BATCHED_RULES: dict[type[Op], Rule] = {
-    CumOp: small_matrices.cumulative,
     Dot: linear_maps.matmul,
     Cholesky: small_matrices.cholesky,
     SolveTriangular: small_matrices.substitution,

@@ -29,14 +29,9 @@ LONGEST_SUM = 16
 
 def cumulative(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
     """An element of a cumulative sum or product along a short axis."""
-    op = core_op_of(x.owner.op)
-    terms = x.owner.inputs[0]
-    shape = tracer.folder.shapes[terms]
-    if op.axis is None or shape[op.axis] > LONGEST_SUM:
-        return None
-    axis = op.axis % len(shape)
-    last = index[axis]
-    if isinstance(last, Positions):
+    op, terms = x.owner.op, x.owner.inputs[0]
+    axis, last = op.axis, index[op.axis]
+    if tracer.folder.shapes[terms][axis] > LONGEST_SUM or isinstance(last, Positions):
         return None
     parts = []
     for k in range(last + 1):
@@ -56,10 +51,14 @@ def cholesky(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | No
         return ZERO
     rest = yield matrix, index
     for k in range(j):
-        rest = a.subtract(rest, a.multiply((yield x, (*batch, i, k)), (yield x, (*batch, j, k))))
+        rest = keeping_domain(_less_a_product, rest, (yield x, (*batch, i, k)), (yield x, (*batch, j, k)))
     if i == j:
-        return a.product([(rest, 0.5)])
-    return a.divide(rest, (yield x, (*batch, j, j)))
+        return keeping_domain(lambda square: a.product([(square, 0.5)]), rest)
+    return keeping_domain(a.divide, rest, (yield x, (*batch, j, j)))
+
+
+def _less_a_product(total: Node, left: Node, right: Node) -> Node:
+    return a.subtract(total, a.multiply(left, right))
 
 
 def substitution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
@@ -74,8 +73,8 @@ def substitution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node 
     solved_before = range(i) if op.lower else range(i + 1, size)
     rest = yield right, index
     for k in solved_before:
-        rest = a.subtract(rest, a.multiply((yield matrix, (*batch, i, k)), (yield x, (*batch, k, *tail))))
-    return a.divide(rest, (yield matrix, (*batch, i, i)))
+        rest = keeping_domain(_less_a_product, rest, (yield matrix, (*batch, i, k)), (yield x, (*batch, k, *tail)))
+    return keeping_domain(a.divide, rest, (yield matrix, (*batch, i, i)))
 
 
 def solution(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
