@@ -235,10 +235,7 @@ class Function(TwiceDifferentiable):
         """
         numbers = np.full(n_parameters, -1)
         numbers[columns] = np.arange(len(columns))
-        reached = [False]  # by source, through an earlier stage
-        for stage in self.program[:-1]:
-            moved = (reached[x.source] if x.source else (numbers[x.columns] >= 0).any() for x in reads(stage))
-            reached.append(any(moved))
+        reached = reaching(self.program[:-1], numbers >= 0)
         designs = {}
         for i, parts in enumerate(self.last.parts):
             if not self.last.form.depends_on((i,)):

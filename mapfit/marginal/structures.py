@@ -40,9 +40,9 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
             integrand = CovarianceIntegrand(inner, rows, covariances)
         if any(term.is_nonsmooth for term in rows.terms):
             raise ModelError(
-                f"The density has a corner in the random effects {listing(problem.random)}, as a Laplace distribution "
-                "gives it, so its curvature cannot be used to integrate them out. Use a smooth distribution, or "
-                "pm.sample."
+                f"The density has a corner or a jump in the random effects {listing(problem.random)}, as a Laplace "
+                "distribution or rounding gives it, so its curvature cannot be used to integrate them out. Use a "
+                "smooth model, or pm.sample."
             )
     except TooDense as dense:
         raise _too_many(dense.count, LARGEST_CORNER, problem) from None

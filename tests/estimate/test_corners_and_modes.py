@@ -329,3 +329,17 @@ def test_an_onset_that_is_pressed_against_a_jump(seed):
         pm.Poisson("y", rate(pt, *map(pm.HalfFlat, ("first", "second", "delay", "onset"))), observed=y)
         fit = fitted({"non_regular": None})
     assert fit.llf == approx(-best.fun, abs=1e-4)
+
+
+@pytest.mark.parametrize("step", [lambda d: pt.floor(d / 10 + 1), lambda d: (d - d % 10) / 10 + 1])
+def test_a_step_that_is_written_by_rounding_is_searched_as_any_other(step):
+    random = np.random.default_rng(0)
+    x = random.uniform(0, 10, 20)
+    y = (x >= 3.3) + (x - 3.3) / 5 + 0.7 * random.normal(size=20)
+    with pm.Model():
+        distance = x - pm.Uniform("c", 0, 10)
+        pm.Normal("y", step(distance) + distance / 5, pm.HalfFlat("sigma"), observed=y)
+        fit = fitted({"non_regular": None})
+    grid = np.concatenate([np.linspace(0, 10, 1001), x - 1e-9, x + 1e-9])[:, None]
+    variance = np.mean((y - (x >= grid) - (x - grid) / 5) ** 2, axis=1).min()
+    assert fit.llf == approx(-10 * (np.log(2 * np.pi * variance) + 1), abs=1e-4)

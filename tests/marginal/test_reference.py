@@ -250,3 +250,33 @@ def test_effects_with_several_peaks_or_a_corner_get_a_reason_and_not_a_long_wait
         pm.Laplace("y", pm.Normal("u", 0, pm.HalfFlat("tau"), shape=50)[group], 1, observed=y)
         with pytest.raises(mapfit.ModelError, match="corner"):
             mapfit.fit()
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        lambda u: pm.Normal.dist(pt.floor(u)),
+        lambda u: pm.Normal.dist(u + pt.round(u)),
+        lambda u: pm.Normal.dist(pt.switch(u > 0, 1.0, 0.0)),
+        lambda u: pm.Uniform.dist(u - 5, u + 5),
+    ],
+)
+def test_a_step_in_an_effect_is_refused(response):
+    y = np.random.default_rng(0).normal(size=20)
+    with pm.Model():
+        u = pm.Normal("u", 0, 1.5, shape=5)[np.arange(20) // 4]
+        pm.Potential("y", pm.logp(response(u), y))
+        pm.Normal("z", pm.Flat("a"), observed=y)
+        with pytest.raises(mapfit.ModelError, match="jump"):
+            mapfit.fit(random="u")
+
+
+def test_a_covariance_may_be_the_square_of_a_wide_matrix():
+    y = np.random.default_rng(0).normal(size=(30, 2)) @ [[2.0, 1.0], [0.0, 2.0]]
+    loadings = np.array([[1.0, 1.0, 0.0], [1.0, 0.0, 1.0]])
+    with pm.Model(coords={"series": range(2), "source": range(3)}):
+        wide = pm.Data("loadings", loadings, dims=("series", "source")) * pm.HalfFlat("sd", dims="source")
+        pm.Normal("y", pm.MvNormal("u", cov=wide @ wide.T, shape=(30, 2)), 0.5, observed=y)
+        fit = mapfit.fit(random="u")
+    covariance = loadings * fit.params.to_numpy() ** 2 @ loadings.T + np.eye(2) / 4
+    np.testing.assert_allclose(covariance, y.T @ y / 30, rtol=1e-6)

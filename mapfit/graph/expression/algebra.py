@@ -41,7 +41,6 @@ class ScalarFunction:
     sign: Sign = Sign.UNKNOWN  # at finite arguments
     finite: bool = False  # wherever its arguments are
     boolean: bool = False
-    smooth: bool = True
     domain: tuple[float, float] | None = None  # (m, c) for a logarithm, which needs m x + c >= 0
     pytensor_op: type[ScalarOp] | None = None  # the operation that is exactly this function
 

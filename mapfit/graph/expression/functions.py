@@ -59,8 +59,8 @@ _unary("exp", np.exp, lambda x, y: a.exp(x), sign=Sign.POSITIVE, finite=True)
 _unary("expm1", np.expm1, lambda x, y: a.exp(x), finite=True, pytensor_op=ps.Expm1)
 _unary("log", np.log, lambda x, y: a.divide(ONE, x), domain=(1.0, 0.0))
 _unary("log1p", np.log1p, lambda x, y: a.divide(ONE, _plus_one(x)), domain=(1.0, 1.0))
-_unary("abs", np.abs, _abs_derivative, sign=Sign.NONNEGATIVE, finite=True, smooth=False)
-_unary("sign", np.sign, lambda x, y: ZERO, finite=True, smooth=False)
+_unary("abs", np.abs, _abs_derivative, sign=Sign.NONNEGATIVE, finite=True)
+_unary("sign", np.sign, lambda x, y: ZERO, finite=True)
 define("pow", ScalarFunction(np.power, _power_derivative))
 
 

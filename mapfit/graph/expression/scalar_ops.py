@@ -190,6 +190,21 @@ def has_unchecked_rule(x: Node) -> bool:
     return x.op == "scalar_op" and x.varies and not type(x.scalar_op).__module__.startswith("pytensor.")
 
 
+def is_one_of(x: Node, kinds: tuple[type, ...]) -> bool:
+    """Whether a node is one of these operations of PyTensor's."""
+    return x.op == "scalar_op" and isinstance(x.scalar_op, kinds)
+
+
+def is_step_function(x: Node) -> bool:
+    """Whether a node's value changes only by jumps, as that of a condition or of rounding does."""
+    return x.boolean or x.op == "sign" or is_one_of(x, STEP_FUNCTIONS)
+
+
+def is_piecewise(x: Node) -> bool:
+    """Whether a node's value or its slope can jump as its arguments move."""
+    return is_step_function(x) or x.op == "abs" or is_one_of(x, (ps.Mod,))
+
+
 def has_real_elements(x: Variable) -> bool:
     """Whether `x` is a scalar or a dense tensor of real numbers, integers or truth values."""
     return type(x.type) in (TensorType, ps.ScalarType) and not x.dtype.startswith("complex")

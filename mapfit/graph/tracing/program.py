@@ -6,7 +6,7 @@ Nearly every likelihood is a single `RowStage`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from pytensor.graph.basic import Apply
@@ -117,8 +117,21 @@ def reaching(program: Program, marked: np.ndarray) -> list[bool]:
     """For each source, whether a stage computes it from a parameter in the mask `marked`. That of source 0 is False."""
     reached = [False]
     for stage in program:
-        reached.append(any(reached[x.source] if x.source else marked[x.columns].any() for x in reads(stage)))
+        reached.append(any(is_reached(x, reached, marked) for x in reads(stage)))
     return reached
+
+
+class _Input(Protocol):
+    @property
+    def source(self) -> int: ...
+
+    @property
+    def columns(self) -> np.ndarray: ...
+
+
+def is_reached(x: _Input, reached: list[bool], marked: np.ndarray) -> bool:
+    """Whether an input reads a parameter in the mask `marked`, directly or through the sources that are `reached`."""
+    return reached[x.source] if x.source else bool(marked[x.columns].any())
 
 
 def reads(stage: RowStage | OpStage) -> list[Linear | Address]:

@@ -11,6 +11,7 @@ from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import conjuncts, is_guard, nonnegative_arguments
 from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
+from mapfit.graph.expression.scalar_ops import is_piecewise
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.program import Program, RowStage, inputs_in
 
@@ -226,4 +227,4 @@ def is_nonsmooth(program: Program) -> bool:
 def _may_jump(x: Node) -> bool:
     if x.op == "switch":
         return x.args[0].varies and MINUS_INFINITY not in x.args and not is_guard(x)
-    return x.varies and x.op in a.FUNCTIONS and not a.FUNCTIONS[x.op].smooth
+    return x.varies and not x.boolean and is_piecewise(x)
