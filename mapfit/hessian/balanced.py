@@ -30,4 +30,4 @@ def balanced(density: JointDensity, theta: np.ndarray, basis: np.ndarray) -> Joi
 
 
 def _weights(density: JointDensity) -> np.ndarray:
-    return np.concatenate([np.ones(x.function.size) if x.weights is None else x.weights for x in density.terms])
+    return np.concatenate([term.counts for term in density.terms])

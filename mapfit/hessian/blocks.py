@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage, in_rows, reads
-from mapfit.hessian.density import JointDensity
+from mapfit.hessian.density import JointDensity, traced_terms
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.protocols import LogDensity
@@ -24,7 +24,7 @@ COMMON_SHARE = 0.6
 
 def largest_covariance(density: LogDensity) -> int:
     """The order of the largest covariance that a term factorises whole, or 0."""
-    terms = () if density.as_terms is None else density.as_terms.terms
+    terms = traced_terms(density)
     return max((covariance_order(stage) for term in terms for stage in term.function.program), default=0)
 
 

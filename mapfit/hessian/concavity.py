@@ -19,7 +19,7 @@ import numpy as np
 from mapfit.graph.expression import convexity
 from mapfit.graph.expression.algebra import terms_of
 from mapfit.graph.expression.node import Node, Sign, walk
-from mapfit.graph.tracing.program import reaching, reads
+from mapfit.graph.tracing.program import is_reached, reaching, reads
 from mapfit.hessian.density import Term
 from mapfit.hessian.design import Part
 from mapfit.hessian.feedback import compounds
@@ -162,7 +162,7 @@ def _moves_a_covariance(function: Function, moving: np.ndarray) -> bool:
     """
     reached = reaching(function.program[:-1], moving)
     entries = [reads(stage)[0] for stage in function.program if covariance_order(stage)]
-    return any(reached[x.source] if x.source else moving[x.columns].any() for x in entries)
+    return any(is_reached(x, reached, moving) for x in entries)
 
 
 def _parameterisations(rows: Sequence["_RowSample"], moving: np.ndarray) -> Iterator[Parameterisation]:

@@ -20,7 +20,7 @@ from mapfit.graph.tracing.retrace import Retracer, Template, Trace
 from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
-from mapfit.hessian.protocols import VectorFunction
+from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
 from mapfit.model.structure import Structure
@@ -73,6 +73,11 @@ class Term:
     constant: bool = False  # on its support, as a uniform prior is
     weights: np.ndarray | None = None
     kept: np.ndarray | None = None  # the elements that are left once rows of weight zero are gone
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many times each element counts: its weight, or once."""
+        return np.ones(self.function.size) if self.weights is None else self.weights
 
 
 def _recent_retracers() -> Callable[[Variable], Retracer]:
@@ -237,6 +242,11 @@ class JointDensity:
     def given_latents(self, fixed_values: np.ndarray) -> "tuple[JointDensity, np.ndarray]":
         """This density and `fixed_values`, as they are."""
         return self, fixed_values
+
+
+def traced_terms(density: LogDensity) -> tuple[Term, ...]:
+    """The terms of a density, or none if latent variables join their elements."""
+    return () if density.as_terms is None else density.as_terms.terms
 
 
 def _subsampled(term: Term, size: int) -> Term:

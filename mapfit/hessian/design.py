@@ -10,7 +10,7 @@ from scipy import sparse
 
 from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression.node import ONE
-from mapfit.graph.tracing.program import RowStage
+from mapfit.graph.tracing.program import RowStage, as_matrix
 from mapfit.graph.tracing.slots import SMALL_MATRIX
 from mapfit.hessian.predictors import Predictor
 
@@ -164,7 +164,7 @@ def sparse_design(parts: Sequence[Part], numbers: np.ndarray, shape: tuple[int, 
     """The sum of the parts' matrices in some of the parameters. `numbers` gives each parameter its column, or -1."""
     designs = []
     for part in parts:
-        matrix = np.ones((1, 1)) if part.matrix is None else part.matrix
+        matrix = as_matrix(part.matrix)
         if part.shared:
             matrix = sparse.csr_array(matrix)[np.zeros(shape[0], int)]
         columns = numbers[part.columns]

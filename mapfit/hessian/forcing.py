@@ -19,7 +19,8 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import ZERO, Node, constant, data_slot, input_slot, walk
 from mapfit.graph.expression.pieces import grafted
-from mapfit.graph.tracing.jumps import floor, is_jump, is_one_of
+from mapfit.graph.expression.scalar_ops import is_one_of, is_step_function
+from mapfit.graph.tracing.jumps import floor
 from mapfit.graph.tracing.runge_kutta import INSIDE_A_STEP, System
 
 # Beyond this argument an exponential, a sigmoid or the like has all but vanished or levelled off.
@@ -118,7 +119,7 @@ def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...
             gap = a.subtract(*x.args)
             yield a.call("less", *x.args) if x.op == "equal" else x
             yield from turns(gap)
-        elif is_jump(x):
+        elif is_step_function(x):
             yield x
         elif is_one_of(x, _PERIODIC):
             yield floor(a.scale(x.args[0], 2 / math.pi))

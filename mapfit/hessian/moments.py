@@ -41,7 +41,7 @@ def with_fewest_rows(program: Program, last: Rows) -> Program | None:
         return None
 
     def shortened(x: Linear) -> Linear:
-        if _is_shared(x):
+        if x.is_shared:
             return replace(x, columns=np.array([count])) if x.source == len(program) - 1 else x
         return Linear(x.source, np.arange(count), np.eye(count))
 
@@ -52,16 +52,12 @@ def with_fewest_rows(program: Program, last: Rows) -> Program | None:
     )
 
 
-def _is_shared(x: Linear) -> bool:
-    return x.matrix is None or x.matrix.shape[0] == 1
-
-
 def _is_linear_in_its_own_form(last: Rows, source: int) -> bool:
     """Whether rows differ only in that each reads its own form from `source`, and all are one linear function of it."""
     size = last.size
     for x in reads(last.stage):
         assert isinstance(x, Linear)
-        if _is_shared(x):
+        if x.is_shared:
             if x.source == source and x.columns.tolist() != [size]:  # which is the log determinant
                 return False
             continue

@@ -149,9 +149,11 @@ class TransformedDensity(Objective):
 
     def factor_columns(self) -> list[np.ndarray]:
         """The coordinates of each column but the last of PyMC's packed Cholesky factors that are wholly free."""
+        if not isinstance(self.transform, ModelTransform):
+            return []
         problem, owners = self.density.problem, self.transform.owners
         columns = []
-        for p in problem.parameters if isinstance(self.transform, ModelTransform) else ():
+        for p in problem.parameters:
             places = problem.layout.columns[p.name]
             if p.transform_name == "cholesky-cov-packed" and places.ndim == 1 and np.isin(places, owners).all():
                 order = math.isqrt(2 * len(places))

@@ -20,9 +20,9 @@ from mapfit.graph.backends.numpy import generate
 from mapfit.graph.backends.tensor_ops import first_output_alone, implementation
 from mapfit.graph.equations import shared_values, slopes_of
 from mapfit.graph.expression.node import data_slot, input_slot, walk
-from mapfit.graph.expression.scalar_ops import has_unchecked_rule
+from mapfit.graph.expression.scalar_ops import has_unchecked_rule, is_step_function
 from mapfit.graph.rewrite import once_per_node
-from mapfit.graph.tracing.jumps import is_jump, with_jumps_shown
+from mapfit.graph.tracing.jumps import with_jumps_shown
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.graph.tracing.runge_kutta import ORDER, System
 from mapfit.graph.tracing.scalars import in_scalars
@@ -61,7 +61,7 @@ class EquationStage:
         check_native(self.step)
         self._forcing = forcing_of(self._system)
         # The derivatives of a jump that moves are checked, as it may come together with another or with a given time.
-        jumps = [x for x in walk(self._system.slopes) if is_jump(x)]
+        jumps = [x for x in walk(self._system.slopes) if is_step_function(x)]
         self.may_jump = any(x.varies for x in jumps)
         has_hidden_jumps = not set(self._system.states).isdisjoint(walk(jumps))
         self._tolerance = TOLERANCE / MARGIN_AT_A_JUMP if has_hidden_jumps else TOLERANCE

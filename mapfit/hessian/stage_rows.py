@@ -12,7 +12,7 @@ from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.meetings import TARGET, Meeting, meetings_in
 from mapfit.graph.expression.node import ONE, Node, data_slot, input_slot, walk
-from mapfit.graph.tracing.program import Linear, RowStage
+from mapfit.graph.tracing.program import Linear, RowStage, as_matrix
 from mapfit.hessian.function import Function
 
 # The values of a partner are taken in at most this many rows.
@@ -43,7 +43,7 @@ class StageRows:
         self._point = point
         self._positions = positions
         self._data = {x: stage.data[x.slot][self.chosen] for x in _leaves((stage.expression,)) if x.op == "data"}
-        self._held: dict[Node, Linear] = {}
+        self._fixed: dict[Node, Linear] = {}
         self._picks: dict[Node, tuple[np.ndarray, np.ndarray]] = {}  # the column and its multiple, in each row
         # A column that the model reads twice may have two slots. Places among it must be seen to share it.
         firsts: dict[bytes, Node] = {}
@@ -66,13 +66,13 @@ class StageRows:
         if linear.matrix is None and not linear.source:
             self._picks[slot] = np.full(count, linear.columns[0]), np.ones(count)
             return slot
-        matrix = np.ones((1, 1)) if linear.matrix is None else linear.matrix
+        matrix = as_matrix(linear.matrix)
         matrix = matrix[self.chosen % matrix.shape[0]]
         if not linear.source and (matrix != 0).sum(axis=1).max() <= 1 and _is_a_choice(matrix):
             self._picks[slot] = linear.columns[np.ravel(abs(matrix).argmax(axis=1))], matrix.sum(axis=1)
             return slot
         if linear.source or len(linear.columns) > MOST_COLUMNS:
-            self._held[slot] = replace(linear, matrix=matrix)
+            self._fixed[slot] = replace(linear, matrix=matrix)
             return slot
         terms = []
         for position, column in zip(linear.columns, _dense(matrix).T, strict=True):
@@ -106,8 +106,8 @@ class StageRows:
         return self.values(meeting.solution, thetas, rows, target) / self._picks[meeting.slot][1][rows]
 
     def _leaf(self, leaf: Node, thetas: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        if leaf in self._held:
-            return self._held_values[leaf][rows]
+        if leaf in self._fixed:
+            return self._fixed_values[leaf][rows]
         if leaf in self._data:
             return self._data[leaf][rows]
         columns, multiples = self._picks[leaf]
@@ -116,9 +116,9 @@ class StageRows:
         return multiples[rows] * np.where(positions < 0, self._point[columns[rows]], moved)
 
     @cached_property
-    def _held_values(self) -> dict[Node, np.ndarray]:
+    def _fixed_values(self) -> dict[Node, np.ndarray]:
         sources = self.function.tape(self._point).values
-        return {slot: x.matrix @ sources[x.source][x.columns] for slot, x in self._held.items()}
+        return {slot: x.matrix @ sources[x.source][x.columns] for slot, x in self._fixed.items()}
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from mapfit.errors import ModelError
 from mapfit.graph.tracing.inlining import inlined
-from mapfit.graph.tracing.program import Linear, Program, RowStage, reaching
+from mapfit.graph.tracing.program import Linear, Program, RowStage, as_matrix, is_reached, reaching
 from mapfit.hessian.density import Bounds, JointDensity, Term
 from mapfit.hessian.function import Function
 from mapfit.model.structure import Parameter
@@ -32,11 +32,9 @@ def with_copies(
     before_second = size + further.cumsum() - further - 1
 
     def reading_copies(linear: Linear, rows: np.ndarray, copies: np.ndarray) -> Linear:
-        if linear.matrix is None or linear.matrix.shape[0] == 1:
-            return linear
-        if linear.source or not is_effect[linear.columns].any():
-            return replace(linear, matrix=linear.matrix[rows])
-        entries = sparse.coo_array(linear.matrix[rows])
+        if linear.is_shared or linear.source or not is_effect[linear.columns].any():
+            return linear.in_rows(rows)
+        entries = sparse.coo_array(as_matrix(linear.matrix)[rows])
         columns = linear.columns[entries.col]
         copy = np.minimum(copies[entries.row], further[columns])
         used, numbers = np.unique(np.where(copy > 0, before_second[columns] + copy, columns), return_inverse=True)
@@ -67,8 +65,7 @@ def _with_effects_in_rows(term: Term, is_effect: np.ndarray) -> Program:
     program = inlined(term.function.program, is_effect)
     last, reached = program[-1], reaching(program, is_effect)
     for linear in last.inputs:
-        is_shared = linear.matrix is None or linear.matrix.shape[0] == 1
-        if reached[linear.source] or (is_shared and not linear.source and is_effect[linear.columns].any()):
+        if (linear.source or linear.is_shared) and is_reached(linear, reached, is_effect):
             raise ModelError(
                 f"The cluster bootstrap gives each cluster that is drawn its own effects, and {term.name!r} reads them "
                 "through a series, a matrix or a function that cannot be copied so. Use kind='parametric', or Wald "

@@ -1,8 +1,10 @@
 """The next term of Laplace's expansion, which measures the error of the approximation where quadrature cannot."""
 
+from functools import partial
+
 import numpy as np
 
-from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.marginal.integrands import Integrand, Mode, moved
 
 # The step of the differences, in the effects' standard deviations. Its square is their relative error.
 STEP = 0.03
@@ -26,18 +28,14 @@ def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> np.
     """
     factor, effects = mode.factor, integrand.effects
     centre = mode.point[effects]
+    after = partial(moved, mode.point, effects)
     trace_weights = integrand.trace_weights(mode)
     _, score, entries = integrand.expand(mode.point)
 
-    def moved(step: np.ndarray) -> np.ndarray:
-        point = mode.point.copy()
-        point[effects] += step
-        return point
-
     def differences(step: np.ndarray) -> tuple[np.ndarray, float]:
         """T(x, x) and Q(C, x, x), for a step along x."""
-        _, score_ahead, ahead = integrand.expand(moved(step))
-        _, score_behind, behind = integrand.expand(moved(-step))
+        _, score_ahead, ahead = integrand.expand(after(step))
+        _, score_behind, behind = integrand.expand(after(-step))
         third = score_ahead + score_behind - 2 * score
         return third / STEP**2, -float(trace_weights @ (ahead + behind - 2 * entries)) / STEP**2
 
@@ -48,7 +46,7 @@ def second_order_correction(integrand: Integrand, mode: Mode, draws: int) -> np.
     for x, y in zip(steps[::2], steps[1::2], strict=True):
         along_x, fourth_x = differences(x)
         along_y, fourth_y = differences(y)
-        along_both = (integrand.score(moved(x + y)) + integrand.score(moved(-x - y)) - 2 * score) / STEP**2
+        along_both = (integrand.score(after(x + y)) + integrand.score(after(-x - y)) - 2 * score) / STEP**2
         mixed = (along_both - along_x - along_y) / 2
         thirds = along_x @ factor.solve(along_y) / 8 + mixed @ factor.solve(mixed) / 12
         estimates.append((fourth_x + fourth_y) / 16 + thirds)

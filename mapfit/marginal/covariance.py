@@ -203,15 +203,15 @@ class CovarianceIntegrand:
         factor = mode.factor
         if isinstance(factor, LowRankFactor):
             return factor.cov_factor, factor.variances
-        root = blas.dtrsm(1.0, factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
-        return root, np.zeros(len(root))
+        cov_factor = blas.dtrsm(1.0, factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
+        return cov_factor, np.zeros(len(cov_factor))
 
-    def _on_pattern(self, root: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    def _on_pattern(self, cov_factor: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """The entries of C on the pattern of A."""
         first, second = self.rows.pattern.positions
         if self.rows.pattern.independent:
-            return np.where(first == second, (np.einsum("ij,ij->i", root, root) + variances)[first], 0.0)
-        return blas.dsyrk(1.0, root, lower=True)[np.maximum(first, second), np.minimum(first, second)]
+            return np.where(first == second, (np.einsum("ij,ij->i", cov_factor, cov_factor) + variances)[first], 0.0)
+        return blas.dsyrk(1.0, cov_factor, lower=True)[np.maximum(first, second), np.minimum(first, second)]
 
     def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
         """Laplace's approximation, which is the same in x as in u. Its gradient is that of `RowIntegrand` in x, plus
@@ -226,19 +226,19 @@ class CovarianceIntegrand:
         rows, inner = self.rows, self.transformed(mode.point)
         _, score, entries = rows.expand(inner)
         curvature = rows.pattern.matrix(entries)
-        root, variances = self._conditional_covariance(mode)
-        gradient = rows.partial_gradients(inner, self._on_pattern(root, variances), {(): 1.0}).sum(axis=0)
+        cov_factor, variances = self._conditional_covariance(mode)
+        gradient = rows.partial_gradients(inner, self._on_pattern(cov_factor, variances), {(): 1.0}).sum(axis=0)
         pull = gradient[self.effects]
         pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
-        adjoint = root @ (pull @ root) + variances * pull
+        adjoint = cov_factor @ (pull @ cov_factor) + variances * pull
         gradient += rows.gradient_through_mode(inner, adjoint)
 
         partner = pull - curvature @ adjoint + score / 2
         if rows.pattern.independent:
-            by_effect = blas.dsyrk(1.0, root * curvature.diagonal()[:, None], lower=True)
-            by_effect[np.diag_indices(len(root))] += variances * curvature.diagonal() ** 2
+            by_effect = blas.dsyrk(1.0, cov_factor * curvature.diagonal()[:, None], lower=True)
+            by_effect[np.diag_indices(len(cov_factor))] += variances * curvature.diagonal() ** 2
         else:
-            by_effect = blas.dsyrk(1.0, (curvature @ root).T, trans=True, lower=True)
+            by_effect = blas.dsyrk(1.0, (curvature @ cov_factor).T, trans=True, lower=True)
         first, second = rows.pattern.positions
         by_effect[np.maximum(first, second), np.minimum(first, second)] -= entries
         by_effect = blas.dsyr2(1.0, partner, score, a=by_effect, lower=True, overwrite_a=True)
@@ -248,7 +248,7 @@ class CovarianceIntegrand:
             is_precise = np.abs(entries).max(initial=0) * lower.diagonal().min() ** 2 > PRECISE_DATA
             if is_precise and not isinstance(mode.factor, LowRankFactor):
                 vectors = mode.point[self.effects]
-                parts = (_through_precision(lower, vectors[at], root[at], adjoint[at]) for at in block.places)
+                parts = (_through_precision(lower, vectors[at], cov_factor[at], adjoint[at]) for at in block.places)
             else:
                 parts = (by_effect[index] for index in block.blocks)
             weights = reduce(np.add, parts)
@@ -257,13 +257,13 @@ class CovarianceIntegrand:
         return Evaluation(mode.laplace, gradient)
 
 
-def _through_precision(lower: np.ndarray, v: np.ndarray, root: np.ndarray, adjoint: np.ndarray) -> np.ndarray:
+def _through_precision(lower: np.ndarray, v: np.ndarray, cov_factor: np.ndarray, adjoint: np.ndarray) -> np.ndarray:
     """2 dF/dK, (n, n), for one vector, from L and its rows of M and of C s. At the mode,
 
     g = K^-1 x,    b = K^-1 C s,    A - A C A = K^-1 - K^-1 C K^-1.
     """
     precision = cho_solve((lower, True), np.eye(len(lower)), check_finite=False)
     score = solve_triangular(lower, v, lower=True, trans="T", check_finite=False)
-    spread = precision @ root
+    spread = precision @ cov_factor
     cross = np.outer(precision @ adjoint + score / 2, score)
     return cross + cross.T - precision + spread @ spread.T

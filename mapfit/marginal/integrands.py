@@ -125,6 +125,13 @@ class Integrand(Protocol):
         """
 
 
+def moved(point: np.ndarray, effects: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """A joint vector after a step (q,) of the effects, which are at those positions."""
+    result = point.copy()
+    result[effects] += step
+    return result
+
+
 class _WithEntries:
     """An integrand whose curvatures are the entries of H."""
 
@@ -211,14 +218,9 @@ class RowIntegrand(_WithEntries):
 
         def product(direction: np.ndarray) -> np.ndarray:
             distance = FAR_AWAY / math.sqrt(np.abs(entries[self.pattern.diagonal]) @ direction**2)
-            return -self.score(self._moved(point, distance * direction)) / distance
+            return -self.score(moved(point, self.effects, distance * direction)) / distance
 
         return accurate_factor(self.pattern, entries, product)
-
-    def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
-        moved = point.copy()
-        moved[self.effects] += step
-        return moved
 
     def curvature(self, point: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian of l along k directions of the joint vector, (k, k)."""
@@ -258,7 +260,7 @@ class RowIntegrand(_WithEntries):
             return self._gradient(Mode(point, mode.value, factor.rest), factor.rest.inverse, {(): 1.0}, 0.0)
 
         centre = given_held(mode.point)
-        ends = (self._moved(mode.point, side * axis) for axis in factor.axes.T for side in (1, -1))
+        ends = (moved(mode.point, self.effects, side * axis) for axis in factor.axes.T for side in (1, -1))
         return centre + sum(given_held(end) - centre for end in ends) / 2
 
     def _gradient(self, mode: Mode, covariance: np.ndarray, factors: Mapping[Key, Any], direct: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mapfit.hessian.density import JointDensity
-from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.marginal.integrands import Integrand, Mode, moved
 from mapfit.marginal.outer_hessian import OuterHessian
 from mapfit.numerics.sparse_cholesky import Factor
 from mapfit.numerics.split_cholesky import SplitFactor
@@ -262,9 +262,7 @@ class Marginal:
         return step if integrand.expand(self._moved(point, step))[0] > lowest else otherwise
 
     def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
-        moved = point.copy()
-        moved[self.integrand.effects] += step
-        return moved
+        return moved(point, self.integrand.effects, step)
 
     def _damped_factor(self, entries: np.ndarray, gradient: np.ndarray) -> Factor | None:
         """The factor of H with its diagonal raised until it is positive definite. It only steers the search."""

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from mapfit.graph.expression.node import input_slot
-from mapfit.graph.tracing.program import Linear, RowStage, inputs_in, substituted
+from mapfit.graph.tracing.program import Linear, RowStage, as_matrix, inputs_in, substituted
 from mapfit.hessian.function import Function
 from mapfit.marginal.terms import EffectTerm
 
@@ -41,7 +41,7 @@ class AtNodes:
 
     def _repeated_input(self, linear: Linear, numbers: np.ndarray, size: int) -> Linear:
         """`numbers` has the effect of each of the input's columns, or -1."""
-        matrix = np.ones((1, 1)) if linear.matrix is None else linear.matrix
+        matrix = as_matrix(linear.matrix)
         rows = np.arange(self.count * size) % matrix.shape[0]
         if (numbers < 0).all():
             return replace(linear, matrix=matrix[rows])

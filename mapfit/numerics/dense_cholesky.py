@@ -25,6 +25,12 @@ def packed_position(rows: np.ndarray, columns: np.ndarray | int, size: int) -> n
     return low * (2 * size - low - 1) // 2 + high
 
 
+def equilibrated(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """D^-1 A D^-1, which has a unit diagonal, and the diagonal (n,) of D. That is 1 where A's is not positive."""
+    scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0))
+    return matrix / scale / scale[:, None], scale
+
+
 def triangular_inverse(lower: np.ndarray) -> np.ndarray:
     """The inverse of a lower triangular matrix. That of [[A, 0], [B, D]] has -inv(D) B inv(A) in the place of B."""
     if len(lower) <= LARGEST_WHOLE_INVERSE:

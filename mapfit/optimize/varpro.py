@@ -10,6 +10,7 @@ from itertools import product
 
 import numpy as np
 
+from mapfit.numerics.dense_cholesky import equilibrated
 from mapfit.optimize.newton import PATIENCE, ROUGH_TOLERANCE, Log, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, Restricted
 
@@ -120,9 +121,7 @@ class Projected(Objective):
 
     def _inverse(self, hessian: np.ndarray) -> np.ndarray:
         """A generalised inverse of minus the linear coordinates' block."""
-        block = -hessian[self.linear][:, self.linear]
-        size = np.sqrt(np.where(block.diagonal() > 0, block.diagonal(), 1.0))
-        block = block / size / size[:, None]
+        block, size = equilibrated(-hessian[self.linear][:, self.linear])
         if not np.isfinite(block).all():
             return block * np.nan
         values, vectors = np.linalg.eigh(block)

@@ -11,6 +11,7 @@ import numpy as np
 import scipy
 
 from mapfit.hessian.covariance_stages import centred_vectors
+from mapfit.hessian.density import traced_terms
 from mapfit.hessian.objective import TransformedDensity
 
 # The vectors are clustered this many times in a round of the search, and the best few of the results are run from.
@@ -24,8 +25,8 @@ SAME_CLUSTERING = 1e-3
 
 def clustered_starts(objective: TransformedDensity, x: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
     """`x` with the centres at the results of k-means, the tightest first. There are none without such centres."""
-    transform, terms = objective.transform, objective.density.as_terms
-    for term in () if terms is None else terms.likelihood.terms:
+    transform = objective.transform
+    for term in traced_terms(objective.density.likelihood):
         for vectors, columns in centred_vectors(term.function):
             for centres in _clusterings(vectors, len(columns), random):
                 theta = transform.backward(x).copy()

@@ -12,6 +12,7 @@ import numpy as np
 
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Kind
+from mapfit.numerics.dense_cholesky import equilibrated
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Evaluation, Objective
 from mapfit.optimize.secant import SecantObjective
@@ -95,12 +96,14 @@ class _InFactors(Objective):
 def _blocks(objective: TransformedDensity, x: np.ndarray, given: np.ndarray) -> list[_Block]:
     """The covariances that are wholly free, with no start from the user and no narrower range from a prior."""
     problem, transform, bounds = objective.density.problem, objective.transform, objective.density.bounds
+    if not problem.specification:
+        return []
     columns, theta = problem.layout.columns, transform.backward(x)
     coordinate = np.full(len(theta), -1)
     coordinate[transform.owners[~given]] = np.flatnonzero(~given)
     coordinate[transform.tied] = -1
     blocks = []
-    for grouping in problem.specification.groupings if problem.specification else ():
+    for grouping in problem.specification.groupings:
         if grouping.name("corr") not in columns:
             continue
         sds, correlations = columns[grouping.name("sd")], columns[grouping.name("corr")]
@@ -124,10 +127,8 @@ def _blocks(objective: TransformedDensity, x: np.ndarray, given: np.ndarray) -> 
 
 def _whitening(matrix: np.ndarray) -> np.ndarray:
     """The lower triangle W for which the rows of ``matrix @ W`` have unit length on average, and orthogonal columns."""
-    products = matrix.T @ matrix * matrix.shape[1] / len(matrix)
-    sizes = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1.0))
-    scaled = products / sizes / sizes[:, None] + COLLINEAR * np.eye(len(sizes))
-    return np.linalg.cholesky(np.linalg.inv(scaled)) / sizes[:, None]
+    scaled, sizes = equilibrated(matrix.T @ matrix * matrix.shape[1] / len(matrix))
+    return np.linalg.cholesky(np.linalg.inv(scaled + COLLINEAR * np.eye(len(sizes)))) / sizes[:, None]
 
 
 def from_cholesky_factors(context: StartContext, start: Start) -> Start:

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 
 from mapfit.hessian.objective import CURVE_USAGES, TransformedDensity
 from mapfit.model.usage import Usage, usages
+from mapfit.numerics.dense_cholesky import equilibrated
 
 # Quantiles and a rough regression need no more rows than this.
 GUESSING_ROWS = 16_384
@@ -253,8 +254,8 @@ class Guesses:
         if not len(y) or not np.isfinite(squares).all():
             return
         targets = np.array([y, np.log(y + 0.5 * (y.min() == 0))] if y.min() >= 0 else [y])
-        sizes = np.sqrt(np.where(squares.diagonal() > 0, squares.diagonal(), 1.0))
-        fitted = np.linalg.lstsq(squares / sizes / sizes[:, None], (targets @ X / sizes).T)[0].T / sizes
+        scaled, sizes = equilibrated(squares)
+        fitted = np.linalg.lstsq(scaled, (targets @ X / sizes).T)[0].T / sizes
         yield from zip(fitted, np.sqrt(np.mean((targets - fitted @ X.T) ** 2, axis=1)), strict=True)
 
     def candidates(self, group: Group) -> np.ndarray:

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from mapfit.graph.expression.algebra import negate
+from mapfit.hessian.density import traced_terms
 from mapfit.hessian.ode import EquationStage
 from mapfit.starts.population import Points, Population, is_batched
 from mapfit.starts.roles import LARGEST_BLOCK, VALUES_ONLY, Roles
@@ -65,8 +66,8 @@ def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple
 
 def _times_of_events(roles: Roles) -> Iterator[tuple[int, np.ndarray]]:
     """Each parameter that times an event in a differential equation, with a value for each gap among its times."""
-    terms, bounds = roles.density.as_terms, roles.density.bounds
-    stages = [stage for term in terms.terms for stage in term.function.earlier] if terms is not None else []
+    bounds = roles.density.bounds
+    stages = [stage for term in traced_terms(roles.density) for stage in term.function.earlier]
     places = {j: values for stage in stages if isinstance(stage, EquationStage) for j, values in stage.places()}
     for j, values in places.items():
         inside = values[(bounds.lower[j] < values) & (values < bounds.upper[j])]

@@ -128,7 +128,8 @@ class SearchPolicy(Restarts):
     def starts(self, best: Solution) -> Iterator[np.ndarray]:
         self.rounds += 1
         if self.search.only_peaks:
-            yield from self.search.peaks if self.rounds == 1 else ()
+            if self.rounds == 1:
+                yield from self.search.peaks
             return
         shape = self.search.shape
         finder = self.search.finder
@@ -199,11 +200,13 @@ class SearchPolicy(Restarts):
 
     def _a_turn_away(self, best: Solution) -> Iterator[np.ndarray]:
         """An angle that has run into a bound goes on from a turn away."""
+        if not self.search.finder.guesses.has_curves:
+            return
         transform, density = self.objective.transform, self.objective.density
         theta = transform.backward(best.x)
         middles = (density.bounds.lower + density.bounds.upper) / 2
         receding = [j for direction in best.directions if direction.kind == "recession" for j in direction.positions]
-        for j in transform.owners[receding][:MOST_ANGLES] if self.search.finder.guesses.has_curves else ():
+        for j in transform.owners[receding][:MOST_ANGLES]:
             turn = np.where(np.arange(len(theta)) == j, -math.copysign(2 * math.pi, theta[j] - middles[j]), 0.0)
             x = transform.forward(theta + NEARLY_A_TURN * turn)
             if np.isfinite(x).all():

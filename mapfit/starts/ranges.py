@@ -328,10 +328,10 @@ class Ranges:
             copies[:, positions[0]] = thetas[:, positions].T.ravel()
             yield from self[positions[0]].drawn(copies, quantiles[:, turns].T.ravel(), random).reshape(len(turns), -1)
 
-    def elsewhere(self, random: np.random.Generator, held: np.ndarray) -> np.ndarray:
-        """Another point amid the data, with the parameters of the mask `held` as they are at `theta`."""
+    def elsewhere(self, random: np.random.Generator, fixed: np.ndarray) -> np.ndarray:
+        """Another point amid the data, with the parameters of the mask `fixed` as they are at `theta`."""
         theta = self.theta.copy()
-        for j in self.in_order([j for j in self._groups if not (held[j] or self._transform.coupled[j])]):
+        for j in self.in_order([j for j in self._groups if not (fixed[j] or self._transform.coupled[j])]):
             theta[j] = self[j].drawn(theta[None], random.uniform(0.1, 0.8, 1), random)[0]
         return theta
 

@@ -72,7 +72,7 @@ def from_normal_vectors(context: StartContext, start: Start) -> Start:
     # A subsample may misjudge a gap by two standard errors, if rows differ by about one.
     gap = COMPETITOR_GAP + (0 if objective is context.objective else 2 * density.longest_term / SUBSAMPLE_ROWS**0.5)
     loss, freedom = _lack_of_fit(objective, end, locations)
-    if not loss + gap < LEAST_LOSS * min(_weights(term).sum() for _, term in _with_terms(objective)):
+    if not loss + gap < LEAST_LOSS * min(term.counts.sum() for _, term in _with_terms(objective)):
         is_poor = 2 * loss > freedom + BEYOND_CHANCE * math.sqrt(2 * max(freedom, 1))
         starts = _scattered(objective, end, locations, context) if is_poor else []
         return Start(end.path, replace(search, peaks=[*search.peaks, *starts]))
@@ -109,7 +109,7 @@ def _scattered(
     objective: TransformedDensity, end: NewtonRun, locations: np.ndarray, context: StartContext
 ) -> list[np.ndarray]:
     """Starts with the covariance's parameters moved by a single row's standard errors, in opposite pairs."""
-    count = sum(_weights(term).sum() for _, term in _with_terms(objective))
+    count = sum(term.counts.sum() for _, term in _with_terms(objective))
     moves = math.sqrt(count) * context.random.normal(size=(RESTARTS // 2, len(end.x))) @ end.model.cov_factor.T
     limits = objective.longest_steps(end.x)
     moves = np.where(locations[objective.transform.owners], 0.0, moves.clip(-limits, limits))
@@ -121,7 +121,7 @@ def _is_linear_and_normal(objective: TransformedDensity, end: NewtonRun, locatio
     transform, pairs = objective.transform, _with_terms(objective)
     if not isinstance(transform, ModelTransform) or transform.coupled[locations].any():
         return False
-    counts = [_weights(term).sum() for _, term in pairs]
+    counts = [term.counts.sum() for _, term in pairs]
     direction = np.random.default_rng(0).normal(size=len(end.x))
     move = MOVE * math.sqrt(sum(counts) / len(end.x)) * end.model.cov_factor @ direction
     theta, other = transform.backward(end.x), transform.backward(end.x + move)
@@ -140,10 +140,6 @@ def _is_unfit(vectors: Vectors, term: Term) -> bool:
     rows = tuple(stage for stage in function.program if isinstance(stage, RowStage))
     is_large = function.size * vectors.length * len(vectors.locations) > LARGEST_DESIGN
     return function.size <= vectors.length or is_large or is_unknown or is_nonsmooth(rows)
-
-
-def _weights(term: Term) -> np.ndarray:
-    return np.ones(term.function.size) if term.weights is None else term.weights
 
 
 def _whitener(covariance: np.ndarray) -> np.ndarray:
@@ -179,7 +175,7 @@ def _is_flat(
 
 def _saturated(vectors: Vectors, term: Term, theta: np.ndarray, basis: np.ndarray) -> tuple[float, int]:
     """That model's log likelihood less the one at `theta`, and its parameters. The means move along `basis` (p, w)."""
-    roots, whitener = np.sqrt(_weights(term)), _whitener(vectors.covariance(theta))
+    roots, whitener = np.sqrt(term.counts), _whitener(vectors.covariance(theta))
     residuals = roots * (whitener @ vectors.residuals(theta))
     design = vectors.design(theta, basis).swapaxes(0, 1)
     design = np.ones((1, 1)) if len(design) == 1 else design[:, design.any(axis=0)]

@@ -9,6 +9,7 @@ few steps, and straightens a valley such as that of ``c * x**n``. The lower half
 
 import numpy as np
 
+from mapfit.hessian.density import traced_terms
 from mapfit.starts.population import Points
 from mapfit.starts.roles import Roles
 
@@ -81,7 +82,7 @@ def _drawn(roles: Roles, theta: np.ndarray, count: int) -> np.ndarray:
 
 def _sizes_of_the_data(roles: Roles, count: int) -> np.ndarray:
     """The sizes of random values from each column that the rows read, twice, and their reciprocals."""
-    terms = roles.density.as_terms.terms if roles.density.as_terms is not None else ()
+    terms = traced_terms(roles.density)
     columns = [column for term in terms for column in term.function.last.stage.data if len(column)]
     sizes = np.abs(np.concatenate([[1.0], *(roles.random.choice(column, count) for column in columns)]))
     sizes = sizes[np.isfinite(np.log(sizes))]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mapfit.hessian.concavity import ConcavityTest, is_proved_concave
+from mapfit.hessian.density import traced_terms
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 from mapfit.marginal.covariance import CovarianceIntegrand
@@ -34,8 +35,7 @@ def free_parameters(objective: TransformedDensity) -> np.ndarray:
 
 def has_a_loop(density: LogDensity) -> bool:
     """Whether a term runs a Scan or solves an equation, which hides from the graph how its parameters meet the data."""
-    terms = density.as_terms.terms if density.as_terms is not None else ()
-    return any(term.function.has_a_loop for term in terms)
+    return any(term.function.has_a_loop for term in traced_terms(density))
 
 
 def has_one_maximum(objective: TransformedDensity) -> bool:

@@ -89,9 +89,11 @@ def meetings_in(expression: Node, parameters: frozenset[Node]) -> tuple[Meeting,
     shared_places: dict[tuple[Node, Node], None] = {}
     for x in nodes:
         partners = [arg for arg in x.args if arg in with_data]
+        if not partners:
+            continue
         alone = [reads[arg] for arg in x.args if arg not in with_data]
         met = frozenset().union(*(reads[arg] for arg in partners))
-        for slot in sorted(frozenset().union(*alone) if partners else (), key=lambda slot: slot.slot):
+        for slot in sorted(frozenset().union(*alone), key=lambda slot: slot.slot):
             if slot in met and x.op != "mul":
                 continue
             for own, partner, is_place, yardstick in _sides(x, with_data, context):

@@ -118,16 +118,16 @@ type LinearRange = Callable[[Sequence[tuple[Node, float]]], Range]
 
 
 class Ranges:
-    """The ranges of expressions in one stage's `data` and inputs. Nodes in `held` are kept at those values."""
+    """The ranges of expressions in one stage's `data` and inputs. Nodes in `fixed` are kept at those values."""
 
     def __init__(
-        self, data: Sequence[np.ndarray], linear: LinearRange, held: Mapping[Node, Range] | None = None, depth: int = 0
+        self, data: Sequence[np.ndarray], linear: LinearRange, fixed: Mapping[Node, Range] | None = None, depth: int = 0
     ) -> None:
         self._data = data
         self._linear = linear
-        self._held = held or {}
+        self._fixed = fixed or {}
         self._depth = depth
-        self._known = dict(self._held)
+        self._known = dict(self._fixed)
 
     def of(self, x: Node) -> Range:
         """The range of `x` over all values of the inputs."""
@@ -210,7 +210,7 @@ class Ranges:
 
     def _sum(self, x: Node) -> Range:
         offset, terms = a.terms_of(x)
-        inputs = [(term, weight) for term, weight in terms if term.op == "input" and term not in self._held]
+        inputs = [(term, weight) for term, weight in terms if term.op == "input" and term not in self._fixed]
         total = Range(offset, offset) + self._linear(inputs)
         for term, weight in terms:
             if (term, weight) not in inputs:
@@ -254,12 +254,12 @@ class Ranges:
         factors = (base for term in x.args if term.op == "mul" for base in term.args)
         for weight in dict.fromkeys(factors):
             ends = self.of(weight)
-            if not weight.varies or weight in self._held or not np.isfinite(ends.upper - ends.lower).all():
+            if not weight.varies or weight in self._fixed or not np.isfinite(ends.upper - ends.lower).all():
                 continue
             complement = a.call(weight.op, a.negate(weight.args[0])) if weight.op in a.SYMMETRIC_CDFS else None
             degrees = _degrees(x, {weight, complement})
             if degrees[x] == 1 and sum(degrees[term] for term in x.args) > 1:
-                first, second = (self._holding(weight, complement, end).of(x) for end in (ends.lower, ends.upper))
+                first, second = (self._fixing(weight, complement, end).of(x) for end in (ends.lower, ends.upper))
                 return first | second
         return Range()
 
@@ -286,11 +286,11 @@ class Ranges:
     def _greatest_total(self, one: Node, other: Node) -> float:
         return float(np.max(self._sum(a.add(one, other)).upper))
 
-    def _holding(self, weight: Node, complement: Node | None, value: Numbers) -> "Ranges":
-        held = {**self._held, weight: Range(value, value)}
+    def _fixing(self, weight: Node, complement: Node | None, value: Numbers) -> "Ranges":
+        fixed = {**self._fixed, weight: Range(value, value)}
         if complement is not None:
-            held[complement] = Range(1 - value, 1 - value)
-        return Ranges(self._data, self._linear, held, self._depth + 1)
+            fixed[complement] = Range(1 - value, 1 - value)
+        return Ranges(self._data, self._linear, fixed, self._depth + 1)
 
     # Products
 

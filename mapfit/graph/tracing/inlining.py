@@ -22,7 +22,9 @@ from mapfit.graph.tracing.program import (
     Linear,
     Program,
     RowStage,
+    as_matrix,
     inputs_in,
+    is_reached,
     pruned,
     reaching,
     reads,
@@ -71,8 +73,7 @@ def _as_affine(stage: RowStage, reached: list[bool], marked: np.ndarray) -> _Aff
     """The stage in the form of the module's docstring, or None if it has no such form or reads nothing marked."""
 
     def is_marked(slot: Node) -> bool:
-        linear = stage.inputs[slot.slot]
-        return reached[linear.source] if linear.source else bool(marked[linear.columns].any())
+        return is_reached(stage.inputs[slot.slot], reached, marked)
 
     slots = list(filter(is_marked, inputs_in(stage.expression)))
     if not slots or any(map(is_marked, inputs_in(*(check for check, _ in stage.checks)))):
@@ -169,5 +170,5 @@ def _reading_directly(reader: RowStage, source: int, affine: _AffineStage) -> Ro
 
 def _matrix_of(linear: Linear, size: int) -> sparse.csr_array:
     """The input's matrix, with `size` rows."""
-    matrix = sparse.csr_array(np.ones((1, 1)) if linear.matrix is None else linear.matrix)
+    matrix = sparse.csr_array(as_matrix(linear.matrix))
     return matrix if matrix.shape[0] == size else matrix[np.zeros(size, int)]

@@ -11,13 +11,8 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import ONE, ZERO, Node, input_slot, node, walk
 from mapfit.graph.expression.pieces import grafted
-from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS
+from mapfit.graph.expression.scalar_ops import is_one_of, is_step_function
 from mapfit.graph.tracing.runge_kutta import INSIDE_A_STEP, System, Vector
-
-
-def is_jump(x: Node) -> bool:
-    """Whether a node's value changes only by jumps."""
-    return x.boolean or x.op == "sign" or is_one_of(x, STEP_FUNCTIONS)
 
 
 def with_jumps_shown(slopes: list[Node], states: tuple[Node, ...]) -> list[Node]:
@@ -37,11 +32,6 @@ def with_jumps_shown(slopes: list[Node], states: tuple[Node, ...]) -> list[Node]
             (signed,) = a.substitute(x.args, new)
             new[x] = a.switch(a.less(signed, ZERO), a.negate(signed), signed)
     return a.substitute(slopes, new)
-
-
-def is_one_of(x: Node, kinds: tuple[type, ...]) -> bool:
-    """Whether a node is one of these operations of PyTensor's."""
-    return x.op == "scalar_op" and isinstance(x.scalar_op, kinds)
 
 
 def floor(x: Node) -> Node:
@@ -123,7 +113,7 @@ def across_jumps(system: System, ends: Vector, errors: Vector) -> tuple[Vector, 
 
 
 def _has_a_gap(x: Node) -> bool:
-    return is_jump(x) and x.op not in ("and", "or", "not")
+    return is_step_function(x) and x.op not in ("and", "or", "not")
 
 
 def _gap(jump: Node) -> Node:

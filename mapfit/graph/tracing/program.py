@@ -28,6 +28,20 @@ class Linear:
     columns: np.ndarray
     matrix: np.ndarray | sparse.csr_array | None = None
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is the same in every row."""
+        return self.matrix is None or self.matrix.shape[0] == 1
+
+    def in_rows(self, rows: np.ndarray) -> "Linear":
+        """The input of a stage that has only the rows at these positions."""
+        return self if self.is_shared else replace(self, matrix=as_matrix(self.matrix)[rows])
+
+
+def as_matrix(matrix: np.ndarray | sparse.csr_array | None) -> np.ndarray | sparse.csr_array:
+    """The matrix of an input, with that of a single element written out."""
+    return np.ones((1, 1)) if matrix is None else matrix
+
 
 @dataclass(frozen=True, eq=False)
 class RowStage:
@@ -74,10 +88,7 @@ def with_expression(program: Program, stage: RowStage, expression: Node) -> Prog
 
 def in_rows(stage: RowStage, rows: np.ndarray) -> RowStage:
     """The stage that has only the rows at these positions."""
-    inputs = tuple(
-        x if x.matrix is None or x.matrix.shape[0] == 1 else Linear(x.source, x.columns, x.matrix[rows])
-        for x in stage.inputs
-    )
+    inputs = tuple(x.in_rows(rows) for x in stage.inputs)
     return replace(stage, size=len(rows), data=tuple(column[rows] for column in stage.data), inputs=inputs)
 
 

@@ -10,7 +10,7 @@ from scipy import sparse
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import Node
 from mapfit.graph.expression.ranges import Range, Ranges
-from mapfit.graph.tracing.program import Linear, Program, RowStage
+from mapfit.graph.tracing.program import Linear, Program, RowStage, as_matrix
 from mapfit.numerics.threads import row_sums
 
 
@@ -37,7 +37,7 @@ class _Mixture:
 
     def of_linear(self, x: Linear) -> Range:
         """The range of sums of the elements. Each is c'v for some c, so it lies between the least and greatest of c."""
-        matrix = sparse.csr_array(_matrix(x))
+        matrix = sparse.csr_array(as_matrix(x.matrix))
         rising, falling = matrix.maximum(0), matrix.minimum(0)
         lower, upper = np.zeros((2, matrix.shape[0]))
         ends = self.rest.lower, self.rest.upper
@@ -102,18 +102,14 @@ def _mixtures(stage: RowStage, ranges: Ranges, sources: Sequence[Space]) -> Iter
             continue
         x = stage.inputs[base.slot]
         simplexes = sources[x.source].simplexes
-        if not simplexes or _matrix(x).shape[0] != stage.size or _matrix(x).min() < 0:
+        if not simplexes or as_matrix(x.matrix).shape[0] != stage.size or as_matrix(x.matrix).min() < 0:
             continue
         if not np.isin(x.columns, np.concatenate(simplexes)).all():
             continue
-        matrix = sparse.csr_array(_matrix(x))
+        matrix = sparse.csr_array(as_matrix(x.matrix))
         weights = [matrix @ sparse.csr_array(x.columns[:, None] == vector, dtype=float) for vector in simplexes]
         rest = ranges.of(a.product(pair for pair in a.factors_of(term) if pair[0] is not base))
         yield _Mixture(weights, rest.scaled(multiple))
-
-
-def _matrix(x: Linear) -> np.ndarray | sparse.csr_array:
-    return np.ones((1, 1)) if x.matrix is None else x.matrix
 
 
 def _over_box(matrix: np.ndarray | sparse.csr_array, lower: np.ndarray, upper: np.ndarray) -> Range:
@@ -135,10 +131,10 @@ def _over_box(matrix: np.ndarray | sparse.csr_array, lower: np.ndarray, upper: n
 
 def _added(inputs: Sequence[tuple[Linear, float]], columns: np.ndarray) -> Linear:
     """A weighted sum of inputs from one source, as one input that reads the sorted `columns`."""
-    size = max(_matrix(x).shape[0] for x, _ in inputs)
+    size = max(as_matrix(x.matrix).shape[0] for x, _ in inputs)
     total = sparse.csr_array((size, len(columns)))
     for x, weight in inputs:
-        own = sparse.csr_array(_matrix(x))
+        own = sparse.csr_array(as_matrix(x.matrix))
         places = np.searchsorted(columns, x.columns)[own.indices]
         placed = sparse.csr_array((weight * own.data, places, own.indptr), (own.shape[0], len(columns)))
         total += placed if own.shape[0] == size else placed[np.zeros(size, int)]
@@ -151,12 +147,12 @@ def _of_linear(x: Linear, space: Space) -> Range:
     On a simplex, c'v lies between the least and the greatest of c. For an ordered v it is a sum over the first element
     and the steps v[i] - v[i - 1] >= 0, each times the sum of c from there on.
     """
-    found = _over_box(_matrix(x), space.lower[x.columns], space.upper[x.columns])
+    found = _over_box(as_matrix(x.matrix), space.lower[x.columns], space.upper[x.columns])
 
     def coefficients(vectors: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for vector in vectors:
             if len(x.columns) <= len(vector) and np.isin(x.columns, vector).all():
-                yield vector, _matrix(x) @ (x.columns[:, None] == vector).astype(float)
+                yield vector, as_matrix(x.matrix) @ (x.columns[:, None] == vector).astype(float)
 
     for mixture in space.mixtures:
         found &= mixture.of_linear(x)

@@ -15,7 +15,16 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.collect import collected
 from mapfit.graph.expression.derivatives import Derivative
 from mapfit.graph.expression.node import ONE, ZERO, Node, constant, walk
-from mapfit.graph.tracing.program import Program, RowStage, inputs_in, pruned, reaching, renumbered, substituted
+from mapfit.graph.tracing.program import (
+    Program,
+    RowStage,
+    inputs_in,
+    is_reached,
+    pruned,
+    reaching,
+    renumbered,
+    substituted,
+)
 
 
 class Summand(NamedTuple):
@@ -79,7 +88,7 @@ def apart(summand: Summand, marked: np.ndarray) -> list[Summand]:
     *earlier, last = summand.stages
     assert isinstance(last, RowStage)
     reached = reaching(summand.stages, marked)
-    is_marked = [reached[x.source] if x.source else marked[x.columns].any() for x in last.inputs]
+    is_marked = [is_reached(x, reached, marked) for x in last.inputs]
 
     def slots_of(x: Node) -> tuple[Node, ...]:
         return tuple(slot for slot in inputs_in(x) if is_marked[slot.slot])
