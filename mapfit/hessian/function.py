@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 from pymc.ode import DifferentialEquation
-from pytensor.scalar import Floor
 from pytensor.scan.op import Scan
 from scipy import sparse
 
-from mapfit.graph.expression.algebra import factors_of
-from mapfit.graph.expression.node import Node, Sign, walk
+from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
 from mapfit.graph.tracing.log_sum import LogSum
@@ -34,20 +32,15 @@ from mapfit.hessian.predictors import Key
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.hessian.recurrence import Recurrence
 from mapfit.hessian.rows import Block, Rows
+from mapfit.hessian.rule_checks import has_wrong_derivatives
 from mapfit.hessian.scan import ScanStates
 from mapfit.hessian.tape import Stage, Tape, retry_keeping_zeros
 from mapfit.hessian.tensor_op import TensorOp, differenced_program
-from mapfit.numerics.differences import disagree_with_differences
 from mapfit.numerics.threads import UNTHREADED_MATRIX, blas_for, map_blocks
-from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
 # An operation with no rule is differenced in its own inputs, which loses fewer digits, up to so many a parameter.
 INPUTS_PER_PARAMETER = 4
-# A singularity that is still there when each parameter moves by this share of its size is in the formula, and no pole.
-NEARBY = 1e-3
-# The second derivative of exp(x - shift) is in error by about 1e-16 x^2, which beyond this is worth checking.
-HUGE_SHIFT = 1e4
 # After a stage that is as long, a sample of the rows saves little unless they are this many times as many.
 SAMPLED_AFTER_LONG_STAGES = 8
 # A covariance is searched with hundreds of passes, which from this many entries repay the compiling of its loops.
@@ -74,7 +67,7 @@ class Function(TwiceDifferentiable):
         *earlier, last = program
         assert isinstance(last, RowStage)
         self.program = program
-        self._met_a_singularity = False  # whether some finite value has had no derivatives
+        self.met_a_singularity = False  # whether some finite value has had no derivatives
         self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
         self.last = Rows(last)
         self.size = last.size
@@ -188,7 +181,7 @@ class Function(TwiceDifferentiable):
             if _is_settled(total):
                 return total
         if math.isfinite(value):
-            self._met_a_singularity = True
+            self.met_a_singularity = True
         return total
 
     def totals(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
@@ -355,81 +348,10 @@ class Function(TwiceDifferentiable):
         function is taken for a log density, whose curvature gives such lengths. Some rules are finite and wrong, as at
         repeated eigenvalues. The function is then differenced from here on, and the result is True.
         """
-        has_roots = any(_radicands(x.expression) for x in self.program if isinstance(x, RowStage))
-        is_unchecked = self.has_unchecked_rules or self._has_huge_shifts(theta)
-        if not (self._met_a_singularity or has_roots or is_unchecked):
-            return False
-        random = np.random.default_rng(0)
-        if self._met_a_singularity or has_roots:
-            nearby = NEARBY * random.uniform(0.5, 1, len(theta)) * np.where(theta, np.abs(theta), 1.0)
-            if self._is_singular(theta, nearby) and self._is_singular(theta + nearby, nearby):
-                self._difference_whole()
-                return True
-        if not is_unchecked:
-            return False
-        if basis is None:
-            columns = self.columns()
-            weights = None
-            _, gradient, hessian = self.total(theta, 2)
-            spread = np.fmin(np.abs(hessian.diagonal()[columns]) ** -0.5, np.maximum(np.abs(theta[columns]), 1.0))
-            move = np.bincount(columns, random.uniform(0.5, 1, len(columns)) * spread, len(theta))
-            claimed = float(gradient @ move), float(move @ hessian @ move)
-        else:
-            # Each element counts in its own standard errors, and at random, as the errors of shares may add up to zero.
-            jacobian = self.jacobian(theta, basis)
-            errors = np.linalg.norm(jacobian, axis=1)
-            errors[errors == 0] = errors[np.isfinite(errors)].max(initial=0.0)  # a zero may be the wrong rule's
-            usable = np.isfinite(errors) & (errors > 0)
-            scales = errors + RELATIVE_ROUNDING * np.abs(self.values(theta))
-            weights = np.where(usable, random.uniform(0.5, 1, self.size) / scales, 0.0)
-            mix = random.uniform(0.5, 1, basis.shape[1])
-            move = basis @ mix
-            hessian = self.total(theta, 2, basis, weights).hessian
-            claimed = float(weights[usable] @ jacobian[usable] @ mix), float(mix @ hessian @ mix)
-
-        def line(t: float) -> np.ndarray:
-            return np.array([self.total(theta + t * move, 0, None, weights).value])
-
-        if not disagree_with_differences(line, *claimed):
-            return False
-        self._difference_whole()
-        return True
-
-    def _has_huge_shifts(self, theta: np.ndarray) -> bool:
-        """Whether an exponent is a difference of huge numbers, as in a saturated softmax."""
-        stages = (stage for stage in self.program if isinstance(stage, RowStage))
-        sources = {x.inputs[slot].source for x in stages for slot in _shifts(x.expression)} - {0}
-        values = self.tape(theta).values if sources else []
-        return any(HUGE_SHIFT < np.abs(values[source]).max(initial=0.0) < np.inf for source in sources)
-
-    def _is_singular(self, theta: np.ndarray, move: np.ndarray) -> bool:
-        """Whether the chain rule fails on a root or a logarithm of zero, although the function is smooth along `move`.
-
-        So it does on ``sqrt(x.max() - x)`` in the top row, where an infinite derivative meets two that cancel.
-        """
-        if not (self._met_a_singularity or self._has_root_of_zero(theta)):
-            return False
-        weights = np.random.default_rng(0).uniform(0.5, 1, self.size)
-        value, gradient, hessian = self.total(theta, 2, move[:, None], weights)
-
-        def line(t: float) -> np.ndarray:
-            return np.array([self.total(theta + t * move, 0, None, weights).value])
-
-        if not np.isfinite([value, *line(-1), *line(1)]).all():
-            return False
-        claimed = float(gradient @ move), hessian.item()
-        if not np.isfinite(claimed).all():
-            return True
-        return self._has_root_of_zero(theta) and disagree_with_differences(line, *claimed)
-
-    def _has_root_of_zero(self, theta: np.ndarray) -> bool:
-        """Whether some row takes the root of a number that is zero but for rounding."""
-        for stage in (x for x in self.program if isinstance(x, RowStage)):
-            for radicand in _radicands(stage.expression):
-                sizes = np.abs(Function(with_expression(self.program, stage, radicand)).values(theta))
-                if (sizes <= RELATIVE_ROUNDING * np.nanmax(sizes, initial=0.0)).any():
-                    return True
-        return False
+        is_wrong = has_wrong_derivatives(self, theta, basis)
+        if is_wrong:
+            self._difference_whole()
+        return is_wrong
 
     def _difference_whole(self) -> None:
         """From here on, take every derivative by differences in the parameters."""
@@ -441,22 +363,6 @@ class Function(TwiceDifferentiable):
 @lru_cache(maxsize=512)
 def _has_unchecked_rules(expression: Node) -> bool:
     return any(map(has_unchecked_rule, walk([expression])))
-
-
-@lru_cache(maxsize=512)
-def _radicands(expression: Node) -> tuple[Node, ...]:
-    """What is raised to a fractional power, and could cancel to zero."""
-    factors = (factor for x in walk([expression]) if x.op == "mul" for factor in factors_of(x))
-    bases = [base for base, power in factors if not power.is_integer() and base.varies and base.op != "input"]
-    return tuple(base for base in dict.fromkeys(bases) if base.sign != Sign.POSITIVE)
-
-
-@lru_cache(maxsize=512)
-def _shifts(expression: Node) -> tuple[int, ...]:
-    """The slots of the inputs that are rounded to whole numbers in an exponent, as the shift of a long softmax is."""
-    exponents = [x.args[0] for x in walk([expression]) if x.op == "exp"]
-    rounded = [x.args[0] for x in walk(exponents) if x.op == "scalar_op" and isinstance(x.scalar_op, Floor)]
-    return tuple(x.slot for x in rounded if x.op == "input")
 
 
 def _has_no_nan(values: np.ndarray) -> bool:
