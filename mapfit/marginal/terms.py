@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from mapfit.graph.expression.node import walk
-from mapfit.graph.expression.scalar_ops import is_piecewise, is_step_function
+from mapfit.graph.expression.scalar_ops import can_jump, is_step_function, under_absolute_values
 from mapfit.graph.tracing.program import is_reached, reaching
 from mapfit.hessian.design import Part, as_slice
 from mapfit.hessian.function import Function
@@ -39,7 +40,7 @@ class EffectTerm:
         self.pairs = tuple((i, j) for i in self.designs for j in self.designs if j >= i and form.depends_on((i, j)))
         with_effects = {form.nodes[i] for i in self.designs}
         # A term that is quadratic in pieces, as an asymmetric normal's is, has no third derivatives either.
-        in_pieces = not with_effects.isdisjoint(walk(filter(is_piecewise, walk([form.expression]))))
+        in_pieces = not with_effects.isdisjoint(walk(filter(can_jump, walk([form.expression]))))
         has_third = any(form.depends_on((*pair, k)) for pair in self.pairs for k in self.designs)
         self.is_quadratic = not in_pieces and not has_third
         self._keys: tuple[Key, ...] = ((), *((i,) for i in self.designs), *self.pairs)
@@ -55,8 +56,8 @@ class EffectTerm:
         is_effect = np.isin(np.arange(sum(self.sums.matrix.shape)), self._columns)
         reached = reaching(self.function.program[:-1], is_effect)
         read = set(walk([rows.form.expression]))
-        numbers = (x for x in walk([rows.form.expression], stop=lambda x: x.boolean) if not x.boolean)
-        in_corners = set(walk(x for x in numbers if x.op == "abs" or is_step_function(x)))
+        numbers = [x for x in walk([rows.form.expression], stop=lambda x: x.boolean) if not x.boolean]
+        in_corners = set(walk(chain(filter(is_step_function, numbers), *map(under_absolute_values, numbers))))
         for i, (node, parts) in enumerate(zip(rows.form.nodes, rows.parts, strict=True)):
             is_step = node in read and i not in self.designs and not self.is_prior
             if (is_step or node in in_corners) and any(is_reached(part, reached, is_effect) for part in parts):

@@ -343,3 +343,21 @@ def test_a_step_that_is_written_by_rounding_is_searched_as_any_other(step):
     grid = np.concatenate([np.linspace(0, 10, 1001), x - 1e-9, x + 1e-9])[:, None]
     variance = np.mean((y - (x >= grid) - (x - grid) / 5) ** 2, axis=1).min()
     assert fit.llf == approx(-10 * (np.log(2 * np.pi * variance) + 1), abs=1e-4)
+
+
+def test_the_root_of_a_square_has_a_corner():
+    y = np.random.default_rng(0).laplace(size=21)
+    with pm.Model():
+        pm.Potential("y", -pt.sqrt((y - pm.Flat("mu")) ** 2))
+        assert fitted({"non_regular": ["mu"]}).params["mu"] == approx(np.median(y))
+
+
+def test_an_angle_jumps_where_it_wraps_round():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, 30)
+    y = np.arctan2(x - 0.2, -1) + 1.5 * random.normal(size=30)
+    with pm.Model():
+        pm.Normal("y", pt.arctan2(x - pm.Uniform("c", -1, 1), -1.0), 1.5, observed=y)
+        fit = fitted(allow=["non_regular", "multimodal"])
+    grid = np.linspace(-1, 1, 2001)[:, None]
+    assert fit.llf >= stats.norm.logpdf(y, np.arctan2(x - grid, -1), 1.5).sum(axis=1).max()

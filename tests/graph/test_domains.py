@@ -67,6 +67,14 @@ def test_scalars_that_are_taken_out_of_a_product_keep_their_domain():
     assert density_of(problem_of(model)).bounds.lower[0] == 0
 
 
+def test_a_row_of_weight_zero_sets_no_bound_through_a_long_sum():
+    times = np.arange(300).reshape(3, 100) / 10
+    y = np.log(np.abs(25.05 - times)).sum(axis=1)
+    with pm.Model():
+        pm.Normal("y", pt.log(pm.Flat("end", initval=40.0) - times).sum(axis=1), 0.1, observed=y)
+        assert mapfit.fit(weights=[1, 1, 0]).params["end"] == pytest.approx(25.05)
+
+
 def test_an_even_power_may_have_a_negative_base():
     t, k = np.linspace(-3, 1, 40), np.tile([2, 4], 20)
     y = np.random.default_rng(0).poisson(t**k)

@@ -200,9 +200,18 @@ def is_step_function(x: Node) -> bool:
     return x.boolean or x.op == "sign" or is_one_of(x, STEP_FUNCTIONS)
 
 
-def is_piecewise(x: Node) -> bool:
-    """Whether a node's value or its slope can jump as its arguments move."""
-    return is_step_function(x) or x.op == "abs" or is_one_of(x, (ps.Mod,))
+def under_absolute_values(x: Node) -> list[Node]:
+    """What a node takes the absolute value of, either as such or as the root of a square. It has corners there."""
+    if x.op != "mul":
+        return [x.args[0]] if x.op == "abs" else []
+    under_roots = (pair for base, power in a.factors_of(x) if power == 0.5 for pair in a.factors_of(base))
+    return [base for base, power in under_roots if power == 2 and base.varies and base.sign == Sign.UNKNOWN]
+
+
+def can_jump(x: Node) -> bool:
+    """Whether a node's value can jump as its arguments move. That of an angle does, from pi to -pi."""
+    wraps = is_one_of(x, (ps.Mod,)) or (is_one_of(x, (ps.ArcTan2,)) and x.args[1].sign <= 0)
+    return wraps or is_step_function(x)
 
 
 def has_real_elements(x: Variable) -> bool:

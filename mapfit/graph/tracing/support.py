@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,9 +11,9 @@ from mapfit.graph.backends.numpy import evaluate_on_data
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import conjuncts, is_guard, nonnegative_arguments
 from mapfit.graph.expression.node import INFINITY, MINUS_INFINITY, ZERO, Node, walk
-from mapfit.graph.expression.scalar_ops import is_piecewise
+from mapfit.graph.expression.scalar_ops import can_jump, under_absolute_values
 from mapfit.graph.tracing.log_sum import LogSum
-from mapfit.graph.tracing.program import Program, RowStage, inputs_in
+from mapfit.graph.tracing.program import Program, RowStage, as_matrix, inputs_in
 
 # Nested switches on data multiply the cases. Those beyond this depth are left unexamined.
 DEEPEST_CASE = 4
@@ -104,11 +104,25 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
         return
     for check, words in stage.checks:
         yield from (Requirement(stage, a.TRUE, part, "check", words) for part in conjuncts(check))
+    reads_every_row = cache(partial(_reads_every_row, program, stage))
     for found in _needs_and_reads(stage.expression, additive):
         if isinstance(found, _Need):
             yield Requirement(stage, *found)
         elif stage.inputs[found.slot].source:
-            yield from requirements(program, stage.inputs[found.slot].source - 1, found.additive)
+            source = stage.inputs[found.slot].source
+            for earlier in requirements(program, source - 1, found.additive):
+                # A row that nothing reads, as one of weight zero, may be outside the support.
+                if not (earlier.condition.rows or earlier.mask.rows) or reads_every_row(source):
+                    yield earlier
+
+
+def _reads_every_row(program: Program, stage: RowStage, source: int) -> bool:
+    """Whether each element of a source has a weight in some input of the stage."""
+    is_read = np.zeros(program[source - 1].size, bool)
+    for x in stage.inputs:
+        if x.source == source:
+            is_read[x.columns[(as_matrix(x.matrix) != 0).sum(axis=0) > 0]] = True
+    return bool(is_read.all())
 
 
 class _Need(NamedTuple):
@@ -227,4 +241,4 @@ def is_nonsmooth(program: Program) -> bool:
 def _may_jump(x: Node) -> bool:
     if x.op == "switch":
         return x.args[0].varies and MINUS_INFINITY not in x.args and not is_guard(x)
-    return x.varies and not x.boolean and is_piecewise(x)
+    return x.varies and not x.boolean and (can_jump(x) or bool(under_absolute_values(x)))
