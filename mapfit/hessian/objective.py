@@ -126,10 +126,10 @@ class TransformedDensity(Objective):
         return self.density.is_opaque
 
     def may_have_curves(self) -> bool:
-        """Variances would pass the test for a curve's shape. So with random effects the graph must show a curve."""
+        """Variances would pass the test for a curve's shape. So beside a covariance the graph must show a curve."""
         problem = self.density.problem
-        if not problem.random:
-            return not self.normal_vectors
+        if not (problem.random or self.normal_vectors):
+            return True
         return any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
 
     @cached_property

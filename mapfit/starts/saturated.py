@@ -13,6 +13,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import linalg
 
+from mapfit.graph.expression.node import Node, walk
+from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.program import RowStage
 from mapfit.graph.tracing.support import is_nonsmooth
 from mapfit.hessian.concavity import ConcavityTest
@@ -26,9 +28,7 @@ from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.multistart import COMPETITOR_GAP
 from mapfit.optimize.newton import PATIENCE, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
-from mapfit.optimize.second_order import check_second_order
 from mapfit.starts.policy import SUBSAMPLE_ROWS
-from mapfit.starts.probes import probed_starts
 from mapfit.starts.shape import free_parameters
 from mapfit.starts.strategy import Start, StartContext
 
@@ -38,7 +38,11 @@ LEAST_LOSS = (math.log(2) - 0.5) / 2
 MOVE = 0.05
 # It is flat, and the rows are normal, if the misses are below this share of the move.
 FLAT = 1e-7
-# The covariance must move within this factor of what the curvature says. It does not at a fold, or under a firm prior.
+# A higher power, like an exponential, can vanish around a maximum and matter elsewhere.
+HIGHEST_POWER = 4
+# A climb of the priors, or from their peak, ends when about this much is left to gain.
+PRIOR_TOLERANCE = 0.01
+# The covariance must move within this factor of what the curvature says. It does not at a fold.
 STRETCH = 2.0
 # A poor fit is climbed again from this many points, since another maximum may explain what it leaves.
 RESTARTS = 8
@@ -51,8 +55,8 @@ LARGEST_DESIGN = 10_000_000
 def from_normal_vectors(context: StartContext, start: Start) -> Start:
     """The strategy of solving for their means and climbing. It ends the search if the maximum is proved to be alone.
 
-    Priors can add a maximum at which the residuals are wide, so with those the covariance's scales are still probed.
-    A poor fit adds starts to the search.
+    A poor fit adds starts to the search. So do priors at odds with the data, which can have their way at another
+    maximum, where the residuals are wide.
     """
     objective, search = context.subsample, start.further
     vectors, density, owners = objective.normal_vectors, objective.density.as_terms, objective.transform.owners
@@ -72,21 +76,50 @@ def from_normal_vectors(context: StartContext, start: Start) -> Start:
     # A subsample may misjudge a gap by two standard errors, if rows differ by about one.
     gap = COMPETITOR_GAP + (0 if objective is context.objective else 2 * density.longest_term / SUBSAMPLE_ROWS**0.5)
     loss, freedom = _lack_of_fit(objective, end, locations)
-    if not loss + gap < LEAST_LOSS * min(term.counts.sum() for _, term in _with_terms(objective)):
-        is_poor = 2 * loss > freedom + BEYOND_CHANCE * math.sqrt(2 * max(freedom, 1))
-        starts = _scattered(objective, end, locations, context) if is_poor else []
-        return Start(end.path, replace(search, peaks=[*search.peaks, *starts]))
-    if not _is_linear_and_normal(objective, end, locations):
-        return Start(end.path, search)
-    priors = [term for term in density.terms if term.role != "likelihood" and not term.constant]
-    if not priors:
-        return Start(end.path)
+    priors = [term for term in density.priors.terms if not term.constant]
+    gain, top = _peak_of_priors(objective, priors, end.x, locations[owners])
+    if loss + gain + gap < LEAST_LOSS * min(term.counts.sum() for _, term in _with_terms(objective)):
+        is_alone = _are_harmless(objective, priors, end, locations) and _is_linear_and_normal(objective, end, locations)
+        return Start(end.path, None if is_alone else search)
+    is_poor = 2 * loss > freedom + BEYOND_CHANCE * math.sqrt(2 * max(freedom, 1))
+    starts = _scattered(objective, end, locations, context) if is_poor else []
+    if gain > COMPETITOR_GAP:
+        starts.append(_widened(objective, end, top, locations))
+    return Start(end.path, replace(search, peaks=[*search.peaks, *starts]))
+
+
+def _are_harmless(objective: TransformedDensity, priors: list[Term], end: NewtonRun, locations: np.ndarray) -> bool:
+    """Whether the priors are concave, and of the means alone.
+
+    Several points may give one covariance, as loadings of either sign do, and a prior can prefer any of them.
+    """
+    others = free_parameters(objective) & ~locations
+    if any(others[term.function.columns()].any() for term in priors):
+        return False
     theta = objective.transform.backward(end.x)
-    best = check_second_order(objective, end, context.log)
-    is_concave = ConcavityTest(priors, theta, density.bounds.lower >= 0).is_concave(locations)
-    if best.regular and is_concave and not list(probed_starts(objective, best, start.x, ~locations[owners])):
-        return Start(end.path)
-    return Start(end.path, search)
+    return not priors or ConcavityTest(priors, theta, objective.density.bounds.lower >= 0).is_concave(locations)
+
+
+def _widened(objective: TransformedDensity, end: NewtonRun, x: np.ndarray, locations: np.ndarray) -> np.ndarray:
+    """`x` with the best covariance for its locations. Newton's method would only creep from the narrow one at `end`."""
+    count = sum(term.counts.sum() for _, term in _with_terms(objective))
+    distance = math.sqrt(1 + 2 * abs(end.value - objective.value(x)) / count)  # in the residuals' deviations
+    rest = Restricted(objective, x, np.flatnonzero(~locations[objective.transform.owners]))
+    wide = x + math.log(distance) * objective.scales(x)
+    return rest.lift(trust_region(rest, wide[rest.free], tolerance=PRIOR_TOLERANCE).x)
+
+
+def _peak_of_priors(
+    objective: TransformedDensity, priors: list[Term], x: np.ndarray, moving: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """What the priors alone gain when the coordinates in the mask `moving` climb from `x`, and where those end."""
+    density = objective.density.as_terms
+    if density is None or not priors or not moving.any():
+        return 0.0, x
+    alone = replace(density, terms=tuple(replace(term, role="likelihood") for term in priors))
+    part = Restricted(TransformedDensity(alone, objective.transform), x, np.flatnonzero(moving))
+    top = trust_region(part, x[moving], PATIENCE, PRIOR_TOLERANCE)
+    return top.value - part.value(x[moving]), part.lift(top.x)
 
 
 def _with_terms(objective: TransformedDensity) -> list[tuple[Vectors, Term]]:
@@ -121,6 +154,8 @@ def _is_linear_and_normal(objective: TransformedDensity, end: NewtonRun, locatio
     transform, pairs = objective.transform, _with_terms(objective)
     if not isinstance(transform, ModelTransform) or transform.coupled[locations].any():
         return False
+    if not all(_is_algebraic(term) for _, term in pairs):
+        return False
     counts = [term.counts.sum() for _, term in pairs]
     direction = np.random.default_rng(0).normal(size=len(end.x))
     move = MOVE * math.sqrt(sum(counts) / len(end.x)) * end.model.cov_factor @ direction
@@ -131,6 +166,23 @@ def _is_linear_and_normal(objective: TransformedDensity, end: NewtonRun, locatio
         return False
     is_linear = is_flat and has_linear_means(objective.normal_vectors, theta, other)
     return is_linear and all(_is_normal(*pair, theta, other) for pair in pairs)
+
+
+def _is_algebraic(term: Term) -> bool:
+    """Whether it has only low powers and logarithms, so that what holds around a point holds everywhere.
+
+    Other functions level off to rounding: exp(-distance / range) does between far pairs, until the range is long.
+    """
+    program = term.function.program
+    if any(not isinstance(stage, RowStage) and isinstance(stage.step.op, LogSum) for stage in program):
+        return False
+    return not any(map(_may_level_off, walk(stage.expression for stage in program if isinstance(stage, RowStage))))
+
+
+def _may_level_off(x: Node) -> bool:
+    if x.op == "mul":
+        return any(arg.varies and abs(power) > HIGHEST_POWER for arg, power in zip(x.args, x.exponents, strict=True))
+    return x.varies and not x.boolean and x.op not in ("input", "add", "log", "switch")
 
 
 def _is_unfit(vectors: Vectors, term: Term) -> bool:

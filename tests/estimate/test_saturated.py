@@ -7,9 +7,10 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, stats
 
 import mapfit
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.starts import survey
 
 
@@ -58,6 +59,7 @@ UNPROVED = {
     "a curve": lambda random: system(random, mean=lambda b, x: pt.exp(b * x / 20) * 20),
     "heavy tails": lambda random: system(random, family=student),
     "heavy priors": lambda random: system(random, prior=lambda name, shape: pm.Cauchy(name, 0, 1, shape=shape)),
+    "a prior on the covariance": lambda random: growth(random, 5, lambda: pm.Normal("rho", 0.5, 1)),
     "a factor": factor,
     "a fold": lambda random: growth(random, 5, lambda: 0.5 * pt.sin(pm.Flat("angle"))),
     "pieces": lambda random: growth(random, 5, lambda: 0.9 - abs(pm.Uniform("a", -1, 1) + 0.5)),
@@ -114,3 +116,59 @@ def test_one_factor_for_two_sets_of_items_takes_the_set_that_it_explains_better(
         loadings, own = pm.Flat("loadings", shape=k), pm.HalfFlat("own", shape=k)
         pm.MvNormal("y", pm.Flat("mu", shape=k), pt.outer(loadings, loadings) + pt.diag(own), observed=y)
         assert_allclose(mapfit.fit(progressbar=False).llf, max(maxima), atol=1e-3)
+
+
+def test_a_covariance_that_is_linear_only_near_one_maximum_is_searched():
+    """Two pairs of times are so far apart that at a short range only the correlation within a pair moves."""
+    times = np.array([0, 1, 1000, 1001])
+    lags = np.abs(times[:, None] - times)
+    y = np.random.default_rng(0).multivariate_normal(
+        np.zeros(4), np.select([lags == 0, lags == 1], [1, 0.35], 0.25), 1000
+    )
+    with pm.Model():
+        correlation = (pt.exp(-lags / pm.HalfFlat("range")) + np.eye(4)) / 2
+        pm.MvNormal("y", pm.Flat("mu", shape=4), pm.HalfFlat("variance") * correlation, observed=y)
+        fit = mapfit.fit(progressbar=False)
+    grid = (np.exp(-lags / np.logspace(-1, 4, 1000)[:, None, None]) + np.eye(4)) / 2
+    variances = np.linalg.solve(grid, np.cov(y.T, bias=True)).trace(axis1=1, axis2=2) / 4
+    profile = -500 * (np.linalg.slogdet(grid)[1] + 4 * np.log(2 * np.pi * np.e * variances))
+    assert_allclose(fit.llf, profile.max(), atol=0.01)
+
+
+@pytest.mark.parametrize("k", [3, 5])
+def test_priors_at_odds_with_the_data_have_their_way_if_that_is_higher(k):
+    random = np.random.default_rng(0)
+    y, centre = random.multivariate_normal(np.zeros(k), (1 + np.eye(k)) / 2, 100), random.normal(size=k)
+    centre *= 70 / np.linalg.norm(centre)
+    with pm.Model():
+        pm.MvNormal("y", pm.Normal("mu", centre, 2), covariance(k), observed=y)
+        fit = mapfit.fit(progressbar=False)
+
+    def loss(mu):
+        return 50 * np.linalg.slogdet((y - mu).T @ (y - mu))[1] + ((mu - centre) ** 2).sum() / 8
+
+    near, far = (optimize.minimize(loss, start) for start in (np.zeros(k), centre))
+    assert far.fun < near.fun - 5
+    assert_allclose(fit.params.to_numpy()[:k], far.x, atol=1e-2)
+
+
+def test_a_curve_that_vanishes_at_ordinary_rates_is_still_a_curve():
+    x = np.linspace(1000, 9000, 40)[:, None]
+    y = 5 * np.exp(-x / 2500) + np.random.default_rng(0).normal(0, 0.1, (40, 2))
+    with pm.Model():
+        mean = pm.Flat("a", shape=2) + pm.Flat("b", shape=2) * pt.exp(-pm.HalfFlat("rate") * x)
+        pm.MvNormal("y", mean, covariance(2), observed=y)
+        target = mapfit.fit(progressbar=False)._estimate.target
+    assert TransformedDensity(target.density, target.transform).may_have_curves()
+
+
+def test_a_prior_chooses_the_sign_of_loadings():
+    random = np.random.default_rng(0)
+    y = random.normal(size=(300, 1)) * [2, -0.9, -0.9] + random.normal(size=(300, 3))
+    centre = np.array([0.3, 0.1, 0.1])
+    with pm.Model():
+        loadings, own = pm.Normal("loadings", centre, 1), pm.Uniform("own", 0, 5, shape=3)
+        pm.MvNormal("y", pm.Flat("mu", shape=3), pt.outer(loadings, loadings) + pt.diag(own), observed=y)
+        with pytest.warns(mapfit.FitWarning, match="maxim"):
+            fit = mapfit.fit(progressbar=False)
+    assert fit.params.to_numpy()[:3] @ centre > 0
