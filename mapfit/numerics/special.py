@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import Polynomial
 from scipy import special
 
 # An array or a NumPy scalar. NumPy's annotations cannot follow arithmetic that must work on both.
@@ -99,10 +100,28 @@ def log_gamma(order: int, x: Values) -> Values:
     if order < 2:
         return (special.gammaln, special.psi)[order](x)
     far_left = np.less(x, -1.0)
-    if far_left.any():  # by reflection, since SciPy's zeta takes a step for each unit below zero
-        fraction = np.mod(x, 1.0)
-        passed = log_gamma(order, 1.0 - fraction) - log_gamma(order, 1.0 + np.abs(x))
-        return log_gamma(order, np.where(far_left, fraction, x)) + np.where(far_left, (-1) ** order * passed, 0.0)
+    if not far_left.any():
+        return _polygamma(order, x)
+    # SciPy's zeta takes a step for each unit below zero. Reflect: gamma(x) gamma(1 - x) = pi / sin(pi x).
+    value = _polygamma(order, np.where(far_left, 1.0 - x, x))
+    reflected = -_log_sine(order, np.where(far_left, x, 0.5)) - (-1) ** order * value
+    return np.where(far_left, reflected, value)
+
+
+def _log_sine(order: int, x: Values) -> Values:
+    """The `order`-th derivative of log |sin(pi x)|, which is a polynomial in c = cot(pi x), as c' = -pi (1 + c^2)."""
+    polynomial = Polynomial([0.0, math.pi])
+    for _ in range(order - 1):
+        polynomial = polynomial.deriv() * Polynomial([-math.pi, 0.0, -math.pi])
+    cotangent = 1.0 / np.tan(math.pi * (x - np.floor(x)))
+    total = float(polynomial.coef[-1])
+    for coefficient in polynomial.coef[-2::-1].tolist():
+        total = total * cotangent + coefficient
+    return total
+
+
+def _polygamma(order: int, x: Values) -> Values:
+    """The `order`-th derivative of gammaln, from the second, for x >= -1."""
     if order > 3 or np.size(x) < LONG_ARRAY:
         return (-1) ** order * math.factorial(order - 1) * special.zeta(order, x)
     # SciPy's zeta takes five times as long as the recurrence up to Stirling's series.

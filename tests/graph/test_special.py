@@ -33,7 +33,7 @@ def test_differences_in_the_shape_of_an_incomplete_gamma(order, shape):
     )
 
 
-@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("order", [2, 3, 4])
 @pytest.mark.parametrize("copies", [1, 100])
 def test_derivatives_of_log_gamma_below_zero(order, copies):
     x = np.tile([-40.3, -11.6, -1.25, -0.4, 2.0], copies)
