@@ -81,10 +81,13 @@ class QuadratureRule:
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The nodes and their weights, in stacks of shape (count, *shape)."""
-        count = max(CHUNK_ELEMENTS // max(self.scale.size, 1), 1)
-        for chunk in batched(self._counts() if self.predictive.discrete else self._reals(), count):
-            nodes = [np.where(weight > 0, node, self.middle) for node, weight in chunk]
-            yield np.stack(nodes), np.stack([weight for _, weight in chunk])
+        for chunk in batched(self._counts() if self.predictive.discrete else self._reals(), self._chunk_length):
+            nodes, weights = map(np.array, zip(*chunk, strict=True))
+            yield np.where(weights > 0, nodes, self.middle), weights
+
+    @property
+    def _chunk_length(self) -> int:
+        return max(CHUNK_ELEMENTS // max(self.scale.size, 1), 1)
 
     def _counts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Every value, or in a very long range every value at first and then ever fewer."""
@@ -120,16 +123,15 @@ class QuadratureRule:
         spacing = COARSEST_SPACING * 0.5**self.level
         width, sign = np.abs(far - near), np.sign(far - near)
         length = np.log1p(width / self.scale)
-        for t in np.arange(-LAST_ABSCISSA, LAST_ABSCISSA + spacing / 2, spacing):
+        for abscissae in batched(np.arange(-LAST_ABSCISSA, LAST_ABSCISSA + spacing / 2, spacing), self._chunk_length):
+            t = np.reshape(abscissae, (-1, *[1] * self.scale.ndim))
             done, remaining = special.expit(np.pi * np.sinh([t, -t]))
             distance = self.scale * np.expm1(length * done)
             # Each node is measured from the nearer end, so that it keeps its digits there.
-            if t < 0:
-                node = near + sign * distance
-            else:
-                node = far + sign * (width + self.scale) * np.expm1(-length * remaining)
-            weight = (distance + self.scale) * length * done * remaining * np.pi * np.cosh(t) * spacing
-            yield node, np.where((node == near) | (node == far), 0.0, weight)
+            from_far = far + sign * (width + self.scale) * np.expm1(-length * remaining)
+            nodes = np.where(t < 0, near + sign * distance, from_far)
+            weights = (distance + self.scale) * length * done * remaining * np.pi * np.cosh(t) * spacing
+            yield from zip(nodes, np.where((nodes == near) | (nodes == far), 0.0, weights), strict=True)
 
     def _sums(self, integrand: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The total probability, and the sum for `integrand`."""

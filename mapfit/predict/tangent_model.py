@@ -49,13 +49,16 @@ LINEAR_SCORE = 1e-7
 NEGLIGIBLE_PROBABILITY = 1e-8
 # Nor do the counts beyond some, if they have less probability than this in all.
 UNCOUNTED = 1e-7
+# To evaluate so many probabilities costs less than a trace for one data set's own choice of them.
+FEW_PROBABILITIES = 6000
 # A sum over every count or node of every row keeps a weight for each parameter. This many take 400 MB.
 MOST_WEIGHTS = 5 * 10**7
 # Each level has four times the counts of the last, or twice the nodes.
 MOST_LEVELS = 6
-# Draws are taken until the sums of the leverages' cubes and squares, for each draw, are below these. A limit then has
-# an error of 0.001 to 0.003 standard errors.
+# The first draws bring the sums of the leverages' cubes and squares, for each draw, below these. That is often enough.
 CUBED_LEVERAGES, SQUARED_LEVERAGES = 2e-3, 0.03
+# The standard deviation that draws may leave in r*. It changes the probability beyond a 95% limit by 0.0003.
+DRAWS_ERROR = 5e-3
 # Beyond so many draws it costs little more to sum or integrate over each response, or to difference its CDF.
 DRAWS_FOR_A_SUM, DRAWS_FOR_DIFFERENCES = 16, 4
 # In whitened coordinates d phi / d theta is near the identity. With this condition number it has lost a direction.
@@ -218,8 +221,8 @@ def _outcomes(
 def _first_counts(observed: ObservedRows, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """The counts (count,) from 0 that hold all the probabilities (count, n), or None if that takes too many."""
     chunks: list[np.ndarray] = []
-    start, stop = 0, int(observed.y.max()) + 1
-    while 0 < stop <= MOST_COUNTS and stop * len(observed.filled) * basis.shape[1] <= MOST_WEIGHTS:
+    start, stop = 0, 2 ** int(observed.y.max()).bit_length()  # so that like data sets share a trace
+    while stop <= MOST_COUNTS and stop * len(observed.filled) * basis.shape[1] <= MOST_WEIGHTS:
         chunks.append(np.exp(observed.logp_at(np.arange(start, stop))))
         if np.abs(sum(chunk.sum(axis=0) for chunk in chunks) - 1).max() < UNCOUNTED:
             return np.arange(stop), np.vstack(chunks)
@@ -240,8 +243,7 @@ def _by_mean(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray) -> St
     stencil = _between(observed, ends, mean.jacobian(theta, basis))
     if not np.isfinite(stencil.origin).all():
         return None
-    # One direction shows it, if no two of its elements are alike.
-    scores = stencil.logp.jacobian(theta, basis @ np.cos(np.arange(basis.shape[1]))[:, None]).reshape(ends.shape)
+    scores = stencil.logp.jacobian(theta, basis @ _mixed_direction(basis)[:, None]).reshape(ends.shape)
     gap = scores[0] - (scores[1] - scores[0]) / (ends[1] - ends[0]) * (y - mean.values(theta))
     return stencil if np.abs(gap).max() <= LINEAR_SCORE * np.abs(scores).max() else None
 
@@ -256,11 +258,16 @@ def _by_probabilities(observed: ObservedRows, theta: np.ndarray, basis: np.ndarr
     distribution = observed.predictive.distribution
     counts, probabilities = _first_counts(observed, basis) or _outcomes(observed, basis)
     likely = probabilities > NEGLIGIBLE_PROBABILITY
-    shape = (distribution.value.shape[0], *distribution.size)
-    graph = distribution.once("logp of each", lambda: pt.broadcast_to(distribution.logp, shape))
-    logp = observed.function(graph, counts, likely)
-    weights = (probabilities * observed.copies)[likely][:, None] * logp.jacobian(theta, basis)
-    return Stencil(logp, logp.values(theta), weights)
+    if likely.size <= FEW_PROBABILITIES:
+        # The log of a negligible probability may underflow elsewhere, so the observed value stands in, with no weight.
+        logp = observed.function(distribution.logp, np.where(likely, counts.reshape(len(counts), -1), observed.y))
+        shares = (probabilities * likely * observed.copies).ravel()
+    else:
+        shape = (distribution.value.shape[0], *distribution.size)
+        graph = distribution.once("logp of each", lambda: pt.broadcast_to(distribution.logp, shape))
+        logp = observed.function(graph, counts, likely)
+        shares = (probabilities * observed.copies)[likely]
+    return Stencil(logp, logp.values(theta), shares[:, None] * logp.jacobian(theta, basis))
 
 
 def _by_draws(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray, most: int) -> Stencil | None:
@@ -268,23 +275,50 @@ def _by_draws(observed: ObservedRows, theta: np.ndarray, basis: np.ndarray, most
 
     For a count that is what `_by_probabilities` sums. For a continuous response it agrees with `_by_quantile` to the
     order of the leverages h (Skovgaard 1996, Bernoulli 2). With m draws the variance of r* is of the order of
-    sum h^3 / (m - 1), and that of phi's Jacobian sum h^2 / (m - 1). None if that calls for more than `most` draws.
+    sum h^3 / (m - 1), and that of phi's Jacobian sum h^2 / (m - 1). That gives the first m, and the draws then show
+    their own error. None if either calls for more than `most` draws.
     """
-    leverage, squared_copies = leverages(observed.own_term, theta, basis), observed.copies**2
+    leverage, copies = leverages(observed.own_term, theta, basis), observed.copies
+    # A rare value that was seen in a row with few copies may be drawn in one with many.
+    squared_copies = copies * np.maximum(copies, copies**2 @ leverage / (copies @ leverage))
     needed = max(squared_copies @ leverage**3 / CUBED_LEVERAGES, squared_copies @ leverage**2 / SQUARED_LEVERAGES)
-    if not needed + 1 <= most:
-        return None
-    count = 2 ** math.ceil(math.log2(needed + 1))  # so that like data sets share a trace
-    try:
-        draws = observed.predictive.draws(count, np.random.default_rng(FIXED_SEED))
-    except CannotDraw:
-        return None
-    values = draws.reshape(count, -1)[:, observed.elements]
-    logp = observed.function(observed.predictive.distribution.logp, values)
-    scores = logp.jacobian(theta, basis).reshape(*values.shape, -1)
-    weights = (scores - scores.mean(axis=0)) * (observed.copies / (count - 1))[:, None]
-    stencil = Stencil(logp, logp.values(theta), weights.reshape(values.size, -1))
-    return stencil if stencil.is_finite else None  # a draw may round to an end of the support
+    while needed + 1 <= most:
+        count = 2 ** math.ceil(math.log2(needed + 1))  # so that like data sets share a trace
+        try:
+            draws = observed.predictive.draws(count, np.random.default_rng(FIXED_SEED))
+        except CannotDraw:
+            return None
+        values = draws.reshape(count, -1)[:, observed.elements]
+        logp = observed.function(observed.predictive.distribution.logp, values)
+        scores = logp.jacobian(theta, basis).reshape(*values.shape, -1)
+        weights = (scores - scores.mean(axis=0)) * (observed.copies / (count - 1))[:, None]
+        stencil = Stencil(logp, logp.values(theta), weights.reshape(values.size, -1))
+        if not stencil.is_finite:  # a draw may round to an end of the support
+            return None
+        variance = _variance_of_draws(stencil, scores, theta, basis)
+        if variance <= DRAWS_ERROR**2:
+            return stencil
+        needed = (count - 1) * variance / DRAWS_ERROR**2
+    return None
+
+
+def _variance_of_draws(stencil: Stencil, scores: np.ndarray, theta: np.ndarray, basis: np.ndarray) -> float:
+    """About the variance that draws with these `scores` (count, n, k) leave in r*, for any one quantity.
+
+    phi's Jacobian is the regression of the scores at theta on those at the estimate, and r* has its log determinant
+    over r. This is the sandwich variance of that. It is zero in an exponential family, where no residuals are left.
+    """
+    weights, flat = stencil.weights, scores.reshape(stencil.weights.shape)
+    moved = stencil.logp.jacobian(theta + PARAMETER_STEP * basis @ _mixed_direction(basis), basis)
+    slopes = (moved - flat) / PARAMETER_STEP
+    residuals = slopes - flat @ (np.linalg.pinv(weights.T @ flat) @ (weights.T @ slopes))
+    by_row = np.einsum("mk,mk->m", weights, residuals).reshape(len(scores), -1).sum(axis=0)
+    return float(by_row @ by_row)
+
+
+def _mixed_direction(basis: np.ndarray) -> np.ndarray:
+    """Whitened coordinates (k,) that move every parameter, of which no two are alike."""
+    return np.cos(np.arange(basis.shape[1]))
 
 
 def _stencil(fitted: Estimate, response: Response, basis: np.ndarray) -> Stencil:

@@ -307,6 +307,26 @@ def test_a_few_draws_give_the_limits_of_the_whole_sum_or_integral(family, monkey
     assert 0 < errors.max() < 0.01
 
 
+@pytest.mark.parametrize("rows", [2500, 9000])
+def test_rare_counts_have_the_limits_of_the_whole_sum_in_any_order(rows, monkeypatch):
+    random = np.random.default_rng(rows)
+    x = random.normal(size=rows)
+    y = random.poisson(2 * np.exp(0.5 + 0.3 * x)) * (random.random(rows) < 0.1)
+
+    def fitted(order):
+        with pm.Model():
+            mean = pm.math.exp(pm.Flat("a") + pm.Flat("b") * x[order])
+            pm.ZeroInflatedPoisson("y", pm.Uniform("psi", 0, 1), mean, observed=y[order])
+            return mapfit.fit()
+
+    shuffled = [fitted(random.permutation(rows)).conf_int(method="rstar") for _ in range(3)]
+    monkeypatch.setattr(tangent_model, "_by_draws", lambda *_: None)
+    fit = fitted(np.arange(rows))
+    summed = fit.conf_int(method="rstar")
+    for table in shuffled:
+        assert ((table - summed).abs().max(axis=1) / fit.bse).max() < 0.01
+
+
 def test_a_normal_slope_from_many_rows_has_students_limits():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(2, 20_000))
