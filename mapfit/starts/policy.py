@@ -1,7 +1,7 @@
 """When to look for other maxima, where, and which of those are really different. The optimiser asks only this.
 
 There is one rule. A density that is shown to be concave is not searched. One that is concave given its scales has
-those probed. Any other is surveyed.
+those probed. Any other is surveyed. In both, the parameters that a zero amplitude hides are scanned.
 """
 
 import math
@@ -18,6 +18,7 @@ from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.centres import clustered_starts
+from mapfit.starts.dormant import awakened_starts
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import short_starts
 from mapfit.starts.pooled import pooled_objective
@@ -135,11 +136,14 @@ class SearchPolicy(Restarts):
         finder = self.search.finder
         # The region that constraints allow need not be convex, so a maximum on its edge may have others elsewhere.
         self._is_surveyed = not (best.unhindered and self.search.is_concave_at(best.x))
-        if not self._is_surveyed:
+        if best.value != self._probed:
+            self._probed = best.value
             scales = shape.scales[self.objective.transform.owners]
-            if scales.any() and best.value != self._probed:
-                self._probed = best.value
+            if scales.any() and not self._is_surveyed:
                 yield from probed_starts(finder.objective, best, finder.usable, scales)
+            if scales.any() or self._is_surveyed:
+                yield from awakened_starts(finder, best, shape.of_effects)
+        if not self._is_surveyed:
             return
         if self.rounds == 1:
             yield from self.search.peaks

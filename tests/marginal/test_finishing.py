@@ -105,8 +105,10 @@ def test_hopeless_starts_cost_a_horseshoe_few_steps(monkeypatch):
         beta = pm.Normal("z", shape=10) * scale / pt.sqrt(1 + scale**2 / pm.InverseGamma("slab", 1, 0.1))
         pm.Normal("y", pm.Normal("a", 100, 25) + X @ beta, sigma, observed=rng.normal(85 + X[:, :3] @ [8, -5, 4], 15))
     with pytest.warns(mapfit.FitWarning, match="Laplace's approximation is poor"):
-        mapfit.fit(model)
-    assert len(calls) < 1500
+        fit = mapfit.fit(model)
+    # The first maximum has sigma = 19.2, and is 3.5 lower by a Monte Carlo integral. Each of the two is surveyed.
+    assert fit.params["sigma"] == pytest.approx(15.7, abs=0.1)
+    assert len(calls) < 3500
 
 
 def test_errors_at_a_posterior_mode_have_all_their_digits():
