@@ -26,7 +26,6 @@ from mapfit.hessian.feedback import compounds
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import covariance_order
 from mapfit.hessian.kernels import Request
-from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.rows import Rows
 
 # Each pair of points is taken in one row. A row that is not concave fails at a good share of them.
@@ -150,7 +149,7 @@ def _may_hide_an_alternative(function: Function) -> bool:
 
     A summand is not felt at all where another is far larger, and the place where it is the largest can be very narrow.
     """
-    if any(isinstance(stage, LogSumStage) for stage in function.earlier):
+    if function.has_a_log_sum:
         return True
     return any(x.op == "logsumexp" and x.varies and weight > 0 for x, weight in terms_of(function.expression)[1])
 

@@ -19,6 +19,7 @@ from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reaching, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
+from mapfit.graph.tracing.support import is_nonsmooth
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.fused import FusedSum, fused_sum
@@ -296,6 +297,21 @@ class Function(TwiceDifferentiable):
         return any(isinstance(x, OpStage) and isinstance(x.step.op, Scan | DifferentialEquation) for x in self.program)
 
     @property
+    def expressions(self) -> list[Node]:
+        """The scalar expression of each stage that has rows."""
+        return [stage.expression for stage in self.program if isinstance(stage, RowStage)]
+
+    @property
+    def has_a_log_sum(self) -> bool:
+        """Whether a stage sums over discrete variables."""
+        return any(isinstance(stage, LogSumStage) for stage in self.earlier)
+
+    @property
+    def has_nonsmooth_rows(self) -> bool:
+        """Whether the expression of some stage of rows has a corner or a jump."""
+        return is_nonsmooth(tuple(stage for stage in self.program if isinstance(stage, RowStage)))
+
+    @property
     def is_opaque(self) -> bool:
         """Whether a tensor operation has no derivative rule."""
         return any(isinstance(stage, TensorOp) and stage.differenced for stage in self.earlier)
@@ -310,6 +326,16 @@ class Function(TwiceDifferentiable):
         """The positions of the parameters that the function reads, in order."""
         direct = [x.columns.ravel() for stage in self.program for x in reads(stage) if not x.source]
         return np.flatnonzero(np.bincount(np.concatenate([np.zeros(0, int), *direct])))
+
+    @property
+    def data(self) -> tuple[np.ndarray, ...]:
+        """The columns of data that the elements' expression reads, each of shape (size,)."""
+        return self.last.stage.data
+
+    def times_of_events(self) -> dict[int, np.ndarray]:
+        """`EquationStage.places` of all its differential equations, by the position of the parameter."""
+        equations = [stage for stage in self.earlier if isinstance(stage, EquationStage)]
+        return {j: values for stage in equations for j, values in stage.places()}
 
     def columns_of_parts(self) -> set[frozenset[int]]:
         """For each part of an element's expression, the positions of the parameters that it reads directly."""
@@ -339,7 +365,7 @@ class Function(TwiceDifferentiable):
                 return True
             if isinstance(stage, ScanStates) and any(body.has_unchecked_rules for body in stage.body):
                 return True
-        return any(_has_unchecked_rules(stage.expression) for stage in self.program if isinstance(stage, RowStage))
+        return any(map(_has_unchecked_rules, self.expressions))
 
     def distrust_wrong_rules(self, theta: np.ndarray, basis: np.ndarray | None = None) -> bool:
         """Compare derivatives that rest on unchecked rules with differences, along one line.

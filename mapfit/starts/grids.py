@@ -7,7 +7,6 @@ import numpy as np
 
 from mapfit.graph.expression.algebra import negate
 from mapfit.hessian.density import traced_terms
-from mapfit.hessian.ode import EquationStage
 from mapfit.starts.population import Points, Population, is_batched
 from mapfit.starts.roles import LARGEST_BLOCK, VALUES_ONLY, Roles
 
@@ -67,8 +66,9 @@ def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple
 def _times_of_events(roles: Roles) -> Iterator[tuple[int, np.ndarray]]:
     """Each parameter that times an event in a differential equation, with a value for each gap among its times."""
     bounds = roles.density.bounds
-    stages = [stage for term in traced_terms(roles.density) for stage in term.function.earlier]
-    places = {j: values for stage in stages if isinstance(stage, EquationStage) for j, values in stage.places()}
+    places: dict[int, np.ndarray] = {}
+    for term in traced_terms(roles.density):
+        places |= term.function.times_of_events()
     for j, values in places.items():
         inside = values[(bounds.lower[j] < values) & (values < bounds.upper[j])]
         yield j, inside[:: 1 + len(inside) // MOST_TIMES]

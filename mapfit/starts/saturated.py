@@ -14,9 +14,6 @@ import numpy as np
 from scipy import linalg
 
 from mapfit.graph.expression.node import Node, walk
-from mapfit.graph.tracing.log_sum import LogSum
-from mapfit.graph.tracing.program import RowStage
-from mapfit.graph.tracing.support import is_nonsmooth
 from mapfit.hessian.concavity import ConcavityTest
 from mapfit.hessian.density import Term
 from mapfit.hessian.normal_vectors import Vectors, has_linear_means
@@ -173,10 +170,8 @@ def _is_algebraic(term: Term) -> bool:
 
     Other functions level off to rounding: exp(-distance / range) does between far pairs, until the range is long.
     """
-    program = term.function.program
-    if any(not isinstance(stage, RowStage) and isinstance(stage.step.op, LogSum) for stage in program):
-        return False
-    return not any(map(_may_level_off, walk(stage.expression for stage in program if isinstance(stage, RowStage))))
+    function = term.function
+    return not function.has_a_log_sum and not any(map(_may_level_off, walk(function.expressions)))
 
 
 def _may_level_off(x: Node) -> bool:
@@ -189,9 +184,8 @@ def _is_unfit(vectors: Vectors, term: Term) -> bool:
     """Whether the vectors are too few or too many, or may have another formula far away, which no local test sees."""
     function = term.function
     is_unknown = function.is_opaque or function.has_a_loop or function.has_unchecked_rules
-    rows = tuple(stage for stage in function.program if isinstance(stage, RowStage))
     is_large = function.size * vectors.length * len(vectors.locations) > LARGEST_DESIGN
-    return function.size <= vectors.length or is_large or is_unknown or is_nonsmooth(rows)
+    return function.size <= vectors.length or is_large or is_unknown or function.has_nonsmooth_rows
 
 
 def _whitener(covariance: np.ndarray) -> np.ndarray:

@@ -83,7 +83,7 @@ def _drawn(roles: Roles, theta: np.ndarray, count: int) -> np.ndarray:
 def _sizes_of_the_data(roles: Roles, count: int) -> np.ndarray:
     """The sizes of random values from each column that the rows read, twice, and their reciprocals."""
     terms = traced_terms(roles.density)
-    columns = [column for term in terms for column in term.function.last.stage.data if len(column)]
+    columns = [column for term in terms for column in term.function.data if len(column)]
     sizes = np.abs(np.concatenate([[1.0], *(roles.random.choice(column, count) for column in columns)]))
     sizes = sizes[np.isfinite(np.log(sizes))]
     return np.concatenate([sizes, sizes, 1 / sizes])
