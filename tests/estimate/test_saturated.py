@@ -118,6 +118,7 @@ def test_one_factor_for_two_sets_of_items_takes_the_set_that_it_explains_better(
         assert_allclose(mapfit.fit(progressbar=False).llf, max(maxima), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_covariance_that_is_linear_only_near_one_maximum_is_searched():
     """Two pairs of times are so far apart that at a short range only the correlation within a pair moves."""
     times = np.array([0, 1, 1000, 1001])
