@@ -27,6 +27,8 @@ from mapfit.graph.tracing.runge_kutta import INSIDE_A_STEP, System
 SATURATED = 30.0
 # A part that would change by less than this share in the whole time is level. Its slope's sign may be rounding.
 LEVEL = 1e-9
+# A polynomial in the time is followed through all its turns up to this degree.
+HIGHEST_DEGREE = 8
 # Each break takes a step, and no mesh has more.
 MOST_BREAKS = 100_000
 
@@ -98,6 +100,13 @@ def places_of(system: System) -> dict[int, tuple[float, float]]:
     return places
 
 
+def _is_polynomial_step(x: Node, rate: Derivative) -> bool:
+    """Whether `x` is a polynomial in the time if its arguments are."""
+    if x.op == "mul":
+        return all(rate(y) is ZERO or (k > 0 and k % 1 == 0) for y, k in zip(x.args, x.exponents, strict=True))
+    return x.op in ("add", "input") or rate(x) is ZERO
+
+
 def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...]) -> Iterator[Node]:
     """What changes at each event. `span` is the leaf for the length of the whole time."""
     rate = Derivative(time)
@@ -105,6 +114,12 @@ def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...
     def turns(x: Node) -> Iterator[Node]:
         if time in walk([rate(x)]):
             yield a.call("less", a.scale(a.call("abs", x), LEVEL), a.multiply(span, rate(x)))
+        # The times at which all the derivatives of a polynomial have given signs are one stretch (Thom's lemma).
+        if x.op == "add" and all(_is_polynomial_step(y, rate) for y in walk([x])):
+            for _ in range(HIGHEST_DEGREE - 2):
+                x = rate(x)
+                if time in walk([rate(x)]):
+                    yield a.call("less", rate(x), ZERO)
 
     of_states = set(states)
     for x in walk(slopes):
@@ -113,6 +128,8 @@ def _watched(slopes: list[Node], time: Node, span: Node, states: tuple[Node, ...
             continue
         yield from turns(x)
         flowing = [arg for arg in x.args if rate(arg) is not ZERO]
+        if x.op == "mul" and len(flowing) > 1:  # it may turn between each two zeros of its factors
+            yield from (a.call("less", arg, ZERO) for arg in flowing)
         if not flowing or x.op in ("add", "mul", "switch"):
             continue
         if x.op in ("less", "less_equal", "equal"):

@@ -141,12 +141,15 @@ def test_a_short_pulse_between_two_times_is_not_passed_over(start):
 
 DOSES = np.where(np.arange(500) == 27, 3.0, 0.0)
 # An inflow, with `m` for NumPy or PyTensor, and the stretches outside which it is nothing.
+QUARTIC = np.poly([13, 13.1, 30, 30.1])[::-1]
 PULSES = {
     "every day": (lambda m, t: (t % 24 > 8) & (t % 24 < 8.01), [(8, 8.01), (32, 32.01)]),
     "after each whole day": (lambda m, t: t - 24 * (t // 24) < 0.01, [(0, 0.01), (24, 24.01), (48, 48.01)]),
     "at a rounded time": (lambda m, t: abs(m.round(10 * t) - 131) < 1, [(13.05, 13.15)]),
     "near a time": (lambda m, t: abs(t - 13) < 0.01, [(12.99, 13.01)]),
     "a parabola's roots": (lambda m, t: t * t - 26 * t + 168.99 < 0, [(12.9, 13.1)]),
+    "a product's roots": (lambda m, t: (t - 13) * (t - 13.01) * (t - 30) * (t - 30.01) < 0, [(13, 13.01), (30, 30.01)]),
+    "a quartic's roots": (lambda m, t: sum(c * t**k for k, c in enumerate(QUARTIC)) < 0, [(13, 13.1), (30, 30.1)]),
     "the crest of a wave": (lambda m, t: m.sin(t / 5) > np.cos(0.002), 2.5 * np.pi * np.c_[[1, 5]] + [-0.01, 0.01]),
     "a power of a wave": (lambda m, t: m.sin(t / 9) ** 10**6, 4.5 * np.pi * np.c_[[1, 3]] + [-0.1, 0.1]),
     "a bell": (lambda m, t: m.exp(-(((t - 13) / 0.001) ** 2)), [(12.99, 13.01)]),
