@@ -143,7 +143,7 @@ class _Climber:
         self.log = log
         self.path = [x]
         self.at = at
-        self.matrix = positive_definite(-at.hessian)
+        self.matrix = _positive_definite(-at.hessian)
         self.columns = objective.factor_columns()
         self.is_limited = np.isfinite(objective.longest_steps(x))
         self.middles = np.where(objective.scales(x), x + RISEN, 0.0)
@@ -176,7 +176,7 @@ class _Climber:
         self.log.evaluations += 1
         if not at.finite:
             return False
-        self.matrix = positive_definite(-at.hessian)
+        self.matrix = _positive_definite(-at.hessian)
         frame = self._frame()
         scale, values, vectors = _spectrum(-at.hessian)
         rising = vectors[:, values < -STEEP_SADDLE]
@@ -224,7 +224,7 @@ class _Climber:
             trial, gain = self._trial(frame, step)
             slope = step @ at.gradient
             if gain > ACCEPTED_RATIO * slope - NOISE_MARGIN * least_noise(at.value):
-                self.matrix = updated(self.matrix, step, at.gradient - trial.gradient / frame.ratios(step))
+                self.matrix = _updated(self.matrix, step, at.gradient - trial.gradient / frame.ratios(step))
                 self._move(frame, step, trial)
                 return True
             step = step * np.clip(slope / (slope - gain) / 2, *CUTS)
@@ -277,13 +277,13 @@ def _spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return scale, *np.linalg.eigh(matrix / scale / scale[:, None])
 
 
-def positive_definite(matrix: np.ndarray) -> np.ndarray:
+def _positive_definite(matrix: np.ndarray) -> np.ndarray:
     scale, values, vectors = _spectrum(matrix)
     vectors *= scale[:, None]
     return vectors * np.maximum(np.abs(values), np.clip(-values.min(), *LEAST_CURVATURES)) @ vectors.T
 
 
-def updated(matrix: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
+def _updated(matrix: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
     """B + y y' / y's - B s s' B / s'Bs, for the step s and the fall y in the gradient.
 
     See Nocedal and Wright (2006), Numerical Optimization, sections 6.1 and 18.3.

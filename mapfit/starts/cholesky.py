@@ -13,9 +13,8 @@ import numpy as np
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.transforms import Kind
 from mapfit.numerics.dense_cholesky import equilibrated
-from mapfit.optimize.newton import trust_region
+from mapfit.optimize.bfgs import bfgs
 from mapfit.optimize.objective import Evaluation, Objective
-from mapfit.optimize.secant import SecantObjective
 from mapfit.starts.strategy import Start, StartContext
 
 # A pivot is kept above this share of its deviation, and that above this share of its start, so that both have a
@@ -25,8 +24,6 @@ LEAST_SHARE = 1e-5
 COMPLEX_STEP = 1e-30
 # Columns of Z with a correlation this near to singular are whitened no further.
 COLLINEAR = 1e-10
-# Secant steps learn about one direction each, so they are counted by the coordinate.
-STEPS_EACH = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +87,7 @@ class _InFactors(Objective):
         return self.objective.scales(self.lift(x)) & ~self.replaced
 
     def longest_steps(self, x: np.ndarray) -> np.ndarray:
-        return np.where(self.replaced, np.maximum(np.abs(x), 1.0), self.objective.longest_steps(self.lift(x)))
+        return np.where(self.replaced, np.inf, self.objective.longest_steps(self.lift(x)))
 
 
 def _blocks(objective: TransformedDensity, x: np.ndarray, given: np.ndarray) -> list[_Block]:
@@ -140,7 +137,7 @@ def from_cholesky_factors(context: StartContext, start: Start) -> Start:
     x = start.x.copy()
     for block in blocks:
         x[block.places] = np.arange(len(block.places)) < len(block.origin)
-    end = trust_region(SecantObjective(objective), x, STEPS_EACH * len(x), log=context.log)
-    if not end.value > context.objective.value(start.x):
+    end = bfgs(objective, x, context.log)
+    if not end.at.value > context.objective.value(start.x):
         return start
     return replace(start, path=[*start.path, *map(objective.lift, end.path)])

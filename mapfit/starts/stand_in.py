@@ -7,9 +7,9 @@ import numpy as np
 from mapfit.hessian.blocks import FEWEST_BLOCKS, in_blocks, largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.numerics.tolerances import SAME_MAXIMUM
+from mapfit.optimize.bfgs import bfgs
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.newton import NewtonRun, trust_region
-from mapfit.optimize.secant import SecantObjective
+from mapfit.optimize.newton import Log, NewtonRun, trust_region
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.from_data import Guesses
 from mapfit.starts.lengths import shoulders
@@ -24,11 +24,6 @@ MOST_BLOCKS = 33
 POINTS_EACH_PARAMETER = 4
 # A stand-in may rate one maximum this much lower than another, for each block, by ignoring what its neighbours tell.
 LOSS_EACH_BLOCK = 5.0
-# From a faithful stand-in, secant steps reach the maximum in about ten, and this many more for each parameter.
-SECANT_STEPS = 20
-STEPS_EACH = 2
-# They go on to this decrement and one step more, so that the one Hessian that is taken is at the maximum itself.
-SECANT_TOLERANCE = 1e-11
 # A faithful stand-in has its maximum within this many of its own standard errors of the true one, in root mean square.
 FARTHEST = 3.0
 # And its standard errors are within this factor of the true ones. A wider peak may be the blur of several.
@@ -57,12 +52,7 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
         found = maximize(stand_in, first.x, restarts=first.policy(stand_in), log=context.log, gap=gap)
         if not found.regular:
             break
-        steps = SECANT_STEPS + STEPS_EACH * len(x)
-        end = trust_region(SecantObjective(objective, found.hessian), found.x, steps, SECANT_TOLERANCE, context.log)
-        last = end.x + end.model.full_step
-        if end.model.decrement < SECANT_TOLERANCE and (np.abs(last - end.x) < objective.longest_steps(end.x)).all():
-            end = replace(end, x=last, path=[*end.path, last])  # a step that the value could not tell, taken unseen
-        end = end.after(found.path)
+        end = _climbed(objective, found, context.log)
         if end.value > (-np.inf if best is None else best.value - SAME_MAXIMUM):
             best = end
             x = end.x
@@ -71,6 +61,12 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
         size *= 2
     first = from_the_data(context, start)
     return first if best is None else replace(first, path=best.path)
+
+
+def _climbed(objective: TransformedDensity, found: Solution, log: Log) -> NewtonRun:
+    """The run by secant steps from the stand-in's maximum, whose curvature steers the first."""
+    path, at, _ = bfgs(objective, found.x, log, first=found.hessian)
+    return trust_region(objective, path[-1], 0, SAME_MAXIMUM, log, at).after(path).after(found.path)
 
 
 def _is_faithful(objective: TransformedDensity, found: Solution, end: NewtonRun) -> bool:
