@@ -17,7 +17,7 @@ from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import LEVEL
-from mapfit.starts.probes import MOST_PROBED, NEARLY_AS_HIGH
+from mapfit.starts.probes import LOG_FACTOR, MOST_PROBED, NEARLY_AS_HIGH
 
 # An amplitude whose logarithm has a smaller standard error than this is too far from zero for that to matter.
 WEAK_STD_ERROR = 0.25
@@ -37,6 +37,8 @@ STRIDE = 0.6
 MOST_STEPS = 20
 # More dormant coordinates than this, as a length for each predictor, move together.
 MOST_ALONE = 3
+# The other parameters may win back this much once an amplitude is zero.
+RECOVERED = 0.5
 # So many of a scan's peaks are run from.
 MOST_PEAKS = 2
 
@@ -88,7 +90,8 @@ def awakened_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray)
         if not lost[j]:
             peaks = [x for x in peaks if np.abs(x - best.x)[dormant].max() > STRIDE]
             zero = np.where(dormant, likeliest, zero)
-            if objective.value(zero) > height:
+            near = np.where(is_own, best.x - LOG_FACTOR, zero)
+            if objective.value(zero) > max(height - RECOVERED, objective.value(near)):
                 yield zero
         yield from peaks[:MOST_PEAKS]
 
