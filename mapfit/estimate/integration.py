@@ -112,8 +112,10 @@ def with_checked_integral(
         marginal = _inexact_integral(fitted.target)
         assert marginal is not None
         error = _error_of(fitted, marginal)
-        # Two rules can agree where a search has got lost, which says nothing of where the maximum is.
-        unsettled = not fitted.at_maximum or error.exceeds(SETTLED_SHIFT, SETTLED_GAP)
+        # Two rules can agree where a search has got lost, which says nothing of where the maximum is. And with no
+        # standard error there is no shift to measure.
+        is_lost = not (fitted.at_maximum and fitted.has_se.any())
+        unsettled = is_lost or error.exceeds(SETTLED_SHIFT, SETTLED_GAP)
         if not (fitted.converged and fitted.has_se.any()):
             break  # where quadrature too pins nothing down, more nodes only make the search longer
     findings = fitted.findings
