@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mapfit.optimize.curvature import Partition
-from mapfit.optimize.line import LONG_MOVES, Line
+from mapfit.optimize.line import CLEAR_LOSS, LONG_MOVES, Line
 from mapfit.optimize.newton import Log, NewtonRun
 from mapfit.optimize.objective import Objective
 from mapfit.optimize.subproblem import ILL_CONDITIONED, is_concave
@@ -125,7 +125,7 @@ class _Prober:
         found = _endless(line, (j,))
         if found and found.kind == "null" and self.objective.scales(self.end.x)[j]:
             return self._too_small_to_matter(j) or found
-        if found and not (found.kind == "recession" and self._is_recoverable(line)):
+        if found and not (found.kind == "recession" and self._is_recoverable(line, j)):
             return found
         return _endless(self._profile(j), (j,))
 
@@ -137,10 +137,15 @@ class _Prober:
             return Direction("recession", (j,), line.points[-LONG_MOVES[0]])
         return None
 
-    def _is_recoverable(self, line: Line) -> bool:
-        """Whether the determined coordinates could make up most of the loss from which a line seemed to rise."""
+    def _is_recoverable(self, line: Line, j: int) -> bool:
+        """Whether the determined coordinates can make up the loss from which the straight line of `j` seemed to rise.
+
+        Their gradient says if they might, and one point of the profile if they do.
+        """
         gradient = self.objective.evaluate(line.points[line.shoulder], 1).gradient @ self.parts.cov_factor
-        return bool(gradient @ gradient > line.loss(line.shoulder))
+        if not gradient @ gradient > line.loss(line.shoulder):
+            return False
+        return not CLEAR_LOSS * line.no_loss < self._profile(j).loss(line.shoulder) < math.inf
 
     def joint_recession(self, positions: list[int]) -> Direction | None:
         """A recession direction among the ways that the run came: from its start, from zero, and from halfway."""
