@@ -143,10 +143,6 @@ class TransformedDensity(Objective):
         points = np.random.default_rng(0).uniform(0.1, 0.5, (2, self.transform.size))
         return vectors if has_linear_means(vectors, *map(self.transform.backward, points)) else []
 
-    def has_dear_columns(self) -> bool:
-        """Whether the density's Hessian is a difference of gradients."""
-        return self.density.differenced_hessian
-
     def factor_columns(self) -> list[np.ndarray]:
         """The coordinates of each column but the last of PyMC's packed Cholesky factors that are wholly free."""
         if not isinstance(self.transform, ModelTransform):

@@ -26,8 +26,9 @@ def packed_position(rows: np.ndarray, columns: np.ndarray | int, size: int) -> n
 
 
 def equilibrated(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """D^-1 A D^-1, which has a unit diagonal, and the diagonal (n,) of D. That is 1 where A's is not positive."""
-    scale = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0))
+    """D^-1 A D^-1, whose diagonal has size 1, and the diagonal (n,) of D. That is 1 where A's is zero."""
+    scale = np.sqrt(np.abs(matrix.diagonal()))
+    scale[scale == 0] = 1.0
     return matrix / scale / scale[:, None], scale
 
 

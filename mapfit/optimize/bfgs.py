@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 from scipy.linalg import lapack
 
+from mapfit.numerics.dense_cholesky import equilibrated
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, SAME_ON_LINE
 from mapfit.optimize.newton import ACCEPTED_RATIO, ROUGH_TOLERANCE, Log, Until, escaping
 from mapfit.optimize.objective import Evaluation, Objective, least_noise
@@ -67,38 +68,44 @@ def learnt_model(at: Evaluation) -> Quadratic:
 
 def gains_from_bfgs(objective: Objective, size: int) -> bool:
     """Whether a climb in so many coordinates takes fewer gradients than Newton's method."""
-    return objective.has_dear_columns() and size >= FEWEST_COORDINATES
+    return objective.has_differenced_hessian() and size >= FEWEST_COORDINATES
 
 
 def bfgs(
-    objective: Objective, x: np.ndarray, log: Log, tolerance: float = NEWTON_TOLERANCE, first: np.ndarray | None = None
+    objective: Objective,
+    x: np.ndarray,
+    log: Log,
+    tolerance: float = NEWTON_TOLERANCE,
+    *,
+    at: Evaluation | None = None,
+    until: Until | None = None,
+    checked: bool = False,
 ) -> Climb:
-    """Climb from `x` (n,) to a decrement of `tolerance`. `first` (n, n) stands in for the Hessian there, if given."""
-    at = objective.evaluate(x, 2) if first is None else objective.evaluate(x, 1)._replace(hessian=first)
-    log.evaluations += 1
-    if not at.finite:
-        return Climb([x], at)
-    return _Climber(objective, log, x, at).climb(tolerance)
+    """Climb from `x` (n,) to a decrement of `tolerance`. `at` is the evaluation there, whose Hessian may be a guess.
 
-
-def checked_bfgs(
-    objective: Objective, x: np.ndarray, log: Log, tolerance: float = NEWTON_TOLERANCE, until: Until | None = None
-) -> Climb:
-    """`bfgs`, which goes on wherever the true Hessian at its end shows a saddle, or much that is left to gain.
-
-    A learnt curvature cannot see a saddle, and Newton's method is slow to bring scales back from their bounds.
+    If `checked`, it goes on wherever the true Hessian at its end shows a saddle, or much that is left to gain. A learnt
+    curvature cannot see a saddle, and Newton's method is slow to bring scales back from their bounds.
     `until` is asked only within a standard error of the top and away from bounds, where B can be trusted.
     """
-    at = objective.evaluate(x, 2)
-    log.evaluations += 1
+    if at is None:
+        at = objective.evaluate(x, 2)
+        log.evaluations += 1
     if not at.finite:
         return Climb([x], at)
     climber = _Climber(objective, log, x, at)
     for _ in range(MOST_CLIMBS):
         climb = climber.climb(tolerance, until)
-        if climb.ending or not climber.goes_on(tolerance):
+        if not checked or climb.ending or not climber.goes_on(tolerance):
             break
     return climb
+
+
+class _Factor(NamedTuple):
+    """B = D C C' D, for the `lower` triangle C and the diagonal `scale` (n,) of D, unless the factoring `failed`."""
+
+    lower: np.ndarray
+    scale: np.ndarray
+    failed: bool
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,7 @@ class _Frame:
     x: np.ndarray
     inwards: np.ndarray
     columns: Sequence[np.ndarray]
+    factor: _Factor  # of the curvature in these coordinates
 
     @property
     def pivots(self) -> list[int]:
@@ -195,19 +203,20 @@ class _Climber:
         if len(frame.pivots):
             wider = lower.copy()
             wider[frame.pivots] = -upper[frame.pivots]
-            step = _bounded_step(self.matrix, self.at.gradient, wider, upper)
+            step = _bounded_step(frame.factor, self.at.gradient, wider, upper)
             if (step >= lower).all():
                 return step
             lower = np.where(step < -1 - LEAST_REMAINDER, wider, lower)
-        return _bounded_step(self.matrix, self.at.gradient, lower, upper)
+        return _bounded_step(frame.factor, self.at.gradient, lower, upper)
 
     def _frame(self) -> _Frame:
-        scale = np.sqrt(self.matrix.diagonal())
-        factor, failed = lapack.dpotrf(self.matrix / scale / scale[:, None], lower=True)
-        variances = (1.0 if failed else lapack.dpotri(factor, lower=True)[0].diagonal()) / scale**2
+        scaled, scale = equilibrated(self.matrix)
+        lower, failed = lapack.dpotrf(scaled, lower=True)
+        variances = (1.0 if failed else lapack.dpotri(lower, lower=True)[0].diagonal()) / scale**2
         is_stiff = ~self.objective.scales(self.path[-1]) & (self.matrix.diagonal() > STIFF_CURVATURE)
         is_weak = self.is_limited & (variances > WEAK_VARIANCE) & ~is_stiff
-        return _Frame(self.path[-1], np.where(self.path[-1] < self.middles, 1.0, -1.0) * is_weak, self.columns)
+        inwards = np.where(self.path[-1] < self.middles, 1.0, -1.0) * is_weak
+        return _Frame(self.path[-1], inwards, self.columns, _Factor(lower, scale, bool(failed)))
 
     def _box(self, frame: _Frame, back: np.ndarray | float = LONGEST_STEP) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest step. A coordinate with nothing left to gain comes no nearer to its bound."""
@@ -254,27 +263,25 @@ class _Climber:
         self.log.step(reached.value)
 
 
-def _bounded_step(matrix: np.ndarray, gradient: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+def _bounded_step(factor: _Factor, gradient: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """The s between the bounds that maximises g's - s'Bs / 2. With B = C C', it minimises |C's - C^-1 g|."""
-    scale = np.sqrt(matrix.diagonal())
-    factor, failed = lapack.dpotrf(matrix / scale / scale[:, None], lower=True)
-    target = lapack.dtrtrs(factor, gradient / scale, lower=True)[0]
+    triangle, scale, failed = factor
+    target = lapack.dtrtrs(triangle, gradient / scale, lower=True)[0]
     length = float(np.linalg.norm(target))
     if failed or not 0 < length < math.inf:
         return np.zeros(len(gradient))
-    step = lapack.dtrtrs(factor, target, lower=True, trans=True)[0] / scale
+    step = lapack.dtrtrs(triangle, target, lower=True, trans=True)[0] / scale
     if ((lower <= step) & (step <= upper)).all():
         return step
     units = scale / length
-    step = scipy.optimize.lsq_linear(factor.T, target / length, (lower * units, upper * units), "bvls").x / units
+    step = scipy.optimize.lsq_linear(triangle.T, target / length, (lower * units, upper * units), "bvls").x / units
     return np.clip(step, lower, upper)
 
 
 def _spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The scale (n,) that gives a matrix a diagonal of size 1, and then its eigenvalues and eigenvectors."""
-    scale = np.sqrt(np.abs(matrix.diagonal()))
-    scale[scale == 0] = 1.0
-    return scale, *np.linalg.eigh(matrix / scale / scale[:, None])
+    scaled, scale = equilibrated(matrix)
+    return scale, *np.linalg.eigh(scaled)
 
 
 def _positive_definite(matrix: np.ndarray) -> np.ndarray:

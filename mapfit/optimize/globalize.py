@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mapfit.optimize.bfgs import checked_bfgs, gains_from_bfgs, learnt_model
+from mapfit.optimize.bfgs import bfgs, gains_from_bfgs, learnt_model
 from mapfit.optimize.newton import PATIENCE, ROUGH_TOLERANCE, Log, NewtonRun, Until, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, Restricted, least_noise
 from mapfit.optimize.subproblem import is_concave
@@ -37,7 +37,7 @@ def globalized_newton(
     scales = objective.scales(x)
     by_secants = gains_from_bfgs(objective, len(x))
     if by_secants and parts is not None and not parts.useful:
-        path, at, ending = checked_bfgs(objective, x, log, tolerance, until)
+        path, at, ending = bfgs(objective, x, log, tolerance, at=at, until=until, checked=True)
         if ending:
             return NewtonRun(path[-1], at, learnt_model(at), ending, least_noise(at.value), path)
         return trust_region(objective, path[-1], iterations, tolerance, log, None, until).after(path)

@@ -146,7 +146,7 @@ def trust_region(
     if not at.finite:
         blank = Evaluation(at.value, np.zeros(len(x)), -np.eye(len(x)))
         return NewtonRun(x, at, quadratic_at(objective, x, blank), "invalid", 0.0, path)
-    check_every = 1 if objective.has_dear_columns() else UNBOUNDED_CHECK_EVERY
+    check_every = 1 if objective.has_differenced_hessian() else UNBOUNDED_CHECK_EVERY
     status: Status
     while True:
         model = quadratic_at(objective, x, at)
@@ -260,7 +260,7 @@ class _TrustRegion:
     def _polish(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> _Iterate | None:
         """Newton's step, while the decrement keeps halving. The value cannot judge it, but the gradient still can."""
         # Towards a bound it falls by a factor of e at each step, which is not worth Hessians that are dear.
-        is_dear = self.objective.has_dear_columns()
+        is_dear = self.objective.has_differenced_hessian()
         if is_dear and (np.abs(model.full_step) > RECEDING_SHARE * self.objective.longest_steps(x)).any():
             return None
         if not model.decrement < self.polished / (4 if is_dear else 2):

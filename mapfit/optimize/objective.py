@@ -86,7 +86,7 @@ class Objective(ABC):
         return np.zeros(len(x), bool)
 
     def has_differenced_hessian(self) -> bool:
-        """Whether the Hessian comes from differences of the gradient, and so has fewer digits."""
+        """Whether the Hessian comes from differences of the gradient: each column costs one, and has fewer digits."""
         return False
 
     def is_nonsmooth(self) -> bool:
@@ -100,10 +100,6 @@ class Objective(ABC):
     def may_have_curves(self) -> bool:
         """Whether it could be the fit of a sum of curves, so that it is worth testing for their amplitudes."""
         return True
-
-    def has_dear_columns(self) -> bool:
-        """Whether each column of the Hessian costs a gradient, so that no more should be asked for than are needed."""
-        return False
 
     def factor_columns(self) -> list[np.ndarray]:
         """The coordinates of each column of a Cholesky factor: the logarithm of its pivot, then the entries below."""
@@ -137,7 +133,7 @@ class Restricted(Objective):
         return result
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
-        if basis is None and order > 1 and self.has_dear_columns():
+        if basis is None and order > 1 and self.has_differenced_hessian():
             basis = np.eye(len(x))
         if basis is not None:
             embedded = np.zeros((len(self.anchor), basis.shape[1]))
@@ -165,9 +161,6 @@ class Restricted(Objective):
 
     def is_opaque(self) -> bool:
         return self.objective.is_opaque()
-
-    def has_dear_columns(self) -> bool:
-        return self.objective.has_dear_columns()
 
     def has_differenced_hessian(self) -> bool:
         return self.objective.has_differenced_hessian()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mapfit.marginal.density import MarginalDensity
-from mapfit.optimize.bfgs import checked_bfgs, gains_from_bfgs
+from mapfit.optimize.bfgs import bfgs, gains_from_bfgs
 from mapfit.optimize.newton import ROUGH_TOLERANCE, trust_region
 from mapfit.starts.policy import subsample_of
 from mapfit.starts.pooled import pooled_objective
@@ -77,4 +77,4 @@ def from_secant_steps(context: StartContext, start: Start) -> Start:
     work = marginal.joint.longest_term + marginal.integrand.pattern.n_entries
     if work * marginal.nodes < LEAST_WORK and not gains_from_bfgs(context.objective, len(start.x)):
         return start
-    return replace(start, path=start.path[:-1] + checked_bfgs(context.objective, start.x, context.log).path)
+    return replace(start, path=start.path[:-1] + bfgs(context.objective, start.x, context.log, checked=True).path)

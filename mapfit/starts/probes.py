@@ -68,7 +68,7 @@ def probed_starts(
                 yield point
         for point, at in probes[-2:]:
             move, gain = _newton_step(objective, best, point, np.where(scales, 0.0, at.gradient), covariance, scales)
-            hopeless = objective.has_dear_columns() and gain < LEAST_RECOVERY * (best.value - at.value)
+            hopeless = objective.has_differenced_hessian() and gain < LEAST_RECOVERY * (best.value - at.value)
             if move > far and not hopeless:
                 farther = point.copy()
                 farther[j] += point[j] - restored[j]

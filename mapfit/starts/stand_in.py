@@ -65,7 +65,8 @@ def from_a_stand_in(context: StartContext, start: Start) -> Start:
 
 def _climbed(objective: TransformedDensity, found: Solution, log: Log) -> NewtonRun:
     """The run by secant steps from the stand-in's maximum, whose curvature steers the first."""
-    path, at, _ = bfgs(objective, found.x, log, first=found.hessian)
+    log.evaluations += 1
+    path, at, _ = bfgs(objective, found.x, log, at=objective.evaluate(found.x, 1)._replace(hessian=found.hessian))
     return trust_region(objective, path[-1], 0, SAME_MAXIMUM, log, at).after(path).after(found.path)
 
 
