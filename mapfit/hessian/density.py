@@ -335,6 +335,7 @@ def _without_zero_weights(term: BoundTerm, rows: RowMap, weights: np.ndarray) ->
     return replace(term, elements=np.flatnonzero(counted) if term.elements is None else term.elements[counted])
 
 
+@lru_cache(maxsize=256)
 def _within_support(expression: Node) -> Node:
     """The expression without its branches of minus infinity."""
     outside = {

@@ -342,8 +342,13 @@ def _squares(outputs: tuple[Node, ...], lagged: tuple[Node, ...]) -> tuple[Node,
 
 
 def _power(term: Term, exponent: float) -> Formula:
+    return Formula(*_raised(exponent), (term,))
+
+
+@lru_cache(maxsize=2)
+def _raised(exponent: float) -> tuple[tuple[Node], tuple[Node]]:
     base = input_slot(0, rows=True, finite=False)
-    return Formula((base,), (a.product([(base, exponent)]),), (term,))
+    return (base,), (a.product([(base, exponent)]),)
 
 
 @lru_cache(maxsize=256)

@@ -116,8 +116,8 @@ def _body(step: Apply) -> tuple[list[Variable], list[Variable]]:
 
 
 @once_per_node
-def _traced(step: Apply) -> dict[Hashable, list[np.ndarray]]:
-    """The outputs in scalars of a Scan with no constant inputs, by the layout of its inputs."""
+def _traced(step: Apply) -> dict[Hashable, Step]:
+    """The step in scalars of a Scan with no constant inputs, by the layout of its inputs and outputs."""
     return {}
 
 
@@ -231,9 +231,14 @@ class Recurrence(Steps):
         self._wanted: list[tuple[Address | np.ndarray, int, int]] = []
         reads, writes, constants = self._lay_out(stage, lags)
         self.lags, self.shapes = lags, stage.shapes
-        step, starts = self._trace(stage, reads, writes, constants)
-        check_native(step)
-        super().__init__(step, self.n_steps, starts, stage.size, self._length)
+        regions = [*reads.values(), *writes]
+        limit = min(ELEMENTS_PER_STEP * self.n_steps, MOST_ELEMENTS)
+        known = {} if constants else _traced(stage.step)
+        layout = tuple((region.stride, region.shape, region.moves) for region in regions), limit
+        if layout not in known:
+            known[layout] = _in_scalars(stage.step, reads, writes, constants, limit)
+        starts = np.array([start for region in regions for start in region.starts], np.int64)
+        super().__init__(known[layout], self.n_steps, starts, stage.size, self._length)
         for copy in self._wanted:
             self.copy_in(*copy)
 
@@ -275,31 +280,27 @@ class Recurrence(Steps):
         self._wanted.append((given, start, self._length - start))
         return start
 
-    def _trace(
-        self, stage: OpStage, reads: dict[Variable, _Region], writes: list[_Region], constants: dict[Variable, Any]
-    ) -> tuple[Step, np.ndarray]:
-        """The step in scalars, and the start in the memory of each of its inputs and outputs."""
-        regions = [*reads.values(), *writes]
-        limit = min(ELEMENTS_PER_STEP * self.n_steps, MOST_ELEMENTS)
-        if sum(len(region.starts) for region in regions) > limit or not all(map(has_real_elements, reads)):
-            raise NotImplementedError
-        inputs: list[Node] = []
-        leaves = {}
-        for x, region in reads.items():
-            numbers = range(len(inputs), len(inputs) + len(region.starts))
-            mine = [input_slot(i, rows=False, finite=False) if region.moves else data_slot(i) for i in numbers]
-            leaves[x] = np.reshape(np.array(mine, object), region.shape)
-            inputs += mine
-        known = {} if constants else _traced(stage.step)
-        layout = tuple((region.shape, region.moves) for region in reads.values()), limit
-        if layout not in known:
-            known[layout] = in_scalars(_body(stage.step)[1], leaves, constants, limit)
-        results = known[layout]
-        if [result.shape for result in results] != [region.shape for region in writes]:
-            raise NotImplementedError
-        outputs = tuple(x for result in results for x in result.flat)
-        if not outputs or any(map(has_unchecked_rule, walk(outputs))):
-            raise NotImplementedError
-        strides = tuple(region.stride for region in regions for _ in region.starts)
-        starts = np.array([start for region in regions for start in region.starts], np.int64)
-        return Step(tuple(inputs), outputs, strides), starts
+
+def _in_scalars(
+    scan: Apply, reads: dict[Variable, _Region], writes: list[_Region], constants: dict[Variable, Any], limit: int
+) -> Step:
+    """The step of a Scan in scalars, if that takes no more elements than the `limit`."""
+    regions = [*reads.values(), *writes]
+    if sum(len(region.starts) for region in regions) > limit or not all(map(has_real_elements, reads)):
+        raise NotImplementedError
+    inputs: list[Node] = []
+    leaves = {}
+    for x, region in reads.items():
+        numbers = range(len(inputs), len(inputs) + len(region.starts))
+        mine = [input_slot(i, rows=False, finite=False) if region.moves else data_slot(i) for i in numbers]
+        leaves[x] = np.reshape(np.array(mine, object), region.shape)
+        inputs += mine
+    results = in_scalars(_body(scan)[1], leaves, constants, limit)
+    if [result.shape for result in results] != [region.shape for region in writes]:
+        raise NotImplementedError
+    outputs = tuple(x for result in results for x in result.flat)
+    if not outputs or any(map(has_unchecked_rule, walk(outputs))):
+        raise NotImplementedError
+    step = Step(tuple(inputs), outputs, tuple(region.stride for region in regions for _ in region.starts))
+    check_native(step)
+    return step

@@ -118,6 +118,7 @@ class ElementwiseTransform:
         self._has_logits = len(logits) > 0
         self._low = lower[logits]
         self._high = upper[logits]
+        self._half_width = (self._high - self._low) / 2
 
         self._ones = np.ones(len(lower))
         self._is_log = is_log.astype(float)
@@ -166,8 +167,7 @@ class ElementwiseTransform:
         if self._has_logs:
             derivative[self._logs] = self._offsets(x[self._logs])
         if self._has_logits:
-            odds = np.exp(-np.abs(x[self._logits]))
-            derivative[self._logits] = (self._high - self._low) * odds / (1 + odds) ** 2
+            derivative[self._logits] = self._half_width / (1.0 + np.cosh(x[self._logits]))
         return derivative
 
     def pulled_back(self, x: np.ndarray, at: Evaluation) -> Evaluation:
@@ -192,7 +192,7 @@ class ElementwiseTransform:
         """The gradient of `log_jac`, (n,). It is also the second derivative of theta over the first."""
         gradient = np.array(self._is_log, like=x)
         if self._has_logits:
-            gradient[self._logits] = -np.tanh(x[self._logits] / 2)
+            gradient[self._logits] = np.tanh(-0.5 * x[self._logits])
         return gradient
 
     def log_jac_curvature(self, x: np.ndarray) -> np.ndarray:

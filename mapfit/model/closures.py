@@ -6,11 +6,13 @@ copy is recognised by its form: the same operations on the same constants, data 
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.type import RandomType
 
+from mapfit.compat.pymc import reads_shared_variables
 from mapfit.compat.pytensor import UnsharedConstant, arrays_in_body, scan_layout, scan_with_body
 from mapfit.graph.rewrite import copy_graph, copy_node, operations_under
 
@@ -35,6 +37,11 @@ class _Forms:
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
+
+
+def may_read_from_outside(step: Apply) -> bool:
+    """Whether a Scan's step or an equation's function may read variables that are not among the node's inputs."""
+    return reads_shared_variables(step.op) if isinstance(step.op, DifferentialEquation) else _may_close_over(step)
 
 
 def _may_close_over(step: Apply) -> bool:

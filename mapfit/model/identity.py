@@ -1,7 +1,10 @@
 """Which of a model's variables are data, and what identifies the model apart from them."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from itertools import compress
 from types import FunctionType
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pymc as pm
@@ -11,7 +14,7 @@ from pytensor.compile.ops import FromFunctionOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
@@ -25,7 +28,7 @@ from mapfit.compat.pymc import (
     size_argument,
 )
 from mapfit.compat.pytensor import arrays_in_body
-from mapfit.graph.rewrite import operations_within
+from mapfit.graph.rewrite import operations_under
 
 NORMAL_FAMILIES = ("normal", "multivariate_normal")
 # A constant vector of up to this many integers may be a shape.
@@ -44,53 +47,96 @@ def _is_data(x: Variable) -> bool:
     return x.data.size > (MOST_AXES if could_be_shape else 1)
 
 
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """What is true of all the models that differ only in the values of their graphs' roots.
+
+    `is_data` says of each root whether it holds data. An Op `hides_values` if it is an equation, or a Scan whose step
+    has arrays.
+    """
+
+    is_data: tuple[bool, ...]
+    is_stateless: bool
+    hides_values: bool
+
+
+# Only the stateless are kept, each for as long as some structure's key has it.
+_forms: WeakValueDictionary[Hashable, _Form] = WeakValueDictionary()
+
+
 def data_and_key(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variable], Hashable | None]:
     """The variables under `outputs` that hold data, and a key that is equal for models that differ only in those.
 
     The key is None for a model whose structure must not be shared.
     """
-    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    always = {x for x in ancestors(observed) if x.owner is None and np.ndim(getattr(x, "data", 0))}
-    always |= {x for x in observed if x.owner is None}
-    sized = [*model.observed_RVs, *(rv for rv in model.free_RVs if _may_change_length(rv))]
-    always |= {size for rv in sized for size in size_inputs(rv, model.basic_RVs)}
-    numbers: dict[Variable, int] = {}
-    data: list[Variable] = []
-    parts: list[Hashable] = []
-
-    def number(x: Variable) -> int:
-        if x not in numbers:
-            numbers[x] = len(numbers)
-            if x.owner is None:
-                if x in always or _is_data(x):
-                    data.append(x)
-                    parts.append(("data", x.type))
-                else:
-                    parts.append((x.type, _constant_key(x)))
-        return numbers[x]
-
-    steps = list(toposort(outputs))
-    for step in steps:
-        parts.append((step.op, *map(number, step.inputs), *map(number, step.outputs)))
-    parts.append(tuple(map(number, outputs)))
-    transforms = [_transform_key(model.rvs_to_transforms[rv]) for rv in model.free_RVs]
-    operations = [op for step in steps for op in operations_within(step.op)]
+    roots, description = _described(model, outputs)
+    try:
+        form = _forms.get(description)
+    except TypeError:  # a user's Op need not have a hash
+        form = None
+    if form is None:
+        form = _form_of(model, outputs, roots)
+        if form.is_stateless:
+            _forms[description] = form
+    data = list(compress(roots, form.is_data))
+    transforms = [model.rvs_to_transforms[rv] for rv in model.free_RVs]
+    operations = list(operations_under(outputs)) if form.hides_values else []
     equations = [op for op in operations if isinstance(op, DifferentialEquation)]
-    groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
-    key = (
-        tuple(parts),
-        tuple(transforms),
-        tuple(model.named_vars),
-        tuple(tuple(x.name for x in g) for g in groups),
+    is_stateless = form.is_stateless and all(map(_is_stateless_transform, transforms))
+    if not is_stateless or any(map(reads_shared_variables, equations)):
+        return data, None
+    return data, (
+        form,
+        tuple(_constant_key(x) for x, is_data in zip(roots, form.is_data, strict=True) if not is_data),
+        tuple(map(_transform_key, transforms)),
         # Equations are equal if their functions are, which may have read other globals when each was declared.
         tuple((op, id(op)) for op in equations),
         # A Scan stays equal to itself when an array that its step reads is changed in place.
         tuple(_constant_key(x) for op in operations if isinstance(op, Scan) for x in arrays_in_body(op)),
     )
+
+
+def _described(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variable], Hashable]:
+    """The roots of a model's graphs, and all that its `_Form` depends on."""
+    roots: list[Variable] = []
+    numbers: dict[Variable, int] = {}
+    parts: list[Hashable] = []
+    variables = list(outputs)
+    for x in variables:  # which grows, by the inputs of each variable when it is first met
+        if x in numbers:
+            parts.append(numbers[x])
+            continue
+        numbers[x] = len(numbers)
+        step = x.owner
+        if step is None:
+            roots.append(x)
+            parts.append((type(x), x.type, x.name is None, getattr(getattr(x, "data", None), "shape", None)))
+        else:
+            # The outputs of one node are known by the number of the first to be met.
+            first = min(numbers.get(output, numbers[x]) for output in step.outputs)
+            parts.append((step.op, type(base_op(step.op)), len(step.inputs), x.index, first))
+            variables += step.inputs
+    groups = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
+    return roots, (tuple(parts), tuple(model.named_vars), *(tuple(x.name for x in group) for group in groups))
+
+
+def _form_of(model: pm.Model, outputs: list[Variable], roots: list[Variable]) -> _Form:
+    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    always = {x for x in ancestors(observed) if x.owner is None and np.ndim(getattr(x, "data", 0))}
+    always |= {x for x in observed if x.owner is None}
+    sized = [*model.observed_RVs, *(rv for rv in model.free_RVs if _may_change_length(rv))]
+    always |= {size for rv in sized for size in size_inputs(rv, model.basic_RVs)}
+    operations = list(operations_under(outputs))
     by_class = {(type(op), type(base_op(op))): op for op in operations}
-    reusable = all(map(_is_stateless, by_class.values())) and not any(map(reads_shared_variables, equations))
-    reusable &= all(_is_stateless_transform(model.rvs_to_transforms[rv]) for rv in model.free_RVs)
-    return data, key if reusable else None
+    return _Form(
+        is_data=tuple(x in always or _is_data(x) for x in roots),
+        is_stateless=all(map(_is_stateless, by_class.values())),
+        hides_values=any(map(_hides_values, operations)),
+    )
+
+
+def _hides_values(op: Op) -> bool:
+    return isinstance(op, DifferentialEquation) or (isinstance(op, Scan) and bool(arrays_in_body(op)))
 
 
 def _is_from_a_library(code: object) -> bool:

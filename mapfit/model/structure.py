@@ -11,10 +11,8 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.transforms import Transform
-from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.random.op import RandomVariable
@@ -44,7 +42,7 @@ from mapfit.graph.rewrite import (
 )
 from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.model.areal import missing_log_normaliser
-from mapfit.model.closures import with_own_arrays, without_closures
+from mapfit.model.closures import may_read_from_outside, with_own_arrays, without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key, size_inputs
 
@@ -173,7 +171,7 @@ def structure_of(model: pm.Model) -> tuple[Structure, list[Variable]]:
     """The model's structure, and its own variables that hold the data for the structure's inputs."""
     responses = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     outputs = [*model.named_vars.values(), *responses]
-    if any(isinstance(step.op, Scan | DifferentialEquation) for step in toposort(outputs)):
+    if any(may_read_from_outside(x.owner) for x in ancestors(outputs) if x.owner):
         outputs = with_data_in_theta(without_closures(outputs, model.basic_RVs))
     data, key = data_and_key(model, outputs)
     built = [] if key is None else _built(key)

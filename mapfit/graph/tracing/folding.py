@@ -1,6 +1,6 @@
 """Constant folding and shape inference: every shape in a graph, and every value that the data alone decide."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -103,6 +103,7 @@ class Folder:
         self.reductions: list[Apply] = []  # the sums, maxima and so on, along an axis of what moves with the parameters
         self.factors: list[Variable] = []  # the lower Cholesky factors that move with the parameters
         self._computed: dict[tuple, list[Any]] = {}
+        self._implementations: dict[Apply, Callable] = {}
 
     def copy(self) -> "Folder":
         """A plain folder that knows what this one does, and learns apart from it."""
@@ -147,7 +148,9 @@ class Folder:
 
     def run(self, step: Apply, leading: Sequence[Any]) -> list[Any]:
         """A node's outputs, with `leading` in place of its first inputs."""
-        result = implementation(step)(*leading, *(self.values[x] for x in step.inputs[len(leading) :]))
+        if step not in self._implementations:
+            self._implementations[step] = implementation(step)
+        result = self._implementations[step](*leading, *[self.values[x] for x in step.inputs[len(leading) :]])
         return [result] if len(step.outputs) == 1 else list(result)
 
     def _learn_roots(self, variables: Sequence[Variable]) -> None:

@@ -54,16 +54,17 @@ class Requirement:
         if form is None or self.stage.inputs[form.x.slot].source:
             return None
         linear = self.stage.inputs[form.x.slot]
-        rate, level = self.on_data(form.rate), self.on_data(form.level)
-        columns = np.broadcast_to(linear.columns[0], rate.shape)
+        is_shared = linear.matrix is None and not self.condition.rows and not self.mask.rows
+        size = 1 if is_shared else self.stage.size
+        parts = (form.rate, form.level, self.mask)
+        rate, level, mask = (np.full(size, evaluate_on_data(x, self.stage.data)) for x in parts)
+        columns = linear.columns[:1].repeat(size)
         if linear.matrix is not None:
             if not form.x.rows or ((linear.matrix != 0).sum(axis=1) != 1).any():
                 return None
             columns = linear.columns[linear.matrix.nonzero()[1]]
             rate = rate * linear.matrix.sum(axis=1)
-        elif not self.condition.rows and not self.mask.rows:
-            columns, rate, level = columns[:1], rate[:1], level[:1]
-        used = self.on_data(self.mask)[: len(rate)].astype(bool) & (rate != 0) & np.isfinite(level)
+        used = mask.astype(bool) & (rate != 0) & np.isfinite(level)
         return columns[used], -level[used] / rate[used] + 0.0, rate[used] > 0
 
 
