@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from mapfit.hessian.balanced import balanced, row_scores
+from mapfit.hessian.compiled import CompiledDensity, compiled
 from mapfit.hessian.normal_vectors import Vectors, has_linear_means, vectors_of
 from mapfit.hessian.poles import on_a_pole
 from mapfit.hessian.protocols import LogDensity
@@ -31,6 +32,17 @@ class TransformedDensity(Objective):
         self.density = density
         self.transform = transform
         self._latest: tuple[bytes, Evaluation] | None = None
+        self._is_searched = False
+
+    def expect_a_search(self) -> None:
+        """From now on evaluate by the `compiled` density, if there is one. Only a search repays the compiler."""
+        self._is_searched = True
+
+    @cached_property
+    def compiled(self) -> CompiledDensity | None:
+        """The density as one native call, if it has such a form."""
+        terms = self.density.as_terms
+        return None if terms is None else compiled(terms)
 
     def evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation:
         """The value at x (n,), with the gradient (n,) from order 1, and B'HB (k, k) for a `basis` (n, k) at order 2."""
@@ -71,7 +83,8 @@ class TransformedDensity(Objective):
         if basis is None and order > 1 and self.density.differenced_hessian:
             basis = np.eye(len(x))
         directions = None if basis is None else transform.jvp(x, basis)
-        value, gradient, hessian = at = self.density.evaluate(theta, order, directions)
+        at = self.compiled.evaluate(theta, order) if self._is_searched and basis is None and self.compiled else None
+        value, gradient, hessian = at = at or self.density.evaluate(theta, order, directions)
         if order > 1:
             if basis is None:
                 return transform.pulled_back(x, at)

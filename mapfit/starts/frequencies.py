@@ -116,6 +116,7 @@ def _scan(
     tried = []
     frequencies = np.isin(objective.transform.owners, [wave.position for wave in waves])
     subsample = subsample_of(objective)
+    subsample.expect_a_search()
 
     def fitted(start: np.ndarray) -> NewtonRun:
         rest = Restricted(subsample, start, np.flatnonzero(~frequencies))

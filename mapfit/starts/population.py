@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mapfit.hessian.batched import BatchedTerm
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
 
 # Kernels take this many elements at a time, which stay in the processor's cache.
@@ -59,21 +60,20 @@ class Points:
 
 
 class Population:
-    """Moves points of a density along the columns of `basis` (p, k). `coupled` masks those that move only together.
+    """Moves points of an objective's density along the columns of `basis` (p, k). Those in `signed` keep their signs.
 
-    Those in the mask `signed` keep their signs. In a batch, a point has no value if it is on another branch
-    of the expression than `theta`.
+    In NumPy's batches, a point has no value if it is on another branch of the expression than `theta`.
     """
 
-    def __init__(
-        self, density: LogDensity, theta: np.ndarray, basis: np.ndarray, coupled: np.ndarray, signed: np.ndarray
-    ) -> None:
+    def __init__(self, objective: TransformedDensity, theta: np.ndarray, basis: np.ndarray, signed: np.ndarray) -> None:
         self._signed = signed
-        self._density = density
+        self._density = density = objective.density
         self._basis = basis
-        self._coupled = coupled
+        self._moving = np.flatnonzero(basis.any(axis=1))
+        self._coupled = objective.transform.coupled
+        self._compiled = objective.compiled
         self._terms = []
-        if density.as_terms is not None and is_batched(density):
+        if density.as_terms is not None and is_batched(density) and not self._compiled:
             self._terms = [(BatchedTerm(x.function, 1, theta, basis), x.weights) for x in density.as_terms.terms]
 
     def valued(self, thetas: np.ndarray) -> Points:
@@ -133,7 +133,13 @@ class Population:
 
     def _evaluate(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
         """The values (m,), and at order 2 the gradients (m, k) and the Hessians (m, k, k) along the basis."""
-        if self._terms:
+        if self._compiled and order:
+            values, gradients, hessians = self._compiled.derivatives(thetas, self._moving)
+            basis = self._basis[self._moving]
+            results = [values, gradients @ basis, basis.T @ hessians @ basis]
+        elif self._compiled:
+            results = [self._compiled.values(thetas)]
+        elif self._terms:
             outputs = math.comb(self._basis.shape[1] + order, order)
             size = max(min(BATCH_ELEMENTS, BATCH_OUTPUTS // outputs) // self._density.longest_term, 1)
             pieces = [self._batch(thetas[start : start + size], order) for start in range(0, len(thetas), size)]

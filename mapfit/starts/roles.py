@@ -64,6 +64,7 @@ class Roles:
     frequencies: Mapping[int, np.ndarray]
 
     def __post_init__(self) -> None:
+        self.objective.expect_a_search()
         self.density = self.objective.density
         self.transform = self.objective.transform
         self.random = self.finder.random
@@ -200,7 +201,7 @@ class Roles:
 
     def population(self, theta: np.ndarray, basis: np.ndarray) -> Population:
         """What moves points near `theta` along the columns of `basis`."""
-        return Population(self.density, theta, basis, self.transform.coupled, self.signed)
+        return Population(self.objective, theta, basis, self.signed)
 
     def solve(self, solver: Population, thetas: np.ndarray) -> Points:
         """The points (m, p), put in order where they must be, after one step in the solved parameters."""

@@ -91,7 +91,7 @@ class RowLoop:
             listing.store(Depth.STEP, pointer, output, LANES)
         return _FUNCTION.format(
             fixed="\n".join(listing.lines[Depth.FIXED]),
-            step="\n".join(_in_blocks(listing.lines[Depth.STEP])),
+            step="\n".join(in_blocks(listing.lines[Depth.STEP], "rows")),
             declarations="\n".join(listing.declarations.values()),
             lanes=LANES,
         )
@@ -124,12 +124,12 @@ class RowLoop:
         return sums @ np.ones(LANES), outputs[:, :, :size].swapaxes(0, 1)
 
 
-def _in_blocks(lines: list[str]) -> Iterator[str]:
-    """The lines, parted by exits that are never taken. LLVM would join blocks that only a jump parts."""
+def in_blocks(lines: list[str], name: str) -> Iterator[str]:
+    """A loop's lines, parted by exits that are never taken. LLVM would join blocks that only a jump parts."""
     for start in range(0, len(lines), BLOCK_LINES):
         if start:
-            yield f"%never{start} = icmp slt i64 %length, -{start}"
-            yield f"br i1 %never{start}, label %done, label %block{start}\nblock{start}:"
+            yield f"%{name}.never{start} = icmp slt i64 %length, -{start}"
+            yield f"br i1 %{name}.never{start}, label %done, label %{name}.block{start}\n{name}.block{start}:"
         yield from lines[start : start + BLOCK_LINES]
 
 
