@@ -73,7 +73,8 @@ class Line:
         starts = (straight, self.points[nearest] + (t - nearest) * self.direction, self.points[nearest])
         start = max((x[self.free] for x in starts), key=part.value)
         if gains_from_bfgs(part, len(start)):
-            climb = bfgs(part, start, self.log, PROFILE_TOLERANCE, part.part(self.end.at).hessian)
+            at = part.evaluate(start, 1)._replace(hessian=part.part(self.end.at).hessian)
+            climb = bfgs(part, start, self.log, PROFILE_TOLERANCE, at=at)
             return part.lift(climb.path[-1]), climb.at.value if climb.at.finite else -np.inf
         end = trust_region(part, start, LINE_ITERATIONS, PROFILE_TOLERANCE, self.log)
         return part.lift(end.x), end.value
