@@ -41,18 +41,19 @@ def prepare(
     cov_type: str | None = None,
     cluster: Any = None,
     strata: Any = None,
-    needs_likelihood: bool = True,
+    for_a_point: bool = False,
     reml: bool = False,
 ) -> Target:
     """What is to be maximised, from a PyMC or Bambi model and the options of `fit`.
 
-    A formula remembers weights, clusters and strata that name columns, for refits. Without `needs_likelihood` the
-    caller uses only the sum of the terms, so while `priors` keeps them all no Potential need be named as a penalty.
+    A formula remembers weights, clusters and strata that name columns, for refits. A target `for_a_point` is not kept,
+    so it needs no copy of the data. Only the sum of its terms is used, so while `priors` keeps them all no Potential
+    need be named as a penalty.
     """
     converted, penalties = as_pymc(model, penalties)
-    if penalties is None and priors and not needs_likelihood:
+    if penalties is None and priors and for_a_point:
         penalties = ()
-    problem = problem_of(converted, penalties, fixed)
+    problem = problem_of(converted, penalties, fixed, copy=not for_a_point)
     if problem.specification is not None:
         specification = problem.specification.remembering(
             weights=weights, sampling_weights=sampling_weights, cluster=cluster, strata=strata
@@ -239,7 +240,7 @@ def find_MAP(
     >>> print(point["mu"].round(4))
     1.3333
     """
-    target = prepare(model, priors, penalties, fixed, needs_likelihood=False)
+    target = prepare(model, priors, penalties, fixed, for_a_point=True)
     result = _maximum(target, initvals, method, options, random_seed, progressbar)
     problem = result.target.problem
     modes = DiscreteGivenData(problem).modes(result.theta) if problem.summed else {}
@@ -274,7 +275,7 @@ def find_hessian(
           rate
     rate   1.5
     """
-    target = prepare(model, priors, penalties, fixed, needs_likelihood=False)
+    target = prepare(model, priors, penalties, fixed, for_a_point=True)
     problem = target.problem
     theta = np.where(target.free, target.checked(problem.free_values(point), "the point"), target.fixed_values)
     if np.isnan(theta).any():

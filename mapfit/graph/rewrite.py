@@ -83,7 +83,12 @@ def plain_tensor(variable: Variable) -> Variable:
 
 def simplest_form(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     """Copies of `outputs` in ordinary tensor operations, none of which would start a compiler for an inner graph."""
-    outputs = copy_graph([plain_tensor(output) for output in outputs], replacements)
+    outputs = [plain_tensor(output) for output in outputs]
+    # A replacement that is computed must be opened too. With none, one copy will do.
+    reached = list(ancestors(outputs, list(replacements)))
+    if not any(has_named_dims(x) or (x in replacements and replacements[x].owner) for x in reached):
+        return open_wrapped(outputs, replacements)
+    outputs = copy_graph(outputs, replacements)
     if any(map(has_named_dims, ancestors(outputs))):
         outputs = rewrite_graph(outputs, include=("lower_xtensor",))
     return open_wrapped(outputs, {})
@@ -94,7 +99,8 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
     new = dict(replacements)
     for step in toposort(outputs, blockers=list(replacements)):
         opened = _open_node(step, [new.get(x, x) for x in step.inputs])
-        new.update(zip(step.outputs, opened, strict=True))
+        for old, copy in zip(step.outputs, opened, strict=True):
+            new.setdefault(old, copy)
     return [new.get(output, output) for output in outputs]
 
 

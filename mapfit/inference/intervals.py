@@ -9,7 +9,7 @@ from mapfit.errors import check_method, listing, warn
 from mapfit.hessian.parameters import Parameters
 from mapfit.inference.profile import profile_limits
 from mapfit.inference.quantities import EstimatedQuantities
-from mapfit.inference.wald import estimates_table, transformed_limits, zero_is_testable
+from mapfit.inference.wald import estimates_table, transformed_limits
 
 
 def interval_table(
@@ -37,8 +37,7 @@ def quantities_table(
     """The table for m quantities in blocks, given m standard errors and, unless they are Wald's, (m, 2) limits."""
     labels = [label for block in blocks for label in block.labels]
     values = np.concatenate([block.values for block in blocks])
-    lower, upper = np.hstack([block.span for block in blocks])
-    testable = zero_is_testable(blocks[0].estimate.target, lower, upper)
+    testable = np.concatenate([block.testable for block in blocks])
     for block in blocks:
         _explain_gaps(block)
     return estimates_table(labels, values, std_errors, alpha, testable, limits, _df(blocks))

@@ -16,13 +16,14 @@ from pytensor.tensor.random.op import RandomVariable
 from mapfit.errors import ModelError, names_of, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import operations_under, plain_tensor
+from mapfit.hessian.function import Function
 from mapfit.hessian.parameters import Parameters
 from mapfit.hessian.protocols import VectorFunction
 from mapfit.inference.ranges import range_of
 from mapfit.inference.satterthwaite import Variances, degrees_of_freedom
 from mapfit.inference.singularity import with_limits
 from mapfit.inference.text import graph_of_text
-from mapfit.inference.wald import delta_method
+from mapfit.inference.wald import delta_method, zero_is_testable
 from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import labels_of
 from mapfit.model.problem import Problem, explained
@@ -106,6 +107,14 @@ class EstimatedQuantities:
         """Bounds that each never passes."""
         return range_of(self.estimate.target, self.function)
 
+    @property
+    def testable(self) -> np.ndarray:
+        """Which have a Wald test of zero, of shape (m,)."""
+        # An expression of one sign, as an odds ratio is, needs no bounds to tell.
+        if isinstance(self.function, Function) and self.function.expression.sign:
+            return np.zeros(len(self.labels), bool)
+        return zero_is_testable(self.estimate.target, *self.span)
+
 
 def estimated(blocks: Sequence[Quantities], estimate: Estimate) -> list[EstimatedQuantities]:
     """Each block at the estimate."""
@@ -171,8 +180,10 @@ def _one(target: Target, what: object, title: str | None) -> Quantities:
         return _from_text(target, name, title)
     else:
         graph = _graph(problem, what)
+        # A Deterministic's graph is the same at each call and in each refit, so its trace is kept, as with new data.
+        data: dict | None = {} if name in problem.structure.deterministics else None
         with explained(title or name):
-            function = function_of(target.density, graph)
+            function = function_of(target.density, graph, data)
             shape = _shape(problem, graph, function.size)
         observed = problem.data.keys() & ancestors(problem.structure.responses.values())
         reads_responses = not observed.isdisjoint(ancestors([graph]))

@@ -4,6 +4,8 @@ What a large copy costs is mostly the new memory, which the system hands over a 
 work, and an array that is still, bit for bit, what another fit copied is not copied again.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,10 +15,10 @@ from scipy import sparse
 
 from mapfit.errors import ModelError
 from mapfit.graph.expression.scalar_ops import wide
-from mapfit.numerics.threads import map_blocks
+from mapfit.numerics.threads import BLOCK_ELEMENTS, map_blocks
 
-# The elements in one thread's share of the work. A huge page, of 2 MB, holds this many.
-BLOCK_ELEMENTS = 262_144
+# An array of up to this many elements, which fill one huge page of 2 MB, is simply copied.
+SMALL_ARRAY = 262_144
 
 # By the place in memory that each was copied from, for as long as some fit holds it. Nothing writes to these.
 _copies: WeakValueDictionary[tuple, np.ndarray] = WeakValueDictionary()
@@ -30,7 +32,7 @@ def numeric_copy(name: str, value: Any, original: np.ndarray | None = None) -> A
     if sparse.issparse(value):
         return value.astype(float)
     array = _array_of(name, value)
-    return array.astype(wide(array.dtype)) if array.size <= BLOCK_ELEMENTS else _large_copy(array, original).view()
+    return array.astype(wide(array.dtype)) if array.size <= SMALL_ARRAY else _large_copy(array, original).view()
 
 
 def numeric_view(name: str, value: Any) -> Any:
@@ -52,18 +54,26 @@ def _array_of(name: str, value: Any) -> np.ndarray:
 
 
 def _large_copy(array: np.ndarray, original: np.ndarray | None) -> np.ndarray:
-    step = max(BLOCK_ELEMENTS * len(array) // array.size, 1)
-    blocks = [slice(start, start + step) for start in range(0, len(array), step)]
     place = (array.ctypes.data, array.shape, array.strides, array.dtype)
     known = _copies.get(place)
     if known is None and original is not None and (original.shape, original.dtype) == (array.shape, wide(array.dtype)):
         known = original
-    if known is not None and all(map_blocks(lambda rows: _same_bits(known[rows], array[rows]), blocks)):
+    if known is not None and all(_in_blocks(_same_bits, known, array)):
         return known
     copy = np.empty_like(array, wide(array.dtype))
-    map_blocks(lambda rows: np.copyto(copy[rows], array[rows], "unsafe"), blocks)
+    _in_blocks(partial(np.copyto, casting="unsafe"), copy, array)
     _copies[place] = copy
     return copy
+
+
+def _in_blocks[T](work: Callable[[np.ndarray, np.ndarray], T], copy: np.ndarray, array: np.ndarray) -> list[T]:
+    """`work` on matching parts of two arrays. Threads that met in one new page would each have to clear it."""
+    if copy.flags.f_contiguous:  # as a DataFrame's values are
+        copy, array = copy.T, array.T
+    if copy.flags.c_contiguous and array.flags.c_contiguous:
+        copy, array = copy.ravel(), array.ravel()
+    step = max(BLOCK_ELEMENTS * len(array) // array.size, 1)
+    return map_blocks(lambda i: work(copy[i : i + step], array[i : i + step]), range(0, len(array), step))
 
 
 def _same_bits(copy: np.ndarray, array: np.ndarray) -> bool:

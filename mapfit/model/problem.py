@@ -18,7 +18,7 @@ from mapfit.graph.rewrite import copy_graph, plain_tensor, variable_inputs
 from mapfit.graph.tracing.folding import Folder
 from mapfit.model.discrete_ranges import FIRST_REACH
 from mapfit.model.layout import Coords, Layout, by_name
-from mapfit.model.private_copy import numeric_copy
+from mapfit.model.private_copy import numeric_copy, numeric_view
 from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
 from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.structure import Parameter, Structure, TransformGraphs, structure_of
@@ -261,6 +261,8 @@ class Problem:
             return known[what] if what in known else self.structure.lower([named[what]])[0]
         # The user's variables are matched by name, as the problem holds copies of them.
         matched = {x: named[x.name] for x in ancestors([what]) if x.name in named and x.ndim == named[x.name].ndim}
+        if what in matched:
+            return self.graph(what.name)
         return self.structure.lower(copy_graph([what], matched))[0]
 
     def inputs_at(self, theta: np.ndarray, latent: Mapping[str, np.ndarray] | None = None) -> dict[Variable, Any]:
@@ -379,9 +381,16 @@ def _current(x: Variable) -> Any:
 
 
 def problem_of(
-    model: pm.Model | None, penalties: Collection[str] | None = None, fixed: Mapping[Any, Any] | None = None
+    model: pm.Model | None,
+    penalties: Collection[str] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    *,
+    copy: bool = True,
 ) -> Problem:
-    """Read a model, or the enclosing ``with`` block. `fixed` supplies the values of discrete variables."""
+    """Read a model, or the enclosing ``with`` block. `fixed` supplies the values of discrete variables.
+
+    The data need a `copy` if the problem may be kept after the user's call has returned.
+    """
     if model is None and pm.Model.get_context(error_if_none=False) is None:
         raise ModelError("There is no model: pass one, or call this inside its `with` block.")
     model = pm.modelcontext(model)
@@ -396,9 +405,13 @@ def problem_of(
     given = by_name(fixed, "fixed=")
     specification = getattr(model, "specification", None)
     originals = {} if specification is None else specification.data.arrays
+    data = {}
+    for x, stand_in in inputs.items():
+        name, value = x.name or "a constant", _current(x)
+        data[stand_in] = numeric_copy(name, value, originals.get(x.name)) if copy else numeric_view(name, value)
     problem = Problem(
         structure,
-        data={inputs[x]: numeric_copy(x.name or "a constant", _current(x), originals.get(x.name)) for x in holders},
+        data,
         dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items()},
         coords=dict(model.coords),
         dim_lengths={dim: inputs[x] for dim, x in model.dim_lengths.items() if x in inputs},

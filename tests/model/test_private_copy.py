@@ -1,6 +1,7 @@
 """Large data are shared between fits only while they are the same, and never with the user."""
 
 import gc
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from mapfit.model.private_copy import numeric_copy
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
+    monkeypatch.setattr(private_copy, "SMALL_ARRAY", 16)
     monkeypatch.setattr(private_copy, "BLOCK_ELEMENTS", 16)
 
 
@@ -62,6 +64,25 @@ def test_each_fit_keeps_the_data_that_it_saw():
     del fits
     gc.collect()
     assert len(private_copy._copies) <= held
+
+
+def test_a_point_and_a_hessian_need_no_copy(monkeypatch):
+    monkeypatch.undo()
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(40_000, 25)), random.normal(size=40_000)
+    X.flags.writeable = y.flags.writeable = False
+    with pm.Model() as model:
+        pm.Normal("y", X @ pm.Flat("b", shape=25), observed=y)
+        pm.Deterministic("first", pm.math.constant(X)[0])
+    point = mapfit.find_MAP(model)
+    np.testing.assert_allclose(point["b"], np.linalg.lstsq(X, y)[0])
+    assert not np.shares_memory(point["first"], X)
+    tracemalloc.start()
+    information = mapfit.find_hessian(point, model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(information, X.T @ X)
+    assert peak < X.nbytes / 2
 
 
 def test_a_formula_shares_its_own_matrix_only_while_the_model_has_it():
