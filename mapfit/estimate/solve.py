@@ -24,7 +24,7 @@ from mapfit.starts.first import usable_start, will_do
 from mapfit.starts.frequencies import from_a_periodogram
 from mapfit.starts.marginal import from_secant_steps, from_solved_coefficients, from_the_pooled_model
 from mapfit.starts.policy import subsample_of
-from mapfit.starts.saturated import from_normal_vectors
+from mapfit.starts.scoring import from_scoring
 from mapfit.starts.shape import has_one_maximum
 from mapfit.starts.stand_in import from_a_stand_in
 from mapfit.starts.strategy import Start, StartContext, StartStrategy, from_a_survey, from_the_data
@@ -107,7 +107,7 @@ def _strategies(search: SearchSettings, iterations: int) -> list[StartStrategy]:
         from_solved_coefficients,
         from_the_pooled_model,
         from_a_periodogram,
-        from_normal_vectors,
+        from_scoring,
         from_a_survey,
         from_a_subsample,
         from_cholesky_factors,

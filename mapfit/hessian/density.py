@@ -20,6 +20,7 @@ from mapfit.graph.tracing.retrace import Retracer, Template, Trace
 from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
+from mapfit.hessian.moments import may_be_written_out
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
@@ -312,7 +313,10 @@ def _density(problem: Problem, folder: Folder, trace_term: Trace, **retracers: A
     summands = []
     constraints: list[tuple[Program, Requirement]] = []
     for term, program, remaining in traced:
-        function = Function(program)
+        joined = None
+        if folder.factors and term.role == "likelihood" and not problem.random and may_be_written_out(program):
+            joined = trace_term(term.graph, positive, term.elements, joined=True)
+        function = Function(program, joined)
         transformed = any(p.name == term.name and p.transform is not None for p in problem.parameters)
         unconstrained = transformed or not remaining
         constant = term.role == "prior" and unconstrained and not _within_support(function.expression).varies

@@ -54,10 +54,13 @@ class Function(TwiceDifferentiable):
     `last` is the stage whose rows are the elements, and `earlier` are the stages that it reads. A result that is not
     finite is computed once more with zero times infinity taken as zero. Callers silence NumPy's floating-point
     warnings, once, around a whole solve.
+
+    `joined` is a program of the same elements with a `GaussianForm` where this one is written out, for `shortest`.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, joined: Program | None = None) -> None:
         self._load(program)
+        self._joined = joined or self.program
         # A black box of a whole column would need a pass for each row.
         widest = max((stage.differenced_inputs for stage in self.earlier if isinstance(stage, TensorOp)), default=0)
         if widest and widest > INPUTS_PER_PARAMETER * len(self.columns()):
@@ -72,15 +75,24 @@ class Function(TwiceDifferentiable):
         self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
         self.last = Rows(last)
         self.size = last.size
-        vars(self).pop("_fused", None)
+        for name in ("_fused", "_shorter"):
+            vars(self).pop(name, None)
         sides = [covariance_order(x) or math.isqrt(x.size) for x in earlier if not isinstance(x, RowStage)]
         widths = [x.matrix.shape[1] for x in last.inputs if isinstance(x.matrix, np.ndarray) and len(x.matrix) > 1]
         uses_threads = sides or self.size * sum(widths) > UNTHREADED_MATRIX
         self._threads = blas_for(max([*sides, *widths])) if uses_threads else nullcontext()
-        shorter = with_fewest_rows(program, self.last)
-        self._shorter = None if shorter is None else Function(shorter)
 
     # Passes
+
+    @cached_property
+    def _shorter(self) -> "Function | None":
+        shorter = with_fewest_rows(self._joined)
+        return None if shorter is None else Function(shorter)
+
+    @property
+    def shortest(self) -> "Function":
+        """The function with the fewest elements that is known to have the same mean, which may be this one."""
+        return self._shorter or self
 
     @cached_property
     def _fused(self) -> FusedSum | None:
@@ -384,6 +396,7 @@ class Function(TwiceDifferentiable):
         exact = copy(self)
         columns = self.columns()
         self._load(differenced_program(lambda x: exact.values(np.bincount(columns, x)), columns, self.size))
+        self._joined = self.program
 
 
 @lru_cache(maxsize=512)

@@ -84,8 +84,8 @@ class _CrossLayout(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _layout_of_crosses(moved: bytes, size: int, width: int) -> _CrossLayout | None:
-    """The crosses for these flat positions in the packed dK, (width, entries), or None if they would be too many."""
+def layout_of_crosses(moved: bytes, size: int, width: int) -> _CrossLayout:
+    """The crosses for these flat positions in the packed dK, (width, entries)."""
     directions, entries = np.divmod(np.frombuffer(moved, np.intp), size * (size + 1) // 2)
     # An entry is in two lines of its direction's dK, and goes to the cross of the fuller one.
     first, second = (directions * size + index[entries] for index in np.triu_indices(size))
@@ -93,8 +93,6 @@ def _layout_of_crosses(moved: bytes, size: int, width: int) -> _CrossLayout | No
     lines = np.where(fullness[first] >= fullness[second], first, second)
     distinct, crosses = np.unique(lines, return_inverse=True)
     count = len(distinct)
-    if count > CROSSES_PER_DIRECTION * width:
-        return None
     vectors, owners = np.zeros((size, 2 * count)), np.zeros((width, count))
     vectors[distinct % size, np.arange(count)] = owners[distinct // size, np.arange(count)] = 1.0
     places = np.ravel_multi_index(((first + second - lines) % size, count + crosses), vectors.shape)
@@ -162,10 +160,10 @@ class GaussianFormStage:
         moved = np.flatnonzero(changes != 0)
         if not 0 < len(moved) <= CROSSES_PER_DIRECTION * tape.width * size:
             return None
-        layout = _layout_of_crosses(moved.tobytes(), size, tape.width)
-        if layout is None:
-            return None
+        layout = layout_of_crosses(moved.tobytes(), size, tape.width)
         count = layout.owners.shape[1]
+        if count > CROSSES_PER_DIRECTION * tape.width:
+            return None
         vectors = layout.vectors.copy()
         vectors.put(layout.places, changes[moved] * layout.shares)
         vectors = _solved(tape.saved[self].lowers, vectors, transposed=False)
@@ -273,7 +271,7 @@ def _solved(lowers: list[np.ndarray], right: np.ndarray, transposed: bool) -> np
 
 
 @lru_cache(maxsize=16)
-def _packed_places(size: int, whole: bool) -> np.ndarray:
+def packed_places(size: int, whole: bool) -> np.ndarray:
     """The positions among the packed entries of the `whole` matrix, or else of its diagonal."""
     points = np.arange(size)
     return packed_position(points[:, None] if whole else points, points, size)
@@ -284,7 +282,7 @@ def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
     size = len(saved.lowers[0])
     if size <= LARGEST_BATCHED:
         inverses = np.array(saved.inverses)
-        covariances = changes.take(_packed_places(size, whole=True), axis=-1)
+        covariances = changes.take(packed_places(size, whole=True), axis=-1)
         np.matmul(inverses @ covariances, np.ascontiguousarray(inverses.mT), out=covariances)
         covariances *= np.tri(size).T - np.eye(size) / 2
         return covariances
@@ -311,7 +309,7 @@ def _multiples(change: np.ndarray, entries: np.ndarray, size: int) -> tuple[floa
     of_covariance = change[strongest] / entries[strongest] if is_correlated else 0.0
     of_identity = change[0] - of_covariance * entries[0]
     rest = change - of_covariance * entries
-    diagonal = _packed_places(size, whole=False)
+    diagonal = packed_places(size, whole=False)
     rest[diagonal] -= of_identity
     rounding = SAME_CHANGE * (abs(of_covariance) * entries[diagonal].min() + abs(of_identity))
     return (of_covariance, of_identity) if np.abs(rest, out=rest).max() <= rounding else None
@@ -329,7 +327,7 @@ def _adjoint_of_entries(saved: _Saved, scaled: np.ndarray, weighted: np.ndarray,
         row[:] = packed(
             blas.dgemm(-2.0, left.T, right.T, 2 * of_determinant, precision, trans_a=True, overwrite_c=True)
         )
-    adjoint[:, _packed_places(size, whole=False)] /= 2
+    adjoint[:, packed_places(size, whole=False)] /= 2
     return adjoint.ravel()
 
 

@@ -1,140 +1,227 @@
-"""Terms whose rows are vectors around linear means, with one covariance: their residuals, and that covariance.
+"""A sum over normal vectors with one covariance, at many points at once, with its expected information.
 
-A large covariance is a stage. A small one is written out, and is read from the curvature of the rows in their means.
+For n residuals r with the covariance K, let P = inv(K), and let D be the derivatives of the means. Then
+
+    gradient = sum(r'P D) + tr((P S P - n P) dK) / 2,   where S = sum(r r')
+    information = sum(D'P D) + n tr(P dK P dK) / 2
+
+That needs no second derivative of the model, and is never indefinite.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
 from functools import lru_cache
-from itertools import combinations_with_replacement
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
-from mapfit.graph.expression.node import ZERO
-from mapfit.graph.tracing.program import Address, Linear, OpStage, reads
+from mapfit.graph.expression.node import Node, input_slot, walk
+from mapfit.graph.tracing.program import Address, Linear, RowStage, in_rows
+from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.function import Function
-from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
-from mapfit.hessian.predictors import Form, Partials
-from mapfit.hessian.tape import Tape
-from mapfit.numerics.dense_cholesky import mirrored, triangle
-from mapfit.numerics.tolerances import RELATIVE_ROUNDING
+from mapfit.hessian.gaussian_form import covariance_order, layout_of_crosses, packed_places
+from mapfit.hessian.kernels import Request
 
-# Residuals that miss their linear prediction by less than this share of its move do so by rounding.
-LINEAR = 1e-7
+# The information takes the square of the number of crosses, which beyond this costs more than exact Hessians would.
+MOST_CROSSES = 1000
 
 
-class Vectors(Protocol):
-    """n vectors whose `length` is k. `locations` are the positions of the parameters that their means read."""
+class Slopes:
+    """A function's elements and their first derivatives at many points, on the branch of the point `generic`.
 
-    length: int
-    locations: np.ndarray
+    The derivatives are those of the `rows` in the parameters at `columns`, which are all that are not zero there.
+    """
 
-    def covariance(self, theta: np.ndarray) -> np.ndarray:
-        """Their covariance, (k, k)."""
-
-    def residuals(self, theta: np.ndarray) -> np.ndarray:
-        """Each less its mean, (k, n)."""
-
-    def design(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        """The derivatives of the means along the columns of `basis` (p, w), of shape (k or 1, n or 1, w)."""
-
-
-class _InAStage(Vectors):
-    """Those of the `GaussianForm` just before the last stage."""
-
-    def __init__(self, function: Function, form: OpStage) -> None:
+    def __init__(self, function: Function, generic: np.ndarray) -> None:
         self._function = function
-        self.length = covariance_order(form)
-        self._entries, self._values, self._means = form.inputs
-        read: list[Linear | Address] = [self._means] if isinstance(self._means, Address) else []
-        direct = [np.zeros(0, int)]
-        for x in read:
-            if x.source:
-                read += reads(function.program[x.source - 1])
-            else:
-                direct.append(x.columns.ravel())
-        self.locations = np.unique(np.concatenate(direct))
+        self.columns, self.rows = function.jacobian(generic).T.nonzero()
+        self._used, self._starts = np.unique(self.columns, return_index=True)
+        self._count = len(generic)
+        if function.is_single_stage:
+            last, identity = function.last, np.eye(self._count)
+            self._kernel = last.kernel(function.tape(generic), Request(last.form, 1))
+            self._data = [last.column(x) for x in self._kernel.columns]
+            self._designs = [np.atleast_2d(sum(part.times(identity) for part in parts)).T for parts in last.parts]
+            self._entries = [design[self.columns, self.rows % design.shape[1]] for design in self._designs]
 
-    def covariance(self, theta: np.ndarray) -> np.ndarray:
-        source = self._entries.source
-        entries = self._function.tape(theta, last_source=source).values[source][self._entries.columns]
-        return mirrored(triangle(entries, self.length))
+    def at(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The elements (m, size) and the derivatives (m, len(rows)), at the points (m, p)."""
+        function = self._function
+        if not function.is_single_stage:
+            slopes = [function.jacobian(theta)[self.rows, self.columns] for theta in thetas]
+            return np.array([function.values(theta) for theta in thetas]), np.array(slopes)
+        outputs = self._kernel.function(*(thetas @ design for design in self._designs), *self._data)
+        zeros = np.zeros((len(thetas), function.size))
+        total = np.zeros((len(thetas), len(self.rows)))
+        for position, i in self._kernel.first:
+            total += (outputs[position] + zeros).take(self.rows, axis=1) * self._entries[i]
+        return outputs[0] + zeros, total
 
-    def residuals(self, theta: np.ndarray) -> np.ndarray:
+    def summed(self, by_derivative: np.ndarray) -> np.ndarray:
+        """The sums (m, p), by parameter, of a number for each derivative."""
+        sums = np.zeros((len(by_derivative), self._count))
+        if len(self._used):
+            sums[:, self._used] = np.add.reduceat(by_derivative, self._starts, axis=1)
+        return sums
+
+
+class Scores(NamedTuple):
+    """At m points: the `values` up to a constant, the `gradients` (m, p), and the `information` (m, p, p).
+
+    Two points that are only relabellings have the same `rows`, (m, r), which are weighted to be in standard errors.
+    """
+
+    values: np.ndarray
+    gradients: np.ndarray
+    information: np.ndarray
+    rows: np.ndarray
+
+
+class NormalVectors:
+    """The sum of a function that `has_normal_vectors`, from its shortest form. `generic` is as for `Slopes`."""
+
+    def __init__(self, function: Function, generic: np.ndarray) -> None:
+        short = function.shortest
+        form = short.program[-2]
+        entries, self._values, self._means = form.inputs
+        self._count, self._weight = function.size, function.size / short.size
+        self._order, width = covariance_order(form), len(generic)
+        self._entries = Slopes(_at_address(short, entries), generic)
+        moved = self._entries.columns * entries.columns.size + self._entries.rows
+        self._crosses = layout_of_crosses(moved.tobytes(), self._order, width)
+        self.is_affordable = self._crosses.owners.shape[1] <= MOST_CROSSES
+        self.locations = np.zeros(0, int)  # the parameters that the means read
+        if isinstance(self._means, Address):
+            shape = self._order, self._means.columns.shape[1]
+            whole = Address(self._means.source, np.broadcast_to(self._means.columns, shape))
+            self._of_means = Slopes(_at_address(short, whole), generic)
+            self.locations, self._places = np.unique(self._of_means.columns, return_inverse=True)
+
+    def at(self, thetas: np.ndarray) -> Scores:
+        """At the points (m, p). The value is NaN where the covariance is not positive definite."""
+        k, count = self._order, len(thetas)
+        entries, changes = self._entries.at(thetas)
+        precisions, log_determinants = _inverses(entries, k)
         means = self._means
         if isinstance(means, Address):
-            means = self._tape(theta, None).values[means.source][means.columns]
-        return self._values - means
+            means, slopes = self._of_means.at(thetas)
+            means = means.reshape(count, k, -1)
+        residuals = self._values - means
+        scaled = precisions @ residuals
+        rows = -(np.vecdot(scaled, residuals, axis=-2) + log_determinants[:, None]) / 2
+        adjoints = self._weight * scaled @ scaled.mT - self._count * precisions
+        adjoints = adjoints.reshape(count, -1).take(_in_the_whole(k), axis=1)
+        adjoints[:, packed_places(k, whole=False)] /= 2
+        gradients = self._entries.summed(adjoints.take(self._entries.rows, axis=1) * changes)
+        information = self._information(precisions, changes)
+        if len(self.locations):
+            design = np.zeros((count, means[0].size, len(self.locations)))
+            design[:, self._of_means.rows, self._places] = slopes
+            totals = scaled.reshape(*means.shape, -1).sum(axis=-1).reshape(count, 1, -1)
+            gradients[:, self.locations] += self._weight * (totals @ design)[:, 0]
+            weighted = (precisions @ design.reshape(count, k, -1)).reshape(design.shape)
+            information[:, self.locations[:, None], self.locations] += (
+                self._count / means.shape[2] * design.mT @ weighted
+            )
+        return Scores(self._weight * rows.sum(axis=1), gradients, information, math.sqrt(self._weight) * rows)
 
-    def design(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        if not isinstance(self._means, Address):
-            return np.zeros((1, 1, basis.shape[1]))
-        return self._tape(theta, basis).jacobian(self._means.source)[self._means.columns]
+    def lack_of_fit(self, theta: np.ndarray) -> float:
+        """What the sum of r'P r would lose if every response were regressed on all the predictors, over its count.
 
-    def _tape(self, theta: np.ndarray, basis: np.ndarray | None) -> Tape:
-        return self._function.tape(theta, basis, last_source=self._means.source)
+        A mean that all share has only a constant. Otherwise the predictors span all but the last k of the few vectors.
+        """
+        if not len(self.locations):
+            return 0.0
+        precision = _inverses(self._entries.at(theta[None])[0], self._order)[0][0]
+        means = self._of_means.at(theta[None])[0].reshape(self._order, -1)
+        residuals = self._values - means
+        explained = residuals.mean(axis=1, keepdims=True) if means.shape[1] == 1 else residuals[:, : -self._order]
+        return float(np.vdot(explained, precision @ explained)) / means.shape[1]
 
-
-@dataclass(eq=False)
-class _InRows(Vectors):
-    """Those whose `means` are predictors of the last stage. The rows' gradient in them is inv(K) r."""
-
-    function: Function
-    means: list[int]
-
-    def __post_init__(self) -> None:
-        self.length = len(self.means)
-        self._parts = [self.function.last.parts[i] for i in self.means]
-        self.locations = np.unique(np.concatenate([part.columns for parts in self._parts for part in parts]))
-
-    def covariance(self, theta: np.ndarray) -> np.ndarray:
-        found = self.function.per_row(theta, tuple(combinations_with_replacement(self.means, 2)))
-        precision = [[-found.get((min(i, j), max(i, j)), [0.0])[0] for i in self.means] for j in self.means]
-        try:
-            return np.linalg.inv(precision)
-        except np.linalg.LinAlgError:
-            return np.full(np.shape(precision), np.nan)
-
-    def residuals(self, theta: np.ndarray) -> np.ndarray:
-        found = self.function.per_row(theta, tuple((i,) for i in self.means))
-        return self.covariance(theta) @ [found.get((i,), np.zeros(self.function.size)) for i in self.means]
-
-    def design(self, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        designs = [np.atleast_2d(sum(part.times(basis) for part in parts)) for parts in self._parts]
-        return np.array(np.broadcast_arrays(*designs))
+    def _information(self, precisions: np.ndarray, changes: np.ndarray) -> np.ndarray:
+        """Two crosses e u' + u e' and f v' + v f' give n (e'P f u'P v + e'P v u'P f)."""
+        layout = self._crosses
+        count = layout.owners.shape[1]
+        vectors = np.tile(layout.vectors.ravel(), (len(changes), 1))
+        vectors[:, layout.places] = changes * layout.shares
+        vectors = vectors.reshape(len(changes), self._order, -1)
+        products = vectors.mT @ (precisions @ vectors)
+        pairs = products[:, :count, :count] * products[:, count:, count:]
+        pairs += products[:, :count, count:] * products[:, count:, :count]
+        return self._count * layout.owners @ pairs @ layout.owners.T
 
 
-def vectors_of(function: Function) -> Vectors | None:
-    """The vectors that a function's form suggests, or None. `has_linear_means` tells whether they are such."""
-    forms = [stage for stage in function.program if covariance_order(stage)]
-    if forms:
-        form = function.program[-2]
-        if len(forms) > 1 or forms[0] is not form or isinstance(form, ConditionalBlocks):
-            return None
-        assert isinstance(form, OpStage)
-        # A single vector, as a Gaussian process is, has no scatter matrix to tell what its covariance should be.
-        is_few = function.size <= covariance_order(form)
-        return None if is_few or isinstance(form.inputs[1], Address) else _InAStage(function, form)
-    parts = function.last.parts
-    means = [i for i in _equally_curved(function.last.form) if not any(part.source for part in parts[i])]
-    return _InRows(function, means) if len(means) > 1 else None
+def has_normal_vectors(function: Function) -> bool:
+    """Whether its form shows that its sum is that of many normal vectors with one covariance, and smooth."""
+    short = function.shortest
+    if short is function or short.has_nonsmooth_rows:
+        return False
+    *earlier, _, last = short.program
+    assert isinstance(last, RowStage)
+    x = last.expression
+    is_normal = x.op == "add" and x.weights == (-0.5, -0.5) and all(arg.op == "input" for arg in x.args)
+    reads_the_form = [(y.source, y.matrix is None) for y in last.inputs]
+    is_normal &= sorted(reads_the_form) == [(len(earlier) + 1, False), (len(earlier) + 1, True)]
+    return is_normal and all(isinstance(stage, RowStage) or factor_stage(stage) for stage in earlier)
+
+
+def has_curves(function: Function) -> bool:
+    """Whether parameters meet data inside something that is no polynomial, as a range does in exp(-distance / range).
+
+    Such a function can be level around one maximum and matter elsewhere.
+    """
+    program = function.shortest.program[:-2]
+    for stage in program:
+        if isinstance(stage, RowStage):
+            for x in _within_functions(stage.expression):
+                if x.op == "data" or not _picks_parameters(stage.inputs[x.slot]):
+                    return True
+    return False
+
+
+def _picks_parameters(x: Linear) -> bool:
+    if x.source or x.matrix is None:
+        return not x.source
+    return not ((x.matrix != 0) != (x.matrix == 1)).sum()
 
 
 @lru_cache(maxsize=256)
-def _equally_curved(form: Form) -> tuple[int, ...]:
-    """The predictors in which all rows have one curvature, and slopes of their own."""
-    partials = Partials(form, form.expression)
-    sloped = (i for i in range(len(form.nodes)) if partials.of((i,)).rows)
-    return tuple(i for i in sloped if partials.of((i, i)) is not ZERO and not partials.of((i, i)).rows)
+def _within_functions(expression: Node) -> tuple[Node, ...]:
+    """The leaves under each part that is not a polynomial in its own arguments that vary."""
+    bent = []
+    for x in walk([expression]):
+        if x.op == "mul":
+            pairs = zip(x.args, x.exponents, strict=True)
+            bent += [arg for arg, power in pairs if arg.varies and (power < 0 or power % 1)]
+        elif x.varies and x.op not in ("input", "add", "switch"):
+            bent.append(x)
+    return tuple(x for x in walk(bent) if x.op in ("data", "input"))
 
 
-def has_linear_means(vectors: Sequence[Vectors], theta: np.ndarray, other: np.ndarray) -> bool:
-    """Whether between two points in general position the residuals change only as their design says."""
-    for some in vectors:
-        before = some.residuals(theta)
-        move = some.design(theta, (other - theta)[:, None])[..., 0]
-        misses = np.abs(some.residuals(other) + move - before).max(axis=1)
-        if not (misses <= LINEAR * np.abs(move).max(axis=1) + RELATIVE_ROUNDING * np.abs(before).max(axis=1)).all():
-            return False
-    return True
+def _at_address(function: Function, address: Address) -> Function:
+    """The elements at an address among a function's stages."""
+    source, columns = address.source, address.columns.ravel()
+    if not source:
+        used, places = np.unique(columns, return_inverse=True)
+        picks = Linear(0, used, np.eye(len(used))[places])
+        return Function((RowStage(len(columns), input_slot(0, rows=True), (), (), (picks,)),))
+    stage = function.program[source - 1]
+    assert isinstance(stage, RowStage)
+    earlier = function.program[: source - 1] if any(x.source for x in stage.inputs) else ()
+    return Function((*earlier, stage if np.array_equal(columns, range(stage.size)) else in_rows(stage, columns)))
+
+
+@lru_cache(maxsize=16)
+def _in_the_whole(size: int) -> np.ndarray:
+    """The flat positions of the packed entries."""
+    return np.ravel_multi_index(np.triu_indices(size), (size, size))
+
+
+def _inverses(entries: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inverses (m, k, k) and log determinants (m,) of packed matrices, or NaN. NumPy's fail for all if for one."""
+    roots = np.full((len(entries), size, size), np.nan)
+    for root, packed in zip(roots, entries, strict=True):
+        lower, failed = lapack.dpotrf(lapack.dtpttr(size, packed, "L")[0], lower=True, overwrite_a=True)
+        if not failed:
+            root[:] = lapack.dtrtri(lower, lower=True, overwrite_c=True)[0]
+    return roots.mT @ roots, -2 * np.log(roots.diagonal(axis1=1, axis2=2)).sum(axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mapfit.hessian.balanced import balanced, row_scores
 from mapfit.hessian.compiled import CompiledDensity, compiled
-from mapfit.hessian.normal_vectors import Vectors, has_linear_means, vectors_of
+from mapfit.hessian.normal_vectors import has_normal_vectors
 from mapfit.hessian.poles import on_a_pole
 from mapfit.hessian.protocols import LogDensity
 from mapfit.hessian.transforms import Kind, ModelTransform, Transform, undefined_evaluation
@@ -141,20 +141,15 @@ class TransformedDensity(Objective):
     def may_have_curves(self) -> bool:
         """Variances would pass the test for a curve's shape. So beside a covariance the graph must show a curve."""
         problem = self.density.problem
-        if not (problem.random or self.normal_vectors):
+        if not (problem.random or self.has_normal_vectors):
             return True
         return any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
 
     @cached_property
-    def normal_vectors(self) -> list[Vectors]:
-        """Those of each term of the likelihood, if all have them with linear means. Otherwise none."""
-        terms = self.density.as_terms
-        found = [] if terms is None else [vectors_of(term.function) for term in terms.likelihood.terms]
-        vectors = [some for some in found if some is not None]
-        if not vectors or len(vectors) < len(found):
-            return []
-        points = np.random.default_rng(0).uniform(0.1, 0.5, (2, self.transform.size))
-        return vectors if has_linear_means(vectors, *map(self.transform.backward, points)) else []
+    def has_normal_vectors(self) -> bool:
+        """Whether each term of the likelihood is a plain sum of many normal vectors with one covariance."""
+        terms = () if self.density.as_terms is None else self.density.as_terms.likelihood.terms
+        return bool(terms) and all(term.weights is None and has_normal_vectors(term.function) for term in terms)
 
     def factor_columns(self) -> list[np.ndarray]:
         """The coordinates of each column but the last of PyMC's packed Cholesky factors that are wholly free."""

@@ -24,6 +24,8 @@ from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 # Small covariances are joined too if, with a mean and a weight each, they have more elements than this, as a mixture's
 # may. Written out, each pair of those would have a second derivative, and they would be too many for a survey's batch.
 MOST_WRITTEN_OUT = 40
+# A stage for the means of all rows may have a design for each equation in all of its elements, so it has no more.
+MOST_JOINED_MEANS = 200_000
 
 
 class GaussianForm(Op):
@@ -69,14 +71,17 @@ def forms_of(lowers: list[np.ndarray], whitened: np.ndarray) -> tuple[np.ndarray
     )
 
 
-def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]:
-    """What a `GaussianForm` can stand for under `output`: sums of squared solves, and reductions of L's diagonal."""
+def gaussian_forms(folder: Folder, output: Variable, joined: bool) -> dict[Variable, Variable]:
+    """What a `GaussianForm` can stand for under `output`: sums of squared solves, and reductions of L's diagonal.
+
+    Those of small matrices are left to be written out in the rows, unless they are to be `joined` too.
+    """
     if not folder.factors:
         return {}
     steps = list(toposort([output]))
     orders = {x: folder.shapes[x][-1] for step in steps for x in step.outputs if x in folder.factors}
     are_many = sum((k + 1) * (k + 2) // 2 for k in orders.values()) > MOST_WRITTEN_OUT
-    factors = {x for x, k in orders.items() if k > LARGEST_MATRIX or are_many}
+    factors = {x for x, k in orders.items() if k > LARGEST_MATRIX or are_many or joined}
     if not factors:
         return {}
     reductions = [step for step in steps if isinstance(step.op, Sum | All) and folder.varies(step.out)]
@@ -85,7 +90,7 @@ def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]
     for step in reductions:
         solve = _squared_solve(folder, step)
         factor = None if solve is None else _unshuffled(solve.inputs[0], keeping_order=True)
-        if solve is not None and factor in factors and not _stays_in_rows(folder, solve.inputs[1]):
+        if solve is not None and factor in factors and not _stays_in_rows(folder, solve.inputs[1], joined):
             found[step.out], log_determinants[factor] = _joined(folder, factor, solve.inputs[1])
     for step in reductions:
         # The reduction must be along the diagonal, which leaves one element.
@@ -104,9 +109,9 @@ def gaussian_forms(folder: Folder, output: Variable) -> dict[Variable, Variable]
     return found
 
 
-def _stays_in_rows(folder: Folder, right: Variable) -> bool:
+def _stays_in_rows(folder: Folder, right: Variable, joined: bool) -> bool:
     """Whether a solve is with a small matrix, and parameters move its columns apart, as random effects may."""
-    if folder.shapes[right][0] > LARGEST_INVERSE:
+    if folder.shapes[right][0] > LARGEST_INVERSE or (joined and math.prod(folder.shapes[right]) <= MOST_JOINED_MEANS):
         return False
     values, means = _as_difference(right)
     folder.learn([values, means])

@@ -15,7 +15,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
@@ -32,9 +32,17 @@ from mapfit.graph.tracing.trace import EarlierStages, RowTracer, trace
 LARGEST_RECORD = 2_000_000
 # A pinned value of up to this many elements is a shape or a setting, and no column of data.
 MOST_PINNED = 4
+# Indices and masks that place the parameters, as in a triangle or a pattern of loadings, have up to this many.
+MOST_PINNED_INDICES = 4_096
 
-# `trace` with its folder given: from an output, the mask of positive parameters, and the elements wanted.
-type Trace = Callable[[Variable, np.ndarray, np.ndarray | None], Program]
+
+class Trace(Protocol):
+    """`trace` with its folder given."""
+
+    def __call__(
+        self, output: Variable, positive: np.ndarray, elements: np.ndarray | None, joined: bool = False
+    ) -> Program:
+        """The program."""
 
 
 class Template:
@@ -239,11 +247,13 @@ class _Recorder(Folder):
         self._samples = samples
         return shapes
 
-    def trace(self, output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
+    def trace(
+        self, output: Variable, positive: np.ndarray, elements: np.ndarray | None, joined: bool = False
+    ) -> Program:
         fillings: dict[object, list[_Filling]] = {}
         with self.values.noting(self._pinned):
-            program = trace(self, output, positive, elements, partial(_ListingStages, fillings))
-        self._traced[_key(output, positive, elements)] = _Traced(
+            program = trace(self, output, positive, elements, joined, partial(_ListingStages, fillings))
+        self._traced[_key(output, positive, elements, joined)] = _Traced(
             program, [fillings.get(stage, []) for stage in program]
         )
         # Arrays that share memory share a slot, so a rule may have made its own leaf of one that it had pinned.
@@ -268,9 +278,11 @@ class _Record:
     pinned: frozenset[Variable]
     traced: Mapping[Hashable, _Traced]
 
-    def trace(self, output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Program:
-        traced = self.traced.get(_key(output, positive, elements))
-        return trace(self.folder, output, positive, elements) if traced is None else traced.stages
+    def trace(
+        self, output: Variable, positive: np.ndarray, elements: np.ndarray | None, joined: bool = False
+    ) -> Program:
+        traced = self.traced.get(_key(output, positive, elements, joined))
+        return trace(self.folder, output, positive, elements, joined) if traced is None else traced.stages
 
     def on(self, given: Folder) -> "_Record | None":
         """The record for the data of a new folder, or None if its programs would not be the same."""
@@ -294,8 +306,9 @@ class _Record:
         for step in self.folded:
             if not of_data.isdisjoint(step.inputs):
                 of_data.update(step.outputs)
-        if any(np.size(self.folder.values[x]) > MOST_PINNED for x in of_data & self.pinned):
-            return None
+        for value in (np.asarray(self.folder.values[x]) for x in of_data & self.pinned):
+            if value.size > (MOST_PINNED_INDICES if value.dtype.kind in "biu" else MOST_PINNED):
+                return None
         folder, given = self.folder.copy(), self.given.copy()
         folder.values.update({x: deepcopy(folder.values[x]) if x in self.pinned else None for x in of_data})
         given.values = dict.fromkeys(given.values)
@@ -338,8 +351,8 @@ class _Record:
         return new, changed
 
 
-def _key(output: Variable, positive: np.ndarray, elements: np.ndarray | None) -> Hashable:
-    return output, positive.tobytes(), None if elements is None else elements.tobytes()
+def _key(output: Variable, positive: np.ndarray, elements: np.ndarray | None, joined: bool) -> Hashable:
+    return output, positive.tobytes(), None if elements is None else elements.tobytes(), joined
 
 
 def _are_equal(old: Any, new: Any) -> bool:

@@ -49,12 +49,13 @@ def trace(
     output: Variable,
     positive: np.ndarray,
     elements: np.ndarray | None = None,
+    joined: bool = False,
     make_stages: Callable[[Folder, np.ndarray], "EarlierStages"] | None = None,
 ) -> Program:
     """The program whose rows are the flattened elements of `output`, or those of them listed in `elements`.
 
-    `positive`, of shape (parameters,), marks the parameters that are known to be positive. `make_stages` takes the
-    place of `EarlierStages`.
+    `positive`, of shape (parameters,), marks the parameters that are known to be positive. `joined` is as for
+    `gaussian_forms`, and `make_stages` takes the place of `EarlierStages`.
     """
     if not has_real_elements(output):
         raise ModelError(
@@ -63,7 +64,7 @@ def trace(
         )
     folder.learn([output])
     stages = (make_stages or EarlierStages)(folder, positive)
-    stages.replaced.update(gaussian_forms(folder, output))
+    stages.replaced.update(gaussian_forms(folder, output, joined))
     stages.replaced.update(exact_ties(folder, output))
     last = stages.row_stage(output, elements)
     return (*stages.done, last)

@@ -1,4 +1,4 @@
-"""The proof that normal vectors have one maximum: where it holds, where it must not, and that it is true."""
+"""The search for normal vectors by scoring: its sums, where it takes the place of a survey, and what it must find."""
 
 import warnings
 
@@ -8,9 +8,14 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
+from statsmodels.tools.numdiff import approx_fprime
 
 import mapfit
+from mapfit.graph.tracing import retrace
+from mapfit.hessian.density import density_of
+from mapfit.hessian.normal_vectors import NormalVectors
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.model.problem import problem_of
 from mapfit.starts import survey
 
 
@@ -48,20 +53,20 @@ def student(name, mu, scale, observed):
     pm.MvStudentT(name, 8, mu=mu, scale=scale, observed=observed)
 
 
-PROVED = {
+SCORED = {
     "a system": system,
     "normal priors": lambda random: system(random, prior=lambda name, shape: pm.Normal(name, 0, 10, shape=shape)),
     "a growth curve": lambda random: growth(random, 5),
+    "a short one": lambda random: growth(random, 3),
+    "a factor": factor,
+    "a prior on the covariance": lambda random: growth(random, 5, lambda: pm.Normal("rho", 0.5, 1)),
 }
-UNPROVED = {
+SURVEYED = {
     "few rows": lambda random: system(random, 12),
     "a poor fit": lambda random: system(random, crossed=2.0),
     "a curve": lambda random: system(random, mean=lambda b, x: pt.exp(b * x / 20) * 20),
     "heavy tails": lambda random: system(random, family=student),
     "heavy priors": lambda random: system(random, prior=lambda name, shape: pm.Cauchy(name, 0, 1, shape=shape)),
-    "a prior on the covariance": lambda random: growth(random, 5, lambda: pm.Normal("rho", 0.5, 1)),
-    "a factor": factor,
-    "a fold": lambda random: growth(random, 5, lambda: 0.5 * pt.sin(pm.Flat("angle"))),
     "pieces": lambda random: growth(random, 5, lambda: 0.9 - abs(pm.Uniform("a", -1, 1) + 0.5)),
 }
 
@@ -75,24 +80,24 @@ def fitted(build, monkeypatch):
         return mapfit.fit(progressbar=False), data, not surveys
 
 
-@pytest.mark.parametrize("name", PROVED | UNPROVED)
-def test_the_proof_holds_only_for_a_linear_normal_model_that_fits(name, monkeypatch):
-    build = (PROVED | UNPROVED)[name]
-    assert fitted(lambda: build(np.random.default_rng(0)), monkeypatch)[2] == (name in PROVED)
+@pytest.mark.parametrize("name", SCORED | SURVEYED)
+def test_scoring_replaces_the_survey_only_for_plain_normal_vectors(name, monkeypatch):
+    build = (SCORED | SURVEYED)[name]
+    assert fitted(lambda: build(np.random.default_rng(0)), monkeypatch)[2] == (name in SCORED)
 
 
 def test_a_system_that_is_not_searched_has_no_higher_point_on_a_grid(monkeypatch):
     """Two seemingly unrelated regressions can have two maxima (Drton and Richardson 2004, Biometrika 91, 383-392)."""
-    proofs = []
+    spared = []
     for seed in range(6):
         random = np.random.default_rng(seed)
-        fit, (x, y), proved = fitted(lambda r=random: system(r, 60, r.uniform(0, 0.4)), monkeypatch)
+        fit, (x, y), is_spared = fitted(lambda r=random: system(r, 60, r.uniform(0, 0.4)), monkeypatch)
         grid = np.stack(np.meshgrid(*[np.linspace(-3, 5, 41)] * 2), axis=-1).reshape(-1, 2)
         residuals = y - x * np.vstack([fit.params.to_numpy()[:2], grid])[:, None]
         profile = -30 * (np.linalg.slogdet(residuals.mT @ residuals / 60)[1] + 2 + 2 * np.log(2 * np.pi))
         assert_allclose(fit.llf, profile.max(), rtol=1e-9)
-        proofs.append(proved)
-    assert 0 < sum(proofs) < len(proofs)
+        spared.append(is_spared)
+    assert 0 < sum(spared) < len(spared)
 
 
 @pytest.mark.parametrize("seed", [20, 61, 88])
@@ -119,18 +124,19 @@ def test_one_factor_for_two_sets_of_items_takes_the_set_that_it_explains_better(
 
 
 @pytest.mark.slow
-def test_a_covariance_that_is_linear_only_near_one_maximum_is_searched():
+@pytest.mark.parametrize(("far", "decay"), [(1e3, lambda d: np.e**-d), (1e5, lambda d: 1 / (1 + d**2))])
+def test_a_covariance_that_is_linear_only_near_one_maximum_is_searched(far, decay):
     """Two pairs of times are so far apart that at a short range only the correlation within a pair moves."""
-    times = np.array([0, 1, 1000, 1001])
+    times = np.array([0, 1, far, far + 1])
     lags = np.abs(times[:, None] - times)
     y = np.random.default_rng(0).multivariate_normal(
         np.zeros(4), np.select([lags == 0, lags == 1], [1, 0.35], 0.25), 1000
     )
     with pm.Model():
-        correlation = (pt.exp(-lags / pm.HalfFlat("range")) + np.eye(4)) / 2
+        correlation = (decay(lags / pm.HalfFlat("range")) + np.eye(4)) / 2
         pm.MvNormal("y", pm.Flat("mu", shape=4), pm.HalfFlat("variance") * correlation, observed=y)
         fit = mapfit.fit(progressbar=False)
-    grid = (np.exp(-lags / np.logspace(-1, 4, 1000)[:, None, None]) + np.eye(4)) / 2
+    grid = (decay(lags / np.logspace(-1, 6, 5000)[:, None, None]) + np.eye(4)) / 2
     variances = np.linalg.solve(grid, np.cov(y.T, bias=True)).trace(axis1=1, axis2=2) / 4
     profile = -500 * (np.linalg.slogdet(grid)[1] + 4 * np.log(2 * np.pi * np.e * variances))
     assert_allclose(fit.llf, profile.max(), atol=0.01)
@@ -173,3 +179,71 @@ def test_a_prior_chooses_the_sign_of_loadings():
         with pytest.warns(mapfit.FitWarning, match="maxim"):
             fit = mapfit.fit(progressbar=False)
     assert fit.params.to_numpy()[:3] @ centre > 0
+
+
+def test_two_samples_that_disagree_about_a_common_mean_are_searched():
+    """The Behrens-Fisher problem, for each of two responses. Every choice of a sample to follow is a maximum."""
+    random = np.random.default_rng(6)
+    samples = random.normal(0, 3, (2, 1, 2)) + random.normal(size=(2, 30, 2)) * random.uniform(0.3, 1.5, (2, 1, 2))
+    with pm.Model(), warnings.catch_warnings(action="ignore"):
+        mean = pm.Flat("mean", shape=2)
+        for group, y in enumerate(samples):
+            pm.MvNormal(f"y{group}", mean, pt.diag(pm.HalfFlat(f"variances{group}", shape=2)), observed=y)
+        fit = mapfit.fit(progressbar=False)
+    variances = ((samples - np.linspace(-10, 10, 4001)[:, None, None, None]) ** 2).mean(axis=2)
+    assert_allclose(fit.llf, (-15 * np.log(2 * np.pi * np.e * variances)).sum(axis=1).max(axis=0).sum(), atol=0.01)
+
+
+X = np.random.default_rng(1).normal(size=(60, 6))
+# From parameters (8,) and an order, in NumPy or in PyTensor.
+MEANS = {
+    "shared": lambda t, k: t[:k] * t[0],
+    "fixed": lambda t, k: X[:, :k],
+    "by group": lambda t, k: t[np.arange(60)[:, None] % 2 + np.arange(k)],
+    "a predictor each": lambda t, k: 1 + t[:k] * X[:, :k] + t[7],
+    "common predictors": lambda t, k: (X[:, :2] @ t[:2])[:, None] + t[2 : 2 + k] * X[:, 2:3],
+}
+
+
+@pytest.mark.parametrize("k", [2, 5])
+@pytest.mark.parametrize("name", MEANS)
+def test_the_few_vectors_have_the_sum_the_score_and_the_information_of_all(name, k):
+    random = np.random.default_rng(0)
+    y, thetas = random.normal(size=(60, k)), random.uniform(0.5, 1, (3, 8))
+
+    def moments(t):
+        return MEANS[name](t, k) + np.zeros((60, k)), t[:k, None] * t[:k] + np.eye(k) * t[-k:] ** 2
+
+    def log_likelihood(t):
+        mean, spread = moments(t)
+        return stats.multivariate_normal.logpdf(y - mean, cov=spread).sum()
+
+    with pm.Model() as model:
+        t = pm.Flat("t", shape=8)
+        pm.MvNormal("y", MEANS[name](t, k), moments(t)[1], observed=y)
+    function = density_of(problem_of(model)).likelihood.terms[0].function
+    assert function.shortest.size < 20
+    scores = NormalVectors(function, thetas[0]).at(thetas)
+    for theta, value, gradient, information in zip(thetas, *scores[:3], strict=True):
+        assert_allclose(value - 30 * k * np.log(2 * np.pi), log_likelihood(theta), rtol=1e-12)
+        assert_allclose(gradient, approx_fprime(theta, log_likelihood, centered=True), rtol=1e-6, atol=1e-6)
+        for short, whole in zip(function.total(theta, 2), function.total(theta, 2, None, np.ones(60)), strict=True):
+            assert_allclose(short, whole, rtol=1e-9, atol=1e-9)
+        precision = np.linalg.inv(moments(theta)[1])
+        of_mean, of_spread = (approx_fprime(theta, lambda t, i=i: moments(t)[i].ravel(), centered=True) for i in (0, 1))
+        expected = of_mean.T @ np.kron(np.eye(60), precision) @ of_mean
+        expected += 30 * of_spread.T @ np.kron(precision, precision) @ of_spread
+        assert_allclose(information, expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_model_that_places_its_parameters_by_indices_keeps_its_trace(monkeypatch):
+    trace, traced = retrace.trace, []
+    monkeypatch.setattr(retrace, "trace", lambda *args, **more: traced.append(1) or trace(*args, **more))
+    for seed in range(4):
+        y = np.random.default_rng(seed).normal(size=(40, 5))
+        with pm.Model() as model:
+            pm.MvNormal("y", pm.Flat("mu", shape=5), covariance(5), observed=y)
+        traced.clear()
+        fit = mapfit.fit(model, progressbar=False)
+        assert_allclose(fit.llf, stats.multivariate_normal.logpdf(y, y.mean(axis=0), np.cov(y.T, bias=True)).sum())
+    assert not traced

@@ -1,0 +1,242 @@
+"""The search for normal vectors with one covariance: Fisher's scoring from scattered points, all in one batch.
+
+Their parameters seldom meet a column of data that would give a survey their ranges. But a single vector's standard
+errors are as wide as the data, in every direction, and a step costs the same for any number of vectors.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import lapack
+
+from mapfit.hessian.concavity import is_proved_concave
+from mapfit.hessian.density import Term
+from mapfit.hessian.normal_vectors import NormalVectors, Scores, Slopes, has_curves
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.hessian.transforms import Kind, ModelTransform
+from mapfit.numerics.tolerances import NEWTON_TOLERANCE
+from mapfit.optimize.globalize import globalized_newton
+from mapfit.optimize.multistart import COMPETITOR_GAP
+from mapfit.optimize.newton import PATIENCE, NewtonRun, trust_region
+from mapfit.optimize.objective import Restricted
+from mapfit.starts.policy import FAR_BELOW, SAME_VALUE, TRIALS
+from mapfit.starts.strategy import Start, StartContext
+
+# So many scattered points climb. One at which the covariance is impossible is moved half as far, a few times.
+RESTARTS = 8
+HALVINGS = 6
+# A point has arrived when its decrement is below this. It takes no more steps than these.
+ARRIVED = 1e-4
+MOST_STEPS = 25
+# It is given up when so many more steps like its last two would leave it far below the maximum.
+HOPE = 5.0
+# Added to the information, as a share of its diagonal: always, and after a step that has failed.
+LEAST_DAMPING = 1e-10
+DAMPING_AFTER_FAILURE = 0.1
+DAMPING_FACTOR = 5.0
+# A positive parameter takes its step on its own scale, in which a variance is linear, but keeps this share of itself.
+LEAST_SHARE = 0.1
+# No logarithm moves by more than this at once.
+LONGEST_LOG = 5.0
+# Two ends whose rows differ by less than this squared length, in standard errors, are one fit.
+SAME_FIT = 0.01
+# A logarithm or a logit with a larger standard error than this is near its bound, where other parameters may be hidden.
+NEAR_A_BOUND = 1.0
+# The likelihood is concave in the means and the covariance K where 2 S - K is positive definite, for the covariance S
+# of the saturated model (Zwiernik, Uhler and Richards 2017, JRSS B 79, 1269-1292). Elsewhere each vector adds at least
+# log 2 - 1/2 to the deviance. Means that add less than half of that have no rival there.
+MOST_LACK_OF_FIT = (math.log(2) - 0.5) / 2
+# A climb of the priors, or from their peak, ends when about this much is left to gain.
+PRIOR_TOLERANCE = 0.01
+
+
+def from_scoring(context: StartContext, start: Start) -> Start:
+    """The strategy of climbing from the start, and then from points that are scattered around that maximum.
+
+    It ends the search if they find no other, the model has no curves, and the maximum and its means are plain.
+    Otherwise their ends join the survey's starts.
+    """
+    objective, search = context.objective, start.further
+    density = objective.density.as_terms
+    if search is None or density is None or not objective.has_normal_vectors or not len(start.x):
+        return start
+    is_rough = any(term.function.has_nonsmooth_rows for term in density.priors.terms)
+    if is_rough or not isinstance(objective.transform, ModelTransform):
+        return start
+    scoring = _Scoring(objective, start.x, search.finder.guesses.scales, context.random)
+    if not all(vectors.is_affordable for vectors in scoring.vectors):
+        return start
+    path = [*start.path, *scoring.climbed(start.x[None], -np.inf, tolerance=1.0)[0]]
+    end = globalized_newton(objective, path[-1], PATIENCE, NEWTON_TOLERANCE, context.log).after(path)
+    if end.status != "stationary" or not end.model.concave:
+        return start
+    starts = np.vstack([scoring.scattered(end, context.random), *_at_the_priors(scoring, end)])
+    others = scoring.other_maxima(end.x, starts)
+    has_no_curves = not any(has_curves(term.function) for term in density.likelihood.terms)
+    if not others and has_no_curves and _is_plainly_regular(scoring, end) and _has_plain_means(scoring, end):
+        return Start(end.path, None)
+    return Start(end.path, replace(search, peaks=[*search.peaks, *others]))
+
+
+class _Scoring:
+    """Damped steps of Fisher's scoring from many points of an objective. The priors keep their curvature at `x`.
+
+    `scales` masks the coordinates that are logarithms, whether the transform or the model takes their exponentials.
+    """
+
+    def __init__(
+        self, objective: TransformedDensity, x: np.ndarray, scales: np.ndarray, random: np.random.Generator
+    ) -> None:
+        density = objective.density.as_terms
+        assert density is not None
+        self.objective = objective
+        self.scales = scales = scales | objective.transform.scales
+        self._limits = np.where(scales, LONGEST_LOG, objective.longest_steps(np.zeros(len(x))))
+        self._transform = transform = objective.transform
+        generic = transform.backward(x + random.uniform(0.01, 0.02, len(x)))
+        self.vectors = [NormalVectors(term.function, generic) for term in density.likelihood.terms]
+        self.count = sum(term.function.size for term in density.likelihood.terms)
+        self.locations = np.zeros(len(generic), bool)
+        self.locations[np.concatenate([vectors.locations for vectors in self.vectors])] = True
+        self.priors: list[Term] = [term for term in density.priors.terms if not term.constant]
+        self._slopes = [Slopes(term.function, generic) for term in self.priors]
+        self._of_priors = np.zeros(len(x))
+        if self.priors:
+            curvatures = sum(term.function.total(generic, 2).hessian for term in self.priors)
+            self._of_priors = np.diag(np.nan_to_num(-curvatures.diagonal()).clip(0))
+
+    def _at(self, xs: np.ndarray) -> Scores:
+        """The scores in the objective's coordinates. A value is minus infinity unless all are finite."""
+        transform = self._transform
+        thetas = np.array([transform.backward(x) for x in xs])
+        by_term = [vectors.at(thetas) for vectors in self.vectors]
+        values, gradients, information = (sum(rest, first) for first, *rest in list(zip(*by_term, strict=True))[:3])
+        for slopes in self._slopes:
+            elements, derivatives = slopes.at(thetas)
+            values += elements.sum(axis=1)
+            gradients += slopes.summed(derivatives)
+        if self.priors:
+            information += self._of_priors
+        if len(transform.owners) == len(thetas.T) and not transform.coupled.any():
+            derivatives = np.array([transform.jvp(x, np.ones(len(x))) for x in xs])
+            gradients *= derivatives
+            information *= derivatives[:, None] * derivatives[:, :, None]
+        else:
+            jacobians = np.array([transform.jvp(x, np.eye(len(x))) for x in xs])
+            gradients, information = (gradients[:, None] @ jacobians)[:, 0], jacobians.mT @ information @ jacobians
+        is_finite = np.isfinite(values + gradients.sum(axis=1) + information.trace(axis1=1, axis2=2))
+        return Scores(
+            np.where(is_finite, values, -np.inf), gradients, information, np.hstack([x.rows for x in by_term])
+        )
+
+    def scattered(self, end: NewtonRun, random: np.random.Generator) -> np.ndarray:
+        """Points (m, n) that are a single vector's standard errors from a maximum, in opposite pairs.
+
+        In half of them the free signs in the covariance are forgotten, since a product has maxima with both.
+        """
+        x, transform = end.x, self._transform
+        moves = math.sqrt(self.count) * random.normal(size=(RESTARTS // 2, len(x))) @ end.model.cov_factor.T
+        moves = np.vstack([moves, -moves]).clip(-self._limits, self._limits)
+        is_signed = (transform.kinds == Kind.IDENTITY) & ~self.scales & ~self.locations[transform.owners]
+        moves[1::2] -= np.where(is_signed, x, 0.0)
+        return x + moves
+
+    def other_maxima(self, x: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+        """The highest few ends of climbs from `starts` (m, n) that are another fit than `x`, and not far below it."""
+        best = self._at(x[None])
+        level = best.values[0]
+        ends, values, rows = self.climbed(starts, level - FAR_BELOW, centre=x)
+        met = [(level, best.rows[0])]
+        others = []
+        for i in np.argsort(-values):
+            if values[i] < level - FAR_BELOW or len(others) == TRIALS:
+                break
+            if all(abs(values[i] - value) > SAME_VALUE or ((rows[i] - of) ** 2).sum() > SAME_FIT for value, of in met):
+                met.append((values[i], rows[i]))
+                others.append(ends[i])
+        return others
+
+    def climbed(
+        self, xs: np.ndarray, floor: float, tolerance: float = ARRIVED, centre: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ends of climbs from `xs` (m, n), their values and their rows. One stops if it will not reach `floor`."""
+        xs = xs.copy()
+        at = self._at(xs)
+        for _ in range(HALVINGS):
+            lost = at.values == -np.inf
+            if centre is None or not lost.any():
+                break
+            xs[lost] = (xs[lost] + centre) / 2
+            for kept, new in zip(at, self._at(xs[lost]), strict=True):
+                kept[lost] = new
+        damping = np.full(len(xs), LEAST_DAMPING)
+        history = [at.values.copy()]
+        active = np.flatnonzero(at.values > -np.inf)
+        for _ in range(MOST_STEPS):
+            moves = np.array([_step(at.gradients[i], at.information[i], damping[i]) for i in active])
+            going = np.vecdot(moves.reshape(-1, xs.shape[1]), at.gradients[active]) > tolerance
+            if len(history) > 4:
+                going &= (at.values + HOPE * (at.values - history[-4]))[active] > floor
+            if not going.any():
+                break
+            active = active[going]
+            trials = self._moved(xs[active], moves[going])
+            reached = self._at(trials)
+            better = reached.values > at.values[active]
+            for kept, new in zip((xs, *at), (trials, *reached), strict=True):
+                kept[active[better]] = new[better]
+            raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
+            damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
+            history.append(at.values.copy())
+        return xs, at.values, at.rows
+
+    def _moved(self, xs: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        moves = np.where(self.scales, np.log1p(np.maximum(moves, LEAST_SHARE - 1)), moves)
+        return xs + moves.clip(-self._limits, self._limits)
+
+
+def _step(gradient: np.ndarray, information: np.ndarray, damping: float) -> np.ndarray:
+    """Marquardt's step, or NaN. A coordinate with no information stays."""
+    damped = information.copy()
+    diagonal = damped.ravel()[:: len(damped) + 1]
+    diagonal += np.where(diagonal > 0, damping * diagonal, np.inf)
+    _, step, failed = lapack.dposv(damped.T, gradient, lower=True, overwrite_a=True)
+    return step * np.nan if failed else step
+
+
+def _is_plainly_regular(scoring: _Scoring, end: NewtonRun) -> bool:
+    is_bounded = scoring.scales | (scoring.objective.transform.kinds != Kind.IDENTITY)
+    errors = np.linalg.norm(end.model.cov_factor, axis=1)[is_bounded]
+    return end.model.well_posed and bool((errors < NEAR_A_BOUND).all())
+
+
+def _has_plain_means(scoring: _Scoring, end: NewtonRun) -> bool:
+    """Whether the means fit well and have concave priors. If not, they can have maxima beyond any scattered point."""
+    theta = scoring.objective.transform.backward(end.x)
+    if any(vectors.lack_of_fit(theta) > MOST_LACK_OF_FIT for vectors in scoring.vectors):
+        return False
+    priors = [term for term in scoring.priors if term.function.involves(scoring.locations)]
+    return not priors or is_proved_concave(priors, scoring.locations)
+
+
+def _at_the_priors(scoring: _Scoring, end: NewtonRun) -> list[np.ndarray]:
+    """The means at their priors' peak, with the best covariance for those, if the priors are at odds with the data.
+
+    They can have their way at another maximum, where the residuals are wide.
+    """
+    objective, density = scoring.objective, scoring.objective.density.as_terms
+    moving = scoring.locations[objective.transform.owners]
+    priors = [replace(term, role="likelihood") for term in scoring.priors if term.function.involves(scoring.locations)]
+    if density is None or not priors or not moving.any() or moving.all():
+        return []
+    alone = TransformedDensity(replace(density, terms=tuple(priors)), objective.transform)
+    means = Restricted(alone, end.x, np.flatnonzero(moving))
+    top = trust_region(means, end.x[moving], PATIENCE, PRIOR_TOLERANCE)
+    if not top.value - alone.value(end.x) > COMPETITOR_GAP:
+        return []
+    x = means.lift(top.x)
+    distance = math.sqrt(1 + 2 * abs(end.value - objective.value(x)) / scoring.count)  # in the residuals' deviations
+    rest = Restricted(objective, x, np.flatnonzero(~moving))
+    wide = x + math.log(distance) * objective.scales(x)
+    return [rest.lift(trust_region(rest, wide[rest.free], tolerance=PRIOR_TOLERANCE).x)]
