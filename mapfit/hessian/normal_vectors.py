@@ -84,7 +84,7 @@ class NormalVectors:
         short = function.shortest
         form = short.program[-2]
         entries, self._values, self._means = form.inputs
-        self._count, self._weight = function.size, function.size / short.size
+        self.count, self._weight = function.size, function.size / short.size
         self._order, width = covariance_order(form), len(generic)
         self._entries = Slopes(_at_address(short, entries), generic)
         moved = self._entries.columns * entries.columns.size + self._entries.rows
@@ -109,7 +109,7 @@ class NormalVectors:
         residuals = self._values - means
         scaled = precisions @ residuals
         rows = -(np.vecdot(scaled, residuals, axis=-2) + log_determinants[:, None]) / 2
-        adjoints = self._weight * scaled @ scaled.mT - self._count * precisions
+        adjoints = self._weight * scaled @ scaled.mT - self.count * precisions
         adjoints = adjoints.reshape(count, -1).take(_in_the_whole(k), axis=1)
         adjoints[:, packed_places(k, whole=False)] /= 2
         gradients = self._entries.summed(adjoints.take(self._entries.rows, axis=1) * changes)
@@ -121,7 +121,7 @@ class NormalVectors:
             gradients[:, self.locations] += self._weight * (totals @ design)[:, 0]
             weighted = (precisions @ design.reshape(count, k, -1)).reshape(design.shape)
             information[:, self.locations[:, None], self.locations] += (
-                self._count / means.shape[2] * design.mT @ weighted
+                self.count / means.shape[2] * design.mT @ weighted
             )
         return Scores(self._weight * rows.sum(axis=1), gradients, information, math.sqrt(self._weight) * rows)
 
@@ -148,7 +148,7 @@ class NormalVectors:
         products = vectors.mT @ (precisions @ vectors)
         pairs = products[:, :count, :count] * products[:, count:, count:]
         pairs += products[:, :count, count:] * products[:, count:, :count]
-        return self._count * layout.owners @ pairs @ layout.owners.T
+        return self.count * layout.owners @ pairs @ layout.owners.T
 
 
 def has_normal_vectors(function: Function) -> bool:

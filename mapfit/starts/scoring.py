@@ -45,7 +45,8 @@ SAME_FIT = 0.01
 NEAR_A_BOUND = 1.0
 # The likelihood is concave in the means and the covariance K where 2 S - K is positive definite, for the covariance S
 # of the saturated model (Zwiernik, Uhler and Richards 2017, JRSS B 79, 1269-1292). Elsewhere each vector adds at least
-# log 2 - 1/2 to the deviance. Means that add less than half of that have no rival there.
+# log 2 - 1/2 to the deviance. Means that add less than half of that, with what a competitor may, have no rival
+# there.
 MOST_LACK_OF_FIT = (math.log(2) - 0.5) / 2
 # A climb of the priors, or from their peak, ends when about this much is left to gain.
 PRIOR_TOLERANCE = 0.01
@@ -96,7 +97,7 @@ class _Scoring:
         self._transform = transform = objective.transform
         generic = transform.backward(x + random.uniform(0.01, 0.02, len(x)))
         self.vectors = [NormalVectors(term.function, generic) for term in density.likelihood.terms]
-        self.count = sum(term.function.size for term in density.likelihood.terms)
+        self.count = sum(vectors.count for vectors in self.vectors)
         self.locations = np.zeros(len(generic), bool)
         self.locations[np.concatenate([vectors.locations for vectors in self.vectors])] = True
         self.priors: list[Term] = [term for term in density.priors.terms if not term.constant]
@@ -214,7 +215,7 @@ def _is_plainly_regular(scoring: _Scoring, end: NewtonRun) -> bool:
 def _has_plain_means(scoring: _Scoring, end: NewtonRun) -> bool:
     """Whether the means fit well and have concave priors. If not, they can have maxima beyond any scattered point."""
     theta = scoring.objective.transform.backward(end.x)
-    if any(vectors.lack_of_fit(theta) > MOST_LACK_OF_FIT for vectors in scoring.vectors):
+    if any(x.lack_of_fit(theta) + COMPETITOR_GAP / x.count > MOST_LACK_OF_FIT for x in scoring.vectors):
         return False
     priors = [term for term in scoring.priors if term.function.involves(scoring.locations)]
     return not priors or is_proved_concave(priors, scoring.locations)
