@@ -11,13 +11,15 @@ from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
-from pytensor.tensor import expand_dims
+from pytensor.tensor import expand_dims, specify_broadcastable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.extra_ops import SearchsortedOp
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
 
 from mapfit.compat.pytensor import matrix_solve
+from mapfit.graph.indexing import indexed_at_once
 
 # These wrap a graph too, but the tracer has more accurate forms for them than the graph inside.
 KEPT_WRAPPED = (LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY)
@@ -125,16 +127,23 @@ def _open_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
         batched = [x.type() for x in inputs]
         vectorised = vectorize_graph(_inner_graph(op.core_op, cores), dict(zip(cores, batched, strict=True)))
         return open_wrapped(vectorised, dict(zip(batched, inputs, strict=True)))
-    if all(all(x.type.broadcastable[: op.batch_ndim(step)]) for x in inputs):
+    batch = tuple(range(op.batch_ndim(step)))
+    is_shared = [all(x.type.broadcastable[: len(batch)]) for x in inputs]
+    if all(is_shared):
         # There is nothing to loop over, and the derivatives of the bare operation are far simpler.
-        batch = tuple(range(op.batch_ndim(step)))
         cores = op.core_op(*(x.squeeze(batch) for x in inputs), return_list=True)
         return [expand_dims(core, batch) for core in cores]
     if _solves_rows_with_one_matrix(step):
         # As in a multivariate normal. One solve with many columns replaces a loop over the rows.
         matrix, rows = inputs
         return [matrix_solve(op.core_op)(matrix.squeeze(0), rows.T).T]
-    return copy_node(step, inputs)
+    if isinstance(op.core_op, SearchsortedOp) and is_shared == [True, False]:
+        knots, values = inputs
+        return [op.core_op(knots.squeeze(batch), values)]
+    indexed = indexed_at_once(step, inputs)
+    if indexed is None:
+        return copy_node(step, inputs)
+    return [specify_broadcastable(indexed, *(axis for axis, n in enumerate(step.out.type.shape) if n == 1))]
 
 
 def _inner_graph(op: OpFromGraph, inputs: list[Variable]) -> list[Variable]:

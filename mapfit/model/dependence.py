@@ -21,11 +21,11 @@ from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.subtensor import AdvancedSubtensor
 from scipy import sparse
 
+from mapfit.graph.indexing import UPDATES
 from mapfit.graph.tracing.folding import (
     ELEMENTWISE,
     JOINS,
     MOVES,
-    UPDATES,
     Folder,
     blank,
     is_matmul,

@@ -10,7 +10,8 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.linalg.solvers.core import SolveBase
 
 from mapfit.compat.pytensor import scan_layout
-from mapfit.graph.tracing.folding import UPDATES, core_op_of
+from mapfit.graph.indexing import UPDATES
+from mapfit.graph.tracing.folding import core_op_of
 from mapfit.model.structure import Parameter, Structure
 from mapfit.model.usage import MOVING, SUMS, OpClass, class_of, sources
 

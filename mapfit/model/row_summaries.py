@@ -30,8 +30,9 @@ from mapfit.compat.pymc import is_distribution
 from mapfit.compat.pytensor import scan_layout
 from mapfit.errors import ModelError
 from mapfit.graph.expression.scalar_ops import scalar_op_of
+from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import copy_graph, simplest_form, variable_inputs
-from mapfit.graph.tracing.folding import ELEMENTWISE, JOINS, UPDATES, Folder, is_matmul, reduced_axes
+from mapfit.graph.tracing.folding import ELEMENTWISE, JOINS, Folder, is_matmul, reduced_axes
 from mapfit.model.problem import Problem
 from mapfit.model.usage import OpClass, class_of, indexings, sources
 from mapfit.numerics.row_probes import has_most_rows, keeps_rows_apart, runs_along_rows

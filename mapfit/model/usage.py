@@ -22,8 +22,9 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.compat.pymc import is_distribution
 from mapfit.graph.expression.scalar_ops import scalar_op_of
+from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import has_named_dims
-from mapfit.graph.tracing.folding import MOVES, UPDATES, is_matmul, is_sparse_product
+from mapfit.graph.tracing.folding import MOVES, is_matmul, is_sparse_product
 from mapfit.model.structure import Structure
 
 

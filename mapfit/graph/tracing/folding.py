@@ -24,6 +24,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from mapfit.compat.pytensor import core_axes, scan_layout
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH, implementation, widened
 from mapfit.graph.expression.scalar_ops import scalar_op_of
+from mapfit.graph.indexing import READS, UPDATES
 
 ELEMENTWISE = (Elemwise, ScalarOp, special.LogAddExp, special.XLogY, special.XLog1PY)
 # Each element of the output of these is an element of their first input.
@@ -36,12 +37,10 @@ MOVES = (
     JoinDims,
     SplitDims,
     Reshape,
-    subtensor.AdvancedSubtensor,
-    subtensor.Subtensor,
+    *READS,
     *PASS_THROUGH,
 )
 JOINS = (basic.Join, basic.MakeVector)
-UPDATES = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
 # The values of the inputs of these, from this position on, decide the shape of the output.
 _SIZED_FROM: dict[type[Op], int] = {
     **dict.fromkeys((basic.AllocEmpty, basic.ARange, basic.Eye, basic.Nonzero, extra_ops.Unique), 0),

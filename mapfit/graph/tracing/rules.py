@@ -34,9 +34,10 @@ from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, has_inner_graph, scalar_op_of
+from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, log_sum, movement, small_matrices
-from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, blank, is_sparse_product, reduced_axes
+from mapfit.graph.tracing.folding import JOINS, MOVES, blank, is_sparse_product, reduced_axes
 from mapfit.graph.tracing.program import inputs_in
 from mapfit.graph.tracing.slots import (
     FEW_TERMS,
@@ -73,13 +74,13 @@ def rule_for(op: Op) -> Rule | None:
     return linear_maps.sparse_product if is_sparse_product(op) else None
 
 
-def _broadcast(tracer: "RowTracer", x: Variable, index: Index) -> Question:
+def broadcast(tracer: "RowTracer", x: Variable, index: Index) -> Question:
     """The element of `x` that is at `index` once `x` is given leading axes."""
     return x, index[len(index) - len(tracer.folder.shapes[x]) :]
 
 
 def _first_input(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
-    return (yield _broadcast(tracer, x.owner.inputs[0], index))
+    return (yield broadcast(tracer, x.owner.inputs[0], index))
 
 
 def _checked(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
@@ -125,7 +126,7 @@ def _parts_of_check(tracer: "RowTracer", condition: Variable) -> Iterator[Questi
 def _arguments(tracer: "RowTracer", x: Variable, index: Index) -> Asking[list[Node]]:
     arguments = []
     for argument in x.owner.inputs:
-        arguments.append((yield _broadcast(tracer, argument, index)))
+        arguments.append((yield broadcast(tracer, argument, index)))
     return arguments
 
 
@@ -136,11 +137,11 @@ def _elementwise(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node 
         return None
     # An argument that cannot matter is not traced.
     if type(op) is ps.Second:
-        return (yield _broadcast(tracer, step.inputs[1], index))
+        return (yield broadcast(tracer, step.inputs[1], index))
     if type(op) is ps.Switch:
-        condition = yield _broadcast(tracer, step.inputs[0], index)
+        condition = yield broadcast(tracer, step.inputs[0], index)
         if condition.op == "constant":
-            return (yield _broadcast(tracer, step.inputs[1 if condition.value else 2], index))
+            return (yield broadcast(tracer, step.inputs[1 if condition.value else 2], index))
     arguments = yield from _arguments(tracer, x, index)
     # The sign of a zero decides between the angles pi and -pi, and an expression does not keep it.
     if type(op) is ps.ArcTan2 and arguments[1].sign <= 0 and _may_be_masked(arguments[0]):

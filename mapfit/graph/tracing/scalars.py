@@ -8,17 +8,17 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.extra_ops import SearchsortedOp
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import NAN, ZERO, Node, constant
 from mapfit.graph.expression.scalar_ops import has_real_elements
+from mapfit.graph.indexing import UPDATES, Indexing, indexing_of
 from mapfit.graph.tracing.black_box import has_traceable_inputs
 from mapfit.graph.tracing.elimination import eliminated
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address
-from mapfit.graph.tracing.rules import rule_for
+from mapfit.graph.tracing.rules import broadcast, rule_for
 from mapfit.graph.tracing.slots import Asking, Index, Question, Slots
 from mapfit.graph.tracing.trace import EarlierStages, RowTracer
 
@@ -97,7 +97,9 @@ class _ScalarTracer(RowTracer):
         super().__init__(_NoStages(folder, self), output)
         self.slots = self.expressions
         self._limit = limit
+        self._spent = 0
         self._known: dict[Question, Node] = {}
+        self._writes: dict[Apply, dict[Index, list[int | Node]]] = {}
 
     def elements(self, x: Variable) -> np.ndarray:
         """An array of the shape of `x`, with the expression of each element."""
@@ -106,10 +108,16 @@ class _ScalarTracer(RowTracer):
             raise NotImplementedError
         return np.reshape(np.array([a.number(self._answer((x, index))) for index in np.ndindex(shape)]), shape)
 
+    def _spend(self, elements: int) -> None:
+        self._spent += elements
+        if self._spent > self._limit:
+            raise NotImplementedError
+
     def _element(self, x: Variable, index: Index) -> Asking[Node]:
         if (x, index) not in self._known:
-            if len(self._known) > self._limit or not has_real_elements(x):
+            if not has_real_elements(x):
                 raise NotImplementedError
+            self._spend(1)
             self._known[x, index] = yield from self._new_element(x, index)
         return self._known[x, index]
 
@@ -127,8 +135,14 @@ class _ScalarTracer(RowTracer):
             return a.switch(a.connect("and", *truths), (yield value, index), NAN)
         if isinstance(x.owner.op, SearchsortedOp) and len(x.owner.inputs) == 2:
             return (yield from self._rank(x.owner, index))
-        if self._is_a_lookup(x.owner):
-            return (yield from self._looked_up(x.owner, index, ()))
+        indexing = indexing_of(x.owner.op, x.owner.inputs)
+        if indexing is not None and any(map(self.folder.varies, indexing.keys.values())):
+            if any(map(self.folder.varies, indexing.bounds)):
+                raise NotImplementedError
+            if isinstance(x.owner.op, UPDATES):
+                return (yield from self._updated(x.owner, indexing, index))
+            table = x.owner.inputs[0]
+            return (yield from self._looked_up(table, (yield from self._coordinates(table, indexing, index))))
         rule = rule_for(x.owner.op)
         found = None if rule is None else (yield from rule(self, x, index))
         return found or self._read(self.stages.opaque_address(x), index)
@@ -142,30 +156,70 @@ class _ScalarTracer(RowTracer):
             counts.append(a.number(a.less((yield knots, (k,)), value, strict=step.op.side == "left")))
         return a.add(*counts)
 
-    def _is_a_lookup(self, step: Apply) -> bool:
-        """Whether a node indexes some axes by single integers, of which one varies, and takes the others whole."""
-        if not isinstance(step.op, Subtensor | AdvancedSubtensor):
-            return False
-        keys = step.inputs[1:]
-        is_plain = all(isinstance(entry, int) or entry == slice(None) for entry in step.op.idx_list)
-        are_integers = all(not self.folder.shapes[x] and "int" in x.dtype for x in keys)
-        return is_plain and are_integers and any(map(self.folder.varies, keys))
+    def _coordinates(self, table: Variable, indexing: Indexing, index: Index) -> Asking[list[int | Node]]:
+        """Where in `table` the element at `index` of its indexed part is: an integer on each axis, or an expression."""
+        shapes = self.folder.shapes
+        last = indexing.first + max(len(shapes[key]) for key in indexing.keys.values())
+        in_keys = index[indexing.first : last]
+        others = iter((*index[: indexing.first], *index[last:]))
+        coordinates: list[int | Node] = []
+        for axis, length in enumerate(shapes[table]):
+            if axis not in indexing.keys:
+                coordinates.append(self._sliced(table, indexing, axis)[next(others)])
+                continue
+            key = a.number((yield broadcast(self, indexing.keys[axis], in_keys)))
+            position = a.switch(a.less(key, ZERO), a.scale(key, 1.0, length), key)
+            is_known = position.op == "constant" and 0 <= position.value < length
+            if in_keys and not is_known:  # each of many keys chooses among the whole axis
+                self._spend(length)
+            coordinates.append(int(position.value) if is_known else position)
+        return coordinates
 
-    def _looked_up(self, step: Apply, index: Index, chosen: Index) -> Asking[Node]:
+    def _sliced(self, table: Variable, indexing: Indexing, axis: int) -> range:
+        """The positions that are taken along an axis that has no key."""
+        return range(self.folder.shapes[table][axis])[indexing.slice_of(axis, self.folder.value)]
+
+    def _looked_up(self, table: Variable, coordinates: list[int | Node], chosen: Index = ()) -> Asking[Node]:
         """The element of a table, after the `chosen` positions on its first axes. It is NaN beyond the table's ends."""
-        table, *keys = step.inputs
-        entries = step.op.idx_list[len(chosen) :]
-        if not entries:
-            return (yield table, (*chosen, *index))
-        if isinstance(entries[0], slice):
-            return (yield from self._looked_up(step, index[1:], (*chosen, index[0])))
-        length = self.folder.shapes[table][len(chosen)]
-        key = yield keys[entries[0]], ()
-        position = a.switch(a.less(key, ZERO), a.scale(key, 1.0, length), key)
+        if len(chosen) == len(coordinates):
+            return a.number((yield table, chosen))
+        position = coordinates[len(chosen)]
+        if isinstance(position, int):
+            return (yield from self._looked_up(table, coordinates, (*chosen, position)))
         choices = [NAN]
-        for k in range(length):
-            choices.append((yield from self._looked_up(step, index, (*chosen, k))))
+        for k in range(self.folder.shapes[table][len(chosen)]):
+            choices.append((yield from self._looked_up(table, coordinates, (*chosen, k))))
         return _chosen(position, [*choices, NAN], -1)
+
+    def _updated(self, step: Apply, indexing: Indexing, index: Index) -> Asking[Node]:
+        """An element of a table after each write in turn. It is NaN if one in its line goes beyond the table's ends."""
+        table, values = step.inputs[:2]
+        if step not in self._writes:
+            self._writes[step] = yield from self._written_places(table, indexing)
+        before = result = a.number((yield table, index))
+        for source, coordinates in self._writes[step].items():
+            if any(isinstance(c, int) and c != i for c, i in zip(coordinates, index, strict=True)):
+                continue
+            new = a.number((yield broadcast(self, values, source)))
+            if not step.op.set_instead_of_inc:
+                new = keeping_domain(a.add, before if getattr(step.op, "ignore_duplicates", False) else result, new)
+            for position, i, length in zip(coordinates, index, self.folder.shapes[table], strict=True):
+                if isinstance(position, Node):
+                    new = _chosen(position, [NAN, *[result] * i, new, *[result] * (length - i - 1), NAN], -1)
+            result = new
+        return result
+
+    def _written_places(self, table: Variable, indexing: Indexing) -> Asking[dict[Index, list[int | Node]]]:
+        """The `_coordinates` of each element of the part of a table that is written."""
+        shapes = self.folder.shapes
+        axes = [axis for axis in range(table.ndim) if axis not in indexing.keys]
+        shape = [len(self._sliced(table, indexing, axis)) for axis in axes]
+        shape[indexing.first : indexing.first] = np.broadcast_shapes(*(shapes[key] for key in indexing.keys.values()))
+        self._spend(math.prod(shape))
+        places = {}
+        for index in np.ndindex(*shape):
+            places[index] = yield from self._coordinates(table, indexing, index)
+        return places
 
 
 def _chosen(position: Node, choices: list[Node], first: int) -> Node:

@@ -21,8 +21,9 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
+from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import open_wrapped
-from mapfit.graph.tracing.folding import JOINS, MOVES, UPDATES, Folder
+from mapfit.graph.tracing.folding import JOINS, MOVES, Folder
 
 
 class ShapeVaries(Exception):
