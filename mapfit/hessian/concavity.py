@@ -11,7 +11,7 @@ needless where the form of the rows is a proof.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -180,12 +180,14 @@ class _Pairs:
     """The predictors at both ends of each pair, and the rows' derivatives in those that move, each (m, 2, PAIRS).
 
     `gains` (2, PAIRS) is the value at the other end less that at this one, and `sizes` (PAIRS,) is of the values.
+    `failed` (2, PAIRS) marks those that are known to pass above a tangent with no scale: as declared, and logged.
     """
 
     points: np.ndarray
     gradients: np.ndarray
     gains: np.ndarray
     sizes: np.ndarray
+    failed: np.ndarray = field(default_factory=lambda: np.zeros((2, PAIRS), bool))
 
 
 @lru_cache(maxsize=32)
@@ -248,15 +250,19 @@ class _RowSample:
         pairs = self._pairs_of(moved)
         here = pairs.points
         there = here[:, ::-1]
-        steps = there - here
-        if way.logged:
-            logs = self._is_positive & self._is_one_parameter
-            steps[logs] = here[logs] * np.log(there[logs] / here[logs])
         if way.scale is not None:
             mine = [i for i, columns in enumerate(self.columns) if way.scale in columns]
             if len(mine) != 1 or self._parts[mine[0]][0].matrix is not None:
                 return False
             i = mine[0]
+            # A pair that leaves the scale alone is the same test whatever its power, and may have failed before.
+            if (pairs.failed[int(way.logged)] & (here[i, 0] == there[i, 0])).any():
+                return False
+        steps = there - here
+        if way.logged:
+            logs = self._is_positive & self._is_one_parameter
+            steps[logs] = here[logs] * np.log(there[logs] / here[logs])
+        if way.scale is not None:
             # With r the ratio of the two t, a step in t eta is one of r (eta_b - eta_a) in eta.
             positive = self._positive[way.scale]
             ratio = (there[i] / here[i]) ** way.power if positive else np.exp(way.power * (there[i] - here[i]))
@@ -265,7 +271,9 @@ class _RowSample:
         rises = pairs.gradients * steps  # a predictor that is not moved has no gradient here
         excess = pairs.gains - rises.sum(axis=0)
         sizes = np.abs(rises)
-        if (excess > VALUE_ROUNDING * pairs.sizes + ROUNDING * sizes.sum(axis=0)).any():
+        failed = (excess > VALUE_ROUNDING * pairs.sizes + ROUNDING * sizes.sum(axis=0)).any(axis=0)
+        if failed.any():
+            pairs.failed[int(way.logged)] |= failed if way.scale is None else failed & (here[i, 0] == there[i, 0])
             return False
         # A predictor that has changed next to nothing may be a step, or a narrow peak that the pairs have missed.
         felt = (sizes > ROUNDING * pairs.sizes).any(axis=1).sum(axis=1) >= FEWEST_PAIRS

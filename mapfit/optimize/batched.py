@@ -39,7 +39,7 @@ def batched_newton(evaluate: BatchedObjective, count: int, width: int, tolerance
     highest = np.full(count, -np.inf)
     for _ in range(MOST_STEPS):
         values, gradients, hessians = evaluate(points, members, 2)
-        covariances = _inverses(-hessians)
+        covariances = inverses(-hessians)
         newton = np.einsum("mij,mj->mi", covariances, gradients)
         decrements = np.einsum("mi,mi->m", newton, gradients)
         # The trace of the inverse is at least the inverse of the least curvature.
@@ -67,13 +67,13 @@ def probes_around(maxima: Maxima) -> np.ndarray:
 def are_truly_curved(evaluate: BatchedObjective, maxima: Maxima) -> np.ndarray:
     """Which functions fall as their curvature predicts, on both sides of their maxima. See `curvature_change`."""
     moves = probes_around(maxima)
-    losses = np.einsum("mi,mij,mj->m", moves, _inverses(maxima.covariances), moves) / 2
+    losses = np.einsum("mi,mij,mj->m", moves, inverses(maxima.covariances), moves) / 2
     members = np.arange(len(moves))
     ends = np.array([evaluate(maxima.points + side * moves, members, 0)[0] for side in (-1, 1)])
     return (np.abs(maxima.values - ends - losses) < AGREEMENT * losses).all(axis=0)
 
 
-def _inverses(matrices: np.ndarray) -> np.ndarray:
+def inverses(matrices: np.ndarray) -> np.ndarray:
     """The inverse of each of m symmetric matrices, (m, k, k), or NaN unless it is positive definite.
 
     NumPy's routines raise an error for all if one fails. This is the sweep operator (Goodnight 1979, The American

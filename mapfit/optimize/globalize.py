@@ -42,6 +42,10 @@ def globalized_newton(
             return NewtonRun(path[-1], at, learnt_model(at), ending, least_noise(at.value), path)
         return trust_region(objective, path[-1], iterations, tolerance, log, None, until).after(path)
     concave = is_concave(at.hessian)
+    if concave and until and parts and parts.useful:  # a start that is as good as known needs no projection
+        end = trust_region(objective, x, 0, tolerance, log, at, until)
+        if end.status != "out_of_iterations":
+            return end
     if parts is None and not (concave or scales.all() or is_concave(at.hessian[~scales][:, ~scales])):
         parts = separable_parts(objective, x)
     separable = parts is not None and parts.useful

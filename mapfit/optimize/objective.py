@@ -143,7 +143,7 @@ class Restricted(Objective):
         if gradient is not None:
             gradient = gradient[self.free]
         if hessian is not None and basis is None:
-            hessian = hessian[self.free][:, self.free]
+            hessian = hessian.take(self.free, 0).take(self.free, 1)
         return Evaluation(value, gradient, hessian)
 
     def part(self, at: Evaluation) -> Evaluation:

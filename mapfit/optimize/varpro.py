@@ -5,10 +5,12 @@ method would creep, and lets a start be judged by the curve's shape alone (Golub
 With them solved for, two terms of a sum can also be given back the labels that they started with.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from scipy.linalg import lapack
 
 from mapfit.numerics.dense_cholesky import equilibrated
 from mapfit.optimize.newton import PATIENCE, ROUGH_TOLERANCE, Log, trust_region
@@ -82,6 +84,7 @@ class Projected(Objective):
         self.objective = objective
         self.linear = np.flatnonzero(parts.linear)
         self.free = np.flatnonzero(parts.shape)
+        self._shape_first = np.concatenate([self.free, self.linear])
         self._zeroed = Restricted(objective, np.where(parts.linear, 0.0, anchor), self.free)
         self._least = np.where(anchor == 0, np.inf, np.abs(anchor) / 10)[self.free]  # so that zero can be crossed
         self._solved: dict[bytes, np.ndarray] = {}
@@ -93,7 +96,7 @@ class Projected(Objective):
         if key not in self._solved:
             point = self._zeroed.lift(x)
             at = self.objective.evaluate(point, 2)
-            point[self.linear] = self._inverse(at.hessian) @ at.gradient[self.linear]
+            point[self.linear] = _solved(at.hessian.take(self.linear, 0).take(self.linear, 1), at.gradient[self.linear])
             self._solved[key] = point
         return self._solved[key]
 
@@ -101,10 +104,10 @@ class Projected(Objective):
         at = self.objective.evaluate(self.lift(x), 2 if order else 0)
         if not order:
             return at
-        cross = at.hessian[self.free][:, self.linear]
-        following = cross @ self._inverse(at.hessian)
-        hessian = at.hessian[self.free][:, self.free] + following @ cross.T
-        gradient = at.gradient[self.free] + following @ at.gradient[self.linear]
+        k, whole = len(self.free), at.hessian.take(self._shape_first, 0).take(self._shape_first, 1)
+        following = _solved(whole[k:, k:], whole[k:, :k])
+        hessian = whole[:k, :k] + whole[:k, k:].dot(following)
+        gradient = at.gradient[self.free] + at.gradient[self.linear].dot(following)
         return Evaluation(at.value, gradient, hessian if basis is None else basis.T @ hessian @ basis)
 
     def scales(self, x: np.ndarray) -> np.ndarray:
@@ -119,14 +122,19 @@ class Projected(Objective):
     def exhausted(self, x: np.ndarray) -> np.ndarray:
         return self._zeroed.exhausted(x)
 
-    def _inverse(self, hessian: np.ndarray) -> np.ndarray:
-        """A generalised inverse of minus the linear coordinates' block."""
-        block, size = equilibrated(-hessian[self.linear][:, self.linear])
-        if not np.isfinite(block).all():
-            return block * np.nan
-        values, vectors = np.linalg.eigh(block)
-        cov_factor = vectors / np.sqrt(np.where(values > COLLINEAR, values, np.inf)) / size[:, None]
-        return cov_factor @ cov_factor.T
+
+def _solved(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """A generalised inverse of minus the linear coordinates' `hessian`, times a vector or a matrix."""
+    factor, solution, failed = lapack.dposv(-hessian, right)
+    # With a unit diagonal, the least eigenvalue is above the determinant over e.
+    if not failed and math.prod((factor.diagonal() ** 2 / -hessian.diagonal()).tolist()) > math.e * COLLINEAR:
+        return solution
+    block, size = equilibrated(-hessian)
+    if not np.isfinite(block).all():
+        return right * np.nan
+    values, vectors = np.linalg.eigh(block)
+    cov_factor = vectors / np.sqrt(np.where(values > COLLINEAR, values, np.inf)) / size[:, None]
+    return cov_factor @ (cov_factor.T @ right)
 
 
 def projected_path(

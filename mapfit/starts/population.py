@@ -12,6 +12,7 @@ import numpy as np
 from mapfit.hessian.batched import BatchedTerm
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import LogDensity
+from mapfit.optimize.batched import inverses
 
 # Kernels take this many elements at a time, which stay in the processor's cache.
 BATCH_ELEMENTS = 16_384
@@ -29,6 +30,8 @@ DAMPING_AFTER_FAILURE = 0.3
 DAMPING_FACTOR = 5.0
 # A point whose Newton decrement is below this has arrived.
 ARRIVED = 1e-4
+# From so many points, NumPy's passes over all of them at once take less than an eigendecomposition of each.
+MANY_POINTS = 64
 # A row under a spike gains log(10) as its scale goes nine tenths of the way to zero. So many such steps show one.
 SPIKE_GAIN = 2.0
 SPIKE_STEPS = 3
@@ -70,7 +73,8 @@ class Population:
         self._density = density = objective.density
         self._basis = basis
         self._moving = np.flatnonzero(basis.any(axis=1))
-        self._coupled = objective.transform.coupled
+        self._is_a_selection = np.array_equal(basis[self._moving], np.eye(basis.shape[1]))
+        self._coupled = np.flatnonzero(objective.transform.coupled)
         self._compiled = objective.compiled
         self._terms = []
         if density.as_terms is not None and is_batched(density) and not self._compiled:
@@ -88,55 +92,60 @@ class Population:
         """
         if not self._basis.size or not steps:
             return self.valued(thetas)
-        thetas = thetas.copy()
         values, gradients, hessians = self._evaluate(thetas, 2)
-        damping = np.full(len(thetas), LEAST_DAMPING)
-        active = np.flatnonzero(values > -np.inf)
+        ends = Points(thetas.copy(), values.copy())
         collapses = np.zeros(len(thetas), int)
+        # The other arrays have only the points that are still `active`.
+        active = np.flatnonzero(values > -np.inf)
+        thetas, values, gradients, hessians = (x[active] for x in (thetas, values, gradients, hessians))
+        damping = np.full(len(active), LEAST_DAMPING)
         for left in reversed(range(steps)):
-            slopes, curvatures = gradients[active], hessians[active]
-            if in_logs is not None:
-                factors = (thetas[active] * in_logs[active]) @ self._basis
-                slopes, curvatures = _in_logarithms(slopes, curvatures, factors)
-            moves, decrements = _damped_steps(slopes, curvatures, damping[active])
-            if in_logs is not None:
-                moves = np.where(factors == 0, moves, factors * np.expm1(moves.clip(-LONGEST_LOG, LONGEST_LOG)))
+            if in_logs is None:
+                moves, decrements = _damped_steps(gradients, hessians, damping)
+            else:
+                factors = (thetas * in_logs[active]).dot(self._basis)
+                moves, decrements = _steps_in_logarithms(gradients, hessians, damping, factors)
             going = decrements > ARRIVED
-            active = active[going]
+            if not going.all():
+                state = active, thetas, values, gradients, hessians, damping, moves
+                active, thetas, values, gradients, hessians, damping, moves = (x.compress(going, 0) for x in state)
             if not len(active):
                 break
-            trials, cut = self._within_bounds(thetas[active], moves[going] @ self._basis.T, in_logs is not None)
+            trials, cut = self._within_bounds(thetas, moves.dot(self._basis.T), in_logs is not None)
             reached = self._evaluate(trials, 2 if left else 0)
-            better = reached[0] > values[active]
-            collapsing = cut & (reached[0] > values[active] + SPIKE_GAIN)
-            collapses[active[collapsing]] += 1
-            collapses[active[better & ~collapsing]] = 0
-            moved = active[better]
+            better = reached[0] > values
+            collapsing = cut & (reached[0] > values + SPIKE_GAIN)
+            collapses[active] = (collapses[active] + collapsing) * (collapsing | ~better)
             for kept, new in zip((thetas, values, gradients, hessians), (trials, *reached), strict=False):
-                kept[moved] = new[better]
-            raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
-            damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
-        return Points(thetas, np.where(collapses < SPIKE_STEPS, values, -np.inf))
+                np.copyto(kept.T, new.T, where=better)
+            ends.thetas[active], ends.values[active] = thetas, values
+            raised = np.maximum(damping * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
+            damping = np.where(better, np.maximum(damping / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
+        ends.values[collapses >= SPIKE_STEPS] = -np.inf
+        return ends
 
     def _within_bounds(self, thetas: np.ndarray, moves: np.ndarray, nearer: bool) -> tuple[np.ndarray, np.ndarray]:
         """The points that are reached, and a mask of those that a bound cut short, or that came `nearer` to it."""
         bounds = self._density.bounds
         room = np.abs(np.where(moves < 0, bounds.lower, bounds.upper) - thetas)
-        room = np.where(self._signed & (moves * thetas < 0), np.minimum(room, np.abs(thetas)), room)
-        shares = np.fmin(TO_THE_BOUND * room / np.abs(moves), 1.0)
+        if self._signed.any():
+            room = np.where(self._signed & (moves * thetas < 0), np.minimum(room, np.abs(thetas)), room)
+        lengths = np.abs(moves)
+        shares = np.fmin(TO_THE_BOUND * room / lengths, 1.0)
         cut = (shares < 1).any(axis=1)
         if nearer:
-            shares[np.abs(moves) < room] = 1.0
-        if self._coupled.any():
+            shares[lengths < room] = 1.0
+        if len(self._coupled):
             shares[:, self._coupled] = shares[:, self._coupled].min(axis=1, keepdims=True)
         return thetas + shares * moves, cut
 
     def _evaluate(self, thetas: np.ndarray, order: int) -> list[np.ndarray]:
         """The values (m,), and at order 2 the gradients (m, k) and the Hessians (m, k, k) along the basis."""
         if self._compiled and order:
-            values, gradients, hessians = self._compiled.derivatives(thetas, self._moving)
-            basis = self._basis[self._moving]
-            results = [values, gradients @ basis, basis.T @ hessians @ basis]
+            results = self._compiled.derivatives(thetas, self._moving)
+            if not self._is_a_selection:
+                basis = self._basis[self._moving]
+                results[1:] = results[1] @ basis, basis.T @ results[2] @ basis
         elif self._compiled:
             results = [self._compiled.values(thetas)]
         elif self._terms:
@@ -149,7 +158,7 @@ class Population:
             results = [sum(others, first)]
         else:
             results = self._one_by_one(thetas, order)
-        totals = results[0] + results[1].sum(axis=1) + results[2].sum(axis=(1, 2)) if order else results[0]
+        totals = results[0] + np.einsum("mi->m", results[1]) + np.einsum("mij->m", results[2]) if order else results[0]
         results[0] = np.where(np.isfinite(totals), results[0], -np.inf)
         return results
 
@@ -163,11 +172,19 @@ class Population:
         return [values, gradients @ self._basis, hessians] if order else [values]
 
 
-def _in_logarithms(gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The derivatives in log |t|, which are t g and t H t + diag(t g), where `factors` (m, k) holds t and not zero."""
-    sizes = np.where(factors == 0, 1.0, factors)
-    diagonals = np.eye(factors.shape[1]) * (factors * gradients)[:, None]
-    return sizes * gradients, sizes[:, None] * hessians * sizes[:, :, None] + diagonals
+def _steps_in_logarithms(
+    gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarray, factors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_damped_steps` in log |t|, where `factors` (m, k) holds t and not zero.
+
+    The derivatives in it are t g and t H t + diag(t g). A step does not depend on units, so both are divided by t.
+    """
+    is_plain = factors == 0
+    curvatures = hessians.copy()
+    np.einsum("mii->mi", curvatures)[:] += np.where(is_plain, 0.0, gradients / factors)
+    moves, decrements = _damped_steps(gradients, curvatures, damping)
+    in_logs = np.maximum(np.minimum(moves / factors, LONGEST_LOG), -LONGEST_LOG)
+    return np.where(is_plain, moves, factors * np.expm1(in_logs)), decrements
 
 
 def _damped_steps(gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -176,11 +193,24 @@ def _damped_steps(gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarr
     |H| has the absolute values of the eigenvalues of H, so that a step leads uphill from a saddle too.
     """
     sizes = np.sqrt(np.abs(hessians.diagonal(axis1=1, axis2=2)))
-    sizes = np.where(sizes > 0, sizes, np.inf)
-    scaled = hessians / sizes[:, None] / sizes[:, :, None]
-    curvatures, axes = np.linalg.eigh(scaled if math.isfinite(scaled.sum()) else np.nan_to_num(scaled))
-    components = ((gradients / sizes)[:, None] @ axes)[:, 0]
+    sizes[sizes == 0] = np.inf
+    scaled, slopes = hessians / sizes[:, None] / sizes[:, :, None], gradients / sizes
+    if not math.isfinite(np.add.reduce(scaled, axis=None)):
+        scaled = np.nan_to_num(scaled)
+    if len(slopes) < MANY_POINTS or damping.max() > LEAST_DAMPING:
+        moves, decrements = _by_eigenvalues(slopes, scaled, damping)
+    else:
+        moves = np.einsum("mij,mj->mi", inverses(LEAST_DAMPING * np.eye(slopes.shape[1]) - scaled), slopes)
+        decrements = np.vecdot(moves, slopes)
+        saddles = np.flatnonzero(np.isnan(decrements))
+        moves[saddles], decrements[saddles] = _by_eigenvalues(slopes[saddles], scaled[saddles], damping[saddles])
+    return moves / sizes, decrements
+
+
+def _by_eigenvalues(gradients: np.ndarray, hessians: np.ndarray, damping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`_damped_steps` for D = I."""
+    curvatures, axes = np.linalg.eigh(hessians)
+    components = (gradients[:, None] @ axes)[:, 0]
     curvatures = np.abs(curvatures)
     moves = components / (curvatures + damping[:, None])
-    decrements = np.vecdot(components, components / (curvatures + LEAST_DAMPING))
-    return (axes @ moves[..., None])[..., 0] / sizes, decrements
+    return (axes @ moves[..., None])[..., 0], np.vecdot(components, components / (curvatures + LEAST_DAMPING))

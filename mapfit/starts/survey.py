@@ -151,9 +151,15 @@ def _best_of_each_part(points: Points, block: list[int], parts: int) -> np.ndarr
     """The positions of the highest points in about so many stretches: half of the first parameter, half of the next."""
     others = block[1:LARGEST_BLOCK] if parts >= 2 * LARGEST_BLOCK else []
     counts = [parts // 2, *(parts // 2 // len(others) for _ in others)] if others else [parts]
-    chosen: list[int] = []
+    is_chosen = np.zeros(len(points.values), bool)
+    chosen = []
     for j, count in zip(block, counts, strict=False):
         order = np.argsort(points.thetas[:, j], kind="stable")
-        order = order[~np.isin(order, chosen)] if len(order) > len(chosen) else order
-        chosen += [part[points.values[part].argmax()] for part in np.array_split(order, min(count, len(order)))]
-    return np.array(chosen)
+        if not is_chosen.all():
+            order = order[~is_chosen[order]]
+        # A table with a stretch in each row, which its last point fills up.
+        ends = np.arange(min(count, len(order)) + 1) * len(order) // min(count, len(order))
+        table = order[np.minimum(ends[:-1, None] + np.arange(np.diff(ends).max()), ends[1:, None] - 1)]
+        chosen.append(table[np.arange(len(table)), points.values[table].argmax(axis=1)])
+        is_chosen[chosen[-1]] = True
+    return np.concatenate(chosen)

@@ -11,7 +11,7 @@ import pytest
 import statsmodels.api as sm
 
 import mapfit
-from mapfit.optimize.batched import _inverses
+from mapfit.optimize.batched import inverses
 from mapfit.resample import experiment
 from mapfit.resample.batched import BATCH_ROWS
 
@@ -117,7 +117,7 @@ def test_the_inverses_of_a_batch():
     factors = np.random.default_rng(0).normal(size=(200, 4, 6))
     matrices = factors @ factors.mT - 0.5 * np.eye(4)
     definite = np.linalg.eigvalsh(matrices)[:, 0] > 0
-    found = _inverses(matrices)
+    found = inverses(matrices)
     assert 50 < definite.sum() < 150
     assert np.isnan(found[~definite]).all()
     np.testing.assert_allclose(found[definite], np.linalg.inv(matrices[definite]), 1e-9)
