@@ -23,6 +23,8 @@ from mapfit.optimize.objective import Evaluation
 MOST_PARAMETERS = 24
 # One call runs on one core, where NumPy would share the blocks of a longer term among several.
 MOST_ROWS = 32_768
+# So many single points that have a value and no derivatives repay the compiling of a loop that keeps zeros.
+MOST_SINGULAR_POINTS = 30
 
 
 class _Shape(NamedTuple):
@@ -50,6 +52,12 @@ class CompiledDensity:
         self._values = self._bound(0, False)
         self._derivatives = self._bound(2, False)
         self._keeps_zeros = False
+        self._singular_points = 0
+
+    def _keep_zeros(self) -> None:
+        """From now on zero times infinity is zero in the derivatives, as for a dose of 0. That loop is slower."""
+        self._keeps_zeros = True
+        self._derivatives = self._bound(2, True)
 
     def _bound(self, order: int, keep_zeros: bool) -> partial[np.ndarray]:
         """From points (m, p) to their sums: the value, and at order 2 the gradient and a triangle of the Hessian."""
@@ -66,6 +74,9 @@ class CompiledDensity:
         """As `LogDensity.evaluate`, or None unless all is finite."""
         sums = (self._derivatives if order else self._values)(theta[None])[0]
         if not abs(np.add.reduce(sums) if order else sums[0]) < np.inf:
+            self._singular_points += bool(abs(sums[0]) < np.inf)
+            if self._singular_points > MOST_SINGULAR_POINTS and not self._keeps_zeros:
+                self._keep_zeros()
             return None
         if not order:
             return Evaluation(float(sums[0]))
@@ -76,17 +87,13 @@ class CompiledDensity:
         return self._values(thetas)[:, 0]
 
     def derivatives(self, thetas: np.ndarray, moving: np.ndarray) -> list[np.ndarray]:
-        """The values (m,), and the gradients (m, k) and Hessians (m, k, k) in the parameters at the positions `moving`.
-
-        Zero times infinity is zero from the first batch that mostly needs it, as for a dose of 0.
-        """
+        """The values (m,), and the gradients (m, k) and Hessians (m, k, k) in the positions `moving` (k,)."""
         sums = self._derivatives(thetas)
         values, hessians = sums[:, 0], sums[:, self._places[moving[:, None], moving]]
         if not self._keeps_zeros and not np.isfinite(hessians.sum()):
             has_derivatives = np.isfinite(hessians[np.isfinite(values)]).all(axis=(1, 2))
             if 2 * has_derivatives.sum() < len(has_derivatives):
-                self._keeps_zeros = True
-                self._derivatives = self._bound(2, True)
+                self._keep_zeros()
                 return self.derivatives(thetas, moving)
         return [values, sums[:, 1 + moving], hessians]
 
@@ -133,7 +140,8 @@ def _places_of_the_hessian(size: int) -> np.ndarray:
 @lru_cache(maxsize=128)
 def _code(shapes: tuple[_Shape, ...], size: int, order: int, keep_zeros: bool) -> _Code | None:
     """The code of order 0 or 2, or None if there is none. It chooses among branches as it runs."""
-    kernels = tuple(compile_kernel(Request(_unbranched(x.form), order), (), keep_zeros, NUMPY) for x in shapes)
+    requests = (Request(_unbranched(shape.form), order, "factored") for shape in shapes)  # as `Rows` has made already
+    kernels = tuple(compile_kernel(request, (), keep_zeros, NUMPY) for request in requests)
     summands = []
     for shape, kernel in zip(shapes, kernels, strict=True):
         columns = sum(len(x) for x in shape.predictors if isinstance(x, tuple)) + len(kernel.columns)
@@ -166,7 +174,7 @@ def _summands(
         sum((theta[a] * entry for a, entry in design.items()), np.float64(0)) if isinstance(x, tuple) else theta[x]
         for x, design in zip(shape.predictors, designs, strict=True)
     ]
-    outputs = kernel.function(*predictors, *columns)
+    outputs = kernel.expanded(kernel.function(*predictors, *columns))
     sums = {0: outputs[0]}
     for position, i in kernel.first:
         for a, entry in designs[i].items():

@@ -53,7 +53,11 @@ class Kernel:
     def expanded(self, outputs: Sequence[Any]) -> list[Any]:
         """The derivative in each row for each key, from the `outputs` of a "factored" kernel."""
         count = len(self.keys)
-        return [outputs[2 * count + i] + outputs[count + i] * outputs[i] for i in range(count)]
+        derivatives = []
+        for row, factor, offset in zip(outputs[:count], outputs[count : 2 * count], outputs[2 * count :], strict=True):
+            scaled = row if isinstance(factor, float) and factor == 1 else factor * row
+            derivatives.append(scaled if isinstance(offset, float) and offset == 0 else offset + scaled)
+        return derivatives
 
     @cached_property
     def first(self) -> tuple[tuple[int, int], ...]:

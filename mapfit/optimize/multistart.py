@@ -86,7 +86,10 @@ class _EarlyStop:
         self.values.append(at.value)
         if self.captured or best.status != "maximum" or len(self.values) <= RECENT_STEPS:
             return self.captured
-        return at.value - self.values[-1 - RECENT_STEPS] < HOPELESS * (best.value - self.gap - at.value)
+        # A maximum on a kink has no competitors, and Newton's method crawls along that kink from every start.
+        on_a_kink = any(direction.kind == "nonsmooth" for direction in best.directions)
+        wanted = best.value + SAME_ROUGH_SUPREMUM if on_a_kink else best.value - self.gap
+        return at.value - self.values[-1 - RECENT_STEPS] < HOPELESS * (wanted - at.value)
 
 
 @dataclass
@@ -104,6 +107,7 @@ class Multistart:
     gap: float
     known: list[Solution] = field(default_factory=list)
     peaks: list[NewtonRun] = field(default_factory=list)  # the trials that ended at a local maximum, however low
+    _started: set[bytes] = field(default_factory=set)
     _measured: tuple[Solution | None, float] = (None, 0.0)
 
     def run(self) -> Solution:
@@ -145,6 +149,9 @@ class Multistart:
         """Run from each start, and consider those ends that are local maxima. Returns the others."""
         unsettled = []
         for x in starts:
+            if x.tobytes() in self._started:  # a grid around the same maximum has the same points in every round
+                continue
+            self._started.add(x.tobytes())
             if not self.known:
                 self._noted(self.best)
             stop = _EarlyStop(self.best, self.gap)
