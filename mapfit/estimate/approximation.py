@@ -1,11 +1,14 @@
 """Gives up a search that an approximate integral over the latent variables leads nowhere."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from mapfit.estimate.exact_fit import LEAST_GRADIENT, FittedExactly, exact_fit
 from mapfit.hessian.objective import TransformedDensity
+from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.multistart import GaveUp, Restarts
 from mapfit.optimize.objective import Evaluation
 from mapfit.optimize.second_order import Solution
@@ -14,22 +17,41 @@ from mapfit.optimize.second_order import Solution
 MOST_HESSIANS = 150
 # Once there is a maximum, the Hessians of the search for another may have about this many columns, each a gradient.
 MOST_FURTHER_COLUMNS = 600
+# An exact fit is tested for each time that a scale has gone this much further in its logarithm, and is still gaining.
+LOG_COLLAPSE = math.log(1e3)
 
 
 class LimitedDensity(TransformedDensity):
     """A density that gives up a long search, if its latent variables have shown that they can have several modes.
 
     Where one mode splits in two its curvature vanishes, and Laplace's formula has a spike that leads nowhere.
+    The search also ends as soon as the effects are seen to fit a response exactly.
     """
 
     hessians = 0
     most_hessians = MOST_HESSIANS
+    _tested: np.ndarray | None = None  # the first point, with each scale where it was last tested
 
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
         self.hessians += order > 1
         if self.hessians > self.most_hessians and self.density.latents_look_multimodal:
             raise GaveUp(x)
-        return super()._evaluate(x, order, basis)
+        at = super()._evaluate(x, order, basis)
+        if order and isinstance(self.density, MarginalDensity):
+            self._test_collapse(x, at.gradient)
+        return at
+
+    def _test_collapse(self, x: np.ndarray, gradient: np.ndarray) -> None:
+        if self._tested is None:
+            self._tested = x.copy()
+        has_collapsed = self.transform.scales & (np.sign(gradient) * (x - self._tested) > LOG_COLLAPSE)
+        steepness = np.where(has_collapsed, np.abs(gradient), 0.0)
+        if steepness.max(initial=0.0) > LEAST_GRADIENT:
+            j = int(steepness.argmax())
+            self._tested[j] = x[j]
+            found = exact_fit(TransformedDensity(self.density, self.transform), x, j, np.sign(gradient[j]))
+            if found is not None:
+                raise FittedExactly(found, j)
 
 
 @dataclass
