@@ -10,7 +10,6 @@ import numpy as np
 
 from mapfit.errors import ModelError, checked_count
 from mapfit.estimate.approximation import LimitedDensity, LimitedRestarts
-from mapfit.estimate.exact_fit import FittedExactly
 from mapfit.estimate.scipy_methods import run_method
 from mapfit.hessian.blocks import largest_covariance
 from mapfit.hessian.objective import TransformedDensity
@@ -63,10 +62,6 @@ def solve(
         except GaveUp as stopped:
             objective = TransformedDensity(target.density, transform)
             return failure(objective, trust_region(objective, stopped.x, 0))
-        except FittedExactly as exact:
-            objective = TransformedDensity(target.density, transform)
-            stop = failure(objective, trust_region(objective, exact.x, 0))
-            return replace(stop, status="unbounded", culprits=(exact.scale,))
 
 
 def _solve(

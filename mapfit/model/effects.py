@@ -135,14 +135,16 @@ class _Roles:
         return verdicts
 
     def _of_scalar(self, p: Parameter) -> Verdict:
-        """An effect if it is one of several draws from one population, or a draw that no data bear on."""
+        """An effect if it is one of several draws from one population or series, or a draw that no data bear on."""
         if not p.parents or (p.transform_name == "interval" and not p.elementwise):
             return "parameter"
-        if any(p.name in q.parents for q in self.structure.parameters) or p.name in self._scales:
+        own = self._hyperparameters(p)
+        # A child with the same hyperparameter is the next state of a series that is declared step by step.
+        children = [q for q in self.structure.parameters if p.name in q.parents]
+        if p.name in self._scales or any(self.sizes.get(q.name) != 1 or own.isdisjoint(q.parents) for q in children):
             return "parameter"
         if p.name not in self._in_likelihood:
             return "effect"
-        own = self._hyperparameters(p)
         return "effect" if any(q is not p and own.intersection(q.parents) for q in self.candidates) else "parameter"
 
     def _of_centred(self, p: Parameter) -> Verdict:

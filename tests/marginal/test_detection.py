@@ -200,3 +200,17 @@ def test_difficulties_do_not_take_the_discriminations_for_their_scale(shape):
         gap = pm.Normal("ability", shape=40) - pm.Normal("difficulty", 0, 2, shape=(6, 1))
         pm.Bernoulli("y", logit_p=pm.LogNormal("a", shape=shape) * gap, observed=np.eye(6, 40))
     assert with_effects(problem_of(model), "auto").random == ("ability",)
+
+
+def test_states_declared_in_a_loop_are_effects():
+    rng, steps = np.random.default_rng(0), np.arange(1, 9)
+    y = np.cumsum(rng.normal(0, 2, 8)) + rng.normal(size=8)
+    with pm.Model():
+        sd, states = pm.HalfFlat("sd"), [0.0]
+        for step in steps:
+            states.append(pm.Normal(f"state{step}", states[-1], sd))
+        pm.Normal("y", pt.stack(states[1:]), 1, observed=y)
+        fit = mapfit.fit()
+    assert list(fit.params.index) == ["sd"]
+    covariance = fit.params["sd"] ** 2 * np.minimum.outer(steps, steps) + np.eye(8)
+    assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=covariance))
