@@ -49,9 +49,10 @@ class LimitedDensity(TransformedDensity):
         if steepness.max(initial=0.0) > LEAST_GRADIENT:
             j = int(steepness.argmax())
             self._tested[j] = x[j]
-            found = exact_fit(TransformedDensity(self.density, self.transform), x, j, np.sign(gradient[j]))
+            unlimited = TransformedDensity(self.density.without_history(), self.transform)
+            found = exact_fit(unlimited, x, j, np.sign(gradient[j]))
             if found is not None:
-                raise FittedExactly(found, j)
+                raise FittedExactly(unlimited, found, j)
 
 
 @dataclass

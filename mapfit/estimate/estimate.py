@@ -11,11 +11,13 @@ from mapfit.errors import Finding, ModelError
 from mapfit.estimate.conditions import check_requirements, with_steep_ends
 from mapfit.estimate.covariance_kind import OBSERVED, CovarianceKind
 from mapfit.estimate.diagnosis import Diagnosis, diagnose
+from mapfit.estimate.exact_fit import FittedExactly
 from mapfit.estimate.findings import findings_of
 from mapfit.estimate.reach import furthest_reach, reaching_estimate, reaching_start
 from mapfit.estimate.restricted import Restricted, restricted_estimate
 from mapfit.estimate.solve import SearchSettings, solve
 from mapfit.hessian.transforms import Transform
+from mapfit.marginal.breaks import refuse_breaks
 from mapfit.optimize.newton import Log
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.first import first_start, user_supplied
@@ -192,8 +194,13 @@ def estimate(target: Target, initvals: np.ndarray | None = None, search: SearchS
 
 def _maximum(target: Target, initvals: np.ndarray, search: SearchSettings, began: float) -> Estimate:
     transform, x = target.transform_at(first_start(target, initvals))
+    if search.restarts:
+        refuse_breaks(target.full, transform.backward(x))
     log = Log(search.report)
-    solution = solve(target, transform, x, user_supplied(target, initvals)[transform.owners], search, log)
+    try:
+        solution = solve(target, transform, x, user_supplied(target, initvals)[transform.owners], search, log)
+    except FittedExactly as exact:
+        solution = exact.solution
     cov_factor = covariance_factor(transform, solution)
     std_errors = np.linalg.norm(cov_factor, axis=1)
     theta, diagnosis = diagnose(target, transform, solution, std_errors)

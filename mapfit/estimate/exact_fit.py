@@ -5,6 +5,7 @@ The integral can follow that only part of the way to zero. The rows alone, given
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from mapfit.hessian.objective import TransformedDensity
 from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.newton import trust_region
 from mapfit.optimize.objective import Restricted
+from mapfit.optimize.second_order import failure
 
 # These are ratios of the fitted values' size to the scale. From the first, an exact fit is worth testing for.
 # At the second the integral still has digits, and it shrinks the effects by a share of only its inverse square.
@@ -31,11 +33,11 @@ SOLVED = (SOLVED_RATIO / EXACT_RATIO) ** 2
 
 
 class FittedExactly(Exception):
-    """The likelihood grows without limit from `x`, as the scale at the position `scale` collapses."""
+    """Ends a search with the `solution` that the likelihood grows without limit from `x`, as a `scale` collapses."""
 
-    def __init__(self, x: np.ndarray, scale: int) -> None:
-        self.x = x
-        self.scale = scale
+    def __init__(self, objective: TransformedDensity, x: np.ndarray, scale: int) -> None:
+        stopped = failure(objective, trust_region(objective, x, 0))
+        self.solution = replace(stopped, status="unbounded", culprits=(scale,))
 
 
 def exact_fit(objective: TransformedDensity, x: np.ndarray, scale: int, sign: float) -> np.ndarray | None:

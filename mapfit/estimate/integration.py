@@ -11,10 +11,13 @@ from functools import cache
 import numpy as np
 
 from mapfit.errors import Finding, listing
+from mapfit.estimate.diagnosis import Diagnosis
 from mapfit.estimate.estimate import Estimate, SearchSettings, estimate
 from mapfit.estimate.reestimate import reestimate, warm_start
 from mapfit.marginal.accuracy import finer_nodes, integral_error
+from mapfit.marginal.breaks import refuse_breaks
 from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.integrands import moved
 from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.quadrature import MOST_HERMITE_NODES
 from mapfit.numerics.threads import blas_for
@@ -52,6 +55,8 @@ LARGEST_RESCALING = 100.0
 PROBED_DOUBLINGS = 3
 # A gradient with this much rounding, in standard errors, leaves those about three digits.
 NOTICEABLE_ROUNDING = 3e-5
+# Effects that are this many times their modes outweigh any predictor.
+MAGNIFICATION = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +94,7 @@ def with_checked_integral(
     if marginal is None:
         return _with_checked_rounding(fitted)
     began = time.perf_counter() - fitted.seconds
+    refuse_breaks(fitted.target.full, fitted.theta)
     error = _error_of(fitted, marginal)
     before = fitted
     unsettled = error.is_noticeable or _has_several_peaks(fitted, marginal)
@@ -99,6 +105,8 @@ def with_checked_integral(
     while unsettled:
         nodes = _next_nodes(fitted, marginal)
         if nodes is None:
+            break
+        if nodes > MOST_HERMITE_NODES and _is_separated(fitted, marginal):
             break
         before = fitted
         target = with_nodes(fitted.target, nodes)
@@ -118,8 +126,13 @@ def with_checked_integral(
         unsettled = is_lost or error.exceeds(SETTLED_SHIFT, SETTLED_GAP)
         if not (fitted.converged and fitted.has_se.any()):
             break  # where quadrature too pins nothing down, more nodes only make the search longer
+    if not fitted.at_maximum:
+        refuse_breaks(fitted.target.full, fitted.theta, has_failed=True)
     findings = fitted.findings
-    if _has_several_peaks(fitted, marginal):
+    if unsettled and _is_separated(fitted, marginal):
+        fitted = _without_a_maximum(fitted)
+        findings = fitted.findings
+    elif _has_several_peaks(fitted, marginal):
         findings += (_several_peaks(fitted.target),)
     elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)) or _is_ripple(fitted, marginal, error):
         findings += (_poor_integral(fitted.target, marginal, error),)
@@ -184,6 +197,38 @@ def _inexact_integral(target: Target) -> Marginal | None:
 def _has_several_peaks(fitted: Estimate, marginal: Marginal) -> bool:
     """Whether the search failed, and the likely cause is that the effects have several modes."""
     return not fitted.at_maximum and marginal.found_nonconcave
+
+
+def _is_separated(fitted: Estimate, marginal: Marginal) -> bool:
+    """Whether the effects alone tell every response, and no prior holds their scale back.
+
+    Each response then has a probability of over a half at their mode, and keeps it as they are magnified.
+    """
+    target, mode = fitted.target, marginal.mode(fitted.theta)
+    if mode is None or marginal.integrand.stars is None or not target.problem.chooses_nodes:
+        return False
+    scales, priors = target.transform.owners[target.transform.scales], target.density.priors
+    if not len(scales) or (priors.terms and priors.evaluate(fitted.theta, 1).gradient[scales].any()):
+        return False
+    effects, likelihood = marginal.integrand.effects, marginal.joint.only("likelihood")
+    magnified = moved(mode.point, effects, MAGNIFICATION * mode.point[effects])
+    rows = np.array([likelihood.by_element(point) for point in (mode.point, magnified)])
+    return bool(((rows > -math.log(2)) & (rows <= 0)).all())
+
+
+def _without_a_maximum(fitted: Estimate) -> Estimate:
+    """The estimate for separated responses. Its own diagnosis is only of the ripples of an unsettled rule."""
+    target = fitted.target
+    none = np.zeros_like(target.free)
+    diagnosis = Diagnosis("not_converged", none, none, np.zeros(len(none)), none, none, none, none)
+    effects = listing(target.random)
+    message = (
+        f"The effects {effects} tell every response exactly, as when the rows of each group all agree. Nothing then "
+        "limits their spread: it grows as the integral is refined, so the values shown are not estimates. Fit one row "
+        f"for each group without {effects}, or give their scale an informative prior."
+    )
+    finding = Finding("no_finite_optimum", target.problem.layout.names(target.free), message)
+    return replace(fitted, diagnosis=diagnosis, findings=(finding,), cov_factor=fitted.cov_factor[:, :0])
 
 
 def _errors_differ(before: Estimate, after: Estimate) -> bool:
@@ -302,7 +347,7 @@ def _rises_inside(fitted: Estimate, marginal: Marginal, position: int) -> bool:
 
 def _poor_integral(target: Target, marginal: Marginal, error: _Error) -> Finding:
     layout = target.problem.layout
-    moved = layout.names(error.shifts > NOTICEABLE_SHIFT)
+    names = layout.names(error.shifts > NOTICEABLE_SHIFT)
     changes = []
     freed = np.isinf(error.shifts)
     shifted = (error.shifts > NOTICEABLE_SHIFT) & ~freed
@@ -328,7 +373,7 @@ def _poor_integral(target: Target, marginal: Marginal, error: _Error) -> Finding
         f"{way} is poor here, as it is when the data say little about each effect: a better integral would "
         f"{' and '.join(changes)}. {remedy}"
     )
-    return Finding("approximation", moved or layout.names(target.free), message)
+    return Finding("approximation", names or layout.names(target.free), message)
 
 
 def _several_peaks(target: Target) -> Finding:

@@ -10,7 +10,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mapfit.marginal.integrands import Integrand, Mode, moved
+from mapfit.hessian.protocols import LogDensity
+from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.integrands import Integrand, moved
+from mapfit.marginal.structures import not_smooth
+from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 
 # The line reaches so many of the effects' standard deviations each way, in this many intervals.
 REACH = 3.0
@@ -29,18 +33,37 @@ class _Probe(NamedTuple):
     slope: float
 
 
-def break_near(integrand: Integrand, mode: Mode) -> Break | None:
-    """The kind of break that a line through the mode crosses, if it crosses any. All the effects move along it."""
+def refuse_breaks(density: LogDensity, theta: np.ndarray, has_failed: bool = False) -> None:
+    """Raise a ModelError if the density jumps in its effects, near their mode at `theta`.
+
+    Quadrature can cope with a corner, so that is refused only if a search `has_failed`, or there is no mode.
+    """
+    if not isinstance(density, MarginalDensity):
+        return
+    marginal, integrand = density.marginal, density.marginal.integrand
     if integrand.is_gaussian or not any(function.has_nonsmooth_rows for function in integrand.functions):
-        return None
-    effects = integrand.effects
-    direction = mode.factor.deviates(np.random.default_rng(0).choice([-1.0, 1.0], len(effects)))
+        return
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(integrand.effects))
+    mode = marginal.mode(theta)
+    if mode is None:
+        point = marginal.joined(theta)
+        curvatures = integrand.entries(point, integrand.expand(point)[2])[integrand.pattern.diagonal]
+        direction = signs / np.sqrt(np.abs(curvatures))
+    else:
+        point, direction = mode.point, mode.factor.deviates(signs)
     # Where a scale is nearly zero, rounding makes a staircase of any density.
-    if mode.rounding(effects) > LEAST_BREAK * 2.0**-HALVINGS:
-        return None
+    if not (np.spacing(np.abs(point[integrand.effects])) < LEAST_BREAK**2 * 2.0**-HALVINGS * np.abs(direction)).all():
+        return
+    found = _break_along(integrand, point, direction)
+    if found == "jump" or (found == "corner" and (has_failed or mode is None)):
+        raise not_smooth(density.problem)
+
+
+def _break_along(integrand: Integrand, point: np.ndarray, direction: np.ndarray) -> Break | None:
+    """The kind of break that a line from a joint vector crosses, if any. `direction` (q,) moves the effects."""
 
     def probe(place: float) -> _Probe:
-        value, score, _ = integrand.expand(moved(mode.point, effects, place * direction))
+        value, score, _ = integrand.expand(moved(point, integrand.effects, place * direction))
         return _Probe(place, value, float(score @ direction))
 
     ends = max(pairwise(map(probe, np.linspace(-REACH, REACH, INTERVALS + 1))), key=_miss)
@@ -49,9 +72,13 @@ def break_near(integrand: Integrand, mode: Mode) -> Break | None:
         ends = max((ends[0], middle), (middle, ends[1]), key=_miss)
         if _miss(ends) < LEAST_BREAK**2 * (ends[1].place - ends[0].place):
             return None
+    if not abs(ends[0].value) * RELATIVE_ROUNDING < LEAST_BREAK**2:  # far from the data, it is noise
+        return None
     if _miss(ends) > LEAST_BREAK:
         return "jump"
-    return "corner" if abs(ends[1].slope - ends[0].slope) > LEAST_BREAK else None
+    # Each effect gives the line a curvature of about 1.
+    smooth_change = len(direction) * (ends[1].place - ends[0].place)
+    return "corner" if abs(ends[1].slope - ends[0].slope) > LEAST_BREAK + 2 * smooth_change else None
 
 
 def _miss(ends: tuple[_Probe, _Probe]) -> float:

@@ -39,11 +39,7 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
         if covariances:
             integrand = CovarianceIntegrand(inner, rows, covariances)
         if any(term.is_nonsmooth for term in rows.terms):
-            raise ModelError(
-                f"The density has a corner or a jump in the random effects {listing(problem.random)}, as a Laplace "
-                "distribution or rounding gives it, so its curvature cannot be used to integrate them out. Use a "
-                "smooth model, or pm.sample."
-            )
+            raise not_smooth(problem)
     except TooDense as dense:
         raise _too_many(dense.count, LARGEST_CORNER, problem) from None
     except NotRowwise:
@@ -64,6 +60,15 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
             "effects out of the model, and pass their groups as cluster=."
         )
     return integrand
+
+
+def not_smooth(problem: Problem) -> ModelError:
+    """The error for a density that has a corner or a jump in the effects."""
+    return ModelError(
+        f"The density has a corner or a jump in the random effects {listing(problem.random)}, as a Laplace "
+        "distribution, a switch or rounding gives it, so its curvature cannot be used to integrate them out. Use a "
+        "smooth model, or pm.sample."
+    )
 
 
 def _too_many(count: int, limit: int, problem: Problem) -> ModelError:

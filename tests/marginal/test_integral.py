@@ -248,7 +248,20 @@ def test_groups_that_all_agree_have_no_ordinary_maximum(quadrature):
     with pm.Model() as model:
         u = pm.Normal("u", pm.Flat("a"), pm.HalfFlat("sd"), shape=30)
         pm.Bernoulli("y", logit_p=u[np.arange(60) // 2], observed=np.arange(60) < 22)
-    assert "approximation" in kinds(fitted(model, quadrature=quadrature))
+    fit = fitted(model, quadrature=quadrature)
+    if quadrature == "auto":
+        assert [finding.kind for finding in fit.diagnostics] == ["no_finite_optimum"]
+        assert "all agree" in str(fit.summary())
+        assert fit.bse.isna().all()
+    else:
+        assert "approximation" in kinds(fit)
+
+
+def test_a_prior_on_their_scale_gives_groups_that_all_agree_a_maximum():
+    with pm.Model() as model:
+        u = pm.Normal("u", pm.Flat("a"), pm.HalfNormal("sd", 2), shape=30)
+        pm.Bernoulli("y", logit_p=u[np.arange(120) // 4], observed=np.arange(120) < 44)
+    assert not fitted(model).diagnostics
 
 
 def test_effects_with_several_peaks_are_integrated_over_them_all():

@@ -84,3 +84,16 @@ def test_a_fit_that_has_run_out_of_digits_says_so(ratio, levels):
     with warnings.catch_warnings(action="ignore"):
         fit = mapfit.fit(model_of(balanced("nested", ratio, levels), "formula"))
     assert "lost in rounding" in fit.diagnostics[0].message
+
+
+@pytest.mark.parametrize("way", ["formula", "non-centred"])
+@pytest.mark.parametrize("design", ["nested", "crossed"])
+def test_data_with_no_noise_are_unbounded_at_once(way, design):
+    frame = balanced(design, 1.0)
+    model = model_of(frame.assign(y=np.sin(frame.a) + np.cos(frame.b) + 2 * frame.x), way)
+    with pytest.warns(mapfit.FitWarning, match="fitted exactly"):
+        fit = mapfit.fit(model)
+    assert [(finding.kind, finding.parameters) for finding in fit.diagnostics] == [("no_finite_optimum", ("sigma",))]
+    assert fit.optimizer.iterations < 50
+    with pytest.raises(mapfit.ModelError, match="no residual variation"):
+        mapfit.fit(model, reml=True)

@@ -258,6 +258,8 @@ def test_effects_with_several_peaks_or_a_corner_get_a_reason_and_not_a_long_wait
         lambda u: pm.Normal.dist(pt.floor(u)),
         lambda u: pm.Normal.dist(u + pt.round(u)),
         lambda u: pm.Normal.dist(pt.switch(u > 0, 1.0, 0.0)),
+        lambda u: pm.Normal.dist(pt.switch(u > 0.3, u + 1, u)),
+        lambda u: pm.Normal.dist(pt.special.softmax(u) + pt.floor(u)),
         lambda u: pm.Uniform.dist(u - 5, u + 5),
     ],
 )
@@ -269,6 +271,21 @@ def test_a_step_in_an_effect_is_refused(response):
         pm.Normal("z", pm.Flat("a"), observed=y)
         with pytest.raises(mapfit.ModelError, match="jump"):
             mapfit.fit(random="u")
+
+
+def test_pieces_that_meet_smoothly_are_integrated():
+    y = np.random.default_rng(0).normal(size=(12, 5)) + np.linspace(-2, 2, 12)[:, None]
+    with pm.Model():
+        u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=(12, 1))
+        pm.Normal("y", pm.Flat("a") + pt.switch(u > 0, 2 * u - pt.tanh(u), u), observed=y)
+        fit = mapfit.fit(quadrature=41)
+    grid = np.linspace(-10, 10, 2001)
+
+    def loglike(t):
+        rows = stats.norm.pdf(y[..., None], t[1] + np.where(grid > 0, 2 * grid - np.tanh(grid), grid)).prod(axis=1)
+        return np.log(integrate.trapezoid(rows * stats.norm.pdf(grid, 0, t[0]), grid)).sum()
+
+    assert fit.llf == pytest.approx(loglike(fit.params.to_numpy()), abs=1e-2)
 
 
 def test_a_covariance_may_be_the_square_of_a_wide_matrix():
