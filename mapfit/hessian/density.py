@@ -371,9 +371,10 @@ def _tighten(
             )
             sides = ((bounds.lower, np.maximum, are_lower), (bounds.upper, np.minimum, ~are_lower))
             for side, (bound, tighter, mine) in enumerate(sides):
-                before = bound.copy()
-                tighter.at(bound, columns[mine], values[mine])
-                bounds.set_by_data[side, bound != before] = from_data
+                if np.count_nonzero(mine):
+                    before = bound.copy()
+                    tighter.at(bound, columns[mine], values[mine])
+                    bounds.set_by_data[side][bound != before] = from_data
         elif requirement.origin != "argument":
             yield requirement
 

@@ -149,8 +149,8 @@ def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Fold
     rv = structure.named[term.name]
     shape = folder.shapes[term.graph]
     values = _given_values(term, folder)
-    if is_series(rv):
-        return math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
+    if is_series(rv):  # PyMC parses a signature to tell its ndim_supp
+        return 1 if values.ndim == 1 else math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
     return values.size if math.prod(shape) == 1 else 1
 
 

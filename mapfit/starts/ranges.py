@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import groupby, product
+from itertools import accumulate, groupby, product
 from typing import Any
 
 import numpy as np
@@ -121,12 +121,13 @@ class Range:
     def drawn(self, thetas: np.ndarray, quantiles: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """A value (m,) for each of the points (m, p). Each source takes a stretch of the `quantiles`, in [0, 1)."""
         shares, sources = zip(*self._sources(float(thetas[0, self.position]), random), strict=True)
-        ends = np.cumsum([0.0, *shares]) / sum(shares)
-        values = np.full(len(thetas), np.nan)
-        for source, low, high in zip(sources, ends, ends[1:], strict=False):
-            mine = (low <= quantiles) & (quantiles < high)
-            if mine.any():
-                values[mine] = source(thetas[mine], (quantiles[mine] - low) / (high - low))
+        ends = np.array([0.0, *accumulate(shares)]) / sum(shares)
+        stretches = ends[1:-1].searchsorted(quantiles, "right")
+        within = (quantiles - ends[stretches]) / (ends[1:] - ends[:-1])[stretches]
+        values = np.empty(len(thetas))
+        for stretch in sorted(set(stretches.tolist())):
+            mine = (stretches == stretch).nonzero()[0]
+            values[mine] = sources[stretch](thetas.take(mine, 0), within[mine])
         inside = self._is_inside(values)
         if inside.all():
             return values
@@ -280,7 +281,7 @@ class Ranges:
         self._joint, self._point = self._density.given_latents(np.full(len(start), np.nan))
         self._columns = np.flatnonzero(np.isnan(self._point))
         off_zero = 0.25 + np.arange(len(start)) * GOLDEN % 0.5  # a factor of zero hides the rest of its product
-        typical = self._measured(np.where(np.isin(start, (0, NUDGE)), off_zero, start))
+        typical = self._measured(np.where((start == 0) | (start == NUDGE), off_zero, start))
         if not all(site.meeting.is_exclusive for sites in self._sites.values() for site in sites):
             typical = self._measured(
                 typical
@@ -373,8 +374,10 @@ class Ranges:
     def _possible(self, start: np.ndarray, typical: np.ndarray) -> np.ndarray:
         """`start` with as many of the typical values as leave the density finite."""
         moved = [j for j in self._groups if typical[j] != start[j] and not self._transform.coupled[j]]
+        is_moved = np.zeros(len(start), bool)
+        is_moved[moved] = True
         variables = [columns.ravel() for columns in self._density.problem.layout.columns.values()]
-        parts = [np.intersect1d(columns, moved) for columns in variables]
+        parts = [columns[is_moved[columns]] for columns in variables]
         theta = start.copy()
         theta[moved] = typical[moved]
         # A term that is as large as what it is taken from, like the depth of a dip, may leave no rate or variance.

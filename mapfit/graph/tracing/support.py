@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -105,7 +105,7 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
         return
     for check, words in stage.checks:
         yield from (Requirement(stage, a.TRUE, part, "check", words) for part in conjuncts(check))
-    reads_every_row = cache(partial(_reads_every_row, program, stage))
+    is_all_read: dict[int, bool] = {}  # by source
     for found in _needs_and_reads(stage.expression, additive):
         if isinstance(found, _Need):
             yield Requirement(stage, *found)
@@ -113,7 +113,10 @@ def requirements(program: Program, position: int = -1, additive: bool = True) ->
             source = stage.inputs[found.slot].source
             for earlier in requirements(program, source - 1, found.additive):
                 # A row that nothing reads, as one of weight zero, may be outside the support.
-                if not (earlier.condition.rows or earlier.mask.rows) or reads_every_row(source):
+                has_rows = earlier.condition.rows or earlier.mask.rows
+                if has_rows and source not in is_all_read:
+                    is_all_read[source] = _reads_every_row(program, stage, source)
+                if not has_rows or is_all_read[source]:
                     yield earlier
 
 
