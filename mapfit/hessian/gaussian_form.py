@@ -75,12 +75,19 @@ class _Crosses:
 
 
 class _CrossLayout(NamedTuple):
-    """`vectors`, (k, 2 m), has each e and then room for each u. The changes times `shares` go to its flat `places`."""
+    """For m crosses, `units` has the position of the 1 in each e. `owners` is as for `_Crosses`."""
 
-    vectors: np.ndarray
+    size: int
+    units: np.ndarray
     places: np.ndarray
     shares: np.ndarray
     owners: np.ndarray
+
+    def arms(self, changes: np.ndarray) -> np.ndarray:
+        """Each u, (..., k, m), from the elements of dK that move."""
+        arms = np.zeros((*changes.shape[:-1], self.size * len(self.units)))
+        arms[..., self.places] = changes * self.shares
+        return arms.reshape(*changes.shape[:-1], self.size, -1)
 
 
 @lru_cache(maxsize=16)
@@ -93,10 +100,10 @@ def layout_of_crosses(moved: bytes, size: int, width: int) -> _CrossLayout:
     lines = np.where(fullness[first] >= fullness[second], first, second)
     distinct, crosses = np.unique(lines, return_inverse=True)
     count = len(distinct)
-    vectors, owners = np.zeros((size, 2 * count)), np.zeros((width, count))
-    vectors[distinct % size, np.arange(count)] = owners[distinct // size, np.arange(count)] = 1.0
-    places = np.ravel_multi_index(((first + second - lines) % size, count + crosses), vectors.shape)
-    return _CrossLayout(vectors, places, np.where(first == second, 0.5, 1.0), owners)
+    owners = np.zeros((width, count))
+    owners[distinct // size, np.arange(count)] = 1.0
+    places = (first + second - lines) % size * count + crosses
+    return _CrossLayout(size, distinct % size, places, np.where(first == second, 0.5, 1.0), owners)
 
 
 @dataclass(eq=False)
@@ -161,13 +168,10 @@ class GaussianFormStage:
         if not 0 < len(moved) <= CROSSES_PER_DIRECTION * tape.width * size:
             return None
         layout = layout_of_crosses(moved.tobytes(), size, tape.width)
-        count = layout.owners.shape[1]
-        if count > CROSSES_PER_DIRECTION * tape.width:
+        if len(layout.units) > CROSSES_PER_DIRECTION * tape.width:
             return None
-        vectors = layout.vectors.copy()
-        vectors.put(layout.places, changes[moved] * layout.shares)
-        vectors = _solved(tape.saved[self].lowers, vectors, transposed=False)
-        return _Crosses(vectors[:, :count], vectors[:, count:], layout.owners)
+        inverse = tape.saved[self].inverses[0]
+        return _Crosses(inverse.take(layout.units, axis=1), inverse @ layout.arms(changes[moved]), layout.owners)
 
     def _tangents(self, tape: Tape) -> _Tangents:
         saved: _Saved = tape.saved[self]
@@ -182,8 +186,14 @@ class GaussianFormStage:
 
     def jacobian(self, tape: Tape) -> np.ndarray:
         """The derivatives along the tape's directions, of shape (size, tape.width)."""
-        whitened, tangents = tape.saved[self].whitened, self._tangents(tape)
+        whitened, crosses = tape.saved[self].whitened, self._crosses(tape)
         result = np.zeros((self.size, tape.width), order="F")
+        if crosses is not None:  # z'E z = 2 z'e z'u, and tr(E) = 2 e'u
+            products = (crosses.units.T @ whitened) * (crosses.arms.T @ whitened)
+            result[:-1] = ((2 * self._moves(tape)[:, 0].T) @ whitened - (2 * crosses.owners) @ products).T
+            result[-1] = 2 * crosses.owners @ np.vecdot(crosses.units, crosses.arms, axis=0)
+            return result
+        tangents = self._tangents(tape)
         if tangents.residuals.shape[1] == 1:
             result[:-1] = whitened.T @ (2 * tangents.residuals[:, 0])
         else:
@@ -277,6 +287,11 @@ def packed_places(size: int, whole: bool) -> np.ndarray:
     return packed_position(points[:, None] if whole else points, points, size)
 
 
+@lru_cache(maxsize=16)
+def _upper_half(size: int) -> np.ndarray:
+    return np.tri(size).T - np.eye(size) / 2
+
+
 def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
     """E as `_Tangents` stores it, (directions, b, k, k), from the packed dK, (directions, b, entries)."""
     size = len(saved.lowers[0])
@@ -284,7 +299,7 @@ def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
         inverses = np.array(saved.inverses)
         covariances = changes.take(packed_places(size, whole=True), axis=-1)
         np.matmul(inverses @ covariances, np.ascontiguousarray(inverses.mT), out=covariances)
-        covariances *= np.tri(size).T - np.eye(size) / 2
+        covariances *= _upper_half(size)
         return covariances
     covariances = np.empty((*changes.shape[:2], size, size))
     for block, lower in enumerate(saved.lowers):

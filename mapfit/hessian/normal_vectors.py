@@ -9,7 +9,7 @@ That needs no second derivative of the model, and is never indefinite.
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from scipy.linalg import lapack
 
 from mapfit.graph.expression.node import Node, input_slot, walk
 from mapfit.graph.tracing.program import Address, Linear, RowStage, in_rows
+from mapfit.hessian.design import as_slice
 from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import covariance_order, layout_of_crosses, packed_places
@@ -38,24 +39,29 @@ class Slopes:
         self._used, self._starts = np.unique(self.columns, return_index=True)
         self._count = len(generic)
         if function.is_single_stage:
-            last, identity = function.last, np.eye(self._count)
+            last = function.last
             self._kernel = last.kernel(function.tape(generic), Request(last.form, 1))
             self._data = [last.column(x) for x in self._kernel.columns]
-            self._designs = [np.atleast_2d(sum(part.times(identity) for part in parts)).T for parts in last.parts]
-            self._entries = [design[self.columns, self.rows % design.shape[1]] for design in self._designs]
+            designs = (np.atleast_2d(sum(part.times(np.eye(self._count)) for part in parts)) for parts in last.parts)
+            self._entries = [design[self.rows % len(design), self.columns] for design in designs]
 
     def at(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The elements (m, size) and the derivatives (m, len(rows)), at the points (m, p)."""
         function = self._function
+        values, slopes = np.empty((len(thetas), function.size)), np.zeros((len(thetas), len(self.rows)))
         if not function.is_single_stage:
-            slopes = [function.jacobian(theta)[self.rows, self.columns] for theta in thetas]
-            return np.array([function.values(theta) for theta in thetas]), np.array(slopes)
-        outputs = self._kernel.function(*(thetas @ design for design in self._designs), *self._data)
-        zeros = np.zeros((len(thetas), function.size))
-        total = np.zeros((len(thetas), len(self.rows)))
+            for i, tape in enumerate(map(function.tape, thetas)):
+                values[i] = function.last.values(tape)
+                slopes[i] = function.last.jacobian(tape)[self.rows, self.columns]
+            return values, slopes
+        predictors = (reduce(np.add, [part.times(thetas.T) for part in parts]) for parts in function.last.parts)
+        outputs = self._kernel.function(*(x.T.reshape(len(thetas), -1) for x in predictors), *self._data)
+        values[:] = outputs[0]
         for position, i in self._kernel.first:
-            total += (outputs[position] + zeros).take(self.rows, axis=1) * self._entries[i]
-        return outputs[0] + zeros, total
+            output = outputs[position]
+            by_row = np.ndim(output) and output.shape[-1] > 1
+            slopes += (output.take(self.rows, axis=-1) if by_row else output) * self._entries[i]
+        return values, slopes
 
     def summed(self, by_derivative: np.ndarray) -> np.ndarray:
         """The sums (m, p), by parameter, of a number for each derivative."""
@@ -89,13 +95,16 @@ class NormalVectors:
         self._entries = Slopes(_at_address(short, entries), generic)
         moved = self._entries.columns * entries.columns.size + self._entries.rows
         self._crosses = layout_of_crosses(moved.tobytes(), self._order, width)
-        self.is_affordable = self._crosses.owners.shape[1] <= MOST_CROSSES
+        self.is_affordable = len(self._crosses.units) <= MOST_CROSSES
+        used = np.unique(self._entries.columns)
+        self._of_covariance, self._owners = _square(used), self._crosses.owners[used]
         self.locations = np.zeros(0, int)  # the parameters that the means read
         if isinstance(self._means, Address):
             shape = self._order, self._means.columns.shape[1]
             whole = Address(self._means.source, np.broadcast_to(self._means.columns, shape))
             self._of_means = Slopes(_at_address(short, whole), generic)
             self.locations, self._places = np.unique(self._of_means.columns, return_inverse=True)
+            self._among_means = _square(self.locations)
 
     def at(self, thetas: np.ndarray) -> Scores:
         """At the points (m, p). The value is NaN where the covariance is not positive definite."""
@@ -113,16 +122,15 @@ class NormalVectors:
         adjoints = adjoints.reshape(count, -1).take(_in_the_whole(k), axis=1)
         adjoints[:, packed_places(k, whole=False)] /= 2
         gradients = self._entries.summed(adjoints.take(self._entries.rows, axis=1) * changes)
-        information = self._information(precisions, changes)
+        information = np.zeros((*thetas.shape, thetas.shape[1]))
+        information[:, *self._of_covariance] = self._information(precisions, changes)
         if len(self.locations):
             design = np.zeros((count, means[0].size, len(self.locations)))
             design[:, self._of_means.rows, self._places] = slopes
             totals = scaled.reshape(*means.shape, -1).sum(axis=-1).reshape(count, 1, -1)
             gradients[:, self.locations] += self._weight * (totals @ design)[:, 0]
             weighted = (precisions @ design.reshape(count, k, -1)).reshape(design.shape)
-            information[:, self.locations[:, None], self.locations] += (
-                self.count / means.shape[2] * design.mT @ weighted
-            )
+            information[:, *self._among_means] += self.count / means.shape[2] * design.mT @ weighted
         return Scores(self._weight * rows.sum(axis=1), gradients, information, math.sqrt(self._weight) * rows)
 
     def lack_of_fit(self, theta: np.ndarray) -> float:
@@ -140,15 +148,11 @@ class NormalVectors:
 
     def _information(self, precisions: np.ndarray, changes: np.ndarray) -> np.ndarray:
         """Two crosses e u' + u e' and f v' + v f' give n (e'P f u'P v + e'P v u'P f)."""
-        layout = self._crosses
-        count = layout.owners.shape[1]
-        vectors = np.tile(layout.vectors.ravel(), (len(changes), 1))
-        vectors[:, layout.places] = changes * layout.shares
-        vectors = vectors.reshape(len(changes), self._order, -1)
-        products = vectors.mT @ (precisions @ vectors)
-        pairs = products[:, :count, :count] * products[:, count:, count:]
-        pairs += products[:, :count, count:] * products[:, count:, :count]
-        return self.count * layout.owners @ pairs @ layout.owners.T
+        units, arms = self._crosses.units, self._crosses.arms(changes)
+        scaled = precisions @ arms
+        mixed = scaled.take(units, axis=1)
+        pairs = precisions.take(units, axis=1).take(units, axis=2) * (arms.mT @ scaled) + mixed * mixed.mT
+        return self.count * (pairs if len(self._owners) == len(units) else self._owners @ pairs @ self._owners.T)
 
 
 def has_normal_vectors(function: Function) -> bool:
@@ -196,6 +200,12 @@ def _within_functions(expression: Node) -> tuple[Node, ...]:
         elif x.varies and x.op not in ("input", "add", "switch"):
             bent.append(x)
     return tuple(x for x in walk(bent) if x.op in ("data", "input"))
+
+
+def _square(positions: np.ndarray) -> tuple:
+    """The index of the rows and the columns at these positions."""
+    where = as_slice(positions)
+    return (where, where) if isinstance(where, slice) else np.ix_(positions, positions)
 
 
 def _at_address(function: Function, address: Address) -> Function:

@@ -176,7 +176,12 @@ class Rows:
         result = reduce(iadd, summands, (design.T @ of_shared).T)
         for i, x in narrow.items():
             for part in block.parts[i]:
-                result[:, part.where] += np.reshape(x, (-1, 1)) * part.matrix
+                if part.is_sparse:
+                    entries = part.matrix.tocoo()
+                    slopes = np.broadcast_to(x, block.count)[entries.row] * entries.data
+                    np.add.at(result, (entries.row, part.columns[entries.col]), slopes)
+                else:
+                    result[:, part.where] += np.reshape(x, (-1, 1)) * part.matrix
         return result
 
     def jacobian(self, tape: Tape) -> np.ndarray:
@@ -356,10 +361,10 @@ def _moves(parts: tuple[Part, ...], tape: Tape) -> bool:
 
 
 def _is_narrow(parts: tuple[Part, ...], tape: Tape) -> bool:
-    """Whether a predictor's Jacobian is just its dense matrices, each in a run of the tape's columns."""
+    """Whether a predictor's Jacobian is just its matrices, each sparse or in a run of the tape's columns."""
     if tape.basis is not None or tape.keep_zeros:
         return False
-    return all(not x.source and isinstance(x.matrix, np.ndarray) and isinstance(x.where, slice) for x in parts)
+    return all(not x.source and x.matrix is not None and (x.is_sparse or isinstance(x.where, slice)) for x in parts)
 
 
 def _dense_design(parts: tuple[Part, ...], tape: Tape) -> np.ndarray:

@@ -162,12 +162,12 @@ class ElementwiseTransform:
         return x
 
     def derivative(self, x: np.ndarray) -> np.ndarray:
-        """d theta / dx for each element, (n,)."""
-        derivative = np.array(self._ones, like=x)
+        """d theta / dx for each element, (..., n)."""
+        derivative = np.array(self._ones, like=x) if x.ndim == 1 else np.ones(x.shape)
         if self._has_logs:
-            derivative[self._logs] = self._offsets(x[self._logs])
+            derivative[..., self._logs] = self._offsets(x[..., self._logs])
         if self._has_logits:
-            derivative[self._logits] = self._half_width / (1.0 + np.cosh(x[self._logits]))
+            derivative[..., self._logits] = self._half_width / (1.0 + np.cosh(x[..., self._logits]))
         return derivative
 
     def pulled_back(self, x: np.ndarray, at: Evaluation) -> Evaluation:
@@ -248,6 +248,12 @@ class ModelTransform(Transform):
         if self._joint:
             theta[self._joint.columns] = self._joint.backward(x[self._n_links :])
         return theta
+
+    def at_points(self, xs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """theta (m, P) at the points (m, size), and the Jacobians (m, P, size), or their diagonals if that is all."""
+        if self._only_links:
+            return self._links.backward(xs), self._links.derivative(xs)
+        return np.array([self.backward(x) for x in xs]), np.array([self.jvp(x, np.eye(self.size)) for x in xs])
 
     def jvp(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """See `Transform.jvp`."""

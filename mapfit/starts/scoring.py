@@ -20,6 +20,7 @@ from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.multistart import COMPETITOR_GAP
 from mapfit.optimize.newton import PATIENCE, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
+from mapfit.optimize.subproblem import is_concave
 from mapfit.starts.policy import FAR_BELOW, SAME_VALUE, TRIALS
 from mapfit.starts.strategy import Start, StartContext
 
@@ -29,7 +30,7 @@ HALVINGS = 6
 # A point has arrived when its decrement is below this. It takes no more steps than these.
 ARRIVED = 1e-4
 MOST_STEPS = 25
-# It is given up when so many more steps like its last two would leave it far below the maximum.
+# It is given up when so many more steps like its last three would leave it far below the maximum.
 HOPE = 5.0
 # Added to the information, as a share of its diagonal: always, and after a step that has failed.
 LEAST_DAMPING = 1e-10
@@ -68,12 +69,17 @@ def from_scoring(context: StartContext, start: Start) -> Start:
     scoring = _Scoring(objective, start.x, search.finder.guesses.scales, context.random)
     if not all(vectors.is_affordable for vectors in scoring.vectors):
         return start
-    path = [*start.path, *scoring.climbed(start.x[None], -np.inf, tolerance=1.0)[0]]
+    path = [*start.path, *scoring.climbed(start.x[None])[0]]
+    if not is_concave(objective.evaluate(path[-1], 2).hessian):  # scoring cannot leave a saddle, as at zero loadings
+        path = trust_region(objective, path[-1], 1, log=context.log).after(path).path
+        path += [*scoring.climbed(path[-1][None])[0]]
     end = globalized_newton(objective, path[-1], PATIENCE, NEWTON_TOLERANCE, context.log).after(path)
     if end.status != "stationary" or not end.model.concave:
         return start
     starts = np.vstack([scoring.scattered(end, context.random), *_at_the_priors(scoring, end)])
     others = scoring.other_maxima(end.x, starts)
+    if others is None:
+        return Start(end.path, search)
     has_no_curves = not any(has_curves(term.function) for term in density.likelihood.terms)
     if not others and has_no_curves and _is_plainly_regular(scoring, end) and _has_plain_means(scoring, end):
         return Start(end.path, None)
@@ -94,6 +100,7 @@ class _Scoring:
         self.objective = objective
         self.scales = scales = scales | objective.transform.scales
         self._limits = np.where(scales, LONGEST_LOG, objective.longest_steps(np.zeros(len(x))))
+        assert isinstance(objective.transform, ModelTransform)
         self._transform = transform = objective.transform
         generic = transform.backward(x + random.uniform(0.01, 0.02, len(x)))
         self.vectors = [NormalVectors(term.function, generic) for term in density.likelihood.terms]
@@ -101,7 +108,7 @@ class _Scoring:
         self.locations = np.zeros(len(generic), bool)
         self.locations[np.concatenate([vectors.locations for vectors in self.vectors])] = True
         self.priors: list[Term] = [term for term in density.priors.terms if not term.constant]
-        self._slopes = [Slopes(term.function, generic) for term in self.priors]
+        self._slopes = [Slopes(term.function, generic) for term in self.priors if term.function.is_single_stage]
         self._of_priors = np.zeros(len(x))
         if self.priors:
             curvatures = sum(term.function.total(generic, 2).hessian for term in self.priors)
@@ -109,22 +116,25 @@ class _Scoring:
 
     def _at(self, xs: np.ndarray) -> Scores:
         """The scores in the objective's coordinates. A value is minus infinity unless all are finite."""
-        transform = self._transform
-        thetas = np.array([transform.backward(x) for x in xs])
+        thetas, jacobians = self._transform.at_points(xs)
         by_term = [vectors.at(thetas) for vectors in self.vectors]
         values, gradients, information = (sum(rest, first) for first, *rest in list(zip(*by_term, strict=True))[:3])
         for slopes in self._slopes:
             elements, derivatives = slopes.at(thetas)
             values += elements.sum(axis=1)
             gradients += slopes.summed(derivatives)
+        for term in self.priors:
+            if not term.function.is_single_stage:
+                totals = [term.function.total(theta, 1) for theta in thetas]
+                values += [total.value for total in totals]
+                gradients += [total.gradient for total in totals]
         if self.priors:
             information += self._of_priors
-        if len(transform.owners) == len(thetas.T) and not transform.coupled.any():
-            derivatives = np.array([transform.jvp(x, np.ones(len(x))) for x in xs])
-            gradients *= derivatives
-            information *= derivatives[:, None] * derivatives[:, :, None]
+        if jacobians.ndim == 2:
+            gradients *= jacobians
+            information *= jacobians[:, None]
+            information *= jacobians[:, :, None]
         else:
-            jacobians = np.array([transform.jvp(x, np.eye(len(x))) for x in xs])
             gradients, information = (gradients[:, None] @ jacobians)[:, 0], jacobians.mT @ information @ jacobians
         is_finite = np.isfinite(values + gradients.sum(axis=1) + information.trace(axis1=1, axis2=2))
         return Scores(
@@ -143,32 +153,34 @@ class _Scoring:
         moves[1::2] -= np.where(is_signed, x, 0.0)
         return x + moves
 
-    def other_maxima(self, x: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
-        """The highest few ends of climbs from `starts` (m, n) that are another fit than `x`, and not far below it."""
-        best = self._at(x[None])
-        level = best.values[0]
-        ends, values, rows = self.climbed(starts, level - FAR_BELOW, centre=x)
-        met = [(level, best.rows[0])]
-        others = []
-        for i in np.argsort(-values):
-            if values[i] < level - FAR_BELOW or len(others) == TRIALS:
-                break
-            if all(abs(values[i] - value) > SAME_VALUE or ((rows[i] - of) ** 2).sum() > SAME_FIT for value, of in met):
-                met.append((values[i], rows[i]))
-                others.append(ends[i])
-        return others
+    def other_maxima(self, x: np.ndarray, starts: np.ndarray) -> list[np.ndarray] | None:
+        """The highest few ends of climbs from `starts` (m, n) that are another fit than `x`, and not far below it.
 
-    def climbed(
-        self, xs: np.ndarray, floor: float, tolerance: float = ARRIVED, centre: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ends of climbs from `xs` (m, n), their values and their rows. One stops if it will not reach `floor`."""
+        None if most of the starts were impossible, so that nothing is known.
+        """
+        ends, values, rows = self.climbed(np.vstack([x, starts]), at_a_maximum=True)
+        if values[0] == -np.inf or 2 * np.isfinite(values).sum() <= len(values):
+            return None
+        met = [0]
+        for i in np.argsort(-values):
+            if values[i] < values[0] - FAR_BELOW or len(met) > TRIALS:
+                break
+            if all(abs(values[i] - values[j]) > SAME_VALUE or ((rows[i] - rows[j]) ** 2).sum() > SAME_FIT for j in met):
+                met.append(i)
+        return list(ends[met[1:]])
+
+    def climbed(self, xs: np.ndarray, at_a_maximum: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ends of climbs from `xs` (m, n), their values and their rows.
+
+        If the first is `at_a_maximum`, impossible points are moved towards it, and hopeless ones are given up.
+        """
         xs = xs.copy()
         at = self._at(xs)
         for _ in range(HALVINGS):
             lost = at.values == -np.inf
-            if centre is None or not lost.any():
+            if not (at_a_maximum and lost.any()):
                 break
-            xs[lost] = (xs[lost] + centre) / 2
+            xs[lost] = (xs[lost] + xs[0]) / 2
             for kept, new in zip(at, self._at(xs[lost]), strict=True):
                 kept[lost] = new
         damping = np.full(len(xs), LEAST_DAMPING)
@@ -176,9 +188,9 @@ class _Scoring:
         active = np.flatnonzero(at.values > -np.inf)
         for _ in range(MOST_STEPS):
             moves = np.array([_step(at.gradients[i], at.information[i], damping[i]) for i in active])
-            going = np.vecdot(moves.reshape(-1, xs.shape[1]), at.gradients[active]) > tolerance
-            if len(history) > 4:
-                going &= (at.values + HOPE * (at.values - history[-4]))[active] > floor
+            going = np.vecdot(moves.reshape(-1, xs.shape[1]), at.gradients[active]) > ARRIVED
+            if len(history) > 4 and at_a_maximum:
+                going &= (at.values + HOPE * (at.values - history[-4]))[active] > at.values[0] - FAR_BELOW
             if not going.any():
                 break
             active = active[going]

@@ -236,6 +236,16 @@ def test_the_few_vectors_have_the_sum_the_score_and_the_information_of_all(name,
         assert_allclose(information, expected, rtol=1e-6, atol=1e-6)
 
 
+def test_a_covariance_that_is_given_by_its_factor_is_not_factorised_twice():
+    y = np.random.default_rng(0).normal(size=(40, 6))
+    with pm.Model() as model:
+        pm.MvNormal("y", 0, chol=pt.linalg.cholesky(np.eye(6) + pm.Flat("common")), observed=y)
+    function = density_of(problem_of(model)).likelihood.terms[0].function
+    assert len(function.program) == 3
+    assert_allclose(function.values(np.array([0.4])), stats.multivariate_normal.logpdf(y, cov=np.eye(6) + 0.4))
+    assert not function.total(np.array([-0.4]), 0).finite
+
+
 def test_a_model_that_places_its_parameters_by_indices_keeps_its_trace(monkeypatch):
     trace, traced = retrace.trace, []
     monkeypatch.setattr(retrace, "trace", lambda *args, **more: traced.append(1) or trace(*args, **more))

@@ -10,6 +10,7 @@ from statsmodels.tools.numdiff import approx_fprime
 from mapfit.hessian import rows, summed
 from mapfit.hessian.batched import BatchedTerm
 from mapfit.hessian.density import density_of
+from mapfit.hessian.function import Function
 from mapfit.model.problem import problem_of
 
 N = 301  # which leaves some lanes empty
@@ -42,7 +43,7 @@ MODELS = {
 def function_of(name):
     with pm.Model() as model:
         MODELS[name](pm.HalfFlat("t", shape=len(THETA)))
-    return density_of(problem_of(model)).terms[0].function
+    return Function(density_of(problem_of(model)).terms[0].function.program)  # which is summed as it is written out
 
 
 @pytest.fixture

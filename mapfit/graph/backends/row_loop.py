@@ -12,6 +12,7 @@ import numpy as np
 
 from mapfit.compat.llvm import machine_code
 from mapfit.graph.backends.base import Compiled
+from mapfit.graph.backends.native import address_of
 from mapfit.graph.backends.registers import Depth, Listing, Register
 
 # Rows at a time. Wider vectors would be split on most processors, which makes the code longer and no faster.
@@ -114,14 +115,12 @@ class RowLoop:
             if self._n_sums:
                 columns[-1][:, size:] = 0.0
         length = max(size, LANES)
-        data = np.array([x.ctypes.data for x in columns], np.uintp)
-        strides = np.array([x[0].nbytes if len(x) > 1 else 0 for x in columns], np.uintp)
         outputs = np.empty((count, self._n_outputs, length))
         sums = np.zeros((count, self._n_sums, LANES))
-        for its_shared, its_outputs, its_sums in zip(shared, outputs, sums, strict=True):
-            self._loop(its_shared.ctypes.data, data.ctypes.data, its_outputs.ctypes.data, its_sums.ctypes.data, length)
-            data += strides
-        return sums @ np.ones(LANES), outputs[:, :, :size].swapaxes(0, 1)
+        for i in range(count):
+            data = (ctypes.c_void_p * len(columns))(*[address_of(x[i] if len(x) > 1 else x) for x in columns])
+            self._loop(address_of(shared[i]), data, address_of(outputs[i]), address_of(sums[i]), length)
+        return np.add.reduce(sums, 2), outputs[:, :, :size].swapaxes(0, 1)
 
 
 def in_blocks(lines: list[str], name: str) -> Iterator[str]:
@@ -135,7 +134,7 @@ def in_blocks(lines: list[str], name: str) -> Iterator[str]:
 
 def _as_rows(x: Any, size: int) -> np.ndarray:
     """Contiguous doubles of shape (1 or m, size). An array that is such already is not copied."""
-    x = np.atleast_2d(x)
+    x = np.array(x, float, copy=None, ndmin=2)
     return np.ascontiguousarray(x if x.shape[1] == size else np.broadcast_to(x, (len(x), size)), float)
 
 

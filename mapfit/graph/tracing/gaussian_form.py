@@ -18,7 +18,7 @@ from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Sum
 from scipy.linalg import blas, lapack
 
-from mapfit.graph.tracing.folding import Folder, reduced_axes
+from mapfit.graph.tracing.folding import Folder, is_matmul, reduced_axes
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 
 # Small covariances are joined too if, with a mean and a weight each, they have more elements than this, as a mixture's
@@ -124,11 +124,23 @@ def _joined(folder: Folder, factor: Variable, right: Variable) -> list[Variable]
     # As constants, since PyTensor looks through an array that is an index one element at a time.
     columns, rows = map(pt.constant, np.triu_indices(size))
     parts = [x[:, None] if x.ndim == 1 else x for x in _as_difference(right)]
-    inputs = [factor.owner.inputs[0][rows, columns], *parts]
+    inputs = [_factorised(factor)[rows, columns], *parts]
     folder.learn(inputs)
     outputs = GaussianForm()(*inputs)
     folder.shapes.update(zip(outputs, [(count,), ()], strict=True))
     return outputs
+
+
+def _factorised(factor: Variable) -> Variable:
+    """The matrix of which this is the factor. If that is written as L L' for the factor L of another, the other."""
+    matrix = factor.owner.inputs[0]
+    product = _unshuffled(matrix).owner
+    if product is not None and is_matmul(product.op):
+        left, right = product.inputs
+        is_transposed = right.owner and isinstance(right.owner.op, DimShuffle) and right.owner.op.is_matrix_transpose
+        if is_transposed and right.owner.inputs[0] is left and left.owner and left.owner.op == factor.owner.op:
+            return _factorised(left)
+    return matrix
 
 
 def _as_difference(x: Variable) -> list[Variable]:
