@@ -29,6 +29,8 @@ LEAST_LENGTHENING = 4.0
 MOST_RESIZINGS = 4
 # In standard errors. Rounding lengthens the step up to this, at which a difference keeps about three digits.
 LONGEST_STEP = 0.03
+# With more rounding than this, which is known only to a factor of a hundred, three points may not give five digits.
+ROUNDING_FOR_FIVE_POINTS = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +99,18 @@ class OuterHessian:
             return self.integrand.rounding(self.mode.point)
         return self.mode.rounding(self.integrand.effects)
 
+    @property
+    def _takes_five_points(self) -> bool:
+        return self.is_smooth and self._rounding > ROUNDING_FOR_FIVE_POINTS
+
     @cached_property
     def _step(self) -> float:
-        """In standard errors. A central difference of a scale errs by 2 h^2 + rounding / 2h, which is least here."""
-        return float(np.clip(np.cbrt(self._rounding / 8), GRADIENT_STEP, LONGEST_STEP))
+        """In standard errors. A central difference of a scale errs by 2 h^2 + rounding / 2h, which is least here.
+
+        With five points that is about 30 h^4 + rounding / h.
+        """
+        best = (self._rounding / 120) ** 0.2 if self._takes_five_points else np.cbrt(self._rounding / 8)
+        return float(np.clip(best, GRADIENT_STEP, LONGEST_STEP))
 
     def _off_the_mode(self) -> np.ndarray:
         """A joint vector whose effects are spread about their mode, where the curvature in theta sizes the steps."""
@@ -151,11 +161,16 @@ class OuterHessian:
         gains = np.abs(self.slope[moving] @ moves[moving])
         # A parameter that hardly matters has no curvature either, so its decrement is limited to what its range gains.
         decrements = np.fmin(gains**2 / np.abs((changes @ moves[moving]).diagonal()), gains / self._step)
+
+        def changes_at(multiple: int) -> np.ndarray:
+            """The mode moves in proportion too, to second order."""
+            starts = (effects + multiple * (found - effects) for _, found in ahead)
+            gradients = [self.displaced(multiple * move, x)[0] for move, x in zip(moves.T, starts, strict=True)]
+            return (np.array(gradients) - self.gradient)[:, moving]
+
         if not decrements.max() > FAR_FROM_MAXIMUM:
-            # The mode moves backwards as it moved forwards, to second order.
-            behind = [
-                self.displaced(-move, 2 * effects - found) for move, (_, found) in zip(moves.T, ahead, strict=True)
-            ]
-            changes = (changes - np.array([gradient - self.gradient for gradient, _ in behind])[:, moving]) / 2
+            changes = (changes - changes_at(-1)) / 2
+            if self._takes_five_points:
+                changes += (changes - (changes_at(2) - changes_at(-2)) / 4) / 3
         own = changes @ moves[moving]
         return unmixing.T @ (own + own.T) @ unmixing / 2, unmixing.T @ changes @ partners[moving]

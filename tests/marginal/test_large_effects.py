@@ -71,6 +71,13 @@ def test_estimates_and_errors_keep_their_digits(way, design, reml, ratio, tolera
         np.testing.assert_allclose(fit.to_frame()["df"].iloc[1:3], df, rtol=10 * tolerance)
 
 
+@pytest.mark.parametrize("seed", [3, 5, 7])
+def test_errors_keep_five_digits_whatever_the_rounding(seed):
+    frame = balanced("crossed", 1e7, seed=seed)
+    fit = mapfit.fit(model_of(frame, "non-centred"), reml=True)
+    np.testing.assert_allclose(fit.bse, anova(frame, "crossed")[1], rtol=3e-5)
+
+
 @pytest.mark.parametrize("reml", [False, True])
 def test_a_known_cell_is_predicted_as_well_as_its_own_rows_allow(reml):
     frame = balanced("nested", 1e8)
