@@ -1,11 +1,11 @@
-"""Values and gradients of a `Function` at a `Vector`, so that a sampler's density can be recorded as machine code.
+"""Values and gradients of a `Function` at a `Vector`, so that a pass that is often repeated can be recorded.
 
 The kernels and the design matrices are those of `Rows`. A recording cannot choose among kernels, so it takes the one
 that has every branch.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
 from operator import add
@@ -16,14 +16,14 @@ from pytensor.tensor.math import Argmax, Max
 from scipy import sparse
 
 from mapfit.graph.backends.numpy import evaluate_on_data
-from mapfit.graph.backends.recording import Vector, times
+from mapfit.graph.backends.recording import DENSE_PER_ENTRY, Vector, times
 from mapfit.graph.backends.routines import Routine, compiled, in_python
 from mapfit.graph.expression.node import data_slot
 from mapfit.graph.tracing.folding import reduced_axes
 from mapfit.hessian.design import Part
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
-from mapfit.hessian.predictors import Form
+from mapfit.hessian.predictors import Form, Key
 from mapfit.hessian.recurrence import Recurrence
 from mapfit.hessian.rows import Rows
 from mapfit.hessian.summation import Summation
@@ -49,6 +49,53 @@ def linearised(function: Function, x: Any) -> tuple[Any, Pullback]:
         return _backward(replace(tape, adjoints={len(tape.stages): weights}))
 
     return tape.values[-1], pullback
+
+
+def per_row(function: Function, x: Any, keys: tuple[Key, ...]) -> dict[Key, Any]:
+    """`Function.per_row`, at an array or a `Vector`."""
+    if not isinstance(x, Vector):
+        return function.per_row(x, keys)
+    outputs = _outputs(function.last, _forward(function.earlier, x, False), keys, "rows")
+    return {key: _in_every_row(output, function.size, x) for key, output in outputs.items()}
+
+
+def contracted_gradient(function: Function, x: Any, factors: Mapping[Key, Any], weights: np.ndarray | None) -> Any:
+    """`Function.contracted_gradient`, at an array or a `Vector`."""
+    if not isinstance(x, Vector):
+        return function.contracted_gradient(x, factors, weights)
+    rows, tape = function.last, _forward(function.earlier, x, False)
+    for (i,), output in _outputs(rows, tape, tuple(factors), "contracted", list(factors.values())).items():
+        _pull_back_rows(rows, i, output if weights is None else output * weights, tape)
+    return _backward(tape)
+
+
+def hessian_product(function: Function, x: Vector, direction: Vector, weights: np.ndarray | None) -> Any:
+    """The Hessian of the elements' weighted sum times a direction: the change of the reverse pass along it."""
+    stages: list[Any] = [*function.earlier, function.last]
+    if not all(isinstance(stage, Rows) for stage in stages):
+        raise NotImplementedError
+    tape, change = (Tape(tuple(stages), [start], None, False) for start in (x, direction))
+    for rows in stages:
+        tangents = _predictors(rows, change)
+        outputs = tape.saved[rows] = _outputs(rows, tape, 1, "directional", tangents)
+        tape.values.append(_in_every_row(outputs[()], rows.size, x))
+        moves = (output * tangents[key[0]] for key, output in outputs.items() if len(key) == 1)
+        change.values.append(_in_every_row(reduce(add, moves, 0.0), rows.size, x))
+    tape.adjoints[len(stages)] = np.ones(function.size) if weights is None else weights
+    for source, rows in reversed(list(enumerate(stages, start=1))):
+        outputs, adjoint = tape.saved[rows], tape.adjoint(source)
+        for (i,) in (key for key in outputs if len(key) == 1):
+            _pull_back_rows(rows, i, adjoint * outputs[i,], tape)
+            _pull_back_rows(rows, i, change.adjoint(source) * outputs[i,] + adjoint * outputs.get((i, i), 0.0), change)
+    return change.adjoint(0)
+
+
+def numbers_read(function: Function) -> int:
+    """About how many numbers a pass reads: each stage's elements, and the entries of its designs."""
+    stages = [*function.earlier, function.last]
+    parts = [part for rows in stages if isinstance(rows, Rows) for parts in rows.parts for part in parts]
+    entries = sum(x.matrix.nnz if x.is_sparse else np.size(x.matrix) // DENSE_PER_ENTRY for x in parts)
+    return sum(stage.size for stage in stages) + entries
 
 
 def native_total(terms: Sequence[tuple[Function, np.ndarray | None]], near: np.ndarray) -> Routine:
@@ -126,11 +173,19 @@ def _forward(stages: Sequence[Any], theta: Any, keep_zeros: bool) -> Tape:
             continue
         if not isinstance(stage, Rows):
             raise NotImplementedError
-        kernel = _kernel(stage, Request(_with_every_branch(stage.form), 1), tape)
-        outputs = kernel.function(*_predictors(stage, tape), *map(stage.column, kernel.columns))
-        tape.saved[stage] = [(i, outputs[position]) for position, i in kernel.first]
-        tape.values.append(_in_every_row(outputs[0], stage.size, theta))
+        outputs = _outputs(stage, tape, 1, "rows")
+        tape.saved[stage] = [(key[0], output) for key, output in outputs.items() if key]
+        tape.values.append(_in_every_row(outputs[()], stage.size, theta))
     return tape
+
+
+def _outputs(
+    rows: Rows, tape: Tape, derivatives: int | tuple[Key, ...], output: Any, weights: Sequence[Any] = ()
+) -> dict[Key, Any]:
+    """What the kernel of a `Request` gives, by key, for any `weights` or tangents that it takes."""
+    kernel = _kernel(rows, Request(_with_every_branch(rows.form), derivatives, output), tape)
+    outputs = kernel.function(*_predictors(rows, tape), *weights, *map(rows.column, kernel.columns))
+    return dict(zip(kernel.keys, outputs, strict=True))
 
 
 def _extremes(stage: TensorOp, tape: Tape) -> Any:
@@ -166,8 +221,7 @@ def _backward(tape: Tape) -> Any:
             continue
         for i, derivative in tape.saved[stage]:
             # A row that nothing reads may have no derivative.
-            weighted = np.where(weights == 0, 0.0, weights * derivative)
-            _pull_back(stage.parts[i], weighted.sum() if stage.parts[i][0].shared else weighted, tape)
+            _pull_back_rows(stage, i, np.where(weights == 0, 0.0, weights * derivative), tape)
     return tape.adjoint(0)
 
 
@@ -194,6 +248,12 @@ def _predictors(rows: Rows, tape: Tape) -> list[Any]:
         return product[0] if part.shared else product
 
     return [reduce(add, map(value, parts)) for parts in rows.parts]
+
+
+def _pull_back_rows(rows: Rows, i: int, derivative: Any, tape: Tape) -> None:
+    """`_pull_back`, from the derivative in predictor i of each row."""
+    by_row = _in_every_row(derivative, rows.size, tape.values[0])
+    _pull_back(rows.parts[i], by_row.sum() if rows.parts[i][0].shared else by_row, tape)
 
 
 def _pull_back(parts: Sequence[Part], derivative: Any, tape: Tape) -> None:

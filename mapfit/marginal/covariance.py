@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import blas, cho_solve, lapack, solve_triangular
@@ -77,6 +77,7 @@ class CovarianceIntegrand:
             self.in_covariances[covariance.function.columns()] = True
         self.coefficients = rows.coefficients & ~self.in_covariances
         self._is_one_vector = rows.pattern.independent and covariances[0].places.shape == (1, len(self.effects))
+        self.blocks = np.zeros(len(self.effects), int)
         self._latest: _Factored | None = None
 
     @property
@@ -116,6 +117,15 @@ class CovarianceIntegrand:
         gradient = gradient @ self.transform(point)
         gradient[self._whitened] -= point[self.effects[self._whitened]]
         return gradient
+
+    def without_history(self) -> Self:
+        """A copy whose rows have compiled nothing."""
+        return type(self)(self.inner, self.rows.without_history(), self.covariances)
+
+    def by_block(self, point: np.ndarray) -> np.ndarray:
+        """l, as that of the one block."""
+        inner, v = self.transformed(point), point[self.effects[self._whitened]]
+        return np.array([sum(term.values(inner).sum() for term in self.rows.terms) - v @ v / 2])
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the curvatures."""
@@ -227,7 +237,7 @@ class CovarianceIntegrand:
         _, score, entries = rows.expand(inner)
         curvature = rows.pattern.matrix(entries)
         cov_factor, variances = self._conditional_covariance(mode)
-        gradient = rows.partial_gradients(inner, self._on_pattern(cov_factor, variances), {(): 1.0}).sum(axis=0)
+        gradient = rows.partial_gradients(inner, self._on_pattern(cov_factor, variances), True).sum(axis=0)
         pull = gradient[self.effects]
         pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
         adjoint = cov_factor @ (pull @ cov_factor) + variances * pull

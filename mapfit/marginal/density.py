@@ -143,7 +143,9 @@ class MarginalDensity:
 
     def without_history(self) -> "MarginalDensity":
         """An equal density that has forgotten the last mode, from which each inner solve starts."""
-        return replace(self, marginal=self.marginal.on(self.marginal.nodes))
+        marginal = self.marginal.on(self.marginal.nodes)
+        marginal.restart(marginal.integrand.without_history())
+        return replace(self, marginal=marginal)
 
     @property
     def longest_term(self) -> int:

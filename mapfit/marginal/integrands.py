@@ -4,20 +4,25 @@ The joint vector holds both theta and u. H = -d2l/du2 is stored as its entries o
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from mapfit.graph.backends.recording import Vector, times
+from mapfit.graph.backends.repeated import Repeated
+from mapfit.graph.backends.routines import compiled
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
+from mapfit.hessian.recorded import contracted_gradient, hessian_product, numbers_read, per_row
 from mapfit.marginal.links import Link
 from mapfit.marginal.quadrature import Quadrature, Stars, stars_of
 from mapfit.marginal.sums import Sums
-from mapfit.marginal.terms import EffectTerm
+from mapfit.marginal.terms import EffectTerm, blocks_of
 from mapfit.numerics.dense_cholesky import packed
 from mapfit.numerics.differences import GRADIENT_STEP
 from mapfit.numerics.sparse_cholesky import Factor, Pattern, dense_pattern
@@ -36,6 +41,8 @@ LEAST_RELATIVE_STEP = 1e-5
 BALANCED = 1e-9
 # So many conditional standard deviations away, the gradient of a quadratic has forgotten where its mode is.
 FAR_AWAY = 1e40
+# A pass that reads more numbers than this spends its time on them, and would gain little from being compiled.
+MOST_COMPILED_NUMBERS = 200_000
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,16 @@ class Integrand(Protocol):
     def weights(self) -> Weights | None:
         """Those by which the groups' integrals count, if any. l, its mode and H have none."""
 
+    @property
+    def blocks(self) -> np.ndarray:
+        """A number from 0 for each effect, (q,), such that l is a sum over the blocks of effects that have the same."""
+
+    def without_history(self) -> Self:
+        """An equal integrand whose rounding does not depend on how much this one has been used."""
+
+    def by_block(self, point: np.ndarray) -> np.ndarray:
+        """Each block's part of l at a joint vector, but for a constant."""
+
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and curvatures that fix H: as a rule, its entries."""
 
@@ -133,9 +150,26 @@ def moved(point: np.ndarray, effects: np.ndarray, step: np.ndarray) -> np.ndarra
 
 
 class _WithEntries:
-    """An integrand whose curvatures are the entries of H."""
+    """An integrand whose curvatures are the entries of H. A pass reads about `_numbers`."""
 
     pattern: Pattern
+    _numbers: int
+    _passes: dict[tuple, Repeated]
+
+    def _repeated(self, method: Callable[..., Sequence[Any]], *settings: Any) -> Callable[..., Sequence[Any]]:
+        """A method that can be recorded, with its first arguments set, as a function that is compiled if that pays."""
+        if self._numbers > MOST_COMPILED_NUMBERS:
+            return partial(method, *settings)
+        key = method.__name__, *settings
+        if key not in self._passes:
+            self._passes[key] = Repeated(partial(method, *settings))
+        return self._passes[key]
+
+    def without_history(self) -> Self:
+        """A copy that has compiled nothing."""
+        fresh = copy(self)
+        fresh._passes = {}
+        return fresh
 
     def entries(self, point: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
         """The entries of H, which are the curvatures themselves."""
@@ -171,6 +205,8 @@ class RowIntegrand(_WithEntries):
         self.pattern = Pattern(len(effects), rows, columns, dense[dense < len(effects)], self._effect_sums.matrix)
         for link in links:
             link.bind(self.pattern)
+        self._numbers = sum(map(numbers_read, self.functions)) + sum(link.numbers_read for link in links)
+        self._passes = {}
 
     @cached_property
     def stars(self) -> Stars | None:
@@ -188,28 +224,56 @@ class RowIntegrand(_WithEntries):
         moving = np.any([term.moving_the_curvature() for term in self.terms], axis=0)
         return ~moving & self.is_gaussian
 
+    @cached_property
+    def _blocks(self) -> tuple[np.ndarray, dict[EffectTerm, np.ndarray]]:
+        return blocks_of(self.terms, len(self.effects))
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """The number of each effect's block, (q,)."""
+        return self._blocks[0]
+
+    def by_block(self, point: np.ndarray) -> np.ndarray:
+        """The sum of each block's rows. A row that is in none can still rule the point out."""
+        (sums,) = self._repeated(self._by_block)(point)
+        return sums[:-1] + 0 * sums[-1]
+
+    def _by_block(self, point: Any) -> tuple[Any]:
+        blocks, of_rows = self._blocks
+        sums = np.zeros(blocks.max() + 2, like=point)
+        for term, owners in of_rows.items():
+            np.add.at(sums, owners, term.values(point))
+        return (sums,)
+
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
+        value, gradient, entries = self._repeated(self._expand)(point)
+        return value, self._effect_sums.folded(gradient), entries
+
+    def _expand(self, point: Any) -> tuple[Any, Any, Any]:
         value = 0.0
-        gradient = np.zeros(self._width)
-        entries = np.zeros(self.pattern.n_entries)
+        gradient = np.zeros(self._width, like=point)
+        entries = np.zeros(self.pattern.n_entries, like=point)
         for term in self.terms:
             derivatives = term.derivatives(point)
             value += derivatives[()].sum()
             for i, design in term.transposed.items():
-                gradient += design @ derivatives[i,]
+                gradient += times(design, derivatives[i,])
             for pair in term.pairs:
                 entries -= self.links[term, pair].entries(derivatives[pair])
-        return value, self._effect_sums.folded(gradient), entries
+        return value, gradient, entries
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
-        gradient = np.zeros(self._width)
+        return self._effect_sums.folded(*self._repeated(self._score)(point))
+
+    def _score(self, point: Any) -> tuple[Any]:
+        gradient = np.zeros(self._width, like=point)
         for term in self.terms:
             if term.designs:
                 for (i,), derivative in term.derivatives(point, tuple((i,) for i in term.designs)).items():
-                    gradient += term.transposed[i] @ derivative
-        return self._effect_sums.folded(gradient)
+                    gradient += times(term.transposed[i], derivative)
+        return (gradient,)
 
     def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
         """The factor of H. If l is quadratic, any pivots that the entries have lost are taken from its gradient."""
@@ -243,12 +307,12 @@ class RowIntegrand(_WithEntries):
             # As a scale nears zero the two values meet, and the nodes add only rounding to the gradient.
             if not abs(quadrature.value - mode.laplace) < SAME_INTEGRAL * abs(mode.laplace):
                 direct, covariance = quadrature.derivatives()
-                return Evaluation(quadrature.value, self._gradient(mode, covariance, {}, direct))
+                return Evaluation(quadrature.value, self._gradient(mode, covariance, False, direct))
         if not order:
             return Evaluation(mode.laplace)
         if isinstance(mode.factor, SplitFactor):
             return Evaluation(mode.laplace, self._split_gradient(mode, mode.factor))
-        return Evaluation(mode.laplace, self._gradient(mode, mode.factor.inverse, {(): 1.0}, 0.0))
+        return Evaluation(mode.laplace, self._gradient(mode, mode.factor.inverse, True, 0.0))
 
     def _split_gradient(self, mode: Mode, factor: SplitFactor) -> np.ndarray:
         """The gradient G of the integral over the rest, averaged over the held effects, in which it is quadratic:
@@ -257,13 +321,13 @@ class RowIntegrand(_WithEntries):
         """
 
         def given_held(point: np.ndarray) -> np.ndarray:
-            return self._gradient(Mode(point, mode.value, factor.rest), factor.rest.inverse, {(): 1.0}, 0.0)
+            return self._gradient(Mode(point, mode.value, factor.rest), factor.rest.inverse, True, 0.0)
 
         centre = given_held(mode.point)
         ends = (moved(mode.point, self.effects, side * axis) for axis in factor.axes.T for side in (1, -1))
         return centre + sum(given_held(end) - centre for end in ends) / 2
 
-    def _gradient(self, mode: Mode, covariance: np.ndarray, factors: Mapping[Key, Any], direct: Any) -> np.ndarray:
+    def _gradient(self, mode: Mode, covariance: np.ndarray, with_l: bool, direct: Any) -> np.ndarray:
         """The total derivative in theta of a function F(theta, u, H(theta, u)) at the mode u(theta).
 
         For Laplace's approximation F = l - (1 / 2) log det H. Let C = -2 dF/dH, which is then H^-1, and of which
@@ -278,35 +342,39 @@ class RowIntegrand(_WithEntries):
         That is two reverse passes and one solve. See Skaug and Fournier (2006), Computational Statistics & Data
         Analysis 51, 699-709, and Kristensen et al. (2016), Journal of Statistical Software 70(5).
 
-        dF/dz is `direct`, plus the gradient of the rows' derivatives times `factors`, which joins the first pass.
+        dF/dz is `direct`, plus that of l if `with_l`, which joins the first pass.
         """
-        by_term = self.partial_gradients(mode.point, covariance, factors)
+        by_term = self.partial_gradients(mode.point, covariance, with_l)
         gradient = direct + by_term.sum(axis=0)
         pulls = np.abs(by_term).sum(axis=0)[self.effects] + _least_pulls(mode.point[self.effects], mode.factor.pivots)
         if (np.abs(gradient[self.effects]) <= BALANCED * pulls).all():
             return gradient
         return gradient + self.gradient_through_mode(mode.point, mode.factor.solve(gradient[self.effects]))
 
-    def partial_gradients(self, point: np.ndarray, covariance: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
+    def partial_gradients(self, point: np.ndarray, covariance: np.ndarray, with_l: bool) -> np.ndarray:
         """The first pass of `_gradient`: each term's share of s, (terms, joint size), without its direct part."""
         half_trace = covariance * self.pattern.multiplicity / 2
-        by_term = np.zeros((len(self.terms), len(point)))
-        for number, term in enumerate(self.terms):
-            mine = dict(factors)
+        return np.array(self._repeated(self._partial_gradients, with_l)(point, half_trace))
+
+    def _partial_gradients(self, with_l: bool, point: Any, half_trace: Any) -> list[Any]:
+        by_term = []
+        for term in self.terms:
+            factors: dict[Key, Any] = {(): 1.0} if with_l and term.function.expression.varies else {}
             for pair in term.pairs:
-                mine[pair] = self.links[term, pair].by_row(half_trace)
-            if mine:
-                by_term[number] = term.gradient(point, mine)
+                factors[pair] = self.links[term, pair].by_row(half_trace)
+            by_term.append(term.gradient(point, factors) if factors else np.zeros(len(point)))
         return by_term
 
     def gradient_through_mode(self, point: np.ndarray, adjoint: np.ndarray) -> np.ndarray:
         """The second pass of `_gradient`: the gradient of v' dl/du, where v is the `adjoint`, (q,)."""
-        adjoint = self._effect_sums.appended(adjoint)
-        gradient = np.zeros(len(point))
+        return self._repeated(self._gradient_through_mode)(point, self._effect_sums.appended(adjoint))[0]
+
+    def _gradient_through_mode(self, point: Any, adjoint: Any) -> tuple[Any]:
+        gradient = np.zeros(len(point), like=point)
         for term in self.terms:
             if term.designs:
-                gradient += term.gradient(point, {(i,): design @ adjoint for i, design in term.designs.items()})
-        return gradient
+                gradient += term.gradient(point, {(i,): times(design, adjoint) for i, design in term.designs.items()})
+        return (gradient,)
 
 
 def _least_pulls(effects: np.ndarray, pivots: np.ndarray) -> np.ndarray:
@@ -333,16 +401,52 @@ class CoupledIntegrand(_WithEntries):
         self.pattern = dense_pattern(len(effects))
         self.functions = [term.function for term in density.terms]
         self.coefficients = np.zeros(density.problem.layout.size, bool)
+        self.blocks = np.zeros(len(effects), int)
+        self._numbers = len(effects) * sum(map(numbers_read, self.functions))
+        self._passes = {}
+
+    def _first_order(self, point: Any) -> tuple[Any, Any]:
+        """l, and its gradient in the joint vector."""
+        if not isinstance(point, Vector):
+            return self.density.evaluate(point, 1)[:2]
+        value, gradient = 0.0, np.zeros(len(point), like=point)
+        for term in self.density.terms:
+            values = per_row(term.function, point, ((),))[()]
+            value += values.sum() if term.weights is None else values @ term.weights
+            gradient += contracted_gradient(term.function, point, {(): 1.0}, term.weights)
+        return value, gradient
+
+    def _hessian_product(self, point_and_direction: Vector) -> tuple[Any]:
+        size = len(point_and_direction) // 2
+        point, direction = point_and_direction[:size], point_and_direction[size:]
+        return (sum(hessian_product(term.function, point, direction, term.weights) for term in self.density.terms),)
+
+    def _second_order(self, in_effects: bool, point: Any) -> tuple[Any, Any, Any]:
+        """l, its gradient, and its flattened Hessian: in the effects alone, or else in the joint vector."""
+        size = len(point)
+        positions = self.effects if in_effects else np.arange(size)
+        directions = np.equal.outer(positions, np.arange(size)).astype(float)
+        if not isinstance(point, Vector):
+            value, gradient, hessian = self.density.evaluate(point, 2, directions.T if in_effects else None)
+            return value, gradient, hessian.ravel()
+        product = compiled(self._hessian_product, 2 * size, [(size,)])
+        if not product.native:
+            raise NotImplementedError
+        columns = [product(np.concatenate([point, direction]))[0][positions] for direction in directions]
+        return *self._first_order(point), np.concatenate(columns)
+
+    def by_block(self, point: np.ndarray) -> np.ndarray:
+        """l, as that of the one block."""
+        return np.array([self.density.evaluate(point, 0).value])
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
-        basis = np.equal.outer(np.arange(len(point)), self.effects).astype(float)
-        value, gradient, hessian = self.density.evaluate(point, 2, basis)
-        return value, gradient[self.effects], packed(-hessian)
+        value, gradient, hessian = self._repeated(self._second_order, True)(point)
+        return value, gradient[self.effects], packed(-hessian.reshape(len(self.effects), -1))
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""
-        return self.density.evaluate(point, 1).gradient[self.effects]
+        return self._repeated(self._first_order)(point)[1][self.effects]
 
     def factor(self, point: np.ndarray, entries: np.ndarray) -> Factor | None:
         """The factor of H."""
@@ -367,7 +471,8 @@ class CoupledIntegrand(_WithEntries):
         """
         if not order:
             return Evaluation(mode.laplace)
-        _, gradient, hessian = self.density.evaluate(mode.point, 2)
+        _, gradient, hessian = self._repeated(self._second_order, False)(mode.point)
+        hessian = hessian.reshape(len(gradient), -1)
         if len(self.effects) < len(gradient) - len(self.effects):
             steps = SECOND_DIFFERENCE_STEP * mode.factor.deviates(np.eye(len(self.effects)))
             if (np.abs(steps).max(axis=1) > LEAST_RELATIVE_STEP * np.abs(mode.point[self.effects])).all():
@@ -392,9 +497,10 @@ class CoupledIntegrand(_WithEntries):
         The columns of `steps` are short multiples of the c_k with sum_k c_k c_k' = H^-1. Then -d tr(H^-1 H)/dz, with
         H^-1 held, is the sum of the second derivatives of dl/dz along them.
         """
+        first_order = self._repeated(self._first_order)
         total = gradient.copy()
-        for step in steps.T:
-            move = np.bincount(self.effects, step, len(gradient))
-            for point in (mode.point + move, mode.point - move):
-                total += (self.density.evaluate(point, 1).gradient - gradient) / (2 * SECOND_DIFFERENCE_STEP**2)
+        for step in (*steps.T, *-steps.T):
+            total += (first_order(moved(mode.point, self.effects, step))[1] - gradient) / (
+                2 * SECOND_DIFFERENCE_STEP**2
+            )
         return total + hessian[:, self.effects] @ mode.factor.solve(total[self.effects])

@@ -7,6 +7,7 @@ import numpy as np
 from mapfit.hessian.density import JointDensity
 from mapfit.marginal.integrands import Integrand, Mode, moved
 from mapfit.marginal.outer_hessian import OuterHessian
+from mapfit.marginal.steps import DOUBLING_RATIO, FULL_STEP, damped_factor, searched_step
 from mapfit.numerics.sparse_cholesky import Factor
 from mapfit.numerics.split_cholesky import SplitFactor
 from mapfit.numerics.threads import blas_for
@@ -19,17 +20,11 @@ AT_MODE = 1e-20
 LAST_DECREMENT = 1e-9
 # A decrement below this that has not even halved is rounding noise.
 STALLED = 1e-5
-# Below this decrement a full step is safe, and its gain may be lost in the rounding of the value.
-FULL_STEP = 1e-4
 # A predicted gain errs by eps times its size and the pivots' inflation. This many eps for each effect are harmless.
 MOST_UNREFINED = 1e3
 MOST_MODE_STEPS = 100
-# A step that loses is quartered, at most this many times, which takes it below rounding.
-MOST_BACKTRACKS = 40
-# A solve that has quartered its steps this often in all is creeping along a ridge, far from any estimate.
-MOST_BACKTRACKS_IN_ALL = 150
-# The factors on the diagonal that are tried in turn where the inner Hessian is not definite.
-DAMPINGS = 10.0 ** np.arange(0, 12, 2)
+# A solve whose searches along its steps have taken this many values is creeping along a ridge, far from any estimate.
+MOST_TRIALS_IN_ALL = 200
 # Stands in for a scale of exactly zero, at which a centred effect has no density. It lies below where the probes of
 # a boundary go, and its fourth power is still a number.
 NEARLY_ZERO = 1e-60
@@ -43,8 +38,6 @@ HOPELESS = -1e15
 # gives up there after so many steps at which it is not concave.
 FAR_BELOW = 100.0
 MOST_BLIND_STEPS = 3
-# A step that gains this many times its prediction is on an exponential slope, and is doubled while that gains more.
-DOUBLING_RATIO = 1.2
 # Near the mode an earlier factor steers well enough. Steps with it are cheaper than Newton's if it has more entries
 # than the longest term has rows. So many are taken for each such multiple, up to the second number,
 STALE_STEPS = 3
@@ -55,8 +48,11 @@ STALE_PROGRESS = 0.1
 REMEMBERED_MODES = 12
 
 
-def _relative_gap(first: np.ndarray, second: np.ndarray) -> float:
-    return float((np.abs(first - second) / np.maximum(np.abs(first) + np.abs(second), NEARLY_ZERO)).sum())
+def _nearest(points: np.ndarray, wanted: np.ndarray) -> int:
+    """The row of `points` whose relative differences from `wanted` add up to the least."""
+    return int(
+        (np.abs(points - wanted) / np.maximum(np.abs(points) + np.abs(wanted), NEARLY_ZERO)).sum(axis=1).argmin()
+    )
 
 
 def _keeps_digits(factor: Factor, decrement: float) -> bool:
@@ -96,7 +92,7 @@ class Marginal:
         self._factorised: tuple[np.ndarray, np.ndarray, Factor | None] = np.zeros(0), np.zeros(0), None
 
     def on(self, nodes: int) -> "Marginal":
-        """The same integral on so many nodes, with no memory of earlier solves."""
+        """The same integral on so many nodes, with no memory of earlier modes."""
         return Marginal(self.joint, self.integrand, self.others, nodes)
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
@@ -118,7 +114,8 @@ class Marginal:
             if self._before is not None and np.array_equal(wanted, self._before.point[self.others]):
                 self._latest, self._before = self._before, latest
                 return self._latest
-            near = min((latest.point, *self._earlier), key=lambda point: _relative_gap(point[self.others], wanted))
+            known = latest.point, *self._earlier
+            near = known[_nearest(np.array([point[self.others] for point in known]), wanted)]
             point = self.joined(theta, near[self.integrand.effects])
             found = self._newton(self._polished(point, latest.factor) if near is latest.point else point, latest)
         if found is None:
@@ -191,9 +188,9 @@ class Marginal:
         integrand = self.integrand
         value, gradient, entries = integrand.expand(point)
         previous = math.inf
-        all_backtracks = blind_steps = 0
+        all_trials = blind_steps = 0
         for _ in range(MOST_MODE_STEPS):
-            if not math.isfinite(value) or all_backtracks > MOST_BACKTRACKS_IN_ALL:
+            if not math.isfinite(value) or all_trials > MOST_TRIALS_IN_ALL:
                 return None
             exact = self._factor(point, entries)
             blind_steps += exact is None and value < -FAR_BELOW * (abs(self._highest) + len(gradient))
@@ -210,29 +207,31 @@ class Marginal:
                 return self._solved(Mode(self._moved(point, step), value + decrement / 2, exact))
             if integrand.is_gaussian and decrement > previous / 2:
                 return None if exact is None else self._within_rounding(Mode(point, value, exact), step)
-            before = value
-            lowest = value - RELATIVE_ROUNDING * abs(value)
-            for backtracks in range(MOST_BACKTRACKS):
-                trial = self._moved(point, step)
-                if exact is not None and LAST_DECREMENT < decrement < 1 and not backtracks:
-                    trial = self._polished(trial, exact)
-                value, gradient, entries = integrand.expand(trial)
-                if value >= lowest or (decrement < FULL_STEP and math.isfinite(value)):
-                    break
-                step = step / 4 if known is None else self._along_tangent(known, point, step / 4, lowest)
-                known = None
-            else:
-                return None
-            point = trial
             previous = decrement
-            all_backtracks += backtracks
-            while not backtracks and decrement > 1 and value - before > DOUBLING_RATIO * decrement / 2:
+            lowest = value - RELATIVE_ROUNDING * abs(value)
+            gains = False
+            # Once a step has needed a search, a gain in the sum may hide a block that loses.
+            if exact is not None and (not all_trials or decrement < 1):
                 trial = self._moved(point, step)
-                further = integrand.expand(trial)
-                if not further[0] > value:
-                    break
-                point, step = trial, 2 * step
-                value, gradient, entries = further
+                if LAST_DECREMENT < decrement < 1:
+                    trial = self._polished(trial, exact)
+                reached = integrand.expand(trial)
+                gains = reached[0] >= lowest or (decrement < FULL_STEP and math.isfinite(reached[0]))
+                if gains and not (decrement > 1 and reached[0] - value > DOUBLING_RATIO * decrement / 2):
+                    point, (value, gradient, entries) = trial, reached
+                    continue
+            if known is not None and not gains and not all_trials:
+                trial, known = self._along_tangent(known, point), None
+                reached = integrand.expand(trial)
+                if reached[0] > value:
+                    point, (value, gradient, entries) = trial, reached
+                    continue
+            searched, trials = searched_step(integrand, point, gradient, step, 0.0 if exact is None else 1.0)
+            if searched is None:
+                return None
+            all_trials += trials
+            point = self._moved(point, searched)
+            value, gradient, entries = integrand.expand(point)
         return None
 
     def _solved(self, mode: Mode) -> Mode:
@@ -249,8 +248,8 @@ class Marginal:
         self._is_spike |= bool(is_rounding and nearest.laplace > self._highest_integral)
         return nearest if is_rounding and self._is_spike else None
 
-    def _along_tangent(self, known: Mode, point: np.ndarray, otherwise: np.ndarray, lowest: float) -> np.ndarray:
-        """The step from `point` to the mode that `known` predicts to first order, if l is above `lowest` there.
+    def _along_tangent(self, known: Mode, point: np.ndarray) -> np.ndarray:
+        """`point`, with the effects at the mode that `known` predicts to first order.
 
         It carries effects along with a mean that has moved far, where the rows are too flat for Newton's method.
         """
@@ -258,8 +257,7 @@ class Marginal:
         move = point - known.point
         move[integrand.effects] = 0.0
         change = known.factor.solve(integrand.mixed_derivatives(known.point, move[:, None]))[:, 0]
-        step = (known.point - point)[integrand.effects] + change
-        return step if integrand.expand(self._moved(point, step))[0] > lowest else otherwise
+        return self._moved(point, (known.point - point)[integrand.effects] + change)
 
     def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
         return moved(point, self.integrand.effects, step)
@@ -275,12 +273,7 @@ class Marginal:
         if factor is not None:
             return factor
         self.found_nonconcave = True
-        for damping in DAMPINGS:
-            damped[pattern.diagonal] = np.abs(entries[pattern.diagonal]) * damping + gradient**2
-            factor = pattern.factor(damped)
-            if factor is not None:
-                return factor
-        return None
+        return damped_factor(pattern, entries, gradient)
 
     def first_order(self, theta: np.ndarray, order: int, nodes: int) -> Evaluation:
         """The value with this many nodes, and at order 1 the gradient (p,). They are NaN where there is no mode."""

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from mapfit.graph.backends.recording import DENSE_PER_ENTRY, Vector, times
 from mapfit.numerics.elimination import LARGEST_CORNER, TooDense
 from mapfit.numerics.sparse_cholesky import Pattern
 from mapfit.numerics.sparse_steps import row_pairs
@@ -58,8 +59,21 @@ class Link:
         self._block_entries = pattern.find(left.ravel(), right.ravel())
         self._block_shares = self._count / pattern.multiplicity[self._block_entries]
 
+    @property
+    def numbers_read(self) -> int:
+        """The listed pairs, and as many as the dense ones cost."""
+        return self._to_rows.nnz + self._size * len(self._block_entries) // DENSE_PER_ENTRY
+
+    @cached_property
+    def _block_products(self) -> np.ndarray:
+        """The dense columns' part of the transposed map as a matrix, since only products with vectors are recorded."""
+        left, right = self._blocks
+        return (left[:, :, None] * right[:, None]).reshape(self._size, -1) * self._block_shares
+
     def entries(self, derivatives: np.ndarray) -> np.ndarray:
         """The map itself, onto the pattern's entries. Where all the rows have one curvature, it is only a multiple."""
+        if isinstance(derivatives, Vector):
+            return self._weighted_products(derivatives)
         if len(derivatives) and derivatives[0] == derivatives[-1] and (derivatives == derivatives[0]).all():
             return derivatives[0] * self._cross_products
         return self._weighted_products(derivatives)
@@ -69,8 +83,10 @@ class Link:
         return self._weighted_products(np.ones(self._size))
 
     def _weighted_products(self, derivatives: np.ndarray) -> np.ndarray:
-        entries = self._to_entries @ derivatives
-        if self._blocks:
+        entries = times(self._to_entries, derivatives)
+        if self._blocks and isinstance(derivatives, Vector):
+            np.add.at(entries, self._block_entries, derivatives @ self._block_products)
+        elif self._blocks:
             left, right = self._blocks
             product = (left.T * derivatives) @ right
             entries += np.bincount(self._block_entries, product.ravel() * self._block_shares, len(entries))
@@ -78,8 +94,10 @@ class Link:
 
     def by_row(self, entries: np.ndarray) -> np.ndarray:
         """The transposed map, (n,). Of C times `Pattern.multiplicity` it is diag(Z_i C Z_j'), doubled if i != j."""
-        result = self._to_rows @ entries
-        if self._blocks:
+        result = times(self._to_rows, entries)
+        if self._blocks and isinstance(entries, Vector):
+            result += self._block_products @ entries[self._block_entries]
+        elif self._blocks:
             left, right = self._blocks
             block = (entries[self._block_entries] * self._block_shares).reshape(left.shape[1], -1)
             result += np.einsum("ij,ij->i", left @ block, right)

@@ -1,11 +1,13 @@
 """One term of the joint density, as a function of the linear predictors that hold random effects."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import scipy
+from scipy import sparse
 
 from mapfit.graph.expression.node import walk
 from mapfit.graph.expression.scalar_ops import can_jump, is_step_function, under_absolute_values
@@ -13,6 +15,7 @@ from mapfit.graph.tracing.program import is_reached, reaching
 from mapfit.hessian.design import Part, as_slice
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
+from mapfit.hessian.recorded import contracted_gradient, per_row
 from mapfit.marginal.sums import Sums
 
 
@@ -65,6 +68,11 @@ class EffectTerm:
         return False
 
     @cached_property
+    def reads_effects(self) -> bool:
+        """Whether the effects enter it at all, if only in a condition."""
+        return bool(self.designs) or bool(np.isin(self.function.columns(), self._columns).any())
+
+    @cached_property
     def _read(self) -> slice | np.ndarray:
         """The positions that the function reads. A direction that moves none of them needs no pass."""
         return as_slice(self.function.columns())
@@ -89,13 +97,12 @@ class EffectTerm:
 
     def values(self, point: np.ndarray) -> np.ndarray:
         """Each row's weighted value, of shape (size,)."""
-        values = self.function.values(self.sums.appended(point))
-        return values if self.weights is None else values * self.weights
+        return self.derivatives(point, ((),))[()]
 
     def derivatives(self, point: np.ndarray, keys: tuple[Key, ...] | None = None) -> dict[Key, np.ndarray]:
         """The rows' weighted derivatives, each (size,): by default their values, and those in `designs` and `pairs`."""
         keys = self._keys if keys is None else keys
-        found = self.function.per_row(self.sums.appended(point), keys)
+        found = per_row(self.function, self.sums.appended(point), keys)
         if self.weights is not None:
             found = {key: values * self.weights for key, values in found.items()}
         # A derivative may vanish on the branch that the parameters are on.
@@ -103,7 +110,7 @@ class EffectTerm:
 
     def gradient(self, point: np.ndarray, factors: Mapping[Key, Any]) -> np.ndarray:
         """The gradient, in the joint vector, of the sum of ``factors[key] * derivatives[key]`` over rows and keys."""
-        return self.sums.folded(self.function.contracted_gradient(self.sums.appended(point), factors, self.weights))
+        return self.sums.folded(contracted_gradient(self.function, self.sums.appended(point), factors, self.weights))
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray, total: np.ndarray) -> None:
         """Add to `total`, (q + m, k), the derivatives along `basis` of the effects' gradient, sum_i Z_i' (w f_i)."""
@@ -117,3 +124,25 @@ class EffectTerm:
                     block *= self.weights[rows, None]
                 part = whole.rows(rows)
                 total[part.where] += part.transposed @ block
+
+
+def blocks_of(terms: Sequence[EffectTerm], count: int) -> tuple[np.ndarray, dict[EffectTerm, np.ndarray]]:
+    """The sets of effects that no row links: the number of each effect's, (count,), and of each row's, by term.
+
+    A row with no effect has the next number. Terms that read none are left out. Any sum ties all the effects together.
+    """
+    terms = [term for term in terms if term.reads_effects]
+    if any(len(term.sums.matrix) for term in terms):
+        return np.zeros(count, int), {term: np.zeros(term.size, int) for term in terms}
+    firsts = {term: np.full(term.size, count) for term in terms}
+    links = [np.zeros((2, 0), int)]
+    for term, first in firsts.items():
+        for design in term.designs.values():
+            rows = np.repeat(np.arange(term.size), np.diff(design.indptr))
+            first[rows] = np.where(first[rows] < count, first[rows], design.indices)
+            other = first[rows] != design.indices
+            links.append(np.array([first[rows[other]], design.indices[other]]))
+    ends = np.hstack(links)
+    graph = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (count + 1,) * 2)
+    blocks = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    return blocks[:count], {term: blocks[first] for term, first in firsts.items()}

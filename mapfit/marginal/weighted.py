@@ -53,7 +53,7 @@ class SurveyIntegrand(RowIntegrand):
         if not order:
             return Evaluation(value)
         covariance = mode.factor.inverse * self.weights.effects[self.pattern.positions[0]]
-        return Evaluation(value, self._gradient(mode, covariance, {}, at_mode.gradient))
+        return Evaluation(value, self._gradient(mode, covariance, False, at_mode.gradient))
 
     def _by_quadrature(self, mode: Mode, nodes: int, at_mode: Evaluation) -> Evaluation:
         assert self.stars is not None
@@ -66,7 +66,7 @@ class SurveyIntegrand(RowIntegrand):
         by_row = [(term, weights[owners]) for term, owners in self.stars.owners.items()]
         direct, covariance = rule.derivatives(weights)
         direct += at_mode.gradient - sum(term.gradient(mode.point, {(): w}) for term, w in by_row)
-        return Evaluation(value, self._gradient(mode, covariance, {}, direct))
+        return Evaluation(value, self._gradient(mode, covariance, False, direct))
 
 
 def group_weights(joint: JointDensity, problem: Problem) -> Weights | None:

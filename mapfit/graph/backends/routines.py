@@ -144,6 +144,15 @@ class Routine:
         joined = called(total, Call(self.loop, [x.value, *starts]))
         return tuple(map(Vector, map(view, itertools.repeat(joined), starts, sizes), self.shapes))
 
+    def at(self, point: np.ndarray) -> np.ndarray:
+        """The one result of a `native` routine at a contiguous vector of doubles, with little overhead."""
+        (shape,) = self.shapes
+        result = np.empty(shape)
+        data = (ctypes.c_size_t * 2)(point.ctypes.data, result.ctypes.data)
+        if self._entry(self.loop.context, ctypes.addressof(data), None, None, None) < 0:
+            raise MemoryError("There is no room for the arrays of a log density.")
+        return result
+
     def at_rows(self, points: np.ndarray) -> list[np.ndarray]:
         """The results at each row of `points` (m, size), each with a first axis of m."""
         count = len(points)

@@ -1,0 +1,118 @@
+"""The search for the effects' mode from far away, and the passes that it repeats until they are compiled."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import optimize, special, stats
+
+import mapfit
+from mapfit.graph.backends import repeated
+from mapfit.marginal.integrands import CoupledIntegrand, RowIntegrand
+
+GROUP = np.arange(60) // 5
+X = np.random.default_rng(0).normal(size=(60, 10))
+Y = np.random.default_rng(1).normal(size=12)[GROUP] + np.random.default_rng(2).standard_t(4, 60)
+
+
+class _Built(BaseException):
+    pass
+
+
+def marginal_of(declare, monkeypatch):
+    """The `Marginal` that a fit would use, with no search."""
+
+    def stop(marginal, *_):
+        raise _Built(marginal)
+
+    with monkeypatch.context() as patch, pm.Model():
+        patch.setattr("mapfit.marginal.laplace.Marginal.evaluate", stop)
+        declare()
+        with pytest.raises(_Built) as built:
+            mapfit.fit(random=["u"])
+    return built.value.args[0]
+
+
+def robust():
+    u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=12)
+    pm.StudentT("y", 4, mu=pm.Flat("a") + u[GROUP], sigma=1, observed=Y)
+
+
+def binary():
+    u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=12)
+    pm.Bernoulli("y", logit_p=pm.Flat("a") + u[GROUP], observed=np.arange(60) % 5 <= GROUP % 4)
+
+
+def slopes():
+    u = pm.HalfFlat("sd", shape=2) * pm.Normal("u", shape=(12, 2))
+    mean = pt.exp(pm.Flat("a") + u[GROUP, 0] + u[GROUP, 1] * X[:, 0])
+    pm.NegativeBinomial("y", mean, pm.HalfFlat("shape"), observed=np.abs(Y).round())
+
+
+def dense_design():
+    pm.Bernoulli("y", logit_p=X @ pm.Normal("u", 0, pm.HalfFlat("sd"), shape=10), observed=Y > 0)
+
+
+def with_a_sum():
+    u = pm.ZeroSumNormal("u", pm.HalfFlat("sd"), shape=12)
+    pm.Poisson("y", pt.exp(pm.Flat("a") + u[GROUP]), observed=np.abs(Y).round())
+
+
+def coupled():
+    u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=10)
+    pm.Normal("y", X @ pt.tanh(u + pm.Flat("a")), pm.HalfFlat("sigma"), observed=Y)
+
+
+@pytest.mark.parametrize("declare", [robust, slopes, dense_design, with_a_sum, coupled])
+def test_compiled_passes_agree_with_numpy(declare, monkeypatch):
+    marginal = marginal_of(declare, monkeypatch)
+    random = np.random.default_rng(0)
+    mode = marginal.mode(random.uniform(0.5, 1, len(marginal.others)))
+    point = mode.point + random.uniform(0, 0.1, len(mode.point))
+
+    def results(integrand):
+        gradient = integrand.integral(mode, 1, 1).gradient[marginal.others]
+        return np.hstack([*integrand.expand(point), integrand.score(point), integrand.by_block(point), gradient])
+
+    expected = results(marginal.integrand.without_history())
+    monkeypatch.setattr(repeated, "CALLS_BEFORE_COMPILING", 1)
+    integrand = marginal.integrand.without_history()
+    results(integrand)
+    assert isinstance(integrand, CoupledIntegrand if declare is coupled else RowIntegrand)
+    assert all(x._routine is not None for x in integrand._passes.values())
+    np.testing.assert_allclose(results(integrand), expected, rtol=1e-8, atol=1e-10)
+
+
+def test_a_result_that_is_not_finite_is_left_to_numpy(monkeypatch):
+    monkeypatch.setattr(repeated, "CALLS_BEFORE_COMPILING", 1)
+    in_numpy = []
+
+    def function(x, y):
+        in_numpy.append(isinstance(x, np.ndarray))
+        return (x / y).sum(), x * y
+
+    wrapped = repeated.Repeated(function)
+    with np.errstate(all="ignore"):
+        totals = [wrapped(np.ones(3), np.full(3, y))[0] for y in (1.0, 2.0, 0.0)]
+    assert totals == [3.0, 1.5, np.inf]
+    assert sum(in_numpy) == 2
+
+
+@pytest.mark.parametrize("declare", [robust, binary])
+@pytest.mark.parametrize(("sd", "a"), [(30.0, 40.0), (1e3, -300.0), (1e5, 2e3)])
+def test_a_distant_mode_takes_few_steps(declare, sd, a, monkeypatch):
+    marginal = marginal_of(declare, monkeypatch)
+    calls, expand = [], RowIntegrand.expand
+    monkeypatch.setattr(RowIntegrand, "expand", lambda *given: calls.append(1) or expand(*given))
+    with np.errstate(all="ignore"):
+        mode = marginal.mode(np.array([sd, a]))
+    assert len(calls) < 30
+
+    def loss(eta, g):
+        signs = np.where(np.arange(5) <= g % 4, 1, -1)
+        rows = stats.t.logpdf(Y[g == GROUP] - eta, 4) if declare is robust else special.log_expit(signs * eta)
+        return -rows.sum() + ((eta - a) / sd) ** 2 / 2
+
+    found = a + mode.point[marginal.integrand.effects]
+    for g in (0, 5, 10):
+        assert found[g] == pytest.approx(optimize.minimize_scalar(loss, (-1, 1), args=(g,)).x, abs=1e-5)
