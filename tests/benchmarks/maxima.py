@@ -36,6 +36,7 @@ GROUPS = (
     "industries",
     "studies",
     "practices",
+    "seminars",
 )
 
 for _group in GROUPS:

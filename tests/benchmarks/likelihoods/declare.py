@@ -25,6 +25,13 @@ class Declare:
             return pm.Uniform(name, 0, upper, shape=np.shape(truth))
         return getattr(pm, self.support)(name, shape=np.shape(truth))
 
+    def each(self, values, **uppers):
+        return [self(name, value, upper) for (name, upper), value in zip(uppers.items(), values, strict=True)]
+
+    def share(self, name, truth):
+        self.truth[name] = truth
+        return pm.Uniform(name, 0, 1, shape=np.shape(truth))
+
     def free(self, name, truth):
         self.truth[name] = truth
         return pm.Flat(name, shape=np.shape(truth))

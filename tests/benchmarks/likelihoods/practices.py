@@ -8,10 +8,6 @@ from scipy import special
 from tests.benchmarks.likelihoods.declare import curve, kind, log_uniform
 
 
-def _declared(declare, values, **uppers):
-    return [declare(name, value, upper) for (name, upper), value in zip(uppers.items(), values, strict=True)]
-
-
 @kind
 def equation_of_state(random, declare):
     volume = np.linspace(1.4e-29, 2.3e-29, 21)
@@ -137,7 +133,7 @@ def rainfall_intensity(random, declare):
         z = 1 + shape * (y / sigma - location)
         return pt.switch(z > 0, -pt.log(sigma) - (1 + 1 / shape) * pt.log(z) - z ** (-1 / shape), -np.inf)
 
-    p = _declared(declare, values, location=20, scale=200, shape=1, offset=10, exponent=1)
+    p = declare.each(values, location=20, scale=200, shape=1, offset=10, exponent=1)
     pm.CustomDist("y", *p, logp=logp, observed=y)
 
 
@@ -176,7 +172,7 @@ def rain_delayed_innings(random, declare):
 
     values = random.uniform([260, 0.05, 1.3, 0.004], [340, 0.1, 1.7, 0.008])
     y = random.gamma(10, runs(np, *values) / 10)
-    mean = runs(pt, *_declared(declare, values, most=2e3, loss=2, bend=5, rate=1))
+    mean = runs(pt, *declare.each(values, most=2e3, loss=2, bend=5, rate=1))
     shape = declare.positive("shape", 10.0)
     pm.Gamma("y", shape, shape / mean, observed=y)
 
@@ -186,7 +182,7 @@ def price_jumps(random, declare):
     values = random.uniform([0.006, 0.05, 0.005, 0.02], [0.012, 0.2, 0.03, 0.04])
     jumps = random.poisson(values[1], 700)
     y = random.normal(4e-4 - jumps * values[2], np.sqrt(values[0] ** 2 + jumps * values[3] ** 2))
-    sigma, rate, fall, spread = _declared(declare, values, sigma=1, rate=5, fall=1, spread=1)
+    sigma, rate, fall, spread = declare.each(values, sigma=1, rate=5, fall=1, spread=1)
     k = np.arange(5)
     weights = rate**k / special.factorial(k)
     mean = declare.free("drift", 4e-4) - k * fall
@@ -214,7 +210,7 @@ def gravity_of_trade(random, declare):
 
     a, b, near, power, cutoff = random.uniform([0.6, 0.6, 40, 1, 1500], [1, 1, 200, 1.8, 4000])
     values = 300 * 600**power / 3e5 ** (a + b), a, b, near, power, cutoff
-    p = _declared(declare, values, k=100, a=3, b=3, near=5e3, power=5, cutoff=1e5)
+    p = declare.each(values, k=100, a=3, b=3, near=5e3, power=5, cutoff=1e5)
     pm.Poisson("y", trips(pt, *p), observed=random.poisson(trips(np, *values)))
 
 
@@ -262,7 +258,7 @@ def radiation_survival(random, declare):
         return plated * m.exp(-alpha * gray - beta * gray**2)
 
     values = random.uniform([2000, 0.1, 1.5, 0.15, 0.02], [4000, 0.3, 3, 0.4, 0.05])
-    p = _declared(declare, values, plated=1e4, resistant=5, sensitive=20, induction=10, beta=1)
+    p = declare.each(values, plated=1e4, resistant=5, sensitive=20, induction=10, beta=1)
     pm.Poisson("y", colonies(pt, *p), observed=random.poisson(colonies(np, *values)))
 
 
@@ -277,6 +273,6 @@ def decision_times(random, declare):
         passage = bound / pt.sqrt(2 * np.pi * 1e-3 * t**3) * pt.exp(-((bound - drift * t) ** 2) / (2e-3 * t))
         return pt.log((1 - lapse) * passage * (y > delay) + lapse / 3e3)
 
-    p = _declared(declare, values[:3], drift=0.1, bound=10, delay=2e3)
+    p = declare.each(values[:3], drift=0.1, bound=10, delay=2e3)
     declare.truth["lapse"] = lapse
     pm.CustomDist("y", *p, pm.Uniform("lapse", 0, 1), logp=logp, observed=y)
