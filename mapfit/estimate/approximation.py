@@ -72,5 +72,8 @@ class LimitedRestarts(Restarts):
     def last_starts(self, best: Solution) -> Iterable[np.ndarray]:
         return self.restarts.last_starts(best)
 
+    def is_astray(self, x: np.ndarray) -> bool:
+        return self.restarts.is_astray(x)
+
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         return self.restarts.row_difference(x, other)

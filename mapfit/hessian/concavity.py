@@ -136,9 +136,14 @@ class ConcavityTest:
         )
 
     def scales(self, moving: np.ndarray) -> np.ndarray:
-        """A mask (p,) of those `moving` parameters that stretch some row's residual and do not shift it."""
+        """A mask (p,) of those `moving` parameters that stretch some row's residual and do not shift it.
+
+        A mixture has none: a component's width also moves its share of the row, though the pairs may all miss that.
+        """
         found = np.zeros(len(moving), bool)
         for sample in self._rows:
+            if _may_hide_an_alternative(sample.function):
+                continue
             for predictor in sample.scales(moving):
                 found[sample.columns[predictor]] = True
         return found & moving
@@ -295,7 +300,7 @@ class _RowSample:
         values, gradients = self._evaluate(points)
         gradients = np.where(np.isfinite(values), gradients[moved], np.nan)
         ratios = gradients[:, 1:] / gradients[:, :1]  # by derivative, by predictor moved, and by row
-        has_residual = ratios.diagonal().T < 0
+        has_residual = (ratios.diagonal().T < 0).any(axis=1, keepdims=True)  # far from the data, few pairs show it
         found = []
         for k, predictor in enumerate(moved.tolist()):
             factors = np.delete(ratios[:, k], k, axis=0)

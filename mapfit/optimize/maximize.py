@@ -8,7 +8,7 @@ import numpy as np
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE
 from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.multistart import COMPETITOR_GAP, FIRST_ITERATIONS, Multistart, Restarts
-from mapfit.optimize.newton import MOST_ITERATIONS, Log, trust_region
+from mapfit.optimize.newton import MOST_ITERATIONS, Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Evaluation, Objective
 from mapfit.optimize.second_order import VARIANCE_ERROR, Solution, check_second_order, failure
 from mapfit.optimize.subproblem import Quadratic
@@ -38,7 +38,7 @@ def maximize(
     if end.status == "out_of_iterations" and limited:
         return failure(objective, end)
     # To judge the end of a run that is still wandering is dear, and needless if another start does better.
-    waits = steps < iterations and end.status == "out_of_iterations" and not objective.is_nonsmooth()
+    waits = restarts is not None and not limited and _is_wandering(objective, end, restarts)
     best = failure(objective, end) if waits else check_second_order(objective, end, log)
     if restarts is not None:
         best = Multistart(objective, start, best, restarts, log, gap).run()
@@ -48,6 +48,15 @@ def maximize(
         if restarts is not None and best.regular:  # nothing has been sought around this one yet
             best = Multistart(objective, start, best, restarts, log, gap).run()
     return best
+
+
+def _is_wandering(objective: Objective, end: NewtonRun, restarts: Restarts) -> bool:
+    """Whether a run has ended at no peak, and not for a kink or an edge among the data."""
+    if end.status == "out_of_iterations" and not objective.is_nonsmooth():
+        return True
+    if end.status in ("invalid", "unbounded") or (end.status in ("stationary", "stopped") and end.model.concave):
+        return False
+    return restarts.is_astray(end.x)
 
 
 @dataclass

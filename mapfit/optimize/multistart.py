@@ -52,6 +52,10 @@ class Restarts(Protocol):
         """Starts of another sort, for when a round has found nothing higher."""
         return ()
 
+    def is_astray(self, x: np.ndarray) -> bool:
+        """Whether a point is where the data hardly feel some parameter, so that other starts should do better."""
+        return False
+
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         """The most that a row's log-likelihood differs between two points. Under a relabelling none does."""
 

@@ -58,13 +58,15 @@ class _Wave:
 
     `score` is the derivative of each row's log density in the wave. The parameter is a `pure` frequency if one
     periodogram shows all its values. It is not in ``sin(k x) / (k x) ** 3``, where the score depends on its present
-    value, nor in ``sin(k arctan(b x))``, where the times depend on another's.
+    value, nor in ``sin(k arctan(b x))``, where the times depend on another's. The times are `remote` if their
+    origin is farther than they are long, which bends the ridge between the frequency and the phase.
     """
 
     position: int
     angle: Function
     score: Function
     pure: bool
+    remote: bool
 
 
 def from_a_periodogram(context: StartContext, start: Start) -> Start:
@@ -122,7 +124,9 @@ def _scan(
         rest = Restricted(subsample, start, np.flatnonzero(~frequencies))
         if rest.free.size:
             start = rest.lift(trust_region(rest, start[rest.free], PATIENCE, OTHERS_TOLERANCE, log).x)
-        end = along_ridges(subsample, trust_region(subsample, start, 0), log, SAME_MAXIMUM / 10)
+        end = trust_region(subsample, start, 0)
+        if any(wave.remote for wave in waves):
+            end = along_ridges(subsample, end, log, SAME_MAXIMUM / 10)
         if end.ridge_factor is not None:
             return end
         return trust_region(subsample, end.x, PATIENCE, SAME_MAXIMUM / 10, log, end.at)
@@ -159,20 +163,20 @@ def _waves(objective: TransformedDensity, x: np.ndarray) -> list[_Wave]:
     free = objective.transform.owners
     for term in objective.density.given_latents(theta)[0].likelihood.terms:
         function = term.function
-        found: dict[int, list[tuple[float, Node, Function]]] = defaultdict(list)
+        found: dict[int, list[tuple[np.ndarray, Node, Function]]] = defaultdict(list)
         for wave in filter(_is_wave, walk([function.expression])):
             rows = np.random.default_rng(0).choice(function.size, min(function.size, ROWS_FOR_TIMES), replace=False)
             angle = function.with_expression(wave.args[0])
             by_parameter = angle.select(np.sort(rows)).jacobian(theta)[:, free].T
             for position, times in zip(free.tolist(), by_parameter, strict=True):
                 if len(np.unique(times)) >= FEWEST_TIMES:
-                    found[position].append((np.ptp(times), wave, angle))
+                    found[position].append((times[times != 0], wave, angle))
         for position, mine in found.items():
-            _, first, angle = min(mine, key=lambda one: one[0])
+            times, first, angle = min(mine, key=lambda one: np.ptp(one[0]))
             held = {wave: HELD_AT for _, wave, _ in mine}
             score = function.with_expression(*algebra.substitute([Derivative(first)(function.expression)], held))
             pure = _has_fixed_times(first.args[0]) and not any(position in x for x in score.columns_of_parts())
-            waves.setdefault(position, _Wave(position, angle, score, pure))
+            waves.setdefault(position, _Wave(position, angle, score, pure, np.abs(times).min() > np.ptp(times)))
     return list(waves.values())
 
 

@@ -26,6 +26,7 @@ from mapfit.starts.population import Points, is_batched
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
 from mapfit.starts.roles import Roles
+from mapfit.starts.scatter import NEAR
 from mapfit.starts.shape import Shape, free_parameters, has_a_loop, has_curves_in_rows, has_one_maximum, shape_of
 from mapfit.starts.survey import Survey
 
@@ -45,6 +46,8 @@ FAR_BELOW = 25.0
 SAME_VALUE = 1e-3
 # A point within this squared distance of the best maximum, in its standard errors, belongs to it if it is smooth.
 SAME_BASIN = 1.0
+# Scattered points that do not even reach the known maximum say little of others. They are drawn up to so many times.
+MOST_SCATTERS = 3
 # So many of the parameters that are on a bound are tested for being angles. One starts again this far round.
 MOST_ANGLES = 4
 NEARLY_A_TURN = 0.98
@@ -170,12 +173,22 @@ class SearchPolicy(Restarts):
     def last_starts(self, best: Solution) -> Iterator[np.ndarray]:
         if not self._is_surveyed or best.value == self._scattered:
             return
-        survey = self._survey
-        is_affordable = is_batched(survey.roles.density)
+        survey, roles = self._survey, self._survey.roles
         if best.regular:
             self._scattered = best.value
-        if is_affordable and (self.search.finder.guesses.has_curves or not best.regular):
-            yield from self._trials(best, survey.at_large(best.x, best.regular), survey.roles.objective.value(best.x))
+        if not is_batched(roles.density) or (
+            best.regular and not (roles.finder.guesses.has_curves or roles.are_unlike)
+        ):
+            return
+        level = roles.objective.value(best.x)
+        for _ in range(MOST_SCATTERS if best.regular else 1):
+            points = survey.at_large(best.x, best.regular)
+            yield from self._trials(best, points, level)
+            if (points.values > level - NEAR).any():
+                return
+
+    def is_astray(self, x: np.ndarray) -> bool:
+        return not (self.search.only_peaks or self.search.shape.concave) and self._survey.is_astray(x)
 
     def row_difference(self, x: np.ndarray, other: np.ndarray) -> float:
         likelihood = self.objective.density.likelihood

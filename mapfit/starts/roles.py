@@ -199,6 +199,12 @@ class Roles:
         largest += [[j] for j in sorted(scanned.difference(*small))]
         return [sorted(block, key=lambda j: not self.ranges[j].places) for block in largest]
 
+    @cached_property
+    def are_unlike(self) -> bool:
+        """Whether the blocks are of different variables, so that it matters which term takes which of the data."""
+        variables = self.density.problem.layout.columns.items()
+        return len({tuple(name for name, mine in variables if np.isin(block, mine).any()) for block in self.blocks}) > 1
+
     def population(self, theta: np.ndarray, basis: np.ndarray) -> Population:
         """What moves points near `theta` along the columns of `basis`."""
         return Population(self.objective, theta, basis, self.signed)

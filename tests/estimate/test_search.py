@@ -7,6 +7,7 @@ import pytest
 from scipy import optimize, stats
 
 import mapfit
+from mapfit.optimize import nonsmooth
 from mapfit.starts import policy
 from tests.benchmarks.maxima import KINDS, MISS, SUPPORTS, shortfall
 from tests.estimate.support import fitted
@@ -46,6 +47,10 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
         ("fast_guesses", "HalfFlat", 56),  # and with each other's weights
         ("sir_epidemic", "Flat", 56),  # two negative rates in a loop
         ("germination_counts", "Flat", 4),  # a curve that passes for concave everywhere but at its maximum
+        ("fast_guesses", "HalfFlat", 300),  # unlike components, which only scattered points put right
+        ("insurance_claims", "Flat", 5),
+        ("skewed_and_sharp", "Flat", 0),  # a component's width that passes for the scale of the noise
+        ("kinetic_fragility", "HalfFlat", 1),  # a scale whose residuals are all of one sign at the start
         pytest.param("crack_growth", "HalfFlat", 1, marks=pytest.mark.slow),  # a coefficient of 1e-27 on a power
         pytest.param("dielectric_loss", "Flat", 3, marks=pytest.mark.slow),  # a regular maximum with other signs
         pytest.param("glow_curve", "HalfFlat", 4, marks=pytest.mark.slow),  # a parameter above all of its range
@@ -53,6 +58,12 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
 )
 def test_a_maximum_that_hides_from_a_plain_search(name, support, seed):
     assert shortfall(name, support, seed)[0] < MISS
+
+
+@pytest.mark.parametrize(("name", "seed"), [("quantal_release", 5), ("simultaneity_window", 4)])
+def test_a_first_run_that_is_astray_is_not_pursued(monkeypatch, name, seed):
+    monkeypatch.setattr(nonsmooth, "_interior_point", lambda *_: pytest.fail("A stray run was pursued to an edge."))
+    assert shortfall(name, "Flat", seed)[0] < MISS
 
 
 RANDOM = np.random.default_rng(0)
