@@ -5,6 +5,7 @@ Each predictor is written out as eta_i = sum_a X_ia theta_a, so that a row adds 
     gradient_a = sum_i f_i X_ia,    Hessian_ab = sum_ij X_ia f_ij X_jb.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -23,8 +24,8 @@ from mapfit.optimize.objective import Evaluation
 MOST_PARAMETERS = 24
 # One call runs on one core, where NumPy would share the blocks of a longer term among several.
 MOST_ROWS = 32_768
-# So many single points that have a value and no derivatives repay the compiling of a loop that keeps zeros.
-MOST_SINGULAR_POINTS = 30
+# So many single points that are left to NumPy repay the compiling of loops that keep zeros.
+MOST_FAILURES = 50
 
 
 class _Shape(NamedTuple):
@@ -48,15 +49,17 @@ class CompiledDensity:
         self._terms = terms
         self._size = size
         self._shapes, self._designs = zip(*(_laid_out(term, size) for term in terms), strict=True)
+        self._sums_parameters = any(isinstance(x, tuple) and len(x) > 1 for s in self._shapes for x in s.predictors)
         self._places = _places_of_the_hessian(size)
         self._values = self._bound(0, False)
         self._derivatives = self._bound(2, False)
         self._keeps_zeros = False
-        self._singular_points = 0
+        self._failures = 0
 
     def _keep_zeros(self) -> None:
-        """From now on zero times infinity is zero in the derivatives, as for a dose of 0. That loop is slower."""
+        """From now on zero times infinity is zero, as for a dose of 0. Such loops are slower."""
         self._keeps_zeros = True
+        self._values = self._bound(0, True)
         self._derivatives = self._bound(2, True)
 
     def _bound(self, order: int, keep_zeros: bool) -> partial[np.ndarray]:
@@ -70,17 +73,26 @@ class CompiledDensity:
         ]
         return partial(code.loop, Tables(tables))
 
-    def evaluate(self, theta: np.ndarray, order: int) -> Evaluation | None:
-        """As `LogDensity.evaluate`, or None unless all is finite."""
-        sums = (self._derivatives if order else self._values)(theta[None])[0]
-        if not abs(np.add.reduce(sums) if order else sums[0]) < np.inf:
-            self._singular_points += bool(abs(sums[0]) < np.inf)
-            if self._singular_points > MOST_SINGULAR_POINTS and not self._keeps_zeros:
-                self._keep_zeros()
+    def evaluate(self, theta: np.ndarray, order: int, basis: np.ndarray | None = None) -> Evaluation | None:
+        """As `LogDensity.evaluate`, or None if NumPy's rows may have a better answer.
+
+        They do for a `basis` that is applied to nearly collinear columns, and wherever zero has met infinity.
+        """
+        if basis is not None and self._sums_parameters:
             return None
-        if not order:
-            return Evaluation(float(sums[0]))
-        return Evaluation(float(sums[0]), sums[1 : self._size + 1], sums[self._places] if order > 1 else None)
+        sums = (self._derivatives if order else self._values)(theta[None])[0]
+        value = float(sums[0])
+        if not math.isfinite(np.add.reduce(sums) if order else value):
+            self._failures += 1
+            if self._failures > MOST_FAILURES and not self._keeps_zeros:
+                self._keep_zeros()
+                return None
+            if math.isfinite(value) or not self._keeps_zeros:
+                return None
+        if order < 2:
+            return Evaluation(value, sums[1 : self._size + 1] if order else None)
+        hessian = sums[self._places]
+        return Evaluation(value, sums[1 : self._size + 1], hessian if basis is None else basis.T @ hessian @ basis)
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """The values (m,) at the points (m, p). One that is infinite may come out as NaN."""

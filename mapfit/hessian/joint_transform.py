@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from mapfit.graph.backends.tensor_ops import as_function
 from mapfit.graph.rewrite import copy_graph
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.trace import trace
@@ -28,6 +29,8 @@ class JointTransform:
     def __init__(self, problem: Problem, parameters: Sequence[Parameter]) -> None:
         self._problem = problem
         self._parameters = parameters
+        inputs = [*problem.data, *(p.value for p in problem.parameters)]
+        self._forward = as_function(inputs, [p.maps[2] if p.maps else p.value for p in parameters])
         self.columns = np.concatenate([problem.layout.columns[p.name].ravel() for p in parameters])
         self.size = 0
         slots: dict[Variable, np.ndarray] = {}
@@ -52,8 +55,9 @@ class JointTransform:
 
     def _forward_by_variable(self, theta: np.ndarray) -> list[np.ndarray]:
         point = self._problem.layout.point(theta)
-        folder = Folder(self._problem.data | {p.value: point[p.name] for p in self._problem.parameters})
-        return [np.asarray(folder.value(p.maps[2] if p.maps else p.value)) for p in self._parameters]
+        with np.errstate(all="ignore"):
+            pieces = self._forward(*self._problem.data.values(), *(point[p.name] for p in self._problem.parameters))
+        return list(map(np.asarray, pieces))
 
     def forward(self, theta: np.ndarray) -> np.ndarray:
         """The block's coordinates (size,), from the whole parameter vector."""

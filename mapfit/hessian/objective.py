@@ -83,7 +83,7 @@ class TransformedDensity(Objective):
         if basis is None and order > 1 and self.density.differenced_hessian:
             basis = np.eye(len(x))
         directions = None if basis is None else transform.jvp(x, basis)
-        at = self.compiled.evaluate(theta, order) if self._is_searched and basis is None and self.compiled else None
+        at = self.compiled.evaluate(theta, order, directions) if self._is_searched and self.compiled else None
         value, gradient, hessian = at = at or self.density.evaluate(theta, order, directions)
         if order > 1:
             if basis is None:

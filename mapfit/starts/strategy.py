@@ -69,6 +69,7 @@ def from_a_survey(context: StartContext, start: Start) -> Start:
     if search is None or search.frequencies or not is_batched(context.objective.density) or search.shape.concave:
         return start
     context.objective.expect_a_search()
+    context.subsample.expect_a_search()
     survey = search.survey(subsample_of(context.subsample, SEARCH_ROWS))
     if is_concave(context.subsample.evaluate(start.x, 2).hessian) or not survey.is_astray(start.x):
         return start

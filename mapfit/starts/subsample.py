@@ -43,6 +43,7 @@ def _searched(context: StartContext, subsample: TransformedDensity, rows: int, s
     """The start continued to the best maximum of a subsample of `rows`, or None if that is not regular."""
     # How far the subsample may misjudge the gap between two maxima: two standard errors, if rows differ by about one.
     gap = 2 * context.objective.density.longest_term / rows**0.5
+    subsample.expect_a_search()
     found = maximize(subsample, start.x, restarts=start.policy(subsample), log=context.log, gap=gap)
     if not found.regular:
         return None

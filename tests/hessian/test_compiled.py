@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 
-from mapfit.hessian.compiled import compiled
+from mapfit.hessian.compiled import MOST_FAILURES, compiled
 from mapfit.hessian.density import density_of
 from mapfit.model.problem import problem_of
 
@@ -59,6 +59,15 @@ def test_the_sums_are_numpys(name):
         expected = (at.value, *at, at.value, at.gradient[moving], at.hessian[np.ix_(moving, moving)])
         for actual, wanted in zip((value, *native.evaluate(theta, 2), *derivatives), expected, strict=True):
             assert_allclose(actual, wanted, rtol=1e-11, atol=1e-11)
+
+
+def test_zeros_are_kept_once_single_points_have_often_needed_that():
+    density = density_for(MODELS["a dose of zero"])
+    native, basis = compiled(density), THETAS[:2].T
+    found = [native.evaluate(THETAS[0], 2, basis) for _ in range(2 * MOST_FAILURES)]
+    assert found[0] is None
+    for actual, expected in zip(found[-1], density.evaluate(THETAS[0], 2, basis), strict=True):
+        assert_allclose(actual, expected, rtol=1e-11)
 
 
 def test_a_point_outside_the_support_is_left_to_numpy():

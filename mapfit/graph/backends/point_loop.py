@@ -102,7 +102,7 @@ class PointLoop:
 
     def __init__(self, summands: Sequence[Summand], width: int, size: int) -> None:
         self._size = size
-        listing = Listing()
+        listing = Listing(reciprocals=True)
         point = [listing.load(Depth.FIXED, listing.element(Depth.FIXED, "%point", j)) for j in range(width)]
         with np.errstate(all="ignore"):
             tables = [_over_rows(listing, number, summand, point) for number, summand in enumerate(summands)]

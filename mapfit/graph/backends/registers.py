@@ -69,9 +69,14 @@ def type_of(lanes: int, kind: str = "double") -> str:
 
 
 class Listing:
-    """Instructions, each written once and at the least `Depth` that its operands allow."""
+    """Instructions, each written once and at the least `Depth` that its operands allow.
 
-    def __init__(self) -> None:
+    With `reciprocals`, any divisor after its first use becomes a factor, which is faster and rounds once more.
+    """
+
+    def __init__(self, reciprocals: bool = False) -> None:
+        self._reciprocals = reciprocals
+        self._dividends: dict[str, Any] = {}  # the first that each divisor has met
         self.lines: dict[Depth, list[str]] = {depth: [] for depth in Depth}
         self.declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}
@@ -130,6 +135,9 @@ class Listing:
         lanes = max(x.lanes for x in args if isinstance(x, Register))
         divisor = args[-1]
         is_shared = isinstance(divisor, Register) and (divisor.lanes < lanes or divisor.depth < depth == Depth.INNER)
+        if function == "divide" and self._reciprocals and isinstance(divisor, Register):
+            is_new = self._dividends.setdefault(divisor.name, args[0]) is args[0]
+            is_shared = not is_new and isinstance(args[0], Register)
         if function == "divide" and is_shared:
             return args[0] * (1.0 / divisor)  # a division is slow, and this one serves every lane or every inner turn
         boolean = function in _COMPARISONS or function in _CONNECTIVES
