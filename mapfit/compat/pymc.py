@@ -57,6 +57,11 @@ def family_name(rv: Variable) -> str:
     return getattr(rv.owner.op, "name", None) or ""
 
 
+def kronecker_parts(rv: Variable) -> list[Variable] | None:
+    """The mean, the noise's deviation and the factors of a `KroneckerNormal`, or None for another distribution."""
+    return list(rv.owner.op.dist_params(rv.owner)) if isinstance(rv.owner.op, KroneckerNormalRV) else None
+
+
 def is_flat(rv: Variable) -> bool:
     """Whether `rv` is Flat or HalfFlat, and so improper."""
     return family_name(rv) in ("flat", "half_flat")

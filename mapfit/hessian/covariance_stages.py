@@ -4,14 +4,18 @@ from collections import defaultdict
 
 import numpy as np
 
+from mapfit.graph.tracing.kronecker_form import KroneckerForm
 from mapfit.graph.tracing.program import Address, OpStage, RowStage, reads
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import covariance_order
 
 
 def is_a_covariance(function: Function, stage: RowStage) -> bool:
-    """Whether the rows of a stage are the entries of a `GaussianForm`'s matrix."""
+    """Whether the rows of a stage are the entries of a `GaussianForm`'s matrix, or of a `KroneckerForm`'s factor."""
     sources = [reads(form)[0].source for form in function.program if covariance_order(form)]
+    for form in function.program:
+        if isinstance(form, OpStage) and isinstance(form.step.op, KroneckerForm):
+            sources += [x.source for x in form.inputs[2:] if isinstance(x, Address)]
     return any(source and function.program[source - 1] is stage for source in sources)
 
 

@@ -15,6 +15,7 @@ from scipy import sparse
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import has_unchecked_rule
 from mapfit.graph.tracing.gaussian_form import GaussianForm
+from mapfit.graph.tracing.kronecker_form import KroneckerForm
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reaching, reads, with_expression
@@ -25,6 +26,7 @@ from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.fused import FusedSum, fused_sum
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
+from mapfit.hessian.kronecker_form import KroneckerFormStage
 from mapfit.hessian.log_sum import LogSumStage, with_distinct_entries
 from mapfit.hessian.moments import with_fewest_rows
 from mapfit.hessian.ode import EquationStage
@@ -424,6 +426,8 @@ def _runnable(program: Program, source: int) -> Stage:
         return LogSumStage(stage)
     if isinstance(stage.step.op, PartialForm):
         return PartialFormStage(stage)
+    if isinstance(stage.step.op, KroneckerForm):
+        return KroneckerFormStage(stage)
     if isinstance(stage.step.op, GaussianForm):
         return GaussianFormStage(stage)
     if isinstance(stage.step.op, Scan):

@@ -1,9 +1,10 @@
-"""The stage for the quadratic forms and log determinants of rows that have gaps."""
+"""The stage for the quadratic forms and log determinants of rows that have gaps, or covariances of their own."""
 
 import numpy as np
 
 from mapfit.graph.tracing.partial_form import Solved, patterns_of, solve_seen
 from mapfit.graph.tracing.program import Address, OpStage, input_shape
+from mapfit.hessian.directional import ELEMENTS_AT_ONCE
 from mapfit.hessian.tape import Tape
 
 
@@ -52,12 +53,17 @@ class PartialFormStage:
                 np.add.at(tape.adjoint(x.source), x.columns, adjoint)
         if order > 1:
             d_residuals, d_covariance = self._tangents(tape)
-            moves = d_residuals - _times(d_covariance, solved.scaled)
-            scaled_moves = of_distances[:, None, None] * (solved.precisions[self.pattern] @ moves)
-            tape.hessian += 2 * np.tensordot(moves, scaled_moves, ((0, 1), (0, 1)))
-            # P dS for each pattern and direction, (G, width, k, k).
-            products = solved.precisions[:, None] @ np.moveaxis(d_covariance, -1, 1)
-            tape.hessian -= np.tensordot(by_pattern[:, None, None, None] * products, products, ((0, 2, 3), (0, 3, 2)))
+            size = d_residuals.shape[1]
+            for rows in _pieces(len(d_residuals), size * tape.width):
+                moves = d_residuals[rows] - _times(_of(rows, d_covariance), solved.scaled[rows])
+                scaled_moves = (of_distances[rows, None, None] * solved.precisions[self.pattern[rows]]) @ moves
+                tape.hessian += 2 * np.tensordot(moves, scaled_moves, ((0, 1), (0, 1)))
+            for some in _pieces(len(self.patterns), size**2 * tape.width):
+                changes = _of(some, d_covariance)
+                products = solved.precisions[some] @ changes.reshape(len(changes), size, -1)
+                products = products.reshape(len(products), size, size, tape.width)  # P dS
+                transposed = np.multiply(products.swapaxes(1, 2), by_pattern[some, None, None, None], order="C")
+                tape.hessian -= np.tensordot(products, transposed, ((0, 1, 2), (0, 1, 2)))
 
     def _tangents(self, tape: Tape) -> list[np.ndarray]:
         """The derivatives of the residuals, (n, k, width), and of the covariance, (1 or n, k, k, width)."""
@@ -65,6 +71,16 @@ class PartialFormStage:
             tape.jacobian(x.source)[x.columns] if isinstance(x, Address) else np.zeros((*shape, tape.width))
             for x, shape in zip(self.inputs, self.shapes, strict=True)
         ]
+
+
+def _pieces(count: int, each: int) -> list[slice]:
+    """Runs of rows that have so many elements each, which stay in the cache together."""
+    step = ELEMENTS_AT_ONCE // (each or 1) + 1
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _of(rows: slice, array: np.ndarray) -> np.ndarray:
+    return array if len(array) == 1 else array[rows]
 
 
 def _times(d_covariance: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -69,7 +69,8 @@ class StageRows:
         matrix = as_matrix(linear.matrix)
         matrix = matrix[self.chosen % matrix.shape[0]]
         if not linear.source and (matrix != 0).sum(axis=1).max() <= 1 and _is_a_choice(matrix):
-            self._picks[slot] = linear.columns[np.ravel(abs(matrix).argmax(axis=1))], matrix.sum(axis=1)
+            picked = (matrix != 0) @ np.arange(matrix.shape[1])  # SciPy's argmax would loop over the rows in Python
+            self._picks[slot] = linear.columns[picked], matrix.sum(axis=1)
             return slot
         if linear.source or len(linear.columns) > MOST_COLUMNS:
             self._fixed[slot] = replace(linear, matrix=matrix)

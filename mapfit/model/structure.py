@@ -45,6 +45,7 @@ from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import may_read_from_outside, with_own_arrays, without_closures
 from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key, size_inputs
+from mapfit.model.kronecker import kronecker_logp
 
 type TermKind = Literal["observed", "potential", "prior"]
 
@@ -232,6 +233,9 @@ def _terms(
         # Values that another term reads must stay in the joint density, to be integrated out with that term.
         if has_normal_gaps(named[name]) and not _gaps_are_read(name, named, values, graphs):
             graphs[name] = logp_with_gaps(named[name], response)
+        whole = kronecker_logp(named[name], response)
+        if whole is not None:
+            graphs[name] = whole
     names = [name for name in named if name in graphs]
     # They are lowered together, so that they go on sharing their nodes.
     lowered = simplest_form([*(graphs[name] for name in names), *responses.values()], values)

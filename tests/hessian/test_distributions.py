@@ -241,4 +241,4 @@ def test_multivariate_and_series(name):
     with pm.Model() as model:
         getattr(pm, name.split()[0])("y", **arguments(pm.Flat("t", shape=4)), observed=observed)
     # PyTensor's second derivative of eigh is NaN.
-    check(model, differenced=name == "KroneckerNormal", missing=LEFT_OUT_BY_PYMC.get(name, 0.0))
+    check(model, missing=LEFT_OUT_BY_PYMC.get(name, 0.0))

@@ -4,7 +4,7 @@ Their derivatives as a whole are far cheaper than those of the factorisation and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,12 +13,15 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import ExtractDiag
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Sum
 from scipy.linalg import blas, lapack
 
-from mapfit.graph.tracing.folding import Folder, is_matmul, reduced_axes
+from mapfit.graph.tracing.folding import Folder, core_op_of, is_matmul, reduced_axes
+from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 
 # Small covariances are joined too if, with a mean and a weight each, they have more elements than this, as a mixture's
@@ -96,17 +99,65 @@ def gaussian_forms(folder: Folder, output: Variable, joined: bool) -> dict[Varia
         # The reduction must be along the diagonal, which leaves one element.
         if np.prod(folder.shapes[step.out]) != 1:
             continue
-        if isinstance(step.op, Sum):
-            factor = _factor_of_diagonal(_operand(folder, step.inputs[0], ps.Log))
-            if factor in log_determinants:
-                found[step.out] = log_determinants[factor] / 2
-        else:
-            factor = _factor_of_diagonal(_operand(folder, step.inputs[0], ps.GT, [0]))
-            if factor in log_determinants:
-                found[step.out] = log_determinants[factor] > -np.inf
+        diagonal, of_the_determinant = _along_a_diagonal(folder, step)
+        factor = _factor_of_diagonal(diagonal)
+        if factor in log_determinants:
+            found[step.out] = of_the_determinant(log_determinants[factor])
     found = {x: new.reshape(folder.shapes[x]) for x, new in found.items()}
     folder.learn(list(found.values()))
     return found
+
+
+def batched_forms(folder: Folder) -> dict[Variable, Variable]:
+    """As `gaussian_forms`, where each row has a covariance of its own. That is a `PartialForm` with no gaps."""
+    reductions = [x for x in folder.reductions if x.inputs[0].ndim == 2 and reduced_axes(x) == (1,)]
+    found = {}
+    log_determinants = {}
+    for step in reductions:
+        solved = _squared(folder, step)
+        solve = None if solved is None else solved.owner
+        if solve is None or not isinstance(solve.op, Blockwise) or not _solves_a_lower_triangle(solve.op.core_op):
+            continue
+        factor, right = solve.inputs
+        count, size = folder.shapes[solved]
+        cholesky = factor.owner and core_op_of(factor.owner.op)
+        if not (isinstance(cholesky, Cholesky) and cholesky.lower and folder.varies(factor) and size > LARGEST_MATRIX):
+            continue
+        if folder.shapes[factor] == (count, size, size) and folder.shapes[right] == (count, size):
+            rows, columns = np.indices((size, size))
+            lower = pt.constant(np.maximum(rows, columns)), pt.constant(np.minimum(rows, columns))
+            seen = pt.constant(np.ones((count, size), bool))
+            found[step.out], log_determinants[factor] = PartialForm()(right, factor.owner.inputs[0][:, *lower], seen)
+    if not found:
+        return {}
+    for step in reductions:
+        diagonal, of_the_determinant = _along_a_diagonal(folder, step)
+        taken = None if diagonal is None else diagonal.owner
+        if taken is None or not isinstance(taken.op, ExtractDiag) or taken.inputs[0] not in log_determinants:
+            continue
+        if (taken.op.offset, taken.op.axis1, taken.op.axis2) == (0, 1, 2):
+            found[step.out] = of_the_determinant(log_determinants[taken.inputs[0]])
+    folder.learn(list(found.values()))
+    return found
+
+
+def _along_a_diagonal(folder: Folder, step: Apply) -> tuple[Variable | None, Callable[[Variable], Variable]]:
+    """x, if a reduction is sum(log x) or all(x > 0). And its result from log det LL', if x is the diagonal of L."""
+    if isinstance(step.op, All):
+        return _operand(folder, step.inputs[0], ps.GT, [0]), lambda x: x > -np.inf
+    return _operand(folder, step.inputs[0], ps.Log) if isinstance(step.op, Sum) else None, lambda x: x / 2
+
+
+def _squared(folder: Folder, step: Apply) -> Variable | None:
+    """x, if a reduction is a sum of its squares."""
+    if not isinstance(step.op, Sum):
+        return None
+    x = _operand(folder, step.inputs[0], ps.Pow, [2])
+    return _operand(folder, step.inputs[0], ps.Sqr) if x is None else x
+
+
+def _solves_a_lower_triangle(op: Op) -> bool:
+    return isinstance(op, SolveTriangular) and op.lower and not op.unit_diagonal
 
 
 def _stays_in_rows(folder: Folder, right: Variable, joined: bool) -> bool:
@@ -176,13 +227,11 @@ def _unshuffled(x: Variable, keeping_order: bool = False) -> Variable:
 
 def _squared_solve(folder: Folder, step: Apply) -> Apply | None:
     """The solve with a lower triangle, if `step` sums the squares of each of its columns."""
-    x = _operand(folder, step.inputs[0], ps.Pow, [2])
+    x = _squared(folder, step)
     if x is None:
-        x = _operand(folder, step.inputs[0], ps.Sqr)
-    if x is None or not isinstance(step.op, Sum):
         return None
     solve = _unshuffled(x).owner
-    if solve is None or not isinstance(solve.op, SolveTriangular) or not solve.op.lower or solve.op.unit_diagonal:
+    if solve is None or not _solves_a_lower_triangle(solve.op):
         return None
     axes = set(reduced_axes(step))
     while x.owner is not solve:

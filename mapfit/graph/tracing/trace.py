@@ -23,7 +23,7 @@ from mapfit.graph.expression.node import ZERO, Node, Sign
 from mapfit.graph.expression.scalar_ops import has_real_elements
 from mapfit.graph.tracing.black_box import boxed, has_traceable_inputs
 from mapfit.graph.tracing.folding import Folder
-from mapfit.graph.tracing.gaussian_form import gaussian_forms
+from mapfit.graph.tracing.gaussian_form import batched_forms, gaussian_forms
 from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage
 from mapfit.graph.tracing.rules import rule_for
 from mapfit.graph.tracing.slots import (
@@ -65,6 +65,7 @@ def trace(
     folder.learn([output])
     stages = (make_stages or EarlierStages)(folder, positive)
     stages.replaced.update(gaussian_forms(folder, output, joined))
+    stages.replaced.update(batched_forms(folder))
     stages.replaced.update(exact_ties(folder, output))
     last = stages.row_stage(output, elements)
     return (*stages.done, last)
