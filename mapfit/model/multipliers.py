@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from pytensor.graph.basic import Apply, Variable
+import numpy as np
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
+from pytensor.tensor.basic import ARange
 from pytensor.tensor.linalg.solvers.core import SolveBase
 
 from mapfit.compat.pytensor import scan_layout
@@ -43,6 +45,30 @@ def multipliers(structure: Structure, vectors: Sequence[Parameter]) -> dict[Para
         groups = (positive - direct, positive & direct, factors.keys() - positive)
         found[vector] = Multipliers(*({parameters[x] for x in group} - {vector} for group in groups))
     return found
+
+
+@lru_cache(maxsize=64)
+def lengths(structure: Structure, effects: tuple[str, ...]) -> set[str]:
+    """The free variables that bend a curve of the data before they meet the named effects, as a length does."""
+    latent = {p.value for p in structure.parameters if p.name in effects}
+    with_data = {x for x in structure.inputs if getattr(x, "ndim", 0)}
+
+    def has_data(x: Variable) -> bool:
+        return x in with_data or (isinstance(x, Constant) and np.size(x.data) > 1)
+
+    curves = []
+    for step in toposort(_arguments_of_densities(structure)):
+        operation, operands = class_of(step), _operands(step)
+        if operation is OpClass.SHAPE:
+            continue
+        if not latent.isdisjoint(operands):
+            latent.update(step.outputs)
+        elif isinstance(step.op, ARange) or any(map(has_data, operands)):
+            with_data.update(step.outputs)
+            if operation in (OpClass.EXP, OpClass.POWER, OpClass.NONLINEAR):
+                curves += operands
+    bending = sources(curves)
+    return {p.name for p in structure.parameters if p.value in bending}
 
 
 def _products_with(structure: Structure, vector: Parameter) -> tuple[set[Variable], dict[Variable, bool]]:

@@ -15,14 +15,15 @@ import numpy as np
 from mapfit.hessian.blocks import largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.second_order import Solution
+from mapfit.starts.correlations import WEAK_STD_ERROR, walked_starts
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import LEVEL
 from mapfit.starts.probes import LOG_FACTOR, MOST_PROBED, NEARLY_AS_HIGH
 
-# An amplitude whose logarithm has a smaller standard error than this is too far from zero for that to matter.
-WEAK_STD_ERROR = 0.25
-# Its logarithm is lowered by this to make it zero.
+# An amplitude's logarithm is lowered by this to make it zero.
 TO_ZERO = 20.0
+# One that has no bound is zero if it is within this share of its standard error.
+AT_ZERO = 1e-3
 # A parameter is dormant if that leaves this share of its gradient, at this distance from the maximum.
 DORMANT_SHARE = 1e-5
 NUDGE = 0.3
@@ -57,13 +58,16 @@ def awakened_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray)
     `of_effects` (p,) masks the parameters of the effects' covariance. Any bounded one may belong to a response's.
     """
     objective = finder.objective
+    yield from walked_starts(objective, best, of_effects)
     scales = of_effects[objective.transform.owners]
     if largest_covariance(objective.density):
         scales = np.isfinite(objective.longest_steps(best.x))
     std_errors = np.linalg.norm(best.cov_factor, axis=1)
     lost = scales & (std_errors == 0)
     logarithms = scales & objective.transform.scales
-    amplitudes = np.flatnonzero(lost | (logarithms & (std_errors > WEAK_STD_ERROR)))
+    # An amplitude whose sign is free has an ordinary maximum at zero. Its logarithm is scanned.
+    signed = scales & np.isinf(objective.longest_steps(best.x)) & (np.abs(best.x) < AT_ZERO * std_errors)
+    amplitudes = np.flatnonzero(lost | signed | (logarithms & (std_errors > WEAK_STD_ERROR)))
     if not len(amplitudes) or scales.sum() < 2 or best.status != "maximum":
         return
     likelihood = TransformedDensity(objective.density.likelihood, objective.transform)
@@ -72,22 +76,26 @@ def awakened_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray)
     awake = None
     for j in amplitudes[:MOST_PROBED]:
         is_own = np.arange(len(scales)) == j
-        zero = best.x - TO_ZERO * (is_own & ~lost)
+        zero = best.x - TO_ZERO * (is_own & ~lost & ~signed)
         if not objective.value(zero) > height - NEARLY_AS_HIGH:
             continue
-        scan = _Scan(objective, likelihood, likelihood.value(zero), height)
+        scan = _Scan(objective, likelihood, likelihood.value(zero), height, is_own & signed)
         awake = awake or likelihood.evaluate(restored + NUDGE * scales, 1)
         asleep = likelihood.evaluate(np.where(is_own, zero, restored + NUDGE * scales), 1)
         if not (awake.finite and asleep.finite):
             continue
         # Inside the bound a correlation has one maximum, since a covariance is linear in it. A length may have several.
-        candidates = (scales if lost[j] else logarithms) & ~is_own
+        is_zero = lost[j] or signed[j]
+        candidates = (scales if is_zero else logarithms) & ~is_own
         dormant = candidates & (np.abs(asleep.gradient) <= DORMANT_SHARE * np.abs(awake.gradient))
         if not dormant.any():
             continue
         start = np.where(dormant | is_own, restored, best.x)
-        peaks, likeliest = scan.run(start, np.where(start < zero, -1.0, 1.0) * is_own, dormant)
-        if not lost[j]:
+        inwards = np.where(start < zero, -1.0, 1.0) * is_own
+        if signed[j]:
+            start[j], inwards[j] = math.log(std_errors[j]), 1.0
+        peaks, likeliest = scan.run(start, inwards, dormant)
+        if not is_zero:
             peaks = [x for x in peaks if np.abs(x - best.x)[dormant].max() > STRIDE]
             zero = np.where(dormant, likeliest, zero)
             near = np.where(is_own, best.x - LOG_FACTOR, zero)
@@ -98,12 +106,16 @@ def awakened_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray)
 
 @dataclass
 class _Scan:
-    """The likelihood is `level` at a zero amplitude, and the objective is `height` at the best maximum."""
+    """The likelihood is `level` at a zero amplitude, and the objective is `height` at the best maximum.
+
+    The probes hold the logarithm of a coordinate that is `signed`, a mask.
+    """
 
     objective: TransformedDensity
     likelihood: TransformedDensity
     level: float
     height: float
+    signed: np.ndarray
 
     @property
     def lowest(self) -> float:
@@ -128,11 +140,15 @@ class _Scan:
             peaks += [tops[m] for m in np.flatnonzero(is_peak)]
             if is_peak.any():
                 inside = line[values.argmax() - 1]
-        return [peak.x for peak in sorted(peaks, key=lambda peak: -peak.value)], likeliest.x
+        return [self._coordinates(peak.x) for peak in sorted(peaks, key=lambda peak: -peak.value)], likeliest.x
+
+    def _coordinates(self, x: np.ndarray) -> np.ndarray:
+        return np.exp(x, out=x.copy(), where=self.signed)
 
     def _probe(self, x: np.ndarray) -> _Probe:
-        value = self.likelihood.value(x)
-        return _Probe(x, value - self.level, self.objective.value(x) if self.objective.density.priors.terms else value)
+        at = self._coordinates(x)
+        value = self.likelihood.value(at)
+        return _Probe(x, value - self.level, self.objective.value(at) if self.objective.density.priors.terms else value)
 
     def _just_inside(self, x: np.ndarray, inwards: np.ndarray) -> tuple[_Probe, np.ndarray]:
         """A probe with a small amplitude, and the move (n,) that multiplies its gain by e.

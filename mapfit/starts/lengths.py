@@ -35,10 +35,13 @@ def short_starts(objective: TransformedDensity, x: np.ndarray, guesses: Guesses)
 def shoulders(objective: TransformedDensity, x: np.ndarray, guesses: Guesses) -> Iterator[np.ndarray]:
     """The points at which the fall from a maximum `x`, as a length shortens, pauses or turns. Another may be near."""
     for points, values in _ladders(objective, x, guesses):
-        falls = -np.diff(values)
-        for k in range(len(falls) - 1):
-            if falls[k] < min(falls[k + 1], falls[k - 1] if k else 0.0):
-                yield points[k + 1]
+        yield from points[pauses(values)]
+
+
+def pauses(values: np.ndarray) -> list[int]:
+    """The positions in a series that falls from a maximum at which it falls less than before and after, or rises."""
+    falls = -np.diff(values)
+    return [k + 1 for k in range(len(falls) - 1) if falls[k] < min(falls[k + 1], falls[k - 1] if k else 0.0)]
 
 
 def _ladders(objective: TransformedDensity, x: np.ndarray, guesses: Guesses) -> Iterator[tuple[np.ndarray, np.ndarray]]:

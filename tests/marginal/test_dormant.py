@@ -1,9 +1,10 @@
-"""A zero amplitude is the maximum only if it is so at every length. The oracle is a grid of Laplace's values."""
+"""A latent process has its highest maximum over all lengths and correlations. The oracles are grids of likelihoods."""
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from scipy import stats
 
 import mapfit
 
@@ -65,3 +66,41 @@ def test_the_tools_of_ten_islands():
         k = pm.MvNormal("k", np.zeros(10), cov=covariance)
         pm.Poisson("y", a * people**b / g * pt.exp(k), observed=[13, 22, 24, 43, 33, 19, 40, 28, 55, 71])
     assert mapfit.fit(model).params["etasq"] > 0.01
+
+
+@pytest.mark.parametrize("has_basis", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_strong_process_does_not_take_fast_variation_for_noise(has_basis):
+    random = np.random.default_rng(0)
+    x = np.sort(random.uniform(0, 10, 50))
+    y = 2 * np.sin(x / 2) + 0.5 * np.sin(5 * x) + random.normal(0, 0.15, 50)
+    with pm.Model():
+        kernel = pm.HalfFlat("height") ** 2 * pm.gp.cov.ExpQuad(1, pm.HalfFlat("length"))
+        process = pm.gp.HSGP(m=[40], c=1.5, cov_func=kernel) if has_basis else pm.gp.Latent(cov_func=kernel)
+        pm.Normal("y", process.prior("f", X=x[:, None]), pm.HalfFlat("noise"), observed=y)
+        fit = mapfit.fit()
+    short = 1.5 * np.exp(-(((x[:, None] - x) / 0.5) ** 2) / 2) + 0.15**2 * np.eye(50)
+    assert fit.llf > stats.multivariate_normal.logpdf(y, cov=short)
+
+
+@pytest.mark.parametrize(("seed", "is_signed"), [(13, False), (7, True)])
+def test_a_weak_series_has_its_highest_maximum(seed, is_signed):
+    """With one seed an ordinary maximum is below another near 1. With the other, zero hides a maximum near -1."""
+    random = np.random.default_rng([seed, 1])
+    lags = np.arange(50)[:, None] - np.arange(50)
+    series = np.tril(random.uniform(-0.6, 0.9) ** np.abs(lags)) @ np.append(0, random.normal(size=49))
+    errors = random.uniform(0.7, 1.3, 50)
+    y = 1 + 0.4 * series + random.normal(0, errors) + random.normal(0, 0.4) * np.linspace(-1, 1, 50)
+    with pm.Model():
+        states = pm.AR("u", pm.Uniform("rho", -1, 1), sigma=1, init_dist=pm.Normal.dist(), shape=50)
+        scale = pm.Flat("scale") if is_signed else pm.HalfFlat("scale")
+        pm.Normal("y", pm.Flat("mean") + scale * states, errors, observed=y)
+        fit = mapfit.fit(random="u")
+
+    def height(scale, rho):
+        factor = scale * np.tril(rho ** np.abs(lags))
+        covariance = factor @ factor.T + np.diag(errors**2)
+        weights = np.linalg.solve(covariance, np.ones(50))
+        return stats.multivariate_normal.logpdf(y - weights @ y / weights.sum(), cov=covariance)
+
+    grid = [(scale, rho) for scale in np.geomspace(0.01, 0.4, 12) for rho in (-1, -0.9, -0.3, 0.5, 0.9, 0.97, 1)]
+    assert fit.llf > max(height(*point) for point in grid) - 1e-3

@@ -1,0 +1,92 @@
+"""Starts along the parameters that set how far latent effects are correlated, as a length or an AR coefficient does.
+
+A long reach takes fast variation for noise, and a short one follows it, so each may have a maximum of its own. The
+profile of each such parameter is followed roughly, both ways from the best maximum, with one step of scoring at a stop.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from mapfit.hessian.objective import TransformedDensity
+from mapfit.marginal.density import MarginalDensity
+from mapfit.model.multipliers import lengths
+from mapfit.optimize.second_order import Solution
+from mapfit.starts.lengths import LEVEL, pauses
+from mapfit.starts.probes import MOST_PROBED
+
+# A logarithm or a logit moves by this at a time, for at most so many stops. The others may move twice as far.
+STRIDE = math.log(2)
+MOST_STOPS = 10
+# A coordinate with a smaller standard error than this is known well.
+WEAK_STD_ERROR = 0.25
+# A walk ends this far below the maximum. A length's goes deeper by so much for each effect, since a shorter one pays
+# for all the freedom that it adds before it is short enough to explain more.
+DEEPEST = 10.0
+DEPTH_EACH = 0.1
+
+
+def walked_starts(objective: TransformedDensity, best: Solution, of_effects: np.ndarray) -> Iterator[np.ndarray]:
+    """Starts where the profile of a length, or of a weak correlation, stops falling. `of_effects` is as in `Shape`."""
+    density, transform = objective.density, objective.transform
+    if not isinstance(density, MarginalDensity) or best.status != "maximum" or not of_effects.any():
+        return
+    problem, integrand = density.problem, density.marginal.integrand
+    is_length = np.zeros(len(of_effects), bool)
+    for name in lengths(problem.structure, problem.random).intersection(problem.layout.columns):
+        is_length[problem.layout.columns[name]] = True
+    is_length = is_length[transform.owners]
+    covariance = best.cov_factor @ best.cov_factor.T
+    variances = covariance.diagonal()
+    # One that has run off to a bound has no variance, and may have passed a maximum on its way.
+    is_weak = (variances == 0) | (variances > WEAK_STD_ERROR**2)
+    is_logit = np.isfinite(objective.longest_steps(best.x)) & ~transform.scales
+    chosen = (of_effects & ~transform.coupled)[transform.owners] & (is_length | (is_logit & is_weak))
+    # Independent groups have a covariance that is linear in a correlation.
+    if not chosen.any() or (not is_length.any() and integrand.stars is not None):
+        return
+    for j in np.flatnonzero(chosen)[:MOST_PROBED]:
+        given = covariance - np.outer(covariance[j], covariance[j]) / (variances[j] or 1.0)
+        lowest = best.value - DEEPEST - is_length[j] * DEPTH_EACH * len(integrand.effects)
+        first = best.x.copy()
+        if not variances[j]:
+            first[j] = np.clip(first[j], -MOST_STOPS * STRIDE / 2, MOST_STOPS * STRIDE / 2)
+        for side in (-1.0, 1.0) if variances[j] else (-np.sign(first[j]),):
+            points, values = _walk(objective, first, side * STRIDE * (np.arange(len(first)) == j), given, lowest)
+            yield from (points[k] for k in pauses(values))
+            if values[-1] > max(values[-2], lowest):
+                yield points[-1]
+
+
+def _walk(
+    objective: TransformedDensity, x: np.ndarray, stride: np.ndarray, covariance: np.ndarray, lowest: float
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """The points from `x` on, and their values, until those have levelled off or fallen below `lowest`."""
+    points, values = [x], [objective.value(x)]
+    for _ in range(MOST_STOPS):
+        point, value = _scored(objective, points[-1] + stride, covariance)
+        points.append(point)
+        values.append(value)
+        changes = np.abs(np.diff(values))
+        if not value > lowest or changes[-2:].max() < LEVEL * changes.max():
+            break
+    return points, np.array(values)
+
+
+def _scored(objective: TransformedDensity, x: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, float]:
+    """The point and its value after the step V g, or as much of it as a parabola through both ends favours."""
+    at = objective.evaluate(x, 1)
+    if not at.finite:
+        return x, -math.inf
+    step = covariance @ at.gradient
+    is_limited = np.isfinite(objective.longest_steps(x))
+    step /= np.abs(step[is_limited]).max(initial=2 * STRIDE) / (2 * STRIDE)
+    slope = float(at.gradient @ step)
+    if slope < LEVEL:
+        return x + step, at.value + slope / 2
+    gain = objective.value(x + step) - at.value
+    if gain > slope / 4:
+        return x + step, at.value + gain
+    share = slope / (slope - gain) / 2
+    return x + share * step, at.value + share * slope / 2
