@@ -15,12 +15,13 @@ from mapfit.errors import ModelError
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.node import MINUS_INFINITY, ZERO, Node, walk
 from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.gaussian_form import has_forms
 from mapfit.graph.tracing.program import Program, with_expression
 from mapfit.graph.tracing.retrace import Retracer, Template, Trace
 from mapfit.graph.tracing.support import Requirement, is_nonsmooth, requirements
 from mapfit.graph.tracing.trace import trace
 from mapfit.hessian.function import Function
-from mapfit.hessian.moments import may_be_written_out
+from mapfit.hessian.moments import is_worth_joining
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.model.problem import BoundTerm, Problem, explained
 from mapfit.model.rows import RowMap
@@ -314,7 +315,7 @@ def _density(problem: Problem, folder: Folder, trace_term: Trace, **retracers: A
     constraints: list[tuple[Program, Requirement]] = []
     for term, program, remaining in traced:
         joined = None
-        if folder.factors and term.role == "likelihood" and not problem.random and may_be_written_out(program):
+        if term.role == "likelihood" and not problem.random and has_forms(folder) and is_worth_joining(program):
             joined = trace_term(term.graph, positive, term.elements, joined=True)
         function = Function(program, joined)
         transformed = any(p.name == term.name and p.transform is not None for p in problem.parameters)

@@ -17,7 +17,9 @@ from mapfit.numerics.dense_cholesky import packed, packed_position, triangle, tr
 # The Hessian is first formed for the crosses, so its memory is up to the square of this times the final one's.
 CROSSES_PER_DIRECTION = 4
 # Up to this order, whole products for all blocks at once are quicker than a quarter of the arithmetic in LAPACK.
-LARGEST_BATCHED = 100
+LARGEST_BATCHED = 72
+# And up to this one, two triangular products are, with half of it.
+LARGEST_MULTIPLIED = 160
 # Changes of a covariance that differ by less than this share of a variance differ by the rounding of its entries.
 SAME_CHANGE = 2e-15
 # In dK = a K + b I the two terms cancel but for the correlations, so weaker ones than this would cost too many digits.
@@ -306,6 +308,12 @@ def _whitened_changes(saved: _Saved, changes: np.ndarray) -> np.ndarray:
         of_identity = None
         for covariance, change in zip(covariances[:, block], changes[:, block], strict=True):
             multiples = _multiples(change, saved.entries[block], size)
+            if multiples is None and size <= LARGEST_MULTIPLIED:
+                inverse, whole = saved.inverses[block], change.take(packed_places(size, whole=True)).T
+                half = blas.dtrmm(1.0, inverse, whole, lower=True, overwrite_b=True)
+                both = blas.dtrmm(1.0, inverse, half, side=1, lower=True, trans_a=True, overwrite_b=True)
+                np.multiply(both.T, _upper_half(size), out=covariance)
+                continue
             if multiples is None:
                 covariance[:] = lapack.dsygst(triangle(change, size), lower, lower=True, overwrite_a=True)[0].T
             else:

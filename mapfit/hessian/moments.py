@@ -20,18 +20,18 @@ from mapfit.numerics.threads import blas_for
 FARTHEST_MEAN = 1e5
 # The design of the means is not formed if it would have more elements than this.
 LARGEST_DESIGN = 10_000_000
+# A stage for the means of all rows may have each equation's design in all of its elements, so it has no more of them.
+MOST_MEANS = 200_000
 
 _varies, _by_row = attrgetter("varies"), attrgetter("rows")
 
 
-def may_be_written_out(program: Program) -> bool:
-    """Whether its rows are quadratic in their data and predictors, as those of a small `GaussianForm` are."""
+def is_worth_joining(program: Program) -> bool:
+    """Whether its rows are quadratic, as those of a `GaussianForm` that is written out are, and have few means."""
     last = program[-1]
-    return (
-        isinstance(last, RowStage)
-        and not any(map(covariance_order, program))
-        and _degree(last.expression, _by_row) == 2
-    )
+    if not isinstance(last, RowStage) or any(map(covariance_order, program)) or _degree(last.expression, _by_row) != 2:
+        return False
+    return all(x.is_shared for x in last.inputs) or last.size * len(last.data) <= MOST_MEANS
 
 
 def with_fewest_rows(program: Program) -> Program | None:
@@ -50,12 +50,14 @@ def with_fewest_rows(program: Program) -> Program | None:
     entries, values, means = form.inputs
     if isinstance(values, Address) or last.data or not _is_linear_in_its_own_form(last, len(program) - 1):
         return None
-    stages = list(program[:-2])
+    stages, values = list(program[:-2]), np.broadcast_to(values, (order, last.size))
     with blas_for(order):
         if not isinstance(means, Address) and input_shape(means)[1] > 1:
             values, means = values - means, np.zeros((order, 1))
         if input_shape(means)[1] == 1:
             few = _with_the_same_moments(values)
+        elif means.source and any(x.source == means.source for x in last.inputs):
+            return None
         else:
             few, means = _regressed(stages, values, means)
     if few is None:
@@ -95,7 +97,7 @@ def _regressed(
     if stage is not None and (means.source < len(stages) or not _is_linear_in_the_parameters(stage)):
         return None, means
     columns = np.unique(means.columns if stage is None else np.concatenate([x.columns for x in reads(stage)]))
-    order, count = len(values), means.columns.shape[1]
+    order, count = values.shape
     if order * count * len(columns) > LARGEST_DESIGN:
         return None, means
     rows = (Rows(stage),) if isinstance(stage, RowStage) else ()

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -58,16 +59,37 @@ def gaussian_process(points):
     return Job(name, lambda: numbers(model)[0, :3], peers, 2e-3, target=2, memory=False)
 
 
-def one_factor(rows, items):
+def process_on_a_grid(height, width):
+    """The peer has the whole covariance. A product of squared exponentials is one of the distance."""
+    a, b = np.linspace(0, 10, height)[:, None], np.linspace(0, 10, width)[:, None]
+    y = (np.sin(a) * np.cos(b.T / 2)).ravel() + 0.3 * np.random.default_rng(0).normal(size=height * width)
+    with pm.Model() as model:
+        variance, lengths = pm.HalfFlat("variance"), pm.HalfFlat("length", shape=2)
+        factors = [variance * pm.gp.cov.ExpQuad(1, lengths[0]), pm.gp.cov.ExpQuad(1, lengths[1])]
+        pm.gp.MarginalKron(cov_funcs=factors).marginal_likelihood("y", [a, b], y, sigma=pm.HalfFlat("sigma"))
+
+    def peer():
+        kernel = kernels.ConstantKernel() * kernels.RBF([1.0, 1.0]) + kernels.WhiteKernel()
+        return np.exp(GaussianProcessRegressor(kernel).fit(pm.math.cartesian(a, b), y).kernel_.theta[:3])
+
+    name, peers = f"Gaussian process on a grid, {height} x {width}", {"scikit-learn, with no errors": peer}
+    return Job(name, lambda: numbers(model)[0, :3], peers, 2e-3, target=2)
+
+
+def one_factor(rows, items, missing=0.0):
     random = np.random.default_rng(0)
     y = 1 + random.normal(size=(rows, 1)) * random.uniform(0.5, 1, items) + random.normal(0, 0.7, (rows, items))
-    with pm.Model() as model:
+    y[random.random(y.shape) < missing] = np.nan
+    with pm.Model() as model, warnings.catch_warnings(action="ignore", category=pm.exceptions.ImputationWarning):
         loadings = pm.Flat("loadings", shape=items, initval=np.ones(items))
         covariance = pt.outer(loadings, loadings) + pt.diag(pm.HalfFlat("uniqueness", shape=items))
         pm.MvNormal("y", pm.Flat("mu", shape=items), covariance, observed=y)
 
     name, text = f"one factor and {items} items, {rows:,} rows", f"f =~ {columns(0, items)}"
-    return against_lavaan(name, model, items, y, call="cfa", model=text, options=", std.lv = TRUE")
+    options = ", std.lv = TRUE"
+    if missing:
+        name, options = f"{name}, {missing:.0%} missing", f'{options}, missing = "ml"'
+    return against_lavaan(name, model, items, y, call="cfa", model=text, options=options)
 
 
 def correlated_factors(rows, factors, each):
@@ -124,8 +146,12 @@ def has_lavaan():
 
 def jobs():
     yield from map(gaussian_process, (100, 300, 800))
+    yield process_on_a_grid(30, 20)
     if has_lavaan():
         yield one_factor(2000, 20)
+        yield one_factor(500, 6)
+        yield one_factor(2000, 50)
+        yield one_factor(1000, 10, missing=0.05)
         yield correlated_factors(1000, 3, 4)
         for size in (4, 6):
             yield growth_curve(500, size)

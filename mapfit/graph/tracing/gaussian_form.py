@@ -27,8 +27,6 @@ from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 # Small covariances are joined too if, with a mean and a weight each, they have more elements than this, as a mixture's
 # may. Written out, each pair of those would have a second derivative, and they would be too many for a survey's batch.
 MOST_WRITTEN_OUT = 40
-# A stage for the means of all rows may have a design for each equation in all of its elements, so it has no more.
-MOST_JOINED_MEANS = 200_000
 
 
 class GaussianForm(Op):
@@ -93,7 +91,7 @@ def gaussian_forms(folder: Folder, output: Variable, joined: bool) -> dict[Varia
     for step in reductions:
         solve = _squared_solve(folder, step)
         factor = None if solve is None else _unshuffled(solve.inputs[0], keeping_order=True)
-        if solve is not None and factor in factors and not _stays_in_rows(folder, solve.inputs[1], joined):
+        if solve is not None and factor in factors and (joined or not _stays_in_rows(folder, solve.inputs[1])):
             found[step.out], log_determinants[factor] = _joined(folder, factor, solve.inputs[1])
     for step in reductions:
         # The reduction must be along the diagonal, which leaves one element.
@@ -106,6 +104,11 @@ def gaussian_forms(folder: Folder, output: Variable, joined: bool) -> dict[Varia
     found = {x: new.reshape(folder.shapes[x]) for x, new in found.items()}
     folder.learn(list(found.values()))
     return found
+
+
+def has_forms(folder: Folder) -> bool:
+    """Whether any graph that has been learnt may hold a `GaussianForm`."""
+    return bool(folder.factors) and any(_squared_solve(folder, step) for step in folder.reductions)
 
 
 def batched_forms(folder: Folder) -> dict[Variable, Variable]:
@@ -160,9 +163,9 @@ def _solves_a_lower_triangle(op: Op) -> bool:
     return isinstance(op, SolveTriangular) and op.lower and not op.unit_diagonal
 
 
-def _stays_in_rows(folder: Folder, right: Variable, joined: bool) -> bool:
+def _stays_in_rows(folder: Folder, right: Variable) -> bool:
     """Whether a solve is with a small matrix, and parameters move its columns apart, as random effects may."""
-    if folder.shapes[right][0] > LARGEST_INVERSE or (joined and math.prod(folder.shapes[right]) <= MOST_JOINED_MEANS):
+    if folder.shapes[right][0] > LARGEST_INVERSE:
         return False
     values, means = _as_difference(right)
     folder.learn([values, means])
