@@ -21,12 +21,12 @@ class PartialFormStage:
         self.size = stage.size
         *self.inputs, seen = stage.inputs
         self.shapes = [input_shape(x) for x in self.inputs]
-        self.patterns, self.pattern = patterns_of(seen, self.shapes[1][0])
+        self.patterns, self.pattern = patterns_of(seen, self.shapes[2][0])
 
     def values(self, tape: Tape) -> np.ndarray:
         """The n quadratic forms, and then the n log determinants."""
-        residuals, covariance = (tape.value(x) for x in self.inputs)
-        solved = tape.saved[self] = solve_seen(residuals, covariance, self.patterns, self.pattern)
+        values, means, covariance = (tape.value(x) for x in self.inputs)
+        solved = tape.saved[self] = solve_seen(values - means, covariance, self.patterns, self.pattern)
         return np.concatenate([solved.distances, solved.log_determinants])
 
     def jacobian(self, tape: Tape) -> np.ndarray:
@@ -44,18 +44,18 @@ class PartialFormStage:
         by_pattern = np.bincount(self.pattern, of_determinants, len(self.patterns))
         weighted = of_distances[:, None] * solved.scaled
         covariance = by_pattern[:, None, None] * solved.precisions
-        if self.shapes[1][0] == 1:
+        if self.shapes[2][0] == 1:
             covariance = (covariance.sum(axis=0) - weighted.T @ solved.scaled)[None]
         else:
             covariance -= weighted[:, :, None] * solved.scaled[:, None, :]
-        for x, adjoint in zip(self.inputs, (2 * weighted, covariance), strict=True):
+        for x, adjoint in zip(self.inputs, (2 * weighted, -2 * weighted, covariance), strict=True):
             if isinstance(x, Address):
-                np.add.at(tape.adjoint(x.source), x.columns, adjoint)
+                np.add.at(tape.adjoint(x.source), np.broadcast_to(x.columns, adjoint.shape).ravel(), adjoint.ravel())
         if order > 1:
             d_residuals, d_covariance = self._tangents(tape)
-            size = d_residuals.shape[1]
-            for rows in _pieces(len(d_residuals), size * tape.width):
-                moves = d_residuals[rows] - _times(_of(rows, d_covariance), solved.scaled[rows])
+            count, size = solved.scaled.shape
+            for rows in _pieces(count, size * tape.width):
+                moves = _of(rows, d_residuals) - _times(_of(rows, d_covariance), solved.scaled[rows])
                 scaled_moves = (of_distances[rows, None, None] * solved.precisions[self.pattern[rows]]) @ moves
                 tape.hessian += 2 * np.tensordot(moves, scaled_moves, ((0, 1), (0, 1)))
             for some in _pieces(len(self.patterns), size**2 * tape.width):
@@ -66,11 +66,12 @@ class PartialFormStage:
                 tape.hessian -= np.tensordot(products, transposed, ((0, 1, 2), (0, 1, 2)))
 
     def _tangents(self, tape: Tape) -> list[np.ndarray]:
-        """The derivatives of the residuals, (n, k, width), and of the covariance, (1 or n, k, k, width)."""
-        return [
-            tape.jacobian(x.source)[x.columns] if isinstance(x, Address) else np.zeros((*shape, tape.width))
+        """The derivatives of the residuals, (1 or n, k, width), and of the covariance, (1 or n, k, k, width)."""
+        values, means, covariance = (
+            tape.jacobian(x.source)[x.columns] if isinstance(x, Address) else np.zeros((1, *shape[1:], tape.width))
             for x, shape in zip(self.inputs, self.shapes, strict=True)
-        ]
+        )
+        return [values - means, covariance]
 
 
 def _pieces(count: int, each: int) -> list[slice]:

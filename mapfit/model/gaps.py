@@ -29,12 +29,16 @@ def logp_with_gaps(rv: Variable, observed: Variable) -> Variable:
     *degrees, mean, covariance = whole.owner.op.dist_params(whole.owner)
     length = missing.shape[-1]
     seen = ~missing
-    residuals = pt.zeros(missing.shape)[seen].set(observed) - mean
+    values = pt.zeros(missing.shape)[seen].set(observed).reshape((-1, length))
+    # What all rows share stays in one copy, and so do its derivatives.
+    mean = pt.broadcast_to(
+        mean, (*[1] * (mean.ndim - 1), length) if all(mean.type.broadcastable[:-1]) else missing.shape
+    )
     if not all(covariance.type.broadcastable[:-2]):
         covariance = pt.broadcast_to(covariance, (*missing.shape, length))
     seen = seen.reshape((-1, length))
     stacked = covariance.reshape((-1, length, length))
-    distance, log_determinant = PartialForm()(residuals.reshape((-1, length)), stacked, seen)
+    distance, log_determinant = PartialForm()(values, mean.reshape((-1, length)), stacked, seen)
     count = seen.sum(axis=1)
     if not degrees:
         return -(distance + log_determinant + count * math.log(2 * math.pi)) / 2

@@ -130,7 +130,8 @@ def batched_forms(folder: Folder) -> dict[Variable, Variable]:
             rows, columns = np.indices((size, size))
             lower = pt.constant(np.maximum(rows, columns)), pt.constant(np.minimum(rows, columns))
             seen = pt.constant(np.ones((count, size), bool))
-            found[step.out], log_determinants[factor] = PartialForm()(right, factor.owner.inputs[0][:, *lower], seen)
+            sides = _as_difference(right)
+            found[step.out], log_determinants[factor] = PartialForm()(*sides, factor.owner.inputs[0][:, *lower], seen)
     if not found:
         return {}
     for step in reductions:

@@ -11,20 +11,21 @@ from pytensor.graph.op import Op
 class PartialForm(Op):
     """r' inv(S) r and log det S, each of shape (n,), where each row keeps only the elements that are `seen`.
 
-    The inputs are the residuals (n, k), the covariance (1 or n, k, k), and the mask `seen` (n, k).
+    The inputs are the values and the means, (1 or n, k), of which r is the difference, the covariance (1 or n, k, k),
+    and the mask `seen` (n, k).
     """
 
     __props__ = ()
-    gufunc_signature = "(n,k),(m,k,k),(n,k)->(n),(n)"
+    gufunc_signature = "(v,i),(u,j),(m,k,k),(n,k)->(n),(n)"
 
-    def make_node(self, residuals: Variable, covariance: Variable, seen: Variable) -> Apply:
+    def make_node(self, values: Variable, means: Variable, covariance: Variable, seen: Variable) -> Apply:
         """The node, with one vector for each of the two results."""
-        return Apply(self, [residuals, covariance, seen], [pt.dvector(), pt.dvector()])
+        return Apply(self, [values, means, covariance, seen], [pt.dvector(), pt.dvector()])
 
     def perform(self, node: Apply, inputs: list, outputs: list) -> None:  # type: ignore[override]
         """Factorise once for each pattern of gaps."""
-        residuals, covariance, seen = inputs
-        solved = solve_seen(residuals, covariance, *patterns_of(seen, len(covariance)))
+        values, means, covariance, seen = inputs
+        solved = solve_seen(values - means, covariance, *patterns_of(seen, len(covariance)))
         outputs[0][0], outputs[1][0] = solved.distances, solved.log_determinants
 
 
@@ -52,7 +53,8 @@ def solve_seen(residuals: np.ndarray, covariance: np.ndarray, patterns: np.ndarr
         inverses = np.linalg.inv(factors) * pairs
     except np.linalg.LinAlgError:
         factors = inverses = np.full(pairs.shape, np.nan)
-    whitened = np.einsum("nij,nj->ni", inverses[pattern], np.where(patterns[pattern], residuals, 0.0))
-    scaled = np.einsum("nij,ni->nj", inverses[pattern], whitened)
+    by_row = inverses.take(pattern, axis=0)
+    whitened = (by_row @ np.where(patterns.take(pattern, axis=0), residuals, 0.0)[..., None])[..., 0]
+    scaled = (whitened[:, None] @ by_row)[:, 0]
     log_determinants = 2 * np.log(np.diagonal(factors, axis1=1, axis2=2)).sum(axis=1)
     return Solved(inverses.mT @ inverses, scaled, (whitened**2).sum(axis=1), log_determinants[pattern])
