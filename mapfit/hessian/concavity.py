@@ -256,7 +256,7 @@ class _RowSample:
         here = pairs.points
         there = here[:, ::-1]
         if way.scale is not None:
-            mine = [i for i, columns in enumerate(self.columns) if way.scale in columns]
+            mine = [i for i, columns in enumerate(self.columns) if way.scale in columns.tolist()]
             if len(mine) != 1 or self._parts[mine[0]][0].matrix is not None:
                 return False
             i = mine[0]
