@@ -85,8 +85,10 @@ def scan_layout(op: Scan) -> ScanLayout:
 
 
 def scan_with_body(op: Scan, inputs: list[Variable], outputs: list[Variable], n_constants: int) -> Scan:
-    """A Scan like `op` with another body, whose inputs differ only in the `n_constants` at their end."""
-    return Scan(inputs, outputs, replace(op.info, n_non_seqs=n_constants), name=op.name)
+    """A Scan like `op` with another body. Its `inputs` are any sequences, the same states, and `n_constants`."""
+    n_states = len(op.inner_inputs) - op.info.n_seqs - op.info.n_non_seqs
+    info = replace(op.info, n_seqs=len(inputs) - n_states - n_constants, n_non_seqs=n_constants)
+    return Scan(inputs, outputs, info, name=op.name)
 
 
 def arrays_in_body(op: Scan) -> list[Constant]:

@@ -21,6 +21,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from mapfit.compat.pytensor import scan_layout
+from mapfit.graph.expression.scalar_ops import has_real_elements
 from mapfit.graph.rewrite import once_per_node, open_wrapped
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program
@@ -58,7 +59,7 @@ def all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variabl
 def lags_of(stage: OpStage) -> list[int] | None:
     """How many initial values each output of a Scan has. None unless it keeps all of a fixed number of real steps."""
     layout = scan_layout(stage.step.op)
-    real = all(getattr(x, "dtype", "").startswith("float") for x in stage.step.outputs)
+    real = all(map(has_real_elements, stage.step.outputs))
     steps = stage.inputs[0]
     if layout.stops_early or layout.n_overwritten or layout.n_carried or not real or isinstance(steps, Address):
         return None

@@ -32,6 +32,7 @@ from pytensor.tensor.shape import Shape, SpecifyShape
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.compat.pytensor import core_node, scan_layout
 from mapfit.errors import ModelError
+from mapfit.graph.backends import stacks
 from mapfit.graph.backends.numpy import generate
 from mapfit.graph.expression.node import input_slot
 from mapfit.graph.expression.scalar_ops import translate, vectorised, wide
@@ -225,6 +226,9 @@ def _blockwise(op: Any, step: Apply) -> Callable:
     looped = np.vectorize(lambda *values: core(*values) if single else tuple(core(*values)), signature=op.signature)
 
     def run(*values: Any) -> Any:
+        if stacks.can_run(op.core_op, values[0]):
+            with suppress(np.linalg.LinAlgError):  # the loop tells which matrices are singular
+                return stacks.run(op.core_op, *(np.asarray(value, wide(step.out.dtype)) for value in values))
         if not single or any(np.shape(value)[:batch_ndim] != (1,) * batch_ndim for value in values):
             return looped(*values)
         return np.asarray(core(*(value[(0,) * batch_ndim] for value in values)))[(None,) * batch_ndim]

@@ -145,11 +145,22 @@ def _apply(identity: int, op: ps.ScalarOp, dtype: str, *args: Node) -> Node:
         return args[-1]
     if kind is ps.Cast:  # to a whole number, which an expression holds as a float
         return keeping_domain(partial(_function, ps.trunc), *args)
+    if kind in (ps.Mod, ps.IntDiv) and "int" in dtype:
+        return _whole_division(op, *args)
     if kind is ps.Clip:
         return keeping_domain(lambda x: _clip(x, *args[1:]), args[0])
     if kind is ps.Pow and args[1] is ZERO:
         return ONE  # even of NaN
     return keeping_domain(partial(_function, op), *args)
+
+
+def _whole_division(op: ps.ScalarOp, top: Node, bottom: Node) -> Node:
+    """The quotient or the remainder of whole numbers, by the floor, which a native loop has.
+
+    top / bottom is a multiple of 1 / |bottom|, so adding half of that keeps its rounding from changing the floor.
+    """
+    quotient = _function(ps.floor, a.add(a.divide(top, bottom), a.divide(constant(0.5), _absolute(bottom))))
+    return a.subtract(top, a.multiply(bottom, quotient)) if isinstance(op, ps.Mod) else quotient
 
 
 def _function(op: ps.ScalarOp, *args: Node) -> Node:

@@ -17,6 +17,7 @@ from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor import special
 from pytensor.tensor.basic import Alloc, MakeVector
 from pytensor.tensor.blockwise import Blockwise
@@ -36,7 +37,7 @@ from mapfit.graph.expression.node import ZERO, Node
 from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, has_inner_graph, scalar_op_of
 from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import once_per_node
-from mapfit.graph.tracing import linear_maps, log_sum, movement, small_matrices
+from mapfit.graph.tracing import linear_maps, log_sum, lookups, movement, small_matrices
 from mapfit.graph.tracing.folding import JOINS, MOVES, blank, is_sparse_product, reduced_axes
 from mapfit.graph.tracing.program import inputs_in
 from mapfit.graph.tracing.slots import (
@@ -401,6 +402,7 @@ RULES: dict[type[Op], Rule] = {
     Dot: linear_maps.matmul,
     Cholesky: small_matrices.cholesky,
     SolveBase: small_matrices.solution,
+    Scan: lookups.looked_up_first,
 }
 # For the Op inside a Blockwise. These rules pass on the leading axes of the index, which are the batch's.
 BATCHED_RULES: dict[type[Op], Rule] = {

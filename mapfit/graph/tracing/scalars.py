@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.extra_ops import SearchsortedOp
@@ -133,6 +134,8 @@ class _ScalarTracer(RowTracer):
             for condition in conditions:
                 truths.append((yield condition, ()))
             return a.switch(a.connect("and", *truths), (yield value, index), NAN)
+        if isinstance(x.owner.op, IfElse):
+            return (yield from self._branch(x, index))
         if isinstance(x.owner.op, SearchsortedOp) and len(x.owner.inputs) == 2:
             return (yield from self._rank(x.owner, index))
         indexing = indexing_of(x.owner.op, x.owner.inputs)
@@ -146,6 +149,14 @@ class _ScalarTracer(RowTracer):
         rule = rule_for(x.owner.op)
         found = None if rule is None else (yield from rule(self, x, index))
         return found or self._read(self.stages.opaque_address(x), index)
+
+    def _branch(self, x: Variable, index: Index) -> Asking[Node]:
+        """An element of the branch that a condition chooses, if both have one shape."""
+        condition, *branches = x.owner.inputs
+        first, second = branches[x.index :: x.owner.op.n_outs]
+        if self.folder.shapes[first] != self.folder.shapes[second]:
+            raise NotImplementedError
+        return a.switch((yield condition, ()), (yield first, index), (yield second, index))
 
     def _rank(self, step: Apply, index: Index) -> Asking[Node]:
         """The number of elements of a sorted vector that come before a value."""
