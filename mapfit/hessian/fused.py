@@ -22,6 +22,7 @@ from mapfit.graph.backends.interleaved import (
     Mode,
     compiled,
     first_derivative,
+    rotations,
 )
 from mapfit.graph.backends.native import DIRECTIONS, address_of
 from mapfit.hessian.fused_plan import MOST_DIRECTIONS, MakeFunction, Planner
@@ -44,11 +45,12 @@ def fused_sum(stages: Sequence[Any], make_function: MakeFunction) -> "FusedSum |
 
 
 class _Lanes(NamedTuple):
-    """A loop's `memory` with pairs of directions in it, and some positions there.
+    """The `memory` of the loop of this `mode`, with pairs of directions in it, and some positions there.
 
     Those are the `places` (PARTS, slots, lanes) of all derivatives, and those of the sum's `gradient` and `hessian`.
     """
 
+    mode: Mode
     memory: np.ndarray
     places: np.ndarray
     gradient: np.ndarray
@@ -65,17 +67,24 @@ def _lanes(slots: int, count: int, directions: bytes | None) -> _Lanes:
     left, right = np.triu_indices(basis.shape[1])
     axes = np.eye(count, 0 if directions is None else count + count % 2)
     u, v = np.hstack([basis[:, left], axes[:, ::2]]), np.hstack([basis[:, right], axes[:, 1::2]])
+    mode: Mode = "parameters" if directions is None and count <= DIRECTIONS else "directions"
     turns, lanes = np.divmod(np.arange(u.shape[1]), DIRECTIONS)
-    shape = (turns[-1] + 1, slots, PARTS, DIRECTIONS)
+    shape = (turns[-1] + 1, slots, PARTS) if mode == "directions" else (slots, 1 + rotations(count))
     first = first_derivative(slots)
-    memory = np.zeros(first + math.prod(shape))
-    places = np.arange(first, len(memory)).reshape(shape)[turns, :, :, lanes].T
+    memory = np.zeros(first + math.prod(shape) * DIRECTIONS)
+    vectors = np.arange(first, len(memory)).reshape(*shape, DIRECTIONS)
+    if mode == "directions":
+        places = vectors[turns, :, :, lanes].T
+    else:
+        gaps = right - left
+        seconds = vectors[:, 1 + np.minimum(gaps, count - gaps), np.where(2 * gaps <= count, left, right)]
+        places = np.array([vectors[:, 0, left], vectors[:, 0, right], seconds])
     memory[places[:2, FIRST_PARAMETER : FIRST_PARAMETER + count]] = u, v
     sums = places[:, SUM]
     hessian = np.empty((basis.shape[1],) * 2, int)
     hessian[left, right] = hessian[right, left] = sums[2, : len(left)]
     gradient = sums[1, :count] if directions is None else sums[:2, len(left) :].T.ravel()[:count]
-    return _Lanes(memory, places, gradient, hessian)
+    return _Lanes(mode, memory, places, gradient, hessian)
 
 
 class FusedSum:
@@ -145,7 +154,8 @@ class FusedSum:
 
     def _is_nearly_all_axes(self, basis: np.ndarray) -> bool:
         """Whether a Hessian along a basis would have no more digits than the whole one, and cost as much."""
-        return np.count_nonzero(basis) == basis.shape[1] >= len(self._columns) - 1
+        count, width = len(self._columns), basis.shape[1]
+        return np.count_nonzero(basis) == width and (width >= count - 1 or count <= DIRECTIONS)
 
     def _computed(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None, weights: np.ndarray | None
@@ -158,9 +168,9 @@ class FusedSum:
                 memory[slot] = function.total(theta, 0).value
             results = self._run("value", self._data_at(theta), memory, weights)
             return None if results is None else Evaluation(_corrected(results))
-        if order < 2:
+        if order < 2 and len(columns) > DIRECTIONS:
             lanes = self._lanes(len(theta), b"")
-        elif basis is None:
+        elif order < 2 or basis is None:
             lanes = self._whole = self._whole or self._lanes(len(theta), None)
         elif basis.shape[1] <= MOST_DIRECTIONS:
             lanes = self._lanes(len(theta), basis[columns].astype(float).tobytes())
@@ -174,7 +184,7 @@ class FusedSum:
             memory[lanes.places[:2, slot]] = slopes[columns] @ u, slopes[columns] @ v
             if order > 1:
                 memory[lanes.places[2, slot]] = (u * (curvature[columns[:, None], columns] @ v)).sum(axis=0)
-        results = self._run("directions", self._data_at(theta), memory, weights)
+        results = self._run(lanes.mode, self._data_at(theta), memory, weights)
         if results is None:
             return None
         return Evaluation(_corrected(results), results[lanes.gradient], results[lanes.hessian] if order > 1 else None)
@@ -189,7 +199,7 @@ class FusedSum:
         if directions is None:
             hessian = np.full((size, size), zero)
             hessian[columns[:, None], columns] = lanes.hessian
-        return _Lanes(lanes.memory, lanes.places, gradient, hessian)
+        return lanes._replace(gradient=gradient, hessian=hessian)
 
     def at_points(self, thetas: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         """The values (m,) at the points (m, p)."""

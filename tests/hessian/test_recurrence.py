@@ -271,6 +271,25 @@ def test_the_fused_loop_and_the_tape_give_the_same_sums(name, monkeypatch):
             assert_close(ours.totals(thetas, weights), on_the_tape.totals(thetas, weights), 1e-11)
 
 
+@pytest.mark.parametrize("count", range(1, 7))
+def test_a_fused_hessian_has_every_pair_of_any_number_of_parameters(count, monkeypatch):
+    random = np.random.default_rng(count)
+    t, theta = pt.dvector(shape=(count,)), random.uniform(0.2, 0.6, count)
+    mixes = random.uniform(0.1, 0.3, (3, count))
+    first = pt.exp(Y * (mixes[0] @ t)).mean()
+    states = scan(lambda y, s, gain: pt.sin(s * gain + y), [Y], [first], [mixes[1] @ t])
+    (output,) = open_wrapped([pt.exp(states * (mixes[2] @ t))], {})
+    ours, on_the_tape = (
+        Function(trace(Folder({}, {t: np.arange(count)}, theta), output, np.zeros(count, bool))) for _ in range(2)
+    )
+    on_the_tape._fused = None
+    monkeypatch.setattr(ours, "tape", None)
+    for order, basis in ((1, None), (2, None), (2, np.eye(count)[:, -1:])):
+        sums = (function.total(theta, order, basis)[: order + 1] for function in (ours, on_the_tape))
+        for actual, expected in zip(*sums, strict=True):
+            assert_close(actual, expected, 1e-11)
+
+
 @np.errstate(all="ignore")
 def test_a_factor_of_zero_absorbs_the_logarithm_of_a_state_of_zero():
     def build(t):

@@ -6,12 +6,16 @@ states need only short rings of cells. Derivatives go forwards beside each value
 partial derivatives are computed once, for the rows several at a time. An inner loop then applies the chain rule to
 vectors whose lanes each have a pair of directions, so the code does not grow with their number. Without derivatives,
 each lane can have a point.
+
+If one vector g holds the whole gradient of p parameters, u and v need not be carried: they are g and its rotations. The
+rotation by r gives the second derivatives (i, i + r mod p), and those up to p / 2 give all. That is half the work.
 """
 
 import ctypes
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,7 +31,7 @@ from mapfit.graph.expression.pieces import Piece, grafted, pieces_of
 POINTS = 8
 # The memory has a slot for the sum, for its rounding error, for each parameter, each long sum and each cell.
 SUM, ERROR, FIRST_PARAMETER = range(3)
-# The derivatives in a slot: along u, along v, and along both.
+# The derivatives in a slot, with directions: along u, along v, and along both.
 PARTS = 3
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
@@ -73,17 +77,32 @@ br label %{name}.chain
 {name}.chain:
 %{name}.at = phi i64 [{first}, %{name}.turn], [%{name}.next, %{name}.chain]
 {derivatives}
+{stores}
 %{name}.next = add i64 %{name}.at, {stride}
-%{name}.more = icmp slt i64 %{name}.next, %size
+%{name}.more = icmp ne i64 %{name}.next, %size
 br i1 %{name}.more, label %{name}.chain, label %{name}.chained
 {name}.chained:
 %{name}.next_lane = add i64 %{name}.lane, 1
 %{name}.more_lanes = icmp slt i64 %{name}.next_lane, {together}
 br i1 %{name}.more_lanes, label %{name}.turn, label %{name}.end"""
+# With no inner loop, the rows that are taken together are added up in registers.
+_SHORT_CHAIN = """%{name}.at = add i64 {first}, 0
+br label %{name}.turn
+{name}.turn:
+%{name}.lane = phi i64 [0, %{name}], [%{name}.next_lane, %{name}.turn]
+{carried}
+{factors}
+{derivatives}
+%{name}.next_lane = add i64 %{name}.lane, 1
+%{name}.more_lanes = icmp slt i64 %{name}.next_lane, {together}
+br i1 %{name}.more_lanes, label %{name}.turn, label %{name}.chained
+{name}.chained:
+{stores}
+br label %{name}.end"""
 
-# What the lanes hold: nothing, as there is one value; a point each; or a pair of directions each.
-type Mode = Literal["value", "points", "directions"]
-# The derivatives along u and v if a value moves, and then along both if it is not linear.
+# What the lanes hold: nothing, as there is one value; a point each; a pair of directions each; or a parameter each.
+type Mode = Literal["value", "points", "directions", "parameters"]
+# The vectors of first derivatives if a value moves, and then those of second derivatives if it is not linear.
 type Derivatives = tuple[Any, ...]
 
 
@@ -177,7 +196,8 @@ class InterleavedLoop:
     """The machine code of a plan. Raises NotImplementedError if a formula has no native form.
 
     Its memory begins with the value in each slot, or with `POINTS` values. With directions, any number of arrays of
-    shape (slots, PARTS, DIRECTIONS) follow, from the position `first_derivative`.
+    shape (slots, PARTS, DIRECTIONS) follow, from the position `first_derivative`. With parameters there is one,
+    of shape (slots, 1 + `rotations`, DIRECTIONS).
     """
 
     def __init__(self, plan: Plan, mode: Mode) -> None:
@@ -221,6 +241,11 @@ def first_derivative(slots: int) -> int:
     return slots + -slots % DIRECTIONS
 
 
+def rotations(parameters: int) -> int:
+    """How many rotations of a gradient, the first being none, meet every pair of its elements."""
+    return parameters // 2 + 1
+
+
 @lru_cache(maxsize=64)
 def compiled(plan: Plan, mode: Mode) -> InterleavedLoop | None:
     """The loop, or None if a formula has no native form."""
@@ -249,7 +274,10 @@ class _Writer:
         self._plan = plan
         self._listing = Listing()
         self._points = POINTS if mode == "points" else 1
-        self._has_derivatives = mode == "directions"
+        self._has_derivatives = mode in ("directions", "parameters")
+        self._is_short = mode == "parameters"
+        # A slot has so many vectors of first derivatives, and so many in all.
+        self._firsts, self._parts = (1, 1 + rotations(plan.parameters)) if self._is_short else (2, PARTS)
         self._name = ""  # of the section in hand
         self._together = 1
 
@@ -366,39 +394,66 @@ class _Writer:
         known: dict[Node, Derivatives] = dict.fromkeys(leaves, ())
         for x, leaf in leaves.items():
             if x.varies:
-                parts = 2 if leaf.kind == "parameter" else PARTS
+                parts = self._firsts if leaf.kind == "parameter" else self._parts
                 known[x] = self._derivatives(self._slot_of(leaf, turn))[:parts]
         for piece, numbers in zip(pieces, partials, strict=True):
             factors = {key: in_this_turn(x) for key, x in numbers.items()}
             known[piece.result] = self._chain_rule(factors, [known[x] for x in piece.leaves])
         results = [known[x] for x in roots]
+        summands: list[tuple[Any, Register]] = []
+        carried = []
         if not slots:
             weight = listing.load(Depth.STEP, listing.element(Depth.STEP, "%weights", turn))
-            sums = zip(results[0], self._derivatives(SUM), strict=False)
-            slots, results = [SUM], [tuple(self._dot([(weight, x)], old) for x, old in sums)]
+            summands = [(weight, x) for x in results[0]]
+        if self._is_short:
+            for part, summand in enumerate(summands):
+                old = Register(listing, f"%{name}.sum{part}", Depth.INNER, DIRECTIONS)
+                new = listing.apply("multiply_add", (*summand, old))
+                sources = f"[zeroinitializer, %{name}], [{new.name}, %{name}.turn]"
+                carried.append(f"{old.name} = phi {type_of(DIRECTIONS)} {sources}")
+                summands[part] = 1, new
+        text = self._taken(Depth.INNER)
+        if not slots:
+            sums = zip(summands, self._derivatives(SUM), strict=False)
+            slots, results = [SUM], [tuple(self._dot([summand], old) for summand, old in sums)]
         for slot, derivatives in zip(slots, results, strict=True):
-            for place, part in zip(self._places_of_derivatives(slot), (*derivatives, *[0.0] * PARTS), strict=False):
+            for place, part in zip_longest(self._places_of_derivatives(slot), derivatives, fillvalue=0.0):
                 listing.store(Depth.INNER, place, part, DIRECTIONS)
-        return _CHAIN.format(
+        return (_SHORT_CHAIN if self._is_short else _CHAIN).format(
             name=name,
             together=self._together,
             factors=self._taken(Depth.STEP),
-            derivatives=self._taken(Depth.INNER),
+            carried="\n".join(carried),
+            derivatives=text,
+            stores=self._taken(Depth.INNER),
             first=first_derivative(plan.slots),
-            stride=plan.slots * PARTS * DIRECTIONS,
+            stride=plan.slots * self._parts * DIRECTIONS,
         )
 
     def _chain_rule(self, partials: Mapping[tuple[int, ...], Any], arguments: Sequence[Derivatives]) -> Derivatives:
         """f_u = sum f_i u_i, and f_uv = sum f_i uv_i + sum u_i (sum f_ij v_j)."""
         moving = {i: x for i, x in enumerate(arguments) if (i,) in partials and x}
-        u, v = (self._dot((partials[i,], x[part]) for i, x in moving.items()) for part in (0, 1))
-        both = None
+        mixed = []
         for i, x in moving.items():
-            pairs = (((min(i, j), max(i, j)), other[1]) for j, other in moving.items())
-            mixed = self._dot((partials[pair], x) for pair, x in pairs if pair in partials)
-            both = both if mixed is None else self._dot([(mixed, x[0])], both)
-        both = self._dot(((partials[i,], x[2]) for i, x in moving.items() if len(x) == PARTS), both)
-        return tuple(x for x in (u, v, both) if x is not None)
+            pairs = (((min(i, j), max(i, j)), other[self._firsts - 1]) for j, other in moving.items())
+            along_v = self._dot((partials[pair], v) for pair, v in pairs if pair in partials)
+            if along_v is not None:
+                mixed.append((along_v, x[0]))
+        parts = []
+        for part in range(self._parts):
+            rotation = part - self._firsts
+            curved = self._dot((self._rotated(v, rotation), u) for v, u in mixed) if rotation >= 0 else None
+            parts.append(self._dot(((partials[i,], x[part]) for i, x in moving.items() if part < len(x)), curved))
+        return tuple(x for x in parts if x is not None)
+
+    def _rotated(self, x: Register, by: int) -> Register:
+        """The vector whose lane i has the parameter i + `by`, modulo their number."""
+        if not by:
+            return x
+        kind = type_of(DIRECTIONS)
+        lanes = ", ".join(f"i32 {(i + by) % self._plan.parameters}" for i in range(DIRECTIONS))
+        shuffle = f"shufflevector {kind} {x.name}, {kind} poison, {type_of(DIRECTIONS, 'i32')} <{lanes}>"
+        return Register(self._listing, self._listing.assign(Depth.INNER, shuffle), Depth.INNER, DIRECTIONS)
 
     def _dot(self, pairs: Iterable[tuple[Any, Register]], total: Register | None = None) -> Register | None:
         """`total` plus the sum of some products, or None if there is nothing to add."""
@@ -441,8 +496,8 @@ class _Writer:
 
     def _places_of_derivatives(self, slot: int | str) -> list[Any]:
         element = partial(self._listing.element, Depth.INNER)
-        first = element(element("%memory", f"%{self._name}.at"), self._times(slot, PARTS * DIRECTIONS))
-        return [element(first, part * DIRECTIONS) for part in range(PARTS)]
+        first = element(element("%memory", f"%{self._name}.at"), self._times(slot, self._parts * DIRECTIONS))
+        return [element(first, part * DIRECTIONS) for part in range(self._parts)]
 
     def _derivatives(self, slot: int | str) -> Derivatives:
         return tuple(self._listing.load(Depth.INNER, x, DIRECTIONS) for x in self._places_of_derivatives(slot))
