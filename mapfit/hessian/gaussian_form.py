@@ -193,7 +193,7 @@ class GaussianFormStage:
         if crosses is not None:  # z'E z = 2 z'e z'u, and tr(E) = 2 e'u
             products = (crosses.units.T @ whitened) * (crosses.arms.T @ whitened)
             result[:-1] = ((2 * self._moves(tape)[:, 0].T) @ whitened - (2 * crosses.owners) @ products).T
-            result[-1] = 2 * crosses.owners @ np.vecdot(crosses.units, crosses.arms, axis=0)
+            result[-1] = 2 * crosses.owners @ np.vecdot(crosses.units.T, crosses.arms.T)
             return result
         tangents = self._tangents(tape)
         if tangents.residuals.shape[1] == 1:

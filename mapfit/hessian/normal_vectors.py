@@ -16,7 +16,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from mapfit.graph.expression.node import Node, input_slot, walk
-from mapfit.graph.tracing.program import Address, Linear, RowStage, in_rows
+from mapfit.graph.tracing.program import Address, Linear, OpStage, RowStage, in_rows
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.function import Function
@@ -89,6 +89,7 @@ class NormalVectors:
     def __init__(self, function: Function, generic: np.ndarray) -> None:
         short = function.shortest
         form = short.program[-2]
+        assert isinstance(form, OpStage)
         entries, self._values, self._means = form.inputs
         self.count, self._weight = function.size, function.size / short.size
         self._order, width = covariance_order(form), len(generic)
@@ -117,7 +118,7 @@ class NormalVectors:
             means = means.reshape(count, k, -1)
         residuals = self._values - means
         scaled = precisions @ residuals
-        rows = -(np.vecdot(scaled, residuals, axis=-2) + log_determinants[:, None]) / 2
+        rows = -((scaled * residuals).sum(axis=1) + log_determinants[:, None]) / 2
         adjoints = self._weight * scaled @ scaled.mT - self.count * precisions
         adjoints = adjoints.reshape(count, -1).take(_in_the_whole(k), axis=1)
         adjoints[:, packed_places(k, whole=False)] /= 2

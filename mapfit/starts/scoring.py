@@ -111,8 +111,8 @@ class _Scoring:
         self._slopes = [Slopes(term.function, generic) for term in self.priors if term.function.is_single_stage]
         self._of_priors = np.zeros(len(x))
         if self.priors:
-            curvatures = sum(term.function.total(generic, 2).hessian for term in self.priors)
-            self._of_priors = np.diag(np.nan_to_num(-curvatures.diagonal()).clip(0))
+            curvatures = np.sum([term.function.total(generic, 2).hessian.diagonal() for term in self.priors], axis=0)
+            self._of_priors = np.diag(np.nan_to_num(-curvatures).clip(0))
 
     def _at(self, xs: np.ndarray) -> Scores:
         """The scores in the objective's coordinates. A value is minus infinity unless all are finite."""
