@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from mapfit.estimate.exact_fit import LEAST_GRADIENT, FittedExactly, exact_fit
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.marginal.density import MarginalDensity
-from mapfit.optimize.multistart import GaveUp, Restarts
+from mapfit.optimize.multistart import COMPETITOR_GAP, GaveUp, Restarts
 from mapfit.optimize.objective import Evaluation
 from mapfit.optimize.second_order import Solution
 
@@ -17,8 +18,18 @@ from mapfit.optimize.second_order import Solution
 MOST_HESSIANS = 150
 # Once there is a maximum, the Hessians of the search for another may have about this many columns, each a gradient.
 MOST_FURTHER_COLUMNS = 600
+# This share of the way from a spike back to the best maximum, the spike has died away.
+BESIDE_A_SPIKE = 0.1
 # An exact fit is tested for each time that a scale has gone this much further in its logarithm, and is still gaining.
 LOG_COLLAPSE = math.log(1e3)
+
+
+class _Height(NamedTuple):
+    """A point, its value, and the log determinant of the effects' Hessian at the mode that gave it."""
+
+    x: np.ndarray
+    value: float
+    log_determinant: float
 
 
 class LimitedDensity(TransformedDensity):
@@ -30,6 +41,7 @@ class LimitedDensity(TransformedDensity):
 
     hessians = 0
     most_hessians = MOST_HESSIANS
+    _highest = _Height(np.zeros(0), -math.inf, math.nan)  # since the latent variables have looked multimodal
     _tested: np.ndarray | None = None  # the first point, with each scale where it was last tested
 
     def _evaluate(self, x: np.ndarray, order: int, basis: np.ndarray | None) -> Evaluation:
@@ -38,8 +50,29 @@ class LimitedDensity(TransformedDensity):
             raise GaveUp(x)
         at = super()._evaluate(x, order, basis)
         if order and isinstance(self.density, MarginalDensity):
+            if self.density.latents_look_multimodal and at.finite and at.value > self._highest.value:
+                self._highest = self._height(x, at.value)
             self._test_collapse(x, at.gradient)
         return at
+
+    def _height(self, x: np.ndarray, value: float) -> _Height:
+        assert isinstance(self.density, MarginalDensity)
+        mode = self.density.marginal.mode(self.transform.backward(x))
+        return _Height(x, value, math.nan if mode is None else mode.factor.log_determinant)
+
+    def higher_hill(self, best: Solution) -> np.ndarray | None:
+        """A point that is well above `best`, beside a spike of Laplace's formula on which some run was lost.
+
+        Unlike a pole of the model, such a spike owes its height to the log determinant, and may hide a real maximum.
+        """
+        spike, level = self._highest, best.value + COMPETITOR_GAP
+        if not spike.value > level > -math.inf:
+            return None
+        theta = self.transform.backward(spike.x)
+        x = self.transform.forward(theta + BESIDE_A_SPIKE * (self.transform.backward(best.x) - theta))
+        hill = self._height(x, TransformedDensity(self.density, self.transform).value(x))
+        is_spike = hill.log_determinant - spike.log_determinant > spike.value - hill.value > 0
+        return x if is_spike and hill.value > level else None
 
     def _test_collapse(self, x: np.ndarray, gradient: np.ndarray) -> None:
         if self._tested is None:

@@ -88,6 +88,9 @@ def _solve(
         if restarts is not None and isinstance(objective, LimitedDensity):
             restarts = LimitedRestarts(restarts, objective)
         solution = maximize(objective, x, restarts=restarts, iterations=iterations, log=log)
+        hill = objective.higher_hill(solution) if isinstance(objective, LimitedDensity) else None
+        if hill is not None:
+            raise GaveUp(hill)
         if solution.value == -math.inf:  # a row that the subsample lacks, or a start with no derivatives
             x = usable_start(objective, x, random)
         elif not objective.density.distrust_wrong_rules(transform.backward(solution.x)):

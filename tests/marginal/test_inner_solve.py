@@ -58,12 +58,19 @@ def with_a_sum():
     pm.Poisson("y", pt.exp(pm.Flat("a") + u[GROUP]), observed=np.abs(Y).round())
 
 
+def ordered():
+    cuts = pm.Flat("cuts", shape=2)
+    eta = pm.HalfFlat("sd") * pm.Normal("u", shape=12)[GROUP]
+    cutpoints = pt.stack([cuts[0] - pt.exp(cuts[1]) * (1 + GROUP % 2), cuts[0] + 0 * GROUP], axis=1)
+    pm.OrderedLogistic("y", eta, cutpoints, observed=np.digitize(Y, [-1, 1]), compute_p=False)
+
+
 def coupled():
     u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=10)
     pm.Normal("y", X @ pt.tanh(u + pm.Flat("a")), pm.HalfFlat("sigma"), observed=Y)
 
 
-@pytest.mark.parametrize("declare", [robust, slopes, dense_design, with_a_sum, coupled])
+@pytest.mark.parametrize("declare", [robust, slopes, dense_design, with_a_sum, ordered, coupled])
 def test_compiled_passes_agree_with_numpy(declare, monkeypatch):
     marginal = marginal_of(declare, monkeypatch)
     random = np.random.default_rng(0)
@@ -116,3 +123,21 @@ def test_a_distant_mode_takes_few_steps(declare, sd, a, monkeypatch):
     found = a + mode.point[marginal.integrand.effects]
     for g in (0, 5, 10):
         assert found[g] == pytest.approx(optimize.minimize_scalar(loss, (-1, 1), args=(g,)).x, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_maximum_under_a_spike_is_not_passed_over_in_silence():
+    random = np.random.default_rng(1)
+    design = random.normal(size=(100, 10))
+    y = 85 + design[:, :3] @ [8, -5, 4] + random.normal(0, 15, 100)
+    with pm.Model():
+        sigma = pm.HalfNormal("sigma", 25)
+        scale = pm.HalfStudentT("overall", 2, sigma / 10) * pm.HalfStudentT("local", 5, shape=10)
+        slab = pm.InverseGamma("slab", 1, 0.1)
+        beta = pm.Normal("z", shape=10) * scale * pt.sqrt(slab / (slab + scale**2))
+        pm.Normal("y", pm.Normal("a", 100, 25) + design @ beta, sigma, observed=y)
+        with pytest.warns(mapfit.FitWarning):
+            fit = mapfit.fit(random=["overall", "z"])
+    # The first maximum explains nothing, with sigma = 19.3. Least squares on the three true predictors leaves 15.
+    assert fit.params["sigma"] < 17
+    assert "approximation" in {finding.kind for finding in fit.diagnostics}
