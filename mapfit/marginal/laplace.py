@@ -44,6 +44,8 @@ STALE_STEPS = 3
 MOST_STALE_STEPS = 20
 # for as long as each leaves less than this share of the decrement.
 STALE_PROGRESS = 0.1
+# The share of a move in theta over which the mode's tangent is differenced. Half the digits are plenty for a start.
+TANGENT_STEP = 1e-7
 # A search leaves its best point for a few distant ones, and then comes back.
 REMEMBERED_MODES = 12
 
@@ -256,7 +258,8 @@ class Marginal:
         integrand = self.integrand
         move = point - known.point
         move[integrand.effects] = 0.0
-        change = known.factor.solve(integrand.mixed_derivatives(known.point, move[:, None]))[:, 0]
+        pull = integrand.score(known.point + TANGENT_STEP * move) - integrand.score(known.point)
+        change = known.factor.solve(pull) / TANGENT_STEP
         return self._moved(point, (known.point - point)[integrand.effects] + change)
 
     def _moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from mapfit.hessian.objective import TransformedDensity
 from mapfit.marginal.density import MarginalDensity
 from mapfit.optimize.bfgs import bfgs, gains_from_bfgs
 from mapfit.optimize.newton import ROUGH_TOLERANCE, trust_region
+from mapfit.optimize.objective import Evaluation
 from mapfit.starts.policy import subsample_of
 from mapfit.starts.pooled import pooled_objective
 from mapfit.starts.shape import free_parameters
@@ -77,4 +79,17 @@ def from_secant_steps(context: StartContext, start: Start) -> Start:
     work = marginal.joint.longest_term + marginal.integrand.pattern.n_entries
     if work * marginal.nodes < LEAST_WORK and not gains_from_bfgs(context.objective, len(start.x)):
         return start
-    return replace(start, path=start.path[:-1] + bfgs(context.objective, start.x, context.log, checked=True).path)
+    climb = bfgs(context.objective, start.x, context.log, at=_with_laplace_hessian(context, start.x), checked=True)
+    return replace(start, path=start.path[:-1] + climb.path)
+
+
+def _with_laplace_hessian(context: StartContext, x: np.ndarray) -> Evaluation | None:
+    """The evaluation that a climb starts from, where Laplace's Hessian saves many gradients by quadrature."""
+    objective = context.objective
+    density = objective.density
+    assert isinstance(density, MarginalDensity)
+    if density.marginal.nodes == 1 or not gains_from_bfgs(objective, len(x)):
+        return None
+    laplace = TransformedDensity(replace(density, marginal=density.marginal.on(1)), objective.transform)
+    at = objective.evaluate(x, 1)._replace(hessian=laplace.evaluate(x, 2).hessian)
+    return at if at.hessian is not None and at.finite else None
