@@ -8,10 +8,13 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import _umath_linalg
 
 from mapfit.compat.capsules import capsule_address
 
 SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
+# The generalised ufuncs behind `np.linalg.cholesky` and `np.linalg.inv`. Their results are NaN where those raise.
+CHOLESKY, INVERSE = _umath_linalg.cholesky_lo, _umath_linalg.inv
 
 
 class StridedLoop(NamedTuple):

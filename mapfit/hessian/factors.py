@@ -3,11 +3,15 @@
 As a `TensorOp`, each would cost some tens of calls for every direction.
 """
 
+from typing import Any
+
 import numpy as np
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
+from mapfit.compat.strided_loops import CHOLESKY, INVERSE
+from mapfit.graph.backends.recording import Vector, of_square, square_product
 from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.hessian.tape import Stage, Tape
 from mapfit.hessian.tensor_op import Operation
@@ -62,6 +66,20 @@ class CholeskyStage(_MatrixStage):
 
     To second order the factor of K + dK is L (I + A - Phi(AA')), where A = Phi(W dK W').
     """
+
+    def recorded_values(self, tape: Tape) -> Vector:
+        """`values`, on a tape that is being recorded."""
+        source: Any = tape.values[self._matrix.source]
+        tape.saved[self] = of_square(CHOLESKY, source[self._matrix.columns.ravel()])
+        return tape.saved[self]
+
+    def record_adjoint(self, tape: Tape, weights: Vector) -> None:
+        """`accumulate` at order 1, on such a tape. Phi(M + M') adds each element of M to its place in the triangle."""
+        lower, columns = tape.saved[self], self._matrix.columns
+        inverse = of_square(INVERSE, lower)
+        relative = square_product(lower, weights, transposed=True) * self._phi(np.ones(columns.shape)).ravel()
+        adjoint: Any = square_product(inverse, square_product(relative, inverse), transposed=True)
+        np.add.at(tape.adjoint(self._matrix.source), np.where(self._read, columns, columns.T).ravel(), adjoint)
 
     def _phi(self, matrices: np.ndarray) -> np.ndarray:
         return matrices * (self._read - np.eye(self._order) / 2)

@@ -74,6 +74,7 @@ class Function(TwiceDifferentiable):
         assert isinstance(last, RowStage)
         self.program = program
         self.met_a_singularity = False  # whether some finite value has had no derivatives
+        self.kept_zeros: dict[tuple[str, tuple[Key, ...]], bool] = {}  # whether the last pass of each kind had to
         self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
         self.last = Rows(last)
         self.size = last.size
@@ -119,7 +120,8 @@ class Function(TwiceDifferentiable):
         """The reverse pass: take the adjoints that the last stage left on earlier ones back to the parameters."""
         for source in range(len(self.earlier), 0, -1):
             if source in tape.adjoints:
-                self.earlier[source - 1].accumulate(tape, tape.adjoints[source], order)
+                own = 1 if source in tape.still else order
+                self.earlier[source - 1].accumulate(tape, tape.adjoints[source], own)
 
     def values(self, theta: np.ndarray) -> np.ndarray:
         """The elements, of shape (size,)."""
@@ -188,6 +190,9 @@ class Function(TwiceDifferentiable):
             tape = self.tape(theta, basis, keep_zeros)
             if order > 1:
                 tape.hessian = np.zeros((tape.width,) * 2)
+                if basis is not None and self.earlier:
+                    reached = reaching(self.program[:-1], basis.any(axis=1))
+                    tape.still = {source for source in range(1, len(reached)) if not reached[source]}
             with self._threads:
                 value = float(self.last.accumulate(tape, weights, order))
                 if self.earlier and math.isfinite(value):
@@ -218,10 +223,12 @@ class Function(TwiceDifferentiable):
 
     def per_row(self, theta: np.ndarray, keys: tuple[Key, ...]) -> dict[Key, np.ndarray]:
         """The elements' derivatives in the predictors, each of shape (size,). One that is always zero is absent."""
-        return retry_keeping_zeros(
-            lambda keep_zeros: self.last.per_row(self.tape(theta, None, keep_zeros), keys),
-            lambda result: all(map(_has_no_nan, result.values())),
-        )
+
+        def compute(keep_zeros: bool) -> dict[Key, np.ndarray]:
+            self.kept_zeros["rows", keys] = keep_zeros
+            return self.last.per_row(self.tape(theta, None, keep_zeros), keys)
+
+        return retry_keeping_zeros(compute, lambda result: all(map(_has_no_nan, result.values())))
 
     def contracted_gradient(
         self, theta: np.ndarray, factors: Mapping[Key, Any], weights: np.ndarray | None = None
@@ -229,6 +236,7 @@ class Function(TwiceDifferentiable):
         """The gradient, (p,), of the weighted sum of ``factors[key] * per_row[key]``, for constant factors."""
 
         def compute(keep_zeros: bool) -> np.ndarray:
+            self.kept_zeros["contracted", tuple(factors)] = keep_zeros
             tape = self.tape(theta, None, keep_zeros)
             self.last.accumulate_contracted(tape, factors, weights)
             self._backpropagate(tape, 1)

@@ -21,6 +21,7 @@ from mapfit.graph.backends.routines import Routine, compiled, in_python
 from mapfit.graph.expression.node import data_slot
 from mapfit.graph.tracing.folding import reduced_axes
 from mapfit.hessian.design import Part
+from mapfit.hessian.factors import CholeskyStage
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
 from mapfit.hessian.predictors import Form, Key
@@ -52,10 +53,11 @@ def linearised(function: Function, x: Any) -> tuple[Any, Pullback]:
 
 
 def per_row(function: Function, x: Any, keys: tuple[Key, ...]) -> dict[Key, Any]:
-    """`Function.per_row`, at an array or a `Vector`."""
+    """`Function.per_row`, at an array or a `Vector`. A recording keeps zeros if the last such pass had to."""
     if not isinstance(x, Vector):
         return function.per_row(x, keys)
-    outputs = _outputs(function.last, _forward(function.earlier, x, False), keys, "rows")
+    tape = _forward(function.earlier, x, function.kept_zeros.get(("rows", keys), False))
+    outputs = _outputs(function.last, tape, keys, "rows")
     return {key: _in_every_row(output, function.size, x) for key, output in outputs.items()}
 
 
@@ -63,8 +65,9 @@ def contracted_gradient(function: Function, x: Any, factors: Mapping[Key, Any], 
     """`Function.contracted_gradient`, at an array or a `Vector`."""
     if not isinstance(x, Vector):
         return function.contracted_gradient(x, factors, weights)
-    rows, tape = function.last, _forward(function.earlier, x, False)
-    for (i,), output in _outputs(rows, tape, tuple(factors), "contracted", list(factors.values())).items():
+    rows, keys = function.last, tuple(factors)
+    tape = _forward(function.earlier, x, function.kept_zeros.get(("contracted", keys), False))
+    for (i,), output in _outputs(rows, tape, keys, "contracted", list(factors.values())).items():
         _pull_back_rows(rows, i, output if weights is None else output * weights, tape)
     return _backward(tape)
 
@@ -165,18 +168,23 @@ def _total(
 def _forward(stages: Sequence[Any], theta: Any, keep_zeros: bool) -> Tape:
     tape = Tape(tuple(stages), [theta], None, keep_zeros)
     for stage in stages:
-        if isinstance(stage, Recurrence):
-            tape.values.append(stage.values(tape))
-            continue
-        if isinstance(stage, TensorOp):
-            tape.values.append(_extremes(stage, tape))
-            continue
-        if not isinstance(stage, Rows):
-            raise NotImplementedError
-        outputs = _outputs(stage, tape, 1, "rows")
-        tape.saved[stage] = [(key[0], output) for key, output in outputs.items() if key]
-        tape.values.append(_in_every_row(outputs[()], stage.size, theta))
+        tape.values.append(_values(stage, tape))
     return tape
+
+
+def _values(stage: Any, tape: Tape) -> Any:
+    """A stage's outputs. What its reverse pass needs stays on the tape."""
+    if isinstance(stage, Recurrence):
+        return stage.values(tape)
+    if isinstance(stage, CholeskyStage):
+        return stage.recorded_values(tape)
+    if isinstance(stage, TensorOp):
+        return _extremes(stage, tape)
+    if not isinstance(stage, Rows):
+        raise NotImplementedError
+    outputs = _outputs(stage, tape, 1, "rows")
+    tape.saved[stage] = [(key[0], output) for key, output in outputs.items() if key]
+    return _in_every_row(outputs[()], stage.size, tape.values[0])
 
 
 def _outputs(
@@ -216,6 +224,9 @@ def _backward(tape: Tape) -> Any:
         if source not in tape.adjoints:
             continue
         weights = tape.adjoints[source]
+        if isinstance(stage, CholeskyStage):
+            stage.record_adjoint(tape, weights)
+            continue
         if not isinstance(stage, Rows):
             stage.accumulate(tape, weights, 1)
             continue
@@ -233,7 +244,7 @@ def _kernel(rows: Rows, request: Request, tape: Tape) -> Kernel:
 
 @lru_cache(maxsize=256)
 def _with_every_branch(form: Form) -> Form:
-    return replace(form, branches=())
+    return replace(form, branches=()) if form.branches else form
 
 
 def _matrix(part: Part, tape: Tape) -> Any:

@@ -357,7 +357,8 @@ def _add_to_adjoints(tape: Tape, gradients: list[tuple[Part, Any]]) -> None:
 
 def _moves(parts: tuple[Part, ...], tape: Tape) -> bool:
     """Whether a predictor can move along the tape's directions."""
-    return tape.basis is None or any(part.source or tape.basis[part.where].any() for part in parts)
+    basis = tape.basis
+    return basis is None or any(x.source not in tape.still if x.source else basis[x.where].any() for x in parts)
 
 
 def _is_narrow(parts: tuple[Part, ...], tape: Tape) -> bool:

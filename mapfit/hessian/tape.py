@@ -45,6 +45,7 @@ class Tape:
     adjoints: dict[int, np.ndarray] = field(default_factory=dict)
     jacobians: dict[int, np.ndarray] = field(default_factory=dict)
     saved: dict[Stage, Any] = field(default_factory=dict)  # what a stage keeps between its calls
+    still: set[int] = field(default_factory=set)  # stages' sources that are known not to move along the directions
 
     @property
     def width(self) -> int:
@@ -64,7 +65,9 @@ class Tape:
     def jacobian(self, source: int) -> np.ndarray:
         """The derivatives of a source along the directions, of shape (its size, width). Each is computed once."""
         if source not in self.jacobians:
-            if source:
+            if source in self.still:
+                self.jacobians[source] = np.zeros((len(self.values[source]), self.width))
+            elif source:
                 jacobian = self.stages[source - 1].jacobian(self)
                 if self.keep_zeros and self.hessian is not None:
                     # A sum that has a value has discarded every element that has none.

@@ -136,6 +136,18 @@ def test_the_density_in_the_samplers_coordinates(declare, monkeypatch):
     assert assert_agrees(density_of(problem), points[0], points).native
 
 
+@pytest.mark.parametrize("size", [9, 30])
+def test_a_cholesky_factor_is_recorded(size):
+    random = np.random.default_rng(size)
+    distances = np.abs(np.subtract.outer(*[random.uniform(0, 5, size)] * 2))
+    with pm.Model() as model:
+        factor = pt.linalg.cholesky(pt.exp(-distances * pm.HalfNormal("rate")) + pm.Normal("jitter") * np.eye(size))
+        pm.Poisson("y", pt.exp(factor @ pm.Normal("v", shape=size)), observed=random.poisson(2, size))
+    points = random.uniform(0.1, 1, (5, size + 2))
+    points[-1, 1] = -2.0  # no factor exists
+    assert assert_agrees(density_of(problem_of(model, ())), points[0], points).native
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8, 67])
 def test_each_recorded_operation(size):
     random = np.random.default_rng(size)

@@ -5,6 +5,7 @@ array that it will fill or add to with ``like=``. Anything that cannot be record
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -143,6 +144,22 @@ def times(matrix: Any, x: Any) -> Any:
     result = _zeros(height)
     result.add_entries(x, entries.row[used], entries.col[used], entries.data[used])
     return result
+
+
+def of_square(function: np.ufunc, matrix: "Vector") -> "Vector":
+    """A generalised ufunc from one square matrix to another. Both are flattened by rows."""
+    order = math.isqrt(matrix.size)
+    call = Call(loop_of(function), (matrix.value, 0), [1, order], [0, 0, *[DOUBLE * order, DOUBLE] * 2])
+    return Vector(called(matrix.size, call), matrix.shape)
+
+
+def square_product(left: "Vector", right: "Vector", transposed: bool = False) -> "Vector":
+    """The product of two flattened square matrices, of which the `left` may be `transposed`."""
+    order = math.isqrt(left.size)
+    by_rows = [DOUBLE * order, DOUBLE]
+    strides = [0, 0, 0, *(by_rows[::-1] if transposed else by_rows), *by_rows, *by_rows]
+    call = Call(loop_of(np.matmul), (left.value, right.value, 0), [1, order, order, order], strides)
+    return Vector(called(left.size, call), left.shape)
 
 
 def substituted(rows: np.ndarray, columns: np.ndarray, entries: Any, x: Any) -> Any:
