@@ -71,6 +71,7 @@ def coupled():
 
 
 @pytest.mark.parametrize("declare", [robust, slopes, dense_design, with_a_sum, ordered, coupled])
+@np.errstate(all="ignore")
 def test_compiled_passes_agree_with_numpy(declare, monkeypatch):
     marginal = marginal_of(declare, monkeypatch)
     random = np.random.default_rng(0)
