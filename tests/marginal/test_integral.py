@@ -251,7 +251,7 @@ def test_groups_that_all_agree_have_no_ordinary_maximum(quadrature):
     fit = fitted(model, quadrature=quadrature)
     if quadrature == "auto":
         assert [finding.kind for finding in fit.diagnostics] == ["no_finite_optimum"]
-        assert "all agree" in str(fit.summary())
+        assert "all agree" in " ".join(str(fit.summary()).split())
         assert fit.bse.isna().all()
     else:
         assert "approximation" in kinds(fit)
