@@ -1,7 +1,10 @@
 """Finds the effects that enter a model only as a Cholesky factor times a vector of standard normals."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +14,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 
-from mapfit.graph.rewrite import copy_graph
+from mapfit.graph.rewrite import copy_graph, open_wrapped
 from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 from mapfit.graph.tracing.trace import trace
@@ -19,7 +22,12 @@ from mapfit.hessian.density import JointDensity, density_of
 from mapfit.hessian.function import Function
 from mapfit.marginal.covariance import Covariance
 from mapfit.marginal.integrands import LOG_ROOT_TWO_PI
+from mapfit.model.problem import Problem
+from mapfit.model.usage import OpClass, class_of
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
+
+# Two ways to multiply by the same factors agree to this share, even in an element whose terms nearly cancel.
+SAME_PRODUCT = 1e-7
 
 
 class _Product(NamedTuple):
@@ -41,7 +49,9 @@ def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDe
     ):
         return joint, []
     folder = problem.folder()
-    products = list(_products([term.graph for term in declared], folder))
+    products = list(_kronecker_products([term.graph for term in declared], folder, problem))
+    taken = np.concatenate([effects[:0], *(product.columns.ravel() for product in products)])
+    products += [x for x in _products([term.graph for term in declared], folder) if not np.isin(x.columns, taken).any()]
     numbers = np.full(problem.layout.size, -1)
     numbers[effects] = np.arange(len(effects))
     covariances = []
@@ -91,6 +101,53 @@ def _products(graphs: list[Variable], folder: Folder) -> Iterator[_Product]:
                 # Many short vectors stay in rows, where their Hessian is sparse.
                 if columns.shape[1] > (LARGEST_MATRIX if len(columns) == 1 else LARGEST_INVERSE):
                     yield _Product(step.outputs[0], factor.owner.inputs[0], operand, columns)
+
+
+def _kronecker_products(graphs: list[Variable], folder: Folder, problem: Problem) -> Iterator[_Product]:
+    """Each array of parameters that has a Cholesky factor applied along each of several axes in turn.
+
+    That is (L1 x L2 x ...) v, and the Kronecker product of the factors is the factor of that of the covariances. The
+    order of the result's elements is found from their values at a random point, which also confirms the form.
+    """
+    for step in toposort(graphs):
+        if not is_matmul(step.op):
+            continue
+        factors, vector = _factors_before(step.outputs[0])
+        if len(factors) < 2:
+            continue
+        folder.learn(step.outputs)
+        if vector not in folder.columns or not all(map(folder.varies, factors)):
+            continue
+        columns = np.sort(folder.columns[vector], axis=None)
+        if not LARGEST_INVERSE < len(columns) == math.prod(folder.shapes[x][0] for x in factors):
+            continue
+        point = problem.start.copy()
+        point[columns] = np.random.default_rng(0).normal(size=len(columns))
+        output, *values = problem.evaluate_at([step.outputs[0], *factors], point, lowered=True)
+        for order in permutations(range(len(factors))):
+            expected = point[columns].reshape([len(values[k]) for k in order])
+            for k in order:
+                expected = np.tensordot(expected, values[k], (0, 1))
+            places = np.argsort(expected, axis=None)[np.argsort(np.argsort(output, axis=None))]
+            if np.allclose(expected.ravel()[places], output.ravel(), SAME_PRODUCT, 0):
+                covariance = reduce(pt.linalg.kron, [factors[k].owner.inputs[0] for k in order])
+                picks = np.argsort(folder.columns[vector], axis=None)[places].reshape(output.shape)
+                operand = pt.specify_shape(vector.ravel()[picks], output.shape)
+                yield _Product(step.outputs[0], open_wrapped([covariance], {})[0], operand, columns[None])
+                break
+
+
+def _factors_before(x: Variable) -> tuple[list[Variable], Variable]:
+    """The lower Cholesky factors that give `x` by products and rearrangements, and what they are applied to."""
+    if x.owner is not None and class_of(x.owner) is OpClass.REARRANGE:
+        return _factors_before(x.owner.inputs[0])
+    if x.owner is not None and is_matmul(x.owner.op):
+        for side in (0, 1):
+            factor, _ = _untransposed(x.owner.inputs[side])
+            if factor.ndim == 2 and factor.owner and isinstance(factor.owner.op, Cholesky) and factor.owner.op.lower:
+                earlier, vector = _factors_before(x.owner.inputs[1 - side])
+                return [*earlier, factor], vector
+    return [], x
 
 
 def _untransposed(x: Variable) -> tuple[Variable, bool]:
