@@ -29,7 +29,7 @@ class AtModes(VectorFunction):
 
     def values(self, theta: np.ndarray) -> np.ndarray:
         """The elements, of shape (size,). The effects are NaN if they have no mode."""
-        mode = self.marginal.limiting_mode(theta)
+        mode = self.marginal.mode(theta)
         return self.function.values(self._without_mode(theta) if mode is None else mode.point)
 
     def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
@@ -50,7 +50,7 @@ class AtModes(VectorFunction):
         """
         basis = np.eye(len(theta)) if basis is None else basis
         integrand = self.marginal.integrand
-        mode = self.marginal.limiting_mode(theta)
+        mode = self.marginal.mode(theta)
         point = self._without_mode(theta) if mode is None else mode.point
         tangents = np.zeros((len(point), basis.shape[1]))
         tangents[self.marginal.others] = basis
@@ -74,5 +74,5 @@ class AtModes(VectorFunction):
         That is the uncertainty left if theta is known. Adding the delta method's covariance gives the approximation
         of Kass and Steffey (1989), JASA 84, 717-726.
         """
-        mode = self.marginal.limiting_mode(theta)
+        mode = self.marginal.mode(theta)
         return None if mode is None else conditional_error(self.function, mode, self.marginal.integrand.effects)

@@ -182,7 +182,7 @@ class MarginalDensity:
     def latent_values(self, theta: np.ndarray, random: np.random.Generator | None = None) -> dict[str, np.ndarray]:
         """Each effect's conditional mode, in its variable's shape; or a draw from the normal around the modes."""
         shapes = self.problem.joint.layout.shapes
-        mode = None if random is None else self.marginal.limiting_mode(theta)
+        mode = None if random is None else self.marginal.mode(theta)
         if random is not None and mode is not None:
             point, effects = mode.point.copy(), self.marginal.integrand.effects
             point[effects] += mode.factor.deviates(random.normal(size=len(effects)))

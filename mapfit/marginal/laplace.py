@@ -1,6 +1,7 @@
 """The marginal log-likelihood: an inner Newton solve for the effects, then the integral around their mode."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,7 +30,13 @@ MOST_TRIALS_IN_ALL = 200
 # a boundary go, and its fourth power is still a number.
 NEARLY_ZERO = 1e-60
 # States that follow a curve have no mode while their noise is below their rounding. These stand in for that zero.
-SMALL_SCALES = 10.0 ** np.arange(-22, -3, 3)
+SMALL_SCALES = 10.0 ** np.arange(-22, 0, 2)
+# Logs of the integral at two of those that differ by less than this are both its limit. If none do, the nearest
+# serve a scale of exactly zero, within the second.
+SAME_LIMIT = 1e-5
+ROUGH_LIMIT = 0.1
+# They are tried when a scale first falls below this.
+TINY_SCALE = 1e-8
 # A matrix that this share of its diagonal makes positive definite has only lost that to rounding.
 LOST_IN_ROUNDING = 1e-10
 # A density below this whose Hessian has no factor either is far up an exponential, and would take a hundred steps.
@@ -79,6 +86,7 @@ class Marginal:
         margins = np.where(np.isfinite(bounds), NEARLY_ZERO + RELATIVE_ROUNDING * np.abs(bounds), 0.0)
         self._lower = bounds[0] + margins[0]
         self._upper = bounds[1] - margins[1]
+        self._has_no_floor = self.bounds.lower == 0
         self.restart(integrand)
 
     def restart(self, integrand: Integrand) -> None:
@@ -90,7 +98,6 @@ class Marginal:
         self._highest_integral = -math.inf  # Laplace's, at any mode that rounding has not hidden
         self._is_spike = False  # whether a mode that it has hidden was higher still
         self._earlier: tuple[np.ndarray, ...] = ()  # the joint vectors of the last few modes
-        self._limiting: tuple[np.ndarray, Mode | None] = np.full(1, np.nan), None
         self._factorised: tuple[np.ndarray, np.ndarray, Factor | None] = np.zeros(0), np.zeros(0), None
 
     def on(self, nodes: int) -> "Marginal":
@@ -107,6 +114,7 @@ class Marginal:
 
     def mode(self, theta: np.ndarray) -> Mode | None:
         """The effects' conditional mode, sought from the nearest found lately, then afresh. None if there is none."""
+        self._raise_floors(theta)
         latest = self._latest
         found = None
         if latest is not None:
@@ -128,17 +136,27 @@ class Marginal:
             self._earlier = (found.point, *self._earlier)[:REMEMBERED_MODES]
         return found
 
-    def limiting_mode(self, theta: np.ndarray) -> Mode | None:
-        """`mode`, or if a parameter on its bound leaves none, the nearest that there is as it moves inside."""
-        known, found = self._limiting
-        if np.array_equal(theta, known):
-            return found
-        found = self.mode(theta)
-        on_bound = theta == self.bounds.lower
-        if found is None and on_bound.any():
-            found = next(filter(None, (self.mode(theta + scale * on_bound) for scale in SMALL_SCALES)), None)
-            self._limiting = theta.copy(), found
-        return found
+    def _raise_floors(self, theta: np.ndarray) -> None:
+        """Find how near zero the scales that are tiny in `theta` can be taken, and keep them so far from it.
+
+        States that follow a curve, as a seasonal pattern does, have no true mode once their noise is below their
+        rounding. The floor is the first scale at which the integral has the value that it has at the one below.
+        """
+        zero = (theta < TINY_SCALE) & self._has_no_floor
+        if not zero.any():
+            return
+        self._has_no_floor = self._has_no_floor & ~zero
+        trial = self.on(1)
+        trial._has_no_floor = np.zeros_like(zero)
+        modes = (trial.mode(np.where(zero, floor, theta)) for floor in (NEARLY_ZERO, *SMALL_SCALES))
+        values = (math.nan if mode is None else mode.laplace for mode in modes)
+        least = SAME_LIMIT if theta[zero].any() else ROUGH_LIMIT
+        for floor, (value, above) in zip((NEARLY_ZERO, *SMALL_SCALES[1:]), pairwise(values), strict=True):
+            if abs(above - value) < least:
+                least = abs(above - value)
+                self._lower = np.where(zero, floor, self._lower)
+                if least < SAME_LIMIT:
+                    return
 
     def _from_their_centres(self, theta: np.ndarray) -> Mode | None:
         """The mode from where the effects' distributions are centred at `theta`, if that is not where they start."""
