@@ -1,7 +1,6 @@
 """The marginal log-likelihood: an inner Newton solve for the effects, then the integral around their mode."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 
@@ -37,6 +36,8 @@ SAME_LIMIT = 1e-5
 ROUGH_LIMIT = 0.1
 # They are tried when a scale first falls below this.
 TINY_SCALE = 1e-8
+# One serves only if rounding spoiled the integral at most so many of them lower down.
+ROUGH_RUNGS = 3
 # A matrix that this share of its diagonal makes positive definite has only lost that to rounding.
 LOST_IN_ROUNDING = 1e-10
 # A density below this whose Hessian has no factor either is far up an exponential, and would take a hundred steps.
@@ -148,15 +149,20 @@ class Marginal:
         self._has_no_floor = self._has_no_floor & ~zero
         trial = self.on(1)
         trial._has_no_floor = np.zeros_like(zero)
-        modes = (trial.mode(np.where(zero, floor, theta)) for floor in (NEARLY_ZERO, *SMALL_SCALES))
-        values = (math.nan if mode is None else mode.laplace for mode in modes)
         least = SAME_LIMIT if theta[zero].any() else ROUGH_LIMIT
-        for floor, (value, above) in zip((NEARLY_ZERO, *SMALL_SCALES[1:]), pairwise(values), strict=True):
-            if abs(above - value) < least:
-                least = abs(above - value)
+        below, since_rough = math.nan, math.inf
+        for floor in (NEARLY_ZERO, *SMALL_SCALES):
+            mode = trial.mode(np.where(zero, floor, theta))
+            value = math.nan if mode is None else mode.laplace
+            is_rough = mode is None or mode.rounding(self.integrand.effects) > SAME_LIMIT
+            since_rough = 0 if is_rough else since_rough + 1
+            change, below = abs(value - below), value
+            # Far from any rounding the integral may be level for its own reasons, as it is in a large precision.
+            if change < least and floor > SMALL_SCALES[0] and since_rough <= ROUGH_RUNGS:
+                least = change
                 self._lower = np.where(zero, floor, self._lower)
-                if least < SAME_LIMIT:
-                    return
+            if change < SAME_LIMIT:
+                return
 
     def _from_their_centres(self, theta: np.ndarray) -> Mode | None:
         """The mode from where the effects' distributions are centred at `theta`, if that is not where they start."""

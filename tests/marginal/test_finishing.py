@@ -223,3 +223,13 @@ def test_a_seasonal_pattern_with_no_noise_is_its_regression(fixed):
     covariance = signal + fit.params["noise"] ** 2 * np.eye(48)
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=covariance), abs=1e-5)
     np.testing.assert_allclose(fit.predict()["estimate"], signal @ np.linalg.solve(covariance, y), atol=1e-5)
+
+
+def test_a_tiny_precision_is_no_vanishing_scale():
+    random = np.random.default_rng(0)
+    y = 1e7 * (2 * random.normal(size=(12, 1)) + random.normal(size=(12, 5)))
+    with pm.Model():
+        u = pm.Normal("u", 0, tau=pm.HalfFlat("tau"), shape=(12, 1))
+        pm.Normal("y", u, 1e7, observed=y)
+        fit = mapfit.fit()
+    assert 1 / fit.params["tau"] == pytest.approx(np.mean(y.mean(axis=1) ** 2) - 1e14 / 5)
