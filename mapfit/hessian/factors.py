@@ -73,7 +73,7 @@ class CholeskyStage(_MatrixStage):
         tape.saved[self] = of_square(CHOLESKY, source[self._matrix.columns.ravel()])
         return tape.saved[self]
 
-    def record_adjoint(self, tape: Tape, weights: Vector) -> None:
+    def record_adjoint(self, tape: Tape, weights: Any) -> None:
         """`accumulate` at order 1, on such a tape. Phi(M + M') adds each element of M to its place in the triangle."""
         lower, columns = tape.saved[self], self._matrix.columns
         inverse = of_square(INVERSE, lower)

@@ -72,8 +72,8 @@ def contracted_gradient(function: Function, x: Any, factors: Mapping[Key, Any], 
     return _backward(tape)
 
 
-def hessian_product(function: Function, x: Vector, direction: Vector, weights: np.ndarray | None) -> Any:
-    """The Hessian of the elements' weighted sum times a direction: the change of the reverse pass along it."""
+def hessian_product(function: Function, x: Any, direction: Any, weights: np.ndarray | None) -> Any:
+    """At a `Vector`, the Hessian of the weighted sum times a direction: the change of the reverse pass along it."""
     stages: list[Any] = [*function.earlier, function.last]
     if not all(isinstance(stage, Rows) for stage in stages):
         raise NotImplementedError
