@@ -100,7 +100,7 @@ def _described(model: pm.Model, outputs: list[Variable]) -> tuple[list[Variable]
     """The roots of a model's graphs, and all that its `_Form` depends on."""
     roots: list[Variable] = []
     numbers: dict[Variable, int] = {}
-    parts: list[Hashable] = []
+    parts: list[int | tuple] = []
     variables = list(outputs)
     for x in variables:  # which grows, by the inputs of each variable when it is first met
         if x in numbers:

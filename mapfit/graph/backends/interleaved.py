@@ -15,7 +15,6 @@ import ctypes
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -417,8 +416,8 @@ class _Writer:
             sums = zip(summands, self._derivatives(SUM), strict=False)
             slots, results = [SUM], [tuple(self._dot([summand], old) for summand, old in sums)]
         for slot, derivatives in zip(slots, results, strict=True):
-            for place, part in zip_longest(self._places_of_derivatives(slot), derivatives, fillvalue=0.0):
-                listing.store(Depth.INNER, place, part, DIRECTIONS)
+            for place, y in zip(self._places_of_derivatives(slot), (*derivatives, *[0.0] * self._parts), strict=False):
+                listing.store(Depth.INNER, place, y, DIRECTIONS)
         return (_SHORT_CHAIN if self._is_short else _CHAIN).format(
             name=name,
             together=self._together,
