@@ -27,6 +27,9 @@ from mapfit.starts.strategy import Start, StartContext
 # So many scattered points climb. One at which the covariance is impossible is moved half as far, a few times.
 RESTARTS = 8
 HALVINGS = 6
+# Means that fit poorly have a maximum for each choice of responses to follow, whose variances differ by large factors.
+# So as many points are then scattered at each of these multiples of the usual distance.
+WIDTHS = (1.0, 2.0, 3.0, 4.0)
 # A point has arrived when its decrement is below this. It takes no more steps than these.
 ARRIVED = 1e-4
 MOST_STEPS = 25
@@ -76,12 +79,13 @@ def from_scoring(context: StartContext, start: Start) -> Start:
     end = globalized_newton(objective, path[-1], PATIENCE, NEWTON_TOLERANCE, context.log).after(path)
     if end.status != "stationary" or not end.model.concave:
         return start
-    starts = np.vstack([scoring.scattered(end, context.random), *_at_the_priors(scoring, end)])
-    others = scoring.other_maxima(end.x, starts)
+    has_plain_means = _has_plain_means(scoring, end)
+    starts = [scoring.scattered(end, width, context.random) for width in ((1.0,) if has_plain_means else WIDTHS)]
+    others = scoring.other_maxima(end.x, np.vstack([*starts, *_at_the_priors(scoring, end)]))
     if others is None:
         return Start(end.path, search)
     has_no_curves = not any(has_curves(term.function) for term in density.likelihood.terms)
-    if not others and has_no_curves and _is_plainly_regular(scoring, end) and _has_plain_means(scoring, end):
+    if not others and has_no_curves and _is_plainly_regular(scoring, end) and has_plain_means:
         return Start(end.path, None)
     return Start(end.path, replace(search, peaks=[*search.peaks, *others]))
 
@@ -141,14 +145,14 @@ class _Scoring:
             np.where(is_finite, values, -np.inf), gradients, information, np.hstack([x.rows for x in by_term])
         )
 
-    def scattered(self, end: NewtonRun, random: np.random.Generator) -> np.ndarray:
-        """Points (m, n) that are a single vector's standard errors from a maximum, in opposite pairs.
+    def scattered(self, end: NewtonRun, width: float, random: np.random.Generator) -> np.ndarray:
+        """Points (m, n) that are `width` of a single vector's standard errors from a maximum, in opposite pairs.
 
         In half of them the free signs in the covariance are forgotten, since a product has maxima with both.
         """
         x, transform = end.x, self._transform
         moves = math.sqrt(self.count) * random.normal(size=(RESTARTS // 2, len(x))) @ end.model.cov_factor.T
-        moves = np.vstack([moves, -moves]).clip(-self._limits, self._limits)
+        moves = (width * np.vstack([moves, -moves])).clip(-self._limits, self._limits)
         is_signed = (transform.kinds == Kind.IDENTITY) & ~self.scales & ~self.locations[transform.owners]
         moves[1::2] -= np.where(is_signed, x, 0.0)
         return x + moves

@@ -181,9 +181,10 @@ def test_a_prior_chooses_the_sign_of_loadings():
     assert fit.params.to_numpy()[:3] @ centre > 0
 
 
-def test_two_samples_that_disagree_about_a_common_mean_are_searched():
+@pytest.mark.parametrize("seed", [6, 13, 21])
+def test_two_samples_that_disagree_about_a_common_mean_are_searched(seed):
     """The Behrens-Fisher problem, for each of two responses. Every choice of a sample to follow is a maximum."""
-    random = np.random.default_rng(6)
+    random = np.random.default_rng(seed)
     samples = random.normal(0, 3, (2, 1, 2)) + random.normal(size=(2, 30, 2)) * random.uniform(0.3, 1.5, (2, 1, 2))
     with pm.Model(), warnings.catch_warnings(action="ignore"):
         mean = pm.Flat("mean", shape=2)
