@@ -88,5 +88,5 @@ def _scored(objective: TransformedDensity, x: np.ndarray, covariance: np.ndarray
     gain = objective.value(x + step) - at.value
     if gain > slope / 4:
         return x + step, at.value + gain
-    share = slope / (slope - gain) / 2
-    return x + share * step, at.value + share * slope / 2
+    shorter = x + step * slope / (slope - gain) / 2
+    return max((x, at.value), (shorter, objective.value(shorter)), key=lambda pair: pair[1])
