@@ -200,7 +200,7 @@ class _Prober:
 def _is_overflow(line: Line, positions: tuple[int, ...], level: float, fallen: float) -> bool:
     """Whether the value is lost to floating point: far out on a level part, or by rounding onto a strict bound."""
     if line.loss(fallen) < math.inf:
-        return False
+        return level != 0 and line.is_rounding(line.points[fallen], line.end.value - line.loss(fallen))
     return level != 0 or bool(line.objective.exhausted(line.points[fallen])[list(positions)].all())
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, SAME_ON_LINE
 from mapfit.optimize.bfgs import bfgs, gains_from_bfgs
 from mapfit.optimize.newton import Log, NewtonRun, trust_region
-from mapfit.optimize.objective import Objective, Restricted
+from mapfit.optimize.objective import Objective, Restricted, rounding_noise
 
 # Multiples of what counts as no loss. Between them a loss has digits enough to show its shape, and is still near the
 # level part.
@@ -62,9 +62,20 @@ class Line:
             if self.end.value - value > self.no_loss and len(self.free):
                 x, value = self._best_given(t, x)
             if value > self.end.value + self.no_loss:
-                raise Improved(x)
+                if not self.is_rounding(x, value):
+                    raise Improved(x)
+                value = self.end.value
             self.points[t], self._losses[t] = x, self.end.value - value
         return self._losses[t]
+
+    def is_rounding(self, x: np.ndarray, value: float) -> bool:
+        """Whether the `value` at `x` differs from the end's by no more than its own noise.
+
+        An integral over effects loses its digits as their scale vanishes, so that may be far more than at the end.
+        """
+        if not self.objective.has_differenced_hessian():
+            return False
+        return abs(value - self.end.value) < NOISE_MARGIN * rounding_noise(self.objective, x, value)
 
     def _best_given(self, t: float, straight: np.ndarray) -> tuple[np.ndarray, float]:
         """A curved ridge is followed from the nearest point already on it."""

@@ -225,6 +225,15 @@ def test_a_seasonal_pattern_with_no_noise_is_its_regression(fixed):
     np.testing.assert_allclose(fit.predict()["estimate"], signal @ np.linalg.solve(covariance, y), atol=1e-5)
 
 
+def test_a_large_offset_leaves_a_zero_scale_a_boundary():
+    y = 1e8 + np.random.default_rng(0).normal(size=48) + np.tile([2, -1, -2, 1], 12)
+    with pm.Model(), warnings.catch_warnings(action="ignore"):
+        sd, first = pm.HalfFlat("sd"), pm.Normal.dist(0, 2, shape=3)
+        mean = pm.Flat("level") + pm.AR("season", -np.ones(3), sigma=sd, init_dist=first, shape=48)
+        pm.Normal("y", mean, pm.HalfFlat("noise"), observed=y)
+        assert [finding.kind for finding in mapfit.fit().diagnostics] == ["boundary"]
+
+
 def test_a_tiny_precision_is_no_vanishing_scale():
     random = np.random.default_rng(0)
     y = 1e7 * (2 * random.normal(size=(12, 1)) + random.normal(size=(12, 5)))
