@@ -53,7 +53,7 @@ class _Probe(NamedTuple):
 
 
 def awakened_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray) -> Iterator[np.ndarray]:
-    """Starts for each amplitude of a covariance that is zero at `best`, or nearly as good there.
+    """The `walked_starts`, and then starts for each amplitude of a covariance that is zero, or nearly as good there.
 
     `of_effects` (p,) masks the parameters of the effects' covariance. Any bounded one may belong to a response's.
     """
