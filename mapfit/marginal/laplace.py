@@ -215,6 +215,7 @@ class Marginal:
         value, gradient, entries = integrand.expand(point)
         previous = math.inf
         all_trials = blind_steps = 0
+        has_lost = False
         for _ in range(MOST_MODE_STEPS):
             if not math.isfinite(value) or all_trials > MOST_TRIALS_IN_ALL:
                 return None
@@ -236,8 +237,8 @@ class Marginal:
             previous = decrement
             lowest = value - RELATIVE_ROUNDING * abs(value)
             gains = False
-            # Once a step has needed a search, a gain in the sum may hide a block that loses.
-            if exact is not None and (not all_trials or decrement < 1):
+            # Once a step has lost, a gain in the sum may hide a block that loses.
+            if exact is not None and (not has_lost or decrement < 1):
                 trial = self._moved(point, step)
                 if LAST_DECREMENT < decrement < 1:
                     trial = self._polished(trial, exact)
@@ -256,6 +257,7 @@ class Marginal:
             if searched is None:
                 return None
             all_trials += trials
+            has_lost |= not gains
             point = self._moved(point, searched)
             value, gradient, entries = integrand.expand(point)
         return None
