@@ -17,13 +17,6 @@ NORMAL_IQR = 1.35
 # Above this, six terms of Stirling's series give every digit of log-gamma and its derivatives.
 STIRLING_FROM = 12.0
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
-# Eighth-order central differences at -4 ... 4 steps, for the first and the second derivative.
-_STENCILS = {
-    1: (1 / 280, -4 / 105, 1 / 5, -4 / 5, 0.0, 4 / 5, -1 / 5, 4 / 105, -1 / 280),
-    2: (-1 / 560, 8 / 315, -1 / 5, 8 / 5, -205 / 72, 8 / 5, -1 / 5, 8 / 315, -1 / 560),
-}
-# With those stencils, this share of an argument's scale leaves truncation and rounding near 1e-11.
-DIFFERENCE_STEP = 0.02
 # From this many elements, a method that makes more calls to do less work on each is the faster.
 LONG_ARRAY = 256
 # Above this probability, its logarithm is taken from its complement, which has more digits.
@@ -153,24 +146,6 @@ def log_rising(order: int, x: Values, step: Values) -> Values:
         leading = -step / x / end * (1.0 + 0.5 / x + 0.5 / end)
     series = leading + (_stirling_tail(order, end) - _stirling_tail(order, x))
     return series if large.all() else np.where(large, series, log_gamma(order, end) - log_gamma(order, x))
-
-
-def difference(function: Callable, position: int, order: int, *args: Values) -> Values:
-    """The `order`-th derivative of ``function(*args)`` in the argument at `position`, by central differences.
-
-    The function is elementwise. This is for derivatives with no formula, such as an incomplete gamma's in its shape.
-    """
-    if order > 2:
-        return difference(lambda *a: difference(function, position, 2, *a), position, order - 2, *args)
-    # Such arguments are shapes, on which a function moves as a relative change, or as a standard deviation.
-    size = np.abs(args[position])
-    step = DIFFERENCE_STEP * np.where(size == 0, 1.0, np.minimum(size, np.sqrt(size)))
-    total = sum(
-        weight * function(*args[:position], args[position] + k * step, *args[position + 1 :])
-        for k, weight in enumerate(_STENCILS[order], start=-4)
-        if weight
-    )
-    return total / step**order
 
 
 def multiply_keeping_zeros(a: Values, b: Values) -> Values:

@@ -1,9 +1,23 @@
+from dataclasses import replace
+from functools import reduce
+
 import mpmath as mp
 import numpy as np
 import pytest
 from scipy import special as scipy_special
 
+from mapfit.graph.backends.numpy import generate
+from mapfit.graph.expression import algebra as a
+from mapfit.graph.expression.derivatives import Derivative, placeholders
+from mapfit.graph.expression.node import data_slot
 from mapfit.numerics import special
+
+
+def derivatives(name, wanted, *point):
+    """The derivatives of a function at a point, each in the arguments at some positions in turn."""
+    arguments = placeholders(len(point))
+    outputs = [reduce(lambda y, i: Derivative(arguments[i])(y), way, a.call(name, *arguments)) for way in wanted]
+    return generate(arguments, tuple(outputs))(*map(np.float64, point))
 
 
 @pytest.mark.parametrize("order", [0, 1, 2, 3])
@@ -28,9 +42,41 @@ def test_trigamma():
 def test_differences_in_the_shape_of_an_incomplete_gamma(order, shape):
     x = 1.02 * shape
     expected = mp.diff(lambda a: mp.log(mp.gammainc(a, x, mp.inf, regularized=True)), shape, order)
-    assert special.difference(special.log_gammaincc, 0, order, np.float64(shape), x) == pytest.approx(
-        expected, rel=1e-7
-    )
+    (result,) = derivatives("log_gammaincc", [(0,) * order], shape, x)
+    assert result == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.parametrize("point", [(0.3, 0.8, 0.2), (2.0, 2.0, 0.97), (40.0, 3.0, 0.9), (300.0, 500.0, 0.36)])
+def test_mixed_differences_in_the_shapes_of_an_incomplete_beta(point):
+    wanted = [(0, 1), (1, 0), (0, 2), (0, 1, 2), (0, 0, 1)]
+    with mp.workdps(30):
+        expected = [
+            float(
+                mp.diff(lambda a, b, x: mp.log(mp.betainc(a, b, 0, x, True)), point, np.bincount(way, None, 3).tolist())
+            )
+            for way in wanted
+        ]
+    np.testing.assert_allclose(derivatives("log_betainc", wanted, *point), expected, 1e-6)
+
+
+def test_a_censored_fit_takes_the_tail_only_in_censored_rows_and_once_for_each_shape(monkeypatch):
+    counts = []
+
+    def counted(shape, x):
+        counts.append(np.count_nonzero(~np.isnan(x)))
+        return special.log_gammaincc(shape, x)
+
+    monkeypatch.setitem(a.FUNCTIONS, "log_gammaincc", replace(a.FUNCTIONS["log_gammaincc"], value=counted))
+    shape, x = placeholders(2)
+    censored = data_slot(0, boolean=True)
+    value = a.switch(censored, a.call("log_gammaincc", shape, x), a.multiply(shape, x))
+    slope = Derivative(shape)(value)
+    outputs = value, slope, Derivative(shape)(slope), Derivative(x)(slope)
+    rows = np.arange(10) < 3
+    results = generate.__wrapped__((shape, x, censored), outputs)(2.0, np.full(10, 1.5), rows)
+    assert counts == [3] * 9
+    np.testing.assert_allclose(results[0], np.where(rows, np.log(scipy_special.gammaincc(2.0, 1.5)), 3.0))
+    assert np.isfinite(results).all()
 
 
 @pytest.mark.parametrize("order", [2, 3, 4])

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from mapfit.graph.backends.base import Compiled
-from mapfit.graph.backends.sharing import with_shared_exponentials, with_shared_powers
+from mapfit.graph.backends.sharing import with_shared_exponentials, with_shared_powers, without_idle_calls
+from mapfit.graph.backends.stencils import with_differences_written
 from mapfit.graph.expression.algebra import FUNCTIONS, factors_of, terms_of
-from mapfit.graph.expression.derivatives import placeholders
 from mapfit.graph.expression.node import Node, walk
 from mapfit.graph.expression.scalar_ops import vectorised
-from mapfit.numerics import special
 
 # Python's own compiler recurses once for each operator in a line.
 _TERMS_PER_LINE = 100
@@ -30,10 +29,6 @@ _POWERS = {
 def _function(x: Node) -> Callable:
     if x.op == "scalar_op":
         return vectorised(x.scalar_op)
-    if x.op == "difference":
-        formula, position, order = x.difference
-        evaluate = generate(placeholders(len(x.args)), (formula,))
-        return partial(special.difference, lambda *args: evaluate(*args)[0], position, order)
     function = FUNCTIONS[x.op].value
     return function if x.payload is None else partial(function, x.payload)
 
@@ -75,8 +70,9 @@ def generate(inputs: tuple[Node, ...], outputs: tuple[Node, ...], keep_zeros: No
         "isinf": np.isinf,
     }
     names = {x: f"i{i}" for i, x in enumerate(inputs)}
+    outputs = tuple(with_differences_written(outputs, names))
     if keep_zeros is None:
-        outputs = tuple(with_shared_powers(with_shared_exponentials(outputs, names), names))
+        outputs = tuple(with_shared_powers(with_shared_exponentials(without_idle_calls(outputs, names), names), names))
     steps = [x for x in walk(outputs, stop=names.__contains__) if x not in names]
     in_value = set(walk([keep_zeros] if keep_zeros else []))
     last_use = {arg: x for x in steps for arg in x.args}

@@ -1,15 +1,17 @@
 """The last rewrites before code is written, so that what several expressions need is computed once.
 
 Sigmoids and softpluses of x and of -x share one exponential: a logit's value and derivatives need three of them, and a
-mixture's six. Products share their powers. The shared forms lose no digits.
+mixture's six. Products share their powers. The shared forms lose no digits. An iterative function is left
+out in the rows whose data do not need it, as a tail probability is in those that are not censored.
 """
 
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from mapfit.graph.expression.algebra import factors_of, negate
-from mapfit.graph.expression.node import ZERO, Node, node, walk
+from mapfit.graph.expression.algebra import FUNCTIONS, factors_of, negate
+from mapfit.graph.expression.node import NAN, ZERO, Node, node, walk
+from mapfit.graph.expression.pieces import with_arguments
 
 
 def _reciprocal(x: Node) -> Node:
@@ -69,4 +71,29 @@ def with_shared_powers(roots: Sequence[Node], inputs: Collection[Node]) -> list[
             payload = tuple(exponents)
         is_shared = x.op == "mul" and len(args) == 1 and (x.args[0], x.exponents[0]) in shared
         new[x] = x if tuple(args) == x.args and not is_shared else node(x.op, tuple(args), payload)
+    return [new[root] for root in roots]
+
+
+def without_idle_calls(roots: Sequence[Node], inputs: Collection[Node]) -> list[Node]:
+    """Equal expressions, whose iterative functions get NaN in the rows where the data choose a branch without them."""
+    steps = [x for x in walk(roots, stop=inputs.__contains__) if x not in inputs]
+    calls = {x for x in steps if x.rows and x.op in FUNCTIONS and FUNCTIONS[x.op].iterative}
+    if not calls:
+        return list(roots)
+    # For each node, the conditions on the data that every path to it passes, each with the truth that it needs.
+    needs: dict[Node, frozenset[tuple[Node, bool]]] = dict.fromkeys(roots, frozenset())
+    for x in reversed(steps):
+        for position, arg in enumerate(x.args):
+            passed = needs[x] if x.rows else frozenset()  # a sum over the rows reads them all
+            if x.op == "switch" and position and not x.args[0].varies:
+                passed |= {(x.args[0], position == 1)}
+            needs[arg] = needs.get(arg, passed) & passed
+    new = {x: x for x in inputs}
+    for x in steps:
+        new[x] = with_arguments(x, new)
+        if x in calls:
+            *others, last = new[x].args
+            for condition, truth in sorted(needs[x], key=lambda pair: pair[0].rank):
+                last = node("switch", (condition, last, NAN) if truth else (condition, NAN, last))
+            new[x] = node(x.op, (*others, last))
     return [new[root] for root in roots]

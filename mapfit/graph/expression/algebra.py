@@ -41,6 +41,7 @@ class ScalarFunction:
     sign: Sign = Sign.UNKNOWN  # at finite arguments
     finite: bool = False  # wherever its arguments are
     boolean: bool = False
+    iterative: bool = False  # takes as long as a hundred exponentials, unless its last argument is NaN
     domain: tuple[float, float] | None = None  # (m, c) for a logarithm, which needs m x + c >= 0
     pytensor_op: type[ScalarOp] | None = None  # the operation that is exactly this function
 

@@ -14,6 +14,7 @@ the entry, unless `scalar_ops` or an identity calls it. `ScalarFunction` lists t
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,9 +146,10 @@ def _incomplete_beta_derivative(y: Node, position: int) -> Node | None:
 
 define("log_gamma", ScalarFunction(special.log_gamma, _next_order))
 define("log_rising", ScalarFunction(special.log_rising, _next_order))
-define("log_gammainc", ScalarFunction(special.log_gammainc, _incomplete_gamma_derivative, sign=Sign.NONPOSITIVE))
-define("log_gammaincc", ScalarFunction(special.log_gammaincc, _incomplete_gamma_derivative, sign=Sign.NONPOSITIVE))
-define("log_betainc", ScalarFunction(special.log_betainc, _incomplete_beta_derivative, sign=Sign.NONPOSITIVE))
+_log_tail = partial(ScalarFunction, sign=Sign.NONPOSITIVE, iterative=True)
+define("log_gammainc", _log_tail(special.log_gammainc, _incomplete_gamma_derivative))
+define("log_gammaincc", _log_tail(special.log_gammaincc, _incomplete_gamma_derivative))
+define("log_betainc", _log_tail(special.log_betainc, _incomplete_beta_derivative))
 
 
 # Bessel functions times exp(-|x|). PyMC gives the second no derivative, and differences would be poor near zero.

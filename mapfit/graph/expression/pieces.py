@@ -29,7 +29,7 @@ def grafted(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[No
     new = dict(replacements)
     for x in walk(roots, stop=new.__contains__):
         if x not in new:
-            new[x] = _with_arguments(x, new)
+            new[x] = with_arguments(x, new)
     return [new[root] for root in roots]
 
 
@@ -46,7 +46,7 @@ def pieces_of(roots: Sequence[Node]) -> tuple[list[Piece], list[Node]]:
     new: dict[Node, Node] = {}
     reads: dict[Node, set[Node]] = {}
     for x in nodes:
-        new[x] = _with_arguments(x, new)
+        new[x] = with_arguments(x, new)
         reads[x] = {x} if x.op == "input" else set().union(*(reads[arg] for arg in x.args if not x.boolean))
         is_shared = len(reads[x]) > 1 and (readers[x] > 1 or x in in_curves)
         if is_shared or (x in roots and x.op != "input"):
@@ -59,7 +59,8 @@ def pieces_of(roots: Sequence[Node]) -> tuple[list[Piece], list[Node]]:
     return pieces, list(roots)
 
 
-def _with_arguments(x: Node, new: Mapping[Node, Node]) -> Node:
+def with_arguments(x: Node, new: Mapping[Node, Node]) -> Node:
+    """`x` on the `new` form of each of its arguments, with all that was known of it."""
     if not x.args:
         return x
     return node(x.op, tuple(new[arg] for arg in x.args), x.payload, sign=x.sign, finite=x.finite, boolean=x.boolean)
