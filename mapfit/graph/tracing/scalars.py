@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pytensor.conditional.op import IfElse
@@ -176,7 +176,7 @@ class _ScalarTracer(RowTracer):
         coordinates: list[int | Node] = []
         for axis, length in enumerate(shapes[table]):
             if axis not in indexing.keys:
-                coordinates.append(self._sliced(table, indexing, axis)[next(others)])
+                coordinates.append(self._sliced(table, indexing, axis)[cast("int", next(others))])
                 continue
             key = a.number((yield broadcast(self, indexing.keys[axis], in_keys)))
             position = a.switch(a.less(key, ZERO), a.scale(key, 1.0, length), key)
@@ -207,6 +207,7 @@ class _ScalarTracer(RowTracer):
         table, values = step.inputs[:2]
         if step not in self._writes:
             self._writes[step] = yield from self._written_places(table, indexing)
+        place = cast("tuple[int, ...]", index)
         before = result = a.number((yield table, index))
         for source, coordinates in self._writes[step].items():
             if any(isinstance(c, int) and c != i for c, i in zip(coordinates, index, strict=True)):
@@ -214,7 +215,7 @@ class _ScalarTracer(RowTracer):
             new = a.number((yield broadcast(self, values, source)))
             if not step.op.set_instead_of_inc:
                 new = keeping_domain(a.add, before if getattr(step.op, "ignore_duplicates", False) else result, new)
-            for position, i, length in zip(coordinates, index, self.folder.shapes[table], strict=True):
+            for position, i, length in zip(coordinates, place, self.folder.shapes[table], strict=True):
                 if isinstance(position, Node):
                     new = _chosen(position, [NAN, *[result] * i, new, *[result] * (length - i - 1), NAN], -1)
             result = new
