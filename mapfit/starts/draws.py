@@ -100,21 +100,10 @@ def _redrawn(roles: Roles, theta: np.ndarray, block: list[int], count: int, hess
         thetas[:, j] = np.where(kept[:, k], theta[j], values)
     if hessian is not None and np.isfinite(hessian).all():
         few = int(CURVATURE_SHARE * count)
-        # One term may be doing the work of two, so half of these move from another of the same form.
-        twin = _twin(roles, block)
-        for rows, source in ((slice(0, few // 2), block), (slice(few // 2, few), twin)):
-            moves = _curvature_moves(roles, hessian[np.ix_(source, source)], rows.stop - rows.start)
-            thetas[rows, block] = theta[source] + moves
+        thetas[:few, block] = theta[block] + _curvature_moves(roles, hessian[np.ix_(block, block)], few)
     if len(block) <= LARGEST_BLOCK:
         _move_to_misfits(roles, thetas[count - int(MISFIT_SHARE * count) :], theta, block)
     return roles.inside(thetas, theta)
-
-
-def _twin(roles: Roles, block: list[int]) -> list[int]:
-    """Another block, at random, whose parameters play the same parts; or the block itself if there is none."""
-    parts = [bool(roles.ranges[j].places) for j in block]
-    twins = [x for x in roles.blocks if x != block and [bool(roles.ranges[j].places) for j in x] == parts]
-    return twins[roles.random.integers(len(twins))] if twins else block
 
 
 def _move_to_misfits(roles: Roles, thetas: np.ndarray, theta: np.ndarray, block: list[int]) -> None:

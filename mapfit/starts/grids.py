@@ -1,11 +1,9 @@
 """The scans of a survey along one parameter, for maxima that are too narrow for random points to meet."""
 
 from collections.abc import Iterator
-from itertools import product
 
 import numpy as np
 
-from mapfit.graph.expression.algebra import negate
 from mapfit.hessian.density import traced_terms
 from mapfit.starts.population import Points, Population, is_batched
 from mapfit.starts.roles import LARGEST_BLOCK, VALUES_ONLY, Roles
@@ -37,8 +35,6 @@ def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple
             yield [j], along(j, values)
     if len(scanned) > 2 * LARGEST_BLOCK or not (roles.finder.guesses.has_curves or roles.density.is_nonsmooth):
         return
-    for block, thetas in _about_each_end(roles, theta, scanned):
-        yield block, roles.solve(solver, thetas)
     for j in sorted(set(scanned) - roles.frequencies.keys()):
         extent = roles.ranges[j]
         # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
@@ -72,17 +68,3 @@ def _times_of_events(roles: Roles) -> Iterator[tuple[int, np.ndarray]]:
     for j, values in places.items():
         inside = values[(bounds.lower[j] < values) & (values < bounds.upper[j])]
         yield j, inside[:: 1 + len(inside) // MOST_TIMES]
-
-
-def _about_each_end(roles: Roles, theta: np.ndarray, scanned: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
-    """For two places written as a centre and a distance: each held in turn, while the other crosses the data."""
-    distances = [(k, site) for k in scanned for site in roles.ranges[k].lengths if site.meeting.yardstick is None]
-    ends = [(j, site) for j in scanned for site in roles.ranges[j].places if not site.meeting.is_exclusive]
-    for (k, distance), (j, end) in product(distances, ends):
-        if distance.meeting.partner in (end.meeting.partner, negate(end.meeting.partner)):
-            lengths = np.linspace(0, np.ptp(distance.distinct), roles.effort.grid // 2)[1:]
-            thetas = np.tile(theta, (len(lengths), 1))
-            thetas[:, k] = distance.at_lengths(thetas, lengths)[0]
-            rows = np.full(len(lengths), end.rows[0])
-            thetas[:, j] += end.places(thetas, rows) - end.places(theta[None], rows)
-            yield [k], roles.inside(thetas, theta)

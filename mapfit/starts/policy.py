@@ -4,7 +4,6 @@ There is one rule. A density that is shown to be concave is not searched. One th
 those probed. Any other is surveyed. In both, the parameters that a zero amplitude hides are scanned.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,7 +24,7 @@ from mapfit.starts.pooled import pooled_objective
 from mapfit.starts.population import Points, is_batched
 from mapfit.starts.probes import probed_starts
 from mapfit.starts.ranges import Ranges
-from mapfit.starts.roles import Roles
+from mapfit.starts.roles import SHORT_ONE_BY_ONE, Roles
 from mapfit.starts.scatter import NEAR
 from mapfit.starts.shape import Shape, free_parameters, has_a_loop, has_curves_in_rows, has_one_maximum, shape_of
 from mapfit.starts.survey import Survey
@@ -48,9 +47,6 @@ SAME_VALUE = 1e-3
 SAME_BASIN = 1.0
 # Scattered points that do not even reach the known maximum say little of others. They are drawn up to so many times.
 MOST_SCATTERS = 3
-# So many of the parameters that are on a bound are tested for being angles. One starts again this far round.
-MOST_ANGLES = 4
-NEARLY_A_TURN = 0.98
 
 
 def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
@@ -125,7 +121,7 @@ class SearchPolicy(Restarts):
     search: Search
     rounds: int = 0
     _is_surveyed: bool = False  # in the last round
-    _from_afar: int = 0  # the surveys so far that have begun again at the origin
+    _from_afar: bool = False  # a survey has begun again at the origin
     _probed: float | None = None  # the value of the last maximum whose scales were probed
     _scattered: float | None = None  # and of the last regular one that scattered points have tried to beat
 
@@ -160,15 +156,14 @@ class SearchPolicy(Restarts):
         if self.rounds <= 2 and largest_covariance(self.objective.density):
             yield from short_starts(self.objective, best.x, finder.guesses)
             yield from clustered_starts(self.objective, finder.usable, finder.random)
-        yield from self._a_turn_away(best)
         # A run that has failed may be far out on a plateau, where nothing near is any use.
         is_lost = not (best.regular or (best.status == "maximum" and self.rounds % 2))
         if not is_lost or (best.status == "not_converged" and self.rounds % 2 == 0):
             yield from self._trials(best, self._survey.around(best.x), self._survey.roles.objective.value(best.x))
         # The same goes for a maximum outside the range of the data, however regular it is.
         if is_lost or (not self._from_afar and self._survey.is_astray(best.x)):
-            self._from_afar += 1
-            yield from self._trials(best, self._survey.from_afar(keeping_signs=self._from_afar % 2 == 1), -np.inf)
+            self._from_afar = True
+            yield from self._trials(best, self._survey.from_afar(), -np.inf)
 
     def last_starts(self, best: Solution) -> Iterator[np.ndarray]:
         if not self._is_surveyed or best.value == self._scattered:
@@ -176,9 +171,11 @@ class SearchPolicy(Restarts):
         survey, roles = self._survey, self._survey.roles
         if best.regular:
             self._scattered = best.value
-        if not is_batched(roles.density) or (
-            best.regular and not (roles.finder.guesses.has_curves or roles.are_unlike)
-        ):
+        if is_batched(roles.density):
+            is_worth_it = roles.finder.guesses.has_curves or roles.are_unlike or not best.regular
+        else:
+            is_worth_it = roles.effort is SHORT_ONE_BY_ONE and not best.regular
+        if not is_worth_it:
             return
         level = roles.objective.value(best.x)
         for _ in range(MOST_SCATTERS if best.regular else 1):
@@ -214,22 +211,6 @@ class SearchPolicy(Restarts):
             if np.isfinite(x).all() and not (best.regular and abs(move @ best.hessian @ move) < basin):
                 tried.append(value)
                 yield x
-
-    def _a_turn_away(self, best: Solution) -> Iterator[np.ndarray]:
-        """An angle that has run into a bound goes on from a turn away."""
-        if not self.search.finder.guesses.has_curves:
-            return
-        transform, density = self.objective.transform, self.objective.density
-        theta = transform.backward(best.x)
-        middles = (density.bounds.lower + density.bounds.upper) / 2
-        receding = [j for direction in best.directions if direction.kind == "recession" for j in direction.positions]
-        for j in transform.owners[receding][:MOST_ANGLES]:
-            turn = np.where(np.arange(len(theta)) == j, -math.copysign(2 * math.pi, theta[j] - middles[j]), 0.0)
-            x = transform.forward(theta + NEARLY_A_TURN * turn)
-            if np.isfinite(x).all():
-                values = [density.likelihood.evaluate(point, 0).value for point in (theta, theta + turn)]
-                if abs(values[0] - values[1]) < SAME_VALUE:
-                    yield x
 
     def _without_effects(self) -> Iterator[np.ndarray]:
         """The maxima of the pooled model. Relabellings are kept, since the effects need not treat the labels alike."""

@@ -63,13 +63,12 @@ class Points:
 
 
 class Population:
-    """Moves points of an objective's density along the columns of `basis` (p, k). Those in `signed` keep their signs.
+    """Moves points of an objective's density along the columns of `basis` (p, k).
 
     In NumPy's batches, a point has no value if it is on another branch of the expression than `theta`.
     """
 
-    def __init__(self, objective: TransformedDensity, theta: np.ndarray, basis: np.ndarray, signed: np.ndarray) -> None:
-        self._signed = signed
+    def __init__(self, objective: TransformedDensity, theta: np.ndarray, basis: np.ndarray) -> None:
         self._density = density = objective.density
         self._basis = basis
         self._moving = np.flatnonzero(basis.any(axis=1))
@@ -128,8 +127,6 @@ class Population:
         """The points that are reached, and a mask of those that a bound cut short, or that came `nearer` to it."""
         bounds = self._density.bounds
         room = np.abs(np.where(moves < 0, bounds.lower, bounds.upper) - thetas)
-        if self._signed.any():
-            room = np.where(self._signed & (moves * thetas < 0), np.minimum(room, np.abs(thetas)), room)
         lengths = np.abs(moves)
         shares = np.fmin(TO_THE_BOUND * room / lengths, 1.0)
         cut = (shares < 1).any(axis=1)

@@ -22,8 +22,6 @@ from mapfit.starts.shape import free_parameters
 LARGEST_BLOCK = 3
 # The multiples of all the amplitudes, or of the scales, that are tried, the nearest first.
 COMMON_FACTORS = 10.0 ** np.array(sorted(np.arange(-15, 16), key=abs))
-# Up to so many amplitudes are also multiplied one at a time.
-MOST_RESCALED = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,6 @@ class Roles:
     """The roles of the parameters of `objective`, which is the `finder`'s or a stand-in for it in the same coordinates.
 
     `scales` masks the parameters of the noise, which are not scanned. Those in `frequencies` take only its values.
-    Those in the mask `signed` keep their signs when they are solved for or climb.
     """
 
     objective: TransformedDensity
@@ -69,7 +66,6 @@ class Roles:
         self.transform = self.objective.transform
         self.random = self.finder.random
         self.free = free_parameters(self.objective)
-        self.signed = np.zeros(len(self.free), bool)
 
     @cached_property
     def origin(self) -> np.ndarray:
@@ -80,11 +76,7 @@ class Roles:
         if not (self.finder.guesses.has_curves and is_batched(self.density)):
             return theta
         # Amplitudes that meet no data, as under the logarithm of a rate, have sizes only relative to one another.
-        amplitudes = self.solved & placed
-        theta = self._rescaled(theta, amplitudes)
-        if 1 < amplitudes.sum() <= MOST_RESCALED:  # one may be a share of another
-            for j in np.flatnonzero(amplitudes):
-                theta = self._rescaled(theta, np.arange(len(theta)) == j)
+        theta = self._rescaled(theta, self.solved & placed)
         # And under noise that is far too wide, all points would seem alike.
         return self._rescaled(theta, self.scales & self.free)
 
@@ -207,7 +199,7 @@ class Roles:
 
     def population(self, theta: np.ndarray, basis: np.ndarray) -> Population:
         """What moves points near `theta` along the columns of `basis`."""
-        return Population(self.objective, theta, basis, self.signed)
+        return Population(self.objective, theta, basis)
 
     def solve(self, solver: Population, thetas: np.ndarray) -> Points:
         """The points (m, p), put in order where they must be, after one step in the solved parameters."""

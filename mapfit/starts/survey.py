@@ -74,16 +74,10 @@ class Survey:
         flipped = [theta[x.position] * roles.origin[x.position] < 0 for x in ranges if not x.sites]
         return sum(flipped) > max(len(flipped) / 2, 1) or not all(x.is_amplitude or x.covers(theta) for x in ranges)
 
-    def from_afar(self, keeping_signs: bool = False) -> Points:
-        """As `around`, from the origin and then from each best point: a sum of curves gains a term each time.
-
-        Terms of opposite signs can cancel to mimic any shape, and lead nowhere. `keeping_signs` rules that out.
-        """
+    def from_afar(self) -> Points:
+        """As `around`, from the origin and then from each best point: a sum of curves gains a term each time."""
         roles = self.roles
-        origin = self.origin
-        for j in np.flatnonzero(roles.free & ~roles.transform.coupled).tolist():
-            roles.signed[j] = keeping_signs and not (roles.ranges[j].places or roles.ranges[j].logged)
-        points = self.around(origin)
+        points = self.around(self.origin)
         pursuits = 1 if roles.effort is VALUES_ONLY else min(len(roles.blocks), MOST_PURSUITS)
         for _ in range(pursuits - 1):
             if not len(points.values):
@@ -92,7 +86,6 @@ class Survey:
             if not np.isfinite(x).all():
                 break
             points = _joined([points, self.around(x)]).highest_first()
-        roles.signed[:] = False
         return points
 
     def at_large(self, x: np.ndarray, is_regular: bool) -> Points:

@@ -37,6 +37,7 @@ GROUPS = (
     "studies",
     "practices",
     "seminars",
+    "theses",
 )
 
 for _group in GROUPS:

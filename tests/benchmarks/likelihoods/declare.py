@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 
 KINDS = {}
@@ -58,6 +59,13 @@ def curve(random, declare, formula, noise, **parameters):
     }
     y = mean + random.normal(0, noise, len(mean))
     pm.Normal("y", formula(pt, **declared), declare.positive("sigma", noise), observed=y)
+
+
+def states_before(step, sequences, first, *fixed):
+    """The state of a Scan before each of its steps."""
+    first = pt.as_tensor(first).astype("float64")
+    states = pytensor.scan(step, list(map(pt.as_tensor, sequences)), [first], list(fixed), return_updates=False)
+    return pt.concatenate([first[None], states[:-1]])
 
 
 def bell(m, x, centre, width):

@@ -2,18 +2,10 @@
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from scipy import special
 
-from tests.benchmarks.likelihoods.declare import curve, kind, log_uniform, unit
-
-
-def _loop(step, sequences, first, *fixed):
-    """The state before each step."""
-    first = pt.as_tensor(first).astype("float64")
-    states = pytensor.scan(step, list(map(pt.as_tensor, sequences)), [first], list(fixed), return_updates=False)
-    return pt.concatenate([first[None], states[:-1]])
+from tests.benchmarks.likelihoods.declare import curve, kind, log_uniform, states_before, unit
 
 
 @kind
@@ -30,7 +22,7 @@ def two_learning_rates(random, declare):
     def step(arm, reward, q, up, down):
         return q + pt.stack([1 - arm, arm]) * pt.switch(reward > 0, up, down) * (reward - q)
 
-    values = _loop(step, [arms, rewards], np.full(2, 0.5), declare.share("up", up), declare.share("down", down))
+    values = states_before(step, [arms, rewards], np.full(2, 0.5), declare.share("up", up), declare.share("down", down))
     pm.Bernoulli("y", logit_p=declare("beta", beta, 30) * (values[:, 1] - values[:, 0]), observed=arms)
 
 
@@ -46,7 +38,7 @@ def motor_adaptation(random, declare):
     path = [np.zeros(2)]
     for row in zip(push[:-1], seen, strict=False):
         path.append(step(*row, path[-1], keep, learn))
-    states = _loop(step, [push, seen], np.zeros(2), declare("keep", keep, 1), declare("learn", learn, 1))
+    states = states_before(step, [push, seen], np.zeros(2), declare("keep", keep, 1), declare("learn", learn, 1))
     pm.Normal("y", states.sum(axis=1), declare.positive("sigma", 1.5), observed=random.normal(np.sum(path, 1), 1.5))
 
 
@@ -64,7 +56,7 @@ def switching_volatility(random, declare):
         now = calm * density[0] / (calm * density[0] + (1 - calm) * density[1])
         return now * stay[0] + (1 - now) * (1 - stay[1])
 
-    calm = _loop(step, [densities], 0.5, declare.share("stay", stay))
+    calm = states_before(step, [densities], 0.5, declare.share("stay", stay))
     pm.Potential("y", pt.log(calm * densities[:, 0] + (1 - calm) * densities[:, 1]))
 
 
