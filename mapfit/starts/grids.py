@@ -15,6 +15,8 @@ SOLVING_STEPS = 3
 # A scan of lengths that has this many local maxima is of a period, and is repeated in steps of frequency.
 ROUGH_SCAN = 5
 LENGTHS_SCANNED = 48
+# A place within a wave has a maximum in each cycle. These moves, in standard errors, meet the next within 0.5 radian.
+FRINGE_MOVES = np.concatenate([-np.geomspace(3e3, 3, 48), [0], np.geomspace(3, 3e3, 48)])
 # A parameter that has left its range, where it has no gradient to return by, is tried at this many values in it.
 RETURNS = 10
 # An event is tried in up to this many gaps. Where there are more, its maxima in them are seldom apart.
@@ -37,6 +39,11 @@ def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple
         return
     for j in sorted(set(scanned) - roles.frequencies.keys()):
         extent = roles.ranges[j]
+        if extent.places and is_batched(roles.density) and not roles.density.is_nonsmooth:
+            error = np.abs(roles.density.evaluate(theta, 2).hessian[j, j]) ** -0.5
+            fringes = _fringes(along(j, theta[j] + error * FRINGE_MOVES))
+            if len(fringes.values):
+                yield [j], fringes
         # A smooth density leads from a point near its maximum to the maximum, so the draws are fine enough for it.
         if extent.places and (roles.density.is_nonsmooth or not is_batched(roles.density)):
             points = along(j, extent.grid(theta, roles.effort.grid))
@@ -57,6 +64,14 @@ def grids(roles: Roles, solver: Population, theta: np.ndarray) -> Iterator[tuple
                 yield [j], points
         elif not extent.covers(theta):
             yield [j], along(j, extent.grid(theta, RETURNS))
+
+
+def _fringes(points: Points) -> Points:
+    """The local maxima in the upper half of a scan by `FRINGE_MOVES`, other than the point that it moves from."""
+    values = points.values[: len(FRINGE_MOVES)]
+    middle = (points.values[-1] + values[[0, -1]].max()) / 2
+    peaks = 1 + np.flatnonzero(values[1:-1] > np.maximum(np.maximum(values[:-2], values[2:]), middle))
+    return points.select(peaks[FRINGE_MOVES[peaks] != 0])
 
 
 def _times_of_events(roles: Roles) -> Iterator[tuple[int, np.ndarray]]:

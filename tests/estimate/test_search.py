@@ -51,6 +51,7 @@ def test_each_kind_reaches_the_maximum_at_its_truth(number, name):
         ("insurance_claims", "Flat", 5),
         ("skewed_and_sharp", "Flat", 0),  # a component's width that passes for the scale of the noise
         ("kinetic_fragility", "HalfFlat", 1),  # a scale whose residuals are all of one sign at the start
+        ("wavelet", "HalfFlat", 49),  # a place within a wave, one cycle from the highest maximum
         pytest.param("crack_growth", "HalfFlat", 1, marks=pytest.mark.slow),  # a coefficient of 1e-27 on a power
         pytest.param("dielectric_loss", "Flat", 3, marks=pytest.mark.slow),  # a regular maximum with other signs
         pytest.param("glow_curve", "HalfFlat", 4, marks=pytest.mark.slow),  # a parameter above all of its range
