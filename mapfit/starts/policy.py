@@ -45,7 +45,8 @@ FAR_BELOW = 25.0
 SAME_VALUE = 1e-3
 # A point within this squared distance of the best maximum, in its standard errors, belongs to it if it is smooth.
 SAME_BASIN = 1.0
-# Scattered points that do not even reach the known maximum say little of others. They are drawn up to so many times.
+# Scattered points say little if they do not even reach the known maximum, or get no further than a plateau outside the
+# data. They are then drawn again, up to so many times in all.
 MOST_SCATTERS = 3
 
 
@@ -178,10 +179,11 @@ class SearchPolicy(Restarts):
         if not is_worth_it:
             return
         level = roles.objective.value(best.x)
-        for _ in range(MOST_SCATTERS if best.regular else 1):
+        on_a_plateau = not best.regular and survey.is_astray(best.x)
+        for _ in range(MOST_SCATTERS if best.regular or on_a_plateau else 1):
             points = survey.at_large(best.x, best.regular)
             yield from self._trials(best, points, level)
-            if (points.values > level - NEAR).any():
+            if (points.values > level + (FAR_BELOW if on_a_plateau else -NEAR)).any():
                 return
 
     def is_astray(self, x: np.ndarray) -> bool:
