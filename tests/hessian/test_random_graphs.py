@@ -20,3 +20,7 @@ def test_a_root_or_a_logarithm_of_what_cancels_to_zero(seed):
 )
 def test_the_corners_of_floating_point(seed):
     assert compare(seed) == "all"
+
+
+def test_a_fused_loop_in_which_two_sigmoids_have_one_negated_argument():
+    assert compare(501908) == "all"

@@ -35,7 +35,8 @@ def with_shared_exponentials(roots: Sequence[Node], inputs: Collection[Node]) ->
     for x in steps:
         if x.op in ("sigmoid", "softplus") and x.args[0] not in met:
             argument = x.args[0]
-            met[negate(argument)] = met[argument] = argument
+            met[argument] = argument
+            met.setdefault(negate(argument), argument)  # out of normal form, two arguments can have one negative
     shared = {x: met[x.args[0]] for x in steps if x.op in ("sigmoid", "softplus")}
     uses = Counter(shared.values())
     new = {x: x for x in inputs}
