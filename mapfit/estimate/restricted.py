@@ -44,6 +44,8 @@ CONSTANT_VARIANCE = 1e-3
 PROBED_MULTIPLES = np.array([0.5, *30.0 ** np.arange(1, 9)])
 # A log-likelihood that then changes by this much plainly depends on it.
 PLAIN_CHANGE = 1e-3
+# A standard error of this many times its estimate may belong to a parameter that does not matter.
+VAST_ERROR = 10.0
 
 # Maximises a target from start values (p,), which are NaN where there is none.
 type Maximiser = Callable[[Target, np.ndarray], "Estimate"]
@@ -182,7 +184,8 @@ def restricted_estimate(target: Target, initvals: np.ndarray, maximise: Maximise
     assert fitted.restricted is not None
     if not fitted.converged or fitted.diagnosis.unidentified.any() or not fitted.restricted.inflation < NEARLY_ALIASED:
         _require_coefficients(maximise(plain, initvals), integrated)
-    if not variances.diagnosis.is_regular:
+    # Rounding can give a level likelihood a maximum that passes for regular, with a vast error.
+    if not variances.diagnosis.is_regular or (variances.std_errors > VAST_ERROR * np.abs(variances.theta)).any():
         _refuse_absorbed(variances, plain)
     _refuse_unbounded(variances)
     return fitted

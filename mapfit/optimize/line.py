@@ -62,9 +62,7 @@ class Line:
             if self.end.value - value > self.no_loss and len(self.free):
                 x, value = self._best_given(t, x)
             if value > self.end.value + self.no_loss:
-                if not self.is_rounding(x, value):
-                    raise Improved(x)
-                value = self.end.value
+                raise Improved(x)
             self.points[t], self._losses[t] = x, self.end.value - value
         return self._losses[t]
 
