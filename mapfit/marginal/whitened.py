@@ -22,12 +22,13 @@ from mapfit.hessian.density import JointDensity, density_of
 from mapfit.hessian.function import Function
 from mapfit.marginal.covariance import Covariance
 from mapfit.marginal.integrands import LOG_ROOT_TWO_PI
-from mapfit.model.problem import Problem
 from mapfit.model.usage import OpClass, class_of
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 
 # Two ways to multiply by the same factors agree to this share, even in an element whose terms nearly cancel.
 SAME_PRODUCT = 1e-7
+# At the start two factors may be equal, which hides their order. Each parameter moves by up to this share of its size.
+MOVE_FROM_START = 0.05
 
 
 class _Product(NamedTuple):
@@ -49,7 +50,7 @@ def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDe
     ):
         return joint, []
     folder = problem.folder()
-    products = list(_kronecker_products([term.graph for term in declared], folder, problem))
+    products = list(_kronecker_products([term.graph for term in declared], folder, joint))
     taken = np.concatenate([effects[:0], *(product.columns.ravel() for product in products)])
     products += [x for x in _products([term.graph for term in declared], folder) if not np.isin(x.columns, taken).any()]
     numbers = np.full(problem.layout.size, -1)
@@ -103,12 +104,13 @@ def _products(graphs: list[Variable], folder: Folder) -> Iterator[_Product]:
                     yield _Product(step.outputs[0], factor.owner.inputs[0], operand, columns)
 
 
-def _kronecker_products(graphs: list[Variable], folder: Folder, problem: Problem) -> Iterator[_Product]:
+def _kronecker_products(graphs: list[Variable], folder: Folder, joint: JointDensity) -> Iterator[_Product]:
     """Each array of parameters that has a Cholesky factor applied along each of several axes in turn.
 
     That is (L1 x L2 x ...) v, and the Kronecker product of the factors is the factor of that of the covariances. The
     order of the result's elements is found from their values at a random point, which also confirms the form.
     """
+    problem = joint.problem
     for step in toposort(graphs):
         if not is_matmul(step.op):
             continue
@@ -121,8 +123,10 @@ def _kronecker_products(graphs: list[Variable], folder: Folder, problem: Problem
         columns = np.sort(folder.columns[vector], axis=None)
         if not LARGEST_INVERSE < len(columns) == math.prod(folder.shapes[x][0] for x in factors):
             continue
-        point = problem.start.copy()
-        point[columns] = np.random.default_rng(0).normal(size=len(columns))
+        random = np.random.default_rng(0)
+        reach = np.minimum(joint.bounds.room(problem.start), np.maximum(np.abs(problem.start), 1.0))
+        point = problem.start + MOVE_FROM_START * reach * random.uniform(size=len(reach))
+        point[columns] = random.normal(size=len(columns))
         output, *values = problem.evaluate_at([step.outputs[0], *factors], point, lowered=True)
         for order in permutations(range(len(factors))):
             expected = point[columns].reshape([len(values[k]) for k in order])

@@ -35,3 +35,16 @@ def test_a_process_on_a_grid(is_by_hand):
     assert not fit.diagnostics
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=covariance), abs=1e-8)
     np.testing.assert_allclose(fit.predict()["estimate"], signal @ np.linalg.solve(covariance, y), atol=1e-6)
+
+
+@pytest.mark.parametrize("is_left_first", [False, True])
+def test_factors_that_start_equal_keep_their_axes(is_left_first):
+    distances = np.abs(np.subtract.outer(np.arange(6.0), np.arange(6.0)))
+    y = np.random.default_rng(0).normal(size=(6, 6)).cumsum(axis=0)
+    with pm.Model():
+        left, right = (pt.linalg.cholesky(pt.exp(-distances / pm.HalfFlat(name))) for name in "ab")
+        z = pm.Normal("z", shape=(6, 6))
+        pm.Normal("y", (left @ z) @ right.T if is_left_first else left @ (z @ right.T), 0.5, observed=y)
+        fit = mapfit.fit(fixed={"a": 5.0, "b": 0.5}, random="z")
+    covariance = np.kron(np.exp(-distances / 5), np.exp(-distances / 0.5)) + np.eye(36) / 4
+    assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y.ravel(), cov=covariance), abs=1e-8)
