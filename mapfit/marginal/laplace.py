@@ -60,9 +60,8 @@ REMEMBERED_MODES = 12
 
 def _nearest(points: np.ndarray, wanted: np.ndarray) -> int:
     """The row of `points` whose relative differences from `wanted` add up to the least."""
-    return int(
-        (np.abs(points - wanted) / np.maximum(np.abs(points) + np.abs(wanted), NEARLY_ZERO)).sum(axis=1).argmin()
-    )
+    gaps = np.abs(points - wanted) / np.maximum(np.abs(points) + np.abs(wanted), NEARLY_ZERO)
+    return int(gaps.sum(axis=1).argmin())
 
 
 def _keeps_digits(factor: Factor, decrement: float) -> bool:
@@ -207,7 +206,7 @@ class Marginal:
         return factor
 
     def _newton(self, point: np.ndarray, known: Mode | None = None) -> Mode | None:
-        """Maximise l over the effects by damped Newton steps with backtracking, from a joint vector.
+        """Maximise l over the effects by damped Newton steps with line searches, from a joint vector.
 
         The first step that fails gives way to one along the tangent from a `known` mode at another theta.
         """
@@ -228,7 +227,9 @@ class Marginal:
                 return None
             step = factor.solve(gradient)
             decrement = float(step @ gradient)
-            if decrement < AT_MODE or previous < LAST_DECREMENT or previous / 2 < decrement < STALLED:
+            # Beside a saddle a decrement is small too, and the step from there ends far from any mode.
+            is_last = previous < LAST_DECREMENT or previous / 2 < decrement
+            if decrement < AT_MODE or (is_last and decrement < STALLED):
                 return None if exact is None else self._solved(Mode(point, value + decrement / 2, exact))
             if integrand.is_gaussian and exact is not None and (decrement < 1 or _keeps_digits(exact, decrement)):
                 return self._solved(Mode(self._moved(point, step), value + decrement / 2, exact))

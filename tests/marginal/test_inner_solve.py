@@ -126,6 +126,19 @@ def test_a_distant_mode_takes_few_steps(declare, sd, a, monkeypatch):
         assert found[g] == pytest.approx(optimize.minimize_scalar(loss, (-1, 1), args=(g,)).x, abs=1e-5)
 
 
+@pytest.mark.parametrize("a", [1e-7, 1e-6, 1e-5])
+def test_a_solve_from_beside_a_saddle_ends_at_the_mode(a, monkeypatch):
+    y = np.array([4.0, 5.0, 6.0])
+
+    def squared():
+        pm.Normal("y", pm.Normal("u", pm.Flat("a"), 1, shape=3) ** 2, 0.5, observed=y)
+
+    marginal = marginal_of(squared, monkeypatch)
+    with np.errstate(all="ignore"):
+        mode = marginal.mode(np.array([a]))
+    np.testing.assert_allclose(mode.point[marginal.integrand.effects] ** 2, y - 1 / 8, rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_maximum_under_a_spike_is_not_passed_over_in_silence():
     random = np.random.default_rng(1)
