@@ -106,8 +106,6 @@ def with_checked_integral(
         nodes = _next_nodes(fitted, marginal)
         if nodes is None:
             break
-        if nodes > MOST_HERMITE_NODES and _is_separated(fitted, marginal):
-            break
         before = fitted
         target = with_nodes(fitted.target, nodes)
         if fitted.converged and abs(error.gap) < MISLEADING_GAP * error.n_effects:
@@ -202,7 +200,8 @@ def _has_several_peaks(fitted: Estimate, marginal: Marginal) -> bool:
 def _is_separated(fitted: Estimate, marginal: Marginal) -> bool:
     """Whether the effects alone tell every response, and no prior holds their scale back.
 
-    Each response then has a probability of over a half at their mode, and keeps it as they are magnified.
+    Each response then has a probability of over a half at their mode, and keeps it as they are magnified. That alone
+    does not rule out a maximum, since an offset or a fixed value can set the scale, so the finest rule must fail too.
     """
     target, mode = fitted.target, marginal.mode(fitted.theta)
     if mode is None or marginal.integrand.stars is None or not target.problem.chooses_nodes:

@@ -257,6 +257,21 @@ def test_groups_that_all_agree_have_no_ordinary_maximum(quadrature):
         assert "approximation" in kinds(fit)
 
 
+def test_an_offset_sets_the_scale_of_effects_that_tell_every_response():
+    rng = np.random.default_rng(0)
+    offset = rng.normal(0, 12, 150)
+    y = offset + rng.normal(0, 12, 150) + rng.logistic(size=150) > 0
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=offset + pm.Normal("u", 0, pm.HalfFlat("sd"), shape=150), observed=y)
+    grid = np.linspace(-8, 8, 801)
+
+    def loglike(t):
+        rows = stats.logistic.cdf(np.where(y, 1, -1)[:, None] * (offset[:, None] + t[0] * grid))
+        return np.log(rows @ stats.norm.pdf(grid) * (grid[1] - grid[0])).sum()
+
+    assert_at_maximum(mapfit.fit(model, random="u", progressbar=False), loglike)
+
+
 def test_a_prior_on_their_scale_gives_groups_that_all_agree_a_maximum():
     with pm.Model() as model:
         u = pm.Normal("u", pm.Flat("a"), pm.HalfNormal("sd", 2), shape=30)
