@@ -106,6 +106,13 @@ def open_wrapped(outputs: Sequence[Variable], replacements: Mapping[Variable, Va
     return [new.get(output, output) for output in outputs]
 
 
+@once_per_node
+def opened_step(scan: Apply) -> tuple[list[Variable], list[Variable]]:
+    """The inputs and the outputs of a Scan's step, with wrapped graphs opened."""
+    inputs = [x.type() for x in scan.op.inner_inputs]
+    return inputs, open_wrapped(scan.op.inner_outputs, dict(zip(scan.op.inner_inputs, inputs, strict=True)))
+
+
 def copy_node(step: Apply, inputs: list[Variable]) -> list[Variable]:
     """The outputs of a node like `step` on other inputs of the same types."""
     # A hint to PyTensor's rewrites changes no value, and would hide a Cholesky factor from the code that looks for one.

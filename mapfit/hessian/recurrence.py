@@ -25,7 +25,7 @@ from mapfit.graph.expression.derivatives import Derivative, pullback
 from mapfit.graph.expression.domain import is_guard
 from mapfit.graph.expression.node import Node, data_slot, input_slot, node, walk
 from mapfit.graph.expression.scalar_ops import has_real_elements, has_unchecked_rule
-from mapfit.graph.rewrite import once_per_node, open_wrapped
+from mapfit.graph.rewrite import once_per_node, opened_step
 from mapfit.graph.tracing.program import Address, OpStage, input_shape
 from mapfit.graph.tracing.scalars import in_scalars
 from mapfit.hessian.design import as_slice
@@ -34,8 +34,8 @@ from mapfit.hessian.tape import Tape
 
 # A whole fit of a shorter loop takes less time in Python than LLVM takes to load.
 FEWEST_STEPS = 50
-# Writing out an element of a step, with its derivatives, takes as long as a fit spends on a few steps in Python.
-ELEMENTS_PER_STEP = 10
+# Writing out so many elements of a step, with their derivatives, takes about as long as a fit spends on it in Python.
+ELEMENTS_PER_STEP = 20
 # Past this many elements, writing them out would be a wait of seconds.
 MOST_ELEMENTS = 10_000
 
@@ -106,13 +106,6 @@ def _loop(step: Step, array: int, keep_zeros: bool) -> Loop:
         return loop(written, list(map(derivative, step.outputs)))
     adjoints = pullback(step.outputs, weights, moving)
     return loop(read, adjoints if array == ADJOINTS else list(map(derivative, adjoints)))
-
-
-@once_per_node
-def _body(step: Apply) -> tuple[list[Variable], list[Variable]]:
-    """The inputs and the outputs of a Scan's step, with wrapped graphs opened."""
-    inputs = [x.type() for x in step.op.inner_inputs]
-    return inputs, open_wrapped(step.op.inner_outputs, dict(zip(step.op.inner_inputs, inputs, strict=True)))
 
 
 @once_per_node
@@ -247,7 +240,7 @@ class Recurrence(Steps):
     ) -> tuple[dict[Variable, _Region], list[_Region], dict[Variable, Any]]:
         """Where the step's inputs and its outputs are in the memory, and the values of the inputs that never change."""
         layout = scan_layout(stage.step.op)
-        arguments = iter(_body(stage.step)[0])
+        arguments = iter(opened_step(stage.step)[0])
         reads = {}
         for sequence in stage.inputs[1 : 1 + layout.n_sequences]:
             length, *element = input_shape(sequence)
@@ -295,7 +288,7 @@ def _in_scalars(
         mine = [input_slot(i, rows=False, finite=False) if region.moves else data_slot(i) for i in numbers]
         leaves[x] = np.reshape(np.array(mine, object), region.shape)
         inputs += mine
-    results = in_scalars(_body(scan)[1], leaves, constants, limit)
+    results = in_scalars(opened_step(scan)[1], leaves, constants, limit)
     if [result.shape for result in results] != [region.shape for region in writes]:
         raise NotImplementedError
     outputs = tuple(x for result in results for x in result.flat)

@@ -22,7 +22,7 @@ from scipy.sparse.linalg import splu
 
 from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression.scalar_ops import has_real_elements
-from mapfit.graph.rewrite import once_per_node, open_wrapped
+from mapfit.graph.rewrite import once_per_node, open_wrapped, opened_step
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.program import Address, OpStage, Program
 from mapfit.graph.tracing.trace import trace
@@ -37,15 +37,14 @@ if TYPE_CHECKING:
 @once_per_node
 def all_steps(step: Apply) -> tuple[list[Variable], list[Variable], list[Variable]]:
     """Stand-ins for a Scan's outputs and inputs, and the graph F of them."""
-    op, layout = step.op, scan_layout(step.op)
+    layout = scan_layout(step.op)
     states, inputs = ([x.type.clone(shape=[None] * x.ndim)() for x in group] for group in (step.outputs, step.inputs))
     count, taps = inputs[0], layout.reads
     lags, buffers = [-min(reads) for reads in taps], inputs[1 + layout.n_sequences :]
     batched = [sequence[:count] for sequence in inputs[1 : 1 + layout.n_sequences]]
     batched += [s[lag + tap :][:count] for s, lag, reads in zip(states, lags, taps, strict=False) for tap in reads]
     batched += inputs[len(inputs) - layout.n_constants :]
-    cores = [x.type() for x in op.inner_inputs]
-    body = open_wrapped(op.inner_outputs, dict(zip(op.inner_inputs, cores, strict=True)))
+    cores, body = opened_step(step)
     batched = [
         pt.specify_shape(x, (*[None] * (x.ndim - core.ndim), *core.type.shape))
         for x, core in zip(batched, cores, strict=True)

@@ -15,7 +15,7 @@ import numpy as np
 from mapfit.hessian.blocks import largest_covariance
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.optimize.second_order import Solution
-from mapfit.starts.correlations import WEAK_STD_ERROR, walked_starts
+from mapfit.starts.correlations import WEAK_STD_ERROR
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import LEVEL
 from mapfit.starts.probes import LOG_FACTOR, MOST_PROBED, NEARLY_AS_HIGH
@@ -53,12 +53,11 @@ class _Probe(NamedTuple):
 
 
 def awakened_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray) -> Iterator[np.ndarray]:
-    """The `walked_starts`, and then starts for each amplitude of a covariance that is zero, or nearly as good there.
+    """Starts for each amplitude of a covariance that is zero, or nearly as good there.
 
     `of_effects` (p,) masks the parameters of the effects' covariance. Any bounded one may belong to a response's.
     """
     objective = finder.objective
-    yield from walked_starts(objective, best, of_effects)
     scales = of_effects[objective.transform.owners]
     if largest_covariance(objective.density):
         scales = np.isfinite(objective.longest_steps(best.x))

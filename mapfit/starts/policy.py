@@ -17,6 +17,7 @@ from mapfit.optimize.maximize import maximize
 from mapfit.optimize.multistart import Restarts
 from mapfit.optimize.second_order import Solution
 from mapfit.starts.centres import clustered_starts
+from mapfit.starts.correlations import walked_starts
 from mapfit.starts.dormant import awakened_starts
 from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import short_starts
@@ -142,6 +143,7 @@ class SearchPolicy(Restarts):
             if scales.any() and not self._is_surveyed:
                 yield from probed_starts(finder.objective, best, finder.usable, scales)
             if scales.any() or self._is_surveyed:
+                yield from walked_starts(finder.objective, best, shape.of_effects)
                 yield from awakened_starts(finder, best, shape.of_effects)
         if not self._is_surveyed:
             return

@@ -1,4 +1,4 @@
-"""Steps of a Scan that look up, count, divide and branch, against the same steps taken in NumPy."""
+"""Steps of a Scan that look up, count, divide, branch and loop, against the same steps taken in NumPy."""
 
 from types import SimpleNamespace
 
@@ -11,14 +11,29 @@ import pytest
 import mapfit
 from mapfit.hessian import scan
 
-IN_NUMPY = SimpleNamespace(floor=np.floor, ifelse=lambda condition, a, b: a if condition else b)
-IN_PYTENSOR = SimpleNamespace(floor=pt.floor, ifelse=pytensor.ifelse)
+
+def substep(x, earlier, last, b):
+    return b[1] * last - b[2] * earlier * x + x
+
+
+def substeps_in_numpy(xs, b):
+    first = substep(xs[0], *xs, b)
+    return first + substep(xs[1], xs[1], first, b)
+
+
+def substeps_in_pytensor(xs, b):
+    return pytensor.scan(substep, [xs], [{"initial": xs, "taps": [-2, -1]}], [b], return_updates=False).sum()
+
+
+IN_NUMPY = SimpleNamespace(floor=np.floor, ifelse=lambda test, a, b: a if test else b, substeps=substeps_in_numpy)
+IN_PYTENSOR = SimpleNamespace(floor=pt.floor, ifelse=pytensor.ifelse, substeps=substeps_in_pytensor)
 # What each step adds, at time t, with a count k that is a state, data z and parameters b.
 FORCES = {
     "data": lambda m, t, k, z, b: b[1] * z[t, 0] + b[2] * z[t - 1][t % 2],
     "parameters": lambda m, t, k, z, b: (z * b[1])[t].sum() + b[t % 3],
     "division": lambda m, t, k, z, b: b[1] * m.floor(t / 49) + b[2] * (t / 49 >= 1) + (t + 0.5) % 7.0,
     "count": lambda m, t, k, z, b: b[k % 3] + b[1] * (k // 49) + b[2] * (k % -49) / 20,
+    "substeps": lambda m, t, k, z, b: m.substeps(z[t], b),
     "branch": lambda m, t, k, z, b: m.ifelse(z[t, 0] > 0, b[1] * z[t, 1], b[2] * b[1]),
 }
 

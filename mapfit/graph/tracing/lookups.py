@@ -21,7 +21,7 @@ from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.expression.node import Node
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.indexing import READS, indexing_of
-from mapfit.graph.rewrite import copy_graph, once_per_node, open_wrapped
+from mapfit.graph.rewrite import copy_graph, once_per_node, open_wrapped, opened_step
 from mapfit.graph.tracing.slots import Asking, Index
 
 if TYPE_CHECKING:
@@ -50,8 +50,7 @@ def _without_lookups(step: Apply, moves: tuple[bool, ...]) -> list[Variable] | N
     layout = scan_layout(step.op)
     if layout.stops_early:  # the steps that are not taken may look beyond a table
         return None
-    arguments = [x.type() for x in step.op.inner_inputs]
-    body = open_wrapped(step.op.inner_outputs, dict(zip(step.op.inner_inputs, arguments, strict=True)))
+    arguments, body = opened_step(step)
     inner_cut, outer_cut = len(arguments) - layout.n_constants, len(step.inputs) - layout.n_constants
     sequences, states = arguments[: layout.n_sequences], arguments[layout.n_sequences : inner_cut]
     moving = [*compress(sequences, moves[1:]), *compress(arguments[inner_cut:], moves[outer_cut:])]

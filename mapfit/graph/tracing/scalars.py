@@ -7,14 +7,18 @@ from typing import Any, cast
 import numpy as np
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor.extra_ops import SearchsortedOp
 
+from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import NAN, ZERO, Node, constant
 from mapfit.graph.expression.scalar_ops import has_real_elements
 from mapfit.graph.indexing import UPDATES, Indexing, indexing_of
+from mapfit.graph.rewrite import opened_step
 from mapfit.graph.tracing.black_box import has_traceable_inputs
 from mapfit.graph.tracing.elimination import eliminated
 from mapfit.graph.tracing.folding import Folder
@@ -78,7 +82,10 @@ class _NoStages(EarlierStages):
 
     def opaque_address(self, x: Variable) -> Address:
         if x.owner not in self._opaque:
-            self._opaque[x.owner] = list(map(self._stored, eliminated(x.owner, self._tracer.elements)))
+            step = x.owner
+            is_loop = isinstance(step.op, Scan)
+            outputs = self._tracer.unrolled(step) if is_loop else eliminated(step, self._tracer.elements)
+            self._opaque[step] = list(map(self._stored, outputs))
         return self._opaque[x.owner][x.index]
 
     def constant_value(self, address: Address) -> None:
@@ -108,6 +115,30 @@ class _ScalarTracer(RowTracer):
         if math.prod(shape) > self._limit:
             raise NotImplementedError
         return np.reshape(np.array([a.number(self._answer((x, index))) for index in np.ndindex(shape)]), shape)
+
+    def unrolled(self, scan: Apply) -> list[np.ndarray]:
+        """The expressions of the outputs of a Scan with a fixed number of steps, such as the substeps of another."""
+        layout = scan_layout(scan.op)
+        if layout.stops_early or layout.n_overwritten or layout.n_carried or self.folder.varies(scan.inputs[0]):
+            raise NotImplementedError
+        n_steps = int(self.folder.values[scan.inputs[0]])
+        arguments, body = opened_step(scan)
+        self._spend(n_steps * len(list(ancestors(body))))
+        given = [self.elements(x) for x in scan.inputs[1:]]
+        sequences, constants = given[: layout.n_sequences], given[len(given) - layout.n_constants :]
+        buffers = given[layout.n_sequences :]
+        histories = [list(buffer[: -min(taps)]) for buffer, taps in zip(buffers, layout.reads, strict=False)]
+        histories += [[] for _ in range(layout.n_series)]
+        for t in range(n_steps):
+            past = [history[tap] for history, taps in zip(histories, layout.reads, strict=False) for tap in taps]
+            inputs = map(np.asarray, [*(sequence[t] for sequence in sequences), *past, *constants])
+            results = in_scalars(body, dict(zip(arguments, inputs, strict=True)), {}, self._limit // n_steps)
+            for history, result in zip(histories, results, strict=True):
+                history.append(result[()])
+        outputs = list(map(np.array, histories))
+        if [x.shape for x in outputs] != [self.folder.shapes[x] for x in scan.outputs]:
+            raise NotImplementedError
+        return outputs
 
     def _spend(self, elements: int) -> None:
         self._spent += elements
