@@ -22,6 +22,7 @@ from mapfit.hessian.factors import factor_stage
 from mapfit.hessian.function import Function
 from mapfit.hessian.gaussian_form import covariance_order, layout_of_crosses, packed_places
 from mapfit.hessian.kernels import Request
+from mapfit.numerics.dense_cholesky import triangle
 
 # The information takes the square of the number of crosses, which beyond this costs more than exact Hessians would.
 MOST_CROSSES = 1000
@@ -134,18 +135,22 @@ class NormalVectors:
             information[:, *self._among_means] += self.count / means.shape[2] * design.mT @ weighted
         return Scores(self._weight * rows.sum(axis=1), gradients, information, math.sqrt(self._weight) * rows)
 
-    def lack_of_fit(self, theta: np.ndarray) -> float:
-        """What the sum of r'P r would lose if every response were regressed on all the predictors, over its count.
+    def lack_of_fit(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        """That of the means, and the k ratios of the residuals' variances to the model's: the eigenvalues of P S / n.
 
+        The first is what the sum of r'P r would lose, over n, if every response were regressed on all the predictors.
         A mean that all share has only a constant. Otherwise the predictors span all but the last k of the few vectors.
         """
+        lower = lapack.dpotrf(triangle(self._entries.at(theta[None])[0][0], self._order), lower=True)[0]
+        means = self._means
+        if isinstance(means, Address):
+            means = self._of_means.at(theta[None])[0].reshape(self._order, -1)
+        whitened = lapack.dtrtrs(lower, self._values - means, lower=True)[0]
+        ratios = np.linalg.eigvalsh(whitened @ whitened.T) / whitened.shape[1]
         if not len(self.locations):
-            return 0.0
-        precision = _inverses(self._entries.at(theta[None])[0], self._order)[0][0]
-        means = self._of_means.at(theta[None])[0].reshape(self._order, -1)
-        residuals = self._values - means
-        explained = residuals.mean(axis=1, keepdims=True) if means.shape[1] == 1 else residuals[:, : -self._order]
-        return float(np.vdot(explained, precision @ explained)) / means.shape[1]
+            return 0.0, ratios
+        explained = whitened.mean(axis=1) if means.shape[1] == 1 else whitened[:, : -self._order]
+        return float(np.vdot(explained, explained)) / means.shape[1], ratios
 
     def _information(self, precisions: np.ndarray, changes: np.ndarray) -> np.ndarray:
         """Two crosses e u' + u e' and f v' + v f' give n (e'P f u'P v + e'P v u'P f)."""

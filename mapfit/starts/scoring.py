@@ -27,7 +27,7 @@ from mapfit.starts.strategy import Start, StartContext
 # So many scattered points climb. One at which the covariance is impossible is moved half as far, a few times.
 RESTARTS = 8
 HALVINGS = 6
-# Means that fit poorly have a maximum for each choice of responses to follow, whose variances differ by large factors.
+# A model that fits poorly has a maximum for each choice of responses to follow, and their variances are far apart.
 # So as many points are then scattered at each of these multiples of the usual distance.
 WIDTHS = (1.0, 2.0, 3.0, 4.0)
 # A point has arrived when its decrement is below this. It takes no more steps than these.
@@ -52,6 +52,9 @@ NEAR_A_BOUND = 1.0
 # log 2 - 1/2 to the deviance. Means that add less than half of that, with what a competitor may, have no rival
 # there.
 MOST_LACK_OF_FIT = (math.log(2) - 0.5) / 2
+# A covariance fits poorly if in some direction the residuals' variance is off by this factor, which is the edge of
+# that region, beyond the (1 ± sqrt(k / n))² that chance gives n vectors of length k.
+VARIANCE_RATIO = 2.0
 # A climb of the priors, or from their peak, ends when about this much is left to gain.
 PRIOR_TOLERANCE = 0.01
 
@@ -59,7 +62,7 @@ PRIOR_TOLERANCE = 0.01
 def from_scoring(context: StartContext, start: Start) -> Start:
     """The strategy of climbing from the start, and then from points that are scattered around that maximum.
 
-    It ends the search if they find no other, the model has no curves, and the maximum and its means are plain.
+    It ends the search if they find no other, the model has no curves and fits well, and the maximum is plain.
     Otherwise their ends join the survey's starts.
     """
     objective, search = context.objective, start.further
@@ -79,13 +82,13 @@ def from_scoring(context: StartContext, start: Start) -> Start:
     end = globalized_newton(objective, path[-1], PATIENCE, NEWTON_TOLERANCE, context.log).after(path)
     if end.status != "stationary" or not end.model.concave:
         return start
-    has_plain_means = _has_plain_means(scoring, end)
-    starts = [scoring.scattered(end, width, context.random) for width in ((1.0,) if has_plain_means else WIDTHS)]
+    fits_well = _fits_well(scoring, end)
+    starts = [scoring.scattered(end, width, context.random) for width in ((1.0,) if fits_well else WIDTHS)]
     others = scoring.other_maxima(end.x, np.vstack([*starts, *_at_the_priors(scoring, end)]))
     if others is None:
         return Start(end.path, search)
     has_no_curves = not any(has_curves(term.function) for term in density.likelihood.terms)
-    if not others and has_no_curves and _is_plainly_regular(scoring, end) and has_plain_means:
+    if not others and has_no_curves and _is_plainly_regular(scoring, end) and fits_well:
         return Start(end.path, None)
     return Start(end.path, replace(search, peaks=[*search.peaks, *others]))
 
@@ -228,11 +231,16 @@ def _is_plainly_regular(scoring: _Scoring, end: NewtonRun) -> bool:
     return end.model.well_posed and bool((errors < NEAR_A_BOUND).all())
 
 
-def _has_plain_means(scoring: _Scoring, end: NewtonRun) -> bool:
-    """Whether the means fit well and have concave priors. If not, they can have maxima beyond any scattered point."""
+def _fits_well(scoring: _Scoring, end: NewtonRun) -> bool:
+    """Whether the moments fit, and the means have concave priors. If not, maxima can lie beyond any scattered point."""
     theta = scoring.objective.transform.backward(end.x)
-    if any(x.lack_of_fit(theta) + COMPETITOR_GAP / x.count > MOST_LACK_OF_FIT for x in scoring.vectors):
-        return False
+    for vectors in scoring.vectors:
+        of_means, ratios = vectors.lack_of_fit(theta)
+        if of_means + COMPETITOR_GAP / vectors.count > MOST_LACK_OF_FIT:
+            return False
+        chance = math.sqrt(len(ratios) / vectors.count)
+        if ratios.min() < (1 - chance) ** 2 / VARIANCE_RATIO or ratios.max() > (1 + chance) ** 2 * VARIANCE_RATIO:
+            return False
     priors = [term for term in scoring.priors if term.function.involves(scoring.locations)]
     return not priors or is_proved_concave(priors, scoring.locations)
 

@@ -159,6 +159,19 @@ def test_priors_at_odds_with_the_data_have_their_way_if_that_is_higher(k):
     assert_allclose(fit.params.to_numpy()[:k], far.x, atol=1e-2)
 
 
+@pytest.mark.parametrize("seed", [1, 2, 7])
+def test_a_covariance_that_fits_poorly_is_searched(seed):
+    """With variances that are held too high, a common correlation has a maximum near each end of its range."""
+    random = np.random.default_rng(seed)
+    y = random.normal(size=(60, 4)) @ (np.eye(4) + 0.3 * random.normal(size=(4, 4))) * random.uniform(0.15, 0.6)
+    with pm.Model():
+        pm.MvNormal("y", np.zeros(4), np.eye(4) + pm.Uniform("rho", -1, 1) * (1 - np.eye(4)), observed=y)
+        fit = mapfit.fit(progressbar=False)
+    grid = np.eye(4) + np.linspace(-1 / 3, 1, 20_000)[1:-1, None, None] * (1 - np.eye(4))
+    deviances = 60 * np.linalg.slogdet(2 * np.pi * grid)[1] + np.linalg.solve(grid, y.T @ y).trace(axis1=1, axis2=2)
+    assert_allclose(fit.llf, -deviances.min() / 2, atol=0.01)
+
+
 def test_a_curve_that_vanishes_at_ordinary_rates_is_still_a_curve():
     x = np.linspace(1000, 9000, 40)[:, None]
     y = 5 * np.exp(-x / 2500) + np.random.default_rng(0).normal(0, 0.1, (40, 2))
