@@ -90,3 +90,15 @@ def test_a_known_covariance_for_each_study(nu):
         else:
             pm.MvStudentT("y", nu, mu=mean, scale=covariances, observed=y)
     assert not check(model, rows, np.array([0.3, 1.2, 1.5, 0.8])).total(np.array([0, 1, 1, -1.0]), 0).finite
+
+
+def test_an_impossible_covariance_spoils_only_its_own_row():
+    y, variances = np.random.default_rng(0).normal(size=(30, 9)), np.linspace(0.5, 1, 30)
+    variances[3] = -1
+    possible, theta = variances > 0, np.array([1.2])
+    with pm.Model() as model:
+        pm.MvNormal("y", np.zeros(9), pm.HalfFlat("t") * variances[:, None, None] * np.eye(9), observed=y)
+    with np.errstate(all="ignore"):
+        assert density_of(problem_of(model)).why_not_finite(theta)[:2] == ("y", 3)
+    fit = mapfit.fit(model, weights=1.0 * possible, progressbar=False)
+    assert_allclose(fit.params, (y**2 / variances[:, None])[possible].mean(), rtol=1e-7)

@@ -7,6 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 
+from mapfit.compat.strided_loops import CHOLESKY, INVERSE
+
 
 class PartialForm(Op):
     """r' inv(S) r and log det S, each of shape (n,), where each row keeps only the elements that are `seen`.
@@ -46,13 +48,11 @@ def patterns_of(seen: np.ndarray, n_covariances: int) -> tuple[np.ndarray, np.nd
 
 
 def solve_seen(residuals: np.ndarray, covariance: np.ndarray, patterns: np.ndarray, pattern: np.ndarray) -> Solved:
-    """Every result is NaN unless each observed part of the covariance is positive definite."""
+    """A row's results are NaN unless its observed part of the covariance is positive definite."""
     pairs = patterns[:, :, None] & patterns[:, None, :]
-    try:
-        factors = np.linalg.cholesky(np.where(pairs, covariance, np.eye(patterns.shape[1])))
-        inverses = np.linalg.inv(factors) * pairs
-    except np.linalg.LinAlgError:
-        factors = inverses = np.full(pairs.shape, np.nan)
+    with np.errstate(invalid="ignore"):
+        factors = CHOLESKY(np.where(pairs, covariance, np.eye(patterns.shape[1])))
+        inverses = INVERSE(factors) * pairs
     by_row = inverses.take(pattern, axis=0)
     whitened = (by_row @ np.where(patterns.take(pattern, axis=0), residuals, 0.0)[..., None])[..., 0]
     scaled = (whitened[:, None] @ by_row)[:, 0]
