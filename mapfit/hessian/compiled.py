@@ -7,7 +7,6 @@ Each predictor is written out as eta_i = sum_a X_ia theta_a, so that a row adds 
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -151,8 +150,8 @@ def _places_of_the_hessian(size: int) -> np.ndarray:
 
 @lru_cache(maxsize=128)
 def _code(shapes: tuple[_Shape, ...], size: int, order: int, keep_zeros: bool) -> _Code | None:
-    """The code of order 0 or 2, or None if there is none. It chooses among branches as it runs."""
-    requests = (Request(_unbranched(shape.form), order, "factored") for shape in shapes)  # as `Rows` has made already
+    """The code of order 0 or 2, or None if there is none."""
+    requests = (Request(x.form.with_every_branch, order, "factored") for x in shapes)  # as `Rows` has made already
     kernels = tuple(compile_kernel(request, (), keep_zeros, NUMPY) for request in requests)
     summands = []
     for shape, kernel in zip(shapes, kernels, strict=True):
@@ -162,11 +161,6 @@ def _code(shapes: tuple[_Shape, ...], size: int, order: int, keep_zeros: bool) -
         return _Code(PointLoop(summands, size, (size + 1) * (size + 2) // 2 if order else 1), kernels)
     except NotImplementedError:
         return None
-
-
-@lru_cache(maxsize=256)
-def _unbranched(form: Form) -> Form:
-    return replace(form, branches=()) if form.branches else form
 
 
 def _summands(

@@ -1,7 +1,7 @@
 """Writes a row's expression in a few linear predictors, however many parameters those hold. No data is seen here."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from mapfit.graph.expression import algebra as a
@@ -36,6 +36,11 @@ class Form:
     def nodes(self) -> tuple[Node, ...]:
         """The node of each predictor."""
         return tuple(predictor.node for predictor in self.predictors)
+
+    @cached_property
+    def with_every_branch(self) -> "Form":
+        """The form for native code, whose one kernel chooses among the branches as it runs."""
+        return replace(self, branches=()) if self.branches else self
 
     @cached_property
     def _partials(self) -> "Partials":

@@ -7,7 +7,7 @@ that has every branch.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import add
 from typing import Any
 
@@ -24,7 +24,7 @@ from mapfit.hessian.design import Part
 from mapfit.hessian.factors import CholeskyStage
 from mapfit.hessian.function import Function
 from mapfit.hessian.kernels import Kernel, Request, compile_kernel
-from mapfit.hessian.predictors import Form, Key
+from mapfit.hessian.predictors import Key
 from mapfit.hessian.recurrence import Recurrence
 from mapfit.hessian.rows import Rows
 from mapfit.hessian.summation import Summation
@@ -158,7 +158,7 @@ def _total(
     summation = Summation(
         data_slot(len(data) - 1, finite=True), float(data[-1].sum()), keep_zeros or weights is not None
     )
-    kernel = _kernel(rows, Request(_with_every_branch(rows.form), 1, "sums", summation), tape)
+    kernel = _kernel(rows, Request(rows.form.with_every_branch, 1, "sums", summation), tape)
     valid, *outputs = kernel.function(*_predictors(rows, tape), *(evaluate_on_data(x, data) for x in kernel.columns))
     for position, i in kernel.first:
         _pull_back(rows.parts[i], outputs[position], tape)
@@ -191,7 +191,7 @@ def _outputs(
     rows: Rows, tape: Tape, derivatives: int | tuple[Key, ...], output: Any, weights: Sequence[Any] = ()
 ) -> dict[Key, Any]:
     """What the kernel of a `Request` gives, by key, for any `weights` or tangents that it takes."""
-    kernel = _kernel(rows, Request(_with_every_branch(rows.form), derivatives, output), tape)
+    kernel = _kernel(rows, Request(rows.form.with_every_branch, derivatives, output), tape)
     outputs = kernel.function(*_predictors(rows, tape), *weights, *map(rows.column, kernel.columns))
     return dict(zip(kernel.keys, outputs, strict=True))
 
@@ -240,11 +240,6 @@ def _kernel(rows: Rows, request: Request, tape: Tape) -> Kernel:
     if rows.size > MOST_ROWS:
         raise NotImplementedError
     return compile_kernel(request, (), tape.keep_zeros, rows.backend)
-
-
-@lru_cache(maxsize=256)
-def _with_every_branch(form: Form) -> Form:
-    return replace(form, branches=()) if form.branches else form
 
 
 def _matrix(part: Part, tape: Tape) -> Any:
