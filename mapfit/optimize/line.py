@@ -83,6 +83,7 @@ class Line:
         start = max((x[self.free] for x in starts), key=part.value)
         if gains_from_bfgs(part, len(start)):
             at = part.evaluate(start, 1)._replace(hessian=part.part(self.end.at).hessian)
+            self.log.evaluations += 1
             climb = bfgs(part, start, self.log, PROFILE_TOLERANCE, at=at)
             return part.lift(climb.path[-1]), climb.at.value if climb.at.finite else -np.inf
         end = trust_region(part, start, LINE_ITERATIONS, PROFILE_TOLERANCE, self.log)
