@@ -5,6 +5,7 @@ errors are as wide as the data, in every direction, and a step costs the same fo
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -57,6 +58,8 @@ MOST_LACK_OF_FIT = (math.log(2) - 0.5) / 2
 VARIANCE_RATIO = 2.0
 # A climb of the priors, or from their peak, ends when about this much is left to gain.
 PRIOR_TOLERANCE = 0.01
+# From amid their mass a peak takes no more steps than these. Further ones only go down into a pole, as LKJ's has.
+PRIOR_STEPS = 5
 
 
 def from_scoring(context: StartContext, start: Start) -> Start:
@@ -245,23 +248,34 @@ def _fits_well(scoring: _Scoring, end: NewtonRun) -> bool:
     return not priors or is_proved_concave(priors, scoring.locations)
 
 
-def _at_the_priors(scoring: _Scoring, end: NewtonRun) -> list[np.ndarray]:
-    """The means at their priors' peak, with the best covariance for those, if the priors are at odds with the data.
+def _peak_of_the_priors(scoring: _Scoring, x: np.ndarray, parameters: np.ndarray) -> tuple[np.ndarray, float]:
+    """`x` with the `parameters`, a mask, at their priors' peak, and what those priors gain there."""
+    density, transform = scoring.objective.density.as_terms, scoring.objective.transform
+    moving = np.flatnonzero(parameters[transform.owners])
+    priors = [replace(term, role="likelihood") for term in scoring.priors if term.function.involves(parameters)]
+    if density is None or not priors or not len(moving):
+        return x, 0.0
+    alone = Restricted(TransformedDensity(replace(density, terms=tuple(priors)), transform), x, moving)
+    # A prior may have several peaks, and PyMC's initial point is amid its mass.
+    start = max(x[moving], transform.forward(density.problem.start)[moving], key=alone.value)
+    top = trust_region(alone, start, PRIOR_STEPS, PRIOR_TOLERANCE)
+    return alone.lift(top.x), top.value - alone.value(x[moving])
 
-    They can have their way at another maximum, where the residuals are wide.
+
+def _at_the_priors(scoring: _Scoring, end: NewtonRun) -> Iterator[np.ndarray]:
+    """The covariance, and then the means, at their priors' peak, if those priors are at odds with the data.
+
+    They can have their way at another maximum. For the means its residuals are wide, so the covariance is fitted anew.
     """
-    objective, density = scoring.objective, scoring.objective.density.as_terms
+    x, gain = _peak_of_the_priors(scoring, end.x, ~scoring.locations)
+    if gain > COMPETITOR_GAP:
+        yield x
+    objective = scoring.objective
     moving = scoring.locations[objective.transform.owners]
-    priors = [replace(term, role="likelihood") for term in scoring.priors if term.function.involves(scoring.locations)]
-    if density is None or not priors or not moving.any() or moving.all():
-        return []
-    alone = TransformedDensity(replace(density, terms=tuple(priors)), objective.transform)
-    means = Restricted(alone, end.x, np.flatnonzero(moving))
-    top = trust_region(means, end.x[moving], PATIENCE, PRIOR_TOLERANCE)
-    if not top.value - alone.value(end.x) > COMPETITOR_GAP:
-        return []
-    x = means.lift(top.x)
+    x, gain = _peak_of_the_priors(scoring, end.x, scoring.locations)
+    if not gain > COMPETITOR_GAP or moving.all():
+        return
     distance = math.sqrt(1 + 2 * abs(end.value - objective.value(x)) / scoring.count)  # in the residuals' deviations
     rest = Restricted(objective, x, np.flatnonzero(~moving))
     wide = x + math.log(distance) * objective.scales(x)
-    return [rest.lift(trust_region(rest, wide[rest.free], tolerance=PRIOR_TOLERANCE).x)]
+    yield rest.lift(trust_region(rest, wide[rest.free], tolerance=PRIOR_TOLERANCE).x)

@@ -172,6 +172,26 @@ def test_a_covariance_that_fits_poorly_is_searched(seed):
     assert_allclose(fit.llf, -deviances.min() / 2, atol=0.01)
 
 
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda: pm.TruncatedNormal("variance", 60, 2.4, lower=0),
+        lambda: pm.NormalMixture("variance", [1e-30, 1], [1.0, 2.5], sigma=[1, 0.02]),
+    ],
+    ids=["a narrow one", "one with two peaks"],
+)
+def test_a_prior_on_the_covariance_has_its_way_if_that_is_higher(prior):
+    y = np.random.default_rng(0).normal(size=(40, 2))
+    with pm.Model():
+        variance = prior()
+        pm.MvNormal("y", np.zeros(2), variance * np.eye(2), observed=y)
+        fit = mapfit.fit(initvals={"variance": 1.0}, progressbar=False)
+    grid = np.geomspace(0.5, 100, 5000)
+    heights = pm.logp(variance, grid).eval(mode="FAST_COMPILE") - 40 * np.log(grid) - (y**2).sum() / grid / 2
+    assert grid[heights.argmax()] > 2
+    assert_allclose(fit.params, grid[heights.argmax()], rtol=1e-3)
+
+
 def test_a_curve_that_vanishes_at_ordinary_rates_is_still_a_curve():
     x = np.linspace(1000, 9000, 40)[:, None]
     y = 5 * np.exp(-x / 2500) + np.random.default_rng(0).normal(0, 0.1, (40, 2))
