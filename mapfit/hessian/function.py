@@ -20,6 +20,7 @@ from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.partial_form import PartialForm
 from mapfit.graph.tracing.program import OpStage, Program, RowStage, in_rows, reaching, reads, with_expression
 from mapfit.graph.tracing.ranges import Space, program_range
+from mapfit.graph.tracing.repeats import with_distinct_rows
 from mapfit.graph.tracing.support import is_nonsmooth
 from mapfit.hessian.design import NotRowwise, sparse_design
 from mapfit.hessian.factors import factor_stage
@@ -27,7 +28,7 @@ from mapfit.hessian.fused import FusedSum, fused_sum
 from mapfit.hessian.gaussian_form import ConditionalBlocks, ConditionalBlocksStage, GaussianFormStage, covariance_order
 from mapfit.hessian.kernels import Request
 from mapfit.hessian.kronecker_form import KroneckerFormStage
-from mapfit.hessian.log_sum import LogSumStage, with_distinct_entries
+from mapfit.hessian.log_sum import LogSumStage
 from mapfit.hessian.moments import with_fewest_rows
 from mapfit.hessian.ode import EquationStage
 from mapfit.hessian.partial_form import PartialFormStage
@@ -69,7 +70,8 @@ class Function(TwiceDifferentiable):
             self._difference_whole()
 
     def _load(self, program: Program) -> None:
-        program = with_distinct_entries(program)
+        self.whole_program = program  # with the rows that repeat
+        program = with_distinct_rows(program)
         *earlier, last = program
         assert isinstance(last, RowStage)
         self.program = program

@@ -1,57 +1,10 @@
 """The stage for a sum over discrete variables."""
 
-from dataclasses import replace
-
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
-from mapfit.graph.tracing.log_sum import LogSum
-from mapfit.graph.tracing.program import Address, OpStage, Program, RowStage, in_rows, reads
+from mapfit.graph.tracing.program import Address, OpStage
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.sum_product import Pass
-
-# Fewer entries than this are evaluated sooner than their repeats are found.
-MANY_ENTRIES = 20_000
-
-
-def with_distinct_entries(program: Program) -> Program:
-    """An equal program, in which each sum's tables have no entry twice.
-
-    A row under two change points has an entry for every pair of them, and only three different ones.
-    """
-    stages = list(program)
-    for position, stage in enumerate(program):
-        if not isinstance(stage, OpStage) or not isinstance(stage.step.op, LogSum):
-            continue
-        inputs = list(stage.inputs)
-        for number, x in enumerate(inputs):
-            table = program[x.source - 1] if isinstance(x, Address) and x.source else None
-            if not isinstance(table, RowStage) or table.size < MANY_ENTRIES:
-                continue
-            if sum(y.source == x.source for other in program for y in reads(other)) == 1:
-                kinds = _kinds_of_row(table)
-                stages[x.source - 1] = in_rows(table, np.unique(kinds, return_index=True)[1])
-                inputs[number] = Address(x.source, kinds[x.columns])
-                stages[position] = replace(stage, inputs=tuple(inputs))
-    return program if all(old is new for old, new in zip(program, stages, strict=True)) else tuple(stages)
-
-
-def _kinds_of_row(stage: RowStage) -> np.ndarray:
-    """A number from 0 for each row, the same where the data and the designs are."""
-    designs = [x.matrix for x in stage.inputs if x.matrix is not None and x.matrix.shape[0] > 1]
-    kinds = np.zeros(stage.size, np.intp)
-    for column in (*stage.data, *map(_hashes_of_rows, designs)):
-        codes, values = pd.factorize(column, use_na_sentinel=False)
-        kinds = pd.factorize(kinds * len(values) + codes)[0]
-    return kinds
-
-
-def _hashes_of_rows(matrix: np.ndarray | sparse.csr_array) -> np.ndarray:
-    """A random sum of each row's bits, modulo 2^64. In a sum of its values a large column would hide a small one."""
-    rows = sparse.csr_array(matrix)
-    hashes = sparse.csr_array((pd.util.hash_array(rows.data), rows.indices, rows.indptr), rows.shape)
-    return hashes @ np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64)
 
 
 class LogSumStage:

@@ -205,6 +205,8 @@ class Rows:
             for inner in self.parts[i]:
                 if inner.shared:
                     result += np.outer(scaled.sum(axis=1), inner.times(tape.jacobian(inner.source)))
+                elif inner.is_sparse and _is_narrow((inner,), tape) and isinstance(inner.where, slice):
+                    result[:, inner.where] += (scaled @ inner.matrix).toarray()
                 else:
                     result += (scaled @ inner.matrix) @ tape.jacobian(inner.source)[inner.where]
         return result

@@ -16,7 +16,7 @@ import numpy as np
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.domain import nonnegative_arguments
 from mapfit.graph.expression.node import Node, Sign, walk
-from mapfit.graph.tracing.program import Program, RowStage, with_expression
+from mapfit.graph.tracing.program import Program, RowStage, pruned, with_expression
 from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.function import Function
 
@@ -88,13 +88,13 @@ def _slacks(expression: Node) -> tuple[tuple[Node, int], ...]:
 
 def _ends(density: JointDensity, term: Term, theta: np.ndarray) -> Iterator["_End"]:
     """The candidates. Where the response can be told from the predictors, only it is moved."""
-    for position, stage in enumerate(term.function.program):
+    for position, stage in enumerate(term.function.whole_program):
         if not isinstance(stage, RowStage) or not _slacks(stage.expression):
             continue
         responses = _response_slots(density, term, stage)
         for slack, slot in _slacks(stage.expression):
             if slot in responses or not responses:
-                yield _End(term.function.program, position, slack, slot).shortened(theta)
+                yield _End(term.function.whole_program, position, slack, slot).shortened(theta)
 
 
 def _response_slots(density: JointDensity, term: Term, stage: RowStage) -> set[int]:
@@ -188,7 +188,7 @@ class _End:
         program = self._with_column(column)
         stage = program[self.position]
         assert isinstance(stage, RowStage)
-        return Function(with_expression(program, stage, self.slack)).values(theta)
+        return Function(pruned(with_expression(program, stage, self.slack))).values(theta)
 
     def _zeros(self, theta: np.ndarray, column: np.ndarray) -> np.ndarray:
         """The value of the column at which each row's slack is zero, by the secant method. NaN where none is found."""

@@ -95,6 +95,8 @@ class Range:
     def covers(self, theta: np.ndarray) -> bool:
         """Whether the parameter is within its range at `theta`, or has none."""
         spans = [values for values in self._place_values.values() if len(values)]
+        # Where other parameters move the data, as the b of b x - c does, the places move with them.
+        spans += [site.places(theta[None], site.rows) for site in self.places if site.meeting.partner.varies]
         for site in self.lengths:
             spans += list(site.at_lengths(theta[None], np.array(site.lengths)))
         return not spans or any(span.min() <= theta[self.position] <= span.max() for span in spans)

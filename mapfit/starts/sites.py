@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from mapfit.graph.expression.algebra import factors_of, terms_of
 from mapfit.graph.expression.meetings import Meeting
-from mapfit.graph.expression.node import ONE
+from mapfit.graph.expression.node import ONE, Node
 from mapfit.hessian.stage_rows import StageRows
 
 # A length may be this many times the extent of the data, as for a decay that has hardly begun.
@@ -58,6 +59,8 @@ class Site:
     def balance(self) -> float:
         """The length at which a product varies as much as its yardstick, or by as much if that is a single number."""
         sizes = self._yardstick
+        if _is_a_reciprocal(self.meeting.yardstick or ONE):  # the spread of 1 / x is that of the rows nearest to x = 0
+            return float(np.std(self._partner / sizes))
         return float(np.std(self._partner) / (np.std(sizes) if np.ptp(sizes) else abs(sizes[0])))
 
     @cached_property
@@ -90,6 +93,14 @@ class Site:
         sizes = lengths if self.meeting.yardstick is None else 1 / lengths
         one, other = self.solved(thetas, sizes), self.solved(thetas, -sizes)
         return np.array([np.fmax(one, other), np.fmin(one, other)])
+
+
+def _is_a_reciprocal(yardstick: Node) -> bool:
+    """Whether it is a number over some data, as that of b z in exp((a + b z) x) is."""
+    offset, terms = terms_of(yardstick)
+    if offset or len(terms) != 1 or yardstick.varies:
+        return False
+    return all(power < 0 for _, power in factors_of(terms[0][0]))
 
 
 def _resolved(distinct: np.ndarray) -> tuple[float, float]:

@@ -18,8 +18,8 @@ from scipy import optimize, sparse
 import mapfit
 from mapfit.graph.expression.node import ZERO
 from mapfit.graph.tracing.program import Linear, RowStage
+from mapfit.graph.tracing.repeats import _kinds_of_row
 from mapfit.hessian.density import density_of
-from mapfit.hessian.log_sum import _kinds_of_row
 from mapfit.model.problem import problem_of
 from tests.hessian.test_distributions import check
 from tests.hessian.test_recurrence import THETA, function_of
@@ -273,5 +273,6 @@ def test_a_difference_of_powers_keeps_the_greater_beside_a_stand_in_for_infinity
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_rows_that_differ_only_beside_a_huge_column_are_not_merged(form):
     design = np.array([[1.7e18, 0, 0], [1.7e18, 1, 0], [1.7e18, 0, 1], [1.7e18, 1, 0], [0, 0, 0]])
+    design = np.tile(design, (2, 1))
     stage = RowStage(len(design), ZERO, (), (), (Linear(0, np.arange(3), form(design)),))
-    assert _kinds_of_row(stage).tolist() == [0, 1, 2, 1, 3]
+    assert _kinds_of_row(stage).tolist() == [0, 1, 2, 1, 3] * 2

@@ -137,7 +137,7 @@ class Folder:
         op = step.op
         if isinstance(op, JOINS):
             return len(step.inputs)
-        if isinstance(op, MOVES):
+        if isinstance(op, MOVES) or isinstance(core_op_of(op), Reshape):  # einsum reshapes within a batch
             count = 1
         elif isinstance(op, UPDATES) and op.set_instead_of_inc:
             count = 2

@@ -16,6 +16,7 @@ import pytensor.tensor as pt
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
+from pytensor.graph.traversal import walk as walk_graph
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor import special
@@ -27,19 +28,21 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Dot
+from pytensor.tensor.shape import Reshape
 from scipy import sparse
 
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
-from mapfit.graph.expression.node import ZERO, Node
+from mapfit.graph.expression.node import ZERO, Node, walk
 from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, has_inner_graph, scalar_op_of
 from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, log_sum, lookups, movement, small_matrices
-from mapfit.graph.tracing.folding import JOINS, MOVES, blank, is_sparse_product, reduced_axes
+from mapfit.graph.tracing.folding import ELEMENTWISE, JOINS, MOVES, blank, is_sparse_product, reduced_axes
 from mapfit.graph.tracing.program import inputs_in
+from mapfit.graph.tracing.repeats import LEAST_REPEATS, MANY_ELEMENTS, adds_up_rows
 from mapfit.graph.tracing.slots import (
     FEW_TERMS,
     SHORT_AXIS,
@@ -59,6 +62,9 @@ type Rule = Callable[[RowTracer, Variable, Index], Asking[Node | None]]
 # A mixture or a softmax that is written out has a second derivative for each pair of its predictors. Past this many,
 # writing that code takes longer than a whole fit in stages.
 MOST_PREDICTORS = 36
+# Short axes multiply where one lies within another. The derivatives of more nonlinear operations than this take longer
+# to write than a whole fit in stages.
+MOST_OPERATIONS = 400
 # A running product in stages keeps a Jacobian for each. A larger one is an operation of its own, which keeps one.
 LARGEST_RUNNING_PRODUCT = 10_000
 # A shift must be finite, even where all terms are minus infinity.
@@ -116,9 +122,15 @@ def _parts_of_check(tracer: "RowTracer", condition: Variable) -> Iterator[Questi
     if math.prod(map(len, choices)) <= SHORT_AXIS:
         yield from ((condition, index) for index in itertools.product(*choices))
     else:
-        everywhere = condition.all()
+        everywhere = _everywhere(step)[condition.index]
         folder.learn([everywhere])
         yield everywhere, ()
+
+
+@once_per_node
+def _everywhere(step: Apply) -> list[Variable]:
+    """Whether all of each output is true. Every row that asks must meet the same graph, or each would add a stage."""
+    return [pt.all(x) for x in step.outputs]
 
 
 # Elementwise Ops
@@ -179,21 +191,45 @@ def _along(tracer: "RowTracer", x: Variable, axes: tuple[int, ...], rest: Index)
     choices: list[Sequence[int | Positions]] = [
         range(length) if axis in axes else [next(kept)] for axis, length in enumerate(tracer.folder.shapes[x])
     ]
-    in_rows = any(isinstance(i, Positions) for i in rest)
-    if math.prod(map(len, choices)) > (SHORT_AXIS if in_rows else SHORT_SCALAR_AXIS):
+    length = math.prod(map(len, choices))
+    if length > _longest_written_out(rest):
         return None
     parts = []
     for index in itertools.product(*choices):
         parts.append((yield x, index))
+        if len(parts) == 2 < length and _is_in_rows(rest) and _count_operations(parts, length) > MOST_OPERATIONS:
+            return None
     return parts
+
+
+def _is_in_rows(index: Index) -> bool:
+    return any(isinstance(i, Positions) for i in index)
+
+
+def _longest_written_out(index: Index) -> int:
+    return SHORT_AXIS if _is_in_rows(index) else SHORT_SCALAR_AXIS
+
+
+def _count_operations(first: list[Node], length: int) -> int:
+    """Roughly how many nonlinear operations `length` parts add to one, from the `first` two."""
+    added = set(walk(first[1:])).difference(walk(first[:1]))
+    return (length - 1) * sum(x.op != "add" and not _is_linear(x) for x in added)
 
 
 def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
     step = x.owner
     op = step.op.scalar_op
+    (operand,) = step.inputs
     parts = None
     if x not in tracer.stages.apart:
-        parts = yield from _along(tracer, step.inputs[0], reduced_axes(step), index)
+        if isinstance(op, ps.Add | ps.Mul) and _is_large_inner(tracer, step):
+            staged = yield from _inner_in_stages(tracer, step, index)
+            if staged is not None:
+                return staged
+        parts = yield from _along(tracer, operand, reduced_axes(step), index)
+        was_too_costly = parts is None and _reduced_length(tracer, step) <= _longest_written_out(index)
+        if was_too_costly and isinstance(op, ps.Add | ps.Mul) and _is_positive(tracer, operand):
+            return (yield _through_logarithms(tracer, step), index)
     if parts is None or _has_too_many_predictors(tracer, op, parts):
         if isinstance(op, ps.Mul) and x.dtype.startswith("float"):
             return (yield _in_stages_of_products(tracer, step), index)
@@ -209,6 +245,74 @@ def _reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | 
     for part in parts[1:]:
         result = apply(op, x.dtype, result, part)
     return result
+
+
+def _is_large_inner(tracer: "RowTracer", step: Apply) -> bool:
+    """Whether a short reduction has many terms in all, and lies within another, as a unit's rows do in its nodes."""
+    length, size = _reduced_length(tracer, step), tracer.slots.size
+    is_large = length > FEW_TERMS or size * length >= MANY_ELEMENTS
+    is_once_a_row = math.prod(tracer.folder.shapes[step.out]) <= size
+    return tracer.is_inner and is_large and is_once_a_row and 2 < length <= SHORT_AXIS
+
+
+def _inner_in_stages(tracer: "RowTracer", step: Apply, index: Index) -> Asking[Node | None]:
+    """A nonlinear sum as a stage, which is computed once however many read it. Terms that may repeat are one too.
+
+    The logarithm of a sum of positive terms stays whole, since the algebra gives it a form that does not underflow.
+    """
+    (operand,) = step.inputs
+    kept = iter(index)
+    first = yield operand, tuple(0 if axis in reduced_axes(step) else next(kept) for axis in range(operand.ndim))
+    if not _nonlinear([first]):
+        return None
+    if isinstance(step.op.scalar_op, ps.Mul):
+        is_worth_it = _is_broadcast_to(tracer, operand) and _is_positive(tracer, operand)
+        return (yield _through_logarithms(tracer, step), index) if is_worth_it else None
+    if first.sign > 0 and any(map(_is_a_logarithm, tracer.askers())):
+        return None
+    if step.out is not tracer.output:
+        return tracer.read(tracer.stages.address(step.out), index)
+    return _long_reduction(tracer, step, index) if _is_broadcast_to(tracer, operand) else None
+
+
+def _is_a_logarithm(x: Variable) -> bool:
+    op = x.owner.op
+    return isinstance(op, special.XLogY) or isinstance(scalar_op_of(op), ps.Log | ps.Log1p | ps.Log2 | ps.Log10)
+
+
+def _is_broadcast_to(tracer: "RowTracer", x: Variable) -> bool:
+    """Whether the parameters reach `x` only through far smaller tensors, so that equal data make equal elements."""
+    folder = tracer.folder
+
+    def operands(y: Variable) -> list[Variable]:
+        is_elementwise = y.owner is not None and isinstance(y.owner.op, (*ELEMENTWISE, CheckAndRaise))
+        return list(filter(folder.varies, y.owner.inputs)) if is_elementwise else []
+
+    shapes = [folder.shapes[y] for y in walk_graph([x], operands) if not operands(y)]
+    return math.prod(np.broadcast_shapes(*shapes)) * LEAST_REPEATS <= math.prod(folder.shapes[x])
+
+
+def _reduced_length(tracer: "RowTracer", step: Apply) -> int:
+    return math.prod(tracer.folder.shapes[step.inputs[0]][axis] for axis in reduced_axes(step))
+
+
+def _is_positive(tracer: "RowTracer", x: Variable) -> bool:
+    """Whether the form and the data of `x` show that all its elements are."""
+    expression = tracer.stages.row_stage(x).expression
+    cases = expression.args[1:] if expression.op == "switch" else [expression]
+    return all(a.without_cancellation(case).sign > 0 for case in cases)
+
+
+def _through_logarithms(tracer: "RowTracer", step: Apply) -> Variable:
+    """A sum or a product of positive terms as an exponential, whose logarithm does not underflow."""
+    tracer.folder.learn([_as_exponential(step)])
+    return _as_exponential(step)
+
+
+@once_per_node
+def _as_exponential(step: Apply) -> Variable:
+    reduction = special.logsumexp if isinstance(step.op.scalar_op, ps.Add) else pt.sum
+    return pt.exp(reduction(pt.log(step.inputs[0]), axis=reduced_axes(step)))
 
 
 def _has_too_many_predictors(tracer: "RowTracer", op: ps.ScalarOp, parts: list[Node]) -> bool:
@@ -237,8 +341,7 @@ def _with_reduced_axes_last(step: Apply) -> Variable:
 
 def _in_stages_of_products(tracer: "RowTracer", step: Apply) -> Variable:
     """A long product as that of a few shorter ones, which are a stage. No derivative then divides by a zero."""
-    length = math.prod(tracer.folder.shapes[step.inputs[0]][axis] for axis in reduced_axes(step))
-    shorter, whole = _products_by_length(step)(length)
+    shorter, whole = _products_by_length(step)(_reduced_length(tracer, step))
     tracer.folder.learn([whole])
     tracer.stages.apart.add(shorter)
     return whole
@@ -269,8 +372,7 @@ def _long_reduction(tracer: "RowTracer", step: Apply, index: Index) -> Node:
     """A sum is a linear input that reads an earlier stage. "All" and "any" compare the count of true elements."""
     (operand,) = step.inputs
     axes = reduced_axes(step)
-    length = math.prod(tracer.folder.shapes[operand][axis] for axis in axes)
-    shared = tracer.computed_once(step.out, index, operand, length)
+    shared = tracer.computed_once(step.out, index, operand, _reduced_length(tracer, step))
     if shared is not None:
         return shared
     address = tracer.stages.address(operand)
@@ -310,6 +412,12 @@ def _count_predictors(parts: list[Node]) -> int:
     return min(len(linear), len(inputs_in(*linear))) + len(inputs_in(*nonlinear))
 
 
+def _has_many_long_sums(tracer: "RowTracer", parts: list[Node]) -> bool:
+    """Whether many of their inputs add up rows of a stage. Each pair of those is a product of whole Jacobians."""
+    linears = [tracer.slots.inputs[x.slot] for x in inputs_in(*parts)]
+    return sum(x.source > 0 and adds_up_rows(x) for x in linears) > log_sum.MOST_LEVELS_IN_A_ROW
+
+
 def _nonlinear(parts: list[Node]) -> list[Node]:
     return [part for part in parts if not all(_is_linear(term) for term, _ in a.terms_of(part)[1])]
 
@@ -326,7 +434,7 @@ def _normalised(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node]:
     reduces = isinstance(step.op, special.LogSumExp)
     rest = index if reduces else tuple(i for axis, i in enumerate(index) if axis not in axes)
     parts = yield from _along(tracer, step.inputs[0], axes, rest)
-    if parts is None or _count_predictors(parts) > MOST_PREDICTORS:
+    if parts is None or _count_predictors(parts) > MOST_PREDICTORS or _has_many_long_sums(tracer, parts):
         opened, reductions = _opened(step)
         tracer.folder.learn([opened])
         tracer.stages.apart.update(reductions)
@@ -409,4 +517,5 @@ BATCHED_RULES: dict[type[Op], Rule] = {
     Dot: linear_maps.matmul,
     Cholesky: small_matrices.cholesky,
     SolveTriangular: small_matrices.substitution,
+    Reshape: movement.rearranged,
 }

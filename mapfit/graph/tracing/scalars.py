@@ -179,7 +179,7 @@ class _ScalarTracer(RowTracer):
             return (yield from self._looked_up(table, (yield from self._coordinates(table, indexing, index))))
         rule = rule_for(x.owner.op)
         found = None if rule is None else (yield from rule(self, x, index))
-        return found or self._read(self.stages.opaque_address(x), index)
+        return found or self.read(self.stages.opaque_address(x), index)
 
     def _branch(self, x: Variable, index: Index) -> Asking[Node]:
         """An element of the branch that a condition chooses, if both have one shape."""

@@ -181,7 +181,10 @@ class Slots:
             places = columns + (np.arange(self.size) * len(span) - first)[:, None]
             return Linear(source, span, np.bincount(places.ravel(), entries, math.prod(shape)).reshape(shape))
         starts = np.arange(self.size + 1) * width
-        return Linear(source, span, sparse.csr_array((entries, (columns - first).ravel(), starts), shape))
+        matrix = sparse.csr_array((entries, (columns - first).ravel(), starts), shape)
+        if source:  # a product with a matrix of counts or of indicators is mostly zeros
+            matrix.eliminate_zeros()
+        return Linear(source, span, matrix)
 
     def _input(self, linear: Linear, rows: bool, sign: int = Sign.UNKNOWN, finite: bool = True) -> Node:
         self.inputs.append(linear)

@@ -87,6 +87,7 @@ class EarlierStages:
             ):
                 self.apart.add(step.inputs[0])
         self.replaced: dict[Variable, Variable] = {}  # equal tensors that are cheaper to differentiate
+        self.waiting: list[int] = []  # the sizes of the stages that are being traced, the last of the program first
         self._traced: dict[Variable, Address] = {}
         self._opaque: dict[Apply, list[Address]] = {}
         self._boxes: dict[Variable, Variable] = {}
@@ -149,6 +150,8 @@ class RowTracer:
         self.output = output
         self.shape = self.folder.shapes[output]
         self.slots = Slots(math.prod(self.shape) if elements is None else len(elements))
+        self.is_inner = max(stages.waiting, default=0) > 1  # a later stage has rows, and is not just a total
+        self._pending: list[tuple[Question, Asking[Node]]] = []
         self.checks: dict[Node, str] = {}
         self.ranges: list[tuple[Node, float, float]] = []
         if elements is None and len(self.shape) == 1 and self.slots.size > 1:
@@ -161,7 +164,9 @@ class RowTracer:
 
     def stage(self) -> RowStage:
         """The stage that computes the output."""
+        self.stages.waiting.append(self.slots.size)
         expression = collected(a.number(self._answer((self.output, self.index)))) if self.slots.size else ZERO
+        self.stages.waiting.pop()
         needed = dict(hidden_checks(expression)) | self.checks
         checks = tuple((check, words) for check, words in needed.items() if check is not a.TRUE)
         data, inputs = tuple(self.slots.data), tuple(self.slots.inputs)
@@ -189,12 +194,16 @@ class RowTracer:
             large = size * length > LARGEST_COPIED_SUM  # it would be copied into each row of a predictor that adds it
         if not (repeated and large):
             return None
-        return self._read(self.stages.address(x), index)
+        return self.read(self.stages.address(x), index)
+
+    def askers(self) -> list[Variable]:
+        """The tensors of this stage that wait for the present answer, from the output inwards."""
+        return [x for (x, _), _ in self._pending]
 
     def _answer(self, question: Question) -> Node:
         """Runs the rules on a stack of its own, as a graph may be deeper than Python's recursion allows."""
         answers: dict[Question, Node] = {}
-        pending = [(question, self._element(*question))]
+        pending = self._pending = [(question, self._element(*question))]
         answer = None  # which starts a rule
         while pending:
             try:
@@ -215,12 +224,13 @@ class RowTracer:
         if x in self.stages.replaced:
             return (yield self.stages.replaced[x], index)
         if x in self.folder.columns or (x in self.stages.apart and x is not self.output):
-            return self._read(self.stages.address(x), index)
+            return self.read(self.stages.address(x), index)
         rule = rule_for(x.owner.op) if has_traceable_inputs(self.folder, x.owner) else None
         found = None if rule is None else (yield from rule(self, x, index))
-        return found or self._read(self.stages.opaque_address(x), index)
+        return found or self.read(self.stages.opaque_address(x), index)
 
-    def _read(self, address: Address, index: Index) -> Node:
+    def read(self, address: Address, index: Index) -> Node:
+        """The leaf for the element at `index` of a stored tensor."""
         columns = take(address.columns, index)
         if address.source == 0:
             return self.parameters(columns)

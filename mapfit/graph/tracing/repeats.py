@@ -1,0 +1,83 @@
+"""Leaves out the rows that repeat in a stage that later ones add up.
+
+A row under two change points has an entry for every pair of them, and only three different ones. A binary answer to an
+item, at a node of a quadrature, has two however many people gave it. What reads the stage then picks or counts those.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mapfit.graph.tracing.log_sum import LogSum
+from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, in_rows, reads
+
+# Fewer elements than this are evaluated sooner than their repeats are found.
+MANY_ELEMENTS = 20_000
+# Nor is anything gained unless the average one occurs this many times.
+LEAST_REPEATS = 2
+
+
+def with_distinct_rows(program: Program) -> Program:
+    """An equal program, in which a long stage that is only added up has no row twice, if it had many repeats."""
+    for source in range(1, len(program)):
+        stage = program[source - 1]
+        if not isinstance(stage, RowStage) or stage.size < MANY_ELEMENTS:
+            continue
+        readers = [(later, x) for later in program[source:] for x in reads(later) if x.source == source]
+        kinds = _kinds_of_row(stage) if all(_is_a_sum(*pair) for pair in readers) else None
+        if kinds is not None:
+            examples = np.empty(kinds.max() + 1, np.intp)
+            examples[kinds] = np.arange(stage.size)
+            later = (_reading_kinds(x, source, kinds) for x in program[source:])
+            program = (*program[: source - 1], in_rows(stage, examples), *later)
+    return program
+
+
+def adds_up_rows(x: Linear) -> bool:
+    """Whether an input is a sum of several elements of its source, which differ from row to row."""
+    return isinstance(x.matrix, sparse.csr_array) and x.matrix.nnz > x.matrix.shape[0]
+
+
+def _is_a_sum(reader: RowStage | OpStage, x: Linear | Address) -> bool:
+    if isinstance(x, Linear):
+        return adds_up_rows(x)
+    return isinstance(reader, OpStage) and isinstance(reader.step.op, LogSum)
+
+
+def _reading_kinds(stage: RowStage | OpStage, source: int, kinds: np.ndarray) -> RowStage | OpStage:
+    """The stage, for a `source` whose element i has moved to ``kinds[i]``."""
+    inputs = list(stage.inputs)
+    for number, x in enumerate(inputs):
+        if isinstance(x, Address) and x.source == source:
+            inputs[number] = Address(source, kinds[x.columns])
+        elif isinstance(x, Linear) and x.source == source:
+            count = len(x.columns)
+            picks = sparse.csr_array((np.ones(count), kinds[x.columns], np.arange(count + 1)))
+            inputs[number] = Linear(source, np.arange(picks.shape[1]), x.matrix @ picks)
+    return replace(stage, inputs=tuple(inputs)) if any(x.source == source for x in reads(stage)) else stage
+
+
+def _kinds_of_row(stage: RowStage) -> np.ndarray | None:
+    """A number from 0 for each row, the same where the data and the designs are. None if few rows repeat."""
+    kinds = np.zeros(stage.size, np.intp)
+    for column in _columns_of(stage):
+        codes, values = pd.factorize(column, use_na_sentinel=False)
+        kinds, distinct = pd.factorize(kinds * len(values) + codes)
+        if len(distinct) * LEAST_REPEATS > stage.size:
+            return None
+    return kinds
+
+
+def _columns_of(stage: RowStage) -> Iterator[np.ndarray]:
+    yield from stage.data
+    yield from (_hashes_of_rows(x.matrix) for x in stage.inputs if not x.is_shared)
+
+
+def _hashes_of_rows(matrix: np.ndarray | sparse.csr_array | None) -> np.ndarray:
+    """A random sum of each row's bits, modulo 2^64. In a sum of its values a large column would hide a small one."""
+    rows = sparse.csr_array(matrix)
+    hashes = sparse.csr_array((pd.util.hash_array(rows.data), rows.indices, rows.indptr), rows.shape)
+    return hashes @ np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64)
