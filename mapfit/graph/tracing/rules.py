@@ -414,7 +414,7 @@ def _count_predictors(parts: list[Node]) -> int:
 
 def _has_many_long_sums(tracer: "RowTracer", parts: list[Node]) -> bool:
     """Whether many of their inputs add up rows of a stage. Each pair of those is a product of whole Jacobians."""
-    linears = [tracer.slots.inputs[x.slot] for x in inputs_in(*parts)]
+    linears = [tracer.slots.inputs[x.slot] for x in inputs_in(*parts) if x.rows]
     return sum(x.source > 0 and adds_up_rows(x) for x in linears) > log_sum.MOST_LEVELS_IN_A_ROW
 
 
