@@ -64,6 +64,10 @@ class Bounds:
         """Each parameter's distance from its nearer bound, (p,)."""
         return np.minimum(theta - self.lower, self.upper - theta)
 
+    def yardsticks(self, theta: np.ndarray) -> np.ndarray:
+        """What a small move of each parameter is a share of, (p,): its size or 1, but no more than its `room`."""
+        return np.minimum(self.room(theta), np.maximum(np.abs(theta), 1.0))
+
 
 @dataclass(frozen=True, eq=False)
 class Term:

@@ -113,7 +113,7 @@ class MarginalDensity:
             return False
         if len(integrand.effects) <= MOST_CHECKED_EFFECTS:
             return joint.distrust_wrong_rules(mode.point)
-        move = CHECKED_MOVE * np.minimum(joint.bounds.room(mode.point), np.maximum(np.abs(mode.point), 1.0))
+        move = CHECKED_MOVE * joint.bounds.yardsticks(mode.point)
         move[integrand.effects] = mode.factor.pivots**-0.5
         move *= np.random.default_rng(0).uniform(0.5, 1, len(move))
         wrong = [term.function.distrust_wrong_rules(mode.point, move[:, None]) for term in joint.terms]
@@ -142,7 +142,7 @@ class MarginalDensity:
         )
 
     def without_history(self) -> "MarginalDensity":
-        """An equal density that has forgotten the last mode, from which each inner solve starts."""
+        """An equal density that has forgotten its modes, from which inner solves start, and its compiled passes."""
         marginal = self.marginal.on(self.marginal.nodes)
         marginal.restart(marginal.integrand.without_history())
         return replace(self, marginal=marginal)

@@ -124,8 +124,8 @@ def _kronecker_products(graphs: list[Variable], folder: Folder, joint: JointDens
         if not LARGEST_INVERSE < len(columns) == math.prod(folder.shapes[x][0] for x in factors):
             continue
         random = np.random.default_rng(0)
-        reach = np.minimum(joint.bounds.room(problem.start), np.maximum(np.abs(problem.start), 1.0))
-        point = problem.start + MOVE_FROM_START * reach * random.uniform(size=len(reach))
+        shares = random.uniform(0, MOVE_FROM_START, len(problem.start))
+        point = problem.start + shares * joint.bounds.yardsticks(problem.start)
         point[columns] = random.normal(size=len(columns))
         output, *values = problem.evaluate_at([step.outputs[0], *factors], point, lowered=True)
         for order in permutations(range(len(factors))):
