@@ -117,7 +117,7 @@ class ConcavityTest:
     def is_concave(self, moving: np.ndarray) -> bool:
         """Whether every term is concave in the parameters of the mask `moving`, in one parameterisation."""
         rows = [sample for sample in self._rows if sample.reads(moving)]
-        if any(_may_hide_an_alternative(sample.function) for sample in rows):
+        if any(may_hide_an_alternative(sample.function) for sample in rows):
             return False
         if any(sample.reads_through_stages(moving) for sample in rows):
             return self.is_concave_as_declared(moving)
@@ -142,14 +142,14 @@ class ConcavityTest:
         """
         found = np.zeros(len(moving), bool)
         for sample in self._rows:
-            if _may_hide_an_alternative(sample.function):
+            if may_hide_an_alternative(sample.function):
                 continue
             for predictor in sample.scales(moving):
                 found[sample.columns[predictor]] = True
         return found & moving
 
 
-def _may_hide_an_alternative(function: Function) -> bool:
+def may_hide_an_alternative(function: Function) -> bool:
     """Whether the function adds the logarithm of a sum of densities, which pairs of points cannot show to be concave.
 
     A summand is not felt at all where another is far larger, and the place where it is the largest can be very narrow.

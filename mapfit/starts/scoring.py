@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import lapack
 
-from mapfit.hessian.concavity import is_proved_concave
+from mapfit.hessian.concavity import is_proved_concave, may_hide_an_alternative
 from mapfit.hessian.density import Term
 from mapfit.hessian.normal_vectors import NormalVectors, Scores, Slopes, has_curves
 from mapfit.hessian.objective import TransformedDensity
@@ -235,7 +235,12 @@ def _is_plainly_regular(scoring: _Scoring, end: NewtonRun) -> bool:
 
 
 def _fits_well(scoring: _Scoring, end: NewtonRun) -> bool:
-    """Whether the moments fit, and the means have concave priors. If not, maxima can lie beyond any scattered point."""
+    """Whether the moments fit, no prior is a mixture, and the means' priors are concave.
+
+    If not, there can be maxima beyond any scattered point.
+    """
+    if any(may_hide_an_alternative(term.function) for term in scoring.priors):
+        return False
     theta = scoring.objective.transform.backward(end.x)
     for vectors in scoring.vectors:
         of_means, ratios = vectors.lack_of_fit(theta)
@@ -256,7 +261,7 @@ def _peak_of_the_priors(scoring: _Scoring, x: np.ndarray, parameters: np.ndarray
     if density is None or not priors or not len(moving):
         return x, 0.0
     alone = Restricted(TransformedDensity(replace(density, terms=tuple(priors)), transform), x, moving)
-    # A prior may have several peaks, and PyMC's initial point is amid its mass.
+    # PyMC's initial point is amid the priors' mass, unless the user has declared another.
     start = max(x[moving], transform.forward(density.problem.start)[moving], key=alone.value)
     top = trust_region(alone, start, PRIOR_STEPS, PRIOR_TOLERANCE)
     return alone.lift(top.x), top.value - alone.value(x[moving])

@@ -176,7 +176,7 @@ def test_a_covariance_that_fits_poorly_is_searched(seed):
     "prior",
     [
         lambda: pm.TruncatedNormal("variance", 60, 2.4, lower=0),
-        lambda: pm.NormalMixture("variance", [1e-30, 1], [1.0, 2.5], sigma=[1, 0.02]),
+        lambda: pm.NormalMixture("variance", [1e-30, 1], [1.0, 2.5], sigma=[1, 0.02], initval=1.0),
     ],
     ids=["a narrow one", "one with two peaks"],
 )
@@ -185,7 +185,7 @@ def test_a_prior_on_the_covariance_has_its_way_if_that_is_higher(prior):
     with pm.Model():
         variance = prior()
         pm.MvNormal("y", np.zeros(2), variance * np.eye(2), observed=y)
-        fit = mapfit.fit(initvals={"variance": 1.0}, progressbar=False)
+        fit = mapfit.fit(progressbar=False)
     grid = np.geomspace(0.5, 100, 5000)
     heights = pm.logp(variance, grid).eval(mode="FAST_COMPILE") - 40 * np.log(grid) - (y**2).sum() / grid / 2
     assert grid[heights.argmax()] > 2
