@@ -5,6 +5,7 @@ it grows with the data. Where a variable could as well be a parameter with a pri
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +20,7 @@ from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, checked_count, listing, names_of, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
-from mapfit.model.multipliers import Multipliers, multipliers
+from mapfit.model.multipliers import Multipliers, multipliers, potentials_without_data
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
@@ -124,7 +125,7 @@ class _Roles:
         with_data = [name for name in self.problem.summed if name in self._in_likelihood]
         for p in self.candidates:
             has_latent_parent = any(verdicts.get(name) == "effect" or name in with_data for name in p.parents)
-            if has_latent_parent or imputed_response(p.name, self.structure):
+            if has_latent_parent or imputed_response(p.name, self.structure) or self._has_written_density(p):
                 verdicts[p.name] = "effect"
             elif self.sizes[p.name] == 1:
                 verdicts[p.name] = self._of_scalar(p)
@@ -136,7 +137,9 @@ class _Roles:
 
     def _of_scalar(self, p: Parameter) -> Verdict:
         """An effect if it is one of several draws from one population or series, or a draw that no data bear on."""
-        if not p.parents or (p.transform_name == "interval" and not p.elementwise):
+        if not p.parents:
+            return self._of_fixed_scalar(p)
+        if p.transform_name == "interval" and not p.elementwise:
             return "parameter"
         own = self._hyperparameters(p)
         # A child with the same hyperparameter is the next state of a series that is declared step by step.
@@ -147,12 +150,18 @@ class _Roles:
             return "effect"
         return "effect" if any(q is not p and own.intersection(q.parents) for q in self.candidates) else "parameter"
 
+    def _of_fixed_scalar(self, p: Parameter) -> Verdict:
+        """A scalar whose own distribution is fixed. It is a non-centred draw if its scale multiplies another too."""
+        if p in self._multipliers and self._non_centred(p).scales:
+            return "effect"
+        return "likely effect" if p in self._loose_draws and self._is_standard(p) else "parameter"
+
     def _of_centred(self, p: Parameter) -> Verdict:
         """A vector with free parents. If the data use them all directly, it may only have a conjugate prior."""
         if self._hyperparameters(p) or self._observations_each(p) < math.inf or self._non_centred(p).scales:
             return "effect"
         is_needed = p.name in self._in_likelihood or any(p.name in q.parents for q in self.structure.parameters)
-        return self._with_shared_scale(p) if is_needed else "effect"
+        return self._with_shared_scale(p, p.parents) if is_needed else "effect"
 
     def _of_vector(self, p: Parameter) -> Verdict:
         """A vector whose own distribution is fixed."""
@@ -168,10 +177,23 @@ class _Roles:
             return "effect"
         if each <= FEW_OBSERVATIONS or (self._is_standard(p) and any(self.sizes[q.name] == 1 for q in found.signed)):
             return "likely effect"
-        return self._with_shared_scale(p) if found.shared and p.transform is None else "parameter"
+        if found.shared and p.transform is None:
+            return self._with_shared_scale(p, [q.name for q in found.shared])
+        return "likely effect" if self._may_have_a_scale(p) else "parameter"
 
-    def _with_shared_scale(self, p: Parameter) -> Verdict:
-        """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect."""
+    def _may_have_a_scale(self, p: Parameter) -> bool:
+        """Whether a standard vector has what could be a scale, as in ``sd * (z + a)`` or ``z * exp(X @ b)``."""
+        scales = multipliers(self.structure, (p,), loosely=True)[p].scales
+        return any(self.sizes.get(q.name, math.inf) < self.sizes[p.name] for q in scales) and self._is_standard(p)
+
+    def _with_shared_scale(self, p: Parameter, shared: Collection[str]) -> Verdict:
+        """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect.
+
+        Such a prior has one scale for a vector, or one for each element. A few more can split a variance in two.
+        """
+        columns = self.problem.layout.columns[p.name]
+        if 1 < sum(self.sizes.get(name, 0) for name in shared) < columns.size == max(columns.shape):
+            return "likely effect"
         free = {q.value for q in self.structure.parameters}
         for indexing in indexings(toposort([term.graph for term in self.likelihood])):
             if p.value in sources([indexing.indexed]) and free.isdisjoint(sources([indexing.positions])):
@@ -190,11 +212,37 @@ class _Roles:
         return {name for name in p.parents if name not in self._in_likelihood or name in self._scales} - indicators
 
     def _has_distribution(self, p: Parameter) -> bool:
-        """Whether a vector has a prior that says more than its support, or is long and has a Potential for one."""
+        """Whether a variable has a prior that says more than its support, or could have a Potential for one."""
+        if self._densities_of(p):
+            return True
         if p.name not in self.with_prior:
             return self.sizes[p.name] >= FEWEST_GROWING and bool(self._potentials_on(p))
         is_constant = family_name(self.structure.declared_distribution(p)) in ("flat", "half_flat", "uniform")
         return not is_constant and (p.elementwise or p.transform_name == "zerosum")
+
+    def _densities_of(self, p: Parameter) -> list[Variable]:
+        """The Potentials with no data that read a vector, if between them they read all of it and it has no prior."""
+        without = potentials_without_data(self.structure)
+        if not without or p.name in self.with_prior or self.sizes[p.name] == 1 or p.value not in self._met_by_data:
+            return []
+        graphs = [x.graph for x in self.structure.terms if x.name in without and p.value in sources([x.graph])]
+        free, size = [q.value for q in self.structure.parameters], self.sizes[p.name]
+        with suppress(TooDense):
+            patterns = dependence(self.problem.folder(), graphs, [p.value], free, FEWEST_GROWING * size)
+            if len({i for pattern in patterns for i in pattern.indices}) < size:
+                return []
+        return graphs
+
+    @cached_property
+    def _met_by_data(self) -> set[Variable]:
+        without = potentials_without_data(self.structure)
+        return sources([term.graph for term in self.likelihood if term.name not in without])
+
+    def _has_written_density(self, p: Parameter) -> bool:
+        """Whether a Potential gives a vector a distribution with a shorter hyperparameter of its own."""
+        used = sources(self._densities_of(p))
+        others = [q for q in self.candidates if q.value in used and self.sizes[q.name] < self.sizes[p.name]]
+        return any(q.value not in self._met_by_data for q in others)
 
     def _potentials_on(self, p: Parameter) -> list[Variable]:
         """The Potentials that could be the distribution of a vector that a response depends on."""
@@ -212,12 +260,30 @@ class _Roles:
 
     @cached_property
     def _multipliers(self) -> dict[Parameter, Multipliers]:
-        vectors = [p for p in self.candidates if self.sizes[p.name] > 1 and self._has_distribution(p)]
-        return multipliers(self.structure, vectors)
+        """Those of the vectors, and of each scalar draw that has a scale in common with another variable."""
+        vectors = tuple(p for p in self.candidates if self.sizes[p.name] > 1 and self._has_distribution(p))
+        return multipliers(self.structure, vectors + self._draws(vectors, loosely=False))
+
+    @cached_property
+    def _loose_draws(self) -> tuple[Parameter, ...]:
+        return self._draws((), loosely=True)
+
+    def _draws(self, vectors: tuple[Parameter, ...], loosely: bool) -> tuple[Parameter, ...]:
+        """The scalars around zero that have a scale in common with each other, or with one of `vectors`."""
+        fixed = [p for p in self.candidates if self.sizes[p.name] == 1 and not p.parents and p.transform is None]
+        scalars = tuple(filter(self._has_distribution, fixed))
+        if not scalars or len(vectors + scalars) < 2:
+            return ()
+        found = multipliers(self.structure, vectors + scalars, loosely)
+        scaled = [p for p in scalars if found[p].scales and not np.any(self.problem.evaluate_at([p.start]))]
+        uses = Counter(q for p in (*vectors, *scaled) for q in found[p].scales)
+        return tuple(p for p in scaled if any(uses[q] > 1 for q in found[p].scales))
 
     def _non_centred(self, p: Parameter) -> Multipliers:
         """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""
         largest = self.sizes[p.name] if p.transform is None or p.transform_name == "zerosum" else 1
+        if self.sizes[p.name] == 1:  # the scalars that are drawn make up a vector between them
+            largest = sum(self.sizes[q.name] == 1 for q in self._multipliers)
         groups = self._multipliers.get(p, Multipliers(set(), set(), set()))
         scales, shared, signed = ({q for q in x if self.sizes.get(q.name, math.inf) <= largest} for x in groups)
         return Multipliers({q for q in scales if not self._is_borrowed(q, p)}, shared, signed)
@@ -230,6 +296,8 @@ class _Roles:
         size = self.sizes[p.name]
         if not any(self.sizes[q.name] > size and scale in found.scales for q, found in self._multipliers.items()):
             return False
+        if size == 1:
+            return not self._is_standard(p)
         is_normal = family_name(self.structure.declared_distribution(p)) == "normal"
         return self.sizes[scale.name] == size or (is_normal and not p.parents and not self._is_standard(p))
 

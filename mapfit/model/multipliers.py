@@ -15,7 +15,7 @@ from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.indexing import UPDATES
 from mapfit.graph.tracing.folding import core_op_of
 from mapfit.model.structure import Parameter, Structure
-from mapfit.model.usage import MOVING, SUMS, OpClass, class_of, sources
+from mapfit.model.usage import MOVING, SUMS, OpClass, class_of, index_inputs, sources
 
 _PRODUCTS = {OpClass.MULTIPLY, OpClass.MATMUL}
 # Linear in each input while the others are fixed.
@@ -32,12 +32,20 @@ class Multipliers(NamedTuple):
     signed: set[Parameter]  # those that may have either sign, as a loading may
 
 
-def multipliers(structure: Structure, vectors: Sequence[Parameter]) -> dict[Parameter, Multipliers]:
-    """What multiplies each vector while it is still linear and unshifted: indexed, summed, masked or times data."""
+@lru_cache(maxsize=64)
+def multipliers(
+    structure: Structure, vectors: tuple[Parameter, ...], loosely: bool = False
+) -> dict[Parameter, Multipliers]:
+    """What multiplies each vector while it is still linear and unshifted: indexed, summed, masked or times data.
+
+    Taken `loosely`, a free intercept is no shift, and the b of ``exp(X @ b)`` rescales, as it does if X has a constant.
+    """
     if not vectors:
         return {}
     parameters = {p.value: p for p in structure.parameters}
-    walks = {vector: _products_with(structure, vector) for vector in vectors}
+    walks = {vector: _products_with(structure, vector, loosely) for vector in vectors}
+    if not any(factors for _, factors in walks.values()):
+        return {vector: Multipliers(set(), set(), set()) for vector in vectors}
     direct = sources(_arguments_of_densities(structure), [x for products, _ in walks.values() for x in products])
     found = {}
     for vector, (_, factors) in walks.items():
@@ -45,6 +53,15 @@ def multipliers(structure: Structure, vectors: Sequence[Parameter]) -> dict[Para
         groups = (positive - direct, positive & direct, factors.keys() - positive)
         found[vector] = Multipliers(*({parameters[x] for x in group} - {vector} for group in groups))
     return found
+
+
+@lru_cache(maxsize=64)
+def potentials_without_data(structure: Structure) -> frozenset[str]:
+    """The Potentials that read no array of data, other than indices, in a model whose other terms do."""
+    data = {x for x in structure.inputs if getattr(x, "ndim", 0)} - index_inputs(structure)
+    potentials = [term for term in structure.terms if term.kind == "potential"]
+    without = frozenset(term.name for term in potentials if data.isdisjoint(sources([term.graph])))
+    return without if structure.responses or len(without) < len(potentials) else frozenset()
 
 
 @lru_cache(maxsize=64)
@@ -57,10 +74,7 @@ def lengths(structure: Structure, effects: tuple[str, ...]) -> set[str]:
         return x in with_data or (isinstance(x, Constant) and np.size(x.data) > 1)
 
     curves = []
-    for step in toposort(_arguments_of_densities(structure)):
-        operation, operands = class_of(step), _operands(step)
-        if operation is OpClass.SHAPE:
-            continue
+    for step, operation, operands in _steps(structure):
         if not latent.isdisjoint(operands):
             latent.update(step.outputs)
         elif isinstance(step.op, ARange) or any(map(has_data, operands)):
@@ -71,44 +85,68 @@ def lengths(structure: Structure, effects: tuple[str, ...]) -> set[str]:
     return {p.name for p in structure.parameters if p.value in bending}
 
 
-def _products_with(structure: Structure, vector: Parameter) -> tuple[set[Variable], dict[Variable, bool]]:
+def _products_with(structure: Structure, vector: Parameter, loosely: bool) -> tuple[set[Variable], dict[Variable, bool]]:
     """The products that `vector` enters linearly, and the `_factors` of what it is multiplied by in them."""
     parameters = {p.value for p in structure.parameters}
-    ends = _arguments_of_densities(structure)
     varying = set(parameters)
     with_data = {x for x in structure.inputs if getattr(x, "ndim", 0)}
     carriers = {vector.value}  # the tensors that are linear in the vector
+    # Those that are one element of it, and those that are the exponential of a carrier, or could be.
+    elements = set() if vector.value.ndim else {vector.value}
+    exponentials = {vector.value} if vector.transform_name == "log" else set()
     products: set[Variable] = set()
     factors: dict[Variable, bool] = {}
-    for step in toposort(ends):
-        operation = class_of(step)
-        if operation is OpClass.SHAPE:
-            continue
-        if not with_data.isdisjoint(_operands(step)):
+    for step, operation, operands in _steps(structure):
+        if not with_data.isdisjoint(operands):
             with_data.update(step.outputs)
         if varying.isdisjoint(step.inputs):
             continue
         varying.update(step.outputs)
-        operands = _operands(step)
-        if carriers.isdisjoint(operands):
+        if operation in MOVING and operands[0] in exponentials:
+            exponentials.update(step.outputs)
+        is_raised = operation is OpClass.POWER and operands[0] in exponentials  # exp(z) ** sd is exp(sd * z)
+        if carriers.isdisjoint(operands) and not is_raised:
             continue
         partners = [x for x in operands if x not in carriers]
         is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
-        if operation in _PRODUCTS or is_divided or not carriers.isdisjoint(_driving_inputs(step)):
-            found = _factors([x for x in partners if x in varying], parameters, varying, with_data)
+        if operation in _PRODUCTS or is_divided or is_raised or not carriers.isdisjoint(_driving_inputs(step)):
+            found = _factors(operands[1:] if is_raised else partners, parameters, varying, with_data, loosely)
             factors |= found
             products.update(step.outputs if found else ())
-            carriers.update(step.outputs)
+            carriers.update(() if is_raised else step.outputs)
+        elif operation is OpClass.EXP:
+            exponentials.update(step.outputs)
         elif operation in SUMS:
-            if not any(_shifts(x, varying) for x in partners):
+            is_intercept = not elements.isdisjoint(operands) and not all(step.outputs[0].type.broadcastable)
+            shifts = [x for x in partners if _shifts(x, varying) and not (loosely and x in varying)]
+            if not is_intercept and not shifts:
                 carriers.update(step.outputs)
-        elif operation in _LINEAR and (step.outputs[0].ndim or operation not in MOVING):
+        elif operation in _LINEAR:
             carriers.update(step.outputs)
-    # If data also see it as it is, they can tell its size. A Potential beside responses may be its own density.
-    potentials = sum(term.kind == "potential" for term in structure.terms) if structure.responses else 0
-    if vector.value in sources(ends[: len(ends) - potentials], products):
+            if operation in MOVING and (operands[0] in elements or not step.outputs[0].ndim):
+                elements.update(step.outputs)
+    # If data also see it as it is, they can tell its size.
+    if not factors or vector.value in sources(_seen_by_data(structure), products):
         return set(), {}
     return products, factors
+
+
+@lru_cache(maxsize=64)
+def _steps(structure: Structure) -> list[tuple[Apply, OpClass, list[Variable]]]:
+    """The nodes whose values reach a density, in order, each with its class and its operands."""
+    steps = [(step, class_of(step), _operands(step)) for step in toposort(_arguments_of_densities(structure))]
+    return [entry for entry in steps if entry[1] is not OpClass.SHAPE]
+
+
+def _seen_by_data(structure: Structure) -> list[Variable]:
+    """`_arguments_of_densities`, less the Potentials that may be the density of a latent variable."""
+    ends = _arguments_of_densities(structure)
+    names = [term.name for term in structure.terms if term.kind == "potential"]
+    first = len(ends) - len(names)
+    if structure.responses:
+        return ends[:first]
+    without = potentials_without_data(structure)
+    return ends[:first] + [x for name, x in zip(names, ends[first:], strict=True) if name not in without]
 
 
 def _driving_inputs(step: Apply) -> list[Variable]:
@@ -125,7 +163,11 @@ def _is_scale(p: Parameter) -> bool:
 
 def _shifts(x: Variable, varying: set[Variable]) -> bool:
     """Whether adding `x` gives a vector a location, as an intercept or a cut point does. Another effect does not."""
-    return x not in varying or all(x.type.broadcastable)
+    if x in varying:
+        return all(x.type.broadcastable)
+    while x.owner and class_of(x.owner) in MOVING:
+        x = x.owner.inputs[0]
+    return not isinstance(x, Constant) or bool(np.any(x.data))  # a sum that is built in a loop begins at zero
 
 
 def _operands(step: Apply) -> list[Variable]:
@@ -139,7 +181,7 @@ def _operands(step: Apply) -> list[Variable]:
 
 
 def _factors(
-    graphs: list[Variable], free: Collection[Variable], varying: set[Variable], with_data: set[Variable]
+    graphs: list[Variable], free: Collection[Variable], varying: set[Variable], with_data: set[Variable], loosely: bool
 ) -> dict[Variable, bool]:
     """The free variables that can rescale `graphs` as a whole, each with whether it is made positive on the way.
 
@@ -159,7 +201,10 @@ def _factors(
             found[x] = found.get(x, False) or positive
             continue
         operation, operands = class_of(x.owner), _operands(x.owner)
-        if x in with_data and not _keeps_factors(operation, within, varying.issuperset(operands)):
+        if operation is OpClass.POWER and operands[0] not in varying and operands[0] not in with_data:
+            operation = OpClass.EXP  # as 10 ** a is
+        may_be_bent = x in with_data and not (loosely and operation is OpClass.MATMUL)
+        if may_be_bent and not _keeps_factors(operation, within, varying.issuperset(operands)):
             continue
         if operation is OpClass.EXP:
             within = "exponent"

@@ -452,7 +452,8 @@ def _penalties(structure: Structure, names: Collection[str] | None) -> tuple[str
         if scalars and len(potentials) + len(structure.responses) > 1:
             raise ModelError(
                 f"The scalar Potential {listing(map(repr, scalars))} could be data or a prior. Pass "
-                f"penalties={scalars!r} if it is a prior or a penalty, or penalties=() if it is part of the likelihood."
+                f"penalties={scalars!r} if it is a prior or a penalty, or penalties=() if it is part of the "
+                "likelihood or the density of random effects."
             )
     chosen = [] if names is None else names_of(names)
     for name in chosen:

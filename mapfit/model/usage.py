@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import Shape, Shape_i
@@ -24,7 +23,7 @@ from mapfit.compat.pymc import is_distribution
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.indexing import UPDATES
 from mapfit.graph.rewrite import has_named_dims
-from mapfit.graph.tracing.folding import MOVES, is_matmul, is_sparse_product
+from mapfit.graph.tracing.folding import JOINS, MOVES, is_matmul, is_sparse_product
 from mapfit.model.structure import Structure
 
 
@@ -72,7 +71,7 @@ _TENSOR_CLASSES = (
     ((Shape, Shape_i), OpClass.SHAPE),
     ((Subtensor, AdvancedSubtensor), OpClass.INDEX),
     (MOVES, OpClass.REARRANGE),
-    (Join, OpClass.JOIN),
+    (JOINS, OpClass.JOIN),
     ((CumOp, *UPDATES), OpClass.LINEAR),
 )
 MOVING = {OpClass.INDEX, OpClass.REARRANGE}

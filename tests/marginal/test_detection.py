@@ -65,6 +65,12 @@ def detected(mean):
         lambda s: (pt.linalg.cholesky(tau() * pt.exp(-RING / pm.HalfFlat("ell")) + np.eye(6)) @ z())[GROUP],
         lambda s: pytensor.scan(lambda e, x, t: x / 2 + t * e, z(), pt.zeros(()), tau(), return_updates=False)[GROUP],
         lambda s: np.vander(X, 30) @ z(sigma=pm.HalfNormal("relevance", shape=30), shape=30),
+        lambda s: (lambda v, t: pt.stack([t * v[i] for i in range(6)]))(z(), tau())[GROUP],
+        lambda s: z()[GROUP] * 10 ** pm.Flat("log_tau"),
+        lambda s: pt.exp(z())[GROUP] ** tau(),
+        lambda s: pm.LogNormal("z", shape=6)[GROUP] ** tau(),
+        lambda s: tau() * sum([z()[GROUP]]),
+        lambda s: tau() * (pt.zeros(24) + z()[GROUP]),
         # These have no hyperparameter, and grow with the data.
         lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
         lambda s: pt.cumsum(z(shape=24)),
@@ -92,6 +98,11 @@ def test_effects(mean):
         lambda s: pm.math.sigmoid((0.5 - np.vander(X, 6) @ z()) / tau()),
         lambda s: pt.tanh(np.vander(X, 2) @ z(shape=(2, 3))) @ pm.Normal("out", shape=3),
         lambda s: pm.Flat("z", shape=24),
+        lambda s: (lambda b: (b[0] + b[1] * X) / tau())(z(shape=2)),
+        lambda s: (pm.Normal("a") + pm.Normal("b") * X) / tau(),
+        lambda s: (pm.Normal("a", 5) * X + pm.Normal("b", 2) * X**2) / tau(),
+        lambda s: s * pm.Normal("a") + s * pm.Normal("b") * X,
+        lambda s: (pm.LogNormal("z", shape=6)[GROUP] * (X + 2)) ** tau(),
         lambda s: (lambda line: pt.where(X > 0, tau() * line, line))(np.vander(X, 6) @ z()),
         lambda s: pytensor.scan(
             lambda x, level, b, t: b[0] * level + b[1] * x + t, X, pt.zeros(()), [z(), tau()], return_updates=False
@@ -109,6 +120,10 @@ def test_priors(mean):
         (lambda s: z(sigma=10 * s)[GROUP], r"\(\)"),
         (lambda s: (s * z())[GROUP], r"\(\)"),
         (lambda s: z()[GROUP] * pm.Flat("loading"), r"\['z'\]"),
+        (lambda s: tau() * (z() + pm.Flat("a"))[GROUP], r"\['z'\]"),
+        (lambda s: z()[GROUP] * pt.exp(np.vander(X, 2) @ pm.Flat("b", shape=2)), r"\['z'\]"),
+        (lambda s: (lambda t: t[0] * z()[GROUP] + t[1] * X)(pm.HalfFlat("t", shape=2)), r"\['z'\]"),
+        (lambda s: (lambda a, b: tau() * pt.stack([a, a + b]))(z(shape=()), pm.Normal("w"))[GROUP % 2], r"\['z', 'w'"),
     ],
 )
 def test_the_likelier_reading_is_offered_first(mean, first):
@@ -214,3 +229,37 @@ def test_states_declared_in_a_loop_are_effects():
     assert list(fit.params.index) == ["sd"]
     covariance = fit.params["sd"] ** 2 * np.minimum.outer(steps, steps) + np.eye(8)
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=covariance))
+
+
+def with_potential(scale):
+    effect = pm.Flat("effect", shape=4)
+    pm.Potential("density", pm.logp(pm.Normal.dist(0, scale), effect))
+    return effect
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda sd: sd * pt.stack([pm.Normal(name) for name in "abcd"]),
+        lambda sd: pt.concatenate([sd * pm.Normal(name, shape=1) for name in "abcd"]),
+        lambda sd: sd * pt.concatenate([z(shape=3), pm.Normal("last")[None]]),
+        with_potential,
+        lambda sd: sd * with_potential(1),
+    ],
+)
+def test_ways_to_write_group_effects_give_the_closed_form(written):
+    """With unit noise, the mean of six rows has the variance sd² + 1 / 6."""
+    y = np.random.default_rng(0).normal([[-2], [0], [1], [3]], size=(4, 6))
+    with pm.Model():
+        pm.Normal("y", written(pm.HalfFlat("sd"))[:, None], 1, observed=y)
+        fit = mapfit.fit()
+    assert dict(fit.params) == pytest.approx({"sd": np.sqrt(np.mean(y.mean(axis=1) ** 2) - 1 / 6)})
+    assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=fit.params["sd"] ** 2 + np.eye(6)).sum())
+
+
+def test_an_outside_estimate_of_one_coefficient_is_no_density_of_them_all():
+    with pm.Model() as model:
+        b = pm.Flat("b", shape=3)
+        pm.Potential("outside", pm.logp(pm.Normal.dist(b[0] + pm.Normal("bias"), 1), 0.3))
+        pm.Normal("y", np.vander(X, 3) @ b, observed=X)
+    assert with_effects(problem_of(model, ()), "auto").random == ()
