@@ -5,7 +5,7 @@ it grows with the data. Where a variable could as well be a parameter with a pri
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -30,6 +30,8 @@ from mapfit.model.usage import indexings, sources
 MOST_NODES = 200
 # A vector with a fixed prior and fewer elements than this is a set of coefficients, however few the data.
 FEWEST_GROWING = 20
+# Two scalars with one prior and a common factor may be any two rates. This many look like a population.
+FEWEST_ALIKE = 3
 # With at most this many observations an element, maximising over the elements biases a variance by a third or more.
 FEW_OBSERVATIONS = 3
 # REML keeps a dense covariance of its coefficients, which with the other parameters must stay within their limit.
@@ -154,7 +156,7 @@ class _Roles:
         """A scalar whose own distribution is fixed. It is a non-centred draw if its scale multiplies another too."""
         if p in self._multipliers and self._non_centred(p).scales:
             return "effect"
-        return "likely effect" if p in self._loose_draws and self._is_standard(p) else "parameter"
+        return "likely effect" if p in self._possible_draws else "parameter"
 
     def _of_centred(self, p: Parameter) -> Verdict:
         """A vector with free parents. If the data use them all directly, it may only have a conjugate prior."""
@@ -183,7 +185,7 @@ class _Roles:
 
     def _may_have_a_scale(self, p: Parameter) -> bool:
         """Whether a standard vector has what could be a scale, as in ``sd * (z + a)`` or ``z * exp(X @ b)``."""
-        scales = multipliers(self.structure, (p,), loosely=True)[p].scales
+        scales = multipliers(self.structure, (p,), self._zeros, loosely=True)[p].scales
         return any(self.sizes.get(q.name, math.inf) < self.sizes[p.name] for q in scales) and self._is_standard(p)
 
     def _with_shared_scale(self, p: Parameter, shared: Collection[str]) -> Verdict:
@@ -216,7 +218,11 @@ class _Roles:
         if self._densities_of(p):
             return True
         if p.name not in self.with_prior:
-            return self.sizes[p.name] >= FEWEST_GROWING and bool(self._potentials_on(p))
+            size, potentials = self.sizes[p.name], self._potentials_on(p)
+            # The rows of further data, such as censored ones, outnumber a few coefficients.
+            used = sources(potentials)
+            lengths = [length for x, value in self.problem.data.items() if x in used for length in np.shape(value)]
+            return size > 1 and bool(potentials) and (size >= FEWEST_GROWING or max(lengths, default=0) == size)
         is_constant = family_name(self.structure.declared_distribution(p)) in ("flat", "half_flat", "uniform")
         return not is_constant and (p.elementwise or p.transform_name == "zerosum")
 
@@ -262,22 +268,38 @@ class _Roles:
     def _multipliers(self) -> dict[Parameter, Multipliers]:
         """Those of the vectors, and of each scalar draw that has a scale in common with another variable."""
         vectors = tuple(p for p in self.candidates if self.sizes[p.name] > 1 and self._has_distribution(p))
-        return multipliers(self.structure, vectors + self._draws(vectors, loosely=False))
+        deviations = tuple(p for p, start in self._scaled_scalars.items() if p.transform is None and start == 0)
+        return multipliers(self.structure, vectors + self._sharing_a_scale(deviations, vectors), self._zeros)
 
     @cached_property
-    def _loose_draws(self) -> tuple[Parameter, ...]:
-        return self._draws((), loosely=True)
+    def _zeros(self) -> frozenset[Variable]:
+        arrays = {x: value for x, value in self.problem.data.items() if isinstance(value, np.ndarray)}
+        return frozenset(x for x, value in arrays.items() if not value.flat[:1].any() and not value.any())
 
-    def _draws(self, vectors: tuple[Parameter, ...], loosely: bool) -> tuple[Parameter, ...]:
-        """The scalars around zero that have a scale in common with each other, or with one of `vectors`."""
-        fixed = [p for p in self.candidates if self.sizes[p.name] == 1 and not p.parents and p.transform is None]
-        scalars = tuple(filter(self._has_distribution, fixed))
-        if not scalars or len(vectors + scalars) < 2:
-            return ()
-        found = multipliers(self.structure, vectors + scalars, loosely)
-        scaled = [p for p in scalars if found[p].scales and not np.any(self.problem.evaluate_at([p.start]))]
-        uses = Counter(q for p in (*vectors, *scaled) for q in found[p].scales)
-        return tuple(p for p in scaled if any(uses[q] > 1 for q in found[p].scales))
+    @cached_property
+    def _scaled_scalars(self) -> dict[Parameter, float]:
+        """The scalars with a fixed distribution that a scale may multiply, each with that distribution's centre."""
+        scalars = [p for p in self.candidates if self.sizes[p.name] == 1 and not p.parents]
+        fixed = tuple(p for p in scalars if p.name in self.with_prior and self._has_distribution(p))
+        found = multipliers(self.structure, fixed, self._zeros, loosely=True)
+        return {p: self.problem.evaluate_at([p.start])[0].item() for p in fixed if found[p].scales}
+
+    def _sharing_a_scale(
+        self, scalars: tuple[Parameter, ...], vectors: tuple[Parameter, ...] = (), loosely: bool = False
+    ) -> tuple[Parameter, ...]:
+        """Those of `scalars` that have a scale in common with another or with one of `vectors`, and are none."""
+        found = multipliers(self.structure, vectors + scalars, self._zeros, loosely)
+        uses = Counter(q for groups in found.values() for q in groups.scales)
+        return tuple(p for p in scalars if uses[p] < 2 and any(uses[q] > 1 for q in found[p].scales))
+
+    @cached_property
+    def _possible_draws(self) -> set[Parameter]:
+        """Scalars that have one family and centre, and may share a scale, as steps that are summed first do."""
+        alike = defaultdict(list)
+        for p, centre in self._scaled_scalars.items():
+            alike[family_name(self.structure.declared_distribution(p)), centre].append(p)
+        sets = [self._sharing_a_scale(tuple(scalars), loosely=True) for scalars in alike.values()]
+        return {p for draws in sets for p in draws if len(draws) >= FEWEST_ALIKE or self._is_standard(p)}
 
     def _non_centred(self, p: Parameter) -> Multipliers:
         """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""

@@ -10,6 +10,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ARange
 from pytensor.tensor.linalg.solvers.core import SolveBase
+from pytensor.tensor.signal.conv import AbstractConvolveNd
 
 from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.indexing import UPDATES
@@ -34,16 +35,17 @@ class Multipliers(NamedTuple):
 
 @lru_cache(maxsize=64)
 def multipliers(
-    structure: Structure, vectors: tuple[Parameter, ...], loosely: bool = False
+    structure: Structure, vectors: tuple[Parameter, ...], zeros: frozenset[Variable], loosely: bool = False
 ) -> dict[Parameter, Multipliers]:
     """What multiplies each vector while it is still linear and unshifted: indexed, summed, masked or times data.
 
-    Taken `loosely`, a free intercept is no shift, and the b of ``exp(X @ b)`` rescales, as it does if X has a constant.
+    `zeros` are the inputs that hold only zeros. Taken `loosely`, a free intercept is no shift, and the b of
+    ``exp(X @ b)`` rescales, as it does if X has a constant column.
     """
     if not vectors:
         return {}
     parameters = {p.value: p for p in structure.parameters}
-    walks = {vector: _products_with(structure, vector, loosely) for vector in vectors}
+    walks = {vector: _products_with(structure, vector, zeros, loosely) for vector in vectors}
     if not any(factors for _, factors in walks.values()):
         return {vector: Multipliers(set(), set(), set()) for vector in vectors}
     direct = sources(_arguments_of_densities(structure), [x for products, _ in walks.values() for x in products])
@@ -85,7 +87,9 @@ def lengths(structure: Structure, effects: tuple[str, ...]) -> set[str]:
     return {p.name for p in structure.parameters if p.value in bending}
 
 
-def _products_with(structure: Structure, vector: Parameter, loosely: bool) -> tuple[set[Variable], dict[Variable, bool]]:
+def _products_with(
+    structure: Structure, vector: Parameter, zeros: frozenset[Variable], loosely: bool
+) -> tuple[set[Variable], dict[Variable, bool]]:
     """The products that `vector` enters linearly, and the `_factors` of what it is multiplied by in them."""
     parameters = {p.value for p in structure.parameters}
     varying = set(parameters)
@@ -118,7 +122,7 @@ def _products_with(structure: Structure, vector: Parameter, loosely: bool) -> tu
             exponentials.update(step.outputs)
         elif operation in SUMS:
             is_intercept = not elements.isdisjoint(operands) and not all(step.outputs[0].type.broadcastable)
-            shifts = [x for x in partners if _shifts(x, varying) and not (loosely and x in varying)]
+            shifts = [x for x in partners if _shifts(x, varying, zeros) and not (loosely and x in varying)]
             if not is_intercept and not shifts:
                 carriers.update(step.outputs)
         elif operation in _LINEAR:
@@ -150,8 +154,10 @@ def _seen_by_data(structure: Structure) -> list[Variable]:
 
 
 def _driving_inputs(step: Apply) -> list[Variable]:
-    """The right side of a solve, or the sequences of a loop: the inputs that may be innovations of what it gives."""
+    """The inputs that may be innovations: a solve's right side, a loop's sequences, or either side of a convolution."""
     op = core_op_of(step.op)
+    if isinstance(op, AbstractConvolveNd):
+        return step.inputs[:2]
     if isinstance(op, Scan):
         return step.inputs[1 : 1 + scan_layout(op).n_sequences]
     return step.inputs[1:] if isinstance(op, SolveBase) else []
@@ -161,13 +167,13 @@ def _is_scale(p: Parameter) -> bool:
     return p.transform_name.startswith(_TRANSFORMS_OF_SCALES)
 
 
-def _shifts(x: Variable, varying: set[Variable]) -> bool:
+def _shifts(x: Variable, varying: set[Variable], zeros: frozenset[Variable]) -> bool:
     """Whether adding `x` gives a vector a location, as an intercept or a cut point does. Another effect does not."""
     if x in varying:
         return all(x.type.broadcastable)
     while x.owner and class_of(x.owner) in MOVING:
         x = x.owner.inputs[0]
-    return not isinstance(x, Constant) or bool(np.any(x.data))  # a sum that is built in a loop begins at zero
+    return bool(np.any(x.data)) if isinstance(x, Constant) else x not in zeros  # a sum built in a loop begins at zero
 
 
 def _operands(step: Apply) -> list[Variable]:

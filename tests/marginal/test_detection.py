@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.tensor.signal import convolve1d
 from scipy import stats
 
 import mapfit
@@ -71,6 +72,8 @@ def detected(mean):
         lambda s: pm.LogNormal("z", shape=6)[GROUP] ** tau(),
         lambda s: tau() * sum([z()[GROUP]]),
         lambda s: tau() * (pt.zeros(24) + z()[GROUP]),
+        lambda s: tau() * (np.zeros(24) + z()[GROUP]),
+        lambda s: tau() * convolve1d(z(), np.ones(2))[GROUP],
         # These have no hyperparameter, and grow with the data.
         lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
         lambda s: pt.cumsum(z(shape=24)),
@@ -98,6 +101,7 @@ def test_effects(mean):
         lambda s: pm.math.sigmoid((0.5 - np.vander(X, 6) @ z()) / tau()),
         lambda s: pt.tanh(np.vander(X, 2) @ z(shape=(2, 3))) @ pm.Normal("out", shape=3),
         lambda s: pm.Flat("z", shape=24),
+        lambda s: X * pm.LogNormal("a") * pm.LogNormal("b") * pm.LogNormal("c"),
         lambda s: (lambda b: (b[0] + b[1] * X) / tau())(z(shape=2)),
         lambda s: (pm.Normal("a") + pm.Normal("b") * X) / tau(),
         lambda s: (pm.Normal("a", 5) * X + pm.Normal("b", 2) * X**2) / tau(),
@@ -120,6 +124,8 @@ def test_priors(mean):
         (lambda s: z(sigma=10 * s)[GROUP], r"\(\)"),
         (lambda s: (s * z())[GROUP], r"\(\)"),
         (lambda s: z()[GROUP] * pm.Flat("loading"), r"\['z'\]"),
+        (lambda s: tau() * pt.stack([pm.Exponential(name, 1) for name in "abc"])[GROUP % 3], r"\['a', 'b', 'c'\]"),
+        (lambda s: with_potential(tau() * np.linspace(1, 2, 4))[GROUP % 4], r"\['effect'\]"),
         (lambda s: tau() * (z() + pm.Flat("a"))[GROUP], r"\['z'\]"),
         (lambda s: z()[GROUP] * pt.exp(np.vander(X, 2) @ pm.Flat("b", shape=2)), r"\['z'\]"),
         (lambda s: (lambda t: t[0] * z()[GROUP] + t[1] * X)(pm.HalfFlat("t", shape=2)), r"\['z'\]"),
