@@ -24,7 +24,7 @@ from mapfit.model.multipliers import Multipliers, multipliers, potentials_withou
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
-from mapfit.model.usage import indexings, sources
+from mapfit.model.usage import indexings, sources, usages
 
 # Each node of the quadrature costs a pass over the rows, and what this many have not settled needs another method.
 MOST_NODES = 200
@@ -186,7 +186,9 @@ class _Roles:
     def _may_have_a_scale(self, p: Parameter) -> bool:
         """Whether a standard vector has what could be a scale, as in ``sd * (z + a)`` or ``z * exp(X @ b)``."""
         scales = multipliers(self.structure, (p,), self._zeros, loosely=True)[p].scales
-        return any(self.sizes.get(q.name, math.inf) < self.sizes[p.name] for q in scales) and self._is_standard(p)
+        if all(self.sizes.get(q.name, math.inf) >= self.sizes[p.name] for q in scales):
+            return False
+        return self._is_standard(p) and usages(self.structure)[p.name].kind != "coefficients"
 
     def _with_shared_scale(self, p: Parameter, shared: Collection[str]) -> Verdict:
         """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect.

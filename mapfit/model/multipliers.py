@@ -1,6 +1,6 @@
 """The free variables that multiply a vector on its way to the likelihood, which tell a non-centred effect."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -98,6 +98,8 @@ def _products_with(
     # Those that are one element of it, and those that are the exponential of a carrier, or could be.
     elements = set() if vector.value.ndim else {vector.value}
     exponentials = {vector.value} if vector.transform_name == "log" else set()
+    bent: set[Variable] = set()  # what is made of an element, and is not linear in it
+    is_regression = False
     products: set[Variable] = set()
     factors: dict[Variable, bool] = {}
     for step, operation, operands in _steps(structure):
@@ -113,15 +115,19 @@ def _products_with(
             continue
         partners = [x for x in operands if x not in carriers]
         is_divided = operation is OpClass.DIVIDE and step.inputs[1] not in carriers
-        if operation in _PRODUCTS or is_divided or is_raised or not carriers.isdisjoint(_driving_inputs(step)):
-            found = _factors(operands[1:] if is_raised else partners, parameters, varying, with_data, loosely)
+        # A regression that feeds a loop or a filter has coefficients, and no innovations.
+        is_regression |= operation is OpClass.MATMUL and varying.isdisjoint(partners) and step.outputs[0] in with_data
+        is_driving = not elements and not is_regression and not carriers.isdisjoint(_driving_inputs(step))
+        if operation in _PRODUCTS or is_divided or is_raised or is_driving:
+            others = operands[1:] if is_raised else partners
+            found = _factors(others, parameters, varying, with_data, loosely, through_matrices=not elements)
             factors |= found
             products.update(step.outputs if found else ())
             carriers.update(() if is_raised else step.outputs)
         elif operation is OpClass.EXP:
             exponentials.update(step.outputs)
         elif operation in SUMS:
-            is_intercept = not elements.isdisjoint(operands) and not all(step.outputs[0].type.broadcastable)
+            is_intercept = not elements.isdisjoint(operands) and step.outputs[0] in with_data
             shifts = [x for x in partners if _shifts(x, varying, zeros) and not (loosely and x in varying)]
             if not is_intercept and not shifts:
                 carriers.update(step.outputs)
@@ -129,8 +135,11 @@ def _products_with(
             carriers.update(step.outputs)
             if operation in MOVING and (operands[0] in elements or not step.outputs[0].ndim):
                 elements.update(step.outputs)
-    # If data also see it as it is, they can tell its size.
-    if not factors or vector.value in sources(_seen_by_data(structure), products):
+        if not elements.isdisjoint(operands) and carriers.isdisjoint(step.outputs):
+            bent.update(step.outputs)
+    # If data also see it as it is, or see an element in another role, they can tell its size.
+    seen = _seen_by_data(structure)
+    if not factors or vector.value in sources(seen, products) or not bent.isdisjoint(sources(seen)):
         return set(), {}
     return products, factors
 
@@ -187,12 +196,18 @@ def _operands(step: Apply) -> list[Variable]:
 
 
 def _factors(
-    graphs: list[Variable], free: Collection[Variable], varying: set[Variable], with_data: set[Variable], loosely: bool
+    graphs: list[Variable],
+    free: Collection[Variable],
+    varying: set[Variable],
+    with_data: set[Variable],
+    loosely: bool,
+    through_matrices: bool,
 ) -> dict[Variable, bool]:
     """The free variables that can rescale `graphs` as a whole, each with whether it is made positive on the way.
 
     In ``sd * x``, ``exp(a + b * x)`` and ``cholesky(eta**2 * K + jitter)`` they are sd, a and eta. The k of
-    ``exp(-k * x)`` or ``x / (k + x)`` is none: it changes the shape of a curve.
+    ``exp(-k * x)`` or ``x / (k + x)`` is none: it changes the shape of a curve, as in ``x**k``. Whatever makes a
+    matrix counts, as a covariance's length does, if `through_matrices`. That suits a whole vector, and no coefficient.
     """
     found: dict[Variable, bool] = {}
     pending = [(x, "product", False) for x in graphs]
@@ -209,6 +224,11 @@ def _factors(
         operation, operands = class_of(x.owner), _operands(x.owner)
         if operation is OpClass.POWER and operands[0] not in varying and operands[0] not in with_data:
             operation = OpClass.EXP  # as 10 ** a is
+        if operation is OpClass.OTHER and not through_matrices:
+            continue
+        has_open_exponent = operation is OpClass.POWER and any(y in varying or y in with_data for y in operands[1:])
+        if has_open_exponent and x in with_data and within != "matrix":
+            continue
         may_be_bent = x in with_data and not (loosely and operation is OpClass.MATMUL)
         if may_be_bent and not _keeps_factors(operation, within, varying.issuperset(operands)):
             continue

@@ -74,6 +74,8 @@ def detected(mean):
         lambda s: tau() * (pt.zeros(24) + z()[GROUP]),
         lambda s: tau() * (np.zeros(24) + z()[GROUP]),
         lambda s: tau() * convolve1d(z(), np.ones(2))[GROUP],
+        lambda s: (lambda v: tau() * (v - v[0])[GROUP])(z()),
+        lambda s: (pt.linalg.cholesky(pm.Uniform("rho", 0, 0.4) ** (2 - RING - 2 * np.eye(6))) @ z())[GROUP],
         # These have no hyperparameter, and grow with the data.
         lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
         lambda s: pt.cumsum(z(shape=24)),
@@ -101,6 +103,21 @@ def test_effects(mean):
         lambda s: pm.math.sigmoid((0.5 - np.vander(X, 6) @ z()) / tau()),
         lambda s: pt.tanh(np.vander(X, 2) @ z(shape=(2, 3))) @ pm.Normal("out", shape=3),
         lambda s: pm.Flat("z", shape=24),
+        lambda s: pytensor.scan(
+            lambda x, level, k: k * level + x, np.vander(X, 6) @ z(), pt.zeros(()), tau(), return_updates=False
+        ),
+        lambda s: z()[GROUP] * (X + 2) ** tau(),
+        lambda s: (lambda curve: pm.Normal("a") * curve + pm.Normal("b") * X * curve)(tau() ** X),
+        lambda s: np.vander(X, 3) @ z(shape=3) / pt.exp(np.vander(X, 2) @ pm.Flat("b", shape=2)),
+        lambda s: (lambda b: tau() * (b[0] * X / (b[1] + X)))(z(shape=2)),
+        lambda s: (pt.linalg.expm(tau() * RING[:2, :2]) @ pt.stack([pm.Normal("a"), pm.Normal("b")]))[GROUP % 2],
+        lambda s: pytensor.scan(
+            lambda x, level, k: k * level + x,
+            pm.Normal("a") * X + pm.Normal("b") * X**2,
+            pt.zeros(()),
+            tau(),
+            return_updates=False,
+        ),
         lambda s: X * pm.LogNormal("a") * pm.LogNormal("b") * pm.LogNormal("c"),
         lambda s: (lambda b: (b[0] + b[1] * X) / tau())(z(shape=2)),
         lambda s: (pm.Normal("a") + pm.Normal("b") * X) / tau(),
