@@ -39,8 +39,8 @@ def multipliers(
 ) -> dict[Parameter, Multipliers]:
     """What multiplies each vector while it is still linear and unshifted: indexed, summed, masked or times data.
 
-    `zeros` are the inputs that hold only zeros. Taken `loosely`, a free intercept is no shift, and the b of
-    ``exp(X @ b)`` rescales, as it does if X has a constant column.
+    `zeros` are the inputs that hold only zeros. Taken `loosely`, a free intercept is no shift, a function such as
+    ``clip`` is passed before the data are met, and the b of ``exp(X @ b)`` rescales, as it does if X has a constant.
     """
     if not vectors:
         return {}
@@ -131,7 +131,7 @@ def _products_with(
             shifts = [x for x in partners if _shifts(x, varying, zeros) and not (loosely and x in varying)]
             if not is_intercept and not shifts:
                 carriers.update(step.outputs)
-        elif operation in _LINEAR:
+        elif operation in _LINEAR or (loosely and operation is OpClass.NONLINEAR and step.outputs[0] not in with_data):
             carriers.update(step.outputs)
             if operation in MOVING and (operands[0] in elements or not step.outputs[0].ndim):
                 elements.update(step.outputs)

@@ -141,6 +141,7 @@ def test_priors(mean):
         (lambda s: z(sigma=10 * s)[GROUP], r"\(\)"),
         (lambda s: (s * z())[GROUP], r"\(\)"),
         (lambda s: z()[GROUP] * pm.Flat("loading"), r"\['z'\]"),
+        (lambda s: tau() * pt.clip(z(), -5, 5)[GROUP], r"\['z'\]"),
         (lambda s: tau() * pt.stack([pm.Exponential(name, 1) for name in "abc"])[GROUP % 3], r"\['a', 'b', 'c'\]"),
         (lambda s: with_potential(tau() * np.linspace(1, 2, 4))[GROUP % 4], r"\['effect'\]"),
         (lambda s: tau() * (z() + pm.Flat("a"))[GROUP], r"\['z'\]"),
