@@ -16,7 +16,7 @@ from mapfit.optimize.second_order import Solution
 
 # A regular marginal fit takes about ten Hessians, and one with a variance of zero under a hundred.
 MOST_HESSIANS = 150
-# Once there is a maximum, the Hessians of the search for another may have about this many columns, each a gradient.
+# With a maximum or quadrature to fall back on, further Hessians may have about this many columns, each a gradient.
 MOST_FURTHER_COLUMNS = 600
 # This share of the way from a spike back to the best maximum, the spike has died away.
 BESIDE_A_SPIKE = 0.1
@@ -55,6 +55,14 @@ class LimitedDensity(TransformedDensity):
             self._test_collapse(x, at.gradient)
         return at
 
+    @property
+    def can_be_refined(self) -> bool:
+        """Whether it is Laplace's approximation, and a search that fails will be made again by quadrature."""
+        density = self.density
+        if not isinstance(density, MarginalDensity) or density.marginal.nodes > 1:
+            return False
+        return density.problem.chooses_nodes and density.marginal.integrand.stars is not None
+
     def _height(self, x: np.ndarray, value: float) -> _Height:
         assert isinstance(self.density, MarginalDensity)
         mode = self.density.marginal.mode(self.transform.backward(x))
@@ -90,16 +98,18 @@ class LimitedDensity(TransformedDensity):
 
 @dataclass
 class LimitedRestarts(Restarts):
-    """Restarts that tighten the limit of their objective as soon as there is a maximum to fall back on."""
+    """Restarts that tighten the limit of their objective as soon as a maximum or quadrature is there to fall back on."""
 
     restarts: Restarts
     objective: LimitedDensity
+    _has_a_maximum: bool = False  # the first sets the limit anew
 
     def starts(self, best: Solution) -> Iterable[np.ndarray]:
         objective = self.objective
-        if best.status == "maximum":
-            further = MOST_FURTHER_COLUMNS // len(best.x)
-            objective.most_hessians = min(objective.most_hessians, objective.hessians + further)
+        is_first_maximum = best.status == "maximum" and not self._has_a_maximum
+        if is_first_maximum or (objective.most_hessians == MOST_HESSIANS and objective.can_be_refined):
+            self._has_a_maximum |= is_first_maximum
+            objective.most_hessians = min(MOST_HESSIANS, objective.hessians + MOST_FURTHER_COLUMNS // len(best.x))
         return self.restarts.starts(best)
 
     def last_starts(self, best: Solution) -> Iterable[np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mapfit.numerics.tolerances import NEWTON_TOLERANCE, NOISE_MARGIN, SAME_MAXIMUM, SAME_ROUGH_SUPREMUM
 from mapfit.optimize import varpro
-from mapfit.optimize.distinct import SAME_ROW, Peak, is_apart
+from mapfit.optimize.distinct import SAME_POINT, SAME_ROW, Peak, is_apart
 from mapfit.optimize.globalize import globalized_newton
 from mapfit.optimize.newton import Log, NewtonRun, trust_region
 from mapfit.optimize.objective import Evaluation, Objective, has_lost_its_digits, rounding_noise
@@ -86,7 +86,9 @@ class _EarlyStop:
     def __call__(self, x: np.ndarray, at: Evaluation, model: Quadratic) -> bool:
         best = self.best
         if best.regular and model.concave and at.value <= best.value:
-            self.captured = _distance(x + model.full_step - best.x, best) < CAPTURED * _distance(x - best.x, best)
+            now, after = _distance(x - best.x, best), _distance(x + model.full_step - best.x, best)
+            # Secant steps close in more slowly than Newton's, and may first show where they lead by arriving.
+            self.captured = after < CAPTURED * now or after < now < SAME_POINT
         self.values.append(at.value)
         if self.captured or best.status != "maximum" or len(self.values) <= RECENT_STEPS:
             return self.captured

@@ -1,6 +1,8 @@
 """Flat directions and poles of a prior beside random effects are named, in a bounded number of evaluations."""
 
+import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
@@ -12,6 +14,8 @@ from scipy import special, stats
 import mapfit
 from mapfit.marginal.integrands import CoupledIntegrand
 from mapfit.marginal.laplace import Marginal
+from mapfit.optimize.multistart import _EarlyStop
+from mapfit.optimize.objective import Evaluation
 from tests.formula.test_random_terms import grouped
 
 
@@ -242,3 +246,28 @@ def test_a_tiny_precision_is_no_vanishing_scale():
         pm.Normal("y", u, 1e7, observed=y)
         fit = mapfit.fit()
     assert 1 / fit.params["tau"] == pytest.approx(np.mean(y.mean(axis=1) ** 2) - 1e14 / 5)
+
+
+@pytest.mark.slow
+def test_a_search_on_the_spikes_of_laplaces_formula_soon_gives_way_to_quadrature(counted, monkeypatch):
+    rng = np.random.default_rng(18)
+    slopes, abilities, places = rng.lognormal(0.4, 0.2, 8), rng.normal(size=(400, 1)), rng.normal(size=8)
+    y = rng.binomial(1, 0.2 + 0.8 * special.expit(slopes * (abilities - places)))
+    with pm.Model() as model:
+        a, b, c = pm.LogNormal("a", 0, 0.5, shape=8), pm.Normal("b", 0, 2, shape=8), pm.Beta("c", 5, 17, shape=8)
+        pm.Bernoulli("y", c + (1 - c) * pt.sigmoid(a * (pm.Normal("ability", shape=(400, 1)) - b)), observed=y)
+    monkeypatch.setattr(sys.modules["mapfit.api.fit"], "with_checked_integral", lambda fitted, *rest: fitted)
+    assert not counted(model, 60).converged
+
+
+def test_a_trial_that_nears_the_best_maximum_by_short_steps_is_stopped_there():
+    best = SimpleNamespace(x=np.zeros(2), value=0.0, hessian=-np.eye(2), regular=True, status="maximum")
+
+    def is_stopped(distance, share):
+        x = np.array([distance, 0.0])
+        model = SimpleNamespace(concave=True, full_step=-share * x)
+        return _EarlyStop(best, 1.92)(x, Evaluation(-(distance**2) / 2), model)
+
+    assert is_stopped(0.05, 0.4)
+    assert not is_stopped(0.5, 0.4)
+    assert not is_stopped(0.05, -0.4)
