@@ -1,20 +1,24 @@
 """From a `Request` for a row's derivatives to a `Kernel` that computes them. No data is seen here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from itertools import chain
+from operator import or_
 from typing import Any, Literal, NamedTuple
 
 from mapfit.graph.backends.base import Backend, Compiled
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.derivatives import Derivative, is_differenced, pullback
+from mapfit.graph.expression.derivatives import Derivative, is_differenced, pullback, with_short_products
 from mapfit.graph.expression.node import NAN, ONE, ZERO, Node, data_slot, input_slot, node, walk
 from mapfit.hessian.predictors import Form, Key, Partials
 from mapfit.hessian.summation import Summation, split_support
 
 # Forward mode costs a pass through an expression for each predictor, and reverse mode about this many in all.
 REVERSE_PASSES = 4
+# The code for more second derivatives than this, of all of an expression's operations, takes about a second to write.
+MOST_PAIRS = 10_000
 
 
 class Request(NamedTuple):
@@ -80,6 +84,9 @@ def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: boo
     """The kernel for one setting of the form's branches. With `keep_zeros`, zero times infinity is zero in it."""
     form = request.form
     expression, valid = form.on_branch(branches)
+    in_reverse = request.output == "directional" and has_too_many_pairs(form)
+    if in_reverse:
+        expression = with_short_products(expression)
     weights: tuple[Node, ...] = ()
     if request.output == "sums":
         by_key, all_valid = _sums(request, expression, valid)
@@ -88,6 +95,8 @@ def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: boo
     else:
         if request.output == "contracted":
             by_key, weights = _contracted(request, expression, keep_zeros)
+        elif in_reverse:
+            by_key = {(): a.switch(valid, expression, NAN), **_in_reverse(form, expression)}
         else:
             by_key = _derivatives(form, expression, request.derivatives)
             if () in by_key:
@@ -104,6 +113,26 @@ def compile_kernel(request: Request, branches: tuple[bool, ...], keep_zeros: boo
         columns = _data_columns(outputs, weights)
     function = backend.compile((*form.nodes, *weights, *columns), outputs, expression if keep_zeros else None)
     return Kernel(function, columns, tuple(by_key), is_differenced(outputs))
+
+
+@lru_cache(maxsize=256)
+def has_too_many_pairs(form: Form) -> bool:
+    """Whether the code for each pair of predictors would be a wait, since many nodes each read many of them."""
+    if len(form.nodes) <= REVERSE_PASSES:
+        return False
+    read = {x: 1 << i for i, x in enumerate(form.nodes)}  # a bit for each predictor
+    pairs = 0
+    for x in walk([form.expression]):
+        if x.varies and not x.boolean and x not in read:
+            read[x] = reduce(or_, (read.get(arg, 0) for arg in x.args), 0)
+            operations = {"add": 0, "mul": len(x.args) - 1}.get(x.op, 1)
+            pairs += operations * math.comb(read[x].bit_count() + 1, 2)
+    return pairs > MOST_PAIRS
+
+
+def _in_reverse(form: Form, expression: Node) -> dict[Key, Node]:
+    """The first derivatives that can be other than zero, from one reverse pass."""
+    return {(i,): x for i, x in enumerate(pullback([expression], [ONE], form.nodes)) if x is not ZERO}
 
 
 def _derivatives(form: Form, expression: Node, wanted: int | tuple[Key, ...]) -> dict[Key, Node]:
@@ -157,8 +186,7 @@ def _contracted(request: Request, expression: Node, keep_zeros: bool) -> tuple[d
     weights = tuple(data_slot(-1 - i, finite=True) for i in range(len(keys)))  # numbers that no data column has
     contraction = a.add(*map(a.multiply, weights, map(partials.of, keys)))
     if len(form.predictors) > REVERSE_PASSES and not keep_zeros:
-        found = pullback([contraction], [ONE], form.nodes)
-        return {(i,): x for i, x in enumerate(found) if x is not ZERO}, weights
+        return _in_reverse(form, contraction), weights
     return _derivatives(form, contraction, tuple((i,) for i in range(len(form.predictors)))), weights
 
 

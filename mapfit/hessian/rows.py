@@ -19,12 +19,12 @@ from mapfit.graph.backends.row_loop import RowLoop
 from mapfit.graph.expression.algebra import connect
 from mapfit.graph.expression.node import Node
 from mapfit.graph.tracing.program import RowStage
-from mapfit.hessian.design import Part, as_slice, parts_of, scatter
-from mapfit.hessian.directional import is_cheaper_by_direction, sums_by_direction
-from mapfit.hessian.kernels import Kernel, Request, compile_kernel
+from mapfit.hessian.design import Part, as_slice, parts_of, scatter, total_of
+from mapfit.hessian.directional import ELEMENTS_AT_ONCE, is_cheaper_by_direction, sums_by_direction
+from mapfit.hessian.kernels import Kernel, Request, compile_kernel, has_too_many_pairs
 from mapfit.hessian.predictors import Key, form_of
 from mapfit.hessian.products import Products, RowSums, add_products, products, shared_design
-from mapfit.hessian.summed import Summed, is_worth_summing, summed, unsummed
+from mapfit.hessian.summed import FEWEST_ROWS, Summed, is_worth_summing, summed, unsummed
 from mapfit.hessian.tape import Tape
 from mapfit.numerics.special import multiply_keeping_zeros
 from mapfit.numerics.threads import BLOCK_ELEMENTS, MOST_THREADS, map_blocks
@@ -234,6 +234,10 @@ class Rows:
     def _is_worth_summing(self) -> bool:
         return is_worth_summing(self.form, self.size)
 
+    @cached_property
+    def _has_few_tangled_rows(self) -> bool:
+        return self.size < FEWEST_ROWS and not self._is_native and has_too_many_pairs(self.form)
+
     def accumulate(self, tape: Tape, weights: np.ndarray | None, order: int) -> float:
         """Return the sum of w_r f_r over the rows, and add its derivatives to the tape. By the chain rule,
 
@@ -246,6 +250,8 @@ class Rows:
         """
         if order > 1 and is_cheaper_by_direction(self.parts, tape):
             return self._accumulate_by_direction(tape, weights)
+        if order and self._has_few_tangled_rows and self.size * tape.width <= ELEMENTS_AT_ONCE:
+            return sum(self._accumulate_few_rows(tape, weights, order, block) for block in self.blocks)
         native = None
         if (self._is_native or (order > 1 and self._is_worth_summing)) and not tape.keep_zeros:
             kernel = self.kernel(tape, Request(self.form, order))
@@ -314,6 +320,22 @@ class Rows:
             _add_to_adjoints(tape, gradients)
             tape.hessian += hessian
         return total
+
+    def _accumulate_few_rows(self, tape: Tape, weights: np.ndarray | None, order: int, block: Block) -> float:
+        """The sums of `directional` for predictors of any kind, whose tangents are few enough to hold at once."""
+        kernel = self.kernel(tape, Request(self.form, 1, "directional"))
+        tangents = [_dense_design(parts, tape).T if order > 1 else np.float64(0) for parts in block.parts]
+        outputs = _weighted(self.run(kernel, block, tape, tangents), weights, block, tape)
+        _add_to_adjoints(tape, _gradients(kernel, outputs, block))
+        shape = tape.width, block.count
+        for position, i, _ in kernel.second if order > 1 else ():
+            tangent, change = np.broadcast_to(tangents[i], shape), np.broadcast_to(outputs[position], shape)
+            if tape.keep_zeros:
+                product = np.array([multiply_keeping_zeros(row, change).sum(axis=1) for row in tangent])
+            else:
+                product = tangent @ change.T
+            tape.hessian += (product + product.T) / 2
+        return total_of(outputs[0], block.count)
 
     def accumulate_contracted(self, tape: Tape, factors: Mapping[Key, Any], weights: np.ndarray | None) -> None:
         """Add to the tape the gradient of the sum over rows and keys of w_r c_key,r f_key,r, with c held constant.

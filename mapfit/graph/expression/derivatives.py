@@ -73,11 +73,40 @@ def pullback(outputs: Sequence[Node], weights: Sequence[Node], inputs: Sequence[
             shares[x.args[1]].append(a.switch(x.args[0], adjoint, ZERO))
             shares[x.args[2]].append(a.switch(x.args[0], ZERO, adjoint))
             continue
+        if x.op == "bracket":
+            shares[x.args[0]].append(node("bracket", (adjoint,)))
+            continue
         for i, arg in enumerate(x.args):
             if arg.varies:
                 share = a.scale(adjoint, x.weights[i]) if x.op == "add" else a.multiply(_partial(x, i), adjoint)
                 shares[arg].append(share)
     return [a.add(*shares[x]) for x in inputs]
+
+
+def with_short_products(root: Node) -> Node:
+    """An equal expression, whose products each have two factors that vary. The algebra cancels nothing across those.
+
+    A product of n factors has n² second derivatives of about n factors each. In brackets they share their parts.
+    """
+
+    def paired(factors: list[tuple[Node, float]]) -> list[tuple[Node, float]]:
+        if len(factors) <= 2:
+            return factors
+        middle = len(factors) // 2
+        halves = factors[:middle], factors[middle:]
+        return [half[0] if len(half) == 1 else (node("bracket", (a.product(paired(half)),)), 1.0) for half in halves]
+
+    new: dict[Node, Node] = {}
+    for x in walk([root]):
+        if not x.args or not x.varies or x.boolean:
+            new[x] = x
+        elif x.op == "mul":
+            factors = [(new[base], power) for base, power in a.factors_of(x)]
+            moving = paired([factor for factor in factors if factor[0].varies])
+            new[x] = a.product([*moving, *(factor for factor in factors if not factor[0].varies)])
+        else:
+            new[x] = node(x.op, tuple(new[arg] for arg in x.args), x.payload, sign=x.sign, finite=x.finite)
+    return new[root]
 
 
 def placeholders(count: int) -> tuple[Node, ...]:
