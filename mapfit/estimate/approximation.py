@@ -98,7 +98,7 @@ class LimitedDensity(TransformedDensity):
 
 @dataclass
 class LimitedRestarts(Restarts):
-    """Restarts that tighten the limit of their objective as soon as a maximum or quadrature is there to fall back on."""
+    """Restarts that tighten the limit of their objective once a maximum or quadrature is there to fall back on."""
 
     restarts: Restarts
     objective: LimitedDensity
