@@ -184,7 +184,10 @@ class ProfilePath:
         Raises `HigherMaximum` if it is above `top`.
         """
         surfaces = [self._surface(u, x) for x in self._predictions(u, floor)]
-        point, regular = self._maximum_on(max(surfaces, key=lambda surface: surface.value), u)
+        for surface in sorted(surfaces, key=lambda surface: -surface.value):
+            point, regular = self._maximum_on(surface, u)
+            if not math.isnan(point.value):  # a start too far along a ridge may be higher by rounding alone
+                break
         may_be_stuck = len(self.origin) > 1 and (self.doubtful or not regular)
         if may_be_stuck and point.value < self.top - SAME_SUPREMUM:
             other, _ = self._maximum_on(self._surface(u, self.fresh), u)
