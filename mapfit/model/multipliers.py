@@ -99,6 +99,7 @@ def _products_with(
     elements = set() if vector.value.ndim else {vector.value}
     exponentials = {vector.value} if vector.transform_name == "log" else set()
     bent: set[Variable] = set()  # what is made of an element, and is not linear in it
+    shaping: set[Variable] = set()  # what bends a curve of the data that an element multiplies
     is_regression = False
     products: set[Variable] = set()
     factors: dict[Variable, bool] = {}
@@ -120,8 +121,10 @@ def _products_with(
         is_driving = not elements and not is_regression and not carriers.isdisjoint(_driving_inputs(step))
         if operation in _PRODUCTS or is_divided or is_raised or is_driving:
             others = operands[1:] if is_raised else partners
-            found = _factors(others, parameters, varying, with_data, loosely, through_matrices=not elements)
+            found = _factors(others, parameters, varying, with_data, loosely, is_whole=not elements)
             factors |= found
+            if elements:
+                shaping |= sources(_curves_in(others, varying, with_data))
             products.update(step.outputs if found else ())
             carriers.update(() if is_raised else step.outputs)
         elif operation is OpClass.EXP:
@@ -137,6 +140,7 @@ def _products_with(
                 elements.update(step.outputs)
         if not elements.isdisjoint(operands) and carriers.isdisjoint(step.outputs):
             bent.update(step.outputs)
+    factors = {x: is_positive for x, is_positive in factors.items() if x not in shaping}
     # If data also see it as it is, or see an element in another role, they can tell its size.
     seen = _seen_by_data(structure)
     if not factors or vector.value in sources(seen, products) or not bent.isdisjoint(sources(seen)):
@@ -201,13 +205,13 @@ def _factors(
     varying: set[Variable],
     with_data: set[Variable],
     loosely: bool,
-    through_matrices: bool,
+    is_whole: bool,
 ) -> dict[Variable, bool]:
     """The free variables that can rescale `graphs` as a whole, each with whether it is made positive on the way.
 
     In ``sd * x``, ``exp(a + b * x)`` and ``cholesky(eta**2 * K + jitter)`` they are sd, a and eta. The k of
     ``exp(-k * x)`` or ``x / (k + x)`` is none: it changes the shape of a curve, as in ``x**k``. Whatever makes a
-    matrix counts, as a covariance's length does, if `through_matrices`. That suits a whole vector, and no coefficient.
+    matrix counts, as a covariance's length does, if the vector `is_whole`, and not taken element by element.
     """
     found: dict[Variable, bool] = {}
     pending = [(x, "product", False) for x in graphs]
@@ -224,7 +228,7 @@ def _factors(
         operation, operands = class_of(x.owner), _operands(x.owner)
         if operation is OpClass.POWER and operands[0] not in varying and operands[0] not in with_data:
             operation = OpClass.EXP  # as 10 ** a is
-        if operation is OpClass.OTHER and not through_matrices:
+        if operation is OpClass.OTHER and not is_whole:
             continue
         has_open_exponent = operation is OpClass.POWER and any(y in varying or y in with_data for y in operands[1:])
         if has_open_exponent and x in with_data and within != "matrix":
@@ -239,6 +243,24 @@ def _factors(
         positive = positive or operation in (OpClass.EXP, OpClass.POSITIVE)
         pending += [(operand, within, positive) for operand in operands]
     return found
+
+
+def _curves_in(graphs: list[Variable], varying: set[Variable], with_data: set[Variable]) -> list[Variable]:
+    """The factors of `graphs` in which parameters meet data by more than a product, as in ``1 - exp(-x / tau)``.
+
+    Data can tell the size of any parameter there, so it is no scale, even if it is a factor too.
+    """
+    curves, pending, seen = [], list(graphs), set()
+    while pending:
+        x = pending.pop()
+        if x in seen or x not in varying or x not in with_data:
+            continue
+        seen.add(x)
+        if class_of(x.owner) in _LINEAR - SUMS or class_of(x.owner) is OpClass.DIVIDE:
+            pending += _operands(x.owner)
+        else:
+            curves.append(x)
+    return curves
 
 
 def _keeps_factors(operation: OpClass, within: str, all_vary: bool) -> bool:

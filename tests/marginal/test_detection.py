@@ -12,6 +12,7 @@ import mapfit
 from mapfit.model.effects import with_effects
 from mapfit.model.problem import problem_of
 from tests.benchmarks import effects
+from tests.benchmarks.maxima import KINDS, Declare
 
 GROUP, X = np.arange(24) % 6, np.linspace(-1, 1, 24)
 RING = np.roll(np.eye(6, dtype=int), 1, 0) + np.roll(np.eye(6, dtype=int), -1, 0)
@@ -287,3 +288,34 @@ def test_an_outside_estimate_of_one_coefficient_is_no_density_of_them_all():
         pm.Potential("outside", pm.logp(pm.Normal.dist(b[0] + pm.Normal("bias"), 1), 0.3))
         pm.Normal("y", np.vander(X, 3) @ b, observed=X)
     assert with_effects(problem_of(model, ()), "auto").random == ()
+
+
+class WithPriors(Declare):
+    """Normal priors, and half-normal ones on the parameters that are named as `positives`."""
+
+    def __init__(self, *positives):
+        self.positives = positives
+
+    def __call__(self, name, truth, upper=None):
+        family = pm.HalfNormal if name in self.positives else pm.Normal
+        return family(name, sigma=5, shape=np.shape(truth))
+
+    free = __call__
+
+    def positive(self, name, truth):
+        return pm.HalfNormal(name, 5, shape=np.shape(truth))
+
+
+@pytest.mark.parametrize(
+    ("kind", "positives"),
+    [
+        ("yield_curve", ["tau"]),
+        ("titration", ["pk"]),
+        ("impedance", ["r"]),
+        ("two_vibration_modes", ["mode", "damping"]),
+    ],
+)
+def test_what_shapes_a_curve_is_no_scale_of_its_amplitudes(kind, positives):
+    with pm.Model() as model:
+        KINDS[kind](np.random.default_rng(0), WithPriors(*positives))
+    assert with_effects(problem_of(model, (), None), "auto").random == ()
