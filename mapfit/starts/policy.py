@@ -49,6 +49,8 @@ SAME_BASIN = 1.0
 # Scattered points say little if they do not even reach the known maximum, or get no further than a plateau outside the
 # data. They are then drawn again, up to so many times in all.
 MOST_SCATTERS = 3
+# Among more parameters than this, scattered points seldom reach even the maximum of a mixture that is known.
+MOST_SCATTERED_IN_A_MIXTURE = 20
 
 
 def subsample_of(objective: TransformedDensity, rows: int = SUBSAMPLE_ROWS) -> TransformedDensity:
@@ -175,7 +177,8 @@ class SearchPolicy(Restarts):
         if best.regular:
             self._scattered = best.value
         if is_batched(roles.density):
-            is_worth_it = roles.finder.guesses.has_curves or roles.are_unlike or not best.regular
+            is_small = len(best.x) <= MOST_SCATTERED_IN_A_MIXTURE
+            is_worth_it = roles.finder.guesses.has_curves or (is_small and roles.are_unlike) or not best.regular
         else:
             is_worth_it = roles.effort is SHORT_ONE_BY_ONE and not best.regular
         if not is_worth_it:

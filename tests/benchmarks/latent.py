@@ -22,6 +22,7 @@ def estimates(model, *effects):
     """Laplace's estimates, which are what the peers give too. Over thousands of effects their small bias is noticed."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Laplace's approximation is poor")
+        warnings.filterwarnings("ignore", "The likelihood has another maximum")  # the classifier's has two
         return numbers(model, random=effects)[0]
 
 
