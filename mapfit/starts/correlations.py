@@ -13,6 +13,7 @@ from mapfit.hessian.objective import TransformedDensity
 from mapfit.marginal.density import MarginalDensity
 from mapfit.model.multipliers import lengths
 from mapfit.optimize.second_order import Solution
+from mapfit.starts.first import StartFinder
 from mapfit.starts.lengths import LEVEL, pauses
 from mapfit.starts.probes import MOST_PROBED
 
@@ -25,10 +26,13 @@ WEAK_STD_ERROR = 0.25
 # for all the freedom that it adds before it is short enough to explain more.
 DEEPEST = 10.0
 DEPTH_EACH = 0.1
+# That ends at this many times the spread of its data, beyond which a length only trades with the height.
+LONGEST = 4.0
 
 
-def walked_starts(objective: TransformedDensity, best: Solution, of_effects: np.ndarray) -> Iterator[np.ndarray]:
+def walked_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray) -> Iterator[np.ndarray]:
     """Starts where the profile of a length, or of a weak correlation, stops falling. `of_effects` is as in `Shape`."""
+    objective = finder.objective
     density, transform = objective.density, objective.transform
     if not isinstance(density, MarginalDensity) or best.status != "maximum" or not of_effects.any():
         return
@@ -48,28 +52,39 @@ def walked_starts(objective: TransformedDensity, best: Solution, of_effects: np.
         return
     for j in np.flatnonzero(chosen)[:MOST_PROBED]:
         given = covariance - np.outer(covariance[j], covariance[j]) / (variances[j] or 1.0)
-        lowest = best.value - DEEPEST - is_length[j] * DEPTH_EACH * len(integrand.effects)
+        deeper = is_length[j] * DEPTH_EACH * len(integrand.effects)
         first = best.x.copy()
         if not variances[j]:
             first[j] = np.clip(first[j], -MOST_STOPS * STRIDE / 2, MOST_STOPS * STRIDE / 2)
         for side in (-1.0, 1.0) if variances[j] else (-np.sign(first[j]),):
-            points, values = _walk(objective, first, side * STRIDE * (np.arange(len(first)) == j), given, lowest)
+            stride = side * STRIDE * (np.arange(len(first)) == j)
+            places = first[j] + stride[j] * np.arange(1, MOST_STOPS + 1)
+            floors = best.value - DEEPEST - deeper * ((side < 0) | (places < _longest(finder, j)))
+            points, values = _walk(objective, first, stride, given, floors)
             yield from (points[k] for k in pauses(values))
-            if values[-1] > max(values[-2], lowest):
+            if values[-1] > max(values[-2], best.value - DEEPEST - deeper):
                 yield points[-1]
 
 
+def _longest(finder: StartFinder, j: int) -> float:
+    """Where coordinate j is `LONGEST` times as wide as the data, if it is the log of a length that divides them."""
+    for group in finder.guesses.groups:
+        if group.scale and group.usage.kind == "divisor" and j in group.coordinates:
+            return math.log(LONGEST * finder.guesses.partner(group).spread)
+    return math.inf
+
+
 def _walk(
-    objective: TransformedDensity, x: np.ndarray, stride: np.ndarray, covariance: np.ndarray, lowest: float
+    objective: TransformedDensity, x: np.ndarray, stride: np.ndarray, covariance: np.ndarray, floors: np.ndarray
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """The points from `x` on, and their values, until those have levelled off or fallen below `lowest`."""
+    """The points from `x` on, and their values, until those have levelled off or fallen below their `floors`."""
     points, values = [x], [objective.value(x)]
-    for _ in range(MOST_STOPS):
+    for floor in floors:
         point, value = _scored(objective, points[-1] + stride, covariance)
         points.append(point)
         values.append(value)
         changes = np.abs(np.diff(values))
-        if not value > lowest or changes[-2:].max() < LEVEL * changes.max():
+        if not value > floor or changes[-2:].max() < LEVEL * changes.max():
             break
     return points, np.array(values)
 

@@ -145,7 +145,7 @@ class SearchPolicy(Restarts):
             if scales.any() and not self._is_surveyed:
                 yield from probed_starts(finder.objective, best, finder.usable, scales)
             if scales.any() or self._is_surveyed:
-                yield from walked_starts(finder.objective, best, shape.of_effects)
+                yield from walked_starts(finder, best, shape.of_effects)
                 yield from awakened_starts(finder, best, shape.of_effects)
         if not self._is_surveyed:
             return
