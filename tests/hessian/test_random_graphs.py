@@ -10,7 +10,7 @@ def test_random_graphs_agree_with_pymc():
     assert outcomes.count("all") >= 30
 
 
-@pytest.mark.parametrize("seed", [10068, 30142, 50055, 100188, 200636, 201328, 300200])
+@pytest.mark.parametrize("seed", [10068, 30142, 50055, 100188, 200636, 201328, 300200, 600632])
 def test_a_root_or_a_logarithm_of_what_cancels_to_zero(seed):
     assert compare(seed) == "all"
 

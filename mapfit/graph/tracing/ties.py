@@ -39,13 +39,13 @@ def exact_ties(folder: Folder, output: Variable) -> dict[Variable, Variable]:
 
 def _is_a_root(folder: Folder, step: Apply) -> bool:
     op = scalar_op_of(step.op)
-    if isinstance(op, ps.Pow) and folder.varies(step.out) and not folder.varies(step.inputs[1]):
-        return bool(np.any(folder.values[step.inputs[1]] % 1))
+    if isinstance(op, ps.Pow) and folder.varies(step.out):
+        return folder.varies(step.inputs[1]) or bool(np.any(folder.values[step.inputs[1]] % 1))
     return isinstance(op, ps.Sqrt)
 
 
 def _differences_in(folder: Folder, radicand: Variable) -> Iterator[Apply]:
-    """The subtractions whose zeros are those of a radicand, since they reach it only by products and rearrangements."""
+    """The subtractions whose zeros are those of a radicand, as they reach it by products, sizes and rearrangements."""
     pending, seen = [radicand], set()
     while pending:
         x = pending.pop()
@@ -55,7 +55,7 @@ def _differences_in(folder: Folder, radicand: Variable) -> Iterator[Apply]:
         op = scalar_op_of(x.owner.op)
         if isinstance(op, ps.Sub):
             yield x.owner
-        elif isinstance(op, ps.Mul | ps.TrueDiv | ps.Neg):
+        elif isinstance(op, ps.Mul | ps.TrueDiv | ps.Neg | ps.Abs | ps.Sqr):
             pending += x.owner.inputs
         else:
             pending += x.owner.inputs[: folder.moved_inputs(x.owner)]
