@@ -20,12 +20,16 @@ from mapfit.starts.probes import MOST_PROBED
 # A logarithm or a logit moves by this at a time, for at most so many stops. The others may move twice as far.
 STRIDE = math.log(2)
 MOST_STOPS = 10
+# A length takes each stride in so many parts, since its peak at a fast wave can be narrower than a factor of 2.
+LENGTH_PARTS = 2
 # A coordinate with a smaller standard error than this is known well.
 WEAK_STD_ERROR = 0.25
 # A walk ends this far below the maximum. A length's goes deeper by so much for each effect, since a shorter one pays
 # for all the freedom that it adds before it is short enough to explain more.
 DEEPEST = 10.0
 DEPTH_EACH = 0.1
+# Few effects can still leave a valley of 20 or more, if the noise is small.
+LEAST_DEEPER = 40.0
 # That ends at this many times the spread of its data, beyond which a length only trades with the height.
 LONGEST = 4.0
 
@@ -52,13 +56,14 @@ def walked_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray) -
         return
     for j in np.flatnonzero(chosen)[:MOST_PROBED]:
         given = covariance - np.outer(covariance[j], covariance[j]) / (variances[j] or 1.0)
-        deeper = is_length[j] * DEPTH_EACH * len(integrand.effects)
+        deeper = is_length[j] * max(LEAST_DEEPER, DEPTH_EACH * len(integrand.effects))
+        parts = LENGTH_PARTS if is_length[j] else 1
         first = best.x.copy()
         if not variances[j]:
             first[j] = np.clip(first[j], -MOST_STOPS * STRIDE / 2, MOST_STOPS * STRIDE / 2)
         for side in (-1.0, 1.0) if variances[j] else (-np.sign(first[j]),):
-            stride = side * STRIDE * (np.arange(len(first)) == j)
-            places = first[j] + stride[j] * np.arange(1, MOST_STOPS + 1)
+            stride = side * STRIDE / parts * (np.arange(len(first)) == j)
+            places = first[j] + stride[j] * np.arange(1, parts * MOST_STOPS + 1)
             floors = best.value - DEEPEST - deeper * ((side < 0) | (places < _longest(finder, j)))
             points, values = _walk(objective, first, stride, given, floors)
             yield from (points[k] for k in pauses(values))
