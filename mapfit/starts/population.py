@@ -118,8 +118,7 @@ class Population:
             for kept, new in zip((thetas, values, gradients, hessians), (trials, *reached), strict=False):
                 np.copyto(kept.T, new.T, where=better)
             ends.thetas[active], ends.values[active] = thetas, values
-            raised = np.maximum(damping * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
-            damping = np.where(better, np.maximum(damping / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
+            damping = next_damping(damping, better, DAMPING_AFTER_FAILURE)
         ends.values[collapses >= SPIKE_STEPS] = -np.inf
         return ends
 
@@ -167,6 +166,12 @@ class Population:
         evaluations = [self._density.evaluate(theta, order, self._basis if order else None) for theta in thetas]
         values, gradients, hessians = map(np.array, zip(*evaluations, strict=True))
         return [values, gradients @ self._basis, hessians] if order else [values]
+
+
+def next_damping(damping: np.ndarray, better: np.ndarray, after_failure: float) -> np.ndarray:
+    """The damping (m,) after a step: lower where that was `better`, and elsewhere higher, at least `after_failure`."""
+    raised = np.maximum(damping * DAMPING_FACTOR, after_failure)
+    return np.where(better, np.maximum(damping / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
 
 
 def _steps_in_logarithms(

@@ -23,6 +23,7 @@ from mapfit.optimize.newton import PATIENCE, NewtonRun, trust_region
 from mapfit.optimize.objective import Restricted
 from mapfit.optimize.subproblem import is_concave
 from mapfit.starts.policy import FAR_BELOW, SAME_VALUE, TRIALS
+from mapfit.starts.population import ARRIVED, LEAST_DAMPING, next_damping
 from mapfit.starts.strategy import Start, StartContext
 
 # So many scattered points climb. One at which the covariance is impossible is moved half as far, a few times.
@@ -31,15 +32,12 @@ HALVINGS = 6
 # A model that fits poorly has a maximum for each choice of responses to follow, and their variances are far apart.
 # So as many points are then scattered at each of these multiples of the usual distance.
 WIDTHS = (1.0, 2.0, 3.0, 4.0)
-# A point has arrived when its decrement is below this. It takes no more steps than these.
-ARRIVED = 1e-4
+# A point takes no more steps than these.
 MOST_STEPS = 25
 # It is given up when so many more steps like its last three would leave it far below the maximum.
 HOPE = 5.0
-# Added to the information, as a share of its diagonal: always, and after a step that has failed.
-LEAST_DAMPING = 1e-10
+# Added to the information, as a share of its diagonal, after a step that has failed.
 DAMPING_AFTER_FAILURE = 0.1
-DAMPING_FACTOR = 5.0
 # A positive parameter takes its step on its own scale, in which a variance is linear, but keeps this share of itself.
 LEAST_SHARE = 0.1
 # No logarithm moves by more than this at once.
@@ -209,8 +207,7 @@ class _Scoring:
             better = reached.values > at.values[active]
             for kept, new in zip((xs, *at), (trials, *reached), strict=True):
                 kept[active[better]] = new[better]
-            raised = np.maximum(damping[active] * DAMPING_FACTOR, DAMPING_AFTER_FAILURE)
-            damping[active] = np.where(better, np.maximum(damping[active] / DAMPING_FACTOR**2, LEAST_DAMPING), raised)
+            damping[active] = next_damping(damping[active], better, DAMPING_AFTER_FAILURE)
             history.append(at.values.copy())
         return xs, at.values, at.rows
 
