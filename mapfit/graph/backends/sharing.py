@@ -10,8 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from mapfit.graph.expression.algebra import FUNCTIONS, factors_of, negate
-from mapfit.graph.expression.node import NAN, ZERO, Node, node, walk
-from mapfit.graph.expression.pieces import with_arguments
+from mapfit.graph.expression.node import NAN, ZERO, Node, node, walk, with_arguments
 
 
 def _reciprocal(x: Node) -> Node:

@@ -6,8 +6,8 @@ Each is a sum of expressions at moved arguments, so a first and a second derivat
 from collections.abc import Collection, Sequence
 
 from mapfit.graph.expression.derivatives import placeholders
-from mapfit.graph.expression.node import ONE, ZERO, Difference, Node, node, walk
-from mapfit.graph.expression.pieces import grafted, with_arguments
+from mapfit.graph.expression.node import ONE, ZERO, Difference, Node, node, walk, with_arguments
+from mapfit.graph.expression.pieces import grafted
 
 # Eighth-order central differences at -4 ... 4 steps, for the first and the second derivative.
 STENCILS = {

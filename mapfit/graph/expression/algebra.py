@@ -23,6 +23,7 @@ from mapfit.graph.expression.node import (
     constant,
     node,
     walk,
+    with_arguments,
 )
 
 type Weighted = Iterable[tuple[Node, float]]
@@ -494,6 +495,6 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node], keep_na
         elif old.op in _CONSTRUCTORS:
             new = _CONSTRUCTORS[old.op](*args)
         else:
-            new = node(old.op, args, old.payload, sign=old.sign, finite=old.finite, boolean=old.boolean)
+            new = with_arguments(old, done)
         done[old] = new
     return [done[root] for root in roots]

@@ -15,7 +15,7 @@ from pytensor.graph.null_type import NullType
 from pytensor.graph.utils import MethodNotDefined
 
 from mapfit.graph.expression import algebra as a
-from mapfit.graph.expression.node import ONE, ZERO, Node, input_slot, node, walk
+from mapfit.graph.expression.node import ONE, ZERO, Node, input_slot, node, walk, with_arguments
 from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, translate
 
 # What PyTensor raises for an operation that has no derivative.
@@ -105,7 +105,7 @@ def with_short_products(root: Node) -> Node:
             moving = paired([factor for factor in factors if factor[0].varies])
             new[x] = a.product([*moving, *(factor for factor in factors if not factor[0].varies)])
         else:
-            new[x] = node(x.op, tuple(new[arg] for arg in x.args), x.payload, sign=x.sign, finite=x.finite)
+            new[x] = with_arguments(x, new)
     return new[root]
 
 

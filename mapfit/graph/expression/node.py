@@ -7,7 +7,7 @@ A node holds no data: its leaves are numbered slots, which lets data sets of one
 import math
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import cast
 from weakref import WeakValueDictionary
@@ -149,6 +149,13 @@ def node(
             found.rows = op not in ("dot", "all") and (rows or any(arg.rows for arg in args))
             found.rank = hash((zlib.crc32(f"{op}{payload}".encode()), *(arg.rank for arg in args)))
     return found
+
+
+def with_arguments(x: Node, new: Mapping[Node, Node]) -> Node:
+    """`x` on the `new` form of each of its arguments, with all that was known of it."""
+    if not x.args:
+        return x
+    return node(x.op, tuple(new[arg] for arg in x.args), x.payload, sign=x.sign, finite=x.finite, boolean=x.boolean)
 
 
 def sign_of_range(low: float, high: float) -> int:

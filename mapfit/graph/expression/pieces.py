@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mapfit.graph.expression.derivatives import Derivative
-from mapfit.graph.expression.node import ZERO, Node, input_slot, node, walk
+from mapfit.graph.expression.node import ZERO, Node, input_slot, walk, with_arguments
 
 
 class Piece(NamedTuple):
@@ -57,13 +57,6 @@ def pieces_of(roots: Sequence[Node]) -> tuple[list[Piece], list[Node]]:
                 new[x], reads[x] = result, {result}
             roots = [result if root is x else root for root in roots]
     return pieces, list(roots)
-
-
-def with_arguments(x: Node, new: Mapping[Node, Node]) -> Node:
-    """`x` on the `new` form of each of its arguments, with all that was known of it."""
-    if not x.args:
-        return x
-    return node(x.op, tuple(new[arg] for arg in x.args), x.payload, sign=x.sign, finite=x.finite, boolean=x.boolean)
 
 
 def _partials(value: Node, leaves: tuple[Node, ...]) -> Iterator[tuple[tuple[int, ...], Node]]:
