@@ -82,8 +82,7 @@ class BatchedTerm:
     @cached_property
     def _whole_designs(self) -> list[np.ndarray]:
         """The transpose of each X_i: (p, n or 1)."""
-        identity = np.eye(len(self._tape.values[0]))
-        return [np.atleast_2d(sum(part.times(identity) for part in parts)).T.copy() for parts in self._rows.parts]
+        return [design.T.copy() for design in self._rows.designs(len(self._tape.values[0]))]
 
     def _kernel(self, order: int) -> tuple[Kernel, list[np.ndarray]]:
         """The kernel of order 0 or 2, and its data columns."""

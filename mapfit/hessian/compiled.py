@@ -125,17 +125,16 @@ def compiled(density: JointDensity) -> CompiledDensity | None:
 
 def _laid_out(term: Term, size: int) -> tuple[_Shape, list[np.ndarray]]:
     """A term's shape, and the columns X_ia of its predictors that are sums, in the same order."""
-    rows, identity = term.function.last, np.eye(size)
+    rows = term.function.last
     predictors: list[int | tuple[int, ...]] = []
     columns = []
-    for parts in rows.parts:
+    for parts, design in zip(rows.parts, rows.designs(size), strict=True):
         if parts[0].is_a_parameter:
             predictors.append(parts[0].first)
             continue
-        design = np.broadcast_to(sum(part.times(identity) for part in parts), (rows.size, size))
         used = np.flatnonzero(design.any(axis=0))
         predictors.append(tuple(used.tolist()))
-        columns += list(design.T[used])
+        columns += list(np.broadcast_to(design, (rows.size, size)).T[used])
     return _Shape(rows.form, tuple(predictors)), columns
 
 

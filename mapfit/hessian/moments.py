@@ -10,6 +10,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from mapfit.graph.expression.node import Node, input_slot, walk
+from mapfit.graph.expression.polynomials import degrees_in
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, input_shape, reads
 from mapfit.hessian.gaussian_form import ConditionalBlocks, covariance_order
 from mapfit.hessian.rows import Rows
@@ -152,18 +153,4 @@ def _is_linear_in_its_own_form(last: RowStage, source: int) -> bool:
 @lru_cache(maxsize=512)
 def _degree(expression: Node, counts: Callable[[Node], bool]) -> float:
     """A bound on its degree as a polynomial in the leaves that count, or infinity if it is no such polynomial."""
-    degrees: dict[Node, float] = {}
-    for x in walk([expression]):
-        inner = [degrees[arg] for arg in x.args]
-        if not counts(x):
-            degrees[x] = 0
-        elif not x.args:
-            degrees[x] = 1
-        elif x.op == "add" or (x.op == "switch" and not inner[0]):
-            degrees[x] = max(inner)
-        elif x.op == "mul":
-            pairs = zip(inner, x.exponents, strict=True)
-            degrees[x] = sum(d * power if power > 0 and power % 1 == 0 else math.inf for d, power in pairs if d)
-        else:
-            degrees[x] = math.inf
-    return degrees[expression]
+    return degrees_in({x for x in walk([expression]) if counts(x) and not x.args}, expression)[expression]

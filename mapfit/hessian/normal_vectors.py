@@ -10,12 +10,14 @@ That needs no second derivative of the model, and is never indefinite.
 
 import math
 from functools import lru_cache, reduce
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
 from mapfit.graph.expression.node import Node, input_slot, walk
+from mapfit.graph.expression.polynomials import bent_arguments
 from mapfit.graph.tracing.program import Address, Linear, OpStage, RowStage, in_rows
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.factors import factor_stage
@@ -43,7 +45,7 @@ class Slopes:
             last = function.last
             self._kernel = last.kernel(function.tape(generic), Request(last.form, 1))
             self._data = [last.column(x) for x in self._kernel.columns]
-            designs = (np.atleast_2d(sum(part.times(np.eye(self._count)) for part in parts)) for parts in last.parts)
+            designs = last.designs(self._count)
             self._entries = [design[self.rows % len(design), self.columns] for design in designs]
 
     def at(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -198,13 +200,7 @@ def _picks_parameters(x: Linear) -> bool:
 @lru_cache(maxsize=256)
 def _within_functions(expression: Node) -> tuple[Node, ...]:
     """The leaves under each part that is not a polynomial in its own arguments that vary."""
-    bent = []
-    for x in walk([expression]):
-        if x.op == "mul":
-            pairs = zip(x.args, x.exponents, strict=True)
-            bent += [arg for arg, power in pairs if arg.varies and (power < 0 or power % 1)]
-        elif x.varies and x.op not in ("input", "add", "switch"):
-            bent.append(x)
+    bent = [part for x in walk([expression]) for part in bent_arguments(x, attrgetter("varies"))]
     return tuple(x for x in walk(bent) if x.op in ("data", "input"))
 
 

@@ -89,6 +89,11 @@ class Rows:
         numbers = sum(len(part.columns) for part in parts) + len(self.parts) ** 2
         return max(BLOCK_ROWS, min(BLOCK_ELEMENTS // (numbers or 1), self.size // (2 * MOST_THREADS)))
 
+    def designs(self, width: int) -> list[np.ndarray]:
+        """The dense matrix (n or 1, width) of each predictor, in a stage that reads only so many parameters."""
+        identity = np.eye(width)
+        return [np.atleast_2d(sum(part.times(identity) for part in parts)) for parts in self.parts]
+
     # Kernels
 
     @cached_property

@@ -18,6 +18,7 @@ from pytensor import scalar as ps
 
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.node import NAN, Node, walk
+from mapfit.graph.expression.polynomials import degrees_in
 from mapfit.graph.expression.scalar_ops import STEP_FUNCTIONS, vectorised
 
 type Numbers = np.ndarray | float
@@ -257,7 +258,7 @@ class Ranges:
             if not weight.varies or weight in self._fixed or not np.isfinite(ends.upper - ends.lower).all():
                 continue
             complement = a.call(weight.op, a.negate(weight.args[0])) if weight.op in a.SYMMETRIC_CDFS else None
-            degrees = _degrees(x, {weight, complement})
+            degrees = degrees_in({weight, complement}, x)
             if degrees[x] == 1 and sum(degrees[term] for term in x.args) > 1:
                 first, second = (self._fixing(weight, complement, end).of(x) for end in (ends.lower, ends.upper))
                 return first | second
@@ -374,23 +375,6 @@ def _factored(x: Node) -> Node:
         return x
     rests = [(a.product(pair for pair in a.factors_of(term) if pair not in common), weight) for term, weight in terms]
     return a.product([*common, (a.combination(rests), 1.0)])
-
-
-def _degrees(x: Node, variables: set[Node | None]) -> dict[Node, float]:
-    """The degree of each part of `x` as a polynomial in `variables`: infinite if it is none."""
-    degrees: dict[Node, float] = {}
-    for part in walk([x], stop=variables.__contains__):
-        if part in variables:
-            degrees[part] = 1
-        elif not any(degrees[argument] for argument in part.args):
-            degrees[part] = 0
-        elif part.op == "add":
-            degrees[part] = max(degrees[argument] for argument in part.args)
-        elif part.op == "mul" and all(power == 1 or not degrees[base] for base, power in a.factors_of(part)):
-            degrees[part] = sum(degrees[argument] for argument in part.args)
-        else:
-            degrees[part] = math.inf
-    return degrees
 
 
 def _increasing_over(x: Node) -> tuple[float, float] | None:
