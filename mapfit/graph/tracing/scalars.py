@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from pytensor.conditional.op import IfElse
@@ -15,15 +15,16 @@ from pytensor.tensor.extra_ops import SearchsortedOp
 from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
-from mapfit.graph.expression.node import NAN, ZERO, Node, constant
+from mapfit.graph.expression.node import NAN, Node
 from mapfit.graph.expression.scalar_ops import has_real_elements
-from mapfit.graph.indexing import UPDATES, Indexing, indexing_of
+from mapfit.graph.indexing import indexing_of
 from mapfit.graph.rewrite import opened_step
 from mapfit.graph.tracing.black_box import has_traceable_inputs
 from mapfit.graph.tracing.elimination import eliminated
 from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.moving_keys import MovingKeys
 from mapfit.graph.tracing.program import Address
-from mapfit.graph.tracing.rules import broadcast, rule_for
+from mapfit.graph.tracing.rules import rule_for
 from mapfit.graph.tracing.slots import Asking, Index, Question, Slots
 from mapfit.graph.tracing.trace import EarlierStages, RowTracer
 
@@ -107,7 +108,7 @@ class _ScalarTracer(RowTracer):
         self._limit = limit
         self._spent = 0
         self._known: dict[Question, Node] = {}
-        self._writes: dict[Apply, dict[Index, list[int | Node]]] = {}
+        self._keys = MovingKeys(self, self._spend)
 
     def elements(self, x: Variable) -> np.ndarray:
         """An array of the shape of `x`, with the expression of each element."""
@@ -171,12 +172,7 @@ class _ScalarTracer(RowTracer):
             return (yield from self._rank(x.owner, index))
         indexing = indexing_of(x.owner.op, x.owner.inputs)
         if indexing is not None and any(map(self.folder.varies, indexing.keys.values())):
-            if any(map(self.folder.varies, indexing.bounds)):
-                raise NotImplementedError
-            if isinstance(x.owner.op, UPDATES):
-                return (yield from self._updated(x.owner, indexing, index))
-            table = x.owner.inputs[0]
-            return (yield from self._looked_up(table, (yield from self._coordinates(table, indexing, index))))
+            return (yield from self._keys.element(x.owner, indexing, index))
         rule = rule_for(x.owner.op)
         found = None if rule is None else (yield from rule(self, x, index))
         return found or self.read(self.stages.opaque_address(x), index)
@@ -197,78 +193,3 @@ class _ScalarTracer(RowTracer):
         for k in range(self.folder.shapes[knots][0]):
             counts.append(a.number(a.less((yield knots, (k,)), value, strict=step.op.side == "left")))
         return a.add(*counts)
-
-    def _coordinates(self, table: Variable, indexing: Indexing, index: Index) -> Asking[list[int | Node]]:
-        """Where in `table` the element at `index` of its indexed part is: an integer on each axis, or an expression."""
-        shapes = self.folder.shapes
-        last = indexing.first + max(len(shapes[key]) for key in indexing.keys.values())
-        in_keys = index[indexing.first : last]
-        others = iter((*index[: indexing.first], *index[last:]))
-        coordinates: list[int | Node] = []
-        for axis, length in enumerate(shapes[table]):
-            if axis not in indexing.keys:
-                coordinates.append(self._sliced(table, indexing, axis)[cast("int", next(others))])
-                continue
-            key = a.number((yield broadcast(self, indexing.keys[axis], in_keys)))
-            position = a.switch(a.less(key, ZERO), a.scale(key, 1.0, length), key)
-            is_known = position.op == "constant" and 0 <= position.value < length
-            if in_keys and not is_known:  # each of many keys chooses among the whole axis
-                self._spend(length)
-            coordinates.append(int(position.value) if is_known else position)
-        return coordinates
-
-    def _sliced(self, table: Variable, indexing: Indexing, axis: int) -> range:
-        """The positions that are taken along an axis that has no key."""
-        return range(self.folder.shapes[table][axis])[indexing.slice_of(axis, self.folder.value)]
-
-    def _looked_up(self, table: Variable, coordinates: list[int | Node], chosen: Index = ()) -> Asking[Node]:
-        """The element of a table, after the `chosen` positions on its first axes. It is NaN beyond the table's ends."""
-        if len(chosen) == len(coordinates):
-            return a.number((yield table, chosen))
-        position = coordinates[len(chosen)]
-        if isinstance(position, int):
-            return (yield from self._looked_up(table, coordinates, (*chosen, position)))
-        choices = [NAN]
-        for k in range(self.folder.shapes[table][len(chosen)]):
-            choices.append((yield from self._looked_up(table, coordinates, (*chosen, k))))
-        return _chosen(position, [*choices, NAN], -1)
-
-    def _updated(self, step: Apply, indexing: Indexing, index: Index) -> Asking[Node]:
-        """An element of a table after each write in turn. It is NaN if one in its line goes beyond the table's ends."""
-        table, values = step.inputs[:2]
-        if step not in self._writes:
-            self._writes[step] = yield from self._written_places(table, indexing)
-        place = cast("tuple[int, ...]", index)
-        before = result = a.number((yield table, index))
-        for source, coordinates in self._writes[step].items():
-            if any(isinstance(c, int) and c != i for c, i in zip(coordinates, index, strict=True)):
-                continue
-            new = a.number((yield broadcast(self, values, source)))
-            if not step.op.set_instead_of_inc:
-                new = keeping_domain(a.add, before if getattr(step.op, "ignore_duplicates", False) else result, new)
-            for position, i, length in zip(coordinates, place, self.folder.shapes[table], strict=True):
-                if isinstance(position, Node):
-                    new = _chosen(position, [NAN, *[result] * i, new, *[result] * (length - i - 1), NAN], -1)
-            result = new
-        return result
-
-    def _written_places(self, table: Variable, indexing: Indexing) -> Asking[dict[Index, list[int | Node]]]:
-        """The `_coordinates` of each element of the part of a table that is written."""
-        shapes = self.folder.shapes
-        axes = [axis for axis in range(table.ndim) if axis not in indexing.keys]
-        shape = [len(self._sliced(table, indexing, axis)) for axis in axes]
-        shape[indexing.first : indexing.first] = np.broadcast_shapes(*(shapes[key] for key in indexing.keys.values()))
-        self._spend(math.prod(shape))
-        places = {}
-        for index in np.ndindex(*shape):
-            places[index] = yield from self._coordinates(table, indexing, index)
-        return places
-
-
-def _chosen(position: Node, choices: list[Node], first: int) -> Node:
-    """The choice at a whole `position`, counted from `first`, by halving. Equal neighbours need no comparison."""
-    if len(choices) == 1:
-        return choices[0]
-    half = len(choices) // 2
-    lower, upper = _chosen(position, choices[:half], first), _chosen(position, choices[half:], first + half)
-    return a.switch(a.less(position, constant(first + half)), lower, upper)
