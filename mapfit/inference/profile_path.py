@@ -221,15 +221,18 @@ class ProfilePath:
         if value == -math.inf or not len(transform.start):
             return ProfilePoint(u, transform.anchor, value), value > -math.inf
         end = trust_region(objective, transform.start, MOST_NEWTON_STEPS, PROFILE_TOLERANCE)
+        digits_lost = ProfilePoint(u, transform.anchor, math.nan, converged=False), True
         if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
             surest, noise = _surest_point(objective, end.path)
             if noise > CANCELLED:
-                return ProfilePoint(u, transform.anchor, math.nan, converged=False), True
+                return digits_lost
             if surest is not end.x:
                 return ProfilePoint(u, transform.lift(surest), objective.value(surest)), True
         if end.status == "stationary":
             return ProfilePoint(u, transform.lift(end.x), end.value), end.model.concave
         found = maximize(objective, end.x)
+        if rounding_noise(objective, found.x, found.value) > max(CANCELLED, NOISE_MARGIN * least_noise(found.value)):
+            return digits_lost
         return ProfilePoint(u, transform.lift(found.x), max(found.value, value), found.status == "maximum"), False
 
     def limit(self, z: float) -> float:

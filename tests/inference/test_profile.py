@@ -241,7 +241,7 @@ def test_bad_requests_are_refused():
             call()
 
 
-@pytest.mark.parametrize("days", [1, 7, 30.44, 365.25])
+@pytest.mark.parametrize("days", [1, 7, 30.44, 100, 365.25])
 def test_a_ridge_along_which_the_formula_loses_its_digits(days):
     """As `tau` grows the hazard becomes a straight line, which these data allow. Each unit rounds in its own way."""
     _, lung = reference.load("lung_weibull")
