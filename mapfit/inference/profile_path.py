@@ -232,7 +232,8 @@ class ProfilePath:
             return ProfilePoint(u, transform.lift(end.x), end.value), end.model.concave
         found = maximize(objective, end.x)
         if rounding_noise(objective, found.x, found.value) > max(CANCELLED, NOISE_MARGIN * least_noise(found.value)):
-            return digits_lost
+            # It has gone on along a ridge, on which the first climb may have stalled with only rounding left to gain.
+            return (ProfilePoint(u, transform.lift(end.x), end.value), True) if end.status == "stalled" else digits_lost
         return ProfilePoint(u, transform.lift(found.x), max(found.value, value), found.status == "maximum"), False
 
     def limit(self, z: float) -> float:
