@@ -17,6 +17,7 @@ N = 90
 random = np.random.default_rng(0)
 X, WIDE, GROUP = random.normal(size=(N, 4)), random.normal(size=(N, 12)), random.integers(4, size=N)
 DOSE = np.abs(X[:, 0]) * (GROUP > 0)
+RANKS = np.argsort(WIDE[:, :4]).astype(float)
 
 
 def recursion(t):
@@ -93,6 +94,8 @@ MEANS = {
     "unused sorted roots": lambda t: pt.switch(np.arange(N) < 9, pt.sort(pt.sqrt(t[0] * X[:, 0])), 0.0),
     "unused running totals": lambda t: pt.switch(GROUP > 0, pt.cumsum(roots(t), axis=1)[:, -1] / 9, 0.0),
     "variances with no value": lambda t: pt.switch(pt.isnan(roots(t).var(axis=1)), t[2], roots(t).var(axis=1)),
+    "sorted within rows": lambda t: pt.sort(X * t / 9 + RANKS)[:, 1] + pt.median(X * t / 9 + RANKS, axis=1) ** 2,
+    "sorted with gaps last": lambda t: pt.sort(np.where(np.eye(4)[GROUP], np.nan, RANKS) + X * t / 9)[:, 2],
     "sorted": lambda t: pt.sort(t)[GROUP],
     "zero dose": lambda t: t[0] / (1 + (DOSE / t[1]) ** t[2]) + DOSE ** t[1],
     "unused root": lambda t: pt.switch(X[:, 0] > 0, pt.sqrt(t[0] * X[:, 0]), 0),

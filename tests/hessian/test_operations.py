@@ -1,6 +1,7 @@
 """Operations with no derivative rule, a wrong one, or values that are not real; and graphs on both sides of a size."""
 
 import tracemalloc
+import warnings
 
 import numpy as np
 import pymc as pm
@@ -177,6 +178,19 @@ def test_a_wrong_rule_is_mended_under_random_effects():
             pm.Normal("y", sinh(pm.Flat("a")) + u[group], 0.3, observed=y)
             fits.append(mapfit.fit())
     np.testing.assert_allclose(*([fit.params, fit.bse] for fit in fits), rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_median_of_curves_is_searched_as_its_minima_and_maxima_are(seed):
+    random = np.random.default_rng(seed)
+    x = random.uniform(0.1, 3, 300)
+    y = np.median([x, 1.2 + 0 * x, 3.5 - x], axis=0) + random.normal(0, 0.1, 300)
+    with pm.Model():
+        t = pm.Flat("t", shape=3)
+        pm.Normal("y", pt.median(pt.stack([t[0] * x, t[1] + 0 * x, t[2] - x]), axis=0), 0.1, observed=y)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", mapfit.FitWarning)  # each row beside a kink may make a maximum
+            np.testing.assert_allclose(mapfit.fit().params, [1, 1.2, 3.5], atol=0.1)
 
 
 @pytest.mark.parametrize("extreme", [pt.max, lambda x: -pt.min(-x), lambda x: pt.sort(x)[-1]])

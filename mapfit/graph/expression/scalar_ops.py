@@ -44,6 +44,12 @@ def _extreme(x: Node, y: Node, *, greatest: bool) -> Node:
     return a.switch(a.connect("or", a.less(low, high), a.invert(_is_number(y))), y, x)
 
 
+def in_order(x: Node, y: Node) -> tuple[Node, Node]:
+    """The lesser and the greater, as a sort leaves them: unmoved at a tie, and with NaN last."""
+    is_reversed = a.connect("or", a.less(y, x), a.invert(_is_number(x)))
+    return a.switch(is_reversed, y, x), a.switch(is_reversed, x, y)
+
+
 def _clip(x: Node, low: Node, high: Node) -> Node:
     return a.switch(a.less(x, low), low, a.switch(a.less(high, x), high, x))
 

@@ -18,7 +18,7 @@ from scipy import sparse
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node, walk
-from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, scalar_op_of
+from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, in_order, scalar_op_of
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, log_sum, small_matrices
 from mapfit.graph.tracing.folding import ELEMENTWISE, blank, reduced_axes
@@ -45,6 +45,8 @@ MOST_PREDICTORS = 36
 MOST_OPERATIONS = 400
 # A running product in stages keeps a Jacobian for each. A larger one is an operation of its own, which keeps one.
 LARGEST_RUNNING_PRODUCT = 10_000
+# A sort that is written out compares every pair of its elements.
+LONGEST_SORT = 5
 # A shift must be finite, even where all terms are minus infinity.
 LARGEST_SHIFT = 1e300
 
@@ -110,6 +112,22 @@ def reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | N
     for part in parts[1:]:
         result = apply(op, x.dtype, result, part)
     return result
+
+
+def order_statistic(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of a short sort within each row, in comparisons, which show the search where its kinks are."""
+    axis = x.owner.op.axis
+    rank, rest = index[axis], (*index[:axis], *index[axis + 1 :])
+    if not _is_in_rows(rest) or not isinstance(rank, int) or tracer.folder.shapes[x][axis] > LONGEST_SORT:
+        return None
+    parts = yield from _along(tracer, x.owner.inputs[0], (axis,), rest)
+    if parts is None:
+        return None
+    # Each pass carries the least of what is left to its place.
+    for place in range(rank + 1):
+        for i in reversed(range(place, len(parts) - 1)):
+            parts[i : i + 2] = in_order(*map(a.number, parts[i : i + 2]))
+    return parts[rank]
 
 
 def _is_large_inner(tracer: "RowTracer", step: Apply) -> bool:

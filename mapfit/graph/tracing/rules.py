@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pytensor.tensor as pt
 from pytensor import scalar as ps
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
@@ -27,6 +28,7 @@ from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import All, Dot
 from pytensor.tensor.shape import Reshape
+from pytensor.tensor.sort import SortOp
 
 from mapfit.compat.pymc import is_parameter_check
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
@@ -143,6 +145,15 @@ def _elementwise(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node 
     return apply(op, x.dtype, *arguments)
 
 
+def _branch_of_the_data(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None]:
+    """An element of the branch that data choose. If parameters choose, the other branch must not be run at all."""
+    condition, *branches = x.owner.inputs
+    if tracer.folder.varies(condition):
+        return None
+    first, second = branches[x.index :: x.owner.op.n_outs]
+    return (yield first if tracer.folder.value(condition) else second, index)
+
+
 def _may_be_masked(x: Node) -> bool:
     """Whether `x` is zero, or has a factor that is zero on one side of a condition."""
     factors = (base for term, _ in a.terms_of(x)[1] for base, _ in a.factors_of(term))
@@ -170,6 +181,7 @@ RULES: dict[type[Op], Rule] = {
     **dict.fromkeys((Alloc, *PASS_THROUGH), _first_input),
     DimShuffle: movement.transposed,
     CheckAndRaise: _checked,
+    IfElse: _branch_of_the_data,
     Elemwise: _elementwise,
     ps.ScalarOp: _elementwise,
     special.LogAddExp: _log_add_exp,
@@ -179,6 +191,7 @@ RULES: dict[type[Op], Rule] = {
     special.LogSumExp: along_axes.normalised,
     special.Softmax: along_axes.normalised,
     special.LogSoftmax: along_axes.normalised,
+    SortOp: along_axes.order_statistic,
     CumOp: along_axes.cumulative,
     log_sum.LogSum: log_sum.written_out,
     Dot: linear_maps.matmul,
