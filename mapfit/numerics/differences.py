@@ -24,7 +24,7 @@ USABLE_AGREEMENT = 1e-7
 # A noisy function gets no further than this agreement. Past it, errors that are so many times larger only grow.
 FAIR_AGREEMENT = 1e-2
 INTO_THE_NOISE = 1e3
-# Where a function is level between jumps, a step is this share of the shortest that met one: a stencil is wider.
+# Where a function is nearly level between jumps, a step is this share of the shortest that met one.
 SHARE_OF_A_JUMP = 1 / 16
 # A second derivative counts as at least this share of the first over the longest step, as a straight line has none.
 LEAST_BEND = 1e-3
@@ -99,10 +99,11 @@ def _best_on_ladder(line: Line, natural: float, ladder: np.ndarray) -> tuple[flo
             best, least = step, error
         if least < GOOD_AGREEMENT or (least < FAIR_AGREEMENT and error > INTO_THE_NOISE * least):
             break
-    moved = np.flatnonzero([pair.any() for pair in raw])
-    if least >= FAIR_AGREEMENT and len(moved) and not raw[-1].any():
-        # The function is level here, and the longer steps have met only its jumps.
-        best = natural * ladder[moved[-1]] * SHARE_OF_A_JUMP
+    # The slope over a jump doubles as the step is halved, until the step falls short of it.
+    slopes = np.array([np.abs(pair * [[1.0], [step]]).max() for pair, step in zip(raw, natural * ladder, strict=False)])
+    (jumps,) = np.nonzero(slopes[1:] < FAIR_AGREEMENT * slopes[:-1])
+    if least >= FAIR_AGREEMENT and len(jumps):
+        best = natural * ladder[jumps[-1]] * SHARE_OF_A_JUMP
     return best, least
 
 

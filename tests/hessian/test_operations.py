@@ -22,6 +22,7 @@ from mapfit.graph.tracing.program import Linear, RowStage
 from mapfit.graph.tracing.repeats import _kinds_of_row
 from mapfit.hessian.density import density_of
 from mapfit.model.problem import problem_of
+from mapfit.numerics.differences import best_step, first_derivative
 from tests.hessian.test_distributions import check
 from tests.hessian.test_recurrence import THETA, function_of
 
@@ -290,3 +291,12 @@ def test_rows_that_differ_only_beside_a_huge_column_are_not_merged(form):
     design = np.tile(design, (2, 1))
     stage = RowStage(len(design), ZERO, (), (), (Linear(0, np.arange(3), form(design)),))
     assert _kinds_of_row(stage).tolist() == [0, 1, 2, 1, 3] * 2
+
+
+@pytest.mark.parametrize("slope", [0.0, 1e-10, 1e-7])
+@pytest.mark.parametrize("jump", [0.003, 0.02, 0.1])
+def test_differences_of_a_nearly_level_function_fall_short_of_its_jump(slope, jump):
+    def line(t):
+        return np.array([3 + slope * t + (t > jump)])
+
+    assert first_derivative(line, best_step(line, 1.0)) == pytest.approx(slope, abs=1e-7)
