@@ -1,5 +1,7 @@
 """The stage for a sum over discrete variables."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 
 from mapfit.graph.tracing.program import Address, OpStage
@@ -47,15 +49,24 @@ class LogSumStage:
             for cells, deviations in zip(by_round, self._tangents(tape)[1], strict=True):
                 tape.hessian += deviations.T @ (cells[:, None] * deviations)
 
+    def jet(self, tape: Tape, jets: Mapping[int, np.ndarray], pairs: np.ndarray) -> np.ndarray:
+        """Its jet, from those of the sources, as `hessian.jets` defines them."""
+        return self._pass(tape).forward(self._of_tables(jets.__getitem__, jets[0].shape[1]), pairs)[0]
+
+    def _of_tables(self, of_source: Callable[[int], np.ndarray], width: int) -> np.ndarray:
+        """The derivatives of the tables' entries, from those of each source."""
+        return np.concatenate(
+            [
+                of_source(x.source)[x.columns] if isinstance(x, Address) else np.zeros((len(x), width))
+                for x in self.inputs
+            ]
+        )
+
     def _pass(self, tape: Tape) -> Pass:
         return tape.saved[self]["pass"]
 
     def _tangents(self, tape: Tape) -> tuple[np.ndarray, list[np.ndarray]]:
         saved = tape.saved[self]
         if "tangents" not in saved:
-            tables = [
-                tape.jacobian(x.source)[x.columns] if isinstance(x, Address) else np.zeros((len(x), tape.width))
-                for x in self.inputs
-            ]
-            saved["tangents"] = self._pass(tape).forward(np.concatenate(tables))
+            saved["tangents"] = self._pass(tape).forward(self._of_tables(tape.jacobian, tape.width))
         return saved["tangents"]

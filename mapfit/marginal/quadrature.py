@@ -15,6 +15,7 @@ import numpy as np
 from scipy import sparse, special
 
 from mapfit.marginal.nodes import AtNodes
+from mapfit.marginal.staged import NodeByNode, StagedTerm
 from mapfit.marginal.terms import EffectTerm
 from mapfit.numerics.sparse_cholesky import Factor, Pattern
 
@@ -52,7 +53,7 @@ class _Pass(NamedTuple):
     """Terms of one level at b pairs of an `outer` and an `inner` node. One that only fills the pass is not `new`."""
 
     level: int
-    terms: list[AtNodes]
+    terms: list[AtNodes | NodeByNode]
     outer: np.ndarray
     inner: np.ndarray
     new: np.ndarray
@@ -70,7 +71,7 @@ class Stars:
     inner: np.ndarray
     parents: np.ndarray
     owners: dict[EffectTerm, np.ndarray]
-    _at_nodes: dict[tuple[EffectTerm, int], AtNodes] = field(default_factory=dict)
+    _at_nodes: dict[tuple[EffectTerm, int], AtNodes | NodeByNode] = field(default_factory=dict)
 
     @property
     def levels(self) -> int:
@@ -103,8 +104,9 @@ class Stars:
             rows = max([len(self.effects), *(term.size for term in terms)])
             length = math.ceil(total / math.ceil(total / max(ROWS_A_PASS // rows, 1)))
             for term in terms:
+                kind = NodeByNode if isinstance(term, StagedTerm) else AtNodes
                 if (term, length) not in self._at_nodes:
-                    self._at_nodes[term, length] = AtNodes(term, self.effects, length)
+                    self._at_nodes[term, length] = kind(term, self.effects, length)
             for first in range(0, total, length):
                 numbers = first + np.arange(length)
                 inner, outer = np.divmod(numbers % total, count)

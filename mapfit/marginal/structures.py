@@ -11,6 +11,7 @@ from mapfit.hessian.function import Function
 from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand, Weights
 from mapfit.marginal.squares import shortened
+from mapfit.marginal.staged import StagedTerm
 from mapfit.marginal.sums import with_sums_apart
 from mapfit.marginal.terms import EffectTerm
 from mapfit.marginal.weighted import SurveyIntegrand, group_weights
@@ -80,7 +81,7 @@ def _too_many(count: int, limit: int, problem: Problem) -> ModelError:
 
 
 def _row_integrand(joint: JointDensity, effects: np.ndarray, of_groups: Weights | None) -> RowIntegrand:
-    """The terms as weighted rows in which the effects sit in linear predictors. Raises NotRowwise if they do not."""
+    """The terms as weighted rows that each read few effects or linear predictors. Raises NotRowwise if they do not."""
     is_effect = np.isin(np.arange(joint.problem.layout.size), effects)
     pieces, are_priors = [], []
     for term in joint.terms:
@@ -90,8 +91,11 @@ def _row_integrand(joint: JointDensity, effects: np.ndarray, of_groups: Weights 
             are_priors += [term.role != "likelihood"] * len(own)
     programs, sums = with_sums_apart([piece.stages for piece in pieces], is_effect)
     known = {term.function.program: term.function for term in joint.terms}
-    terms = [
-        EffectTerm(known.get(program) or Function(program), piece.weights, effects, sums, is_prior)
-        for program, piece, is_prior in zip(programs, pieces, are_priors, strict=True)
-    ]
+    terms = []
+    for program, piece, is_prior in zip(programs, pieces, are_priors, strict=True):
+        function = known.get(program) or Function(program)
+        try:
+            terms.append(EffectTerm(function, piece.weights, effects, sums, is_prior))
+        except NotRowwise:
+            terms.append(StagedTerm(function, piece.weights, effects, sums, is_prior, joint.problem.layout))
     return RowIntegrand(terms, effects, sums) if of_groups is None else SurveyIntegrand(terms, effects, sums, of_groups)

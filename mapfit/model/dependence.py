@@ -32,6 +32,7 @@ from mapfit.graph.tracing.folding import (
     is_sparse_product,
     reduced_axes,
 )
+from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.model.usage import OpClass, class_of
 
 type Pattern = sparse.csr_array
@@ -59,6 +60,18 @@ def dependence(
 def incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Pattern:
     """The boolean matrix that is true at each pair of `rows` and `columns`, which have one shape."""
     return sparse.csr_array((np.ones(rows.size, bool), (rows.ravel(), columns.ravel())), shape)
+
+
+def colours_of(pattern: Pattern) -> np.ndarray:
+    """A number from 0 for each column, such that no row has two with the same. Each takes the least that is left."""
+    shared = pattern[np.diff(pattern.indptr) > 1]
+    conflicts = sparse.csr_array(shared.T @ shared)
+    colours = np.zeros(pattern.shape[1], np.intp)
+    for column in np.unique(conflicts.indices):
+        others = conflicts.indices[conflicts.indptr[column] : conflicts.indptr[column + 1]]
+        taken = set(colours[others[others < column]].tolist())
+        colours[column] = min(set(range(len(taken) + 1)) - taken)
+    return colours
 
 
 class _Walk:
@@ -104,6 +117,9 @@ class _Walk:
             return self._moved(step, position, output, moved)
         if isinstance(op, AdvancedSubtensor) and self._has_plain_indices(step):
             return self._looked_up(step, position)
+        if isinstance(op, LogSum):
+            tables = [pattern if x is y else sparse.csr_array((self.size(y), self.width)) for y in step.inputs]
+            return op.plan.dependence(sparse.vstack(tables, "csr"))
         if isinstance(op, CAReduce | special.LogSumExp):
             return self._pooled(x, reduced_axes(step))[0]
         if isinstance(op, special.Softmax | special.LogSoftmax | CumOp):

@@ -24,7 +24,7 @@ from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.settings import ShapeVaries, at_settings
-from mapfit.model.dependence import Pattern, TooDense, dependence, incidence
+from mapfit.model.dependence import Pattern, TooDense, colours_of, dependence, incidence
 from mapfit.model.discrete_ranges import Range, range_of
 from mapfit.model.responses import imputed_response
 from mapfit.model.rows import RowMap, TermShape, map_rows
@@ -247,13 +247,7 @@ def _settings(pattern: Pattern, levels: np.ndarray, most: int) -> tuple[np.ndarr
     """
     if (pattern @ np.log(levels)).max(initial=0.0) > math.log(most):
         raise TooDense
-    shared = pattern[np.diff(pattern.indptr) > 1]
-    conflicts = sparse.csr_array(shared.T @ shared)
-    colours = np.zeros(len(levels), np.intp)
-    for variable in np.unique(conflicts.indices):
-        others = conflicts.indices[conflicts.indptr[variable] : conflicts.indptr[variable + 1]]
-        taken = set(colours[others[others < variable]].tolist())
-        colours[variable] = min(set(range(len(taken) + 1)) - taken)
+    colours = colours_of(pattern)
     used = np.unique(pattern.indices)
     lengths = np.ones(colours.max() + 1, np.intp)
     np.maximum.at(lengths, colours[used], levels[used])

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 
@@ -59,6 +60,13 @@ def padded_rows(pattern: sparse.csr_array) -> np.ndarray:
     return columns
 
 
+def hashes_of_rows(matrix: np.ndarray | sparse.csr_array | None) -> np.ndarray:
+    """A random sum of each row's bits, modulo 2^64. In a sum of its values a large column would hide a small one."""
+    rows = sparse.csr_array(matrix)
+    hashes = sparse.csr_array((pd.util.hash_array(rows.data), rows.indices, rows.indptr), rows.shape)
+    return hashes @ np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64)
+
+
 def _expanded(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every pair (i, j) with j below ``counts[i]``, in order."""
     owners = np.repeat(np.arange(len(counts)), counts)
@@ -101,16 +109,35 @@ class SumProduct:
     def reading(self, positions: np.ndarray, size: int) -> "SumProduct":
         """The plan for a vector of `size` numbers, which has the tables' entries at these `positions`, some repeated.
 
-        It gives sums and their derivatives, and not the variables' probabilities or draws.
+        Entries that then have the same cells are computed once, as they are for animals with one history of captures.
+        The plan gives sums and their derivatives, and not the variables' probabilities or draws.
         """
 
         def merged(matrix: sparse.csr_array) -> sparse.csr_array:
-            width = matrix.shape[1] - self.size + size
-            columns = np.concatenate([positions, np.arange(size, width)])
-            return matrix @ _ones_at(np.arange(len(columns)), columns, (len(columns), width))
+            return matrix @ _ones_at(np.arange(len(positions)), positions, (len(positions), end))
 
-        rounds = tuple(replace(step, cells=merged(step.cells)) for step in self.rounds)
-        return SumProduct(self.levels, size, rounds, merged(self.totals))
+        rounds = []
+        end = size
+        for step in self.rounds:
+            cells = merged(step.cells)
+            hashes = np.add.reduceat(pd.util.hash_array(hashes_of_rows(cells)), step.starts)
+            kinds = pd.factorize(hashes)[0]
+            firsts = np.unique(kinds, return_index=True)[1]
+            counts = np.bincount(step.entry)[firsts]
+            entry, level = _expanded(counts)
+            kept = cells[step.starts[firsts][entry] + level]
+            rounds.append(replace(step, cells=kept, starts=np.cumsum(counts) - counts, entry=entry))
+            positions = np.concatenate([positions, end + kinds])
+            end += len(firsts)
+        return SumProduct(self.levels, size, tuple(rounds), merged(self.totals))
+
+    def dependence(self, tables: sparse.csr_array) -> sparse.csr_array:
+        """Which of m things each unit's sum depends on, (units, m), from the same of the tables' entries, (size, m)."""
+        pool = tables
+        for step in self.rounds:
+            entries = _ones_at(step.entry, np.arange(len(step.entry)), (len(step.starts), len(step.entry)))
+            pool = sparse.vstack([pool, entries @ step.cells @ pool != 0], "csr")
+        return self.totals @ pool != 0
 
     def run(self, tables: np.ndarray) -> "Pass":
         """The forward pass from the values of the given tables, (size,)."""
@@ -146,11 +173,12 @@ class Pass:
             pool[: step.place.start] += step.cells.T @ by_round[-1]
         return pool[: self.plan.size], by_round[::-1]
 
-    def forward(self, tangents: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    def forward(self, tangents: np.ndarray, pairs: np.ndarray | None = None) -> tuple[np.ndarray, list[np.ndarray]]:
         """From the tables' derivatives along k directions, (size, k), those of the sums, (units, k).
 
         Also, by round, those of the cells less their entries', (cells, k). The Hessian of log-sum-exp is the covariance
-        of these under the shares (Louis 1982, JRSS B 44, 226-233).
+        of these under the shares (Louis 1982, JRSS B 44, 226-233). With `pairs` (2, m) of the directions, the last m
+        columns are the second derivatives along those.
         """
         pool = np.zeros((self.plan.totals.shape[1], tangents.shape[1]))
         pool[: self.plan.size] = tangents
@@ -160,6 +188,9 @@ class Pass:
             cells[shares == 0] = 0.0  # an impossible cell may have no derivative
             pool[step.place] = np.add.reduceat(shares[:, None] * cells, step.starts)
             deviations.append(cells - pool[step.place][step.entry])
+            if pairs is not None:
+                products = shares[:, None] * deviations[-1][:, pairs[0]] * deviations[-1][:, pairs[1]]
+                pool[step.place, -pairs.shape[1] :] += np.add.reduceat(products, step.starts)
         return self.plan.totals @ pool, deviations
 
     def second_derivatives(self, tangents: np.ndarray) -> np.ndarray:
@@ -202,8 +233,7 @@ def plan_sum(levels: np.ndarray, factors: Factors, size: int, n_units: int, most
     rounds = []
     finished = []
     end = size
-    # Ties are broken at random, since in a chain any fixed order would take one variable a round.
-    priority = np.random.default_rng(0).permutation(len(levels))
+    priority = _priorities(factors, len(levels))
     while True:
         is_open = (factors.scopes >= 0).any(axis=1)
         finished.append(factors.select(~is_open))
@@ -217,6 +247,18 @@ def plan_sum(levels: np.ndarray, factors: Factors, size: int, n_units: int, most
         end = step.place.stop
     constants = joined(finished)
     return SumProduct(levels, size, tuple(rounds), _ones_at(constants.units, constants.offsets, (n_units, end)))
+
+
+def _priorities(factors: Factors, count: int) -> np.ndarray:
+    """The order in which ties are broken, which is the same within every unit.
+
+    It is random, since in a chain any fixed order would take one variable a round.
+    """
+    units = np.zeros(count + 1, np.intp)  # the last is written for padding
+    units[factors.scopes] = factors.units[:, None]
+    places = np.empty(count, np.intp)
+    places[np.argsort(units[:-1], kind="stable")] = _expanded(np.bincount(units[:-1]))[1]
+    return np.random.default_rng(0).permutation(count)[places]
 
 
 def _cheapest(

@@ -11,6 +11,7 @@ from scipy import optimize, special, stats
 import mapfit
 from mapfit.api.fit import prepare
 from mapfit.numerics.sum_product import Factors, plan_sum
+from mapfit.result import estimate_of
 
 
 def assert_maximises(fit, loglike):
@@ -451,3 +452,29 @@ def test_an_array_whose_length_is_discrete_is_refused():
         pm.Normal("y", pm.Flat("b") * y[: pm.DiscreteUniform("k", 2, 8)].mean(), 1, observed=[1.0, 2.0])
         with pytest.raises(mapfit.ModelError, match="length of an array"):
             mapfit.fit()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_chains_with_one_history_are_summed_once(seed):
+    rng = np.random.default_rng(seed)
+
+    def fitted(y):
+        with pm.Model():
+            survival, chance, alive = pm.Uniform("survival", 0, 1), pm.Uniform("chance", 0, 1), 1
+            for t, seen in enumerate(y):
+                alive = pm.Bernoulli(f"alive{t}", survival * alive, shape=len(seen))
+                pm.Bernoulli(f"y{t}", chance * alive, observed=seen)
+            return mapfit.fit()
+
+    def loglike(theta):
+        living, dead = 1.0, 0.0
+        for seen in y:
+            dead = (dead + living * (1 - theta[0])) * (1 - seen)
+            living = living * theta[0] * stats.bernoulli.pmf(seen, theta[1])
+        return np.log(living + dead).sum()
+
+    y = np.cumprod(rng.random((3, 300)) < 0.7, axis=0) * (rng.random((3, 300)) < 0.6)
+    fit = fitted(y)
+    assert_maximises(fit, loglike)
+    (term,) = estimate_of(fit, "").target.full.likelihood.terms
+    assert sum(len(step.starts) for step in term.function.earlier[-1].plan.rounds) < 40

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.program import Address, Linear, OpStage, Program, RowStage, in_rows, reads
+from mapfit.numerics.sum_product import hashes_of_rows
 
 # Fewer elements than this are evaluated sooner than their repeats are found.
 MANY_ELEMENTS = 20_000
@@ -22,9 +23,11 @@ LEAST_REPEATS = 2
 
 def with_distinct_rows(program: Program) -> Program:
     """An equal program, in which a long stage that is only added up has no row twice, if it had many repeats."""
+    # Units of a `LogSum` that are alike are summed once only if all their tables are shared, however short.
+    fewest = 2 if any(map(_is_a_log_sum, program)) else MANY_ELEMENTS
     for source in range(1, len(program)):
         stage = program[source - 1]
-        if not isinstance(stage, RowStage) or stage.size < MANY_ELEMENTS:
+        if not isinstance(stage, RowStage) or stage.size < fewest:
             continue
         readers = [(later, x) for later in program[source:] for x in reads(later) if x.source == source]
         kinds = _kinds_of_row(stage) if all(_is_a_sum(*pair) for pair in readers) else None
@@ -42,9 +45,11 @@ def adds_up_rows(x: Linear) -> bool:
 
 
 def _is_a_sum(reader: RowStage | OpStage, x: Linear | Address) -> bool:
-    if isinstance(x, Linear):
-        return adds_up_rows(x)
-    return isinstance(reader, OpStage) and isinstance(reader.step.op, LogSum)
+    return adds_up_rows(x) if isinstance(x, Linear) else _is_a_log_sum(reader)
+
+
+def _is_a_log_sum(stage: RowStage | OpStage) -> bool:
+    return isinstance(stage, OpStage) and isinstance(stage.step.op, LogSum)
 
 
 def _reading_kinds(stage: RowStage | OpStage, source: int, kinds: np.ndarray) -> RowStage | OpStage:
@@ -73,11 +78,4 @@ def _kinds_of_row(stage: RowStage) -> np.ndarray | None:
 
 def _columns_of(stage: RowStage) -> Iterator[np.ndarray]:
     yield from stage.data
-    yield from (_hashes_of_rows(x.matrix) for x in stage.inputs if not x.is_shared)
-
-
-def _hashes_of_rows(matrix: np.ndarray | sparse.csr_array | None) -> np.ndarray:
-    """A random sum of each row's bits, modulo 2^64. In a sum of its values a large column would hide a small one."""
-    rows = sparse.csr_array(matrix)
-    hashes = sparse.csr_array((pd.util.hash_array(rows.data), rows.indices, rows.indptr), rows.shape)
-    return hashes @ np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64)
+    yield from (hashes_of_rows(x.matrix) for x in stage.inputs if not x.is_shared)
