@@ -1,7 +1,7 @@
 """Copies of PyTensor graphs, with variables replaced and wrapped graphs opened."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import wraps
+from functools import cache, wraps
 from weakref import WeakKeyDictionary
 
 from pytensor.assumptions import SpecifyAssumptions
@@ -11,7 +11,8 @@ from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
-from pytensor.tensor import expand_dims, specify_broadcastable
+from pytensor.tensor import expand_dims, specify_broadcastable, stack
+from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.extra_ops import SearchsortedOp
@@ -49,6 +50,26 @@ def copy_graph(outputs: Sequence[Variable], replacements: Mapping[Variable, Vari
         for old, copy in zip(step.outputs, copies, strict=True):
             new.setdefault(old, copy)
     return [new.get(output, output) for output in outputs]
+
+
+def with_stacks_inside(graph: Variable) -> Variable:
+    """The graph with each stack of scalars f(x_i) as f of the stack of the x_i, so that a row reads only its own."""
+
+    @cache
+    def stacked(*scalars: Variable) -> Variable:
+        first = scalars[0]
+        if all(x is first for x in scalars):
+            return first
+        steps = [x.owner for x in scalars]
+        forms = {x and (x.op, len(x.inputs), len(x.outputs)) for x in steps}
+        if len(forms) > 1 or first.owner is None or first.owner.nout > 1 or not isinstance(first.owner.op, Elemwise):
+            return stack(scalars)
+        return first.owner.op(*(stacked(*inputs) for inputs in zip(*(x.inputs for x in steps), strict=True)))
+
+    stacks = [x for x in toposort([graph]) if isinstance(x.op, MakeVector) and any(y.owner for y in x.inputs)]
+    replacements = {x.out: stacked(*x.inputs) for x in stacks}
+    replacements = {x: new for x, new in replacements.items() if new.ndim and new.owner.op != x.owner.op}
+    return copy_graph([graph], replacements)[0] if replacements else graph
 
 
 def variable_inputs(outputs: Iterable[Variable]) -> list[Variable]:

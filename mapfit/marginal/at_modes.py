@@ -1,6 +1,7 @@
 """Quantities that depend on the random effects, with those at their conditional modes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,10 +28,14 @@ class AtModes(VectorFunction):
     def _without_mode(self, theta: np.ndarray) -> np.ndarray:
         return self.marginal.joined(theta, np.array(np.nan))
 
+    def _placed(self, point: np.ndarray) -> np.ndarray:
+        """The joint vector at which g is taken, given the one at the mode."""
+        return point
+
     def values(self, theta: np.ndarray) -> np.ndarray:
         """The elements, of shape (size,). The effects are NaN if they have no mode."""
         mode = self.marginal.mode(theta)
-        return self.function.values(self._without_mode(theta) if mode is None else mode.point)
+        return self.function.values(self._without_mode(theta) if mode is None else self._placed(mode.point))
 
     def jacobian_blocks(self, theta: np.ndarray, basis: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray]]:
         """The total derivative along `basis`, in blocks of rows."""
@@ -58,7 +63,7 @@ class AtModes(VectorFunction):
             tangents[integrand.effects] = np.nan
         elif basis.size:
             tangents[integrand.effects] = mode.factor.solve(integrand.mixed_derivatives(point, tangents))
-        return point, tangents
+        return self._placed(point), tangents
 
     def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
         """The total derivative along `basis`, of shape (size, k)."""
@@ -75,4 +80,7 @@ class AtModes(VectorFunction):
         of Kass and Steffey (1989), JASA 84, 717-726.
         """
         mode = self.marginal.mode(theta)
-        return None if mode is None else conditional_error(self.function, mode, self.marginal.integrand.effects)
+        if mode is None:
+            return None
+        placed = replace(mode, point=self._placed(mode.point))
+        return conditional_error(self.function, placed, self.marginal.integrand.effects)

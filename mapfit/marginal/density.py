@@ -19,7 +19,7 @@ from mapfit.hessian.function import Function
 from mapfit.hessian.protocols import LogDensity, VectorFunction
 from mapfit.marginal.at_modes import AtModes
 from mapfit.marginal.copies import with_copies
-from mapfit.marginal.integrands import Mode
+from mapfit.marginal.integrands import Mode, moved
 from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.structures import integrand_of
 from mapfit.marginal.variables import Substitutions, for_integration
@@ -91,12 +91,16 @@ class MarginalDensity:
         return self._at_modes(graph, data)
 
     def _at_modes(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> AtModes:
+        return AtModes(self.marginal.joint.function(*self.as_integrated(graph, data)), self.marginal)
+
+    def as_integrated(self, graph: Variable, data: Mapping[Variable, Any] | None) -> tuple[Variable, dict]:
+        """A graph of the model on new `data`, as one of the variables that are integrated over, and its new inputs."""
         # The effects are held as declared, so their changes of variables keep the data that were fitted.
         fitted = self.problem.data
         new = {x: value for x, value in (data or {}).items() if not _is_same(value, fitted.get(x))}
         stand_ins = {x: x.type(name=x.name) for x in new}
         graph = self.backward(copy_graph([graph], stand_ins)[0] if new else graph)
-        return AtModes(self.marginal.joint.function(graph, {stand_ins[x]: new[x] for x in new}), self.marginal)
+        return graph, {stand_ins[x]: new[x] for x in new}
 
     def distrust_wrong_rules(self, theta: np.ndarray) -> bool:
         """`Function.distrust_wrong_rules` for every term, with the effects at their modes."""
@@ -184,10 +188,12 @@ class MarginalDensity:
         shapes = self.problem.joint.layout.shapes
         mode = None if random is None else self.marginal.mode(theta)
         if random is not None and mode is not None:
-            point, effects = mode.point.copy(), self.marginal.integrand.effects
-            point[effects] += mode.factor.deviates(random.normal(size=len(effects)))
+            point = moved(mode.point, self.marginal.integrand.effects, self._deviates(mode, random))
             return {name: x.function.values(point).reshape(shapes[name]) for name, x in self.latents.items()}
         return {name: function.values(theta).reshape(shapes[name]) for name, function in self.latents.items()}
+
+    def _deviates(self, mode: Mode, random: np.random.Generator) -> np.ndarray:
+        return mode.factor.deviates(random.normal(size=len(self.marginal.integrand.effects)))
 
     def given_latents(self, fixed_values: np.ndarray) -> tuple[JointDensity, np.ndarray]:
         """The terms under the integral, and their vector of fixed values, with the effects fixed at their starts."""

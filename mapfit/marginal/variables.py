@@ -14,7 +14,7 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from mapfit.compat.pymc import default_transform, family_name, is_parameter_check
 from mapfit.errors import ModelError
-from mapfit.graph.rewrite import copy_graph, open_wrapped
+from mapfit.graph.rewrite import copy_graph, open_wrapped, with_stacks_inside
 from mapfit.graph.tracing.folding import is_matmul
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 from mapfit.marginal.concentrated import about_the_mean
@@ -56,7 +56,7 @@ def _substituted(graph: Variable, replacements: Mapping[Variable, Variable]) -> 
         for x in ancestors([graph]):
             if x.owner and x.owner.op == old.owner.op and x.index == old.index and equal_computations([x], [old]):
                 copies[x] = new
-    return copy_graph([graph], copies)[0]
+    return with_stacks_inside(copy_graph([graph], copies)[0])
 
 
 def for_integration(

@@ -21,8 +21,8 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.compat.pymc import (
     base_op,
-    family_name,
     is_custom,
+    is_flat,
     reads_bounds_from_distribution,
     reads_shared_variables,
     size_argument,
@@ -165,7 +165,7 @@ def _is_stateless_transform(transform: Transform | None) -> bool:
 
 def _may_change_length(rv: Variable) -> bool:
     """Missing responses do with new data, random effects with new groups, and discrete variables with new rows."""
-    return rv.name.endswith("_unobserved") or family_name(rv) in NORMAL_FAMILIES or rv.dtype.startswith("int")
+    return not is_flat(rv)
 
 
 def size_inputs(rv: Variable, variables: Iterable[Variable]) -> list[Variable]:

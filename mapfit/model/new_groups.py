@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.type import TensorType
 
 from mapfit.errors import ModelError, listing
 from mapfit.graph.tracing.folding import Folder
+from mapfit.model.new_scalars import with_longer_stack
 from mapfit.model.problem import Problem
 from mapfit.model.usage import indexings
 
@@ -21,8 +24,8 @@ type _Axis = tuple[Variable, int]
 def with_new_groups(problem: Problem, new: Problem) -> Problem:
     """`problem` on its old rows, with random effects for any group numbers in the data of `new` beyond the last.
 
-    Such effects have no rows, so the likelihood is unchanged: each has its distribution's mean as its mode, and its
-    variance as its uncertainty. Data with a value for each group, such as the school of each class, grow with them.
+    Such effects have no rows, so the likelihood is unchanged: each is left with its own
+    distribution. Data with a value for each group, such as the school of each class, grow with them.
     """
     changed = {x for x in new.data if new.data[x] is not problem.data[x] and x.name is not None}
     if not changed:
@@ -31,7 +34,10 @@ def with_new_groups(problem: Problem, new: Problem) -> Problem:
     for indexed, axis, index in indexings(toposort(growth.graphs)):
         roots = {x for x in ancestors([index]) if x.owner is None}
         if roots & changed and not any(map(growth.folder.varies, roots)):
-            growth.reach(indexed, axis, int(np.max(Folder(new.data).value(index), initial=0)) + 1)
+            needed = int(np.max(Folder(new.data).value(index), initial=0)) + 1
+            for stack in growth.short_stacks(indexed, axis, needed):
+                return with_new_groups(with_longer_stack(problem, stack, needed), new)
+            growth.reach(indexed, axis, needed)
     return growth.result()
 
 
@@ -50,12 +56,17 @@ class _Growth:
         self.folder = problem.joint.folder()
         self.folder.learn(self.graphs)
 
+    def short_stacks(self, indexed: Variable, axis: int, needed: int) -> list[Variable]:
+        """The stacks of scalar effects that run along that axis of a tensor, and are not so long."""
+        stacks = [x for x, _ in self._along((indexed, axis)) if x.owner and isinstance(x.owner.op, MakeVector)]
+        return [x for x in stacks if len(x.owner.inputs) < needed and self.effects.keys() & set(ancestors([x]))]
+
     def reach(self, indexed: Variable, axis: int, needed: int) -> None:
         """Make that axis of a tensor at least so long, if it runs over random effects."""
         length = self.folder.shapes[indexed][axis]
         if needed <= length:
             return
-        roots = self._roots_along((indexed, axis))
+        roots = [(x, along) for x, along in self._along((indexed, axis)) if x.owner is None]
         effects = [root for root in roots if root[0] in self.effects]
         by_group = [root for root in roots if root[0] in self.data]
         if not effects:
@@ -78,8 +89,8 @@ class _Growth:
             return self.problem
         return replace(self.problem, data=self.data, coords=self.coords)
 
-    def _roots_along(self, start: _Axis) -> list[_Axis]:
-        """The effects and the data that have an element for each of the groups along an axis."""
+    def _along(self, start: _Axis) -> list[_Axis]:
+        """The tensors, back to the effects and the data, that have an element for each of the groups along an axis."""
         found = {start: None}
         pending = [start]
         while pending:
@@ -87,7 +98,7 @@ class _Growth:
                 if earlier not in found:
                     found[earlier] = None
                     pending.append(earlier)
-        return [(x, axis) for x, axis in found if x.owner is None]
+        return list(found)
 
     def _inputs_along(self, x: Variable, axis: int) -> Iterator[_Axis]:
         """What a tensor is made of that shares its axis. An effect is made of its distribution's parameters."""
@@ -95,7 +106,7 @@ class _Growth:
         inputs = [] if x.owner is None else x.owner.inputs
         if x in self.effects:
             step = structure.declared_distribution(self.effects[x]).owner
-            inputs = structure.lower(step.op.dist_params(step)) if hasattr(step.op, "dist_params") else []
+            inputs = structure.lower([given for given in step.inputs if isinstance(given.type, TensorType)])
             self.folder.learn(inputs)
         elif x.owner is not None and isinstance(x.owner.op, DimShuffle):
             if x.owner.op.new_order[axis] != "x":
@@ -125,17 +136,17 @@ class _Growth:
         problem = self.problem
         length = problem.shape_of(name)[axis]
         dim = dict(enumerate(problem.dims.get(name, ()))).get(axis)
-        sizes = problem.structure.sizes_of(name)
+        sizes = [x for x in problem.structure.sizes_of(name) if list(problem.data[x][axis : axis + 1]) == [length]]
         if dim is not None and dim in problem.dim_lengths:
             holder = problem.dim_lengths[dim]
             self.data[holder] = np.maximum(self.data[holder], needed)
             self.coords[dim] = None
-        elif sizes and list(problem.data[sizes[0]][axis : axis + 1]) == [length]:
-            size = self.data[sizes[0]].copy()
-            size[axis] = max(size[axis], needed)
-            self.data[sizes[0]] = size
+        elif sizes:
+            for x in sizes:  # a mixture has one for each component
+                self.data[x] = self.data[x].copy()
+                self.data[x][axis] = max(self.data[x][axis], needed)
         elif not follows_others:
             raise ModelError(
                 f"The new data have group number {needed - 1}, and {name!r} has only {length} groups. To predict "
-                "for new groups, declare the effect as a Normal or an MvNormal with shape= or dims=."
+                "for new groups, declare it with dims=."
             )

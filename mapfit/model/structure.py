@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.transforms import Transform
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
@@ -21,6 +21,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from mapfit.compat.pymc import (
     Registration,
     custom_registrations,
+    is_custom,
     is_series,
     logp_by_time,
     partly_observed_parts,
@@ -354,10 +355,23 @@ def _shape_with_ones(x: Variable) -> tuple[Variable, ...]:
     return tuple(pt.constant(1, dtype="int64") if known == 1 else x.shape[i] for i, known in enumerate(x.type.shape))
 
 
+def _without_static_shape(rv: Variable) -> Variable:
+    """A CustomDist whose support point follows its size. PyMC would take the shape that it was declared with."""
+    step = rv.owner
+    if (
+        not (is_custom(step.op) and isinstance(step.op, RandomVariable))
+        or step.op.ndim_supp
+        or size_argument(rv) is None
+    ):
+        return rv
+    draw = rv.type.clone(shape=tuple(1 if length == 1 else None for length in rv.type.shape))()
+    return Apply(step.op, step.inputs, [step.outputs[0].type(), draw]).outputs[1]
+
+
 def _start(rv: Variable, values: Mapping[Variable, Variable]) -> Variable:
     """The graph of PyMC's support point for `rv`, or of zeros if it has none."""
     try:
-        point = support_point(rv)
+        point = support_point(_without_static_shape(rv))
     except NotImplementedError:
         point = pt.zeros(plain_tensor(rv).shape)
     (start,) = simplest_form([point], {x: value for x, value in values.items() if x is not rv})

@@ -1,14 +1,16 @@
 """The limits for a new response that has a CDF, which allow for the error of the estimate and of any random effects."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from scipy import special
 
 from mapfit.errors import ModelError
 from mapfit.inference.wald import critical_value, delta_method
-from mapfit.numerics.bisection import least_reaching
-from mapfit.predict.population import UnknownEffects, has_effects
+from mapfit.numerics.bisection import Elementwise, least_reaching
+from mapfit.predict.population import Node, NormalPredictors, OwnEffects, has_effects
 from mapfit.predict.predictive import Predictive
 from mapfit.predict.quadrature import typical_values
 
@@ -20,6 +22,11 @@ WIDENINGS = 2
 DESIGN_STEPS = 3
 # In the effects' standard deviations. A score is differenced over this.
 SCORE_STEP = 1e-3
+# A node with less than this share of the probability beyond a limit is left out of the search for it.
+NEGLIGIBLE_WEIGHT = 1e-5
+
+# log F at a stack of m values, flattened, and a factor (m, k) of its covariance.
+type LogCdf = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def prediction_limits(predictive: Predictive, alpha: float, has_linear_scores: bool) -> np.ndarray | None:
@@ -33,21 +40,39 @@ def prediction_limits(predictive: Predictive, alpha: float, has_linear_scores: b
     z = critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(predictive.shape))
     if has_effects(predictive) and not has_linear_scores:
         with suppress(ModelError):  # the effects do not reach the rows through a few linear predictors
-            effects = UnknownEffects(predictive)
+            effects = NormalPredictors(predictive)
             sides = [_limit_over_effects(effects, float(side)) for side in z.flat]
             return None if any(side is None for side in sides) else np.array(sides)
-    limits = _quantile(predictive, np.broadcast_to(z, (2, *predictive.shape)))
+    return _widened(predictive, z, partial(_quantile, predictive), partial(_log_cdf, predictive))
+
+
+def limits_over_nodes(effects: OwnEffects, alpha: float) -> np.ndarray | None:
+    """`prediction_limits` from the CDF that is averaged over the effects' own distributions."""
+    typical = effects.typical
+    nodes = [x for x in effects.nodes(effects.most_nodes) if x.weights.max() > NEGLIGIBLE_WEIGHT * alpha]
+    weights = np.reshape([x.weights for x in nodes], (len(nodes), 1, *typical.shape))
+    weights = weights / weights.sum(axis=0)
+
+    def logcdf(values: np.ndarray) -> np.ndarray:
+        return np.log(np.sum(weights * np.exp([x.group.logcdf(values) for x in nodes]), axis=0, where=weights > 0))
+
+    z = critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(typical.shape))
+    return _widened(typical, z, partial(_searched_quantile, typical, logcdf), partial(_mixed_log_cdf, nodes))
+
+
+def _widened(predictive: Predictive, z: np.ndarray, quantile: Elementwise, log_cdf: LogCdf) -> np.ndarray | None:
+    limits = quantile(np.broadcast_to(z, (2, *predictive.shape)))
     for _ in range(WIDENINGS):
         inner = np.stack([_inner_side(predictive, limits[0], False), _inner_side(predictive, limits[1], True)])
-        std_errors = _score_std_errors(predictive, inner)
+        std_errors = _score_std_errors(*log_cdf(inner)).reshape(inner.shape)
         widened = z * np.hypot(1.0, np.nan_to_num(std_errors))
         if (np.abs(widened) > np.maximum(DEEPEST_SCORE, np.abs(z))).any():
             return None
-        limits = _quantile(predictive, widened)
+        limits = quantile(widened)
     return np.where(np.isnan(std_errors), np.nan, limits)
 
 
-def _limit_over_effects(effects: UnknownEffects, z: float) -> np.ndarray | None:
+def _limit_over_effects(effects: NormalPredictors, z: float) -> np.ndarray | None:
     """The limit at the normal score z, where the effects may be far too uncertain to expand about their modes.
 
     It is the most extreme value that the effects u, the estimate's error and the response's own score can reach
@@ -71,7 +96,7 @@ def _limit_over_effects(effects: UnknownEffects, z: float) -> np.ndarray | None:
             level = special.ndtri_exp(group.logcdf(inner))
         moved = [special.ndtri_exp(effects.at(u + SCORE_STEP * axis).logcdf(inner)) for axis in axes]
         gradient = np.nan_to_num((moved - level).reshape(len(axes), -1).T / SCORE_STEP, posinf=0.0, neginf=0.0)
-        std_errors = _score_std_errors(group, inner).ravel()
+        std_errors = _score_std_errors(*_log_cdf(group, inner))
         own = 1 + np.nan_to_num(std_errors) ** 2
         length = np.sqrt(own + (gradient**2).sum(axis=1))
         scores = z * own / length
@@ -91,14 +116,30 @@ def _inner_side(predictive: Predictive, limit: np.ndarray, is_upper: bool) -> np
     return np.where(np.isfinite(limit), limit, 0.0)
 
 
-def _score_std_errors(predictive: Predictive, values: np.ndarray) -> np.ndarray:
-    """The standard error of the score s = ndtri(F) at a stack of values: se(log F) F / phi(s)."""
+def _log_cdf(predictive: Predictive, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distribution = predictive.distribution
-    function = predictive.function(distribution.logcdf, distribution.stack(values))
-    log_cdf, cov_factor = delta_method(predictive.fitted, function)
+    return delta_method(predictive.fitted, predictive.function(distribution.logcdf, distribution.stack(values)))
+
+
+def _mixed_log_cdf(nodes: list[Node], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of F = sum w F_j, in which dF = sum w F_j (dlog F_j + dlog w) less F sum w dlog w, for the weights left out."""
+    total, changes, weight, scores = 0.0, 0.0, 0.0, 0.0
+    for node in nodes:
+        log_cdf, cov_factor = _log_cdf(node.group, values)
+        own, own_scores = np.tile(node.weights, len(values)), np.zeros_like(cov_factor)
+        own_scores[:, : node.scores.shape[1]] = np.tile(node.scores, (len(values), 1))
+        part = np.where(own > 0, own * np.exp(log_cdf), 0.0)
+        total, weight = total + part, weight + own
+        changes = changes + np.where(part[:, None] > 0, part[:, None] * (cov_factor + own_scores), 0.0)
+        scores = scores + own[:, None] * own_scores
+    return np.log(total / weight), changes / np.reshape(total, (-1, 1)) - scores / np.reshape(weight, (-1, 1))
+
+
+def _score_std_errors(log_cdf: np.ndarray, cov_factor: np.ndarray) -> np.ndarray:
+    """The standard error of the score s = ndtri(F), from the result of a `LogCdf`: se(log F) F / phi(s)."""
     scores = special.ndtri_exp(log_cdf)
     std_errors = np.linalg.norm(cov_factor, axis=1) * np.exp(log_cdf + scores**2 / 2) * np.sqrt(2 * np.pi)
-    return np.where(np.isfinite(scores), std_errors, 0.0).reshape(values.shape)
+    return np.where(np.isfinite(scores), std_errors, 0.0)
 
 
 def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
@@ -107,8 +148,13 @@ def _quantile(predictive: Predictive, scores: np.ndarray) -> np.ndarray:
     if not predictive.discrete and not distribution.is_censored and distribution.icdf is not None:
         quantiles = distribution.evaluate(distribution.icdf, predictive.inputs, special.ndtr(scores))
         return np.broadcast_to(quantiles, scores.shape)
+    return _searched_quantile(predictive, predictive.logcdf, scores)
+
+
+def _searched_quantile(predictive: Predictive, logcdf: Elementwise, scores: np.ndarray) -> np.ndarray:
+    """`_quantile` for any CDF, by a search that starts among the response's typical values."""
     (low, middle, _), scale = typical_values(predictive)
     start = np.broadcast_to(np.where(np.isfinite(middle), middle, np.nan_to_num(low, posinf=1.0)), scores.shape)
     scale = np.where(np.isfinite(scale), scale, np.abs(start))
-    found = least_reaching(predictive.logcdf, special.log_ndtr(scores), start, scale, predictive.discrete)
+    found = least_reaching(logcdf, special.log_ndtr(scores), start, scale, predictive.discrete)
     return np.where(np.isnan(middle), np.nan, found)

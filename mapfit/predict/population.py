@@ -3,89 +3,90 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
+from scipy import sparse, special
 
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph, simplest_form
-from mapfit.hessian.protocols import VectorFunction
-from mapfit.marginal.at_modes import AtModes
+from mapfit.graph.tracing.folding import Folder
 from mapfit.marginal.density import MarginalDensity
-from mapfit.marginal.laplace import Marginal
+from mapfit.marginal.independence import MOST_EFFECTS_A_ROW
 from mapfit.marginal.quadrature import normal_rule
-from mapfit.marginal.structures import integrand_of
+from mapfit.marginal.unseen import KnownEffects, OwnDistributions, unseen_effects, with_known_effects, without_data
+from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.usage import OpClass, class_of, sources
 from mapfit.predict.distribution import ResponseDistribution
 from mapfit.predict.moments import Mean, expected_value, mean_of, variance
 from mapfit.predict.predictive import Predictive
 
-# The Gauss-Hermite nodes for each predictor, by the number of predictors. Each combination costs a prediction.
-NODES = {1: 48, 2: 18, 3: 9, 4: 6}
+# The nodes for each normal predictor, by their number, and for each effect of any family. Each combination costs a
+# prediction.
+NORMAL_NODES = {1: 48, 2: 18, 3: 9, 4: 6}
+OWN_NODES = {1: 121, 2: 31, 3: 13}
 # These are tried first for the variance within a group, until two agree to this share.
-FEWER_NODES = (3, 4, 8, 16)
+FEWER_NODES = (3, 4, 8, 16, 32)
 SETTLED_VARIANCE = 1e-5
-# In standard errors. The predictors' covariance is differenced over this.
-COVARIANCE_STEP = 1e-4
+# In standard errors. The effects' distribution is differenced over this.
+SCORE_STEP = 1e-4
 # A direction with less than this share of the predictors' variance has none, as at a correlation of 1.
 NO_VARIANCE = 1e-12
+# A rule that misses more of the probability than this is too coarse, and a moment that owes more to a rule's ends has
+# a tail that goes on beyond them.
+ROUGHEST = 2e-3
 
 _KEEP_LINEAR = {OpClass.INDEX, OpClass.REARRANGE, OpClass.LINEAR, OpClass.ADD, OpClass.SUBTRACT, OpClass.NEGATE}
 
 
-class _AtKnownEffects(AtModes):
-    """A quantity whose effects are given, and so add nothing to its uncertainty."""
-
-    @property
-    def depends_on_latents(self) -> bool:
-        return False
-
-    def latent_error(self, theta: np.ndarray) -> None:
-        return None
-
-
-class _Typical(MarginalDensity):
-    """A density whose functions take the effects to be exactly at their modes."""
-
-    def function(self, graph: Variable, data: Any = None) -> VectorFunction:
-        found = super().function(graph, data)
-        return _AtKnownEffects(found.function, found.marginal) if isinstance(found, AtModes) else found
-
-
 def in_new_groups(fitted: Estimate) -> Estimate:
     """The estimate with each effect as it is before any data: at the centre of its distribution, with its spread."""
-    density = fitted.target.full
-    assert isinstance(density, MarginalDensity)
-    problem, old = density.problem, density.marginal
-    joint = replace(old.joint, terms=tuple(term for term in old.joint.terms if term.name in problem.random))
-    marginal = None
-    if len(joint.terms) == len(problem.random):
-        marginal = Marginal(joint, integrand_of(joint, old.integrand.effects, problem.joint), old.others, 1)
-    if marginal is None or marginal.mode(fitted.theta) is None:
+    density = without_data(_density_of(fitted), fitted.theta)
+    if density is None:
         raise ModelError(
-            f"The random effects {listing(problem.random)} have no proper distribution of their own, so there is no "
-            "typical or average group. Declare them with one, or use effects='conditional'."
+            f"The random effects {listing(fitted.target.random)} have no proper distribution of their own, so there "
+            "is no typical or average group. Declare them with one, or use effects='conditional'."
         )
-    return _with_density(fitted, replace(density, marginal=marginal))
+    return _with_density(fitted, density)
 
 
 def in_typical_group(unknown: Estimate) -> Estimate:
     """The result of `in_new_groups`, with the effects known to be at their centres."""
-    density = unknown.target.full
-    return _with_density(unknown, _Typical(*(getattr(density, field.name) for field in fields(MarginalDensity))))
+    density = _density_of(unknown)
+    return _with_density(unknown, with_known_effects(density, np.ones(len(density.marginal.integrand.effects), bool)))
+
+
+def _density_of(fitted: Estimate) -> MarginalDensity:
+    density = fitted.target.full
+    assert isinstance(density, MarginalDensity)
+    return density
 
 
 def _with_density(fitted: Estimate, density: MarginalDensity) -> Estimate:
     return replace(fitted, target=replace(fitted.target, full=density))
 
 
-class UnknownEffects:
+class Node(NamedTuple):
+    """One `group` of a rule over the effects, with its `weights` for each of the response's elements, (size,).
+
+    `scores` (size, k) are the derivatives of their logarithms along the covariance factor. `is_end` marks the elements
+    for which the rule goes no further.
+    """
+
+    group: Predictive
+    weights: np.ndarray
+    scores: np.ndarray
+    is_end: np.ndarray
+
+
+class NormalPredictors:
     """A response whose effects reach each row through m linear predictors, with the covariance S = R R'.
 
     `cov_factor` is R, (rows, m, m). `unknown` has the effects at their modes, with that uncertainty, and `typical`
@@ -108,6 +109,7 @@ class UnknownEffects:
         }
         variances, axes = np.linalg.eigh(self._covariance(unknown.fitted.theta))
         scales = np.sqrt(np.where(variances > NO_VARIANCE * variances[:, -1:], variances, 0.0))[:, None]
+        self.most_nodes = NORMAL_NODES[len(shapes)]
         self.cov_factor = axes * scales
         self.whitening = axes / np.where(scales > 0, scales, np.inf)
 
@@ -124,51 +126,184 @@ class UnknownEffects:
         moves = zip(self.shifts.items(), (self.cov_factor @ z[..., None])[..., 0].T, strict=True)
         return self.typical.with_distribution(self.shifted, {x: move.reshape(shape) for (x, shape), move in moves})
 
+    @cached_property
+    def _changes(self) -> np.ndarray:
+        """R^-1 dS R^-T along each column of the estimate's covariance factor, (k, rows, m, m)."""
+        changes = self.unknown.fitted.slopes_of(self._covariance, SCORE_STEP)
+        return self.whitening.mT @ np.reshape(changes, (len(changes), *self.whitening.shape)) @ self.whitening
 
-class Average(UnknownEffects):
-    """A response averaged over normal effects. `unknown` predicts from the estimate of `in_new_groups`.
+    def nodes(self, count: int) -> Iterator[Node]:
+        """Gauss-Hermite's rule in z. The scores are tr(R^-1 dS R^-T (z z' - I)) / 2.
 
-    With z standard normal,
+        See Price (1958), IRE Transactions on Information Theory 4.
+        """
+        nodes, log_weights = normal_rule(count)
+        size, identity = self.unknown.size, np.eye(len(self.shifts))
+        for chosen in map(list, itertools.product(range(count), repeat=len(self.shifts))):
+            z = nodes[chosen]
+            scores = np.einsum("krij,ij->rk", self._changes, np.outer(z, z) - identity) / 2
+            yield Node(self.at(z), np.full(size, np.exp(log_weights[chosen].sum())), scores, np.zeros(size, bool))
 
-        E f = E f(centre + R z),    d E f = E df + tr(R^-1 dS R^-T E[f (z z' - I)]) / 2,
 
-    where df holds R still (Price 1958, IRE Transactions on Information Theory 4). E is by Gauss-Hermite quadrature.
+class OwnEffects:
+    """A response with the `unseen_effects` of the mask `known` integrated over, each under its own distribution.
+
+    They are put in sets of which no row reads two, as a grouping factor's are, and those of a set take their nodes
+    together. `reads` is the result of `_effects_read`. `typical` has them at their modes, and `drawn` draws them.
     """
 
-    def __init__(self, unknown: Predictive) -> None:
-        if not has_gaussian_integral(unknown):
-            raise _not_linear(unknown)
-        super().__init__(unknown)
+    def __init__(self, unknown: Predictive, known: np.ndarray, reads: sparse.csr_array) -> None:
+        self.unknown = unknown
+        is_idle = np.bincount(reads.indices, minlength=len(known)) == 0  # their errors are not worth computing
+        self._density = with_known_effects(_density_of(unknown.fitted), known | is_idle)
+        chosen = np.intersect1d(np.flatnonzero(known), reads.indices)
+        entries = reads[:, chosen].sorted_indices()
+        rows = np.repeat(np.arange(unknown.size), np.diff(entries.indptr))
+        self._sets = np.zeros(len(chosen), int)
+        np.maximum.at(self._sets, entries.indices, np.arange(entries.nnz) - entries.indptr[rows])
+        # By set and element of the response: the effect that it reads, or -1.
+        self._picks = np.full((self._sets.max(initial=0) + 1, unknown.size), -1)
+        self._picks[self._sets[entries.indices], rows] = entries.indices
+        if (self._picks >= 0).sum() < entries.nnz or len(self._picks) not in OWN_NODES:
+            raise _no_rule(unknown)
+        self.reached = (self._picks >= 0).any(axis=0)
+        self.most_nodes = OWN_NODES[len(self._picks)]
+        self._own = OwnDistributions(self._density.marginal, unknown.fitted.theta, chosen)
+        self.typical = self._with(self._density)
+        self.drawn = self._with(replace(self._density, draw=self._own.draw))
+        nodes = self._own.nodes(self.most_nodes)
+        if not self._own.lost_probability(nodes, self._own.log_densities(unknown.fitted.theta, nodes)) < ROUGHEST:
+            raise _no_rule(unknown)
 
-    def _nodes(self, count: int) -> Iterator[tuple[np.ndarray, float]]:
-        nodes, log_weights = normal_rule(count)
-        for chosen in itertools.product(range(count), repeat=len(self.shifts)):
-            yield nodes[list(chosen)], np.exp(log_weights[list(chosen)].sum())
+    def _with(self, density: KnownEffects) -> Predictive:
+        return replace(self.unknown, fitted=_with_density(self.unknown.fitted, density))
+
+    def nodes(self, count: int) -> Iterator[Node]:
+        """The product of the sets' rules. An element that reads none of a set has all its weight at the middle node."""
+        fitted, nodes = self.unknown.fitted, self._own.nodes(count)
+        numbers = np.arange(count)
+
+        def log_weights(theta: np.ndarray) -> np.ndarray:
+            logs = special.log_softmax(self._own.log_densities(theta, nodes), axis=0)
+            return np.column_stack([logs, np.where(numbers == count // 2, 0.0, -np.inf)])
+
+        logs = log_weights(fitted.theta)
+        slopes = np.reshape(fitted.slopes_of(log_weights, SCORE_STEP), (fitted.cov_factor.shape[1], *logs.shape))
+        slopes = np.where(logs > -np.inf, slopes, 0.0)
+        for chosen in map(np.array, itertools.product(numbers, repeat=len(self._picks))):
+            cells = chosen[:, None], self._picks
+            step = self._own.deviations(nodes[chosen[self._sets], np.arange(len(self._sets))])
+            group = self._with(replace(self._density, step=step))
+            is_end = np.full(self.unknown.size, np.isin(chosen, [0, count - 1]).any())
+            yield Node(group, np.exp(logs[cells].sum(axis=0)), slopes[:, *cells].sum(axis=1).T, is_end)
+
+
+def all_effects(unknown: Predictive) -> NormalPredictors | OwnEffects:
+    """The rule over all the effects of a response that predicts from the estimate of `in_new_groups`."""
+    if has_gaussian_integral(unknown):
+        with suppress(ModelError):  # they may still be independent
+            return NormalPredictors(unknown)
+    is_unseen = unseen_effects(_density_of(unknown.fitted).marginal.integrand)[0]
+    reads = _effects_read(unknown)
+    if not is_unseen[reads.indices].all():
+        raise _no_rule(unknown)
+    return OwnEffects(unknown, is_unseen, reads)
+
+
+def new_effects(predictive: Predictive) -> OwnEffects | None:
+    """The rule over those of a response's effects that are of new groups and are not normal, if there are any."""
+    if has_gaussian_integral(predictive) or not has_effects(predictive):
+        return None
+    density = _density_of(predictive.fitted)
+    if isinstance(density, KnownEffects):
+        return None
+    known = unseen_effects(density.marginal.integrand)[1]
+    if not known.any() or density.marginal.mode(predictive.fitted.theta) is None:
+        return None
+    reads = _effects_read(predictive)
+    return OwnEffects(predictive, known, reads) if known[reads.indices].any() else None
+
+
+def _effects_read(predictive: Predictive) -> sparse.csr_array:
+    """Which of the q effects under the integral each element of the response depends on, (size, q)."""
+    distribution, density = predictive.distribution, _density_of(predictive.fitted)
+    if distribution.logp is None:
+        raise _no_rule(predictive)
+    predictive.problem.refuse_summed(distribution.rv, f"The distribution of {distribution.name!r}")
+    values = distribution.stack(np.ones((1, *predictive.shape)))
+    data = predictive.problem.data | distribution.size_for(predictive.shape) | values
+    graph, inputs = density.as_integrated(distribution.logp, data)
+    problem = density.marginal.joint.problem
+    folder = problem.folder()
+    folder = Folder(folder.values | inputs, folder.columns, problem.start)
+    free = {p.name: p.value for p in problem.parameters}
+    effects = [free[name] for name in density.problem.random]
+    try:
+        [pattern] = dependence(folder, [graph], effects, list(free.values()), MOST_EFFECTS_A_ROW * predictive.size)
+    except TooDense:
+        raise _no_rule(predictive) from None
+    pattern = pattern[np.repeat(np.arange(pattern.shape[0]), predictive.size // pattern.shape[0])]
+    pattern.resize(predictive.size, len(density.marginal.integrand.effects))  # REML's coefficients come last
+    return pattern
+
+
+class Average:
+    """A response averaged over a rule's nodes. With w their weights, and df taken with the nodes held,
+
+        E f = sum w f,    d E f = sum w (df + f dlog w).
+
+    A moment that does not exist is NaN.
+    """
+
+    def __init__(self, effects: NormalPredictors | OwnEffects) -> None:
+        self.effects = effects
+        self.centre = mean_of(effects.typical)
+
+    def _terms(self) -> Iterator[tuple[Node, np.ndarray, np.ndarray]]:
+        """Each node, with f less its value at the centre and with df. All have an element for each of the mean's."""
+        width = len(self.centre.values) // self.effects.typical.size
+        for group, *by_element in self.effects.nodes(self.effects.most_nodes):
+            node = Node(group, *(np.repeat(x, width, axis=0) for x in by_element))
+            counts = node.weights > 0
+            if counts.any():
+                here = mean_of(group)
+                gaps = np.where(counts, here.values - self.centre.values, 0.0)
+                yield node, gaps, np.where(counts[:, None], here.cov_factor, 0.0)
 
     @cached_property
     def _moments(self) -> tuple[Mean, np.ndarray]:
         """The result of `mean`, and the variance over the effects of each row's expected value."""
-        fitted, identity = self.unknown.fitted, np.eye(len(self.shifts))
-        centre = mean_of(self.typical)
-        values, cov_factor = np.zeros_like(centre.values), np.zeros_like(centre.cov_factor)
-        by_spread: np.ndarray = np.zeros((len(values), *identity.shape))
-        squares = np.zeros(len(self.cov_factor))
-        for z, weight in self._nodes(NODES[len(self.shifts)]):
-            here = mean_of(self.at(z))
-            values += weight * here.values
-            cov_factor += weight * here.cov_factor
-            by_spread += weight * (here.values - centre.values)[:, None, None] * (np.outer(z, z) - identity)
-            squares += weight * _by_row(centre, here.values - centre.values) ** 2
-        by_spread = by_spread.reshape(len(self.cov_factor), -1, *identity.shape)
-        for k, change in enumerate(fitted.slopes_of(self._covariance, COVARIANCE_STEP)):
-            whitened = self.whitening.mT @ change @ self.whitening
-            cov_factor[:, k] += np.einsum("rij,rlij->rl", whitened, by_spread).ravel() / 2
-        between = squares - _by_row(centre, values - centre.values) ** 2
-        return replace(centre, values=values, cov_factor=cov_factor), between
+        centre = self.centre
+        shift, cov_factor = np.zeros_like(centre.values), np.zeros_like(centre.cov_factor)
+        # The first two absolute moments about the centre, and the parts of them that the rule's ends give.
+        whole, ends = np.zeros((2, 2, self.effects.typical.size))
+        for node, gaps, slopes in self._terms():
+            shift += node.weights * gaps
+            slopes[:, : node.scores.shape[1]] += gaps[:, None] * node.scores
+            cov_factor += node.weights[:, None] * slopes
+            parts = np.abs(_by_row(centre, node.weights * gaps)) * np.abs(_by_row(centre, gaps)) ** [[0], [1]]
+            whole += parts
+            ends += parts * node.is_end[:: len(gaps) // parts.shape[1]]
+        has_mean, has_variance = np.logical_and.accumulate((ends <= ROUGHEST * whole) & (whole < np.inf))
+        lacking = np.repeat(np.where(has_mean, 0.0, np.nan), len(shift) // len(has_mean))
+        mean = replace(centre, values=centre.values + shift + lacking, cov_factor=cov_factor + lacking[:, None])
+        return mean, np.where(has_variance, whole[1] - _by_row(centre, shift) ** 2, np.nan)
 
     def mean(self) -> Mean:
         """The mean over the effects, with its delta-method covariance."""
         return self._moments[0]
+
+    def spread(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The quantiles (scores, m) of the groups' means at normal scores, and their mean square about the centre."""
+        terms = [(node.weights, gaps, node.is_end) for node, gaps, _ in self._terms()]
+        weights, gaps, is_end = map(np.transpose, zip(*terms, strict=True))
+        quantiles = np.empty((len(scores), len(gaps)))
+        for k, (own, values) in enumerate(zip(weights, gaps, strict=True)):
+            order = np.flatnonzero(own)[np.argsort(values[own > 0])]
+            levels = special.ndtri(np.minimum(own[order].cumsum() - own[order] / 2, 1.0))
+            quantiles[:, k] = np.interp(scores, levels, values[order])
+        whole, ends = (weights * gaps**2).sum(axis=1), (weights * gaps**2).sum(axis=1, where=is_end)
+        return self.centre.values + quantiles, np.where((ends <= ROUGHEST * whole) & (whole < np.inf), whole, np.nan)
 
     def observation(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of a response in a new group, which allows for the error of that mean.
@@ -177,7 +312,7 @@ class Average(UnknownEffects):
         """
         mean, between = self._moments
         rest = between + (_by_row(mean, mean.cov_factor) ** 2).sum(axis=1)
-        most = NODES[len(self.shifts)]
+        most = self.effects.most_nodes
         total = np.inf
         for count in (*(count for count in FEWER_NODES if count < most), most):
             before, total = total, rest + self._variance_within(count)
@@ -192,15 +327,16 @@ class Average(UnknownEffects):
         """
         mean, between = self._moments
         means, variances, sqrt_weights = [], [], []
-        for z, weight in self._nodes(count):
-            group = self.at(z)
-            means.append(expected_value(group))
-            variances.append(math.sqrt(weight) * variance(group, means[-1]).ravel())
-            sqrt_weights.append(math.sqrt(weight))
+        for node in self.effects.nodes(count):
+            means.append(expected_value(node.group))
+            sqrt_weights.append(np.sqrt(node.weights))
+            variances.append(np.where(node.weights > 0, sqrt_weights[-1] * variance(node.group, means[-1]).ravel(), 0))
         gaps = np.reshape(means, (len(sqrt_weights), -1)) - _by_row(mean, mean.values)
         d = np.nan_to_num(gaps / np.sqrt(between), posinf=0.0, neginf=0.0).T
         controls = np.stack([np.ones_like(d), d, np.where(between[:, None] > 0, d**2 - 1, 0.0)], axis=-1)
-        return (np.linalg.pinv(controls * np.array(sqrt_weights)[:, None])[:, 0] * np.transpose(variances)).sum(axis=1)
+        return (np.linalg.pinv(controls * np.transpose(sqrt_weights)[..., None])[:, 0] * np.transpose(variances)).sum(
+            axis=1
+        )
 
 
 def _by_row(mean: Mean, values: np.ndarray) -> np.ndarray:
@@ -250,13 +386,14 @@ def _linear_predictors(unknown: Predictive) -> dict[Variable, tuple[int, ...]]:
     is_normal = all(p.transform_name in ("", "zerosum") for p in parameters)
     shapes = {x: np.shape(distribution.evaluate(x, unknown.inputs)) for x in found}
     sizes = {math.prod(shape) for shape in shapes.values()}
-    if not is_normal or sizes != {unknown.size} or len(found) not in NODES:
-        raise _not_linear(unknown)
+    if not is_normal or sizes != {unknown.size} or len(found) not in NORMAL_NODES:
+        raise _no_rule(unknown)
     return shapes
 
 
-def _not_linear(unknown: Predictive) -> ModelError:
+def _no_rule(unknown: Predictive) -> ModelError:
     return ModelError(
-        f"effects='average' needs normal effects that reach each row of {unknown.distribution.name!r} through at most "
-        f"{max(NODES)} linear predictors. For this model, average the draws of simulate, which have new effects."
+        f"{unknown.distribution.name!r} cannot be integrated over new groups. Their effects must be normal and reach "
+        f"each row through at most {max(NORMAL_NODES)} linear predictors, or be independent, with at most "
+        f"{max(OWN_NODES)} in a row. Use the draws of simulate, which have new effects."
     )

@@ -11,10 +11,12 @@ from scipy import sparse
 from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, check_alpha, check_method
 from mapfit.estimate.estimate import Estimate
+from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.inference.satterthwaite import degrees_of_freedom, has_t_tests
 from mapfit.inference.wald import (
     COLUMNS,
     combined_cov_factor,
+    critical_value,
     estimates_table,
     transformed_limits,
     zero_is_testable,
@@ -24,18 +26,25 @@ from mapfit.model.new_points import covariance_inputs, with_points_appended
 from mapfit.model.responses import responses_of
 from mapfit.predict.conditional import Part, parts_of, recursion_for, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
-from mapfit.predict.limits import prediction_limits
+from mapfit.predict.limits import limits_over_nodes, prediction_limits
 from mapfit.predict.moments import Mean, draws_for, expected_value, levels_of, mean_of, variance
 from mapfit.predict.parameters import as_a_mean
-from mapfit.predict.population import Average, has_effects, has_gaussian_integral, in_new_groups, in_typical_group
-from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near
+from mapfit.predict.population import (
+    Average,
+    OwnEffects,
+    all_effects,
+    has_effects,
+    has_gaussian_integral,
+    in_new_groups,
+    in_typical_group,
+    new_effects,
+)
+from mapfit.predict.predictive import FIXED_SEED, SAME_MODEL, Predictive, as_observed, on_data, parameters_near
 from mapfit.predict.quadrature import NoMoment
 from mapfit.predict.row_tables import by_response
 
 # A vector is slow to draw and quick to draw in bulk, so this many share their parameters.
 VECTOR_DRAWS = 10
-# Rows with no response change the log-likelihood by less than this, even through a nearly singular covariance.
-SAME_MODEL = 1e-5
 
 
 @np.errstate(all="ignore")
@@ -140,18 +149,61 @@ def _table(old: Predictive, new: Predictive, kind: str, alpha: float, average: b
 def _part_table(part: Part, kind: str, alpha: float, average: bool, has_linear_scores: bool) -> pd.DataFrame:
     """The predictions of one part. With `average`, its moments are taken over the distribution of the effects."""
     predictive = part.predictive
-    if not (average and has_effects(predictive)):
-        if kind != "mean":
-            return _observations(predictive, alpha, has_linear_scores or has_gaussian_integral(predictive))
-        return _means(part, mean_of(predictive, jointly=has_t_tests(predictive.fitted)), alpha)
-    over_groups = Average(predictive)
+    if average and has_effects(predictive):
+        return _over_groups(part, Average(all_effects(predictive)), kind, alpha, has_linear_scores)
+    new = new_effects(predictive)
+    if new is not None and kind != "mean" and new.reached.all():
+        return _over_groups(part, Average(new), kind, alpha, has_linear_scores)
     if kind == "mean":
-        return _means(replace(part, predictive=over_groups.typical), over_groups.mean(), alpha)
-    table = _observations(predictive, alpha, has_linear_scores)
+        table = _means(part, mean_of(predictive, jointly=has_t_tests(predictive.fitted)), alpha)
+    else:
+        table = _observations(predictive, alpha, has_linear_scores or has_gaussian_integral(predictive))
+    if new is not None:
+        # The curvature at the mode describes only a normal effect, if there are no data to outweigh its tails.
+        if kind == "mean":
+            own = _means_of_new_groups(part, Average(new), alpha)
+        else:
+            own = _over_groups(part, Average(new), kind, alpha, has_linear_scores)
+        reached = np.repeat(new.reached, len(table) // predictive.size)
+        table = table.mask(np.broadcast_to(reached[:, None], table.shape), own)
+    return table
+
+
+def _over_groups(part: Part, average: Average, kind: str, alpha: float, has_linear_scores: bool) -> pd.DataFrame:
+    """The mean over the effects, or a response in a group that is drawn from them."""
+    effects = average.effects
+    if kind == "mean":
+        if (np.isnan(average.mean().values) & ~np.isnan(average.centre.values)).any():
+            raise ModelError(
+                f"The random effects have tails too heavy for a mean of {part.predictive.response.name!r} over the "
+                "groups. Use effects='zero' for a typical group, or kind='observation' for limits that need no mean."
+            )
+        return _means(replace(part, predictive=effects.typical), average.mean(), alpha)
+    table = _observations(
+        part.predictive, alpha, has_linear_scores, effects if isinstance(effects, OwnEffects) else None
+    )
     if table["std_error"].isna().all():  # no group has a variance, and the average may have no mean
         return table.assign(estimate=np.nan)
-    centre, spread = over_groups.observation()
+    centre, spread = average.observation()
     return table.assign(estimate=centre, std_error=spread)
+
+
+def _means_of_new_groups(part: Part, average: Average, alpha: float) -> pd.DataFrame:
+    """The mean at the centre of the effects, with the error and the limits of a new group's own.
+
+    A limit's distance from the median is that of the groups' quantile and that of Wald's limit for the centre, added
+    in squares on Wald's scale (Zou and Donner 2008, Statistics in Medicine 27).
+    """
+    typical = average.effects.typical
+    table = _means(replace(part, predictive=typical), average.centre, alpha)
+    quantiles, mean_square = average.spread(critical_value(alpha) * np.array([-1.0, 0.0, 1.0]))
+    scale = ElementwiseTransform(*average.centre.span(typical))
+    low, median, high = map(scale.forward, quantiles)
+    margin = (scale.forward(table["upper"].to_numpy()) - scale.forward(table["lower"].to_numpy())) / 2
+    limits = np.array([median - np.hypot(median - low, margin), median + np.hypot(high - median, margin)])
+    limits = np.where(np.isfinite(limits) | np.isnan(margin), [*map(scale.backward, limits)], quantiles[::2])
+    std_errors = np.sqrt(table["std_error"].to_numpy() ** 2 + mean_square)
+    return estimates_table(None, average.centre.values, std_errors, alpha, table["z"].notna().to_numpy(), limits.T)
 
 
 def _means(part: Part, mean: Mean, alpha: float) -> pd.DataFrame:
@@ -200,19 +252,26 @@ def _student_observations(predictive: Predictive, alpha: float) -> pd.DataFrame:
     return estimates_table(None, mean.values, np.sqrt(variances(fitted)), alpha, testable=False, df=df)
 
 
-def _observations(predictive: Predictive, alpha: float, has_linear_scores: bool) -> pd.DataFrame:
-    """The mean of a new response, its standard deviation sqrt(Var Y + Var mean), and its prediction limits."""
+def _observations(
+    predictive: Predictive, alpha: float, has_linear_scores: bool, effects: OwnEffects | None = None
+) -> pd.DataFrame:
+    """The mean of a new response, its standard deviation sqrt(Var Y + Var mean), and its prediction limits.
+
+    The limits are over the own distributions of any `effects`.
+    """
     distribution = predictive.distribution
-    if has_t_tests(predictive.fitted) and family_name(distribution.declared) == "normal":
+    if effects is None and has_t_tests(predictive.fitted) and family_name(distribution.declared) == "normal":
         return _student_observations(predictive, alpha)
     limits = None
     if predictive.problem.random:  # with effects too there is no mean, which is best found before the draws
         predictive.problem.refuse_summed(distribution.rv, f"The prediction of {distribution.name!r}")
     if not (distribution.ndim_supp or predictive.is_mixture) and distribution.logcdf is not None:
-        limits = prediction_limits(predictive, alpha, has_linear_scores)
+        limits = (
+            limits_over_nodes(effects, alpha) if effects else prediction_limits(predictive, alpha, has_linear_scores)
+        )
     centre = spread = np.full(predictive.size, np.nan)
     if limits is None:
-        draws = _draws_with_error(predictive).reshape(-1, len(centre))
+        draws = _draws_with_error(effects.drawn if effects else predictive).reshape(-1, len(centre))
         limits = np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="inverted_cdf")
         if distribution.ndim_supp:
             centre, spread = draws.mean(axis=0), draws.std(axis=0)

@@ -16,6 +16,7 @@ from mapfit.errors import ModelError, listing, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.graph.rewrite import copy_graph
 from mapfit.hessian.protocols import VectorFunction
+from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.discrete import DiscreteGivenData, is_cut_short, reach_for
 from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import axis_values
@@ -40,6 +41,8 @@ TRIAL_DRAWS = 15
 MOST_COUNTS = 2000
 # Probabilities that add up to 1 this closely are all of a distribution.
 TOTAL_PROBABILITY_ERROR = 1e-4
+# Effects with no response change the log-likelihood by less than this, even through a nearly singular covariance.
+SAME_MODEL = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,8 +296,23 @@ def _bound(fitted: Estimate, data: Any, groups: bool = True) -> tuple[Estimate, 
     problem = fitted.target.problem
     new = NewData(problem, problem) if data is None else bind(problem, data, response=False, groups=groups)
     if new.fitted is not problem:
-        fitted = replace(fitted, target=fitted.target.on(new.fitted))
+        grown = replace(fitted, target=fitted.target.on(new.fitted))
+        if abs(_rows_at_modes(grown) - _rows_at_modes(fitted)) > SAME_MODEL:
+            raise ModelError(
+                f"The new data have a new group, which would change the others' {listing(problem.random)}, as it does "
+                "if they are tied to a total or to their mean. Declare independent effects to predict for new groups."
+            )
+        fitted = grown
     return fitted, new
+
+
+def _rows_at_modes(fitted: Estimate) -> float:
+    """The log-likelihood given the random effects, at their modes. It is NaN if there are none."""
+    density = fitted.target.full
+    if not isinstance(density, MarginalDensity):
+        return math.nan
+    mode = density.marginal.mode(fitted.theta)
+    return math.nan if mode is None else density.marginal.joint.only("likelihood").evaluate(mode.point, 0).value
 
 
 def _in_new_rows(old: Predictive, new: NewData) -> Predictive:

@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from mapfit.errors import ModelError, checked_count, generator
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import Bounds, JointDensity
+from mapfit.marginal.density import MarginalDensity
+from mapfit.marginal.unseen import sampler_of
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
-from mapfit.predict.distribution import Inputs, ResponseDistribution, distribution_for, distribution_of
+from mapfit.predict.distribution import CannotDraw, Inputs, ResponseDistribution, distribution_for, distribution_of
 from mapfit.predict.predictive import as_observed, on_data
 from mapfit.target import Target
 
@@ -24,18 +27,41 @@ if TYPE_CHECKING:
 type Distributions = Mapping[Response, tuple[ResponseDistribution, tuple[int, ...]]]
 
 
+# For each density, the parameters at which new effects were last drawn through it, and its `sampler_of` there.
+_samplers: WeakKeyDictionary[MarginalDensity, tuple[np.ndarray, MarginalDensity | None]] = WeakKeyDictionary()
+
+
+def _with_new_latents(target: Target, problem: Problem, theta: np.ndarray, random: np.random.Generator) -> dict:
+    """The inputs of `problem` with new latent variables. Effects that PyMC cannot draw come from their density."""
+    inputs = problem.inputs_at(theta)
+    try:
+        for p in problem.structure.parameters_named([*problem.random, *problem.summed]):
+            distribution = distribution_for(problem, p.name)
+            size = distribution.size_for(problem.shape_of(p.name))
+            inputs[p.value] = distribution.draw(inputs | size, random)
+    except CannotDraw:
+        density = target.full
+        read = sources([term.graph for term in problem.structure.terms if term.name in problem.random])
+        is_as_fitted = all(np.array_equal(problem.data[x], old) for x, old in target.problem.data.items() if x in read)
+        if not isinstance(density, MarginalDensity) or problem.summed or not is_as_fitted:
+            raise
+        known = _samplers.get(density)
+        if known is None or not np.array_equal(known[0], theta):
+            known = _samplers[density] = theta.copy(), sampler_of(density, theta)
+        if known[1] is None:
+            raise
+        return problem.inputs_at(theta, known[1].latent_values(theta, random))
+    return inputs
+
+
 def draw_responses(
-    problem: Problem, distributions: Distributions, theta: np.ndarray, random: np.random.Generator
+    target: Target, problem: Problem, distributions: Distributions, theta: np.ndarray, random: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """One value of each response by name, given its distribution and its shape, after new latent variables.
+    """One value of each response by name in the rows of `problem`, after new latent variables.
 
     A response that depends on another follows that one's new value.
     """
-    inputs = problem.inputs_at(theta)
-    for p in problem.structure.parameters_named([*problem.random, *problem.summed]):
-        distribution = distribution_for(problem, p.name)
-        size = distribution.size_for(problem.shape_of(p.name))
-        inputs[p.value] = distribution.draw(inputs | size, random)
+    inputs = _with_new_latents(target, problem, theta, random)
     drawn = {}
     for response, (distribution, shape) in distributions.items():
         drawn[response.name] = distribution.draw(inputs | distribution.size_for(shape), random)
@@ -45,11 +71,12 @@ def draw_responses(
 
 
 def _many_responses(
-    problem: Problem, distributions: Distributions, theta: np.ndarray, count: int, random: np.random.Generator
+    fitted: Estimate, problem: Problem, distributions: Distributions, count: int, random: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """`count` values of each response by name, along a first axis."""
+    theta = fitted.theta
     if len(distributions) > 1 or problem.random or problem.summed:
-        draws = [draw_responses(problem, distributions, theta, random) for _ in range(count)]
+        draws = [draw_responses(fitted.target, problem, distributions, theta, random) for _ in range(count)]
         return {name: np.stack([draw[name] for draw in draws]) for name in draws[0]}
     # No draw waits for another, so a series takes one loop over its steps for all of them.
     [(response, (distribution, shape))] = distributions.items()
@@ -65,7 +92,7 @@ def simulate(fitted: Estimate, n: int, data: Any, random_seed: Any) -> "xr.Datas
     found = as_observed(fitted, "simulate") if data is None else on_data(fitted, data, "simulate")
     problem = found[0].problem
     distributions = {x.response: (x.distribution, x.shape) for x in found}
-    draws = _many_responses(problem, distributions, fitted.theta, count, random)
+    draws = _many_responses(found[0].fitted, problem, distributions, count, random)
     draw_dim = "draw_" if "draw" in {*problem.structure.named, *problem.coords} else "draw"
     arrays = {}
     for predictive in found:
@@ -101,7 +128,7 @@ class Simulator:
     def draw(self, theta: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
         """One value of each observed variable."""
         distributions = {response: (distribution_of(response), response.values.shape) for response in self.responses}
-        return draw_responses(self.target.problem, distributions, theta, random)
+        return draw_responses(self.target, self.target.problem, distributions, theta, random)
 
     def check(self, theta: np.ndarray) -> None:
         """Raise a ModelError if `simulated` would not give a data set from the model."""
