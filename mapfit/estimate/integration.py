@@ -27,6 +27,8 @@ from mapfit.target import Target
 NOTICEABLE_SHIFT = 0.3
 # For each effect. Sound fits of counts, proportions and volatilities are off by up to 0.012 in the log-likelihood.
 NOTICEABLE_GAP = 0.05
+# In all. It is what AIC charges for a parameter. Many effects add up to this, though each has a good integral.
+NOTICEABLE_TOTAL_GAP = 1.0
 # A standard error that is short by this share does about the same harm as that shift.
 NOTICEABLE_CHANGE = 0.05
 # A maximum is a ripple of its rule if a finer one changes the curvature by this share.
@@ -134,6 +136,10 @@ def with_checked_integral(
         findings += (_several_peaks(fitted.target),)
     elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)) or _is_ripple(fitted, marginal, error):
         findings += (_poor_integral(fitted.target, marginal, error),)
+    elif fitted.at_maximum and abs(error.gap) > NOTICEABLE_TOTAL_GAP:
+        # The check has already paid for the better value, and another search would hardly move the estimates.
+        finer = finer_nodes(marginal) if fitted.target.problem.chooses_nodes else None
+        fitted = replace(fitted, llf_gap=error.gap, llf_nodes=finer or 0)
     return _with_checked_rounding(replace(fitted, findings=findings, seconds=time.perf_counter() - began))
 
 
@@ -174,9 +180,10 @@ def on_one_integral(first: Estimate, second: Estimate) -> tuple[Estimate, Estima
         stars = marginal.integrand.stars if marginal and fitted.target.problem.chooses_nodes else None
         return None if stars is None else stars.most_nodes
 
-    wanted = max(first.target.problem.quadrature, second.target.problem.quadrature)
+    wanted = max(max(x.target.problem.quadrature, x.llf_nodes) for x in (first, second))
     nodes = min(wanted, most_nodes(first) or wanted, most_nodes(second) or wanted)
 
+    @cache
     def on_nodes(fitted: Estimate) -> Estimate:
         if most_nodes(fitted) is None or fitted.target.problem.quadrature == nodes:
             return fitted

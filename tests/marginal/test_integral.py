@@ -292,3 +292,25 @@ def test_effects_with_several_peaks_are_integrated_over_them_all():
         return np.log((rows[::2] * rows[1::2]) @ stats.norm.pdf(grid, t[0], t[1]) * (grid[1] - grid[0])).sum()
 
     assert_at_maximum(mapfit.fit(model, progressbar=False), loglike)
+
+
+def test_small_errors_that_add_up_are_taken_out_of_the_log_likelihood():
+    rng, group = np.random.default_rng(0), np.arange(6000) // 6
+    y = rng.poisson(np.exp(rng.normal(1, 0.5, 1000)[group]))
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.Normal("u", pm.Flat("a"), pm.HalfFlat("sd"), shape=1000)[group]), observed=y)
+    z = np.linspace(-6, 6, 121)
+
+    def loglike(t):
+        rows = stats.poisson.logpmf(y[:, None], np.exp(t[0] + t[1] * z)).reshape(1000, 6, -1)
+        return special.logsumexp(rows.sum(axis=1) + special.log_softmax(-(z**2) / 2), axis=1).sum()
+
+    fit, laplace = mapfit.fit(model), mapfit.fit(model, quadrature=1)
+    np.testing.assert_array_equal(fit.params, laplace.params)
+    assert fit.llf == pytest.approx(loglike(fit.params.to_numpy()), abs=1e-3)
+    assert fit.llf - laplace.llf > 1
+    assert fit.aic == pytest.approx(4 - 2 * fit.loglike({}))
+    assert "by quadrature with 11 nodes" in str(fit)
+    assert f"would add about {fit.llf - laplace.llf:.2g}" in str(laplace)
+    without = stats.poisson.logpmf(y, y.mean()).sum()
+    assert fit.lr_test({"sd": 0}).statistic == pytest.approx(2 * (fit.llf - without), abs=0.02)
