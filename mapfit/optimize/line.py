@@ -7,7 +7,7 @@ import numpy as np
 from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, SAME_ON_LINE
 from mapfit.optimize.bfgs import bfgs, gains_from_bfgs
 from mapfit.optimize.newton import Log, NewtonRun, trust_region
-from mapfit.optimize.objective import Objective, Restricted, rounding_noise
+from mapfit.optimize.objective import CLEAR_CHANGE, Objective, Restricted, has_lost_its_digits, rounding_noise
 
 # Multiples of what counts as no loss. Between them a loss has digits enough to show its shape, and is still near the
 # level part.
@@ -62,9 +62,19 @@ class Line:
             if self.end.value - value > self.no_loss and len(self.free):
                 x, value = self._best_given(t, x)
             if value > self.end.value + self.no_loss:
-                raise Improved(x)
+                if self._is_a_true_gain(x, value):
+                    raise Improved(x)
+                value = self.end.value
             self.points[t], self._losses[t] = x, self.end.value - value
         return self._losses[t]
+
+    def _is_a_true_gain(self, x: np.ndarray, value: float) -> bool:
+        """Far along a level line a formula may be the difference of vast terms, whose rounding passes for a gain."""
+        gain = value - self.end.value
+        if gain < rounding_noise(self.objective, x, value):
+            return False
+        at = self.objective.evaluate(x, 1 if self.objective.has_differenced_hessian() else 2)
+        return not has_lost_its_digits(self.objective, x, at, min(gain / CLEAR_LOSS, CLEAR_CHANGE))
 
     def is_rounding(self, x: np.ndarray, value: float) -> bool:
         """Whether the `value` at `x` differs from the end's by no more than its own noise.

@@ -202,16 +202,22 @@ def rounding_noise(objective: Objective, x: np.ndarray, value: float) -> float:
     return max([least_noise(value), *(2 * change for change in changes if math.isfinite(change))])
 
 
-def has_lost_its_digits(objective: Objective, x: np.ndarray, at: Evaluation) -> bool:
-    """Whether the value stays level on both sides of `x`, although the gradient shows a clear slope.
+def has_lost_its_digits(objective: Objective, x: np.ndarray, at: Evaluation, change: float = CLEAR_CHANGE) -> bool:
+    """Whether the value stays level on both sides of `x`, where its derivatives say that it makes such a `change`.
 
     That happens where huge terms cancel exactly, having swallowed the small ones. Such a value does not even jitter.
     """
     slope = float(np.linalg.norm(at.gradient))
-    if not CLEAR_CHANGE < slope < math.inf:
+    curvatures = np.zeros(len(x)) if at.hessian is None else np.abs(at.hessian.diagonal())
+    if CLEAR_CHANGE < slope < math.inf:
+        step = at.gradient / slope * (change / slope)
+    elif CLEAR_CHANGE < curvatures.max() < math.inf:
+        step = (np.arange(len(x)) == curvatures.argmax()) * math.sqrt(2 * change / curvatures.max())
+        if (np.abs(step) < objective.resolution(x)).all():  # which is a spike
+            return False
+    else:
         return False
-    step = at.gradient / slope * (CLEAR_CHANGE / slope)
-    return all(abs(objective.value(x + side * step) - at.value) < LEVEL_SHARE * CLEAR_CHANGE for side in (1, -1))
+    return all(abs(objective.value(x + side * step) - at.value) < LEVEL_SHARE * change for side in (1, -1))
 
 
 def least_noise(value: float) -> float:
