@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from pymc.distributions.dist_math import check_parameters
 from pytensor.compile.ops import wrap_py
 from pytensor.scan.utils import until
-from scipy import optimize, sparse
+from scipy import optimize, sparse, special, stats
 
 import mapfit
 from mapfit.graph.expression.node import ZERO
@@ -300,3 +300,19 @@ def test_differences_of_a_nearly_level_function_fall_short_of_its_jump(slope, ju
         return np.array([3 + slope * t + (t > jump)])
 
     assert first_derivative(line, best_step(line, 1.0)) == pytest.approx(slope, abs=1e-7)
+
+
+@pytest.mark.parametrize("count", [6, 20, 200])
+@pytest.mark.parametrize(
+    "average", [pt.mean, lambda p: (p / p.size).sum(), lambda p: p @ np.full(p.type.shape, 1 / p.type.shape[0])]
+)
+def test_an_average_of_likelihoods_that_underflow_has_a_logarithm(count, average):
+    rates = np.where(np.arange(count) < count // 3, 3000, 3100)
+    y = np.random.default_rng(count).poisson(rates, (600 // count, count))
+    with pm.Model():
+        early, late = (pm.logp(pm.Poisson.dist(pm.HalfFlat(name)), y).sum(0) for name in ("early", "late"))
+        pm.Potential("change", pt.log(average(pt.exp(pt.cumsum(early - late) + late.sum()))))
+        fit = mapfit.fit()
+    early, late = (stats.poisson.logpmf(y, rate).sum(0) for rate in fit.params)
+    assert fit.llf == pytest.approx(special.logsumexp(np.cumsum(early - late) + late.sum()) - np.log(count))
+    np.testing.assert_allclose(fit.params, [3000, 3100], rtol=0.01)

@@ -18,7 +18,7 @@ from scipy import sparse
 from mapfit.graph.expression import algebra as a
 from mapfit.graph.expression.domain import keeping_domain
 from mapfit.graph.expression.node import ZERO, Node, walk
-from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, in_order, scalar_op_of
+from mapfit.graph.expression.scalar_ops import apply, has_a_derivative, in_order
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing import linear_maps, log_sum, small_matrices
 from mapfit.graph.tracing.folding import ELEMENTWISE, blank, reduced_axes
@@ -33,6 +33,7 @@ from mapfit.graph.tracing.slots import (
     Positions,
     take,
 )
+from mapfit.graph.tracing.underflow import is_a_logarithm, may_underflow
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
@@ -98,6 +99,8 @@ def reduction(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | N
         if was_too_costly and isinstance(op, ps.Add | ps.Mul) and _is_positive(tracer, operand):
             return (yield _through_logarithms(tracer, step), index)
     if parts is None or _has_too_many_predictors(tracer, op, parts):
+        if isinstance(op, ps.Add) and x not in tracer.stages.apart and may_underflow(tracer, operand):
+            return (yield _through_logarithms(tracer, step), index)
         if isinstance(op, ps.Mul) and x.dtype.startswith("float"):
             return (yield _in_stages_of_products(tracer, step), index)
         if isinstance(op, ps.Maximum | ps.Minimum) and has_a_derivative(step.inputs[0]):
@@ -151,16 +154,11 @@ def _inner_in_stages(tracer: "RowTracer", step: Apply, index: Index) -> Asking[N
     if isinstance(step.op.scalar_op, ps.Mul):
         is_worth_it = _is_broadcast_to(tracer, operand) and _is_positive(tracer, operand)
         return (yield _through_logarithms(tracer, step), index) if is_worth_it else None
-    if first.sign > 0 and any(map(_is_a_logarithm, tracer.askers())):
+    if first.sign > 0 and any(map(is_a_logarithm, tracer.askers())):
         return None
     if step.out is not tracer.output:
         return tracer.read(tracer.stages.address(step.out), index)
     return _long_reduction(tracer, step, index) if _is_broadcast_to(tracer, operand) else None
-
-
-def _is_a_logarithm(x: Variable) -> bool:
-    op = x.owner.op
-    return isinstance(op, special.XLogY) or isinstance(scalar_op_of(op), ps.Log | ps.Log1p | ps.Log2 | ps.Log10)
 
 
 def _is_broadcast_to(tracer: "RowTracer", x: Variable) -> bool:

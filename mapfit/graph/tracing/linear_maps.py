@@ -16,6 +16,7 @@ from mapfit.graph.expression.node import ONE, Node
 from mapfit.graph.rewrite import once_per_node
 from mapfit.graph.tracing.program import Address
 from mapfit.graph.tracing.slots import FEW_TERMS, SHORT_AXIS, SHORT_SCALAR_AXIS, Asking, Index, Positions, take
+from mapfit.graph.tracing.underflow import may_underflow
 
 if TYPE_CHECKING:
     from mapfit.graph.tracing.trace import RowTracer
@@ -31,6 +32,9 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
     length = tracer.folder.shapes[left][-1]
     fixed = next((side for side in (left, right) if not tracer.folder.varies(side)), None)
     moving = right if fixed is left else left
+    if fixed is not None and length > FEW_TERMS and _is_a_weighted_likelihood(tracer, fixed, moving, length):
+        tracer.folder.learn([_as_sum(x.owner)])
+        return (yield _as_sum(x.owner), index)
     if fixed is not None and length and (_scaled_parameters(tracer, moving) or length > SHORT_SCALAR_AXIS):
 
         def line(side: Variable, array: np.ndarray) -> np.ndarray:
@@ -56,6 +60,13 @@ def matmul(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Node | None
         factors = (yield left, (*batch, row, k)), (yield right, (*batch, k, column))
         terms.append(keeping_domain(a.multiply, *map(a.number, factors)))
     return keeping_domain(a.add, *terms)
+
+
+def _is_a_weighted_likelihood(tracer: "RowTracer", fixed: Variable, moving: Variable, length: int) -> bool:
+    """Whether `fixed` is one vector of positive weights, for terms that `may_underflow`."""
+    if math.prod(tracer.folder.shapes[fixed]) != length or _scaled_parameters(tracer, moving):
+        return False
+    return bool((tracer.folder.values[fixed] > 0).all()) and may_underflow(tracer, moving)
 
 
 @once_per_node
