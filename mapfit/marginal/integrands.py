@@ -11,6 +11,8 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+import scipy
+from scipy import sparse
 
 from mapfit.graph.backends.recording import Vector, times
 from mapfit.graph.backends.repeated import Repeated
@@ -19,6 +21,7 @@ from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
 from mapfit.hessian.recorded import contracted_gradient, hessian_product, numbers_read, per_row
+from mapfit.hessian.rows import Rows
 from mapfit.marginal.links import Link
 from mapfit.marginal.quadrature import Quadrature, Stars, stars_of
 from mapfit.marginal.sums import Sums
@@ -402,8 +405,12 @@ class CoupledIntegrand(_WithEntries):
         self.functions = [term.function for term in density.terms]
         self.coefficients = np.zeros(density.problem.layout.size, bool)
         self.blocks = np.zeros(len(effects), int)
-        self._numbers = len(effects) * sum(map(numbers_read, self.functions))
+        self._numbers = sum(map(numbers_read, self.functions))
         self._passes = {}
+        self._firsts = np.arange(len(effects))  # of each effect's block in H
+        # Products with the Hessian can then be compiled, and two for each effect cost no more than two Hessians.
+        in_rows = all(isinstance(stage, Rows) for function in self.functions for stage in function.earlier)
+        self._has_products = in_rows and self._numbers <= MOST_COMPILED_NUMBERS
 
     def _first_order(self, point: Any) -> tuple[Any, Any]:
         """l, and its gradient in the joint vector."""
@@ -416,23 +423,24 @@ class CoupledIntegrand(_WithEntries):
             gradient += contracted_gradient(term.function, point, {(): 1.0}, term.weights)
         return value, gradient
 
-    def _hessian_product(self, point_and_direction: Vector) -> tuple[Any]:
+    def _hessian_product(self, point_and_direction: Any) -> tuple[Any]:
         size = len(point_and_direction) // 2
         point, direction = point_and_direction[:size], point_and_direction[size:]
         return (sum(hessian_product(term.function, point, direction, term.weights) for term in self.density.terms),)
 
-    def _second_order(self, in_effects: bool, point: Any) -> tuple[Any, Any, Any]:
-        """l, its gradient, and its flattened Hessian: in the effects alone, or else in the joint vector."""
+    def _second_order(self, point: Any) -> tuple[Any, Any, Any]:
+        """l, its gradient in the joint vector, and its flattened Hessian in the effects."""
         size = len(point)
-        positions = self.effects if in_effects else np.arange(size)
-        directions = np.equal.outer(positions, np.arange(size)).astype(float)
+        directions = np.equal.outer(self.effects, np.arange(size)).astype(float)
         if not isinstance(point, Vector):
-            value, gradient, hessian = self.density.evaluate(point, 2, directions.T if in_effects else None)
+            value, gradient, hessian = self.density.evaluate(point, 2, directions.T)
             return value, gradient, hessian.ravel()
+        if len(directions) * self._numbers > MOST_COMPILED_NUMBERS:
+            raise NotImplementedError
         product = compiled(self._hessian_product, 2 * size, [(size,)])
         if not product.native:
             raise NotImplementedError
-        columns = [product(np.concatenate([point, direction]))[0][positions] for direction in directions]
+        columns = [product(np.concatenate([point, direction]))[0][self.effects] for direction in directions]
         return *self._first_order(point), np.concatenate(columns)
 
     def by_block(self, point: np.ndarray) -> np.ndarray:
@@ -441,7 +449,7 @@ class CoupledIntegrand(_WithEntries):
 
     def expand(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """l at a joint vector, its gradient in the effects (q,), and the entries of H."""
-        value, gradient, hessian = self._repeated(self._second_order, True)(point)
+        value, gradient, hessian = self._repeated(self._second_order)(point)
         return value, gradient[self.effects], packed(-hessian.reshape(len(self.effects), -1))
 
     def score(self, point: np.ndarray) -> np.ndarray:
@@ -462,21 +470,37 @@ class CoupledIntegrand(_WithEntries):
         return self.density.evaluate(point, 2).hessian[np.ix_(self.effects, moving)] @ basis[moving]
 
     def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
-        """Laplace's approximation. Along the tangent t = (e_j, du/dtheta_j) its derivative is
+        """Laplace's approximation. Its gradient is differenced, since a tensor operation has no third derivatives.
 
-            t' dl/dz - (1 / 2) tr(H^-1 dH/dt),
-
-        in which dH/dt is a central difference, since a tensor operation has no third derivatives. That takes two
-        Hessians for each parameter, so with fewer effects than parameters `_gradient_by_effects` is used instead.
+        That takes two passes for each effect of the largest independent block, or two Hessians for each parameter.
         """
         if not order:
             return Evaluation(mode.laplace)
-        _, gradient, hessian = self._repeated(self._second_order, False)(mode.point)
-        hessian = hessian.reshape(len(gradient), -1)
-        if len(self.effects) < len(gradient) - len(self.effects):
-            steps = SECOND_DIFFERENCE_STEP * mode.factor.deviates(np.eye(len(self.effects)))
+        ranks = self._ranks_in_blocks(mode.factor)
+        if self._has_products or ranks.max() < len(mode.point) - len(ranks) - 1:
+            noise = np.equal.outer(ranks, np.arange(ranks.max() + 1))
+            steps = mode.factor.deviates(SECOND_DIFFERENCE_STEP * noise)
             if (np.abs(steps).max(axis=1) > LEAST_RELATIVE_STEP * np.abs(mode.point[self.effects])).all():
-                return Evaluation(mode.laplace, self._gradient_by_effects(mode, steps, gradient, hessian))
+                gradient = self._gradient_by_effects(mode, steps)
+                if np.isfinite(gradient).all():
+                    return Evaluation(mode.laplace, gradient)
+        return Evaluation(mode.laplace, self._gradient_by_parameters(mode))
+
+    def _ranks_in_blocks(self, factor: Factor) -> np.ndarray:
+        """Each effect's place, from 0, among those that H has linked it with at any mode so far, (q,)."""
+        rows, columns = (x[factor.entries != 0] for x in self.pattern.positions)
+        if (self._firsts[rows] != self._firsts[columns]).any():
+            count = len(self.effects)
+            links = np.append(rows, np.arange(count)), np.append(columns, self._firsts)
+            graph = sparse.coo_array((np.ones(len(links[0])), links), (count, count))
+            blocks = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+            self._firsts = np.unique(blocks, return_index=True)[1][blocks]
+        order = np.argsort(self._firsts, kind="stable")
+        return np.argsort(order) - np.searchsorted(self._firsts[order], self._firsts)
+
+    def _gradient_by_parameters(self, mode: Mode) -> np.ndarray:
+        """Along the tangent t = (e_j, du/dtheta_j) it is t' dl/dz - (1 / 2) tr(H^-1 dH/dt)."""
+        _, gradient, hessian = self.density.evaluate(mode.point, 2)
         half_trace = self.trace_weights(mode) / 2
         room = self.density.bounds.room(mode.point)
         for j in np.setdiff1d(np.flatnonzero(hessian.any(axis=0)), self.effects):
@@ -487,20 +511,32 @@ class CoupledIntegrand(_WithEntries):
             behind = half_trace @ self.expand(mode.point - step * tangent)[2]
             ahead = half_trace @ self.expand(mode.point + step * tangent)[2]
             gradient[j] = gradient @ tangent - (ahead - behind) / (2 * step)
-        return Evaluation(mode.laplace, gradient)
+        return gradient
 
-    def _gradient_by_effects(
-        self, mode: Mode, steps: np.ndarray, gradient: np.ndarray, hessian: np.ndarray
-    ) -> np.ndarray:
-        """`RowIntegrand._gradient`, given the `gradient` and `hessian` of l, from two gradients for each effect.
+    def _gradient_by_effects(self, mode: Mode, steps: np.ndarray) -> np.ndarray:
+        """`RowIntegrand._gradient`, from the first and second derivatives of dl/dz along moves of the effects.
 
-        The columns of `steps` are short multiples of the c_k with sum_k c_k c_k' = H^-1. Then -d tr(H^-1 H)/dz, with
-        H^-1 held, is the sum of the second derivatives of dl/dz along them.
+        Within each block, the columns of `steps` are short multiples of the c_k with sum_k c_k c_k' = H^-1. Then
+        -d tr(H^-1 H)/dz, with H^-1 held, is the sum of the second derivatives along them.
         """
-        first_order = self._repeated(self._first_order)
-        total = gradient.copy()
-        for step in (*steps.T, *-steps.T):
-            total += (first_order(moved(mode.point, self.effects, step))[1] - gradient) / (
-                2 * SECOND_DIFFERENCE_STEP**2
-            )
-        return total + hessian[:, self.effects] @ mode.factor.solve(total[self.effects])
+        gradient = self._repeated(self._first_order)(mode.point)[1]
+        bends = sum(self._bend(mode.point, step, gradient) for step in steps.T)
+        gradient = gradient + bends / (2 * SECOND_DIFFERENCE_STEP**2)
+        adjoint = mode.factor.solve(gradient[self.effects])
+        share = np.sqrt(adjoint @ gradient[self.effects]) / GRADIENT_STEP
+        return gradient + share * self._change(mode.point, adjoint / share) if share > 0 else gradient
+
+    def _change(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """The derivative of dl/dz along a short step of the effects."""
+        move = moved(np.zeros(len(point)), self.effects, step)
+        if self._has_products:
+            return self._repeated(self._hessian_product)(np.concatenate([point, move]))[0]
+        return (self._first_order(point + move)[1] - self._first_order(point - move)[1]) / 2
+
+    def _bend(self, point: np.ndarray, step: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """Its second derivative, where dl/dz is `gradient` at `point`."""
+        if self._has_products:
+            ahead, behind = (moved(point, self.effects, side * step) for side in (1 / 2, -1 / 2))
+            return self._change(ahead, step) - self._change(behind, step)
+        ahead, behind = (moved(point, self.effects, side * step) for side in (1, -1))
+        return self._first_order(ahead)[1] + self._first_order(behind)[1] - 2 * gradient

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import optimize, special, stats
@@ -89,6 +90,32 @@ def test_compiled_passes_agree_with_numpy(declare, monkeypatch):
     assert isinstance(integrand, CoupledIntegrand if declare is coupled else RowIntegrand)
     assert all(x._routine is not None for x in integrand._passes.values())
     np.testing.assert_allclose(results(integrand), expected, rtol=1e-8, atol=1e-10)
+
+
+def learners():
+    """Six subjects, each with a rate and a level of their own, which lie apart among the effects."""
+    u = pm.HalfFlat("sd", shape=(2, 1)) * pm.Normal("u", shape=(2, 6))
+    rates = pt.sigmoid(pm.Flat("a") + u[0])
+    beliefs = pytensor.scan(
+        lambda x, belief, rate: belief + rate * (x - belief),
+        pt.as_tensor(X[:10, :6]),
+        u[1],
+        rates,
+        return_updates=False,
+    )
+    pm.Bernoulli("y", logit_p=beliefs, observed=Y.reshape(10, 6) > 0)
+
+
+@pytest.mark.parametrize("declare", [coupled, learners])
+@np.errstate(all="ignore")
+def test_the_gradient_over_coupled_effects_takes_no_hessian(declare, monkeypatch):
+    marginal = marginal_of(declare, monkeypatch)
+    assert isinstance(marginal.integrand, CoupledIntegrand)
+    theta = np.random.default_rng(0).uniform(0.7, 1, len(marginal.others))
+    ends = [[marginal.evaluate(theta + side * step, 0).value for step in np.eye(len(theta))] for side in (1e-5, -1e-5)]
+    marginal.mode(theta)
+    monkeypatch.delattr(CoupledIntegrand, "expand")
+    np.testing.assert_allclose(marginal.evaluate(theta, 1).gradient, np.subtract(*ends) / 2e-5, atol=1e-5)
 
 
 def test_a_result_that_is_not_finite_is_left_to_numpy(monkeypatch):
