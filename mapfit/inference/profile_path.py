@@ -15,9 +15,10 @@ from mapfit.hessian.constrained import ConstrainedTransform
 from mapfit.hessian.objective import TransformedDensity
 from mapfit.hessian.protocols import TwiceDifferentiable
 from mapfit.hessian.transforms import ElementwiseTransform
-from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, RELATIVE_ROUNDING, SAME_SUPREMUM
+from mapfit.numerics.tolerances import NOISE_MARGIN, PROFILE_TOLERANCE, RELATIVE_ROUNDING, SAME_MAXIMUM, SAME_SUPREMUM
+from mapfit.optimize.bfgs import bfgs
 from mapfit.optimize.maximize import maximize
-from mapfit.optimize.newton import trust_region
+from mapfit.optimize.newton import Log, trust_region
 from mapfit.optimize.objective import Evaluation, least_noise, rounding_noise
 
 # One point of the profile.
@@ -29,6 +30,8 @@ LEAST_BASELINE = 1e-3
 # A value with this much rounding error says nothing, and one with less than `EXACT` gives a limit all its digits.
 CANCELLED = 1e-4
 EXACT = 1e-8
+# An unrelated start that has led to the same maximum would do so again this near, as a share of the way there.
+SAME_STRETCH = 0.01
 
 # The way out.
 
@@ -143,7 +146,7 @@ class ProfilePath:
     fresh
         An unrelated start (n,), for when the other parameters may be stuck far out or on a bound.
     doubtful
-        Whether the fit has findings, in which case every point is tried from `fresh` too.
+        Whether the fit has findings, in which case every stretch is tried from `fresh` too.
     visited
         The points so far, the first of which is at `origin`.
     """
@@ -157,6 +160,7 @@ class ProfilePath:
     fresh: np.ndarray
     doubtful: bool
     visited: list[ProfilePoint] = field(default_factory=list)
+    _confirmed: list[float] = field(default_factory=list)  # the positions where `fresh` led to the same maximum
 
     def __post_init__(self) -> None:
         u = float(self.quantity.values(self.objective.transform.backward(self.origin))[0])
@@ -189,8 +193,11 @@ class ProfilePath:
             if not math.isnan(point.value):  # a start too far along a ridge may be higher by rounding alone
                 break
         may_be_stuck = len(self.origin) > 1 and (self.doubtful or not regular)
-        if may_be_stuck and point.value < self.top - SAME_SUPREMUM:
+        is_confirmed = point.converged and any(abs(u - x) < SAME_STRETCH * abs(u - self.start) for x in self._confirmed)
+        if may_be_stuck and not is_confirmed and point.value < self.top - SAME_SUPREMUM:
             other, _ = self._maximum_on(self._surface(u, self.fresh), u)
+            if abs(other.value - point.value) < SAME_MAXIMUM:
+                self._confirmed.append(u)
             if other.value > point.value:
                 point = other
         if math.isnan(point.value):
@@ -220,7 +227,10 @@ class ProfilePath:
         objective, transform, value = surface
         if value == -math.inf or not len(transform.start):
             return ProfilePoint(u, transform.anchor, value), value > -math.inf
-        end = trust_region(objective, transform.start, MOST_NEWTON_STEPS, PROFILE_TOLERANCE)
+        path = [transform.start]
+        if objective.has_differenced_hessian():
+            path = bfgs(objective, transform.start, Log(), PROFILE_TOLERANCE, checked=True).path
+        end = trust_region(objective, path[-1], MOST_NEWTON_STEPS, PROFILE_TOLERANCE).after(path)
         digits_lost = ProfilePoint(u, transform.anchor, math.nan, converged=False), True
         if rounding_noise(objective, end.x, end.value) > max(EXACT, NOISE_MARGIN * least_noise(end.value)):
             surest, noise = _surest_point(objective, end.path)

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from mapfit.hessian.objective import TransformedDensity
-from mapfit.optimize.newton import ROUGH_TOLERANCE, trust_region
+from mapfit.optimize.bfgs import bfgs, gains_from_bfgs
+from mapfit.optimize.newton import ROUGH_TOLERANCE, Log, trust_region
 from mapfit.optimize.objective import Restricted
 from mapfit.optimize.second_order import Solution
 
@@ -78,6 +79,8 @@ def probed_starts(
 
 def _maximised(objective: TransformedDensity, x: np.ndarray, moving: np.ndarray) -> np.ndarray:
     part = Restricted(objective, x, np.flatnonzero(moving))
+    if gains_from_bfgs(objective, len(part.free)):
+        return part.lift(bfgs(part, x[moving], Log(), ROUGH_TOLERANCE).path[-1])
     return part.lift(trust_region(part, x[moving], FOLLOWING_STEPS, ROUGH_TOLERANCE).x)
 
 

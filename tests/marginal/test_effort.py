@@ -93,3 +93,19 @@ def test_the_rows_of_dirichlet_effects_grow_only_with_their_number(size):
     fit = mapfit.fit(model, quadrature=11, fixed={"a": np.full(size, 30.0)})
     assert fit.llf == pytest.approx(stats.dirichlet_multinomial.logpmf(counts, np.full(size, 30.0), 50).sum())
     assert sum(term.size for term in fit._estimate.target.full.marginal.integrand.terms) <= 5 * counts.size
+
+
+def test_a_profile_beside_a_zero_scale_takes_few_gradients(passes):
+    """The groups' means are equal, so the profile is that of a plain normal sample."""
+    y = np.random.default_rng(0).normal(size=(8, 6))
+    y -= y.mean(axis=1, keepdims=True)
+    with pm.Model() as model:
+        u = pm.HalfFlat("sd") * pm.Normal("u", shape=(8, 1))
+        pm.Normal("y", pm.Flat("a") + u, pm.HalfFlat("sigma"), observed=y)
+    with pytest.warns(mapfit.FitWarning, match="edge"):
+        fit = mapfit.fit(model)
+    passes.clear()
+    limits = fit.conf_int(params=["sigma"], method="profile").to_numpy()[0]
+    ratios = y.var() / limits**2
+    np.testing.assert_allclose(y.size * (ratios - 1 - np.log(ratios)), stats.chi2.ppf(0.95, 1), rtol=1e-6)
+    assert passes["partial_gradients"] < 280
