@@ -59,9 +59,11 @@ class Function(TwiceDifferentiable):
     warnings, once, around a whole solve.
 
     `joined` is a program of the same elements with a `GaussianForm` where this one is written out, for `shortest`.
+    The elements of a covariance are `native`, and run in compiled loops if they are many.
     """
 
-    def __init__(self, program: Program, joined: Program | None = None) -> None:
+    def __init__(self, program: Program, joined: Program | None = None, native: bool = False) -> None:
+        self._is_native = native
         self._load(program)
         self._joined = joined or self.program
         # A black box of a whole column would need a pass for each row.
@@ -78,7 +80,7 @@ class Function(TwiceDifferentiable):
         self.met_a_singularity = False  # whether some finite value has had no derivatives
         self.kept_zeros: dict[tuple[str, tuple[Key, ...]], bool] = {}  # whether the last pass of each kind had to
         self.earlier = tuple(_runnable(program, source) for source in range(1, len(program)))
-        self.last = Rows(last)
+        self.last = Rows(last, native=self._is_native and last.size >= FEWEST_NATIVE_ENTRIES)
         self.size = last.size
         for name in ("_fused", "_shorter"):
             vars(self).pop(name, None)
@@ -280,7 +282,7 @@ class Function(TwiceDifferentiable):
 
     def select(self, rows: np.ndarray) -> "Function":
         """The function that has only the elements at the positions `rows`."""
-        return Function((*self.program[:-1], in_rows(self.last.stage, rows)))
+        return Function((*self.program[:-1], in_rows(self.last.stage, rows)), native=self._is_native)
 
     def with_expression(self, expression: Node) -> "Function":
         """The function for another expression of the same rows, data and inputs, with no checks."""

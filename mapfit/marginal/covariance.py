@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from scipy.linalg import blas, cho_solve, lapack, solve_triangular
@@ -21,7 +21,6 @@ from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import as_slice
 from mapfit.hessian.function import Function
 from mapfit.marginal.integrands import LOG_ROOT_TWO_PI, Mode, RowIntegrand
-from mapfit.marginal.low_rank import LowRank, LowRankFactor, low_rank_form
 from mapfit.numerics.dense_cholesky import cholesky, packed, triangle
 from mapfit.numerics.sparse_cholesky import Factor, dense_pattern
 from mapfit.optimize.objective import Evaluation
@@ -47,14 +46,6 @@ class Covariance:
         return [(x, x) if isinstance(x, slice) else np.ix_(x, x) for x in indices]
 
 
-class _Factored(NamedTuple):
-    """T at some values of the covariances' parameters, and any `low_rank` form of T T'."""
-
-    parameters: np.ndarray
-    transform: np.ndarray
-    low_rank: LowRank | None
-
-
 class CovarianceIntegrand:
     """`inner` and its `rows` have every term but the densities of the vectors v, and read x in their places.
 
@@ -76,36 +67,31 @@ class CovarianceIntegrand:
         for covariance in covariances:
             self.in_covariances[covariance.function.columns()] = True
         self.coefficients = rows.coefficients & ~self.in_covariances
-        self._is_one_vector = rows.pattern.independent and covariances[0].places.shape == (1, len(self.effects))
+        self.is_one_vector = rows.pattern.independent and covariances[0].places.shape == (1, len(self.effects))
         self.blocks = np.zeros(len(self.effects), int)
-        self._latest: _Factored | None = None
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None  # the covariances' parameters, and T
 
     @property
     def functions(self) -> list[Function]:
         """All that it evaluates."""
         return [*self.rows.functions, *(covariance.function for covariance in self.covariances)]
 
-    def _factored(self, point: np.ndarray) -> _Factored:
+    def transform(self, point: np.ndarray) -> np.ndarray:
+        """T, (q, q), which is lower triangular. It is NaN if some K is not positive definite."""
         latest = self._latest
-        if latest is None or not np.array_equal(latest.parameters, point[self.in_covariances]):
-            latest = self._latest = _Factored(point[self.in_covariances], *self._factors(point))
-        return latest
+        if latest is None or not np.array_equal(latest[0], point[self.in_covariances]):
+            latest = self._latest = point[self.in_covariances], self._transform(point)
+        return latest[1]
 
-    def _factors(self, point: np.ndarray) -> tuple[np.ndarray, LowRank | None]:
-        matrices = [triangle(x.function.values(point), x.places.shape[1]) for x in self.covariances]
-        low_rank = low_rank_form(matrices[0]) if self._is_one_vector else None
-        lowers = [cholesky(matrix) for matrix in matrices]
-        if self._is_one_vector and lowers[0] is not None:
-            return lowers[0], low_rank
+    def _transform(self, point: np.ndarray) -> np.ndarray:
+        lowers = [cholesky(triangle(x.function.values(point), x.places.shape[1])) for x in self.covariances]
+        if self.is_one_vector and lowers[0] is not None:
+            return lowers[0]
         transform = np.eye(len(self.effects), order="F")
         for covariance, lower in zip(self.covariances, lowers, strict=True):
             for block in covariance.blocks:
                 transform[block] = math.nan if lower is None else lower
-        return transform, None
-
-    def transform(self, point: np.ndarray) -> np.ndarray:
-        """T, (q, q), which is lower triangular. It is NaN if some K is not positive definite."""
-        return self._factored(point).transform
+        return transform
 
     def transformed(self, point: np.ndarray) -> np.ndarray:
         """The joint vector as `rows` read it, with T u in place of u."""
@@ -136,9 +122,7 @@ class CovarianceIntegrand:
 
     def entries(self, point: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
         """The entries of H."""
-        return self._hessian(self.transform(point), curvatures[: self.rows.pattern.n_entries])
-
-    def _hessian(self, transform: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        transform, entries = self.transform(point), curvatures[: self.rows.pattern.n_entries]
         if self.rows.pattern.independent and entries.min(initial=0) >= 0:
             root = transform * np.sqrt(entries[self.rows.pattern.diagonal, None])
             hessian = lapack.dlauum(root, lower=True, overwrite_c=True)[0]
@@ -155,20 +139,11 @@ class CovarianceIntegrand:
 
     def factor(self, point: np.ndarray, curvatures: np.ndarray) -> Factor | None:
         """The factor of H."""
-        _, transform, low_rank = self._factored(point)
-        entries = curvatures[: self.rows.pattern.n_entries]
-        diagonal = entries[self.rows.pattern.diagonal]
-
-        def full() -> Factor | None:
-            return self.pattern.factor(self._hessian(transform, entries))
-
-        if low_rank is None or not low_rank.suits(diagonal):
-            return full()
-        return LowRankFactor(self.pattern, low_rank, transform, diagonal, full)
+        return self.pattern.factor(self.entries(point, curvatures))
 
     def trace_weights(self, mode: Mode) -> np.ndarray:
         """The derivatives of log det H in the curvatures, with T held."""
-        weights = self._on_pattern(*self._conditional_covariance(mode)) * self.rows.pattern.multiplicity
+        weights = self._on_pattern(self._cov_factor(mode)) * self.rows.pattern.multiplicity
         return np.append(weights, np.zeros(self.in_covariances.sum()))
 
     def rounding(self, point: np.ndarray) -> float:
@@ -208,19 +183,15 @@ class CovarianceIntegrand:
                 direct[places, k] = gradient[places] @ lower @ moved
         return direct + transform.T @ self.rows.mixed_derivatives(inner, tangents)
 
-    def _conditional_covariance(self, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
-        """M, (q, r), and a diagonal D, (q,), for x's covariance C = T H^-1 T' = M M' + D given the data."""
-        factor = mode.factor
-        if isinstance(factor, LowRankFactor):
-            return factor.cov_factor, factor.variances
-        cov_factor = blas.dtrsm(1.0, factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
-        return cov_factor, np.zeros(len(cov_factor))
+    def _cov_factor(self, mode: Mode) -> np.ndarray:
+        """M, (q, q), for x's covariance C = T H^-1 T' = M M' given the data."""
+        return blas.dtrsm(1.0, mode.factor.corner.lower, self.transform(mode.point), side=1, lower=True, trans_a=True)
 
-    def _on_pattern(self, cov_factor: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    def _on_pattern(self, cov_factor: np.ndarray) -> np.ndarray:
         """The entries of C on the pattern of A."""
         first, second = self.rows.pattern.positions
         if self.rows.pattern.independent:
-            return np.where(first == second, (np.einsum("ij,ij->i", cov_factor, cov_factor) + variances)[first], 0.0)
+            return np.where(first == second, np.einsum("ij,ij->i", cov_factor, cov_factor)[first], 0.0)
         return blas.dsyrk(1.0, cov_factor, lower=True)[np.maximum(first, second), np.minimum(first, second)]
 
     def integral(self, mode: Mode, nodes: int, order: int) -> Evaluation:
@@ -236,17 +207,16 @@ class CovarianceIntegrand:
         rows, inner = self.rows, self.transformed(mode.point)
         _, score, entries = rows.expand(inner)
         curvature = rows.pattern.matrix(entries)
-        cov_factor, variances = self._conditional_covariance(mode)
-        gradient = rows.partial_gradients(inner, self._on_pattern(cov_factor, variances), True).sum(axis=0)
+        cov_factor = self._cov_factor(mode)
+        gradient = rows.partial_gradients(inner, self._on_pattern(cov_factor), True).sum(axis=0)
         pull = gradient[self.effects]
         pull[self._whitened] -= score[self._whitened]  # at the mode the densities of the vectors cancel g
-        adjoint = cov_factor @ (pull @ cov_factor) + variances * pull
+        adjoint = cov_factor @ (pull @ cov_factor)
         gradient += rows.gradient_through_mode(inner, adjoint)
 
         partner = pull - curvature @ adjoint + score / 2
         if rows.pattern.independent:
             by_effect = blas.dsyrk(1.0, cov_factor * curvature.diagonal()[:, None], lower=True)
-            by_effect[np.diag_indices(len(cov_factor))] += variances * curvature.diagonal() ** 2
         else:
             by_effect = blas.dsyrk(1.0, (curvature @ cov_factor).T, trans=True, lower=True)
         first, second = rows.pattern.positions
@@ -255,8 +225,7 @@ class CovarianceIntegrand:
         for block in self.covariances:
             # An element below the diagonal of K stands for two, which takes up the halves in dF/dK.
             lower = self.transform(mode.point)[block.blocks[0]]
-            is_precise = np.abs(entries).max(initial=0) * lower.diagonal().min() ** 2 > PRECISE_DATA
-            if is_precise and not isinstance(mode.factor, LowRankFactor):
+            if np.abs(entries).max(initial=0) * lower.diagonal().min() ** 2 > PRECISE_DATA:
                 vectors = mode.point[self.effects]
                 parts = (_through_precision(lower, vectors[at], cov_factor[at], adjoint[at]) for at in block.places)
             else:

@@ -1,21 +1,22 @@
 """The marginal log-likelihood: an inner Newton solve for the effects, then the integral around their mode."""
 
 import math
+from copy import copy
 
 import numpy as np
 
 from mapfit.hessian.density import JointDensity
+from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.integrands import Integrand, Mode, moved
 from mapfit.marginal.outer_hessian import OuterHessian
-from mapfit.marginal.steps import DOUBLING_RATIO, FULL_STEP, damped_factor, searched_step
+from mapfit.marginal.process import Process, ProcessMode
+from mapfit.marginal.steps import AT_MODE, DOUBLING_RATIO, FULL_STEP, damped_factor, nearest, searched_step
 from mapfit.numerics.sparse_cholesky import Factor
 from mapfit.numerics.split_cholesky import SplitFactor
 from mapfit.numerics.threads import blas_for
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 from mapfit.optimize.objective import Evaluation
 
-# The log determinant is only first-order accurate in the mode, so the inner decrement is wanted to rounding.
-AT_MODE = 1e-20
 # Newton's method converges quadratically, so the step after a decrement of this has reached `AT_MODE`.
 LAST_DECREMENT = 1e-9
 # A decrement below this that has not even halved is rounding noise.
@@ -58,12 +59,6 @@ TANGENT_STEP = 1e-7
 REMEMBERED_MODES = 12
 
 
-def _nearest(points: np.ndarray, wanted: np.ndarray) -> int:
-    """The row of `points` whose relative differences from `wanted` add up to the least."""
-    gaps = np.abs(points - wanted) / np.maximum(np.abs(points) + np.abs(wanted), NEARLY_ZERO)
-    return int(gaps.sum(axis=1).argmin())
-
-
 def _keeps_digits(factor: Factor, decrement: float) -> bool:
     """Whether a long step to the mode of a quadratic, and the gain that it predicts, need no second step."""
     return bool(decrement * factor.inflation.max() < MOST_UNREFINED * factor.pattern.size)
@@ -92,6 +87,9 @@ class Marginal:
     def restart(self, integrand: Integrand) -> None:
         """Use this form of the integrand from here on, and forget the solves of any other."""
         self.integrand = integrand
+        self._process = None
+        if isinstance(integrand, CovarianceIntegrand) and integrand.is_one_vector:
+            self._process = Process(integrand, self.others)
         self._latest: Mode | None = None
         self._before: Mode | None = None  # a search often goes to and fro between two points
         self._highest = -math.inf  # of l at any mode
@@ -103,6 +101,14 @@ class Marginal:
     def on(self, nodes: int) -> "Marginal":
         """The same integral on so many nodes, with no memory of earlier modes."""
         return Marginal(self.joint, self.integrand, self.others, nodes)
+
+    def rough(self) -> "Marginal":
+        """The same integral, which need only be right to a few hundredths. That saves time for a `Process`."""
+        if self._process is None:
+            return self
+        rough = copy(self)
+        rough._process = self._process.rough()
+        return rough
 
     def joined(self, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
         """The joint vector, with `theta` moved just inside any bound. The effects default to their start values."""
@@ -117,15 +123,19 @@ class Marginal:
         self._raise_floors(theta)
         latest = self._latest
         found = None
+        wanted = np.clip(theta, self._lower, self._upper)
         if latest is not None:
-            wanted = np.clip(theta, self._lower, self._upper)
             if np.array_equal(wanted, latest.point[self.others]):
                 return latest
             if self._before is not None and np.array_equal(wanted, self._before.point[self.others]):
                 self._latest, self._before = self._before, latest
                 return self._latest
+        of_process = self._of_process(theta)
+        if self._process is not None and of_process is not None:
+            found = self._newton(self._process.whitened(of_process))
+        if found is None and latest is not None:
             known = latest.point, *self._earlier
-            near = known[_nearest(np.array([point[self.others] for point in known]), wanted)]
+            near = known[nearest(np.array([point[self.others] for point in known]), wanted)]
             point = self.joined(theta, near[self.integrand.effects])
             found = self._newton(self._polished(point, latest.factor) if near is latest.point else point, latest)
         if found is None:
@@ -135,6 +145,10 @@ class Marginal:
             self._highest = max(self._highest, found.value)
             self._earlier = (found.point, *self._earlier)[:REMEMBERED_MODES]
         return found
+
+    def _of_process(self, theta: np.ndarray) -> ProcessMode | None:
+        """The mode, if the effects are a `Process` that has an answer at `theta`."""
+        return None if self._process is None else self._process.mode(self.joined(theta))
 
     def _raise_floors(self, theta: np.ndarray) -> None:
         """Find how near zero the scales that are tiny in `theta` can be taken, and keep them so far from it.
@@ -151,7 +165,8 @@ class Marginal:
         least = SAME_LIMIT if theta[zero].any() else ROUGH_LIMIT
         below, since_rough = math.nan, math.inf
         for floor in (NEARLY_ZERO, *SMALL_SCALES):
-            mode = trial.mode(np.where(zero, floor, theta))
+            at = np.where(zero, floor, theta)
+            mode = trial._of_process(at) or trial.mode(at)
             value = math.nan if mode is None else mode.laplace
             is_rough = mode is None or mode.rounding(self.integrand.effects) > SAME_LIMIT
             since_rough = 0 if is_rough else since_rough + 1
@@ -307,16 +322,20 @@ class Marginal:
 
     def first_order(self, theta: np.ndarray, order: int, nodes: int) -> Evaluation:
         """The value with this many nodes, and at order 1 the gradient (p,). They are NaN where there is no mode."""
+        if self._process is not None:
+            self._raise_floors(theta)
+            integral = self._process.integral(self.joined(theta), order)
+            if integral is not None:
+                return self._in_theta(integral, np.clip(theta, self._lower, self._upper) == theta, order)
         return self._around(self.mode(theta), theta, order, nodes)
 
     def _around(self, mode: Mode | None, theta: np.ndarray, order: int, nodes: int) -> Evaluation:
         if mode is None:
             return Evaluation(math.nan, np.full(len(theta), np.nan) if order else None)
-        integral = self.integrand.integral(mode, nodes, order)
-        if not order:
-            return integral
-        unclipped = mode.point[self.others] == theta
-        return Evaluation(integral.value, np.where(unclipped, integral.gradient[self.others], 0.0))
+        return self._in_theta(self.integrand.integral(mode, nodes, order), mode.point[self.others] == theta, order)
+
+    def _in_theta(self, integral: Evaluation, unclipped: np.ndarray, order: int) -> Evaluation:
+        return Evaluation(integral.value, np.where(unclipped, integral.gradient[self.others], 0.0) if order else None)
 
     def evaluate(
         self, theta: np.ndarray, order: int, basis: np.ndarray | None = None, of_priors: np.ndarray | None = None
@@ -335,16 +354,22 @@ class Marginal:
         if order < 2:
             return here
         basis = np.eye(len(theta)) if basis is None else basis
-        mode = self.mode(theta) if math.isfinite(here.value) else None
+        mode = self._of_process(theta) or self.mode(theta) if math.isfinite(here.value) else None
         if mode is None or not basis.size:
             return here._replace(hessian=np.full((basis.shape[1],) * 2, np.nan))
 
+        integrand = self._process if self._process and isinstance(mode, ProcessMode) else self.integrand
+
         def displaced(move: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            if isinstance(integrand, Process):
+                gradient = self.first_order(theta + move, 1, 1).gradient
+                return gradient, integrand.nearest_effects(self.joined(theta + move))
+            assert isinstance(mode, Mode)
             found = self._nearby_mode(theta + move, effects, mode.factor)
             gradient = self._around(found, theta + move, 1, self.nodes).gradient
             return gradient, (found or mode).point[self.integrand.effects]
 
         slope = here.gradient if of_priors is None else here.gradient + of_priors
         is_smooth = self.integrand.is_gaussian or not self.found_nonconcave
-        outer = OuterHessian(self.integrand, mode, here.gradient, slope, self.others, self.bounds, is_smooth, displaced)
+        outer = OuterHessian(integrand, mode, here.gradient, slope, self.others, self.bounds, is_smooth, displaced)
         return here._replace(hessian=outer.along(basis))

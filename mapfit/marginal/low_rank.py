@@ -1,41 +1,42 @@
 """A covariance K = F F' + d I in which F has few columns, as it has to rounding under a smooth kernel with a jitter d.
 
-With a diagonal A, E = (I + d A)^-1 and S = I + F'E A F, Woodbury's identity gives
-
-    C = (K^-1 + A)^-1 = d E + E F S^-1 F'E,    det(I + L'A L) = det S / det E,    (I + L'A L)^-1 = I - L'(A - A C A) L,
-
-at a cost that is linear in the number of points.
+A few of K's own columns then fix all the others (Williams and Seeger 2001, Using the Nyström method to speed up kernel
+machines), so neither K nor its derivatives need be evaluated in full.
 """
 
 from collections.abc import Callable
-from dataclasses import fields
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from mapfit.numerics.sparse_cholesky import Factor, Pattern
+from mapfit.hessian.function import Function
+from mapfit.numerics.dense_cholesky import packed_position
 
 # With fewer points than this, or fewer than so many for each column of F, the full matrices are about as quick.
 FEWEST_POINTS = 120
 POINTS_A_COLUMN = 4
 # What is left of K is taken for rounding below this share of its largest element. Squared distances leave about that.
 ROUNDING_OF_KERNELS = 1e-12
-# The log determinant errs by up to that share of tr(A K), which is therefore limited.
-MOST_INFORMATION = 1e4
+# Between the points of a skeleton, so many times as much may be left.
+BETWEEN_POINTS = 10.0
+# What is left of a derivative of K is rounding below this share of its largest element.
+ROUNDING_OF_CHANGES = 1e-9
 
 
 class LowRank(NamedTuple):
-    """F, (n, r), and d. `largest` is the largest element of K."""
+    """F, (n, r), and d. The rows of F at the `pivots` are a lower triangle. `largest` is the largest element of K."""
 
     columns: np.ndarray
     jitter: float
     largest: float
+    pivots: np.ndarray
 
-    def suits(self, curvatures: np.ndarray) -> bool:
-        """Whether it keeps the digits of the integral, if A has this diagonal."""
-        return bool(curvatures.min() >= 0 and curvatures.sum() * self.largest < MOST_INFORMATION)
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        """K times a vector."""
+        return self.columns @ (vector @ self.columns) + self.jitter * vector
 
 
 def low_rank_form(matrix: np.ndarray) -> LowRank | None:
@@ -48,54 +49,86 @@ def low_rank_form(matrix: np.ndarray) -> LowRank | None:
         return None
     rounding = ROUNDING_OF_KERNELS * largest
     values, _, failed = lapack.dsyev(matrix[::POINTS_A_COLUMN, ::POINTS_A_COLUMN], compute_v=False, lower=True)
-    if failed or not values[1] - values[0] < rounding:
+    if failed or not values[1] - values[0] < rounding < values[0]:
         return None
     # Rounding spreads the copies of d to either side.
     jitter = float(np.median(values[values < values[0] + rounding]))
     rest = matrix.copy(order="F")
     np.fill_diagonal(rest, matrix.diagonal() - jitter)
     pivoted, order, rank, _ = lapack.dpstrf(rest, rounding, lower=True, overwrite_a=True)
-    columns = np.empty((size, rank), order="F")
-    columns[order - 1] = np.tril(pivoted[:, :rank])
+    columns = np.zeros((size, max(rank, 1)), order="F")
+    columns[order - 1, :rank] = np.tril(pivoted[:, :rank])
+    form = LowRank(columns, jitter, largest, order[:rank] - 1)
     # A small diagonal bounds the rest only if that is semi-definite, which it is not if some points have less jitter.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], size)
-    error = blas.dsymv(1.0, matrix, signs, lower=True) - columns @ (signs @ columns) - jitter * signs
-    is_exact = np.abs(error).max() < rounding * size**0.5
-    return LowRank(columns, jitter, largest) if is_exact and 0 < rank <= size / 2 else None
+    error = blas.dsymv(1.0, matrix, signs, lower=True) - form.times(signs)
+    return form if np.abs(error).max() < rounding * size**0.5 and rank <= size / 2 else None
 
 
-class LowRankFactor(Factor):
-    """The factor of H = I + L'A L, for the factor `lower` of K and the diagonal `curvatures` of A.
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """The columns of K at a few `points`, and its diagonal, which shows whether they are enough.
 
-    C is diag(`variances`) + M M', where M is `cov_factor`. The fields of a full factor come from `full`, when read.
+    `whole` gives the packed lower triangle of K, of order `size`. `jitter` is d, as it was in a full K.
     """
 
-    def __init__(
-        self, pattern: Pattern, form: LowRank, lower: np.ndarray, curvatures: np.ndarray, full: Callable[[], Any]
-    ) -> None:
-        shrinkage = 1 / (1 + form.jitter * curvatures)
-        inner = blas.dsyrk(1.0, form.columns * np.sqrt(shrinkage * curvatures)[:, None], trans=True, lower=True)
-        root = lapack.dpotrf(inner + np.eye(len(inner)), lower=True)[0]
-        object.__setattr__(self, "pattern", pattern)
-        self.variances = form.jitter * shrinkage
-        self.cov_factor = blas.dtrsm(1.0, root, form.columns * shrinkage[:, None], side=1, lower=True, trans_a=True)
-        self._log_determinant = float(2 * np.log(root.diagonal()).sum() + np.log1p(form.jitter * curvatures).sum())
-        self._lower = lower
-        self._own = curvatures * shrinkage
-        self._shared = self.cov_factor * curvatures[:, None]
-        self._full = cache(full)
+    whole: Function
+    size: int
+    points: np.ndarray
+    jitter: float
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in {field.name for field in fields(Factor)}:
-            raise AttributeError(name)
-        return getattr(self._full(), name)
+    @cached_property
+    def _function(self) -> Function:
+        every = np.arange(self.size)
+        columns = packed_position(self.points[:, None], every, self.size)
+        return self.whole.select(np.append(columns, packed_position(every, every, self.size)))
 
-    @property
-    def log_determinant(self) -> float:
-        """log det H."""
-        return self._log_determinant
+    def form(self, point: np.ndarray) -> LowRank | None:
+        """That of K at a joint vector. None if K has another jitter there, or needs more points."""
+        entries = self._function.values(point).reshape(-1, self.size)
+        columns, diagonal = entries[:-1], entries[-1]
+        largest = float(diagonal.max())
+        rounding = ROUNDING_OF_KERNELS * largest
+        columns[np.arange(len(columns)), self.points] -= self.jitter
+        root, order, rank, _ = lapack.dpstrf(columns[:, self.points], rounding, lower=True)
+        if not rank or not rounding < self.jitter:
+            return None
+        chosen = order[:rank] - 1
+        factor = blas.dtrsm(1.0, root[:rank, :rank], columns[chosen].T, side=1, lower=True, trans_a=True)
+        left = diagonal - self.jitter - np.einsum("ij,ij->i", factor, factor)
+        if not np.abs(left).max() < BETWEEN_POINTS * rounding:
+            return None
+        return LowRank(factor, self.jitter, largest, self.points[chosen])
 
-    def solve(self, right: np.ndarray) -> np.ndarray:
-        """H^-1 times a vector or a matrix."""
-        x = self._lower @ right
-        return right - self._lower.T @ ((self._own * x.T).T - self._shared @ (self._shared.T @ x))
+    def gradient(self, point: np.ndarray, form: LowRank, weights: Callable) -> np.ndarray | None:
+        """The gradient of tr(G K) / 2 in the joint vector, where `weights` multiplies by a constant symmetric G.
+
+        With C the columns at the pivots, B their block, and P = C B^-1, the change of K is dC P' + P dC' - P dB P'.
+        None if that misses some of the change of the diagonal, as it does if the jitter is a parameter.
+        """
+        read = self._function.columns()
+        basis = (np.arange(len(point))[:, None] == read).astype(float)
+        changes = self._function.last.jacobian(self._function.tape(point, basis)).T.reshape(len(read), -1, self.size)
+        of_columns = changes[:, (form.pivots[:, None] == self.points).argmax(axis=1)].reshape(len(read), -1)
+        interpolation = blas.dtrsm(1.0, form.columns[form.pivots], form.columns, side=1, lower=True)
+
+        def half_trace(product: np.ndarray) -> np.ndarray:
+            product[form.pivots] -= interpolation.T @ product / 2
+            return of_columns @ product.T.ravel()
+
+        missed = changes[:, -1].sum(axis=1) - 2 * half_trace(interpolation.copy(order="F"))
+        sizes = np.maximum(of_columns.max(axis=1), -of_columns.min(axis=1))
+        if not (np.abs(missed) <= ROUNDING_OF_CHANGES * self.size * sizes).all():
+            return None
+        return basis @ half_trace(weights(interpolation))
+
+
+def skeleton_of(whole: Function, form: LowRank) -> Skeleton | None:
+    """One for covariances like this. Its points are the pivots of (F F')^2 by element, which has a shorter reach."""
+    size, rank = len(form.columns), len(form.pivots)
+    if not rank or rank * POINTS_A_COLUMN > size:
+        return None
+    square = blas.dsyrk(1 / form.largest, form.columns, lower=True)
+    square *= square
+    _, order, count, _ = lapack.dpstrf(square, ROUNDING_OF_KERNELS, lower=True, overwrite_a=True)
+    return Skeleton(whole, size, order[:count] - 1, form.jitter) if 0 < count * POINTS_A_COLUMN <= size else None

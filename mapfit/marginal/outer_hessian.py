@@ -10,6 +10,7 @@ import numpy as np
 from mapfit.hessian.density import Bounds
 from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.integrands import Integrand, Mode
+from mapfit.marginal.process import Process, ProcessMode
 from mapfit.numerics.differences import GRADIENT_STEP, uncorrelated_steps
 
 # Above this outer decrement, in any one direction, one-sided differences of the gradient steer well enough.
@@ -40,8 +41,8 @@ class OuterHessian:
     ``displaced(move, effects)`` gives the gradient and the effects' mode at theta + move, sought from these effects.
     """
 
-    integrand: Integrand
-    mode: Mode
+    integrand: Integrand | Process
+    mode: Mode | ProcessMode
     gradient: np.ndarray
     slope: np.ndarray  # the gradient with any priors', which is zero at the maximum
     others: np.ndarray
@@ -95,7 +96,7 @@ class OuterHessian:
 
     @cached_property
     def _rounding(self) -> float:
-        if isinstance(self.integrand, CovarianceIntegrand):
+        if isinstance(self.integrand, CovarianceIntegrand) and isinstance(self.mode, Mode):
             return self.integrand.rounding(self.mode.point)
         return self.mode.rounding(self.integrand.effects)
 
@@ -115,7 +116,8 @@ class OuterHessian:
     def _off_the_mode(self) -> np.ndarray:
         """A joint vector whose effects are spread about their mode, where the curvature in theta sizes the steps."""
         point, effects = self.mode.point.copy(), self.integrand.effects
-        if not isinstance(self.integrand, CovarianceIntegrand):  # its effects have no loadings
+        # Effects with a dense covariance have no loadings.
+        if isinstance(self.mode, Mode) and not isinstance(self.integrand, CovarianceIntegrand):
             point[effects] += self.mode.factor.deviates(SPREAD * np.random.default_rng(0).normal(size=len(effects)))
         return point
 

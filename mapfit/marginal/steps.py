@@ -6,6 +6,8 @@ from mapfit.marginal.integrands import Integrand, moved
 from mapfit.numerics.sparse_cholesky import Factor, Pattern
 from mapfit.numerics.tolerances import RELATIVE_ROUNDING
 
+# The log determinant is only first-order accurate in the mode, so the inner decrement is wanted to rounding.
+AT_MODE = 1e-20
 # Below this decrement a full step is safe, and its gain may be lost in the rounding of the value.
 FULL_STEP = 1e-4
 # A search along a step takes at most this many values. Half of them can find a bend to six digits.
@@ -18,6 +20,12 @@ AS_PREDICTED = 0.9
 DOUBLING_RATIO = 1.2
 # The shares of a dominant diagonal that are tried in turn. All of it is enough, unless the pattern has sums.
 DAMPINGS = np.array([0.0, *4.0 ** np.arange(-5, 1), 1e2, 1e4, 1e8])
+
+
+def nearest(points: np.ndarray, wanted: np.ndarray) -> int:
+    """The row of `points` whose relative differences from `wanted` add up to the least."""
+    gaps = np.abs(points - wanted) / np.maximum(np.abs(points) + np.abs(wanted), np.finfo(float).tiny)
+    return int(gaps.sum(axis=1).argmin())
 
 
 def damped_factor(pattern: Pattern, entries: np.ndarray, gradient: np.ndarray) -> Factor | None:

@@ -66,7 +66,7 @@ def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDe
         size = mine[0].columns.shape[1]
         first, second = np.triu_indices(size)
         positive = problem.known_positive(joint.bounds.lower)
-        function = Function(trace(folder, mine[0].covariance, positive, second * size + first))
+        function = Function(trace(folder, mine[0].covariance, positive, second * size + first), native=True)
         if function.involves(numbers >= 0) or p.value in ancestors(without):
             continue
         covariances.append(Covariance(function, numbers[mine[0].columns]))

@@ -34,14 +34,15 @@ def equilibrated(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def triangular_inverse(lower: np.ndarray) -> np.ndarray:
     """The inverse of a lower triangular matrix. That of [[A, 0], [B, D]] has -inv(D) B inv(A) in the place of B."""
+    trtri, trmm = (lapack.strtri, blas.strmm) if lower.dtype == np.float32 else (lapack.dtrtri, blas.dtrmm)
     if len(lower) <= LARGEST_WHOLE_INVERSE:
-        return lapack.dtrtri(lower, lower=True)[0]
+        return trtri(lower, lower=True)[0]
     half = len(lower) // 2
     first, second = triangular_inverse(lower[:half, :half]), triangular_inverse(lower[half:, half:])
-    inverse = np.zeros(lower.shape, order="F")
+    inverse = np.zeros(lower.shape, first.dtype, order="F")
     inverse[:half, :half], inverse[half:, half:] = first, second
-    corner = blas.dtrmm(-1.0, first, lower[half:, :half], side=1, lower=True)
-    inverse[half:, :half] = blas.dtrmm(1.0, second, corner, lower=True, overwrite_b=True)
+    corner = trmm(-1.0, first, lower[half:, :half], side=1, lower=True)
+    inverse[half:, :half] = trmm(1.0, second, corner, lower=True, overwrite_b=True)
     return inverse
 
 

@@ -51,15 +51,16 @@ def separable_parts(objective: Objective, x: np.ndarray) -> SeparableParts:
     """The linear and the noise coordinates, found by moving each a long way from `x` and comparing Hessians."""
     linear = np.zeros(len(x), bool)
     noise = np.zeros(len(x), bool)
-    if len(x) > MOST_TESTED or not objective.may_have_curves():
+    # A coordinate whose steps are limited is a logarithm or a logit, in which nothing is quadratic.
+    is_unlimited = np.isinf(objective.longest_steps(x))
+    if len(x) > MOST_TESTED or not is_unlimited.any() or not objective.may_have_curves():
         return SeparableParts(linear, noise)
     at = objective.evaluate(x, 2)
     if not at.finite:
         return SeparableParts(linear, noise)
     size = np.sqrt(np.abs(at.hessian.diagonal()))
     far = 1.7 * x + np.copysign(3, x) / size  # three standard errors further out, and by no round factor
-    # A coordinate whose steps are limited is a logarithm or a logit, in which nothing is quadratic.
-    for j in np.flatnonzero(np.isinf(objective.longest_steps(x)) & (at.hessian.diagonal() < 0)):
+    for j in np.flatnonzero(is_unlimited & (at.hessian.diagonal() < 0)):
         linear[j] = True
         there = objective.evaluate(np.where(linear, far, x), 2)
         change = (there.hessian - at.hessian) / size / size[:, None]

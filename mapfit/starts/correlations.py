@@ -6,6 +6,7 @@ profile of each such parameter is followed roughly, both ways from the best maxi
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +23,12 @@ STRIDE = math.log(2)
 MOST_STOPS = 10
 # A length takes each stride in so many parts, since its peak at a fast wave can be narrower than a factor of 2.
 LENGTH_PARTS = 2
+# A first stop that is nearly level, with under this share of the fall that the curvature predicts, is a pause.
+FLAT_SHARE = 0.25
+# A step that promises less than this share of the change since the last stop is taken on trust.
+TRUSTED_SHARE = 0.05
+# A step that is tried shows its best multiple, which is believed within these limits.
+MULTIPLES = 0.1, 2.0
 # A coordinate with a smaller standard error than this is known well.
 WEAK_STD_ERROR = 0.25
 # A walk ends this far below the maximum. A length's goes deeper by so much for each effect, since a shorter one pays
@@ -54,6 +61,7 @@ def walked_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray) -
     # Independent groups have a covariance that is linear in a correlation.
     if not chosen.any() or (not is_length.any() and integrand.stars is not None):
         return
+    rough = TransformedDensity(replace(density, marginal=density.marginal.rough()), transform)
     for j in np.flatnonzero(chosen)[:MOST_PROBED]:
         given = covariance - np.outer(covariance[j], covariance[j]) / (variances[j] or 1.0)
         deeper = is_length[j] * max(LEAST_DEEPER, DEPTH_EACH * len(integrand.effects))
@@ -65,8 +73,9 @@ def walked_starts(finder: StartFinder, best: Solution, of_effects: np.ndarray) -
             stride = side * STRIDE / parts * (np.arange(len(first)) == j)
             places = first[j] + stride[j] * np.arange(1, parts * MOST_STOPS + 1)
             floors = best.value - DEEPEST - deeper * ((side < 0) | (places < _longest(finder, j)))
-            points, values = _walk(objective, first, stride, given, floors)
-            yield from (points[k] for k in pauses(values))
+            points, values = _walk(rough, first, stride, given, floors)
+            predicted = stride[j] ** 2 / variances[j] / 2 if variances[j] else 0.0
+            yield from (points[k] for k in pauses(values, min(FLAT_SHARE * predicted, LEVEL)))
             if values[-1] > max(values[-2], best.value - DEEPEST - deeper):
                 yield points[-1]
 
@@ -85,7 +94,7 @@ def _walk(
     """The points from `x` on, and their values, until those have levelled off or fallen below their `floors`."""
     points, values = [x], [objective.value(x)]
     for floor in floors:
-        point, value = _scored(objective, points[-1] + stride, covariance)
+        point, value, covariance = _scored(objective, points[-1] + stride, covariance, values[-1])
         points.append(point)
         values.append(value)
         changes = np.abs(np.diff(values))
@@ -94,19 +103,29 @@ def _walk(
     return points, np.array(values)
 
 
-def _scored(objective: TransformedDensity, x: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, float]:
-    """The point and its value after the step V g, or as much of it as a parabola through both ends favours."""
+def _scored(
+    objective: TransformedDensity, x: np.ndarray, covariance: np.ndarray, before: float
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """The point and its value after the step V g, or as much of it as a parabola through both ends favours.
+
+    The third result is V for the next stop, with that parabola's curvature. `before` is the value at the last stop.
+    """
     at = objective.evaluate(x, 1)
     if not at.finite:
-        return x, -math.inf
+        return x, -math.inf, covariance
     step = covariance @ at.gradient
     is_limited = np.isfinite(objective.longest_steps(x))
-    step /= np.abs(step[is_limited]).max(initial=2 * STRIDE) / (2 * STRIDE)
+    share = 2 * STRIDE / np.abs(step[is_limited]).max(initial=2 * STRIDE)
+    step *= share
     slope = float(at.gradient @ step)
-    if slope < LEVEL:
-        return x + step, at.value + slope / 2
+    if slope < max(LEVEL, 2 * TRUSTED_SHARE * abs(at.value - before) * (share == 1)):
+        return x + step, at.value + slope / 2, covariance
     gain = objective.value(x + step) - at.value
+    best = slope / (slope - gain) / 2 if gain < slope else math.inf
+    if math.isfinite(gain):
+        covariance = covariance + (np.clip(share * best, *MULTIPLES) - 1) * np.outer(step, step) / (share * slope)
     if gain > slope / 4:
-        return x + step, at.value + gain
-    shorter = x + step * slope / (slope - gain) / 2
-    return max((x, at.value), (shorter, objective.value(shorter)), key=lambda pair: pair[1])
+        return x + step, at.value + gain, covariance
+    shorter = x + step * best
+    point, value = max((x, at.value), (shorter, objective.value(shorter)), key=lambda pair: pair[1])
+    return point, value, covariance

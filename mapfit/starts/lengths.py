@@ -38,10 +38,13 @@ def shoulders(objective: TransformedDensity, x: np.ndarray, guesses: Guesses) ->
         yield from points[pauses(values)]
 
 
-def pauses(values: np.ndarray) -> list[int]:
-    """The positions in a series that falls from a maximum at which it falls less than before and after, or rises."""
+def pauses(values: np.ndarray, least_first: float = 0.0) -> list[int]:
+    """The positions in a series that falls from a maximum at which it falls less than before and after, or rises.
+
+    The first fall has none before it, and is compared with `least_first`.
+    """
     falls = -np.diff(values)
-    return [k + 1 for k in range(len(falls) - 1) if falls[k] < min(falls[k + 1], falls[k - 1] if k else 0.0)]
+    return [k + 1 for k in range(len(falls) - 1) if falls[k] < min(falls[k + 1], falls[k - 1] if k else least_first)]
 
 
 def _ladders(objective: TransformedDensity, x: np.ndarray, guesses: Guesses) -> Iterator[tuple[np.ndarray, np.ndarray]]:
