@@ -93,7 +93,7 @@ class FullPosterior(Posterior):
         """The diagonal of C = A^-1 R K."""
         products = self.precision * self._matrix
         ones = np.ones(len(products))
-        return self._symv(1.0, products, ones, lower=True) / self._roots**2
+        return self._symv(1.0, products, ones, lower=True) / self._roots.astype(float) ** 2
 
 
 class LowRankPosterior(Posterior):

@@ -8,7 +8,8 @@ its mean is the prior's centre plus the share w / (p + w) of the data's offset f
 where log p, log w and the offset are taken to be linear in the other coordinates z, and R comes from the sparse
 factor of the effects' Hessian. That is the non-centred form where data are weak and the centred one where they are
 strong, however the model was declared. It is an exact change of variables, so a poor guess costs only time.
-Effects that a small Cholesky factor mixes have the same map with matrices, which is in `correlated`.
+Effects that a small Cholesky factor mixes have the same map with matrices, which is in `correlated`, and a
+Gaussian process has that of `process`.
 
 Effects that depend on one another keep a mean that is linear in z, and it is R that follows z (`conditional_noise`).
 
@@ -26,11 +27,13 @@ from mapfit.errors import ModelError, listing
 from mapfit.graph.backends.routines import Routine
 from mapfit.hessian.function import Function
 from mapfit.hessian.recorded import linearised
+from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.integrands import Integrand
 from mapfit.marginal.structures import integrand_of
 from mapfit.posterior.conditional_noise import Affine, Noise, constant_noise, following_noise, without_inherited
 from mapfit.posterior.correlated import CorrelatedEffects, correlated_effects
+from mapfit.posterior.process import declared_vector, whiten_with_a_process
 from mapfit.posterior.whitening import MUCH_WORSE, Preconditioner, Whitened, native_density
 from mapfit.target import Target
 
@@ -99,6 +102,9 @@ def whiten_with_effects(target: Target, preconditioner: Preconditioner) -> White
             "sample in them. Remove them from the model, or fix their scale at a small value and not at zero."
         )
     points = np.array([np.full(len(middle.point), np.nan) if mode is None else mode.point for mode in modes])
+    integrand = density.marginal.integrand
+    if isinstance(integrand, CovarianceIntegrand) and integrand.is_one_vector:
+        return whiten_with_a_process(density, preconditioner, points)
     joint_density = native_density(density.marginal.joint, middle.point)
 
     centres = _prior_centres(density)
@@ -296,12 +302,6 @@ def _joint_posterior(
         theta = preconditioner.backward(z)
         _, spread, mean_factor = factors_at(z)
         point, _, _ = joint_point(z, theta, mean_factor * offset.at(z) + spread * noise(z, both[size:]).values)
-        layout = density.problem.joint.layout
-        result = np.empty(layout.size, like=both)
-        for name, columns in density.problem.layout.columns.items():
-            result[layout.columns[name].ravel()] = theta[columns.ravel()]
-        for name, effect in density.latents.items():
-            result[layout.columns[name].ravel()] = linearised(effect.function, point)[0]
-        return result
+        return declared_vector(density, theta, point)
 
     return Whitened(size + len(effects), log_density, backward, n_effects=len(effects))

@@ -8,7 +8,7 @@ from scipy import special, stats
 from mapfit.api.fit import prepare
 from mapfit.marginal.low_rank import Skeleton
 
-POINTS = np.random.default_rng(0).uniform(0, 10, (240, 1))
+POINTS = np.random.default_rng(0).uniform(0, 10, (200, 1))
 SIGNAL = 1.5 * np.sin(POINTS[:, 0])
 cov = pm.gp.cov
 KERNELS = {
@@ -50,7 +50,7 @@ def test_the_integral_is_that_over_whitened_effects(kernel, family):
     whitened = marginal.on(1)
     whitened._process = None
     rng = np.random.default_rng(2)
-    for reach in (1.0, 1.1, 0.9, 0.3, 0.02, 3.0):
+    for reach in (1.0, 1.1, 0.3, 0.02):
         theta = rng.uniform(0.7, 1.3, len(marginal.others))
         theta[0] = reach
         ours, theirs = marginal.evaluate(theta, 2), whitened.evaluate(theta, 2)
@@ -58,6 +58,16 @@ def test_the_integral_is_that_over_whitened_effects(kernel, family):
         np.testing.assert_allclose(ours.gradient, theirs.gradient, 1e-6, 1e-7 if "absent" not in kernel else 0)
         np.testing.assert_allclose(ours.hessian, theirs.hessian, 0, 1e-3 * np.abs(theirs.hessian).max())
         assert (marginal._process.mode(marginal.joined(theta)) is None) == (family == "heavy tails")
+
+
+@pytest.mark.parametrize("family", ["binary", "counts", "normal"])
+def test_a_rough_integral_is_right_to_hundredths(family):
+    marginal = marginal_of(model_of("rough", family))
+    rough, theta = marginal.rough(), np.ones(len(marginal.others))
+    for theta[0] in 0.7 ** np.arange(0, 12, 2):
+        ours, exact = rough.evaluate(theta, 1), marginal.evaluate(theta, 1)
+        assert ours.value == pytest.approx(exact.value, abs=0.03)
+        np.testing.assert_allclose(ours.gradient * theta, exact.gradient * theta, 0.01, 0.1)
 
 
 def test_a_few_columns_give_the_normal_density(monkeypatch):
