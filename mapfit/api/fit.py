@@ -19,7 +19,7 @@ from mapfit.hessian.information import information
 from mapfit.inference.row_options import KeptRows, as_given, covariance_kind, weighted
 from mapfit.inference.sandwich import with_covariance
 from mapfit.marginal.discrete import DiscreteGivenData
-from mapfit.model.effects import coefficients_apart, with_effects
+from mapfit.model.effects import coefficients_apart, refuse_unexplained_potentials, with_effects
 from mapfit.model.layout import by_name
 from mapfit.model.problem import problem_of
 from mapfit.posterior.nuts import settings_of
@@ -51,8 +51,6 @@ def prepare(
     need be named as a penalty.
     """
     converted, penalties = as_pymc(model, penalties)
-    if penalties is None and priors and for_a_point:
-        penalties = ()
     problem = problem_of(converted, penalties, fixed, copy=not for_a_point)
     if problem.specification is not None:
         specification = problem.specification.remembering(
@@ -63,7 +61,10 @@ def prepare(
     if reml not in (True, False):
         raise ModelError(f"reml= must be True or False, not {reml!r}.")
     coefficients, random = coefficients_apart(problem, random)
-    target = target_of(with_effects(problem, random, quadrature), priors, fixed)
+    problem = with_effects(problem, random, quadrature)
+    if penalties is None and not (priors and for_a_point):
+        refuse_unexplained_potentials(problem)
+    target = target_of(problem, priors, fixed)
     return predict.design.with_reml(target, reml, coefficients) if reml or coefficients else target
 
 

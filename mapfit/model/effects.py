@@ -5,12 +5,12 @@ it grows with the data. Where a variable could as well be a parameter with a pri
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -20,11 +20,12 @@ from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, checked_count, listing, names_of, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
-from mapfit.model.multipliers import Multipliers, multipliers, potentials_without_data
+from mapfit.model.multipliers import Product, Symmetries, has_products, symmetries
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
-from mapfit.model.usage import indexings, sources, usages
+from mapfit.model.usage import indexings, sources
+from mapfit.model.written_densities import WrittenDensities
 
 # Each node of the quadrature costs a pass over the rows, and what this many have not settled needs another method.
 MOST_NODES = 200
@@ -64,6 +65,41 @@ def with_effects(
         raise ModelError("Every free variable is a random effect, so there is nothing left to estimate.")
     effects = tuple(name for name in known if name in names)
     return replace(problem, random=effects, quadrature=nodes, chooses_nodes=chooses_nodes)
+
+
+def refuse_unexplained_potentials(problem: Problem) -> None:
+    """Raise a ModelError if a scalar Potential beside other terms could be data or a prior.
+
+    One that reads a random effect or a discrete variable is under the integral or the sum, so it can be no penalty.
+    """
+    structure = problem.structure
+    terms = [term for term in structure.terms if term.kind != "prior"]
+    latent = {p.value for p in structure.parameters if p.discrete or p.name in problem.random}
+    scalars = [term for term in terms if term.kind == "potential" and all(term.graph.type.broadcastable)]
+    if not scalars or len(terms) == 1:
+        return
+    written = WrittenDensities(problem, {})
+    doubtful = [term.name for term in scalars if latent.isdisjoint(sources([term.graph]))]
+    # The data must be somewhere.
+    with_data = [term.name for term in terms if term.name not in written.without_data]
+    if len(with_data) == 1:
+        doubtful = [name for name in doubtful if name not in with_data]
+    if not doubtful:
+        return
+    # Censored rows may be only a count times a tail's probability, but that reads the location and the scale.
+    read = {p.value for p in structure.parameters} & written.met_by_data
+    like_data = [term.name for term in scalars if len(read) > 1 and read <= sources([term.graph])]
+    priors = [name for name in doubtful if name in written.without_data and name not in like_data]
+    readings = [
+        f"penalties={priors or doubtful!r} if it is a prior or a penalty",
+        "penalties=() if it is part of the likelihood",
+    ]
+    if not priors:
+        readings.reverse()
+    raise ModelError(
+        f"The scalar Potential {listing(map(repr, priors or doubtful))} could be data or a prior. Pass {readings[0]}, "
+        f"which is the likelier, or {readings[1]}."
+    )
 
 
 def coefficients_apart(problem: Problem, random: Any) -> tuple[list[str], Any]:
@@ -110,6 +146,14 @@ def _detected(problem: Problem) -> list[str]:
     return effects
 
 
+class _Multipliers(NamedTuple):
+    """The free variables that multiply a variable and are no longer, so that they could be its hyperparameters."""
+
+    scales: set[Parameter]  # positive ones whose size the data cannot tell from the variable's
+    signed: set[Parameter]  # the same, of either sign, as a loading may be
+    measured: set[Parameter]  # positive ones whose size the data can tell
+
+
 class _Roles:
     """What a problem's graph says of each of its continuous free variables."""
 
@@ -119,7 +163,7 @@ class _Roles:
         self.candidates = [p for p in problem.parameters if problem.role(p) == "estimated"]
         self.sizes = {p.name: problem.layout.columns[p.name].size for p in self.candidates}
         self.with_prior = {term.name for term in self.structure.terms if term.kind == "prior"}
-        self.likelihood = [x for x in self.structure.terms if x.kind != "prior" and x.name not in problem.penalties]
+        self.written = WrittenDensities(problem, {p: self.sizes[p.name] for p in self.candidates})
 
     def verdicts(self) -> dict[str, Verdict]:
         """The verdict on each candidate, by name. They are judged in the order declared, so parents come first."""
@@ -127,20 +171,16 @@ class _Roles:
         with_data = [name for name in self.problem.summed if name in self._in_likelihood]
         for p in self.candidates:
             has_latent_parent = any(verdicts.get(name) == "effect" or name in with_data for name in p.parents)
-            if has_latent_parent or imputed_response(p.name, self.structure) or self._has_written_density(p):
+            if has_latent_parent or imputed_response(p.name, self.structure) or p in self.written.effects:
                 verdicts[p.name] = "effect"
             elif self.sizes[p.name] == 1:
-                verdicts[p.name] = self._of_scalar(p)
-            elif p.parents:
-                verdicts[p.name] = self._of_centred(p)
+                verdicts[p.name] = self._of_scalar(p) if p.parents else self._scaled_scalars.get(p, "parameter")
             else:
-                verdicts[p.name] = self._of_vector(p)
+                verdicts[p.name] = self._of_centred(p) if p.parents else self._of_vector(p)
         return verdicts
 
     def _of_scalar(self, p: Parameter) -> Verdict:
         """An effect if it is one of several draws from one population or series, or a draw that no data bear on."""
-        if not p.parents:
-            return self._of_fixed_scalar(p)
         if p.transform_name == "interval" and not p.elementwise:
             return "parameter"
         own = self._hyperparameters(p)
@@ -152,43 +192,40 @@ class _Roles:
             return "effect"
         return "effect" if any(q is not p and own.intersection(q.parents) for q in self.candidates) else "parameter"
 
-    def _of_fixed_scalar(self, p: Parameter) -> Verdict:
-        """A scalar whose own distribution is fixed. It is a non-centred draw if its scale multiplies another too."""
-        if p in self._multipliers and self._non_centred(p).scales:
-            return "effect"
-        return "likely effect" if p in self._possible_draws else "parameter"
-
     def _of_centred(self, p: Parameter) -> Verdict:
-        """A vector with free parents. If the data use them all directly, it may only have a conjugate prior."""
-        if self._hyperparameters(p) or self._observations_each(p) < math.inf or self._non_centred(p).scales:
+        """A vector with free parents. If the data can tell them all, it may only have a conjugate prior."""
+        if self._hyperparameters(p) or self._observations_each(p) < math.inf or self._multipliers_of(p).scales:
             return "effect"
         is_needed = p.name in self._in_likelihood or any(p.name in q.parents for q in self.structure.parameters)
-        return self._with_shared_scale(p, p.parents) if is_needed else "effect"
+        if not is_needed or self._symmetries.has_free_argument(p.name, p.value):
+            return "effect"
+        return self._with_shared_scale(p, p.parents)
 
     def _of_vector(self, p: Parameter) -> Verdict:
         """A vector whose own distribution is fixed."""
-        if not self._has_distribution(p) or self._is_hyperparameter(p):
+        if self._is_hyperparameter(p):
             return "parameter"
-        found = self._non_centred(p)
-        if found.scales:
+        if p in self._non_centred and self._has_unit(p):
             return "effect"
-        if p.name not in self.with_prior:
-            return "likely effect" if self._potential_has_hyperparameter(p) else "parameter"
-        each = self._observations_each(p)
-        if each <= 1 or (each < math.inf and (self._is_standard(p) or any(found))):
+        if not self._has_informative_prior(p):
+            return "likely effect" if self.written.may_have_density(p) else "parameter"
+        found, each = self._multipliers_of(p), self._observations_each(p)
+        if each <= 1 or (each < math.inf and (self._is_standard(p) or found.scales or found.signed)):
             return "effect"
-        if each <= FEW_OBSERVATIONS or (self._is_standard(p) and any(self.sizes[q.name] == 1 for q in found.signed)):
+        if each <= FEW_OBSERVATIONS or (self._has_scalar(found.signed) and self._is_standard(p)):
             return "likely effect"
-        if found.shared and p.transform is None:
-            return self._with_shared_scale(p, [q.name for q in found.shared])
-        return "likely effect" if self._may_have_a_scale(p) else "parameter"
+        if p in self._non_centred:
+            return "likely parameter"
+        if not found.measured or p.transform is not None or not self._is_deviation(p):
+            return "parameter"
+        noises = self._symmetries.noises(self.structure.responses, p.value)
+        shared = [q.name for q in found.measured if q.value in noises]
+        return self._with_shared_scale(p, shared) if shared else "parameter"
 
-    def _may_have_a_scale(self, p: Parameter) -> bool:
-        """Whether a standard vector has what could be a scale, as in ``sd * (z + a)`` or ``z * exp(X @ b)``."""
-        scales = multipliers(self.structure, (p,), self._zeros, loosely=True)[p].scales
-        if all(self.sizes.get(q.name, math.inf) >= self.sizes[p.name] for q in scales):
-            return False
-        return self._is_standard(p) and usages(self.structure)[p.name].kind != "coefficients"
+    def _has_unit(self, p: Parameter) -> bool:
+        """Whether a vector leaves its size to its scales. One with a vague prior is a factor of a bilinear model."""
+        is_vague = self._family(p) in ("normal", "uniform") and not self._is_standard(p)
+        return not is_vague or self._has_scalar(self._non_centred[p])
 
     def _with_shared_scale(self, p: Parameter, shared: Collection[str]) -> Verdict:
         """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect.
@@ -199,7 +236,7 @@ class _Roles:
         if 1 < sum(self.sizes.get(name, 0) for name in shared) < columns.size == max(columns.shape):
             return "likely effect"
         free = {q.value for q in self.structure.parameters}
-        for indexing in indexings(toposort([term.graph for term in self.likelihood])):
+        for indexing in indexings(toposort([term.graph for term in self.structure.terms if term.kind != "prior"])):
             if p.value in sources([indexing.indexed]) and free.isdisjoint(sources([indexing.positions])):
                 return "likely parameter"
         return "parameter"
@@ -207,142 +244,142 @@ class _Roles:
     @cached_property
     def _in_likelihood(self) -> set[str]:
         """The variables that the likelihood uses directly."""
-        used = sources([term.graph for term in self.likelihood])
-        return {p.name for p in self.structure.parameters if p.value in used}
+        return {p.name for p in self.structure.parameters if p.value in self.written.met_by_data}
 
     def _hyperparameters(self, p: Parameter) -> set[str]:
         """The parents that reach the data only through random effects, less indicators that choose a fixed prior."""
         indicators = {q.name for q in self.structure.parameters if q.discrete and not q.parents}
         return {name for name in p.parents if name not in self._in_likelihood or name in self._scales} - indicators
 
+    def _family(self, p: Parameter) -> str:
+        return family_name(self.structure.declared_distribution(p))
+
+    def _has_scalar(self, variables: Iterable[Parameter]) -> bool:
+        """Whether one of these is a scalar, or is used as scalars, as in ``sd[0] * z``."""
+        return any(self.sizes[q.name] == 1 or self._symmetries.is_used_in_parts(q.value) for q in variables)
+
     def _has_distribution(self, p: Parameter) -> bool:
-        """Whether a variable has a prior that says more than its support, or could have a Potential for one."""
-        if self._densities_of(p):
-            return True
+        """Whether a variable has a proper prior, or a Potential for one."""
         if p.name not in self.with_prior:
-            size, potentials = self.sizes[p.name], self._potentials_on(p)
-            # The rows of further data, such as censored ones, outnumber a few coefficients.
-            used = sources(potentials)
-            lengths = [length for x, value in self.problem.data.items() if x in used for length in np.shape(value)]
-            return size > 1 and bool(potentials) and (size >= FEWEST_GROWING or max(lengths, default=0) == size)
-        is_constant = family_name(self.structure.declared_distribution(p)) in ("flat", "half_flat", "uniform")
-        return not is_constant and (p.elementwise or p.transform_name == "zerosum")
+            return self.written.has_density(p)
+        return self._family(p) not in ("flat", "half_flat") and (p.elementwise or p.transform_name == "zerosum")
 
-    def _densities_of(self, p: Parameter) -> list[Variable]:
-        """The Potentials with no data that read a vector, if between them they read all of it and it has no prior."""
-        without = potentials_without_data(self.structure)
-        if not without or p.name in self.with_prior or self.sizes[p.name] == 1 or p.value not in self._met_by_data:
-            return []
-        graphs = [x.graph for x in self.structure.terms if x.name in without and p.value in sources([x.graph])]
-        free, size = [q.value for q in self.structure.parameters], self.sizes[p.name]
-        with suppress(TooDense):
-            patterns = dependence(self.problem.folder(), graphs, [p.value], free, FEWEST_GROWING * size)
-            if len({i for pattern in patterns for i in pattern.indices}) < size:
-                return []
-        return graphs
+    def _has_informative_prior(self, p: Parameter) -> bool:
+        """Whether a vector's prior says more than its support, as a Uniform does if each element has its own bounds."""
+        if p.name not in self.with_prior or not self._has_distribution(p):
+            return False
+        return self._family(p) != "uniform" or any(np.ptp(bound) for bound in self._arguments(p))
+
+    def _arguments(self, p: Parameter) -> list[np.ndarray]:
+        """The arguments of a distribution that is fixed."""
+        node = self.structure.declared_distribution(p).owner
+        return self.problem.evaluate_at(node.op.dist_params(node))
 
     @cached_property
-    def _met_by_data(self) -> set[Variable]:
-        without = potentials_without_data(self.structure)
-        return sources([term.graph for term in self.likelihood if term.name not in without])
+    def _symmetries(self) -> Symmetries:
+        arrays = {x: value for x, value in self.problem.data.items() if isinstance(value, np.ndarray) and value.size}
+        zeros = frozenset(x for x, value in arrays.items() if not value.flat[0] and not value.any())
+        designs = frozenset(x for x, value in arrays.items() if value.ndim == 2 and _has_constant_column(value))
+        return symmetries(self.structure, self.written.without_data.union(self.problem.penalties), zeros, designs)
 
-    def _has_written_density(self, p: Parameter) -> bool:
-        """Whether a Potential gives a vector a distribution with a shorter hyperparameter of its own."""
-        used = sources(self._densities_of(p))
-        others = [q for q in self.candidates if q.value in used and self.sizes[q.name] < self.sizes[p.name]]
-        return any(q.value not in self._met_by_data for q in others)
+    def _products(self, p: Parameter) -> list[Product]:
+        return self._symmetries.products.get(p.value, []) if has_products(self.structure) else []
 
-    def _potentials_on(self, p: Parameter) -> list[Variable]:
-        """The Potentials that could be the distribution of a vector that a response depends on."""
-        if all(term.kind != "potential" for term in self.likelihood):
-            return []
-        using = [term for term in self.likelihood if p.value in sources([term.graph])]
-        if all(term.kind == "potential" for term in using):
-            return []
-        return [term.graph for term in using if term.kind == "potential"]
-
-    def _potential_has_hyperparameter(self, p: Parameter) -> bool:
-        observed = sources([term.graph for term in self.likelihood if term.kind == "observed"])
-        own = sources(self._potentials_on(p)) - observed
-        return any(q.value in own for q in self.candidates)
-
-    @cached_property
-    def _multipliers(self) -> dict[Parameter, Multipliers]:
-        """Those of the vectors, and of each scalar draw that has a scale in common with another variable."""
-        vectors = tuple(p for p in self.candidates if self.sizes[p.name] > 1 and self._has_distribution(p))
-        deviations = tuple(p for p, start in self._scaled_scalars.items() if p.transform is None and start == 0)
-        return multipliers(self.structure, vectors + self._sharing_a_scale(deviations, vectors), self._zeros)
-
-    @cached_property
-    def _zeros(self) -> frozenset[Variable]:
-        arrays = {x: value for x, value in self.problem.data.items() if isinstance(value, np.ndarray)}
-        return frozenset(x for x, value in arrays.items() if not value.flat[:1].any() and not value.any())
-
-    @cached_property
-    def _scaled_scalars(self) -> dict[Parameter, float]:
-        """The scalars with a fixed distribution that a scale may multiply, each with that distribution's centre."""
-        scalars = [p for p in self.candidates if self.sizes[p.name] == 1 and not p.parents]
-        fixed = tuple(p for p in scalars if p.name in self.with_prior and self._has_distribution(p))
-        found = multipliers(self.structure, fixed, self._zeros, loosely=True)
-        return {p: self.problem.evaluate_at([p.start])[0].item() for p in fixed if found[p].scales}
-
-    def _sharing_a_scale(
-        self, scalars: tuple[Parameter, ...], vectors: tuple[Parameter, ...] = (), loosely: bool = False
-    ) -> tuple[Parameter, ...]:
-        """Those of `scalars` that have a scale in common with another or with one of `vectors`, and are none."""
-        found = multipliers(self.structure, vectors + scalars, self._zeros, loosely)
-        uses = Counter(q for groups in found.values() for q in groups.scales)
-        return tuple(p for p in scalars if uses[p] < 2 and any(uses[q] > 1 for q in found[p].scales))
-
-    @cached_property
-    def _possible_draws(self) -> set[Parameter]:
-        """Scalars that have one family and centre, and may share a scale, as steps that are summed first do."""
-        alike = defaultdict(list)
-        for p, centre in self._scaled_scalars.items():
-            alike[family_name(self.structure.declared_distribution(p)), centre].append(p)
-        sets = [self._sharing_a_scale(tuple(scalars), loosely=True) for scalars in alike.values()]
-        return {p for draws in sets for p in draws if len(draws) >= FEWEST_ALIKE or self._is_standard(p)}
-
-    def _non_centred(self, p: Parameter) -> Multipliers:
-        """The multipliers that could be hyperparameters: none larger than `p`, and only scalars if it is positive."""
-        largest = self.sizes[p.name] if p.transform is None or p.transform_name == "zerosum" else 1
+    def _multipliers_of(self, p: Parameter) -> _Multipliers:
+        found = _Multipliers(set(), set(), set())
+        products = self._products(p)
+        if not products:
+            return found
+        largest = self.sizes[p.name] if p.transform_name != "log" else 1
         if self.sizes[p.name] == 1:  # the scalars that are drawn make up a vector between them
-            largest = sum(self.sizes[q.name] == 1 for q in self._multipliers)
-        groups = self._multipliers.get(p, Multipliers(set(), set(), set()))
-        scales, shared, signed = ({q for q in x if self.sizes.get(q.name, math.inf) <= largest} for x in groups)
-        return Multipliers({q for q in scales if not self._is_borrowed(q, p)}, shared, signed)
+            largest = sum(size == 1 for size in self.sizes.values()) // 2
+        factors = {x for product in products for x in product.factors} - {p.value}
+        positive = {x for product in products for x, is_positive in product.factors.items() if is_positive}
+        small = [q for q in self.candidates if q.value in factors and self.sizes[q.name] <= largest]
+        moving = self._symmetries.moving_with(p.value, factors.difference(q.value for q in small))
+        for q in small:
+            if q.value in positive:
+                (found.scales if q.value in moving else found.measured).add(q)
+            elif q.value in moving:
+                found.signed.add(q)
+        return found
 
-    def _is_borrowed(self, scale: Parameter, p: Parameter) -> bool:
+    @cached_property
+    def _non_centred(self) -> dict[Parameter, set[Parameter]]:
+        """The deviations with a fixed distribution and a scale of their own, each with its scales."""
+        found: dict[Parameter, set[Parameter]] = {}
+        for p in sorted(self.candidates, key=lambda p: -self.sizes[p.name]):
+            if self._products(p) and not p.parents and self._has_distribution(p):
+                scales = {q for q in self._multipliers_of(p).scales if not self._is_borrowed(q, p, found)}
+                if scales and self._is_deviation(p):
+                    found[p] = scales
+        return found
+
+    def _is_deviation(self, p: Parameter) -> bool:
+        """Whether what is multiplied has its centre at zero, or is positive and has a unit scale.
+
+        Any other is a relative size, as in ``level * exp(z)``, and the factor gives it a location and no spread.
+        """
+        is_lognormal = self._family(p) == "lognormal"
+        if p.transform_name == "log" and not is_lognormal:
+            return any(np.all(scale == 1) for scale in self._arguments(p)[-1:])
+        (centre,) = self.problem.evaluate_at([p.start], self.problem.start, lowered=True)
+        theta = self.problem.start.copy()
+        theta[self.problem.layout.columns[p.name]] = np.exp(self._arguments(p)[0]) if is_lognormal else centre
+        return np.allclose(self.problem.evaluate_at([self._products(p)[0].scaled], theta, lowered=True)[0], 0)
+
+    def _is_borrowed(self, scale: Parameter, p: Parameter, found: Mapping[Parameter, set[Parameter]]) -> bool:
         """Whether a scale belongs to a longer vector, and `p` only shifts that, as in ``a * (ability - difficulty)``.
 
-        It describes no population of `p` if it has an element for each of `p`'s, or if `p` has a scale of its own.
+        It is p's too if it multiplies `p` alone, or if both could be standard effects, as in ``sd * (u[i] + v[j])``.
         """
-        size = self.sizes[p.name]
-        if not any(self.sizes[q.name] > size and scale in found.scales for q, found in self._multipliers.items()):
+        owners = [q for q, scales in found.items() if scale in scales and self.sizes[q.name] > self.sizes[p.name]]
+        values = {q.value for q in owners}
+        products = [product for product in self._products(p) if scale.value in product.factors]
+        if any(values.isdisjoint([*product.factors, *product.beside]) for product in products):
             return False
-        if size == 1:
-            return not self._is_standard(p)
-        is_normal = family_name(self.structure.declared_distribution(p)) == "normal"
-        return self.sizes[scale.name] == size or (is_normal and not p.parents and not self._is_standard(p))
+        if 1 < self.sizes[scale.name] == self.sizes[p.name] or (
+            self._family(p) == "normal" and not self._is_standard(p)
+        ):
+            return True
+        return self.sizes[p.name] > 1 and any(self._observations_each(q) < math.inf for q in owners)
+
+    @cached_property
+    def _scaled_scalars(self) -> dict[Parameter, Verdict]:
+        """The scalars that have a scale in common with another deviation, and are not that scale themselves."""
+        uses = Counter(q for scales in self._non_centred.values() for q in scales)
+        verdicts: dict[Parameter, Verdict] = {}
+        for p, scales in self._non_centred.items():
+            sharing = max(uses[q] for q in scales)
+            if self.sizes[p.name] > 1 or sharing <= max(1, uses[p]) or p.name in self._scales_of_vectors:
+                continue
+            if p.transform_name != "log":
+                verdicts[p] = "effect"
+            elif sharing >= FEWEST_ALIKE:
+                verdicts[p] = "likely effect"
+        return verdicts
+
+    @cached_property
+    def _scales_of_vectors(self) -> set[str]:
+        return {q.name for p, scales in self._non_centred.items() if self.sizes[p.name] > 1 for q in scales}
 
     @cached_property
     def _scales(self) -> set[str]:
         """The scales of the non-centred effects."""
-        return {q.name for p in self._multipliers for q in self._non_centred(p).scales}
+        return self._scales_of_vectors | {q.name for p in self._scaled_scalars for q in self._non_centred[p]}
 
     def _is_hyperparameter(self, p: Parameter) -> bool:
         """Whether it is a parent or a scale of a longer vector, as the deviations of correlated effects are."""
         longer = [q for q in self.candidates if self.sizes[q.name] > self.sizes[p.name]]
-        if p.transform is not None and any(p in self._non_centred(q).scales for q in longer):
+        if p.transform is not None and any(p in self._non_centred.get(q, ()) for q in longer):
             return True
-        return any(p.name in q.parents for q in longer) and not self._non_centred(p).scales
+        return any(p.name in q.parents for q in longer) and p not in self._non_centred
 
     def _is_standard(self, p: Parameter) -> bool:
         """Whether it is normal, with a mean of zero and the identity for its scale or covariance."""
-        rv = self.structure.declared_distribution(p)
-        if family_name(rv) not in NORMAL_FAMILIES or p.transform is not None:
+        if self._family(p) not in NORMAL_FAMILIES or p.transform is not None:
             return False
-        mean, scale = self.problem.evaluate_at(rv.owner.op.dist_params(rv.owner))
+        mean, scale = self._arguments(p)
         is_square = scale.ndim > 1 and scale.shape[-1] == scale.shape[-2]
         unit = np.all(scale == 1) or (is_square and np.all(scale == np.eye(scale.shape[-1])))
         return bool(not np.any(mean) and unit)
@@ -379,3 +416,8 @@ class _Roles:
                 if reached >= FEWEST_GROWING and pattern.nnz < reached * min(reached, length / 2):
                     fewest = min(fewest, pattern.nnz / reached)
         return fewest
+
+
+def _has_constant_column(matrix: np.ndarray) -> bool:
+    candidates = np.flatnonzero((matrix[0] == matrix[-1]) & (matrix[0] != 0))
+    return any(np.all(matrix[:, j] == matrix[0, j]) for j in candidates)

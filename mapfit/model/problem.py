@@ -440,21 +440,7 @@ def problem_of(
 
 
 def _penalties(structure: Structure, names: Collection[str] | None) -> tuple[str, ...]:
-    potentials = {d.name: d.graph for d in structure.terms if d.kind == "potential"}
-    if names is None:
-        # One that involves a discrete variable is summed with the likelihood, so it can only be a part of that.
-        discrete = {p.value for p in structure.parameters if p.discrete}
-        scalars = [
-            name
-            for name, graph in potentials.items()
-            if all(graph.type.broadcastable) and discrete.isdisjoint(ancestors([graph]))
-        ]
-        if scalars and len(potentials) + len(structure.responses) > 1:
-            raise ModelError(
-                f"The scalar Potential {listing(map(repr, scalars))} could be data or a prior. Pass "
-                f"penalties={scalars!r} if it is a prior or a penalty, or penalties=() if it is part of the "
-                "likelihood or the density of random effects."
-            )
+    potentials = [term.name for term in structure.terms if term.kind == "potential"]
     chosen = [] if names is None else names_of(names)
     for name in chosen:
         if name not in potentials:

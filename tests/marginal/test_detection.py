@@ -77,10 +77,21 @@ def detected(mean):
         lambda s: tau() * convolve1d(z(), np.ones(2))[GROUP],
         lambda s: (lambda v: tau() * (v - v[0])[GROUP])(z()),
         lambda s: (pt.linalg.cholesky(pm.Uniform("rho", 0, 0.4) ** (2 - RING - 2 * np.eye(6))) @ z())[GROUP],
+        lambda s: tau() * pt.clip(z(), -5, 5)[GROUP],
+        lambda s: tau() * (z() + pm.Flat("a"))[GROUP],
+        lambda s: z()[GROUP] * pt.exp(np.vander(X, 2) @ pm.Flat("b", shape=2)),
+        lambda s: (lambda t: t[0] * z()[GROUP] + t[1] * X)(pm.HalfFlat("t", shape=2)),
+        lambda s: (lambda t: z(sigma=t[0])[GROUP] + t[1] * X)(pt.exp(pm.Flat("t", shape=2))),
+        lambda s: tau() * pm.Uniform("z", -1, 1, shape=6)[GROUP],
+        lambda s: z()[GROUP] * pt.sqrt(pm.Dirichlet("shares", np.ones(2))[0]),
+        lambda s: pm.icdf(pm.Normal.dist(0, tau()), pm.Uniform("z", 0, 1, shape=6))[GROUP],
+        lambda s: (lambda t: pt.exp(t * z() - t**2 / 2)[GROUP])(tau()),
+        lambda s: (lambda v, t: pt.exp(t) * v[GROUP] - pt.exp(t) * v[5 - GROUP])(z(), pm.Flat("log_tau")),
         # These have no hyperparameter, and grow with the data.
         lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
         lambda s: pt.cumsum(z(shape=24)),
         lambda s: z(shape=24, sigma=s),
+        lambda s: pm.Uniform("z", X - 1, X + 1),
     ],
 )
 def test_effects(mean):
@@ -130,6 +141,20 @@ def test_effects(mean):
             lambda x, level, b, t: b[0] * level + b[1] * x + t, X, pt.zeros(()), [z(), tau()], return_updates=False
         ),
         lambda s: (lambda v: pt.exp(-pm.LogNormal("z", shape=6)[GROUP] / v * X) / v)(pm.LogNormal("volume")),
+        # A factor that is fixed for some rows, or that shapes a curve, lets the data tell the vector's size.
+        lambda s: z()[GROUP] * pt.concatenate([[1.0], pm.HalfNormal("speed", shape=3)])[np.arange(24) // 6],
+        lambda s: z()[GROUP] * pt.where(X > 0, tau(), 1),
+        lambda s: z()[GROUP] * (X - tau()) ** 2,
+        lambda s: (lambda w: z()[GROUP] * (w[0] * X + w[1] * X**2))(pm.Dirichlet("w", np.ones(2))),
+        lambda s: (lambda k: z()[GROUP] * k / (k + X**2))(tau()),
+        lambda s: (lambda k: z()[GROUP] * (k * X + (1 - k) * X**2))(pm.Beta("k", 1, 1)),
+        lambda s: (lambda a, b: z()[GROUP] * (a - b) * pt.exp((b - a) * X))(tau(), pm.HalfFlat("b")),
+        lambda s: (lambda k: z()[GROUP] * pt.exp(k)[GROUP] * pt.exp(-X * pt.exp(-k)[GROUP]))(pm.Flat("k", shape=6)),
+        lambda s: (pt.linalg.expm(tau() * RING[:2, :2] * X[:, None, None]) @ z(shape=2))[:, 0],
+        # These are relative sizes, whose spread is fixed.
+        lambda s: tau() * pm.LogNormal("z", shape=6)[GROUP],
+        lambda s: tau() * z(mu=1, sigma=0.2)[GROUP],
+        lambda s: tau() * (1 + z(sigma=0.2))[GROUP],
     ],
 )
 def test_priors(mean):
@@ -142,13 +167,9 @@ def test_priors(mean):
         (lambda s: z(sigma=10 * s)[GROUP], r"\(\)"),
         (lambda s: (s * z())[GROUP], r"\(\)"),
         (lambda s: z()[GROUP] * pm.Flat("loading"), r"\['z'\]"),
-        (lambda s: tau() * pt.clip(z(), -5, 5)[GROUP], r"\['z'\]"),
         (lambda s: tau() * pt.stack([pm.Exponential(name, 1) for name in "abc"])[GROUP % 3], r"\['a', 'b', 'c'\]"),
         (lambda s: with_potential(tau() * np.linspace(1, 2, 4))[GROUP % 4], r"\['effect'\]"),
-        (lambda s: tau() * (z() + pm.Flat("a"))[GROUP], r"\['z'\]"),
-        (lambda s: z()[GROUP] * pt.exp(np.vander(X, 2) @ pm.Flat("b", shape=2)), r"\['z'\]"),
-        (lambda s: (lambda t: t[0] * z()[GROUP] + t[1] * X)(pm.HalfFlat("t", shape=2)), r"\['z'\]"),
-        (lambda s: (lambda a, b: tau() * pt.stack([a, a + b]))(z(shape=()), pm.Normal("w"))[GROUP % 2], r"\['z', 'w'"),
+        (lambda s: z(sigma=10)[GROUP] * pm.HalfNormal("speed", shape=4)[np.arange(24) // 6], r"\(\)"),
     ],
 )
 def test_the_likelier_reading_is_offered_first(mean, first):
@@ -234,10 +255,11 @@ def test_a_crossed_logit_against_glmmtmb():
     )
 
 
+@pytest.mark.parametrize("spread", [1, 2])
 @pytest.mark.parametrize("shape", [(6, 1), ()])
-def test_difficulties_do_not_take_the_discriminations_for_their_scale(shape):
+def test_difficulties_do_not_take_the_discriminations_for_their_scale(shape, spread):
     with pm.Model() as model:
-        gap = pm.Normal("ability", shape=40) - pm.Normal("difficulty", 0, 2, shape=(6, 1))
+        gap = pm.Normal("ability", shape=40) - pm.Normal("difficulty", 0, spread, shape=(6, 1))
         pm.Bernoulli("y", logit_p=pm.LogNormal("a", shape=shape) * gap, observed=np.eye(6, 40))
     assert with_effects(problem_of(model), "auto").random == ("ability",)
 
@@ -256,9 +278,15 @@ def test_states_declared_in_a_loop_are_effects():
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=covariance))
 
 
-def with_potential(scale):
+def with_potential(scale, effect=None, total=lambda terms: terms):
+    effect = pm.Flat("effect", shape=4) if effect is None else effect
+    pm.Potential("density", total(pm.logp(pm.Normal.dist(0, scale), effect)))
+    return effect
+
+
+def with_zeros(scale):
     effect = pm.Flat("effect", shape=4)
-    pm.Potential("density", pm.logp(pm.Normal.dist(0, scale), effect))
+    pm.Normal("density", effect, scale, observed=np.zeros(4))
     return effect
 
 
@@ -270,6 +298,10 @@ def with_potential(scale):
         lambda sd: sd * pt.concatenate([z(shape=3), pm.Normal("last")[None]]),
         with_potential,
         lambda sd: sd * with_potential(1),
+        lambda sd: with_potential(sd * np.ones(4), total=pt.sum),
+        lambda sd: with_potential(sd, pt.stack([pm.Flat(name) for name in "abcd"])),
+        with_zeros,
+        lambda sd: sd * with_zeros(1),
     ],
 )
 def test_ways_to_write_group_effects_give_the_closed_form(written):
@@ -280,6 +312,46 @@ def test_ways_to_write_group_effects_give_the_closed_form(written):
         fit = mapfit.fit()
     assert dict(fit.params) == pytest.approx({"sd": np.sqrt(np.mean(y.mean(axis=1) ** 2) - 1 / 6)})
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=fit.params["sd"] ** 2 + np.eye(6)).sum())
+
+
+def test_a_vague_prior_beside_a_written_density_only_adds_a_constant():
+    y = np.random.default_rng(0).normal([[-2], [0], [1], [3]], size=(4, 6))
+    with pm.Model():
+        effect = with_potential(pm.HalfFlat("sd"), pm.Normal("effect", 0, 1e4, shape=4))
+        pm.Normal("y", effect[:, None], 1, observed=y)
+        fit = mapfit.fit()
+    assert dict(fit.params) == pytest.approx({"sd": np.sqrt(np.mean(y.mean(axis=1) ** 2) - 1 / 6)})
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_variance_that_is_split_in_two_gives_the_analysis_of_variance(centred):
+    y = np.random.default_rng(0).normal([[-2], [0], [1], [3]], size=(4, 6))
+    with pm.Model():
+        total, share = pm.HalfFlat("total"), pm.Uniform("share", 0, 1)
+        sd = pt.sqrt(total * share)
+        effect = z(sigma=sd, shape=(4, 1)) if centred else sd * z(shape=(4, 1))
+        pm.Normal("y", effect, pt.sqrt(total * (1 - share)), observed=y)
+        fit = mapfit.fit()
+    within = y.var(axis=1, ddof=1).mean()
+    between = np.mean(y.mean(axis=1) ** 2) - within / 6
+    assert dict(fit.params) == pytest.approx({"total": between + within, "share": between / (between + within)})
+
+
+@pytest.mark.parametrize(
+    ("potential", "first"),
+    [
+        (lambda mu, sigma: -(mu**2), r"\['extra'\]"),
+        (lambda mu, sigma: pm.logcdf(pm.Normal.dist(mu, sigma), X).sum(), r"\(\)"),
+        (lambda mu, sigma: 3 * pm.logcdf(pm.Normal.dist(mu, sigma), -1), r"\(\)"),
+    ],
+)
+def test_the_likelier_reading_of_a_scalar_potential_is_offered_first(potential, first):
+    with pm.Model():
+        mu, sigma = pm.Flat("mu"), pm.HalfFlat("sigma")
+        pm.Normal("y", mu, sigma, observed=X)
+        pm.Potential("extra", potential(mu, sigma))
+        with pytest.raises(mapfit.ModelError, match=f"Pass penalties={first}"):
+            mapfit.fit()
 
 
 def test_an_outside_estimate_of_one_coefficient_is_no_density_of_them_all():
@@ -311,6 +383,8 @@ class WithPriors(Declare):
     [
         ("yield_curve", ["tau"]),
         ("titration", ["pk"]),
+        ("mortality_by_age_and_year", ["b"]),
+        ("genotype_by_environment", ["weight", "best"]),
         ("impedance", ["r"]),
         ("two_vibration_modes", ["mode", "damping"]),
     ],

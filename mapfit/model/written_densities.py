@@ -1,0 +1,138 @@
+"""Distributions of latent variables that a model writes as Potentials or as responses, and not as priors."""
+
+import math
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from mapfit.model.dependence import TooDense, dependence
+from mapfit.model.multipliers import arguments_of
+from mapfit.model.problem import Problem
+from mapfit.model.structure import DeclaredTerm, Parameter
+from mapfit.model.usage import index_inputs, sources
+
+# A density ties each element to a few others. One that ties it to more than this is taken to read them all.
+MOST_NEIGHBOURS = 20
+# Two scalars under one Potential may be any two coefficients. This many look like a population.
+FEWEST_SCALARS = 3
+
+
+class WrittenDensities:
+    """What the terms of a problem that are not priors say of the variables in `sizes`."""
+
+    def __init__(self, problem: Problem, sizes: dict[Parameter, int]) -> None:
+        self.problem, self.sizes = problem, sizes
+        self.terms = [term for term in problem.structure.terms if term.kind != "prior"]
+
+    @cached_property
+    def without_data(self) -> frozenset[str]:
+        """The terms that read no data, in a model whose other terms do. ``observed=np.zeros(n)`` is no data."""
+        if len(self.terms) < 2:
+            return frozenset()
+        names = frozenset(term.name for term in self.terms if not self._has_data(term))
+        return names if len(names) < len(self.terms) else frozenset()
+
+    @cached_property
+    def met_by_data(self) -> set[Variable]:
+        """All that the terms with data read."""
+        ignored = self.without_data.union(self.problem.penalties)
+        return {x for term in self.terms if term.name not in ignored for x in self._reads[term.name]}
+
+    def has_density(self, p: Parameter) -> bool:
+        """Whether terms with no data read all of a vector that the data depend on."""
+        terms = [term for term in self._on(p) if term.name in self.without_data]
+        return self.sizes[p] > 1 and p.value in self.met_by_data and self._cover(terms, p)
+
+    @cached_property
+    def effects(self) -> set[Parameter]:
+        """The variables whose written density has a hyperparameter of its own."""
+        if len(self.terms) < 2:
+            return set()
+        vectors = sorted((p for p, size in self.sizes.items() if size > 1), key=lambda p: -self.sizes[p])
+        effects = {p for p in vectors if any(self._fits_exactly(term, p) for term in self._on(p))}
+        unused = [term for term in self.terms if term.name in self.without_data]
+        needed = set(self.met_by_data)
+        for p in vectors:  # the density of one level reads the next, which is shorter
+            terms = [term for term in unused if p.value in needed and p.value in self._reads[term.name]]
+            shorter = [q for q in self.sizes if self.sizes[q] < self.sizes[p] and q.value not in self.met_by_data]
+            if any(q.value in self._reads[term.name] for term in terms for q in shorter) and self._cover(terms, p):
+                effects.add(p)
+                needed.update(x for term in terms for x in self._reads[term.name])
+                unused = [term for term in unused if term.name not in self._levels(terms, effects, vectors)]
+        scalars = [p for p, size in self.sizes.items() if size == 1]
+        for own in (q for q in scalars if q.value not in self.met_by_data):
+            read = {x for term in unused if own.value in self._reads[term.name] for x in self._reads[term.name]}
+            draws = [p for p in scalars if p.value in read and p.value in self.met_by_data]
+            effects.update(draws if len(draws) >= FEWEST_SCALARS else ())
+        return effects
+
+    def _levels(self, terms: list[DeclaredTerm], effects: set[Parameter], vectors: list[Parameter]) -> set[str]:
+        """Those of `terms` that are the density of no further vector which the data read."""
+        rest = {p.value for p in vectors if p not in effects} & self.met_by_data
+        return {term.name for term in terms if rest.isdisjoint(self._reads[term.name])}
+
+    def may_have_density(self, p: Parameter) -> bool:
+        """Whether a Potential with data could be a vector's density, with a hyperparameter that no response reads."""
+        terms = self._on(p)
+        potentials = [term for term in terms if term.kind == "potential" and term.name not in self.problem.penalties]
+        if len(potentials) in (0, len(terms)):
+            return False
+        observed = {x for term in self.terms if term.kind == "observed" for x in self._reads[term.name]}
+        # The rows of further data, such as censored ones, outnumber the elements.
+        return any(
+            max((max(np.shape(value)) for value in self._arrays(term)), default=0) in range(2, self.sizes[p] + 1)
+            and any(q.value in self._reads[term.name] - observed for q in self.sizes)
+            for term in potentials
+        )
+
+    def _fits_exactly(self, term: DeclaredTerm, p: Parameter) -> bool:
+        """Whether a response has a scale of its own and one row for each element of a vector that other data read.
+
+        The vector could then reproduce it, and the joint density would grow without limit as that scale shrinks.
+        """
+        others = {x for other in self.terms if other is not term for x in self._reads[other.name]}
+        if term.response is None or p.value not in others or not term.response.dtype.startswith("float"):
+            return False
+        if max(map(np.size, self._arrays(term)), default=math.inf) != self.sizes[p]:
+            return False
+        structure = self.problem.structure
+        arguments = [sources([x], structure.values) for x in arguments_of(structure.named[term.name], structure)]
+        apart = {x for read in arguments if structure.named[p.name] not in read for x in read}
+        has_own_scale = any(structure.named[q.name] in apart and q.value not in others for q in self.sizes)
+        return has_own_scale and self._cover([term], p)
+
+    @cached_property
+    def _reads(self) -> dict[str, set[Variable]]:
+        return {term.name: sources([term.graph]) for term in self.terms}
+
+    def _on(self, p: Parameter) -> list[DeclaredTerm]:
+        return [term for term in self.terms if p.value in self._reads[term.name]]
+
+    def _arrays(self, term: DeclaredTerm) -> list[np.ndarray]:
+        """The arrays that a term reads, other than as indices."""
+        inputs = self._reads[term.name] - index_inputs(self.problem.structure)
+        return [value for x, value in self.problem.data.items() if x in inputs and np.ndim(value)]
+
+    def _has_data(self, term: DeclaredTerm) -> bool:
+        arrays = self._arrays(term)
+        if not all(
+            isinstance(x, np.ndarray) and x.size and x.flat[0] == x.flat[-1] and not np.ptp(x * 1) for x in arrays
+        ):
+            return True
+        if term.response is None:
+            return False
+        (response,) = self.problem.evaluate_at([term.response], lowered=True)
+        return response.size < 2 or response.dtype.kind != "f" or bool(response.any())
+
+    def _cover(self, terms: list[DeclaredTerm], p: Parameter) -> bool:
+        """Whether between them they read every element of a vector."""
+        if not terms:
+            return False
+        free, size = [q.value for q in self.problem.structure.parameters], self.sizes[p]
+        graphs = [term.graph for term in terms]
+        with suppress(TooDense):
+            patterns = dependence(self.problem.folder(), graphs, [p.value], free, MOST_NEIGHBOURS * size)
+            return len({i for pattern in patterns for i in pattern.indices}) == size
+        return True
