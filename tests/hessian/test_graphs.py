@@ -88,6 +88,8 @@ MEANS = {
     "centred": lambda t: pt.exp(X @ t) - pt.exp(X @ t).mean(),
     "long softmax": lambda t: pt.special.softmax(X @ t),
     "cumulative": lambda t: pt.log(pt.cumsum(pt.exp(X @ t))) + pt.cumsum(t)[GROUP],
+    "running totals of an array": lambda t: pt.cumsum(pt.exp(X * t / 9), axis=1)[np.arange(N), GROUP],
+    "running totals down columns": lambda t: pt.cumsum(pt.sin(X[:5] * t), axis=0)[GROUP, GROUP[::-1]],
     "running product": lambda t: pt.cumprod(1 + X * t / 9, axis=0)[:, 1] + pt.cumprod(X @ t * (X[:, 0] < 1)),
     "product": lambda t: pt.prod(t) + pt.prod(1 + X * t / 9, axis=1),
     "maximum": lambda t: pt.max(X * t + 9 * np.eye(4)[GROUP], axis=1) + pt.max(X @ t) + pt.clip(X @ t, -5, 5),

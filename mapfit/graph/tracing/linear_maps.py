@@ -93,15 +93,16 @@ def sparse_product(tracer: "RowTracer", x: Variable, index: Index) -> Asking[Nod
 
 
 def running_total(tracer: "RowTracer", x: Variable, index: Index) -> Node | None:
-    """An element of the cumulative sum of a vector, which is a triangular matrix of ones times it."""
-    step = x.owner
-    shape = tracer.folder.shapes[step.inputs[0]]
-    if step.op.mode != "add" or len(shape) != 1 or tracer.slots.size * shape[0] > LARGEST_TRIANGLE:
+    """An element of a cumulative sum, which is a triangular matrix of ones times the terms along its axis."""
+    terms, axis = x.owner.inputs[0], x.owner.op.axis
+    length = tracer.folder.shapes[terms][axis]
+    if tracer.slots.size * length > LARGEST_TRIANGLE or (terms.ndim > 1 and length > SHORT_AXIS):
         return None
-    address = tracer.stages.address(step.inputs[0])
-    positions = np.arange(shape[0])
-    triangle = positions <= take(positions, index)[..., None]
-    return tracer.slots.weighted_sum(address.source, address.columns, triangle.astype(float))
+    address = tracer.stages.address(terms)
+    columns = take(np.moveaxis(address.columns, axis, -1), (*index[:axis], *index[axis + 1 :]))
+    positions = np.arange(length)
+    triangle = positions <= take(positions, (index[axis],))[..., None]
+    return tracer.slots.weighted_sum(address.source, columns, triangle.astype(float))
 
 
 def _scaled_parameters(tracer: "RowTracer", x: Variable) -> tuple[np.ndarray, list[Variable]] | None:
