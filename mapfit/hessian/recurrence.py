@@ -36,6 +36,8 @@ from mapfit.hessian.tape import Tape
 FEWEST_STEPS = 50
 # Writing out so many elements of a step, with their derivatives, takes about as long as a fit spends on it in Python.
 ELEMENTS_PER_STEP = 20
+# For both of those rules, a step that `is_often_run` counts as this many.
+OFTEN = 5
 # Past this many elements, writing them out would be a wait of seconds.
 MOST_ELEMENTS = 10_000
 
@@ -217,7 +219,8 @@ class Recurrence(Steps):
 
     def __init__(self, stage: OpStage) -> None:
         lags = lags_of(stage)
-        if lags is None or stage.inputs[0] < FEWEST_STEPS:
+        multiple = OFTEN if stage.is_often_run else 1
+        if lags is None or stage.inputs[0] * multiple < FEWEST_STEPS:
             raise NotImplementedError
         self.n_steps = int(stage.inputs[0])
         self._length = stage.size
@@ -225,7 +228,7 @@ class Recurrence(Steps):
         reads, writes, constants = self._lay_out(stage, lags)
         self.lags, self.shapes = lags, stage.shapes
         regions = [*reads.values(), *writes]
-        limit = min(ELEMENTS_PER_STEP * self.n_steps, MOST_ELEMENTS)
+        limit = min(ELEMENTS_PER_STEP * self.n_steps * multiple, MOST_ELEMENTS)
         known = {} if constants else _traced(stage.step)
         layout = tuple((region.stride, region.shape, region.moves) for region in regions), limit
         if layout not in known:

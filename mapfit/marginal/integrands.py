@@ -6,7 +6,7 @@ The joint vector holds both theta and u. H = -d2l/du2 is stored as its entries o
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -17,6 +17,7 @@ from scipy import sparse
 from mapfit.graph.backends.recording import Vector, times
 from mapfit.graph.backends.repeated import Repeated
 from mapfit.graph.backends.routines import compiled
+from mapfit.graph.tracing.program import OpStage
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.function import Function
 from mapfit.hessian.predictors import Key
@@ -391,6 +392,13 @@ def _least_pulls(effects: np.ndarray, pivots: np.ndarray) -> np.ndarray:
     return roots * np.minimum(sizes, 1.0) / sizes.max(initial=1.0)
 
 
+def _often_run(function: Function) -> Function:
+    """The same function, in which even a short loop is compiled."""
+    if not function.has_a_loop:
+        return function
+    return Function(tuple(replace(x, is_often_run=True) if isinstance(x, OpStage) else x for x in function.program))
+
+
 class CoupledIntegrand(_WithEntries):
     """Effects that a matrix operation ties all together, as in a Gaussian process. H is dense."""
 
@@ -399,6 +407,7 @@ class CoupledIntegrand(_WithEntries):
     weights = None
 
     def __init__(self, density: JointDensity, effects: np.ndarray) -> None:
+        density = replace(density, terms=tuple(replace(x, function=_often_run(x.function)) for x in density.terms))
         self.density = density
         self.effects = effects
         self.pattern = dense_pattern(len(effects))

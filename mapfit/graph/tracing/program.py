@@ -5,7 +5,7 @@ Nearly every likelihood is a single `RowStage`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -76,6 +76,7 @@ class OpStage:
     step: Apply
     inputs: tuple[Any, ...]  # an Address for each input that varies, and a value for each other
     shapes: tuple[tuple[int, ...], ...]  # of its outputs
+    is_often_run: bool = field(default=False, kw_only=True)  # thousands of times, as under an integral
 
 
 type Program = tuple[RowStage | OpStage, ...]
