@@ -30,13 +30,15 @@ MOST_TRIALS_IN_ALL = 200
 # a boundary go, and its fourth power is still a number.
 NEARLY_ZERO = 1e-60
 # States that follow a curve have no mode while their noise is below their rounding. These stand in for that zero.
-SMALL_SCALES = 10.0 ** np.arange(-22, 0, 2)
+SMALL_SCALES = 10.0 ** np.arange(-58, 40, 2)
 # Logs of the integral at two of those that differ by less than this are both its limit. If none do, the nearest
 # serve a scale of exactly zero, within the second.
 SAME_LIMIT = 1e-5
 ROUGH_LIMIT = 0.1
-# They are tried when a scale first falls below this.
+# They are tried when a scale falls below this share of the largest value that it has had.
 TINY_SCALE = 1e-8
+# If none serves a scale of exactly zero, they are tried again when another scale has changed by this factor.
+FAR_SCALES = 1e4
 # One serves only if rounding spoiled the integral at most so many of them lower down.
 ROUGH_RUNGS = 3
 # A matrix that this share of its diagonal makes positive definite has only lost that to rounding.
@@ -82,6 +84,8 @@ class Marginal:
         self._lower = bounds[0] + margins[0]
         self._upper = bounds[1] - margins[1]
         self._has_no_floor = self.bounds.lower == 0
+        self._peaks = np.ones(len(others))
+        self._tried = np.full(len(others), np.nan)  # the scales at which no floor was found for those that are zero
         self.restart(integrand)
 
     def restart(self, integrand: Integrand) -> None:
@@ -156,27 +160,41 @@ class Marginal:
         States that follow a curve, as a seasonal pattern does, have no true mode once their noise is below their
         rounding. The floor is the first scale at which the integral has the value that it has at the one below.
         """
-        zero = (theta < TINY_SCALE) & self._has_no_floor
+        self._peaks = np.fmax(self._peaks, theta)
+        zero = (theta < TINY_SCALE * self._peaks) & self._has_no_floor
         if not zero.any():
             return
-        self._has_no_floor = self._has_no_floor & ~zero
+        scales = np.where(self.bounds.lower == 0, theta, 0.0)
+        positive = zero & (theta > 0)
+        if not positive.any() and (np.abs(scales - self._tried) <= FAR_SCALES * np.minimum(scales, self._tried)).all():
+            return
+        if self._reaches_a_limit(theta, zero):
+            self._has_no_floor = self._has_no_floor & ~zero
+        elif positive.any():  # some may be small only in their units, and are tried once they have fallen as far again
+            self._peaks = np.where(positive, theta, self._peaks)
+            self._raise_floors(theta)
+        else:
+            self._tried = scales
+
+    def _reaches_a_limit(self, theta: np.ndarray, zero: np.ndarray) -> bool:
+        """Whether the integral levels off as these scales vanish. If rounding hides that, they get a floor."""
         trial = self.on(1)
         trial._has_no_floor = np.zeros_like(zero)
-        least = SAME_LIMIT if theta[zero].any() else ROUGH_LIMIT
+        least, highest = (SAME_LIMIT, self._peaks[zero].max() / 10) if theta[zero].any() else (ROUGH_LIMIT, math.inf)
         below, since_rough = math.nan, math.inf
-        for floor in (NEARLY_ZERO, *SMALL_SCALES):
-            at = np.where(zero, floor, theta)
-            mode = trial._of_process(at) or trial.mode(at)
+        for floor in (NEARLY_ZERO, *SMALL_SCALES[highest > SMALL_SCALES]):
+            mode = trial.mode(np.where(zero, floor, theta))
             value = math.nan if mode is None else mode.laplace
             is_rough = mode is None or mode.rounding(self.integrand.effects) > SAME_LIMIT
             since_rough = 0 if is_rough else since_rough + 1
-            change, below = abs(value - below), value
+            change, below = abs(value - below) + np.spacing(abs(value)), value
             # Far from any rounding the integral may be level for its own reasons, as it is in a large precision.
             if change < least and floor > SMALL_SCALES[0] and since_rough <= ROUGH_RUNGS:
                 least = change
                 self._lower = np.where(zero, floor, self._lower)
             if change < SAME_LIMIT:
-                return
+                return floor == SMALL_SCALES[0] or since_rough <= ROUGH_RUNGS
+        return least < ROUGH_LIMIT and not theta[zero].any()
 
     def _from_their_centres(self, theta: np.ndarray) -> Mode | None:
         """The mode from where the effects' distributions are centred at `theta`, if that is not where they start."""

@@ -103,7 +103,7 @@ class OwnDistributions:
         for term, owners in self._owners.items():
             if (term, len(nodes)) not in self._at_nodes:
                 self._at_nodes[term, len(nodes)] = AtNodes(term, effects, len(nodes))
-            np.add.at(logs, (slice(None), owners), self._at_nodes[term, len(nodes)].values(mode.point, values))
+            np.add.at(logs.T, owners, self._at_nodes[term, len(nodes)].values(mode.point, values).T)
         logs = np.where(self.scales > 0, logs[:, self._blocks[self.chosen]], -(np.sinh(nodes) ** 2) / 2)
         return np.where(logs < np.inf, logs, -np.inf) + np.log(np.cosh(nodes))
 

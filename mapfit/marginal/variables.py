@@ -195,15 +195,19 @@ def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Chan
 def _as_deviations(
     problem: Problem, p: Parameter, density: Variable | None, names: Collection[str], coefficients: Collection[str]
 ) -> _Change | None:
-    """Effects around REML's coefficients, or normal ones around fewer effects, as their distances from that centre.
+    """Effects around REML's coefficients or fewer effects, or of a family that is not normal, as distances from there.
 
-    As their scale vanishes their precision hides the data's, which is all that the higher level has.
+    As their scale vanishes their precision hides the data's, which is all that the higher level has. And the curvature
+    of another family depends on that distance, whose digits would be lost.
     """
     shapes = problem.layout.shapes
     sizes = [math.prod(shapes[name]) for name in p.parents if name in names]
-    is_normal = family_name(problem.structure.declared_distribution(p)) == "normal"
-    is_nested = is_normal and bool(sizes) and max(sizes) < math.prod(shapes[p.name])
-    if density is None or (not is_nested and set(p.parents).isdisjoint(coefficients)):
+    rv = problem.structure.declared_distribution(p)
+    is_normal = family_name(rv) == "normal"
+    is_nested = bool(sizes) and max(sizes) < math.prod(shapes[p.name])
+    is_moved = is_nested if is_normal or sizes else bool(p.parents)
+    is_moved &= getattr(rv.owner.op, "ndim_supp", None) == 0
+    if density is None or (not is_moved and set(p.parents).isdisjoint(coefficients)):
         return None
     value = p.value.type(name=p.name)
     return _Change(value, p.start + value, pt.zeros_like(p.start), density)

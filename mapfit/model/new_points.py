@@ -1,4 +1,4 @@
-"""New points for random effects whose covariance is a function of the data, as a latent Gaussian process's is.
+"""New points for random effects that have an element for each row, or a covariance that is a function of the data.
 
 The effects belong to the fitted points. New ones are therefore put after those, as rows with no response, and the
 integral then gives their effects the distribution that the others imply.
@@ -15,7 +15,7 @@ from mapfit.graph.tracing.folding import core_op_of
 from mapfit.model.new_data import NewData, with_values
 from mapfit.model.problem import Problem
 from mapfit.model.responses import responses_of
-from mapfit.model.usage import sources
+from mapfit.model.usage import indexings, sources
 
 
 def covariance_inputs(problem: Problem) -> list[Variable]:
@@ -26,6 +26,18 @@ def covariance_inputs(problem: Problem) -> list[Variable]:
     steps = toposort(graphs, list(structure.values))
     behind = sources([step.inputs[0] for step in steps if isinstance(core_op_of(step.op), Cholesky)])
     return [x for x, value in problem.data.items() if x in behind and x.name and np.ndim(value)]
+
+
+def effects_by_row(problem: Problem) -> list[str]:
+    """The effects that have an element for each row of a response, which no index picks."""
+    if not problem.random or not problem.structure.responses:
+        return []
+    structure = problem.structure
+    lengths = {response.values.shape[:1] for response in responses_of(problem, "predict")} - {()}
+    effects = [p for p in structure.parameters_named(problem.random) if problem.shape_of(p.name)[:1] in lengths]
+    steps = toposort([term.graph for term in structure.terms if term.kind == "observed"]) if effects else []
+    picked = set(ancestors([x.indexed for x in indexings(steps) if x.axis == 0]))
+    return [p.name for p in effects if p.value not in picked]
 
 
 def moved_points(new: NewData) -> list[Variable]:
@@ -39,11 +51,13 @@ def with_points_appended(new: NewData) -> Problem | None:
     old, moved = new.fitted, moved_points(new)
     response, *others = responses_of(old, "predict")
     before = response.values.shape[:1]
-    if not moved or others or response.is_split or any(old.data[x].shape[:1] != before for x in moved):
+    if others or response.is_split or any(old.data[x].shape[:1] != before for x in moved):
         return None
     if any(old.data[x].shape[1:] != new.problem.data[x].shape[1:] for x in moved):  # a matrix of distances
         return None
     problem, shape = new.sized_for(response, old.structure.named[response.term])
+    if not moved and (shape[:1] == before or not effects_by_row(old)):
+        return None
     used = set(ancestors([term.graph for term in old.structure.terms]))
     by_row = [x for x, value in old.data.items() if x in used and np.shape(value)[:1] == before and x.name]
     if any(x not in by_row for x in new.changed if x.name and x not in old.dim_lengths.values()):
@@ -56,4 +70,5 @@ def with_points_appended(new: NewData) -> Problem | None:
         for size in old.structure.sizes_of(name):
             if tuple(old.data[size][-1:]) == before:
                 data[size] = np.array([*old.data[size][:-1], before[0] + shape[0]])
-    return replace(problem, data=data)
+    problem = replace(problem, data=data)
+    return None if any(problem.shape_of(name) == old.shape_of(name) for name in effects_by_row(old)) else problem

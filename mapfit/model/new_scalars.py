@@ -64,7 +64,7 @@ def _last_of_a_kind(problem: Problem, stack: Variable) -> Parameter:
 
 def _lengthened(graphs: list[Variable], length: int, last: Variable, new: Sequence[Variable]) -> list[Variable]:
     """The graphs, in which each stack of that length that ends on a function of `last` goes on with that of `new`."""
-    replacements = {}
+    replacements: dict[Variable, Variable] = {}
     for step in toposort(graphs):
         if isinstance(step.op, MakeVector) and len(step.inputs) == length and last in ancestors(step.inputs[-1:]):
             # What the stack is made of stays as it is, so that the rest of the graphs go on sharing it.

@@ -10,6 +10,7 @@ from mapfit import columns
 from mapfit.errors import ModelError, check_alpha, unknown_name
 from mapfit.estimate.estimate import Estimate
 from mapfit.formula.specification import Specification
+from mapfit.model.new_points import effects_by_row
 from mapfit.model.usage import predictor_sources
 from mapfit.predict.moments import levels_of
 from mapfit.predict.prediction import predict
@@ -91,9 +92,14 @@ def fit_panel(fitted: Estimate, x: Any, by: Any, alpha: float, var_name: Any) ->
     if x is None and by is None and not (unnamed or is_dependent or base.problem.random):
         return _histogram(predictors)
     groups = _groups(predictors, by)
-    if isinstance(x, str) and not (unnamed or is_dependent):
+    if isinstance(x, str) and not (unnamed or is_dependent or _has_latents_of_its_rows(base)):
         return _over_a_grid(with_relations(predictors, {x: None}), x, groups, alpha)
     return _in_fitted_rows(predictors, x, unnamed, groups, alpha)
+
+
+def _has_latents_of_its_rows(base: Predictive) -> bool:
+    """Whether a grid would have no means: each row has an effect of its own, or a discrete variable beside effects."""
+    return bool(effects_by_row(base.problem) or (base.problem.random and base.is_mixture))
 
 
 def _unnamed_columns(base: Predictive) -> list[np.ndarray]:

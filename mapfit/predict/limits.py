@@ -123,7 +123,7 @@ def _log_cdf(predictive: Predictive, values: np.ndarray) -> tuple[np.ndarray, np
 
 def _mixed_log_cdf(nodes: list[Node], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of F = sum w F_j, in which dF = sum w F_j (dlog F_j + dlog w) less F sum w dlog w, for the weights left out."""
-    total, changes, weight, scores = 0.0, 0.0, 0.0, 0.0
+    total = changes = weight = scores = np.zeros(())
     for node in nodes:
         log_cdf, cov_factor = _log_cdf(node.group, values)
         own, own_scores = np.tile(node.weights, len(values)), np.zeros_like(cov_factor)
@@ -132,7 +132,7 @@ def _mixed_log_cdf(nodes: list[Node], values: np.ndarray) -> tuple[np.ndarray, n
         total, weight = total + part, weight + own
         changes = changes + np.where(part[:, None] > 0, part[:, None] * (cov_factor + own_scores), 0.0)
         scores = scores + own[:, None] * own_scores
-    return np.log(total / weight), changes / np.reshape(total, (-1, 1)) - scores / np.reshape(weight, (-1, 1))
+    return np.log(total / weight), changes / total[:, None] - scores / weight[:, None]
 
 
 def _score_std_errors(log_cdf: np.ndarray, cov_factor: np.ndarray) -> np.ndarray:

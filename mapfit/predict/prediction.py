@@ -21,8 +21,6 @@ from mapfit.inference.wald import (
     transformed_limits,
     zero_is_testable,
 )
-from mapfit.model.new_data import bind
-from mapfit.model.new_points import covariance_inputs, with_points_appended
 from mapfit.model.responses import responses_of
 from mapfit.predict.conditional import Part, parts_of, recursion_for, steps_to_come, warn_of_unknown_start
 from mapfit.predict.forecast import forecast_table
@@ -39,7 +37,7 @@ from mapfit.predict.population import (
     in_typical_group,
     new_effects,
 )
-from mapfit.predict.predictive import FIXED_SEED, SAME_MODEL, Predictive, as_observed, on_data, parameters_near
+from mapfit.predict.predictive import FIXED_SEED, Predictive, as_observed, on_data, parameters_near, with_rows_appended
 from mapfit.predict.quadrature import NoMoment
 from mapfit.predict.row_tables import by_response
 
@@ -63,7 +61,7 @@ def predict(
     check_alpha(alpha)
     if parameter is not None and kind != "mean":
         raise ModelError("parameter= predicts a parameter, which is not observed. Leave kind= out.")
-    extended = _at_all_points(fitted, data)
+    extended = with_rows_appended(fitted, data)
     if extended is not None:
         return _after_the_fitted_rows(fitted, predict(extended, None, kind, alpha, var_name, parameter, effects), data)
     tables = {}
@@ -81,20 +79,6 @@ def predict(
         else:
             tables[new.response.name] = _parameter_table(new, parameter, alpha, effects == "average")
     return by_response(tables)
-
-
-def _at_all_points(fitted: Estimate, data: Any) -> Estimate | None:
-    """The estimate with the rows of `data` after its own, if they are new points of a latent Gaussian process."""
-    target = fitted.target
-    if data is None or not target.random or not covariance_inputs(target.problem):
-        return None
-    problem = with_points_appended(bind(target.problem, data, response=False))
-    if problem is None:
-        return None
-    extended = replace(fitted, target=target.on(problem))
-    value = extended.target.density.evaluate(fitted.theta, 0).value
-    # A summary of the rows, such as their mean, would make it another model.
-    return extended if abs(value - fitted.value) < SAME_MODEL else None
 
 
 def _after_the_fitted_rows(fitted: Estimate, table: pd.DataFrame, data: Any) -> pd.DataFrame:
@@ -165,7 +149,9 @@ def _part_table(part: Part, kind: str, alpha: float, average: bool, has_linear_s
         else:
             own = _over_groups(part, Average(new), kind, alpha, has_linear_scores)
         reached = np.repeat(new.reached, len(table) // predictive.size)
-        table = table.mask(np.broadcast_to(reached[:, None], table.shape), own)
+        table = table.mask(
+            np.broadcast_to(reached[:, None], table.shape), own.reindex_like(table).fillna({"df": np.inf})
+        )
     return table
 
 
@@ -184,6 +170,8 @@ def _over_groups(part: Part, average: Average, kind: str, alpha: float, has_line
     )
     if table["std_error"].isna().all():  # no group has a variance, and the average may have no mean
         return table.assign(estimate=np.nan)
+    if isinstance(effects, OwnEffects) and part.predictive.distribution.ndim_supp:  # each node would take draws too
+        return table.assign(estimate=average.mean().values)
     centre, spread = average.observation()
     return table.assign(estimate=centre, std_error=spread)
 

@@ -21,10 +21,11 @@ from mapfit.marginal.discrete import DiscreteGivenData, is_cut_short, reach_for
 from mapfit.marginal.discrete_means import function_of
 from mapfit.model.layout import axis_values
 from mapfit.model.new_data import NewData, bind
-from mapfit.model.new_points import moved_points
+from mapfit.model.new_points import covariance_inputs, effects_by_row, moved_points, with_points_appended
 from mapfit.model.new_units import before_data, with_new_units
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import Response, responses_of
+from mapfit.model.usage import sources
 from mapfit.predict.distribution import (
     CannotDraw,
     Inputs,
@@ -297,7 +298,7 @@ def _bound(fitted: Estimate, data: Any, groups: bool = True) -> tuple[Estimate, 
     new = NewData(problem, problem) if data is None else bind(problem, data, response=False, groups=groups)
     if new.fitted is not problem:
         grown = replace(fitted, target=fitted.target.on(new.fitted))
-        if abs(_rows_at_modes(grown) - _rows_at_modes(fitted)) > SAME_MODEL:
+        if abs(_old_rows(grown, problem) - _old_rows(fitted, problem)) > SAME_MODEL:
             raise ModelError(
                 f"The new data have a new group, which would change the others' {listing(problem.random)}, as it does "
                 "if they are tied to a total or to their mean. Declare independent effects to predict for new groups."
@@ -306,11 +307,38 @@ def _bound(fitted: Estimate, data: Any, groups: bool = True) -> tuple[Estimate, 
     return fitted, new
 
 
-def _rows_at_modes(fitted: Estimate) -> float:
-    """The log-likelihood given the random effects, at their modes. It is NaN if there are none."""
-    density = fitted.target.full
-    if not isinstance(density, MarginalDensity):
+def _old_rows(fitted: Estimate, old: Problem) -> float:
+    """The log-likelihood given the effects: those that `old` has at their modes, and any further ones beside theirs."""
+    density, problem = fitted.target.full, fitted.target.problem
+    if not isinstance(density, MarginalDensity) or problem.summed:
         return math.nan
+    latent = {}
+    for name, modes in density.latent_values(fitted.theta).items():
+        is_new = np.ones(modes.shape, bool)
+        if name in old.random:
+            is_new[tuple(map(slice, old.shape_of(name)))] = False
+        latent[name] = modes + is_new
+    terms = [x.graph for x in problem.structure.terms if x.kind == "observed"]
+    return sum(np.nansum(rows) for rows in problem.evaluate_at(terms, fitted.theta, latent, lowered=True))
+
+
+def with_rows_appended(fitted: Estimate, data: Any) -> Estimate | None:
+    """The estimate with the rows of `data` after its own, if each of those is a new point with its own effects."""
+    target = fitted.target
+    if data is None or not target.random or not (covariance_inputs(target.problem) or effects_by_row(target.problem)):
+        return None
+    problem = with_points_appended(bind(target.problem, data, response=False))
+    if problem is None:
+        return None
+    extended = replace(fitted, target=target.on(problem))
+    # A summary of the rows, such as their mean, would make it another model.
+    return extended if abs(_rows_at_modes(extended) - _rows_at_modes(fitted)) < SAME_MODEL else None
+
+
+def _rows_at_modes(fitted: Estimate) -> float:
+    """The log-likelihood given the random effects, at their modes. It is NaN if they have none."""
+    density = fitted.target.full
+    assert isinstance(density, MarginalDensity)
     mode = density.marginal.mode(fitted.theta)
     return math.nan if mode is None else density.marginal.joint.only("likelihood").evaluate(mode.point, 0).value
 
@@ -327,6 +355,12 @@ def _in_new_rows(old: Predictive, new: NewData) -> Predictive:
             f"{listing(repr(x.name) for x in moved_points(new))} sets the covariance of the random effects, whose "
             "values are known at the fitted points only. predict takes new points if each row of one response has one. "
             "If the rows pick their points by number, pass the new points after the old ones."
+        )
+    own = effects_by_row(new.fitted) if shape[:1] != old.shape[:1] else []
+    if not sources([old.distribution.rv]).isdisjoint(new.fitted.structure.named[name] for name in own):
+        raise ModelError(
+            f"Each fitted row has its own element of {listing(own)}, and the new rows have none. predict and simulate "
+            "add them if there is one response, all that it reads by row is a pm.Data, and a series has dims=."
         )
     distribution, kept = distribution_for_new_rows(old.response)
     problem, has_new_units = with_new_units(new.fitted, problem)

@@ -17,7 +17,7 @@ from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of
 from mapfit.model.usage import sources
 from mapfit.predict.distribution import CannotDraw, Inputs, ResponseDistribution, distribution_for, distribution_of
-from mapfit.predict.predictive import as_observed, on_data
+from mapfit.predict.predictive import as_observed, on_data, with_rows_appended
 from mapfit.target import Target
 
 if TYPE_CHECKING:
@@ -89,6 +89,12 @@ def simulate(fitted: Estimate, n: int, data: Any, random_seed: Any) -> "xr.Datas
     import xarray as xr
 
     count, random = checked_count(n), generator(random_seed)
+    extended = with_rows_appended(fitted, data)
+    if extended is not None:
+        [old], drawn = as_observed(fitted, "simulate"), simulate(extended, count, None, random)
+        rows = drawn[old.response.name].dims[1]
+        drawn = drawn.isel({rows: slice(old.shape[0], None)})
+        return drawn.assign_coords({rows: getattr(data, "index", np.arange(drawn.sizes[rows]))})
     found = as_observed(fitted, "simulate") if data is None else on_data(fitted, data, "simulate")
     problem = found[0].problem
     distributions = {x.response: (x.distribution, x.shape) for x in found}

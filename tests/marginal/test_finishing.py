@@ -214,19 +214,20 @@ def test_a_covariance_of_rank_one_under_a_binary_response(counted):
 
 
 @pytest.mark.parametrize("fixed", [None, {"sd": 0.0}])
-def test_a_seasonal_pattern_with_no_noise_is_its_regression(fixed):
-    y = np.random.default_rng(0).normal(size=48) + np.tile([2, -1, -2, 1], 12)
+@pytest.mark.parametrize("unit", [1, 1e-25, 1e12])
+def test_a_seasonal_pattern_with_no_noise_is_its_regression(fixed, unit):
+    y = unit * (np.random.default_rng(0).normal(size=48) + np.tile([2, -1, -2, 1], 12))
     with pm.Model(), warnings.catch_warnings(action="ignore"):
-        first = pm.Normal.dist(0, 2, shape=3)
+        first = pm.Normal.dist(0, 2 * unit, shape=3)
         season = pm.AR("season", -np.ones(3), sigma=pm.HalfFlat("sd"), init_dist=first, shape=48)
-        pm.Normal("y", season, pm.HalfNormal("noise", 2), observed=y)
+        pm.Normal("y", season, pm.HalfNormal("noise", 2 * unit), observed=y)
         fit = mapfit.fit(fixed=fixed)
     assert [finding.kind for finding in fit.diagnostics] == ([] if fixed else ["boundary"])
     pattern = np.tile(np.vstack([np.eye(3), -np.ones(3)]), (12, 1))
-    signal = 4 * pattern @ pattern.T
+    signal = 4 * unit**2 * pattern @ pattern.T
     covariance = signal + fit.params["noise"] ** 2 * np.eye(48)
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=covariance), abs=1e-5)
-    np.testing.assert_allclose(fit.predict()["estimate"], signal @ np.linalg.solve(covariance, y), atol=1e-5)
+    np.testing.assert_allclose(fit.predict()["estimate"], signal @ np.linalg.solve(covariance, y), atol=1e-5 * unit)
 
 
 def test_a_large_offset_leaves_a_zero_scale_a_boundary():

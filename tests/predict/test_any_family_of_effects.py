@@ -169,7 +169,7 @@ def test_a_gamma_effect_crossed_with_a_normal_one():
 def test_a_new_group_may_not_move_the_old_ones():
     def about_their_mean(a, b):
         u = pm.Normal("u", 0, b, dims="site")
-        return a * pt.exp(u / pt.sqrt(u.size / COUNT))
+        return a * pt.exp(u - u.mean())
 
     for rates in (about_their_mean, lambda a, b: a * pt.exp(pm.ZeroSumNormal("u", b, dims="site"))):
         with pytest.raises(mapfit.ModelError, match="would change the others"):
@@ -183,3 +183,34 @@ def test_a_field_that_pymc_cannot_draw_is_simulated_from_its_density():
         fit = mapfit.fit()
     steps = np.diff(fit.simulate(200, random_seed=0)["y"][:, ::5])
     assert steps.var() == pytest.approx(fit.params["s"] ** 2 + 2, rel=0.08)
+
+
+def test_new_rows_get_effects_of_their_own():
+    x = np.linspace(-1, 1, 70)
+    with pm.Model():
+        line = pm.Flat("a") + pm.Flat("b") * pm.Data("x", x)
+        pm.Poisson("y", pt.exp(line + pm.Normal("u", 0, pm.HalfFlat("s"), shape=70)), observed=COUNTS)
+        fit = mapfit.fit()
+    new = np.array([0.0, 2.0])
+    agrees(fit.predict({"x": new}, effects="average"), fit, lambda t: np.exp(t[0] + t[1] * new + t[2] ** 2 / 2))
+    assert fit.simulate(3, {"x": new})["y"].shape == (3, 2)
+
+
+def test_new_rows_of_a_series_are_its_next_steps():
+    with pm.Model():
+        line = pm.Flat("b") * pm.Data("x", np.linspace(-1, 1, 70), dims="time")
+        states = pm.AR("u", [0.8], pm.HalfFlat("s"), init_dist=pm.Normal.dist(0, 3), dims="time")
+        pm.Normal("y", line + states, 1, observed=MEASURES, dims="time")
+        fit = mapfit.fit()
+    last = fit.random_effects["estimate"].iloc[-1]
+    np.testing.assert_allclose(fit.predict({"x": [0.0, 0.0]}).estimate, [0.8 * last, 0.64 * last])
+
+
+def test_centred_heavy_tailed_effects_with_no_spread_are_a_boundary():
+    y = 3 + np.random.default_rng(1).normal(size=96)
+    with pm.Model(), pytest.warns(mapfit.FitWarning, match="edge"):  # noqa: PT031
+        u = pm.StudentT("u", 5, mu=pm.Flat("a"), sigma=pm.HalfFlat("s"), shape=12)
+        pm.Normal("y", u[np.arange(96) // 8], pm.HalfFlat("e"), observed=y)
+        fit = mapfit.fit()
+    assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
+    np.testing.assert_allclose(fit.params, [y.mean(), 0, y.std()], rtol=1e-5)
