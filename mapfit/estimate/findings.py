@@ -180,11 +180,12 @@ class _Writer:
         )
 
     def multimodal(self, competitor: Competitor) -> Finding:
-        gap = max(round(competitor.gap, 9), 0)
+        gap = round(competitor.gap, 9)
+        height = f"only {gap:.3g} lower on the log scale" if gap > 0 else "just as high"
         return self._finding(
             "multimodal",
             competitor.differs,
-            f"The {self._subject} has another maximum, only {gap:.3g} lower on the log scale, at "
+            f"The {self._subject} has another maximum, {height}, at "
             f"{self._values(competitor.differs, competitor.theta)}. The standard errors describe the best one alone. "
             "Look at the profile or the posterior.",
         )

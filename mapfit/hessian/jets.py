@@ -27,8 +27,8 @@ def values_and_jet(function: Function, theta: np.ndarray, basis: np.ndarray, pai
                 values, jets[source] = _of_rows(stage, tape, jets, pairs)
             else:
                 values = stage.values(tape)
-                is_sum = isinstance(stage, LogSumStage)
-                jets[source] = stage.jet(tape, jets, pairs) if is_sum else np.zeros((stage.size, start.shape[1]))
+                still = np.zeros((stage.size, start.shape[1]))
+                jets[source] = stage.jet(tape, jets, pairs) if isinstance(stage, LogSumStage) else still
             tape.values.append(values)
         return np.column_stack([values, jets[source]])
 

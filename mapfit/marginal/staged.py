@@ -107,7 +107,7 @@ class StagedTerm(EffectTerm):
         """The rows' weighted derivatives, each (size,): by default their values, and those in `designs` and `pairs`."""
         if isinstance(point, Vector):
             raise NotImplementedError
-        found = {(): self.function.values(point)} if keys == ((),) else self._by_key(point)
+        found: dict[Key, np.ndarray] = {(): self.function.values(point)} if keys == ((),) else self._by_key(point)
         return {key: self._weighted(found[key]) for key in (self._keys if keys is None else keys)}
 
     def _weighted(self, values: Any) -> np.ndarray:

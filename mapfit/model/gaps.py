@@ -9,7 +9,7 @@ import math
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from mapfit.compat.pymc import family_name, partly_observed_parts
+from mapfit.compat.pymc import family_name, is_series, partly_observed_parts
 from mapfit.graph.tracing.partial_form import PartialForm
 
 _FAMILIES = ("multivariate_normal", "multivariate_studentt")
@@ -19,6 +19,12 @@ def has_normal_gaps(rv: Variable) -> bool:
     """Whether `rv` is a part of a multivariate normal or t that PyMC split within its rows."""
     parts = partly_observed_parts(rv)
     return parts is not None and family_name(parts[0]) in _FAMILIES
+
+
+def is_series_with_gaps(rv: Variable) -> bool:
+    """Whether `rv` is a part of a series that PyMC split. Later values read the missing ones, which are then latent."""
+    parts = partly_observed_parts(rv)
+    return parts is not None and is_series(parts[0])
 
 
 def logp_with_gaps(rv: Variable, observed: Variable) -> Variable:

@@ -14,7 +14,7 @@ from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.model.new_groups import with_new_groups
 from mapfit.model.private_copy import numeric_copy, numeric_view
 from mapfit.model.problem import Problem
-from mapfit.model.responses import Response, responses_of, split_values
+from mapfit.model.responses import Response, responses_of, split_responses, split_values
 from mapfit.model.usage import index_inputs
 
 
@@ -172,7 +172,7 @@ def with_values(problem: Problem, values: Mapping[str, Any], *, copy: bool = Tru
     for name, response in structure.responses.items():
         holders.update((name, x) for x in ancestors([response]) if x in data)
     for name, value in values.items():
-        if name in problem.imputed.values():
+        if name in split_responses(problem):
             masks, value = split_values(structure, problem.data, name, read(name, value))
             data |= masks
             name = f"{name}_observed"

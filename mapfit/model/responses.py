@@ -13,7 +13,7 @@ from mapfit.compat.pymc import is_series, observed_mask, partly_observed_parts
 from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
-from mapfit.model.gaps import has_normal_gaps
+from mapfit.model.gaps import has_normal_gaps, is_series_with_gaps
 from mapfit.model.structure import DeclaredTerm, Structure
 
 if TYPE_CHECKING:
@@ -77,12 +77,22 @@ def responses_of(problem: "Problem", purpose: str, var_name: str | Variable | No
             f"{purpose} needs an observed variable, and this likelihood is written as a Potential, which does not say "
             "what the response is. Declare it with observed=, using pm.CustomDist if PyMC lacks its distribution."
         )
-    whole = {f"{name}_observed": name for name in problem.imputed.values()}
+    whole = {f"{name}_observed": name for name in split_responses(problem)}
     terms = {whole.get(term, term): term for term in problem.structure.responses}
     wanted = name_of(var_name)
     if wanted is not None and wanted not in terms:
         raise unknown_name(wanted, terms, "var_name=, which names an observed variable")
     return [Response(problem, name, term) for name, term in terms.items() if wanted in (None, name)]
+
+
+def split_responses(problem: "Problem") -> set[str]:
+    """The responses that PyMC split for their missing values, and that are taken whole again.
+
+    The observed part of an imputed predictor is a response by itself, unless it has no distribution without the rest.
+    """
+    structure = problem.structure
+    tied = (_base_name(name, structure) for name in structure.responses if partly_observed_parts(structure.named[name]))
+    return {*problem.imputed.values(), *filter(None, tied)}
 
 
 def _base_name(name: str, structure: Structure) -> str | None:
@@ -102,7 +112,7 @@ def imputed_variables(structure: Structure) -> dict[str, str]:
     imputed = {}
     for parameter in structure.parameters:
         base = _base_name(parameter.name, structure)
-        if base is not None:
+        if base is not None and not is_series_with_gaps(structure.named[parameter.name]):
             own = (parameter.name, f"{base}_observed")
             if parameter.value not in ancestors([d.graph for d in structure.terms if d.name not in own]):
                 imputed[parameter.name] = base
@@ -151,6 +161,8 @@ def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Fold
     values = _given_values(term, folder)
     if is_series(rv):  # PyMC parses a signature to tell its ndim_supp
         return 1 if values.ndim == 1 else math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
+    if is_series_with_gaps(rv):
+        return round(values.size / math.prod(shape))
     return values.size if math.prod(shape) == 1 else 1
 
 
@@ -161,9 +173,8 @@ def present_elements(
     name, shape = term.name, folder.shapes[term.graph]
     base = _base_name(name, structure)
     if base is not None:
-        whole, _ = partly_observed_parts(structure.named[name]) or (structure.named[name], None)
-        if is_series(whole):
-            raise _gap_in_series(base)
+        if is_series_with_gaps(structure.named[name]):
+            return base, shape, None, None
         mask = observed_mask(structure.named[base])
         present = np.asarray(folder.value(structure.lower([mask])[0]))
         if has_normal_gaps(structure.named[name]):
@@ -188,7 +199,7 @@ def present_elements(
 def _gap_in_series(name: str) -> ModelError:
     return ModelError(
         f"The series {name!r} has missing values, and later ones depend on them, so they cannot simply be left out. "
-        "Fit its longest complete stretch, or declare it as a pm.MvNormal of the times that were observed."
+        "Declare it with NaN in the array given to observed=, and not in a pm.Data, to have them integrated out."
     )
 
 

@@ -42,9 +42,10 @@ from mapfit.graph.rewrite import (
     variable_inputs,
 )
 from mapfit.graph.tracing.folding import Folder, is_matmul
+from mapfit.graph.tracing.settings import with_steps_at_once
 from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import may_read_from_outside, with_own_arrays, without_closures
-from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
+from mapfit.model.gaps import has_normal_gaps, is_series_with_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key, size_inputs
 from mapfit.model.kronecker import kronecker_logp
 
@@ -241,6 +242,9 @@ def _terms(
     # They are lowered together, so that they go on sharing their nodes.
     lowered = simplest_form([*(graphs[name] for name in names), *responses.values()], values)
     lowered_responses = dict(zip(responses, lowered[len(names) :], strict=True))
+    discrete = {plain_tensor(values[named[rv.name]]) for rv in model.free_RVs if not rv.dtype.startswith("float")}
+    if discrete:  # a sum over them needs to see which of their elements each step reads
+        lowered = [x if discrete.isdisjoint(ancestors([x])) else with_steps_at_once(x) for x in lowered]
     terms = tuple(
         DeclaredTerm(name, kinds[name], graph, lowered_responses.get(name))
         for name, graph in zip(names, lowered, strict=False)
@@ -333,7 +337,10 @@ def _parameter(
     partly_observed = partly_observed_parts(rv)
     if partly_observed is not None:
         _, missing = partly_observed
-        return Parameter(name, value, pt.zeros(missing.sum()), (), None)
+        start = pt.zeros(missing.sum())
+        if is_series_with_gaps(rv):  # its density may have no value at zero
+            start += next(values[part] for part in rv.owner.outputs if part is not rv).mean()
+        return Parameter(name, value, simplest_form([start], {})[0], (), None)
     start = _start(rv, values)
     others = [x for x in values if x is not rv]
     parents = tuple(x.name for x in ancestors([rv], others) if x in others and x.name in free)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -25,7 +25,7 @@ from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.settings import ShapeVaries, at_settings
 from mapfit.model.dependence import Pattern, TooDense, colours_of, dependence, incidence
-from mapfit.model.discrete_ranges import Range, range_of
+from mapfit.model.discrete_ranges import FIRST_REACH, Range, range_of
 from mapfit.model.responses import imputed_response
 from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.usage import OpClass, class_of, sources
@@ -84,7 +84,7 @@ def summation_of(
     free = [p.value for p in problem.structure.parameters if p.name not in problem.discrete]
     values = list(variables.values())
     priors = {term.name: term.graph for term in terms if term.role == "prior"}
-    start = problem.joint.inputs_at(problem.joint.start, problem.discrete_starts)
+    start = _centres(problem, terms)
     ranges = [range_of(x, priors[name], start, free, problem.reach) for name, x in variables.items()]
     whole = Range(*map(np.concatenate, zip(*ranges, strict=True)))
     levels = whole.greatest - whole.least + 1
@@ -125,6 +125,24 @@ def summation_of(
         rows = _rows_of_units(first.name, has_data, row_units, data_rows, shapes, outside)
     variable_shapes = {name: folder.shapes[x] for name, x in variables.items()}
     return Summation((*outside, summed), rows, variable_shapes, whole, plan, tuple(tables), joined(factors))
+
+
+def _centres(problem: "Problem", terms: Sequence["BoundTerm"]) -> dict[Variable, Any]:
+    """The start, with the discrete values around which sums that have no bound are taken.
+
+    PyMC starts a count at its mean, which a vague prior or a chain of growth puts far beyond the data. The counts are
+    then limited to the size of the largest response, if that makes them more probable.
+    """
+    start = problem.joint.inputs_at(problem.joint.start, problem.discrete_starts)
+    responses = problem.evaluate_at(list(problem.structure.responses.values()))
+    largest = max((np.nanmax(np.abs(y.astype(float))) for y in responses), default=np.inf)
+    variables = [p.value for p in problem.structure.parameters_named(problem.summed)]
+    if not any((start[x] > largest + FIRST_REACH).any() for x in variables):
+        return start
+    limited = start | {x: np.minimum(start[x], math.ceil(largest)) for x in variables}
+    with np.errstate(all="ignore"):
+        before, after = (sum(np.nansum(x.value(term.graph)) for term in terms) for x in map(Folder, (start, limited)))
+    return limited if after > before else start
 
 
 def with_tables_for(problem: "Problem", folder: Folder, graph: Variable) -> tuple[SumProduct, list[Variable]]:

@@ -5,7 +5,7 @@
 Each factor f is a table t_f over a few of the variables, its scope. A variable is eliminated by adding the tables that
 hold it and taking log-sum-exp over its levels, which leaves one table over its neighbours (Koller and Friedman 2009,
 Probabilistic Graphical Models, chapter 9). Variables that share no table go in one round, so independent ones take a
-single round, and a chain a number that grows with the logarithm of its length.
+single round, and a chain a number that grows with the logarithm of its length, unless its levels are many.
 
 All the tables lie in one vector, the pool, and each round appends its own.
 """
@@ -16,6 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+
+# A round costs as much as this many cells, and one more for so many entries of the pool, which it passes over.
+ROUND_IN_CELLS = 2_000
+ENTRIES_IN_A_CELL = 20
 
 
 class TooManyCells(Exception):
@@ -233,14 +237,16 @@ def plan_sum(levels: np.ndarray, factors: Factors, size: int, n_units: int, most
     rounds = []
     finished = []
     end = size
-    priority = _priorities(factors, len(levels))
+    units = np.zeros(len(levels) + 1, np.intp)  # the last is written for padding
+    units[factors.scopes] = factors.units[:, None]
+    priority = _priorities(units[:-1])
     while True:
         is_open = (factors.scopes >= 0).any(axis=1)
         finished.append(factors.select(~is_open))
         factors = factors.select(is_open)
         if not is_open.any():
             break
-        chosen, neighbours = _cheapest(levels, factors.scopes, priority, most_cells)
+        chosen, neighbours = _cheapest(levels, factors.scopes, priority, units, end, most_cells)
         step, factors = _eliminated(levels, factors, chosen, neighbours, end)
         rounds.append(step)
         most_cells -= len(step.entry)
@@ -249,22 +255,24 @@ def plan_sum(levels: np.ndarray, factors: Factors, size: int, n_units: int, most
     return SumProduct(levels, size, tuple(rounds), _ones_at(constants.units, constants.offsets, (n_units, end)))
 
 
-def _priorities(factors: Factors, count: int) -> np.ndarray:
-    """The order in which ties are broken, which is the same within every unit.
+def _priorities(units: np.ndarray) -> np.ndarray:
+    """The order in which ties are broken among the variables of these `units`, which is the same within every unit.
 
     It is random, since in a chain any fixed order would take one variable a round.
     """
-    units = np.zeros(count + 1, np.intp)  # the last is written for padding
-    units[factors.scopes] = factors.units[:, None]
-    places = np.empty(count, np.intp)
-    places[np.argsort(units[:-1], kind="stable")] = _expanded(np.bincount(units[:-1]))[1]
-    return np.random.default_rng(0).permutation(count)[places]
+    places = np.empty(len(units), np.intp)
+    places[np.argsort(units, kind="stable")] = _expanded(np.bincount(units))[1]
+    return np.random.default_rng(0).permutation(len(units))[places]
 
 
 def _cheapest(
-    levels: np.ndarray, scopes: np.ndarray, priority: np.ndarray, most_cells: int
+    levels: np.ndarray, scopes: np.ndarray, priority: np.ndarray, units: np.ndarray, pool: int, most_cells: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The variables that need fewer cells than any neighbour does, and their neighbours, padded with -1."""
+    """The variables that need fewer cells than any neighbour does, and their neighbours, padded with -1.
+
+    Those that cost more than a round beyond their unit's cheapest wait. So a short chain with K levels is eliminated
+    from its ends, at K^2 cells a step and not K^3.
+    """
     tables, places = np.nonzero(scopes >= 0)
     holds = _ones_at(tables, scopes[tables, places], (len(scopes), len(levels)))
     present = np.unique(holds.indices)
@@ -273,10 +281,14 @@ def _cheapest(
     rank = np.zeros(len(levels), np.intp)
     rank[present[np.lexsort([priority[present], log_cells.round(6)])]] = np.arange(len(present))
     is_least = np.minimum.reduceat(rank[cliques.indices], cliques.indptr[:-1]) == rank[present]
+    cells = np.exp(np.minimum(log_cells, np.log(most_cells + 2.0)))
+    fewest = np.full(units.max() + 1, np.inf)
+    np.minimum.at(fewest, units[present], cells)
+    share_of_round = (ROUND_IN_CELLS + pool / ENTRIES_IN_A_CELL) / np.isfinite(fewest).sum()
+    is_least &= cells <= fewest[units[present]] + share_of_round
     chosen = present[is_least]
-    with np.errstate(over="ignore"):
-        if np.exp(log_cells[is_least]).sum() > most_cells:
-            raise TooManyCells
+    if cells[is_least].sum() > most_cells:
+        raise TooManyCells
     members = padded_rows(cliques[is_least])
     return chosen, members[members != chosen[:, None]].reshape(len(chosen), -1)
 

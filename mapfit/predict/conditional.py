@@ -54,7 +54,10 @@ def known_values(predictive: Predictive, recursion: Recursion) -> np.ndarray:
     count = int((~missing.all(axis=1)).sum())
     if missing[:count].any():
         time = missing.any(axis=1).argmax()
-        raise ModelError(f"{name!r} is missing at time {time}, and later values depend on it. Fill in that value.")
+        raise ModelError(
+            f"{name!r} is missing at time {time}, and later values depend on it. Fill in that value. If the model was "
+            f"declared with gaps, derived({name!r}) has their estimates, and NaN at its end give a forecast."
+        )
     if count <= recursion.first_step:
         raise ModelError(f"{name!r} needs at least {recursion.first_step + 1} known values, and it has {count}.")
     return values.take(range(count), axis=recursion.axes[0])

@@ -40,7 +40,7 @@ from mapfit.graph.expression.scalar_ops import wide
 from mapfit.graph.rewrite import copy_graph, has_named_dims, plain_tensor, simplest_form, variable_inputs
 from mapfit.model.problem import Problem, explained
 from mapfit.model.resizing import has_custom, resized, without_rejection
-from mapfit.model.responses import Response
+from mapfit.model.responses import Response, split_responses
 from mapfit.model.row_summaries import FittedGraph, with_fitted_summaries
 from mapfit.model.structure import Structure
 
@@ -358,7 +358,7 @@ def distribution_for(problem: Problem, name: str) -> ResponseDistribution:
     known = _as_declared.setdefault(structure, {})
     if name in known:
         return known[name]
-    split = name in problem.imputed.values()
+    split = name in split_responses(problem)
     rv = structure.named[f"{name}_observed" if split else name]
     others = structure.values
     if has_named_dims(rv):

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from pytensor.graph.traversal import ancestors
 
+from mapfit.compat.pymc import partly_observed_parts
 from mapfit.errors import ModelError, checked_count, generator
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.density import Bounds, JointDensity
@@ -31,14 +33,22 @@ type Distributions = Mapping[Response, tuple[ResponseDistribution, tuple[int, ..
 _samplers: WeakKeyDictionary[MarginalDensity, tuple[np.ndarray, MarginalDensity | None]] = WeakKeyDictionary()
 
 
+def _draw_latents(problem: Problem, inputs: dict, random: np.random.Generator, after: str | None = None) -> None:
+    """Put new latent variables in `inputs`: all, or those that depend on the observed variable `after`."""
+    named = problem.structure.named
+    for p in problem.structure.parameters_named([*problem.random, *problem.summed]):
+        is_with_response = partly_observed_parts(named[p.name]) is not None
+        if not is_with_response and (after is None or named[after] in ancestors([named[p.name]])):
+            distribution = distribution_for(problem, p.name)
+            size = distribution.size_for(problem.shape_of(p.name))
+            inputs[p.value] = distribution.draw(inputs | size, random)
+
+
 def _with_new_latents(target: Target, problem: Problem, theta: np.ndarray, random: np.random.Generator) -> dict:
     """The inputs of `problem` with new latent variables. Effects that PyMC cannot draw come from their density."""
     inputs = problem.inputs_at(theta)
     try:
-        for p in problem.structure.parameters_named([*problem.random, *problem.summed]):
-            distribution = distribution_for(problem, p.name)
-            size = distribution.size_for(problem.shape_of(p.name))
-            inputs[p.value] = distribution.draw(inputs | size, random)
+        _draw_latents(problem, inputs, random)
     except CannotDraw:
         density = target.full
         read = sources([term.graph for term in problem.structure.terms if term.name in problem.random])
@@ -59,14 +69,19 @@ def draw_responses(
 ) -> dict[str, np.ndarray]:
     """One value of each response by name in the rows of `problem`, after new latent variables.
 
-    A response that depends on another follows that one's new value.
+    What depends on a response, whether observed or latent, follows its new value.
     """
     inputs = _with_new_latents(target, problem, theta, random)
     drawn = {}
     for response, (distribution, shape) in distributions.items():
         drawn[response.name] = distribution.draw(inputs | distribution.size_for(shape), random)
-        if response.holder is not None and not response.is_split:
-            inputs[response.holder] = drawn[response.name]
+        if response.holder is None or len(distributions) == 1:
+            continue
+        values = inputs[response.holder] = drawn[response.name]
+        if response.is_split and shape == response.values.shape:
+            (missing,) = problem.structure.parameters_named([f"{response.name}_unobserved"])
+            inputs[response.holder], inputs[missing.value] = values[response.present], values[~response.present]
+        _draw_latents(problem, inputs, random, response.term)
     return drawn
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import optimize, special, stats
@@ -478,3 +479,63 @@ def test_chains_with_one_history_are_summed_once(seed):
     assert_maximises(fit, loglike)
     (term,) = estimate_of(fit, "").target.full.likelihood.terms
     assert sum(len(step.starts) for step in term.function.earlier[-1].plan.rounds) < 40
+
+
+def forward_loglike(first, moves, emissions):
+    """The log-likelihood of a hidden chain, from the emissions' densities by time and state."""
+    total = 0.0
+    for densities in emissions:
+        joint = first * densities
+        total += np.log(joint.sum())
+        first = joint @ moves / joint.sum()
+    return total
+
+
+@pytest.mark.filterwarnings("ignore:Scan return signature")
+def test_a_chain_that_a_scan_draws():
+    rng = np.random.default_rng(0)
+    y = rng.normal(3.0 * (np.cumsum(rng.random(80) < 0.15) % 2))
+
+    def step(state, stay):
+        state = pm.Bernoulli.dist(pt.switch(state, stay, 1 - stay))
+        return state, pm.pytensorf.collect_default_updates([state])
+
+    def chain(stay, size):
+        return pytensor.scan(step, outputs_info=[np.int64(0)], non_sequences=[stay], n_steps=80)[0]
+
+    with pm.Model():
+        states = pm.CustomDist("states", pm.Uniform("stay", 0, 1), dist=chain, dtype="int64", shape=80)
+        pm.Normal("y", pm.HalfFlat("jump") * states, observed=y)
+        fit = mapfit.fit()
+
+    def loglike(theta):
+        moves = np.where(np.eye(2), theta[0], 1 - theta[0])
+        return forward_loglike(moves[0], moves, stats.norm.pdf(y[:, None], [0, theta[1]]))
+
+    assert_maximises(fit, loglike)
+
+
+def test_a_chain_of_counts_whose_start_grows_far_beyond_the_data():
+    y = np.array([6.0, 9.0, 5.0, 8.0])
+    with pm.Model():
+        growth, counts = pm.Uniform("growth", 0, 20), [7]
+        for t in range(4):
+            counts.append(pm.Poisson(f"count{t}", growth * counts[-1]))
+        pm.Normal("y", pt.stack(counts[1:]), observed=y)
+        fit = mapfit.fit()
+    values = np.arange(60)
+
+    def loglike(theta):
+        moves = stats.poisson.pmf(values, theta[0] * values[:, None])
+        return forward_loglike(moves[7], moves, stats.norm.pdf(y[:, None], values))
+
+    assert_maximises(fit, loglike)
+
+
+@pytest.mark.parametrize(("levels", "length", "power", "most_rounds"), [(100, 12, 2, 12), (3, 2000, 3, 30)])
+def test_a_chain_takes_few_cells_or_few_rounds(levels, length, power, most_rounds):
+    scopes = np.column_stack([np.arange(length - 1), np.arange(1, length)])
+    factors = Factors(scopes, np.tile([levels, 1], (length - 1, 1)), *np.zeros((2, length - 1), int))
+    plan = plan_sum(np.full(length, levels), factors, levels**2, 1, length * levels**power)
+    assert len(plan.rounds) <= most_rounds
+    assert plan.run(np.zeros(levels**2)).sums[0] == pytest.approx(length * np.log(levels))

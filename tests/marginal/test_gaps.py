@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, signal, stats
 
 import mapfit
 from tests.marginal.test_discrete import assert_maximises, assert_same_density
@@ -96,3 +96,73 @@ def test_gaps_that_another_response_reads_are_integrated_out():
         return by_row(np.column_stack([x, y]), lambda _, s: stats.multivariate_normal(mean[s], joint[s][:, s])).sum()
 
     assert_maximises(fit, loglike)
+
+
+# Series
+
+
+@pytest.mark.parametrize(("seed", "shape"), [(0, (80,)), (1, (80,)), (2, (4, 25))])
+def test_the_gaps_of_an_autoregression_are_integrated_out(seed, shape):
+    rng = np.random.default_rng(seed)
+    y = signal.lfilter([1], [1, -0.6], rng.normal(size=shape))
+    y[..., 1:][rng.random(y[..., 1:].shape) < 0.2] = np.nan
+    with pm.Model():
+        pm.AR("y", pm.Flat("rho", shape=1), pm.HalfFlat("sigma"), init_dist=pm.Normal.dist(), observed=y)
+        fit = mapfit.fit()
+
+    def loglike(theta):
+        rho, sigma = theta
+        total = stats.norm.logpdf(y[..., 0]).sum()
+        for series in np.atleast_2d(y):
+            seen, lags = series[~np.isnan(series)], np.diff(np.flatnonzero(~np.isnan(series)))
+            scales = sigma * np.sqrt((1 - rho ** (2 * lags)) / (1 - rho**2))
+            total += stats.norm.logpdf(seen[1:], rho**lags * seen[:-1], scales).sum()
+        return total
+
+    assert_maximises(fit, loglike)
+    assert fit.nobs == pytest.approx(np.isfinite(y).sum(), abs=len(np.atleast_2d(y)) / 2)
+
+
+def test_a_random_walk_with_gaps_is_interpolated_and_simulated():
+    y = np.random.default_rng(0).normal(0.3, 0.5, 60).cumsum()
+    y[[10, 58, 59]] = np.nan
+    with pm.Model():
+        pm.GaussianRandomWalk("y", pm.Flat("drift"), pm.HalfFlat("sigma"), init_dist=pm.Normal.dist(), observed=y)
+        fit = mapfit.fit()
+    drift, sigma = fit.params
+    expected = [(y[9] + y[11]) / 2, y[57] + drift, y[57] + 2 * drift]
+    np.testing.assert_allclose(fit.derived("y").estimate.iloc[[10, 58, 59]], expected)
+    steps = np.diff(fit.simulate(20, random_seed=0)["y"])
+    assert (steps.mean(), steps.std()) == pytest.approx((drift, sigma), abs=0.05)
+
+
+# Imputed predictors
+
+
+def test_a_simulated_value_that_is_missing_follows_its_simulated_predictor():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=60)
+    mediator = x + rng.normal(0, 0.1, 60)
+    y = mediator + rng.normal(0, 0.1, 60)
+    mediator[30:] = np.nan
+    with pm.Model():
+        sigma = pm.HalfFlat("sigma")
+        mediator = pm.Normal("mediator", pm.Normal("x", observed=x), sigma, observed=mediator)
+        pm.Normal("y", mediator, sigma, observed=y)
+        fit = mapfit.fit()
+    drawn = fit.simulate(10, random_seed=0)
+    errors = drawn["y"].values - drawn["x"].values
+    assert errors[:, 30:].std() == pytest.approx(2**0.5 * fit.params["sigma"], rel=0.15)
+
+
+def test_vectors_of_predictors_with_gaps_are_simulated_whole():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 2))
+    y = x.sum(axis=1) + rng.normal(0, 0.2, 40)
+    x[:15, 0] = np.nan
+    with pm.Model():
+        x = pm.MvNormal("x", pm.Flat("mean", shape=2), np.eye(2), observed=x)
+        pm.Normal("y", x.sum(axis=1), pm.HalfFlat("sigma"), observed=y)
+        fit = mapfit.fit()
+    drawn = fit.simulate(10, random_seed=0)
+    assert np.std(drawn["y"].values - drawn["x"].values.sum(axis=2)) == pytest.approx(fit.params["sigma"], rel=0.15)

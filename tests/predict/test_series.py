@@ -188,8 +188,8 @@ def test_the_bic_of_a_lone_vector_counts_its_elements():
 @pytest.mark.filterwarnings("ignore:Data in y contains missing")
 def test_what_has_no_answer_is_refused():
     gap = np.where(np.arange(120) == 7, np.nan, Y)
-    with pytest.raises(mapfit.ModelError, match="series 'y' has missing values"):
-        autoregression(gap, pm.Normal.dist())
+    with pytest.raises(mapfit.ModelError, match="missing at time 7"):
+        autoregression(gap, pm.Normal.dist()).forecast(1)
     fit = autoregression()
     with pytest.raises(mapfit.ModelError, match="missing at time 7"):
         fit.predict({"y": gap})

@@ -14,15 +14,17 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import ScalarOp
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.shape import Shape, Shape_i
 
 from mapfit.compat.pymc import is_parameter_check
+from mapfit.compat.pytensor import scan_layout
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.indexing import UPDATES
-from mapfit.graph.rewrite import open_wrapped
+from mapfit.graph.rewrite import copy_graph, open_wrapped, opened_step
 from mapfit.graph.tracing.folding import JOINS, MOVES, Folder
 
 
@@ -43,6 +45,35 @@ def at_settings(
     for step in toposort([graph]):
         stack.visit(step)
     return open_wrapped([stack.whole(graph)], {})[0]
+
+
+def with_steps_at_once(graph: Variable) -> Variable:
+    """The graph with each Scan that has no state as its step along whole sequences, so that its elements come apart.
+
+    The log density of a chain that a Scan draws is such a Scan, over the values and those before them.
+    """
+    replacements: dict[Variable, Variable] = {}
+    for scan in toposort([graph]):
+        layout = scan_layout(scan.op) if isinstance(scan.op, Scan) else None
+        if layout is None or layout.reads or layout.n_carried or layout.stops_early or not layout.n_sequences:
+            continue
+        count, *given = copy_graph(scan.inputs, replacements)
+        sequences = [x[:count] for x in given[: layout.n_sequences]]
+        inputs, outputs = opened_step(scan)
+        arguments = dict(zip(inputs, [*sequences, *given[len(given) - layout.n_constants :]], strict=True))
+        for old, output in zip(scan.outputs, outputs, strict=True):
+            steps = _at_every_step(output, arguments)
+            replacements[old] = old.type.filter_variable(pt.broadcast_to(steps, (count, *tuple(steps.shape)[1:])))
+    return open_wrapped(copy_graph([graph], replacements), {})[0] if replacements else graph
+
+
+def _at_every_step(output: Variable, arguments: Mapping[Variable, Variable]) -> Variable:
+    """An output of a Scan's step, with an axis for the steps in front. A check on it stays one check."""
+    if output.owner is not None and isinstance(output.owner.op, CheckAndRaise):
+        checked, *conditions = output.owner.inputs
+        holds = [x.all() for x in vectorize_graph(list(_parts(conditions)), arguments)]
+        return output.owner.op(_at_every_step(checked, arguments), *holds)
+    return pt.atleast_Nd(vectorize_graph(output, arguments), n=output.ndim + 1)
 
 
 class _Stack:
