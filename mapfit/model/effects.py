@@ -20,7 +20,7 @@ from mapfit.compat.pymc import family_name
 from mapfit.errors import ModelError, checked_count, listing, names_of, unknown_name
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.identity import NORMAL_FAMILIES
-from mapfit.model.multipliers import Product, Symmetries, has_products, symmetries
+from mapfit.model.multipliers import ROUNDING, Product, Symmetries, has_products, symmetries
 from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
@@ -169,9 +169,10 @@ class _Roles:
         """The verdict on each candidate, by name. They are judged in the order declared, so parents come first."""
         verdicts: dict[str, Verdict] = {}
         with_data = [name for name in self.problem.summed if name in self._in_likelihood]
+        written = self.written.effects(self._is_free)
         for p in self.candidates:
             has_latent_parent = any(verdicts.get(name) == "effect" or name in with_data for name in p.parents)
-            if has_latent_parent or imputed_response(p.name, self.structure) or p in self.written.effects:
+            if has_latent_parent or imputed_response(p.name, self.structure) or p in written:
                 verdicts[p.name] = "effect"
             elif self.sizes[p.name] == 1:
                 verdicts[p.name] = self._of_scalar(p) if p.parents else self._scaled_scalars.get(p, "parameter")
@@ -197,9 +198,7 @@ class _Roles:
         if self._hyperparameters(p) or self._observations_each(p) < math.inf or self._multipliers_of(p).scales:
             return "effect"
         is_needed = p.name in self._in_likelihood or any(p.name in q.parents for q in self.structure.parameters)
-        if not is_needed or self._symmetries.has_free_argument(p.name, p.value):
-            return "effect"
-        return self._with_shared_scale(p, p.parents)
+        return self._with_shared_scale(p, p.parents) if is_needed else "effect"
 
     def _of_vector(self, p: Parameter) -> Verdict:
         """A vector whose own distribution is fixed."""
@@ -224,8 +223,9 @@ class _Roles:
 
     def _has_unit(self, p: Parameter) -> bool:
         """Whether a vector leaves its size to its scales. One with a vague prior is a factor of a bilinear model."""
-        is_vague = self._family(p) in ("normal", "uniform") and not self._is_standard(p)
-        return not is_vague or self._has_scalar(self._non_centred[p])
+        if self._has_scalar(self._non_centred[p]):
+            return True
+        return self._family(p) not in ("normal", "uniform") or self._is_standard(p)
 
     def _with_shared_scale(self, p: Parameter, shared: Collection[str]) -> Verdict:
         """Coefficients with a conjugate prior, though if data pick its elements by group it could be an effect.
@@ -247,9 +247,19 @@ class _Roles:
         return {p.name for p in self.structure.parameters if p.value in self.written.met_by_data}
 
     def _hyperparameters(self, p: Parameter) -> set[str]:
-        """The parents that reach the data only through random effects, less indicators that choose a fixed prior."""
-        indicators = {q.name for q in self.structure.parameters if q.discrete and not q.parents}
-        return {name for name in p.parents if name not in self._in_likelihood or name in self._scales} - indicators
+        """The parents that reach the data only through random effects, less indicators that choose a fixed prior.
+
+        If there are none, the parents may still have a part or a function that does, as a variance split in two has.
+        """
+        parents = set(p.parents) - {q.name for q in self.structure.parameters if q.discrete and not q.parents}
+        own = {name for name in parents if name not in self._in_likelihood or name in self._scales}
+        if own or sum(self.sizes.get(name, 0) for name in parents) < 2:
+            return own
+        return parents if self._is_free(p.name, [p.value]) else set()
+
+    def _is_free(self, name: str, held: Iterable[Variable]) -> bool:
+        """Whether a density can change while `held` stay as they are and no data can tell."""
+        return self._symmetries_without(self.with_prior).has_free_argument(name, held)
 
     def _family(self, p: Parameter) -> str:
         return family_name(self.structure.declared_distribution(p))
@@ -277,10 +287,15 @@ class _Roles:
 
     @cached_property
     def _symmetries(self) -> Symmetries:
+        return self._symmetries_without(())
+
+    def _symmetries_without(self, names: Iterable[str]) -> Symmetries:
+        """Those of the terms with data and of the densities of centred variables, less any that are named."""
         arrays = {x: value for x, value in self.problem.data.items() if isinstance(value, np.ndarray) and value.size}
         zeros = frozenset(x for x, value in arrays.items() if not value.flat[0] and not value.any())
         designs = frozenset(x for x, value in arrays.items() if value.ndim == 2 and _has_constant_column(value))
-        return symmetries(self.structure, self.written.without_data.union(self.problem.penalties), zeros, designs)
+        ignored = self.written.without_data.union(self.problem.penalties, names)
+        return symmetries(self.structure, ignored, zeros, designs)
 
     def _products(self, p: Parameter) -> list[Product]:
         return self._symmetries.products.get(p.value, []) if has_products(self.structure) else []
@@ -292,10 +307,11 @@ class _Roles:
             return found
         largest = self.sizes[p.name] if p.transform_name != "log" else 1
         if self.sizes[p.name] == 1:  # the scalars that are drawn make up a vector between them
-            largest = sum(size == 1 for size in self.sizes.values()) // 2
+            largest = max(1, len(self.sizes) // 2)
         factors = {x for product in products for x in product.factors} - {p.value}
         positive = {x for product in products for x, is_positive in product.factors.items() if is_positive}
-        small = [q for q in self.candidates if q.value in factors and self.sizes[q.name] <= largest]
+        multiplying = [q for q in self.candidates if q.value in factors]
+        small = [q for q in multiplying if self.sizes[q.name] <= largest or self._has_scalar([q])]
         moving = self._symmetries.moving_with(p.value, factors.difference(q.value for q in small))
         for q in small:
             if q.value in positive:
@@ -323,10 +339,15 @@ class _Roles:
         is_lognormal = self._family(p) == "lognormal"
         if p.transform_name == "log" and not is_lognormal:
             return any(np.all(scale == 1) for scale in self._arguments(p)[-1:])
-        (centre,) = self.problem.evaluate_at([p.start], self.problem.start, lowered=True)
-        theta = self.problem.start.copy()
-        theta[self.problem.layout.columns[p.name]] = np.exp(self._arguments(p)[0]) if is_lognormal else centre
-        return np.allclose(self.problem.evaluate_at([self._products(p)[0].scaled], theta, lowered=True)[0], 0)
+        centre = np.exp(self._arguments(p)[0]) if is_lognormal else p.constant_start
+        if centre is None:
+            (centre,) = self.problem.evaluate_at([p.start], self.problem.start, lowered=True)
+        scaled = self._products(p)[0].scaled
+        if scaled is not p.value:
+            theta = self.problem.start.copy()
+            theta[self.problem.layout.columns[p.name]] = centre
+            (centre,) = self.problem.evaluate_at([scaled], theta, lowered=True)
+        return bool(np.all(np.abs(centre) < ROUNDING))
 
     def _is_borrowed(self, scale: Parameter, p: Parameter, found: Mapping[Parameter, set[Parameter]]) -> bool:
         """Whether a scale belongs to a longer vector, and `p` only shifts that, as in ``a * (ability - difficulty)``.
@@ -338,7 +359,7 @@ class _Roles:
         products = [product for product in self._products(p) if scale.value in product.factors]
         if any(values.isdisjoint([*product.factors, *product.beside]) for product in products):
             return False
-        if 1 < self.sizes[scale.name] == self.sizes[p.name] or (
+        if (self.sizes[scale.name] == self.sizes[p.name] and not self._has_scalar([scale])) or (
             self._family(p) == "normal" and not self._is_standard(p)
         ):
             return True

@@ -52,7 +52,7 @@ type Form = Mapping[Unknown, float]  # a linear function of the unknowns
 class Product(NamedTuple):
     """One product that a variable enters, and in which another free variable multiplies it."""
 
-    scaled: Variable  # the last tensor on the way there that is made of the variable alone
+    scaled: Variable  # the last function of the variable alone on the way there
     factors: Mapping[Variable, bool]  # the free variables of the other side, each with whether it was made positive
     beside: frozenset[Variable]  # those of its own side
 
@@ -113,7 +113,8 @@ class Symmetries:
                     mask |= self._held([change]).conditions
         conditions = [form for bit, form in enumerate(self._conditions) if form and mask >> bit & 1]
         # The parts of a variable that is also used whole must change alike.
-        conditions += [{part: 1.0} for x, bit in self._wholes.items() if mask & bit for part in self._parts[x]]
+        self._used_whole = [x for x, bit in self._wholes.items() if mask & bit]
+        conditions += [{part: 1.0} for x in self._used_whole for part in self._parts[x]]
         for x, parts in self._parts.items():
             if self._free[x].transform_name == "simplex" and x.type.shape == (len(set(parts)),):
                 conditions.append({part: self._any() for part in parts})  # their sum is fixed
@@ -132,13 +133,15 @@ class Symmetries:
         return {unknown[0] for unknown, is_tied in zip(self._rows, tied, strict=True) if is_tied} - {x}
 
     def is_used_in_parts(self, x: Variable) -> bool:
-        """Whether fixed elements or slices are taken of `x`."""
-        return bool(self._parts[x])
+        """Whether only fixed elements or slices of `x` are used, each of which can then change by itself."""
+        return bool(self._parts[x]) and x not in self._used_whole
 
-    def has_free_argument(self, name: str, x: Variable) -> bool:
-        """Whether the distribution `name` can change while its variable `x` and the likelihood do not."""
-        basis = self._without([unknown for unknown in self._rows if unknown[0] is x])
-        return any(np.any(np.abs(self._dense([c.stretch]) @ basis) > ROUNDING) for c in self._arguments.get(name, ()))
+    def has_free_argument(self, name: str, held: Iterable[Variable]) -> bool:
+        """Whether the arguments of the density `name` can change while `held` and the likelihood do not."""
+        fixed = set(held)
+        basis = self._without([unknown for unknown in self._rows if unknown[0] in fixed])
+        forms = [form for change in self._arguments.get(name, ()) for form in (change.stretch, change.shift)]
+        return bool(np.any(np.abs(self._dense(forms) @ basis) > ROUNDING))
 
     def noises(self, responses: Iterable[str], x: Variable) -> set[Variable]:
         """The variables in those arguments of the `responses` that `x` does not reach."""
@@ -217,7 +220,7 @@ class Symmetries:
         if _is_scalar(output) and not change.is_scalar:
             stretch = _total((1, change.stretch), (self._any(_key(change.stretch)), change.shift))
             change = replace(change, stretch=stretch, shift={}, is_scalar=True)
-        if change.is_alone:
+        if change.is_alone and operation not in MOVING:
             change = replace(change, carried=dict.fromkeys(change.carried, output))
         return change
 

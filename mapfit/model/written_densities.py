@@ -1,6 +1,8 @@
 """Distributions of latent variables that a model writes as Potentials or as responses, and not as priors."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -17,6 +19,21 @@ from mapfit.model.usage import index_inputs, sources
 MOST_NEIGHBOURS = 20
 # Two scalars under one Potential may be any two coefficients. This many look like a population.
 FEWEST_SCALARS = 3
+
+
+def densities_of_effects(problem: Problem) -> set[str]:
+    """The Potentials and responses that are no observations, as they read only random effects and hyperparameters."""
+    if not problem.random:
+        return set()
+    written = WrittenDensities(problem, {})
+    terms = [term for term in written.terms if term.name in written.without_data]
+    effects = {p.value for p in problem.structure.parameters_named(problem.random)}
+    reads = {term.name: sources([term.graph]) for term in terms}
+    return {
+        name
+        for name, read in reads.items()
+        if read & effects and not any(p.value in read & written.met_by_data for p in problem.parameters)
+    }
 
 
 class WrittenDensities:
@@ -41,37 +58,41 @@ class WrittenDensities:
         return {x for term in self.terms if term.name not in ignored for x in self._reads[term.name]}
 
     def has_density(self, p: Parameter) -> bool:
-        """Whether terms with no data read all of a vector that the data depend on."""
-        terms = [term for term in self._on(p) if term.name in self.without_data]
-        return self.sizes[p] > 1 and p.value in self.met_by_data and self._cover(terms, p)
+        """Whether terms with no data read all of a variable that the data depend on."""
+        return p.value in self.met_by_data and self._cover(self._densities_on(p), p)
 
-    @cached_property
-    def effects(self) -> set[Parameter]:
-        """The variables whose written density has a hyperparameter of its own."""
+    def effects(self, is_free: Callable[[str, Iterable[Variable]], bool]) -> set[Parameter]:
+        """The variables whose written density has a hyperparameter of its own.
+
+        `is_free` says whether a term can change while some variables and the likelihood do not.
+        """
         if len(self.terms) < 2:
             return set()
+
+        def hyperparameters(term: DeclaredTerm, draws: list[Parameter]) -> list[Parameter]:
+            count = sum(self.sizes[p] for p in draws)
+            read = [q for q in self._variables_of(term) if q not in draws and self.sizes[q] < max(count, 2)]
+            own = [q for q in read if q.value not in self.met_by_data]
+            return read if read and not own and is_free(term.name, [p.value for p in draws]) else own
+
         vectors = sorted((p for p, size in self.sizes.items() if size > 1), key=lambda p: -self.sizes[p])
         effects = {p for p in vectors if any(self._fits_exactly(term, p) for term in self._on(p))}
         unused = [term for term in self.terms if term.name in self.without_data]
         needed = set(self.met_by_data)
-        for p in vectors:  # the density of one level reads the next, which is shorter
-            terms = [term for term in unused if p.value in needed and p.value in self._reads[term.name]]
-            shorter = [q for q in self.sizes if self.sizes[q] < self.sizes[p] and q.value not in self.met_by_data]
-            if any(q.value in self._reads[term.name] for term in terms for q in shorter) and self._cover(terms, p):
+        for p in vectors:
+            # The density of one level reads the next, which is shorter and needs a density of its own.
+            terms = self._densities_on(p) if p.value in self.met_by_data else [x for x in self._on(p) if x in unused]
+            if p.value in needed and any(hyperparameters(term, [p]) for term in terms) and self._cover(terms, p):
                 effects.add(p)
                 needed.update(x for term in terms for x in self._reads[term.name])
-                unused = [term for term in unused if term.name not in self._levels(terms, effects, vectors)]
-        scalars = [p for p, size in self.sizes.items() if size == 1]
-        for own in (q for q in scalars if q.value not in self.met_by_data):
-            read = {x for term in unused if own.value in self._reads[term.name] for x in self._reads[term.name]}
-            draws = [p for p in scalars if p.value in read and p.value in self.met_by_data]
-            effects.update(draws if len(draws) >= FEWEST_SCALARS else ())
-        return effects
-
-    def _levels(self, terms: list[DeclaredTerm], effects: set[Parameter], vectors: list[Parameter]) -> set[str]:
-        """Those of `terms` that are the density of no further vector which the data read."""
-        rest = {p.value for p in vectors if p not in effects} & self.met_by_data
-        return {term.name for term in terms if rest.isdisjoint(self._reads[term.name])}
+                unused = [term for term in unused if term not in terms]
+        populations = defaultdict(set)
+        for term in unused:
+            scalars = [p for p in self._variables_of(term) if self.sizes[p] == 1 and p.transform is None]
+            draws = [p for p in scalars if p.value in self.met_by_data]
+            for q in hyperparameters(term, draws):
+                populations[q].update(draws)
+        return effects.union(*(draws for draws in populations.values() if len(draws) >= FEWEST_SCALARS))
 
     def may_have_density(self, p: Parameter) -> bool:
         """Whether a Potential with data could be a vector's density, with a hyperparameter that no response reads."""
@@ -109,6 +130,12 @@ class WrittenDensities:
 
     def _on(self, p: Parameter) -> list[DeclaredTerm]:
         return [term for term in self.terms if p.value in self._reads[term.name]]
+
+    def _densities_on(self, p: Parameter) -> list[DeclaredTerm]:
+        return [term for term in self._on(p) if term.name in self.without_data]
+
+    def _variables_of(self, term: DeclaredTerm) -> list[Parameter]:
+        return [p for p in self.sizes if p.value in self._reads[term.name]]
 
     def _arrays(self, term: DeclaredTerm) -> list[np.ndarray]:
         """The arrays that a term reads, other than as indices."""

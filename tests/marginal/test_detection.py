@@ -312,6 +312,7 @@ def test_ways_to_write_group_effects_give_the_closed_form(written):
         fit = mapfit.fit()
     assert dict(fit.params) == pytest.approx({"sd": np.sqrt(np.mean(y.mean(axis=1) ** 2) - 1 / 6)})
     assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y, cov=fit.params["sd"] ** 2 + np.eye(6)).sum())
+    assert fit.nobs == 4
 
 
 def test_a_vague_prior_beside_a_written_density_only_adds_a_constant():
