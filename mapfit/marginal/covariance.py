@@ -33,11 +33,13 @@ PRECISE_DATA = 1e3
 class Covariance:
     """`function` gives the packed lower triangle of K, (n, n), from the joint vector.
 
-    Each row of `places`, (r, n), has the increasing positions among the effects of one vector v.
+    Each row of `places`, (r, n), has the increasing positions among the effects of one vector v. Unless that
+    `is_standard` normal, the integrand is that of `factored`.
     """
 
     function: Function
     places: np.ndarray
+    is_standard: bool
 
     @cached_property
     def blocks(self) -> list[tuple]:
@@ -122,16 +124,16 @@ class CovarianceIntegrand:
 
     def entries(self, point: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
         """The entries of H."""
-        transform, entries = self.transform(point), curvatures[: self.rows.pattern.n_entries]
-        if self.rows.pattern.independent and entries.min(initial=0) >= 0:
-            root = transform * np.sqrt(entries[self.rows.pattern.diagonal, None])
-            hessian = lapack.dlauum(root, lower=True, overwrite_c=True)[0]
-        else:
-            hessian = blas.dtrmm(
-                1.0, transform, self.rows.pattern.matrix(entries) @ transform, lower=True, trans_a=True
-            )
+        hessian = self.data_precision(point, curvatures[: self.rows.pattern.n_entries])
         hessian[self._whitened, self._whitened] += 1
         return packed(hessian)
+
+    def data_precision(self, point: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """The lower triangle of T' A T, from the entries of A."""
+        pattern, transform = self.rows.pattern, self.transform(point)
+        if pattern.independent and entries.min(initial=0) >= 0:
+            return lapack.dlauum(transform * np.sqrt(entries[pattern.diagonal, None]), lower=True, overwrite_c=True)[0]
+        return blas.dtrmm(1.0, transform, pattern.matrix(entries) @ transform, lower=True, trans_a=True)
 
     def score(self, point: np.ndarray) -> np.ndarray:
         """The gradient of l in the effects, (q,)."""

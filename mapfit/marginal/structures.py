@@ -1,5 +1,7 @@
 """Chooses the integrand that follows the structure of the effects, and refuses what would be too large."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mapfit.errors import ModelError, listing
@@ -9,6 +11,7 @@ from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
 from mapfit.marginal.covariance import CovarianceIntegrand
+from mapfit.marginal.factored import FactoredIntegrand
 from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand, Weights
 from mapfit.marginal.squares import shortened
 from mapfit.marginal.staged import StagedTerm
@@ -39,7 +42,14 @@ def integrand_of(joint: JointDensity, effects: np.ndarray, problem: Problem) -> 
             raise NotRowwise
         if covariances:
             integrand = CovarianceIntegrand(inner, rows, covariances)
-        if any(term.is_nonsmooth for term in rows.terms):
+        terms = list(rows.terms)
+        if isinstance(integrand, CovarianceIntegrand) and not all(x.is_standard for x in covariances):
+            own = tuple(term for term in joint.terms if term.name not in {x.name for x in inner.terms})
+            priors = _row_integrand(replace(joint, terms=own), effects, None)
+            if priors.pattern.n_sums:
+                raise NotRowwise
+            integrand, terms = FactoredIntegrand(joint, integrand, priors), [*terms, *priors.terms]
+        if any(term.is_nonsmooth for term in terms):
             raise not_smooth(problem)
     except TooDense as dense:
         raise _too_many(dense.count, LARGEST_CORNER, problem) from None

@@ -1,4 +1,4 @@
-"""Finds the effects that enter a model only as a Cholesky factor times a vector of standard normals."""
+"""Finds the effects that enter a model only as a Cholesky factor times a vector."""
 
 import math
 from collections.abc import Iterator
@@ -59,7 +59,10 @@ def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDe
     for p in problem.parameters:
         own = np.isin(np.arange(len(numbers)), problem.layout.columns[p.name])
         mine = [product for product in products if own[product.columns].all()]
-        if not mine or (numbers[own] < 0).any() or not _are_one(mine, own) or not _is_standard(joint, p.name, own):
+        if not mine or (numbers[own] < 0).any() or not _are_one(mine, own):
+            continue
+        is_standard = _is_standard(joint, p.name, own)
+        if not is_standard and len(mine[0].columns) > 1:  # many vectors may stay in rows
             continue
         others = [term for term in declared if term.name != p.name]
         without = copy_graph([x.graph for x in others], {x.output: pt.zeros(folder.shapes[x.output]) for x in mine})
@@ -69,7 +72,7 @@ def dense_covariances(joint: JointDensity, effects: np.ndarray) -> tuple[JointDe
         function = Function(trace(folder, mine[0].covariance, positive, second * size + first), native=True)
         if function.involves(numbers >= 0) or p.value in ancestors(without):
             continue
-        covariances.append(Covariance(function, numbers[mine[0].columns]))
+        covariances.append(Covariance(function, numbers[mine[0].columns], is_standard))
         replacements = {product.output: product.operand for product in mine}
         graphs = copy_graph([term.graph for term in others], replacements | _kept(products, mine))
         declared = tuple(replace(term, graph=graph) for term, graph in zip(others, graphs, strict=True))

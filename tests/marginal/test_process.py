@@ -6,6 +6,9 @@ import pytest
 from scipy import special, stats
 
 from mapfit.api.fit import prepare
+from mapfit.marginal.factored import FactoredIntegrand
+from mapfit.marginal.integrands import CoupledIntegrand
+from mapfit.marginal.laplace import Marginal
 from mapfit.marginal.low_rank import Skeleton
 
 POINTS = np.random.default_rng(0).uniform(0, 10, (200, 1))
@@ -90,3 +93,24 @@ def test_a_matrix_that_is_no_covariance_has_no_density():
     marginal = marginal_of(model)
     assert np.isfinite(marginal.evaluate(np.array([0.45]), 0).value)
     assert not np.isfinite(marginal.evaluate(np.array([0.55]), 0).value)
+
+
+@pytest.mark.parametrize("beside", ["nothing", "groups"])
+def test_a_t_process_has_the_integral_of_its_whole_graph(beside):
+    counts = np.random.default_rng(0).poisson(np.exp(1 + SIGNAL[:20]))
+    with pm.Model() as model:
+        process = pm.gp.TP(scale_func=pm.HalfFlat("a") * cov.Matern32(1, pm.HalfFlat("b")), nu=4 + pm.HalfFlat("nu"))
+        f = pm.Flat("level") + process.prior("f", X=POINTS[:20])
+        if beside == "groups":
+            f += pm.Normal("u", 0, pm.HalfFlat("sd"), shape=4)[np.arange(20) % 4]
+        pm.Poisson("y", pm.math.exp(f), observed=counts)
+    marginal = marginal_of(model)
+    assert isinstance(marginal.integrand, FactoredIntegrand)
+    whole = Marginal(marginal.joint, CoupledIntegrand(marginal.joint, marginal.integrand.effects), marginal.others, 1)
+    theta = np.linspace(0.8, 1.4, len(marginal.others))
+    ours, theirs = marginal.evaluate(theta, 1), whole.evaluate(theta, 1)
+    assert ours.value == pytest.approx(theirs.value, abs=1e-9)
+    np.testing.assert_allclose(ours.gradient, theirs.gradient, 1e-5, 1e-6)
+    point = marginal.mode(theta).point
+    basis = np.eye(len(point))[:, marginal.others]
+    np.testing.assert_allclose(*(x.integrand.mixed_derivatives(point, basis) for x in (marginal, whole)), 1e-7, 1e-9)
