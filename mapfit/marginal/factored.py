@@ -1,4 +1,4 @@
-"""Effects x = L v with L L' = K(theta), as in `covariance`, but whose v need not be normal, as in a Student's t process.
+"""Effects x = L v with L L' = K(theta), as in `covariance`, but whose v is not normal, as in a Student's t process.
 
 With P minus the Hessian of the densities of the vectors v, H = T' A T + P. The integral then depends on L itself.
 """
