@@ -84,7 +84,7 @@ def _beside_the_felt(roles: Roles, thetas: np.ndarray, theta: np.ndarray, hessia
         errors = np.abs(hessian[others, others]) ** -0.5
         thetas[:] = theta
         thetas[:, unfelt] = theta[others] + errors * roles.random.normal(size=others.shape)
-        thetas[:] = roles.inside(thetas, theta)
+        thetas[:] = roles.inside(thetas, roles.origin)
 
 
 def _tangled_points(roles: Roles) -> np.ndarray:

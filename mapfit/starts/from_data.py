@@ -130,8 +130,11 @@ class Guesses:
         """The most varied response, or column of the Potentials' data where nothing is observed."""
         structure = self.problem.structure
         columns = [density.response for density in structure.terms if density.response is not None]
-        columns = columns or [x for x in self.problem.data if getattr(x, "ndim", 0) == 1]
-        arrays = [self._rows(column).ravel() for column in columns] or [np.zeros(1)]
+        arrays = [self._rows(column).ravel() for column in columns]
+        if not arrays:
+            tables = [self._rows(x) for x in self.problem.data if getattr(x, "ndim", 0)]
+            # A column may have been given further axes, to meet each state or component.
+            arrays = [x.ravel() for x in tables if x.size == max(x.shape)] or [np.zeros(1)]
         return max(arrays, key=lambda array: len(np.unique(array))) if len(arrays) > 1 else arrays[0]
 
     @cached_property
@@ -182,9 +185,12 @@ class Guesses:
                 fitted[coordinates] = coefficients
                 yield fitted, spread
         kinds = ("argument", "threshold") if designs else ("argument", "threshold", "intercept")
+        # A density that is written by hand shows its own algebra, in which a rate is a factor or a divisor of the data.
+        is_by_hand = all(term.response is None for term in self.problem.structure.terms)
         for group in self.groups:
             count = len(group.coordinates)
-            if group.usage.kind in kinds and (group.open or group.elementwise):
+            may_be_a_centre = group.usage.kind in kinds or (is_by_hand and group.scale and count > 1)
+            if may_be_a_centre and (group.open or group.elementwise):
                 if count > 1:
                     yield from self._at_clusters(x, group)
                     yield self.placed(x, group, response.spaced(count)), response.spread / count

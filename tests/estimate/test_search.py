@@ -1,7 +1,10 @@
 """Which densities are searched, and that the search finds the highest maximum."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import optimize, stats
@@ -258,3 +261,24 @@ def test_a_concave_density_on_a_region_that_is_not_convex(side):
         pm.Potential("y", pm.distributions.dist_math.check_parameters(-((y - a) ** 2), abs(a) > 1))
         with pytest.warns(mapfit.FitWarning):
             assert mapfit.fit().params["a"] == pytest.approx(side)
+
+
+@pytest.mark.parametrize("level", [9, 900, 90_000])
+@pytest.mark.parametrize("seed", range(2))
+def test_states_that_are_summed_by_hand_are_found_at_any_level(level, seed):
+    random = np.random.default_rng([level, seed])
+    rates = level + 4 * np.sqrt(level) * np.arange(3)
+    y = random.poisson(rates[np.cumsum(random.random(200) < 0.1) % 3])
+    with pm.Model() as model:
+        rows = pm.logp(pm.Poisson.dist(pm.HalfFlat("rates", shape=3)), y[:, None])
+        forward = pytensor.scan(
+            lambda row, before, moves: pt.logsumexp(before[:, None] + moves, 0) + row,
+            sequences=[rows[1:]],
+            outputs_info=[rows[0]],
+            non_sequences=[pt.log(pm.Dirichlet("moves", np.ones((3, 3))))],
+            return_updates=False,
+        )
+        pm.Potential("y", pt.logsumexp(forward[-1]))
+    with warnings.catch_warnings(action="ignore", category=mapfit.FitWarning):  # some moves never happen
+        found = np.sort(mapfit.fit(model).params[:3])
+    np.testing.assert_allclose(found, rates, atol=np.sqrt(level))
