@@ -4,10 +4,12 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from scipy import sparse
 
 from mapfit.graph.tracing.folding import Folder
 from mapfit.graph.tracing.ranges import Space
@@ -21,6 +23,7 @@ from mapfit.model.new_units import BeforeData
 from mapfit.model.problem import Problem
 from mapfit.model.summation import TooLarge, with_tables_for
 from mapfit.numerics.differences import GRADIENT_STEP
+from mapfit.numerics.latent_error import PIECE, LatentError
 from mapfit.numerics.sum_product import Pass
 
 
@@ -106,12 +109,77 @@ class MeanGivenData(VectorFunction):
         return np.sqrt(sum(cells @ deviations**2 for cells, deviations in rounds))[self.elements]
 
 
-class MeanOverEffects(MeanGivenData):
-    """`MeanGivenData`, averaged over the random effects of a density too, given its data."""
+class _BesideEffects(MeanGivenData):
+    """`MeanGivenData` for a problem whose random effects are those of `density`."""
 
-    def __init__(self, density: MarginalDensity, graph: Variable, data: Mapping[Variable, Any] | None = None) -> None:
-        super().__init__(density.problem.joint, graph, data)
+    def __init__(
+        self, density: MarginalDensity, problem: Problem, graph: Variable, data: Mapping[Variable, Any] | None
+    ) -> None:
+        super().__init__(problem.joint, graph, data)
         self._density = density
+
+    def range_over(self, space: Space) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the elements, each (size,), over the whole range of the effects."""
+        joint = self._density.problem.joint
+        is_other = np.ones(joint.layout.size, bool)
+        is_other[self._effects] = False
+        lower, upper = (bound.copy() for bound in joint.support)
+        lower[is_other], upper[is_other] = space.lower, space.upper
+        return super().range_over(Space(lower, upper))
+
+    @property
+    def _effects(self) -> np.ndarray:
+        """Where the values of the density's `latents` are in the joint vector."""
+        columns = self._density.problem.joint.layout.columns
+        return np.concatenate([columns[name].ravel() for name in self._density.latents])
+
+
+class MeanAtModes(_BesideEffects):
+    """The mean over new values of the discrete variables, with the effects at their modes, as in `AtModes`."""
+
+    def _point(self, theta: np.ndarray) -> np.ndarray:
+        return self._density.problem.joint_vector(theta, self._density.latent_values(theta))
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        """The means, of shape (size,)."""
+        return super().values(self._point(theta))
+
+    def jacobian(self, theta: np.ndarray, basis: np.ndarray | None = None) -> np.ndarray:
+        """The total derivative, (size, k), in which the modes move with theta."""
+        basis = np.eye(len(theta)) if basis is None else basis
+        point = self._point(theta)
+        tangents = np.zeros((len(point), basis.shape[1]))
+        tangents[np.setdiff1d(np.arange(len(point)), self._effects)] = basis
+        tangents[self._effects] = np.vstack([x.jacobian(theta, basis) for x in self._density.latents.values()])
+        return super().jacobian(point, tangents)
+
+    @property
+    def depends_on_latents(self) -> bool:
+        """Whether the effects are uncertain."""
+        return any(x.depends_on_latents for x in self._density.latents.values())
+
+    def latent_error(self, theta: np.ndarray) -> LatentError | None:
+        """The effects' own errors, through the derivatives of the means in them."""
+        point, columns = self._point(theta), self._density.problem.joint.layout.columns
+        errors = []
+        for name, latent in self._density.latents.items():
+            error = latent.latent_error(theta)
+            if error is None:
+                return None
+            slopes = []
+            for piece in np.array_split(columns[name].ravel(), 1 + latent.size * self._plan.size // PIECE):
+                basis = np.equal.outer(np.arange(len(point)), piece).astype(float)
+                slopes.append(sparse.csr_array(super().jacobian(point, basis)))
+            errors.append(error.combined(sparse.hstack(slopes, format="csr")))
+        return reduce(LatentError.plus, errors)
+
+    def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
+        """Each element's own part of `latent_error`, of shape (size,)."""
+        return VectorFunction.conditional_std_errors(self, theta)
+
+
+class MeanOverEffects(_BesideEffects):
+    """`MeanGivenData`, averaged over the random effects too, given the data."""
 
     def _given_effects(self, method: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:
         return np.array([method(self, *each) for each in zip(*stacks, strict=True)])
@@ -131,13 +199,6 @@ class MeanOverEffects(MeanGivenData):
             tangents[..., k] = (effect_draws(self._density, theta + step * direction) - draws) / step
         return self._given_effects(MeanGivenData.jacobian, draws, tangents).mean(axis=0)
 
-    def range_over(self, space: Space) -> tuple[np.ndarray, np.ndarray]:
-        """Bounds on the elements, each (size,), over the whole range of the effects."""
-        marginal = self._density.marginal
-        lower, upper = (bound.copy() for bound in self._density.problem.joint.support[:2])
-        lower[marginal.others], upper[marginal.others] = space.lower, space.upper
-        return super().range_over(Space(lower, upper))
-
     def conditional_std_errors(self, theta: np.ndarray) -> np.ndarray:
         """The standard deviation of each element of g given the data, within and between the draws."""
         draws = effect_draws(self._density, theta)
@@ -156,7 +217,9 @@ def function_of(
             if not problem.random:
                 return MeanGivenData(problem, graph, data)
             if isinstance(density, MarginalDensity) and problem is density.problem and _has_data(density):
-                return MeanOverEffects(density, graph, data)
+                return MeanOverEffects(density, problem, graph, data)
+            if isinstance(density, MarginalDensity) and isinstance(problem, BeforeData):
+                return MeanAtModes(density, problem, graph, data)
     return density.function(graph, data)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -200,7 +201,7 @@ class OwnEffects:
 
 def all_effects(unknown: Predictive) -> NormalPredictors | OwnEffects:
     """The rule over all the effects of a response that predicts from the estimate of `in_new_groups`."""
-    if has_gaussian_integral(unknown):
+    if has_gaussian_integral(unknown) and not unknown.is_mixture:
         with suppress(ModelError):  # they may still be independent
             return NormalPredictors(unknown)
     is_unseen = unseen_effects(_density_of(unknown.fitted).marginal.integrand)[0]
@@ -215,7 +216,7 @@ def new_effects(predictive: Predictive) -> OwnEffects | None:
     if has_gaussian_integral(predictive) or not has_effects(predictive):
         return None
     density = _density_of(predictive.fitted)
-    if isinstance(density, KnownEffects):
+    if isinstance(density, KnownEffects) or (predictive.is_mixture and not predictive.has_new_units):
         return None
     known = unseen_effects(density.marginal.integrand)[1]
     if not known.any() or density.marginal.mode(predictive.fitted.theta) is None:
@@ -229,19 +230,29 @@ def _effects_read(predictive: Predictive) -> sparse.csr_array:
     distribution, density = predictive.distribution, _density_of(predictive.fitted)
     if distribution.logp is None:
         raise _no_rule(predictive)
-    predictive.problem.refuse_summed(distribution.rv, f"The distribution of {distribution.name!r}")
     values = distribution.stack(np.ones((1, *predictive.shape)))
     data = predictive.problem.data | distribution.size_for(predictive.shape) | values
-    graph, inputs = density.as_integrated(distribution.logp, data)
+    summed = predictive.problem.summed if predictive.is_mixture else ()
+    declared = [distribution.logp, *(term.graph for term in predictive.problem.structure.terms if term.name in summed)]
+    graphs, inputs = zip(*(density.as_integrated(graph, data) for graph in declared), strict=True)
     problem = density.marginal.joint.problem
     folder = problem.folder()
-    folder = Folder(folder.values | inputs, folder.columns, problem.start)
-    free = {p.name: p.value for p in problem.parameters}
-    effects = [free[name] for name in density.problem.random]
+    starts = predictive.problem.discrete_starts
+    discrete = {p.value: starts[p.name] for p in problem.structure.parameters_named(summed)}
+    folder = Folder(dict(ChainMap(discrete, *inputs, folder.values)), folder.columns, problem.start)
+    free = {p.name: p.value for p in problem.structure.parameters}
+    latent = [free[name] for name in (*density.problem.random, *summed)]
     try:
-        [pattern] = dependence(folder, [graph], effects, list(free.values()), MOST_EFFECTS_A_ROW * predictive.size)
+        patterns = dependence(folder, graphs, latent, list(free.values()), MOST_EFFECTS_A_ROW * predictive.size)
     except TooDense:
         raise _no_rule(predictive) from None
+    pattern, count = patterns[0], sum(math.prod(problem.shape_of(name)) for name in density.problem.random)
+    if summed:  # a row also reads whatever the densities of its discrete variables read
+        priors = sparse.vstack(patterns[1:], format="csr")
+        links, before = priors[:, count:].T @ priors, -1
+        while pattern.nnz > before:
+            pattern, before = pattern + pattern[:, count:] @ links, pattern.nnz
+    pattern = pattern[:, :count]
     pattern = pattern[np.repeat(np.arange(pattern.shape[0]), predictive.size // pattern.shape[0])]
     pattern.resize(predictive.size, len(density.marginal.integrand.effects))  # REML's coefficients come last
     return pattern

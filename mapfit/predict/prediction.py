@@ -67,7 +67,7 @@ def predict(
     tables = {}
     in_new_rows = on_data(fitted, data, "predict", var_name, groups=effects == "conditional")
     for old, new in zip(as_observed(fitted, "predict", var_name), in_new_rows, strict=True):
-        if effects == "zero":
+        if effects == "zero" and not has_effects(new):
             new.problem.refuse_summed(new.distribution.rv, "A typical group's prediction")
         if effects == "average" and new.is_mixture:
             new = replace(new, has_new_units=True)
@@ -170,7 +170,7 @@ def _over_groups(part: Part, average: Average, kind: str, alpha: float, has_line
     )
     if table["std_error"].isna().all():  # no group has a variance, and the average may have no mean
         return table.assign(estimate=np.nan)
-    if isinstance(effects, OwnEffects) and part.predictive.distribution.ndim_supp:  # each node would take draws too
+    if isinstance(effects, OwnEffects) and _is_simulated(part.predictive, effects):
         return table.assign(estimate=average.mean().values)
     centre, spread = average.observation()
     return table.assign(estimate=centre, std_error=spread)
@@ -207,6 +207,10 @@ def _means(part: Part, mean: Mean, alpha: float) -> pd.DataFrame:
     at_modes = mean.function is not None and mean.function.depends_on_latents
     df = degrees_of_freedom(predictive.fitted, mean.cov_factor, partial(_variances, predictive) if at_modes else None)
     limits = transformed_limits(mean.values, std_errors, lower, upper, alpha, df)
+    if at_modes and predictive.is_mixture and not predictive.has_new_units:
+        # A rare class makes the error many times the mean, and the log scale absurd. This is Cantelli's inequality.
+        reach = np.sqrt(2 / alpha - 1) * std_errors
+        limits = np.clip(limits, (mean.values - reach)[:, None], (mean.values + reach)[:, None])
     return estimates_table(None, mean.values, std_errors, alpha, testable, limits, df)
 
 
@@ -251,7 +255,7 @@ def _observations(
     if effects is None and has_t_tests(predictive.fitted) and family_name(distribution.declared) == "normal":
         return _student_observations(predictive, alpha)
     limits = None
-    if predictive.problem.random:  # with effects too there is no mean, which is best found before the draws
+    if predictive.problem.random and not predictive.has_new_units:  # neither can be drawn before the other
         predictive.problem.refuse_summed(distribution.rv, f"The prediction of {distribution.name!r}")
     if not (distribution.ndim_supp or predictive.is_mixture) and distribution.logcdf is not None:
         limits = (
@@ -261,7 +265,7 @@ def _observations(
     if limits is None:
         draws = _draws_with_error(effects.drawn if effects else predictive).reshape(-1, len(centre))
         limits = np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="inverted_cdf")
-        if distribution.ndim_supp:
+        if _is_simulated(predictive, effects):
             centre, spread = draws.mean(axis=0), draws.std(axis=0)
     try:
         mean = mean_of(predictive)
@@ -271,12 +275,17 @@ def _observations(
             centre = expected_value(predictive).ravel()
             codes = sparse.kron(sparse.eye_array(len(centre)), np.arange(len(mean.levels))[None], format="csr")
             cov_factor = combined_cov_factor(predictive.fitted, [(codes, mean.source, mean.cov_factor)])
-        if not distribution.ndim_supp:
+        if not _is_simulated(predictive, effects):
             own_variance = variance(predictive, centre.reshape(predictive.shape)).ravel()
             spread = np.sqrt(own_variance + (cov_factor**2).sum(axis=1))
     except NoMoment:
         pass  # a moment that does not exist stays NaN, and the limits need none
     return estimates_table(None, centre, spread, alpha, testable=False, limits=limits.reshape(2, -1).T)
+
+
+def _is_simulated(predictive: Predictive, effects: OwnEffects | None) -> bool:
+    """Whether the draws for a new response's limits give its spread too. Each node would otherwise take its own."""
+    return bool(predictive.distribution.ndim_supp) or (effects is not None and predictive.is_mixture)
 
 
 def _draws_with_error(predictive: Predictive) -> np.ndarray:
