@@ -58,17 +58,19 @@ def sampler_of(density: MarginalDensity, theta: np.ndarray) -> MarginalDensity |
 
 
 def unseen_effects(integrand: Integrand) -> tuple[np.ndarray, np.ndarray]:
-    """Masks (q,) of the effects that share no row with data or with another effect, and of the non-normal ones."""
+    """Masks (q,) of the effects that share no row with data or with another effect, and of some others.
+
+    Those are the effects that are not normal and that no data reach, even through other effects.
+    """
     count = len(integrand.effects)
     if not isinstance(integrand, RowIntegrand):
         return np.zeros(count, bool), np.zeros(count, bool)
     blocks, owners = blocks_of(integrand.terms, count)
-    is_unseen = np.bincount(blocks, minlength=count + 1) == 1
-    is_normal = np.ones(count + 1, bool)
+    is_unseen, is_normal = np.ones((2, count + 1), bool)
     for term, of_rows in owners.items():
         is_unseen[of_rows] &= term.is_prior
         is_normal[of_rows] &= term.is_quadratic
-    return is_unseen[blocks], (is_unseen & ~is_normal)[blocks]
+    return (is_unseen & (np.bincount(blocks, minlength=count + 1) == 1))[blocks], (is_unseen & ~is_normal)[blocks]
 
 
 class OwnDistributions:

@@ -1,21 +1,24 @@
 """New data for a fitted problem. Refits, predictions and everything else that takes `data=` go through `bind`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import CAReduce
 
 from mapfit.distributions.censoring import unwrap
-from mapfit.errors import ModelError, name_of, unknown_name
+from mapfit.errors import ModelError, listing, name_of, unknown_name
+from mapfit.graph.rewrite import copy_graph, copy_node
+from mapfit.graph.tracing.folding import reduced_axes
 from mapfit.model.new_groups import with_new_groups
 from mapfit.model.private_copy import numeric_copy, numeric_view
 from mapfit.model.problem import Problem
 from mapfit.model.responses import Response, responses_of, split_responses, split_values
-from mapfit.model.usage import index_inputs
+from mapfit.model.usage import index_inputs, sources
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +131,7 @@ def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
         if encoded.left_out:
             complete = encoded.rows
     values = _named_values(data)
+    problem = _with_imputed_as_data(problem, values)
     has_groups = problem.random or problem.summed
     fitted = with_new_groups(problem, with_values(problem, values, copy=False)) if has_groups else problem
     new = with_values(fitted, values, copy=False)
@@ -136,6 +140,37 @@ def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
             if dim in fitted.dims.get(name, ()) and new.data[length] != fitted.data[length]:
                 raise ModelError(f"The new data change the length of {dim!r}, and {name!r} has no estimates for that.")
     return NewData(fitted, new, from_frame, index, complete)
+
+
+def _with_imputed_as_data(problem: Problem, names: Collection[str]) -> Problem:
+    """The problem whose distributions read each named predictor that has imputed values from an input of its own.
+
+    Its log density is unchanged. In the fitted rows that input is NaN, since it is only there to be replaced.
+    """
+    structure = problem.structure
+    whole = [structure.named[name] for name in names if f"{name}_unobserved" in problem.random]
+    if not whole:
+        return problem
+    for step in toposort([structure.named[name] for name in structure.responses]):
+        summarised = sources(step.inputs) & set(whole) if isinstance(step.op, CAReduce) else ()
+        if summarised and 0 in reduced_axes(step):
+            raise ModelError(
+                f"The model takes a summary of {listing(x.name for x in summarised)} over the rows, which depends on "
+                "the imputed values, so it cannot be kept for new rows. Use a number there, such as np.nanmean(x)."
+            )
+    inputs = {x: x.type(name=x.name) for x in whole}
+    blanks = [np.full(x.shape, np.nan) for x in problem.evaluate_at(whole, problem.start)]
+    graphs = [*structure.named.values(), *(part for x in whole for part in x.owner.inputs)]
+    copies = dict(zip(graphs, copy_graph(graphs, inputs), strict=True))
+    # Its own name stays with the graph that joins its two parts, from which its gaps are read.
+    copies |= {x: copy_node(x.owner, [copies[part] for part in x.owner.inputs])[0] for x in whole}
+    structure = replace(
+        structure,
+        named={name: copies[x] for name, x in structure.named.items()},
+        values={copies[x]: value for x, value in structure.values.items()},
+        inputs=(*structure.inputs, *inputs.values()),
+    )
+    return replace(problem, structure=structure, data=problem.data | dict(zip(inputs.values(), blanks, strict=True)))
 
 
 def _is_frame(problem: Problem, data: Any) -> bool:
@@ -169,6 +204,7 @@ def with_values(problem: Problem, values: Mapping[str, Any], *, copy: bool = Tru
     data = dict(problem.data)
     coords = dict(problem.coords)
     holders = {name: x for name, x in structure.named.items() if x in data}
+    holders |= {x.name: x for x in structure.inputs if x.name in structure.deterministics}  # imputed predictors
     for name, response in structure.responses.items():
         holders.update((name, x) for x in ancestors([response]) if x in data)
     for name, value in values.items():

@@ -218,10 +218,12 @@ def new_effects(predictive: Predictive) -> OwnEffects | None:
     density = _density_of(predictive.fitted)
     if isinstance(density, KnownEffects) or (predictive.is_mixture and not predictive.has_new_units):
         return None
-    known = unseen_effects(density.marginal.integrand)[1]
+    is_alone, known = unseen_effects(density.marginal.integrand)
     if not known.any() or density.marginal.mode(predictive.fitted.theta) is None:
         return None
     reads = _effects_read(predictive)
+    if (known & ~is_alone)[reads.indices].any():
+        raise _no_rule(predictive)
     return OwnEffects(predictive, known, reads) if known[reads.indices].any() else None
 
 

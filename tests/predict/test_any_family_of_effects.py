@@ -135,6 +135,7 @@ def test_a_new_group_has_the_tails_of_its_effect(heavy_tailed):
     np.testing.assert_allclose(table[["lower", "upper"]], [stats.t.interval(0.95, 4, 0, s)], rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_response_in_a_new_group_has_the_widened_limits_of_its_convolution(heavy_tailed):
     s, error, noise = heavy_tailed.params["s"], heavy_tailed.bse["s"], np.linspace(-7, 7, 141)
 
@@ -214,3 +215,23 @@ def test_centred_heavy_tailed_effects_with_no_spread_are_a_boundary():
         fit = mapfit.fit()
     assert [finding.kind for finding in fit.diagnostics] == ["boundary"]
     np.testing.assert_allclose(fit.params, [y.mean(), 0, y.std()], rtol=1e-5)
+
+
+def test_a_predictor_that_was_imputed_takes_new_values():
+    x = MEASURES + np.random.default_rng(1).normal(size=70)
+    with pm.Model(), pytest.warns(pm.exceptions.ImputationWarning):  # noqa: PT031
+        w = pm.Normal("w", pm.Flat("m"), pm.HalfFlat("s"), observed=np.where(ITEM == 0, np.nan, x))
+        pm.Normal("y", pm.Flat("a") + pm.Flat("b") * w, pm.HalfFlat("e"), observed=MEASURES)
+        fit = mapfit.fit()
+    new = np.array([0.0, 2.0])
+    agrees(fit.predict({"w": new}, var_name="y"), fit, lambda t: t[2] + t[3] * new)
+    assert fit.simulate(2, {"w": new})["y"].shape == (2, 2)
+
+
+def test_a_new_group_of_tied_effects_that_are_not_normal_is_refused():
+    with pm.Model():
+        u = pm.MvStudentT("u", nu=5, mu=np.zeros(2), chol=pm.HalfFlat("s") * np.eye(2), shape=(COUNT, 2))
+        pm.Normal("y", u[pm.Data("group", GROUP), 0], 1, observed=MEASURES)
+        fit = mapfit.fit(quadrature=5)
+    with pytest.raises(mapfit.ModelError, match="simulate"):
+        fit.predict(NEW)
