@@ -26,9 +26,11 @@ from mapfit.optimize.objective import Evaluation
 # Rounding of K is magnified by up to tr(A K), which is therefore limited. A form of low rank has more rounding.
 MOST_INFORMATION = 1e8
 MOST_LOW_RANK_INFORMATION = 1e4
-# A rough solve ends at this decrement. It works in single precision up to the second limit of tr(A K), or else keeps
-# a form of low rank up to the first, since either errs by about a thousandth there.
+# A rough solve ends at this decrement,
 NEAR_MODE = 1e-3
+# and errs by up to a hundredth within these limits. So it does in single precision, within the exact one for low rank.
+MOST_ROUGH_INFORMATION = 1e11
+MOST_ROUGH_LOW_RANK_INFORMATION = 1e9
 MOST_STEPS = 50
 MOST_HALVINGS = 10
 # A step costs about as much as so many operations of a factorisation. An earlier factor steers while it gains more for
@@ -86,11 +88,13 @@ class Process:
         self._is_concave = True
         self._has_skeletons = True
         self._is_rough = False
+        self._most, self._most_for_low_rank = MOST_INFORMATION, MOST_LOW_RANK_INFORMATION
 
     def rough(self) -> "Process":
         """A copy that is right to a few hundredths, and takes it on trust that K is positive definite."""
         rough = copy(self)
         rough._known, rough._is_rough = dict(self._known), True
+        rough._most, rough._most_for_low_rank = MOST_ROUGH_INFORMATION, MOST_ROUGH_LOW_RANK_INFORMATION
         return rough
 
     def integral(self, point: np.ndarray, order: int) -> Evaluation | None:
@@ -144,16 +148,15 @@ class Process:
             start[self.effects], skeleton = near.point[self.effects], near.skeleton
         expansion = self._expand(start)
         information = float(expansion[2].sum())
-        most_for_low_rank = MOST_INFORMATION if self._is_rough else MOST_LOW_RANK_INFORMATION
         form = skeleton.form(point) if skeleton and self._has_skeletons else None
-        if form is not None and form.largest * information < most_for_low_rank:
+        if form is not None and form.largest * information < self._most_for_low_rank:
             found = self._newton(partial(LowRankPosterior, form), form.largest, start, expansion)
             return found and replace(found, skeleton=skeleton, form=form)
         matrix = triangle(self._function.values(point), len(self.effects))
         largest = float(matrix.diagonal().max())
-        if not largest * information < MOST_INFORMATION:
+        if not largest * information < self._most:
             return None
-        form = low_rank_form(matrix) if largest * information < most_for_low_rank else None
+        form = low_rank_form(matrix) if largest * information < self._most_for_low_rank else None
         # The model has no density unless K is positive definite, which the posterior need not show.
         if form is None and not self._is_rough and cholesky(matrix.copy(order="F")) is None:
             return None
@@ -181,7 +184,7 @@ class Process:
         tolerance = NEAR_MODE if self._is_rough else AT_MODE
         for count in range(MOST_STEPS):
             self._is_concave &= not curvatures.min() < 0
-            if not (self._is_concave and curvatures.sum() * largest < MOST_INFORMATION):
+            if not (self._is_concave and curvatures.sum() * largest < self._most):
                 return None
             posterior = posterior or given(curvatures)
             step = posterior.shrunk(residual)

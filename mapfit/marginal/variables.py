@@ -19,6 +19,7 @@ from mapfit.graph.tracing.folding import is_matmul
 from mapfit.graph.tracing.small_matrices import LARGEST_INVERSE, LARGEST_MATRIX
 from mapfit.marginal.concentrated import about_the_mean
 from mapfit.marginal.walks import first_walk
+from mapfit.marginal.whitened import MOVE_FROM_START
 from mapfit.model.problem import Problem
 from mapfit.model.structure import DeclaredTerm, Parameter
 
@@ -192,6 +193,15 @@ def _anchored(problem: Problem, p: Parameter, density: Variable | None) -> _Chan
     return _Change(value, value[first] + is_later * value, p.start - is_later * p.start[first], density)
 
 
+@np.errstate(all="ignore")
+def _is_about_zero(problem: Problem, p: Parameter) -> bool:
+    """Whether the effects' centre is zero at a random point beside the start, and so everywhere."""
+    if problem.discrete_in(p.start):
+        return False
+    point = problem.start + MOVE_FROM_START * np.random.default_rng(0).random(len(problem.start))
+    return not problem.evaluate_at([p.start], point, lowered=True)[0].any()
+
+
 def _as_deviations(
     problem: Problem, p: Parameter, density: Variable | None, names: Collection[str], coefficients: Collection[str]
 ) -> _Change | None:
@@ -207,7 +217,7 @@ def _as_deviations(
     is_nested = bool(sizes) and max(sizes) < math.prod(shapes[p.name])
     is_moved = is_nested if is_normal or sizes else bool(p.parents)
     is_moved &= getattr(rv.owner.op, "ndim_supp", None) == 0
-    if density is None or (not is_moved and set(p.parents).isdisjoint(coefficients)):
+    if density is None or (not is_moved and set(p.parents).isdisjoint(coefficients)) or _is_about_zero(problem, p):
         return None
     value = p.value.type(name=p.name)
     return _Change(value, p.start + value, pt.zeros_like(p.start), density)

@@ -4,6 +4,7 @@ A row under two change points has an entry for every pair of them, and only thre
 item, at a node of a quadrature, has two however many people gave it. What reads the stage then picks or counts those.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,6 +20,9 @@ from mapfit.numerics.sum_product import hashes_of_rows
 MANY_ELEMENTS = 20_000
 # Nor is anything gained unless the average one occurs this many times.
 LEAST_REPEATS = 2
+# So many times the root of their number, taken at random, then have 50 equal pairs on average, and never this few.
+SAMPLED = 10
+FEWEST_PAIRS = 8
 
 
 def with_distinct_rows(program: Program) -> Program:
@@ -67,11 +71,18 @@ def _reading_kinds(stage: RowStage | OpStage, source: int, kinds: np.ndarray) ->
 
 def _kinds_of_row(stage: RowStage) -> np.ndarray | None:
     """A number from 0 for each row, the same where the data and the designs are. None if few rows repeat."""
+    sample = np.random.default_rng(0).choice(stage.size, min(SAMPLED * math.isqrt(stage.size), stage.size), False)
+    if _kinds_within(in_rows(stage, sample), len(sample) - FEWEST_PAIRS) is None:
+        return None
+    return _kinds_within(stage, stage.size // LEAST_REPEATS)
+
+
+def _kinds_within(stage: RowStage, most: int) -> np.ndarray | None:
     kinds = np.zeros(stage.size, np.intp)
     for column in _columns_of(stage):
         codes, values = pd.factorize(column, use_na_sentinel=False)
         kinds, distinct = pd.factorize(kinds * len(values) + codes)
-        if len(distinct) * LEAST_REPEATS > stage.size:
+        if len(distinct) > most:
             return None
     return kinds
 
