@@ -1,4 +1,4 @@
-"""The stages for the Cholesky factor and the inverse of a small matrix, which take all directions at once.
+"""The stages for a solve, and for the Cholesky factor and the inverse of a small matrix, in all directions at once.
 
 As a `TensorOp`, each would cost some tens of calls for every direction.
 """
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from scipy.linalg import lapack
 
 from mapfit.compat.strided_loops import CHOLESKY, INVERSE
 from mapfit.graph.backends.recording import Vector, of_square, square_product
@@ -21,9 +23,11 @@ from mapfit.numerics.dense_cholesky import triangular_inverse
 LARGEST_ORDER = 64
 
 
-def factor_stage(stage: OpStage) -> "CholeskyStage | InverseStage | None":
+def factor_stage(stage: OpStage) -> "CholeskyStage | InverseStage | SolveStage | None":
     """The stage of this module that runs an operation, if there is one."""
     op = stage.step.op
+    if isinstance(op, Solve) and op.assume_a == "gen" and stage.size and isinstance(stage.inputs[1], Address):
+        return SolveStage(stage)
     if not isinstance(op, Cholesky | MatrixInverse | SolveTriangular) or not getattr(op, "lower", True):
         return None
     matrix, *others = stage.inputs
@@ -126,6 +130,56 @@ class InverseStage(_MatrixStage):
         if order > 1:
             changes = inverse @ self._changes(tape)
             tape.hessian += _symmetric_products(changes.mT @ relative, changes)
+
+
+class SolveStage(Stage):
+    """The `Stage` of X = inv(A) B. It changes by dX = inv(A) (dB - dA X), and to second order by -inv(A) dA dX."""
+
+    def __init__(self, stage: OpStage) -> None:
+        self.size = stage.size
+        self._matrix: Address | np.ndarray = stage.inputs[0]
+        self._right: Address = stage.inputs[1]
+        self._shape = len(self._right.columns), -1
+
+    def values(self, tape: Tape) -> np.ndarray:
+        """The elements of X, which are NaN if A is singular."""
+        factor, pivots, is_singular = lapack.dgetrf(tape.value(self._matrix))
+        if is_singular:
+            factor[:] = np.nan
+
+        def solve(right: np.ndarray, transposed: bool = False) -> np.ndarray:
+            return lapack.dgetrs(factor, pivots, right.reshape(self._shape), int(transposed))[0]
+
+        result = solve(tape.value(self._right))
+        # A column with no value may be one that nothing reads.
+        tape.saved[self] = solve, np.where(tape.keep_zeros & np.isnan(result), 0.0, result)
+        return result.ravel()
+
+    def _changes(self, tape: Tape) -> np.ndarray | None:
+        """dA, (k, k, width), or None if it is known to be zero."""
+        if not isinstance(self._matrix, Address) or self._matrix.source in tape.still:
+            return None
+        return tape.jacobian(self._matrix.source)[self._matrix.columns]
+
+    def jacobian(self, tape: Tape) -> np.ndarray:
+        """The derivatives along the tape's directions, of shape (size, tape.width)."""
+        solve, result = tape.saved[self]
+        right = tape.jacobian(self._right.source)[self._right.columns.reshape(self._shape)]
+        changes = self._changes(tape)
+        return solve(right if changes is None else right - result.T @ changes).reshape(self.size, tape.width)
+
+    def accumulate(self, tape: Tape, weights: np.ndarray, order: int) -> None:
+        """Reverse mode, as `Stage.accumulate` describes."""
+        solve, result = tape.saved[self]
+        adjoint = solve(weights, transposed=True)
+        np.add.at(tape.adjoint(self._right.source), self._right.columns.reshape(self._shape), adjoint)
+        if isinstance(self._matrix, Address):
+            np.add.at(tape.adjoint(self._matrix.source), self._matrix.columns, -adjoint @ result.T)
+        changes = self._changes(tape) if order > 1 else None
+        if changes is not None:
+            pulls = np.tensordot(adjoint, changes, (0, 0)).swapaxes(0, 1).reshape(self.size, tape.width)
+            half = pulls.T @ tape.jacobian(tape.stages.index(self) + 1)
+            tape.hessian -= half + half.T
 
 
 def _symmetric_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
-from mapfit.hessian.factors import CholeskyStage, InverseStage
+from mapfit.hessian.factors import CholeskyStage, InverseStage, SolveStage
 from tests.hessian.test_recurrence import THETA, function_of
 
 K = 6
@@ -30,6 +30,9 @@ OPERATIONS = {
         lambda x: pt.linalg.solve_triangular(x, RIGHT[:, 0], lower=True),
         lambda x: np.linalg.solve(np.tril(x), RIGHT[:, 0]),
     ),
+    "a moving vector": (lambda x: pt.linalg.solve(x, x[0] ** 2), lambda x: np.linalg.solve(x, x[0] ** 2)),
+    "moving columns": (lambda x: pt.linalg.solve(x, x[:2].T ** 2), lambda x: np.linalg.solve(x, x[:2].T ** 2)),
+    "a matrix of data": (lambda x: pt.linalg.solve(A, x[0] / 9), lambda x: np.linalg.solve(A, x[0] / 9)),
 }
 
 
@@ -37,7 +40,7 @@ OPERATIONS = {
 def test_the_derivatives_are_the_differences(name):
     operation, oracle = OPERATIONS[name]
     function = function_of(lambda t: pt.sin(operation(matrix(t))))
-    assert any(isinstance(stage, CholeskyStage | InverseStage) for stage in function.earlier)
+    assert any(isinstance(stage, CholeskyStage | InverseStage | SolveStage) for stage in function.earlier)
 
     def values(t):
         return np.sin(oracle(matrix(t))).ravel()
@@ -57,3 +60,9 @@ def test_a_matrix_that_is_not_definite_has_no_factor():
     function = function_of(lambda t: pt.linalg.cholesky(-matrix(t)))
     with np.errstate(all="ignore"):
         assert not function.total(THETA, 2).finite
+
+
+def test_a_singular_matrix_has_no_solution():
+    function = function_of(lambda t: pt.linalg.solve(matrix(t) * (np.arange(K) > 0), matrix(t)[0]))
+    with np.errstate(all="ignore"):
+        assert np.isnan(function.values(THETA)).all()
