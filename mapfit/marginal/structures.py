@@ -10,6 +10,7 @@ from mapfit.graph.tracing.summands import Summand, apart, summands
 from mapfit.hessian.density import JointDensity
 from mapfit.hessian.design import NotRowwise
 from mapfit.hessian.function import Function
+from mapfit.marginal.alike import with_alike_joined
 from mapfit.marginal.covariance import CovarianceIntegrand
 from mapfit.marginal.factored import FactoredIntegrand
 from mapfit.marginal.integrands import CoupledIntegrand, Integrand, RowIntegrand, Weights
@@ -93,16 +94,16 @@ def _too_many(count: int, limit: int, problem: Problem) -> ModelError:
 def _row_integrand(joint: JointDensity, effects: np.ndarray, of_groups: Weights | None) -> RowIntegrand:
     """The terms as weighted rows that each read few effects or linear predictors. Raises NotRowwise if they do not."""
     is_effect = np.isin(np.arange(joint.problem.layout.size), effects)
-    pieces, are_priors = [], []
+    by_role: dict[bool, list[Summand]] = {}
     for term in joint.terms:
         for program, weights in summands(term.function.program, term.weights):
             own = apart(shortened(Summand(inlined(program, is_effect), weights), is_effect), is_effect)
-            pieces += own
-            are_priors += [term.role != "likelihood"] * len(own)
-    programs, sums = with_sums_apart([piece.stages for piece in pieces], is_effect)
+            by_role.setdefault(term.role != "likelihood", []).extend(own)
+    pieces = [(piece, is_prior) for is_prior, own in by_role.items() for piece in with_alike_joined(own)]
+    programs, sums = with_sums_apart([piece.stages for piece, _ in pieces], is_effect)
     known = {term.function.program: term.function for term in joint.terms}
     terms = []
-    for program, piece, is_prior in zip(programs, pieces, are_priors, strict=True):
+    for program, (piece, is_prior) in zip(programs, pieces, strict=True):
         function = known.get(program) or Function(program)
         try:
             terms.append(EffectTerm(function, piece.weights, effects, sums, is_prior))
