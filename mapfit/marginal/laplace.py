@@ -108,7 +108,7 @@ class Marginal:
 
     def rough(self) -> "Marginal":
         """The same integral, which need only be right to a few hundredths. That saves time for a `Process`."""
-        if self._process is None:
+        if self._process is None or not self._process.is_concave:
             return self
         rough = copy(self)
         rough._process = self._process.rough()

@@ -85,7 +85,7 @@ class Process:
         self._others = others
         self._known: dict[bytes, _Known] = {}
         self._latest: tuple[bytes | None, ProcessMode | None] = None, None
-        self._is_concave = True
+        self.is_concave = True  # as far as is known. Once it is not, there are no more answers.
         self._has_skeletons = True
         self._is_rough = False
         self._most, self._most_for_low_rank = MOST_INFORMATION, MOST_LOW_RANK_INFORMATION
@@ -114,7 +114,7 @@ class Process:
         key = point[self._others].tobytes()
         latest, mode = self._latest
         if key != latest:
-            mode = self._solved(point) if self._is_concave else None
+            mode = self._solved(point) if self.is_concave else None
             self._latest = key, mode
             if mode is not None:
                 self._known.setdefault(key, _Known(mode.point, Evaluation(mode.laplace), mode.skeleton))
@@ -183,8 +183,8 @@ class Process:
         previous = math.inf
         tolerance = NEAR_MODE if self._is_rough else AT_MODE
         for count in range(MOST_STEPS):
-            self._is_concave &= not curvatures.min() < 0
-            if not (self._is_concave and curvatures.sum() * largest < self._most):
+            self.is_concave &= not curvatures.min() < 0
+            if not (self.is_concave and curvatures.sum() * largest < self._most):
                 return None
             posterior = posterior or given(curvatures)
             step = posterior.shrunk(residual)
