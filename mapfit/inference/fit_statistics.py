@@ -11,16 +11,16 @@ import pandas as pd
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
 from mapfit.estimate.integration import with_nodes
-from mapfit.model.written_densities import densities_of_effects
+from mapfit.model.written_densities import terms_without_observations
 from mapfit.target import Target
 
 
 def nobs(target: Target) -> float:
     """The number of observations, each counted by its frequency: an int if whole, and NaN for a single sum."""
     rows, weights = target.full.rows, target.problem.weights
-    densities = densities_of_effects(target.problem)
-    if densities:
-        rows = replace(rows, terms={name: term for name, term in rows.terms.items() if name not in densities})
+    uncounted = terms_without_observations(target.problem)
+    if uncounted:
+        rows = replace(rows, terms={name: term for name, term in rows.terms.items() if name not in uncounted})
     if rows.summed:
         return math.nan
     if weights is not None and target.problem.has_sampling_weights:

@@ -25,7 +25,7 @@ from mapfit.model.problem import Problem, explained
 from mapfit.model.responses import imputed_response
 from mapfit.model.structure import Parameter
 from mapfit.model.usage import indexings, sources
-from mapfit.model.written_densities import WrittenDensities
+from mapfit.model.written_densities import WrittenDensities, is_constraint
 
 # Each node of the quadrature costs a pass over the rows, and what this many have not settled needs another method.
 MOST_NODES = 200
@@ -71,6 +71,7 @@ def refuse_unexplained_potentials(problem: Problem) -> None:
     """Raise a ModelError if a scalar Potential beside other terms could be data or a prior.
 
     One that reads a random effect or a discrete variable is under the integral or the sum, so it can be no penalty.
+    One that only rules values out gives the same fit either way.
     """
     structure = problem.structure
     terms = [term for term in structure.terms if term.kind != "prior"]
@@ -79,6 +80,7 @@ def refuse_unexplained_potentials(problem: Problem) -> None:
     if not scalars or len(terms) == 1:
         return
     written = WrittenDensities(problem, {})
+    scalars = [term for term in scalars if not is_constraint(term.graph)]
     doubtful = [term.name for term in scalars if latent.isdisjoint(sources([term.graph]))]
     # The data must be somewhere.
     with_data = [term.name for term in terms if term.name not in written.without_data]
@@ -207,9 +209,13 @@ class _Roles:
         if p in self._non_centred and self._has_unit(p):
             return "effect"
         if not self._has_informative_prior(p):
-            return "likely effect" if self.written.may_have_density(p) else "parameter"
+            return "likely effect" if self.written.may_have_density(p) or self._may_be_drawn(p) else "parameter"
         found, each = self._multipliers_of(p), self._observations_each(p)
-        if each <= 1 or (each < math.inf and (self._is_standard(p) or found.scales or found.signed)):
+        if (
+            each <= 1
+            or self._is_measured_with_error(p)
+            or (each < math.inf and (self._is_standard(p) or found.scales or found.signed))
+        ):
             return "effect"
         if each <= FEW_OBSERVATIONS or (self._has_scalar(found.signed) and self._is_standard(p)):
             return "likely effect"
@@ -221,8 +227,43 @@ class _Roles:
         shared = [q.name for q in found.measured if q.value in noises]
         return self._with_shared_scale(p, shared) if shared else "parameter"
 
+    def _may_be_drawn(self, p: Parameter) -> bool:
+        """Whether a Uniform vector or a set of shares grows with the data, so that its prior may be a population's.
+
+        With many observations on each element it is likelier to be bounded parameters, unless those too are latent.
+        """
+        if p.transform_name == "simplex":
+            if math.prod(self.problem.layout.columns[p.name].shape[:-1]) < FEWEST_GROWING:
+                return False
+        elif self._family(p) != "uniform":
+            return False
+        each = self._observations_each(p)
+        return each <= FEW_OBSERVATIONS or (each < math.inf and bool(self.problem.summed))
+
+    def _is_measured_with_error(self, p: Parameter) -> bool:
+        """Whether each element has a prior centre of its own and one row, as true values do however few they are."""
+        centre = self.problem.start[self.problem.layout.columns[p.name]]
+        if p.name in self.problem.initvals or not np.ptp(centre):
+            return False
+        using = [term for term in self.structure.terms if term.name != p.name and p.value in sources([term.graph])]
+        if len(using) != 1 or using[0].kind != "observed":
+            return False
+        graph, size = using[0].graph, self.sizes[p.name]
+        if not any(q is not p and q.value in sources([graph]) for q in self.candidates):
+            return False
+        with explained(using[0].name), suppress(TooDense):
+            free = [q.value for q in self.structure.parameters]
+            (pattern,) = dependence(self.problem.folder(), [graph], [p.value], free, FEWEST_GROWING * size)
+            return pattern.shape[0] == pattern.nnz == size
+        return False
+
     def _has_unit(self, p: Parameter) -> bool:
-        """Whether a vector leaves its size to its scales. One with a vague prior is a factor of a bilinear model."""
+        """Whether a vector leaves its size to its scales. One with a vague prior is a factor of a bilinear model.
+
+        A positive one may as well be a set of rates, unless it is a folded deviation or itself a scale.
+        """
+        if p.transform_name == "log" and self._family(p) != "lognormal":
+            return self._family(p).startswith("half") or p.name in self._scales_of_vectors
         if self._has_scalar(self._non_centred[p]):
             return True
         return self._family(p) not in ("normal", "uniform") or self._is_standard(p)

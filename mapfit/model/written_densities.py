@@ -7,13 +7,14 @@ from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.math import Sum
 
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.multipliers import arguments_of
 from mapfit.model.problem import Problem
 from mapfit.model.structure import DeclaredTerm, Parameter
-from mapfit.model.usage import index_inputs, sources
+from mapfit.model.usage import MOVING, OpClass, class_of, index_inputs, sources
 
 # A density ties each element to a few others. One that ties it to more than this is taken to read them all.
 MOST_NEIGHBOURS = 20
@@ -21,19 +22,32 @@ MOST_NEIGHBOURS = 20
 FEWEST_SCALARS = 3
 
 
-def densities_of_effects(problem: Problem) -> set[str]:
-    """The Potentials and responses that are no observations, as they read only random effects and hyperparameters."""
-    if not problem.random:
-        return set()
+def is_constraint(graph: Variable) -> bool:
+    """Whether a Potential can only be zero or minus infinity."""
+    if isinstance(graph, Constant):
+        return bool(np.all((graph.data == 0) | (graph.data == -np.inf)))
+    if graph.owner is None:
+        return False
+    operation, inputs = class_of(graph.owner), graph.owner.inputs
+    if operation in MOVING or operation is OpClass.CAST or isinstance(graph.owner.op, Sum):
+        return is_constraint(inputs[0])
+    if operation in (OpClass.ADD, OpClass.SELECT):
+        return all(map(is_constraint, inputs[1:] if operation is OpClass.SELECT else inputs))
+    return False
+
+
+def terms_without_observations(problem: Problem) -> set[str]:
+    """The constraints, and the Potentials and responses that read only random effects and hyperparameters."""
     written = WrittenDensities(problem, {})
-    terms = [term for term in written.terms if term.name in written.without_data]
-    effects = {p.value for p in problem.structure.parameters_named(problem.random)}
-    reads = {term.name: sources([term.graph]) for term in terms}
-    return {
-        name
-        for name, read in reads.items()
-        if read & effects and not any(p.value in read & written.met_by_data for p in problem.parameters)
-    }
+    names = {term.name for term in written.terms if term.kind == "potential" and is_constraint(term.graph)}
+    if problem.random:
+        effects = {p.value for p in problem.structure.parameters_named(problem.random)}
+        for term in written.terms:
+            if term.name in written.without_data:
+                read = sources([term.graph])
+                if read & effects and not any(p.value in read & written.met_by_data for p in problem.parameters):
+                    names.add(term.name)
+    return names if len(names) < len(written.terms) else set()
 
 
 class WrittenDensities:

@@ -167,6 +167,9 @@ def test_priors(mean):
         (lambda s: z(sigma=10 * s)[GROUP], r"\(\)"),
         (lambda s: (s * z())[GROUP], r"\(\)"),
         (lambda s: z()[GROUP] * pm.Flat("loading"), r"\['z'\]"),
+        (lambda s: pm.Exponential("z", 1, shape=6)[GROUP] * tau(), r"\(\)"),
+        (lambda s: pm.Uniform("z", -5, 5, shape=24) * pm.Flat("slope"), r"\['z'\]"),
+        (lambda s: pm.Dirichlet("z", np.ones(2), shape=(24, 2)) @ pm.Flat("ends", shape=2), r"\['z'\]"),
         (lambda s: tau() * pt.stack([pm.Exponential(name, 1) for name in "abc"])[GROUP % 3], r"\['a', 'b', 'c'\]"),
         (lambda s: with_potential(tau() * np.linspace(1, 2, 4))[GROUP % 4], r"\['effect'\]"),
         (lambda s: z(sigma=10)[GROUP] * pm.HalfNormal("speed", shape=4)[np.arange(24) // 6], r"\(\)"),
@@ -353,6 +356,24 @@ def test_the_likelier_reading_of_a_scalar_potential_is_offered_first(potential, 
         pm.Potential("extra", potential(mu, sigma))
         with pytest.raises(mapfit.ModelError, match=f"Pass penalties={first}"):
             mapfit.fit()
+
+
+def test_a_constraint_is_neither_a_question_nor_a_row():
+    with pm.Model():
+        mu = pm.Flat("mu", shape=2, initval=[-1, 1])
+        pm.Potential("order", pt.switch(mu[1] < mu[0], -np.inf, 0) + pt.switch(mu < 9, 0, -np.inf).sum())
+        pm.Normal("y", mu[(X > 0) * 1], 1, observed=X)
+        fit = mapfit.fit()
+    np.testing.assert_allclose(fit.params, [X[:12].mean(), X[12:].mean()])
+    assert fit.nobs == 24
+
+
+def test_a_few_true_values_with_centres_of_their_own_are_effects():
+    dose, y = np.array([1.0, 3, 5]), np.array([2.0, 7, 9])
+    with pm.Model():
+        pm.Normal("y", pm.Flat("a") + 2 * pm.Normal("true_dose", dose, 0.5), 1, observed=y)
+        fit = mapfit.fit()
+    assert fit.llf == pytest.approx(stats.norm.logpdf(y, 2 * dose + np.mean(y - 2 * dose), np.sqrt(2)).sum())
 
 
 def test_an_outside_estimate_of_one_coefficient_is_no_density_of_them_all():
