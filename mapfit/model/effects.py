@@ -398,13 +398,13 @@ class _Roles:
         owners = [q for q, scales in found.items() if scale in scales and self.sizes[q.name] > self.sizes[p.name]]
         values = {q.value for q in owners}
         products = [product for product in self._products(p) if scale.value in product.factors]
-        if any(values.isdisjoint([*product.factors, *product.beside]) for product in products):
+        if any(values.isdisjoint([*product.factors, *product.summands]) for product in products):
             return False
         if (self.sizes[scale.name] == self.sizes[p.name] and not self._has_scalar([scale])) or (
             self._family(p) == "normal" and not self._is_standard(p)
         ):
             return True
-        return self.sizes[p.name] > 1 and any(self._observations_each(q) < math.inf for q in owners)
+        return self._is_standard(p) and any(self._observations_each(q) < math.inf for q in owners)
 
     @cached_property
     def _scaled_scalars(self) -> dict[Parameter, Verdict]:

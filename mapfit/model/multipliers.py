@@ -39,6 +39,8 @@ from mapfit.model.usage import MOVING, SUMS, OpClass, class_of, sources
 
 # The conditions' coefficients are of order one, so anything smaller than this is rounding.
 ROUNDING = 1e-9
+# The random coefficients lie so near one that a product of a thousand of them is still of about that order.
+SPREAD = 0.05
 
 _PRODUCTS = {OpClass.MULTIPLY, OpClass.DIVIDE, OpClass.MATMUL}
 _CURVES = {OpClass.EXP, OpClass.POSITIVE, OpClass.POWER, OpClass.NONLINEAR, OpClass.COMPARE}
@@ -54,7 +56,7 @@ class Product(NamedTuple):
 
     scaled: Variable  # the last function of the variable alone on the way there
     factors: Mapping[Variable, bool]  # the free variables of the other side, each with whether it was made positive
-    beside: frozenset[Variable]  # those of its own side
+    summands: frozenset[Variable]  # the variables that were added to it on the way
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class Symmetries:
         self._coefficients: dict[Hashable, float] = {}
         self._rng = np.random.default_rng(0)
         self._parts: dict[Variable, list[Unknown]] = defaultdict(list)
+        self._summands: dict[Variable, set[Variable]] = defaultdict(set)
         self._wholes: dict[Variable, int] = {}  # the bit that stands for the use of all of a variable at once
         for step, operation, operands in _steps(structure):
             self._changes.update(dict.fromkeys(step.outputs, self._through(step, operation, operands)))
@@ -265,9 +268,8 @@ class Symmetries:
 
     def _record(self, change: _Change, factors: Mapping[Variable, bool]) -> None:
         if factors:
-            beside = frozenset(change.carried)
             for x, scaled in change.carried.items():
-                self.products[x].append(Product(scaled, factors, beside))
+                self.products[x].append(Product(scaled, factors, frozenset(self._summands[x] & change.carried.keys())))
 
     def _sum(self, step: Apply, inputs: list[_Change]) -> _Change:
         """A scalar s that is added to T shifts it by s * (the stretch of s - the stretch of T)."""
@@ -284,6 +286,9 @@ class Symmetries:
         gaps = [(change, _total((1, change.stretch), (-1, stretch))) for change in inputs]
         shift = _total(*((self._any(), gap if change.is_scalar else change.shift) for change, gap in gaps))
         change = self._made_of(inputs, stretch, shift, [gap for change, gap in gaps if not change.is_scalar])
+        for own, other in permutations(arrays, 2):
+            for x in own.carried:
+                self._summands[x].update(other.carried)
         # A scalar is an intercept, and data that are added give the rest their unit.
         carriers = arrays if all(array.unknowns for array in arrays) else []
         return replace(change, carried={x: scaled for array in carriers for x, scaled in array.carried.items()})
@@ -351,6 +356,8 @@ class Symmetries:
     def _other(self, step: Apply, inputs: list[_Change]) -> _Change:
         """Innovations, one for each step or equation, can undo any change in a loop, a system or a matrix's root."""
         op = core_op_of(step.op)
+        if step.nout == 1 and _is_scalar(step.outputs[0]) and all(change.is_scalar for change in inputs):
+            return self._curve(step, OpClass.NONLINEAR, inputs)
         if isinstance(op, Cholesky | Eigh):
             return self._opaque(replace(self._made_of(inputs, {}), factors={}))
         positions = range(0)
@@ -400,7 +407,7 @@ class Symmetries:
 
     def _any(self, *key: Hashable) -> float:
         """A coefficient that depends on the point. By its `key`, what is written twice gets the same one each time."""
-        value = self._rng.uniform(1, 2)
+        value = self._rng.lognormal(0, SPREAD)
         return self._coefficients.setdefault(key, value) if key else value
 
 

@@ -87,6 +87,8 @@ def detected(mean):
         lambda s: pm.icdf(pm.Normal.dist(0, tau()), pm.Uniform("z", 0, 1, shape=6))[GROUP],
         lambda s: (lambda t: pt.exp(t * z() - t**2 / 2)[GROUP])(tau()),
         lambda s: (lambda v, t: pt.exp(t) * v[GROUP] - pt.exp(t) * v[5 - GROUP])(z(), pm.Flat("log_tau")),
+        lambda s: pt.linalg.det(tau()[None, None]) * z()[GROUP],
+        lambda s: sum((pm.Flat(f"b{i}") * X**i for i in range(100)), pm.Flat("a") + tau() * z()[GROUP]),
         # These have no hyperparameter, and grow with the data.
         lambda s: z(shape=24, mu=3, sigma=2) * pm.Flat("slope"),
         lambda s: pt.cumsum(z(shape=24)),
@@ -191,6 +193,13 @@ def test_abilities_grow_with_the_data_and_items_do_not(form):
             eta = (ability[person] if form == "long" else np.eye(40)[person] @ ability) - hardness[item]
         pm.Bernoulli("y", logit_p=eta, observed=item % 2)
     assert with_effects(problem_of(model), "auto").random == ("ability",)
+
+
+def test_vectors_that_are_joined_share_their_scale():
+    def mean(noise):
+        return tau() * pt.concatenate([z(shape=23), pm.Normal("last", shape=1)]) + pm.Flat("a")
+
+    assert detected(mean) == ("z", "last")
 
 
 def test_the_means_of_a_mixture_are_parameters():
