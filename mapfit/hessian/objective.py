@@ -143,7 +143,12 @@ class TransformedDensity(Objective):
         problem = self.density.problem
         if not (problem.random or self.has_normal_vectors):
             return True
-        return any(usage.kind in CURVE_USAGES for usage in usages(problem.structure).values())
+        kinds = {name: usage.kind for name, usage in usages(problem.structure).items() if name not in problem.random}
+        if problem.random:  # a positive amplitude cannot be solved for, and is as a rule the scale of effects
+            is_positive = self.density.bounds.lower >= 0
+            scales = {name for name, columns in problem.layout.columns.items() if is_positive[columns].all()}
+            kinds = {name: kind for name, kind in kinds.items() if kind != "amplitude" or name not in scales}
+        return any(kind in CURVE_USAGES for kind in kinds.values())
 
     @cached_property
     def has_normal_vectors(self) -> bool:

@@ -96,8 +96,8 @@ class Projected(Objective):
         key = x.tobytes()
         if key not in self._solved:
             point = self._zeroed.lift(x)
-            at = self.objective.evaluate(point, 2)
-            point[self.linear] = _solved(at.hessian.take(self.linear, 0).take(self.linear, 1), at.gradient[self.linear])
+            at = Restricted(self.objective, point, self.linear).evaluate(point[self.linear], 2)
+            point[self.linear] = _solved(at.hessian, at.gradient)
             self._solved[key] = point
         return self._solved[key]
 
