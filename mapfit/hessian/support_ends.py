@@ -12,13 +12,19 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
 
+from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.expression import algebra
 from mapfit.graph.expression.domain import nonnegative_arguments
 from mapfit.graph.expression.node import Node, Sign, walk
+from mapfit.graph.rewrite import variable_inputs
 from mapfit.graph.tracing.program import Program, RowStage, pruned, with_expression
 from mapfit.hessian.density import JointDensity, Term
 from mapfit.hessian.function import Function
+from mapfit.model.structure import Structure
+from mapfit.model.usage import MOVING, SUMS, OpClass, class_of
 
 # k is measured to about this. At 1 the estimate is still normal. At 0 the density jumps, so the maximum is on the end
 # itself, where the optimiser reports it.
@@ -39,6 +45,7 @@ NEAREST_VALUES = 30
 LEAST_CHANCE = 1e-3
 # Longer terms are judged on this many evenly spaced rows, and on the `NEAREST_VALUES`.
 MOST_ROWS = 2000
+_POLYNOMIAL = MOVING | SUMS | {OpClass.NEGATE, OpClass.MULTIPLY, OpClass.MATMUL, OpClass.LINEAR, OpClass.CAST}
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,23 @@ def steep_ends(density: JointDensity, theta: np.ndarray, moved: np.ndarray) -> I
     """One for each likelihood term that has any, at `theta` (p,). `moved` (p,) differs in every free parameter."""
     for term in _continuous_terms(density):
         exponents = [k for end in _ends(density, term, theta) for k in end.steep_exponents(theta, moved)]
-        if exponents:
+        if exponents and not _is_polynomial_in_response(density.problem.structure, term.name):
             yield SteepEnd(term, min(exponents))
+
+
+def _is_polynomial_in_response(structure: Structure, name: str) -> bool:
+    """Whether a term is, and so has no end. A zero is then in other data, such as the eigenvalues of a field."""
+    term = next((x for x in structure.terms if x.name in (name, f"{name}_observed")), None)
+    if term is None or term.response is None:
+        return False
+    reached = set(variable_inputs([term.response]))
+    for step in toposort([term.graph]):
+        if class_of(step) is OpClass.SHAPE or reached.isdisjoint(step.inputs):
+            continue
+        if class_of(step) not in _POLYNOMIAL and not isinstance(step.op, (CheckAndRaise, *PASS_THROUGH)):
+            return False
+        reached.update(step.outputs)
+    return term.graph in reached
 
 
 def _continuous_terms(density: JointDensity) -> list[Term]:

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
+from mapfit.compat.pymc import partly_observed_parts
 from mapfit.graph.rewrite import copy_graph
 
 
@@ -30,6 +31,9 @@ def _rank_and_log_determinant(adjacency: np.ndarray) -> np.ndarray:
 
 def missing_log_normaliser(rv: Variable, values: Mapping[Variable, Variable]) -> Variable | None:
     """What to add to PyMC's log density of `rv`, in terms of the variables' `values`. Most lack nothing."""
+    parts = partly_observed_parts(rv)
+    if parts is not None and rv.index == 0:  # the observed part has the density of the whole
+        rv = parts[0]
     op = rv.owner.op
     if isinstance(op, pm.ICAR):
         adjacency, sigma, _ = copy_graph(op.dist_params(rv.owner), values)

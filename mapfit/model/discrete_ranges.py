@@ -66,14 +66,19 @@ def range_of(
     # A mixture of counts, such as a zero-inflated one, excludes -1 in each of its components only.
     if np.isinf(lower).any() and (start >= 0).all() and _excludes(-1, value, log_density, point):
         lower = np.maximum(lower, 0)
+    # Counts with a given total, such as indicators of one class, exclude no value of an element by itself.
+    are_vectors = folder.shapes[log_density] == start.shape[:-1] != start.shape
+    are_counts = are_vectors and np.isinf(upper).all() and (lower == 0).all()
+    if are_counts and all(_excludes(start + one, value, log_density, point) for one in np.eye(start.shape[-1])):
+        upper = np.broadcast_to(start.sum(axis=-1, keepdims=True), start.shape).ravel()
     is_whole = upper - lower <= max(WIDE_SUPPORT, MANY_VALUES / start.size)
     least = np.where(is_whole, lower, np.maximum(lower, start.ravel() - reach))
     greatest = np.where(is_whole, upper, np.minimum(upper, start.ravel() + reach))
     return Range(least.astype(np.int64), greatest.astype(np.int64), least > lower, greatest < upper)
 
 
-def _excludes(number: int, value: Variable, log_density: Variable, point: Mapping[Variable, Any]) -> bool:
-    trial = Folder({**point, value: np.full(np.shape(point[value]), number)})
+def _excludes(numbers: Any, value: Variable, log_density: Variable, point: Mapping[Variable, Any]) -> bool:
+    trial = Folder({**point, value: np.full(np.shape(point[value]), numbers, np.int64)})
     return bool(np.all(trial.value(log_density) == -np.inf))
 
 

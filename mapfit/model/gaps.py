@@ -9,7 +9,7 @@ import math
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from mapfit.compat.pymc import family_name, is_series, partly_observed_parts
+from mapfit.compat.pymc import default_transform, family_name, partly_observed_parts
 from mapfit.graph.tracing.partial_form import PartialForm
 
 _FAMILIES = ("multivariate_normal", "multivariate_studentt")
@@ -21,10 +21,15 @@ def has_normal_gaps(rv: Variable) -> bool:
     return parts is not None and family_name(parts[0]) in _FAMILIES
 
 
-def is_series_with_gaps(rv: Variable) -> bool:
-    """Whether `rv` is a part of a series that PyMC split. Later values read the missing ones, which are then latent."""
+def has_latent_gaps(rv: Variable) -> bool:
+    """Whether `rv` is a part of any other real vector with no constraint, such as a series or a field.
+
+    The density of the elements that were observed reads the missing ones, which are integrated out.
+    """
     parts = partly_observed_parts(rv)
-    return parts is not None and is_series(parts[0])
+    if parts is None or has_normal_gaps(rv) or not rv.dtype.startswith("float"):
+        return False
+    return parts[0].owner.op.ndim_supp > 0 and default_transform(parts[0]) is None
 
 
 def logp_with_gaps(rv: Variable, observed: Variable) -> Variable:

@@ -19,7 +19,13 @@ from mapfit.graph.tracing.folding import Folder
 from mapfit.model.discrete_ranges import FIRST_REACH
 from mapfit.model.layout import Coords, Layout, by_name
 from mapfit.model.private_copy import numeric_copy, numeric_view
-from mapfit.model.responses import check_response, imputed_variables, observations_in_a_row, present_elements
+from mapfit.model.responses import (
+    check_response,
+    imputed_variables,
+    observations_in_a_row,
+    present_elements,
+    reads_own_gaps,
+)
 from mapfit.model.rows import RowMap, TermShape, map_rows
 from mapfit.model.structure import Parameter, Structure, TransformGraphs, structure_of
 from mapfit.model.summation import Summation, summation_of
@@ -82,7 +88,9 @@ class Problem:
     @cached_property
     def imputed(self) -> dict[str, str]:
         """The variables that PyMC made for missing responses and nothing else uses, with their responses."""
-        return imputed_variables(self.structure)
+        unread = imputed_variables(self.structure)
+        inputs = self.data | {p.value: start for p, start in self._starts.items()} if unread else {}
+        return {name: base for name, base in unread.items() if not reads_own_gaps(name, self.structure, inputs)}
 
     @cached_property
     def summed(self) -> tuple[str, ...]:

@@ -1,9 +1,10 @@
 """The observed variables of a problem: their values, the checks on them, and the rows in which they are missing."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -13,12 +14,15 @@ from mapfit.compat.pymc import is_series, observed_mask, partly_observed_parts
 from mapfit.errors import ModelError, name_of, unknown_name
 from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.graph.tracing.folding import Folder
-from mapfit.model.gaps import has_normal_gaps, is_series_with_gaps
+from mapfit.model.dependence import TooDense, dependence
+from mapfit.model.gaps import has_latent_gaps, has_normal_gaps
 from mapfit.model.structure import DeclaredTerm, Structure
 
 if TYPE_CHECKING:
     from mapfit.model.problem import Problem
 
+# Independent values read nothing but themselves, so a pattern with this many entries shows that they are not.
+MOST_READS = 100_000_000
 # Operations that leave a response's values as they are.
 _UNCHANGED = ("Cast", "Identity", "SpecifyShape", "TensorFromXTensor", "ViewOp", "XTensorFromTensor")
 
@@ -112,11 +116,28 @@ def imputed_variables(structure: Structure) -> dict[str, str]:
     imputed = {}
     for parameter in structure.parameters:
         base = _base_name(parameter.name, structure)
-        if base is not None and not is_series_with_gaps(structure.named[parameter.name]):
+        if base is not None and not has_latent_gaps(structure.named[parameter.name]):
             own = (parameter.name, f"{base}_observed")
             if parameter.value not in ancestors([d.graph for d in structure.terms if d.name not in own]):
                 imputed[parameter.name] = base
     return imputed
+
+
+def reads_own_gaps(name: str, structure: Structure, inputs: Mapping[Variable, Any]) -> bool:
+    """Whether the density of a response's observed values reads the missing ones, which have this name.
+
+    PyMC takes a series that a Scan draws for univariate, and splits its density as if the values were independent.
+    """
+    rv = structure.named[name]
+    if partly_observed_parts(rv) is None or rv.owner.op.ndim_supp:
+        return False
+    (missing,) = structure.parameters_named([name])
+    graphs = [term.graph for term in structure.terms if term.name == f"{_base_name(name, structure)}_observed"]
+    free = [p.value for p in structure.parameters]
+    try:
+        return dependence(Folder(inputs), graphs, [missing.value], free, MOST_READS)[0].nnz > 0
+    except TooDense:
+        return True
 
 
 def _given_values(term: DeclaredTerm, folder: Folder) -> np.ndarray:
@@ -161,7 +182,7 @@ def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Fold
     values = _given_values(term, folder)
     if is_series(rv):  # PyMC parses a signature to tell its ndim_supp
         return 1 if values.ndim == 1 else math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
-    if is_series_with_gaps(rv):
+    if has_latent_gaps(rv):
         return round(values.size / math.prod(shape))
     return values.size if math.prod(shape) == 1 else 1
 
@@ -173,7 +194,7 @@ def present_elements(
     name, shape = term.name, folder.shapes[term.graph]
     base = _base_name(name, structure)
     if base is not None:
-        if is_series_with_gaps(structure.named[name]):
+        if has_latent_gaps(structure.named[name]):
             return base, shape, None, None
         mask = observed_mask(structure.named[base])
         present = np.asarray(folder.value(structure.lower([mask])[0]))
@@ -206,8 +227,8 @@ def _gap_in_series(name: str) -> ModelError:
 def _partly_missing(name: str) -> ModelError:
     return ModelError(
         f"{name!r} is missing altogether, or in part of a multivariate row, so rows cannot simply be left out. "
-        "Remove the incomplete rows, or give their observed parts a marginal distribution of their own. A pm.MvNormal "
-        "or pm.MvStudentT may have gaps if it is declared with them, as NaN in the array given to observed=."
+        "Remove the incomplete rows, or give their observed parts a marginal distribution of their own. A vector of "
+        "reals with no constraint may have gaps if it is declared with them, as NaN in the array given to observed=."
     )
 
 

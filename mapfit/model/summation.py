@@ -21,7 +21,7 @@ from scipy.sparse.csgraph import connected_components
 from mapfit.errors import ModelError, listing
 from mapfit.graph.backends.tensor_ops import PASS_THROUGH
 from mapfit.graph.expression.scalar_ops import scalar_op_of
-from mapfit.graph.tracing.folding import Folder
+from mapfit.graph.tracing.folding import Folder, reduced_axes
 from mapfit.graph.tracing.log_sum import LogSum
 from mapfit.graph.tracing.settings import ShapeVaries, at_settings
 from mapfit.model.dependence import Pattern, TooDense, colours_of, dependence, incidence
@@ -206,10 +206,44 @@ def _pieces(
         else:
             parts += [(term, graph, None) for graph in _summands(term.graph)]
     patterns = dependence(folder, [graph for _, graph, _ in parts], variables, free, MOST_ENTRIES)
-    return [
+    pieces = [
         _Piece(term, graph, pattern if term.elements is None else pattern[term.elements], term_rows)
         for (term, graph, term_rows), pattern in zip(parts, patterns, strict=True)
     ]
+    return [part for piece in pieces for part in _narrowed(folder, piece, variables, free)]
+
+
+def _narrowed(folder: Folder, piece: _Piece, variables: list[Variable], free: list[Variable]) -> list[_Piece]:
+    """The summands of a piece's elements if they read fewer variables, as the steps of each subject's chain do."""
+    widest = np.diff(piece.pattern.indptr).max(initial=0)
+    if widest < 2 or piece.term.elements is not None:
+        return [piece]
+    graphs = _summands_by_element(folder, piece.graph)
+    patterns = dependence(folder, graphs, variables, free, MOST_ENTRIES)
+    if max(np.diff(x.indptr).max(initial=0) for x in patterns) >= widest:
+        return [piece]
+    return [
+        _Piece(piece.term, graph, x, None if piece.rows is None else piece.rows.repeat(x.shape[0] // len(piece.rows)))
+        for graph, x in zip(graphs, patterns, strict=True)
+    ]
+
+
+def _summands_by_element(folder: Folder, graph: Variable) -> list[Variable]:
+    """Tensors whose first axes are those of `graph`, and whose sums over any other axes add up to it."""
+    step = graph.owner
+    if step is None:
+        return [graph]
+    if isinstance(step.op, PASS_THROUGH) or isinstance(scalar_op_of(step.op), ps.Identity):
+        return _summands_by_element(folder, step.inputs[0])
+    if isinstance(step.op, pt.math.Sum):
+        axes = reduced_axes(step)
+        return [pt.moveaxis(step.inputs[0], axes, range(graph.ndim, graph.ndim + len(axes)))]
+    if class_of(step) is OpClass.ADD:
+        shape, parts = folder.shapes[graph], []
+        for x in step.inputs:
+            parts += _summands_by_element(folder, x) if folder.shapes[x] == shape else [x + np.zeros(shape)]
+        return parts
+    return [graph]
 
 
 def _summands(graph: Variable) -> list[Variable]:

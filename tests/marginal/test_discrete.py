@@ -539,3 +539,34 @@ def test_a_chain_takes_few_cells_or_few_rounds(levels, length, power, most_round
     plan = plan_sum(np.full(length, levels), factors, levels**2, 1, length * levels**power)
     assert len(plan.rounds) <= most_rounds
     assert plan.run(np.zeros(levels**2)).sums[0] == pytest.approx(length * np.log(levels))
+
+
+def test_chains_whose_moves_are_summed_by_subject():
+    rng = np.random.default_rng(0)
+    y = rng.normal(3.0 * (np.cumsum(rng.random((5, 30)) < 0.15, axis=1) % 2))
+    with pm.Model():
+        states, stay = pm.Bernoulli("states", 0.5, shape=y.shape), pm.Uniform("stay", 0, 1)
+        moves = pt.where(pt.eq(states[:, 1:], states[:, :-1]), stay, 1 - stay)
+        pm.Potential("moves", pt.log(moves).sum(axis=1) + 29 * np.log(2))
+        pm.Normal("y", pm.HalfFlat("jump") * states, observed=y)
+        fit = mapfit.fit()
+
+    def loglike(theta):
+        moves = np.where(np.eye(2), theta[0], 1 - theta[0])
+        return sum(forward_loglike(0.5, moves, stats.norm.pdf(x[:, None], [0, theta[1]])) for x in y)
+
+    assert_maximises(fit, loglike)
+    assert fit.nobs == 5
+
+
+@pytest.mark.parametrize("total", [1, 2])
+def test_counts_with_a_given_total(total):
+    rng = np.random.default_rng(0)
+    shares, means = [0.5, 0.3, 0.2], np.array([0.0, 3.0, 7.0])
+    y = rng.normal(rng.multinomial(total, shares, 60) @ means)
+    with pm.Model():
+        pm.Normal("y", pm.Multinomial("z", total, shares, shape=(60, 3)) @ means, pm.HalfFlat("sigma"), observed=y)
+        fit = mapfit.fit()
+    counts = np.array([z for z in np.ndindex(3, 3, 3) if sum(z) == total])
+    chances = stats.multinomial.pmf(counts, total, shares)
+    assert_maximises(fit, lambda theta: np.log(stats.norm.pdf(y[:, None], counts @ means, theta[0]) @ chances).sum())

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import optimize, signal, stats
@@ -166,3 +167,52 @@ def test_vectors_of_predictors_with_gaps_are_simulated_whole():
         fit = mapfit.fit()
     drawn = fit.simulate(10, random_seed=0)
     assert np.std(drawn["y"].values - drawn["x"].values.sum(axis=2)) == pytest.approx(fit.params["sigma"], rel=0.15)
+
+
+# Other dependent values
+
+
+@pytest.mark.parametrize("gaps", [[], [3, 4, 17]])
+def test_an_observed_field_is_regular_with_or_without_gaps(gaps):
+    ring = np.roll(np.eye(40, dtype=int), 1, axis=0)
+    ring += ring.T
+    y = np.random.default_rng(0).multivariate_normal(np.zeros(40), np.linalg.inv(2 * np.eye(40) - 0.7 * ring))
+    y[gaps] = np.nan
+    with pm.Model():
+        pm.CAR("y", np.zeros(40), ring, pm.Uniform("alpha", 0, 1), pm.HalfFlat("tau"), observed=y)
+        fit = mapfit.fit()
+    seen = ~np.isnan(y)
+
+    def loglike(theta):
+        covariance = np.linalg.inv(theta[1] * (2 * np.eye(40) - theta[0] * ring))
+        return stats.multivariate_normal.logpdf(y[seen], cov=covariance[seen][:, seen])
+
+    assert_maximises(fit, loglike)
+
+
+@pytest.mark.filterwarnings("ignore:Scan return signature")
+def test_the_gaps_of_a_series_that_a_scan_draws_are_integrated_out():
+    y = np.random.default_rng(0).normal(0.5, 1, 40).cumsum()
+    y[[5, 6, 30]] = np.nan
+
+    def step(value, drift):
+        value = pm.Normal.dist(value + drift)
+        return value, pm.pytensorf.collect_default_updates([value])
+
+    def walk(drift, size):
+        return pytensor.scan(step, outputs_info=[pt.zeros(())], non_sequences=[drift], n_steps=40)[0]
+
+    with pm.Model():
+        pm.CustomDist("y", pm.Flat("drift"), dist=walk, observed=y)
+        fit = mapfit.fit()
+    steps, lags = np.diff(y[~np.isnan(y)], prepend=0), np.diff(np.flatnonzero(~np.isnan(y)), prepend=-1)
+    assert_maximises(fit, lambda theta: stats.norm.logpdf(steps, theta[0] * lags, np.sqrt(lags)).sum())
+
+
+def test_the_gaps_of_independent_values_are_left_out_however_they_are_wrapped():
+    y = np.array([0.0, 1.2, np.nan, 0.4, 2.0, 0.0])
+    with pm.Model():
+        pm.Censored("y", pm.Normal.dist(pm.Flat("mu")), 0, None, observed=y)
+        fit = mapfit.fit()
+    assert fit.nobs == 5
+    assert "integrated" not in str(fit)
