@@ -30,12 +30,16 @@ MOST_TRIALS_IN_ALL = 200
 # a boundary go, and its fourth power is still a number.
 NEARLY_ZERO = 1e-60
 # States that follow a curve have no mode while their noise is below their rounding. These stand in for that zero.
-SMALL_SCALES = 10.0 ** np.arange(-58, 40, 2)
+SMALL_SCALES = 10.0 ** np.arange(-22, 0, 2)
+# They are in the scale's own units, down to these, which keep them above that zero.
+LEAST_UNIT = 1e-36
+# A scale that is exactly zero tells nothing of its units.
+SCALES_IN_ANY_UNITS = 10.0 ** np.arange(-58, 40, 2)
 # Logs of the integral at two of those that differ by less than this are both its limit. If none do, the nearest
 # serve a scale of exactly zero, within the second.
 SAME_LIMIT = 1e-5
 ROUGH_LIMIT = 0.1
-# They are tried when a scale falls below this share of the largest value that it has had.
+# They are tried when a scale falls below this, and then below this share of its value at the last try.
 TINY_SCALE = 1e-8
 # If none serves a scale of exactly zero, they are tried again when another scale has changed by this factor.
 FAR_SCALES = 1e4
@@ -84,7 +88,7 @@ class Marginal:
         self._lower = bounds[0] + margins[0]
         self._upper = bounds[1] - margins[1]
         self._has_no_floor = self.bounds.lower == 0
-        self._peaks = np.ones(len(others))
+        self._units = np.ones(len(others))
         self._tried = np.full(len(others), np.nan)  # the scales at which no floor was found for those that are zero
         self.restart(integrand)
 
@@ -160,8 +164,7 @@ class Marginal:
         States that follow a curve, as a seasonal pattern does, have no true mode once their noise is below their
         rounding. The floor is the first scale at which the integral has the value that it has at the one below.
         """
-        self._peaks = np.fmax(self._peaks, theta)
-        zero = (theta < TINY_SCALE * self._peaks) & self._has_no_floor
+        zero = (theta < TINY_SCALE * self._units) & self._has_no_floor
         if not zero.any():
             return
         scales = np.where(self.bounds.lower == 0, theta, 0.0)
@@ -171,29 +174,31 @@ class Marginal:
         if self._reaches_a_limit(theta, zero):
             self._has_no_floor = self._has_no_floor & ~zero
         elif positive.any():  # some may be small only in their units, and are tried once they have fallen as far again
-            self._peaks = np.where(positive, theta, self._peaks)
+            self._units = np.where(positive, theta, self._units)
             self._raise_floors(theta)
         else:
             self._tried = scales
 
     def _reaches_a_limit(self, theta: np.ndarray, zero: np.ndarray) -> bool:
         """Whether the integral levels off as these scales vanish. If rounding hides that, they get a floor."""
-        trial = self.on(1)
+        trial = Marginal(self.joint, self.integrand.without_history(), self.others, 1)
         trial._has_no_floor = np.zeros_like(zero)
-        least, highest = (SAME_LIMIT, self._peaks[zero].max() / 10) if theta[zero].any() else (ROUGH_LIMIT, math.inf)
+        least, rungs = ROUGH_LIMIT, SCALES_IN_ANY_UNITS
+        if theta[zero].any():
+            least, rungs = SAME_LIMIT, SMALL_SCALES * max(self._units[zero].max(), LEAST_UNIT)
         below, since_rough = math.nan, math.inf
-        for floor in (NEARLY_ZERO, *SMALL_SCALES[highest > SMALL_SCALES]):
+        for floor in (NEARLY_ZERO, *rungs):
             mode = trial.mode(np.where(zero, floor, theta))
             value = math.nan if mode is None else mode.laplace
             is_rough = mode is None or mode.rounding(self.integrand.effects) > SAME_LIMIT
             since_rough = 0 if is_rough else since_rough + 1
             change, below = abs(value - below) + np.spacing(abs(value)), value
             # Far from any rounding the integral may be level for its own reasons, as it is in a large precision.
-            if change < least and floor > SMALL_SCALES[0] and since_rough <= ROUGH_RUNGS:
+            if change < least and floor > rungs[0] and since_rough <= ROUGH_RUNGS:
                 least = change
                 self._lower = np.where(zero, floor, self._lower)
             if change < SAME_LIMIT:
-                return floor == SMALL_SCALES[0] or since_rough <= ROUGH_RUNGS
+                return floor == rungs[0] or since_rough <= ROUGH_RUNGS
         return least < ROUGH_LIMIT and not theta[zero].any()
 
     def _from_their_centres(self, theta: np.ndarray) -> Mode | None:
