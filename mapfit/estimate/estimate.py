@@ -55,9 +55,8 @@ class Estimate:
         For REML, the maximum of the restricted likelihood. `value` is then its value, and not ``target.density``'s.
     variance_error
         The share by which the variances may be off, since the Hessian was taken one short step before the maximum.
-    llf_gap, llf_nodes
+    llf_gap
         What a better integral over the random effects adds to `llf`, if that is much though the estimates are sound.
-        If a quadrature with `llf_nodes` measured it, users are given the sum. Otherwise `llf_nodes` is 0.
     """
 
     target: Target
@@ -80,7 +79,6 @@ class Estimate:
     restricted: Restricted | None = None
     variance_error: float = 0.0
     llf_gap: float = 0.0
-    llf_nodes: int = 0
 
     @property
     def cov_type(self) -> str:

@@ -137,9 +137,7 @@ def with_checked_integral(
     elif error.is_noticeable or (unsettled and _errors_differ(before, fitted)) or _is_ripple(fitted, marginal, error):
         findings += (_poor_integral(fitted.target, marginal, error),)
     elif fitted.at_maximum and abs(error.gap) > NOTICEABLE_TOTAL_GAP:
-        # The check has already paid for the better value, and another search would hardly move the estimates.
-        finer = finer_nodes(marginal) if fitted.target.problem.chooses_nodes else None
-        fitted = replace(fitted, llf_gap=error.gap, llf_nodes=finer or 0)
+        fitted = replace(fitted, llf_gap=error.gap)
     return _with_checked_rounding(replace(fitted, findings=findings, seconds=time.perf_counter() - began))
 
 
@@ -180,10 +178,9 @@ def on_one_integral(first: Estimate, second: Estimate) -> tuple[Estimate, Estima
         stars = marginal.integrand.stars if marginal and fitted.target.problem.chooses_nodes else None
         return None if stars is None else stars.most_nodes
 
-    wanted = max(max(x.target.problem.quadrature, x.llf_nodes) for x in (first, second))
+    wanted = max(first.target.problem.quadrature, second.target.problem.quadrature)
     nodes = min(wanted, most_nodes(first) or wanted, most_nodes(second) or wanted)
 
-    @cache
     def on_nodes(fitted: Estimate) -> Estimate:
         if most_nodes(fitted) is None or fitted.target.problem.quadrature == nodes:
             return fitted

@@ -101,11 +101,7 @@ def _estimate_notes(fitted: Estimate) -> list[str]:
         if has_t_tests(fitted):
             lines.append("z is Student's t, with Satterthwaite's degrees of freedom in df.")
     lines += target.full.notes
-    if fitted.llf_nodes:
-        lines.append(
-            f"The log-likelihood is by quadrature with {fitted.llf_nodes} nodes, which adds {fitted.llf_gap:.2f}."
-        )
-    elif fitted.llf_gap:
+    if fitted.llf_gap:
         lines.append(f"A better integral would add about {fitted.llf_gap:.2g} to llf. Allow for that in comparing AIC.")
     lines += summation_notes(target.problem)
     if target.prior_names:

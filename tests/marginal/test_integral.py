@@ -294,7 +294,7 @@ def test_effects_with_several_peaks_are_integrated_over_them_all():
     assert_at_maximum(mapfit.fit(model, progressbar=False), loglike)
 
 
-def test_small_errors_that_add_up_are_taken_out_of_the_log_likelihood():
+def test_small_errors_that_add_up_are_named_in_the_summary():
     rng, group = np.random.default_rng(0), np.arange(6000) // 6
     y = rng.poisson(np.exp(rng.normal(1, 0.5, 1000)[group]))
     with pm.Model() as model:
@@ -307,10 +307,5 @@ def test_small_errors_that_add_up_are_taken_out_of_the_log_likelihood():
 
     fit, laplace = mapfit.fit(model), mapfit.fit(model, quadrature=1)
     np.testing.assert_array_equal(fit.params, laplace.params)
-    assert fit.llf == pytest.approx(loglike(fit.params.to_numpy()), abs=1e-3)
-    assert fit.llf - laplace.llf > 1
-    assert fit.aic == pytest.approx(4 - 2 * fit.loglike({}))
-    assert "by quadrature with 11 nodes" in str(fit)
-    assert f"would add about {fit.llf - laplace.llf:.2g}" in str(laplace)
-    without = stats.poisson.logpmf(y, y.mean()).sum()
-    assert fit.lr_test({"sd": 0}).statistic == pytest.approx(2 * (fit.llf - without), abs=0.02)
+    assert fit.llf == laplace.llf
+    assert f"would add about {loglike(fit.params.to_numpy()) - fit.llf:.2g} to llf" in str(fit)
