@@ -113,7 +113,7 @@ class Fit:
     @property
     def llf(self) -> float:
         """The log-likelihood of the data, with all its constants and no priors."""
-        return fit_statistics.llf(self._estimate)
+        return self._estimate.llf
 
     @property
     def n_params(self) -> int:

@@ -10,7 +10,6 @@ import pandas as pd
 
 from mapfit.errors import ModelError, listing
 from mapfit.estimate.estimate import Estimate
-from mapfit.estimate.integration import with_nodes
 from mapfit.model.written_densities import terms_without_observations
 from mapfit.target import Target
 
@@ -29,30 +28,25 @@ def nobs(target: Target) -> float:
     return int(total) if total.is_integer() else total
 
 
-def llf(fitted: Estimate) -> float:
-    """The log-likelihood, on the best integral over any random effects that the fit has taken."""
-    return fitted.llf + fitted.llf_gap if fitted.llf_nodes else fitted.llf
-
-
 def aic(fitted: Estimate) -> float:
     """Akaike's criterion, ``-2 llf + 2 n_params``. NaN with sampling weights, which leave no likelihood."""
     if fitted.target.problem.has_sampling_weights:
         return math.nan
-    return 2 * (fitted.n_params - llf(fitted))
+    return 2 * (fitted.n_params - fitted.llf)
 
 
 def bic(fitted: Estimate) -> float:
     """Schwarz's criterion, ``-2 llf + log(nobs) n_params``. NaN with sampling weights."""
     if fitted.target.problem.has_sampling_weights:
         return math.nan
-    return math.log(nobs(fitted.target)) * fitted.n_params - 2 * llf(fitted)
+    return math.log(nobs(fitted.target)) * fitted.n_params - 2 * fitted.llf
 
 
 def likelihood_statistics(fitted: Estimate) -> dict[str, float]:
     """``llf, aic, bic, nobs, n_params`` and ``df_resid``, by name."""
     rows = nobs(fitted.target)
     return {
-        "llf": llf(fitted),
+        "llf": fitted.llf,
         "aic": aic(fitted),
         "bic": bic(fitted),
         "nobs": rows,
@@ -81,8 +75,6 @@ def loglike(fitted: Estimate, point: Any) -> float:
                 "parameters, or fit without reml=True."
             )
         target = fitted.restricted.variances.target
-    if fitted.llf_nodes:
-        target = with_nodes(target, fitted.llf_nodes)
     bounds = target.density.bounds
     if not ((theta >= bounds.lower) & (theta <= bounds.upper)).all():
         return -math.inf

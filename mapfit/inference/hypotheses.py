@@ -56,7 +56,7 @@ def lr_test(full: Estimate, null: Estimate | Mapping[Any, Any], same_design: boo
         on_bound = _bounds_reached(full, restricted)
     else:
         values = with_lost_correlations(full, null_values(full.target, null))
-        full = for_testing(on_one_integral(full, full)[0], ~np.isnan(values), "lr_test")
+        full = for_testing(full, ~np.isnan(values), "lr_test")
         restricted = _limit_under(full, values)
         require_mle(restricted, "Under the null, lr_test")
         full = _no_lower_than(full, restricted)
