@@ -91,7 +91,7 @@ class WrittenDensities:
 
         vectors = sorted((p for p, size in self.sizes.items() if size > 1), key=lambda p: -self.sizes[p])
         effects = {p for p in vectors if any(self._fits_exactly(term, p) for term in self._on(p))}
-        unused = [term for term in self.terms if term.name in self.without_data]
+        unused = [term for term in self.terms if term.name in self.without_data.difference(self.problem.penalties)]
         needed = set(self.met_by_data)
         for p in vectors:
             # The density of one level reads the next, which is shorter and needs a density of its own.
@@ -111,7 +111,7 @@ class WrittenDensities:
     def may_have_density(self, p: Parameter) -> bool:
         """Whether a Potential with data could be a vector's density, with a hyperparameter that no response reads."""
         terms = self._on(p)
-        potentials = [term for term in terms if term.kind == "potential" and term.name not in self.problem.penalties]
+        potentials = [term for term in terms if term.kind == "potential"]
         if len(potentials) in (0, len(terms)):
             return False
         observed = {x for term in self.terms if term.kind == "observed" for x in self._reads[term.name]}
@@ -143,7 +143,9 @@ class WrittenDensities:
         return {term.name: sources([term.graph]) for term in self.terms}
 
     def _on(self, p: Parameter) -> list[DeclaredTerm]:
-        return [term for term in self.terms if p.value in self._reads[term.name]]
+        """The terms that read a variable. One that is named as a penalty is kept out of any integral."""
+        penalties = self.problem.penalties
+        return [term for term in self.terms if p.value in self._reads[term.name] and term.name not in penalties]
 
     def _densities_on(self, p: Parameter) -> list[DeclaredTerm]:
         return [term for term in self._on(p) if term.name in self.without_data]
