@@ -143,7 +143,10 @@ class Symmetries:
         """Whether the arguments of the density `name` can change while `held` and the likelihood do not."""
         fixed = set(held)
         basis = self._without([unknown for unknown in self._rows if unknown[0] in fixed])
-        forms = [form for change in self._arguments.get(name, ()) for form in (change.stretch, change.shift)]
+        moving = {u for u, row in self._rows.items() if np.any(np.abs(basis[row]) > ROUNDING)}
+        # The unknowns of a sum or a choice within the density are tied to nothing, so a variable itself must move.
+        changes = [change for change in self._arguments.get(name, ()) if change.unknowns & moving]
+        forms = [form for change in changes for form in (change.stretch, change.shift)]
         return bool(np.any(np.abs(self._dense(forms) @ basis) > ROUNDING))
 
     def noises(self, responses: Iterable[str], x: Variable) -> set[Variable]:

@@ -12,7 +12,7 @@ from pytensor.tensor.math import Sum
 
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.multipliers import arguments_of
-from mapfit.model.problem import Problem
+from mapfit.model.problem import Problem, explained
 from mapfit.model.structure import DeclaredTerm, Parameter
 from mapfit.model.usage import MOVING, OpClass, class_of, index_inputs, sources
 
@@ -20,6 +20,10 @@ from mapfit.model.usage import MOVING, OpClass, class_of, index_inputs, sources
 MOST_NEIGHBOURS = 20
 # Two scalars under one Potential may be any two coefficients. This many look like a population.
 FEWEST_SCALARS = 3
+# Two distances at which any probability has reached its limit: from a start, and from a bound as shares of the range.
+FAR, NEAR = (1e4, 2e4), (1e-12, 1e-14)
+# A term that changes by less than this share between them is level.
+LEVEL = 1e-9
 
 
 def is_constraint(graph: Variable) -> bool:
@@ -73,7 +77,7 @@ class WrittenDensities:
 
     def has_density(self, p: Parameter) -> bool:
         """Whether terms with no data read all of a variable that the data depend on."""
-        return p.value in self.met_by_data and self._cover(self._densities_on(p), p)
+        return p.value in self.met_by_data and self._is_density(self._densities_on(p), p)
 
     def effects(self, is_free: Callable[[str, Iterable[Variable]], bool]) -> set[Parameter]:
         """The variables whose written density has a hyperparameter of its own.
@@ -96,7 +100,7 @@ class WrittenDensities:
         for p in vectors:
             # The density of one level reads the next, which is shorter and needs a density of its own.
             terms = self._densities_on(p) if p.value in self.met_by_data else [x for x in self._on(p) if x in unused]
-            if p.value in needed and any(hyperparameters(term, [p]) for term in terms) and self._cover(terms, p):
+            if p.value in needed and any(hyperparameters(term, [p]) for term in terms) and self._is_density(terms, p):
                 effects.add(p)
                 needed.update(x for term in terms for x in self._reads[term.name])
                 unused = [term for term in unused if term not in terms]
@@ -105,7 +109,8 @@ class WrittenDensities:
             scalars = [p for p in self._variables_of(term) if self.sizes[p] == 1 and p.transform is None]
             draws = [p for p in scalars if p.value in self.met_by_data]
             for q in hyperparameters(term, draws):
-                populations[q].update(draws)
+                if draws and self._confines(term, draws):
+                    populations[q].update(draws)
         return effects.union(*(draws for draws in populations.values() if len(draws) >= FEWEST_SCALARS))
 
     def may_have_density(self, p: Parameter) -> bool:
@@ -168,6 +173,49 @@ class WrittenDensities:
             return False
         (response,) = self.problem.evaluate_at([term.response], lowered=True)
         return response.size < 2 or response.dtype.kind != "f" or bool(response.any())
+
+    def _is_density(self, terms: list[DeclaredTerm], p: Parameter) -> bool:
+        return self._cover([term for term in terms if self._confines(term, [p])], p)
+
+    def _confines(self, term: DeclaredTerm, draws: list[Parameter]) -> bool:
+        """Whether a term could be the density of some variables, by its shape in them.
+
+        The probability of an event, such as a zero count or no capture, has no data either. But it levels off at its
+        greatest, at one end of their range. A soft constraint on their sums is level along any contrast.
+        """
+        problem, rng = self.problem, np.random.default_rng(0)
+        if is_constraint(term.graph):
+            return False
+        if not all(p.elementwise for p in draws):
+            return True
+        # At PyMC's start a density may be level, as a Beta(1, 1) is.
+        theta = problem.start.copy()
+        for p in filter(lambda p: p.elementwise, self._variables_of(term)):
+            columns = problem.layout.columns[p.name]
+            room = np.minimum(problem.support[1][columns] - theta[columns], 1 + np.abs(theta[columns]))
+            theta[columns] += rng.uniform(0.1, 0.3, columns.shape) * room
+        columns = np.concatenate([problem.layout.columns[p.name].ravel() for p in draws])
+        start, lower, upper = theta[columns], *(bounds[columns] for bounds in problem.support)
+
+        def at(values: np.ndarray) -> float:
+            theta[columns] = values
+            with explained(term.name), np.errstate(all="ignore"):
+                return float(problem.evaluate_at([term.graph], theta, problem.discrete_starts, lowered=True)[0].sum())
+
+        inner, steps = at(start), rng.uniform(1, 2, len(columns))
+        ends = [[start + side * far * steps for far in FAR] for side in (1, -1)]
+        if np.isfinite(upper - lower).all():
+            ends = [[bound + near * (start - bound) for near in NEAR] for bound in (upper, lower)]
+        elif np.isfinite([lower, upper]).any():  # a density of positive values may be greatest at zero
+            ends = ends[:1] if np.isinf(upper).all() else []
+        elif len(draws) == 1:
+            contrast = steps.reshape(problem.layout.columns[draws[0].name].shape).squeeze()
+            for axis in range(contrast.ndim):
+                contrast = contrast - contrast.mean(axis, keepdims=True)
+            ends.append([start, start + FAR[0] * contrast.ravel()])
+        limits = ((at(first), at(second)) for first, second in ends)
+        slack = LEVEL * (1 + abs(inner)) if math.isfinite(inner) else 0.0
+        return not any(abs(first - second) < slack and first > inner - slack for first, second in limits)
 
     def _cover(self, terms: list[DeclaredTerm], p: Parameter) -> bool:
         """Whether between them they read every element of a vector."""

@@ -6,7 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.signal import convolve1d
-from scipy import stats
+from scipy import special, stats
 
 import mapfit
 from mapfit.model.effects import with_effects
@@ -424,3 +424,48 @@ def test_what_shapes_a_curve_is_no_scale_of_its_amplitudes(kind, positives):
     with pm.Model() as model:
         KINDS[kind](np.random.default_rng(0), WithPriors(*positives))
     assert with_effects(problem_of(model, (), None), "auto").random == ()
+
+
+@pytest.mark.parametrize(
+    "potential",
+    [
+        lambda b, sigma: pm.logcdf(pm.Normal.dist(b[GROUP], sigma), 0),
+        lambda b, sigma: pm.logcdf(pm.Normal.dist(b[GROUP] + pm.Flat("shift"), sigma), 0),
+        lambda b, sigma: pt.logaddexp(pm.Flat("inflation"), -pt.exp(b[GROUP])),
+        lambda b, sigma: pm.logp(pm.Normal.dist(0, sigma), b),
+        lambda b, sigma: pt.switch(abs(b) < tau(), 0, -np.inf),
+        lambda b, sigma: -tau() * (b.sum() - 1) ** 2,
+    ],
+)
+def test_events_constraints_and_conjugate_priors_are_no_densities_of_effects(potential):
+    with pm.Model() as model:
+        b, sigma = pm.Flat("b", shape=6), pm.HalfFlat("sigma")
+        pm.Normal("y", b[GROUP], sigma, observed=X)
+        pm.Potential("extra", potential(b, sigma))
+    assert with_effects(problem_of(model, ()), "auto").random == ()
+
+
+def test_the_size_of_a_closed_population_solves_darrochs_equation():
+    caught = np.random.default_rng(0).random((200, 4)) < [0.2, 0.3, 0.25, 0.4]
+    caught = caught[caught.any(axis=1)]
+    with pm.Model():
+        p, unseen = pm.Uniform("p", 0, 1, shape=4), pm.HalfFlat("unseen")
+        pm.Bernoulli("caught", p, observed=caught)
+        orders = pt.gammaln(unseen + len(caught) + 1) - pt.gammaln(unseen + 1)
+        pm.Potential("never_caught", orders + unseen * pt.log1p(-p).sum())
+        fit = mapfit.fit(penalties=())
+    size = fit.params["unseen"] + len(caught)
+    missed = np.log1p(-caught.sum(axis=0) / size).sum()
+    assert special.digamma(size - len(caught) + 1) - special.digamma(size + 1) == pytest.approx(missed)
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "family"),
+    [(0, 1, lambda: pm.Beta.dist(tau(), pm.HalfFlat("b"))), (-9, 9, lambda: pm.Normal.dist(0, tau()))],
+)
+def test_a_bounded_vector_may_have_a_written_density(lower, upper, family):
+    with pm.Model() as model:
+        u = pm.Uniform("u", lower, upper, shape=6)
+        pm.Potential("density", pm.logp(family(), u))
+        pm.Normal("y", u[GROUP], observed=X)
+    assert with_effects(problem_of(model, ()), "auto").random == ("u",)
