@@ -248,7 +248,7 @@ class Problem:
                 continue
             shape = folder.shapes[graph]
             present = elements = None
-            observations = 1
+            observations: int | np.ndarray = 1
             if term.response is not None:
                 check_response(term, self.structure, folder)
                 observations = observations_in_a_row(term, self.structure, folder)

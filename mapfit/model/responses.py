@@ -175,7 +175,7 @@ def check_response(term: DeclaredTerm, structure: Structure, folder: Folder) -> 
             )
 
 
-def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Folder) -> int:
+def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Folder) -> int | np.ndarray:
     """The sample size of one row: the length of each of several series, the size of a lone vector, and otherwise 1."""
     rv = structure.named[term.name]
     shape = folder.shapes[term.graph]
@@ -183,7 +183,8 @@ def observations_in_a_row(term: DeclaredTerm, structure: Structure, folder: Fold
     if is_series(rv):  # PyMC parses a signature to tell its ndim_supp
         return 1 if values.ndim == 1 else math.prod(values.shape[1 : values.ndim - rv.owner.op.ndim_supp + 1])
     if has_latent_gaps(rv):
-        return round(values.size / math.prod(shape))
+        mask = observed_mask(structure.named[term.name.rpartition("_")[0]])
+        return np.reshape(folder.value(structure.lower([mask])[0]), (*(shape[:1] or (1,)), -1)).sum(axis=1)
     return values.size if math.prod(shape) == 1 else 1
 
 

@@ -18,13 +18,14 @@ class TermRows:
 
     `present` marks the elements that have a response, or is None if all do. `first` is the number
     of the term's first row among all the model's rows, or None for a sum that has no rows. A row stands for
-    several `observations` if it is a whole series, or a vector that is the term's only one.
+    several `observations` if it is a whole series, or a vector that is the term's only one. Series with
+    gaps have a number each.
     """
 
     shape: tuple[int, ...]
     present: np.ndarray | None
     first: int | None
-    observations: int = 1
+    observations: int | np.ndarray = 1
 
     @property
     def length(self) -> int:
@@ -82,8 +83,9 @@ class RowMap:
         """How many observations each row stands for: none if it has no response."""
         counts = self.used.astype(int)
         for term in self.terms.values():
-            if term.observations > 1:
-                counts[term.rows] = np.maximum(counts[term.rows], term.observations)
+            if np.max(term.observations) > 1:
+                own = np.broadcast_to(term.observations, term.length)[term.local]
+                counts[term.rows] = np.maximum(counts[term.rows], own)
         return counts
 
     def require(self, purpose: str) -> None:
@@ -133,7 +135,7 @@ class TermShape:
     shape: tuple[int, ...]
     present: np.ndarray | None
     dim: str | None
-    observations: int = 1
+    observations: int | np.ndarray = 1
 
     @property
     def is_unlabelled_potential(self) -> bool:

@@ -129,8 +129,8 @@ def _rows_note(target: Target) -> str:
     parts = []
     for name, term in target.full.rows.terms.items():
         part = f"one sum in {name}" if term.first is None else f"{term.count:,} in {name}"
-        if term.observations > 1:
-            part += f", of {term.observations:,} observations"
+        if np.max(term.observations) > 1:
+            part += f", of {'up to ' * bool(np.ptp(term.observations))}{np.max(term.observations):,} observations"
         if term.count != term.length:
             part += f" ({term.length - term.count:,} left out for a missing response)"
         parts.append(part)

@@ -216,3 +216,13 @@ def test_the_gaps_of_independent_values_are_left_out_however_they_are_wrapped():
         fit = mapfit.fit()
     assert fit.nobs == 5
     assert "integrated" not in str(fit)
+
+
+def test_each_of_several_series_counts_the_values_that_it_has():
+    y = np.random.default_rng(0).normal(size=(3, 10)).cumsum(axis=1)
+    y[0, [2, 3, 7]] = y[1, 4] = np.nan
+    with pm.Model():
+        pm.GaussianRandomWalk("y", sigma=pm.HalfFlat("sigma"), init_dist=pm.Normal.dist(), observed=y)
+        fit = mapfit.fit()
+    assert fit.nobs == 26
+    assert "3 in y, of up to 10 observations" in str(fit)
