@@ -54,6 +54,13 @@ def terms_without_observations(problem: Problem) -> set[str]:
     return names if len(names) < len(written.terms) else set()
 
 
+def _levels_off(inner: np.ndarray, far: np.ndarray, further: np.ndarray) -> bool:
+    """Whether a term's elements reach limits that are no lower than where they began, or one of them a higher one."""
+    slack = LEVEL * (1 + np.abs(np.nan_to_num(inner, neginf=0)))
+    is_level = np.abs(further - far) < slack
+    return bool(np.all(is_level & (far > inner - slack)) or np.any(is_level & (far > inner + slack)))
+
+
 class WrittenDensities:
     """What the terms of a problem that are not priors say of the variables in `sizes`."""
 
@@ -114,17 +121,22 @@ class WrittenDensities:
         return effects.union(*(draws for draws in populations.values() if len(draws) >= FEWEST_SCALARS))
 
     def may_have_density(self, p: Parameter) -> bool:
-        """Whether a Potential with data could be a vector's density, with a hyperparameter that no response reads."""
+        """Whether a Potential could be a vector's density, with a hyperparameter that no response reads.
+
+        That is in doubt if it has data, or if the vector is ordered or a set of shares, whose shape is not tested.
+        """
         terms = self._on(p)
         potentials = [term for term in terms if term.kind == "potential"]
         if len(potentials) in (0, len(terms)):
             return False
         observed = {x for term in self.terms if term.kind == "observed" for x in self._reads[term.name]}
         # The rows of further data, such as censored ones, outnumber the elements.
+        lengths = range(2 * p.elementwise, self.sizes[p] + 1)
         return any(
-            max((max(np.shape(value)) for value in self._arrays(term)), default=0) in range(2, self.sizes[p] + 1)
+            self._longest_array(term) in lengths
             and any(q.value in self._reads[term.name] - observed for q in self.sizes)
             for term in potentials
+            if not is_constraint(term.graph)
         )
 
     def _fits_exactly(self, term: DeclaredTerm, p: Parameter) -> bool:
@@ -136,6 +148,9 @@ class WrittenDensities:
         if term.response is None or p.value not in others or not term.response.dtype.startswith("float"):
             return False
         if max(map(np.size, self._arrays(term)), default=math.inf) != self.sizes[p]:
+            return False
+        # With more rows on each element than there are elements, the other data keep it far from that.
+        if all(self._longest_array(other) >= self.sizes[p] ** 2 for other in self._on(p) if other is not term):
             return False
         structure = self.problem.structure
         arguments = [sources([x], structure.values) for x in arguments_of(structure.named[term.name], structure)]
@@ -163,6 +178,9 @@ class WrittenDensities:
         inputs = self._reads[term.name] - index_inputs(self.problem.structure)
         return [value for x, value in self.problem.data.items() if x in inputs and np.ndim(value)]
 
+    def _longest_array(self, term: DeclaredTerm) -> int:
+        return max((max(np.shape(value)) for value in self._arrays(term)), default=0)
+
     def _has_data(self, term: DeclaredTerm) -> bool:
         arrays = self._arrays(term)
         if not all(
@@ -180,14 +198,15 @@ class WrittenDensities:
     def _confines(self, term: DeclaredTerm, draws: list[Parameter]) -> bool:
         """Whether a term could be the density of some variables, by its shape in them.
 
-        The probability of an event, such as a zero count or no capture, has no data either. But it levels off at its
-        greatest, at one end of their range. A soft constraint on their sums is level along any contrast.
+        A density falls toward an open end. The probability of an event, such as a zero count or no capture, has no data
+        either, but levels off at its greatest at one end. A soft constraint on their sums is level along any contrast.
         """
         problem, rng = self.problem, np.random.default_rng(0)
-        if is_constraint(term.graph):
+        if is_constraint(term.graph) or not all(p.elementwise for p in draws):
             return False
-        if not all(p.elementwise for p in draws):
-            return True
+        graph = term.graph
+        while graph.owner and isinstance(graph.owner.op, Sum):
+            graph = graph.owner.inputs[0]
         # At PyMC's start a density may be level, as a Beta(1, 1) is.
         theta = problem.start.copy()
         for p in filter(lambda p: p.elementwise, self._variables_of(term)):
@@ -197,25 +216,26 @@ class WrittenDensities:
         columns = np.concatenate([problem.layout.columns[p.name].ravel() for p in draws])
         start, lower, upper = theta[columns], *(bounds[columns] for bounds in problem.support)
 
-        def at(values: np.ndarray) -> float:
+        def at(values: np.ndarray) -> np.ndarray:
             theta[columns] = values
-            with explained(term.name), np.errstate(all="ignore"):
-                return float(problem.evaluate_at([term.graph], theta, problem.discrete_starts, lowered=True)[0].sum())
+            with explained(term.name):
+                return problem.evaluate_at([graph], theta, problem.discrete_starts, lowered=True)[0].astype(float)
 
-        inner, steps = at(start), rng.uniform(1, 2, len(columns))
-        ends = [[start + side * far * steps for far in FAR] for side in (1, -1)]
-        if np.isfinite(upper - lower).all():
-            ends = [[bound + near * (start - bound) for near in NEAR] for bound in (upper, lower)]
-        elif np.isfinite([lower, upper]).any():  # a density of positive values may be greatest at zero
-            ends = ends[:1] if np.isinf(upper).all() else []
-        elif len(draws) == 1:
+        steps = rng.uniform(1, 2, len(columns))
+        pairs, open_sides = [], [side for side, bound in ((1, upper), (-1, lower)) if np.isinf(bound).all()]
+        if np.isfinite(upper - lower).all():  # on a half line a density may be greatest at the bound
+            pairs = [[bound + near * (start - bound) for near in NEAR] for bound in (upper, lower)]
+        elif len(open_sides) == 2 and len(draws) == 1:
             contrast = steps.reshape(problem.layout.columns[draws[0].name].shape).squeeze()
             for axis in range(contrast.ndim):
                 contrast = contrast - contrast.mean(axis, keepdims=True)
-            ends.append([start, start + FAR[0] * contrast.ravel()])
-        limits = ((at(first), at(second)) for first, second in ends)
-        slack = LEVEL * (1 + abs(inner)) if math.isfinite(inner) else 0.0
-        return not any(abs(first - second) < slack and first > inner - slack for first, second in limits)
+            pairs = [[start, start + FAR[0] * contrast.ravel()]]
+        with np.errstate(all="ignore"):
+            inner = at(start)
+            ends = [[at(start + side * far * steps) for far in FAR] for side in open_sides]
+            if np.isfinite(inner).all() and any(further.sum() > inner.sum() for _, further in ends):
+                return False
+            return not any(_levels_off(inner, *values) for values in [*ends, *(map(at, pair) for pair in pairs)])
 
     def _cover(self, terms: list[DeclaredTerm], p: Parameter) -> bool:
         """Whether between them they read every element of a vector."""

@@ -431,7 +431,10 @@ def test_what_shapes_a_curve_is_no_scale_of_its_amplitudes(kind, positives):
     [
         lambda b, sigma: pm.logcdf(pm.Normal.dist(b[GROUP], sigma), 0),
         lambda b, sigma: pm.logcdf(pm.Normal.dist(b[GROUP] + pm.Flat("shift"), sigma), 0),
+        lambda b, sigma: -pm.logcdf(pm.Normal.dist(b[GROUP], sigma), pm.Flat("limit")),
         lambda b, sigma: pt.logaddexp(pm.Flat("inflation"), -pt.exp(b[GROUP])),
+        lambda b, sigma: pt.log(pt.sigmoid(pm.Flat("home") + b[GROUP] - b[GROUP[::-1]])).sum(),
+        lambda b, sigma: pt.special.log_softmax(b / tau(), axis=0)[GROUP],
         lambda b, sigma: pm.logp(pm.Normal.dist(0, sigma), b),
         lambda b, sigma: pt.switch(abs(b) < tau(), 0, -np.inf),
         lambda b, sigma: -tau() * (b.sum() - 1) ** 2,
@@ -469,3 +472,20 @@ def test_a_bounded_vector_may_have_a_written_density(lower, upper, family):
         pm.Potential("density", pm.logp(family(), u))
         pm.Normal("y", u[GROUP], observed=X)
     assert with_effects(problem_of(model, ()), "auto").random == ("u",)
+
+
+def test_coefficients_that_many_rows_measure_are_no_true_values_of_a_few_others():
+    with pm.Model() as model:
+        b = pm.Flat("b", shape=2)
+        pm.Normal("y", b[0] + b[1] * X, observed=X)
+        pm.Normal("outside", b, tau(), observed=[1.0, 2.0])
+    assert with_effects(problem_of(model, ()), "auto").random == ()
+
+
+def test_shares_under_a_potential_with_a_parameter_of_its_own_are_a_question():
+    with pm.Model() as model:
+        shares, error = pm.Dirichlet("shares", np.ones(6)), pm.Uniform("error", 0, 1)
+        pm.Categorical("exact", shares, observed=GROUP)
+        pm.Potential("misread", pt.log((1 - error) * shares + error / 6)[GROUP])
+    with pytest.raises(mapfit.ModelError, match="could be a random effect"):
+        with_effects(problem_of(model, ()), "auto")
