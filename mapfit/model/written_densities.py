@@ -24,6 +24,8 @@ FEWEST_SCALARS = 3
 FAR, NEAR = (1e4, 2e4), (1e-12, 1e-14)
 # A term that changes by less than this share between them is level.
 LEVEL = 1e-9
+# Steps from zero that stay inside any norm that a model would ask for.
+SMALL = 1e-3, -1e-3
 
 
 def is_constraint(graph: Variable) -> bool:
@@ -199,7 +201,8 @@ class WrittenDensities:
         """Whether a term could be the density of some variables, by its shape in them.
 
         A density falls toward an open end. The probability of an event, such as a zero count or no capture, has no data
-        either, but levels off at its greatest at one end. A soft constraint on their sums is level along any contrast.
+        either, but levels off at its greatest at one end. A soft constraint on their sums is level along any contrast,
+        and one on their norm has a trough at zero.
         """
         problem, rng = self.problem, np.random.default_rng(0)
         if is_constraint(term.graph) or not all(p.elementwise for p in draws):
@@ -231,6 +234,8 @@ class WrittenDensities:
                 contrast = contrast - contrast.mean(axis, keepdims=True)
             pairs = [[start, start + FAR[0] * contrast.ravel()]]
         with np.errstate(all="ignore"):
+            if not graph.ndim and len(open_sides) == 2 and min(at(x * steps) for x in SMALL) > at(0 * steps):
+                return False
             inner = at(start)
             ends = [[at(start + side * far * steps) for far in FAR] for side in open_sides]
             if np.isfinite(inner).all() and any(further.sum() > inner.sum() for _, further in ends):

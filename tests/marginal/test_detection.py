@@ -438,6 +438,7 @@ def test_what_shapes_a_curve_is_no_scale_of_its_amplitudes(kind, positives):
         lambda b, sigma: pm.logp(pm.Normal.dist(0, sigma), b),
         lambda b, sigma: pt.switch(abs(b) < tau(), 0, -np.inf),
         lambda b, sigma: -tau() * (b.sum() - 1) ** 2,
+        lambda b, sigma: -tau() * ((b**2).sum() - 1) ** 2,
     ],
 )
 def test_events_constraints_and_conjugate_priors_are_no_densities_of_effects(potential):
