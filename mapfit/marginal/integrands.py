@@ -305,7 +305,7 @@ class RowIntegrand(_WithEntries):
         """The log of the integral, by Laplace's approximation for one node and by quadrature for more."""
         if nodes > 1:
             assert self.stars is not None
-            quadrature = Quadrature(self.stars, mode.point, mode.factor, self.expand(mode.point)[2], nodes)
+            quadrature = Quadrature(self.stars.distinct, mode.point, mode.factor, self.expand(mode.point)[2], nodes)
             if not order:
                 return Evaluation(quadrature.value)
             # As a scale nears zero the two values meet, and the nodes add only rounding to the gradient.

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from mapfit.graph.expression.node import input_slot
-from mapfit.graph.tracing.program import Linear, RowStage, as_matrix, inputs_in, substituted
+from mapfit.graph.tracing.program import Linear, RowStage, as_matrix, in_rows, inputs_in, substituted
 from mapfit.hessian.function import Function
 from mapfit.marginal.terms import EffectTerm
 
@@ -14,10 +14,10 @@ from mapfit.marginal.terms import EffectTerm
 class AtNodes:
     """The rows of a `term` that has no sums, repeated `count` times. Each repeat has its own values of the q `effects`.
 
-    Its function reads the joint vector, followed by those values, (count, q).
+    Its function reads the joint vector, followed by those values, (count, q). It has only the `rows` given, if any are.
     """
 
-    def __init__(self, term: EffectTerm, effects: np.ndarray, count: int) -> None:
+    def __init__(self, term: EffectTerm, effects: np.ndarray, count: int, rows: np.ndarray | None = None) -> None:
         self.term = term
         self.effects = effects
         self.count = count
@@ -25,6 +25,10 @@ class AtNodes:
         self._numbers[effects] = np.arange(len(effects))
         *earlier, last = term.function.program
         assert isinstance(last, RowStage)
+        self._weights = term.weights
+        if rows is not None:
+            last = in_rows(last, rows)
+            self._weights = None if term.weights is None else term.weights[rows]
         self._function = Function((*earlier, self._repeated(last)))
 
     def _repeated(self, stage: RowStage) -> RowStage:
@@ -54,11 +58,11 @@ class AtNodes:
     def values(self, point: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """Each row's weighted value, (count, size), at a joint vector with each of these `effects` in its place."""
         values = self._function.values(np.append(point, effects)).reshape(self.count, -1)
-        return values if self.term.weights is None else values * self.term.weights
+        return values if self._weights is None else values * self._weights
 
     def gradients(self, point: np.ndarray, effects: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of the sum of `values` times `shares`: the gradient in the joint vector, and each repeat's in its effects."""
-        weights = None if self.term.weights is None else np.tile(self.term.weights, self.count)
+        weights = None if self._weights is None else np.tile(self._weights, self.count)
         gradient = self._function.contracted_gradient(np.append(point, effects), {(): shares.ravel()}, weights)
         total, scores = gradient[: len(point)], gradient[len(point) :].reshape(self.count, -1)
         total[self.effects] = scores.sum(axis=0)

@@ -15,6 +15,7 @@ import numpy as np
 from scipy import sparse, special
 
 from mapfit.marginal.nodes import AtNodes
+from mapfit.marginal.patterns import pattern_counts
 from mapfit.marginal.staged import NodeByNode, StagedTerm
 from mapfit.marginal.terms import EffectTerm
 from mapfit.numerics.sparse_cholesky import Factor, Pattern
@@ -64,13 +65,17 @@ class Stars:
     """How the q `effects`, at those positions of the joint vector, are nested.
 
     `inner` lists the inner effects, and `parents` their outer ones. `owners` gives each row of a term its inner effect,
-    or else its outer one, or else q.
+    or else its outer one, or else q. Each effect's star stands for as many equal ones as `counts` (q,) says. The rest
+    are then left out, so `numbers` (q,) has each effect's place in H, and a term keeps only these `rows`.
     """
 
     effects: np.ndarray
     inner: np.ndarray
     parents: np.ndarray
     owners: dict[EffectTerm, np.ndarray]
+    counts: np.ndarray
+    numbers: np.ndarray
+    rows: dict[EffectTerm, np.ndarray] = field(default_factory=dict)
     _at_nodes: dict[tuple[EffectTerm, int], AtNodes | NodeByNode] = field(default_factory=dict)
 
     @property
@@ -89,6 +94,23 @@ class Stars:
         return all(term.is_quadratic for term in self.owners if term.is_prior)
 
     @cached_property
+    def distinct(self) -> "Stars":
+        """Stars with the same integral in all, of which no two are known to be equal."""
+        if any(isinstance(term, StagedTerm) for term in self.owners):  # its earlier stages would keep all their rows
+            return self
+        outer = np.arange(len(self.effects))
+        outer[self.inner] = self.parents
+        counts = pattern_counts(self.effects, outer, self.owners)
+        if counts.all():
+            return self
+        is_kept = np.append(counts > 0, True)
+        kept, renumbered = np.flatnonzero(counts), is_kept.cumsum() - 1
+        rows = {term: np.flatnonzero(is_kept[own]) for term, own in self.owners.items()}
+        owners = {term: renumbered[own[rows[term]]] for term, own in self.owners.items()}
+        inner, parents = (renumbered[x[is_kept[self.inner]]] for x in (self.inner, self.parents))
+        return Stars(self.effects[kept], inner, parents, owners, counts[kept], kept, rows)
+
+    @cached_property
     def _levels_of_terms(self) -> dict[EffectTerm, int]:
         """2 for a term that reads an inner effect, 1 for one that reads only outer ones, and 0 for any other."""
         return {x: 2 if np.isin(rows, self.inner).any() else int(bool(x.designs)) for x, rows in self.owners.items()}
@@ -101,12 +123,15 @@ class Stars:
         """The passes that take each term over its nodes. Those of one level are equally long."""
         for level in range(1, self.levels + 1):
             terms, total = self.terms(level), count**level
-            rows = max([len(self.effects), *(term.size for term in terms)])
+            rows = max([len(self.effects), *(len(self.owners[term]) for term in terms)])
             length = math.ceil(total / math.ceil(total / max(ROWS_A_PASS // rows, 1)))
             for term in terms:
-                kind = NodeByNode if isinstance(term, StagedTerm) else AtNodes
-                if (term, length) not in self._at_nodes:
-                    self._at_nodes[term, length] = kind(term, self.effects, length)
+                if (term, length) in self._at_nodes:
+                    continue
+                if isinstance(term, StagedTerm):
+                    self._at_nodes[term, length] = NodeByNode(term, self.effects, length)
+                else:
+                    self._at_nodes[term, length] = AtNodes(term, self.effects, length, self.rows.get(term))
             for first in range(0, total, length):
                 numbers = first + np.arange(length)
                 inner, outer = np.divmod(numbers % total, count)
@@ -141,7 +166,7 @@ def stars_of(terms: Sequence[EffectTerm], effects: np.ndarray, pattern: Pattern)
         return None
     inner = np.where(is_leaf[last], last, first)
     owners = {term: np.where(np.isin(rows[1], inner), rows[1], rows[0]) for term, rows in ends.items()}
-    return Stars(effects, inner, first + last - inner, owners)
+    return Stars(effects, inner, first + last - inner, owners, np.ones(count), np.arange(count))
 
 
 class Quadrature:
@@ -166,10 +191,11 @@ class Quadrature:
         self.pattern = pattern = factor.pattern
         self.nodes, log_weights = normal_rule(count)
         inner = stars.inner
-        precisions = entries[pattern.diagonal[inner]]
-        self.scales = np.sqrt(factor.inverse[pattern.diagonal])
+        self.diagonal = pattern.diagonal[stars.numbers]
+        precisions = entries[self.diagonal[inner]]
+        self.scales = np.sqrt(factor.inverse[self.diagonal])
         self.scales[inner] = precisions**-0.5
-        self.links = pattern.find(inner, stars.parents)
+        self.links = pattern.find(stars.numbers[inner], stars.numbers[stars.parents])
         self.slopes = np.where(self.links < 0, 0.0, -entries[self.links] / precisions)
 
         # By outer node, inner node and effect. A last column is for the rows that have no effect.
@@ -198,7 +224,7 @@ class Quadrature:
         self.by_effect = np.where(self.is_outer, self.outer_sums, 0.0)[:-1] + np.log(
             self.scales * math.sqrt(2 * math.pi)
         )
-        self.value = float(self.by_effect.sum() + logs[0, 0, size])
+        self.value = float((self.by_effect * stars.counts).sum() + logs[0, 0, size])
 
     def beyond_mode(self) -> np.ndarray:
         """`by_effect` less the same rows' values at the mode, (q,). It is the same however the rows are written."""
@@ -233,7 +259,7 @@ class Quadrature:
         """
         stars, scales, slopes = self.stars, self.scales, self.slopes
         inner, parents, size = stars.inner, stars.parents, len(stars.effects)
-        weights = np.ones(size + 1) if weights is None else weights
+        weights = np.append(stars.counts, 1.0) if weights is None else weights
         outer_shares = np.where(self.is_outer, np.exp(self.by_outer - self.outer_sums), 0.0)
         total = np.zeros(len(self.point))
         own, through_parent = np.zeros(size), np.zeros(len(inner))
@@ -260,6 +286,6 @@ class Quadrature:
         covariances = slopes * variances[parents] + tilts
         variances[inner] += slopes * (covariances + tilts)
         entries = np.zeros(self.pattern.n_entries)
-        entries[self.pattern.diagonal] = variances
+        entries[self.diagonal] = variances
         entries[self.links[self.links >= 0]] = covariances[self.links >= 0]
         return total, entries

@@ -19,7 +19,7 @@ from scipy import optimize, sparse, special, stats
 import mapfit
 from mapfit.graph.expression.node import ZERO
 from mapfit.graph.tracing.program import Linear, RowStage
-from mapfit.graph.tracing.repeats import _kinds_of_row
+from mapfit.graph.tracing.repeats import kinds_of_row
 from mapfit.hessian.density import density_of
 from mapfit.model.problem import problem_of
 from mapfit.numerics.differences import best_step, first_derivative
@@ -290,7 +290,7 @@ def test_rows_that_differ_only_beside_a_huge_column_are_not_merged(form):
     design = np.array([[1.7e18, 0, 0], [1.7e18, 1, 0], [1.7e18, 0, 1], [1.7e18, 1, 0], [0, 0, 0]])
     design = np.tile(design, (2, 1))
     stage = RowStage(len(design), ZERO, (), (), (Linear(0, np.arange(3), form(design)),))
-    assert _kinds_of_row(stage).tolist() == [0, 1, 2, 1, 3] * 2
+    assert kinds_of_row(stage).tolist() == [0, 1, 2, 1, 3] * 2
 
 
 @pytest.mark.parametrize("slope", [0.0, 1e-10, 1e-7])

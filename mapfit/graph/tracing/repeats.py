@@ -34,7 +34,7 @@ def with_distinct_rows(program: Program) -> Program:
         if not isinstance(stage, RowStage) or stage.size < fewest:
             continue
         readers = [(later, x) for later in program[source:] for x in reads(later) if x.source == source]
-        kinds = _kinds_of_row(stage) if all(_is_a_sum(*pair) for pair in readers) else None
+        kinds = kinds_of_row(stage) if all(_is_a_sum(*pair) for pair in readers) else None
         if kinds is not None:
             examples = np.empty(kinds.max() + 1, np.intp)
             examples[kinds] = np.arange(stage.size)
@@ -69,7 +69,7 @@ def _reading_kinds(stage: RowStage | OpStage, source: int, kinds: np.ndarray) ->
     return replace(stage, inputs=tuple(inputs)) if any(x.source == source for x in reads(stage)) else stage
 
 
-def _kinds_of_row(stage: RowStage) -> np.ndarray | None:
+def kinds_of_row(stage: RowStage) -> np.ndarray | None:
     """A number from 0 for each row, the same where the data and the designs are. None if few rows repeat."""
     sample = np.random.default_rng(0).choice(stage.size, min(SAMPLED * math.isqrt(stage.size), stage.size), False)
     if _kinds_within(in_rows(stage, sample), len(sample) - FEWEST_PAIRS) is None:
