@@ -13,6 +13,7 @@ from pymc.logprob.basic import conditional_logp
 from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.random.op import RandomVariable
@@ -52,7 +53,7 @@ from mapfit.model.kronecker import kronecker_logp
 type TermKind = Literal["observed", "potential", "prior"]
 
 _ELEMENTWISE_TRANSFORMS = ("log", "logodds", "interval", "log_exp_m1")
-_PLAIN_OPS = (Elemwise, DimShuffle, Subtensor, AdvancedSubtensor, Sum)
+_PLAIN_OPS = (Elemwise, DimShuffle, Subtensor, AdvancedSubtensor, Sum, MakeVector)
 
 
 class TransformGraphs(NamedTuple):
