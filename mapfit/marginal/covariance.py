@@ -63,6 +63,7 @@ class CovarianceIntegrand:
         self.covariances = covariances
         self.effects = rows.effects
         self.is_gaussian = rows.is_gaussian
+        self.has_cheap_score = True
         self.pattern = dense_pattern(len(self.effects))
         self._whitened = np.concatenate([covariance.places.ravel() for covariance in covariances])
         self.in_covariances = np.zeros(inner.problem.layout.size, bool)

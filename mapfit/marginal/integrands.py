@@ -25,6 +25,7 @@ from mapfit.hessian.recorded import contracted_gradient, hessian_product, number
 from mapfit.hessian.rows import Rows
 from mapfit.marginal.links import Link
 from mapfit.marginal.quadrature import Quadrature, Stars, stars_of
+from mapfit.marginal.staged import StagedTerm
 from mapfit.marginal.sums import Sums
 from mapfit.marginal.terms import EffectTerm, blocks_of
 from mapfit.numerics.dense_cholesky import packed
@@ -91,6 +92,7 @@ class Integrand(Protocol):
     effects: np.ndarray  # their positions in the joint vector
     pattern: Pattern  # of H
     is_gaussian: bool  # whether l is known to be quadratic in u
+    has_cheap_score: bool  # whether `score` costs less than `expand`
 
     @property
     def functions(self) -> list[Function]:
@@ -198,6 +200,7 @@ class RowIntegrand(_WithEntries):
         self.terms = terms
         self.effects = effects
         self.is_gaussian = all(term.is_quadratic for term in terms)
+        self.has_cheap_score = not any(isinstance(term, StagedTerm) for term in terms)
         self._effect_sums = Sums(sums.matrix[:, effects])
         self._width = len(effects) + len(sums.matrix)  # of the designs
         self.links = {(term, (i, j)): Link(term.designs[i], term.designs[j]) for term in terms for i, j in term.pairs}
@@ -403,6 +406,7 @@ class CoupledIntegrand(_WithEntries):
     """Effects that a matrix operation ties all together, as in a Gaussian process. H is dense."""
 
     is_gaussian = False
+    has_cheap_score = True
     stars = None
     weights = None
 

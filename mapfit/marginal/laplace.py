@@ -217,7 +217,8 @@ class Marginal:
     def _polished(self, point: np.ndarray, factor: Factor) -> np.ndarray:
         """A point nearer to the mode, by steps that all use an earlier factor, where that pays."""
         integrand = self.integrand
-        multiple = 0 if integrand.is_gaussian else integrand.pattern.n_entries // self.joint.longest_term
+        pays = integrand.has_cheap_score and not integrand.is_gaussian
+        multiple = integrand.pattern.n_entries // self.joint.longest_term if pays else 0
         previous = math.inf
         best = point
         for _ in range(min(STALE_STEPS * multiple, MOST_STALE_STEPS)):

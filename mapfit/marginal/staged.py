@@ -6,9 +6,9 @@ an `EffectTerm`. The rows' derivatives in them are exact, and the gradients of t
 """
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import combinations_with_replacement, product
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from mapfit.model.layout import Layout
 
 # The steps of a first and of a second difference, as shares of the move that changes a typical row by 1. At these the
 # error of the formula is about that of rounding.
-STEPS = {1: 1e-5, 2: 5e-4}
+STEPS = {1: 1e-5, 2: 1e-3}
 # So many colours always pay, since they may allow quadrature.
 FEW_COLOURS = 2
 
@@ -92,16 +92,22 @@ class StagedTerm(EffectTerm):
             self._latest = point.copy(), dict(zip(self._keys, columns, strict=True))
         return self._latest[1]
 
-    def _differenced(self, function: Callable[[np.ndarray], np.ndarray], point: np.ndarray, key: Key) -> np.ndarray:
-        """The derivative of `function` along the colours in `key`."""
+    def _stencil(self, point: np.ndarray, key: Key) -> list[tuple[np.ndarray, float]]:
+        """Moves of the colours, each with its coefficient in the derivative along those in `key`.
+
+        With D(a) = f(a) + f(-a) - 2 f(0), the second along a and b is (D(a + b) - D(a) - D(b)) / 2.
+        """
+        still = np.zeros(len(self.designs))
         if not key:
-            return function(point)
+            return [(still, 1.0)]
         rows = self._by_key(point)
         squares = np.array([np.sum(rows[i,] ** 2 + np.abs(rows[i, i])) / self.designs[i].nnz for i in key])
         steps = STEPS[len(key)] / np.sqrt(np.where(squares > 0, squares, 1.0))
-        moves = self._directions[:, list(key)] * steps
-        corners = (math.prod(signs) * function(point + moves @ signs) for signs in product((1, -1), repeat=len(key)))
-        return np.sum(list(corners), axis=0) / np.prod(2 * steps)
+        moves = np.eye(len(still))[list(key)] * steps[:, None]
+        if len(key) == 1:
+            return [(side * moves[0], side / (2 * steps[0])) for side in (1, -1)]
+        bends = [(moves[0], 1.0)] if key[0] == key[1] else [(moves.sum(axis=0), 0.5), *((x, -0.5) for x in moves)]
+        return [(side * x, share * c / steps.prod()) for x, share in bends for side, c in ((1, 1), (-1, 1), (0, -2))]
 
     def derivatives(self, point: np.ndarray, keys: tuple[Key, ...] | None = None) -> dict[Key, np.ndarray]:
         """The rows' weighted derivatives, each (size,): by default their values, and those in `designs` and `pairs`."""
@@ -117,17 +123,18 @@ class StagedTerm(EffectTerm):
         """The gradient, in the joint vector, of the sum of ``factors[key] * derivatives[key]`` over rows and keys."""
         if isinstance(point, Vector):
             raise NotImplementedError
-
-        def of_sum(weights: np.ndarray, at: np.ndarray) -> np.ndarray:
-            return self.function.total(at, 1, None, weights).gradient
-
-        parts = [self._differenced(partial(of_sum, self._weighted(x)), point, key) for key, x in factors.items()]
+        by_move: dict[tuple[float, ...], Any] = defaultdict(float)  # the keys' stencils share most of their points
+        for key, factor in factors.items():
+            for move, coefficient in self._stencil(point, key):
+                by_move[tuple(move)] += coefficient * self._weighted(factor)
+        parts = [self.function.total(point + self._directions @ x, 1, None, w).gradient for x, w in by_move.items()]
         return np.sum(parts, axis=0)
 
     def mixed_derivatives(self, point: np.ndarray, basis: np.ndarray, total: np.ndarray) -> None:
         """Add to `total`, (q, k), the derivatives along `basis` of the effects' gradient."""
         for i, design in self.transposed.items():
-            by_row = self._differenced(partial(self.function.jacobian, basis=basis), point, (i,))
+            stencil = self._stencil(point, (i,))
+            by_row = np.sum([c * self.function.jacobian(point + self._directions @ x, basis) for x, c in stencil], 0)
             total += design @ self._weighted(by_row.T).T
 
 
