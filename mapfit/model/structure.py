@@ -46,7 +46,7 @@ from mapfit.graph.tracing.folding import Folder, is_matmul
 from mapfit.graph.tracing.settings import with_steps_at_once
 from mapfit.model.areal import missing_log_normaliser
 from mapfit.model.closures import may_read_from_outside, with_own_arrays, without_closures
-from mapfit.model.gaps import has_latent_gaps, has_normal_gaps, logp_with_gaps
+from mapfit.model.gaps import has_normal_gaps, logp_with_gaps
 from mapfit.model.identity import data_and_key, size_inputs
 from mapfit.model.kronecker import kronecker_logp
 
@@ -339,7 +339,7 @@ def _parameter(
     if partly_observed is not None:
         _, missing = partly_observed
         start = pt.zeros(missing.sum())
-        if has_latent_gaps(rv):  # its density may have no value at zero
+        if rv.dtype.startswith("float"):  # its density may have no value at zero
             start += next(values[part] for part in rv.owner.outputs if part is not rv).mean()
         return Parameter(name, value, simplest_form([start], {})[0], (), None)
     start = _start(rv, values)

@@ -226,3 +226,21 @@ def test_each_of_several_series_counts_the_values_that_it_has():
         fit = mapfit.fit()
     assert fit.nobs == 26
     assert "3 in y, of up to 10 observations" in str(fit)
+
+
+@pytest.mark.filterwarnings("ignore:Scan return signature")
+def test_the_gaps_of_a_positive_series_start_inside_its_support():
+    logs = np.random.default_rng(0).normal(0.01, 0.05, 20).cumsum()
+    logs[5] = np.nan
+
+    def step(value, drift):
+        value = pm.LogNormal.dist(pt.log(value) + drift, 0.05)
+        return value, pm.pytensorf.collect_default_updates([value])
+
+    def walk(drift, size):
+        return pytensor.scan(step, outputs_info=[pt.ones(())], non_sequences=[drift], n_steps=20)[0]
+
+    with pm.Model():
+        pm.CustomDist("y", pm.Flat("drift"), dist=walk, observed=np.exp(logs))
+        fit = mapfit.fit()
+    assert fit.params["drift"] == pytest.approx(logs[-1] / 20, rel=1e-3)
