@@ -75,6 +75,7 @@ class Problem:
     # In a resample of clusters, how often each element under the integral and each random effect occurs.
     copies: tuple[np.ndarray, np.ndarray] | None = None
     effects_as_parameters: tuple[str, ...] = ()  # in a `joint` problem, those that were its random effects
+    read_gaps: frozenset[str] = frozenset()  # the missing values of each response whose own density reads them
 
     @cached_property
     def joint(self) -> "Problem":
@@ -88,9 +89,7 @@ class Problem:
     @cached_property
     def imputed(self) -> dict[str, str]:
         """The variables that PyMC made for missing responses and nothing else uses, with their responses."""
-        unread = imputed_variables(self.structure)
-        inputs = self.data | {p.value: start for p, start in self._starts.items()} if unread else {}
-        return {name: base for name, base in unread.items() if not reads_own_gaps(name, self.structure, inputs)}
+        return {name: base for name, base in imputed_variables(self.structure).items() if name not in self.read_gaps}
 
     @cached_property
     def summed(self) -> tuple[str, ...]:
@@ -432,6 +431,9 @@ def problem_of(
         specification=specification,
         discrete={p.name: np.array(given[p.name], int) for p in structure.parameters if p.discrete and p.name in given},
     )
+    if unread := imputed_variables(structure):
+        at_start = data | {p.value: start for p, start in problem._starts.items()}
+        problem = replace(problem, read_gaps=frozenset(x for x in unread if reads_own_gaps(x, structure, at_start)))
     if problem.summed and not problem.parameters:
         raise ModelError(
             f"The model has no continuous parameter to estimate once {listing(map(repr, problem.summed))} is summed "

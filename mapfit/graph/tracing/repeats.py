@@ -71,9 +71,11 @@ def _reading_kinds(stage: RowStage | OpStage, source: int, kinds: np.ndarray) ->
 
 def kinds_of_row(stage: RowStage) -> np.ndarray | None:
     """A number from 0 for each row, the same where the data and the designs are. None if few rows repeat."""
-    sample = np.random.default_rng(0).choice(stage.size, min(SAMPLED * math.isqrt(stage.size), stage.size), False)
-    if _kinds_within(in_rows(stage, sample), len(sample) - FEWEST_PAIRS) is None:
-        return None
+    count = SAMPLED * math.isqrt(stage.size)
+    if count < stage.size:
+        sample = np.random.default_rng(0).choice(stage.size, count, replace=False)
+        if _kinds_within(in_rows(stage, sample), count - FEWEST_PAIRS) is None:
+            return None
     return _kinds_within(stage, stage.size // LEAST_REPEATS)
 
 
