@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 from scipy import sparse, special
+from scipy.sparse import csgraph
 
 from mapfit.hessian.function import Function
 from mapfit.marginal.at_modes import AtModes
@@ -22,6 +23,7 @@ from mapfit.marginal.nodes import AtNodes
 from mapfit.marginal.quadrature import FARTHEST_NODE
 from mapfit.marginal.structures import integrand_of
 from mapfit.marginal.terms import EffectTerm, blocks_of
+from mapfit.model.problem import Problem
 from mapfit.numerics.latent_error import LatentError
 
 # The values of t at which a distribution is tabulated.
@@ -31,8 +33,10 @@ GRID = np.linspace(-1, 1, 301) * math.asinh(FARTHEST_NODE)
 DEEPEST_DROP = 60.0
 # An effect whose spread is under this share of its size is lost in rounding, as at a scale of zero, and is known.
 LEAST_SPREAD = 1e-9
+# A curvature that changes by less than this share over a standard deviation or two is that of a normal.
+SAME_CURVATURE = 1e-6
 
-type Draw = Callable[[np.random.Generator], np.ndarray]
+type Draw = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 
 def without_data(density: MarginalDensity, theta: np.ndarray) -> MarginalDensity | None:
@@ -73,8 +77,47 @@ def unseen_effects(integrand: Integrand) -> tuple[np.ndarray, np.ndarray]:
     return (is_unseen & (np.bincount(blocks, minlength=count + 1) == 1))[blocks], (is_unseen & ~is_normal)[blocks]
 
 
+def beyond(old: Problem, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask of the elements of an effect, now of this `shape`, that `old` does not have."""
+    is_new = np.ones(shape, bool)
+    if name in old.random:
+        is_new[tuple(map(slice, old.shape_of(name)[: len(shape)]))] = False
+    return is_new
+
+
+def added_effects(density: MarginalDensity, theta: np.ndarray, old: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """As `unseen_effects`, for the effects that `old` does not have, given those that it has.
+
+    The next state of a series then stands alone, and so does a new class of a known school. A variable is normal if
+    some new element's curvature is constant, as the last one's is in a series whose mean is any function of its past.
+    """
+    integrand, layout = density.marginal.integrand, density.marginal.joint.problem.layout
+    added = [layout.columns[name][beyond(old, name, layout.shapes[name])] for name in density.problem.random]
+    is_new = np.isin(integrand.effects, np.concatenate(added))
+    mode = density.marginal.mode(theta) if is_new.any() else None
+    if mode is None:
+        return np.zeros_like(is_new), np.zeros_like(is_new)
+    pattern, count = integrand.pattern, len(is_new)
+    here = integrand.entries(mode.point, integrand.expand(mode.point)[2])[pattern.diagonal[:count]]
+    move = np.where(is_new, np.abs(here) ** -0.5 * np.random.default_rng(0).uniform(1, 2, count), 0.0)
+    point = moved(mode.point, integrand.effects, move)
+    entries = integrand.entries(point, integrand.expand(point)[2])
+    is_constant = np.isclose(entries[pattern.diagonal[:count]], here, SAME_CURVATURE, 0.0)
+    is_not_normal = np.zeros(count, bool)
+    for columns in added:
+        own = np.isin(integrand.effects, columns)
+        is_not_normal[own] = not is_constant[own].any()
+    kept = sparse.diags_array(1.0 * is_new)
+    blocks = csgraph.connected_components(kept @ pattern.matrix(entries)[:count, :count] @ kept != 0)[1]
+    has_nodes = isinstance(integrand, RowIntegrand) and not pattern.n_sums
+    return is_new & (np.bincount(blocks)[blocks] == 1) & has_nodes, np.isin(blocks, blocks[is_not_normal])
+
+
 class OwnDistributions:
-    """The distributions at `theta` of the m `unseen_effects` that have the numbers `chosen`."""
+    """The distributions at `theta` of the m effects with the numbers `chosen`, given the others at their modes.
+
+    No row may read two of them, and no data any. Each moves with the others' deviations by its row of `ties`, (q, q).
+    """
 
     def __init__(self, marginal: Marginal, theta: np.ndarray, chosen: np.ndarray) -> None:
         integrand, mode = marginal.integrand, marginal.mode(theta)
@@ -82,12 +125,19 @@ class OwnDistributions:
         assert mode is not None
         self.marginal = marginal
         self.chosen = chosen
-        self._blocks, owners = blocks_of([x for x in integrand.terms if x.is_prior], len(integrand.effects))
-        self._owners = {term: rows for term, rows in owners.items() if np.isin(rows, self._blocks[chosen]).any()}
+        is_chosen = np.isin(np.arange(len(integrand.effects)), chosen)
+        priors = [term for term in integrand.terms if term.is_prior and term.designs]
+        reads = {term: sparse.csr_array(sum(abs(x[:, chosen]) for x in term.designs.values())) > 0 for term in priors}
+        self._reads = {term: rows for term, rows in reads.items() if rows.nnz}
         self._at_nodes: dict[tuple[EffectTerm, int], AtNodes] = {}
         scales = mode.factor.entries[integrand.pattern.diagonal[chosen]] ** -0.5
         self.scales = np.where(scales > LEAST_SPREAD * np.abs(mode.point[integrand.effects[chosen]]), scales, 0.0)
         self._logs = self.log_densities(theta, GRID[:, None])
+        self._latest = theta, self._logs
+        hessian = sparse.coo_array(integrand.pattern.matrix(mode.factor.entries))
+        is_tie = is_chosen[hessian.row] & (hessian.row != hessian.col)
+        rows, columns, entries = hessian.row[is_tie], hessian.col[is_tie], hessian.data[is_tie]
+        self.ties = sparse.csr_array((-entries / hessian.diagonal()[rows], (rows, columns)), (len(is_chosen),) * 2)
 
     def deviations(self, t: np.ndarray) -> np.ndarray:
         """The moves (..., q) of all the effects, for values of t (..., m) for those that were chosen."""
@@ -101,12 +151,12 @@ class OwnDistributions:
         if mode is None:
             return np.full((len(nodes), len(self.chosen)), np.nan)
         values = mode.point[effects] + self.deviations(nodes)
-        logs = np.zeros((len(nodes), len(effects) + 1))
-        for term, owners in self._owners.items():
+        logs = np.zeros((len(nodes), len(self.chosen)))
+        for term, reads in self._reads.items():
             if (term, len(nodes)) not in self._at_nodes:
                 self._at_nodes[term, len(nodes)] = AtNodes(term, effects, len(nodes))
-            np.add.at(logs.T, owners, self._at_nodes[term, len(nodes)].values(mode.point, values).T)
-        logs = np.where(self.scales > 0, logs[:, self._blocks[self.chosen]], -(np.sinh(nodes) ** 2) / 2)
+            logs += self._at_nodes[term, len(nodes)].values(mode.point, values) @ reads
+        logs = np.where(self.scales > 0, logs, -(np.sinh(nodes) ** 2) / 2)
         return np.where(logs < np.inf, logs, -np.inf) + np.log(np.cosh(nodes))
 
     def nodes(self, count: int) -> np.ndarray:
@@ -119,9 +169,11 @@ class OwnDistributions:
         whole = special.logsumexp(self._logs, axis=0) + math.log(GRID[1] - GRID[0])
         return float(np.abs(np.exp(logs - whole).sum(axis=0) * (nodes[1] - nodes[0]) - 1).max(initial=0.0))
 
-    def draw(self, random: np.random.Generator) -> np.ndarray:
-        """`deviations`, at random."""
-        cells = (self._logs + random.gumbel(size=self._logs.shape)).argmax(axis=0)
+    def draw(self, theta: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """`deviations`, at random, under the distributions at `theta`."""
+        if not np.array_equal(theta, self._latest[0]):
+            self._latest = theta.copy(), self.log_densities(theta, GRID[:, None])
+        cells = (self._latest[1] + random.gumbel(size=self._logs.shape)).argmax(axis=0)
         return self.deviations(GRID[cells] + (GRID[1] - GRID[0]) * random.uniform(-0.5, 0.5, len(cells)))
 
 
@@ -130,11 +182,13 @@ class KnownEffects(MarginalDensity):
     """A density whose functions take the effects of the mask `known` (q,) to be exactly `step` (q,) from their modes.
 
     In a draw of the latent values they stay there too, or else are as far away as `draw` puts them.
+    `moves` (q, q) takes the deviations that Laplace's approximation gives the effects to those that they keep.
     """
 
     known: np.ndarray
     step: np.ndarray
     draw: Draw | None
+    moves: sparse.csr_array
     traced: dict[Hashable, Function]  # shared by the copies that differ only in their steps
 
     def _at_modes(self, graph: Variable, data: Mapping[Variable, Any] | None = None) -> AtModes:
@@ -146,18 +200,22 @@ class KnownEffects(MarginalDensity):
         return _AtKnownEffects(self.traced[key], self)
 
     def _deviates(self, mode: Mode, random: np.random.Generator) -> np.ndarray:
-        step = self.step if self.draw is None else self.draw(random)
-        return np.where(self.known, step, super()._deviates(mode, random))
+        step = self.step if self.draw is None else self.draw(mode.point[self.marginal.others], random)
+        return step + self.moves @ super()._deviates(mode, random)
 
 
-def with_known_effects(density: MarginalDensity, known: np.ndarray) -> KnownEffects:
-    """`density` as `KnownEffects`, with no step."""
+def with_known_effects(
+    density: MarginalDensity, known: np.ndarray, ties: sparse.csr_array | None = None
+) -> KnownEffects:
+    """`density` as `KnownEffects`, with no step. Any `ties` are those of `OwnDistributions`."""
+    moves = sparse.csr_array(sparse.diags_array(1.0 - known))
+    moves = moves if ties is None else moves + ties
     parts = {field.name: getattr(density, field.name) for field in fields(MarginalDensity)}
-    return KnownEffects(**parts, known=known, step=np.zeros(len(known)), draw=None, traced={})
+    return KnownEffects(**parts, known=known, step=np.zeros(len(known)), draw=None, moves=moves, traced={})
 
 
 class _AtKnownEffects(AtModes):
-    """A function of such a density. The known effects add nothing to its uncertainty."""
+    """A function of such a density. The known effects add no uncertainty of their own."""
 
     def __init__(self, function: Function, density: KnownEffects) -> None:
         super().__init__(function, density.marginal)
@@ -177,5 +235,5 @@ class _AtKnownEffects(AtModes):
         error = super().latent_error(theta) if self.depends_on_latents else None
         if error is None:
             return None
-        kept = sparse.diags_array(1.0 - self.density.known)
+        kept = self.density.moves
         return LatentError(sparse.csr_array(error.local @ kept), error.shares, error.sums @ kept, error.factor)

@@ -24,6 +24,11 @@ DESIGN_STEPS = 3
 SCORE_STEP = 1e-3
 # A node with less than this share of the probability beyond a limit is left out of the search for it.
 NEGLIGIBLE_WEIGHT = 1e-5
+# If a group's CDF at a limit rises by this over three nodes, they are some three of the response's standard deviations
+# apart. The average of the CDFs is then a staircase, whose slope is off by a fifth or more.
+STEEPEST_RISE = 0.93
+# Under long tails a score is far from linear in any other effects, which may therefore widen it only so many times.
+MOST_WIDENING = 1.1
 
 # log F at a stack of m values, flattened, and a factor (m, k) of its covariance.
 type LogCdf = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -47,7 +52,11 @@ def prediction_limits(predictive: Predictive, alpha: float, has_linear_scores: b
 
 
 def limits_over_nodes(effects: OwnEffects, alpha: float) -> np.ndarray | None:
-    """`prediction_limits` from the CDF that is averaged over the effects' own distributions."""
+    """`prediction_limits` from the CDF that is averaged over the effects' own distributions.
+
+    It is None too if the response varies so little within a group that the nodes are too few, or if other effects are
+    too uncertain.
+    """
     typical = effects.typical
     nodes = [x for x in effects.nodes(effects.most_nodes) if x.weights.max() > NEGLIGIBLE_WEIGHT * alpha]
     weights = np.reshape([x.weights for x in nodes], (len(nodes), 1, *typical.shape))
@@ -57,16 +66,28 @@ def limits_over_nodes(effects: OwnEffects, alpha: float) -> np.ndarray | None:
         return np.log(np.sum(weights * np.exp([x.group.logcdf(values) for x in nodes]), axis=0, where=weights > 0))
 
     z = critical_value(alpha) * np.array([-1.0, 1.0]).reshape(2, *[1] * len(typical.shape))
-    return _widened(typical, z, partial(_searched_quantile, typical, logcdf), partial(_mixed_log_cdf, nodes))
+    is_limited = effects.reached.reshape(typical.shape) & effects.has_others
+    deepest = np.where(is_limited, min(MOST_WIDENING * z.max(), DEEPEST_SCORE), DEEPEST_SCORE)
+    limits = _widened(typical, z, partial(_searched_quantile, typical, logcdf), partial(_mixed_log_cdf, nodes), deepest)
+    if limits is None:
+        return None
+    levels = np.sort(np.exp([x.group.logcdf(limits) for x in nodes]), axis=0)
+    return None if (levels[2:] - levels[:-2] > STEEPEST_RISE).any() else limits
 
 
-def _widened(predictive: Predictive, z: np.ndarray, quantile: Elementwise, log_cdf: LogCdf) -> np.ndarray | None:
+def _widened(
+    predictive: Predictive,
+    z: np.ndarray,
+    quantile: Elementwise,
+    log_cdf: LogCdf,
+    deepest: float | np.ndarray = DEEPEST_SCORE,
+) -> np.ndarray | None:
     limits = quantile(np.broadcast_to(z, (2, *predictive.shape)))
     for _ in range(WIDENINGS):
         inner = np.stack([_inner_side(predictive, limits[0], False), _inner_side(predictive, limits[1], True)])
         std_errors = _score_std_errors(*log_cdf(inner)).reshape(inner.shape)
         widened = z * np.hypot(1.0, np.nan_to_num(std_errors))
-        if (np.abs(widened) > np.maximum(DEEPEST_SCORE, np.abs(z))).any():
+        if (np.abs(widened) > np.maximum(deepest, np.abs(z))).any():
             return None
         limits = quantile(widened)
     return np.where(np.isnan(std_errors), np.nan, limits)

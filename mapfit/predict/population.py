@@ -22,7 +22,14 @@ from mapfit.graph.tracing.folding import Folder
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.independence import MOST_EFFECTS_A_ROW
 from mapfit.marginal.quadrature import normal_rule
-from mapfit.marginal.unseen import KnownEffects, OwnDistributions, unseen_effects, with_known_effects, without_data
+from mapfit.marginal.unseen import (
+    KnownEffects,
+    OwnDistributions,
+    added_effects,
+    unseen_effects,
+    with_known_effects,
+    without_data,
+)
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.usage import OpClass, class_of, sources
 from mapfit.predict.distribution import ResponseDistribution
@@ -155,8 +162,6 @@ class OwnEffects:
 
     def __init__(self, unknown: Predictive, known: np.ndarray, reads: sparse.csr_array) -> None:
         self.unknown = unknown
-        is_idle = np.bincount(reads.indices, minlength=len(known)) == 0  # their errors are not worth computing
-        self._density = with_known_effects(_density_of(unknown.fitted), known | is_idle)
         chosen = np.intersect1d(np.flatnonzero(known), reads.indices)
         entries = reads[:, chosen].sorted_indices()
         rows = np.repeat(np.arange(unknown.size), np.diff(entries.indptr))
@@ -169,7 +174,12 @@ class OwnEffects:
             raise _no_rule(unknown)
         self.reached = (self._picks >= 0).any(axis=0)
         self.most_nodes = OWN_NODES[len(self._picks)]
-        self._own = OwnDistributions(self._density.marginal, unknown.fitted.theta, chosen)
+        density = _density_of(unknown.fitted)
+        self._own = OwnDistributions(density.marginal, unknown.fitted.theta, chosen)
+        # The errors of effects that nothing reads are not worth computing.
+        is_idle = np.bincount(np.append(reads.indices, self._own.ties.indices), minlength=len(known)) == 0
+        self._density = with_known_effects(density, known | is_idle, self._own.ties)
+        self.has_others = not self._density.known.all()
         self.typical = self._with(self._density)
         self.drawn = self._with(replace(self._density, draw=self._own.draw))
         nodes = self._own.nodes(self.most_nodes)
@@ -211,20 +221,31 @@ def all_effects(unknown: Predictive) -> NormalPredictors | OwnEffects:
     return OwnEffects(unknown, is_unseen, reads)
 
 
-def new_effects(predictive: Predictive) -> OwnEffects | None:
-    """The rule over those of a response's effects that are of new groups and are not normal, if there are any."""
+def new_effects(predictive: Predictive) -> tuple[OwnEffects | None, np.ndarray]:
+    """The rule over those of a response's effects that are of new groups and are not normal, if there are any.
+
+    With it comes a mask (size,) of the elements that read such effects with no rule, as several later states do.
+    """
+    nothing = None, np.zeros(predictive.size, bool)
     if has_gaussian_integral(predictive) or not has_effects(predictive):
-        return None
+        return nothing
     density = _density_of(predictive.fitted)
     if isinstance(density, KnownEffects) or (predictive.is_mixture and not predictive.has_new_units):
-        return None
-    is_alone, known = unseen_effects(density.marginal.integrand)
-    if not known.any() or density.marginal.mode(predictive.fitted.theta) is None:
-        return None
-    reads = _effects_read(predictive)
-    if (known & ~is_alone)[reads.indices].any():
+        return nothing
+    theta = predictive.fitted.theta
+    is_alone, is_unseen = unseen_effects(density.marginal.integrand)
+    is_next, is_added = added_effects(density, theta, predictive.as_fitted or density.problem)
+    if not (is_unseen | is_added).any() or density.marginal.mode(theta) is None:
+        return nothing
+    try:
+        reads = _effects_read(predictive)
+    except ModelError:
+        return None, np.ones(predictive.size, bool)
+    if (is_unseen & ~is_alone)[reads.indices].any():
         raise _no_rule(predictive)
-    return OwnEffects(predictive, known, reads) if known[reads.indices].any() else None
+    known = is_unseen | (is_added & is_next)
+    rule = OwnEffects(predictive, known, reads) if known[reads.indices].any() else None
+    return rule, reads @ (is_added & ~known).astype(float) > 0
 
 
 def _effects_read(predictive: Predictive) -> sparse.csr_array:

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from mapfit.compat.pymc import family_name
-from mapfit.errors import ModelError, check_alpha, check_method
+from mapfit.errors import ModelError, check_alpha, check_method, warn
 from mapfit.estimate.estimate import Estimate
 from mapfit.hessian.transforms import ElementwiseTransform
 from mapfit.inference.satterthwaite import degrees_of_freedom, has_t_tests
@@ -62,11 +62,11 @@ def predict(
     if parameter is not None and kind != "mean":
         raise ModelError("parameter= predicts a parameter, which is not observed. Leave kind= out.")
     extended = with_rows_appended(fitted, data)
-    if extended is not None:
-        return _after_the_fitted_rows(fitted, predict(extended, None, kind, alpha, var_name, parameter, effects), data)
+    whole, rows = (fitted, data) if extended is None else (extended, None)
     tables = {}
-    in_new_rows = on_data(fitted, data, "predict", var_name, groups=effects == "conditional")
-    for old, new in zip(as_observed(fitted, "predict", var_name), in_new_rows, strict=True):
+    in_new_rows = on_data(whole, rows, "predict", var_name, groups=effects == "conditional")
+    for old, new in zip(as_observed(whole, "predict", var_name), in_new_rows, strict=True):
+        new = replace(new, as_fitted=fitted.target.problem)
         if effects == "zero" and not has_effects(new):
             new.problem.refuse_summed(new.distribution.rv, "A typical group's prediction")
         if effects == "average" and new.is_mixture:
@@ -78,7 +78,7 @@ def predict(
             tables[new.response.name] = _table(old, new, kind, alpha, effects == "average")
         else:
             tables[new.response.name] = _parameter_table(new, parameter, alpha, effects == "average")
-    return by_response(tables)
+    return by_response(tables) if extended is None else _after_the_fitted_rows(fitted, by_response(tables), data)
 
 
 def _after_the_fitted_rows(fitted: Estimate, table: pd.DataFrame, data: Any) -> pd.DataFrame:
@@ -135,7 +135,23 @@ def _part_table(part: Part, kind: str, alpha: float, average: bool, has_linear_s
     predictive = part.predictive
     if average and has_effects(predictive):
         return _over_groups(part, Average(all_effects(predictive)), kind, alpha, has_linear_scores)
-    new = new_effects(predictive)
+    new, lacking = new_effects(predictive)
+    table = _given_the_data(part, new, kind, alpha, has_linear_scores)
+    if lacking.any():
+        warn(
+            f"The prediction of {predictive.response.name!r} reads new effects that are not normal and are tied to one "
+            "another, as those several steps along a series are. It is at their centres, with no errors or limits. "
+            "For those, add the new rows with NaN for their responses, and fit with mcmc=True."
+        )
+        table.loc[np.repeat(lacking, len(table) // predictive.size), table.columns != "estimate"] = np.nan
+    return table
+
+
+def _given_the_data(
+    part: Part, new: OwnEffects | None, kind: str, alpha: float, has_linear_scores: bool
+) -> pd.DataFrame:
+    """The predictions with the effects at their conditional modes, but for any that the rule `new` is over."""
+    predictive = part.predictive
     if new is not None and kind != "mean" and new.reached.all():
         return _over_groups(part, Average(new), kind, alpha, has_linear_scores)
     if kind == "mean":

@@ -19,6 +19,7 @@ from mapfit.hessian.protocols import VectorFunction
 from mapfit.marginal.density import MarginalDensity
 from mapfit.marginal.discrete import DiscreteGivenData, is_cut_short, reach_for
 from mapfit.marginal.discrete_means import function_of
+from mapfit.marginal.unseen import beyond
 from mapfit.model.layout import axis_values
 from mapfit.model.new_data import NewData, bind
 from mapfit.model.new_points import covariance_inputs, effects_by_row, moved_points, with_points_appended
@@ -63,6 +64,7 @@ class Predictive:
     complete: np.ndarray | None = None  # the positions of the rows in `index`, if some were left out
     has_new_units: bool = False  # whether discrete variables have their own distribution, and not that given the data
     drawn: Mapping[str, np.ndarray] = field(default_factory=dict)  # values at which those are held instead
+    as_fitted: Problem | None = None  # before `fitted` got any effects for new groups
 
     @property
     def size(self) -> int:
@@ -312,12 +314,7 @@ def _old_rows(fitted: Estimate, old: Problem) -> float:
     density, problem = fitted.target.full, fitted.target.problem
     if not isinstance(density, MarginalDensity) or problem.summed:
         return math.nan
-    latent = {}
-    for name, modes in density.latent_values(fitted.theta).items():
-        is_new = np.ones(modes.shape, bool)
-        if name in old.random:
-            is_new[tuple(map(slice, old.shape_of(name)))] = False
-        latent[name] = modes + is_new
+    latent = {name: x + beyond(old, name, x.shape) for name, x in density.latent_values(fitted.theta).items()}
     terms = [x.graph for x in problem.structure.terms if x.kind == "observed"]
     return sum(np.nansum(rows) for rows in problem.evaluate_at(terms, fitted.theta, latent, lowered=True))
 

@@ -235,3 +235,34 @@ def test_a_new_group_of_tied_effects_that_are_not_normal_is_refused():
         fit = mapfit.fit(quadrature=5)
     with pytest.raises(mapfit.ModelError, match="simulate"):
         fit.predict(NEW)
+
+
+def test_the_next_state_has_the_tails_of_its_innovation():
+    with pm.Model(coords={"time": range(COUNT)}):
+        steps = pm.StudentT.dist(5, sigma=pm.HalfFlat("s"))
+        u = pm.RandomWalk("u", init_dist=pm.Normal.dist(0, 5), innovation_dist=steps, dims="time")
+        pm.Normal("y", u[pm.Data("group", GROUP)], 2, observed=MEASURES)
+        fit = mapfit.fit()
+    last, following = fit.predict({"group": [COUNT - 1, COUNT]}).itertuples()
+    assert following.estimate == pytest.approx(last.estimate)
+    assert following.std_error == pytest.approx(np.hypot(last.std_error, stats.t.std(5, 0, fit.params["s"])), rel=1e-3)
+    with pytest.warns(mapfit.FitWarning, match="no errors or limits"):
+        table = fit.predict({"group": [COUNT - 1, COUNT + 3]})
+    np.testing.assert_allclose(table.estimate, last.estimate)
+    np.testing.assert_allclose(table.std_error, [last.std_error, np.nan])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.02, 1.0])
+def test_limits_where_the_own_effect_dwarfs_the_noise_or_another_effect_dwarfs_both(noise):
+    spread = 1e-3 if noise < 1 else 6.0
+    with pm.Model():
+        u = pm.StudentT("u", 4, sigma=pm.HalfFlat("s"), shape=COUNT)[pm.Data("group", GROUP)]
+        v = pm.Normal("v", 0, pm.HalfFlat("t"), shape=5)[pm.Data("item", ITEM)]
+        pm.Normal("y", u + v, noise, observed=MEASURES[::5][GROUP] + noise * np.cos(np.arange(70)))
+        fit = mapfit.fit(fixed={"t": spread}, random=["u", "v"], quadrature=1)
+    rng, count = np.random.default_rng(0), 400_000
+    scales = fit.params["s"] * np.exp(rng.normal(0, fit.bse["s"] / fit.params["s"], count))
+    upper = np.quantile(scales * rng.standard_t(4, count) + rng.normal(0, np.hypot(spread, noise), count), 0.975)
+    table = fit.predict(NEW | {"item": [5]}, "observation")
+    assert (table.upper - table.lower).item() / 2 == pytest.approx(upper, rel=0.05)
