@@ -11,6 +11,7 @@ All the tables lie in one vector, the pool, and each round appends its own.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -95,10 +96,23 @@ class Round:
     starts: np.ndarray
     entry: np.ndarray
 
-    @property
+    @cached_property
     def place(self) -> slice:
         """Where the new entries are in the pool."""
         return slice(self.cells.shape[1], self.cells.shape[1] + len(self.starts))
+
+    @cached_property
+    def entries(self) -> sparse.csr_array:
+        """Adds up the cells of each entry, several times as fast as `np.add.reduceat` where they are few."""
+        count = len(self.entry)
+        return sparse.csr_array(
+            (np.ones(count), np.arange(count), np.append(self.starts, count)), (len(self.starts), count)
+        )
+
+    @cached_property
+    def transposed(self) -> sparse.csc_array:
+        """The transpose of `cells`, which takes longer to make than to use."""
+        return self.cells.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +153,7 @@ class SumProduct:
         """Which of m things each unit's sum depends on, (units, m), from the same of the tables' entries, (size, m)."""
         pool = tables
         for step in self.rounds:
-            entries = _ones_at(step.entry, np.arange(len(step.entry)), (len(step.starts), len(step.entry)))
-            pool = sparse.vstack([pool, entries @ step.cells @ pool != 0], "csr")
+            pool = sparse.vstack([pool, step.entries @ step.cells @ pool != 0], "csr")
         return self.totals @ pool != 0
 
     def run(self, tables: np.ndarray) -> "Pass":
@@ -154,7 +167,7 @@ class SumProduct:
             largest = np.maximum.reduceat(cells, step.starts)
             shift = np.where(np.isfinite(largest), largest, 0.0)
             terms = np.exp(cells - shift[step.entry])
-            sums = np.add.reduceat(terms, step.starts)
+            sums = step.entries @ terms
             pool[step.place] = shift + np.log(sums)
             shares.append(terms / np.where(sums > 0, sums, 1.0)[step.entry])
         return Pass(self, self.totals @ pool, shares)
@@ -174,7 +187,7 @@ class Pass:
         by_round = []
         for step, shares in zip(self.plan.rounds[::-1], self.shares[::-1], strict=True):
             by_round.append(shares * pool[step.place][step.entry])
-            pool[: step.place.start] += step.cells.T @ by_round[-1]
+            pool[: step.place.start] += step.transposed @ by_round[-1]
         return pool[: self.plan.size], by_round[::-1]
 
     def forward(self, tangents: np.ndarray, pairs: np.ndarray | None = None) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -190,11 +203,11 @@ class Pass:
         for step, shares in zip(self.plan.rounds, self.shares, strict=True):
             cells = step.cells @ pool[: step.place.start]
             cells[shares == 0] = 0.0  # an impossible cell may have no derivative
-            pool[step.place] = np.add.reduceat(shares[:, None] * cells, step.starts)
+            pool[step.place] = step.entries @ (shares[:, None] * cells)
             deviations.append(cells - pool[step.place][step.entry])
             if pairs is not None:
                 products = shares[:, None] * deviations[-1][:, pairs[0]] * deviations[-1][:, pairs[1]]
-                pool[step.place, -pairs.shape[1] :] += np.add.reduceat(products, step.starts)
+                pool[step.place, -pairs.shape[1] :] += step.entries @ products
         return self.plan.totals @ pool, deviations
 
     def second_derivatives(self, tangents: np.ndarray) -> np.ndarray:
@@ -204,7 +217,7 @@ class Pass:
         rounds = list(zip(self.plan.rounds, self.shares, by_round, self.forward(tangents)[1], strict=True))
         for step, shares, cells, deviations in reversed(rounds):
             changes = cells[:, None] * deviations + shares[:, None] * pool[step.place][step.entry]
-            pool[: step.place.start] += step.cells.T @ changes
+            pool[: step.place.start] += step.transposed @ changes
         return pool[: self.plan.size]
 
     def probabilities(self) -> np.ndarray:
