@@ -163,7 +163,8 @@ def _with_checked_rounding(fitted: Estimate) -> Estimate:
 
 def with_nodes(target: Target, nodes: int) -> Target:
     """The target with its effects integrated on so many nodes."""
-    return target.on(replace(target.problem, quadrature=nodes))
+    assert isinstance(target.full, MarginalDensity)
+    return replace(target, full=target.full.with_nodes(nodes))
 
 
 def on_one_integral(first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:

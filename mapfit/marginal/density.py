@@ -145,6 +145,11 @@ class MarginalDensity:
             "with cluster= for clusters that contain the groups."
         )
 
+    def with_nodes(self, nodes: int) -> "MarginalDensity":
+        """The same terms, integrated on so many nodes. Nothing is traced or compiled again."""
+        priors = replace(self.priors, problem=replace(self.problem, quadrature=nodes))
+        return replace(self, marginal=self.marginal.on(nodes), priors=priors)
+
     def without_history(self) -> "MarginalDensity":
         """An equal density that has forgotten its modes, from which inner solves start, and its compiled passes."""
         marginal = self.marginal.on(self.marginal.nodes)
