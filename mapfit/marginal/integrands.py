@@ -41,6 +41,8 @@ SAME_INTEGRAL = 1e-13
 SECOND_DIFFERENCE_STEP = 2e-3
 # A step that is less than this share of an effect keeps too few digits for that.
 LEAST_RELATIVE_STEP = 1e-5
+# The entries of H that can be other than zero are so after a move by this share of each element's size.
+PROBED_MOVE = 1e-3
 # Where the terms' pulls on every effect cancel to this share, as they do if the curvature is constant, the gradient
 # has no part through the mode.
 BALANCED = 1e-9
@@ -421,6 +423,7 @@ class CoupledIntegrand(_WithEntries):
         self._numbers = sum(map(numbers_read, self.functions))
         self._passes = {}
         self._firsts = np.arange(len(effects))  # of each effect's block in H
+        self._has_probed = False
         # Products with the Hessian can then be compiled, and two for each effect cost no more than two Hessians.
         in_rows = all(isinstance(stage, Rows) for function in self.functions for stage in function.earlier)
         self._has_products = in_rows and self._numbers <= MOST_COMPILED_NUMBERS
@@ -489,7 +492,7 @@ class CoupledIntegrand(_WithEntries):
         """
         if not order:
             return Evaluation(mode.laplace)
-        ranks = self._ranks_in_blocks(mode.factor)
+        ranks = self._ranks_in_blocks(mode)
         if self._has_products or ranks.max() < len(mode.point) - len(ranks) - 1:
             noise = np.equal.outer(ranks, np.arange(ranks.max() + 1))
             steps = mode.factor.deviates(SECOND_DIFFERENCE_STEP * noise)
@@ -499,9 +502,17 @@ class CoupledIntegrand(_WithEntries):
                     return Evaluation(mode.laplace, gradient)
         return Evaluation(mode.laplace, self._gradient_by_parameters(mode))
 
-    def _ranks_in_blocks(self, factor: Factor) -> np.ndarray:
-        """Each effect's place, from 0, among those that H has linked it with at any mode so far, (q,)."""
-        rows, columns = (x[factor.entries != 0] for x in self.pattern.positions)
+    def _ranks_in_blocks(self, mode: Mode) -> np.ndarray:
+        """Each effect's place, from 0, among those that H has linked it with at any mode so far, (q,).
+
+        An entry that is zero only at this point, as where a coupling is, has a slope. A point nearby shows those.
+        """
+        is_link = mode.factor.entries != 0
+        if not (self._has_probed or is_link.all()):
+            shares = PROBED_MOVE * np.random.default_rng(0).uniform(0.5, 1, len(mode.point))
+            is_link |= self.expand(mode.point + shares * self.density.bounds.yardsticks(mode.point))[2] != 0
+        self._has_probed = True
+        rows, columns = (x[is_link] for x in self.pattern.positions)
         if (self._firsts[rows] != self._firsts[columns]).any():
             count = len(self.effects)
             links = np.append(rows, np.arange(count)), np.append(columns, self._firsts)

@@ -8,6 +8,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import mapfit
+from mapfit.api.fit import prepare
 from mapfit.graph.backends import repeated
 from mapfit.marginal.integrands import CoupledIntegrand, RowIntegrand
 
@@ -113,6 +114,7 @@ def test_the_gradient_over_coupled_effects_takes_no_hessian(declare, monkeypatch
     assert isinstance(marginal.integrand, CoupledIntegrand)
     theta = np.random.default_rng(0).uniform(0.7, 1, len(marginal.others))
     ends = [[marginal.evaluate(theta + side * step, 0).value for step in np.eye(len(theta))] for side in (1e-5, -1e-5)]
+    marginal.evaluate(1.01 * theta, 1)  # the first finds the blocks
     marginal.mode(theta)
     monkeypatch.delattr(CoupledIntegrand, "expand")
     np.testing.assert_allclose(marginal.evaluate(theta, 1).gradient, np.subtract(*ends) / 2e-5, atol=1e-5)
@@ -182,3 +184,15 @@ def test_a_maximum_under_a_spike_is_not_passed_over_in_silence():
     # The first maximum explains nothing, with sigma = 19.3. Least squares on the three true predictors leaves 15.
     assert fit.params["sigma"] < 17
     assert "approximation" in {finding.kind for finding in fit.diagnostics}
+
+
+def test_the_slope_in_a_coupling_that_is_exactly_zero():
+    random = np.random.default_rng(0)
+    with pm.Model() as model:
+        u = pm.Normal("u", 0, pm.HalfFlat("sd"), shape=8)
+        spread = pt.linalg.solve(np.eye(8) - pm.Flat("rho") * random.uniform(size=(8, 8)) / 4, u)
+        pm.Poisson("y", pt.exp(spread), observed=random.poisson(2, 8))
+    marginal = prepare(model, False, None, None, random="auto").full.marginal
+    slope = marginal.evaluate(np.array([0.8, 0.0]), 1).gradient[1]
+    ahead, behind = (marginal.evaluate(np.array([0.8, rho]), 0).value for rho in (1e-4, -1e-4))
+    assert slope == pytest.approx((ahead - behind) / 2e-4, rel=1e-5)
