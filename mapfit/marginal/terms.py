@@ -53,16 +53,17 @@ class EffectTerm:
         """Whether it has a corner or a jump in the effects.
 
         Pieces that a condition or a remainder joins may meet smoothly, so they are left to the check of the integral.
-        But that sees only the predictors in `designs`. A likelihood that reads any other with no slope is a step in it.
+        But that sees only the predictors in `designs`. A likelihood that reads any other only in a condition is a step
+        in it. One that is read as a number and has no slope cancels, as a mean does in a difference of centred effects.
         """
         rows = self.function.last
         is_effect = np.isin(np.arange(sum(self.sums.matrix.shape)), self._columns)
         reached = reaching(self.function.program[:-1], is_effect)
-        read = set(walk([rows.form.expression]))
         numbers = [x for x in walk([rows.form.expression], stop=lambda x: x.boolean) if not x.boolean]
+        in_conditions = set(walk([rows.form.expression])).difference(numbers)
         in_corners = set(walk(chain(filter(is_step_function, numbers), *map(under_absolute_values, numbers))))
         for i, (node, parts) in enumerate(zip(rows.form.nodes, rows.parts, strict=True)):
-            is_step = node in read and i not in self.designs and not self.is_prior
+            is_step = node in in_conditions and i not in self.designs and not self.is_prior
             if (is_step or node in in_corners) and any(is_reached(part, reached, is_effect) for part in parts):
                 return True
         return False

@@ -273,6 +273,20 @@ def test_a_step_in_an_effect_is_refused(response):
             mapfit.fit(random="u")
 
 
+def test_a_mean_that_cancels_between_centred_effects_is_no_step():
+    rng = np.random.default_rng(0)
+    home, away = np.tile(np.nonzero(1 - np.eye(8)), 2)
+    design = np.eye(8)[home] - np.eye(8)[away]
+    y = rng.normal(0.3 + design @ rng.normal(size=8))
+    with pm.Model():
+        z = pm.Normal("z", shape=8)
+        skill = pm.HalfFlat("sd") * (z - z.mean())
+        pm.Normal("y", pm.Flat("advantage") + skill[home] - skill[away], observed=y)
+        fit = mapfit.fit()
+    covariance = np.eye(len(y)) + fit.params["sd"] ** 2 * design @ design.T
+    assert fit.llf == pytest.approx(stats.multivariate_normal.logpdf(y - fit.params["advantage"], cov=covariance))
+
+
 def test_pieces_that_meet_smoothly_are_integrated():
     y = np.random.default_rng(0).normal(size=(12, 5)) + np.linspace(-2, 2, 12)[:, None]
     with pm.Model():
