@@ -8,8 +8,10 @@ from functools import cached_property
 
 import numpy as np
 from pytensor.graph.basic import Constant, Variable
+from pytensor.scalar.basic import Log
 from pytensor.tensor.math import Sum
 
+from mapfit.graph.expression.scalar_ops import scalar_op_of
 from mapfit.model.dependence import TooDense, dependence
 from mapfit.model.multipliers import arguments_of
 from mapfit.model.problem import Problem, explained
@@ -26,20 +28,25 @@ FAR, NEAR = (1e4, 2e4), (1e-12, 1e-14)
 LEVEL = 1e-9
 # Steps from zero that stay inside any norm that a model would ask for.
 SMALL = 1e-3, -1e-3
+# The values of a condition, whose logarithm is a constraint.
+INDICATOR = 1.0, 0.0
 
 
-def is_constraint(graph: Variable) -> bool:
-    """Whether a Potential can only be zero or minus infinity."""
+def is_constraint(graph: Variable, levels: tuple[float, float] = (0.0, -np.inf)) -> bool:
+    """Whether a Potential can only be zero or minus infinity. Under a logarithm those `levels` are one and zero."""
+    is_under_log = levels == INDICATOR
     if isinstance(graph, Constant):
-        return bool(np.all((graph.data == 0) | (graph.data == -np.inf)))
+        return bool(np.isin(graph.data, levels).all())
+    if is_under_log and graph.dtype == "bool":
+        return True
     if graph.owner is None:
         return False
     operation, inputs = class_of(graph.owner), graph.owner.inputs
-    if operation in MOVING or operation is OpClass.CAST or isinstance(graph.owner.op, Sum):
-        return is_constraint(inputs[0])
-    if operation in (OpClass.ADD, OpClass.SELECT):
-        return all(map(is_constraint, inputs[1:] if operation is OpClass.SELECT else inputs))
-    return False
+    if operation in MOVING or operation is OpClass.CAST or (isinstance(graph.owner.op, Sum) and not is_under_log):
+        return is_constraint(inputs[0], levels)
+    if operation in (OpClass.MULTIPLY if is_under_log else OpClass.ADD, OpClass.SELECT):
+        return all(is_constraint(x, levels) for x in (inputs[1:] if operation is OpClass.SELECT else inputs))
+    return not is_under_log and isinstance(scalar_op_of(graph.owner.op), Log) and is_constraint(inputs[0], INDICATOR)
 
 
 def terms_without_observations(problem: Problem) -> set[str]:

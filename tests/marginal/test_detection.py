@@ -367,10 +367,18 @@ def test_the_likelier_reading_of_a_scalar_potential_is_offered_first(potential, 
             mapfit.fit()
 
 
-def test_a_constraint_is_neither_a_question_nor_a_row():
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        lambda mu: pt.switch(mu[1] < mu[0], -np.inf, 0) + pt.switch(mu < 9, 0, -np.inf).sum(),
+        lambda mu: pt.log(pt.switch(mu[0] < mu[1], 1, 0)),
+        lambda mu: pt.log((mu[0] < mu[1]) * (mu < 9)).sum(),
+    ],
+)
+def test_a_constraint_is_neither_a_question_nor_a_row(constraint):
     with pm.Model():
         mu = pm.Flat("mu", shape=2, initval=[-1, 1])
-        pm.Potential("order", pt.switch(mu[1] < mu[0], -np.inf, 0) + pt.switch(mu < 9, 0, -np.inf).sum())
+        pm.Potential("order", constraint(mu))
         pm.Normal("y", mu[(X > 0) * 1], 1, observed=X)
         fit = mapfit.fit()
     np.testing.assert_allclose(fit.params, [X[:12].mean(), X[12:].mean()])
