@@ -98,7 +98,7 @@ def bind(problem: Problem, data: Any, *, response: bool, groups: bool = True) ->
     in groups that the fit never saw, and graphs that are evaluated on them must first go through
     `row_summaries.with_fitted_summaries`. Without `groups`, a frame's grouping factors are not read.
     """
-    return _for_refit(problem, data) if response else _for_prediction(problem, data, groups)
+    return _for_refit(problem, data) if response else _in_the_fitted_dims(new_rows(problem, data, groups))
 
 
 def _for_refit(problem: Problem, data: Any) -> NewData:
@@ -122,7 +122,8 @@ def _with_coords(problem: Problem, coords: Mapping[str, tuple[Any, ...]]) -> Pro
     return problem.with_inputs(problem.data | lengths, coords={**problem.coords, **changed})
 
 
-def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
+def new_rows(problem: Problem, data: Any, groups: bool = True) -> NewData:
+    """As `bind` with no response, but the rows may change the length of a variable's dim."""
     index = data.index if isinstance(data, pd.DataFrame) else None
     complete, from_frame = None, False
     if problem.specification is not None and _is_frame(problem, data):
@@ -134,12 +135,16 @@ def _for_prediction(problem: Problem, data: Any, groups: bool) -> NewData:
     problem = _with_imputed_as_data(problem, values)
     has_groups = problem.random or problem.summed
     fitted = with_new_groups(problem, with_values(problem, values, copy=False)) if has_groups else problem
-    new = with_values(fitted, values, copy=False)
+    return NewData(fitted, with_values(fitted, values, copy=False), from_frame, index, complete)
+
+
+def _in_the_fitted_dims(new: NewData) -> NewData:
+    fitted = new.fitted
     for name in fitted.joint.layout.shapes:
         for dim, length in fitted.dim_lengths.items():
-            if dim in fitted.dims.get(name, ()) and new.data[length] != fitted.data[length]:
+            if dim in fitted.dims.get(name, ()) and new.problem.data[length] != fitted.data[length]:
                 raise ModelError(f"The new data change the length of {dim!r}, and {name!r} has no estimates for that.")
-    return NewData(fitted, new, from_frame, index, complete)
+    return new
 
 
 def _with_imputed_as_data(problem: Problem, names: Collection[str]) -> Problem:

@@ -21,7 +21,7 @@ from mapfit.marginal.discrete import DiscreteGivenData, is_cut_short, reach_for
 from mapfit.marginal.discrete_means import function_of
 from mapfit.marginal.unseen import beyond
 from mapfit.model.layout import axis_values
-from mapfit.model.new_data import NewData, bind
+from mapfit.model.new_data import NewData, bind, new_rows
 from mapfit.model.new_points import covariance_inputs, effects_by_row, moved_points, with_points_appended
 from mapfit.model.new_units import before_data, with_new_units
 from mapfit.model.problem import Problem, explained
@@ -324,7 +324,7 @@ def with_rows_appended(fitted: Estimate, data: Any) -> Estimate | None:
     target = fitted.target
     if data is None or not target.random or not (covariance_inputs(target.problem) or effects_by_row(target.problem)):
         return None
-    problem = with_points_appended(bind(target.problem, data, response=False))
+    problem = with_points_appended(new_rows(target.problem, data))
     if problem is None:
         return None
     extended = replace(fitted, target=target.on(problem))

@@ -266,3 +266,18 @@ def test_limits_where_the_own_effect_dwarfs_the_noise_or_another_effect_dwarfs_b
     upper = np.quantile(scales * rng.standard_t(4, count) + rng.normal(0, np.hypot(spread, noise), count), 0.975)
     table = fit.predict(NEW | {"item": [5]}, "observation")
     assert (table.upper - table.lower).item() / 2 == pytest.approx(upper, rel=0.05)
+
+
+@pytest.mark.parametrize("coords", [{}, {"time": np.arange(1961, 2021)}])
+def test_the_next_states_of_a_walk_whether_or_not_its_times_have_labels(coords):
+    random = np.random.default_rng(0)
+    x = random.normal(size=60)
+    y = random.normal(size=60).cumsum() + x + random.normal(size=60)
+    with pm.Model(coords=coords):
+        trend = pm.Flat("slope") * pm.Data("x", x, dims="time")
+        walk = pm.GaussianRandomWalk("walk", 0, pm.HalfFlat("sd"), init_dist=pm.Normal.dist(0, 10), dims="time")
+        pm.Normal("y", walk + trend, pm.HalfFlat("noise"), observed=y, dims="time")
+        fit = mapfit.fit()
+    table = fit.predict({"x": np.zeros(3)})
+    np.testing.assert_allclose(table["estimate"], fit.random_effects["estimate"].iloc[-1], rtol=1e-6)
+    np.testing.assert_allclose(np.diff(table["std_error"] ** 2), fit.params["sd"] ** 2, rtol=1e-4)
