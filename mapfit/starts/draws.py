@@ -61,30 +61,30 @@ def draws(roles: Roles, theta: np.ndarray) -> Iterator[tuple[list[int], np.ndarr
     unfelt = roles.solved & (hessian.diagonal() == 0) if hessian is not None else np.zeros(len(theta), bool)
     for j in np.flatnonzero(unfelt).tolist():
         fresh[:, j] = roles.ranges[j].drawn(fresh, random.random(count), random)
-    if hessian is not None:
-        _beside_the_felt(roles, fresh[: count // 4], theta, hessian)
     if tangled.any():
         pool = _tangled_points(roles)[:, tangled]
         # Where other parameters are drawn too, the first start's values serve in half of the points.
         picks = np.arange(count) % COUPLED_DRAWS * (random.random(count) < (0.5 if everything else 1.0))
         fresh[:, tangled] = pool[picks]
+    if hessian is not None:
+        fresh = np.vstack([fresh, _beside_the_felt(roles, theta, hessian, count // 4)])
     yield everything or [int(tangled.argmax())], fresh
 
 
-def _beside_the_felt(roles: Roles, thetas: np.ndarray, theta: np.ndarray, hessian: np.ndarray) -> None:
-    """If the data do not feel some parameters, make `thetas` copies of `theta` with each near one that they do feel.
+def _beside_the_felt(roles: Roles, theta: np.ndarray, hessian: np.ndarray, count: int) -> np.ndarray:
+    """Copies of `theta`, if the data do not feel some parameters, with each of those near one that they do feel.
 
     The term that has taken all of the data shows where those are, even if no response does, as in a Potential.
     """
     plain = roles.free & ~roles.tangled
     is_felt = np.abs(hessian.diagonal()) * theta**2 > LEAST_FELT
     felt, unfelt = np.flatnonzero(plain & is_felt), np.flatnonzero(plain & ~is_felt)
-    if len(felt) and len(unfelt):
-        others = roles.random.choice(felt, (len(thetas), len(unfelt)))
-        errors = np.abs(hessian[others, others]) ** -0.5
-        thetas[:] = theta
-        thetas[:, unfelt] = theta[others] + errors * roles.random.normal(size=others.shape)
-        thetas[:] = roles.inside(thetas, roles.origin)
+    if not (len(felt) and len(unfelt)):
+        return np.zeros((0, len(theta)))
+    others = roles.random.choice(felt, (count, len(unfelt)))
+    thetas = np.tile(theta, (count, 1))
+    thetas[:, unfelt] = theta[others] + roles.random.normal(size=others.shape) / np.abs(hessian[others, others]) ** 0.5
+    return roles.inside(thetas, roles.origin)
 
 
 def _tangled_points(roles: Roles) -> np.ndarray:
