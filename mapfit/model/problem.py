@@ -433,7 +433,8 @@ def problem_of(
     )
     if unread := imputed_variables(structure):
         at_start = data | {p.value: start for p, start in problem._starts.items()}
-        problem = replace(problem, read_gaps=frozenset(x for x in unread if reads_own_gaps(x, structure, at_start)))
+        if read := frozenset(x for x in unread if reads_own_gaps(x, structure, at_start)):
+            problem = replace(problem, read_gaps=read)
     if problem.summed and not problem.parameters:
         raise ModelError(
             f"The model has no continuous parameter to estimate once {listing(map(repr, problem.summed))} is summed "

@@ -99,10 +99,12 @@ def _best_on_ladder(line: Line, natural: float, ladder: np.ndarray) -> tuple[flo
             best, least = step, error
         if least < GOOD_AGREEMENT or (least < FAIR_AGREEMENT and error > INTO_THE_NOISE * least):
             break
+    if least < FAIR_AGREEMENT:
+        return best, least
     # The slope over a jump doubles as the step is halved, until the step falls short of it.
     slopes = np.array([np.abs(pair * [[1.0], [step]]).max() for pair, step in zip(raw, natural * ladder, strict=False)])
     (jumps,) = np.nonzero(slopes[1:] < FAIR_AGREEMENT * slopes[:-1])
-    if least >= FAIR_AGREEMENT and len(jumps):
+    if len(jumps):
         best = natural * ladder[jumps[-1]] * SHARE_OF_A_JUMP
     return best, least
 
