@@ -88,13 +88,19 @@ class Process:
         self.is_concave = True  # as far as is known. Once it is not, there are no more answers.
         self._has_skeletons = True
         self._is_rough = False
-        self._most, self._most_for_low_rank = MOST_INFORMATION, MOST_LOW_RANK_INFORMATION
+
+    @property
+    def _most(self) -> float:
+        return MOST_ROUGH_INFORMATION if self._is_rough else MOST_INFORMATION
+
+    @property
+    def _most_for_low_rank(self) -> float:
+        return MOST_ROUGH_LOW_RANK_INFORMATION if self._is_rough else MOST_LOW_RANK_INFORMATION
 
     def rough(self) -> "Process":
         """A copy that is right to a few hundredths, and takes it on trust that K is positive definite."""
         rough = copy(self)
         rough._known, rough._is_rough = dict(self._known), True
-        rough._most, rough._most_for_low_rank = MOST_ROUGH_INFORMATION, MOST_ROUGH_LOW_RANK_INFORMATION
         return rough
 
     def integral(self, point: np.ndarray, order: int) -> Evaluation | None:

@@ -281,6 +281,11 @@ def _effects_read(predictive: Predictive) -> sparse.csr_array:
     return pattern
 
 
+def _exists(moment: np.ndarray, from_ends: np.ndarray) -> np.ndarray:
+    """Whether each absolute moment is finite, and owes little to its rule's ends."""
+    return (from_ends <= ROUGHEST * moment) & (moment < np.inf)
+
+
 class Average:
     """A response averaged over a rule's nodes. With w their weights, and df taken with the nodes held,
 
@@ -318,7 +323,7 @@ class Average:
             parts = np.abs(_by_row(centre, node.weights * gaps)) * np.abs(_by_row(centre, gaps)) ** [[0], [1]]
             whole += parts
             ends += parts * node.is_end[:: len(gaps) // parts.shape[1]]
-        has_mean, has_variance = np.logical_and.accumulate((ends <= ROUGHEST * whole) & (whole < np.inf))
+        has_mean, has_variance = np.logical_and.accumulate(_exists(whole, ends))
         lacking = np.repeat(np.where(has_mean, 0.0, np.nan), len(shift) // len(has_mean))
         mean = replace(centre, values=centre.values + shift + lacking, cov_factor=cov_factor + lacking[:, None])
         return mean, np.where(has_variance, whole[1] - _by_row(centre, shift) ** 2, np.nan)
@@ -337,7 +342,7 @@ class Average:
             levels = special.ndtri(np.minimum(own[order].cumsum() - own[order] / 2, 1.0))
             quantiles[:, k] = np.interp(scores, levels, values[order])
         whole, ends = (weights * gaps**2).sum(axis=1), (weights * gaps**2).sum(axis=1, where=is_end)
-        return self.centre.values + quantiles, np.where((ends <= ROUGHEST * whole) & (whole < np.inf), whole, np.nan)
+        return self.centre.values + quantiles, np.where(_exists(whole, ends), whole, np.nan)
 
     def observation(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of a response in a new group, which allows for the error of that mean.

@@ -30,8 +30,8 @@ def may_underflow(tracer: "RowTracer", terms: Variable) -> bool:
     if nearest is None or not is_a_logarithm(nearest):
         return False
     stage = tracer.stages.row_stage(terms)
-    exponentials = [base for term, _ in a.terms_of(stage.expression)[1] for base, _ in a.factors_of(term)]
-    leaves = inputs_in(*(x for x in exponentials if x.op == "exp"))
+    factors = [base for term, _ in a.terms_of(stage.expression)[1] for base, _ in a.factors_of(term)]
+    leaves = inputs_in(*(x for x in factors if x.op == "exp"))
     return stage.expression.sign > 0 and any(stage.inputs[x.slot].source for x in leaves)
 
 
